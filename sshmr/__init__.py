@@ -1,0 +1,1 @@
+"""MapReduce on any machines you can ssh into, with nothing to install on them."""

@@ -1,0 +1,50 @@
+"""The errors that sshmr raises. The type says who is at fault."""
+
+from __future__ import annotations
+
+import textwrap
+
+
+class SshmrError(Exception):
+    """Says what went wrong, then labelled details, of which `next` is what to do about it."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, **details: str) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = {label: text for label, text in details.items() if text}
+
+    def __str__(self) -> str:
+        width = max([6, *map(len, self.details)]) + 4
+        rows = [
+            f"  {label}".ljust(width) + textwrap.indent(text, " " * width).lstrip(" ")
+            for label, text in self.details.items()
+        ]
+        return "\n".join([self.message, *rows])
+
+
+class UsageError(SshmrError):
+    """The options, the inventory or the job's code are wrong. No task has run."""
+
+    exit_status = 2
+
+
+class HostError(SshmrError):
+    """A host cannot be used. The message leaves the host's name out, so that equal ones fold."""
+
+
+class HostUnreachable(HostError):
+    """The connection failed before any login was tried, so another try is harmless."""
+
+
+class JobFailed(SshmrError):
+    """The job could not give its exact answer."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped the job. `job_id` is set where it can be resumed."""
+
+    def __init__(self, job_id: str | None = None) -> None:
+        super().__init__()
+        self.job_id = job_id

@@ -1,0 +1,32 @@
+"""Failures that a worker can explain. They reach the coordinator as text, under their `kind`."""
+
+from __future__ import annotations
+
+
+class Failure(Exception):
+    """Another attempt may succeed."""
+
+    kind = "error"
+
+    def __init__(self, message: str, **details: str) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = details
+
+
+class Refusal(Failure):
+    """The job asks for something that cannot work, so no attempt will succeed."""
+
+    kind = "refused"
+
+
+class BadInput(Failure):
+    """An input file is unreadable, damaged, malformed, past a limit, or not the one planned."""
+
+    kind = "bad-input"
+
+
+class Damaged(Failure):
+    """Data that sshmr wrote is missing or fails its checksum."""
+
+    kind = "damaged"
