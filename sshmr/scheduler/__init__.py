@@ -1,0 +1,5 @@
+"""Decides what runs where. Pure: events in, commands out, and no clock, socket or thread."""
+
+from sshmr.scheduler.transitions import Scheduler
+
+__all__ = ["Scheduler"]

@@ -1,0 +1,104 @@
+"""What one run has in flight. None of it is journalled: a resumed job starts with none."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sshmr.scheduler.ledger import Outbox, Shard, Task
+from sshmr.scheduler.messages import Output, Problem, Won
+
+COPIES_PER_HOST = 4  # well within sshd's default MaxSessions
+BATCH_BYTES = 4 << 20  # per shard: enough to be worth a copy of its own
+SHIPMENT_BYTES = 128 << 20
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Host:
+    name: str
+    slots: int
+    rank: int
+    state: Literal["up", "down", "lost"] = "down"
+    session: int = 0
+    drops: int = 0  # connections lost since the host last got something done
+    full: bool = False
+    outrun: bool = False  # a backup beat one of its tasks
+    # The first queue is this host's alone. The others are shared with hosts that read the same.
+    queues: list[deque[Task]] = field(default_factory=lambda: [deque()])
+    running: dict[str, Attempt] = field(default_factory=dict)
+    transfers: dict[str, Shipment | Collection] = field(default_factory=dict)  # in and out
+    sending: int = 0
+    routes: dict[Outbox, Routes] = field(default_factory=dict)
+
+    @property
+    def has_room(self) -> bool:
+        return self.state == "up" and len(self.running) < self.slots
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Attempt:
+    id: str
+    task: Task
+    host: Host
+    started: float
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Effort:
+    """One task's attempts in this run."""
+
+    running: list[Attempt] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    setbacks: int = 0  # times its input or output was found damaged
+    backups: int = 0
+    wants_backup: bool = False
+    collection: Collection | None = None
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Routes:
+    """The shards that an outbox has yet to serve in this round."""
+
+    outbox: Outbox
+    waiting: deque[Shard] = field(default_factory=deque)
+    busy: set[Shard] = field(default_factory=set)  # being served, or pausing after a failure
+    failures: Counter[str] = field(default_factory=Counter)
+    released: int = 0  # the length of the log when the round began
+    held_bytes: int = 0
+
+    def begin_round(self, rank: int) -> None:
+        self.waiting = deque(self.outbox.exchange.shards.values())
+        self.waiting.rotate(-rank)  # so that hosts do not all call the same peer first
+        self.released, self.held_bytes = len(self.outbox.log), 0
+
+    def round_is_due(self) -> bool:
+        """Small outputs wait until they double the log, so copies grow slower than maps."""
+        shards = len(self.outbox.exchange.shards)
+        return len(self.outbox.log) >= 2 * self.released or self.held_bytes >= BATCH_BYTES * shards
+
+    def next_batch(self, shard: Shard) -> tuple[list[Won], int]:
+        """The log entries to send next, and the cursor once they have arrived."""
+        log, start = self.outbox.log, self.outbox.cursors[shard.id]
+        room = SHIPMENT_BYTES * len(self.outbox.exchange.shards)
+        end = start
+        while end < len(log) and room > 0:
+            room -= log[end].produced.size
+            end += 1
+        return log[start:end], end
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Shipment:
+    id: str
+    routes: Routes
+    shard: Shard
+    outputs: tuple[Output, ...]
+    cursor: int
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Collection:
+    id: str
+    task: Task
+    won: Won

@@ -1,0 +1,241 @@
+"""What has been decided about a job. Only facts change it, so the journal rebuilds it exactly.
+
+Tasks are joined by exchanges. A task that writes to an exchange is one of its producers, and
+each partition of the exchange has one consumer. A shard is the store, on one host, that
+receives the pieces for some consumers. Each host appends its winning outputs to an outbox and
+keeps one cursor per shard, so there is no table of pieces here.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from sshmr.scheduler.messages import (
+    Began,
+    Collected,
+    Delivered,
+    DiskSeen,
+    Divided,
+    Fact,
+    MapSpec,
+    Placed,
+    Revoked,
+    ShuffleSpec,
+    Skipped,
+    Tally,
+    Won,
+    Work,
+)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Task:
+    id: str
+    stage: int  # 0 reads the input; n reads the nth shuffle
+    order: tuple[int, ...]  # among the stage's parts; the last element is the partition
+    sink: Exchange | None  # None: the output is a part of the result
+    spec: MapSpec | None = None
+    source: Exchange | None = None
+    shard: Shard | None = None
+    ranges: int = 0
+    winner: Won | None = None
+    version: str | None = None  # of the latest winner, even a revoked one
+    collected: bool = False
+
+    @property
+    def partition(self) -> int:
+        return self.order[-1]
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Shard:
+    id: str
+    host: str
+    exchange: Exchange
+    tasks: list[Task]
+    delivered: int = 0  # the sum of its cursors
+    records: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def wanted(self) -> bool:
+        return any(task.winner is None for task in self.tasks)
+
+    @property
+    def complete(self) -> bool:
+        """Invariant 6: it holds a piece from the winner of every producer."""
+        return not self.exchange.unfinished and self.delivered == self.exchange.logged
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Outbox:
+    host: str
+    exchange: Exchange
+    log: list[Won] = field(default_factory=list)  # revoked winners stay, and are passed over
+    cursors: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Exchange:
+    spec: ShuffleSpec
+    producers: dict[str, Task] = field(default_factory=dict)
+    consumers: list[Task] = field(default_factory=list)
+    shards: dict[str, Shard] = field(default_factory=dict)
+    outboxes: dict[str, Outbox] = field(default_factory=dict)
+    unfinished: int = 0  # producers without a winner
+    logged: int = 0  # entries in all outboxes
+    records: int = 0  # from the winners
+    _pieces: tuple[tuple[str, str], ...] | None = None
+
+    def pieces(self) -> tuple[tuple[str, str], ...]:
+        if self._pieces is None:
+            self._pieces = tuple((t.id, t.version or "") for t in self.producers.values())
+        return self._pieces
+
+    def reconciles(self) -> bool:
+        sent = sum((t.winner.produced for t in self.producers.values() if t.winner), Tally())
+        return sent == sum((t.winner.consumed for t in self.consumers if t.winner), Tally())
+
+
+class Ledger:
+    def __init__(self, work: Work, facts: Iterable[Fact] = ()) -> None:
+        self.epoch = 0
+        self.tasks: dict[str, Task] = {}
+        self.shards: dict[str, Shard] = {}
+        self.disks: dict[str, str] = {}
+        self.skipped: dict[int, Skipped] = {}
+        self.outstanding = 0  # tasks without a winner, plus parts not yet collected
+        self.exchanges = [Exchange(spec) for spec in work.shuffles]
+        sinks = [*self.exchanges, None]
+        self.maps = [
+            self._add(Task(f"m{index:05}", 0, (index,), sinks[0], spec=spec))
+            for index, spec in enumerate(work.maps)
+        ]
+        for stage, source in enumerate(self.exchanges, 1):
+            for index in range(source.spec.partitions):
+                self._add(Task(f"r{stage}-{index:05}", stage, (index,), sinks[stage], None, source))
+        for fact in facts:
+            self.apply(fact)
+
+    def parts(self) -> list[Task]:
+        return sorted((t for t in self.tasks.values() if t.sink is None), key=lambda t: t.order)
+
+    def files_of(self, task: Task) -> tuple[int, ...]:
+        return tuple(f for f in task.spec.files if f not in self.skipped) if task.spec else ()
+
+    def is_winner(self, won: Won) -> bool:
+        return self.tasks[won.task].winner is won
+
+    def apply(self, fact: Fact) -> list[Task]:
+        """Returns the tasks whose work so far, finished or running, the fact makes void."""
+        void: list[Task] = []
+        match fact:
+            case Delivered():
+                self._deliver(fact)
+            case Won():
+                void = self._win(fact)
+            case Began():
+                self.epoch = fact.epoch
+            case DiskSeen():
+                self.disks[fact.host] = fact.disk
+            case Placed():
+                self._place(fact)
+            case Revoked():
+                void = [self.tasks[fact.task]]
+            case Divided():
+                self._divide(self.tasks[fact.task], fact.ranges)
+            case Collected():
+                self.tasks[fact.task].collected = True
+                self.outstanding -= 1
+            case Skipped():
+                # Every task of the file is redone, so that no part of the file counts.
+                files = set(fact.files)
+                self.skipped.update(dict.fromkeys(fact.files, fact))
+                void = [t for t in self.maps if t.spec and not files.isdisjoint(t.spec.files)]
+        for task in void:
+            self._revoke(task)
+        return void
+
+    def _add(self, task: Task) -> Task:
+        self.tasks[task.id] = task
+        self.outstanding += 1
+        if task.source:
+            task.source.consumers.append(task)
+        self._connect(task)
+        return task
+
+    def _connect(self, task: Task) -> None:
+        if task.sink:
+            task.sink.producers[task.id] = task
+            task.sink.unfinished += 1
+        else:
+            self.outstanding += 1
+
+    def _win(self, won: Won) -> list[Task]:
+        task = self.tasks[won.task]
+        earlier, task.version, task.winner = task.version, won.produced.digest, won
+        self.outstanding -= 1
+        if (sink := task.sink) is None:
+            return []
+        if won.host not in sink.outboxes:
+            sink.outboxes[won.host] = Outbox(won.host, sink)
+        sink.outboxes[won.host].log.append(won)
+        sink.logged += 1
+        sink.unfinished -= 1
+        sink.records += won.produced.records
+        sink._pieces = None
+        return self._readers_of_other_version(task, earlier)
+
+    def _readers_of_other_version(self, task: Task, earlier: str | None) -> list[Task]:
+        # Invariant 7: a mapper that samples or shuffles gives other output on its second run.
+        # Reducing some partitions from each run would lose and double records.
+        return (
+            list(task.sink.consumers) if task.sink and earlier not in (None, task.version) else []
+        )
+
+    def _revoke(self, task: Task) -> None:
+        if task.winner is None:
+            return
+        self.outstanding += 1 + task.collected
+        if task.sink:
+            task.sink.unfinished += 1
+            task.sink.records -= task.winner.produced.records
+        task.winner, task.collected = None, False
+
+    def _place(self, fact: Placed) -> None:
+        tasks = [self.tasks[name] for name in fact.tasks]
+        exchange = tasks[0].source
+        assert exchange
+        shard = Shard(fact.shard, fact.host, exchange, tasks)
+        self.shards[shard.id] = exchange.shards[shard.id] = shard
+        for task in tasks:
+            if old := task.shard:
+                old.tasks.remove(task)
+                if not old.tasks:
+                    del self.shards[old.id], exchange.shards[old.id]
+            task.shard = shard
+
+    def _deliver(self, fact: Delivered) -> None:
+        shard = self.shards[fact.shard]
+        cursors = shard.exchange.outboxes[fact.source].cursors
+        shard.delivered += fact.cursor - cursors[shard.id]
+        cursors[shard.id] = fact.cursor
+        if fact.records:
+            shard.records.update(fact.records)
+
+    def _divide(self, task: Task, ranges: int) -> None:
+        """The task now only cuts its partition up, and new tasks reduce the ranges."""
+        sink = task.sink
+        if sink:
+            del sink.producers[task.id]
+            sink.unfinished -= 1
+        else:
+            self.outstanding -= 1
+        task.ranges = ranges
+        task.sink = cut = Exchange(ShuffleSpec(ranges))
+        self.exchanges.append(cut)
+        self._connect(task)
+        for index in range(ranges):
+            order = (*task.order, index)
+            self._add(Task(f"{task.id}.{index}", task.stage, order, sink, None, cut))

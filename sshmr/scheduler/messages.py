@@ -1,0 +1,259 @@
+"""The scheduler's vocabulary: the work it is given, events, commands, and facts for the journal."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+DIGEST_MODULUS = 2**256
+
+
+class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Tally(Struct, frozen=True, array_like=True):
+    """An acknowledgement. The digest is the sum of its pieces' digests, so tallies add up."""
+
+    records: int = 0
+    size: int = 0
+    digest: str = "0" * 64
+
+    def __add__(self, other: Tally) -> Tally:
+        digest = (int(self.digest, 16) + int(other.digest, 16)) % DIGEST_MODULUS
+        return Tally(self.records + other.records, self.size + other.size, f"{digest:064x}")
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
+    host: str
+    kind: str  # "error", "refused", "bad-input", "damaged" or "disk-full"
+    message: str
+    details: dict[str, str] = {}
+    file: int | None = None  # the input file at fault
+    attempt: str | None = None  # the attempt whose stored output is at fault
+
+
+# The work
+
+
+class MapSpec(Struct, frozen=True):
+    files: tuple[int, ...]
+    hosts: tuple[str, ...]  # those that can read the input; empty where any can
+    size: int
+    preferred: str | None = None
+
+
+class ShuffleSpec(Struct, frozen=True):
+    partitions: int
+    may_split: bool = False  # cut a partition by key range where it outgrows the others
+    ranges: int = 0  # always cut each partition into this many key ranges
+
+
+class Work(Struct, frozen=True):
+    slots: dict[str, int]
+    maps: tuple[MapSpec, ...]
+    shuffles: tuple[ShuffleSpec, ...]
+
+
+class Policy(Struct, frozen=True):
+    retries: int = 2
+    host_timeout: float = 120.0
+    allow_partial: bool = False
+    speculate: bool = False
+
+
+# Events: what happened
+
+
+class Tick(Message, frozen=True):
+    now: float
+
+
+class HostUp(Message, frozen=True):
+    host: str
+    session: int  # counts the host's connections from 1
+    disk: str  # changes when the job's folder on the host was lost
+
+
+class HostDown(Message, frozen=True):
+    host: str
+    session: int
+
+
+class TaskFinished(Message, frozen=True):
+    attempt: str
+    produced: Tally
+    consumed: Tally = Tally()
+    report: dict[str, Any] = {}  # kept for the manifest, and not read here
+
+
+class TaskFailed(Message, frozen=True):
+    attempt: str
+    problem: Problem
+
+
+class Shipped(Message, frozen=True):
+    """The receiver has checked the size and digest of every piece."""
+
+    transfer: str
+    records: dict[int, int] = {}  # by partition
+
+
+class PartCollected(Message, frozen=True):
+    transfer: str
+
+
+class TransferFailed(Message, frozen=True):
+    transfer: str
+    problem: Problem
+
+
+class PartLost(Message, frozen=True):
+    """A part that was collected is no longer on the coordinator's disk."""
+
+    attempt: str
+
+
+Event = (
+    Tick
+    | HostUp
+    | HostDown
+    | TaskFinished
+    | TaskFailed
+    | Shipped
+    | PartCollected
+    | TransferFailed
+    | PartLost
+)
+
+
+# Facts: commands to write the journal, from which a later scheduler continues
+
+
+class Began(Message, frozen=True):
+    epoch: int  # part of every id, so that no run reuses an earlier run's
+
+
+class DiskSeen(Message, frozen=True):
+    host: str
+    disk: str
+
+
+class Placed(Message, frozen=True):
+    shard: str
+    host: str
+    tasks: tuple[str, ...]
+
+
+class Won(Message, frozen=True):
+    task: str
+    attempt: str
+    host: str
+    produced: Tally
+    consumed: Tally
+    report: dict[str, Any]
+
+
+class Revoked(Message, frozen=True):
+    task: str
+
+
+class Delivered(Message, frozen=True):
+    shard: str
+    source: str
+    cursor: int
+    records: dict[int, int] = {}
+
+
+class Divided(Message, frozen=True):
+    task: str
+    ranges: int
+
+
+class Collected(Message, frozen=True):
+    task: str
+
+
+class Skipped(Message, frozen=True):
+    files: tuple[int, ...]
+    host: str
+    reason: str
+
+
+Fact = Began | DiskSeen | Placed | Won | Revoked | Delivered | Divided | Collected | Skipped
+
+
+# Commands: what to do, in order
+
+
+class RunMap(Message, frozen=True):
+    attempt: str
+    task: str
+    host: str
+    index: int
+    files: tuple[int, ...]  # the task's files, less those skipped
+
+
+class RunReduce(Message, frozen=True):
+    attempt: str
+    task: str
+    host: str
+    stage: int
+    shard: str
+    partition: int
+    pieces: tuple[tuple[str, str], ...]  # every producer, with the version to read
+    ranges: int  # above 0: do not reduce, but cut the partition into this many key ranges
+
+
+class Output(Struct, frozen=True):
+    task: str
+    attempt: str
+    version: str
+
+
+class Ship(Message, frozen=True):
+    transfer: str
+    source: str
+    destination: str
+    shard: str
+    partitions: tuple[int, ...]
+    outputs: tuple[Output, ...]
+
+
+class Collect(Message, frozen=True):
+    transfer: str
+    host: str
+    task: str
+    attempt: str
+    produced: Tally
+
+
+class Cancel(Message, frozen=True):
+    work: str  # an attempt or a transfer
+
+
+class DropShard(Message, frozen=True):
+    host: str
+    shard: str
+
+
+class Abandon(Message, frozen=True):
+    """Stop reconnecting."""
+
+    host: str
+
+
+class Finish(Message, frozen=True):
+    pass
+
+
+class Fail(Message, frozen=True):
+    cause: Literal["task", "transfer", "lost-input", "no-hosts", "mismatch"]
+    task: str | None = None
+    problems: tuple[Problem, ...] = ()  # oldest first
+    hosts: tuple[str, ...] = ()
+    files: tuple[int, ...] = ()
+
+
+Command = Fact | RunMap | RunReduce | Ship | Collect | Cancel | DropShard | Abandon | Finish | Fail

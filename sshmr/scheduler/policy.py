@@ -1,0 +1,69 @@
+"""Judgements that affect speed alone: where partitions go, and what counts as skewed or slow."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+
+from sshmr.scheduler.ledger import Task
+
+SKEW_RATIO = 2  # against the mean of the other partitions
+SKEW_MIN_RECORDS = 1000
+SLOW_RATIO = 1.5
+SLOW_GRACE_SECONDS = 0.3
+
+
+def deal(
+    tasks: Sequence[Task], slots: Mapping[str, int], load: Mapping[str, int]
+) -> dict[str, list[Task]]:
+    """Gives each task to the host with the fewest tasks per slot."""
+    heap = [
+        (load.get(host, 0) / count, rank, host) for rank, (host, count) in enumerate(slots.items())
+    ]
+    heapq.heapify(heap)
+    hands: dict[str, list[Task]] = defaultdict(list)
+    for task in tasks:
+        _, rank, host = heap[0]
+        hands[host].append(task)
+        per_slot = (load.get(host, 0) + len(hands[host])) / slots[host]
+        heapq.heapreplace(heap, (per_slot, rank, host))
+    return hands
+
+
+def size_of(task: Task) -> int:
+    if task.spec:
+        return task.spec.size
+    return task.shard.records[task.partition] if task.shard else 0
+
+
+def ranges_for(task: Task) -> int:
+    """How many key ranges to cut a consumer's partition into, or 0 to reduce it whole."""
+    assert task.source
+    spec, records = task.source.spec, size_of(task)
+    if spec.ranges or not spec.may_split or spec.partitions < 2 or records < SKEW_MIN_RECORDS:
+        return spec.ranges
+    others = max(1.0, (task.source.records - records) / (spec.partitions - 1))
+    if records <= SKEW_RATIO * others:
+        return 0
+    return min(math.ceil(records / others), 2 * spec.partitions)
+
+
+class Pace:
+    """Recent tasks' durations by stage, to tell a straggler from a task that is merely large."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=31))
+
+    def note(self, task: Task, seconds: float) -> None:
+        if not task.ranges:
+            self._recent[task.stage].append((seconds, size_of(task)))
+
+    def is_slow(self, task: Task, seconds: float) -> bool:
+        recent = sorted(self._recent[task.stage])
+        if not recent:
+            return False
+        typical, size = recent[(len(recent) - 1) // 2]
+        expected = typical * max(1.0, size_of(task) / max(1, size))
+        return seconds > SLOW_RATIO * expected + SLOW_GRACE_SECONDS
