@@ -1,0 +1,64 @@
+"""What the key and value codecs share: a way to fit any text or number into one token."""
+
+from __future__ import annotations
+
+import re
+
+SEPARATOR = b"\x0b"
+MAX_DEPTH = 100
+
+# An escape sorts where the byte it stands for did: above SEPARATOR and below all plain bytes.
+_ESCAPES = {bytes([byte]): bytes([0x0C, byte + 0x40]) for byte in range(0x0E)}
+_UNESCAPES = {escaped: byte for byte, escaped in _ESCAPES.items()}
+_CONTROL = re.compile(rb"[\x00-\x0d]")
+_ESCAPED = re.compile(rb"\x0c.?")
+_has_control = _CONTROL.search
+
+
+def escape(data: bytes) -> bytes:
+    """Removes TAB, LF, CR and SEPARATOR, and keeps the order of byte strings."""
+    if _has_control(data) is None:
+        return data
+    return _CONTROL.sub(lambda match: _ESCAPES[match[0]], data)
+
+
+def unescape(token: bytes) -> bytes:
+    if 0x0C not in token:
+        return token
+    return _ESCAPED.sub(lambda match: _UNESCAPES[match[0]], token)
+
+
+def escape_text(text: str) -> bytes:
+    # UTF-8 sorts by code point, and "surrogatepass" keeps that true of lone surrogates.
+    return escape(str.encode(text, "utf-8", "surrogatepass"))
+
+
+def unescape_text(token: bytes) -> str:
+    return unescape(token).decode("utf-8", "surrogatepass")
+
+
+def format_int(number: int) -> bytes:
+    try:
+        return b"%d" % number
+    except ValueError:  # past Python's limit on digits, which does not bind Decimal
+        from decimal import Decimal
+
+        return str(Decimal(number)).encode()
+
+
+def parse_int(digits: bytes) -> int:
+    try:
+        return int(digits)
+    except ValueError:
+        if not digits.lstrip(b"-").isdigit():
+            raise
+        from decimal import Decimal
+
+        return int(Decimal(digits.decode()))
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    if kind.__module__ == "builtins":
+        return kind.__qualname__
+    return f"{kind.__module__}.{kind.__qualname__}"
