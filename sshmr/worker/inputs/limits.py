@@ -1,0 +1,12 @@
+"""Sizes that bound a reader's memory. docs/input.md states them."""
+
+MIB = 1 << 20
+
+BLOCK_BYTES = 256 << 10
+HEAD_BYTES = 4096  # enough to recognise an archive or a wide encoding
+
+LINE_BYTES = 64 * MIB
+WHOLE_BYTES = 256 * MIB
+ROW_BYTES = 16 * MIB  # the csv module holds four bytes per character
+JSON_DEPTH = 200  # parsing and encoding recurse, and Python stops at 1,000 frames
+XZ_MEMORY_BYTES = 256 * MIB  # xz -9 needs 65 MiB

@@ -1,0 +1,59 @@
+"""The records that describe input. Those that travel hold only JSON values."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+
+class InputFormat(TypedDict):
+    name: Literal["lines", "raw", "csv", "jsonl", "whole"]
+    encoding: str | None
+    delimiter: str | None
+
+
+class InputFile(TypedDict):
+    """A file as one host saw it at planning. Another host must use its own listing's record."""
+
+    path: str
+    real_path: str  # without symlinks: where to look for the file after a rotation
+    size: int
+    mtime_ns: int
+    inode: int
+    identity: str  # equal for the very same file, on whichever host
+    ends: str  # digest of the first and last planned bytes
+    splittable: bool
+    compressed: bool
+    compression: str | None
+
+
+class Unreadable(TypedDict):
+    path: str
+    reason: str
+
+
+class Listing(TypedDict):
+    files: list[InputFile]
+    unreadable: list[Unreadable]
+    unmatched: list[str]
+
+
+class Split(TypedDict):
+    """The records that start at or after `start` and before `end`."""
+
+    file: InputFile
+    start: int
+    end: int
+
+
+class Malformed(Exception):
+    """Content that cannot be read. The reader adds the file's name and raises BadInput."""
+
+    def __init__(self, message: str, fix: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.fix = fix
+        self.line = line  # counted from the split's first line
+
+
+class MalformedLine(Malformed):
+    """The fault is in the line after the last one delivered, which only the consumer counts."""

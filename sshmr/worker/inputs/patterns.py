@@ -1,0 +1,111 @@
+"""Expands patterns into paths. The glob module would hide the folders it cannot read."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import stat
+from typing import Iterator
+
+from .model import Unreadable
+
+
+def reason_of(error: OSError, path: str) -> str:
+    if isinstance(error, FileNotFoundError) and os.path.islink(path):
+        return "a link to something that does not exist"
+    return error.strerror or str(error)
+
+
+class Search:
+    """The paths that one pattern names, and the places where it could not look."""
+
+    def __init__(self, pattern: str, base: str) -> None:
+        self.paths: list[str] = []
+        self.unreadable: list[Unreadable] = []
+        self._walked: set[tuple[int, int]] = set()
+        self._folders_only = pattern.endswith("/")
+        if not pattern or "\0" in pattern:
+            return
+        base = os.path.abspath(os.path.expanduser(base))
+        if not os.path.lexists(os.path.join(base, pattern)):
+            pattern = os.path.expanduser(pattern)
+        parts = [part for part in pattern.split("/") if part not in ("", ".")]
+        self._match("/" if pattern.startswith("/") else base, parts)
+
+    def _match(self, path: str, parts: list[str]) -> None:
+        status = self._stat(path)
+        if status is None:
+            return
+        if not stat.S_ISDIR(status.st_mode):
+            if not parts and not self._folders_only:
+                self.paths.append(path)
+            return
+        if not parts or parts == ["**"]:
+            for _, others in self._walk(path, (".", "_"), self._walked):
+                self.paths += others
+            return
+        part, rest = parts[0], parts[1:]
+        literal = os.path.join(path, part)
+        if part == "..":
+            self._match(os.path.dirname(_through_link(path)), rest)
+        elif not any(sign in part for sign in "*?[") or os.path.lexists(literal):
+            self._match(literal, rest)
+        elif part == "**":
+            for folder, _ in self._walk(path, (".",), set()):
+                self._match(folder, rest)
+        else:
+            names = [entry.name for entry in self._entries(path)]
+            for name in fnmatch.filter(names, part):
+                if part.startswith(".") or not name.startswith("."):
+                    self._match(os.path.join(path, name), rest)
+
+    def _walk(
+        self, top: str, hidden: tuple[str, ...], seen: set[tuple[int, int]]
+    ) -> Iterator[tuple[str, list[str]]]:
+        """Yield each folder once, however links loop, with its entries that are no folders."""
+        waiting = [top]
+        while waiting:
+            folder = waiting.pop()
+            status = self._stat(folder)
+            if status is None or (status.st_dev, status.st_ino) in seen:
+                continue
+            seen.add((status.st_dev, status.st_ino))
+            others = []
+            for entry in self._entries(folder):
+                if entry.name.startswith(hidden):
+                    continue
+                if not _is_folder(entry):
+                    others.append(entry.path)
+                elif entry.is_symlink():
+                    waiting.insert(0, entry.path)  # last, so that a folder keeps its own name
+                else:
+                    waiting.append(entry.path)
+            yield folder, others
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(folder) as entries:
+                return sorted(entries, key=lambda entry: entry.name)
+        except OSError as error:
+            self.unreadable.append({"path": folder, "reason": reason_of(error, folder)})
+            return []
+
+    def _stat(self, path: str) -> os.stat_result | None:
+        try:
+            return os.stat(path)
+        except OSError as error:
+            absent = isinstance(error, (FileNotFoundError, NotADirectoryError))
+            if not absent or os.path.islink(path):
+                self.unreadable.append({"path": path, "reason": reason_of(error, path)})
+            return None
+
+
+def _through_link(path: str) -> str:
+    return os.path.realpath(path) if os.path.islink(path) else path
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False  # opening it as a file reports the reason

@@ -1,0 +1,151 @@
+"""Reads the rows of a CSV table, each as wide as its header."""
+
+from __future__ import annotations
+
+import collections
+import csv
+import io
+import itertools
+from typing import Iterable, Iterator
+
+from ..escaping import escape
+from ..failures import Refusal
+from . import limits
+from .model import Malformed, MalformedLine
+from .table_layout import SAMPLE_LINES, find_layout, without_empty_end
+from .text import decode_strictly, line_at
+
+
+class Table:
+    def __init__(self, blocks: Iterable[bytes], separator: str | None) -> None:
+        if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+            raise Refusal(
+                f"{separator!r} cannot separate cells", next="give --delimiter one character"
+            )
+        self._blocks = blocks
+        self._separator = separator
+        self._header: list[str] = []
+        self._header_line = 0
+        self._bytes_fed = 0
+        self._bytes_at_last_row = 0
+
+    def batches(self) -> Iterator[tuple[list[list[str]], list[int]]]:
+        """Yield about a block of rows at a time, with the line on which each starts."""
+        rows: list[list[str]] = []
+        numbers: list[int] = []
+        header_cells = None
+        width = size = 0
+        for line, cells in self._rows():
+            filled = "".join(cells).strip()
+            if not filled or (cells == header_cells and width > 1):  # joined tables repeat it
+                continue
+            if header_cells is None:
+                header_cells = cells
+                self._header = [name.strip() for name in without_empty_end(cells)]
+                self._header_line, width = line, len(self._header)
+                continue
+            rows.append(cells if len(cells) == width else self._fit(cells, line))
+            numbers.append(line)
+            size += len(filled) + width
+            if size >= limits.BLOCK_BYTES:
+                yield rows, numbers
+                rows, numbers, size = [], [], 0
+        if rows:
+            yield rows, numbers
+
+    def as_dicts(self, rows: list[list[str]]) -> list[dict[str, str]]:
+        header = self._header
+        name, uses = collections.Counter(header).most_common(1)[0]
+        if uses > 1:
+            raise Malformed(
+                f"{uses} columns " + (f"are named {name!r}" if name else "have no name"),
+                "give each column its own name, or use a command, which gets cells by position",
+                self._header_line,
+            )
+        return [dict(zip(header, row)) for row in rows]
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.ROW_BYTES))
+        lines = itertools.chain.from_iterable(self._lines_by_block())
+        sample = _sample(lines)
+        separator, spaced, skipped = find_layout(sample, self._separator)
+        reader = csv.reader(
+            itertools.chain(sample[skipped:], lines),
+            delimiter=separator,
+            skipinitialspace=spaced,
+            strict=True,
+        )
+        line = skipped + 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = skipped + reader.line_num + 1
+                self._bytes_at_last_row = self._bytes_fed
+        except _EndlessRow:
+            raise Malformed(
+                f"a row is longer than {limits.ROW_BYTES // limits.MIB} MiB",
+                "look for a quote that is never closed",
+                line,
+            ) from None
+        except csv.Error as error:
+            unclosed = "end of data" in str(error)
+            raise Malformed(
+                "a quote is never closed" if unclosed else f"a quote is misplaced ({error})",
+                'put a cell with quotes inside "…", and double each quote in it',
+                line,
+            ) from None
+
+    def _lines_by_block(self) -> Iterator[list[str]]:
+        count = 0
+        try:
+            for block in self._blocks:
+                if self._bytes_fed - self._bytes_at_last_row > limits.ROW_BYTES:
+                    raise _EndlessRow
+                if b"\0" in block:  # the csv module accepts it only from Python 3.11 on
+                    raise Malformed(
+                        "the table holds a NUL byte",
+                        "check the file for damage, or name its encoding with --encoding",
+                        line_at(block, block.index(b"\0"), count),
+                    )
+                lines = io.StringIO(decode_strictly(block, count), newline="").readlines()
+                count += len(lines)
+                self._bytes_fed += len(block)
+                yield lines
+        except MalformedLine as error:
+            raise Malformed(error.message, error.fix, count + 1) from None
+
+    def _fit(self, cells: list[str], line: int) -> list[str]:
+        width = len(self._header)
+        if len(without_empty_end(cells)) <= width < len(cells):
+            return cells[:width]
+        raise Malformed(
+            f"the header on line {self._header_line:,} has {width} "
+            f"column{'s' * (width > 1)}, but this row has {len(cells)}",
+            "give each row one cell per column, quote cells that hold the separator, "
+            "and remove titles and footnotes; --delimiter names another separator",
+            line,
+        )
+
+
+class _EndlessRow(Exception):
+    pass
+
+
+def _sample(lines: Iterator[str]) -> list[str]:
+    sample = []
+    size = filled = 0
+    for line in lines:
+        sample.append(line)
+        size += len(line)
+        filled += not line.isspace()
+        if filled >= SAMPLE_LINES or size >= limits.MIB:
+            break
+    return sample
+
+
+def as_tab_separated(rows: list[list[str]]) -> bytes:
+    text = "\n".join(map("\t".join, rows))
+    separators = len(rows) * len(rows[0]) - 1
+    if "\\" in text or "\r" in text or text.count("\t") + text.count("\n") != separators:
+        text = "\n".join(["\t".join(map(escape, row)) for row in rows])
+    return f"{text}\n".encode()

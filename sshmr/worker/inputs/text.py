@@ -1,0 +1,189 @@
+"""Turns a stream of bytes into blocks of whole UTF-8 lines."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+import re
+from typing import Iterable, Iterator
+
+from ..failures import Refusal
+from . import limits
+from .model import Malformed, MalformedLine
+
+# Codecs without shift states, in which the bytes of LF and CR mean nothing else.
+_ASCII_LINE_ENDS = re.compile(
+    r"utf-8|ascii|iso8859|cp125|cp437|cp8[56]|cp9[345]|koi8|mac-|gb|big5|euc_|shift_jis|tis-620"
+)
+_MARKS = {  # UTF-32's first, since one of them starts with UTF-16's
+    codecs.BOM_UTF32_LE: ("utf-32", "utf-32-le"),
+    codecs.BOM_UTF32_BE: ("utf-32", "utf-32-be"),
+    codecs.BOM_UTF16_LE: ("utf-16", "utf-16-le"),
+    codecs.BOM_UTF16_BE: ("utf-16", "utf-16-be"),
+    codecs.BOM_UTF8: ("utf-8",),
+}
+_CONTAINERS = {
+    "a zip archive or a spreadsheet": re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0\xa1\xb1"),
+    "a tar archive": re.compile(rb".{257}ustar(\x0000|  \0)", re.DOTALL),
+    "a Parquet table": re.compile(rb"PAR1\x15"),
+    "compressed twice, or with a method that sshmr does not read": re.compile(
+        rb"\x1f[\x8b\x9d]|\xfd7zXZ|\x28\xb5\x2f\xfd|BZh[1-9]1AY&SY|\x04\x22\x4d\x18|7z\xbc\xaf"
+    ),
+}
+
+
+def codec_name(encoding: str | None) -> str:
+    if encoding is None:
+        return "utf-8"
+    try:
+        "\n".encode(encoding)  # lookup alone also knows codecs that are not for text
+    except (LookupError, ValueError):
+        raise Refusal(
+            f"unknown encoding {encoding!r}",
+            next="give --encoding a name that Python knows, such as utf-16, latin-1 or cp1252",
+        ) from None
+    name = codecs.lookup(encoding).name
+    return "utf-8" if name == "utf-8-sig" else name
+
+
+def has_ascii_line_ends(encoding: str | None) -> bool:
+    return _ASCII_LINE_ENDS.match(codec_name(encoding)) is not None
+
+
+def objection(head: bytes, encoding: str | None) -> Malformed | None:
+    """Why a file that starts with `head` would be misread as lines of text, if it would."""
+    for kind, signature in _CONTAINERS.items():
+        if signature.match(head):
+            return Malformed(
+                f"the file is not text: it is {kind}",
+                "unpack or export it first, or hand it to the mapper with --format whole",
+            )
+    return encoding_objection(head, encoding)
+
+
+def encoding_objection(head: bytes, encoding: str | None) -> Malformed | None:
+    for mark, names in _MARKS.items():
+        if head.startswith(mark):
+            if codec_name(encoding) in names:
+                return None
+            return Malformed(
+                f"the file is {names[0].upper()}, by its byte order mark",
+                f"use --encoding {names[0]}",
+            )
+    if encoding is None and b"\0" in head:
+        for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+            if _reads_as(head, name):
+                return Malformed(
+                    f"the file looks like {name[:6].upper()}",
+                    f"use --encoding {name}, or --encoding utf-8 if its NUL bytes are data",
+                )
+    return None
+
+
+def _reads_as(head: bytes, wide_codec: str) -> bool:
+    """Narrow text read as wide has next to no ASCII, and loses its line ends."""
+    decoded = head.decode(wide_codec, "replace")
+    if "\0" in decoded:
+        return False
+    mostly_ascii = len(decoded.encode("ascii", "ignore")) > max(1, len(decoded) // 2)
+    return mostly_ascii or decoded.count("\n") > head.count(b"\n") // 2
+
+
+def as_utf8(chunks: Iterator[bytes], encoding: str | None, starts_file: bool) -> Iterator[bytes]:
+    """Yield the text as UTF-8 without a BOM. UTF-8 input passes through unchecked."""
+    if starts_file:
+        head, chunks = _peek(chunks, limits.HEAD_BYTES)
+        problem = objection(head, encoding)
+        if problem:
+            raise problem
+    if codec_name(encoding) != "utf-8":
+        chunks = _transcode(chunks, codec_name(encoding))
+    if starts_file:
+        yield _take(chunks, len(codecs.BOM_UTF8), without=codecs.BOM_UTF8)
+    yield from chunks
+
+
+def _peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    taken = _take(chunks, size)
+    return taken[:size], itertools.chain([taken], chunks)
+
+
+def _take(chunks: Iterator[bytes], at_least: int, without: bytes = b"") -> bytes:
+    taken = b""
+    for chunk in chunks:
+        taken += chunk
+        if len(taken) >= at_least:
+            break
+    return taken[len(without) :] if taken.startswith(without) else taken
+
+
+def _transcode(chunks: Iterable[bytes], codec: str) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(codec)()
+    try:
+        for chunk in chunks:
+            state = decoder.getstate()
+            try:
+                yield decoder.decode(chunk).encode()
+            except UnicodeError:
+                # Deliver everything before the fault, so that the error names its line.
+                decoder.setstate(state)
+                for offset in range(len(chunk)):
+                    yield decoder.decode(chunk[offset : offset + 1]).encode()
+        yield decoder.decode(b"", final=True).encode()
+    except UnicodeError as error:
+        raise undecodable(codec, error) from None
+
+
+def undecodable(codec: str, error: UnicodeError) -> MalformedLine:
+    fix = "name the file's encoding with --encoding"
+    if codec in ("utf-16", "utf-32"):
+        fix += f"; without a byte order mark it is {codec}-le or {codec}-be"
+    return MalformedLine(f"the text is not valid {codec} ({getattr(error, 'reason', error)})", fix)
+
+
+def whole_lines(chunks: Iterable[bytes], cr_ends_line: bool, limit: int) -> Iterator[bytes]:
+    """Regroup `chunks` so that no line and no CRLF is cut. The last line gains an LF."""
+    line_end = re.compile(rb"[\r\n]" if cr_ends_line else rb"\n")
+    held: list[bytes] = []
+    unfinished = 0  # length of the line that has not ended yet
+    for chunk in chunks:
+        if unfinished + len(chunk) > limit:
+            first = line_end.search(chunk)
+            if unfinished + (first.start() if first else len(chunk)) > limit:
+                raise MalformedLine(
+                    f"a line is longer than {limit // limits.MIB} MiB",
+                    "check that the file is text, or read it in one piece with --format whole",
+                )
+        cut = chunk.rfind(b"\n") + 1
+        if cr_ends_line:
+            cut = chunk.rfind(b"\r", cut, -1) + 1 or cut  # a final CR may be half of a CRLF
+        if cut or (cr_ends_line and chunk and held and held[-1].endswith(b"\r")):
+            block = b"".join([*held, memoryview(chunk)[:cut]])
+            held, unfinished = [], 0
+            yield block
+        if cut < len(chunk):
+            held.append(chunk[cut:])
+            unfinished += len(chunk) - cut
+    if held:
+        yield b"".join([*held, b"\n"])
+
+
+def with_lf_endings(block: bytes) -> bytes:
+    if b"\r" in block:
+        return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return block
+
+
+def decode_strictly(block: bytes, lines_before: int) -> str:
+    try:
+        return block.decode()
+    except UnicodeDecodeError as error:
+        raise Malformed(
+            f"the text is not UTF-8: it has the byte 0x{block[error.start]:02x}",
+            "name the file's encoding, such as --encoding cp1252",
+            line_at(block, error.start, lines_before),
+        ) from None
+
+
+def line_at(block: bytes, offset: int, lines_before: int) -> int:
+    return lines_before + with_lf_endings(block[:offset]).count(b"\n") + 1
