@@ -1,0 +1,38 @@
+"""The hosts of a job: from an inventory file, from a list of names, or this machine alone."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from sshmr.inventory.names import Roster, fold_hosts, parse_hosts, split_address
+from sshmr.inventory.records import Cluster, Host
+
+__all__ = [
+    "Cluster",
+    "Host",
+    "cluster_from_hosts",
+    "fold_hosts",
+    "load_inventory",
+    "local_cluster",
+    "split_address",
+]
+
+
+def load_inventory(path: str | os.PathLike[str]) -> Cluster:
+    from sshmr.inventory.loader import read_cluster  # a local run should not pay for PyYAML
+
+    return read_cluster(os.fspath(path))
+
+
+def cluster_from_hosts(text: str) -> Cluster:
+    """Reads a list such as `web[01-20],user@db:2222`."""
+    roster = Roster()
+    for host in parse_hosts(text):
+        roster.add(host)
+    return Cluster(roster.hosts())
+
+
+def local_cluster() -> Cluster:
+    work_dir = os.path.abspath(os.environ.get("TMPDIR") or "/var/tmp")
+    return Cluster((Host("local", transport="local", python=sys.executable, work_dir=work_dir),))

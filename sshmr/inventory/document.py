@@ -1,0 +1,156 @@
+"""YAML read as a tree of text with line numbers, so `no`, `010` and `1.10` stay as typed."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from sshmr.errors import UsageError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_ALIASES = 10_000
+
+_SYNTAX_FIX = (
+    "indent with spaces, put a space after each colon, and quote a value that starts with "
+    "* or [, or that holds a range inside [...]"
+)
+
+
+class Document:
+    """An inventory file. Its methods raise UsageError with the line at fault."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._merged: dict[Node, dict[str, Node]] = {}
+        self.root = self._parse(self._read())
+
+    def error(self, node: Node, message: str, fix: str) -> UsageError:
+        return self._error_at(node.start_mark.line, message, fix)
+
+    @contextmanager
+    def blaming(self, node: Node) -> Iterator[None]:
+        """Adds the node's line to an error from code that knows no file."""
+        try:
+            yield
+        except UsageError as error:
+            raise self.error(node, error.message, error.details["next"]) from None
+
+    def mapping(self, node: Node, keys: Collection[str], depth: int = 0) -> dict[str, Node]:
+        """The values by key, with `<<` merged in."""
+        if is_null(node):
+            return {}
+        if not isinstance(node, MappingNode):
+            raise self.error(
+                node, "expected lines of `key: value`", f"the keys here are {', '.join(keys)}"
+            )
+        values: dict[str, Node] = {}
+        for key_node, value in node.value:
+            typed = self.text(key_node, "a key")
+            key = re.sub(r"[- ]", "_", typed.casefold())
+            if key in values:
+                raise self.error(key_node, f"the key {typed!r} is repeated", "keep one of them")
+            if key != "<<" and key not in keys:
+                raise self.error(key_node, f"unknown key {typed!r}", suggest(key, keys, "keys"))
+            values[key] = value
+        inherited = self._inherited(values.pop("<<"), keys, depth) if "<<" in values else {}
+        return inherited | values
+
+    def text(self, node: Node, what: str) -> str:
+        if not isinstance(node, ScalarNode):
+            raise self.error(
+                node, f"{what} must be a single value", "give one; quote it if it has [ or {"
+            )
+        text: str = node.value.strip()
+        if not text or not text.isprintable():
+            raise self.error(
+                node, f"{what} is empty or has a control character", "write it on one line"
+            )
+        return text
+
+    def _inherited(self, node: Node, keys: Collection[str], depth: int) -> dict[str, Node]:
+        if depth == MAX_DEPTH:
+            raise self.error(node, "`<<` is nested too deeply", "move shared keys to defaults")
+        if node not in self._merged:  # or a few aliases could multiply the work without bound
+            values: dict[str, Node] = {}
+            for source in items(node):
+                values = self.mapping(source, keys, depth + 1) | values
+            self._merged[node] = values
+        for key in self._merged[node].keys() - set(keys):
+            raise self.error(node, f"the merged key {key!r} does not belong here", "remove it")
+        return self._merged[node]
+
+    def _read(self) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise UsageError(
+                f"cannot read the inventory: {error.strerror}",
+                file=self.path,
+                next="give the path of a YAML inventory, or name the hosts with -H",
+            ) from None
+        if len(data) > MAX_BYTES:
+            raise UsageError(
+                f"the inventory is larger than {MAX_BYTES >> 20} MiB",
+                file=self.path,
+                next="use ranges such as web[01-20], and defaults",
+            )
+        return data
+
+    def _parse(self, data: bytes) -> Node:
+        try:
+            self._check_limits(data)
+            root: Node | None = yaml.compose(data, yaml.BaseLoader)
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line if error.problem_mark else 0
+            problem = ", ".join(filter(None, [error.context, error.problem]))
+            raise self._error_at(line, f"invalid YAML: {problem}", _SYNTAX_FIX) from None
+        except yaml.YAMLError:
+            raise UsageError(
+                "the inventory is not UTF-8 text", file=self.path, next="save it as UTF-8"
+            ) from None
+        if root is None:
+            raise self._error_at(0, "the inventory is empty", "write `hosts: [web1, web2]`")
+        return root
+
+    def _check_limits(self, data: bytes) -> None:
+        """Works on the flat stream of events, since building the tree recurses."""
+        depth = aliases = 0
+        for event in yaml.parse(data, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            line = event.start_mark.line
+            if depth > MAX_DEPTH:
+                raise self._error_at(line, "the inventory is nested too deeply", "flatten it")
+            if aliases > MAX_ALIASES:
+                raise self._error_at(line, "the inventory has too many aliases", "use defaults")
+
+    def _error_at(self, line_index: int, message: str, fix: str) -> UsageError:
+        return UsageError(message, file=f"{self.path}, line {line_index + 1}", next=fix)
+
+
+def is_null(node: Node) -> bool:
+    return (
+        isinstance(node, ScalarNode)
+        and node.style is None
+        and node.value in ("", "~", "null", "Null", "NULL")
+    )
+
+
+def items(node: Node) -> list[Node]:
+    """A list's items. A lone value counts as a list of one."""
+    values = node.value if isinstance(node, SequenceNode) else [node]
+    return [value for value in values if not is_null(value)]
+
+
+def suggest(word: str, choices: Collection[str], plural: str) -> str:
+    for match in difflib.get_close_matches(word[:100], choices, n=1):
+        return f"did you mean {match}?"
+    return f"the {plural} here are {', '.join(choices)}"

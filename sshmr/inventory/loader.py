@@ -1,0 +1,167 @@
+"""What each key of an inventory file means."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import fields, replace
+from typing import Any
+
+from yaml import MappingNode, Node
+
+from sshmr.errors import UsageError
+from sshmr.inventory.document import Document, is_null, items, suggest
+from sshmr.inventory.names import (
+    Roster,
+    checked_name,
+    checked_user,
+    parse_hosts,
+    parse_port,
+    split_address,
+)
+from sshmr.inventory.records import Cluster, Host
+
+MAX_SLOTS = 4096
+MAX_INPUTS = 1000
+
+_TOP_KEYS = ("hosts", "defaults", "shuffle", "peer_auth", "ssh_config")
+_HOST_KEYS = tuple(field.name for field in fields(Host))
+_DEFAULT_KEYS = tuple(key for key in _HOST_KEYS if key != "name")
+_BUILT_IN = {field.name: field.default for field in fields(Host)}
+_CHOICES = {
+    "shuffle": ("auto", "direct", "relay"),
+    "peer_auth": ("existing", "job-key"),
+    "transport": ("paramiko", "openssh"),
+}
+
+
+def read_cluster(path: str) -> Cluster:
+    return _Loader(Document(path)).cluster()
+
+
+class _Loader:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._folder = os.path.dirname(os.path.abspath(document.path))
+        self._input_lists: dict[Node, tuple[str, ...]] = {}
+
+    def cluster(self) -> Cluster:
+        document = self._document
+        top = document.mapping(document.root, _TOP_KEYS)
+        defaults = self._values({"ssh_config": top["ssh_config"]} if "ssh_config" in top else {})
+        if "defaults" in top:
+            defaults |= self._values(document.mapping(top["defaults"], _DEFAULT_KEYS))
+        roster = Roster()
+        for entry in items(top["hosts"]) if "hosts" in top else []:
+            hosts = self._hosts(entry, defaults)
+            with document.blaming(entry):
+                for host in hosts:
+                    roster.add(host)
+        if not roster.hosts():
+            raise document.error(
+                top.get("hosts", document.root),
+                "the inventory lists no hosts",
+                "write `hosts: [web1, web2]`",
+            )
+        options = {
+            key: top[key]
+            for key in ("shuffle", "peer_auth")
+            if key in top and not is_null(top[key])
+        }
+        return Cluster(roster.hosts(), **self._values(options))
+
+    def _hosts(self, entry: Node, defaults: dict[str, Any]) -> list[Host]:
+        document = self._document
+        is_table = isinstance(entry, MappingNode)
+        nodes = document.mapping(entry, _HOST_KEYS) if is_table else {"name": entry}
+        name_node = nodes.pop("name", None) or nodes.get("address")
+        if name_node is None:
+            raise document.error(entry, "this host has no name", "add `name: web1`")
+        own = self._values(nodes)
+        names = document.text(name_node, "a host's name")
+        with document.blaming(name_node):
+            hosts = parse_hosts(names)
+        for key in ("address", "peer_address"):
+            if len(hosts) > 1 and own.get(key):
+                raise document.error(
+                    nodes[key], f"{len(hosts)} hosts share one {key}", "list them one by one"
+                )
+        # A user or port written in the name is more specific than the defaults.
+        return [
+            replace(host, **defaults | self._stated_in_name(host, own, name_node) | own)
+            for host in hosts
+        ]
+
+    def _stated_in_name(self, host: Host, own: dict[str, Any], node: Node) -> dict[str, Any]:
+        stated = {
+            key: getattr(host, key) for key in ("address", "port", "user") if getattr(host, key)
+        }
+        for key in ("port", "user"):
+            if key in stated and own.get(key, stated[key]) != stated[key]:
+                raise self._document.error(node, f"the {key} is given twice", "keep one of them")
+        return stated
+
+    def _values(self, nodes: dict[str, Node]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, node in nodes.items():
+            is_home = key in ("data_dir", "work_dir") and node.value == "~"
+            if is_null(node) and not is_home:
+                values[key] = _BUILT_IN[key]
+            elif key == "inputs":
+                values[key] = self._inputs(node)
+            else:
+                text = self._document.text(node, key)
+                with self._document.blaming(node):
+                    values[key] = self._convert(key, text)
+        return values
+
+    def _inputs(self, node: Node) -> tuple[str, ...]:
+        if node not in self._input_lists:  # many hosts may share one list through an alias
+            patterns = items(node)
+            if len(patterns) > MAX_INPUTS:
+                raise self._document.error(
+                    node, f"there are more than {MAX_INPUTS:,} inputs", "use globs or folders"
+                )
+            self._input_lists[node] = tuple(self._document.text(n, "an input") for n in patterns)
+        return self._input_lists[node]
+
+    def _convert(self, key: str, text: str) -> str | int:
+        match key:
+            case "shuffle" | "peer_auth" | "transport":
+                return _choice(key, text)
+            case "identity_file" | "known_hosts" | "ssh_config":
+                return os.path.abspath(os.path.join(self._folder, os.path.expanduser(text)))
+            case "port":
+                return parse_port(text)
+            case "slots":
+                return _slots(text)
+            case "user":
+                return checked_user(text)
+            case "address":
+                return _address(text)
+            case "peer_address":
+                checked_name(split_address(text)[0])
+        return text
+
+
+def _choice(key: str, text: str) -> str:
+    choice = re.sub(r"[_ ]", "-", text.casefold())
+    if choice not in _CHOICES[key]:
+        raise UsageError(f"{key} cannot be {text!r}", next=suggest(choice, _CHOICES[key], "values"))
+    return choice
+
+
+def _slots(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or not 0 < int(text) <= MAX_SLOTS:
+        raise UsageError(
+            f"slots cannot be {text!r}",
+            next=f"give a number from 1 to {MAX_SLOTS}, or leave it out to use every core",
+        )
+    return int(text)
+
+
+def _address(text: str) -> str:
+    address, port = split_address(text)
+    if port is not None:
+        raise UsageError("an address cannot hold a port", next=f"add `port: {port}` beside it")
+    return checked_name(address)

@@ -1,0 +1,165 @@
+"""Host names as people type them: ranges, `user@` and `:port`, and folding them back."""
+
+from __future__ import annotations
+
+import ipaddress
+import itertools
+import math
+import re
+from collections.abc import Iterable
+
+from sshmr.errors import UsageError
+from sshmr.inventory.records import Host
+
+MAX_HOSTS = 10_000
+MAX_NAME_LENGTH = 255
+
+_EXAMPLE = "write hosts like web1, web[01-20], deploy@db:2222 or [2001:db8::7]:2222"
+# Names reach ssh's arguments and ProxyCommand's shell: no leading dash, no shell syntax.
+_NAME = re.compile(r"\w[\w.+-]*")
+_USER = re.compile(r"\w[\w.+@\\-]*")
+_ZONE = re.compile(r"[\w.-]*")
+_LIST_ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")
+_BRACKETS = re.compile(r"\[([^\[\]]*)\]")
+_SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?:/([1-9][0-9]{0,8}))?)?")
+_FOLDABLE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]*")
+
+
+class Roster:
+    """Collects hosts in order. One listed twice would have its files counted twice."""
+
+    def __init__(self) -> None:
+        self._hosts: dict[str, Host] = {}
+
+    def add(self, host: Host) -> None:
+        if host.name.casefold() in self._hosts:
+            raise UsageError(
+                f"the host {host.name} is listed twice",
+                next="remove one, or give each its own name and address in an inventory",
+            )
+        if len(self._hosts) == MAX_HOSTS:
+            raise _too_many_hosts()
+        self._hosts[host.name.casefold()] = host
+
+    def hosts(self) -> tuple[Host, ...]:
+        return tuple(self._hosts.values())
+
+
+def parse_hosts(text: str) -> list[Host]:
+    """Expands hosts that are separated by commas or spaces."""
+    hosts: list[Host] = []
+    for item in _LIST_ITEM.findall(text):
+        hosts += _parse_item(item)
+        if len(hosts) > MAX_HOSTS:
+            raise _too_many_hosts()
+    if not hosts:
+        raise UsageError("no host is named", next=_EXAMPLE)
+    return hosts
+
+
+def split_address(text: str) -> tuple[str, int | None]:
+    """Splits `host`, `host:22`, `::1` or `[::1]:22` into the host and the port."""
+    if _is_ipv6(text):
+        return text, None
+    address, colon, port = text.rpartition(":")
+    if not colon or "]" in port:
+        address = text
+    if address.startswith("[") and address.endswith("]") and _is_ipv6(address[1:-1]):
+        address = address[1:-1]
+    return address, parse_port(port) if colon and "]" not in port else None
+
+
+def parse_port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not 0 < int(text) < 65536:
+        raise UsageError(f"{text!r} is not a port", next="give a number from 1 to 65535")
+    return int(text)
+
+
+def checked_name(name: str) -> str:
+    if len(name) > MAX_NAME_LENGTH or not (_NAME.fullmatch(name) or _is_ipv6(name)):
+        raise UsageError(f"{name[:MAX_NAME_LENGTH]!r} is not a host name", next=_EXAMPLE)
+    return name
+
+
+def checked_user(user: str) -> str:
+    if not _USER.fullmatch(user):
+        raise UsageError(f"{user!r} is not a user name", next="give the login name, like deploy")
+    return user
+
+
+def fold_hosts(names: Iterable[str]) -> str:
+    """Writes web03 and web07 as `web[03,07]`. Names that do not fold are listed as they are."""
+    unique = sorted(set(names))
+    regular = [name for name in unique if _FOLDABLE.fullmatch(name)]
+    if len(regular) < 2:
+        return ",".join(unique)
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+
+    try:
+        folded = str(NodeSet(",".join(regular), resolver=RESOLVER_NOGROUP))
+    except (NodeSetException, ValueError):  # it refuses some names, such as very long numbers
+        return ",".join(unique)
+    return ",".join([folded, *(name for name in unique if not _FOLDABLE.fullmatch(name))])
+
+
+def _parse_item(item: str) -> list[Host]:
+    login, at, rest = item.rpartition("@")
+    if ":" in login or "://" in rest:
+        raise UsageError("a host cannot be a URL or hold a password", next=_EXAMPLE)
+    user = checked_user(login) if at else None
+    pattern, port = split_address(rest)
+    addresses = [checked_name(name) for name in _expand(pattern)]
+    if port is None:
+        return [Host(address, user=user) for address in addresses]
+    # The port is part of the name, since one address may lead to several machines.
+    return [
+        Host(f"[{address}]:{port}" if ":" in address else f"{address}:{port}", address, port, user)
+        for address in addresses
+    ]
+
+
+def _expand(pattern: str) -> list[str]:
+    pieces = _BRACKETS.split(pattern)
+    ranges = ["".join(text.split()) for text in pieces[1::2]]
+    if not ranges or len(pieces) > MAX_NAME_LENGTH:
+        return [pattern]
+    if math.prod(map(_range_size, ranges)) > MAX_HOSTS:
+        raise _too_many_hosts()
+    checked_name("0".join(pieces[::2]))
+    from ClusterShell.RangeSet import RangeSet, RangeSetParseError
+
+    choices = [[piece] for piece in pieces]
+    try:
+        choices[1::2] = [list(RangeSet(text).striter()) for text in ranges]
+    except RangeSetParseError as error:
+        raise _bad_range(error.part) from None
+    return ["".join(parts) for parts in itertools.product(*choices)]
+
+
+def _range_size(text: str) -> int:
+    """Counts without expanding, so that a slip of the finger cannot fill the memory."""
+    size = 0
+    for part in text.split(","):
+        span = _SPAN.fullmatch(part)
+        if span is None or int(span[2] or span[1]) < int(span[1]):
+            raise _bad_range(text)
+        size += (int(span[2] or span[1]) - int(span[1])) // int(span[3] or 1) + 1
+    return size
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        return bool(_ZONE.fullmatch(ipaddress.IPv6Address(text).scope_id or ""))
+    except ValueError:
+        return False
+
+
+def _bad_range(text: str) -> UsageError:
+    return UsageError(
+        f"[{text}] is not a range of hosts",
+        next="write rising numbers with equal padding, like web[01-20] or web[1,3,7-9]",
+    )
+
+
+def _too_many_hosts() -> UsageError:
+    return UsageError(f"there are more than {MAX_HOSTS:,} hosts", next="check the ranges")

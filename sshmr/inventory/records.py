@@ -1,0 +1,32 @@
+"""Where a job runs. Every field is plain JSON, so that a job's record can hold it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Host:
+    """One machine. What is None comes from the user's SSH configuration, or from the host."""
+
+    name: str
+    address: str | None = None
+    port: int | None = None
+    user: str | None = None
+    identity_file: str | None = None
+    known_hosts: str | None = None
+    ssh_config: str | None = None
+    peer_address: str | None = None
+    slots: int | None = None
+    python: str = "python3"
+    data_dir: str | None = None
+    work_dir: str = "/var/tmp"
+    inputs: tuple[str, ...] = ()
+    transport: str = "paramiko"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hosts: tuple[Host, ...]
+    shuffle: str = "auto"
+    peer_auth: str = "existing"
