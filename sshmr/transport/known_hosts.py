@@ -1,0 +1,130 @@
+"""Judges host keys. ssh-keygen finds the lines: paramiko fails on wildcards and markers."""
+
+from __future__ import annotations
+
+import base64
+import fcntl
+import hashlib
+import hmac
+import os
+import shlex
+from dataclasses import dataclass
+
+from sshmr.errors import HostError
+from sshmr.transport import failures
+from sshmr.transport.settings import Settings, run_tool
+
+TRUST_COMMAND = "sshmr check --accept-new, with the same -c or -H"
+
+
+@dataclass(frozen=True)
+class _Line:
+    marker: str
+    key: str
+    name: str
+    path: str
+
+
+class KnownHosts:
+    """What is on file for one host. Keys are written "type base64"."""
+
+    def __init__(self, settings: Settings, accept_new: bool) -> None:
+        self._settings = settings
+        self.accept_new = accept_new
+        hostname, alias = settings.hostname, settings.get("hostkeyalias")
+        self._name = alias or (hostname if settings.port == 22 else f"[{hostname}]:{settings.port}")
+        self._lines = self._find(self._name)
+        # Like ssh, accept a key filed without the port. It may be another server's, though, so
+        # a mismatch there is no changed key.
+        has_port = self._name not in (alias, hostname)
+        self._portless = self._find(hostname) if has_port and not self._keys(self._lines) else []
+
+    @property
+    def trusted(self) -> list[str]:
+        keys = self._keys(self._lines + self._portless)
+        return [key for key in keys if key not in self._marked("@revoked")]
+
+    @property
+    def has_authority(self) -> bool:
+        return bool(self._marked("@cert-authority"))
+
+    def verify(self, key: str) -> list[str]:
+        """Returns the host's trusted keys if `key` is one, or has become one."""
+        if self._settings.get("revokedhostkeys"):
+            raise HostError(
+                "paramiko cannot check a key against RevokedHostKeys", next=failures.USE_OPENSSH
+            )
+        if key in self._marked("@revoked"):
+            raise failures.revoked_key(fingerprint(key))
+        if key in self.trusted:
+            return [key] if self._portless else self.trusted
+        if self._keys(self._lines):
+            raise self.changed(fingerprint(key))
+        if self.has_authority or self._settings.get("knownhostscommand"):
+            raise HostError(
+                "paramiko cannot check a host certificate or run a KnownHostsCommand",
+                next=failures.USE_OPENSSH,
+            )
+        if not self.accept_new:
+            raise failures.unknown_key(fingerprint(key), TRUST_COMMAND)
+        self._append(key)
+        return [key]
+
+    def changed(self, new_fingerprint: str) -> HostError:
+        commands = {
+            shlex.join(["ssh-keygen", "-R", line.name, "-f", line.path])
+            for line in self._lines
+            if not line.marker
+        }
+        return failures.changed_key(new_fingerprint, "\n".join(sorted(commands)))
+
+    @staticmethod
+    def _keys(lines: list[_Line]) -> list[str]:
+        return list(dict.fromkeys(line.key for line in lines if not line.marker))
+
+    def _marked(self, marker: str) -> list[str]:
+        return [line.key for line in self._lines + self._portless if line.marker == marker]
+
+    def _find(self, name: str) -> list[_Line]:
+        lines = []
+        for path in self._settings.user_known_hosts + self._settings.global_known_hosts:
+            if not os.path.isfile(path):
+                continue
+            if not os.access(path, os.R_OK):
+                raise HostError("cannot read known_hosts", file=path, next="check its permissions")
+            for text in run_tool(["ssh-keygen", "-F", name, "-f", path]).stdout.splitlines():
+                words = text.split()
+                marker = words.pop(0) if words and words[0].startswith("@") else ""
+                if len(words) >= 3 and not words[0].startswith("#"):
+                    lines.append(_Line(marker, f"{words[1]} {words[2]}", name, path))
+        return lines
+
+    def _append(self, key: str) -> None:
+        name = _hashed(self._name) if self._settings.enabled("hashknownhosts") else self._name
+        for path in self._settings.user_known_hosts[:1]:
+            try:
+                os.makedirs(os.path.dirname(os.path.abspath(path)), 0o700, exist_ok=True)
+                with open(path, "a+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                    file.seek(0)
+                    # A last line without its newline would swallow the new one.
+                    gap = "" if file.read()[-1:] in (b"", b"\n") else "\n"
+                    file.write(f"{gap}{name} {key}\n".encode())
+            except OSError as error:
+                raise HostError(
+                    f"cannot record the host key: {error.strerror}",
+                    file=path,
+                    next="make the file writable, or name another as known_hosts in the inventory",
+                ) from None
+
+
+def fingerprint(key: str) -> str:
+    kind, blob = key.split()
+    digest = hashlib.sha256(base64.b64decode(blob)).digest()
+    return f"{kind} SHA256:{base64.b64encode(digest).decode().rstrip('=')}"
+
+
+def _hashed(name: str) -> str:
+    salt = os.urandom(20)
+    digest = hmac.digest(salt, name.encode(), "sha1")
+    return f"|1|{base64.b64encode(salt).decode()}|{base64.b64encode(digest).decode()}"

@@ -1,0 +1,206 @@
+"""A host's SSH settings, from `ssh -G`. paramiko's own parser misreads Include, Match and more."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+import socket
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sshmr.errors import HostError
+from sshmr.inventory import Host
+from sshmr.transport.channel import Endpoint
+
+CONNECT_SECONDS = 15
+LOGIN_SECONDS = 60
+
+_DEFAULT_IDENTITY = re.compile(r"~/\.ssh/id_(rsa|dsa|xmss|(ecdsa|ed25519)(_sk)?)")
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: Host
+    options: dict[str, list[str]]
+
+    def get(self, option: str) -> str | None:
+        value = self.options.get(option, ["none"])[0]
+        return None if value == "none" else value
+
+    def enabled(self, option: str) -> bool:
+        return self.get(option) not in (None, "no", "false")
+
+    @property
+    def hostname(self) -> str:
+        return self.options["hostname"][0]
+
+    @property
+    def port(self) -> int:
+        return int(self.options["port"][0])
+
+    @property
+    def user(self) -> str:
+        return self.options["user"][0]
+
+    @property
+    def connect_seconds(self) -> int:
+        return int(self.get("connecttimeout") or 0) or CONNECT_SECONDS
+
+    @property
+    def first_server(self) -> str:
+        """Names the sshd that sees the connection first. Hosts behind a bastion share it."""
+        jumps = self.get("proxyjump")
+        if jumps:
+            return jumps.split(",")[0]
+        return self.get("proxycommand") or f"{self.hostname}:{self.port}"
+
+    @property
+    def accepts_new_keys(self) -> bool:
+        """The user's standing choice, which an inventory with its own known_hosts overrules."""
+        lenient = self.get("stricthostkeychecking") in ("accept-new", "false", "no")
+        return lenient and self.host.known_hosts is None
+
+    @property
+    def user_known_hosts(self) -> list[str]:
+        if self.host.known_hosts:
+            return [self.host.known_hosts]
+        return self._path_list("userknownhostsfile")
+
+    @property
+    def global_known_hosts(self) -> list[str]:
+        return self._path_list("globalknownhostsfile")
+
+    @property
+    def identity_files(self) -> list[str]:
+        return self._existing_files(self.options.get("identityfile", []))
+
+    @property
+    def named_identity_files(self) -> list[str]:
+        """Leaves out the keys that ssh merely tries by default."""
+        paths = self.options.get("identityfile", [])
+        # ssh lists all its defaults when no key is named, and does not mark them.
+        are_defaults = len(paths) >= 4 and all(map(_DEFAULT_IDENTITY.fullmatch, paths))
+        return [] if are_defaults else self.identity_files
+
+    @property
+    def certificate_files(self) -> list[str]:
+        beside_keys = [f"{path}-cert.pub" for path in self.options.get("identityfile", [])]
+        return self._existing_files(self.options.get("certificatefile", []) + beside_keys)
+
+    @property
+    def agent_socket(self) -> str | None:
+        agent = self.options.get("identityagent", ["SSH_AUTH_SOCK"])[0]
+        if agent == "SSH_AUTH_SOCK" or agent.startswith("$"):
+            return os.environ.get(agent.removeprefix("$"))
+        return None if agent == "none" else agent
+
+    def endpoint(self, host_keys: Sequence[str]) -> Endpoint:
+        return Endpoint(
+            self.hostname,
+            self.port,
+            self.user,
+            tuple(host_keys),
+            tuple(self.named_identity_files),
+            proxied=bool(self.get("proxyjump") or self.get("proxycommand")),
+        )
+
+    def expand_tokens(self, text: str) -> str:
+        """Fills in the TOKENS of ssh_config(5), which `ssh -G` leaves in some options."""
+        account = pwd.getpwuid(os.getuid())
+        tokens = {
+            "%": "%",
+            "d": account.pw_dir,
+            "h": self.hostname,
+            "i": str(account.pw_uid),
+            "k": self.get("hostkeyalias") or destination(self.host),
+            "L": socket.gethostname().partition(".")[0],
+            "l": socket.gethostname(),
+            "n": destination(self.host),
+            "p": str(self.port),
+            "r": self.user,
+            "u": account.pw_name,
+        }
+        return re.sub(r"%(.)", lambda token: tokens.get(token[1], token[0]), text)
+
+    def _existing_files(self, patterns: Sequence[str]) -> list[str]:
+        # To ssh, `~` is the account's home, whatever $HOME says.
+        patterns = [re.sub(r"^~/", "%d/", pattern) for pattern in patterns]
+        paths = [os.path.expanduser(os.path.expandvars(self.expand_tokens(p))) for p in patterns]
+        return list(dict.fromkeys(os.path.abspath(path) for path in paths if os.path.isfile(path)))
+
+    def _path_list(self, option: str) -> list[str]:
+        # The paths come unquoted, so only a space before another path can be a separator.
+        paths = re.split(r" (?=[/~])", self.get(option) or "")
+        return [os.path.expanduser(path) for path in paths if path]
+
+
+def resolve(host: Host) -> Settings:
+    if host.identity_file and not os.path.isfile(host.identity_file):
+        raise HostError(
+            "the identity_file does not exist",
+            file=host.identity_file,
+            next="correct it in the inventory, or leave it out to use your agent and usual keys",
+        )
+    result = run_tool(["ssh", "-G", "-T", *host_arguments(host)])
+    if result.returncode != 0:
+        raise HostError(
+            "ssh cannot read its configuration",
+            ssh=result.stderr.strip(),
+            next="correct the file that it names",
+        )
+    options: dict[str, list[str]] = {}
+    for line in result.stdout.splitlines():
+        option, _, value = line.partition(" ")
+        options.setdefault(option, []).append(value)
+    return Settings(host, options)
+
+
+def destination(host: Host) -> str:
+    return host.address or host.name
+
+
+def config_arguments(host: Host) -> list[str]:
+    return ["-F", host.ssh_config] if host.ssh_config else []
+
+
+def host_arguments(host: Host) -> list[str]:
+    """What the inventory says about a host, as the last arguments before ssh's command."""
+    arguments = config_arguments(host)
+    if host.port:
+        arguments += ["-p", str(host.port)]
+    if host.user:
+        arguments += ["-l", host.user]
+    if host.identity_file:
+        arguments.append(f"-oIdentityFile={quote_path(host.identity_file)}")
+    if host.known_hosts:
+        arguments.append(f"-oUserKnownHostsFile={quote_path(host.known_hosts)}")
+    return [*arguments, "--", destination(host)]
+
+
+def quote_path(path: str) -> str:
+    return '"' + re.sub(r'(["\\])', r"\\\1", path).replace("%", "%%") + '"'
+
+
+def run_tool(argv: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    """Runs one of OpenSSH's programs to its end."""
+    try:
+        return subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            timeout=LOGIN_SECONDS,
+        )
+    except OSError as error:
+        raise HostError(
+            f"cannot start {argv[0]} on this machine: {error.strerror}",
+            next="install the OpenSSH client (openssh-client on Debian and Ubuntu)",
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise HostError(
+            f"{argv[0]} did not finish in {LOGIN_SECONDS} s",
+            next="look for a `Match exec` command that hangs in your SSH configuration",
+        ) from None
