@@ -39,6 +39,9 @@ def find_layout(lines: list[str], separator: str | None) -> Layout:
     rows, _ = _parse(lines, separator, strict=False)
     if not rows:
         return Layout(separator, False, len(lines))
+    if len(rows) > 2 and all(row.after_gap for row in rows[1:]):
+        # In a double-spaced file, an empty row sets nothing apart.
+        rows = [row._replace(after_gap=False) for row in rows]
     header = rows[_header_index(rows, certain or separator == ",")]
     return Layout(separator, separator != " " and _is_spaced(header), header.line - 1)
 
@@ -93,15 +96,13 @@ def _header_index(rows: list[_Row], separator_is_certain: bool) -> int:
     if len(rows) == 1:
         return 0
     if _usual_width(rows) == 1 and len(rows[0].cells) == 1:
-        gaps = [row.after_gap for row in rows[1:]]
-        if gaps[0] and not all(gaps) and " " in rows[0].cells[0].strip():
+        if len(rows) > 2 and rows[1].after_gap and " " in rows[0].cells[0].strip():
             raise _title_or_header(rows[0])
         return 0
     index = _count_titles(rows)
     header, body = rows[index], rows[index + 1 :]
     if index == 0:
-        # As in "Exported,2024-05-01", an empty row, then the names.
-        if rows[1].after_gap and _has_numbers(header) and not _has_numbers(rows[1]):
+        if _may_be_a_wide_title(header, body):
             raise _title_or_header(header)
         return 0
     if header.after_gap and all(_is_title(row, header) for row in rows[:index]):
@@ -113,6 +114,17 @@ def _header_index(rows: list[_Row], separator_is_certain: bool) -> int:
     if is_one_word and not separator_is_certain and not any(map(_has_numbers, body)):
         raise _title_or_header(rows[0])
     return index
+
+
+def _may_be_a_wide_title(first: _Row, body: list[_Row]) -> bool:
+    """As "Exported,2024-05-01" or "Sales, May" would be above a table of two columns."""
+    second = body[0]
+    if _has_numbers(second):
+        return False
+    if _is_spaced(first) and not _is_spaced(second):
+        is_prose = " " in first.cells[0] or _has_numbers(first)
+        return is_prose or second.after_gap or any(map(_has_numbers, body))
+    return second.after_gap and _has_numbers(first)
 
 
 def _count_titles(rows: list[_Row]) -> int:
@@ -135,7 +147,8 @@ def _is_title(row: _Row, table_row: _Row) -> bool:
     if len(filled) == 1:
         return bool(row.cells[0].strip()) or len(row.cells) > 2  # pandas writes ",value"
     # A sentence with commas in it, above a table that has no spaces after its separators.
-    return _is_spaced(row) and " " in row.cells[0] and not _is_spaced(table_row)
+    is_sentence = _is_spaced(row) and " " in row.cells[0] and not _is_spaced(table_row)
+    return is_sentence and len(row.cells) != len(table_row.cells)
 
 
 def _is_spaced(row: _Row) -> bool:

@@ -44,7 +44,7 @@ class Table:
                 self._header = [name.strip() for name in without_empty_end(cells)]
                 self._header_line, width = line, len(self._header)
                 continue
-            rows.append(cells if len(cells) == width else self._fit(cells, line))
+            rows.append(cells if len(cells) == width else self._fit(cells, line, header_cells))
             numbers.append(line)
             size += len(filled) + width
             if size >= limits.BLOCK_BYTES:
@@ -114,10 +114,17 @@ class Table:
         except MalformedLine as error:
             raise Malformed(error.message, error.fix, count + 1) from None
 
-    def _fit(self, cells: list[str], line: int) -> list[str]:
+    def _fit(self, cells: list[str], line: int, header_cells: list[str]) -> list[str]:
         width = len(self._header)
         if len(without_empty_end(cells)) <= width < len(cells):
             return cells[:width]
+        if width < len(cells) <= len(header_cells):
+            raise Malformed(
+                f"column {len(without_empty_end(cells))} has a value, "
+                f"but no name in the header on line {self._header_line:,}",
+                "name every column, in a header of one row",
+                line,
+            )
         raise Malformed(
             f"the header on line {self._header_line:,} has {width} "
             f"column{'s' * (width > 1)}, but this row has {len(cells)}",

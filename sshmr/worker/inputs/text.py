@@ -99,22 +99,19 @@ def as_utf8(chunks: Iterator[bytes], encoding: str | None, starts_file: bool) ->
     if codec_name(encoding) != "utf-8":
         chunks = _transcode(chunks, codec_name(encoding))
     if starts_file:
-        yield _take(chunks, len(codecs.BOM_UTF8), without=codecs.BOM_UTF8)
+        first = next(filter(None, chunks), b"")
+        yield first[len(codecs.BOM_UTF8) :] if first.startswith(codecs.BOM_UTF8) else first
     yield from chunks
 
 
 def _peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
-    taken = _take(chunks, size)
-    return taken[:size], itertools.chain([taken], chunks)
-
-
-def _take(chunks: Iterator[bytes], at_least: int, without: bytes = b"") -> bytes:
+    """The first `size` bytes, and the whole stream again with all of them in its first chunk."""
     taken = b""
     for chunk in chunks:
         taken += chunk
-        if len(taken) >= at_least:
+        if len(taken) >= size:
             break
-    return taken[len(without) :] if taken.startswith(without) else taken
+    return taken[:size], itertools.chain([taken], chunks)
 
 
 def _transcode(chunks: Iterable[bytes], codec: str) -> Iterator[bytes]:
@@ -163,7 +160,8 @@ def whole_lines(chunks: Iterable[bytes], cr_ends_line: bool, limit: int) -> Iter
             yield block
         if cut < len(chunk):
             held.append(chunk[cut:])
-            unfinished += len(chunk) - cut
+            ended = cr_ends_line and chunk.endswith(b"\r")
+            unfinished = 0 if ended else unfinished + len(chunk) - cut
     if held:
         yield b"".join([*held, b"\n"])
 

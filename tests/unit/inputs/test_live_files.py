@@ -1,0 +1,99 @@
+import os
+
+import pytest
+
+from sshmr.worker.failures import BadInput
+from sshmr.worker.inputs import check_unchanged, list_files
+
+
+def append(path, content):
+    with path.open("ab") as file:
+        file.write(content)
+
+
+@pytest.mark.parametrize(
+    ("planned", "added", "lines"),
+    [
+        (b"a\nb\n", b"c\n", ["a", "b"]),
+        (b"a\nhal", b"f\nc\n", ["a", "half"]),
+        (b"a\r", b"\nb\r\n", ["a"]),
+        (b"", b"a\n", []),
+    ],
+)
+def test_growth_gives_the_lines_that_had_started(plan, planned, added, lines):
+    source = plan(planned)
+    append(source.path, added)
+    check_unchanged(source.file)
+    for cut in range(len(planned) + 1):
+        assert source.records(0, cut) + source.records(cut) == lines
+    reader = source.reader()
+    list(reader.blocks())
+    assert reader.bytes_read == len(planned)
+
+
+def test_rotation_by_rename_is_followed(plan, tmp_path):
+    new, old = plan("new\n", file="log"), plan("old\n", file="log.1")
+    old.path.rename(tmp_path / "log.2")
+    new.path.rename(tmp_path / "log.1")
+    new.path.write_text("newer\n")
+    check_unchanged(new.file)
+    assert (new.records(), old.records()) == (["new"], ["old"])
+
+
+def test_a_link_is_followed_to_where_it_pointed(plan, tmp_path):
+    source = plan("monday\n", file="monday")
+    link = tmp_path / "links" / "current"
+    link.parent.mkdir()
+    link.symlink_to(source.path)
+    (source.file,) = list_files([str(link)], "/", source.format)["files"]
+    link.unlink()
+    source.path.rename(tmp_path / "monday.1")
+    assert source.records() == ["monday"]
+
+
+def replace(path):
+    other = path.with_name("other")
+    other.write_bytes(path.read_bytes())
+    other.rename(path)
+
+
+def edit_the_middle(path):
+    before = path.stat().st_mtime_ns
+    with path.open("r+b") as file:
+        file.seek(300_000)
+        file.write(b"X")
+    os.utime(path, ns=(before, before + 2_000_000_000))
+
+
+def put_a_pipe(path):
+    path.unlink()
+    os.mkfifo(path)
+
+
+IN_PLACE = [
+    (lambda path: path.write_bytes(b""), "truncated"),
+    (lambda path: path.write_bytes(b"other\n" * 200_000), "overwritten"),
+    (edit_the_middle, "overwritten"),
+]
+
+
+@pytest.mark.parametrize(
+    ("change", "how"),
+    [*IN_PLACE, (replace, "replaced"), (put_a_pipe, "replaced"), (os.unlink, "removed")],
+)
+def test_a_change_before_reading_is_an_error(plan, change, how):
+    source = plan("line\n" * 150_000)
+    change(source.path)
+    assert f"data: the input changed after the job was planned: it was {how}" in source.refusal()
+    with pytest.raises(BadInput, match=how):
+        check_unchanged(source.file)
+
+
+@pytest.mark.parametrize(("change", "how"), IN_PLACE)
+def test_a_change_while_reading_is_an_error(plan, change, how):
+    source = plan("line\n" * 150_000)
+    blocks = source.reader().blocks()
+    next(blocks)
+    change(source.path)
+    with pytest.raises(BadInput, match=how):
+        list(blocks)

@@ -1,0 +1,138 @@
+import csv
+import gzip
+import io
+import random
+
+import pytest
+
+from sshmr.worker.failures import Refusal
+from sshmr.worker.inputs import limits
+
+CLEAN = 'name,code,note\nZoë,0E8,"a, b"\nBob,007,\n'
+ROWS = [
+    {"name": "Zoë", "code": "0E8", "note": "a, b"},
+    {"name": "Bob", "code": "007", "note": ""},
+]
+SEMICOLONS = "name;code;note\nZoë;0E8;a, b\nBob;007;\n"
+AS_SAVED = {
+    "clean": CLEAN,
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "doubled cr": CLEAN.replace("\n", "\r\r\n"),
+    "no last ending": CLEAN.rstrip(),
+    "semicolons": SEMICOLONS,
+    "tabs": SEMICOLONS.replace(";", "\t"),
+    "bars": SEMICOLONS.replace(";", "|"),
+    "declared": "sep=:\r\n" + SEMICOLONS.replace(";", ":"),
+    "empty rows": "\n,,\n" + CLEAN.replace("\n", "\n,,\n \n"),
+    "title": "Staff\n" + CLEAN,
+    "padded titles": "Staff list,,\nMay,,\n,,\n" + CLEAN,
+    "title with commas": "Staff list, Berlin\n" + CLEAN,
+    "title above semicolons": "Staff, May 2024\n\n" + SEMICOLONS,
+    "facts above": "Report\nExported,2024-05-01\n\n" + CLEAN,
+    "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "spaces": 'name, code, note\nZoë, 0E8, "a, b"\nBob, 007, \n',
+    "joined tables": CLEAN.replace("Bob", "name,code,note\nBob"),
+    "compressed": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("form", AS_SAVED)
+def test_saved_forms_give_the_clean_result(plan, form):
+    source = plan(AS_SAVED[form], "csv")
+    assert not source.file["splittable"]
+    assert source.records() == ROWS
+    assert source.piped() == "Zoë\t0E8\ta, b\nBob\t007\t\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("", []),
+        ("a,b\n", []),
+        ("name\nx\n\ny;z\nw\n", [{"name": "x"}, {"name": "y;z"}, {"name": "w"}]),
+        (",value\n0,x\n", [{"": "0", "value": "x"}]),
+        ("a;b\n1,5;2,5\n", [{"a": "1,5", "b": "2,5"}]),
+        ("a,b\n1,x;y;z\n", [{"a": "1", "b": "x;y;z"}]),
+        ("a,b\n x ,5'6\"\n", [{"a": " x ", "b": "5'6\""}]),
+        ("GDP\n\nland,2019\nX,1\n", [{"land": "X", "2019": "1"}]),
+        ("land,2019\n\nX,1\n", [{"land": "X", "2019": "1"}]),
+    ],
+)
+def test_unusual_tables(plan, content, rows):
+    assert plan(content, "csv").records() == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b\n1,2\n3\n", "line 3: the header on line 1 has 2 columns, but this row has 1"),
+        ("a,b\n1,2,3\n4,5,6\n", "line 2: the header on line 1 has 2 columns, but this row has 3"),
+        ("a,b\nx,y,z\nu,v,w\n", "line 2: the header on line 1 has 2 columns"),
+        ('a,b\n1,2\n3,"x\n4,y\n', "line 3: a quote is never closed"),
+        ('a,b\n1,"x\n2,"y"\n', "line 2: a quote is misplaced"),
+        ("a,b,a\n1,2,3\n", "line 1: 2 columns are named 'a'"),
+        ("a,b;c\n1,2;3\n", "could be ',' or ';'; name it with --delimiter"),
+        ("price\n1,5\n2,5\n", "line 1: cannot tell whether"),
+        ("tags\nred;big\nblue;small\n", "line 1: cannot tell whether"),
+        ("name\nDoe, Jane\nRoe, Rick\n", "line 1: cannot tell whether"),
+        ("Exported,2024-05-01\n\nname,n\nx,1\n", "line 1: cannot tell whether"),
+        ("Sales, May\nname,n\nx,1\n", "line 1: cannot tell whether"),
+        ("First name, Last name\nJane,Doe\nRick,Roe\n", "line 1: cannot tell whether"),
+        ("price\r\r\n1,5\r\r\n2,5\r\r\n", "line 1: cannot tell whether"),
+        ("Who,,Size,\nfirst,last,w,h\nJ,D,1,2\n", "line 2: column 4 has a value, but no name"),
+        (b"a,b\r\n1,caf\xe9\r\n", "line 2: the text is not UTF-8"),
+        (b"a,b\n1,2\n\0\0\0", "line 3: the table holds a NUL"),
+        (CLEAN.encode("utf-16"), "use --encoding utf-16"),
+    ],
+)
+def test_doubt_is_named(plan, content, message):
+    assert message in plan(content, "csv").refusal()
+
+
+def test_options_settle_doubt(plan):
+    assert plan("a,b;c\n1,2;3\n", "csv", delimiter=";").records() == [{"a,b": "1,2", "c": "3"}]
+    assert plan("tags\nred;big\n", "csv", delimiter=",").records() == [{"tags": "red;big"}]
+    for encoding in "utf-16", "cp1252":
+        assert plan(CLEAN.encode(encoding), "csv", encoding).records() == ROWS
+    with pytest.raises(Refusal, match="cannot separate"):
+        plan(CLEAN, "csv", delimiter="::").records()
+
+
+def test_a_command_gets_cells_by_position_and_escaped(plan):
+    assert plan('a,a\n"x\ty","1\r\n2"\n', "csv").piped() == b"x\\ty\t1\\r\\n2\n"
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_what_the_csv_module_writes_is_read_back(plan, monkeypatch, separator):
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 7)
+    monkeypatch.setattr(limits, "HEAD_BYTES", 4)
+    rng = random.Random(separator)
+    for _ in range(100):
+        header = ["id", "b", "c", "d"][: rng.randint(2, 4)]
+        rows = [
+            [f"k{number}"]
+            + ["".join(rng.choices('ab é1,;\t|"\n\r', k=rng.randrange(5))) for _ in header[1:]]
+            for number in range(rng.randrange(8))
+        ]
+        written = io.StringIO()
+        csv.writer(written, delimiter=separator).writerows([header, *rows])
+        expected = [dict(zip(header, row, strict=True)) for row in rows]
+        assert plan(written.getvalue(), "csv").records() == expected, written.getvalue()
+
+
+def test_locate_names_the_line_where_a_row_starts(plan):
+    reader = plan('Title\n\na,b\n1,"x\ny"\n\n2,z\n', "csv").reader()
+    next(reader.batches())
+    assert [reader.locate(0), reader.locate(1)] == ["line 4", "line 7"]
+
+
+def test_large_cells_are_read_and_endless_rows_refused(plan, monkeypatch):
+    assert plan("a,b\n1," + "x" * 500_000, "csv").records() == [{"a": "1", "b": "x" * 500_000}]
+    monkeypatch.setattr(limits, "ROW_BYTES", limits.MIB)
+    rows = ("2," + "y" * 99 + "\n") * 20_000
+    assert len(plan("a,b\n" + rows, "csv").records()) == 20_000
+    assert "line 2: a row is longer than 1 MiB" in plan('a,b\n1,"x\n' + rows, "csv").refusal()
+    assert "line 2: a line is longer than 1 MiB" in plan("a,b\n" + "x" * 2**21, "csv").refusal()
+    wide = ("2," + "y" * 20_000 + "\n") * 300
+    assert len(plan("a,b\n" + wide, "csv").records()) == 300
