@@ -17,7 +17,8 @@ MAX_DEPTH = 16
 MAX_ALIASES = 10_000
 
 _SYNTAX_FIX = (
-    "indent with spaces, put a space after each colon, and quote a value that starts with "
+    "indent with spaces, not tabs, put a plain space after each colon, "
+    "and quote a value that starts with "
     "* or [, or that holds a range inside [...]"
 )
 
@@ -69,7 +70,7 @@ class Document:
         text: str = node.value.strip()
         if not text or not text.isprintable():
             raise self.error(
-                node, f"{what} is empty or has a control character", "write it on one line"
+                node, f"{what} is empty, or has an invisible or control character", "type it again"
             )
         return text
 
@@ -126,7 +127,7 @@ class Document:
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             aliases += isinstance(event, yaml.AliasEvent)
-            line = event.start_mark.line
+            line = event.start_mark.line if event.start_mark else 0
             if depth > MAX_DEPTH:
                 raise self._error_at(line, "the inventory is nested too deeply", "flatten it")
             if aliases > MAX_ALIASES:

@@ -63,7 +63,7 @@ class _Loader:
                 "the inventory lists no hosts",
                 "write `hosts: [web1, web2]`",
             )
-        options = {
+        options: dict[str, Node] = {
             key: top[key]
             for key in ("shuffle", "peer_auth")
             if key in top and not is_null(top[key])
@@ -84,7 +84,9 @@ class _Loader:
         for key in ("address", "peer_address"):
             if len(hosts) > 1 and own.get(key):
                 raise document.error(
-                    nodes[key], f"{len(hosts)} hosts share one {key}", "list them one by one"
+                    nodes[key],
+                    f"{len(hosts)} hosts share one {key}",
+                    "list them one by one: a name cannot hold a space or a comma",
                 )
         # A user or port written in the name is more specific than the defaults.
         return [

@@ -6,8 +6,9 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from paramiko import AgentKey, PublicBlob, SSHException
+from paramiko import AgentKey, SSHException
 from paramiko.agent import AgentSSH
+from paramiko.pkey import PublicBlob
 
 from sshmr.transport.settings import LOGIN_SECONDS
 
@@ -21,7 +22,7 @@ class AgentIdentity(AgentKey):
         self._listed = listed
         if certificate is None and "-cert-" in self.name:
             certificate = PublicBlob(self.name, self.blob)
-        self.public_blob = certificate
+        self.public_blob = certificate  # type: ignore[assignment]
 
     def asbytes(self) -> bytes:
         return self.blob

@@ -7,7 +7,8 @@ import threading
 from dataclasses import dataclass
 
 from cryptography.exceptions import UnsupportedAlgorithm
-from paramiko import PKey, SSHException, UnknownKeyType
+from paramiko import PKey, SSHException
+from paramiko.pkey import UnknownKeyType
 
 from sshmr.transport.prompts import ask_secret
 from sshmr.transport.settings import run_tool

@@ -14,6 +14,10 @@ class ConnectionDropped(HostUnreachable):
     """The server hung up before the login, as a busy sshd does."""
 
 
+class ProxyLoginRefused(HostError):
+    """The login failed at a jump host, so it would for every host behind it."""
+
+
 def dropped(**details: str) -> HostError:
     return ConnectionDropped(
         "the server closed the connection before the login",
@@ -81,7 +85,8 @@ def before_login(stderr: str) -> HostError | None:
 
 def proxy_failed(stderr: str) -> HostError:
     # A proxy may log in somewhere itself, so nothing says that another try is harmless.
-    return HostError(
+    kind = ProxyLoginRefused if "Permission denied (" in stderr else HostError
+    return kind(
         "the jump host or ProxyCommand failed",
         ssh=stderr.strip(),
         next="make `ssh HOST` work without a prompt: log in to the jump host once to accept "

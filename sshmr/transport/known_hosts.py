@@ -67,8 +67,13 @@ class KnownHosts:
             )
         if not self.accept_new:
             raise failures.unknown_key(fingerprint(key), TRUST_COMMAND)
-        self._append(key)
+        name = _hashed(self._name) if self._settings.enabled("hashknownhosts") else self._name
+        self._append(f"{name} {key}\n")
         return [key]
+
+    def end_last_line(self) -> None:
+        """Some versions of ssh glue a new key to a last line that lacks its newline."""
+        self._append("")
 
     def changed(self, new_fingerprint: str) -> HostError:
         commands = {
@@ -99,8 +104,7 @@ class KnownHosts:
                     lines.append(_Line(marker, f"{words[1]} {words[2]}", name, path))
         return lines
 
-    def _append(self, key: str) -> None:
-        name = _hashed(self._name) if self._settings.enabled("hashknownhosts") else self._name
+    def _append(self, line: str) -> None:
         for path in self._settings.user_known_hosts[:1]:
             try:
                 os.makedirs(os.path.dirname(os.path.abspath(path)), 0o700, exist_ok=True)
@@ -109,7 +113,7 @@ class KnownHosts:
                     file.seek(0)
                     # A last line without its newline would swallow the new one.
                     gap = "" if file.read()[-1:] in (b"", b"\n") else "\n"
-                    file.write(f"{gap}{name} {key}\n".encode())
+                    file.write((gap + line).encode())
             except OSError as error:
                 raise HostError(
                     f"cannot record the host key: {error.strerror}",

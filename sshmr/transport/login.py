@@ -6,7 +6,8 @@ import copy
 from collections.abc import Iterator
 from contextlib import suppress
 
-from paramiko import BadAuthenticationType, PKey, PublicBlob, SSHException, Transport
+from paramiko import BadAuthenticationType, PKey, SSHException, Transport
+from paramiko.pkey import PublicBlob
 
 from sshmr.errors import HostError
 from sshmr.transport import failures

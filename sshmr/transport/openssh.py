@@ -48,6 +48,8 @@ def without_prompts() -> dict[str, str]:
 
 
 def open_openssh(settings: Settings, known_hosts: KnownHosts, command: str) -> Channel:
+    if known_hosts.accept_new and not known_hosts.trusted and not known_hosts.has_authority:
+        known_hosts.end_last_line()
     with tempfile.TemporaryDirectory(prefix="sshmr-") as folder:
         key_log = Path(folder, "host-key")
         options = _key_logging(settings, key_log) if known_hosts.has_authority else []
@@ -106,10 +108,10 @@ def _explain(
         )
     if error := failures.before_login(stderr):
         return error
-    if "exchange_identification" in stderr or "UNKNOWN port 65535" in stderr:
+    if "exchange_identification" in stderr:
         return failures.proxy_failed(stderr)
     if re.search("REVOKED HOST KEY|revoked by file", stderr):
-        return failures.revoked_key(_offered_fingerprint(stderr))
+        return failures.revoked_key(_ask_fingerprint(settings))
     if "IDENTIFICATION HAS CHANGED" in stderr:
         return known_hosts.changed(_offered_fingerprint(stderr))
     if "host key is known" in stderr:
@@ -125,7 +127,7 @@ def _explain(
 
 
 def _ask_fingerprint(settings: Settings) -> str:
-    """ssh names an unknown key only when debugging. This try also ends before the login."""
+    """ssh names a refused key only when debugging. This try also ends before the login."""
     probe = _start(settings, False, ["-oLogLevel=DEBUG1"], "true")
     probe.stream.settimeout(LOGIN_SECONDS)
     probe.recv(1)

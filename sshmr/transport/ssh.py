@@ -11,7 +11,7 @@ from sshmr.inventory import Host
 from sshmr.transport.channel import Channel
 from sshmr.transport.credentials import Credentials
 from sshmr.transport.fabric_channel import open_fabric
-from sshmr.transport.failures import ConnectionDropped
+from sshmr.transport.failures import ConnectionDropped, ProxyLoginRefused
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.openssh import open_openssh
 from sshmr.transport.quoting import exec_command
@@ -29,6 +29,7 @@ class SshConnector:
         self._handshakes = threading.Semaphore(MAX_HANDSHAKES)
         self._lock = threading.Lock()
         self._server_handshakes: dict[str, threading.Semaphore] = {}
+        self._refusals: dict[tuple[str | None, str], ProxyLoginRefused] = {}
 
     def open(self, host: Host, argv: Sequence[str]) -> Channel:
         command = exec_command(argv)
@@ -54,6 +55,18 @@ class SshConnector:
             )
 
     def _open_once(self, settings: Settings, command: str) -> Channel:
+        jumps = settings.get("proxyjump")
+        route = (settings.host.ssh_config, settings.expand_tokens(jumps or ""))
+        if refusal := self._refusals.get(route):  # a failed login per host would earn a ban
+            raise ProxyLoginRefused(refusal.message, **refusal.details)
+        try:
+            return self._log_in(settings, command)
+        except ProxyLoginRefused as error:
+            if jumps:
+                self._refusals[route] = error
+            raise
+
+    def _log_in(self, settings: Settings, command: str) -> Channel:
         known_hosts = KnownHosts(settings, self._accept_new or settings.accepts_new_keys)
         if settings.host.transport == "openssh":
             return open_openssh(settings, known_hosts, command)
