@@ -1,0 +1,442 @@
+"""If `ssh HOST` works, so does a channel: each set-up against a real sshd."""
+
+import glob
+import os
+import pty
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from sshmr.errors import HostError, HostUnreachable
+from sshmr.inventory import Host
+from sshmr.transport import Connector, Endpoint
+from tests.support.sshd import USER, LoopbackCluster, free_port, make_key, public_key
+from tests.support.tiers import require
+
+both_transports = pytest.mark.parametrize("transport", ["paramiko", "openssh"])
+
+
+class Site:
+    """One server, and a user who reaches it through an SSH configuration alone."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.server = cluster.servers[0]
+        self.root = cluster.root
+        self.known_hosts = cluster.known_hosts
+        self.name_on_file = f"[127.0.0.1]:{self.server.port}"
+        self.host_key = public_key(self.server.host_key)
+
+    def host(self, transport="paramiko", config="", key=True):
+        path = self.root / "user_config"
+        identity = f"IdentityFile {self.cluster.identity_file}" if key else ""
+        path.write_text(
+            f"{config}\nHost *\nHostName 127.0.0.1\nPort {self.server.port}\n{identity}\n"
+            + self.cluster.ssh_config.read_text()
+        )
+        return Host("box", ssh_config=str(path), transport=transport)
+
+    def reconfigure(self, **options):
+        self.server.options.update(options)
+        self.server.restart()
+
+    def logged(self, text):
+        return self.server.log.read_text().count(text)
+
+
+@pytest.fixture
+def site(tmp_path):
+    with LoopbackCluster(tmp_path, 1, trust=False) as cluster:
+        yield Site(cluster)
+
+
+@pytest.fixture
+def agent(tmp_path_factory):
+    """Loads keys into a private agent, and gives the configuration line that names it."""
+    path = tmp_path_factory.mktemp("agent") / "s"
+    with subprocess.Popen(["ssh-agent", "-D", "-a", path], stdout=subprocess.PIPE) as process:
+        while not path.exists():
+            time.sleep(0.005)
+
+        def add(*keys):
+            env = {**os.environ, "SSH_AUTH_SOCK": str(path)}
+            subprocess.run(["ssh-add", "-q", *keys], env=env, check=True)
+            return f"IdentityAgent {path}\n"
+
+        yield add
+        process.terminate()
+
+
+def connect(host, connector=None):
+    with closing((connector or Connector()).open(host, ["echo", "ok"])) as channel:
+        assert channel.recv(10) == b"ok\n"
+        return channel.endpoint
+
+
+def refusal(host, connector=None):
+    with pytest.raises(HostError) as caught:
+        connect(host, connector)
+    assert host.name not in caught.value.message
+    assert caught.value.details["next"]
+    return caught.value
+
+
+def certify(authority, key, *options):
+    subprocess.run(["ssh-keygen", "-q", "-s", authority, "-I", "t", *options, key], check=True)
+    return Path(f"{key}-cert.pub")
+
+
+def fingerprint_of(key):
+    return subprocess.check_output(["ssh-keygen", "-l", "-f", key], text=True).split()[1]
+
+
+# Configuration and routes
+
+
+@both_transports
+def test_include_and_match_and_settings_meant_for_terminals(site, transport):
+    (site.root / "included").write_text("Match originalhost box\n HostKeyAlias Filed # note\n")
+    site.known_hosts.write_text(f"filed {site.host_key}\n")
+    config = f"RequestTTY force\nRemoteCommand tmux\nInclude {site.root}/included"
+    assert connect(site.host(transport, config)) == Endpoint(
+        hostname="127.0.0.1",
+        port=site.server.port,
+        user=USER,
+        host_keys=(site.host_key,),
+        identity_files=(str(site.cluster.identity_file),),
+        proxied=False,
+    )
+
+
+@both_transports
+def test_the_inventory_overrules_the_configuration(site, transport):
+    folder = site.root / "50% odd"
+    folder.mkdir()
+    host = replace(
+        site.host(transport, "Port 1\nUser nobody", key=False),
+        port=site.server.port,
+        user=USER,
+        identity_file=str(site.cluster.identity_file.rename(folder / "key")),
+        known_hosts=str(site.known_hosts.rename(folder / "known")),
+    )
+    assert connect(host).identity_files == (host.identity_file,)
+
+
+def test_broken_configuration(site):
+    assert "line 1" in refusal(site.host(config="Nonsense yes")).details["ssh"]
+    assert "does not exist" in refusal(replace(site.host(), identity_file="/no/key")).message
+
+
+@both_transports
+def test_jump_hosts_are_passed_in_order(tmp_path, transport):
+    with LoopbackCluster(tmp_path, 3, trust=False) as cluster:
+        site = Site(cluster)
+        target, first, second = cluster.servers
+        for hop, following in [(first, second), (second, target)]:
+            hop.options["PermitOpen"] = f"127.0.0.1:{following.port}"
+            hop.restart()
+        config = f"Host box\nProxyJump one,{USER}@two:{second.port}\nHost one\nPort {first.port}"
+        host = site.host(transport, config)
+        assert connect(host).proxied
+        target.stop()
+        assert isinstance(refusal(host), HostUnreachable)
+        first.authorized_keys.write_text("")
+        connector = Connector()
+        for host_behind in (host, replace(host, port=second.port)):
+            error = refusal(host_behind, connector)
+            assert "jump host" in error.message
+            assert not isinstance(error, HostUnreachable)
+        assert first.log.read_text().count("Failed publickey") == 1
+
+
+@both_transports
+def test_proxy_command(site, transport):
+    proxy = f"ssh -F {site.root}/user_config -W %h:%p gate"
+    assert connect(site.host(transport, f"Host box\nProxyCommand {proxy}")).proxied
+    error = refusal(site.host(transport, "ProxyCommand no-such-proxy %h"))
+    assert "no-such-proxy" in error.details["ssh"]
+
+
+@both_transports
+def test_ipv6(site, transport):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    site.server.address = "::1"
+    site.server.restart()
+    site.known_hosts.write_text(site.server.known_hosts_line)
+    assert connect(site.host(transport, "HostName ::1")).hostname == "::1"
+
+
+@both_transports
+def test_hosts_that_cannot_be_reached(site, transport):
+    error = refusal(replace(site.host(transport), port=free_port()))
+    assert (type(error), error.message) == (HostUnreachable, "cannot connect: connection refused")
+    # A label this long is refused without asking a name server.
+    error = refusal(site.host(transport, f"HostName {'x' * 70}.invalid"))
+    assert (type(error), error.message) == (HostUnreachable, "the address is unknown")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        config = f"Port {silent.getsockname()[1]}\nConnectTimeout 1"
+        assert refusal(site.host(transport, config)).message == "cannot connect: timed out"
+
+
+@both_transports
+def test_a_busy_server_is_tried_again(site, transport):
+    site.reconfigure(MaxStartups=1)
+    host = site.host(transport)
+    with ThreadPoolExecutor() as pool:
+        with socket.create_connection(("127.0.0.1", site.server.port)) as only_slot:
+            only_slot.recv(100)
+            assert isinstance(refusal(host, Connector(patience=0)), HostUnreachable)
+            connecting = pool.submit(connect, host)
+            time.sleep(0.3)  # long enough to be dropped too, though the test holds either way
+        assert connecting.result()
+
+
+def test_many_channels_stay_within_the_default_max_startups(site):
+    site.reconfigure(MaxStartups=10, MaxSessions=1)
+    host, connector = site.host(), Connector(patience=0)
+    with ThreadPoolExecutor(24) as pool:
+        list(pool.map(lambda _: connect(host, connector), range(24)))
+    assert site.logged("Accepted publickey") == 24
+
+
+def test_an_existing_control_master_is_used(site, tmp_path_factory):
+    control = tmp_path_factory.mktemp("cm") / "s"
+    host = site.host("openssh", f"ControlPath {control}")
+    with subprocess.Popen(["ssh", "-F", host.ssh_config, "-MN", "box"]) as master:
+        try:
+            while not control.exists():
+                time.sleep(0.005)
+            site.server.authorized_keys.write_text("")
+            assert connect(host).host_keys == (site.host_key,)
+        finally:
+            master.terminate()
+
+
+# Host keys
+
+
+@both_transports
+def test_first_contact(site, transport):
+    before = f"# kept\nother {site.host_key}"
+    site.known_hosts.write_text(before)
+    host = site.host(transport, "HashKnownHosts yes")
+    error = refusal(host)
+    assert error.message == "the host key is unknown"
+    assert fingerprint_of(site.server.host_key) in error.details["fingerprint"]
+    assert "--accept-new" in error.details["next"]
+    assert site.known_hosts.read_text() == before
+    assert site.logged("publickey") == 0
+
+    assert connect(host, Connector(accept_new=True)).host_keys == (site.host_key,)
+    assert site.known_hosts.read_text().startswith(before + "\n|1|")
+    connect(site.host("openssh"))
+    connect(site.host("paramiko"))
+
+
+@both_transports
+def test_the_user_may_accept_new_keys_unless_the_inventory_names_the_file(site, transport):
+    site.known_hosts.write_text("")
+    host = site.host(transport, "StrictHostKeyChecking accept-new")
+    assert "unknown" in refusal(replace(host, known_hosts=str(site.known_hosts))).message
+    connect(host)
+    assert site.known_hosts.read_text() == site.server.known_hosts_line
+
+
+@both_transports
+@pytest.mark.parametrize("problem", ["changed", "revoked"])
+def test_a_changed_or_revoked_key_is_never_accepted(site, transport, problem):
+    text = {
+        "changed": f"{site.name_on_file} {public_key(site.cluster.identity_file)}\n",
+        "revoked": f"{site.server.known_hosts_line}@revoked * {site.host_key}\n",
+    }[problem]
+    site.known_hosts.write_text(text)
+    error = refusal(site.host(transport, "StrictHostKeyChecking no"), Connector(accept_new=True))
+    assert problem in error.message
+    assert fingerprint_of(site.server.host_key) in error.details["fingerprint"]
+    assert site.known_hosts.read_text() == text
+    assert site.logged("publickey") == 0
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "[127.0.0.?]:* {key}",
+        "127.0.0.1 {key}",
+        "{name} {other}\n{name}  {key} comment",
+        "corrupt line\n@cert-authority *.example {other}\n@revoked * {other}\n{name} {key}",
+    ],
+)
+def test_known_hosts_lines_that_paramiko_alone_misreads(site, lines):
+    other = public_key(site.cluster.identity_file)
+    site.known_hosts.write_text(
+        lines.format(name=site.name_on_file, key=site.host_key, other=other)
+    )
+    assert site.host_key in connect(site.host()).host_keys
+
+
+@pytest.mark.parametrize("kind", ["rsa", "ecdsa"])
+def test_the_server_is_asked_for_the_key_on_file(site, kind):
+    key = make_key(site.root / kind, kind)
+    site.reconfigure(HostKey=[site.server.host_key, key])
+    site.known_hosts.write_text(f"{site.name_on_file} {public_key(key)}\n")
+    assert connect(site.host()).host_keys == (public_key(key),)
+
+
+def test_a_host_certificate_needs_openssh_which_gives_its_plain_key(site):
+    authority = make_key(site.root / "ca")
+    site.reconfigure(
+        HostCertificate=certify(authority, site.server.host_key, "-h", "-n", "127.0.0.1")
+    )
+    site.known_hosts.write_text(f"@cert-authority * {public_key(authority)}\n")
+    assert "transport: openssh" in str(refusal(site.host(), Connector(accept_new=True)))
+    [key] = connect(site.host("openssh")).host_keys
+    site.known_hosts.write_text(f"{site.name_on_file} {key}\n")
+    assert connect(site.host("openssh")).host_keys == (site.host_key,)
+
+
+def test_algorithms_that_paramiko_lacks(site):
+    site.reconfigure(Ciphers="chacha20-poly1305@openssh.com")
+    screen = on_a_terminal(site.host(), [])
+    assert "transport: openssh" in screen
+    assert "Traceback" not in screen  # paramiko logs one
+    connect(site.host("openssh"))
+
+
+# Logins
+
+
+@both_transports
+def test_a_failed_login_is_not_tried_again(site, transport):
+    site.server.authorized_keys.write_text("")
+    error = refusal(site.host(transport))
+    assert (type(error), error.message) == (HostError, "the login was refused")
+    assert site.logged("Connection from") == 1
+
+
+@both_transports
+def test_the_agent_is_used_but_never_forwarded(site, agent, transport):
+    config = agent(site.cluster.identity_file) + "ForwardAgent yes"
+    host = site.host(transport, config, key=False)
+    with closing(Connector().open(host, ["sh", "-c", 'echo "[$SSH_AUTH_SOCK]"'])) as channel:
+        assert channel.recv(100) == b"[]\n"
+        assert channel.endpoint.identity_files == ()
+
+
+def test_an_agent_with_many_keys(site, agent):
+    key = site.cluster.identity_file
+    wrong_keys = [make_key(site.root / f"wrong{number}") for number in range(7)]
+    connect(site.host(config=agent(*wrong_keys)))
+    config = agent(key)
+    assert "too many keys" in str(refusal(site.host(config=config, key=False)))
+    key.unlink()
+    connect(site.host(config=f"{config}IdentityFile {key}.pub", key=False))
+    error = refusal(site.host(config=f"{config}IdentitiesOnly yes", key=False))
+    assert error.details["tried"] == "nothing: no key was found"
+
+
+def test_a_dead_agent_and_an_unusable_file_do_not_hide_a_good_key(site):
+    connect(site.host(config=f"IdentityAgent {site.root}/gone\nIdentityFile {site.known_hosts}"))
+
+
+@pytest.mark.parametrize("kind", ["ed25519", "rsa"])
+@pytest.mark.parametrize("place", ["beside", "named", "agent", "key-in-agent"])
+def test_user_certificates(site, agent, kind, place):
+    authority, key = make_key(site.root / "ca"), make_key(site.root / "certified", kind)
+    site.reconfigure(TrustedUserCAKeys=f"{authority}.pub")
+    certificate = certify(authority, key, "-n", USER)
+    named = ""
+    if place in ("named", "key-in-agent"):
+        named = f"CertificateFile {certificate.rename(site.root / 'elsewhere')}\n"
+    source = agent(key) if "agent" in place else f"IdentityFile {key}\n"
+    connect(site.host(config=source + named, key=False))
+
+
+def test_a_second_factor_names_openssh(site):
+    site.reconfigure(
+        KbdInteractiveAuthentication="yes", AuthenticationMethods="publickey,keyboard-interactive"
+    )
+    assert "transport: openssh" in refusal(site.host()).details["next"]
+
+
+CONNECT_THREE_TIMES = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from sshmr.inventory import Host
+from sshmr.transport import Connector
+
+if sys.argv[2] == "terminal":
+    import fcntl, termios
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+connector = Connector()
+def connect(_):
+    try:
+        return connector.open(Host("box", ssh_config=sys.argv[1]), ["echo", "ok"]).recv(2).decode()
+    except Exception as error:
+        return str(error)
+print(*ThreadPoolExecutor().map(connect, range(3)), "finished")
+"""
+
+
+def on_a_terminal(host, answers, mode="terminal"):
+    """Connects three times at once, types an answer at each prompt, and gives the screen."""
+    keyboard, terminal = pty.openpty()
+    argv = [sys.executable, "-c", CONNECT_THREE_TIMES, host.ssh_config, mode]
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
+    screen, answers = b"", iter(answers)
+    with subprocess.Popen(argv, start_new_session=True, **streams):
+        os.close(terminal)
+        with open(keyboard, "r+b", buffering=0) as user:
+            while b"finished" not in screen:
+                screen += user.read(4096)
+                if screen.endswith(b": ") and screen.splitlines()[-1].startswith(b"Pass"):
+                    user.write(next(answers, "").encode() + b"\n")
+    return screen.decode()
+
+
+def test_a_passphrase_is_asked_for_once(site):
+    key = make_key(site.root / "locked", passphrase="open sesame")
+    site.server.authorize(key)
+    host = site.host(config=f"IdentityFile {key}", key=False)
+    screen = on_a_terminal(host, ["typo", "open sesame"])
+    assert screen.count("Passphrase for") == 2
+    assert "ok ok ok" in screen
+    assert "sesame" not in screen
+    assert "needs its passphrase" in on_a_terminal(host, [], mode="detached")
+
+
+def test_a_password_is_asked_for_once_and_tried_once(site):
+    libraries = glob.glob("/usr/lib*/**/libnss_wrapper.so") + glob.glob(
+        "/usr/lib*/libnss_wrapper.so"
+    )
+    require("password", libraries and shutil.which("openssl"), "install libnss-wrapper and openssl")
+    # nss_wrapper gives this sshd alone a user database in which the account has a password.
+    crypt = subprocess.check_output(["openssl", "passwd", "-6", "sesame"], text=True).strip()
+    passwd, group = site.root / "passwd", site.root / "group"
+    passwd.write_text(
+        f"tester:{crypt}:{os.getuid()}:{os.getgid()}::{site.server.home}:/bin/sh\n"
+        "sshd:*:65533:65533::/:/bin/false\n"
+    )
+    group.write_text(f"tester:x:{os.getgid()}:\n")
+    site.server.env = {
+        "LD_PRELOAD": libraries[0],
+        "NSS_WRAPPER_PASSWD": str(passwd),
+        "NSS_WRAPPER_GROUP": str(group),
+    }
+    site.reconfigure(PasswordAuthentication="yes")
+    host = site.host(config="User tester", key=False)
+    screen = on_a_terminal(host, ["sesame"])
+    assert (screen.count("Password for"), "sesame" in screen) == (1, False)
+    assert "ok ok ok" in screen
+    assert on_a_terminal(host, ["typo"]).count("the login was refused") == 3
+    assert site.logged("Failed password") == 3
