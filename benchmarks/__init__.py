@@ -1,0 +1,1 @@
+"""sshmr beside other systems, on the same data and cores. See README.md."""

@@ -1,0 +1,131 @@
+"""What is measured, and the ratios that sshmr aims for."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import answers
+from .data import Dataset
+from .measure import Usage, measure
+
+
+@dataclass(frozen=True)
+class Case:
+    """A bash script that reads the files in $INPUT and leaves its answer in the folder $OUTPUT.
+
+    `setup` surrounds each run and is not timed. It gets the input folder and yields more
+    variables for the script, such as the inventory of hosts that it has started.
+    """
+
+    workload: str
+    system: str
+    script: str
+    setup: Callable[[Path], AbstractContextManager[dict[str, str]]] = lambda _: nullcontext({})
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload}/{self.system}"
+
+    def run(self, dataset: Dataset) -> Usage:
+        with (
+            tempfile.TemporaryDirectory(dir=dataset.folder.parent) as scratch,
+            self.setup(dataset.folder) as variables,
+        ):
+            output = Path(scratch, "output")
+            env = os.environ | {
+                "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+                "INPUT": str(dataset.folder),
+                "OUTPUT": str(output),
+                "JOBS": str(Path(__file__).parent / "jobs"),
+                "CORES": str(len(os.sched_getaffinity(0))),
+                "AWK": shutil.which("mawk") or "awk",
+                "SPARK_LOCAL_IP": "127.0.0.1",
+                "XDG_STATE_HOME": scratch,  # keeps these runs out of `sshmr jobs`
+            }
+            usage = measure(self.script, env | variables, Path(scratch))
+            answers.check(output, dataset.answer, ordered=dataset.ordered)
+        return usage
+
+
+@dataclass(frozen=True)
+class Target:
+    """The time of `system` should be at most `ratio` times that of `peer`."""
+
+    workload: str
+    system: str
+    peer: str
+    ratio: float
+
+
+SSHMR = 'sshmr run -i "$INPUT" -o "$OUTPUT"'
+SORT = 'LC_ALL=C sort --parallel="$CORES" --buffer-size=1G'
+
+
+def _sshmr_awk(workload: str, options: str) -> Case:
+    mapper = f"""--mapper "$AWK -f '$JOBS/{workload}_map.awk'" """
+    return Case(workload, "sshmr-awk", f"{SSHMR} {mapper}{options}")
+
+
+def _shell(workload: str, system: str, command: str) -> Case:
+    return Case(workload, system, f'mkdir "$OUTPUT"; {command} >"$OUTPUT/part"')
+
+
+def _pipeline(workload: str) -> Case:
+    mapper = f'"$AWK" -f "$JOBS/{workload}_map.awk" "$INPUT"/*'
+    return _shell(workload, "pipeline", f'{mapper} | {SORT} | "$AWK" -f "$JOBS/sum_sorted.awk"')
+
+
+def _gnu_parallel(workload: str) -> Case:
+    each = f'parallel -q -j "$CORES" "$AWK" -f "$JOBS/{workload}_totals.awk" ::: "$INPUT"/*'
+    return _shell(workload, "gnu-parallel", f'{each} | "$AWK" -f "$JOBS/sum_unsorted.awk"')
+
+
+def _mrjob(workload: str) -> Case:
+    options = '--no-conf -r local --num-cores "$CORES" --output-dir "$OUTPUT"'
+    return Case(workload, "mrjob", f'python "$JOBS/mrjob_{workload}.py" {options} "$INPUT"')
+
+
+def _programs(workload: str, *systems: str) -> list[Case]:
+    return [
+        Case(workload, system, f'python "$JOBS/{system.replace("-", "_")}.py" {workload}')
+        for system in systems
+    ]
+
+
+CASES = [
+    Case("words", "sshmr-python", f'{SSHMR} "$JOBS/sshmr_words.py"'),
+    _sshmr_awk("words", """--reducer "$AWK -f '$JOBS/sum_sorted.awk'" """),
+    _pipeline("words"),
+    _gnu_parallel("words"),
+    *_programs("words", "spark-rdd", "spark-dataframe", "dask-bag", "duckdb-sql"),
+    _mrjob("words"),
+    Case("logs", "sshmr-python", f'{SSHMR} "$JOBS/sshmr_logs.py"'),
+    _sshmr_awk("logs", "--aggregate sum"),
+    _pipeline("logs"),
+    _gnu_parallel("logs"),
+    *_programs("logs", "spark-rdd", "spark-dataframe", "dask-bag", "duckdb-sql"),
+    _mrjob("logs"),
+    # Dask's bags and mrjob have no total order.
+    Case("sort", "sshmr", f"{SSHMR} --total-order"),
+    _shell("sort", "gnu-sort", f'{SORT} "$INPUT"/*'),
+    _shell("sort", "gnu-parallel", 'LC_ALL=C parsort "$INPUT"/*'),
+    *_programs("sort", "spark-rdd", "spark-dataframe", "duckdb-sql"),
+    Case("tiny", "sshmr-python", f'{SSHMR} "$JOBS/sshmr_words.py"'),
+]
+
+TARGETS = [
+    Target("words", "sshmr-python", "spark-rdd", 0.6),
+    Target("words", "sshmr-python", "dask-bag", 0.35),
+    Target("words", "sshmr-python", "mrjob", 0.1),
+    Target("words", "sshmr-python", "pipeline", 1.0),
+    Target("words", "sshmr-awk", "pipeline", 0.75),
+    Target("logs", "sshmr-awk", "pipeline", 0.8),
+    Target("logs", "sshmr-python", "spark-rdd", 0.3),
+    Target("sort", "sshmr", "gnu-sort", 1.3),
+    Target("sort", "sshmr", "spark-rdd", 0.25),
+]

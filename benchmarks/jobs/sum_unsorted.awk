@@ -1,0 +1,2 @@
+{ sum[$1] += $2 }
+END { for (key in sum) printf "%s\t%.0f\n", key, sum[key] }
