@@ -12,6 +12,7 @@ class Failure(Exception):
         super().__init__(message)
         self.message = message
         self.details = details
+        self.culprit: dict[str, int | str] = {}  # the input "file" or stored "attempt" at fault
 
 
 class Refusal(Failure):

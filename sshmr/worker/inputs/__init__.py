@@ -7,7 +7,7 @@ the bytes a split owns (`planned`), unpacked (`archives`), as whole UTF-8 lines 
 
 from .listing import list_files
 from .model import InputFile, InputFormat, Listing, Split, Unreadable
-from .planned import check_unchanged, export
+from .planned import changed_files, check_unchanged, export
 from .reader import SplitReader
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Split",
     "SplitReader",
     "Unreadable",
+    "changed_files",
     "check_unchanged",
     "export",
     "list_files",

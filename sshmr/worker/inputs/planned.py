@@ -25,6 +25,17 @@ def check_unchanged(file: InputFile) -> None:
         pass
 
 
+def changed_files(files: list[InputFile]) -> list[tuple[str, str]]:
+    """The paths of the files that are no longer what was planned, each with the reason."""
+    changed = []
+    for file in files:
+        try:
+            check_unchanged(file)
+        except BadInput as error:
+            changed.append((file["path"], error.message))
+    return changed
+
+
 def export(split: Split, input_format: InputFormat) -> Generator[bytes, None, None]:
     """Yield the bytes that `split` owns, as they are on disk."""
     file = split["file"]

@@ -1,0 +1,155 @@
+"""`--aggregate` and `--top`: built-in combiners and reducers, over text or pairs."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from itertools import chain, groupby, islice
+from operator import itemgetter
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
+
+from sshmr.worker import exact, streams
+from sshmr.worker.context import Context
+from sshmr.worker.jobapi import Step
+from sshmr.worker.keys import encode_key
+from sshmr.worker.runs import Batch, split_lines
+from sshmr.worker.shuffles import PairShuffle
+from sshmr.worker.sorting import COUNTED_LINE_OVERHEAD, Spill
+from sshmr.worker.streams import Group, Pair, Pairs, Stream, Text
+
+_NOT_SEPARATORS = bytes(set(range(256)) - set(b"\t\n"))
+_LARGEST_HEAP = 50_000
+
+
+class Aggregate(NamedTuple):
+    combine: Callable[[Iterator[Any]], Iterable[Any]]
+    finish: Callable[[Iterator[Any]], Any]
+
+
+def _sum_and_count(states: Iterator[Any]) -> tuple[exact.Number, int]:
+    """A state is one number, or the sum and the count of several."""
+    pairs = [state if type(state) is tuple else (state, 1) for state in states]
+    return exact.total(map(itemgetter(0), pairs)), sum(map(itemgetter(1), pairs))
+
+
+def _folding(fold: Callable[[Iterator[Any]], Any]) -> Aggregate:
+    return Aggregate(lambda states: (fold(states),), lambda states: exact.simplest(fold(states)))
+
+
+AGGREGATES = {
+    "count": _folding(sum),
+    "sum": _folding(exact.total),
+    "min": _folding(min),
+    "max": _folding(max),
+    "mean": Aggregate(
+        lambda states: (_sum_and_count(states),),
+        lambda states: exact.quotient(*_sum_and_count(states)),
+    ),
+    # A reducer's values come sorted, so equal ones are neighbours and none need be kept.
+    "distinct": Aggregate(dict.fromkeys, lambda values: sum(1 for _ in groupby(values))),
+}
+
+
+class AggregateShuffle(PairShuffle):
+    def __init__(self, context: Context, step: Step, of_text: bool) -> None:
+        super().__init__(context, step)
+        self._of_text = of_text
+        self._name = step.aggregate or ""
+        self._option = f"--aggregate {self._name}"
+        self._aggregate = AGGREGATES[self._name]
+        self._key_fields = step.key_fields or 1
+        self._key_of = streams.leading_fields(self._key_fields)
+
+    def write(self, stream: Stream, spill: Spill, budget: float) -> None:
+        if isinstance(stream, Pairs):
+            states = self._from_pairs(stream.pairs)
+        elif self._name == "count":
+            states = chain.from_iterable(self._count_lines(stream.blocks, budget * 0.3))
+            budget *= 0.7
+        else:
+            states = chain.from_iterable(map(self._from_block, stream.blocks))
+        if self._of_text and self._key_fields > 1:
+            states = ((tuple(key.split(b"\t")), state) for key, state in states)
+        combine = self._aggregate.combine
+        self.write_pairs(states, lambda _, some: combine(some), spill, budget, not self._of_text)
+
+    def _from_pairs(self, pairs: Iterable[Pair]) -> Iterator[Pair]:
+        if (fields := self.step.key_fields) and not self._of_text:
+            pairs = ((k[:fields] if isinstance(k, tuple) else k, v) for k, v in pairs)
+        if self._name == "count":
+            return ((key, 1) for key, _ in pairs)
+        if self._name == "distinct":
+            return ((key, encode_key(value)) for key, value in pairs)
+        number, option = exact.number, self._option
+        return ((k, v if type(v) is int else number(k, v, option)) for k, v in pairs)
+
+    def _count_lines(self, blocks: Iterable[bytes], budget: float) -> Iterator[Iterable[Pair]]:
+        counts: Counter[bytes] = Counter()
+        used = 0
+        for block in blocks:
+            lines, known = split_lines(block), len(counts)
+            self.note_lines(lines, self._key_of)
+            counts.update(lines)
+            new = len(counts) - known
+            used += sum(map(len, islice(reversed(counts), new))) + new * COUNTED_LINE_OVERHEAD
+            if used > budget:
+                yield zip(map(self._key_of, counts), counts.values())
+                counts, used = Counter(), 0
+        yield zip(map(self._key_of, counts), counts.values())
+
+    def _from_block(self, block: bytes) -> Iterable[Pair]:
+        separators = block.translate(None, _NOT_SEPARATORS)
+        two_fields = self._key_fields == 1 and separators == b"\t\n" * (len(separators) // 2)
+        if not two_fields:
+            self.note_lines(split_lines(block), self._key_of)
+            return self._from_pairs(streams.split_text([block], self._key_fields))
+        fields = block.replace(b"\n", b"\t").split(b"\t")
+        keys, values = fields[0:-1:2], fields[1::2]
+        self.note_lines(keys, bytes)
+        # Whole numbers need no Python code per record. int() alone would also take 1_000.
+        whole = self._name != "distinct" and b"".join(values).isdigit() and all(values)
+        if whole and max(map(len, values)) < 4000:
+            return zip(keys, map(int, values))
+        return self._from_pairs(zip(keys, values))
+
+    def read(self, batches: Iterator[Batch]) -> Stream:
+        group, finish = Group(), self._aggregate.finish
+        pairs = ((key, finish(states)) for key, states in self.groups(batches, group))
+        if self._of_text:
+            pairs = ((_decoded(key), result) for key, result in pairs)
+        return Pairs(pairs, self._of_text, group)
+
+
+def _decoded(key: bytes | tuple[bytes, ...]) -> str | tuple[str, ...]:
+    return streams.decode(key) if isinstance(key, bytes) else tuple(map(streams.decode, key))
+
+
+class TopShuffle(PairShuffle):
+    """Each producer sends its own best to one reducer, keyed so that they arrive in order."""
+
+    def __init__(self, context: Context, count: int) -> None:
+        super().__init__(context, Step(reducers=1))
+        self._count = count
+
+    def write(self, stream: Stream, spill: Spill, budget: float) -> None:
+        if isinstance(stream, Text):
+            lines = chain.from_iterable(map(split_lines, stream.blocks))
+            fields = (streams.decode(line[:-1]).rpartition("\t") for line in lines)
+            stream = Pairs(((k, v) if tab else (v, "") for k, tab, v in fields), verbatim=True)
+        ranked: Iterable[Pair] = (
+            (
+                (exact.negated(exact.number(key, value, "--top")), encode_key(key), str(value)),
+                (key, value, stream.verbatim),
+            )
+            for key, value in stream.pairs
+        )
+        if self._count <= _LARGEST_HEAP:
+            ranked = heapq.nsmallest(self._count, ranked, key=itemgetter(0))
+        self.write_pairs(iter(ranked), None, spill, budget, counting=False)
+
+    def read(self, batches: Iterator[Batch]) -> Stream:
+        records = chain.from_iterable(values for _, values in self.groups(batches, Group()))
+        best = islice(records, self._count)
+        first = list(islice(best, 1))
+        pairs = ((key, value) for key, value, _ in chain(first, best))
+        return Pairs(pairs, verbatim=any(verbatim for _, _, verbatim in first))

@@ -1,0 +1,110 @@
+"""Runs a shell command over a stream of bytes."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import shutil
+import subprocess
+from contextlib import suppress
+from typing import Iterable, Iterator, Mapping
+
+from sshmr.worker import processes
+from sshmr.worker.context import Context
+from sshmr.worker.failures import Failure
+
+PIPE_BYTES = 1 << 18
+_F_SETPIPE_SZ = 1031  # Linux's; the fcntl module names it only from Python 3.10
+
+# pipefail gives only the last status that is not 0. That fails `sort | head`, where sort dies
+# of SIGPIPE, and lets an accepted status hide a real failure. So bash looks at them all.
+_CHECK_EVERY_STATUS = (
+    "trap 'set -- $? ${PIPESTATUS[*]}; s=$1; shift;"
+    ' [[ $s != 0 && " $* " == *" $s "* ]] || exit $s;'
+    " while (($#)); do [[ $1 = 141 && $# != 1 || $1 = @(%s) ]] || exit $1; shift; done;"
+    " exit 0' EXIT; "
+)
+_PIPEFAIL_IF_KNOWN = "(set -o pipefail) 2>/dev/null && set -o pipefail; "
+
+
+def shell(command: str, ok_exit: Iterable[int]) -> list[str]:
+    if bash := shutil.which("bash"):
+        check = _CHECK_EVERY_STATUS % "|".join(map(str, [0, *ok_exit]))
+        return [bash, "--norc", "-o", "pipefail", "-c", check + command, "sh"]
+    return ["/bin/sh", "-c", _PIPEFAIL_IF_KNOWN + command, "sh"]
+
+
+def run_command(
+    context: Context,
+    role: str,
+    command: str,
+    blocks: Iterable[bytes],
+    env: Mapping[str, str] | None = None,
+) -> Iterator[bytes]:
+    """Yields the command's output as it comes. Its stderr is the task's own."""
+    ok_exit = context.job["ok_exit"]
+    process = subprocess.Popen(
+        shell(command, ok_exit),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        close_fds=False,  # the lifeline has to survive this process
+        env={**os.environ, **env} if env else None,
+    )
+    feed = iter(blocks)
+    with process.stdin, process.stdout:  # type: ignore[union-attr]
+        yield from _pump(context, process, feed)
+    status = process.wait()
+    if status and status not in ok_exit:
+        raise _failure(role, command, status)
+    # A command may stop reading, but the input is still counted and checked to its end.
+    for _ in feed:
+        pass
+
+
+def _pump(
+    context: Context, process: subprocess.Popen[bytes], feed: Iterator[bytes]
+) -> Iterator[bytes]:
+    assert process.stdin and process.stdout
+    stdin, stdout = process.stdin.fileno(), process.stdout.fileno()
+    poller = select.poll()
+    for pipe, event in ((stdin, select.POLLOUT), (stdout, select.POLLIN)):
+        os.set_blocking(pipe, False)
+        with suppress(OSError):
+            fcntl.fcntl(pipe, _F_SETPIPE_SZ, PIPE_BYTES)
+        poller.register(pipe, event)
+    unwritten = memoryview(b"")
+    open_pipes = {stdin, stdout}
+    while open_pipes:
+        ready = poller.poll(200)
+        # A background process may still write, so the end of the output is what counts.
+        exited = not ready and process.poll() is not None
+        ended = exited and (stdout not in open_pipes or processes.only_sleepers_hold(stdout))
+        if ended and not poller.poll(0):
+            return
+        for pipe, _ in ready:
+            context.steps += 1
+            if pipe == stdout:
+                if data := os.read(stdout, PIPE_BYTES):
+                    yield data
+                    continue
+            else:
+                unwritten = unwritten or memoryview(next(filter(None, feed), b""))
+                with suppress(BrokenPipeError):
+                    if unwritten:
+                        unwritten = unwritten[process.stdin.write(unwritten) or 0 :]
+                        continue
+                process.stdin.close()
+            poller.unregister(pipe)
+            open_pipes.remove(pipe)
+
+
+def _failure(role: str, command: str, status: int) -> Failure:
+    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    hints = {
+        1: "if 1 means no match, as it does for grep, add --ok-exit 1",
+        126: "a script needs execute permission, or an interpreter in front of it",
+        127: "install the program on the host, or ship it with --file and call it as ./NAME",
+    }
+    return Failure(f"the {role} failed", command=command, status=how, hint=hints.get(status, ""))

@@ -1,0 +1,121 @@
+"""Everything that the coordinator can ask of a worker, each run in a process of its own."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+
+from sshmr.worker import bundles, inputs, peers, shards, tasks
+from sshmr.worker.child import Operation
+from sshmr.worker.context import Context
+from sshmr.worker.failures import Damaged
+from sshmr.worker.protocol import Json
+from sshmr.worker.taskenv import load_stages, task_folder
+from sshmr.worker.workspace import claim_private_folder, remove_tree
+
+
+def prepare(context: Context, name: str, files: list[tuple[str, int, bool]]) -> Json:
+    """Unpacks the shipped files and loads the job, so that its faults show before any map."""
+    workspace = context.workspace
+    workspace.remove_expired()
+    remove_tree(workspace.path("files"))
+    os.mkdir(workspace.path("files"))
+    if files:
+        _unpack(workspace.path("uploads", name), workspace.path("files"), files)
+    with task_folder(context, name, {}):
+        stages = load_stages(context)
+    steps = [stage.writes.step for stage in stages if stage.writes]
+    return {
+        "shuffles": [(step.reducers, bool(step.total_order)) for step in steps],
+        "maps_by_command": any(isinstance(mapper, str) for mapper in stages[0].mappers),
+    }
+
+
+def _unpack(archive: str, folder: str, files: list[tuple[str, int, bool]]) -> None:
+    with open(archive, "ab+") as source:  # empty files alone were sent as nothing
+        source.seek(0)
+        for name, size, executable in files:
+            os.makedirs(os.path.dirname(path := os.path.join(folder, name)), exist_ok=True)
+            with open(path, "xb") as target:
+                while size and (chunk := source.read(min(size, 1 << 20))):
+                    size -= target.write(chunk)
+            os.chmod(path, 0o700 if executable else 0o600)
+    os.unlink(archive)
+
+
+def list_input(context: Context, patterns: list[str], data_dir: str | None) -> Json:
+    base = os.path.abspath(os.path.expanduser(data_dir or "."))
+    listing = inputs.list_files(patterns, base, context.job["input_format"])
+    return {**listing, "base": base, "home": os.path.expanduser("~")}
+
+
+def check_input(context: Context, files: list[inputs.InputFile]) -> Json:
+    return {"changed": inputs.changed_files(files)}
+
+
+def check_space(context: Context) -> Json:
+    """Fails as any write would, if the disk is full."""
+    with tempfile.TemporaryFile(dir=context.workspace.root) as probe:
+        probe.write(os.urandom(1 << 20))
+    return {}
+
+
+def keep_part(context: Context, attempt: str, digest: str, folder: str, name: str) -> Json:
+    """For --keep-remote: checks a part, and gives it a name outside the job's folder."""
+    context.report_progress()
+    source, found = context.workspace.path("out", attempt), hashlib.sha256()
+    with suppress(FileNotFoundError), open(source, "rb") as part:
+        while chunk := part.read(1 << 20):
+            found.update(chunk)
+            context.steps += 1
+        os.fsync(part.fileno())
+    if found.hexdigest() != digest or not os.path.exists(source):
+        raise Damaged("a part is missing or damaged", file=source)
+    claim_private_folder(folder := os.path.join(context.workspace.work_dir, folder))
+    with suppress(FileNotFoundError):
+        os.unlink(path := os.path.join(folder, name))  # from an attempt that was revoked
+    os.link(source, path)
+    return {"path": path}
+
+
+def discard(context: Context, paths: list[str]) -> Json:
+    for path in map(context.workspace.path, paths):
+        if os.path.isdir(path):
+            remove_tree(path)
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+    return {}
+
+
+def remove(context: Context, kept: str | None) -> Json:
+    """Removes the job's folder, and the folder of kept parts where one is named."""
+    context.workspace.remove()
+    if kept:
+        remove_tree(os.path.join(context.workspace.work_dir, kept))
+    return {}
+
+
+OPERATIONS: dict[str, Operation] = {
+    operation.__name__: operation
+    for operation in (
+        prepare,
+        list_input,
+        check_input,
+        check_space,
+        tasks.sample_order,
+        tasks.run_map,
+        tasks.run_reduce,
+        bundles.adopt,
+        bundles.pack,
+        bundles.accept,
+        bundles.verify_outputs,
+        shards.merge_early,
+        peers.connect_peer,
+        peers.copy_to_peer,
+        keep_part,
+        discard,
+        remove,
+    )
+}

@@ -1,0 +1,64 @@
+"""Writes a final task's records as one part of the result."""
+
+from __future__ import annotations
+
+import hashlib
+from itertools import starmap
+from typing import Any, Callable, Iterator
+
+from sshmr.worker import streams
+from sshmr.worker.context import Context
+from sshmr.worker.protocol import Json
+from sshmr.worker.runs import split_lines
+from sshmr.worker.streams import Group, Pairs, Stream, Text, to_strict_json
+from sshmr.worker.values import encode_value
+
+
+def _json_line(key: Any, value: Any) -> str:
+    # json would quote a Decimal, and an exact sum is a number.
+    exact = type(value).__name__ == "Decimal" and value.is_finite()
+    return (
+        f'{{"key": {to_strict_json(key)}, "value": {value if exact else to_strict_json(value)}}}\n'
+    )
+
+
+def _library_line(key: Any, value: Any) -> str:
+    return streams.decode(encode_value((key, value))) + "\n"
+
+
+def _ranked(lines: Iterator[str], group: Group) -> Iterator[str]:
+    """Puts the group and a serial number first, so that the coordinator can merge the parts."""
+    for serial, line in enumerate(lines):
+        yield f"{streams.decode(group.key)}\t{serial:012x}\t{line}"
+
+
+def render(stream: Stream, output_format: str, ranked: bool = False) -> Iterator[bytes]:
+    if isinstance(stream, Text) and output_format == "tsv":
+        return stream.blocks
+    line: Callable[[Any, Any], str] = {"jsonl": _json_line, "pairs": _library_line}.get(
+        output_format
+    ) or streams.renderer(isinstance(stream, Pairs) and stream.verbatim)
+    lines: Iterator[str] = starmap(line, streams.as_pairs(stream))
+    if ranked and isinstance(stream, Pairs) and stream.group:
+        lines = _ranked(lines, stream.group)
+    return streams.in_blocks(lines)
+
+
+def write_part(context: Context, stream: Stream, path: str, shuffled: bool) -> Json:
+    """`order` tells the coordinator how parts can be merged: "ranked", "sorted" or not at all."""
+    merging = context.job["merge_parts"] and shuffled
+    ranked = merging and isinstance(stream, Pairs) and stream.group is not None
+    in_order = merging and isinstance(stream, Text)
+    records, digest, last = 0, hashlib.sha256(), b""
+    with open(path, "xb") as part:
+        for block in render(stream, context.job["output_format"], ranked):
+            part.write(block)
+            digest.update(block)
+            records += block.count(b"\n")
+            context.steps += 1
+            if in_order:
+                lines = [last, *split_lines(block)]
+                in_order, last = lines == sorted(lines), lines[-1]
+        size = part.tell()
+    order = "ranked" if ranked else "sorted" if in_order else None
+    return {"produced": [records, size, digest.hexdigest()], "order": order}

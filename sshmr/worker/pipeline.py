@@ -1,0 +1,78 @@
+"""Regroups a job's steps into stages. A stage is what one task does between two shuffles."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sshmr.worker import streams
+from sshmr.worker.aggregates import AggregateShuffle, TopShuffle
+from sshmr.worker.commands import run_command
+from sshmr.worker.context import Context
+from sshmr.worker.failures import Refusal
+from sshmr.worker.jobapi import Function, Step
+from sshmr.worker.shuffles import PairShuffle, Shuffle, TextShuffle
+from sshmr.worker.source import Source
+from sshmr.worker.streams import Pairs, Stream, Text
+
+
+class Stage(NamedTuple):
+    reads: Shuffle | None  # None: the input
+    mappers: list[Function | str]
+    writes: Shuffle | None  # None: a part of the result
+
+    def roles(self) -> dict[object, str]:
+        parts = [(mapper, "mapper") for mapper in self.mappers]
+        reducer = self.reads.step.reducer if self.reads else None
+        return {
+            getattr(part, "__code__", None): role for part, role in [*parts, (reducer, "reducer")]
+        }
+
+
+def build_stages(context: Context, steps: list[Step]) -> list[Stage]:
+    stages = [Stage(None, [], None)]
+    pairs = context.job["in_memory"]
+
+    def end_stage(shuffle: Shuffle) -> None:
+        stages[-1:] = [stages[-1]._replace(writes=shuffle), Stage(shuffle, [], None)]
+
+    for step in steps:
+        if step.mapper:
+            stages[-1].mappers.append(step.mapper)
+            pairs = callable(step.mapper)
+        if step.reducers != 0:
+            end_stage(shuffle := _shuffle_for(context, step, pairs))
+            pairs = shuffle.yields_pairs
+    if top := context.job["top"]:
+        end_stage(TopShuffle(context, top))
+    return stages
+
+
+def _shuffle_for(context: Context, step: Step, pairs: bool) -> Shuffle:
+    has_command = isinstance(step.reducer, str) or isinstance(step.combiner, str)
+    of_text = has_command or not pairs
+    key_fields = step.key_fields or (1 if of_text else None)
+    if key_fields and (step.partition_fields or 0) > key_fields:
+        raise Refusal(
+            "--partition-fields is larger than --key-fields, which would scatter a key",
+            next=f"add --key-fields {step.partition_fields}",
+        )
+    if step.aggregate:
+        return AggregateShuffle(context, step, of_text)
+    return TextShuffle(context, step) if of_text else PairShuffle(context, step)
+
+
+def map_input(context: Context, stage: Stage, source: Source) -> Stream:
+    first = stage.mappers[0] if stage.mappers else None
+    if isinstance(first, str) and not context.job["in_memory"]:
+        return apply_mappers(context, stage.mappers[1:], source.through(first))
+    return apply_mappers(context, stage.mappers, source.stream(for_function=callable(first)))
+
+
+def apply_mappers(context: Context, mappers: list[Function | str], stream: Stream) -> Stream:
+    for mapper in mappers:
+        if callable(mapper):
+            stream = Pairs(streams.call_on_each("mapper", mapper, streams.as_pairs(stream)))
+        else:
+            output = run_command(context, "mapper", mapper, streams.as_text(stream))
+            stream = Text(streams.whole_lines(output))
+    return stream

@@ -1,0 +1,35 @@
+"""What the coordinator tells a worker about the job."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from sshmr.worker.inputs import InputFormat, Split
+from sshmr.worker.protocol import Json
+
+PICKLED_STEPS = "steps.pickle"
+
+
+class JobSpec(TypedDict):
+    id: str
+    script: str | None  # among the shipped files: a job file, or pickled steps
+    options: Json  # fields of a Step, from the command line
+    top: int | None
+    input_format: InputFormat
+    in_memory: bool  # each input file is a series of pickled pairs
+    ignore_names: bool  # mappers are not told which file they read
+    output_format: str  # "tsv", "jsonl", or "pairs" for the library
+    merge_parts: bool  # the coordinator joins the parts in key order
+    env: dict[str, str]
+    ok_exit: list[int]
+    memory: int
+    cache_key: str | None  # for --incremental: covers all but the input and the partitioning
+    python_path: list[str]
+
+
+class Reading(TypedDict):
+    """One split of a map task."""
+
+    file: int  # its number in the plan
+    split: Split
+    copy: str | None  # where in the job's folder an upload was put

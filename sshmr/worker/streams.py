@@ -1,0 +1,207 @@
+"""The two forms that records take inside a task, text and pairs, and the ways between them."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from itertools import chain, islice, starmap
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Tuple, Union
+
+from sshmr.worker.escaping import escape
+from sshmr.worker.failures import Failure, Refusal
+from sshmr.worker.inputs.limits import LINE_BYTES, MIB
+from sshmr.worker.jobapi import Function
+from sshmr.worker.runs import split_lines
+
+Pair = Tuple[Any, Any]
+BLOCK_CHARACTERS = 1 << 17
+
+
+class Group:
+    """Which group a reducer is at, as bytes that sort in key order."""
+
+    key = b""
+
+
+class Text(NamedTuple):
+    blocks: Iterator[bytes]  # of whole lines
+
+
+class Pairs(NamedTuple):
+    pairs: Iterator[Pair]
+    verbatim: bool = False  # the strings are fields of text lines, and so need no escapes
+    group: Group | None = None  # set where the pairs come from groups in key order
+
+
+Stream = Union[Text, Pairs]
+
+
+def decode(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    try:
+        return text.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError as error:
+        raise Refusal(
+            "a string holds half a surrogate pair, which UTF-8 cannot express",
+            string=ascii(text[max(0, error.start - 20) : error.end + 20]),
+            next="use --output-format jsonl, or clean the string",
+        ) from None
+
+
+def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Cuts a command's output at LF, and ends its last line."""
+    held: list[bytes] = []
+    size = 0
+    for chunk in chunks:
+        end = chunk.rfind(b"\n") + 1
+        if end:
+            yield b"".join([*held, chunk[:end]])
+            held, size = [], 0
+        if end < len(chunk):
+            held.append(chunk[end:])
+            size += len(chunk) - end
+        if size > LINE_BYTES:
+            raise Refusal(
+                f"a record is longer than the limit of {LINE_BYTES // MIB} MiB",
+                next="end each record with a newline",
+            )
+    if held:
+        yield b"".join([*held, b"\n"])
+
+
+def leading_fields(count: int) -> Callable[[bytes], bytes]:
+    """A function from a line to its first fields. A line with too few is all key."""
+    if count == 1:
+        return lambda line: line[: line.find(9)]
+    return lambda line: b"\t".join(line[:-1].split(b"\t", count)[:count])
+
+
+def split_text(blocks: Iterable[bytes], key_fields: int) -> Iterator[tuple[bytes, bytes]]:
+    key_of = leading_fields(key_fields)
+    for line in chain.from_iterable(map(split_lines, blocks)):
+        key = key_of(line)
+        yield key, line[len(key) + 1 : -1]
+
+
+def as_pairs(stream: Stream, key_fields: int = 1) -> Iterator[Pair]:
+    if isinstance(stream, Pairs):
+        return stream.pairs
+    return ((decode(key), decode(value)) for key, value in split_text(stream.blocks, key_fields))
+
+
+def as_text(stream: Stream) -> Iterator[bytes]:
+    if isinstance(stream, Text):
+        return stream.blocks
+    return in_blocks(starmap(renderer(stream.verbatim), stream.pairs))
+
+
+def in_blocks(lines: Iterable[str]) -> Iterator[bytes]:
+    block: list[str] = []
+    size = 0
+    for line in lines:
+        block.append(line)
+        size += len(line) + 16
+        if size > BLOCK_CHARACTERS:
+            yield encode("".join(block))
+            block, size = [], 0
+    if block:
+        yield encode("".join(block))
+
+
+def renderer(verbatim: bool) -> Callable[[Any, Any], str]:
+    """A function that writes a pair as one tab-separated line."""
+    text: Callable[[str], str] = str.__str__ if verbatim else escape
+
+    def field(item: Any) -> str:
+        if isinstance(item, str):
+            return text(str.__str__(item))
+        if isinstance(item, (bytes, bytearray)):
+            return text(decode(bytes(item)))
+        if isinstance(item, float):
+            return float.__repr__(item)
+        if item is None or isinstance(item, (int, list, tuple, dict)):
+            return to_json(item)  # which has its own escapes for tabs and newlines
+        plain = _plain(item)
+        return text(plain) if isinstance(plain, str) else to_json(plain)
+
+    def render(key: Any, value: Any) -> str:
+        if type(key) is str and type(value) is int:
+            return f"{text(key)}\t{value}\n"
+        parts = (part if isinstance(part, tuple) else (part,) for part in (key, value))
+        return "\t".join(map(field, chain.from_iterable(parts))) + "\n"
+
+    return render
+
+
+def _plain(item: Any) -> Any:
+    """The nearest thing that JSON has."""
+    if isinstance(item, (bytes, bytearray)):
+        return decode(bytes(item))
+    if isinstance(item, (set, frozenset)):
+        return sorted(item, key=lambda member: (type(member).__name__, member))
+    if hasattr(item, "isoformat"):
+        return item.isoformat()
+    if hasattr(item, "tolist"):
+        return item.tolist()
+    if hasattr(item, "__dataclass_fields__"):
+        return {name: getattr(item, name) for name in item.__dataclass_fields__}
+    if type(item).__name__ == "deque":
+        return list(item)
+    if type(item).__name__ in ("Decimal", "Fraction", "complex", "timedelta", "UUID"):
+        return str(item)
+    if hasattr(type(item), "__members__"):
+        return item.name
+    hint = "list(...) of it" if hasattr(item, "__iter__") else "strings, numbers, lists or dicts"
+    raise Refusal(f"a {type(item).__name__} cannot be written out", next=f"yield {hint}")
+
+
+def _json_writer(**options: Any) -> Callable[[Any], str]:
+    encoder = json.JSONEncoder(default=_plain, **options)
+
+    def write(item: Any) -> str:
+        try:
+            return str(item) if type(item) is int else encoder.encode(item)
+        except (TypeError, ValueError) as error:
+            raise Refusal(f"JSON cannot hold a value: {error}", value=reprlib.repr(item)) from None
+
+    return write
+
+
+to_json = _json_writer(ensure_ascii=False)
+to_strict_json = _json_writer(allow_nan=False)
+
+
+def call_on_each(role: str, function: Function, arguments: Iterable[Pair]) -> Iterator[Pair]:
+    """Everything that the function yields, with no Python frame between it and the consumer."""
+    exhausted: list[bool] = []
+
+    def note_end() -> Iterator[Pair]:
+        exhausted.append(True)
+        yield from ()
+
+    def check_end() -> Iterator[Pair]:
+        # The iterators in C take a function's own StopIteration for the end of the input.
+        if not exhausted:
+            raise Failure(f"the {role} raised StopIteration", hint="next() found no item")
+        yield from ()
+
+    pairs = chain.from_iterable(filter(None, starmap(function, chain(arguments, note_end()))))
+
+    def first_checked() -> Iterator[Pair]:
+        for pair in islice(pairs, 1):
+            yield checked(role, pair)
+
+    return chain(first_checked(), pairs, check_end())
+
+
+def checked(role: str, pair: Any) -> Pair:
+    # A string of two characters would unpack without complaint.
+    if isinstance(pair, (tuple, list)) and len(pair) == 2:
+        return pair[0], pair[1]
+    raise Refusal(
+        f"the {role} gave {reprlib.repr(pair)}, which is not a pair",
+        next="write `yield key, value`",
+    )

@@ -1,0 +1,62 @@
+"""The surroundings in which a job's code runs: its folder, variables, modules and priority."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from contextlib import contextmanager
+from typing import Iterator, Mapping
+
+from sshmr.worker import processes
+from sshmr.worker.blame import user_failure
+from sshmr.worker.context import Context
+from sshmr.worker.failures import Refusal
+from sshmr.worker.jobfile import load_steps
+from sshmr.worker.pipeline import Stage, build_stages
+from sshmr.worker.workspace import remove_tree
+
+
+@contextmanager
+def task_folder(context: Context, name: str, variables: Mapping[str, object]) -> Iterator[None]:
+    """A fresh folder with the shipped files in it. It goes when the task ends."""
+    job, files = context.job, context.workspace.path("files")
+    folder = context.workspace.path("tasks", name)
+    os.makedirs(scratch := os.path.join(folder, ".tmp"))
+    for shipped in os.listdir(files):
+        os.symlink(os.path.join(files, shipped), os.path.join(folder, shipped))
+    os.chdir(folder)
+    context.scratch = scratch
+    os.environ.update(
+        {f"mapreduce_{name}": str(value) for name, value in variables.items()},
+        mapreduce_job_id=job["id"],
+        mapreduce_job_local_dir=folder,
+        TMPDIR=scratch,
+        PWD=folder,
+    )
+    os.environ.update(job["env"])
+    # After the standard library, so that a shipped random.py cannot break the worker.
+    installed = [index for index, path in enumerate(sys.path) if path.endswith("-packages")]
+    first = min(installed, default=len(sys.path))
+    sys.path[first:first] = [files, *(p for p in job["python_path"] if p not in sys.path[:first])]
+    processes.lower_priority()
+    gc.set_threshold(100_000)  # buffers hold many objects and no cycles
+    context.report_progress()
+    try:
+        yield
+    finally:
+        os.chdir("/")
+        remove_tree(folder)
+
+
+def load_stages(context: Context) -> list[Stage]:
+    try:
+        steps = load_steps(context.job)
+    except ModuleNotFoundError as error:
+        raise Refusal(
+            f"the job needs the module {error.name}, which the host's Python lacks",
+            next="ship it with --file, install it there, or set python in the inventory",
+        ) from None
+    except BaseException as error:
+        raise user_failure(error, {}, "job file") from None
+    return build_stages(context, steps)
