@@ -5,6 +5,15 @@ from __future__ import annotations
 import textwrap
 
 
+def labelled(heading: str, rows: list[tuple[str, str]]) -> str:
+    width = max([6, *(len(label) for label, _ in rows)]) + 4
+    lines = [
+        f"  {label}".ljust(width) + textwrap.indent(text, " " * width).lstrip(" ")
+        for label, text in rows
+    ]
+    return "\n".join([heading, *lines])
+
+
 class SshmrError(Exception):
     """Says what went wrong, then labelled details, of which `next` is what to do about it."""
 
@@ -16,12 +25,7 @@ class SshmrError(Exception):
         self.details = {label: text for label, text in details.items() if text}
 
     def __str__(self) -> str:
-        width = max([6, *map(len, self.details)]) + 4
-        rows = [
-            f"  {label}".ljust(width) + textwrap.indent(text, " " * width).lstrip(" ")
-            for label, text in self.details.items()
-        ]
-        return "\n".join([self.message, *rows])
+        return labelled(self.message, list(self.details.items()))
 
 
 class UsageError(SshmrError):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import sys
 
+from sshmr.errors import UsageError
 from sshmr.inventory.names import Roster, fold_hosts, parse_hosts, split_address
 from sshmr.inventory.records import Cluster, Host
 
 __all__ = [
     "Cluster",
     "Host",
+    "choose_cluster",
     "cluster_from_hosts",
     "fold_hosts",
     "load_inventory",
@@ -36,3 +38,11 @@ def cluster_from_hosts(text: str) -> Cluster:
 def local_cluster() -> Cluster:
     work_dir = os.path.abspath(os.environ.get("TMPDIR") or "/var/tmp")
     return Cluster((Host("local", transport="local", python=sys.executable, work_dir=work_dir),))
+
+
+def choose_cluster(inventory: str | os.PathLike[str] | None, hosts: str | None) -> Cluster:
+    if inventory is not None and hosts is not None:
+        raise UsageError("-c and -H both name the hosts", next="keep one of them")
+    if inventory is not None:
+        return load_inventory(inventory)
+    return local_cluster() if hosts is None else cluster_from_hosts(hosts)

@@ -109,22 +109,8 @@ class TransferFailed(Message, frozen=True):
     problem: Problem
 
 
-class PartLost(Message, frozen=True):
-    """A part that was collected is no longer on the coordinator's disk."""
-
-    attempt: str
-
-
 Event = (
-    Tick
-    | HostUp
-    | HostDown
-    | TaskFinished
-    | TaskFailed
-    | Shipped
-    | PartCollected
-    | TransferFailed
-    | PartLost
+    Tick | HostUp | HostDown | TaskFinished | TaskFailed | Shipped | PartCollected | TransferFailed
 )
 
 

@@ -58,10 +58,15 @@ class Scheduler:
         self._commands: list[m.Command] = []
         self._stirred: dict[Host, None] = {}  # hosts that may be able to start something
 
-    def start(self, now: float) -> list[m.Command]:
-        """Begins or resumes the job, with every host down until its `HostUp`."""
+    def start(self, now: float, lost_parts: Iterable[str] = ()) -> list[m.Command]:
+        """Begins or resumes the job, with every host down until its `HostUp`.
+
+        `lost_parts` names tasks whose collected part is no longer on the coordinator's disk.
+        """
         self.now = now
         self._decide(m.Began(self.ledger.epoch + 1))
+        for name in lost_parts:
+            self._decide(m.Revoked(name))
         self.deadlines = dict.fromkeys(self.hosts, now + self.rules.host_timeout)
         for exchange in self.ledger.exchanges:
             self._place([task for task in exchange.consumers if task.shard is None])
@@ -99,10 +104,6 @@ class Scheduler:
                 self._on_host_up(self.hosts[event.host], event)
             case m.HostDown():
                 self._on_host_down(self.hosts[event.host], event.session)
-            case m.PartLost():
-                for task in self.ledger.parts():
-                    if task.collected and task.winner and task.winner.attempt == event.attempt:
-                        self._decide(m.Revoked(task.id))
 
     def _settle(self) -> None:
         while self._stirred:

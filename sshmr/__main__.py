@@ -1,0 +1,3 @@
+from sshmr.cli import main
+
+main()

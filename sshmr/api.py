@@ -1,0 +1,152 @@
+"""The library. It prints nothing, and raises the errors of `sshmr.errors`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from sshmr import closures
+from sshmr.coordinator import lifecycle
+from sshmr.errors import UsageError
+from sshmr.inventory import choose_cluster
+from sshmr.job import Format, make_job
+from sshmr.journal import Record
+from sshmr.worker.failures import Refusal
+from sshmr.worker.jobapi import Part, Step
+from sshmr.worker.keys import encode_key
+from sshmr.worker.values import decode_value
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+Pair = tuple[Any, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    job_id: str
+    complete: bool  # False only with allow_partial
+    counters: dict[str, int]
+    output: Path | None
+    pairs: list[Pair] | None = field(repr=False)  # the result, where there is no output folder
+    manifest: dict[str, Any] = field(repr=False)
+
+
+def run(
+    job: PathLike | Step | Sequence[Step] | None = None,
+    *,
+    input: Paths = (),
+    shared_input: Paths = (),
+    upload: Paths = (),
+    cluster: PathLike | None = None,
+    hosts: str | Sequence[str] | None = None,
+    output: PathLike | None = None,
+    mapper: Part = None,
+    combiner: Part = None,
+    reducer: Part = None,
+    reducers: int | None = None,
+    aggregate: str | None = None,
+    top: int | None = None,
+    key_fields: int | None = None,
+    partition_fields: int | None = None,
+    total_order: bool | None = None,
+    format: Format | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    output_format: Literal["tsv", "jsonl"] | None = None,
+    keep_remote: bool = False,
+    file: Paths = (),
+    env: Mapping[str, str] | None = None,
+    ok_exit: Sequence[int] = (),
+    slots: int | None = None,
+    memory: int | str | None = None,
+    retries: int | None = None,
+    task_timeout: float | None = None,
+    host_timeout: float | None = None,
+    allow_partial: bool = False,
+    speculate: bool = False,
+    incremental: bool = False,
+    ignore_names: bool = False,
+) -> Result:
+    """Runs a job file, steps, or functions and commands. The options are those of `sshmr run`."""
+    return _run(Record.create(), **locals())
+
+
+def map_reduce(
+    data: Mapping[Any, Any] | Iterable[Any],
+    mapper: Part = None,
+    reducer: Part = None,
+    *,
+    combiner: Part = None,
+    cluster: PathLike | None = None,
+    hosts: str | Sequence[str] | None = None,
+    reducers: int | None = None,
+    file: Paths = (),
+    slots: int | None = None,
+    memory: int | str | None = None,
+) -> list[Pair]:
+    """Maps each item of `data`, keyed by its key or position. Returns the pairs in key order."""
+    options = {name: value for name, value in locals().items() if name not in Step._fields[:3]}
+    record = Record.create()
+    try:
+        pairs = _run(record, Step(mapper, reducer, combiner), **options).pairs or []
+    finally:
+        record.remove()  # with the data gone, there is nothing to resume or look up
+    with suppress(Refusal):  # a reducer may yield keys that have no order
+        pairs = sorted(pairs, key=lambda pair: encode_key(pair[0]))
+    return pairs
+
+
+def _run(
+    record: Record,
+    job: PathLike | Step | Sequence[Step] | None,
+    cluster: PathLike | None,
+    hosts: str | Sequence[str] | None,
+    **options: Any,
+) -> Result:
+    in_memory = "data" in options
+    try:
+        where = choose_cluster(cluster, hosts if isinstance(hosts, str | None) else ",".join(hosts))
+        options |= _code(record, job, options)
+        if options.get("output") is None:
+            options["output_format"] = "pairs"
+        what = make_job(**options)
+    except BaseException:
+        record.remove()
+        raise
+    pairs: list[Pair] = []
+
+    def consume(blocks: Iterator[bytes]) -> None:
+        for block in blocks:
+            pairs.extend(map(decode_value, block[:-1].split(b"\n")))
+
+    manifest = lifecycle.start(record, what, where, consume, resumable=not in_memory)
+    output = Path(what.output) if what.output else None
+    complete, counters = manifest["complete"], manifest["counters"]
+    return Result(record.id, complete, counters, output, None if output else pairs, manifest)
+
+
+def _code(
+    record: Record, job: PathLike | Step | Sequence[Step] | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    """The options that carry the job's code. Takes functions and data out of `options`."""
+    if any(callable(options.get(name)) for name in Step._fields[:3]):
+        if job is not None:
+            raise UsageError("give either a job, or its mapper, combiner and reducer")
+        job = Step(*map(options.pop, Step._fields[:3]))
+    if job is None or isinstance(job, str | os.PathLike):
+        return {"script": job}
+    steps = [job] if isinstance(job, Step) else list(job)
+    if not steps or not all(isinstance(step, Step) for step in steps):
+        raise UsageError("a job is a path, a sshmr.Step or a list of them")
+    files = options["file"]
+    with closures.pickling(steps):
+        code = closures.store_steps(record.folder, steps)
+        if "data" in options:
+            closures.store_data(folder := record.folder / "input", options.pop("data"))
+            code |= {"upload": folder, "format": "whole", "in_memory": True}
+    shipped = [files] if isinstance(files, str | os.PathLike) else files
+    return {**code, "file": [*shipped, *closures.support_files()]}

@@ -1,0 +1,107 @@
+"""The few lines that follow a job, made from its manifest."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from sshmr.cli.terminal import counted, say, size
+from sshmr.coordinator.explain import listed
+from sshmr.errors import labelled
+from sshmr.inventory import fold_hosts
+from sshmr.journal import Record
+
+PARTIAL = 3
+DOMINANT_SHARE = 0.4
+DOMINANT_MIN_RECORDS = 1000
+
+Json = dict[str, Any]
+
+
+def conclude(record: Record, manifest: Json, quiet: bool) -> int:
+    """Prints the summary and returns the exit status. What is missing is said even when quiet."""
+    state = "done" if manifest["complete"] else "PARTIAL"
+    rows = [] if quiet else [*_totals(record, manifest), *_shuffle(manifest), *_notes(manifest)]
+    rows += _omissions(record, manifest)
+    if rows:
+        say(labelled(f"{state} in {manifest['timings']['seconds']:.1f} s: job {record.id}", rows))
+    return 0 if manifest["complete"] else PARTIAL
+
+
+def _totals(record: Record, manifest: Json) -> Iterator[tuple[str, str]]:
+    inputs, parts, job = manifest["inputs"], manifest["parts"], record.request.job
+    hosts = counted(len({entry["host"] for entry in inputs}), "host")
+    read = counted(sum(entry["records"] for entry in inputs), "record")
+    yield (
+        "read",
+        (
+            f"{read}, {size(sum(entry['bytes'] for entry in inputs))}, "
+            f"in {counted(manifest['files'], 'file')} on {hosts}"
+        ),
+    )
+    place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
+    if job.keep_remote:
+        place = f", kept on the hosts; {job.output} locates them"
+    yield "wrote", counted(sum(part["records"] for part in parts), "record") + place
+    if manifest["counters"]:
+        yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
+
+
+def _shuffle(manifest: Json) -> Iterator[tuple[str, str]]:
+    moved: Counter[str] = Counter()
+    for transfer in manifest["transfers"]:
+        moved[transfer["route"]] += transfer["bytes"]
+    ways = {"direct": "by direct scp", "relay": "by relay through this machine"}
+    if routes := [f"{size(moved[route])} {way}" for route, way in ways.items() if route in moved]:
+        yield "shuffle", ", ".join(routes)
+    blocked: dict[str, list[Json]] = {}
+    for transfer in manifest["transfers"]:
+        if "reason" in transfer:
+            blocked.setdefault(transfer["reason"], []).append(transfer)
+    if blocked:
+        yield (
+            "relay",
+            listed(
+                "{} to {}: {}".format(
+                    *(fold_hosts({t[end] for t in pairs}) for end in ("from", "to")), why
+                )
+                for why, pairs in blocked.items()
+            ),
+        )
+
+
+def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
+    for pattern, hosts in manifest["unmatched"].items():
+        yield "note", f"no file matches {pattern} on {fold_hosts(hosts)}"
+    tasks = manifest["tasks"]
+    if tasks["cached_maps"]:
+        yield "reused", f"{tasks['cached_maps']:,} of {counted(tasks['maps'], 'map')}"
+    if tasks["failed_attempts"]:
+        yield (
+            "retried",
+            f"{counted(tasks['failed_attempts'], 'attempt')}: sshmr logs {manifest['job']}",
+        )
+    if manifest["lost_hosts"]:
+        yield "lost", fold_hosts(manifest["lost_hosts"])
+    for shuffle in manifest["shuffles"]:
+        for heavy in shuffle["heaviest_keys"][:1]:
+            share = heavy["estimated_records"] / max(1, shuffle["emitted"])
+            if share >= DOMINANT_SHARE and shuffle["emitted"] >= DOMINANT_MIN_RECORDS:
+                yield (
+                    "skew",
+                    f"the key {heavy['key']!r} has about {min(share, 1):.0%} of the records",
+                )
+
+
+def _omissions(record: Record, manifest: Json) -> Iterator[tuple[str, str]]:
+    if manifest["omitted"]:
+        yield (
+            "without",
+            listed(
+                f"{entry['host'] or 'here'}: {entry['path'] or 'all its input'}: {entry['reason']}"
+                for entry in manifest["omitted"]
+            ),
+        )
+    if unclean := record.status().unclean:
+        yield "left", f"a work folder on {fold_hosts(unclean)}: sshmr clean {record.id}"

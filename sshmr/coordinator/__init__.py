@@ -1,0 +1,1 @@
+"""The I/O around the scheduler: hosts, planning, tasks, copies and the commit."""

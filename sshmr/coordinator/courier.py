@@ -1,0 +1,148 @@
+"""Takes pieces to their shard: by scp where the pair can, and otherwise through this process."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import aclosing, suppress
+from typing import Any
+
+from sshmr.coordinator.fleet import Background, Fleet, Node
+from sshmr.coordinator.routes import Route, Routes
+from sshmr.scheduler.messages import Ship
+from sshmr.transport.link import Fault, WorkerFailure
+from sshmr.worker.protocol import Json
+
+ROUTE_PATIENCE_SECONDS = 12  # then small bundles take the relay while the login is still pending
+SMALL_BUNDLE_BYTES = 32 << 20
+MEASURABLE_BYTES = 2 << 20
+SLOW_LINK_BYTES_PER_SECOND = 16 << 20  # well under what zlib's fastest level does on one core
+WORTHWHILE_RATIO = 0.8
+
+
+class Courier:
+    def __init__(self, fleet: Fleet, background: Background) -> None:
+        self._fleet = fleet
+        self._mode = fleet.cluster.shuffle
+        self._timeout = fleet.job.task_timeout
+        self._background = background
+        self._routes = Routes(background)
+        self._sending: Counter[str] = Counter()
+        self._compress: dict[str, bool] = {}  # by source, once its link has been measured
+
+    def warm_up(self, source: Node, target: Node) -> None:
+        """Logs in while the first maps run."""
+        if self._mode != "relay" and source is not target and source.connected and target.connected:
+            self._routes.between(source, target)
+
+    async def ship(self, order: Ship, notes: dict[str, Any]) -> Json:
+        """Returns the receiver's acknowledgement. `notes` gets the route taken and the bytes."""
+        source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
+        pieces: dict[str, Any] = {
+            "outputs": [(output.task, output.attempt, output.version) for output in order.outputs],
+            "partitions": order.partitions,
+            "timeout": self._timeout,
+        }
+        if source is target:
+            adopted = (await source.link.call("adopt", shard=order.shard, **pieces)).result
+            notes.update(route="local", bytes=adopted["size"])
+            return adopted
+        name, compress = order.transfer, self._compress.get(source.name, False)
+        try:
+            packed = (await source.link.call("pack", name=name, compress=compress, **pieces)).result
+            notes.update(bytes=packed["size"], compressed=compress)
+            route = await self._choose_route(source, target, packed["size"])
+            arrived = await self._carry(route, source, target, name, packed, notes)
+            try:
+                accepted = await target.link.call(
+                    "accept",
+                    shard=order.shard,
+                    name=arrived,
+                    digest=packed["digest"],
+                    compressed=compress,
+                    timeout=self._timeout,
+                )
+            except WorkerFailure as failure:
+                if failure.fault.kind == "damaged":
+                    await source.link.call("verify_outputs", **pieces)
+                    if route and self._mode == "auto" and notes["route"] == "direct":
+                        route.obstacle = "scp did not deliver the file whole"
+                raise
+            return accepted.result
+        except BaseException:
+            leftovers = [f"inbox/{name}", f"inbox/{name}r"]
+            self._background.start(target.link.call("discard", paths=leftovers))
+            raise
+        finally:
+            self._background.start(source.link.call("discard", paths=[f"outbox/{name}"]))
+
+    async def _choose_route(self, source: Node, target: Node, size: int) -> Route | None:
+        if self._mode == "relay":
+            return None
+        route = self._routes.between(source, target)
+        patience = None
+        if self._mode == "auto" and size < SMALL_BUNDLE_BYTES:
+            patience = route.opened + ROUTE_PATIENCE_SECONDS - asyncio.get_running_loop().time()
+        with suppress(asyncio.TimeoutError):
+            if not route.settled.is_set():
+                await asyncio.wait_for(route.settled.wait(), patience)
+        return route
+
+    async def _carry(
+        self,
+        route: Route | None,
+        source: Node,
+        target: Node,
+        name: str,
+        packed: Json,
+        notes: dict[str, Any],
+    ) -> str:
+        """Returns the bundle's name in the target's inbox."""
+        began = time.monotonic()
+        self._sending[source.name] += 1
+        try:
+            obstacle = await self._scp(route, source, target, name) if route else None
+            arrived = name
+            notes.update(route="direct" if route and not obstacle else "relay", obstacle=obstacle)
+            if notes["route"] == "relay":
+                arrived = f"{name}r"  # invariant 2: a stalled scp may yet write to the first name
+                async with aclosing(source.link.download(f"outbox/{name}", packed["size"])) as data:
+                    await target.link.upload(f"inbox/{arrived}", data)
+            self._judge_link(source.name, packed, time.monotonic() - began)
+            return arrived
+        finally:
+            self._sending[source.name] -= 1
+
+    async def _scp(self, route: Route, source: Node, target: Node, name: str) -> str | None:
+        """Returns what kept the copy from being made."""
+        obstacle = route.obstacle if route.settled.is_set() else "the login was slow"
+        if not obstacle:
+            try:
+                copied = await source.link.call(
+                    "copy_to_peer", peer=route.peer, name=name, legacy=route.legacy
+                )
+                route.legacy = bool(copied.result["legacy"])
+                return None
+            except WorkerFailure as failure:
+                obstacle = failure.fault.message
+            # sftp reports a full disk as a bare "Failure", so the target is asked.
+            await target.link.call("check_space")
+            if self._mode == "auto":
+                route.obstacle = obstacle
+        if self._mode == "direct":
+            details = {
+                "cause": obstacle,
+                "next": "set peer_address or peer_auth: job-key, or shuffle: auto to relay",
+            }
+            raise WorkerFailure(source.name, Fault("error", "scp to a peer failed", details))
+        return obstacle
+
+    def _judge_link(self, source: str, packed: Json, seconds: float) -> None:
+        if packed["plain"] < MEASURABLE_BYTES:
+            return
+        if source not in self._compress:
+            if packed["size"] * self._sending[source] < SLOW_LINK_BYTES_PER_SECOND * seconds:
+                self._compress[source] = True
+        elif packed["size"] != packed["plain"]:
+            self._compress[source] = packed["size"] < WORTHWHILE_RATIO * packed["plain"]

@@ -1,0 +1,83 @@
+"""Words for failures: where, what, and what to do next. Equal errors become one message."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from sshmr.errors import HostError, JobFailed, SshmrError, UsageError
+from sshmr.inventory import fold_hosts
+from sshmr.plan import Plan
+from sshmr.scheduler.messages import Fail
+
+LISTED_LINES = 20
+STDERR_LINES = 12
+
+
+def listed(lines: Iterable[str]) -> str:
+    rows = list(lines)
+    more = [f"and {len(rows) - LISTED_LINES:,} more"] if len(rows) > LISTED_LINES else []
+    return "\n".join(rows[:LISTED_LINES] + more)
+
+
+def tail(log: str) -> str:
+    return "\n".join(line[-500:] for line in log.strip().splitlines()[-STDERR_LINES:])
+
+
+def folded(errors: Mapping[str, SshmrError]) -> SshmrError:
+    """One error for many hosts. Details that differ between them are given host by host."""
+    alike: dict[str, dict[str, SshmrError]] = defaultdict(dict)
+    for host, error in errors.items():
+        alike[error.message][host] = error
+    merged = []
+    for message, group in alike.items():
+        details = {}
+        for label in dict.fromkeys(label for error in group.values() for label in error.details):
+            texts: dict[str, list[str]] = defaultdict(list)
+            for host, error in group.items():
+                texts[error.details.get(label, "")].append(host)
+            by_host = (f"{fold_hosts(hosts)}: {text}" for text, hosts in texts.items() if text)
+            details[label] = next(iter(texts)) if len(texts) == 1 else listed(by_host)
+        place = "" if list(group) == ["local"] else f"{fold_hosts(group)}: "
+        merged.append(SshmrError(place + message, **details))
+    kind = UsageError if all(isinstance(e, UsageError) for e in errors.values()) else HostError
+    return kind("\n".join([*map(str, merged[:-1]), merged[-1].message]), **merged[-1].details)
+
+
+def job_failure(failure: Fail, plan: Plan, job_id: str, reasons: Mapping[str, str]) -> JobFailed:
+    """`reasons` says why each unreachable host is so."""
+    hosts = fold_hosts(dict.fromkeys(failure.hosts))
+    why = listed(f"{host}: {reasons[host]}" for host in failure.hosts if host in reasons)
+    resume = f"sshmr resume {job_id}"
+    match failure.cause:
+        case "lost-input":
+            views = (view for number in failure.files for view in plan.files[number].views.items())
+            return JobFailed(
+                f"lost {hosts}, and no other host has this input",
+                input=listed(f"{host}: {view['path']}" for host, view in views),
+                cause=why,
+                next=f"{resume}, once it is back; with --allow-partial it goes without",
+            )
+        case "no-hosts":
+            return JobFailed(
+                f"lost every host: {hosts}", cause=why, next=f"{resume}, once they are back"
+            )
+        case "mismatch":
+            return JobFailed(
+                "the reducers did not read what the mappers wrote, so nothing was published",
+                next="check the hosts' disks and memory, and run the job anew",
+            )
+    last = failure.problems[-1]
+    details = dict(last.details)
+    advice = [details.pop("next", "")]
+    if failure.cause == "transfer":
+        message = f"{last.message} on {last.host}"
+        details["copy"] = " to ".join(failure.hosts) if len(failure.hosts) > 1 else ""
+        advice.append(resume)
+    else:
+        attempts = len(failure.problems)
+        message = f"{last.message} on {hosts}" + f" ({attempts} attempts)" * (attempts > 1)
+        if len(failure.hosts) > 1:
+            details = {"host": last.host, **details}
+        advice.append(resume if last.kind == "disk-full" else f"sshmr logs {job_id}")
+    return JobFailed(message, **details, next="\n".join(filter(None, advice)))

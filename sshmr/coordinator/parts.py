@@ -1,0 +1,162 @@
+"""The result's parts: collected and checked one by one, then published all at once."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import os
+import shutil
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+from sshmr.coordinator.fleet import Fleet, Node
+from sshmr.errors import JobFailed, UsageError
+from sshmr.journal import Record, sync_folder, write_durably
+from sshmr.scheduler.ledger import Ledger
+from sshmr.scheduler.messages import Collect, Tally, Won
+from sshmr.transport.link import Fault, WorkerFailure
+
+MANIFEST = "_MANIFEST.json"
+
+
+def part_name(index: int) -> str:
+    return f"part-{index:05}"
+
+
+def staging_folder(record: Record) -> Path:
+    """Beside the output, so that a rename can publish it."""
+    if output := record.request.job.output:
+        return Path(output).with_name(f".sshmr-{record.id}")
+    return record.folder / "parts"
+
+
+def check_output_is_free(output: str | None) -> None:
+    if output and os.path.lexists(output):
+        raise UsageError(
+            f"{output} already exists", next="remove it, or name another folder with -o"
+        )
+
+
+def _is_intact(path: Path, produced: Tally) -> bool:
+    """Checks a part, and has it on disk before the hosts' copies go."""
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb") as part:
+            while chunk := part.read(1 << 20):
+                digest.update(chunk)
+            os.fsync(part.fileno())
+    except FileNotFoundError:
+        return False
+    return digest.hexdigest() == produced.digest
+
+
+class PartStore:
+    def __init__(self, record: Record, fleet: Fleet) -> None:
+        self.folder = staging_folder(record)
+        self._job, self._job_id, self._fleet = fleet.job, record.id, fleet
+
+    def open(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to {self.folder.parent}: {error.strerror}",
+                next="name another folder with -o",
+            ) from None
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def path(self, won: Won) -> Path:
+        return self.folder / won.attempt
+
+    def remote_path(self, won: Won) -> str:
+        node = self._fleet.nodes[won.host]
+        work_dir = os.path.dirname(node.root) or node.host.work_dir
+        return os.path.join(work_dir, self._fleet.kept_folder(node), won.task)
+
+    async def missing(self, ledger: Ledger) -> list[str]:
+        """The tasks whose parts an earlier run collected, but which are no longer here."""
+        collected = [task.winner for task in ledger.parts() if task.collected and task.winner]
+        return [
+            won.task
+            for won in ([] if self._job.keep_remote else collected)
+            if not await asyncio.to_thread(_is_intact, self.path(won), won.produced)
+        ]
+
+    async def collect(self, node: Node, order: Collect) -> None:
+        if self._job.keep_remote:
+            await node.link.call(
+                "keep_part",
+                attempt=order.attempt,
+                digest=order.produced.digest,
+                folder=self._fleet.kept_folder(node),
+                name=order.task,
+                timeout=self._job.task_timeout,
+            )
+            return
+        path, remote = self.folder / order.transfer, f"out/{order.attempt}"
+        try:
+            if not (node.host.transport == "local" and _link(Path(node.root, remote), path)):
+                with open(path, "xb") as part:
+                    async with aclosing(node.link.download(remote, order.produced.size)) as chunks:
+                        async for chunk in chunks:
+                            part.write(chunk)
+            if not await asyncio.to_thread(_is_intact, path, order.produced):
+                raise WorkerFailure(node.name, Fault("damaged", "a part is missing or damaged"))
+            path.rename(self.folder / order.attempt)
+        except OSError as error:
+            raise self._cannot_write(error) from None
+        finally:
+            path.unlink(missing_ok=True)
+
+    def publish(self, winners: list[Won], manifest: dict[str, Any]) -> None:
+        """Invariant 10: the folder appears by one rename, complete."""
+        assert self._job.output
+        output = Path(self._job.output)
+        names = {won.attempt: part_name(index) for index, won in enumerate(winners)}
+        if os.path.lexists(output):
+            raise JobFailed(
+                f"{output} appeared while the job ran",
+                next=f"move it away, then sshmr resume {self._job_id}",
+            )
+        try:
+            for path in list(self.folder.iterdir()):
+                if path.name not in names:
+                    path.unlink()  # from an attempt that was revoked
+            for attempt, name in names.items() if not self._job.keep_remote else ():
+                (self.folder / attempt).rename(self.folder / name)
+            write_durably(self.folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
+            if manifest["complete"]:
+                (self.folder / "_SUCCESS").touch()
+            sync_folder(self.folder)
+            self.folder.rename(output)
+            sync_folder(output.parent)
+        except OSError as error:
+            raise self._cannot_write(error) from None
+
+    def published(self) -> dict[str, Any] | None:
+        """The manifest, where a crash came between the rename and the record of it."""
+        try:
+            manifest: dict[str, Any] = json.loads(
+                Path(self._job.output or "", MANIFEST).read_bytes()
+            )
+        except (OSError, ValueError):
+            return None
+        return manifest if manifest.get("job") == self._job_id else None
+
+    def _cannot_write(self, error: OSError) -> JobFailed:
+        return JobFailed(
+            f"cannot write the result to {self.folder.parent}: {error.strerror}",
+            next=f"fix that, then sshmr resume {self._job_id}",
+        )
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:  # another file system
+        return False
+    return True

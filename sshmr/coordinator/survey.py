@@ -1,0 +1,207 @@
+"""Asks the hosts what they hold, and turns the answers into a plan."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from sshmr import plan as planning
+from sshmr.coordinator.explain import folded, listed
+from sshmr.coordinator.fleet import Fleet, Node, chunks_in_thread, on_each
+from sshmr.errors import JobFailed, UsageError
+from sshmr.plan import COORDINATOR, Omission, Plan, PlannedFile, Range, Sighting
+from sshmr.transport.link import Fault, WorkerFailure
+from sshmr.worker import inputs
+from sshmr.worker.failures import Failure
+from sshmr.worker.kernel import choose_boundaries
+
+UPLOADS_AT_ONCE = 8
+
+
+class Survey:
+    def __init__(self, fleet: Fleet, nodes: Sequence[Node], omitted: Sequence[Omission]) -> None:
+        self._fleet, self._job, self._nodes = fleet, fleet.job, nodes
+        self._omitted = list(omitted)
+        self._matched: set[str] = set()
+        self._unmatched: dict[str, list[str]] = defaultdict(list)
+        self._unreadable: list[tuple[Omission, str | None]] = []
+
+    async def plan(self, stdin: str) -> Plan:
+        listings, errors = await on_each(self._nodes, self._list_host)
+        if errors:
+            raise folded(errors)
+        own: list[Sighting] = []
+        shared: list[Sighting] = []
+        for host, found in listings.items():
+            for patterns, is_shared, listing in found:
+                (shared if is_shared else own).extend(
+                    self._take(host, patterns, listing, is_shared)
+                )
+        own += await self._list_uploads(stdin)
+        self._check({sighting.name for sighting in shared})
+        files = planning.distinct_files(shared, own)
+        slots = {node.name: self._fleet.slots(node) for node in self._nodes}
+        shape = self._nodes[0].shape
+        if different := [node.name for node in self._nodes if node.shape != shape]:
+            raise UsageError(
+                f"the job has other steps on {different[0]} than on {self._nodes[0].name}"
+            )
+        plan = Plan(
+            slots,
+            files,
+            planning.plan_maps(files, slots, shape.maps_by_command),
+            planning.plan_shuffles(shape.shuffles, slots),
+            unmatched=dict(self._unmatched),
+            omitted=self._omitted,
+        )
+        if shape.shuffles and shape.shuffles[0][1] and plan.shuffles[0].partitions > 1:
+            plan = replace(plan, boundaries=await self._sample_boundaries(plan))
+        return plan
+
+    async def _list_host(self, node: Node) -> list[tuple[Sequence[str], bool, dict[str, Any]]]:
+        job = self._job
+        own = job.input or (() if job.shared_input or job.upload else node.host.inputs)
+        wanted = [(own, False), *(((pattern,), True) for pattern in job.shared_input)]
+        found: list[tuple[Sequence[str], bool, dict[str, Any]]] = []
+        for patterns, is_shared in wanted:
+            if patterns:
+                reply = await node.link.call(
+                    "list_input",
+                    patterns=patterns,
+                    data_dir=job.directory
+                    if node.host.transport == "local"
+                    else node.host.data_dir,
+                    timeout=job.task_timeout,
+                )
+                found.append((patterns, is_shared, reply.result))
+        return found
+
+    async def _list_uploads(self, stdin: str) -> list[Sighting]:
+        patterns = [stdin if pattern == "-" else pattern for pattern in self._job.upload]
+        try:
+            listing = await asyncio.to_thread(
+                inputs.list_files, patterns, self._job.directory, self._job.input_format
+            )
+        except Failure as error:
+            raise UsageError(error.message, **error.details) from None
+        for file in listing["files"]:
+            if file["path"] == stdin:
+                file["path"] = "-"
+        # A worker on this machine reads the files where they are.
+        local = self._nodes[0].host.transport == "local"
+        return self._take(self._nodes[0].name if local else COORDINATOR, patterns, dict(listing))
+
+    def _take(
+        self, host: str, patterns: Sequence[str], listing: dict[str, Any], shared: bool = False
+    ) -> list[Sighting]:
+        def name(path: str) -> str | None:
+            if not shared:
+                return None
+            return planning.shared_name(path, patterns[0], listing["base"], listing["home"])
+
+        self._matched.update(set(patterns).difference(listing["unmatched"]))
+        for pattern in listing["unmatched"]:
+            self._unmatched[pattern].append(host)
+        for entry in listing["unreadable"]:
+            omission = Omission(host, entry["path"], entry["reason"])
+            self._unreadable.append((omission, name(entry["path"])))
+        return [Sighting(host, file, name(file["path"])) for file in listing["files"]]
+
+    def _check(self, readable_elsewhere: set[str | None]) -> None:
+        if nowhere := [pattern for pattern in self._unmatched if pattern not in self._matched]:
+            local = self._nodes[0].host.transport == "local" or nowhere[0] in self._job.upload
+            raise UsageError(
+                f"no file matches {nowhere[0]}" + ("" if local else " on any host"),
+                next="check the pattern"
+                if local
+                else "quote the pattern, and mind that it is relative to each host's data_dir; "
+                "for files on this machine, use --upload",
+            )
+        missing = [entry for entry, name in self._unreadable if name not in readable_elsewhere]
+        if missing and not self._job.allow_partial:
+            raise JobFailed(
+                "some input cannot be read",
+                input=listed(f"{o.host or 'here'}: {o.path}: {o.reason}" for o in missing),
+                next="fix the permissions or narrow the pattern; --allow-partial goes without",
+            )
+        self._omitted += missing
+
+    async def _sample_boundaries(self, plan: Plan) -> list[str]:
+        by_host: dict[str, list[Range]] = defaultdict(list)
+        for index, part in enumerate(planning.plan_sample(plan.files)):
+            hosts = plan.files[part.file].hosts or tuple(plan.slots)
+            by_host[hosts[index % len(hosts)]].append(part)
+
+        async def sample(node: Node) -> list[tuple[bytes, float]]:
+            name = f"sample-{os.urandom(6).hex()}"
+            ranges = by_host[node.name]
+            readings = await stage_input(self._fleet, node, name, plan.files, ranges)
+            reply = await node.link.call(
+                "sample_order", name=name, readings=readings, timeout=self._job.task_timeout
+            )
+            return [(bytes.fromhex(key), weight) for key, weight in reply.result["keys"]]
+
+        # A sample affects balance alone. Where it fails, the maps say why, with their retries.
+        samples, _ = await on_each((n for n in self._nodes if n.name in by_host), sample)
+        keys = (key for found in samples.values() for key in found)
+        return [key.hex() for key in choose_boundaries(keys, plan.shuffles[0].partitions)]
+
+
+async def stage_input(
+    fleet: Fleet, node: Node, name: str, files: Sequence[PlannedFile], ranges: Sequence[Range]
+) -> list[dict[str, Any]]:
+    """A task's readings for one host. Uploads are sent first."""
+    readings: list[dict[str, Any]] = []
+    for index, (number, start, end) in enumerate(ranges):
+        views = files[number].views
+        copy = f"uploads/{name}-{index}" if COORDINATOR in views else None
+        split = {"file": views[COORDINATOR if copy else node.name], "start": start, "end": end}
+        readings.append({"file": number, "split": split, "copy": copy})
+    unsent = (reading for reading in readings if reading["copy"])
+
+    async def send() -> None:
+        for reading in unsent:
+            chunks = inputs.export(reading["split"], fleet.job.input_format)
+            try:
+                await node.link.upload(reading["copy"], chunks_in_thread(chunks))
+            except Failure as error:
+                fault = Fault(error.kind, error.message, error.details, reading["file"])
+                raise WorkerFailure(node.name, fault) from None
+
+    senders = [asyncio.ensure_future(send()) for _ in range(min(UPLOADS_AT_ONCE, len(readings)))]
+    try:
+        await asyncio.gather(*senders)
+    finally:
+        for sender in senders:
+            sender.cancel()
+    return readings
+
+
+async def check_unchanged(
+    fleet: Fleet, nodes: Sequence[Node], files: Sequence[PlannedFile]
+) -> None:
+    """Before a resume: work on the old input must not be joined to work on new input."""
+    by_host: dict[str, list[Any]] = defaultdict(list)
+    for file in files:
+        for host, view in file.views.items():
+            by_host[host].append(view)
+
+    async def check(node: Node) -> list[tuple[str, str]]:
+        reply = await node.link.call(
+            "check_input", files=by_host[node.name], timeout=fleet.job.task_timeout
+        )
+        return [(path, reason) for path, reason in reply.result["changed"]]
+
+    changed, _ = await on_each((node for node in nodes if node.name in by_host), check)
+    changed["here"] = await asyncio.to_thread(inputs.changed_files, by_host[COORDINATOR])
+    if lines := [f"{host}: {p}: {why}" for host, found in changed.items() for p, why in found]:
+        raise UsageError(
+            "the input has changed since the job began",
+            input=listed(lines),
+            next=f"run the job anew, and sshmr clean {fleet.job_id}",
+        )

@@ -1,0 +1,82 @@
+"""The job's own files, which every task finds in its folder."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sshmr.errors import UsageError
+from sshmr.job import Job
+from sshmr.worker.spec import PICKLED_STEPS
+
+
+class ShippedFile(NamedTuple):
+    name: str  # in the task's folder
+    size: int
+    executable: bool
+    path: str
+
+
+class Payload:
+    def __init__(self, job: Job) -> None:
+        roots: dict[str, str] = {}
+        for path in filter(None, (job.script, *job.file)):
+            if roots.setdefault(os.path.basename(path), path) != path:
+                raise UsageError(
+                    f"two shipped files are named {os.path.basename(path)}",
+                    next="rename one, or ship the folders that hold them",
+                )
+        try:
+            self.files = [file for name, path in roots.items() for file in _walk(name, path, ())]
+            digest = hashlib.sha256(repr([file[:3] for file in self.files]).encode())
+            for chunk in self.chunks():
+                digest.update(chunk)
+            if job.script and os.path.basename(job.script) != PICKLED_STEPS:
+                _check_syntax(job.script)
+        except OSError as error:
+            raise UsageError(
+                f"cannot read {error.filename}: {error.strerror}",
+                next="the job file and each --file are paths on this machine",
+            ) from None
+        self.digest = digest.hexdigest()
+
+    def chunks(self) -> Iterator[bytes]:
+        for file in self.files:
+            left = file.size
+            with open(file.path, "rb") as content:
+                while chunk := content.read(1 << 18):
+                    left -= len(chunk)
+                    yield chunk
+            if left:
+                raise UsageError(f"{file.path} changed while it was being shipped")
+
+
+def _walk(name: str, path: str, above: tuple[str, ...]) -> Iterator[ShippedFile]:
+    if os.path.isdir(path):
+        if (real := os.path.realpath(path)) in above:
+            raise UsageError(f"{path} is a link to a folder that holds it")
+        for child in sorted(set(os.listdir(path)) - {"__pycache__", ".git"}):
+            yield from _walk(f"{name}/{child}", os.path.join(path, child), (*above, real))
+        return
+    size = os.path.getsize(path)
+    if not os.path.isfile(path):
+        raise UsageError(f"{path} is neither a file nor a folder, so it cannot be shipped")
+    with open(path, "rb") as content:
+        is_script = content.read(2) == b"#!"
+    yield ShippedFile(name, size, is_script or os.access(path, os.X_OK), path)
+
+
+def _check_syntax(path: str) -> None:
+    with open(path, "rb") as script:
+        try:
+            compile(script.read(), path, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError) as error:
+            line = f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
+            raise UsageError(
+                f"the job file does not compile: {error.args[0]}",
+                file=path + line,
+                code=(getattr(error, "text", None) or "").strip(),
+                next="fix it, or give a program in another language as --mapper with --file",
+            ) from None

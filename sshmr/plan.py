@@ -1,0 +1,219 @@
+"""Which bytes each map task reads, and where it may run. Pure functions of the hosts' listings."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from sshmr.errors import UsageError
+from sshmr.inventory import fold_hosts
+from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Work
+
+COORDINATOR = ""  # stands for the host of an uploaded file
+
+MAX_TASK_BYTES = 128 << 20
+LARGE_TASK_BYTES = 16 << 20
+MIN_SPLIT_BYTES = 256 << 10
+MIN_COMMAND_SPLIT_BYTES = 4 << 20  # a command can tell where a split starts, so cut reluctantly
+FILE_COST_BYTES = 64 << 10  # opening a file, and starting a command on it
+UNPACKED_RATIO = 5
+MAX_DEFAULT_PARTITIONS = 256
+
+
+class PlannedFile(Struct, frozen=True):
+    views: dict[str, dict[str, Any]]  # each holder's own InputFile
+
+    @property
+    def first(self) -> dict[str, Any]:
+        return next(iter(self.views.values()))
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return () if COORDINATOR in self.views else tuple(self.views)
+
+
+class Range(NamedTuple):
+    file: int
+    start: int
+    end: int
+
+
+class Omission(Struct, frozen=True):
+    """Input that --allow-partial went without."""
+
+    host: str
+    path: str | None  # None: whatever the host holds
+    reason: str
+
+
+class Plan(Struct, frozen=True):
+    slots: dict[str, int]
+    files: list[PlannedFile]
+    maps: list[list[Range]]
+    shuffles: list[ShuffleSpec]
+    boundaries: list[str] | None = None  # of the first shuffle's key ranges, in hex
+    unmatched: dict[str, list[str]] = {}  # patterns, with the hosts where they matched nothing
+    omitted: list[Omission] = []
+
+    def work(self) -> Work:
+        maps = (
+            MapSpec(
+                files=tuple(dict.fromkeys(part.file for part in ranges)),
+                hosts=self.files[ranges[0].file].hosts,
+                size=sum(_weight(self.files[part.file], part) for part in ranges),
+            )
+            for ranges in self.maps
+        )
+        return Work(self.slots, tuple(maps), tuple(self.shuffles))
+
+
+class Sighting(NamedTuple):
+    host: str
+    file: dict[str, Any]
+    name: str | None = None  # for shared input: what other hosts' copies are called
+
+
+def shared_name(path: str, pattern: str, base: str, home: str) -> str:
+    """Hosts with different homes or data folders still agree on a file's place within them."""
+    if os.path.isabs(pattern):
+        return path
+    if pattern.startswith("~"):
+        return "~/" + os.path.relpath(path, home)
+    return os.path.relpath(path, base)
+
+
+def distinct_files(shared: Iterable[Sighting], own: Iterable[Sighting]) -> list[PlannedFile]:
+    """Each file once. `own` ends with the uploads."""
+    groups = _group_copies(shared)
+    files = [_shared_file(group) for group in groups]
+    taken = {sighting.file["identity"] for group in groups for sighting in group}
+    owners: dict[str, Sighting] = {}
+    for sighting in own:
+        if (identity := sighting.file["identity"]) in taken:
+            continue
+        first = owners.setdefault(identity, sighting)
+        if first is sighting:
+            files.append(PlannedFile({sighting.host: sighting.file}))
+        elif sighting.host not in (first.host, COORDINATOR):
+            raise UsageError(
+                f"{fold_hosts([first.host, sighting.host])} see the very same file, "
+                "which would be counted twice",
+                file=first.file["path"],
+                next="use --shared-input in place of -i, so that each file is read once",
+            )
+    return files
+
+
+def _group_copies(sightings: Iterable[Sighting]) -> list[list[Sighting]]:
+    groups: dict[tuple[str, str | None], list[Sighting]] = {}
+    for sighting in sightings:
+        keys = ("name", sighting.name), ("identity", sighting.file["identity"])
+        by_name, by_identity = map(groups.get, keys)
+        group = by_name or by_identity or []
+        joining = by_identity if by_identity and by_identity is not group else []
+        for member in [*joining, sighting]:
+            group.append(member)
+            groups["name", member.name] = groups["identity", member.file["identity"]] = group
+    return list({id(group): group for group in groups.values()}.values())
+
+
+def _shared_file(group: list[Sighting]) -> PlannedFile:
+    smallest = min(group, key=lambda sighting: sighting.file["size"])
+    views: dict[str, dict[str, Any]] = {}
+    for host, file, _ in group:
+        if (file["size"], file["ends"]) == (smallest.file["size"], smallest.file["ends"]):
+            views.setdefault(host, file)
+        elif file["identity"] != smallest.file["identity"]:  # or else it grew between listings
+            raise UsageError(
+                f"the shared input {smallest.name} differs between {smallest.host} and {host}",
+                next="make the copies equal, or use -i to read each host's own file",
+            )
+    return PlannedFile(views)
+
+
+def _weight(file: PlannedFile, part: Range) -> int:
+    ratio = UNPACKED_RATIO if file.first["compressed"] else 1
+    return (part.end - part.start) * ratio + FILE_COST_BYTES
+
+
+def plan_maps(
+    files: Sequence[PlannedFile], slots: Mapping[str, int], by_command: bool
+) -> list[list[Range]]:
+    """Invariant 1: the ranges cover each byte of each file once."""
+    by_hosts: dict[tuple[str, ...], list[Range]] = defaultdict(list)
+    for number, file in enumerate(files):
+        by_hosts[file.hosts].append(Range(number, 0, file.first["size"]))
+    tasks = []
+    for hosts, ranges in by_hosts.items():
+        per_slot = sum(_weight(files[r.file], r) for r in ranges) / sum(
+            slots[host] for host in hosts or slots
+        )
+        # More tasks even out the finish; fewer let a combiner do more.
+        waves = (
+            4 if per_slot < 2 * LARGE_TASK_BYTES else max(2, math.ceil(per_slot / MAX_TASK_BYTES))
+        )
+        target = per_slot / waves
+        largest = max(target, MIN_COMMAND_SPLIT_BYTES if by_command else MIN_SPLIT_BYTES)
+        pieces = (piece for whole in ranges for piece in _cut(files[whole.file], whole, largest))
+        tasks += _pack(files, pieces, target)
+    return tasks
+
+
+def _cut(file: PlannedFile, whole: Range, largest: float) -> Iterator[Range]:
+    count = max(1, math.ceil(whole.end / largest)) if file.first["splittable"] else 1
+    for index in range(count):
+        yield Range(whole.file, whole.end * index // count, whole.end * (index + 1) // count)
+
+
+def _pack(
+    files: Sequence[PlannedFile], pieces: Iterable[Range], target: float
+) -> list[list[Range]]:
+    tasks: list[list[Range]] = []
+    room = 0.0
+    for piece in pieces:
+        weight = _weight(files[piece.file], piece)
+        if room < weight / 2 or piece.start:
+            tasks.append([])
+            room = target
+        tasks[-1].append(piece)
+        room -= weight
+    return tasks
+
+
+def plan_shuffles(
+    wishes: Sequence[tuple[int | None, bool]], slots: Mapping[str, int]
+) -> list[ShuffleSpec]:
+    """`wishes` has each shuffle's reducer count, if fixed, and whether it is a total order."""
+    default = min(sum(slots.values()), MAX_DEFAULT_PARTITIONS)
+    shuffles = []
+    for stage, (reducers, total_order) in enumerate(wishes):
+        partitions = reducers or default
+        if total_order and stage and partitions > 1:
+            # A later step's keys cannot be sampled beforehand, so they are cut where they meet.
+            shuffles.append(ShuffleSpec(1, ranges=partitions))
+        else:
+            shuffles.append(ShuffleSpec(partitions, may_split=reducers is None))
+    return shuffles
+
+
+def plan_sample(files: Sequence[PlannedFile], points: int = 64, size: int = 1 << 16) -> list[Range]:
+    """Short ranges at even steps through all the input. Unsplittable files give their start."""
+    step = max(1, sum(file.first["size"] for file in files) // points)
+    ranges: list[Range] = []
+    offset = step // 2
+    for number, file in enumerate(files):
+        length = file.first["size"]
+        starts = range(offset, length, step)
+        if starts and (not file.first["splittable"] or length <= size):
+            ranges.append(Range(number, 0, length))
+        else:
+            ranges += (
+                Range(number, start, min(length, start + min(size, step))) for start in starts
+            )
+        offset = (offset - length) % step
+    return ranges

@@ -1,0 +1,122 @@
+"""Starts the worker on a host, from source sent over the channel. Nothing is written there."""
+
+from __future__ import annotations
+
+import functools
+import json
+import threading
+import zlib
+from pathlib import Path
+
+from sshmr.errors import HostError, HostUnreachable
+from sshmr.inventory import Host
+from sshmr.transport import Channel, Connector
+
+START_SECONDS = 45
+MAX_NOISE_BYTES = 1 << 20
+OLDEST_PYTHON = (3, 8)
+
+# Reversed on the command line, so that a shell which echoes commands does not print it.
+_MARKER = "sshmr-worker-starts-here"
+# No quote, backslash or `!`: this line has to mean the same to sh, tcsh and fish.
+_STUB = (
+    "import sys; sys.path[:]=filter(None,sys.path); import os;"
+    " os.write(1,(sys.argv[1][::-1]+str(sys.version_info[0]*100+sys.version_info[1])).encode());"
+    " exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
+)
+_LOADER = """
+import json, zlib
+from importlib.machinery import ModuleSpec
+
+class Importer:
+    sources = json.loads(zlib.decompress(sys.stdin.buffer.read(%d)))
+
+    def find_spec(self, name, path=None, target=None):
+        stem = name.replace(".", "/")
+        for origin in (stem + ".py", stem + "/__init__.py"):
+            if origin in self.sources:
+                package = origin.endswith("__init__.py")
+                return ModuleSpec(name, self, origin=origin, is_package=package)
+
+    def create_module(self, spec):
+        pass
+
+    def exec_module(self, module):
+        module.__file__ = origin = module.__spec__.origin
+        exec(compile(self.sources[origin], origin, "exec"), vars(module))
+
+sys.meta_path.insert(0, Importer())
+__import__("sshmr.worker.server").worker.server.main()
+"""
+# A fixed hash seed makes a mapper that walks a set repeatable. Without coercion, commands get
+# the host's own locale, and file names are UTF-8 whatever that is.
+_ENVIRONMENT = ["PYTHONHASHSEED=0", "PYTHONCOERCECLOCALE=0", "PYTHONUTF8=1"]
+
+
+def worker_sources() -> dict[str, str]:
+    package = Path(__file__).parents[1]
+    paths = [package / "__init__.py", *sorted((package / "worker").rglob("*.py"))]
+    return {path.relative_to(package.parent).as_posix(): path.read_text("utf-8") for path in paths}
+
+
+@functools.cache
+def _payload() -> bytes:
+    sources = zlib.compress(json.dumps(worker_sources()).encode(), 1)
+    loader = (_LOADER % len(sources)).encode()
+    return b"%d\n%b%b" % (len(loader), loader, sources)
+
+
+def start_worker(connector: Connector, host: Host) -> Channel:
+    """Blocks until the worker's code is sent. What the channel carries next is frames."""
+    channel = connector.open(host, ["env", *_ENVIRONMENT, host.python, "-c", _STUB, _MARKER[::-1]])
+    expired = threading.Event()
+
+    def give_up() -> None:
+        expired.set()
+        channel.close()
+
+    watchdog = threading.Timer(START_SECONDS, give_up)
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        version = _await_marker(channel, host, expired)
+        if version < OLDEST_PYTHON:
+            raise HostError(
+                "Python is too old: {}.{}, where sshmr needs 3.8".format(*version),
+                next="set python in the inventory to a newer one",
+            )
+        channel.send(_payload())
+    except OSError:
+        channel.close()
+        raise HostUnreachable("the connection closed while the worker was starting") from None
+    except BaseException:
+        channel.close()
+        raise
+    finally:
+        watchdog.cancel()
+    return channel
+
+
+def _await_marker(channel: Channel, host: Host, expired: threading.Event) -> tuple[int, int]:
+    """Passes over whatever login scripts print. Returns the version of the host's Python."""
+    seen = b""
+    while len(seen) < MAX_NOISE_BYTES and (data := channel.recv(65536)):
+        seen += data
+        version = seen.partition(_MARKER.encode())[2][:3]
+        if len(version) == 3 and version.isdigit():
+            return divmod(int(version), 100)
+    channel.close()
+    output = (seen[-500:].decode(errors="replace") + channel.stderr_text()[-1000:]).strip()
+    if expired.is_set() or len(seen) >= MAX_NOISE_BYTES:
+        raise HostError(
+            "the login did not get as far as starting Python",
+            output=output,
+            next="a login script may be waiting for input: run it in interactive shells only",
+        )
+    if not output:
+        raise HostUnreachable("the connection closed before Python started")
+    raise HostError(
+        f"cannot start {host.python}",
+        output=output,
+        next="install Python 3.8 or newer there, or give its path as python in the inventory",
+    )
