@@ -1,0 +1,50 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.site import Site
+from tests.support.sshd import LoopbackCluster
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path, monkeypatch):
+    """Jobs that a test runs in its own process stay out of the user's records."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def local(tmp_path):
+    return Site(tmp_path / "local")
+
+
+@pytest.fixture
+def make_site(tmp_path):
+    """make_site(count, settings={...}, **LoopbackCluster's options)"""
+    with ExitStack() as stack:
+
+        def make(count=3, settings=None, **options):
+            cluster = stack.enter_context(LoopbackCluster(tmp_path, count, **options))
+            return Site(tmp_path / "ssh", cluster, **settings or {})
+
+        yield make
+
+
+@pytest.fixture
+def ssh(make_site):
+    """Three hosts that trust each other."""
+    return make_site()
+
+
+@pytest.fixture(params=["local", "ssh"])
+def site(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["local", "direct", "relay", "openssh"])
+def any_transport(request, make_site):
+    if request.param == "local":
+        return request.getfixturevalue("local")
+    if request.param == "relay":
+        return make_site(trust=False)
+    transport = "openssh" if request.param == "openssh" else "paramiko"
+    return make_site(settings={"shuffle": "direct", "transport": transport})
