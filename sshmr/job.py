@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import re
 from typing import Annotated, Any, Literal
@@ -67,8 +69,9 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     def input_format(self) -> InputFormat:
         return {"name": self.format, "encoding": self.encoding, "delimiter": self.delimiter}
 
-    def spec(self, job_id: str, local: bool) -> JobSpec:
-        return {
+    def spec(self, job_id: str, code: str, local: bool) -> JobSpec:
+        """`code` is a digest of the job's files and the worker's."""
+        spec: JobSpec = {
             "id": job_id,
             "script": os.path.basename(self.script) if self.script else None,
             "options": {name: getattr(self, name) for name in Step._fields},
@@ -84,6 +87,10 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             "cache_key": None,
             "python_path": list(self.python_path) if local else [],
         }
+        if self.incremental:
+            decisive = json.dumps([code, {**spec, "id": None, "memory": None}], sort_keys=True)
+            spec["cache_key"] = hashlib.sha256(decisive.encode()).hexdigest()
+        return spec
 
 
 def make_job(**options: Any) -> Job:

@@ -53,6 +53,11 @@ class Status(Struct, frozen=True):
     error: str | None = None
     resumable: bool = False
     unclean: tuple[str, ...] = ()  # hosts that may still hold the job's folder
+    cached: bool = False  # the hosts' caches may hold its maps
+
+    @property
+    def has_leftovers(self) -> bool:
+        return self.resumable or self.cached or bool(self.unclean)
 
 
 def jobs_folder() -> Path:
@@ -136,7 +141,7 @@ class Record:
             with suppress(OSError, UsageError):
                 if time.time() - path.stat().st_mtime > KEPT_SECONDS:
                     status = cls(path.parent).status()
-                    if status.ended and not (status.resumable or status.unclean):
+                    if status.ended and not status.has_leftovers:
                         shutil.rmtree(path.parent)
 
     def remove(self) -> None:
@@ -192,7 +197,9 @@ class Record:
         if self.is_running():
             return Status("running")
         hosts = tuple(host.name for host in self.request.cluster.hosts)
-        return Status("interrupted", resumable=True, unclean=hosts)
+        return Status(
+            "interrupted", resumable=True, unclean=hosts, cached=self.request.job.incremental
+        )
 
     def write(self, fact: Fact) -> None:
         text = _encode(fact)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ COORDINATOR = ""  # stands for the host of an uploaded file
 
 MAX_TASK_BYTES = 128 << 20
 LARGE_TASK_BYTES = 16 << 20
+REPEATABLE_TASK_BYTES = 32 << 20
 MIN_SPLIT_BYTES = 256 << 10
 MIN_COMMAND_SPLIT_BYTES = 4 << 20  # a command can tell where a split starts, so cut reluctantly
 FILE_COST_BYTES = 64 << 10  # opening a file, and starting a command on it
@@ -59,6 +61,7 @@ class Plan(Struct, frozen=True):
     boundaries: list[str] | None = None  # of the first shuffle's key ranges, in hex
     unmatched: dict[str, list[str]] = {}  # patterns, with the hosts where they matched nothing
     omitted: list[Omission] = []
+    sticky: bool = False  # each task prefers the same host in every run, whose cache has it
 
     def work(self) -> Work:
         maps = (
@@ -66,10 +69,16 @@ class Plan(Struct, frozen=True):
                 files=tuple(dict.fromkeys(part.file for part in ranges)),
                 hosts=self.files[ranges[0].file].hosts,
                 size=sum(_weight(self.files[part.file], part) for part in ranges),
+                preferred=self._usual_host(ranges[0]) if self.sticky else None,
             )
             for ranges in self.maps
         )
         return Work(self.slots, tuple(maps), tuple(self.shuffles))
+
+    def _usual_host(self, part: Range) -> str:
+        file = self.files[part.file]
+        hosts = file.hosts or tuple(self.slots)
+        return hosts[zlib.crc32(f"{file.first['ends']} {part.start}".encode()) % len(hosts)]
 
 
 class Sighting(NamedTuple):
@@ -162,6 +171,12 @@ def plan_maps(
         pieces = (piece for whole in ranges for piece in _cut(files[whole.file], whole, largest))
         tasks += _pack(files, pieces, target)
     return tasks
+
+
+def plan_repeatable_maps(files: Sequence[PlannedFile]) -> list[list[Range]]:
+    """For --incremental: a file's tasks depend on that file alone, so other files may change."""
+    wholes = (Range(number, 0, file.first["size"]) for number, file in enumerate(files))
+    return [[part] for w in wholes for part in _cut(files[w.file], w, REPEATABLE_TASK_BYTES)]
 
 
 def _cut(file: PlannedFile, whole: Range, largest: float) -> Iterator[Range]:

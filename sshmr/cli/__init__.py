@@ -3,25 +3,41 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 
 import click
 
-from sshmr.cli.records import clean, jobs, logs, resume
-from sshmr.cli.run import run
 from sshmr.cli.terminal import say
 from sshmr.errors import Interrupted, SshmrError
 
 INTERRUPTED = 130
+# Each command's module, which is imported only when the command is used.
+COMMANDS = {
+    "run": "run",
+    "check": "check",
+    "resume": "records",
+    "jobs": "records",
+    "logs": "records",
+    "clean": "records",
+    "streaming": "streaming",
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"sshmr.cli.{COMMANDS[cmd_name]}"), cmd_name)
+        return command
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sshmr", prog_name="sshmr")
 def sshmr() -> None:
     """MapReduce on any machines you can ssh into, with nothing to install on them."""
-
-
-for command in (run, resume, jobs, logs, clean):
-    sshmr.add_command(command)
 
 
 def main() -> None:

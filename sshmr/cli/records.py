@@ -55,11 +55,9 @@ def clean(job_id: str | None) -> None:
     from sshmr.coordinator.explain import folded
     from sshmr.journal import Record
 
-    def has_leftovers(record: Record) -> bool:
-        status = record.status()
-        return status.resumable or bool(status.unclean)
-
-    records = [Record.find(job_id)] if job_id else list(filter(has_leftovers, Record.all()))
+    records = (
+        [Record.find(job_id)] if job_id else [r for r in Record.all() if r.status().has_leftovers]
+    )
     errors: dict[str, SshmrError] = {}
     for record in records:
         errors |= lifecycle.clean(record)

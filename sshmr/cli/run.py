@@ -118,6 +118,12 @@ def _choice(*names: str) -> click.Choice[str]:
     help="Finishes without unreadable files or lost hosts, and exits with 3.",
 )
 @click.option("--speculate", is_flag=True, help="Starts backup copies of slow tasks.")
+@click.option("--incremental", is_flag=True, help="Maps only files that are new or have changed.")
+@click.option(
+    "--ignore-names",
+    is_flag=True,
+    help="Withholds file names from the mapper, so that --incremental survives rotation.",
+)
 @click.option("-q", "--quiet", is_flag=True, help="No progress and no summary.")
 def run(
     script: tuple[str, ...], cluster: str | None, hosts: str | None, quiet: bool, **options: Any

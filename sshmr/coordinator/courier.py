@@ -45,18 +45,20 @@ class Courier:
             "timeout": self._timeout,
         }
         if source is target:
-            adopted = (await source.link.call("adopt", shard=order.shard, **pieces)).result
+            adopted = (await source.link.call("bundles.adopt", shard=order.shard, **pieces)).result
             notes.update(route="local", bytes=adopted["size"])
             return adopted
         name, compress = order.transfer, self._compress.get(source.name, False)
         try:
-            packed = (await source.link.call("pack", name=name, compress=compress, **pieces)).result
+            packed = (
+                await source.link.call("bundles.pack", name=name, compress=compress, **pieces)
+            ).result
             notes.update(bytes=packed["size"], compressed=compress)
             route = await self._choose_route(source, target, packed["size"])
             arrived = await self._carry(route, source, target, name, packed, notes)
             try:
                 accepted = await target.link.call(
-                    "accept",
+                    "bundles.accept",
                     shard=order.shard,
                     name=arrived,
                     digest=packed["digest"],
@@ -65,17 +67,17 @@ class Courier:
                 )
             except WorkerFailure as failure:
                 if failure.fault.kind == "damaged":
-                    await source.link.call("verify_outputs", **pieces)
+                    await source.link.call("bundles.verify_outputs", **pieces)
                     if route and self._mode == "auto" and notes["route"] == "direct":
                         route.obstacle = "scp did not deliver the file whole"
                 raise
             return accepted.result
         except BaseException:
             leftovers = [f"inbox/{name}", f"inbox/{name}r"]
-            self._background.start(target.link.call("discard", paths=leftovers))
+            self._background.start(target.link.call("upkeep.discard", paths=leftovers))
             raise
         finally:
-            self._background.start(source.link.call("discard", paths=[f"outbox/{name}"]))
+            self._background.start(source.link.call("upkeep.discard", paths=[f"outbox/{name}"]))
 
     async def _choose_route(self, source: Node, target: Node, size: int) -> Route | None:
         if self._mode == "relay":
@@ -120,14 +122,14 @@ class Courier:
         if not obstacle:
             try:
                 copied = await source.link.call(
-                    "copy_to_peer", peer=route.peer, name=name, legacy=route.legacy
+                    "peers.copy_to_peer", peer=route.peer, name=name, legacy=route.legacy
                 )
                 route.legacy = bool(copied.result["legacy"])
                 return None
             except WorkerFailure as failure:
                 obstacle = failure.fault.message
             # sftp reports a full disk as a bare "Failure", so the target is asked.
-            await target.link.call("check_space")
+            await target.link.call("upkeep.check_space")
             if self._mode == "auto":
                 route.obstacle = obstacle
         if self._mode == "direct":

@@ -103,7 +103,9 @@ class Driver:
                 case m.DropShard():
                     self._record.flush(durably=True)  # invariant 9
                     paths = [f"shards/{command.shard}"]
-                    self._background.start(nodes[command.host].link.call("discard", paths=paths))
+                    self._background.start(
+                        nodes[command.host].link.call("upkeep.discard", paths=paths)
+                    )
                 case m.Finish():
                     self._outcome.set_result(None)
                 case m.Fail():
@@ -250,7 +252,10 @@ class Driver:
         async def merge() -> None:
             try:
                 reply = await self._fleet.nodes[host].link.call(
-                    "merge_early", shard=key[0], partition=key[1], name=f"{order.transfer}.merged"
+                    "shards.merge_early",
+                    shard=key[0],
+                    partition=key[1],
+                    name=f"{order.transfer}.merged",
                 )
                 self._loose_runs[key] -= reply.result["runs"]
                 self._record.remember("merge", host=host, start=began, end=time.time())
@@ -283,8 +288,13 @@ async def call_task(
     }
     if isinstance(order, m.RunReduce):
         source = {name: getattr(order, name) for name in ("shard", "partition", "pieces", "ranges")}
-        return await link.call("run_reduce", stage=stage, **source, **common)
+        return await link.call("tasks.run_reduce", stage=stage, **source, **common)
     wanted = set(order.files)
     ranges = [part for part in plan.maps[order.index] if part.file in wanted]
     readings = await stage_input(fleet, node, order.attempt, plan.files, ranges)
-    return await link.call("run_map", index=order.index, readings=readings, **common)
+    reply = await link.call("tasks.run_map", index=order.index, readings=readings, **common)
+    if key := reply.result.pop("cache_key", None):
+        # Not by the task itself, which never sees the counters that its commands report.
+        result = {**reply.result, "counters": reply.counters}
+        await link.call("cache.store", key=key, attempt=order.attempt, result=result)
+    return reply

@@ -15,7 +15,7 @@ from sshmr.inventory import Host
 from sshmr.journal import Request
 from sshmr.payload import Payload
 from sshmr.transport import Connector
-from sshmr.transport.bootstrap import start_worker
+from sshmr.transport.bootstrap import start_worker, worker_digest
 from sshmr.transport.link import Link, LinkDown, WorkerFailure, in_thread
 
 T = TypeVar("T")
@@ -94,6 +94,7 @@ class Fleet:
         self.job = request.job
         self.cluster = request.cluster
         self.nodes = {host.name: Node(host, i) for i, host in enumerate(request.cluster.hosts)}
+        self._code = request.code + worker_digest()
         self._connector = connector or Connector()
         self._silence = min(max(self.job.host_timeout, MIN_SILENCE_SECONDS), MAX_SILENCE_SECONDS)
 
@@ -123,7 +124,7 @@ class Fleet:
         try:
             opened = await link.call(
                 "open",
-                job=self.job.spec(self.job_id, local=node.host.transport == "local"),
+                job=self.job.spec(self.job_id, self._code, local=node.host.transport == "local"),
                 work_dir=node.host.work_dir,
                 name=f"sshmr-{self.job_id}-{node.index}",
                 lease=2 * self._silence,
@@ -154,7 +155,7 @@ class Fleet:
         files = [file[:3] for file in payload.files]
         try:
             reply = await node.link.call(
-                "prepare", name=name, files=files, timeout=self.job.task_timeout
+                "upkeep.prepare", name=name, files=files, timeout=self.job.task_timeout
             )
         except WorkerFailure as failure:
             error = as_error(failure)
@@ -182,7 +183,7 @@ class Fleet:
                     await node.link.call("stop")
                     if remove:
                         kept = self.kept_folder(node) if remove_kept else None
-                        await node.link.call("remove", kept=kept)
+                        await node.link.call("upkeep.remove", kept=kept)
                         node.visited = False
             finally:
                 if node.session:

@@ -140,20 +140,27 @@ def clean(record: Record) -> dict[str, SshmrError]:
     status = record.status()
     with record.locked():
         fleet = Fleet(record.id, record.request)
-        nodes = [fleet.nodes[name] for name in status.unclean]
+        nodes = [fleet.nodes[name] for name in (fleet.nodes if status.cached else status.unclean)]
         finished = status.state in ("done", "partial")
         # First, so that a job that is half removed is never resumed.
         record.save("status", status := replace(status, resumable=False, ended=time.time()))
         _remove_local_data(record)
 
+        async def enter(node: Node) -> None:
+            await fleet.attach(node)
+            if status.cached:
+                await node.link.call("cache.clear")
+
         async def visit() -> dict[str, SshmrError]:
             for node in nodes:
                 node.visited = True
             try:
-                _, errors = await on_each(nodes, fleet.attach)
+                _, errors = await on_each(nodes, enter)
             finally:
                 left = await fleet.release(remove=True, remove_kept=not finished)
-                record.save("status", replace(status, unclean=left))
+                record.save(
+                    "status", replace(status, unclean=left, cached=status.cached and bool(left))
+                )
             return {name: errors.get(name, HostError("the folder is still there")) for name in left}
 
         return run_loop(visit)
@@ -209,7 +216,9 @@ class _Run:
         return manifest
 
     def _end(self, state: journal.State, error: str | None) -> None:
-        self._record.save("status", Status(state, time.time(), error, self._keep, self._unclean))
+        cached = self._job.incremental and self._plan is not None
+        status = Status(state, time.time(), error, self._keep, self._unclean, cached)
+        self._record.save("status", status)
         if not self._keep:
             _remove_local_data(self._record)
 

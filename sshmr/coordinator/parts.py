@@ -89,7 +89,7 @@ class PartStore:
     async def collect(self, node: Node, order: Collect) -> None:
         if self._job.keep_remote:
             await node.link.call(
-                "keep_part",
+                "upkeep.keep_part",
                 attempt=order.attempt,
                 digest=order.produced.digest,
                 folder=self._fleet.kept_folder(node),

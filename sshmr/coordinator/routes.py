@@ -77,7 +77,7 @@ class Routes:
             connected = asyncio.Event()
             connection: asyncio.Future[object] = asyncio.ensure_future(
                 source.link.call(
-                    "connect_peer", peer=route.peer, on_progress=lambda _: connected.set()
+                    "peers.connect_peer", peer=route.peer, on_progress=lambda _: connected.set()
                 )
             )
             self._background.start(connection)

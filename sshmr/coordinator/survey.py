@@ -54,10 +54,13 @@ class Survey:
         plan = Plan(
             slots,
             files,
-            planning.plan_maps(files, slots, shape.maps_by_command),
+            planning.plan_repeatable_maps(files)
+            if self._job.incremental
+            else planning.plan_maps(files, slots, shape.maps_by_command),
             planning.plan_shuffles(shape.shuffles, slots),
             unmatched=dict(self._unmatched),
             omitted=self._omitted,
+            sticky=self._job.incremental,
         )
         if shape.shuffles and shape.shuffles[0][1] and plan.shuffles[0].partitions > 1:
             plan = replace(plan, boundaries=await self._sample_boundaries(plan))
@@ -71,7 +74,7 @@ class Survey:
         for patterns, is_shared in wanted:
             if patterns:
                 reply = await node.link.call(
-                    "list_input",
+                    "upkeep.list_input",
                     patterns=patterns,
                     data_dir=job.directory
                     if node.host.transport == "local"
@@ -142,7 +145,7 @@ class Survey:
             ranges = by_host[node.name]
             readings = await stage_input(self._fleet, node, name, plan.files, ranges)
             reply = await node.link.call(
-                "sample_order", name=name, readings=readings, timeout=self._job.task_timeout
+                "tasks.sample_order", name=name, readings=readings, timeout=self._job.task_timeout
             )
             return [(bytes.fromhex(key), weight) for key, weight in reply.result["keys"]]
 
@@ -193,7 +196,7 @@ async def check_unchanged(
 
     async def check(node: Node) -> list[tuple[str, str]]:
         reply = await node.link.call(
-            "check_input", files=by_host[node.name], timeout=fleet.job.task_timeout
+            "upkeep.check_input", files=by_host[node.name], timeout=fleet.job.task_timeout
         )
         return [(path, reason) for path, reason in reply.result["changed"]]
 

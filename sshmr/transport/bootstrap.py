@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 import threading
 import zlib
@@ -53,10 +54,15 @@ __import__("sshmr.worker.server").worker.server.main()
 _ENVIRONMENT = ["PYTHONHASHSEED=0", "PYTHONCOERCECLOCALE=0", "PYTHONUTF8=1"]
 
 
+@functools.cache
 def worker_sources() -> dict[str, str]:
     package = Path(__file__).parents[1]
     paths = [package / "__init__.py", *sorted((package / "worker").rglob("*.py"))]
     return {path.relative_to(package.parent).as_posix(): path.read_text("utf-8") for path in paths}
+
+
+def worker_digest() -> str:
+    return hashlib.sha256("\0".join(worker_sources().values()).encode()).hexdigest()
 
 
 @functools.cache

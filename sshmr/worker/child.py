@@ -1,4 +1,8 @@
-"""One operation in a process group of its own, seen from both sides of the fork."""
+"""One operation in a process group of its own, seen from both sides of the fork.
+
+The coordinator names an operation as `module.function` within this package. It takes a Context
+and the request's arguments, and returns a JSON object.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from typing import Callable, NoReturn
+from importlib import import_module
+from typing import NoReturn
 
 from sshmr.worker import processes, protocol
 from sshmr.worker.context import Context
@@ -20,7 +25,6 @@ from sshmr.worker.spec import JobSpec
 from sshmr.worker.tasklog import MAX_COUNTERS, TaskLog
 from sshmr.worker.workspace import Workspace
 
-Operation = Callable[..., Json]
 _READ_BYTES = 1 << 16
 
 
@@ -37,9 +41,7 @@ def describe(error: BaseException, folder: str) -> Json:
 
 
 class Child:
-    def __init__(
-        self, operation: Operation, request: Json, job: JobSpec, workspace: Workspace
-    ) -> None:
+    def __init__(self, request: Json, job: JobSpec, workspace: Workspace) -> None:
         self.id: str = request["id"]
         self._timeout: float = request.get("timeout", 0)
         self._folder = workspace.work_dir
@@ -55,7 +57,7 @@ class Child:
         self.pid = os.fork()
         if self.pid == 0:
             _isolate(messages, stderr, lifeline)
-            _perform(operation, request["args"], job, workspace, messages)
+            _perform(request, job, workspace, messages)
         with suppress(OSError):
             os.setpgid(self.pid, self.pid)  # on both sides, so that no kill can come too early
         for end in (messages, stderr, lifeline):
@@ -148,9 +150,7 @@ def _isolate(messages: int, stderr: int, lifeline: int) -> None:
     processes.hold_lifeline(lifeline)
 
 
-def _perform(
-    operation: Operation, args: Json, job: JobSpec, workspace: Workspace, messages: int
-) -> NoReturn:
+def _perform(request: Json, job: JobSpec, workspace: Workspace, messages: int) -> NoReturn:
     try:
         pipe, lock = os.fdopen(messages, "wb"), threading.Lock()
 
@@ -161,7 +161,9 @@ def _perform(
 
         context = Context(job, workspace, lambda progress: send({"progress": progress}))
         try:
-            outcome = {"result": operation(context, **args)}
+            module, function = request["op"].split(".")
+            operation = getattr(import_module(f"sshmr.worker.{module}"), function)
+            outcome = {"result": operation(context, **request["args"])}
         except BaseException as error:
             outcome = describe(error, workspace.work_dir)
         for stream in (sys.stdout, sys.stderr):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+from contextlib import suppress
 from itertools import starmap
 from typing import Any, Callable, Iterator
 
 from sshmr.worker import streams
 from sshmr.worker.context import Context
+from sshmr.worker.failures import Damaged
 from sshmr.worker.protocol import Json
 from sshmr.worker.runs import split_lines
 from sshmr.worker.streams import Group, Pairs, Stream, Text, to_strict_json
@@ -62,3 +64,14 @@ def write_part(context: Context, stream: Stream, path: str, shuffled: bool) -> J
         size = part.tell()
     order = "ranked" if ranked else "sorted" if in_order else None
     return {"produced": [records, size, digest.hexdigest()], "order": order}
+
+
+def check_part(context: Context, path: str, digest: str) -> None:
+    found = hashlib.sha256()
+    with suppress(FileNotFoundError), open(path, "rb") as part:
+        while chunk := part.read(1 << 20):
+            found.update(chunk)
+            context.steps += 1
+        if found.hexdigest() == digest:
+            return
+    raise Damaged("a part is missing or damaged", file=path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import resource
 import selectors
@@ -9,17 +10,19 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, Callable
 
 from sshmr.worker import machine, processes, protocol
 from sshmr.worker.child import Child, describe
-from sshmr.worker.operations import OPERATIONS
 from sshmr.worker.protocol import Json
 from sshmr.worker.spec import JobSpec
 from sshmr.worker.workspace import Workspace
 
 HEARTBEAT_SECONDS = 1.0
 FIRST_LEASE_SECONDS = 120.0
+# Loaded once here, and not again in every child.
+PRELOADED = ("tasks", "bundles", "upkeep", "peers")
 
 
 class Server:
@@ -102,7 +105,7 @@ class Server:
                 result, data = self._inline[name](payload, **request["args"])
                 self._send({"id": request["id"], "result": result}, data)
             else:
-                self._start(Child(OPERATIONS[name], request, self.job, self.workspace))
+                self._start(Child(request, self.job, self.workspace))
         except Exception as error:
             self._send({"id": request["id"], **describe(error, self.workspace.work_dir)})
 
@@ -166,5 +169,8 @@ def main() -> None:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
     sys.dont_write_bytecode = True
+    for name in PRELOADED:
+        import_module(f"sshmr.worker.{name}")
+    gc.freeze()  # or each child's first collection would copy every page
     Server(incoming, outgoing).serve()
     os._exit(0)

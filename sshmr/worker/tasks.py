@@ -11,7 +11,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Iterator, Sequence, TypedDict
 
-from sshmr.worker import jobapi, kernel
+from sshmr.worker import cache, jobapi, kernel
 from sshmr.worker.blame import user_failure
 from sshmr.worker.context import Context
 from sshmr.worker.failures import BadInput, Damaged, Failure
@@ -108,14 +108,18 @@ def run_map(
     target: Target | None,
 ) -> Json:
     with _attempt(context, task, attempt, index) as path:
-        stage = load_stages(context)[0]
-        source = Source(context, readings)
-        with blaming(stage, source):
-            stream = map_input(context, stage, source)
-            result = _write(context, stage, stream, path, target, BUFFER_SHARE)
+        key = cache.key_for(context, readings, target)
+        result = cache.restore(context, key, readings, path) if key else None
+        if result is None:
+            stage = load_stages(context)[0]
+            source = Source(context, readings)
+            with blaming(stage, source):
+                stream = map_input(context, stage, source)
+                result = _write(context, stage, stream, path, target, BUFFER_SHARE)
+            result.update(_usage(), read=source.receipts, cache_key=key)
         for copy in filter(None, (reading["copy"] for reading in readings)):
             os.unlink(context.workspace.path(copy))
-        return {**result, "read": source.receipts, **_usage()}
+        return result
 
 
 def run_reduce(

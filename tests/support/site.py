@@ -60,7 +60,11 @@ class Site:
         self.scratch = root / "scratch"
         for folder in (self.folder, self.scratch):
             folder.mkdir(parents=True)
-        self.env = {**os.environ, "XDG_STATE_HOME": str(root / "state"), "TMPDIR": str(self.scratch)}
+        self.env = {
+            **os.environ,
+            "XDG_STATE_HOME": str(root / "state"),
+            "TMPDIR": str(self.scratch),
+        }
         self.inventory = None
         self.configure(**settings)
 
@@ -88,7 +92,11 @@ class Site:
         """Starts any sshmr command. `run` and `check` get the inventory."""
         if self.inventory and arguments[0] in ("run", "check", "streaming"):
             arguments = (*arguments, "-c", self.inventory)
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        streams = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
         command = [*SSHMR, *map(str, arguments)]
         return subprocess.Popen(command, cwd=self.folder, env=self.env, **{**streams, **popen})
 

@@ -1,16 +1,14 @@
-"""Everything that the coordinator can ask of a worker, each run in a process of its own."""
+"""The operations around the tasks: preparing a host, looking at its input, and tidying up."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import tempfile
 from contextlib import suppress
 
-from sshmr.worker import bundles, inputs, peers, shards, tasks
-from sshmr.worker.child import Operation
+from sshmr.worker import cache, inputs
 from sshmr.worker.context import Context
-from sshmr.worker.failures import Damaged
+from sshmr.worker.parts import check_part
 from sshmr.worker.protocol import Json
 from sshmr.worker.taskenv import load_stages, task_folder
 from sshmr.worker.workspace import claim_private_folder, remove_tree
@@ -20,6 +18,7 @@ def prepare(context: Context, name: str, files: list[tuple[str, int, bool]]) -> 
     """Unpacks the shipped files and loads the job, so that its faults show before any map."""
     workspace = context.workspace
     workspace.remove_expired()
+    cache.trim(context)
     remove_tree(workspace.path("files"))
     os.mkdir(workspace.path("files"))
     if files:
@@ -65,14 +64,9 @@ def check_space(context: Context) -> Json:
 def keep_part(context: Context, attempt: str, digest: str, folder: str, name: str) -> Json:
     """For --keep-remote: checks a part, and gives it a name outside the job's folder."""
     context.report_progress()
-    source, found = context.workspace.path("out", attempt), hashlib.sha256()
-    with suppress(FileNotFoundError), open(source, "rb") as part:
-        while chunk := part.read(1 << 20):
-            found.update(chunk)
-            context.steps += 1
+    check_part(context, source := context.workspace.path("out", attempt), digest)
+    with open(source, "rb") as part:
         os.fsync(part.fileno())
-    if found.hexdigest() != digest or not os.path.exists(source):
-        raise Damaged("a part is missing or damaged", file=source)
     claim_private_folder(folder := os.path.join(context.workspace.work_dir, folder))
     with suppress(FileNotFoundError):
         os.unlink(path := os.path.join(folder, name))  # from an attempt that was revoked
@@ -92,30 +86,8 @@ def discard(context: Context, paths: list[str]) -> Json:
 def remove(context: Context, kept: str | None) -> Json:
     """Removes the job's folder, and the folder of kept parts where one is named."""
     context.workspace.remove()
+    if context.job["cache_key"]:
+        cache.trim(context)
     if kept:
         remove_tree(os.path.join(context.workspace.work_dir, kept))
     return {}
-
-
-OPERATIONS: dict[str, Operation] = {
-    operation.__name__: operation
-    for operation in (
-        prepare,
-        list_input,
-        check_input,
-        check_space,
-        tasks.sample_order,
-        tasks.run_map,
-        tasks.run_reduce,
-        bundles.adopt,
-        bundles.pack,
-        bundles.accept,
-        bundles.verify_outputs,
-        shards.merge_early,
-        peers.connect_peer,
-        peers.copy_to_peer,
-        keep_part,
-        discard,
-        remove,
-    )
-}
