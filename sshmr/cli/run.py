@@ -124,9 +124,15 @@ def _choice(*names: str) -> click.Choice[str]:
     is_flag=True,
     help="Withholds file names from the mapper, so that --incremental survives rotation.",
 )
+@click.option("--spark", metavar="MASTER", help="Runs the job on Apache Spark, as in 'local[*]'.")
 @click.option("-q", "--quiet", is_flag=True, help="No progress and no summary.")
 def run(
-    script: tuple[str, ...], cluster: str | None, hosts: str | None, quiet: bool, **options: Any
+    script: tuple[str, ...],
+    cluster: str | None,
+    hosts: str | None,
+    spark: str | None,
+    quiet: bool,
+    **options: Any,
 ) -> int:
     """Run a job: a Python job file, or shell commands."""
     from sshmr.cli.summary import conclude
@@ -139,7 +145,14 @@ def run(
         raise click.UsageError(
             f"{script[-1]} is no job file. Did the shell expand a pattern? Put it in quotes."
         )
+    if spark is not None and (cluster or hosts):
+        raise click.UsageError("--spark uses Spark's own machines: leave out -c and -H")
     job = make_job(script=script[0] if script else None, **options)
+    if spark is not None:
+        from sshmr.spark import run_on_spark
+
+        record = Record.create()
+        return conclude(record, run_on_spark(record, job, spark, write_results), quiet)
     where = choose_cluster(cluster, hosts)
     record = Record.create()
     return conclude(record, lifecycle.start(record, job, where, write_results), quiet)
