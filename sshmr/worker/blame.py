@@ -9,8 +9,6 @@ from typing import Mapping
 
 from sshmr.worker.failures import Failure
 
-_WORKER_FOLDER = os.path.dirname(__file__)
-
 
 def user_failure(error: BaseException, roles: Mapping[object, str], default: str) -> BaseException:
     """`roles` names the user's functions by their code objects."""
@@ -20,6 +18,7 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     role = next((roles[frame.f_code] for frame in frames if frame.f_code in roles), default)
     report = traceback.TracebackException.from_exception(error)
-    theirs = [frame for frame in report.stack if not frame.filename.startswith(_WORKER_FOLDER)]
+    ours = os.path.dirname(user_failure.__code__.co_filename) + os.sep
+    theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     report.stack[:] = theirs
     return Failure(f"the {role} failed", traceback="".join(report.format()).rstrip()[-8000:])

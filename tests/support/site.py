@@ -65,6 +65,7 @@ class Site:
             "XDG_STATE_HOME": str(root / "state"),
             "TMPDIR": str(self.scratch),
         }
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling anew would double each start
         self.inventory = None
         self.configure(**settings)
 
