@@ -26,7 +26,7 @@ import msgspec
 import platformdirs
 from msgspec import Struct
 
-from sshmr.errors import UsageError
+from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job import Job
 from sshmr.plan import Plan
@@ -99,6 +99,7 @@ class Record:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.id = folder.name
+        self._unwritten = bytearray()  # facts
 
     @classmethod
     def create(cls) -> Record:
@@ -137,12 +138,14 @@ class Record:
 
     @classmethod
     def remove_old(cls) -> None:
-        for path in jobs_folder().glob("*/status.json"):
+        for folder in jobs_folder().iterdir():
             with suppress(OSError, UsageError):
-                if time.time() - path.stat().st_mtime > KEPT_SECONDS:
-                    status = cls(path.parent).status()
-                    if status.ended and not status.has_leftovers:
-                        shutil.rmtree(path.parent)
+                record = cls(folder)
+                if time.time() - folder.stat().st_mtime < KEPT_SECONDS or record.is_running():
+                    continue
+                # Without a request, it was killed while it read stdin.
+                if not ((folder / "job.json").exists() and record.last_status().has_leftovers):
+                    record.remove()
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -156,16 +159,32 @@ class Record:
                 raise UsageError(
                     f"the job {self.id} is still running", next="wait for it, or stop it first"
                 )
-            self._journal = stack.enter_context(open(self.folder / "journal", "ab"))
+            self._journal = stack.enter_context(open(self.folder / "journal", "ab", buffering=0))
             self._history = stack.enter_context(open(self.folder / "history", "ab", buffering=0))
             yield
 
     def is_running(self) -> bool:
-        with open(self.folder / "lock", "ab") as lock:
+        with suppress(FileNotFoundError), open(self.folder / "lock", "rb") as lock:
             return not _try_lock(lock, fcntl.LOCK_SH, patience=0)
+        return False
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Explains a failure to write to the record's folder."""
+        try:
+            yield
+        except OSError as error:
+            resume = f", then sshmr resume {self.id}" * (self.folder / "plan.json").exists()
+            raise JobFailed(
+                f"cannot write the job's record: {error.strerror}",
+                folder=str(self.folder),
+                next=f"free some space there{resume}",
+            ) from None
 
     def save(self, name: str, value: object) -> None:
-        write_durably(self.folder / f"{name}.json", _encode(value))
+        with self.writing():
+            write_durably(self.folder / f"{name}.json", _encode(value))
+            sync_folder(self.folder)  # or a power cut could keep the journal and lose its plan
 
     def load(self, name: str, kind: type[T]) -> T | None:
         path = self.folder / f"{name}.json"
@@ -191,11 +210,13 @@ class Record:
         return self.load("plan", Plan)
 
     def status(self) -> Status:
+        return Status("running") if self.is_running() else self.last_status()
+
+    def last_status(self) -> Status:
+        """How the last run ended, for a caller who knows that none is going on."""
         status = self.load("status", Status)
         if status and status.state != "running":
             return status
-        if self.is_running():
-            return Status("running")
         hosts = tuple(host.name for host in self.request.cluster.hosts)
         return Status(
             "interrupted", resumable=True, unclean=hosts, cached=self.request.job.incremental
@@ -203,12 +224,15 @@ class Record:
 
     def write(self, fact: Fact) -> None:
         text = _encode(fact)
-        self._journal.write(b"%08x %b\n" % (zlib.crc32(text), text))
+        self._unwritten += b"%08x %b\n" % (zlib.crc32(text), text)
 
     def flush(self, durably: bool = False) -> None:
-        self._journal.flush()
-        if durably:
-            os.fsync(self._journal.fileno())
+        if self._unwritten or durably:
+            with self.writing():
+                while self._unwritten:
+                    del self._unwritten[: self._journal.write(self._unwritten)]
+                if durably:
+                    os.fsync(self._journal.fileno())
 
     def facts(self, repair: bool = False) -> list[Fact]:
         """Any prefix is a valid past, so reading stops at a torn line. `repair` cuts it off."""
@@ -226,7 +250,8 @@ class Record:
         return facts
 
     def remember(self, kind: str, **entry: object) -> None:
-        self._history.write(b"\n" + _encode({"type": kind, **entry}))
+        with suppress(OSError):  # no answer depends on it, and the journal reports a full disk
+            self._history.write(b"\n" + _encode({"type": kind, **entry}))
 
     def history(self) -> Iterator[dict[str, Any]]:
         with suppress(FileNotFoundError), open(self.folder / "history", "rb") as history:

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ import msgspec
 
 from sshmr.coordinator import explain
 from sshmr.coordinator.courier import Courier
-from sshmr.coordinator.fleet import Background, Fleet, Node, as_error
+from sshmr.coordinator.fleet import Background, Fleet, Node, as_error, on_each
 from sshmr.coordinator.parts import PartStore
 from sshmr.coordinator.survey import stage_input
 from sshmr.errors import HostUnreachable, SshmrError
@@ -23,6 +24,7 @@ from sshmr.plan import Plan
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.transport.link import LinkDown, Reply, WorkerFailure
+from sshmr.worker.clock import WakingClock
 from sshmr.worker.protocol import Json
 
 TICK_SECONDS = 0.1
@@ -41,6 +43,8 @@ class Driver:
         self.plan = plan
         self.progress: dict[str, int] = {}  # bytes done by each running attempt
         self.reasons: dict[str, str] = {}  # why hosts are unreachable
+        self.failure: m.Fail | None = None
+        self._clock = WakingClock()  # a closed laptop must not use up --host-timeout
         self._record, self._fleet, self._payload, self._parts = record, fleet, payload, parts
         self._background = Background()
         self._courier = Courier(fleet, self._background)
@@ -54,8 +58,11 @@ class Driver:
     ) -> None:
         """Returns when every part is collected. `absent` hosts could not be reached at first."""
         lost_parts = await self._parts.missing(self.scheduler.ledger)
+        if self.scheduler.ledger.epoch:
+            present = (self._fleet.nodes[name] for name in self.plan.slots if name not in absent)
+            await on_each(present, self._sweep)
         try:
-            self._obey(self.scheduler.start(time.monotonic(), lost_parts))
+            self._obey(self.scheduler.start(self._clock.now(), lost_parts))
             for name in self.plan.slots:
                 node = self._fleet.nodes[name]
                 if name in absent:
@@ -68,7 +75,7 @@ class Driver:
             while not self._outcome.done():
                 on_tick(self)
                 await asyncio.wait([self._outcome], timeout=TICK_SECONDS)
-                self._post(m.Tick(time.monotonic()))
+                self._post(m.Tick(self._clock.now()))
             self._outcome.result()
         finally:
             self._outcome.cancel()
@@ -109,6 +116,7 @@ class Driver:
                 case m.Finish():
                     self._outcome.set_result(None)
                 case m.Fail():
+                    self.failure = command
                     failure = explain.job_failure(command, self.plan, self._record.id, self.reasons)
                     self._outcome.set_exception(failure)
                 case _:
@@ -159,11 +167,27 @@ class Driver:
     async def _regain(self, node: Node) -> None:
         try:
             await self._fleet.regain(node, self._payload)
+            await self._sweep(node)
         except (SshmrError, WorkerFailure) as error:
             known = as_error(error) if isinstance(error, WorkerFailure) else error
             self.reasons[node.name] = known.message
         else:
             self._on_connected(node)
+
+    async def _sweep(self, node: Node) -> None:
+        """Frees what the work that was cut short left behind, before any new work starts."""
+        ledger = self.scheduler.ledger
+        # Revoked outputs stay too, since a shard on the same host may read them where they are.
+        boxes = (exchange.outboxes.get(node.name) for exchange in ledger.exchanges)
+        wins = [won for box in boxes if box for won in box.log]
+        wins += (task.winner for task in ledger.parts() if task.winner)
+        self._record.flush(durably=True)  # invariant 9
+        with suppress(LinkDown, WorkerFailure):  # _on_connected looks at the link
+            await node.link.call(
+                "leftovers.sweep",
+                outputs=[won.attempt for won in wins if won.host == node.name],
+                shards=[shard.id for shard in ledger.shards.values() if shard.host == node.name],
+            )
 
     def _warm_up_routes(self) -> None:
         ledger, nodes = self.scheduler.ledger, self._fleet.nodes
@@ -207,7 +231,17 @@ class Driver:
             self.progress[order.attempt] = int(progress["done"])
 
         async def attempt() -> m.Event:
-            reply = await call_task(self._fleet, self.plan, order, on_progress)
+            link = self._fleet.nodes[order.host].link
+            tidy = partial(link.call, "leftovers.of_attempt", attempt=order.attempt)
+            try:
+                reply = await call_task(self._fleet, self.plan, order, on_progress)
+            except asyncio.CancelledError:
+                self._background.start(tidy())
+                raise
+            except WorkerFailure:
+                with suppress(WorkerFailure):
+                    await tidy()  # before the retry, which may need the space
+                raise
             report = {**reply.result, "counters": reply.counters}
             produced = msgspec.convert(report.pop("produced"), m.Tally)
             consumed = msgspec.convert(report.pop("consumed", []), m.Tally)

@@ -147,6 +147,7 @@ class Survey:
             reply = await node.link.call(
                 "tasks.sample_order", name=name, readings=readings, timeout=self._job.task_timeout
             )
+            await node.link.call("leftovers.of_attempt", attempt=name)
             return [(bytes.fromhex(key), weight) for key, weight in reply.result["keys"]]
 
         # A sample affects balance alone. Where it fails, the maps say why, with their retries.
@@ -182,6 +183,7 @@ async def stage_input(
     finally:
         for sender in senders:
             sender.cancel()
+        await asyncio.gather(*senders, return_exceptions=True)  # so that no write comes later
     return readings
 
 

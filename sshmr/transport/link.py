@@ -94,7 +94,7 @@ class Link:
         self._window = asyncio.Semaphore(WINDOW_CHUNKS)
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._heard = True
-        self._ended = asyncio.Event()
+        self._ended: asyncio.Future[None] = self._loop.create_future()
         self._threads = [
             threading.Thread(target=work, name=f"sshmr-link-{name}", daemon=True)
             for work in (self._read_frames, self._write_frames)
@@ -194,12 +194,13 @@ class Link:
     async def close(self) -> None:
         """Ends the worker, which first ends its tasks."""
         self.on_down = lambda: None
-        if not self.reason:
-            self._outgoing.put(protocol.encode({"id": "", "op": "exit"}))
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), 3)
-        self.go_down("the connection was closed")
-        await in_thread(self._release)
+        try:
+            if not self.reason:
+                self._outgoing.put(protocol.encode({"id": "", "op": "exit"}))
+                await asyncio.wait([self._ended], timeout=3)
+        finally:
+            self.go_down("the connection was closed")
+            await in_thread(self._release)
 
     def _release(self) -> None:
         self.channel.close()
@@ -225,7 +226,7 @@ class Link:
                         self._loop.call_soon_threadsafe(self._deliver, frames)
             except protocol.ProtocolError as error:
                 reason = f"the worker's output was garbled: {error}"
-            self._loop.call_soon_threadsafe(self._ended.set)
+            self._loop.call_soon_threadsafe(self._ended.set_result, None)
             self._loop.call_soon_threadsafe(self.go_down, reason)
 
     def _deliver(self, frames: list[tuple[Json, bytes]]) -> None:

@@ -11,13 +11,12 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
-from typing import NoReturn
 
 from sshmr.worker import processes, protocol
+from sshmr.worker.clock import WakingClock
 from sshmr.worker.context import Context
 from sshmr.worker.failures import Failure, Refusal
 from sshmr.worker.protocol import Json
@@ -41,23 +40,30 @@ def describe(error: BaseException, folder: str) -> Json:
 
 
 class Child:
-    def __init__(self, request: Json, job: JobSpec, workspace: Workspace) -> None:
+    def __init__(
+        self, request: Json, job: JobSpec, workspace: Workspace, clock: WakingClock
+    ) -> None:
         self.id: str = request["id"]
         self._timeout: float = request.get("timeout", 0)
         self._folder = workspace.work_dir
-        self._active = time.monotonic()
+        self._clock, self._active = clock, clock.now()
         self._decoder = protocol.Decoder()
         self._log = TaskLog()
         self._outcome: Json | None = None
         self._status: int | None = None
         self.silent = False  # its end of the message pipe has closed
-        self.messages, messages = os.pipe()
-        self.stderr, stderr = os.pipe()
-        lifeline, self._lifeline = os.pipe()
-        self.pid = os.fork()
+        with ExitStack() as undo:  # a host may be out of descriptors or processes
+            self.messages, messages = _pipe(undo)
+            self.stderr, stderr = _pipe(undo)
+            lifeline, self._lifeline = _pipe(undo)
+            self.pid = os.fork()
+            undo.pop_all()
         if self.pid == 0:
-            _isolate(messages, stderr, lifeline)
-            _perform(request, job, workspace, messages)
+            try:
+                _isolate(messages, stderr, lifeline)
+                _perform(request, job, workspace, messages)
+            finally:
+                os._exit(0)  # whatever happens, the child never returns to the server's loop
         with suppress(OSError):
             os.setpgid(self.pid, self.pid)  # on both sides, so that no kill can come too early
         for end in (messages, stderr, lifeline):
@@ -67,7 +73,7 @@ class Child:
     def read_messages(self) -> list[Json]:
         """Returns the progress messages, and keeps the outcome."""
         data = os.read(self.messages, _READ_BYTES)
-        self._active = time.monotonic()
+        self._active = self._clock.now()
         self.silent = not data
         progress = []
         for message, _ in self._decoder.feed(data):
@@ -79,7 +85,7 @@ class Child:
 
     def read_stderr(self) -> bytes:
         data = os.read(self.stderr, _READ_BYTES)
-        self._active = time.monotonic()
+        self._active = self._clock.now()
         self._log.feed(data)
         return data
 
@@ -94,7 +100,7 @@ class Child:
         if self._outcome is None:
             if drained and self.reaped():
                 self._outcome = describe(_death(self._status or 0), self._folder)
-            elif self._timeout and time.monotonic() - self._active > self._timeout:
+            elif self._timeout and self._clock.now() - self._active > self._timeout:
                 self._outcome = describe(_stall(self._timeout), self._folder)
             else:
                 return None
@@ -118,6 +124,13 @@ class Child:
         processes.kill_group(self.pid)
         for end in (self.messages, self.stderr, self._lifeline):
             os.close(end)
+
+
+def _pipe(undo: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        undo.callback(os.close, end)
+    return ends
 
 
 def _death(status: int) -> Failure:
@@ -150,25 +163,22 @@ def _isolate(messages: int, stderr: int, lifeline: int) -> None:
     processes.hold_lifeline(lifeline)
 
 
-def _perform(request: Json, job: JobSpec, workspace: Workspace, messages: int) -> NoReturn:
+def _perform(request: Json, job: JobSpec, workspace: Workspace, messages: int) -> None:
+    pipe, lock = os.fdopen(messages, "wb"), threading.Lock()
+
+    def send(message: Json) -> None:
+        with lock:
+            pipe.write(protocol.encode(message))
+            pipe.flush()
+
+    context = Context(job, workspace, lambda progress: send({"progress": progress}))
     try:
-        pipe, lock = os.fdopen(messages, "wb"), threading.Lock()
-
-        def send(message: Json) -> None:
-            with lock:
-                pipe.write(protocol.encode(message))
-                pipe.flush()
-
-        context = Context(job, workspace, lambda progress: send({"progress": progress}))
-        try:
-            module, function = request["op"].split(".")
-            operation = getattr(import_module(f"sshmr.worker.{module}"), function)
-            outcome = {"result": operation(context, **request["args"])}
-        except BaseException as error:
-            outcome = describe(error, workspace.work_dir)
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        send(outcome)
-    finally:
-        os._exit(0)
+        module, function = request["op"].split(".")
+        operation = getattr(import_module(f"sshmr.worker.{module}"), function)
+        outcome = {"result": operation(context, **request["args"])}
+    except BaseException as error:
+        outcome = describe(error, workspace.work_dir)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    send(outcome)

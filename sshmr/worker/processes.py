@@ -51,11 +51,13 @@ def guard_session() -> None:
     if worker == 0:
         return
     os.waitpid(worker, 0)
-    if os.getsid(0) == os.getpid():
-        for pid in _others():
+    killed: set[int] = set()
+    # Again until none is new, since a process may fork between the listing and its end.
+    while os.getsid(0) == os.getpid() and (alive := set(_session_mates()) - killed):
+        for pid in alive:
             with suppress(OSError):
-                if os.getsid(pid) == os.getpid():
-                    os.kill(pid, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
+        killed |= alive
     os._exit(0)
 
 
@@ -63,9 +65,9 @@ def only_sleepers_hold(pipe: int) -> bool:
     """Whether nothing but `sleep` keeps the pipe open, so that no more output can come."""
     name = f"pipe:[{os.fstat(pipe).st_ino}]"
     programs = set()
-    for pid in _others():
+    for pid in _session_mates():
         with suppress(OSError):
-            if os.getsid(pid) == os.getsid(0) and name in _open_files(pid):
+            if name in _open_files(pid):
                 with open(f"/proc/{pid}/comm") as program:
                     programs.add(program.read().strip())
     return programs == {"sleep"}
@@ -77,6 +79,9 @@ def _open_files(pid: int) -> Iterator[str]:
             yield os.readlink(f"/proc/{pid}/fd/{entry}")
 
 
-def _others() -> list[int]:
+def _session_mates() -> Iterator[int]:
     names = os.listdir("/proc") if os.path.isdir("/proc") else []
-    return [int(name) for name in names if name.isdigit() and int(name) != os.getpid()]
+    for pid in (int(name) for name in names if name.isdigit()):
+        with suppress(OSError):
+            if pid != os.getpid() and os.getsid(pid) == os.getsid(0):
+                yield pid

@@ -15,6 +15,7 @@ from typing import Any, Callable
 
 from sshmr.worker import machine, processes, protocol
 from sshmr.worker.child import Child, describe
+from sshmr.worker.clock import WakingClock
 from sshmr.worker.protocol import Json
 from sshmr.worker.spec import JobSpec
 from sshmr.worker.workspace import Workspace
@@ -22,7 +23,7 @@ from sshmr.worker.workspace import Workspace
 HEARTBEAT_SECONDS = 1.0
 FIRST_LEASE_SECONDS = 120.0
 # Loaded once here, and not again in every child.
-PRELOADED = ("tasks", "bundles", "upkeep", "peers")
+PRELOADED = ("tasks", "bundles", "upkeep", "leftovers", "peers")
 
 
 class Server:
@@ -39,7 +40,9 @@ class Server:
         self._children: dict[str, Child] = {}
         self._dying: list[Child] = []
         self._lease = FIRST_LEASE_SECONDS
-        self._heard = self._spoke = time.monotonic()
+        self._clock = WakingClock()  # a host that was paused blames neither tasks nor coordinator
+        self._heard = self._spoke = self._renewed = self._clock.now()
+        self._holds_folder = False
         self._inline: dict[str, Callable[..., tuple[Json, bytes]]] = {
             "open": self._open,
             "read": self._read,
@@ -50,7 +53,7 @@ class Server:
     def serve(self) -> None:
         self._send({"id": "hello", "result": machine.describe()})
         with suppress(EOFError, ConnectionError):
-            while time.monotonic() - self._heard < self._lease:
+            while self._clock.now() - self._heard < self._lease:
                 self._turn()
         self._stop()
 
@@ -63,14 +66,24 @@ class Server:
         waiting = {key.fd for key, _ in self._selector.select(0)}
         for child in list(self._children.values()):
             if reply := child.reply(drained=child.messages not in waiting):
+                if "failure" in reply:
+                    self._renew_folder()
                 self._end(child)
                 self._send(reply)
         self._dying = [child for child in self._dying if not child.reaped()]
-        if time.monotonic() - self._spoke > HEARTBEAT_SECONDS:
+        if self._clock.now() - self._spoke > HEARTBEAT_SECONDS:
             self._send({})
+        if self._clock.now() - self._renewed > HEARTBEAT_SECONDS:
+            self._renew_folder()
+
+    def _renew_folder(self) -> None:
+        """Without its folder the worker ends, and the next connection reports the loss."""
+        self._renewed = self._clock.now()
+        if self._holds_folder and not self.workspace.renew():
+            raise EOFError
 
     def _send(self, message: Json, payload: bytes = b"") -> None:
-        self._spoke = time.monotonic()
+        self._spoke = self._clock.now()
         if not self._unsent:
             self._selector.register(self._outgoing, selectors.EVENT_WRITE, self._flush)
         self._unsent.append(memoryview(protocol.encode(message, payload)))
@@ -88,7 +101,7 @@ class Server:
             data = os.read(self._incoming, 1 << 20)
             if not data:
                 raise EOFError
-            self._heard = time.monotonic()
+            self._heard = self._clock.now()
             for request, payload in self._decoder.feed(data):
                 if request:  # an empty one is a heartbeat
                     self._handle(request, payload)
@@ -105,8 +118,12 @@ class Server:
                 result, data = self._inline[name](payload, **request["args"])
                 self._send({"id": request["id"], "result": result}, data)
             else:
-                self._start(Child(request, self.job, self.workspace))
+                self._renew_folder()  # or the operation would make it anew, open to others
+                self._start(Child(request, self.job, self.workspace, self._clock))
+        except EOFError:
+            raise
         except Exception as error:
+            self._renew_folder()
             self._send({"id": request["id"], **describe(error, self.workspace.work_dir)})
 
     def _start(self, child: Child) -> None:
@@ -135,7 +152,8 @@ class Server:
         self, _: bytes, job: JobSpec, work_dir: str, name: str, lease: float
     ) -> tuple[Json, bytes]:
         self.job, self.workspace, self._lease = job, Workspace(work_dir, name), lease
-        return {"disk": self.workspace.open(), "root": self.workspace.root}, b""
+        disk, self._holds_folder = self.workspace.open(), True
+        return {"disk": disk, "root": self.workspace.root}, b""
 
     def _read(self, _: bytes, path: str, offset: int, size: int) -> tuple[Json, bytes]:
         with suppress(FileNotFoundError), open(self.workspace.path(path), "rb") as file:
@@ -150,6 +168,7 @@ class Server:
         return {}, b""
 
     def _stop(self, *_: Any) -> tuple[Json, bytes]:
+        self._holds_folder = False  # its removal may follow
         for child in list(self._children.values()):
             self._end(child)
         deadline = time.monotonic() + 2

@@ -45,6 +45,7 @@ class Workspace:
     def __init__(self, work_dir: str, name: str) -> None:
         self.work_dir = os.path.abspath(os.path.expanduser(work_dir))
         self.root = os.path.join(self.work_dir, name)
+        self._claim: str | None = None
 
     def path(self, *names: str) -> str:
         return os.path.join(self.root, *names)
@@ -59,6 +60,7 @@ class Workspace:
             with suppress(FileExistsError):
                 os.symlink(os.urandom(8).hex(), self.path("disk"))  # atomic, and needs no block
             os.utime(self.root)
+            self._take_over()
             # Held until the worker ends, so that a long job does not expire.
             with suppress(OSError):
                 fcntl.flock(os.open(self.root, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -68,6 +70,23 @@ class Workspace:
                 f"cannot make a work folder in {self.work_dir}: {error.strerror}",
                 next="set work_dir in the inventory to a folder that you can write to",
             ) from None
+
+    def _take_over(self) -> None:
+        """Tells an earlier worker, whose connection was cut without its knowing, to go."""
+        with suppress(FileNotFoundError):
+            os.unlink(self.path("worker"))
+        with suppress(OSError):  # a full disk must not keep `sshmr clean` out
+            os.symlink(claim := os.urandom(8).hex(), self.path("worker"))
+            self._claim = claim
+
+    def renew(self) -> bool:
+        """Puts off the folder's expiry. False if it is gone, or another worker has taken over."""
+        with suppress(OSError):
+            os.utime(self.root)
+        try:
+            return self._claim is None or os.readlink(self.path("worker")) == self._claim
+        except OSError:
+            return False
 
     def remove(self) -> None:
         remove_tree(self.root)

@@ -1,0 +1,34 @@
+"""Frees the space that killed work holds. A process that is killed cannot tidy up after itself."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Iterable
+
+from sshmr.worker.context import Context
+from sshmr.worker.protocol import Json
+from sshmr.worker.upkeep import discard
+
+
+def of_attempt(context: Context, attempt: str) -> Json:
+    """Removes all that an attempt which did not win was given or has written."""
+    uploads = os.listdir(context.workspace.path("uploads"))
+    own = [f"uploads/{name}" for name in uploads if name.startswith(f"{attempt}-")]
+    return _remove(context, [f"tasks/{attempt}", f"out/{attempt}", *own])
+
+
+def sweep(context: Context, outputs: list[str], shards: list[str]) -> Json:
+    """After a lost connection or coordinator: keeps these outputs and shards, and no other data."""
+    kept = {"out": outputs, "shards": shards, "tasks": [], "uploads": [], "outbox": [], "inbox": []}
+    for folder, names in kept.items():
+        unwanted = set(os.listdir(context.workspace.path(folder))).difference(names)
+        _remove(context, (f"{folder}/{name}" for name in unwanted))
+    return {}
+
+
+def _remove(context: Context, paths: Iterable[str]) -> Json:
+    for path in paths:
+        with suppress(OSError):  # a dying process may still write there; the job's end removes it
+            discard(context, [path])
+    return {}
