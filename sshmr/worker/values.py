@@ -215,19 +215,20 @@ def _find_class(module: str, name: str) -> Any:
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, type):
         return found
+    homeless = module == "__main__" or module not in sys.modules
     try:
-        return _find_class_of_script(name) if module == "__main__" else None
+        return _find_homeless_class(module, name) if homeless else None
     except LookupError:
         return None
 
 
 @lru_cache(maxsize=256)
-def _find_class_of_script(name: str) -> type:
-    """A class that arrived with a script's functions is loaded, but belongs to no module."""
+def _find_homeless_class(module: str, name: str) -> type:
+    """A class that arrived with the library's functions is loaded, but in no module."""
     unseen: list[type] = [object]
     while unseen:
         kind = unseen.pop()
-        if kind.__qualname__ == name and kind.__module__ == "__main__":
+        if kind.__qualname__ == name and kind.__module__ == module:
             return kind
         unseen += type.__subclasses__(kind)
     raise LookupError(name)

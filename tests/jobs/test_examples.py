@@ -25,10 +25,8 @@ def test_known_answers_of_the_log(site):
     for host in range(3):
         site.put(host, "access.log", b"".join(lines[host::3]))
     rows = [line.split("\t") for line in site.run(EXAMPLES / "log_report.py", "-i", "in").lines]
-    assert {int(status): int(count) for status, count, _ in rows} == {
-        **{200: 9126, 304: 445, 404: 213, 301: 164},
-        **{206: 45, 500: 3, 403: 2, 416: 2},
-    }
+    expected = {200: 9126, 304: 445, 404: 213, 301: 164, 206: 45, 500: 3, 403: 2, 416: 2}
+    assert {int(status): int(count) for status, count, _ in rows} == expected
     assert sum(int(size) for _, _, size in rows) == 2_747_282_740
     assert sum(entry["records"] for entry in site.manifest()["inputs"]) == 10_000
 

@@ -1,0 +1,66 @@
+import os
+
+
+def counting(site):
+    """Options for a count whose mapper notes what it is given."""
+    mapper = f'tee -a {site.root}/mapped; echo reporter:counter:maps,run,1 >&2; echo "$TAG"'
+    return "-i", "in", "--mapper", mapper, "--aggregate", "count", "--incremental", "-n", 2
+
+
+def mapped(site):
+    path = site.root / "mapped"
+    lines = sorted(path.read_text().split()) if path.exists() else []
+    path.unlink(missing_ok=True)
+    return lines
+
+
+def test_only_new_and_changed_files_are_mapped(site):
+    for host, name in enumerate("abc"):
+        last = site.put(host, name, f"{name}\n")
+    site.run(*counting(site))
+    assert mapped(site) == ["a", "b", "c"]
+    site.put(0, "0-new", "n\n")
+    last.write_text("x\n")
+    assert site.run(*counting(site)).table == {"": "4", "a": "1", "b": "1", "n": "1", "x": "1"}
+    assert mapped(site) == ["n", "x"]
+    assert site.manifest()["counters"] == {"maps.run": 4}
+    assert site.leftovers()
+    site.sshmr("clean")
+    assert site.leftovers() == []
+
+
+def test_a_change_of_code_environment_or_partitioning_misses(local):
+    local.put(0, "a", "a\n")
+    local.write("side", "1")
+    options = [*counting(local), "--file", "side"]
+    local.run(*options)
+    for change in (("--env", "TAG=t"), ("-n", 3), ("--format", "raw"), ()):
+        mapped(local)
+        if not change:
+            local.write("side", "2")
+        local.run(*options, *change)
+        assert mapped(local) == ["a"], change
+
+
+def test_rotation_hits_only_where_names_are_ignored(local):
+    path = local.put(0, "log", "a\n")
+    for option, expected in (([], ["a"]), (["--ignore-names"], [])):
+        local.run(*counting(local), *option)
+        mapped(local)
+        path = path.rename(path.with_name(path.name + ".1"))
+        assert local.run(*counting(local), *option).table["a"] == "1"
+        assert mapped(local) == expected
+    name = ("--mapper", 'echo "[$mapreduce_map_input_file]"')
+    assert local.run("-i", "in", *name, "--ignore-names").lines == ["[]"]
+
+
+def test_damaged_and_stale_entries_are_dropped(local):
+    local.put(0, "a", "a\n")
+    local.run(*counting(local))
+    [output] = local.scratch.glob("sshmr-cache-*/*/output")
+    output.write_bytes(output.read_bytes()[:-1] + b"?")
+    assert local.run(*counting(local)).table == {"": "1", "a": "1"}
+    assert mapped(local) == ["a", "a"]
+    os.utime(output.parent, (0, 0))
+    local.run("-i", "in")
+    assert not output.parent.exists()

@@ -1,0 +1,111 @@
+import asyncio
+import collections
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import sshmr
+from tests.support.pythons import oldest_and_newest
+from tests.support.site import EXAMPLES
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def words(name, text):
+    for word in text.split():
+        yield word, 1
+
+
+def total(key, counts):
+    yield key, sum(counts)
+
+
+def test_map_reduce_returns_pairs_in_key_order_and_prints_nothing(capfd):
+    pairs = sshmr.map_reduce({"a.txt": "to be or not to be"}, words, total, combiner=total)
+    assert pairs == [("be", 2), ("not", 1), ("or", 1), ("to", 2)]
+    assert sshmr.map_reduce([], words, total) == []
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_iterable_is_keyed_by_position_and_spread_over_the_cores():
+    numbers = (n * n for n in range(5000))
+    pairs = sshmr.map_reduce(
+        numbers,
+        lambda position, square: [(position % 2, square), ("pid", os.getpid())],
+        lambda key, values: [(key, len(set(values)) if key == "pid" else sum(values))],
+    )
+    assert pairs[:2] == [(rest, sum(n * n for n in range(rest, 5000, 2))) for rest in (0, 1)]
+    assert pairs[2][1] > 1
+
+
+def test_equal_keys_meet_and_values_keep_their_types():
+    def mapper(position, key):
+        reused = []
+        for value in (Point(1, (2,)), {1: b"\n"}):
+            reused[:] = [value]
+            yield key, reused
+
+    def reducer(key, values):
+        yield key, list(values)
+
+    (none, _), (one, values), (text, _) = sshmr.map_reduce(
+        [1, 1.0, True, "1", None], mapper, reducer
+    )
+    assert (none, one, text) == (None, 1, "1")
+    assert values == [[Point(1, (2,))]] * 3 + [[{1: b"\n"}]] * 3
+    assert values[0][0].y == (2,)
+
+
+@pytest.mark.parametrize("how", ["script", "repl"])
+def test_closures_work_without_a_main_guard(tmp_path, how):
+    source = """import sshmr
+factor = 10
+print(sshmr.map_reduce("abca", lambda i, c: [(c, factor)], lambda c, ns: [(c, sum(ns))]))
+"""
+    (script := tmp_path / "script.py").write_text(source)
+    command = [sys.executable, script if how == "script" else "-i"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert done.stdout == "[('a', 20), ('b', 10), ('c', 10)]\n", done.stderr
+
+
+def test_it_runs_inside_an_event_loop_as_in_a_notebook():
+    async def cell():
+        return sshmr.map_reduce(["a a"], words, total)
+
+    assert asyncio.run(cell()) == [("a", 2)]
+
+
+def test_closures_reach_hosts_or_are_refused_with_the_reason(ssh):
+    assert sshmr.map_reduce(["a b", "b"], words, total, cluster=ssh.inventory) == [
+        ("a", 1),
+        ("b", 2),
+    ]
+    ssh.configure({"node2": {"python": oldest_and_newest()[0]}})
+    with pytest.raises(sshmr.UsageError, match=r"node2: .* cannot run under Python 3\.8"):
+        sshmr.map_reduce(["a"], words, total, cluster=ssh.inventory)
+    assert ssh.leftovers() == []
+
+
+def test_run_takes_job_files_commands_and_steps(tmp_path):
+    (text := tmp_path / "a.txt").write_text("b a b\n")
+    written = sshmr.run(EXAMPLES / "wordcount.py", input=text, output=tmp_path / "out", reducers=1)
+    assert (written.output / "part-00000").read_text() == "a\t1\nb\t2\n"
+    assert (written.complete, written.pairs) == (True, None)
+    assert sshmr.run(input=text, mapper="tr ' ' '\\n'", aggregate="count", top=1).pairs == [
+        ("b", 2)
+    ]
+    counting = sshmr.Step(lambda path, line: sshmr.count("lines"))
+    assert sshmr.run([counting], input=[text]).counters == {"lines": 1}
+
+
+def test_errors_are_sshmrs_own():
+    with pytest.raises(sshmr.JobFailed, match="ZeroDivisionError"):
+        sshmr.map_reduce([0], lambda position, n: [(1 / n, n)])
+    lock = threading.Lock()
+    with pytest.raises(sshmr.UsageError, match="cannot be sent"):
+        sshmr.map_reduce([0], lambda position, n: [(lock, n)])
+    with pytest.raises(sshmr.UsageError, match="slots"):
+        sshmr.run(input="a", slots="many")

@@ -1,0 +1,53 @@
+"""Far more data than --memory. `python -m benchmarks.memory` does the same at full size."""
+
+import random
+
+import pytest
+
+from sshmr.journal import Record
+from sshmr.scheduler.messages import Won
+
+MEMORY = 16 << 20
+
+
+def peak(site):
+    facts = Record(site.record()).facts()
+    return max(fact.report["peak_memory"] for fact in facts if isinstance(fact, Won))
+
+
+@pytest.fixture
+def allowance(local):
+    local.run("--upload", "-", stdin=b"idle\n")
+    return peak(local) + MEMORY
+
+
+def test_a_sort_spills_and_merges_in_several_passes(local, allowance):
+    rng = random.Random(4)
+    lines = [rng.randbytes(30).hex().encode() + b"\n" for _ in range(1_200_000)]
+    local.put(0, "a", b"".join(lines))
+    for number in range(40):
+        local.put(1, str(number), lines[number] * 2000)
+    output = local.run("-i", "in", "--memory", MEMORY, "-n", 1, "--incremental").stdout
+    assert output == b"".join(sorted(lines + lines[:40] * 2000))
+    assert peak(local) < allowance
+
+
+def test_one_key_may_have_more_values_than_fit(local, allowance):
+    local.put(0, "a", "1\n")
+    job = """
+def mapper(path, line):
+    for n in range(600_000):
+        yield "key", f"{n:040}"
+def reducer(key, values):
+    yield key, sum(map(int, values))
+"""
+    outcome = local.run(local.write("job.py", job), "-i", "in", "--memory", MEMORY, "-n", 2)
+    assert outcome.table == {"key": str(sum(range(600_000)))}
+    assert peak(local) < allowance
+
+
+def test_a_combiner_may_meet_more_keys_than_fit(local, allowance):
+    local.put(0, "a", "".join(f"{n % 200_000:020}\t1\n" for n in range(400_000)))
+    table = local.run("-i", "in", "--aggregate", "sum", "--memory", MEMORY, "--slots", 1).table
+    assert (len(table), set(table.values())) == (200_000, {"2"})
+    assert peak(local) < allowance

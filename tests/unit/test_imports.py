@@ -1,0 +1,43 @@
+"""The two rules that keep the worker shippable and the scheduler pure."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.pythons import oldest_and_newest
+from tests.support.site import REPOSITORY
+
+
+def imports_of(package):
+    found = set()
+    for path in (REPOSITORY / "sshmr" / package).rglob("*.py"):
+        home = path.relative_to(REPOSITORY).parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                found.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                found.add(".".join([*home[: -node.level or 0], node.module or ""]))
+    return {name for name in found if not name.startswith(f"sshmr.{package}")}
+
+
+def test_the_worker_imports_only_the_standard_library():
+    tops = {name.split(".")[0] for name in imports_of("worker")}
+    assert "os" in tops
+    assert tops - sys.stdlib_module_names <= {"compression"}  # new in Python 3.14
+
+
+def test_the_scheduler_imports_nothing_that_does_io():
+    pure = {"__future__", "collections", "dataclasses", "heapq", "itertools", "math", "typing"}
+    assert {name.split(".")[0] for name in imports_of("scheduler")} - pure == {"msgspec"}
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["oldest", "newest"])
+def test_every_worker_module_loads(which):
+    paths = (REPOSITORY / "sshmr/worker").rglob("[!_]*.py")
+    names = [".".join(path.relative_to(REPOSITORY).with_suffix("").parts) for path in paths]
+    python = oldest_and_newest()[which]
+    subprocess.run(
+        [python, "-BW", "error", "-c", f"import {','.join(names)}"], cwd=REPOSITORY, check=True
+    )

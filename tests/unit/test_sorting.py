@@ -1,0 +1,114 @@
+"""Seeded properties of the sort, the run files and the merge."""
+
+import tempfile
+from collections import Counter
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sshmr.worker import kernel, runs
+from sshmr.worker.context import Context
+from sshmr.worker.failures import Damaged
+from sshmr.worker.outputs import OutputWriter, Piece, read_index, tally
+from sshmr.worker.shards import Shard, merge_early
+from sshmr.worker.sorting import LineBuffer, merge_runs
+from sshmr.worker.streams import leading_fields
+from sshmr.worker.workspace import Workspace
+
+# Bytes on both sides of TAB and LF, and digits, which counts are made of.
+LINE = st.lists(st.sampled_from([b"\0", b"\t", b"\x0b", b"\r", b"1", b":", b"a"]), max_size=4).map(
+    lambda parts: b"".join(parts) + b"\n"
+)
+BLOCKS = st.lists(st.lists(LINE, max_size=30), max_size=12)
+seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+
+
+def context_in(folder):
+    context = Context({"memory": 1 << 26}, Workspace(str(folder), "job"), print)
+    context.scratch = str(folder)
+    return context
+
+
+def write(path, blocks, partitioner, budget=1000):
+    writer = OutputWriter(str(path))
+    buffer = LineBuffer(budget, partial(writer.spill, partitioner))
+    with patch.object(runs, "BLOCK_LINES", 3), patch("sshmr.worker.sorting.TRIAL_LINES", 5):
+        for block in blocks:
+            buffer.add(list(block), sum(map(len, block)))
+        buffer.flush()
+    return writer.finish(), read_index(str(path), range(partitioner.partitions))
+
+
+def merged(folder, pieces, budget=1 << 20):
+    return runs.split_lines(b"".join(kernel.expand(merge_runs(context_in(folder), pieces, budget))))
+
+
+@seeded
+@given(BLOCKS, st.integers(1, 4), st.integers(1, 2), st.sampled_from([1, 2000, 1 << 20]))
+def test_partitions_are_sorted_complete_and_keep_keys_together(blocks, count, fields, budget):
+    key_of = leading_fields(fields)
+    with tempfile.TemporaryDirectory() as folder:
+        partitioner = kernel.Partitioner(count, None if fields == 1 else key_of)
+        sent, index = write(Path(folder, "out"), blocks, partitioner, budget)
+        partitions = [merged(folder, index[number], budget) for number in range(count)]
+    everything = [line for partition in partitions for line in partition]
+    assert Counter(everything) == Counter(line for block in blocks for line in block)
+    assert all(partition == sorted(partition) for partition in partitions)
+    groups = [key for key, _ in groupby(everything, key_of)]
+    assert len(groups) == len(set(groups))
+    assert sent == tally(index.items())
+    assert sent[0] == len(everything)
+
+
+@seeded
+@given(BLOCKS, st.lists(LINE, max_size=9), st.integers(1, 5))
+def test_ranges_concatenate_in_order_and_keep_keys_together(blocks, sample, count):
+    key_of = leading_fields(1)
+    boundaries = kernel.choose_boundaries([(key_of(line) + b"\t", 1) for line in sample], count)
+    with tempfile.TemporaryDirectory() as folder:
+        _, index = write(Path(folder, "out"), blocks, kernel.Partitioner(count, None, boundaries))
+        partitions = [merged(folder, index[number]) for number in range(count)]
+    everything = sorted(line for block in blocks for line in block)
+    assert [line for partition in partitions for line in partition] == everything
+    assert sum(len(set(map(key_of, p))) for p in partitions) == len(set(map(key_of, everything)))
+
+
+def test_damage_to_any_byte_is_found(tmp_path):
+    _, index = write(
+        tmp_path / "out", [[b"a\n", b"a\n", b"b\n", b"c\n", b"d\n"]], kernel.Partitioner(1)
+    )
+    [run] = index[0]
+    whole = (tmp_path / "out").read_bytes()
+    for position in range(len(whole)):
+        flipped = whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :]
+        for content in (flipped, whole[:position]):
+            (tmp_path / "out").write_bytes(content)
+            with pytest.raises(Damaged):
+                runs.verify(run)
+
+
+def test_an_early_merge_is_dropped_whole_when_a_piece_is_superseded(tmp_path):
+    context = context_in(tmp_path)
+    shard = Shard(context.workspace, "shard")
+
+    def arrive(task, version):
+        lines = [[f"{task} {version}\n".encode()]]
+        _, index = write(tmp_path / f"{task}{version}", lines, kernel.Partitioner(1))
+        shard.register([Piece(task, version, 0, index[0])])
+
+    arrive("m0", "old")
+    arrive("m1", "old")
+    with patch.object(Context, "report_progress"):
+        assert merge_early(context, "shard", 0, "early") == {"runs": 2}
+    arrive("m1", "new")
+    for version, count in (("old", 1), ("new", 2)):
+        pieces, consumed = shard.runs_to_reduce(0, [("m0", "old"), ("m1", version)])
+        assert (len(pieces), consumed[0]) == (count, 2)
+        assert merged(tmp_path, pieces) == [b"m0 old\n", f"m1 {version}\n".encode()]
+    with pytest.raises(Damaged):
+        shard.runs_to_reduce(0, [("m0", "old"), ("m2", "old")])
