@@ -70,6 +70,7 @@ def run(
     speculate: bool = False,
     incremental: bool = False,
     ignore_names: bool = False,
+    spark: str | None = None,
 ) -> Result:
     """Runs a job file, steps, or functions and commands. The options are those of `sshmr run`."""
     return _run(Record.create(), **locals())
@@ -105,10 +106,13 @@ def _run(
     job: PathLike | Step | Sequence[Step] | None,
     cluster: PathLike | None,
     hosts: str | Sequence[str] | None,
+    spark: str | None = None,
     **options: Any,
 ) -> Result:
     in_memory = "data" in options
     try:
+        if spark is not None and (cluster or hosts):
+            raise UsageError("spark= uses Spark's own machines", next="leave out cluster and hosts")
         where = choose_cluster(cluster, hosts if isinstance(hosts, str | None) else ",".join(hosts))
         options |= _code(record, job, options)
         if options.get("output") is None:
@@ -123,7 +127,12 @@ def _run(
         for block in blocks:
             pairs.extend(map(decode_value, block[:-1].split(b"\n")))
 
-    manifest = lifecycle.start(record, what, where, consume, resumable=not in_memory)
+    if spark is None:
+        manifest = lifecycle.start(record, what, where, consume, resumable=not in_memory)
+    else:
+        from sshmr.spark import run_on_spark
+
+        manifest = run_on_spark(record, what, spark, consume)
     output = Path(what.output) if what.output else None
     complete, counters = manifest["complete"], manifest["counters"]
     return Result(record.id, complete, counters, output, None if output else pairs, manifest)

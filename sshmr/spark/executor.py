@@ -1,0 +1,235 @@
+"""The body of each Spark task: put the input on disk, run the worker on it, hand on its output.
+
+Data moves as items of (partition, chunk). A task that fails for good does not raise, or Spark
+would repeat it and bury the reason in a Java stack. It reports, and sends ABANDONED in place of
+its output, so that no later task runs on part of its input.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from sshmr.spark.helper import Helper, Kit, start_helper
+from sshmr.worker.failures import BadInput
+from sshmr.worker.inputs import InputFile, archives, limits
+from sshmr.worker.inputs.identity import Identities
+from sshmr.worker.outputs import Piece, read_index
+from sshmr.worker.protocol import Json
+from sshmr.worker.runs import Run
+from sshmr.worker.shards import Shard
+from sshmr.worker.spec import Reading
+from sshmr.worker.tasks import Target
+
+CHUNK_BYTES = 64 << 10  # partitionBy holds up to a thousand at a time
+# The result is dealt out in stripes, since the driver can fetch no less than a whole partition.
+STRIPE_BYTES = 4 << 20
+RESULT_PARTITIONS = 8192
+ABANDONED = None
+
+Item = tuple[int, Any]
+Report = Callable[[Json], None]
+
+
+class Order(NamedTuple):
+    task: str
+    stage: int
+    partition: int
+    target: Target | None
+    fanout: int  # the partitions that it writes to; 0 for a part of the result
+    ranges: int = 0
+    readings: tuple[Reading, ...] = ()
+    delivery: str = "path"  # or what Spark hands over: "files", or "lines" of one file
+
+
+class RunChunk(NamedTuple):
+    task: str
+    version: str
+    run: Run  # as the sender stored it
+    offset: int
+    data: bytes
+
+
+class PartChunk(NamedTuple):
+    task: str
+    offset: int
+    data: bytes
+
+
+def result_partition(task: str, offset: int) -> int:
+    return (zlib.crc32(task.encode()) + offset // STRIPE_BYTES) % RESULT_PARTITIONS
+
+
+def load_job(kit: Kit) -> Json:
+    with start_helper(kit) as helper:
+        return helper.prepare()
+
+
+def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[str, float]]:
+    """A sample affects balance alone. Where it fails, the maps say why."""
+    with start_helper(kit) as helper:
+        try:
+            readings = _stage_input(helper, order, delivered)
+        except BadInput:
+            return []
+        helper.prepare()
+        reply = helper.call("tasks.sample_order", name="sample", readings=readings)
+        return list(reply.get("result", {}).get("keys", ()))
+
+
+def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Report) -> Iterator[Item]:
+    with start_helper(kit) as helper:
+        for tried in range(kit.retries + 1):
+            attempt = f"{order.task}-{os.urandom(4).hex()}"
+            began = time.time()
+            if not tried:
+                work = _receive(helper, order, delivered)
+                if work is None:
+                    break
+            reply = work(attempt)
+            failure = reply.get("failure", {})
+            if failure.get("kind") in ("damaged", "disk-full"):
+                raise RuntimeError(failure["message"])  # Spark may find a better executor
+            retry = failure.get("kind") == "error" and tried < kit.retries
+            notes = {"id": attempt, "task": order.task, "start": began, "end": time.time()}
+            report({**reply, **notes, "executor": socket.gethostname(), "retry": retry})
+            if not failure:
+                yield from _output(helper, order, attempt, reply["result"]["produced"][2])
+                return
+            if not retry:
+                break
+    yield from ((partition, ABANDONED) for partition in range(order.fanout))
+
+
+def _receive(
+    helper: Helper, order: Order, delivered: Iterable[Any]
+) -> Callable[[str], Json] | None:
+    """Stores the task's input. Returns what runs an attempt, unless an earlier task has failed."""
+    args: Json
+    if order.stage:
+        pieces = _spool(helper, order.partition, delivered)
+        if pieces is None:
+            return None
+        op = "tasks.run_reduce"
+        args = {"stage": order.stage, "shard": "in", "partition": order.partition}
+        args |= {"pieces": pieces, "ranges": order.ranges}
+    else:
+        try:
+            readings = _stage_input(helper, order, delivered)
+        except BadInput as error:
+            failure = {"kind": error.kind, "message": error.message, "details": error.details}
+            return lambda _: {"failure": failure}
+        op, args = "tasks.run_map", {"index": order.partition, "readings": readings}
+
+    def work(attempt: str) -> Json:
+        if "failure" in (prepared := helper.prepare()):
+            return prepared
+        return helper.call(op, task=order.task, attempt=attempt, target=order.target, **args)
+
+    return work
+
+
+def _stage_input(helper: Helper, order: Order, delivered: Iterable[Any]) -> list[Reading]:
+    if order.delivery == "path":
+        return [_with_file(r, _own_view(r["split"]["file"]), None) for r in order.readings]
+    if order.delivery == "lines":
+        [reading] = order.readings
+        with open(helper.workspace.path("uploads/lines"), "xb") as copy:
+            copy.writelines(_exact_line(line, reading["split"]["file"]) for _, line in delivered)
+        return [{**reading, "copy": "uploads/lines"}]
+    staged = {}
+    wanted = {reading["split"]["file"]["path"]: reading for reading in order.readings}
+    for url, reading in wanted.items():
+        if not reading["split"]["file"]["size"]:  # Spark was not asked for it
+            staged[url] = _store_file(helper, reading, b"")
+    for url, content in delivered:
+        if url in wanted and len(content) == wanted[url]["split"]["file"]["size"]:
+            staged[url] = _store_file(helper, wanted[url], content)
+    if missing := wanted.keys() - staged.keys():
+        raise BadInput(
+            "the input changed after the job was planned",
+            input=min(missing),
+            next="run the job again",
+        )
+    return [staged[url] for url in wanted]
+
+
+def _with_file(reading: Reading, file: InputFile, copy: str | None) -> Reading:
+    return {**reading, "split": {**reading["split"], "file": file}, "copy": copy}
+
+
+def _own_view(file: InputFile) -> InputFile:
+    """Another machine may hold a copy. The reader still checks its ends against the plan."""
+    try:
+        status = os.stat(file["path"])
+    except OSError:
+        return file  # the reader says why
+    planned, here = file["identity"], Identities().of(os.path.realpath(file["path"]), status)
+    same_disk = planned.rpartition(":")[0] == here.rpartition(":")[0]
+    if same_disk or planned.startswith("network:") or status.st_size != file["size"]:
+        return file
+    return {**file, "inode": status.st_ino, "mtime_ns": status.st_mtime_ns}
+
+
+def _store_file(helper: Helper, reading: Reading, content: bytes) -> Reading:
+    file = reading["split"]["file"]
+    with open(helper.workspace.path(copy := f"uploads/{reading['file']}"), "wb") as stored:
+        stored.write(content)
+    packing = archives.recognise(content[: limits.HEAD_BYTES], file["path"])
+    return _with_file(reading, {**file, "compression": packing, "compressed": bool(packing)}, copy)
+
+
+def _exact_line(line: str, file: InputFile) -> bytes:
+    if "\ufffd" in line:  # what Spark puts in place of bytes that are not UTF-8
+        raise BadInput(
+            "Spark cannot split this file without altering it: it is not clean UTF-8",
+            input=file["path"],
+            next="set --memory to four times its size, so that it is fetched whole",
+        )
+    return line.encode() + b"\n"
+
+
+def _spool(helper: Helper, partition: int, items: Iterable[Item]) -> list[tuple[str, str]] | None:
+    """Chunks may come in any order. The reduce checks each run against its digest."""
+    shard = Shard(helper.workspace, "in")
+    pieces: dict[tuple[str, str], dict[int, Run]] = defaultdict(dict)
+    end = 0
+    with open(shard.path("spool"), "xb") as spool:
+        for _, chunk in items:
+            if chunk is ABANDONED:
+                return None
+            runs = pieces[chunk.task, chunk.version]
+            if chunk.run.offset not in runs:
+                runs[chunk.run.offset] = chunk.run._replace(path=spool.name, offset=end)
+                end += chunk.run.size
+            spool.seek(runs[chunk.run.offset].offset + chunk.offset)
+            spool.write(chunk.data)
+    shard.register(
+        Piece(*name, partition, [runs[offset] for offset in sorted(runs)])
+        for name, runs in pieces.items()
+    )
+    return list(pieces)
+
+
+def _output(helper: Helper, order: Order, attempt: str, version: str) -> Iterator[Item]:
+    path = helper.workspace.path("out", attempt)
+    with open(path, "rb") as output:
+
+        def chunks(start: int, size: int) -> Iterator[tuple[int, bytes]]:
+            output.seek(start)
+            for offset in range(0, size, CHUNK_BYTES):
+                yield offset, output.read(min(CHUNK_BYTES, size - offset))
+
+        if not order.fanout:
+            for offset, data in chunks(0, os.path.getsize(path)):
+                yield result_partition(order.task, offset), PartChunk(order.task, offset, data)
+            return
+        for partition, runs in read_index(path).items():
+            for run in runs:
+                for offset, data in chunks(run.offset, run.size):
+                    yield partition, RunChunk(order.task, version, run, offset, data)

@@ -1,0 +1,81 @@
+"""A worker beside an executor, for one Spark task.
+
+A task changes its folder, environment and priority, so it cannot run in Spark's own Python
+process, which other jobs go on to use.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sshmr.worker import protocol
+from sshmr.worker.protocol import Json
+from sshmr.worker.spec import JobSpec
+from sshmr.worker.workspace import Workspace
+
+LEASE_SECONDS = 1e9  # the pipe tells the worker that the task has gone
+_START = "import sys; sys.path[0] = sys.argv[1]; from sshmr.worker.server import main; main()"
+# Spark cancels a task by killing its process, so another one has to remove the folder.
+_THEN_REMOVE = '"$@"; chmod -R u+rwX "$0"; rm -rf "$0"'
+
+
+class Kit(NamedTuple):
+    """What every task of a job needs."""
+
+    spec: JobSpec
+    environment: dict[str, str]  # of the worker
+    files: list[tuple[str, int, bool]]
+    archive: bytes  # the content of `files`
+    retries: int
+    timeout: float
+
+
+class Helper:
+    def __init__(self, kit: Kit, process: subprocess.Popen[bytes], workspace: Workspace) -> None:
+        self.kit, self.workspace = kit, workspace
+        self._process = process
+        self._decoder = protocol.Decoder()
+
+    def call(self, op: str, **args: Any) -> Json:
+        """The reply, which has a "result" or a "failure"."""
+        assert self._process.stdin and self._process.stdout
+        request = {"id": op, "op": op, "args": args, "timeout": self.kit.timeout}
+        self._process.stdin.write(protocol.encode(request))
+        self._process.stdin.flush()
+        while data := os.read(self._process.stdout.fileno(), 1 << 20):
+            for message, _ in list(self._decoder.feed(data)):
+                if message.get("id") == op and "progress" not in message:
+                    return message
+        raise RuntimeError("sshmr's worker ended unexpectedly")
+
+    def prepare(self) -> Json:
+        """Unpacks the job's files and loads its code. The result is the job's shape."""
+        Path(self.workspace.path("uploads", "code")).write_bytes(self.kit.archive)
+        return self.call("upkeep.prepare", name="code", files=self.kit.files)
+
+
+@contextmanager
+def start_helper(kit: Kit) -> Iterator[Helper]:
+    disk = random.choice(os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(","))
+    folder = os.path.abspath(tempfile.mkdtemp(prefix="sshmr-", dir=disk))
+    worker = [sys.executable, "-c", _START, str(Path(__file__).parents[2])]
+    with subprocess.Popen(
+        ["sh", "-c", _THEN_REMOVE, folder, *worker],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, **kit.environment},
+        start_new_session=True,
+    ) as process:
+        helper = Helper(kit, process, Workspace(folder, "job"))
+        reply = helper.call("open", job=kit.spec, work_dir=folder, name="job", lease=LEASE_SECONDS)
+        if "failure" in reply:
+            raise RuntimeError(f"{folder}: {reply['failure']['message']}")
+        yield helper

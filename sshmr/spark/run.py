@@ -1,0 +1,160 @@
+"""A job on Spark, from its record to its result."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from sshmr.coordinator import lifecycle
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.manifest import Json, build_manifest, winners_of
+from sshmr.coordinator.parts import PartStore, staging_folder
+from sshmr.coordinator.results import joined
+from sshmr.errors import Interrupted, JobFailed, UsageError
+from sshmr.inventory import Cluster
+from sshmr.job import Job
+from sshmr.journal import Record, Status
+from sshmr.payload import Payload
+from sshmr.plan import Plan, PlannedFile, plan_shuffles
+from sshmr.scheduler.ledger import Ledger
+from sshmr.scheduler.messages import Collected
+from sshmr.spark import session, sources
+from sshmr.spark.helper import Kit
+from sshmr.spark.stages import Stages, unrepeatable
+from sshmr.transport.bootstrap import _ENVIRONMENT
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
+_EVERYWHERE = "use --shared-input, with a path or URL that every executor can read"
+# Each option, why it cannot work, and what to do instead.
+_REFUSED = {
+    "input": ("Spark chooses where a task runs, so no host has files of its own", _EVERYWHERE),
+    "upload": ("executors read the input themselves", _EVERYWHERE),
+    "keep_remote": ("an executor's files go when it does", "leave it out"),
+    "incremental": ("executors keep no cache between jobs", "leave it out"),
+    "allow_partial": ("Spark finishes every task or none", "leave it out"),
+    "slots": ("Spark decides how many tasks run at once", "set its cores, as in 'local[4]'"),
+    "speculate": ("Spark schedules the tasks", "set spark.speculation"),
+    "host_timeout": ("Spark watches its own executors", "set spark.network.timeout"),
+}
+
+
+def run_on_spark(record: Record, job: Job, master: str, consume: lifecycle.Consumer) -> Json:
+    """Runs a new job and returns its manifest. Without -o, `consume` gets the result."""
+    with record.locked():
+        try:
+            _check(job)
+        except UsageError:
+            record.remove()
+            raise
+        payload = lifecycle.submit(record, job, Cluster(()))
+        record.save("status", Status("running"))
+        try:
+            manifest = _run(record, payload, master, consume)
+        except KeyboardInterrupt:
+            record.save("status", Status("interrupted", time.time()))
+            raise Interrupted() from None
+        except BaseException as error:
+            record.save("status", Status("failed", time.time(), str(error)))
+            raise
+        finally:
+            shutil.rmtree(staging_folder(record), ignore_errors=True)
+        record.save("status", Status("done", time.time()))
+        return manifest
+
+
+def _check(job: Job) -> None:
+    defaults = Job()
+    for name, (reason, advice) in _REFUSED.items():
+        if getattr(job, name) != getattr(defaults, name):
+            option = "-i" if name == "input" else "--" + name.replace("_", "-")
+            raise UsageError(f"{option} does not go with --spark: {reason}", next=advice)
+    if not job.shared_input:
+        raise UsageError("the job has no input", next=_EVERYWHERE)
+    session.require_pyspark()
+
+
+def _run(record: Record, payload: Payload, master: str, consume: lifecycle.Consumer) -> Json:
+    from py4j.protocol import Py4JError
+    from pyspark.errors import PySparkException
+
+    job, log = record.request.job, record.folder / "spark.log"
+    paths = sources.list_paths(job)
+    parts = PartStore(record, Fleet(record.id, record.request))
+    parts.open()
+    try:
+        with session.spark_context(master, f"sshmr {record.id}", log) as context:
+            plan, ledger = _compute(context, record, payload, paths, parts)
+    except (Py4JError, PySparkException) as error:
+        raise JobFailed(
+            "Spark could not finish the job",
+            cause=session.cause_of(error),
+            next=f"Spark's own log is {log}" if log.exists() else "see Spark's own log",
+        ) from None
+    for task in ledger.parts():
+        ledger.apply(Collected(task.id))
+    if lifecycle.run_loop(lambda: parts.missing(ledger)):
+        raise unrepeatable()
+    manifest, winners = build_manifest(record, plan, ledger, None), winners_of(ledger.parts())
+    if job.output:
+        try:
+            parts.publish(winners, manifest)
+        except JobFailed as error:  # whose advice is to resume
+            raise JobFailed(error.message, next="fix that, and run the job again") from None
+    record.save("manifest", manifest)
+    if not job.output:
+        orders = {won.report["order"] for won in winners}
+        consume(joined([parts.path(won) for won in winners], orders))
+    return manifest
+
+
+def _compute(
+    context: SparkContext,
+    record: Record,
+    payload: Payload,
+    paths: list[PlannedFile],
+    parts: PartStore,
+) -> tuple[Plan, Ledger]:
+    """Leaves the parts in the staging folder."""
+    job = record.request.job
+    kit = Kit(
+        job.spec(record.id, payload.digest, local=session.is_on_this_machine(context.master)),
+        dict(setting.split("=") for setting in _ENVIRONMENT),
+        [file[:3] for file in payload.files],
+        b"".join(payload.chunks()),
+        job.retries,
+        job.task_timeout,
+    )
+    with ExitStack() as stack:
+        stages = Stages(stack, context, record, kit)
+        shape = stages.load_job()
+        slots = context.defaultParallelism  # only now, when some executor has joined
+        files, feeds = sources.plan_input(context, job, paths, slots, shape["maps_by_command"])
+        maps = [ranges for feed in feeds for ranges in feed.maps]
+        hosts = {sources.HOST: slots}
+        plan = Plan(hosts, files, maps, plan_shuffles(shape["shuffles"], hosts))
+        if plan.shuffles and shape["shuffles"][0][1] and plan.shuffles[0].partitions > 1:
+            plan = replace(plan, boundaries=stages.sample_boundaries(plan, feeds))
+        record.save("plan", plan)
+        ledger = Ledger(plan.work())
+        result = stages.run(plan, feeds, ledger)
+        winners = winners_of(ledger.parts())
+        places = {won.task: parts.path(won) for won in winners}
+        try:
+            for path in places.values():
+                path.touch()
+            for chunk in stages.fetch(result, winners):
+                with open(places[chunk.task], "r+b") as part:
+                    part.seek(chunk.offset)
+                    part.write(chunk.data)
+        except OSError as error:
+            raise JobFailed(
+                f"cannot write the result to {parts.folder.parent}: {error.strerror}",
+                next="fix that, and run the job again",
+            ) from None
+    return plan, ledger

@@ -1,0 +1,181 @@
+"""Plans the input, and says how each map task gets its bytes.
+
+The worker opens a path itself. Only the JVM can open a URL, so Spark fetches its files whole,
+or a large text file as lines, and the task stores them for the worker's own readers.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sshmr.coordinator.explain import listed
+from sshmr.errors import JobFailed, UsageError
+from sshmr.job import Job
+from sshmr.plan import PlannedFile, Range, plan_maps
+from sshmr.spark.session import cause_of
+from sshmr.worker import inputs
+from sshmr.worker.failures import Failure
+from sshmr.worker.inputs import archives, limits, text
+
+if TYPE_CHECKING:
+    from pyspark import RDD, SparkContext
+
+HOST = "spark"  # the executors, as one host of the plan
+WHOLE_SHARE = 4  # a file above this fraction of --memory is split where it can be
+MAX_WHOLE_BYTES = 2**31 - 16  # a Java array
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
+_FILE_URL = re.compile(r"^file:(//(localhost)?)?(?=/)")
+
+
+class Feed(NamedTuple):
+    """Map tasks, and an RDD with one partition for each."""
+
+    delivery: str  # as in executor.Order
+    maps: list[list[Range]]
+    rdd: RDD[Any]
+
+
+def list_paths(job: Job) -> list[PlannedFile]:
+    """Needs no Spark, so that a mistyped pattern is reported at once."""
+    patterns = [_FILE_URL.sub("", pattern) for pattern in job.shared_input]
+    paths = [pattern for pattern in patterns if not _URL.match(pattern)]
+    try:
+        listing = inputs.list_files(paths, job.directory, job.input_format)
+    except Failure as error:
+        raise UsageError(error.message, **error.details) from None
+    if listing["unmatched"]:
+        raise _no_match(listing["unmatched"][0])
+    if listing["unreadable"]:
+        raise JobFailed(
+            "some input cannot be read",
+            input=listed(f"{entry['path']}: {entry['reason']}" for entry in listing["unreadable"]),
+            next="fix the permissions or narrow the pattern",
+        )
+    return [PlannedFile({HOST: dict(file)}) for file in listing["files"]]
+
+
+def _no_match(pattern: str) -> UsageError:
+    return UsageError(
+        f"no file matches {pattern}",
+        next="check the pattern; this machine lists the files, so it must see them too",
+    )
+
+
+def plan_input(
+    context: SparkContext, job: Job, paths: list[PlannedFile], slots: int, by_command: bool
+) -> tuple[list[PlannedFile], list[Feed]]:
+    remote = _list_urls(context, job)
+    whole = [file for file in remote if not file.first["splittable"]]
+    files = paths + whole
+    feeds = []
+    if maps := plan_maps(paths, {HOST: slots}, by_command):
+        feeds.append(Feed("path", maps, context.parallelize([], len(maps))))
+    for ranges in plan_maps(whole, {HOST: slots}, by_command):
+        urls = [_literal(whole[part.file].first["path"]) for part in ranges if part.end]
+        rdd = (
+            context.binaryFiles(",".join(urls)).coalesce(1) if urls else context.parallelize([], 1)
+        )
+        feeds.append(Feed("files", [[r._replace(file=r.file + len(paths)) for r in ranges]], rdd))
+    for file in (file for file in remote if file.first["splittable"]):
+        feeds.append(_split_lines(context, file, len(files), job.memory // WHOLE_SHARE))
+        files.append(file)
+    return files, feeds
+
+
+def _split_lines(context: SparkContext, file: PlannedFile, number: int, size: int) -> Feed:
+    rdd: RDD[Any] = context.newAPIHadoopFile(
+        _literal(file.first["path"]),
+        "org.apache.hadoop.mapreduce.lib.input.TextInputFormat",
+        "org.apache.hadoop.io.LongWritable",
+        "org.apache.hadoop.io.Text",
+        conf={
+            "textinputformat.record.delimiter": "\n",  # a CR is left for sshmr's reader to judge
+            "mapreduce.input.fileinputformat.split.minsize": str(size),
+            "mapreduce.input.fileinputformat.split.maxsize": str(size),
+        },
+        batchSize=0,
+    )
+    starts = [index * size for index in range(rdd.getNumPartitions())]
+    ends = [*starts[1:], file.first["size"]]
+    return Feed("lines", [[Range(number, *edges)] for edges in zip(starts, ends, strict=True)], rdd)
+
+
+def _literal(url: str) -> str:
+    """Spark takes a list of globs, with commas between them."""
+    place, path = re.findall(r"(?s)([^:]*:(?://[^/]*)?)(.*)", url)[0]
+    return str(place + re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", path).replace(",", r"{\,}"))
+
+
+def _list_urls(context: SparkContext, job: Job) -> list[PlannedFile]:
+    from py4j.protocol import Py4JJavaError
+
+    java: Any = context._jvm
+    hadoop, conf = java.org.apache.hadoop, context._jsc.hadoopConfiguration()
+    files: dict[str, PlannedFile] = {}
+    for url in job.shared_input:
+        if not _URL.match(url) or _FILE_URL.match(url):
+            continue
+        try:
+            pattern = hadoop.fs.Path(url)
+            system = pattern.getFileSystem(conf)
+            found = list(_files_under(system, system.globStatus(pattern) or ()))
+            for status in found:
+                path, size = status.getPath(), status.getLen()
+                splittable = (
+                    size > job.memory // WHOLE_SHARE
+                    and not hadoop.io.compress.CompressionCodecFactory(conf).getCodec(path)
+                    and _is_plain_text(_head(system, path), job)
+                )
+                files[path.toString()] = _planned(path.toString(), size, splittable)
+        except Py4JJavaError as error:
+            raise UsageError(
+                f"Spark cannot open {url}",
+                cause=cause_of(error),
+                next="check the URL, and that Spark has its file system's jars and credentials",
+            ) from None
+        if not found:
+            raise _no_match(url)
+    return [files[url] for url in sorted(files)]
+
+
+def _files_under(system: Any, statuses: Any) -> Iterator[Any]:
+    for status in statuses:
+        if status.getPath().getName().startswith((".", "_")):
+            continue  # Spark's readers pass over these, even when they are named
+        if status.isDirectory():
+            yield from _files_under(system, system.listStatus(status.getPath()))
+        else:
+            yield status
+
+
+def _head(system: Any, path: Any) -> bytes:
+    stream = system.open(path)
+    try:
+        return bytes(stream.readNBytes(limits.HEAD_BYTES))
+    finally:
+        stream.close()
+
+
+def _is_plain_text(head: bytes, job: Job) -> bool:
+    return (
+        job.format in ("lines", "raw", "jsonl")
+        and text.codec_name(job.encoding) == "utf-8"
+        and not archives.recognise(head, "")
+        and not text.objection(head, job.encoding)
+        and not (job.format == "raw" and head.startswith(codecs.BOM_UTF8))  # Hadoop drops it
+    )
+
+
+def _planned(url: str, size: int, splittable: bool) -> PlannedFile:
+    if size > MAX_WHOLE_BYTES and not splittable:
+        raise UsageError(
+            "Spark cannot hand over a file of 2 GiB or more, unless it is plain UTF-8 lines",
+            input=url,
+            next="cut it into smaller files, or mount it and give its path",
+        )
+    # The executor tells a compressed file, once it has the bytes.
+    unpacked = {"compressed": False, "compression": None}
+    return PlannedFile({HOST: {"path": url, "size": size, "splittable": splittable, **unpacked}})

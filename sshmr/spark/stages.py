@@ -1,0 +1,220 @@
+"""The job as a chain of RDDs, and what its tasks report back."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from sshmr.coordinator import explain
+from sshmr.errors import JobFailed, UsageError
+from sshmr.journal import Record
+from sshmr.plan import Plan, Range
+from sshmr.scheduler import messages as m
+from sshmr.scheduler.ledger import Ledger, Task
+from sshmr.spark import executor
+from sshmr.spark.executor import Order, PartChunk
+from sshmr.spark.helper import Kit
+from sshmr.spark.sources import HOST, Feed
+from sshmr.worker.kernel import choose_boundaries
+from sshmr.worker.protocol import Json
+from sshmr.worker.tasks import Target
+
+if TYPE_CHECKING:
+    from pyspark import RDD, SparkContext
+
+T = TypeVar("T")
+Work = Callable[[Order, Iterable[Any]], Iterable[Any]]
+TICK_SECONDS = 0.1
+SAMPLED_MAPS = 32
+FETCH_BYTES = 32 << 20
+
+
+class Stages:
+    _plan: Plan
+    _ledger: Ledger
+
+    def __init__(self, stack: ExitStack, context: SparkContext, record: Record, kit: Kit) -> None:
+        """Closing `stack` frees what the job holds in a context that outlives it."""
+        from pyspark import AccumulatorParam
+
+        arrived: deque[Json] = deque()
+        self._stack, self._context, self._record, self._arrived = stack, context, record, arrived
+
+        class Reports(AccumulatorParam[list[Json]]):
+            def zero(self, value: list[Json]) -> list[Json]:
+                return []
+
+            def addInPlace(self, value1: list[Json], value2: list[Json]) -> list[Json]:
+                value1.extend(value2)
+                return value1
+
+        self._reports = context.accumulator(arrived, Reports())  # type: ignore[arg-type]
+        self._kit = context.broadcast(kit)
+        stack.callback(self._kit.destroy)
+        self._winners: dict[str, m.Won] = {}
+        self._problems: dict[str, list[m.Problem]] = defaultdict(list)
+
+    def load_job(self) -> Json:
+        """The job's shape, as an executor loads it."""
+        kit = self._kit
+        loading = self._context.parallelize([0], 1).map(lambda _: executor.load_job(kit.value))
+        [reply] = self._await(loading.collect)
+        if failure := reply.get("failure"):
+            details = {"stderr": explain.tail(reply["log"]), **failure["details"]}
+            if "inventory" in details.get("next", ""):
+                details["next"] = "ship it with --file, or install it on Spark's executors"
+            raise UsageError(failure["message"], **details)
+        shape: Json = reply["result"]
+        return shape
+
+    def sample_boundaries(self, plan: Plan, feeds: Sequence[Feed]) -> list[str]:
+        kit, step = self._kit, -(-len(plan.maps) // SAMPLED_MAPS)
+        orders = _orders(plan, Ledger(plan.work()).maps)
+        samples = self._map(
+            plan, feeds, orders, lambda order, fed: executor.sample(kit.value, order, fed)
+        )
+        chosen = list(range(0, len(plan.maps), step))
+        found = self._await(lambda: self._context.runJob(samples, iter, chosen))
+        keys = ((bytes.fromhex(key), weight) for key, weight in found)
+        return [key.hex() for key in choose_boundaries(keys, plan.shuffles[0].partitions)]
+
+    def run(self, plan: Plan, feeds: Sequence[Feed], ledger: Ledger) -> RDD[Any]:
+        """Runs every task and enters the winners. The result stays in Spark's shuffle files."""
+        self._plan = plan
+        kit, reports = self._kit, self._reports
+
+        def work(order: Order, delivered: Iterable[Any]) -> Iterable[Any]:
+            return executor.run_task(kit.value, order, delivered, lambda r: reports.add([r]))
+
+        for task in list(ledger.tasks.values()):
+            if task.source and task.source.spec.ranges:
+                self._decide(ledger, m.Divided(task.id, task.source.spec.ranges))
+        self._ledger, tasks = ledger, ledger.maps
+        rdd = self._map(plan, feeds, _orders(plan, tasks), work)
+        while sink := tasks[0].sink:
+            tasks = sink.consumers
+            rdd = _each(rdd.partitionBy(len(tasks), int), _orders(plan, tasks), work)
+        result = rdd.partitionBy(executor.RESULT_PARTITIONS, int)
+        self._stack.callback(result.cleanShuffleDependencies, blocking=True)
+        self._await(lambda: self._context.runJob(result, lambda _: (), [0]))
+        for won in self._winners.values():
+            self._decide(ledger, won)
+        # Spark repeats the tasks whose output it loses, and takes them to be repeatable.
+        if any(task.winner is None for task in ledger.tasks.values()) or not all(
+            exchange.reconciles() for exchange in ledger.exchanges
+        ):
+            raise unrepeatable()
+        return result
+
+    def fetch(self, result: RDD[Any], parts: Iterable[m.Won]) -> Iterator[PartChunk]:
+        sizes: Counter[int] = Counter()
+        for won in parts:
+            for offset in range(0, won.produced.size, executor.STRIPE_BYTES):
+                size = min(executor.STRIPE_BYTES, won.produced.size - offset)
+                sizes[executor.result_partition(won.task, offset)] += size
+        while sizes:
+            batch, room = [], FETCH_BYTES
+            while sizes and room > 0:
+                partition, size = sizes.popitem()
+                batch.append(partition)
+                room -= size
+            items = self._await(partial(self._context.runJob, result, iter, batch))
+            yield from (chunk for _, chunk in items)
+
+    def _decide(self, ledger: Ledger, fact: m.Fact) -> None:
+        self._record.write(fact)
+        ledger.apply(fact)
+
+    def _map(
+        self, plan: Plan, feeds: Sequence[Feed], orders: Sequence[Order], work: Work
+    ) -> RDD[Any]:
+        waiting, outputs = iter(orders), []
+        for feed in feeds:
+            own = [
+                order._replace(readings=_readings(plan, ranges), delivery=feed.delivery)
+                for ranges, order in zip(feed.maps, waiting, strict=False)
+            ]
+            outputs.append(_each(feed.rdd, own, work))
+        return outputs[0] if len(outputs) == 1 else self._context.union(outputs)
+
+    def _await(self, action: Callable[[], T]) -> T:
+        """In a thread, so that Ctrl-C or a failed task can cancel this job and no other."""
+        outcome: Future[T] = Future()
+        group = f"sshmr {self._record.id}"
+
+        def act() -> None:
+            try:
+                self._context.setJobGroup(group, group, interruptOnCancel=True)
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=act, name="sshmr-spark", daemon=True).start()
+        try:
+            while True:
+                done = wait([outcome], TICK_SECONDS).done
+                while self._arrived:
+                    self._hear(self._arrived.popleft())
+                if done:
+                    return outcome.result()
+        finally:
+            while not outcome.done():  # again and again, since it may not be submitted yet
+                self._context.cancelJobGroup(group)
+                wait([outcome], TICK_SECONDS)
+
+    def _hear(self, reply: Json) -> None:
+        """Of a task that Spark ran twice, the later run counts. The tallies show if that is so."""
+        task, log = reply["task"], reply.get("log", "")
+        notes = {name: reply[name] for name in ("id", "task", "start", "end")}
+        notes |= {"stage": self._ledger.tasks[task].stage, "host": HOST, "log": log}
+        if failure := reply.get("failure"):
+            details = {**failure["details"], "stderr": explain.tail(log)}
+            details["executor"] = reply["executor"]
+            problem = m.Problem(HOST, failure["kind"], failure["message"], details)
+            self._record.remember("attempt", **notes, outcome="failed", problem=problem)
+            self._problems[task].append(problem)
+            if not reply["retry"]:
+                fail = m.Fail("task", task, tuple(self._problems[task]), (HOST,))
+                raise explain.job_failure(fail, self._plan, self._record.id, {})
+            return
+        self._record.remember("attempt", **notes, outcome="done")
+        report = {**reply["result"], "counters": reply["counters"]}
+        produced = msgspec.convert(report.pop("produced"), m.Tally)
+        consumed = msgspec.convert(report.pop("consumed", []), m.Tally)
+        self._winners[task] = m.Won(task, reply["id"], HOST, produced, consumed, report)
+
+
+def unrepeatable() -> JobFailed:
+    return JobFailed(
+        "what was read is not what was written, so nothing was published",
+        cause="Spark ran a task again after losing its output, and the two runs differ",
+        next="make the job repeatable, as by seeding its random numbers, or run it anew",
+    )
+
+
+def _each(rdd: RDD[Any], orders: Sequence[Order], work: Work) -> RDD[Any]:
+    return rdd.mapPartitionsWithIndex(lambda index, items: work(orders[index], items))
+
+
+def _orders(plan: Plan, tasks: Sequence[Task]) -> list[Order]:
+    stage, sink = tasks[0].stage, tasks[0].sink
+    target: Target | None = None
+    if stage < len(plan.shuffles):
+        boundaries = None if stage else plan.boundaries
+        target = {"partitions": plan.shuffles[stage].partitions, "boundaries": boundaries}
+    fanout = len(sink.consumers) if sink else 0
+    return [Order(task.id, stage, task.partition, target, fanout, task.ranges) for task in tasks]
+
+
+def _readings(plan: Plan, ranges: Sequence[Range]) -> tuple[Any, ...]:
+    return tuple(
+        {"file": n, "split": {"file": plan.files[n].first, "start": start, "end": end}}
+        for n, start, end in ranges
+    )
