@@ -12,9 +12,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sshmr.errors import UsageError
+from sshmr.worker.failures import Refusal
 from sshmr.worker.inputs import InputFormat
+from sshmr.worker.inputs.text import codec_name
 from sshmr.worker.jobapi import Step
-from sshmr.worker.spec import JobSpec
+from sshmr.worker.spec import HadoopRules, JobSpec
 
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(ge=0)]
@@ -50,6 +52,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     keep_remote: bool = False
 
     file: tuple[str, ...] = ()
+    named_files: dict[str, str] = {}  # paths, by the names that tasks see
     env: dict[str, str] = {}
     ok_exit: tuple[Annotated[int, Meta(ge=0, le=255)], ...] = ()
     python_path: tuple[str, ...] = ()  # for a worker on this machine
@@ -64,6 +67,9 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     speculate: bool = False
     incremental: bool = False
     ignore_names: bool = False
+
+    hadoop: HadoopRules | None = None
+    split_bytes: Positive | None = None  # if set, a map task reads one file, or this much of one
 
     @property
     def input_format(self) -> InputFormat:
@@ -86,6 +92,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             "memory": self.memory,
             "cache_key": None,
             "python_path": list(self.python_path) if local else [],
+            "hadoop": self.hadoop,
         }
         if self.incremental:
             decisive = json.dumps([code, {**spec, "id": None, "memory": None}], sort_keys=True)
@@ -130,6 +137,10 @@ def _check(job: Job) -> None:
         raise UsageError("--keep-remote needs -o", next="name a folder for the manifest with -o")
     if job.delimiter is not None and (job.format != "csv" or len(job.delimiter) != 1):
         raise UsageError("--delimiter is one character, and goes with --format csv")
+    try:
+        codec_name(job.encoding)
+    except Refusal as error:
+        raise UsageError(error.message, **error.details) from None
     for name, value in job.env.items():
         if not name or "=" in name or "\0" in name + value:
             raise UsageError(f"{name!r} cannot be set in the environment")

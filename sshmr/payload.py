@@ -22,10 +22,11 @@ class ShippedFile(NamedTuple):
 class Payload:
     def __init__(self, job: Job) -> None:
         roots: dict[str, str] = {}
-        for path in filter(None, (job.script, *job.file)):
-            if roots.setdefault(os.path.basename(path), path) != path:
+        paths = filter(None, (job.script, *job.file))
+        for name, path in [*((os.path.basename(p), p) for p in paths), *job.named_files.items()]:
+            if roots.setdefault(name, path) != path:
                 raise UsageError(
-                    f"two shipped files are named {os.path.basename(path)}",
+                    f"two shipped files are named {name}",
                     next="rename one, or ship the folders that hold them",
                 )
         try:
@@ -38,7 +39,7 @@ class Payload:
         except OSError as error:
             raise UsageError(
                 f"cannot read {error.filename}: {error.strerror}",
-                next="the job file and each --file are paths on this machine",
+                next="the job file and shipped files are paths on this machine",
             ) from None
         self.digest = digest.hexdigest()
 

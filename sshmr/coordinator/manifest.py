@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from sshmr.coordinator.parts import part_name
+from sshmr.coordinator.parts import named_parts
 from sshmr.errors import JobFailed
 from sshmr.journal import Record
 from sshmr.plan import COORDINATOR, Omission, Plan
@@ -52,14 +52,14 @@ def build_manifest(
         "shuffles": [_shuffle(ledger, stage) for stage in range(len(plan.shuffles))],
         "parts": [
             {
-                "name": part_name(index),
+                "name": name,
                 "host": won.host,
                 **({"path": locate(won)} if locate else {}),
                 "records": won.produced.records,
                 "bytes": won.produced.size,
                 "sha256": won.produced.digest,
             }
-            for index, won in enumerate(winners_of(ledger.parts()))
+            for name, won in named_parts(record.request.job, winners_of(ledger.parts())).items()
         ],
         "counters": dict(sorted(counters.items())),
         **_activity(record, ledger, started),

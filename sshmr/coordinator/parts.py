@@ -13,6 +13,7 @@ from typing import Any
 
 from sshmr.coordinator.fleet import Fleet, Node
 from sshmr.errors import JobFailed, UsageError
+from sshmr.job import Job
 from sshmr.journal import Record, sync_folder, write_durably
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Collect, Tally, Won
@@ -21,8 +22,15 @@ from sshmr.transport.link import Fault, WorkerFailure
 MANIFEST = "_MANIFEST.json"
 
 
-def part_name(index: int) -> str:
-    return f"part-{index:05}"
+def named_parts(job: Job, winners: list[Won]) -> dict[str, Won]:
+    """The parts that are published. One that -lazyOutput leaves out still takes its number."""
+    suffix = ".gz" if job.hadoop and job.hadoop["gzip"] else ""
+    lazy = job.hadoop and job.hadoop["lazy_output"]
+    return {
+        f"part-{index:05}{suffix}": won
+        for index, won in enumerate(winners)
+        if won.produced.records or not lazy
+    }
 
 
 def staging_folder(record: Record) -> Path:
@@ -116,7 +124,7 @@ class PartStore:
         """Invariant 10: the folder appears by one rename, complete."""
         assert self._job.output
         output = Path(self._job.output)
-        names = {won.attempt: part_name(index) for index, won in enumerate(winners)}
+        names = {won.attempt: name for name, won in named_parts(self._job, winners).items()}
         if os.path.lexists(output):
             raise JobFailed(
                 f"{output} appeared while the job ran",
@@ -125,7 +133,7 @@ class PartStore:
         try:
             for path in list(self.folder.iterdir()):
                 if path.name not in names:
-                    path.unlink()  # from an attempt that was revoked
+                    path.unlink()  # from an attempt that was revoked, or an empty part left out
             for attempt, name in names.items() if not self._job.keep_remote else ():
                 (self.folder / attempt).rename(self.folder / name)
             write_durably(self.folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import select
 import shutil
 import subprocess
 from contextlib import suppress
-from typing import Iterable, Iterator, Mapping
+from typing import Iterable, Iterator
 
 from sshmr.worker import processes
 from sshmr.worker.context import Context
@@ -26,6 +27,8 @@ _CHECK_EVERY_STATUS = (
     " exit 0' EXIT; "
 )
 _PIPEFAIL_IF_KNOWN = "(set -o pipefail) 2>/dev/null && set -o pipefail; "
+_ONE_MEANS_NO_MATCH = re.compile(r"\b(\w*grep|rg|ag|look)\b")
+_SHELL_SYNTAX = re.compile(r"""(^| )'(\|\|?|&&|;|[12]?[<>].*?)'( |$)""")  # as shlex.join quotes it
 
 
 def shell(command: str, ok_exit: Iterable[int]) -> list[str]:
@@ -35,29 +38,44 @@ def shell(command: str, ok_exit: Iterable[int]) -> list[str]:
     return ["/bin/sh", "-c", _PIPEFAIL_IF_KNOWN + command, "sh"]
 
 
+def _start(context: Context, role: str, command: str) -> subprocess.Popen[bytes]:
+    try:
+        if context.job["hadoop"]:
+            from sshmr.worker.hadoop.surroundings import program
+
+            words = program(context, command)
+        else:
+            words = shell(command, context.job["ok_exit"])
+        return subprocess.Popen(
+            words,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            close_fds=False,  # the lifeline has to survive this process
+        )
+    except OSError as error:
+        missing = isinstance(error, (FileNotFoundError, PermissionError))
+        raise Failure(
+            f"the {role} cannot start",
+            command=command,
+            cause=error.strerror or str(error),
+            hint="install the program on the host or ship it, and check its #! line" * missing,
+        ) from None
+
+
 def run_command(
-    context: Context,
-    role: str,
-    command: str,
-    blocks: Iterable[bytes],
-    env: Mapping[str, str] | None = None,
+    context: Context, role: str, command: str, blocks: Iterable[bytes]
 ) -> Iterator[bytes]:
     """Yields the command's output as it comes. Its stderr is the task's own."""
-    ok_exit = context.job["ok_exit"]
-    process = subprocess.Popen(
-        shell(command, ok_exit),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        bufsize=0,
-        close_fds=False,  # the lifeline has to survive this process
-        env={**os.environ, **env} if env else None,
-    )
+    process = _start(context, role, command)
     feed = iter(blocks)
     with process.stdin, process.stdout:  # type: ignore[union-attr]
         yield from _pump(context, process, feed)
     status = process.wait()
-    if status and status not in ok_exit:
-        raise _failure(role, command, status)
+    if status and status not in context.job["ok_exit"]:
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        hint = _hint(command, status, hadoop=bool(context.job["hadoop"]))
+        raise Failure(f"the {role} failed", command=command, status=how, hint=hint)
     # A command may stop reading, but the input is still counted and checked to its end.
     for _ in feed:
         pass
@@ -100,11 +118,14 @@ def _pump(
             open_pipes.remove(pipe)
 
 
-def _failure(role: str, command: str, status: int) -> Failure:
-    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+def _hint(command: str, status: int, hadoop: bool) -> str:
+    if hadoop and _SHELL_SYNTAX.search(command):
+        return "as in Hadoop, no shell runs the command; write sh -c '...' to have one"
+    if status == 1 and _ONE_MEANS_NO_MATCH.search(command):
+        option = "-D stream.non.zero.exit.is.failure=false" if hadoop else "--ok-exit 1"
+        return f"if 1 means no match, as it does for grep, add {option}"
     hints = {
-        1: "if 1 means no match, as it does for grep, add --ok-exit 1",
         126: "a script needs execute permission, or an interpreter in front of it",
         127: "install the program on the host, or ship it with --file and call it as ./NAME",
     }
-    return Failure(f"the {role} failed", command=command, status=how, hint=hints.get(status, ""))
+    return "" if hadoop else hints.get(status, "")

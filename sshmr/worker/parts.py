@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from contextlib import suppress
 from itertools import starmap
 from typing import Any, Callable, Iterator
@@ -14,6 +15,8 @@ from sshmr.worker.protocol import Json
 from sshmr.worker.runs import split_lines
 from sshmr.worker.streams import Group, Pairs, Stream, Text, to_strict_json
 from sshmr.worker.values import encode_value
+
+_GZIP = 16 + zlib.MAX_WBITS  # zlib's gzip header holds no time, so equal parts have equal digests
 
 
 def _json_line(key: Any, value: Any) -> str:
@@ -52,15 +55,23 @@ def write_part(context: Context, stream: Stream, path: str, shuffled: bool) -> J
     ranked = merging and isinstance(stream, Pairs) and stream.group is not None
     in_order = merging and isinstance(stream, Text)
     records, digest, last = 0, hashlib.sha256(), b""
+    rules = context.job["hadoop"]
+    packer = zlib.compressobj(wbits=_GZIP) if rules and rules["gzip"] else None
     with open(path, "xb") as part:
+
+        def store(data: bytes) -> None:
+            part.write(data)
+            digest.update(data)
+
         for block in render(stream, context.job["output_format"], ranked):
-            part.write(block)
-            digest.update(block)
+            store(packer.compress(block) if packer else block)
             records += block.count(b"\n")
             context.steps += 1
             if in_order:
                 lines = [last, *split_lines(block)]
                 in_order, last = lines == sorted(lines), lines[-1]
+        if packer:
+            store(packer.flush())
         size = part.tell()
     order = "ranked" if ranked else "sorted" if in_order else None
     return {"produced": [records, size, digest.hexdigest()], "order": order}

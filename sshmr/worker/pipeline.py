@@ -48,6 +48,10 @@ def build_stages(context: Context, steps: list[Step]) -> list[Stage]:
 
 
 def _shuffle_for(context: Context, step: Step, pairs: bool) -> Shuffle:
+    if rules := context.job["hadoop"]:
+        from sshmr.worker.hadoop.shuffle import HadoopShuffle
+
+        return HadoopShuffle(context, step, rules)
     has_command = isinstance(step.reducer, str) or isinstance(step.combiner, str)
     of_text = has_command or not pairs
     key_fields = step.key_fields or (1 if of_text else None)
@@ -62,6 +66,16 @@ def _shuffle_for(context: Context, step: Step, pairs: bool) -> Shuffle:
 
 
 def map_input(context: Context, stage: Stage, source: Source) -> Stream:
+    stream = _mapped(context, stage, source)
+    if (rules := context.job["hadoop"]) and not stage.writes:
+        from sshmr.worker.hadoop.lines import rejoined
+
+        layout, separator = rules["map_output"], rules["output_separator"]
+        return Text(rejoined(streams.as_text(stream), layout, separator))
+    return stream
+
+
+def _mapped(context: Context, stage: Stage, source: Source) -> Stream:
     first = stage.mappers[0] if stage.mappers else None
     if isinstance(first, str) and not context.job["in_memory"]:
         return apply_mappers(context, stage.mappers[1:], source.through(first))

@@ -10,6 +10,40 @@ from sshmr.worker.protocol import Json
 PICKLED_STEPS = "steps.pickle"
 
 
+class Layout(TypedDict):
+    """Where the key of a program's output line ends."""
+
+    separator: str
+    key_fields: int
+
+
+class KeySpec(TypedDict):
+    """A stretch of a key, such as -k2.1,3nr. Positions count from 1, and 0 is "to the end"."""
+
+    first: int
+    first_char: int
+    last: int
+    last_char: int
+    numeric: bool
+    reverse: bool
+
+
+class HadoopRules(TypedDict):
+    """Set on a job from `sshmr streaming`, whose commands then run as Hadoop would run them."""
+
+    map_output: Layout
+    reduce_input_separator: str
+    reduce_output: Layout
+    output_separator: str
+    field_separator: str  # inside a key, for the specs
+    partition_on: list[KeySpec] | None  # None: the default partitioner
+    sort_on: list[KeySpec]
+    aggregate: bool
+    archives: list[str]  # the shipped files to unpack
+    gzip: bool
+    lazy_output: bool
+
+
 class JobSpec(TypedDict):
     id: str
     script: str | None  # among the shipped files: a job file, or pickled steps
@@ -25,6 +59,7 @@ class JobSpec(TypedDict):
     memory: int
     cache_key: str | None  # for --incremental: covers all but the input and the partitioning
     python_path: list[str]
+    hadoop: HadoopRules | None
 
 
 class Reading(TypedDict):

@@ -22,7 +22,7 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
     """A fresh folder with the shipped files in it. It goes when the task ends."""
     job, files = context.job, context.workspace.path("files")
     folder = context.workspace.path("tasks", name)
-    os.makedirs(scratch := os.path.join(folder, ".tmp"))
+    os.makedirs(scratch := os.path.join(folder, ".sshmr-tmp"))
     for shipped in os.listdir(files):
         os.symlink(os.path.join(files, shipped), os.path.join(folder, shipped))
     os.chdir(folder)
@@ -43,7 +43,13 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
     gc.set_threshold(100_000)  # buffers hold many objects and no cycles
     context.report_progress()
     try:
-        yield
+        if job["hadoop"]:
+            from sshmr.worker.hadoop.surroundings import task_variables
+
+            with task_variables(context, variables):
+                yield
+        else:
+            yield
     finally:
         os.chdir("/")
         remove_tree(folder)

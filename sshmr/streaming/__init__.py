@@ -1,0 +1,1 @@
+"""Translates a Hadoop Streaming command line into a job for sshmr's one engine."""

@@ -1,0 +1,85 @@
+"""Unpacks what `-archives` ships. Nothing in an archive can write outside its own folder."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from typing import IO, Iterator, NamedTuple
+
+from sshmr.worker.context import Context
+from sshmr.worker.failures import Refusal
+
+_UNREADABLE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+_CLASHES = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
+
+
+class _Member(NamedTuple):
+    name: str
+    mode: int
+    content: IO[bytes] | None = None
+    link: str | None = None  # with neither, it is a folder
+
+
+def unpack_archives(context: Context, names: list[str]) -> None:
+    """Puts a folder in the place of each of these shipped files."""
+    for name in names:
+        with open(folder := context.workspace.path("files", name), "rb") as archive:
+            os.unlink(folder)
+            os.mkdir(folder)
+            try:
+                _extract(context, _members(archive), os.path.realpath(folder))
+            except (*_UNREADABLE, *_CLASHES, KeyError, ValueError) as error:
+                raise Refusal(
+                    f"cannot unpack the archive {name}",
+                    cause=str(error).replace(folder + os.sep, ""),
+                    next="-archives takes a zip, jar or tar of plain files, folders and links",
+                ) from None
+
+
+def _members(archive: IO[bytes]) -> Iterator[_Member]:
+    try:
+        tar = tarfile.open(fileobj=archive)  # noqa: SIM115 (the caller closes the file)
+    except tarfile.ReadError:
+        zipped = zipfile.ZipFile(archive)
+        for info in zipped.infolist():
+            mode = info.external_attr >> 16
+            if stat.S_ISLNK(mode):
+                yield _Member(info.filename, mode, link=os.fsdecode(zipped.read(info)))
+            else:
+                yield _Member(info.filename, mode, None if info.is_dir() else zipped.open(info))
+        return
+    for entry in tar:
+        if entry.issym():
+            yield _Member(entry.name, entry.mode, link=entry.linkname)
+        elif entry.isdev():
+            raise ValueError(f"{entry.name} is a device or a pipe")
+        else:  # a hard link is read as the member that it names
+            yield _Member(entry.name, entry.mode, tar.extractfile(entry))
+
+
+def _extract(context: Context, members: Iterator[_Member], folder: str) -> None:
+    def place(name: str) -> str:
+        path = os.path.normpath(os.path.join(folder, name))
+        if not (os.path.realpath(path) + os.sep).startswith(folder + os.sep):
+            raise ValueError(f"{name} lies outside the archive's folder")
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return path
+
+    links = {}
+    for name, mode, content, link in members:
+        context.steps += 1
+        if link is not None:
+            links[name] = link
+        elif content is None:
+            os.makedirs(place(name), exist_ok=True)
+        else:
+            with content, open(path := place(name), "wb") as file:
+                shutil.copyfileobj(content, file)
+            os.chmod(path, 0o700 if mode & 0o111 else 0o600)
+    # Last, so that no file is written through one. They may lead out, as a virtualenv's do.
+    for name, link in links.items():
+        os.symlink(link, place(name))

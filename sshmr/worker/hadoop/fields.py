@@ -1,0 +1,64 @@
+"""What Hadoop's partitioners and its KeyFieldBasedComparator make of a key."""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+from decimal import Decimal
+from typing import Iterable, Iterator
+
+from sshmr.worker.keys import encode_key
+from sshmr.worker.spec import HadoopRules, KeySpec
+from sshmr.worker.tokens import SEPARATOR
+
+_NUMBER = re.compile(rb"-?(?:\d+(?:\.\d+)?|\.\d+)")
+# Reverses the order of the bytes that an encoded key may hold, and yields no TAB or LF.
+_MIRROR = bytes.maketrans(bytes(range(SEPARATOR[0], 256)), bytes(range(255, SEPARATOR[0] - 1, -1)))
+
+
+def _selected(key: bytes, specs: list[KeySpec], separator: str) -> Iterator[bytes | None]:
+    """The bytes that each spec covers, or None where the key ends before they start."""
+    between = os.fsencode(separator)
+    starts = [0]  # of each field, and of the one that would follow the last
+    for field in key.split(between):
+        starts.append(starts[-1] + len(field) + len(between))
+    for spec in specs:
+        first, last, last_char = spec["first"], spec["last"], spec["last_char"]
+        start = starts[first - 1] + spec["first_char"] - 1 if first < len(starts) else len(key)
+        end = len(key)
+        if 0 < last < len(starts):
+            end = starts[last - 1] + last_char if last_char else starts[last] - len(between)
+        yield key[start:end] if start < len(key) else None
+
+
+def sort_token(key: bytes, rules: HadoopRules) -> bytes:
+    """Bytes whose order is the comparator's."""
+    specs, token = rules["sort_on"], b""
+    for spec, field in zip(specs, _selected(key, specs, rules["field_separator"])):
+        item = _number(field) if spec["numeric"] and field is not None else field
+        encoded = encode_key(item) + SEPARATOR
+        token += encoded.translate(_MIRROR) if spec["reverse"] else encoded
+    return token
+
+
+def _number(field: bytes) -> Decimal | int:
+    match = _NUMBER.match(field)
+    return Decimal(match[0].decode()) if match else 0
+
+
+def partition_hash(key: bytes, rules: HadoopRules) -> int:
+    specs = rules["partition_on"]
+    if specs is None:
+        return _java_hash(1, memoryview(key).cast("b"))
+    if not specs:
+        units = key.decode(errors="replace").encode("utf-16-be")
+        return _java_hash(0, struct.unpack(f">{len(units) // 2}H", units))
+    chosen = b"".join(filter(None, _selected(key, specs, rules["field_separator"])))
+    return _java_hash(0, memoryview(chosen).cast("b"))
+
+
+def _java_hash(total: int, units: Iterable[int]) -> int:
+    for unit in units:
+        total = (31 * total + unit) & 0x7FFFFFFF  # the sign bit never reaches the others
+    return total
