@@ -8,7 +8,9 @@ from collections import Counter
 from contextlib import aclosing, suppress
 from typing import Any
 
+from sshmr.coordinator import obstacles
 from sshmr.coordinator.fleet import Background, Fleet, Node
+from sshmr.coordinator.obstacles import Obstacle
 from sshmr.coordinator.routes import Route, Routes
 from sshmr.scheduler.messages import Ship
 from sshmr.transport.link import Fault, WorkerFailure
@@ -27,7 +29,7 @@ class Courier:
         self._mode = fleet.cluster.shuffle
         self._timeout = fleet.job.task_timeout
         self._background = background
-        self._routes = Routes(background)
+        self._routes = Routes(background, fleet.cluster.peer_auth)
         self._sending: Counter[str] = Counter()
         self._compress: dict[str, bool] = {}  # by source, once its link has been measured
 
@@ -63,13 +65,14 @@ class Courier:
                     name=arrived,
                     digest=packed["digest"],
                     compressed=compress,
-                    timeout=self._timeout,
+                    guarded=self._fleet.cluster.peer_auth == "job-key",
+                    **pieces,
                 )
             except WorkerFailure as failure:
                 if failure.fault.kind == "damaged":
                     await source.link.call("bundles.verify_outputs", **pieces)
                     if route and self._mode == "auto" and notes["route"] == "direct":
-                        route.obstacle = "scp did not deliver the file whole"
+                        route.obstacle = obstacles.NOT_WHOLE
                 raise
             return accepted.result
         except BaseException:
@@ -104,9 +107,10 @@ class Courier:
         began = time.monotonic()
         self._sending[source.name] += 1
         try:
-            obstacle = await self._scp(route, source, target, name) if route else None
+            obstacle = await self._scp(route, name) if route else None
             arrived = name
-            notes.update(route="direct" if route and not obstacle else "relay", obstacle=obstacle)
+            notes["route"] = "direct" if route and not obstacle else "relay"
+            notes["obstacle"] = obstacle.reason if obstacle else None
             if notes["route"] == "relay":
                 arrived = f"{name}r"  # invariant 2: a stalled scp may yet write to the first name
                 async with aclosing(source.link.download(f"outbox/{name}", packed["size"])) as data:
@@ -116,28 +120,19 @@ class Courier:
         finally:
             self._sending[source.name] -= 1
 
-    async def _scp(self, route: Route, source: Node, target: Node, name: str) -> str | None:
+    async def _scp(self, route: Route, name: str) -> Obstacle | None:
         """Returns what kept the copy from being made."""
-        obstacle = route.obstacle if route.settled.is_set() else "the login was slow"
-        if not obstacle:
-            try:
-                copied = await source.link.call(
-                    "peers.copy_to_peer", peer=route.peer, name=name, legacy=route.legacy
-                )
-                route.legacy = bool(copied.result["legacy"])
-                return None
-            except WorkerFailure as failure:
-                obstacle = failure.fault.message
+        obstacle = route.obstacle if route.settled.is_set() else obstacles.SLOW_LOGIN
+        if not obstacle and (obstacle := await self._routes.copy(route, name)):
             # sftp reports a full disk as a bare "Failure", so the target is asked.
-            await target.link.call("upkeep.check_space")
+            await route.target.call("upkeep.check_space")
             if self._mode == "auto":
                 route.obstacle = obstacle
-        if self._mode == "direct":
-            details = {
-                "cause": obstacle,
-                "next": "set peer_address or peer_auth: job-key, or shuffle: auto to relay",
-            }
-            raise WorkerFailure(source.name, Fault("error", "scp to a peer failed", details))
+        if obstacle and self._mode == "direct":
+            if route.obstacle:
+                self._routes.forget(route)  # or the retries would only repeat this answer
+            details = {"cause": obstacle.reason, "next": f"{obstacle.fix}; shuffle: auto relays"}
+            raise WorkerFailure(route.source.name, Fault("error", "scp to a peer failed", details))
         return obstacle
 
     def _judge_link(self, source: str, packed: Json, seconds: float) -> None:

@@ -6,16 +6,18 @@ import asyncio
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Struct, convert
+from msgspec import Meta, Struct, ValidationError, convert
 
+from sshmr.coordinator.jobkey import EDIT_SECONDS
 from sshmr.errors import HostError, HostUnreachable, SshmrError, UsageError
 from sshmr.inventory import Host
 from sshmr.journal import Request
 from sshmr.payload import Payload
 from sshmr.transport import Connector
-from sshmr.transport.bootstrap import start_worker, worker_digest
+from sshmr.transport.bootstrap import NoPython, start_worker, worker_digest
+from sshmr.transport.failures import UnknownKey
 from sshmr.transport.link import Link, LinkDown, WorkerFailure, in_thread
 
 T = TypeVar("T")
@@ -24,7 +26,7 @@ MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
 
 class Machine(Struct, frozen=True):
     python: tuple[int, int, int]
-    cores: int
+    cores: Annotated[int, Meta(ge=1, le=1 << 16)]
     memory: int
 
 
@@ -59,6 +61,14 @@ class Node:
 async def chunks_in_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
     while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
         yield chunk
+
+
+def understood(reply: object, kind: type[T]) -> T:
+    """A worker's reply, once it is seen to have the form that was asked for."""
+    try:
+        return convert(reply, kind)
+    except ValidationError as error:
+        raise HostError("the worker sent a malformed reply", reply=str(error)) from None
 
 
 def as_error(error: LinkDown | WorkerFailure) -> SshmrError:
@@ -108,18 +118,27 @@ class Fleet:
         """Starts a worker and opens the job's folder."""
         if node.session:
             await node.link.close()
-        channel = await in_thread(
-            lambda: start_worker(self._connector, node.host), lambda late: late.close()
-        )
-        node.link = link = Link(node.name, channel, self._silence)
-        node.session += 1
         try:
-            node.machine = convert(await link.hello(), Machine)
-        except LinkDown:
-            await link.close()
-            if stderr := channel.stderr_text().strip():
-                raise HostError("the worker did not start", stderr=stderr[-2000:]) from None
+            channel = await in_thread(
+                lambda: start_worker(self._connector, node.host), lambda late: late.close()
+            )
+        except UnknownKey as error:
+            error.details["next"] += f" {self.cluster.named_by}"
             raise
+        link = Link(node.name, channel, self._silence)
+        try:
+            node.machine = understood(await link.hello(), Machine)
+        except BaseException as error:
+            await link.close()
+            if isinstance(error, LinkDown) and (stderr := channel.stderr_text().strip()):
+                raise NoPython(
+                    "the worker did not start",
+                    stderr=stderr[-2000:],
+                    next="set python in the inventory to one with its whole standard library",
+                ) from None
+            raise
+        # Only now, so that nobody's call can come before "open".
+        node.link, node.session = link, node.session + 1
         visited, node.visited = node.visited, True
         try:
             opened = await link.call(
@@ -162,7 +181,7 @@ class Fleet:
             if failure.fault.kind != "disk-full":
                 error = UsageError(error.message, **error.details)
             raise error from None
-        node.shape, node.prepared_disk = convert(reply.result, JobShape), node.disk
+        node.shape, node.prepared_disk = understood(reply.result, JobShape), node.disk
 
     async def regain(self, node: Node, payload: Payload) -> None:
         """Tries until the host is back. A login that was refused is not tried again."""
@@ -174,13 +193,15 @@ class Fleet:
             pause = min(2 * pause, 2)
 
     async def release(self, remove: bool, remove_kept: bool = False) -> tuple[str, ...]:
-        """Ends every worker. Returns the hosts that may still hold the job's folder."""
+        """Ends every worker. Returns the hosts that may still hold the job's folder or key."""
 
         async def leave(node: Node) -> None:
             try:
                 if node.connected:
                     node.link.on_down = lambda: None
                     await node.link.call("stop")
+                    if self.cluster.peer_auth == "job-key":
+                        await node.link.call("jobkey.revoke", timeout=EDIT_SECONDS)
                     if remove:
                         kept = self.kept_folder(node) if remove_kept else None
                         await node.link.call("upkeep.remove", kept=kept)

@@ -5,112 +5,170 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
+from sshmr.coordinator import obstacles
 from sshmr.coordinator.fleet import Background, Node
+from sshmr.coordinator.jobkey import JobKey
+from sshmr.coordinator.obstacles import Obstacle, obstacle_of
 from sshmr.inventory import split_address
-from sshmr.transport.link import LinkDown, WorkerFailure
+from sshmr.transport.link import Link, LinkDown, WorkerFailure
 from sshmr.worker.peers import Peer
 
 HANDSHAKES_PER_HOST = 4  # in and out; sshd starts to drop connections at ten
-REFUSALS_PER_HOST = 2  # hosts behind one NAT share an address, and a third would get it banned
+# Hosts behind one NAT share an address, which a third refusal would get banned. And behind a
+# firewall, every further try would wait out its timeout.
+FAILURES_PER_HOST = 2
+_REFUSALS = (obstacles.REFUSED, obstacles.JOB_KEY_REFUSED)
 _SAFE_PATH = re.compile(r"/[\w./-]+", re.ASCII)  # scp's old protocol hands it to a shell
 
 
 @dataclass(eq=False)
 class Route:
+    """From one worker to another, for as long as both of them live."""
+
+    source: Link
+    target: Link
     opened: float
     peer: Peer | None = None
-    obstacle: str | None = None  # why scp cannot be used
-    legacy: bool = False
+    obstacle: Obstacle | None = None
+    presumed: bool = False  # the obstacle is one that other hosts met
+    flags: list[str] | None = None  # which scp needs here
     settled: asyncio.Event = field(default_factory=asyncio.Event)
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # sshd may allow only one session
 
 
 class Routes:
-    def __init__(self, background: Background) -> None:
+    def __init__(self, background: Background, peer_auth: str) -> None:
         self._background = background
-        self._routes: dict[tuple[str, int, str, int], Route] = {}
+        self._key = JobKey() if peer_auth == "job-key" else None
+        self._routes: dict[tuple[Link, Link], Route] = {}
         self._handshakes: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(HANDSHAKES_PER_HOST)
         )
         self._first_contact: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._refusals: Counter[str] = Counter()
-        self._refused: dict[tuple[str, str], str] = {}
+        self._refused: dict[str, dict[str, Obstacle]] = defaultdict(dict)  # by target and source
+        self._unreached: dict[Link, set[str]] = defaultdict(set)  # forgotten if the target returns
         self._has_admitted: set[str] = set()
         self._was_admitted: set[str] = set()
 
     def between(self, source: Node, target: Node) -> Route:
         """Starts to open the route if nothing has yet. Wait for `settled` before using it."""
-        key = source.name, source.session, target.name, target.session
-        if key not in self._routes:
-            route = self._routes[key] = Route(asyncio.get_running_loop().time())
-            self._background.start(self._keep_open(key, route, source, target))
-        return self._routes[key]
-
-    async def _keep_open(
-        self, key: tuple[str, int, str, int], route: Route, source: Node, target: Node
-    ) -> None:
-        try:
+        ends = source.link, target.link
+        if ends not in self._routes:
+            route = self._routes[ends] = Route(*ends, asyncio.get_running_loop().time())
             route.peer, route.obstacle = _describe(target)
-            if route.peer and (connection := await self._connect(route, source, target)):
-                route.settled.set()
-                await connection
-                del self._routes[key]  # the connection ended, so the next copy opens another
+            self._background.start(self._keep_open(route))
+        return self._routes[ends]
+
+    def forget(self, route: Route) -> None:
+        """Has the next copy open the route anew, unless its login was refused."""
+        if self._routes.get((route.source, route.target)) is route:
+            del self._routes[route.source, route.target]
+
+    async def copy(self, route: Route, name: str) -> Obstacle | None:
+        """Sends a file from outbox to inbox over an open route. Returns what prevented that."""
+        async with route.turn:
+            if route.obstacle:
+                return route.obstacle
+            try:
+                copied = await route.source.call(
+                    "peers.copy_to_peer",
+                    peer=route.peer,
+                    name=name,
+                    flags=route.flags,
+                    legacy=self._key is not None,  # a forced command cannot confine sftp
+                )
+            except WorkerFailure as failure:
+                return obstacle_of(failure.fault)
+            route.flags = ["-O"] if copied.result.get("flags") else []
+            return None
+
+    async def _keep_open(self, route: Route) -> None:
+        try:
+            connection = None if route.obstacle else await self._connect(route)
         finally:
             route.settled.set()
+        if connection:
+            await asyncio.wait([connection])
+            self.forget(route)
 
-    async def _connect(
-        self, route: Route, source: Node, target: Node
-    ) -> asyncio.Future[object] | None:
+    async def _connect(self, route: Route) -> asyncio.Future[object] | None:
+        source, target = route.source.name, route.target.name
         async with AsyncExitStack() as turn:
             # One at a time, until the target has let somebody in.
-            await turn.enter_async_context(self._first_contact[target.name])
-            if target.name in self._has_admitted:
+            await turn.enter_async_context(self._first_contact[target])
+            if target in self._has_admitted:
                 await turn.aclose()
-            route.obstacle = self._known_refusal(source.name, target.name)
-            if route.obstacle:
+            if self._is_hopeless(route):
                 return None
-            await turn.enter_async_context(self._handshakes["in", target.name])
-            await turn.enter_async_context(self._handshakes["out", source.name])
-            connected = asyncio.Event()
-            connection: asyncio.Future[object] = asyncio.ensure_future(
-                source.link.call(
-                    "peers.connect_peer", peer=route.peer, on_progress=lambda _: connected.set()
-                )
-            )
-            self._background.start(connection)
-            connection.add_done_callback(lambda _: connected.set())
-            await connected.wait()
+            await turn.enter_async_context(self._handshakes["in", target])
+            await turn.enter_async_context(self._handshakes["out", source])
             try:
-                if connection.done():
-                    connection.result()
-            except (LinkDown, WorkerFailure) as error:
-                route.obstacle = str(error)
-                if re.search("Permission denied|authentication failures", route.obstacle):
-                    route.obstacle = self._refused[source.name, target.name] = (
-                        "the login is refused"
-                    )
-                    self._refusals[target.name] += 1
+                connection = await self._log_in(route)
+            except LinkDown:
+                route.obstacle = obstacles.UNREACHABLE
                 return None
-        self._has_admitted.add(target.name)
-        self._was_admitted.add(source.name)
+            except WorkerFailure as failure:
+                self._note_failure(route, obstacle_of(failure.fault))
+                return None
+            self._has_admitted.add(target)
+            self._was_admitted.add(source)
+            return connection
+
+    async def _log_in(self, route: Route) -> asyncio.Future[object]:
+        """Returns the call that holds the connection open."""
+        if self._key:
+            await self._key.admit_at(route.target)
+        connected = asyncio.Event()
+        connection: asyncio.Future[object] = asyncio.ensure_future(
+            route.source.call(
+                "peers.connect_peer",
+                peer=route.peer,
+                job_key=self._key.private if self._key else None,
+                on_progress=lambda _: connected.set(),
+            )
+        )
+        self._background.start(connection)
+        connection.add_done_callback(lambda _: connected.set())
+        await connected.wait()
+        if connection.done():
+            connection.result()
         return connection
 
-    def _known_refusal(self, source: str, target: str) -> str | None:
-        unpromising = source not in self._was_admitted and target not in self._has_admitted
-        if unpromising and self._refusals[target] >= REFUSALS_PER_HOST:
-            return "the login is refused"
-        return self._refused.get((source, target))
+    def _note_failure(self, route: Route, obstacle: Obstacle) -> None:
+        if obstacle == obstacles.REFUSED and self._key:
+            obstacle = obstacles.JOB_KEY_REFUSED
+        if obstacle in _REFUSALS:
+            self._refused[route.target.name][route.source.name] = obstacle
+        elif obstacle == obstacles.UNREACHABLE:
+            self._unreached[route.target].add(route.source.name)
+        route.obstacle = obstacle
+
+    def _is_hopeless(self, route: Route) -> bool:
+        """Sets the route's obstacle where earlier logins have shown it."""
+        source, target = route.source.name, route.target.name
+        refused = self._refused[target]
+        route.obstacle = refused.get(source)
+        # With the job key all sources are alike. Otherwise one that got in elsewhere may here.
+        promising = source in self._was_admitted
+        if not route.obstacle and target not in self._has_admitted:
+            if len(refused) >= FAILURES_PER_HOST and (self._key or not promising):
+                route.obstacle = next(iter(refused.values()))
+            elif len(self._unreached[route.target] - {source}) >= FAILURES_PER_HOST:
+                route.obstacle = None if promising else obstacles.UNREACHABLE
+            route.presumed = route.obstacle is not None
+        return route.obstacle is not None
 
 
-def _describe(target: Node) -> tuple[Peer | None, str | None]:
+def _describe(target: Node) -> tuple[Peer | None, Obstacle | None]:
     endpoint = target.link.channel.endpoint
     if endpoint is None or not endpoint.host_keys:
-        return None, "the peer's host key is not known"
+        return None, obstacles.NO_HOST_KEY
     if not _SAFE_PATH.fullmatch(target.root):
-        return None, "the peer's work_dir has characters that scp cannot be trusted with"
+        return None, obstacles.UNSAFE_PATH
     hostname, port = endpoint.hostname, endpoint.port
     if target.host.peer_address:
         hostname, named_port = split_address(target.host.peer_address)

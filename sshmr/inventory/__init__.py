@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
+from dataclasses import replace
 
 from sshmr.errors import UsageError
 from sshmr.inventory.names import Roster, fold_hosts, parse_hosts, split_address
@@ -24,7 +26,7 @@ __all__ = [
 def load_inventory(path: str | os.PathLike[str]) -> Cluster:
     from sshmr.inventory.loader import read_cluster  # a local run should not pay for PyYAML
 
-    return read_cluster(os.fspath(path))
+    return replace(read_cluster(path := os.fspath(path)), named_by=shlex.join(["-c", path]))
 
 
 def cluster_from_hosts(text: str) -> Cluster:
@@ -32,7 +34,7 @@ def cluster_from_hosts(text: str) -> Cluster:
     roster = Roster()
     for host in parse_hosts(text):
         roster.add(host)
-    return Cluster(roster.hosts())
+    return Cluster(roster.hosts(), named_by=shlex.join(["-H", text]))
 
 
 def local_cluster() -> Cluster:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -30,3 +30,4 @@ class Cluster:
     hosts: tuple[Host, ...]
     shuffle: str = "auto"
     peer_auth: str = "existing"
+    named_by: str = field(default="", compare=False)  # the -c or -H, for commands in messages

@@ -5,8 +5,12 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import marshal
+import sys
 import threading
 import zlib
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 from sshmr.errors import HostError, HostUnreachable
@@ -26,11 +30,14 @@ _STUB = (
     " exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
 )
 _LOADER = """
-import json, zlib
+import json, marshal, zlib
 from importlib.machinery import ModuleSpec
+from importlib.util import MAGIC_NUMBER
 
 class Importer:
     sources = json.loads(zlib.decompress(sys.stdin.buffer.read(%d)))
+    compiled = sys.stdin.buffer.read(%d)
+    compiled = marshal.loads(zlib.decompress(compiled)) if compiled and MAGIC_NUMBER == %r else {}
 
     def find_spec(self, name, path=None, target=None):
         stem = name.replace(".", "/")
@@ -44,14 +51,22 @@ class Importer:
 
     def exec_module(self, module):
         module.__file__ = origin = module.__spec__.origin
-        exec(compile(self.sources[origin], origin, "exec"), vars(module))
+        if origin in self.compiled:
+            exec(marshal.loads(self.compiled[origin]), vars(module))
+        else:
+            exec(compile(self.sources[origin], origin, "exec"), vars(module))
 
 sys.meta_path.insert(0, Importer())
 __import__("sshmr.worker.server").worker.server.main()
 """
 # A fixed hash seed makes a mapper that walks a set repeatable. Without coercion, commands get
 # the host's own locale, and file names are UTF-8 whatever that is.
-_ENVIRONMENT = ["PYTHONHASHSEED=0", "PYTHONCOERCECLOCALE=0", "PYTHONUTF8=1"]
+WORKER_ENVIRONMENT = ["PYTHONHASHSEED=0", "PYTHONCOERCECLOCALE=0", "PYTHONUTF8=1"]
+_PACKING = threading.Lock()
+
+
+class NoPython(HostError):
+    """The login worked, but there is no Python to run the worker."""
 
 
 @functools.cache
@@ -65,16 +80,29 @@ def worker_digest() -> str:
     return hashlib.sha256("\0".join(worker_sources().values()).encode()).hexdigest()
 
 
+def _compiled() -> bytes:
+    """From the .pyc files. Compiling would be most of what a small job costs a host."""
+    base = Path(__file__).parents[2]
+    codes = {
+        origin: marshal.dumps(SourceFileLoader("worker", str(base / origin)).get_code("worker"))
+        for origin in worker_sources()
+    }
+    return zlib.compress(marshal.dumps(codes), 1)
+
+
 @functools.cache
-def _payload() -> bytes:
+def _payload(same_python: bool) -> bytes:
     sources = zlib.compress(json.dumps(worker_sources()).encode(), 1)
-    loader = (_LOADER % len(sources)).encode()
-    return b"%d\n%b%b" % (len(loader), loader, sources)
+    compiled = _compiled() if same_python else b""
+    loader = (_LOADER % (len(sources), len(compiled), MAGIC_NUMBER)).encode()
+    return b"%d\n%b%b%b" % (len(loader), loader, sources, compiled)
 
 
 def start_worker(connector: Connector, host: Host) -> Channel:
     """Blocks until the worker's code is sent. What the channel carries next is frames."""
-    channel = connector.open(host, ["env", *_ENVIRONMENT, host.python, "-c", _STUB, _MARKER[::-1]])
+    channel = connector.open(
+        host, ["env", *WORKER_ENVIRONMENT, host.python, "-c", _STUB, _MARKER[::-1]]
+    )
     expired = threading.Event()
 
     def give_up() -> None:
@@ -87,11 +115,13 @@ def start_worker(connector: Connector, host: Host) -> Channel:
     try:
         version = _await_marker(channel, host, expired)
         if version < OLDEST_PYTHON:
-            raise HostError(
+            raise NoPython(
                 "Python is too old: {}.{}, where sshmr needs 3.8".format(*version),
                 next="set python in the inventory to a newer one",
             )
-        channel.send(_payload())
+        with _PACKING:  # or every host's thread would pack it
+            payload = _payload(version == sys.version_info[:2])
+        channel.send(payload)
     except OSError:
         channel.close()
         raise HostUnreachable("the connection closed while the worker was starting") from None
@@ -121,7 +151,7 @@ def _await_marker(channel: Channel, host: Host, expired: threading.Event) -> tup
         )
     if not output:
         raise HostUnreachable("the connection closed before Python started")
-    raise HostError(
+    raise NoPython(
         f"cannot start {host.python}",
         output=output,
         next="install Python 3.8 or newer there, or give its path as python in the inventory",

@@ -18,6 +18,10 @@ class ProxyLoginRefused(HostError):
     """The login failed at a jump host, so it would for every host behind it."""
 
 
+class UnknownKey(HostError):
+    """Its `next` ends in a command, to which the options that name the hosts can be added."""
+
+
 def dropped(**details: str) -> HostError:
     return ConnectionDropped(
         "the server closed the connection before the login",
@@ -40,11 +44,11 @@ def login_refused(fix: str, **details: str) -> HostError:
     return HostError("the login was refused", **details, next=fix)
 
 
-def unknown_key(fingerprint: str, trust_command: str) -> HostError:
-    return HostError(
+def unknown_key(fingerprint: str) -> HostError:
+    return UnknownKey(
         "the host key is unknown",
         fingerprint=fingerprint,
-        next=f"if that is the host's fingerprint, trust it with: {trust_command}",
+        next="if that is the host's fingerprint, trust it with: sshmr check --accept-new",
     )
 
 

@@ -14,8 +14,6 @@ from sshmr.errors import HostError
 from sshmr.transport import failures
 from sshmr.transport.settings import Settings, run_tool
 
-TRUST_COMMAND = "sshmr check --accept-new, with the same -c or -H"
-
 
 @dataclass(frozen=True)
 class _Line:
@@ -66,7 +64,7 @@ class KnownHosts:
                 next=failures.USE_OPENSSH,
             )
         if not self.accept_new:
-            raise failures.unknown_key(fingerprint(key), TRUST_COMMAND)
+            raise failures.unknown_key(fingerprint(key))
         name = _hashed(self._name) if self._settings.enabled("hashknownhosts") else self._name
         self._append(f"{name} {key}\n")
         return [key]

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import serialization
 from sshmr.errors import HostError
 from sshmr.transport import failures
 from sshmr.transport.channel import STDERR_TAIL_BYTES, Channel
-from sshmr.transport.known_hosts import TRUST_COMMAND, KnownHosts
+from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.process import ProcessChannel
 from sshmr.transport.settings import LOGIN_SECONDS, Settings, host_arguments, quote_path, run_tool
 
@@ -115,7 +115,7 @@ def _explain(
     if "IDENTIFICATION HAS CHANGED" in stderr:
         return known_hosts.changed(_offered_fingerprint(stderr))
     if "host key is known" in stderr:
-        return failures.unknown_key(_ask_fingerprint(settings), TRUST_COMMAND)
+        return failures.unknown_key(_ask_fingerprint(settings))
     if re.search(r"Permission denied \(|Too many authentication failures", stderr):
         return failures.login_refused(
             "transport openssh never prompts: load your key with ssh-add, or log in first "

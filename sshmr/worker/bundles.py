@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import shutil
 import zlib
 from contextlib import contextmanager, suppress
 from io import BufferedIOBase
@@ -95,14 +94,27 @@ def adopt(context: Context, shard: str, outputs: list[list[str]], partitions: li
     return Shard(context.workspace, shard).register(pieces)
 
 
-def accept(context: Context, shard: str, name: str, digest: str, compressed: bool) -> Json:
-    """Invariant 5: checks every block against the digest that came by way of the coordinator."""
+def accept(
+    context: Context,
+    shard: str,
+    name: str,
+    digest: str,
+    outputs: list[list[str]],
+    partitions: list[int],
+    compressed: bool,
+    guarded: bool,
+) -> Json:
+    """Invariant 5: checks every block against the digest that came by way of the coordinator.
+
+    `guarded` checks and keeps a copy: a holder of the job key may have the file itself open, and
+    could change it after the check, even under a new name.
+    """
     context.report_progress()
     store = Shard(context.workspace, shard)
     arrived, path = context.workspace.path("inbox", name), store.path(name)
     damaged = Damaged("a copy did not arrive whole", file=arrived)
     try:
-        _take(arrived, path, compressed)
+        _take(context, arrived, path, compressed, guarded)
     except (FileNotFoundError, EOFError, zlib.error):
         raise damaged from None
     with open(path, "rb") as bundle:
@@ -110,6 +122,11 @@ def accept(context: Context, shard: str, name: str, digest: str, compressed: boo
     content = unseal(header)
     if content is None or hashlib.sha256(header).hexdigest() != digest:
         raise damaged
+    # The sender chose the digest too. It must not pass off pieces as another host's, and a
+    # partition's number becomes a file name.
+    ordered = [[task, version, p] for task, _, version in outputs for p in partitions]
+    if [piece[:3] for piece in content["pieces"]] != ordered:
+        raise Damaged("a copy holds other pieces than were asked for", file=arrived)
     pieces, offset = [], len(header)
     for task, version, partition, listed in content["pieces"]:
         piece = []
@@ -122,15 +139,17 @@ def accept(context: Context, shard: str, name: str, digest: str, compressed: boo
     return store.register(pieces)
 
 
-def _take(arrived: str, path: str, compressed: bool) -> None:
-    if not compressed:
+def _take(context: Context, arrived: str, path: str, compressed: bool, guarded: bool) -> None:
+    if not compressed and not guarded:
         os.rename(arrived, path)
         return
     import gzip
 
-    with _open(arrived, "rb", True) as source, open(path, "xb") as target:
+    with _open(arrived, "rb", compressed) as source, open(path, "xb") as target:
         try:
-            shutil.copyfileobj(source, target, _CHUNK_BYTES)
+            while chunk := source.read(_CHUNK_BYTES):
+                target.write(chunk)
+                context.steps += 1
         except gzip.BadGzipFile:
             raise EOFError from None
     os.unlink(arrived)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from contextlib import suppress
 
@@ -23,6 +24,10 @@ def prepare(context: Context, name: str, files: list[tuple[str, int, bool]]) -> 
     os.mkdir(workspace.path("files"))
     if files:
         _unpack(workspace.path("uploads", name), workspace.path("files"), files)
+    if (rules := context.job["hadoop"]) and rules["archives"]:
+        from sshmr.worker.hadoop.archives import unpack_archives
+
+        unpack_archives(context, rules["archives"])
     with task_folder(context, name, {}):
         stages = load_stages(context)
     steps = [stage.writes.step for stage in stages if stage.writes]
@@ -46,8 +51,21 @@ def _unpack(archive: str, folder: str, files: list[tuple[str, int, bool]]) -> No
 
 def list_input(context: Context, patterns: list[str], data_dir: str | None) -> Json:
     base = os.path.abspath(os.path.expanduser(data_dir or "."))
-    listing = inputs.list_files(patterns, base, context.job["input_format"])
+    list_files = inputs.list_files
+    if context.job["hadoop"]:
+        from sshmr.worker.hadoop.globs import list_files
+    listing = list_files(patterns, base, context.job["input_format"])
     return {**listing, "base": base, "home": os.path.expanduser("~")}
+
+
+def measure_input(context: Context, patterns: list[str], data_dir: str | None) -> Json:
+    listing = list_input(context, patterns, data_dir)
+    return {
+        "files": len(listing["files"]),
+        "bytes": sum(file["size"] for file in listing["files"]),
+        "unmatched": listing["unmatched"],
+        "unreadable": [(entry["path"], entry["reason"]) for entry in listing["unreadable"]],
+    }
 
 
 def check_input(context: Context, files: list[inputs.InputFile]) -> Json:
@@ -58,7 +76,7 @@ def check_space(context: Context) -> Json:
     """Fails as any write would, if the disk is full."""
     with tempfile.TemporaryFile(dir=context.workspace.root) as probe:
         probe.write(os.urandom(1 << 20))
-    return {}
+    return {"free": shutil.disk_usage(context.workspace.root).free}
 
 
 def keep_part(context: Context, attempt: str, digest: str, folder: str, name: str) -> Json:

@@ -30,7 +30,7 @@ while [ "$left" -gt 0 ]; do
     word=$1; shift; left=$((left - 1))
     case $word in -i|-o) word=$word$1; shift; left=$((left - 1));; esac
     case $word in
-        -i"$own"*|-oIdentityFile*"$own"*) ;;
+        -i"$own"*|-i[!/]*|-oIdentityFile*"$own"*) ;;
         -i*|-oIdentityFile*) continue;;
     esac
     set -- "$@" "$word"

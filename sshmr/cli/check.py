@@ -1,0 +1,145 @@
+"""`sshmr check`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sshmr.cli.conventions import Command, paths
+from sshmr.cli.terminal import counted, printable, say, size
+from sshmr.errors import labelled
+
+if TYPE_CHECKING:
+    from sshmr.coordinator.checkup import Findings, HostReport, PairReport
+
+_COLUMNS = ("host", "login", "python", "cores", "memory", "scratch", "input")
+_UNLIMITED_WIDTH = 10_000
+
+
+@click.command(
+    cls=Command,
+    epilog="""
+    sshmr check -H 'web[01-20]' -i '/var/log/nginx/access.log*'
+    sshmr check -c cluster.yaml --accept-new
+    """,
+)
+@click.option("-c", "--cluster", metavar="FILE", shell_complete=paths, help="The inventory.")
+@click.option("-H", "--hosts", metavar="LIST", help="Host names and ranges, such as 'web[01-20]'.")
+@click.option("-i", "--input", multiple=True, metavar="GLOB", help="Counts each host's matches.")
+@click.option("--accept-new", is_flag=True, help="Records unknown host keys, never changed ones.")
+@click.option("--json", "as_json", is_flag=True, help="Prints the findings as JSON.")
+def check(
+    cluster: str | None, hosts: str | None, input: tuple[str, ...], accept_new: bool, as_json: bool
+) -> int:
+    """Test every host and the copies between them, and say how to fix what fails."""
+    from sshmr.coordinator.checkup import examine
+    from sshmr.coordinator.explain import folded
+    from sshmr.coordinator.loop import run_loop
+    from sshmr.inventory import choose_cluster
+
+    where = choose_cluster(cluster, hosts)
+    findings = run_loop(lambda: examine(where, input, accept_new))
+    blocked = where.shuffle == "direct" and any(pair.obstacle for pair in findings.pairs)
+    passed = not findings.errors and not blocked
+    if as_json:
+        click.echo(json.dumps({"ok": passed, **_as_json(findings)}, indent=1))
+    else:
+        _print_table(findings)
+        for paragraph in _describe_pairs(findings.pairs, where.shuffle):
+            click.echo(printable("\n" + paragraph))
+    if findings.errors:
+        say(f"\nerror: {folded(findings.errors)}")
+    if blocked:
+        say("\nerror: shuffle is direct, and some pairs cannot copy; shuffle: auto would relay")
+    return 0 if passed else 1
+
+
+def _print_table(findings: Findings) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for name in _COLUMNS:
+        numeric = name in ("cores", "memory", "scratch")
+        table.add_column(name, justify="right" if numeric else "left", overflow="fold")
+    for host in findings.hosts.values():
+        cells = [Text(printable(cell)) for cell in _cells(host)]
+        if host.name in findings.errors:
+            cells[0].stylize("red")
+            if len(cells) < len(_COLUMNS):
+                cells.append(Text("FAILED", "bold red"))
+        table.add_row(*cells)
+    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+
+
+def _cells(host: HostReport) -> Iterator[str]:
+    """As far as the check got."""
+    yield host.name
+    if host.login:
+        yield "ok"
+    if host.python:
+        yield from (host.python, str(host.cores), size(host.memory or 0))
+    if host.scratch is not None:
+        yield size(host.scratch)
+    if stock := host.input:
+        unreadable = f", {len(stock.unreadable):,} unreadable" if stock.unreadable else ""
+        yield f"{counted(stock.files, 'file')}, {size(stock.bytes)}{unreadable}"
+
+
+def _describe_pairs(pairs: list[PairReport], shuffle: str) -> Iterator[str]:
+    if shuffle == "relay":
+        yield "shuffle is relay, so no copy between hosts was tried"
+    if direct := [pair for pair in pairs if not pair.obstacle]:
+        heading = f"direct scp works for {len(direct):,} of {counted(len(pairs), 'pair')}"
+        yield labelled(heading, [("pairs", _fold_pairs(direct))] * (len(direct) < len(pairs)))
+    for obstacle in dict.fromkeys(pair.obstacle for pair in pairs if pair.obstacle):
+        alike = [pair for pair in pairs if pair.obstacle == obstacle]
+        fate = "cannot copy" if shuffle == "direct" else "will relay through this machine"
+        rows = [("pairs", _fold_pairs(alike)), ("next", obstacle.fix)]
+        if untried := sum(not pair.tried for pair in alike):
+            rows.insert(1, ("note", f"{untried:,} not tried, after two others had failed"))
+        yield labelled(f"{counted(len(alike), 'pair')} {fate}: {obstacle.reason}", rows)
+
+
+def _fold_pairs(pairs: list[PairReport]) -> str:
+    """One line for all the sources that have the same targets."""
+    from sshmr.coordinator.explain import listed
+    from sshmr.inventory import fold_hosts
+
+    targets: dict[str, set[str]] = defaultdict(set)
+    for pair in pairs:
+        targets[pair.source].add(pair.target)
+    everyone = {pair.target for pair in pairs}
+    sources: dict[frozenset[str], list[str]] = defaultdict(list)
+    for source, reached in targets.items():
+        # No host copies to itself, so lacking only that is as good as having them all.
+        sources[frozenset(everyone if reached >= everyone - {source} else reached)].append(source)
+    return listed(sorted(f"{fold_hosts(s)} to {fold_hosts(t)}" for t, s in sources.items()))
+
+
+def _as_json(findings: Findings) -> dict[str, Any]:
+    errors = {name: {"message": e.message, **e.details} for name, e in findings.errors.items()}
+    return {
+        "hosts": [
+            {**dataclasses.asdict(host), "error": errors.get(name)}
+            for name, host in findings.hosts.items()
+        ],
+        "pairs": [
+            {
+                "from": pair.source,
+                "to": pair.target,
+                "direct": not pair.obstacle,
+                "tried": pair.tried,
+                "reason": pair.obstacle.reason if pair.obstacle else None,
+                "next": pair.obstacle.fix if pair.obstacle else None,
+            }
+            for pair in sorted(findings.pairs, key=lambda pair: (pair.source, pair.target))
+        ],
+    }
