@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from importlib import import_module
 
 import click
 
+from sshmr.cli.conventions import Command
 from sshmr.cli.terminal import say
 from sshmr.errors import Interrupted, SshmrError
 
@@ -14,16 +16,31 @@ INTERRUPTED = 130
 # Each command's module, which is imported only when the command is used.
 COMMANDS = {
     "run": "run",
+    "streaming": "streaming",
     "check": "check",
     "resume": "records",
     "jobs": "records",
-    "logs": "records",
+    "logs": "debugging",
+    "rerun": "debugging",
+    "report": "debugging",
     "clean": "records",
-    "streaming": "streaming",
 }
+# What other tools call them, which no spelling comes close to.
+SYNONYMS = {"ls": "jobs", "list": "jobs", "ps": "jobs", "status": "jobs", "help": "--help"}
+EXAMPLES = """
+    # Can sshmr use these hosts?
+    sshmr check -H 'web[01-20]'
+
+    # The ten busiest URLs in their logs
+    sshmr run -H 'web[01-20]' -i '/var/log/nginx/access.log*' \\
+        --mapper 'cut -d" " -f7' --aggregate count --top 10
+
+    # Where did the time go?
+    sshmr report -o report.html
+"""
 
 
-class Commands(click.Group):
+class Commands(click.Group, Command):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -33,18 +50,51 @@ class Commands(click.Group):
         command: click.Command = getattr(import_module(f"sshmr.cli.{COMMANDS[cmd_name]}"), cmd_name)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name = args[0]
+        if name not in COMMANDS and not name.startswith("-") and not ctx.resilient_parsing:
+            from difflib import get_close_matches
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="sshmr", prog_name="sshmr")
+            guesses = [SYNONYMS[name]] if name in SYNONYMS else get_close_matches(name, COMMANDS, 1)
+            if name.endswith(".py"):
+                guesses = [f"run {name}"]
+            ctx.fail(
+                f"No such command {name!r}." + "".join(f" Did you mean {g!r}?" for g in guesses)
+            )
+        return super().resolve_command(ctx, args)
+
+
+@click.group(
+    cls=Commands,
+    epilog=EXAMPLES,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="sshmr", prog_name="sshmr", message="%(prog)s %(version)s")
 def sshmr() -> None:
     """MapReduce on any machines you can ssh into, with nothing to install on them."""
 
 
+def _usage_line(error: click.ClickException) -> str:
+    text = " ".join(error.format_message().split())
+    context = getattr(error, "ctx", None)
+    if context and "Did you mean" not in text:
+        text = f"{text.rstrip('.')}. See {context.command_path} --help"
+    return text[:1].lower() + text[1:]
+
+
 def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:  # unless nohup has asked to ignore it
+            signal.signal(number, signal.default_int_handler)
     try:
         status = sshmr.main(prog_name="sshmr", standalone_mode=False)
-    except click.ClickException as error:
+    except click.exceptions.NoArgsIsHelpError as error:
         error.show()
+        status = error.exit_code
+    except click.ClickException as error:
+        say(f"error: {_usage_line(error)}")
         status = error.exit_code
     except SshmrError as error:
         say(f"error: {error}")

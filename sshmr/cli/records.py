@@ -1,66 +1,165 @@
-"""The commands that work on past jobs: resume, jobs, logs and clean."""
+"""The commands that keep track of past jobs: resume, jobs and clean."""
 
 from __future__ import annotations
 
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any
+
 import click
 
-from sshmr.cli.terminal import counted, printable, say, write_results
+from sshmr.cli.conventions import Command, job_argument, verbosity
+from sshmr.cli.terminal import counted, duration, one_line, say, write_lines
 from sshmr.errors import SshmrError
 
+if TYPE_CHECKING:
+    from sshmr.inventory import Host
+    from sshmr.journal import Record
 
-@click.command()
-@click.argument("job_id", required=False)
+RESUME_EXAMPLES = """
+    sshmr resume
+    sshmr resume 20270102-k3f9qm --allow-partial
+"""
+JOBS_EXAMPLE = """sshmr jobs --json | jq -r '.[] | select(.resumable).id'"""
+HOSTS_WIDTH = 24
+
+
+@click.command(cls=Command, epilog=RESUME_EXAMPLES)
+@job_argument()
 @click.option("--allow-partial", is_flag=True, help="Finishes without what is still missing.")
-@click.option("-q", "--quiet", is_flag=True, help="No progress and no summary.")
-def resume(job_id: str | None, allow_partial: bool, quiet: bool) -> int:
-    """Continue an interrupted or failed job. Default: the latest."""
+@verbosity
+def resume(job_id: str | None, allow_partial: bool, quiet: bool, verbose: bool) -> int:
+    """Continue an interrupted or failed job.
+
+    Without JOB_ID, the latest one that can be continued.
+    """
+    from sshmr.cli.progress import Progress
     from sshmr.cli.summary import conclude
     from sshmr.coordinator import lifecycle
     from sshmr.journal import Record
 
-    unfinished = (record for record in Record.all() if record.status().resumable)
+    unfinished = (record for record in _readable_records() if record.status().resumable)
     record = (None if job_id else next(unfinished, None)) or Record.find(job_id)
-    manifest = lifecycle.resume(record, write_results, allow_partial=allow_partial)
+    with Progress(record, quiet, verbose) as progress:
+        manifest = lifecycle.resume(record, progress.write_results, progress, allow_partial)
     return conclude(record, manifest, quiet)
 
 
-@click.command()
-def jobs() -> None:
-    """List past jobs, newest first."""
+def _readable_records() -> Iterator[Record]:
+    """Newest first. One damaged record must not block the work on all the others."""
     from sshmr.journal import Record
 
     for record in Record.all():
-        click.echo(f"{record.id}  {record.status().state}")
+        try:
+            _ = record.request, record.status()
+        except SshmrError as error:
+            say(f"skipping {record.id}: {error.message}")
+        else:
+            yield record
 
 
-@click.command()
-@click.argument("job_id", required=False)
-def logs(job_id: str | None) -> None:
-    """Show the tasks' stderr, failed ones first. Default: the latest job."""
-    from sshmr.journal import Record
+@click.command(cls=Command, epilog=JOBS_EXAMPLE)
+@click.option("--json", "as_json", is_flag=True, help="Prints a JSON array.")
+def jobs(as_json: bool) -> None:
+    """List past jobs, newest first."""
+    entries = list(map(_entry, _readable_records()))
+    if as_json:
+        write_lines([json.dumps(entries, indent=2)])
+    elif entries:
+        write_lines(_table(entries))
+    else:
+        say("no job has been run yet")
 
-    record = Record.find(job_id)
-    attempts = [entry for entry in record.history() if entry.get("log")]
-    for entry in sorted(attempts, key=lambda entry: (entry["outcome"] != "failed", entry["host"])):
-        click.echo(
-            printable(f"== {entry['host']} {entry['id']} {entry['outcome']}\n{entry['log']}")
+
+def _entry(record: Record) -> dict[str, Any]:
+    from sshmr.report.wording import describe_input, describe_work
+
+    request, status = record.request, record.status()
+    ended = time.time() if status.state == "running" else status.ended
+    started = datetime.fromtimestamp(request.started, timezone.utc)
+    return {
+        "id": record.id,
+        "state": status.state,
+        "resumable": status.resumable,
+        "started": started.isoformat(timespec="seconds"),
+        "seconds": round(ended - request.started, 3) if ended else None,
+        "hosts": [host.name for host in request.cluster.hosts],
+        "job": describe_work(request.job),
+        "input": describe_input(request.job),
+        "output": request.job.output,
+        "error": status.error,
+        "unclean_hosts": list(status.unclean),
+    }
+
+
+def _table(entries: list[dict[str, Any]]) -> Iterator[str]:
+    from sshmr.inventory import fold_hosts
+
+    def hosts(names: list[str]) -> str:
+        text = fold_hosts(names)
+        return text if len(text) <= HOSTS_WIDTH else counted(len(names), "host")
+
+    rows = [("JOB", "STATE", "STARTED", "TOOK", "HOSTS", "WHAT")] + [
+        (
+            entry["id"],
+            entry["state"] + "*" * entry["resumable"],
+            datetime.fromisoformat(entry["started"]).astimezone().strftime("%b %d %H:%M"),
+            "" if entry["seconds"] is None else duration(entry["seconds"]),
+            hosts(entry["hosts"]),
+            one_line(f"{entry['job']} {entry['input']}".strip()),
         )
+        for entry in entries
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for row in rows:
+        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        yield line if len(line) <= room else line[: room - 3] + "..."
+    if any(entry["resumable"] for entry in entries) and sys.stdout.isatty():
+        yield "* sshmr resume continues it, and sshmr clean removes what it left"
 
 
-@click.command()
-@click.argument("job_id", required=False)
+@click.command(cls=Command)
+@job_argument()
 def clean(job_id: str | None) -> None:
-    """Remove what unfinished jobs left on the hosts. They can no longer be resumed."""
+    """Remove what unfinished jobs and caches left on the hosts.
+
+    Without JOB_ID, that of every job which is not running. A job that was cleaned cannot be
+    resumed. Its logs and its report stay.
+    """
+    from msgspec.structs import replace
+
     from sshmr.coordinator import lifecycle
-    from sshmr.coordinator.explain import folded
+    from sshmr.coordinator.explain import folded, on_hosts
     from sshmr.journal import Record
 
-    records = (
-        [Record.find(job_id)] if job_id else [r for r in Record.all() if r.status().has_leftovers]
-    )
-    errors: dict[str, SshmrError] = {}
+    records = [Record.find(job_id)] if job_id else list(_readable_records())
+    emptied: set[Host] = set()  # a host has one cache, whichever jobs filled it
+    failed: dict[Host, SshmrError] = {}
+    worked = False
     for record in records:
-        errors |= lifecycle.clean(record)
-    if errors:
-        raise folded(errors)
-    say(f"cleaned {counted(len(records), 'job')}")
+        status, hosts = record.status(), record.request.cluster.hosts
+        if status.cached and emptied.issuperset(hosts):
+            record.save("status", status := replace(status, cached=False))
+        if not (status.has_leftovers or (job_id and status.state == "running")):
+            continue
+        only_cached = status.cached and not (status.resumable or status.unclean)
+        if only_cached and emptied.union(failed).issuperset(hosts):
+            continue  # another try would only wait for the same hosts again
+        worked, errors = True, lifecycle.clean(record)
+        failed |= {host: errors[host.name] for host in hosts if host.name in errors}
+        if folders := [name for name in status.unclean if name not in errors]:
+            say(f"{record.id}: removed its work folder{on_hosts(folders)}")
+        elif status.resumable and not errors:
+            say(f"{record.id}: removed what it kept for a resume")
+        if status.cached and (caches := [host for host in hosts if host.name not in errors]):
+            emptied.update(caches)
+            say(f"emptied the cache of --incremental{on_hosts(host.name for host in caches)}")
+    if failed:
+        raise folded({host.name: error for host, error in failed.items()})
+    if not worked:
+        say("nothing to clean")

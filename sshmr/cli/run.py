@@ -3,11 +3,40 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any
 
 import click
 
-from sshmr.cli.terminal import write_results
+from sshmr.cli.conventions import Command, Option, paths, verbosity
+from sshmr.errors import UsageError
+
+EXAMPLES = """
+    # The ten busiest URLs in twenty servers' own logs
+    sshmr run -H 'web[01-20]' -i '/var/log/nginx/access.log*' \\
+        --mapper 'cut -d" " -f7' --aggregate count --top 10
+
+    # A Python job on this machine's cores: rehearse it, then run it
+    sshmr run wordcount.py -i 'books/*.txt' --sample 5
+    sshmr run wordcount.py -i 'books/*.txt' -o counts
+
+    # Spread this machine's data over a cluster
+    zcat big.gz | sshmr run -c cluster.yaml --upload - --mapper ./slow -n 0 \\
+        --file slow
+"""
+FORMATS = ("lines", "raw", "csv", "jsonl", "whole")
+AGGREGATES = ("count", "sum", "min", "max", "mean", "distinct")
+
+_where = partial(click.option, cls=Option, heading="Where to run (default: this machine's cores)")
+_input = partial(click.option, cls=Option, heading="Input (quote the patterns)")
+_work = partial(click.option, cls=Option, heading="The job")
+_keys = partial(click.option, cls=Option, heading="Keys and partitions")
+_output = partial(click.option, cls=Option, heading="Output")
+_limits = partial(click.option, cls=Option, heading="Resources and failures")
+_positive: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N"}
+_natural: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}
+_seconds: dict[str, Any] = {"type": click.FloatRange(0), "metavar": "S"}
+_patterns: dict[str, Any] = {"multiple": True, "metavar": "GLOB", "shell_complete": paths}
 
 
 def _variables(_context: object, _option: object, settings: tuple[str, ...]) -> dict[str, str]:
@@ -18,144 +47,136 @@ def _variables(_context: object, _option: object, settings: tuple[str, ...]) -> 
 
 def _statuses(_context: object, _option: object, lists: tuple[str, ...]) -> list[int]:
     words = " ".join(lists).replace(",", " ").split()
-    if not all(word.isdecimal() and int(word) < 256 for word in words):
+    if not all(word.isdecimal() and len(word) < 4 and int(word) < 256 for word in words):
         raise click.BadParameter("give exit statuses from 0 to 255, such as 1 or 1,2")
     return list(map(int, words))
 
 
-def _choice(*names: str) -> click.Choice[str]:
-    return click.Choice(names, case_sensitive=False)
+def _choice(*names: str) -> dict[str, Any]:
+    return {"type": click.Choice(names, case_sensitive=False), "metavar": "NAME"}
 
 
-@click.command()
-@click.argument("script", metavar="[JOB.py]", nargs=-1)
-@click.option("-c", "--cluster", metavar="FILE", help="The inventory.")
-@click.option("-H", "--hosts", metavar="LIST", help="Host names and ranges, such as 'web[01-20]'.")
-@click.option("-i", "--input", multiple=True, metavar="GLOB", help="Each host's own files.")
-@click.option(
-    "--shared-input",
-    multiple=True,
-    metavar="GLOB",
-    help="Files that several hosts see. Each is read once.",
-)
-@click.option("--upload", multiple=True, metavar="GLOB", help="Files on this machine; - is stdin.")
-@click.option(
+@click.command(cls=Command, epilog=EXAMPLES, no_args_is_help=True)
+@click.argument("script", metavar="[JOB.py]", nargs=-1, shell_complete=paths)
+@_where("-c", "--cluster", metavar="FILE", shell_complete=paths, help="The inventory.")
+@_where("-H", "--hosts", metavar="LIST", help="Host names and ranges, such as 'web[01-20]'.")
+@_where("--spark", metavar="MASTER", help="Runs the job on Apache Spark, as in 'local[*]'.")
+@_input("-i", "--input", **_patterns, help="Each host's own files. Repeatable.")
+@_input("--shared-input", **_patterns, help="Files that several hosts see. Each is read once.")
+@_input("--upload", **_patterns, help="Files on this machine, or - for stdin.")
+@_input(
     "--format",
-    type=_choice("lines", "raw", "csv", "jsonl", "whole"),
-    help="What a record is. Default: lines.",
+    **_choice(*FORMATS),
+    help=f"What a record is: {', '.join(FORMATS)}. Default: lines.",
 )
-@click.option("--encoding", metavar="NAME", help="The input's encoding. Default: UTF-8.")
-@click.option("--delimiter", metavar="CHAR", help="A CSV's separator, where it cannot be told.")
-@click.option("--mapper", metavar="CMD", help="A shell command that prints key<TAB>value lines.")
-@click.option("--combiner", metavar="CMD", help="Reduces a map's output before the shuffle.")
-@click.option("--reducer", metavar="CMD", help="A shell command that reads lines sorted by key.")
-@click.option(
+@_input("--encoding", metavar="NAME", help="The input's encoding. Default: UTF-8.")
+@_input("--delimiter", metavar="CHAR", help="A CSV's separator, where it cannot be told.")
+@_input("--incremental", is_flag=True, help="Maps only files that are new or have changed.")
+@_input(
+    "--ignore-names",
+    is_flag=True,
+    help="Withholds file names from the mapper, so that --incremental survives rotation.",
+)
+@_work("--mapper", metavar="CMD", help="A shell command that prints key<TAB>value lines.")
+@_work("--combiner", metavar="CMD", help="Reduces a map's output before the shuffle.")
+@_work("--reducer", metavar="CMD", help="A shell command that reads lines sorted by key.")
+@_work(
     "--aggregate",
-    type=_choice("count", "sum", "min", "max", "mean", "distinct"),
-    help="A built-in combiner and reducer.",
+    **_choice(*AGGREGATES),
+    help=f"A built-in combiner and reducer: {', '.join(AGGREGATES)}.",
 )
-@click.option("--top", type=click.IntRange(1), metavar="N", help="Only the N largest values.")
-@click.option(
-    "-n",
-    "--reducers",
-    type=click.IntRange(0),
-    metavar="N",
-    help="Exactly N partitions and parts; 0 is map-only.",
+@_work("--top", **_positive, help="Only the N results with the largest values.")
+@_work(
+    "--file",
+    multiple=True,
+    metavar="PATH",
+    shell_complete=paths,
+    help="Ships a file or folder to each task.",
 )
-@click.option(
-    "--key-fields", type=click.IntRange(1), metavar="N", help="The key is the first N fields."
-)
-@click.option(
-    "--partition-fields",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Partition on the key's first N fields.",
-)
-@click.option("--total-order", is_flag=True, default=None, help="The parts join in sorted order.")
-@click.option("--file", multiple=True, metavar="PATH", help="Ships a file or folder to each task.")
-@click.option(
+@_work(
     "--env",
     multiple=True,
     metavar="NAME=VALUE",
     callback=_variables,
     help="Sets a variable for each task.",
 )
-@click.option(
+@_work(
     "--ok-exit",
     multiple=True,
     metavar="CODES",
     callback=_statuses,
     help="Exit statuses that count as success, such as 1 for grep.",
 )
-@click.option("-o", "--output", metavar="DIR", help="A new folder for the parts. Default: stdout.")
-@click.option("--output-format", type=_choice("tsv", "jsonl"), help="How pairs are written.")
-@click.option("--keep-remote", is_flag=True, help="Leaves the parts on the hosts.")
-@click.option(
-    "--slots",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Tasks at once per host. Default: its cores.",
+@_work("--sample", **_positive, help="Rehearses on N records per host, and shows each stage.")
+@_keys("-n", "--reducers", **_natural, help="Exactly N partitions and parts; 0 is map-only.")
+@_keys("--key-fields", **_positive, help="The key is the first N fields. Default: 1.")
+@_keys("--partition-fields", **_positive, help="Partitions on the key's first N fields.")
+@_keys("--total-order", is_flag=True, default=None, help="The parts join in sorted order.")
+@_output(
+    "-o",
+    "--output",
+    metavar="DIR",
+    shell_complete=paths,
+    help="A new folder for the parts. Default: stdout.",
 )
-@click.option("--memory", metavar="SIZE", help="sshmr's memory per slot. Default: 256M.")
-@click.option(
-    "--retries", type=click.IntRange(0), metavar="N", help="Attempts after the first. Default: 2."
+@_output(
+    "--output-format",
+    **_choice("tsv", "jsonl"),
+    help="How pairs are written: tsv, jsonl. Default: tsv.",
 )
-@click.option(
+@_output("--keep-remote", is_flag=True, help="Leaves the parts on the hosts.")
+@_limits("--slots", **_positive, help="Tasks at once per host. Default: its cores.")
+@_limits("--memory", metavar="SIZE", help="sshmr's memory per slot. Default: 256M.")
+@_limits("--retries", **_natural, help="Attempts after the first. Default: 2.")
+@_limits(
     "--task-timeout",
-    type=click.FloatRange(0),
-    metavar="S",
+    **_seconds,
     help="Time a task may go without progress; 0 is for ever. Default: 600.",
 )
-@click.option(
-    "--host-timeout",
-    type=click.FloatRange(0),
-    metavar="S",
-    help="How long to wait for a lost host. Default: 120.",
-)
-@click.option(
+@_limits("--host-timeout", **_seconds, help="How long to wait for a lost host. Default: 120.")
+@_limits(
     "--allow-partial",
     is_flag=True,
     help="Finishes without unreadable files or lost hosts, and exits with 3.",
 )
-@click.option("--speculate", is_flag=True, help="Starts backup copies of slow tasks.")
-@click.option("--incremental", is_flag=True, help="Maps only files that are new or have changed.")
-@click.option(
-    "--ignore-names",
-    is_flag=True,
-    help="Withholds file names from the mapper, so that --incremental survives rotation.",
-)
-@click.option("--spark", metavar="MASTER", help="Runs the job on Apache Spark, as in 'local[*]'.")
-@click.option("-q", "--quiet", is_flag=True, help="No progress and no summary.")
+@_limits("--speculate", is_flag=True, help="Starts backup copies of slow tasks.")
+@verbosity
 def run(
     script: tuple[str, ...],
     cluster: str | None,
     hosts: str | None,
     spark: str | None,
+    sample: int | None,
     quiet: bool,
+    verbose: bool,
     **options: Any,
 ) -> int:
     """Run a job: a Python job file, or shell commands."""
-    from sshmr.cli.summary import conclude
-    from sshmr.coordinator import lifecycle
     from sshmr.inventory import choose_cluster
     from sshmr.job import make_job
-    from sshmr.journal import Record
 
     if len(script) > 1 or (script and os.path.isfile(script[0]) and _is_data(script[0], options)):
-        raise click.UsageError(
-            f"{script[-1]} is no job file. Did the shell expand a pattern? Put it in quotes."
+        raise UsageError(
+            f"{script[-1]} is no job file", next="if the shell expanded a pattern, put it in quotes"
         )
-    if spark is not None and (cluster or hosts):
-        raise click.UsageError("--spark uses Spark's own machines: leave out -c and -H")
+    if spark is not None and (cluster is not None or hosts is not None):
+        raise UsageError("--spark uses Spark's own machines", next="leave out -c and -H")
     job = make_job(script=script[0] if script else None, **options)
+    if sample:
+        from sshmr.cli.sample import show_sample
+
+        return show_sample(job, choose_cluster(cluster, hosts), sample, quiet)
     if spark is not None:
+        from sshmr.cli.summary import conclude
+        from sshmr.cli.terminal import write_results
+        from sshmr.journal import Record
         from sshmr.spark import run_on_spark
 
         record = Record.create()
         return conclude(record, run_on_spark(record, job, spark, write_results), quiet)
-    where = choose_cluster(cluster, hosts)
-    record = Record.create()
-    return conclude(record, lifecycle.start(record, job, where, write_results), quiet)
+    from sshmr.cli.progress import start_job
+
+    return start_job(job, choose_cluster(cluster, hosts), quiet, verbose)
 
 
 def _is_data(path: str, options: dict[str, Any]) -> bool:

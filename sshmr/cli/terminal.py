@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from sshmr.errors import JobFailed
 
@@ -21,8 +22,13 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(spelled, text)
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
 def say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    with suppress(OSError):  # a closed terminal must not change how the job ends
+        print(printable(text), file=sys.stderr)
 
 
 def size(count: float) -> str:
@@ -33,11 +39,25 @@ def size(count: float) -> str:
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    return (
+        f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.{2 if seconds < 1 else 1}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def write_results(blocks: Iterator[bytes]) -> None:
+def write_results(blocks: Iterator[bytes], retry: str = "sshmr resume prints it again") -> None:
     """Bytes go to a pipe or a file unchanged. A reader that stops early, like head, is no error."""
     out = sys.stdout.buffer
     if out.isatty():
@@ -48,6 +68,9 @@ def write_results(blocks: Iterator[bytes]) -> None:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # or exiting flushes again
         if not isinstance(error, BrokenPipeError):
-            raise JobFailed(
-                f"cannot write the result: {error.strerror}", next="sshmr resume prints it again"
-            ) from None
+            raise JobFailed(f"cannot write the result: {error.strerror}", next=retry) from None
+
+
+def write_lines(lines: Iterable[str]) -> None:
+    """What a command was asked to show. It is safe to print, wherever it is sent first."""
+    write_results((printable(line).encode() + b"\n" for line in lines), retry="")

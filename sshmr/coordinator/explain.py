@@ -10,6 +10,7 @@ from sshmr.inventory import fold_hosts
 from sshmr.plan import Plan
 from sshmr.scheduler.messages import Fail
 
+LOCAL = "local"  # the one host of a job without a cluster
 LISTED_LINES = 20
 STDERR_LINES = 12
 
@@ -38,7 +39,7 @@ def folded(errors: Mapping[str, SshmrError]) -> SshmrError:
                 texts[error.details.get(label, "")].append(host)
             by_host = (f"{fold_hosts(hosts)}: {text}" for text, hosts in texts.items() if text)
             details[label] = next(iter(texts)) if len(texts) == 1 else listed(by_host)
-        place = "" if list(group) == ["local"] else f"{fold_hosts(group)}: "
+        place = "" if list(group) == [LOCAL] else f"{fold_hosts(group)}: "
         merged.append(SshmrError(place + message, **details))
     kind = UsageError if all(isinstance(e, UsageError) for e in errors.values()) else HostError
     return kind("\n".join([*map(str, merged[:-1]), merged[-1].message]), **merged[-1].details)
@@ -71,13 +72,35 @@ def job_failure(failure: Fail, plan: Plan, job_id: str, reasons: Mapping[str, st
     details = dict(last.details)
     advice = [details.pop("next", "")]
     if failure.cause == "transfer":
-        message = f"{last.message} on {last.host}"
+        message = last.message + on_hosts([last.host])
         details["copy"] = " to ".join(failure.hosts) if len(failure.hosts) > 1 else ""
         advice.append(resume)
     else:
         attempts = len(failure.problems)
-        message = f"{last.message} on {hosts}" + f" ({attempts} attempts)" * (attempts > 1)
+        message = last.message + on_hosts(failure.hosts)
         if len(failure.hosts) > 1:
             details = {"host": last.host, **details}
-        advice.append(resume if last.kind == "disk-full" else f"sshmr logs {job_id}")
+        if attempts > 1:
+            message += f" ({attempts} attempts{' at one task' * (len(failure.hosts) > 1)})"
+        if last.kind == "disk-full":
+            advice.append(resume)
+        else:
+            if failure.task and can_rerun(plan, job_id):
+                details["rerun"] = rerun_command(job_id, failure.task)
+            advice.append(f"sshmr logs {job_id}")
     return JobFailed(message, **details, next="\n".join(filter(None, advice)))
+
+
+def on_hosts(hosts: Iterable[str]) -> str:
+    """The end of a sentence. A job without a cluster has only one place, which goes unsaid."""
+    names = list(dict.fromkeys(hosts))
+    return "" if names == [LOCAL] else f" on {fold_hosts(names)}"
+
+
+def can_rerun(plan: Plan, job_id: str) -> bool:
+    """Not where the input is a copy in the job's record, of stdin or of the library's pairs."""
+    return not any(f"/{job_id}/" in file.first["real_path"] for file in plan.files)
+
+
+def rerun_command(job_id: str, task: str) -> str:
+    return f"sshmr rerun {job_id} {task}"

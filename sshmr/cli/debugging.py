@@ -1,0 +1,129 @@
+"""The commands that look into a job: logs, rerun and report."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from sshmr.cli.conventions import Command, job_argument, paths
+from sshmr.cli.terminal import counted, say, size, write_lines
+from sshmr.errors import JobFailed, UsageError, labelled
+
+if TYPE_CHECKING:
+    from sshmr.report.logs import Log
+
+LOGS_EXAMPLES = """
+    sshmr logs
+    sshmr logs 20270102-k3f9qm --host web03
+"""
+RERUN_EXAMPLES = """
+    # As a failed job's error gives it. Edit the job file and repeat, to try a fix
+    sshmr rerun 20270102-k3f9qm m00012
+"""
+
+
+@click.command(cls=Command, epilog=LOGS_EXAMPLES)
+@job_argument()
+@click.option("--host", metavar="NAME", help="Only this host's tasks.")
+@click.option("--task", metavar="TASK", help="Only this task, such as m00012.")
+def logs(job_id: str | None, host: str | None, task: str | None) -> None:
+    """Show the tasks' stderr, failed ones first.
+
+    Without JOB_ID, those of the latest job. No host is contacted.
+    """
+    from sshmr.journal import Record
+    from sshmr.report.logs import gather_logs
+
+    record = Record.find(job_id)
+    history = list(record.history())
+    for field, wanted in (("host", host), ("task", task)):
+        if wanted is not None:
+            history = [entry for entry in history if entry.get(field) == wanted]
+            if not history:
+                raise UsageError(
+                    f"nothing in the job {record.id} ran with the {field} {wanted}",
+                    next=f"sshmr logs {record.id} shows every host and task",
+                )
+    found, status = gather_logs(record, history), record.status()
+    write_lines(line for log in found for line in _log_lines(log))
+    if not found:
+        say(f"no task of the job {record.id} failed or wrote to stderr")
+    if status.error and not any(log.message for log in found):
+        say(f"the job failed: {status.error}")
+
+
+def _log_lines(log: Log) -> Iterator[str]:
+    yield labelled(f"== {log.title}" + f": {log.message}" * bool(log.message), log.rows)
+    if log.stderr:
+        yield textwrap.indent(log.stderr.rstrip("\n"), "  | ", lambda line: True)
+    yield ""
+
+
+@click.command(cls=Command, epilog=RERUN_EXAMPLES, no_args_is_help=True)
+@job_argument(required=True)
+@click.argument("task")
+def rerun(job_id: str, task: str) -> None:
+    """Run one task of a past job again, on its host.
+
+    It reads the same input with the job's files as they are now. Its output is discarded.
+    """
+    from sshmr.coordinator import rerun as rerunning
+    from sshmr.coordinator.explain import on_hosts
+    from sshmr.journal import Record
+    from sshmr.transport.link import WorkerFailure
+
+    def announce(host: str, changed: bool) -> None:
+        news = ", with the files that have changed since the job began" * changed
+        say(f"running {task}{on_hosts([host])}{news}")
+
+    outcome = rerunning.rerun(Record.find(job_id), task, announce)
+    if outcome.log:
+        say(outcome.log.rstrip("\n"))
+    if isinstance(outcome, WorkerFailure):
+        raise JobFailed(outcome.fault.message + on_hosts([outcome.host]), **outcome.fault.details)
+    records, written, _ = outcome.result["produced"]
+    say(f"{task} succeeded; its {counted(records, 'record')} ({size(written)}) went nowhere")
+
+
+@click.command(cls=Command, epilog="sshmr report -o report.html")
+@job_argument()
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    shell_complete=paths,
+    help="The page to write, or - for stdout. Default: sshmr-JOB_ID.html.",
+)
+def report(job_id: str | None, output: str | None) -> None:
+    """Write a job's report, as one HTML file.
+
+    Without JOB_ID, that of the latest job. It may have failed, or still be running.
+    """
+    from sshmr.cli.terminal import write_results
+    from sshmr.journal import Record
+    from sshmr.report import SIGNATURE, render_report
+
+    record = Record.find(job_id)
+    page = render_report(record).encode()
+    if output == "-":
+        write_results(iter([page]), retry="")
+        return
+    path = output or f"sshmr-{record.id}.html"
+    try:
+        if os.path.isfile(path) and os.path.getsize(path):
+            with open(path, "rb") as old:
+                if SIGNATURE.encode() not in old.read(1000):
+                    raise UsageError(
+                        f"{path} exists, and is no report", next="name another file with -o"
+                    )
+        with open(path, "wb") as file:
+            file.write(page)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {path}: {error.strerror}", next="name another file with -o"
+        ) from None
+    say(f"wrote {path}")

@@ -1,0 +1,129 @@
+"""Shows a rehearsal: the records at each stage, and what the full job would read."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain, islice, zip_longest
+
+from sshmr.cli.terminal import counted, one_line, say, size, write_lines
+from sshmr.coordinator.explain import listed, tail
+from sshmr.coordinator.rehearsal import Rehearsal, View, rehearse
+from sshmr.errors import labelled
+from sshmr.inventory import Cluster, fold_hosts
+from sshmr.job import Job
+from sshmr.plan import Plan
+
+SHOWN_RECORDS = 10
+SHOWN_FILES = 5
+
+Stage = list[tuple[str, View]]  # one point of the job, on each host that got there
+
+
+def show_sample(job: Job, cluster: Cluster, limit: int, quiet: bool) -> int:
+    rehearsal = rehearse(job, cluster, limit)
+    mapped = ([(host, view) for view in views] for host, views in rehearsal.mapped.items())
+    stages: list[Stage] = [list(filter(None, stage)) for stage in zip_longest(*mapped)]
+    stages += ([("", view)] for view in rehearsal.reduced)
+    write_lines(chain(*map(_stage_lines, _without_repeats(stages)), _full_job(rehearsal.plan)))
+    rows = [*_notes(stages, job), *_side_effects(rehearsal)]
+    if rows or not (quiet or rehearsal.error):
+        heading = f"a rehearsal on up to {counted(limit, 'record')} per host: no output was written"
+        say("\n" + labelled(heading, rows))
+    if rehearsal.error:
+        raise rehearsal.error
+    return 0
+
+
+def _records(stage: Stage) -> int:
+    return sum(view.records for _, view in stage)
+
+
+def _finished(stage: Stage) -> bool:
+    return all(view.finished for _, view in stage)
+
+
+def _without_repeats(stages: list[Stage]) -> Iterator[Stage]:
+    """Leaves out the stages that a failure kept from starting, and output that was just shown."""
+    before: list[list[str]] | None = None
+    for stage in stages:
+        shown = [view.shown for _, view in stage]
+        repeat = stage[0][1].name == "output" and shown == before
+        if not repeat and (_records(stage) or _finished(stage)):
+            yield stage
+        before = shown
+
+
+def _stage_lines(stage: Stage) -> Iterator[str]:
+    first = stage[0][1]
+    amount = counted(_records(stage), "key" if first.name == "grouped" else "record")
+    details = [amount, first.detail, "" if _finished(stage) else "before the failure"]
+    yield f"{first.name}: {' '.join(filter(None, details))}"
+    # Each host's first record, then each one's second, so that an odd host shows.
+    turns = zip_longest(*([(host, text) for text in view.shown] for host, view in stage))
+    hosts = [host for host, _ in stage]
+    picked = list(islice(filter(None, chain(*turns)), SHOWN_RECORDS))
+    indent = max((len(host) + 2 for host, _ in picked), default=0) * (len(stage) > 1)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 400
+    for host, text in sorted(picked, key=lambda pair: hosts.index(pair[0])):
+        line = f"  {host.ljust(indent)[:indent]}{one_line(text)}"
+        yield line if len(line) <= width else line[: width - 3] + "..."
+    if more := _records(stage) - len(picked):
+        yield f"  and {more:,} more"
+    yield ""
+
+
+def _full_job(plan: Plan) -> Iterator[str]:
+    total = size(sum(file.first["size"] for file in plan.files))
+    tasks = counted(len(plan.maps), "map task")
+    hosts = f" on {counted(len(plan.slots), 'host')}" * (len(plan.slots) > 1)
+    files = counted(len(plan.files), "file")
+    yield f"the full job would read {total} in {files}, as {tasks}{hosts}"
+    largest = sorted(plan.files, key=lambda file: -file.first["size"])
+    for file in largest[:SHOWN_FILES]:
+        place = f"{fold_hosts(file.hosts)}: " if file.hosts and hosts else ""
+        yield f"  {size(file.first['size']):>10}  {place}{one_line(file.first['path'])}"
+    if rest := largest[SHOWN_FILES:]:
+        rest_size = size(sum(file.first["size"] for file in rest))
+        yield f"  {rest_size:>10}  in {counted(len(rest), 'more file')}"
+
+
+def _notes(stages: list[Stage], job: Job) -> Iterator[tuple[str, str]]:
+    for before, stage in zip([None, *stages], stages, strict=False):
+        name, tabbed = stage[0][1].name, [view.tabbed for _, view in stage]
+        if not _finished(stage):
+            return
+        if not _records(stage):
+            role = {"mapped": "mapper", "reduced": "reducer"}.get(name)
+            if before is None:
+                yield "note", "the input holds no records"
+            elif role:
+                advice = "if it filters, try a larger --sample"
+                yield "note", f"the {role} emitted nothing; {advice}"
+            return
+        if None not in tabbed and (bare := _records(stage) - sum(filter(None, tabbed))):
+            which = (
+                "the mapper's lines have no tab, so each whole line is a key"
+                if bare == _records(stage)
+                else f"{bare:,} of the mapper's {_records(stage):,} lines have no tab, "
+                "and are all key"
+            )
+            advice = "" if job.aggregate == "count" else "\nto give a value, print key<TAB>value"
+            yield "note", which + advice
+
+
+def _side_effects(rehearsal: Rehearsal) -> Iterator[tuple[str, str]]:
+    plan = rehearsal.plan
+    for pattern, hosts in plan.unmatched.items():
+        yield "note", f"no file matches {pattern} on {fold_hosts(hosts)}"
+    if plan.omitted:
+        yield "without", listed(f"{o.host}: {o.path or 'all'}: {o.reason}" for o in plan.omitted)
+    if rehearsal.counters:
+        yield "counted", listed(f"{name}: {n:,}" for name, n in sorted(rehearsal.counters.items()))
+    alike: dict[str, dict[str, None]] = defaultdict(dict)
+    for host, log in rehearsal.logs:
+        alike[tail(log)][host] = None
+    for log, writers in islice(alike.items(), SHOWN_FILES):
+        yield "stderr", f"{fold_hosts(writers)}:\n{log}" if len(plan.slots) > 1 else log

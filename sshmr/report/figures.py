@@ -1,0 +1,99 @@
+"""A job's totals, in the manifest's own shape. An unfinished job's come from its journal."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from sshmr.coordinator.manifest import winners_of
+from sshmr.inventory import fold_hosts
+from sshmr.plan import Plan
+from sshmr.report.activity import Activity
+from sshmr.scheduler.ledger import Exchange, Ledger
+
+HEAVY_KEYS = 5
+MATRIX_SIDE = 40
+PARTITION_BARS = 256
+
+Json = dict[str, Any]
+
+
+def figures_so_far(plan: Plan | None, ledger: Ledger | None) -> Json:
+    if not (plan and ledger):
+        return {"hosts": [], "files": 0, "inputs": [], "shuffles": [], "counters": {}}
+    inputs = [
+        {"host": fold_hosts(file.hosts), "path": file.first["path"], "bytes": 0, "records": 0}
+        | {"planned": file.first["size"]}
+        for file in plan.files
+    ]
+    for won in winners_of(ledger.maps):
+        for number, size, records in won.report["read"]:
+            inputs[number]["bytes"] += size
+            inputs[number]["records"] += records
+    counters: Counter[str] = Counter()
+    for won in winners_of(ledger.tasks.values()):
+        counters.update(won.report["counters"])
+    return {
+        "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
+        "files": len(plan.files),
+        "inputs": inputs,
+        "shuffles": list(map(_shuffle_so_far, ledger.exchanges[: len(plan.shuffles)])),
+        "counters": dict(sorted(counters.items())),
+        "unmatched": plan.unmatched,
+    }
+
+
+def _shuffle_so_far(exchange: Exchange) -> Json:
+    senders = winners_of(exchange.producers.values())
+    heavy = sum((Counter(won.report["heavy"]) for won in senders), Counter[str]())
+    return {
+        "sent": {"records": exchange.records, "bytes": sum(won.produced.size for won in senders)},
+        "partitions": [t.shard.records[t.partition] if t.shard else 0 for t in exchange.consumers],
+        "emitted": sum(won.report["emitted"] for won in senders),
+        "heaviest_keys": [
+            {"key": key, "estimated_records": n} for key, n in heavy.most_common(HEAVY_KEYS)
+        ],
+    }
+
+
+class Cell(NamedTuple):
+    bytes: int
+    shade: float  # from 0 to 1
+    route: str  # which carried most of it
+
+
+class Matrix:
+    """Bytes from host to host. Where hosts are many, neighbours share a row and a column."""
+
+    def __init__(self, activity: Activity, hosts: Sequence[str]) -> None:
+        step = max(1, math.ceil(len(hosts) / MATRIX_SIDE))
+        self.names = [fold_hosts(hosts[at : at + step]) for at in range(0, len(hosts), step)]
+        place = {host: index // step for index, host in enumerate(hosts)}
+        moved: list[list[Counter[str]]] = [[Counter() for _ in self.names] for _ in self.names]
+        self.routes: Counter[str] = Counter()
+        self.obstacles: dict[str, tuple[set[str], set[str]]] = {}
+        for span in activity.spans:
+            if span.kind == "copy" and span.outcome == "done":
+                copy = span.entry
+                moved[place[copy["source"]]][place[span.host]][copy["route"]] += copy["bytes"]
+                self.routes[copy["route"]] += copy["bytes"]
+                if copy.get("obstacle"):
+                    sources, targets = self.obstacles.setdefault(copy["obstacle"], (set(), set()))
+                    sources.add(copy["source"])
+                    targets.add(span.host)
+        self.largest = max((cell.total() for row in moved for cell in row), default=0)
+        self.rows = [[self._cell(cell) for cell in row] for row in moved]
+
+    def _cell(self, routes: Counter[str]) -> Cell:
+        route = routes.most_common(1)[0][0] if routes else ""
+        return Cell(routes.total(), round(routes.total() / max(1, self.largest), 2), route)
+
+
+def partition_bars(records: Sequence[int]) -> Iterable[tuple[int, int]]:
+    """Partitions' numbers and sizes. Of too many, each bar shows the largest of its neighbours."""
+    step = max(1, math.ceil(len(records) / PARTITION_BARS))
+    numbered = list(enumerate(records))
+    starts = range(0, len(records), step)
+    return [max(numbered[at : at + step], key=lambda pair: pair[1]) for at in starts]

@@ -1,0 +1,153 @@
+"""The geometry of the timeline. Across, everything is a percentage, so that the page can zoom."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from sshmr.cli.terminal import clock, counted, duration, size
+from sshmr.report.activity import Activity, Span
+
+ZOOMS = (1, 4, 16)
+BINS = 500
+WANTED_HEIGHT = 620
+LANE_HEIGHTS = range(2, 25)
+COPY_LANES = 3
+SEPARATE_COPIES = 4000  # more are drawn as bands, since copies grow with the square of the hosts
+MIN_BAR = 0.06
+
+
+class Bar(NamedTuple):
+    style: str
+    x: float
+    width: float
+    y: float
+    height: float
+    title: str
+
+
+class HostRow(NamedTuple):
+    name: str
+    slots: int
+    height: float
+    bars: list[Bar]
+
+
+class Timeline:
+    def __init__(self, activity: Activity, slots: Mapping[str, int]) -> None:
+        self._activity = activity
+        by_host: dict[str, list[Span]] = defaultdict(list)
+        for span in activity.spans:
+            by_host[span.host].append(span)
+        self._banded = sum(span.kind == "copy" for span in activity.spans) > SEPARATE_COPIES
+        lanes = {host: _lanes([s for s in by_host[host] if s.is_task]) for host in slots}
+        wanted = WANTED_HEIGHT // max(1, sum(len(found) + 1 for found in lanes.values()))
+        self._lane = max(LANE_HEIGHTS[0], min(LANE_HEIGHTS[-1], wanted))
+        self.dense = self._lane < 6
+        self.rows = [self._row(host, slots[host], lanes[host], by_host[host]) for host in slots]
+        self.resumes = list(map(self._across, activity.resumes))
+        self.ticks = {zoom: list(self._ticks(zoom)) for zoom in ZOOMS}
+        self.styles = {
+            style for row in self.rows for bar in row.bars for style in bar.style.split()
+        }
+        self.slots = sum(slots.values())
+        maps, tasks = activity.load(("map",), BINS), activity.load(("map", "reduce"), BINS)
+        copies = activity.load(("copy", "collect"), BINS)
+        ceiling = max(self.slots, *tasks, 1)
+        self.areas = {"reduce": _area(tasks, ceiling), "map": _area(maps, ceiling)}
+        self.copy_area = _area(copies, max(*copies, 1))
+        self.bins = BINS
+
+    def _across(self, seconds: float) -> float:
+        return round(100 * seconds / self._activity.seconds, 3)
+
+    def _ticks(self, zoom: int) -> Iterator[tuple[float, str]]:
+        total = self._activity.seconds
+        steps = [m * 10.0**e for e in range(-4, 1) for m in (1, 2, 5)]
+        steps += [10, 15, 30, 60, 120, 300, 600, 900, 1800, *(3600 * 2**e for e in range(12))]
+        step = next(step for step in steps if total / step <= 9 * zoom)
+        for index in range(math.ceil(total * (1 - 0.045 / zoom) / step)):
+            at = index * step
+            yield self._across(at), clock(at) if total > 90 and step >= 1 else f"{at:g} s"
+
+    def _row(self, host: str, slots: int, lanes: list[list[Span]], spans: list[Span]) -> HostRow:
+        gap = 0 if self._lane < 4 else 1 if self.dense else 2
+        bars = [
+            self._bar(span, 3 + number * self._lane, self._lane - gap)
+            for number, lane in enumerate(lanes)
+            for span in lane
+        ]
+        top = 3 + max(1, len(lanes)) * self._lane
+        others = [span for span in spans if span.kind in ("copy", "collect", "merge")]
+        thin = max(2, self._lane // 4)
+        side_lanes = _lanes(_bands(others) if self._banded else others)
+        most = 1 if self.dense else COPY_LANES
+        for number, lane in enumerate(side_lanes):
+            bars += (self._bar(span, top + number % most * (thin + 1), thin) for span in lane)
+        height = top + min(most, len(side_lanes)) * (thin + 1) + 2
+        outages = [self._bar(span, 0, height) for span in spans if span.kind == "down"]
+        return HostRow(host, slots, height, outages + bars)
+
+    def _bar(self, span: Span, y: float, height: float) -> Bar:
+        outcome = span.outcome if span.outcome != "done" else "straggler" * span.straggler
+        width = max(MIN_BAR, self._across(span.seconds))
+        x = round(min(self._across(span.start), 100 - width), 3)
+        return Bar(f"{span.kind} {outcome}".strip(), x, width, y, height, _title(span))
+
+
+def _lanes(spans: Sequence[Span]) -> list[list[Span]]:
+    """Slots have no names, so each span takes the first lane that is free."""
+    lanes: list[list[Span]] = []
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    for span in spans:
+        while busy and busy[0][0] <= span.start:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        if not free:
+            free.append(len(lanes))
+            lanes.append([])
+        lanes[number := heapq.heappop(free)].append(span)
+        heapq.heappush(busy, (span.end, number))
+    return lanes
+
+
+def _bands(spans: Sequence[Span]) -> list[Span]:
+    """Joins the copies that went well wherever they touch. All else stays as it is."""
+    joined: list[Span] = []
+    band: Span | None = None
+    reach = max((span.end for span in spans), default=0) / BINS
+    for span in spans:
+        if span.kind != "copy" or span.outcome != "done":
+            joined.append(span)
+            continue
+        if band is None or span.start > band.end + reach:
+            joined.append(band := Span("copy", span.host, span.start, 0, {"copies": 0, "bytes": 0}))
+        band.end = max(band.end, span.end)
+        band.entry["copies"] += 1
+        band.entry["bytes"] += span.entry.get("bytes", 0)
+    return joined
+
+
+def _title(span: Span) -> str:
+    entry = span.entry
+    what = {
+        "copy": f"{entry.get('route', 'a')} copy from {entry.get('source')}",
+        "collect": f"fetching the part of {entry.get('task')}",
+        "merge": "an early merge",
+        "down": f"down ({entry.get('reason', 'unreachable')})",
+    }.get(span.kind, entry.get("task"))
+    if "copies" in entry:
+        what = counted(entry["copies"], "transfer")
+    words = [duration(span.seconds), size(entry["bytes"]) if "bytes" in entry else ""]
+    if span.outcome != "done":
+        words.append(entry.get("problem", {}).get("message", span.outcome))
+    return f"{what}: {', '.join(filter(None, words))}"
+
+
+def _area(loads: Sequence[float], ceiling: float) -> str:
+    """An SVG path in a box as wide as the bins and 100 high."""
+    steps = "".join(f"V{100 - 100 * load / ceiling:.1f}h1" for load in loads)
+    return f"M0 100{steps}V100Z"
