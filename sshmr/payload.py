@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from sshmr.errors import UsageError
@@ -29,24 +30,19 @@ class Payload:
                     f"two shipped files are named {name}",
                     next="rename one, or ship the folders that hold them",
                 )
-        try:
+        with _reading():
             self.files = [file for name, path in roots.items() for file in _walk(name, path, ())]
-            digest = hashlib.sha256(repr([file[:3] for file in self.files]).encode())
-            for chunk in self.chunks():
-                digest.update(chunk)
             if job.script and os.path.basename(job.script) != PICKLED_STEPS:
                 _check_syntax(job.script)
-        except OSError as error:
-            raise UsageError(
-                f"cannot read {error.filename}: {error.strerror}",
-                next="the job file and shipped files are paths on this machine",
-            ) from None
+        digest = hashlib.sha256(repr([file[:3] for file in self.files]).encode())
+        for chunk in self.chunks():
+            digest.update(chunk)
         self.digest = digest.hexdigest()
 
     def chunks(self) -> Iterator[bytes]:
         for file in self.files:
             left = file.size
-            with open(file.path, "rb") as content:
+            with _reading(), open(file.path, "rb") as content:
                 while chunk := content.read(1 << 18):
                     left -= len(chunk)
                     yield chunk
@@ -54,12 +50,24 @@ class Payload:
                 raise UsageError(f"{file.path} changed while it was being shipped")
 
 
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename or 'a shipped file'}: {error.strerror}",
+            next="the job file and shipped files are paths on this machine",
+        ) from None
+
+
 def _walk(name: str, path: str, above: tuple[str, ...]) -> Iterator[ShippedFile]:
     if os.path.isdir(path):
         if (real := os.path.realpath(path)) in above:
             raise UsageError(f"{path} is a link to a folder that holds it")
         for child in sorted(set(os.listdir(path)) - {"__pycache__", ".git"}):
-            yield from _walk(f"{name}/{child}", os.path.join(path, child), (*above, real))
+            if not child.startswith(".sshmr-"):  # a result in the making would stop a resume
+                yield from _walk(f"{name}/{child}", os.path.join(path, child), (*above, real))
         return
     size = os.path.getsize(path)
     if not os.path.isfile(path):

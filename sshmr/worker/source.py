@@ -23,6 +23,7 @@ class Source:
         self._limit = limit
         self._reader: SplitReader | None = None
         self._by_record = False
+        self._cut = 0  # records of the batch in hand that are past the limit
         self.reading: Reading | None = None  # the one in hand
         self.receipts: list[tuple[int, int, int]] = []  # file, bytes, records
 
@@ -47,7 +48,8 @@ class Source:
             return ""
         path = self.reading["split"]["file"]["path"]
         if with_line and self._by_record and self._reader.records:
-            return f"{path}, {self._reader.locate(self._reader.records - self._context.unread - 1)}"
+            taken = self._reader.records - self._cut - self._context.unread
+            return f"{path}, {self._reader.locate(taken - 1)}"
         return path
 
     def _name(self) -> str:
@@ -58,7 +60,7 @@ class Source:
         for reading in self._readings:
             split, copy = reading["split"], reading["copy"]
             stored = self._context.workspace.path(copy) if copy else None
-            self.reading = reading
+            self.reading, self._cut = reading, 0
             self._reader = reader = SplitReader(split, self._context.job["input_format"], stored)
             start, length = split["start"], split["end"] - split["start"]
             for name, value in (("file", self._name()), ("start", start), ("length", length)):
@@ -94,7 +96,7 @@ class Source:
                 excess = -1 if self._limit is None else reader.records - self._limit
                 if excess > 0:
                     del batch[-excess:]
-                    reader.records -= excess
+                    self._cut = excess
                 yield zip(repeat(self._name()), self._context.watch(batch))
                 if excess >= 0:
                     break
