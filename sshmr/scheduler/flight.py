@@ -22,18 +22,36 @@ class Host:
     state: Literal["up", "down", "lost"] = "down"
     session: int = 0
     drops: int = 0  # connections lost since the host last got something done
+    wipes: int = 0  # times it came back without the job's folder
     full: bool = False
     outrun: bool = False  # a backup beat one of its tasks
-    # The first queue is this host's alone. The others are shared with hosts that read the same.
-    queues: list[deque[Task]] = field(default_factory=lambda: [deque()])
+    queue: deque[Task] = field(default_factory=deque)
+    pools: list[Pool] = field(default_factory=list)
     running: dict[str, Attempt] = field(default_factory=dict)
     transfers: dict[str, Shipment | Collection] = field(default_factory=dict)  # in and out
     sending: int = 0
     routes: dict[Outbox, Routes] = field(default_factory=dict)
+    retired: list[Shard] = field(default_factory=list)  # without tasks, and not yet deleted
 
     @property
     def has_room(self) -> bool:
         return self.state == "up" and len(self.running) < self.slots
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.running or self.queue or any(pool.tasks for pool in self.pools))
+
+    @property
+    def load(self) -> float:
+        return (len(self.running) + len(self.queue)) / self.slots
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Pool:
+    """Maps that several hosts can read, and take as they become free."""
+
+    readers: list[Host]
+    tasks: deque[Task]
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -42,6 +60,7 @@ class Attempt:
     task: Task
     host: Host
     started: float
+    shard: Shard | None  # the one that it reads, even after the task has moved
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -77,15 +96,15 @@ class Routes:
         shards = len(self.outbox.exchange.shards)
         return len(self.outbox.log) >= 2 * self.released or self.held_bytes >= BATCH_BYTES * shards
 
-    def next_batch(self, shard: Shard) -> tuple[list[Won], int]:
-        """The log entries to send next, and the cursor once they have arrived."""
-        log, start = self.outbox.log, self.outbox.cursors[shard.id]
+    def end_of_batch(self, start: int) -> int:
+        """Where in the log a shipment that begins at `start` ends."""
+        log = self.outbox.log
         room = SHIPMENT_BYTES * len(self.outbox.exchange.shards)
         end = start
         while end < len(log) and room > 0:
             room -= log[end].produced.size
             end += 1
-        return log[start:end], end
+        return end
 
 
 @dataclass(eq=False, slots=True, repr=False)

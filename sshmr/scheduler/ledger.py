@@ -8,7 +8,7 @@ keeps one cursor per shard, so there is no table of pieces here.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -74,6 +74,7 @@ class Outbox:
     exchange: Exchange
     log: list[Won] = field(default_factory=list)  # revoked winners stay, and are passed over
     cursors: Counter[str] = field(default_factory=Counter)
+    wiped: int = 0  # the entries before this were on a disk that the host has lost
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -105,6 +106,7 @@ class Ledger:
         self.shards: dict[str, Shard] = {}
         self.disks: dict[str, str] = {}
         self.skipped: dict[int, Skipped] = {}
+        self.uncollected: dict[str, dict[Task, None]] = defaultdict(dict)  # parts, by host
         self.outstanding = 0  # tasks without a winner, plus parts not yet collected
         self.exchanges = [Exchange(spec) for spec in work.shuffles]
         sinks = [*self.exchanges, None]
@@ -138,7 +140,7 @@ class Ledger:
             case Began():
                 self.epoch = fact.epoch
             case DiskSeen():
-                self.disks[fact.host] = fact.disk
+                self._change_disk(fact)
             case Placed():
                 self._place(fact)
             case Revoked():
@@ -146,8 +148,7 @@ class Ledger:
             case Divided():
                 self._divide(self.tasks[fact.task], fact.ranges)
             case Collected():
-                self.tasks[fact.task].collected = True
-                self.outstanding -= 1
+                self._collect(self.tasks[fact.task])
             case Skipped():
                 # Every task of the file is redone, so that no part of the file counts.
                 files = set(fact.files)
@@ -177,6 +178,7 @@ class Ledger:
         earlier, task.version, task.winner = task.version, won.produced.digest, won
         self.outstanding -= 1
         if (sink := task.sink) is None:
+            self.uncollected[won.host][task] = None
             return []
         if won.host not in sink.outboxes:
             sink.outboxes[won.host] = Outbox(won.host, sink)
@@ -201,7 +203,20 @@ class Ledger:
         if task.sink:
             task.sink.unfinished += 1
             task.sink.records -= task.winner.produced.records
+        self.uncollected[task.winner.host].pop(task, None)
         task.winner, task.collected = None, False
+
+    def _collect(self, task: Task) -> None:
+        assert task.winner
+        del self.uncollected[task.winner.host][task]
+        task.collected = True
+        self.outstanding -= 1
+
+    def _change_disk(self, fact: DiskSeen) -> None:
+        self.disks[fact.host] = fact.disk
+        for exchange in self.exchanges:
+            if outbox := exchange.outboxes.get(fact.host):
+                outbox.wiped = len(outbox.log)
 
     def _place(self, fact: Placed) -> None:
         tasks = [self.tasks[name] for name in fact.tasks]
@@ -221,8 +236,8 @@ class Ledger:
         cursors = shard.exchange.outboxes[fact.source].cursors
         shard.delivered += fact.cursor - cursors[shard.id]
         cursors[shard.id] = fact.cursor
-        if fact.records:
-            shard.records.update(fact.records)
+        for partition, records in fact.records.items():
+            shard.records[partition] += records
 
     def _divide(self, task: Task, ranges: int) -> None:
         """The task now only cuts its partition up, and new tasks reduce the ranges."""

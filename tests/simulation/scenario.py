@@ -1,0 +1,96 @@
+"""A small job and the faults that will befall it, drawn from a seed."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+from sshmr.scheduler import messages as m
+from tests.simulation.faults import LASTING, PASSING
+
+HOST_TIMEOUT = 12.0
+
+
+@dataclass
+class Scenario:
+    seed: int
+    work: m.Work
+    rules: m.Policy
+    faults: list[tuple[int, str, str]]  # after how many events, which fault, and on which host
+    crashes: tuple[int, ...] = ()  # the coordinator dies after this many journal writes
+    repeatable: bool = False
+    skewed: bool = False
+    record_bytes: int = 10
+    slow_host: str | None = None
+    noisy: bool = False  # events are delayed, reordered and repeated
+
+    @property
+    def recoverable(self):
+        """Whether the job has to succeed, and in full, with no help from its user."""
+        kinds = Counter(kind for _, kind, _ in self.faults)
+        lasting = [(kind, host) for _, kind, host in self.faults if kind in LASTING]
+        if lasting:
+            (kind, host), *more = lasting
+            holders = [spec.hosts for spec in self.work.maps] + [tuple(self.work.slots)]
+            if more or kind not in ("lose_host", "fill_disk") or (host,) in holders:
+                return False
+        return (
+            kinds["fail_task"] <= self.rules.retries
+            and kinds["fail_copy"] + kinds["garble_copy"] <= self.rules.retries + 2
+            and kinds["wipe"] <= 3
+        )
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    names = [f"h{n}" for n in range(rng.choice((1, 2, 2, 3, 3, 3, 4)))]
+    slots = {name: rng.choice((1, 1, 2)) for name in names}
+    work = m.Work(slots, _draw_maps(rng, names), _draw_shuffles(rng))
+    rules = m.Policy(
+        retries=rng.choice((0, 1, 2, 2, 2)),
+        host_timeout=HOST_TIMEOUT,
+        allow_partial=rng.random() < 0.25,
+        speculate=rng.random() < 0.4,
+    )
+    length = len(names) + 3 * len(work.maps) + sum(5 * s.partitions for s in work.shuffles)
+    kinds = list(PASSING) if rng.random() < 0.4 else [*PASSING, *LASTING, *["lose_host"] * 4]
+    faults = [
+        (rng.randrange(length), rng.choice(kinds), rng.choice(names))
+        for _ in range(rng.choice((0, 1, 2, 2, 3, 3, 4, 4, 5, 6)))
+    ]
+    return Scenario(
+        seed,
+        work,
+        rules,
+        sorted(faults),
+        crashes=tuple(rng.randint(1, length) for _ in range(rng.choice((0, 0, 0, 1, 1, 2)))),
+        repeatable=rng.random() < 0.2,
+        skewed=rng.random() < 0.4,
+        record_bytes=rng.choice((10, 10, 100 << 20)),  # large outputs go in several batches
+        slow_host=rng.choice(names) if rng.random() < (0.8 if rules.speculate else 0.1) else None,
+        noisy=rng.random() < 0.7,
+    )
+
+
+def _draw_maps(rng, names):
+    places = rng.choice((["own"], ["shared"], ["uploaded"], ["own", "shared", "uploaded"]))
+    sticky = rng.random() < 0.15
+    maps, file, hosts = [], -1, ()
+    for _ in range(rng.choice((1, 2, 3, 3, 4, 5)) if rng.random() < 0.99 else 0):
+        if not maps or rng.random() < 0.7:  # or else this task goes on with the last one's file
+            file += 1
+            count = {"own": 1, "shared": rng.randint(min(2, len(names)), len(names)), "uploaded": 0}
+            hosts = tuple(sorted(rng.sample(names, count[rng.choice(places)])))
+        files = tuple(range(file, file + rng.choice((1, 1, 2))))
+        file = files[-1]
+        preferred = rng.choice(hosts or names) if sticky else None
+        maps.append(m.MapSpec(files, hosts, rng.randint(90, 110), preferred))
+    return tuple(maps)
+
+
+def _draw_shuffles(rng):
+    return tuple(
+        m.ShuffleSpec(1, ranges=rng.randint(2, 3))
+        if stage and rng.random() < 0.25
+        else m.ShuffleSpec(rng.choice((1, 2, 2, 3, 3, 4)), may_split=rng.random() < 0.5)
+        for stage in range(rng.choice((0, 1, 1, 1, 1, 1, 2, 2, 2, 3)))
+    )
