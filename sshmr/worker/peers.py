@@ -47,9 +47,8 @@ _MASTER_ONLY = ("-oControlMaster=no", "-oProxyCommand=false")
 _CAUSES = {
     "refused": r"Permission denied \(|Too many authentication failures",
     "wrong-key": r"Host key verification failed",
-    "unreachable": r"connect to host|Could not resolve|during banner exchange|open failed:",
-    "dropped": r"_exchange_identification",
-    "noisy": r"message too long",
+    "unreachable": r"connect to host|Could not resolve|open failed:",
+    "dropped": r"_exchange_identification|timed out during banner exchange",
     "no-scp": r"scp: (?:[Cc]ommand )?not found|Unknown command:? '?scp",
 }
 
@@ -99,7 +98,9 @@ def _failure(stderr: bytes) -> Failure:
     text = stderr.decode(errors="replace")
     cause = next((cause for cause, signs in _CAUSES.items() if re.search(signs, text)), "")
     lines = text.strip().splitlines()
-    telling = [line for line in lines if not line.startswith(("scp: Connection closed", "lost c"))]
+    telling = [
+        line for line in lines if not line.endswith(("Connection closed", "lost connection"))
+    ]
     return Failure((telling or ["the connection closed"])[-1], cause=cause)
 
 
@@ -154,8 +155,9 @@ def copy_to_peer(
 
     if flags is not None:
         copy = scp(flags)
-    elif legacy or b"subsystem request failed" in (copy := scp(flags := [])).stderr:
-        # The old protocol waits for ever on a greeting that lacks its newline.
+    elif legacy or (copy := scp(flags := [])).returncode:
+        # Over a master, scp does not say that a peer has no sftp, so any failure leads here. The
+        # old protocol would wait for ever on a greeting that lacks its newline.
         greet = [ssh, "-T", *options, "--", peer["hostname"], "true"]
         if _session(greet, STALL_SECONDS).stdout:
             raise Failure("the login prints", cause="noisy")

@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.compose import DockerCluster, engine_answers
-from tests.support.tiers import require
+from tests.support.compose import DockerCluster, require_engine
 
 
 @pytest.hookimpl(wrapper=True)  # before xdist reads the marks
@@ -16,6 +15,6 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def docker_cluster(tmp_path_factory):
-    require("docker", engine_answers(), "start Docker with Compose 2, or use .ci/with-docker")
+    require_engine()
     with DockerCluster(tmp_path_factory.mktemp("docker")) as cluster:
         yield cluster

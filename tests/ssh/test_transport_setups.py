@@ -1,6 +1,5 @@
 """If `ssh HOST` works, so does a channel: each set-up against a real sshd."""
 
-import glob
 import os
 import pty
 import shutil
@@ -47,9 +46,6 @@ class Site:
     def reconfigure(self, **options):
         self.server.options.update(options)
         self.server.restart()
-
-    def logged(self, text):
-        return self.server.log.read_text().count(text)
 
 
 @pytest.fixture
@@ -207,7 +203,7 @@ def test_many_channels_stay_within_the_default_max_startups(site):
     host, connector = site.host(), Connector(patience=0)
     with ThreadPoolExecutor(24) as pool:
         list(pool.map(lambda _: connect(host, connector), range(24)))
-    assert site.logged("Accepted publickey") == 24
+    assert site.server.logged("Accepted publickey") == 24
 
 
 def test_an_existing_control_master_is_used(site, tmp_path_factory):
@@ -236,7 +232,7 @@ def test_first_contact(site, transport):
     assert fingerprint_of(site.server.host_key) in error.details["fingerprint"]
     assert "--accept-new" in error.details["next"]
     assert site.known_hosts.read_text() == before
-    assert site.logged("publickey") == 0
+    assert site.server.logged("publickey") == 0
 
     assert connect(host, Connector(accept_new=True)).host_keys == (site.host_key,)
     assert site.known_hosts.read_text().startswith(before + "\n|1|")
@@ -265,7 +261,7 @@ def test_a_changed_or_revoked_key_is_never_accepted(site, transport, problem):
     assert problem in error.message
     assert fingerprint_of(site.server.host_key) in error.details["fingerprint"]
     assert site.known_hosts.read_text() == text
-    assert site.logged("publickey") == 0
+    assert site.server.logged("publickey") == 0
 
 
 @pytest.mark.parametrize(
@@ -321,7 +317,7 @@ def test_a_failed_login_is_not_tried_again(site, transport):
     site.server.authorized_keys.write_text("")
     error = refusal(site.host(transport))
     assert (type(error), error.message) == (HostError, "the login was refused")
-    assert site.logged("Connection from") == 1
+    assert site.server.logged("Connection from") == 1
 
 
 @both_transports
@@ -416,27 +412,13 @@ def test_a_passphrase_is_asked_for_once(site):
 
 
 def test_a_password_is_asked_for_once_and_tried_once(site):
-    libraries = glob.glob("/usr/lib*/**/libnss_wrapper.so") + glob.glob(
-        "/usr/lib*/libnss_wrapper.so"
-    )
-    require("password", libraries and shutil.which("openssl"), "install libnss-wrapper and openssl")
-    # nss_wrapper gives this sshd alone a user database in which the account has a password.
+    require("password", shutil.which("openssl"), "install openssl")
     crypt = subprocess.check_output(["openssl", "passwd", "-6", "sesame"], text=True).strip()
-    passwd, group = site.root / "passwd", site.root / "group"
-    passwd.write_text(
-        f"tester:{crypt}:{os.getuid()}:{os.getgid()}::{site.server.home}:/bin/sh\n"
-        "sshd:*:65533:65533::/:/bin/false\n"
-    )
-    group.write_text(f"tester:x:{os.getgid()}:\n")
-    site.server.env = {
-        "LD_PRELOAD": libraries[0],
-        "NSS_WRAPPER_PASSWD": str(passwd),
-        "NSS_WRAPPER_GROUP": str(group),
-    }
+    site.server.use_own_account("tester", crypt)
     site.reconfigure(PasswordAuthentication="yes")
     host = site.host(config="User tester", key=False)
     screen = on_a_terminal(host, ["sesame"])
     assert (screen.count("Password for"), "sesame" in screen) == (1, False)
     assert "ok ok ok" in screen
     assert on_a_terminal(host, ["typo"]).count("the login was refused") == 3
-    assert site.logged("Failed password") == 3
+    assert site.server.logged("Failed password") == 3

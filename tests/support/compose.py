@@ -8,6 +8,8 @@ from pathlib import Path
 
 import yaml
 
+from tests.support.tiers import require
+
 DOCKER_DIR = Path(__file__).parents[2] / "docker"
 WORKERS = ("worker1", "worker2", "worker3", "worker4")
 SMALL_DISK = "/small"  # an 8 MiB tmpfs on every worker
@@ -30,6 +32,10 @@ def engine_answers():
     except (AssertionError, OSError, subprocess.TimeoutExpired):
         return False
     return True
+
+
+def require_engine():
+    require("docker", engine_answers(), "start Docker with Compose 2, or use .ci/with-docker")
 
 
 @cache

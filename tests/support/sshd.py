@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import pwd
 import re
@@ -122,6 +123,32 @@ class Server:
     def authorize(self, private_key: Path) -> None:
         with self.authorized_keys.open("a") as file:
             file.write(public_key(private_key) + "\n")
+
+    def logged(self, text: str) -> int:
+        return self.log.read_text().count(text)
+
+    def share_home_with(self, other: Server) -> None:
+        self.home, self.authorized_keys = other.home, other.authorized_keys
+        self.restart()
+
+    def use_own_account(self, name: str = USER, crypt: str = "*", shell: str = "/bin/sh") -> None:
+        """Gives this sshd alone a user database, for a password or a true login shell."""
+        libraries = glob.glob("/usr/lib*/**/libnss_wrapper.so") + glob.glob(
+            "/usr/lib*/libnss_wrapper.so"
+        )
+        require("accounts", libraries, "install libnss-wrapper")
+        passwd, group = self.root / "passwd", self.root / "group"
+        passwd.write_text(
+            f"{name}:{crypt}:{os.getuid()}:{os.getgid()}::{self.home}:{shell}\n"
+            "sshd:*:65533:65533::/:/bin/false\n"
+        )
+        group.write_text(f"{name}:x:{os.getgid()}:\n")
+        self.env = {
+            "LD_PRELOAD": libraries[0],
+            "NSS_WRAPPER_PASSWD": str(passwd),
+            "NSS_WRAPPER_GROUP": str(group),
+        }
+        self.restart()
 
     def start(self) -> None:
         """Listens on the same port as before, if there was one."""
@@ -280,6 +307,10 @@ class LoopbackCluster:
             server.shell, server.login_script = shell, login_script
             for key in (self.identity_file, *peer_keys):
                 server.authorize(key)
+
+    @property
+    def names(self) -> list[str]:
+        return [server.name for server in self.servers]
 
     def __enter__(self) -> LoopbackCluster:
         try:
