@@ -69,7 +69,6 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     ignore_names: bool = False
 
     hadoop: HadoopRules | None = None
-    split_bytes: Positive | None = None  # if set, a map task reads one file, or this much of one
 
     @property
     def input_format(self) -> InputFormat:

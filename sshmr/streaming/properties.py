@@ -12,6 +12,7 @@ _OUTPUT = "mapreduce.output.fileoutputformat"
 _INPUT = "mapreduce.input.fileinputformat"
 OLD_NAMES = {
     "mapreduce.job.name": "mapred.job.name",
+    "mapreduce.job.maps": "mapred.map.tasks",
     "mapreduce.job.reduces": "mapred.reduce.tasks",
     "mapreduce.job.partitioner.class": "mapred.partitioner.class",
     "mapreduce.job.output.key.comparator.class": "mapred.output.key.comparator.class",
@@ -115,7 +116,7 @@ class Properties:
                         value=value,
                         next="it would change the result; leave it out if the job can do without",
                     )
-            if _HADOOPS_OWN.match(name) or name in OLD_NAMES:
+            if _HADOOPS_OWN.match(name):
                 yield self.spelling(name)
 
     def variables(self) -> dict[str, str]:

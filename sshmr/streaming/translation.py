@@ -17,7 +17,6 @@ from sshmr.worker.jobfile import MAX_REDUCERS
 from sshmr.worker.spec import HadoopRules, KeySpec, Layout
 
 DEFAULT_ATTEMPTS = 4
-SPLIT_BYTES = 32 << 20
 MAX_FIELDS = 1 << 20
 _REDUCERS = "mapreduce.job.reduces"
 _PARTITIONER = "mapreduce.job.partitioner.class"
@@ -48,7 +47,6 @@ def translate(arguments: Arguments) -> Translation:
     # With no reducers, Hadoop runs nothing but the mapper. The aggregator is its own combiner.
     roles = ("mapper", "combiner", "reducer") if reducers and not aggregate else ("mapper",)
     fails_on_status = properties.switch("stream.non.zero.exit.is.failure", True)
-    least_split = properties.number("mapreduce.input.fileinputformat.split.minsize", 0, 0)
     job = make_job(
         **{role: command(role, arguments.one(role), files) for role in roles},
         reducers=reducers,
@@ -61,7 +59,6 @@ def translate(arguments: Arguments) -> Translation:
         ok_exit=() if fails_on_status else tuple(range(1, 256)),
         retries=_attempts(properties) - 1,
         task_timeout=properties.number("mapreduce.task.timeout", 600_000, 0) / 1000,
-        split_bytes=max(SPLIT_BYTES, least_split),
         hadoop=_rules(properties, aggregate, archives, "lazyOutput" in arguments),
     )
     ignored = [*(f"-{flag}" for flag in _IDLE_FLAGS if flag in arguments), *properties.ignored()]
@@ -118,6 +115,8 @@ def _attempts(properties: Properties) -> int:
 
 def _rules(properties: Properties, aggregate: bool, archives: list[str], lazy: bool) -> HadoopRules:
     return {
+        "maps": properties.number("mapreduce.job.maps", 2, 0) or 1,
+        "least_split": properties.number("mapreduce.input.fileinputformat.split.minsize", 0, 0),
         "map_output": _layout(properties, "map"),
         "reduce_input_separator": properties.text("stream.reduce.input.field.separator", "\t"),
         "reduce_output": _layout(properties, "reduce"),

@@ -31,6 +31,8 @@ class KeySpec(TypedDict):
 class HadoopRules(TypedDict):
     """Set on a job from `sshmr streaming`, whose commands then run as Hadoop would run them."""
 
+    maps: int  # a wish, which only sets the size of a split
+    least_split: int
     map_output: Layout
     reduce_input_separator: str
     reduce_output: Layout

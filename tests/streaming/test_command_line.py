@@ -22,18 +22,25 @@ def test_input_takes_lists_uris_and_hadoops_patterns(hadoop, local):
     assert (local.folder / "result/part-00000").read_text().split() == sorted(wanted)
 
 
-def test_a_large_minimum_split_keeps_a_file_whole(hadoop, local):
-    local.write("big", (b"x" * 4095 + b"\n") * 9000)
-    line = "-input big -mapper 'wc -l' -reducer NONE"
-    assert hadoop(line).data == b"4500\t\n4500\t\n"
-    whole = "-D mapreduce.input.fileinputformat.split.minsize=9999999999"
-    assert hadoop(f"{line} {whole}").data == b"9000\t\n"
+@pytest.mark.parametrize(
+    ("line", "splits"),
+    [
+        ("", 2),
+        ("-D mapreduce.job.maps=3 -D mapred.input.dir.recursive=true", 3),
+        ("-D mapred.map.tasks=1", 1),
+        ("-D mapreduce.input.fileinputformat.split.minsize=9223372036854775807", 1),
+        ("-D mapred.min.split.size=99999999", 1),
+    ],
+)
+def test_a_file_is_split_as_asked(hadoop, line, splits):
+    result = hadoop(f"{line} -mapper 'wc -l' -reducer NONE", (b"x" * 4095 + b"\n") * 3600)
+    assert result.data == b"%d\t\n" % (3600 // splits) * splits
 
 
 def test_what_has_no_effect_is_named_in_one_line(hadoop):
     idle = [
         "mapreduce.map.memory.mb",
-        "mapred.map.tasks",
+        "io.sort.mb",
         "mapreduce.map.output.compress.codec",
         "mapreduce.map.speculative",
         "mapreduce.map.failures.maxpercent",

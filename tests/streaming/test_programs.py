@@ -148,7 +148,6 @@ def test_a_silent_task_times_out_and_one_that_reports_its_status_does_not(hadoop
         ("mapred.reduce.max.attempts=2", "retries", 1),
         ("mapred.task.timeout=1500", "task_timeout", 1.5),
         ("mapreduce.task.timeout=0", "task_timeout", 0),
-        ("mapred.min.split.size=9223372036854775807", "split_bytes", 2**63 - 1),
     ],
 )
 def test_limits_reach_the_job(tmp_path, setting, field, value):
