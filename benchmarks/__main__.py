@@ -3,7 +3,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import click
-from platformdirs import user_cache_path
+
+from tests.support.compose import engine_answers
 
 from . import data, report
 from .answers import WrongAnswer
@@ -26,15 +27,7 @@ from .results import Results, describe_machine
     help="Runs of each case. 0 only makes the data and the report.",
 )
 @click.option("--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Input size.")
-@click.option(
-    "--data",
-    "cache",
-    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
-    default=user_cache_path("sshmr-bench"),
-    envvar="SSHMR_BENCH_DATA",
-    show_envvar=True,
-    help="Where the input is kept.",
-)
+@data.folder_option
 @click.option(
     "--results",
     "results_file",
@@ -46,6 +39,9 @@ def main(
 ) -> None:
     """Runs sshmr beside its peers, checks every answer, and prints the medians."""
     cases = _select(only)
+    if any(case.needs_docker for case in cases) and not engine_answers():
+        click.echo("No Docker engine answers, so the container cases are left out.", err=True)
+        cases = [case for case in cases if not case.needs_docker]
     results_file = results_file or cache / f"results-{scale:g}x.json"
     results = _open_results(results_file, scale, adding=runs > 0)
     workloads = dict.fromkeys(case.workload for case in cases)

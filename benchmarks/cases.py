@@ -2,14 +2,14 @@
 
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from . import answers
+from . import answers, hosts
 from .data import Dataset
 from .measure import Usage, measure
 
@@ -26,6 +26,13 @@ class Case:
     system: str
     script: str
     setup: Callable[[Path], AbstractContextManager[dict[str, str]]] = lambda _: nullcontext({})
+    has_answer: bool = True
+    needs_docker: bool = False
+
+    @property
+    def is_variant(self) -> bool:
+        """Whether it runs under other conditions than the peers, and so compares with none."""
+        return self.setup is not Case.setup
 
     @property
     def name(self) -> str:
@@ -37,18 +44,17 @@ class Case:
             self.setup(dataset.folder) as variables,
         ):
             output = Path(scratch, "output")
-            env = os.environ | {
-                "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            env = hosts.environment() | {
                 "INPUT": str(dataset.folder),
                 "OUTPUT": str(output),
-                "JOBS": str(Path(__file__).parent / "jobs"),
                 "CORES": str(len(os.sched_getaffinity(0))),
                 "AWK": shutil.which("mawk") or "awk",
                 "SPARK_LOCAL_IP": "127.0.0.1",
                 "XDG_STATE_HOME": scratch,  # keeps these runs out of `sshmr jobs`
             }
             usage = measure(self.script, env | variables, Path(scratch))
-            answers.check(output, dataset.answer, ordered=dataset.ordered)
+            if self.has_answer:
+                answers.check(output, dataset.answer, ordered=dataset.ordered)
         return usage
 
 
@@ -59,10 +65,12 @@ class Target:
     workload: str
     system: str
     peer: str
-    ratio: float
+    ratio: float | None  # None: measured for its own sake
+    plus: tuple[str, str] | None = None  # a case whose time is allowed on top
 
 
 SSHMR = 'sshmr run -i "$INPUT" -o "$OUTPUT"'
+ON_HOSTS = 'sshmr run -c "$CLUSTER" -i in -o "$OUTPUT"'
 SORT = 'LC_ALL=C sort --parallel="$CORES" --buffer-size=1G'
 
 
@@ -97,14 +105,30 @@ def _programs(workload: str, *systems: str) -> list[Case]:
     ]
 
 
+def _on_ssh(workload: str, system: str, job: str) -> Case:
+    return Case(workload, f"{system}-ssh", f"{ON_HOSTS} {job}", hosts.loopback)
+
+
+def _in_docker(workload: str, system: str, script: str, **limits: float) -> Case:
+    return Case(workload, system, script, partial(hosts.containers, **limits), needs_docker=True)
+
+
+WORDS, LOGS = '"$JOBS/sshmr_words.py"', '"$JOBS/sshmr_logs.py"'
+INCREMENTAL = f'sshmr run {LOGS} -i "$FILES" --incremental'
+COPY_FIRST = f"""mkdir copies
+for host in $HOSTS; do scp -q -F "$SSH_CONFIG" "$host:/data/in/*" copies & done; wait
+sshmr run {LOGS} -i copies -o "$OUTPUT" """
+WITHOUT_OVERLAP = ON_HOSTS.replace("sshmr", 'python "$JOBS/sshmr_without_overlap.py"')
+TOTAL_ORDER = "--total-order --slots 1"
+
 CASES = [
-    Case("words", "sshmr-python", f'{SSHMR} "$JOBS/sshmr_words.py"'),
+    Case("words", "sshmr-python", f"{SSHMR} {WORDS}"),
     _sshmr_awk("words", """--reducer "$AWK -f '$JOBS/sum_sorted.awk'" """),
     _pipeline("words"),
     _gnu_parallel("words"),
     *_programs("words", "spark-rdd", "spark-dataframe", "dask-bag", "duckdb-sql"),
     _mrjob("words"),
-    Case("logs", "sshmr-python", f'{SSHMR} "$JOBS/sshmr_logs.py"'),
+    Case("logs", "sshmr-python", f"{SSHMR} {LOGS}"),
     _sshmr_awk("logs", "--aggregate sum"),
     _pipeline("logs"),
     _gnu_parallel("logs"),
@@ -115,7 +139,26 @@ CASES = [
     _shell("sort", "gnu-sort", f'{SORT} "$INPUT"/*'),
     _shell("sort", "gnu-parallel", 'LC_ALL=C parsort "$INPUT"/*'),
     *_programs("sort", "spark-rdd", "spark-dataframe", "duckdb-sql"),
-    Case("tiny", "sshmr-python", f'{SSHMR} "$JOBS/sshmr_words.py"'),
+    Case("tiny", "sshmr-python", f"{SSHMR} {WORDS}"),
+    _on_ssh("words", "sshmr-python", WORDS),
+    _on_ssh("logs", "sshmr-python", LOGS),
+    _on_ssh("sort", "sshmr", "--total-order"),
+    _on_ssh("tiny", "sshmr-python", WORDS),
+    Case("tiny", "ssh-true", 'ssh -F "$SSH_CONFIG" node1 true', hosts.loopback, has_answer=False),
+    Case(
+        "logs",
+        "sshmr-incremental",
+        f'{INCREMENTAL} -o "$OUTPUT"',
+        partial(hosts.one_new_file, earlier_run=INCREMENTAL),
+    ),
+    _in_docker("words", "sshmr-1-container", f"{ON_HOSTS} {WORDS}", count=1, cores=0.4),
+    _in_docker("words", "sshmr-4-containers", f"{ON_HOSTS} {WORDS}", cores=0.4),
+    _in_docker("logs", "sshmr-100mbit", f"{ON_HOSTS} {LOGS} --slots 1", megabits=100),
+    _in_docker("logs", "copy-first-100mbit", COPY_FIRST, megabits=100),
+    _in_docker("sort", "sshmr-100mbit", f"{ON_HOSTS} {TOTAL_ORDER}", megabits=100),
+    _in_docker(
+        "sort", "sshmr-no-overlap-100mbit", f"{WITHOUT_OVERLAP} {TOTAL_ORDER}", megabits=100
+    ),
 ]
 
 TARGETS = [
@@ -128,4 +171,12 @@ TARGETS = [
     Target("logs", "sshmr-python", "spark-rdd", 0.3),
     Target("sort", "sshmr", "gnu-sort", 1.3),
     Target("sort", "sshmr", "spark-rdd", 0.25),
+    Target("words", "sshmr-python-ssh", "sshmr-python", 1.25, plus=("tiny", "sshmr-python-ssh")),
+    Target("logs", "sshmr-python-ssh", "sshmr-python", 1.25, plus=("tiny", "sshmr-python-ssh")),
+    Target("sort", "sshmr-ssh", "sshmr", 2.0),
+    Target("tiny", "sshmr-python-ssh", "ssh-true", 6),
+    Target("words", "sshmr-4-containers", "sshmr-1-container", 0.3),
+    Target("logs", "sshmr-incremental", "sshmr-python", 0.25),
+    Target("logs", "sshmr-100mbit", "copy-first-100mbit", None),
+    Target("sort", "sshmr-100mbit", "sshmr-no-overlap-100mbit", None),
 ]

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import click
 import numpy as np
 from numpy.random import RandomState  # unlike Generator, the same stream in every release
+from platformdirs import user_cache_path
 
 from .answers import Answer
 
@@ -19,6 +21,16 @@ BLOCK_LINES = 100_000
 WORDS_PER_LINE = 10
 VOCABULARY = 200_000
 URLS = 50_000
+
+folder_option = click.option(
+    "--data",
+    "cache",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    default=user_cache_path("sshmr-bench"),
+    envvar="SSHMR_BENCH_DATA",
+    show_envvar=True,
+    help="Where the input is kept.",
+)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from .cases import TARGETS
+from .cases import CASES, TARGETS, Target
 from .results import Result, Results
 
 ACROSS_SITTINGS = " †"
@@ -22,7 +22,8 @@ def draw_chart(results: Results, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    panels = {name: systems for name, systems in results.workloads.items() if len(systems) > 1}
+    panels = {name: _comparable(name, systems) for name, systems in results.workloads.items()}
+    panels = {name: systems for name, systems in panels.items() if len(systems) > 1}
     if not panels:
         path.unlink(missing_ok=True)
         return
@@ -49,13 +50,13 @@ def _times(results: Results) -> Iterator[str]:
         "Workload", "System", "Runs", "Time (s)", "CPU (s)", "Peak (MiB)", "Time / sshmr's best"
     )
     for workload, systems in results.workloads.items():
-        names = _fastest_first(systems)
+        names = _fastest_first(comparable := _comparable(workload, systems))
         best = next((systems[name] for name in names if name.startswith("sshmr")), None)
-        for name in names:
+        for name in [*names, *(name for name in systems if name not in comparable)]:
             result = systems[name]
             usage = result.median
             figures = f"{usage.seconds:.2f}", f"{usage.cpu_seconds:.2f}", f"{usage.peak_mib:,.0f}"
-            ratio = _ratio(result, best) if best else ""
+            ratio = _ratio(result, best) if best and name in comparable else ""
             yield _row(workload, name, str(len(result.runs)), *figures, ratio)
 
 
@@ -64,9 +65,23 @@ def _targets(results: Results) -> Iterator[str]:
         systems = results.workloads.get(target.workload, {})
         if target.system in systems and target.peer in systems:
             ours, theirs = systems[target.system], systems[target.peer]
-            met = ours.median.seconds <= target.ratio * theirs.median.seconds
-            verdict = _ratio(ours, theirs), f"≤ {target.ratio:g}", "yes" if met else "no"
+            verdict = _ratio(ours, theirs), *_verdict(results, target, ours, theirs)
             yield _row(target.workload, target.system, target.peer, *verdict)
+
+
+def _verdict(results: Results, target: Target, ours: Result, theirs: Result) -> tuple[str, str]:
+    if target.ratio is None:
+        return "", ""
+    allowed = target.ratio
+    if target.plus and (extra := results.workloads.get(target.plus[0], {}).get(target.plus[1])):
+        allowed += extra.median.seconds / theirs.median.seconds
+    met = ours.median.seconds <= allowed * theirs.median.seconds
+    return f"≤ {allowed:.3g}", "yes" if met else "no"
+
+
+def _comparable(workload: str, systems: dict[str, Result]) -> dict[str, Result]:
+    variants = {case.system for case in CASES if case.workload == workload and case.is_variant}
+    return {name: result for name, result in systems.items() if name not in variants}
 
 
 def _fastest_first(systems: dict[str, Result]) -> list[str]:

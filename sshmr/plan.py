@@ -75,6 +75,13 @@ class Plan(Struct, frozen=True):
         )
         return Work(self.slots, tuple(maps), tuple(self.shuffles))
 
+    def target(self, stage: int) -> dict[str, Any] | None:
+        """How a stage's tasks partition their output, or None where they write parts."""
+        if stage == len(self.shuffles):
+            return None
+        boundaries = None if stage else self.boundaries
+        return {"partitions": self.shuffles[stage].partitions, "boundaries": boundaries}
+
     def _usual_host(self, part: Range) -> str:
         file = self.files[part.file]
         hosts = file.hosts or tuple(self.slots)
