@@ -218,9 +218,8 @@ class Record:
         if status and status.state != "running":
             return status
         hosts = tuple(host.name for host in self.request.cluster.hosts)
-        return Status(
-            "interrupted", resumable=True, unclean=hosts, cached=self.request.job.incremental
-        )
+        resumable, cached = bool(hosts), self.request.job.incremental  # Spark's jobs have no hosts
+        return Status("interrupted", resumable=resumable, unclean=hosts, cached=cached)
 
     def write(self, fact: Fact) -> None:
         text = _encode(fact)

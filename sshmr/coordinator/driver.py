@@ -10,14 +10,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from sshmr.coordinator import explain
 from sshmr.coordinator.courier import Courier
-from sshmr.coordinator.fleet import Background, Fleet, Node, as_error, on_each
+from sshmr.coordinator.fleet import Background, Fleet, Node, as_error, on_each, understood
 from sshmr.coordinator.parts import PartStore
 from sshmr.coordinator.survey import stage_input
-from sshmr.errors import HostUnreachable, SshmrError
+from sshmr.errors import HostError, HostUnreachable, SshmrError
 from sshmr.journal import Record
 from sshmr.payload import Payload
 from sshmr.plan import Plan
@@ -219,6 +217,10 @@ class Driver:
             )
             notes.update(outcome="failed", problem=problem, log=failure.log)
             event = failed(problem)
+        except HostError as error:
+            problem = m.Problem(notes["host"], "error", error.message, error.details)
+            notes.update(outcome="failed", problem=problem)
+            event = failed(problem)
         finally:
             self._record.remember(kind, **notes, end=time.time())
         self._post(event)
@@ -228,7 +230,8 @@ class Driver:
         notes: Notes = {"id": order.attempt, "task": order.task, "stage": stage, "host": order.host}
 
         def on_progress(progress: Json) -> None:
-            self.progress[order.attempt] = int(progress["done"])
+            if isinstance(done := progress.get("done"), int):
+                self.progress[order.attempt] = done
 
         async def attempt() -> m.Event:
             link = self._fleet.nodes[order.host].link
@@ -238,13 +241,15 @@ class Driver:
             except asyncio.CancelledError:
                 self._background.start(tidy())
                 raise
-            except WorkerFailure:
+            except WorkerFailure as failure:
+                if failure.fault.file not in (order.files if isinstance(order, m.RunMap) else ()):
+                    failure.fault.file = None  # or a host could have another's file left out
                 with suppress(WorkerFailure):
                     await tidy()  # before the retry, which may need the space
                 raise
             report = {**reply.result, "counters": reply.counters}
-            produced = msgspec.convert(report.pop("produced"), m.Tally)
-            consumed = msgspec.convert(report.pop("consumed", []), m.Tally)
+            produced = understood(report.pop("produced", None), m.Tally)
+            consumed = understood(report.pop("consumed", []), m.Tally)
             notes["log"] = reply.log
             return m.TaskFinished(order.attempt, produced, consumed, report)
 
@@ -258,9 +263,13 @@ class Driver:
 
         async def ship() -> m.Event:
             receipt = await self._courier.ship(order, notes)
-            self._merge_early(order, receipt["runs"])
-            records = msgspec.convert(receipt["records"], dict[int, int], str_keys=True)
-            return m.Shipped(order.transfer, records)
+
+            def by_partition(name: str) -> dict[int, int]:
+                counts = understood(receipt.get(name), dict[str, int])
+                return {p: counts[str(p)] for p in order.partitions if str(p) in counts}
+
+            self._merge_early(order, by_partition("runs"))
+            return m.Shipped(order.transfer, by_partition("records"))
 
         await self._recorded("copy", notes, ship(), partial(m.TransferFailed, order.transfer))
 
@@ -274,9 +283,9 @@ class Driver:
 
         await self._recorded("collect", notes, collect(), partial(m.TransferFailed, order.transfer))
 
-    def _merge_early(self, order: m.Ship, arrived: Mapping[str, int]) -> None:
+    def _merge_early(self, order: m.Ship, arrived: Mapping[int, int]) -> None:
         """An idle slot merges what has arrived, where the reduce would need a second pass."""
-        self._loose_runs.update({(order.shard, int(p)): runs for p, runs in arrived.items()})
+        self._loose_runs.update({(order.shard, p): runs for p, runs in arrived.items()})
         host, shard = order.destination, self.scheduler.ledger.shards.get(order.shard)
         idle = self.scheduler.hosts[host].has_room and host not in self._merging
         if not (idle and shard and shard.exchange.unfinished):

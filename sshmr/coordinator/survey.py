@@ -6,21 +6,31 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 from sshmr import plan as planning
 from sshmr.coordinator.explain import folded, listed
-from sshmr.coordinator.fleet import Fleet, Node, chunks_in_thread, on_each
+from sshmr.coordinator.fleet import Fleet, Node, chunks_in_thread, on_each, understood
 from sshmr.errors import JobFailed, UsageError
 from sshmr.plan import COORDINATOR, Omission, Plan, PlannedFile, Range, Sighting
+from sshmr.streaming.splits import plan_splits
 from sshmr.transport.link import Fault, WorkerFailure
 from sshmr.worker import inputs
 from sshmr.worker.failures import Failure
+from sshmr.worker.inputs.model import Listing
 from sshmr.worker.kernel import choose_boundaries
 
 UPLOADS_AT_ONCE = 8
+
+Hex = Annotated[str, Meta(pattern="^([0-9a-f]{2})*$")]
+
+
+class HostListing(Listing):
+    base: str
+    home: str
 
 
 class Survey:
@@ -51,12 +61,16 @@ class Survey:
             raise UsageError(
                 f"the job has other steps on {different[0]} than on {self._nodes[0].name}"
             )
+        if self._job.hadoop:
+            maps = plan_splits(files, self._job.hadoop)
+        elif self._job.incremental:
+            maps = planning.plan_repeatable_maps(files)
+        else:
+            maps = planning.plan_maps(files, slots, shape.maps_by_command)
         plan = Plan(
             slots,
             files,
-            planning.plan_repeatable_maps(files)
-            if self._job.incremental
-            else planning.plan_maps(files, slots, shape.maps_by_command),
+            maps,
             planning.plan_shuffles(shape.shuffles, slots),
             unmatched=dict(self._unmatched),
             omitted=self._omitted,
@@ -81,6 +95,7 @@ class Survey:
                     else node.host.data_dir,
                     timeout=job.task_timeout,
                 )
+                understood(reply.result, HostListing)
                 found.append((patterns, is_shared, reply.result))
         return found
 
@@ -148,7 +163,8 @@ class Survey:
                 "tasks.sample_order", name=name, readings=readings, timeout=self._job.task_timeout
             )
             await node.link.call("leftovers.of_attempt", attempt=name)
-            return [(bytes.fromhex(key), weight) for key, weight in reply.result["keys"]]
+            keys = understood(reply.result.get("keys"), list[tuple[Hex, float]])
+            return [(bytes.fromhex(key), weight) for key, weight in keys]
 
         # A sample affects balance alone. Where it fails, the maps say why, with their retries.
         samples, _ = await on_each((n for n in self._nodes if n.name in by_host), sample)
@@ -200,7 +216,7 @@ async def check_unchanged(
         reply = await node.link.call(
             "upkeep.check_input", files=by_host[node.name], timeout=fleet.job.task_timeout
         )
-        return [(path, reason) for path, reason in reply.result["changed"]]
+        return understood(reply.result.get("changed"), list[tuple[str, str]])
 
     changed, _ = await on_each((node for node in nodes if node.name in by_host), check)
     changed["here"] = await asyncio.to_thread(inputs.changed_files, by_host[COORDINATOR])

@@ -145,15 +145,18 @@ class Link:
     async def download(self, path: str, size: int) -> AsyncGenerator[bytes, None]:
         """A file of the job's folder. A short or missing one just gives fewer bytes."""
         ahead: list[asyncio.Future[Reply]] = []
+        offsets = iter(range(0, size, CHUNK_BYTES))
         try:
-            for offset in range(0, size, CHUNK_BYTES):
-                wanted = min(CHUNK_BYTES, size - offset)
-                read = self._bulk("read", b"", path=path, offset=offset, size=wanted)
-                ahead.append(asyncio.ensure_future(read))
-                if len(ahead) == WINDOW_CHUNKS:
-                    yield (await ahead.pop(0)).payload
-            while ahead:
-                yield (await ahead.pop(0)).payload
+            while True:
+                for offset in itertools.islice(offsets, WINDOW_CHUNKS - len(ahead)):
+                    wanted = min(CHUNK_BYTES, size - offset)
+                    read = self._bulk("read", b"", path=path, offset=offset, size=wanted)
+                    ahead.append(asyncio.ensure_future(read))
+                chunk = (await ahead.pop(0)).payload[:CHUNK_BYTES] if ahead else b""
+                if chunk:
+                    yield chunk
+                if len(chunk) < CHUNK_BYTES:  # the end, whatever size the worker had claimed
+                    return
         finally:
             await _abandon(ahead)
 
@@ -233,7 +236,7 @@ class Link:
         for message, payload in frames:
             name = str(message.get("id"))
             if "progress" in message:
-                if listener := self._listeners.get(name):
+                if (listener := self._listeners.get(name)) and type(message["progress"]) is dict:
                     listener(message["progress"])
             elif (future := self._calls.get(name)) and not future.done():
                 future.set_result({**message, "payload": payload})

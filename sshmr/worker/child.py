@@ -95,10 +95,10 @@ class Child:
             self._status = status if pid else None
         return self._status is not None
 
-    def reply(self, drained: bool) -> Json | None:
-        """The reply, once there is one. `drained` says that no message is waiting to be read."""
+    def reply(self, dead: bool) -> Json | None:
+        """The reply, once there is one. `dead`: it has exited, and all that it sent was read."""
         if self._outcome is None:
-            if drained and self.reaped():
+            if dead:
                 self._outcome = describe(_death(self._status or 0), self._folder)
             elif self._timeout and self._clock.now() - self._active > self._timeout:
                 self._outcome = describe(_stall(self._timeout), self._folder)

@@ -63,9 +63,11 @@ class Server:
         for key, _ in ready:
             if self._selector.get_map().get(key.fd) is key:  # an earlier handler may have closed it
                 key.data()
+        # Before the look at the pipes: a child may write its outcome and exit between the two.
+        ended = {child for child in self._children.values() if child.reaped()}
         waiting = {key.fd for key, _ in self._selector.select(0)}
         for child in list(self._children.values()):
-            if reply := child.reply(drained=child.messages not in waiting):
+            if reply := child.reply(dead=child in ended and child.messages not in waiting):
                 if "failure" in reply:
                     self._renew_folder()
                 self._end(child)

@@ -1,0 +1,90 @@
+"""Something dies in the map, again in the shuffle, and again in the reduce of one job."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from tests.faults.gates import (
+    STAGES,
+    history,
+    repeated_tasks,
+    wait_for_end_of,
+    wait_for_no_processes,
+    worker_of,
+)
+from tests.support.site import wait_for
+
+
+def test_killed_task_or_copy(rig):
+    job = rig.start()
+    for stage in STAGES:
+        held = rig.gates.wait(stage)
+        os.kill(os.getpgid(held), signal.SIGKILL)
+        wait_for_end_of(held)
+        rig.gates.open(stage)
+    rig.finish(job)
+    failed = history(rig.site, "attempt", outcome="failed")
+    assert [entry["stage"] for entry in failed] == [0, 1]
+    assert all("killed by signal 9" in entry["problem"]["message"] for entry in failed)
+    assert repeated_tasks(rig.site) == []
+
+
+@pytest.mark.parametrize("target", ["worker", "sshd"])
+def test_lost_connection_spends_no_attempt_and_keeps_finished_work(rig, target):
+    job = rig.start("--retries", 0)
+    for stage in STAGES:
+        held = rig.gates.wait(stage)
+        if target == "worker":
+            os.kill(worker_of(held), signal.SIGKILL)
+        else:
+            rig.victim.restart()
+        wait_for_end_of(held)
+        rig.gates.open(stage)
+    rig.finish(job)
+    assert len(history(rig.site, "host", host="node2", state="down")) == len(STAGES)
+    assert repeated_tasks(rig.site) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_killed_coordinator_resumes_with_what_is_missing(rig, number):
+    job = rig.start()
+    for stage in STAGES:
+        rig.gates.wait(stage)
+        job.send_signal(number)
+        outcome = rig.site.finish(job, -number if number == signal.SIGKILL else 130)
+        assert outcome.stdout == b""
+        if number != signal.SIGKILL:
+            assert f"sshmr resume {rig.site.record().name}" in outcome.stderr
+        wait_for_no_processes(rig.site)
+        rig.gates.open(stage)
+        job = rig.spawn("resume")
+    rig.finish(job)
+    # SIGKILL may fall between a task's end and the journal's record of it.
+    assert len(repeated_tasks(rig.site)) <= (len(STAGES) if number == signal.SIGKILL else 0)
+
+
+def test_scratch_folder_wiped_under_a_running_worker(rig):
+    job = rig.start("--retries", 0)
+    for stage in STAGES:
+        held = rig.gates.wait(stage)
+        (folder,) = rig.victim.work_dir.iterdir()
+        shutil.rmtree(folder.rename(rig.victim.root / "wiped"), ignore_errors=True)
+        wait_for_end_of(held)
+        rig.gates.open(stage)
+    rig.finish(job)
+    assert repeated_tasks(rig.site)
+
+
+def test_closed_laptop(rig):
+    """The workers give up after their lease, and the job goes on when the coordinator wakes."""
+    job = rig.start("--host-timeout", 8, "--retries", 0, hold=["reduce"])
+    rig.gates.wait("reduce")
+    job.send_signal(signal.SIGSTOP)
+    wait_for(lambda: not rig.site.processes(), "the lease to run out")
+    rig.gates.open("reduce")
+    job.send_signal(signal.SIGCONT)
+    rig.finish(job)
+    assert rig.site.manifest()["lost_hosts"] == []
+    assert repeated_tasks(rig.site) == []
