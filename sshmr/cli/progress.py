@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 FRAME_SECONDS = 0.25
 PANEL_AFTER_SECONDS = 0.75
+LINGER_SECONDS = 1.0  # the figures stay, so that a quick tidying up causes no flicker
 WAIT_NOTICE_SECONDS = 3.0
 FIRST_LINE_SECONDS, LONGEST_SILENCE_SECONDS = 5.0, 60.0
 WAITS = {
@@ -93,7 +94,7 @@ class Progress(lifecycle.Watcher):
             return
         self._observer.note_finished(driver)
         if not self._snapshot or driver.scheduler.now - self._snapshot.now >= FRAME_SECONDS:
-            self._snapshot = self._observer.snapshot(driver)
+            self._snapshot = self._observer.snapshot(driver, self._record.request.job)
 
     def _stop(self) -> None:
         self._stopped.set()
@@ -114,7 +115,7 @@ class Progress(lifecycle.Watcher):
     def _frame(self, phase: str, since: float) -> None:
         now = time.monotonic()
         seconds = now - self._began
-        snapshot = self._snapshot if phase == "running" else None
+        snapshot = self._snapshot if phase == "running" or now - since < LINGER_SECONDS else None
         rows = self._rates.rows(snapshot) if snapshot else []
         # While hosts connect, the terminal is left to password prompts.
         if phase != "connecting" and seconds > PANEL_AFTER_SECONDS and _may_draw():

@@ -100,7 +100,7 @@ def _table(entries: list[dict[str, Any]]) -> Iterator[str]:
     from sshmr.inventory import fold_hosts
 
     def hosts(names: list[str]) -> str:
-        text = fold_hosts(names)
+        text = fold_hosts(names) if names else "Spark"
         return text if len(text) <= HOSTS_WIDTH else counted(len(names), "host")
 
     rows = [("JOB", "STATE", "STARTED", "TOOK", "HOSTS", "WHAT")] + [

@@ -161,6 +161,8 @@ def run(
         )
     if spark is not None and (cluster is not None or hosts is not None):
         raise UsageError("--spark uses Spark's own machines", next="leave out -c and -H")
+    if spark is not None and sample:
+        raise UsageError("--sample does not run on Spark", next="leave out --spark to rehearse")
     job = make_job(script=script[0] if script else None, **options)
     if sample:
         from sshmr.cli.sample import show_sample

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sshmr.coordinator.driver import Driver
+from sshmr.job import Job
 from sshmr.scheduler.flight import Attempt
 from sshmr.scheduler.ledger import Exchange, Task
 from sshmr.scheduler.policy import Pace
@@ -47,7 +48,7 @@ class Observer:
                 self._pace.note(attempt.task, scheduler.now - attempt.started)
         self._running = dict(scheduler.attempts)
 
-    def snapshot(self, driver: Driver) -> Snapshot:
+    def snapshot(self, driver: Driver, job: Job) -> Snapshot:
         scheduler = driver.scheduler
         counters: Counter[str] = Counter()
         for task in scheduler.ledger.tasks.values():
@@ -60,7 +61,7 @@ class Observer:
         ]
         return Snapshot(
             scheduler.now,
-            list(self._phases(driver)),
+            list(self._phases(driver, job)),
             dict(self._hosts(driver)),
             dict(driver.reasons),
             min(deadlines, default=None),
@@ -78,7 +79,7 @@ class Observer:
             else:
                 yield name, "busy" if host.running or host.transfers else "idle"
 
-    def _phases(self, driver: Driver) -> Iterator[Phase]:
+    def _phases(self, driver: Driver, job: Job) -> Iterator[Phase]:
         ledger, plan = driver.scheduler.ledger, driver.plan
         if not self._map_bytes:
             sizes = (sum(part.end - part.start for part in ranges) for ranges in plan.maps)
@@ -88,11 +89,14 @@ class Observer:
             task = attempt.task.id
             underway[task] = max(underway[task], driver.progress.get(name, 0))
         yield _tasks_phase("map", ledger.maps, self._map_bytes, underway)
+        steps = len(plan.shuffles) - bool(job.top)  # whose own shuffle is tiny
         for stage in range(1, len(plan.shuffles) + 1):
-            suffix = f" {stage}" if len(plan.shuffles) > 1 else ""
-            yield _shuffle_phase("shuffle" + suffix, ledger.exchanges[stage - 1])
+            suffix = f" {stage}" if steps > 1 else ""
+            if stage <= steps:
+                yield _shuffle_phase("shuffle" + suffix, ledger.exchanges[stage - 1])
+            name = "reduce" + suffix if stage <= steps else "top"
             tasks = [t for t in ledger.tasks.values() if t.stage == stage and not t.ranges]
-            yield _tasks_phase("reduce" + suffix, tasks, _partition_bytes(tasks), underway)
+            yield _tasks_phase(name, tasks, _partition_bytes(tasks), underway)
         parts = ledger.parts()
         if all(task.winner for task in parts):
             arrived = [t.winner.produced.size for t in parts if t.winner and t.collected]

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
-from sshmr.cli.terminal import counted, say, size
+from sshmr.cli.terminal import counted, duration, one_line, say, size
 from sshmr.coordinator.explain import listed
+from sshmr.coordinator.obstacles import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
 from sshmr.journal import Record
 
 PARTIAL = 3
+WORTH_A_REPORT_SECONDS = 10
+BOTTLENECK_SHARE, BOTTLENECK_SECONDS = 0.25, 2
 DOMINANT_SHARE = 0.4
 DOMINANT_MIN_RECORDS = 1000
 
@@ -21,25 +25,24 @@ Json = dict[str, Any]
 
 def conclude(record: Record, manifest: Json, quiet: bool) -> int:
     """Prints the summary and returns the exit status. What is missing is said even when quiet."""
-    state = "done" if manifest["complete"] else "PARTIAL"
-    rows = [] if quiet else [*_totals(record, manifest), *_shuffle(manifest), *_notes(manifest)]
+    state, seconds = "done" if manifest["complete"] else "PARTIAL", manifest["timings"]["seconds"]
+    news = _totals(record, manifest), _shuffle(manifest), _relay_hint(manifest), _notes(manifest)
+    rows = [] if quiet else list(chain(*news))
     rows += _omissions(record, manifest)
+    if seconds >= WORTH_A_REPORT_SECONDS and not quiet:
+        rows.append(("report", f"sshmr report {record.id}"))
     if rows:
-        say(labelled(f"{state} in {manifest['timings']['seconds']:.1f} s: job {record.id}", rows))
+        say(labelled(f"{state} in {duration(seconds)}: job {record.id}", rows))
     return 0 if manifest["complete"] else PARTIAL
 
 
 def _totals(record: Record, manifest: Json) -> Iterator[tuple[str, str]]:
     inputs, parts, job = manifest["inputs"], manifest["parts"], record.request.job
+    records = counted(sum(entry["records"] for entry in inputs), "record")
+    read = f"{records}, {size(sum(entry['bytes'] for entry in inputs))}"
     hosts = counted(len({entry["host"] for entry in inputs}), "host")
-    read = counted(sum(entry["records"] for entry in inputs), "record")
-    yield (
-        "read",
-        (
-            f"{read}, {size(sum(entry['bytes'] for entry in inputs))}, "
-            f"in {counted(manifest['files'], 'file')} on {hosts}"
-        ),
-    )
+    spread = f" on {hosts}" * (len(manifest["hosts"]) > 1)
+    yield "read", f"{read}, in {counted(manifest['files'], 'file')}{spread}"
     place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
     if job.keep_remote:
         place = f", kept on the hosts; {job.output} locates them"
@@ -71,6 +74,17 @@ def _shuffle(manifest: Json) -> Iterator[tuple[str, str]]:
         )
 
 
+def _relay_hint(manifest: Json) -> Iterator[tuple[str, str]]:
+    """The relay held the job up if most bytes took it, and went on long after the last map."""
+    moved = [transfer for transfer in manifest["transfers"] if transfer["route"] != "local"]
+    refused = sum(t["bytes"] for t in moved if t.get("reason") == REFUSED.reason)
+    if 2 * refused > sum(transfer["bytes"] for transfer in moved):
+        timings = manifest["timings"]
+        late = timings["shuffle"]["end"] - timings["map"]["end"]
+        if late >= max(BOTTLENECK_SECONDS, BOTTLENECK_SHARE * timings["seconds"]):
+            yield "hint", f"the relay was the bottleneck; for direct copies, {REFUSED.fix}"
+
+
 def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
     for pattern, hosts in manifest["unmatched"].items():
         yield "note", f"no file matches {pattern} on {fold_hosts(hosts)}"
@@ -95,13 +109,13 @@ def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
 
 
 def _omissions(record: Record, manifest: Json) -> Iterator[tuple[str, str]]:
-    if manifest["omitted"]:
-        yield (
-            "without",
-            listed(
-                f"{entry['host'] or 'here'}: {entry['path'] or 'all its input'}: {entry['reason']}"
-                for entry in manifest["omitted"]
-            ),
-        )
+    paths: dict[str, list[str]] = defaultdict(list)
+    for entry in manifest["omitted"]:
+        cause = f"{entry['host'] or 'here'}: {entry['reason']}"
+        paths[cause].append(f"  {one_line(entry['path'] or 'all its input')}")
+    if paths:
+        lines = (line for cause, found in paths.items() for line in (cause, *sorted(found)))
+        yield "without", listed(lines)
     if unclean := record.status().unclean:
-        yield "left", f"a work folder on {fold_hosts(unclean)}: sshmr clean {record.id}"
+        key = " and the job key" * (record.request.cluster.peer_auth == "job-key")
+        yield "left", f"a work folder{key} on {fold_hosts(unclean)}: sshmr clean {record.id}"

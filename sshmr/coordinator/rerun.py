@@ -25,6 +25,11 @@ Announcer = Callable[[str, bool], None]
 
 def rerun(record: Record, name: str, announce: Announcer) -> Reply | WorkerFailure:
     """`name` is a task or an attempt. `announce` hears the host, and whether the code is new."""
+    if not record.request.cluster.hosts:
+        raise UsageError(
+            f"the job {record.id} ran on Spark, whose tasks cannot be run again",
+            next="rehearse it without --spark, with --sample",
+        )
     with record.locked():
         status, plan = record.last_status(), record.plan()
         attempts = [

@@ -35,7 +35,9 @@ class Log:
 def gather_logs(record: Record, history: Iterable[dict[str, Any]]) -> list[Log]:
     """Failed ones first, and then by host and task."""
     plan = record.plan()
-    repeatable = plan is not None and can_rerun(plan, record.id)
+    repeatable = (
+        bool(record.request.cluster.hosts) and plan is not None and can_rerun(plan, record.id)
+    )
     logs: dict[str, Log] = {}
     for entry in history:
         problem = entry.get("problem") or {}

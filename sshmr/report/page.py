@@ -99,8 +99,8 @@ def _headline(
         return "The job was interrupted."
     if status.state == "running":
         return "The job is still running. Each task appears here once it has ended."
-    if not (plan and ledger):
-        return "Spark ran this job, and its own interface has the tasks' timings."
+    if not (plan and ledger and activity.tasks):
+        return "The job finished, and its record holds no task's times."
     return verdict(activity, sum(plan.slots.values()), ledger, figures["shuffles"])
 
 

@@ -69,7 +69,7 @@ def _processor_use(kind: str, activity: Activity, ledger: Ledger) -> str:
     own, commands = (sum(w.report.get(name, 0) for w in timed) for name in ("cpu", "command_cpu"))
     if own + commands < WAITING_SHARE * seconds:
         used = (own + commands) / seconds
-        return f"but used only {used:.0%} of a core each, so they mostly waited for I/O or a core"
+        return f"but mostly waited: each used only {used:.0%} of a core"
     if commands > own:
         return "mostly computing in the job's commands, so more cores would help"
     return "mostly computing, so more cores would help"
