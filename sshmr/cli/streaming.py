@@ -18,7 +18,8 @@ EXAMPLES = """
         -mapper map.py -reducer reduce.py
 
     sshmr streaming -c cluster.yaml -input '/var/log/app/*.gz' -output errors \\
-        -D stream.non.zero.exit.is.failure=false -mapper 'grep ERROR' -reducer NONE
+        -mapper 'grep ERROR' -reducer NONE \\
+        -D stream.non.zero.exit.is.failure=false
 """
 FLAGS = {
     "Hadoop's flags": [
