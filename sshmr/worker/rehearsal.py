@@ -54,6 +54,7 @@ class View:
         return stream._replace(pairs=self._pairs(stream.pairs))
 
     def lines(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        self.finished = False
         for block in blocks:
             for line in split_lines(block):
                 self.add(streams.decode(line[:-1][: 4 * SHOWN_CHARACTERS]))
@@ -68,6 +69,7 @@ class View:
             self.shown.append(text[:SHOWN_CHARACTERS])
 
     def _pairs(self, pairs: Iterator[Pair]) -> Iterator[Pair]:
+        self.finished = False
         for pair in pairs:  # described at once, since a mapper may reuse what it has yielded
             self.add(_brief.repr(pair) if len(self.shown) < SHOWN_RECORDS else "")
             yield pair
@@ -83,6 +85,9 @@ def _viewing(context: Context, name: str, views: list[View], mapping: bool) -> I
             yield result
         except Failure as failure:
             result["failure"] = {"message": failure.message, "details": failure.details}
+        else:
+            for view in views:  # even those whose stream had no reader, or was read in part
+                view.finished = True
     result.update(views=list(map(vars, views)), counters=jobapi.counters)
 
 
@@ -125,12 +130,15 @@ def reduce_sample(context: Context, name: str, runs: list[list[Any]]) -> Json:
 def _read(context: Context, stage: Stage, source: Source, view: View) -> None:
     with blaming(stage, source):
         stream = source.stream(for_function=any(map(callable, stage.mappers[:1])))
-        if isinstance(stream, Text):
-            deque(view.lines(stream.blocks), maxlen=0)
-        else:
+        view.finished = False
+        if not isinstance(stream, Text):
             for _, record in stream.pairs:
                 view.add(_brief.repr(record))
-            view.finished = True
+        elif context.job["input_format"]["name"] == "whole":
+            view.add(streams.decode(next(stream.blocks, b"")[: 4 * SHOWN_CHARACTERS]))
+        else:
+            deque(view.lines(stream.blocks), maxlen=0)
+        view.finished = True
 
 
 def _mapper_views(stage: Stage) -> list[View]:

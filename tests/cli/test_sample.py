@@ -84,6 +84,15 @@ def test_silent_mappers_and_lines_without_a_tab_are_pointed_out(local):
     assert "emitted nothing" not in bare.stderr
 
 
+def test_whole_files_count_as_one_record_each_and_empty_input_is_pointed_out(local):
+    for name in "abc":
+        local.put(0, name, "1\n2\n3\n")
+    job = ("--format", "whole", "--mapper", "wc -l", "-n", 0, "--sample", 2)
+    read, mapped, _ = stages(rehearse(local, "-i", "in", *job))
+    assert (read[0], mapped) == ("read: 2 records", ("mapped: 2 records", ["3", "3"]))
+    assert "holds no records" in rehearse(local, "-i", local.write("empty", ""), *job).stderr
+
+
 def test_a_failure_comes_with_what_led_to_it(local):
     local.put(0, "numbers", "1\nx\n" + "3\n" * 50)
     local.write("job.py", "def mapper(path, line):\n    yield 'n', int(line)\n")
