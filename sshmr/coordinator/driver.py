@@ -318,14 +318,10 @@ async def call_task(
     node = fleet.nodes[order.host]
     link = node.link
     stage = order.stage if isinstance(order, m.RunReduce) else 0
-    target = None
-    if stage < len(plan.shuffles):
-        boundaries = None if stage else plan.boundaries
-        target = {"partitions": plan.shuffles[stage].partitions, "boundaries": boundaries}
     common: dict[str, Any] = {
         "task": order.task,
         "attempt": order.attempt,
-        "target": target,
+        "target": plan.target(stage),
         "timeout": fleet.job.task_timeout,
         "on_progress": on_progress,
     }

@@ -24,6 +24,8 @@ from sshmr.worker.inputs.model import Listing
 from sshmr.worker.kernel import choose_boundaries
 
 UPLOADS_AT_ONCE = 8
+# A backup starts its task over, so smaller tasks let the others make up for a slow host sooner.
+FINER_FOR_BACKUPS = 3
 
 Hex = Annotated[str, Meta(pattern="^([0-9a-f]{2})*$")]
 
@@ -66,7 +68,9 @@ class Survey:
         elif self._job.incremental:
             maps = planning.plan_repeatable_maps(files)
         else:
-            maps = planning.plan_maps(files, slots, shape.maps_by_command)
+            finer = FINER_FOR_BACKUPS if self._job.speculate else 1
+            shares = {name: count * finer for name, count in slots.items()}
+            maps = planning.plan_maps(files, shares, shape.maps_by_command)
         plan = Plan(
             slots,
             files,

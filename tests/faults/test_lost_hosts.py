@@ -57,7 +57,7 @@ def test_allow_partial_leaves_out_all_of_a_lost_hosts_input(rig):
 
 
 def test_losing_every_host_writes_nothing_off(rig):
-    job = rig.start(*IMPATIENT, "--allow-partial", hold=["shuffle"])
+    job = rig.start("--host-timeout", 5, "--allow-partial", hold=["shuffle"])
     rig.gates.wait("shuffle")
     for server in rig.site.cluster.servers:
         server.stop()

@@ -1,0 +1,194 @@
+"""Kills something at random in each of many real jobs, on sshd hosts on loopback."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from tests.faults import gates
+from tests.support.site import Site, wait_for
+from tests.support.sshd import LoopbackCluster
+
+HOSTS = 3
+HANG_SECONDS = 120
+FAULTS = ("operation", "command", "worker", "connection", "sshd", "SIGINT", "SIGTERM", "SIGKILL")
+FLAWS = ("wrong answers", "failed jobs", "hangs", "processes left", "folders left")
+FILES = gates.make_files(count=2 * HOSTS)
+# Every attempt sends its lines to other partitions, so mixing two attempts loses and doubles some.
+SCATTER = """
+import os
+def mapper(path, line):
+    yield os.urandom(2), line
+def reducer(key, lines):
+    return ((line, 1) for line in lines)
+"""
+TWO_STEPS = """
+import random, sshmr
+def salted(path, line):
+    return (((word, random.randrange(3)), 1) for word in line.split())
+def total(key, counts):
+    yield key, sum(counts)
+steps = [sshmr.Step(salted, total), sshmr.Step(lambda key, count: [(key[0], count)], total)]
+"""
+
+
+def workloads(site):
+    """Each one's options and its sorted answer."""
+    lines = "".join(FILES.values()).splitlines()
+    counts = Counter(word for line in lines for word in line.split())
+    return {
+        "commands": (("--mapper", gates.MAPPER, "--reducer", gates.REDUCER), gates.answer(FILES)),
+        "scatter": ((site.write("scatter.py", SCATTER),), sorted(f"{line}\t1" for line in lines)),
+        "steps": (
+            (site.write("steps.py", TWO_STEPS),),
+            sorted(f"{word}\t{count}" for word, count in counts.items()),
+        ),
+    }
+
+
+def processes_by_role(site):
+    """A session's leader guards the worker, whose children are operations, which run commands."""
+    roles = {"worker": [], "operation": [], "command": []}
+    for pid in site.processes():
+        with suppress(OSError):
+            _, _, group, session = gates.stat_fields(pid)[:4]
+            role = "worker" if group == session else "operation" if int(group) == pid else "command"
+            roles[role].append(pid)
+    return roles
+
+
+def strike(site, job, fault, rng):
+    """Whether there was something to kill."""
+    server = rng.choice(site.cluster.servers)
+    if fault.startswith("SIG"):
+        job.send_signal(signal.Signals[fault])
+        return True
+    if fault == "sshd":
+        server.restart()
+        return True
+    pids = server.connection_pids() if fault == "connection" else processes_by_role(site)[fault]
+    with suppress(ProcessLookupError, IndexError):
+        os.kill(rng.choice(pids), signal.SIGKILL)
+        return True
+    return False
+
+
+def events(site):
+    """How far the job has come: the entries in its history."""
+    histories = site.root.glob("state/sshmr/jobs/*/history")
+    return sum(path.read_bytes().count(b"\n") for path in histories)
+
+
+def finish(job):
+    try:
+        stdout, stderr = job.communicate(timeout=HANG_SECONDS)
+    finally:
+        job.kill()
+    return job.returncode, stdout.decode(), stderr.decode()
+
+
+def is_done(site):
+    return json.loads((site.record() / "status.json").read_text())["state"] == "done"
+
+
+def run_job(site, arguments, answer, fault, moment, rng):
+    """Returns the flaws and what sshmr said, or None if the job ended before it was struck."""
+    job = site.spawn("run", *arguments)
+    wait_for(lambda: job.poll() is not None or events(site) >= moment, "the job to get going")
+    time.sleep(rng.uniform(0, 0.03))
+    while not (struck := job.poll() is None and strike(site, job, fault, rng)):
+        if job.poll() is not None:
+            break
+    try:
+        status, stdout, stderr = finish(job)
+        if status and fault.startswith("SIG"):
+            status, stdout, stderr = (
+                (0, stdout, stderr) if is_done(site) else finish(site.spawn("resume"))
+            )
+    except subprocess.TimeoutExpired:
+        return ["hangs"], ""
+    if not (struck or status):
+        return None
+    parts = (path.read_text() for path in site.folder.glob("out/part-*"))
+    lines = sorted(("".join(parts) if "-o" in arguments else stdout).splitlines())
+    flaws = ["failed jobs"] if status else ["wrong answers"] if lines != answer else []
+    try:
+        gates.wait_for_no_processes(site)
+    except AssertionError:
+        flaws.append("processes left")
+    # A fault during the last tidying leaves a folder, which the record must know of.
+    if site.leftovers() and (finish(site.spawn("clean"))[0] or site.leftovers()):
+        flaws.append("folders left")
+    return flaws, stderr
+
+
+def reset(site):
+    for folder in (site.root / "state", site.folder / "out", *site.leftovers()):
+        shutil.rmtree(folder, ignore_errors=True)
+    for pid in site.processes():
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def run_jobs(site, seeds):
+    """Yields each job's fault and flaws."""
+    for number, (name, text) in enumerate(FILES.items()):
+        site.put(number % HOSTS, name, text)
+        everything = site.write(f"all/{name}", text).parent
+    sources = [("-i", "in"), ("--shared-input", everything), ("--upload", everything)]
+    jobs, lengths = workloads(site), {}
+    site.configure(slots=1)
+    for name, (options, _) in jobs.items():
+        site.run(*options, *sources[0])
+        lengths[name] = events(site)
+        reset(site)
+    for seed in seeds:
+        rng = random.Random(seed)
+        fault, name = rng.choice(FAULTS), rng.choice(sorted(jobs))
+        options, answer = jobs[name]
+        extras = [*rng.choice([(), ("-o", "out")]), *rng.choice([(), (), ("--speculate",)])]
+        arguments = [*options, *rng.choice(sources), *extras]
+        shuffle = rng.choice(["auto", "direct", "relay"][: 2 if fault == "command" else 3])
+        site.configure(slots=1, shuffle=shuffle, transport=rng.choice(["paramiko", "openssh"]))
+        moment = rng.randint(1, lengths[name])
+        while (outcome := run_job(site, arguments, answer, fault, moment, rng)) is None:
+            reset(site)
+            moment = rng.randint(1, moment)
+        flaws, said = outcome
+        if flaws:
+            job = f"{name}, shuffle {shuffle}, {fault} at event {moment}"
+            click.echo(f"seed {seed}: {job}: {', '.join(flaws)}\n{said}", err=True)
+        reset(site)
+        yield fault, flaws
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--jobs", type=click.IntRange(1), default=100)
+@click.option(
+    "--seed", default=0, help="The first job's. It fixes the choices, but not the timing."
+)
+def main(jobs, seed):
+    """Kills something in each job, and counts wrong answers, hangs and processes left."""
+    faults, flaws, began = Counter(), Counter(), time.monotonic()
+    with tempfile.TemporaryDirectory() as folder, LoopbackCluster(Path(folder), HOSTS) as cluster:
+        for fault, found in run_jobs(Site(Path(folder, "site"), cluster), range(seed, seed + jobs)):
+            faults[fault] += 1
+            flaws.update(found)
+    click.echo(f"{jobs} jobs on {HOSTS} hosts in {time.monotonic() - began:.0f} s")
+    click.echo("killed: " + ", ".join(f"{fault} {faults[fault]}" for fault in FAULTS))
+    click.echo(", ".join(f"{flaw}: {flaws[flaw]}" for flaw in FLAWS))
+    sys.exit(1 if flaws else 0)
+
+
+if __name__ == "__main__":
+    main()
