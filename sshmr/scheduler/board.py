@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from sshmr.scheduler import messages as m
 from sshmr.scheduler import policy
@@ -91,6 +91,9 @@ class Board:
         names = task.spec.hosts if task.spec and self.ledger.files_of(task) else ()
         return (h for h in map(self.hosts.__getitem__, names or self.hosts) if h.state != "lost")
 
+    def has_space_for(self, task: Task) -> bool:
+        return any(not host.full for host in self.candidates(task))
+
     def needs_attempt(self, task: Task) -> bool:
         effort = self.efforts[task]
         return task.winner is None and (not effort.running or effort.wants_backup)
@@ -104,7 +107,8 @@ class Board:
             self.offer(task.shard)
             self.summon(task.shard)  # it was not served while nothing awaited it
         elif task.spec and (hosts := list(self.candidates(task))):
-            failures = Counter(problem.host for problem in self.efforts[task].problems)
+            effort = self.efforts[task]
+            failures = Counter([*effort.setbacks, *(problem.host for problem in effort.problems)])
             host = min(hosts, key=lambda h: (h.full, failures[h.name], h.state != "up", h.load))
             host.queue.appendleft(task)
             self.stirred[host] = None
@@ -152,6 +156,26 @@ class Board:
         host.retired.append(shard)
         self.stirred[host] = None
 
+    def can_copy_input(self, task: Task) -> bool:
+        """If not, a consumer that leaves its shard gives up the only copy of some pieces."""
+        assert task.source
+        return not any(
+            box.winners(0, box.wiped if self.hosts[box.host].state == "up" else len(box.log))
+            for box in task.source.outboxes.values()
+        )
+
+    def move_away(self, task: Task, suspects: Container[str]) -> None:
+        """Moves a consumer to a better host, unless that would risk its input."""
+        if not (task.shard and task.shard.host in suspects):
+            return
+        healthy = (host for host in self.hosts.values() if host.state == "up" and not host.full)
+        others = [host for host in healthy if host.name not in suspects]
+        if others and (self.can_copy_input(task) or all(map(self._can_run_now, self.ledger.maps))):
+            self.place([task], others)
+
+    def _can_run_now(self, task: Task) -> bool:
+        return any(host.state == "up" for host in self.candidates(task))
+
     def vacate(self, host: Host) -> None:
         """Moves what can be moved off a full disk."""
         if not host.full:
@@ -182,10 +206,13 @@ class Board:
 
     # Lost data
 
-    def count_setback(self, task: Task, problem: m.Problem) -> None:
-        self.efforts[task].setbacks += 1
-        if self.efforts[task].setbacks > MAX_SETBACKS:
+    def suffer_setback(self, task: Task, problem: m.Problem) -> None:
+        setbacks = self.efforts[task].setbacks
+        setbacks.append(problem.host)
+        if len(setbacks) > MAX_SETBACKS:
             raise Failed(m.Fail("transfer", task.id, (problem,), (problem.host,)))
+        if problem.kind == "damaged" and setbacks.count(problem.host) > 1:
+            self.move_away(task, setbacks)  # that disk may spoil whatever it is given
 
     def redo_lost(self, tasks: Sequence[Task]) -> None:
         # Checked before revoking, so that a resume can still use what the host had finished.

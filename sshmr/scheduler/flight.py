@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Literal
@@ -69,7 +70,7 @@ class Effort:
 
     running: list[Attempt] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    setbacks: int = 0  # times its input or output was found damaged
+    setbacks: list[str] = field(default_factory=list)  # where its input or output was damaged
     backups: int = 0
     wants_backup: bool = False
     collection: Collection | None = None
@@ -98,13 +99,9 @@ class Routes:
 
     def end_of_batch(self, start: int) -> int:
         """Where in the log a shipment that begins at `start` ends."""
-        log = self.outbox.log
+        offsets = self.outbox.offsets
         room = SHIPMENT_BYTES * len(self.outbox.exchange.shards)
-        end = start
-        while end < len(log) and room > 0:
-            room -= log[end].produced.size
-            end += 1
-        return end
+        return bisect_left(offsets, offsets[start] + room, start, len(offsets) - 1)
 
 
 @dataclass(eq=False, slots=True, repr=False)

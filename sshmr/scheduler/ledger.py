@@ -20,6 +20,7 @@ from sshmr.scheduler.messages import (
     Divided,
     Fact,
     MapSpec,
+    Output,
     Placed,
     Revoked,
     ShuffleSpec,
@@ -41,6 +42,7 @@ class Task:
     shard: Shard | None = None
     ranges: int = 0
     winner: Won | None = None
+    entry: int = 0  # the winner's place in its outbox
     version: str | None = None  # of the latest winner, even a revoked one
     collected: bool = False
 
@@ -73,8 +75,23 @@ class Outbox:
     host: str
     exchange: Exchange
     log: list[Won] = field(default_factory=list)  # revoked winners stay, and are passed over
+    # Beside the log, so that a shipment is a slice and costs no work for each of its outputs.
+    standing: list[Output | None] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=lambda: [0])  # the bytes before each entry
     cursors: Counter[str] = field(default_factory=Counter)
     wiped: int = 0  # the entries before this were on a disk that the host has lost
+
+    def append(self, won: Won) -> int:
+        self.log.append(won)
+        self.standing.append(Output(won.task, won.attempt, won.produced.digest))
+        self.offsets.append(self.offsets[-1] + won.produced.size)
+        return len(self.log) - 1
+
+    def strike(self, entry: int) -> None:
+        self.standing[entry] = None
+
+    def winners(self, start: int, end: int) -> tuple[Output, ...]:
+        return tuple(filter(None, self.standing[start:end]))
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -125,9 +142,6 @@ class Ledger:
 
     def files_of(self, task: Task) -> tuple[int, ...]:
         return tuple(f for f in task.spec.files if f not in self.skipped) if task.spec else ()
-
-    def is_winner(self, won: Won) -> bool:
-        return self.tasks[won.task].winner is won
 
     def apply(self, fact: Fact) -> list[Task]:
         """Returns the tasks whose work so far, finished or running, the fact makes void."""
@@ -182,7 +196,7 @@ class Ledger:
             return []
         if won.host not in sink.outboxes:
             sink.outboxes[won.host] = Outbox(won.host, sink)
-        sink.outboxes[won.host].log.append(won)
+        task.entry = sink.outboxes[won.host].append(won)
         sink.logged += 1
         sink.unfinished -= 1
         sink.records += won.produced.records
@@ -202,6 +216,7 @@ class Ledger:
         self.outstanding += 1 + task.collected
         if task.sink:
             task.sink.unfinished += 1
+            task.sink.outboxes[task.winner.host].strike(task.entry)  # invariant 3
             task.sink.records -= task.winner.produced.records
         self.uncollected[task.winner.host].pop(task, None)
         task.winner, task.collected = None, False

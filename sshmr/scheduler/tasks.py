@@ -38,7 +38,7 @@ def fill_slots(board: Board, host: Host) -> None:
         ready = shard is None or (shard.host == host.name and shard.complete)
         if not (ready and board.needs_attempt(task)):
             continue
-        if host.full and task.spec and _has_space_elsewhere(board, task):
+        if host.full and task.spec and board.has_space_for(task):
             board.requeue(task)
         else:
             _run(board, task, host)
@@ -48,10 +48,6 @@ def fill_slots(board: Board, host: Host) -> None:
         while pool.tasks and host.has_room:
             if board.needs_attempt(task := pool.tasks.popleft()):
                 _run(board, task, host)
-
-
-def _has_space_elsewhere(board: Board, task: Task) -> bool:
-    return any(not host.full for host in board.candidates(task))
 
 
 def _run(board: Board, task: Task, host: Host) -> None:
@@ -98,12 +94,12 @@ def on_failed(board: Board, attempt: Attempt, problem: m.Problem) -> None:
     if problem.kind == "disk-full":
         board.vacate(host)
     if problem.kind == "damaged" and attempt.shard:
-        board.count_setback(task, problem)
+        board.suffer_setback(task, problem)
         if task.shard is attempt.shard:
             board.place([task], [host])  # a new shard is sent every piece again
         else:
             board.requeue(task)
-    elif problem.kind == "disk-full" and _has_space_elsewhere(board, task):
+    elif problem.kind == "disk-full" and board.has_space_for(task):
         board.requeue(task)  # at no charge, since each host is found full only once
     else:
         _retry(board, task, problem)
@@ -120,12 +116,9 @@ def _retry(board: Board, task: Task, problem: m.Problem) -> None:
         if not effort.running:
             _give_up(board, task, problem)
         return
-    # Two failures may be the host's fault.
-    moves = task.shard and len(effort.problems) > 1 and _can_copy_input(board, task)
-    if moves and (others := [host for host in untried if host.state == "up"]):
-        board.place([task], others)
-    else:
-        board.requeue(task)
+    if len(effort.problems) > 1:
+        board.move_away(task, tried)  # two failures may be the host's fault
+    board.requeue(task)
 
 
 def _give_up(board: Board, task: Task, problem: m.Problem) -> None:
@@ -142,30 +135,20 @@ def _give_up(board: Board, task: Task, problem: m.Problem) -> None:
     board.decide(m.Skipped((problem.file,), problem.host, problem.message))
 
 
-def _can_copy_input(board: Board, task: Task) -> bool:
-    """If not, a consumer that leaves its shard gives up the only copy of some pieces."""
-    assert task.source
-    for outbox in task.source.outboxes.values():
-        gone = outbox.log if board.hosts[outbox.host].state != "up" else outbox.log[: outbox.wiped]
-        if any(map(board.ledger.is_winner, gone)):
-            return False
-    return True
-
-
 def back_up_stragglers(board: Board) -> None:
     idle = [h for h in board.hosts.values() if h.has_room and not (h.outrun or h.full)]
     for attempt in list(board.attempts.values()) if idle else ():
         task, effort = attempt.task, board.efforts[attempt.task]
         if len(effort.running) > 1 or effort.wants_backup or effort.backups >= MAX_BACKUPS:
             continue
-        if not board.pace.is_slow(task, board.now - attempt.started):
+        if not (attempt.host.outrun or board.pace.is_slow(task, board.now - attempt.started)):
             continue
         able = set(board.candidates(task)) - {attempt.host}
         host = next((h for h in idle if h in able and h.has_room), None)
         if host and task.spec:
             effort.backups += 1
             _run(board, task, host)
-        elif host and _can_copy_input(board, task):
+        elif host and board.can_copy_input(task):
             effort.backups += 1
             effort.wants_backup = True
             idle.remove(host)

@@ -50,14 +50,13 @@ def _serve(board: Board, host: Host, routes: Routes, shard: Shard) -> None:
     outbox, start = routes.outbox, routes.outbox.cursors[shard.id]
     gone = len(outbox.log) if host.state == "lost" else outbox.wiped
     cursor = gone if start < gone else routes.end_of_batch(start)
-    winners = list(filter(board.ledger.is_winner, outbox.log[start:cursor]))
+    winners = outbox.winners(start, cursor)
     if not winners:
         _deliver(board, routes, shard, cursor, {})
     elif start >= gone:
-        outputs = tuple([m.Output(w.task, w.attempt, w.produced.digest) for w in winners])
-        _ship(board, host, Shipment(board.new_id("c"), routes, shard, outputs, cursor))
+        _ship(board, host, Shipment(board.new_id("c"), routes, shard, winners, cursor))
     elif board.is_awaited(shard):
-        board.redo_lost([board.ledger.tasks[won.task] for won in winners])
+        board.redo_lost([board.ledger.tasks[output.task] for output in winners])
         _deliver(board, routes, shard, cursor, {})
 
 
@@ -95,7 +94,7 @@ def on_ended(board: Board, transfer: Shipment | Collection, event: m.Event) -> N
             board.hosts[transfer.won.host].drops = 0
             board.decide(m.Collected(transfer.task.id))
         case Collection(), m.TransferFailed():
-            board.count_setback(transfer.task, event.problem)
+            board.suffer_setback(transfer.task, event.problem)
             if event.problem.kind == "damaged":
                 board.decide(m.Revoked(transfer.task.id))
             else:
@@ -109,7 +108,7 @@ def _on_shipment_failed(board: Board, shipment: Shipment, problem: m.Problem) ->
         if task.winner and task.winner.attempt == output.attempt:
             if not board.is_awaited(shard):
                 return
-            board.count_setback(task, problem)
+            board.suffer_setback(task, problem)
             board.decide(m.Revoked(task.id))
         routes.waiting.append(shard)
         return
@@ -121,7 +120,19 @@ def _on_shipment_failed(board: Board, shipment: Shipment, problem: m.Problem) ->
         resume_at = board.now + 0.1 * 2 ** min(routes.failures[shard.id], 8)
         heapq.heappush(board.pauses, (resume_at, shipment.id, shipment))
     elif board.is_awaited(shard):
-        raise Failed(m.Fail("transfer", None, (problem,), (routes.outbox.host, shard.host)))
+        _give_up_shipment(board, shipment, problem)
+
+
+def _give_up_shipment(board: Board, shipment: Shipment, problem: m.Problem) -> None:
+    """A host too full to pack a bundle has its outputs made again elsewhere, if all can be."""
+    outbox, shard = shipment.routes.outbox, shipment.shard
+    unsent = outbox.winners(outbox.cursors[shard.id], len(outbox.log))
+    tasks = [board.ledger.tasks[output.task] for output in unsent]
+    cannot_pack = problem.kind == "disk-full" and problem.host == outbox.host
+    if not (cannot_pack and all(map(board.has_space_for, tasks))):
+        raise Failed(m.Fail("transfer", None, (problem,), (outbox.host, shard.host)))
+    board.redo_lost(tasks)
+    shipment.routes.waiting.append(shard)
 
 
 def end_pauses(board: Board) -> None:

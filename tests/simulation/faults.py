@@ -87,6 +87,11 @@ def fill_disk_to_the_brim(world, machine):
     machine.full = machine.brimful = True
 
 
+def spoil_disk(world, machine):
+    """Every output that is written from now on is damaged."""
+    machine.spoils = True
+
+
 def block_peer(world, machine):
     machine.blocked.add(world.rng.choice(list(world.machines)))
 
@@ -136,6 +141,7 @@ LASTING = _by_name(
     blackout,
     fill_disk,
     fill_disk_to_the_brim,
+    spoil_disk,
     block_peer,
     fail_every_task,
     spoil_file,

@@ -33,7 +33,7 @@ class Machine:
 
     def mend(self):
         self.away_until = 0.0
-        self.full = self.brimful = False
+        self.full = self.brimful = self.spoils = False
         self.failure = self.after_connecting = self.after_a_task = None
         self.blocked = set()  # peers that it cannot send to, though they may send to it
         self.bad_files = set()
@@ -101,7 +101,8 @@ class Machine:
         return records.by_hash(output, shuffles[stage].partitions)
 
     def _store(self, order, pieces):
-        self.outputs[order.attempt] = pieces
+        if not self.spoils:
+            self.outputs[order.attempt] = pieces
         return self._tally(enumerate(pieces))
 
     def _tally(self, pieces):

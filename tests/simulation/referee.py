@@ -91,7 +91,9 @@ class Referee:
         self.sessions = dict.fromkeys(world.machines, 0)
         self.down = dict.fromkeys(world.machines, world.now)  # since when
         self.abandoned = set()
+        self.cannot_pack = set()
         self.drops, self.wipes, self.copy_failures = Counter(), Counter(), Counter()
+        self.setbacks = Counter()  # by task: damaged input or output, and failed collections
         self.problems = defaultdict(list)  # by task, since it last won
         self.lost_parts = [
             task
@@ -123,11 +125,17 @@ class Referee:
                 self.copy_failures[order.source, order.shard] = 0
             case _, m.TaskFailed(problem=problem):
                 self.problems[order.task].append(problem)
+                self.setbacks[order.task] += problem.kind == "damaged"
             case m.Ship(), m.TransferFailed(problem=problem):
                 self.copy_failures[order.source, order.shard] += 1
                 self.account.doubted.add(problem.attempt)
-            case m.Collect(), m.TransferFailed(problem=m.Problem(kind="damaged")):
-                self.account.doubted.add(order.attempt)
+                if (problem.kind, problem.host) == ("disk-full", order.source):
+                    self.cannot_pack.add(order.source)
+                self.setbacks.update(o.task for o in order.outputs if o.attempt == problem.attempt)
+            case m.Collect(), m.TransferFailed(problem=problem):
+                self.setbacks[order.task] += 1
+                if problem.kind == "damaged":
+                    self.account.doubted.add(order.attempt)
         return False
 
     def _hear_of_host(self, event):
@@ -251,7 +259,7 @@ class Referee:
             require(fact.task in self.lost_parts, "a resume keeps what was finished")
             return
         won = self.account.wins[fact.task]
-        lost = won.attempt in self.account.doubted or won.host in self.abandoned
+        lost = won.attempt in self.account.doubted or won.host in self.abandoned | self.cannot_pack
         require(lost and self._is_needed(fact.task), "only what is missing and needed is redone")
 
     def _is_needed(self, task):
@@ -303,6 +311,8 @@ class Referee:
         match order.cause:
             case "task":
                 justified = self._is_beyond_retries(order.task)
+            case "transfer" if order.task:
+                justified = self.setbacks[order.task] > 8
             case "transfer":
                 most = max(self.copy_failures.values(), default=0)
                 justified = most > self.world.rules.retries + 2

@@ -8,6 +8,8 @@ from sshmr.scheduler import messages as m
 from tests.simulation.faults import LASTING, PASSING
 
 HOST_TIMEOUT = 12.0
+# One of these must not fail a job whose input other hosts can read too.
+SURVIVABLE = ("lose_host", "fill_disk", "fill_disk_to_the_brim", "spoil_disk")
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Scenario:
         if lasting:
             (kind, host), *more = lasting
             holders = [spec.hosts for spec in self.work.maps] + [tuple(self.work.slots)]
-            if more or kind not in ("lose_host", "fill_disk") or (host,) in holders:
+            if more or kind not in SURVIVABLE or (host,) in holders:
                 return False
         return (
             kinds["fail_task"] <= self.rules.retries

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
-from sshmr.scheduler.ledger import Exchange, Ledger
+from sshmr.scheduler.ledger import Exchange, Ledger, Outbox
 from tests.simulation import referee
 from tests.simulation.scenario import draw
 from tests.simulation.world import World
@@ -33,7 +33,7 @@ def test_3_a_backup_that_finishes_second_must_not_win():
 
 
 def test_3_a_revoked_output_must_not_be_shipped(monkeypatch):
-    monkeypatch.setattr(Ledger, "is_winner", lambda ledger, won: True)
+    monkeypatch.setattr(Outbox, "strike", lambda outbox, entry: None)
     assert_caught("invariant 3: only winners are shipped")
 
 
