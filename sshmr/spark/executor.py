@@ -24,7 +24,6 @@ from sshmr.worker.protocol import Json
 from sshmr.worker.runs import Run
 from sshmr.worker.shards import Shard
 from sshmr.worker.spec import Reading
-from sshmr.worker.tasks import Target
 
 CHUNK_BYTES = 64 << 10  # partitionBy holds up to a thousand at a time
 # The result is dealt out in stripes, since the driver can fetch no less than a whole partition.
@@ -40,7 +39,7 @@ class Order(NamedTuple):
     task: str
     stage: int
     partition: int
-    target: Target | None
+    target: Json | None
     fanout: int  # the partitions that it writes to; 0 for a part of the result
     ranges: int = 0
     readings: tuple[Reading, ...] = ()
@@ -84,13 +83,11 @@ def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[str, 
 
 def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Report) -> Iterator[Item]:
     with start_helper(kit) as helper:
+        work = _receive(helper, order, delivered)
         for tried in range(kit.retries + 1):
-            attempt = f"{order.task}-{os.urandom(4).hex()}"
-            began = time.time()
-            if not tried:
-                work = _receive(helper, order, delivered)
-                if work is None:
-                    break
+            if work is None:
+                break
+            attempt, began = f"{order.task}-{os.urandom(4).hex()}", time.time()
             reply = work(attempt)
             failure = reply.get("failure", {})
             if failure.get("kind") in ("damaged", "disk-full"):

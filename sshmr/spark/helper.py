@@ -66,7 +66,7 @@ class Helper:
 def start_helper(kit: Kit) -> Iterator[Helper]:
     disk = random.choice(os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(","))
     folder = os.path.abspath(tempfile.mkdtemp(prefix="sshmr-", dir=disk))
-    worker = [sys.executable, "-c", _START, str(Path(__file__).parents[2])]
+    worker = [sys.executable, "-c", _START, str(Path(__file__).absolute().parents[2])]
     with subprocess.Popen(
         ["sh", "-c", _THEN_REMOVE, folder, *worker],
         stdin=subprocess.PIPE,

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from sshmr.coordinator import lifecycle
 from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.loop import run_loop
 from sshmr.coordinator.manifest import Json, build_manifest, winners_of
 from sshmr.coordinator.parts import PartStore, staging_folder
 from sshmr.coordinator.results import joined
@@ -25,7 +26,7 @@ from sshmr.scheduler.messages import Collected
 from sshmr.spark import session, sources
 from sshmr.spark.helper import Kit
 from sshmr.spark.stages import Stages, unrepeatable
-from sshmr.transport.bootstrap import _ENVIRONMENT
+from sshmr.transport.bootstrap import WORKER_ENVIRONMENT
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -80,25 +81,15 @@ def _check(job: Job) -> None:
 
 
 def _run(record: Record, payload: Payload, master: str, consume: lifecycle.Consumer) -> Json:
-    from py4j.protocol import Py4JError
-    from pyspark.errors import PySparkException
-
     job, log = record.request.job, record.folder / "spark.log"
     paths = sources.list_paths(job)
     parts = PartStore(record, Fleet(record.id, record.request))
     parts.open()
-    try:
-        with session.spark_context(master, f"sshmr {record.id}", log) as context:
-            plan, ledger = _compute(context, record, payload, paths, parts)
-    except (Py4JError, PySparkException) as error:
-        raise JobFailed(
-            "Spark could not finish the job",
-            cause=session.cause_of(error),
-            next=f"Spark's own log is {log}" if log.exists() else "see Spark's own log",
-        ) from None
+    with session.spark_context(master, f"sshmr {record.id}", log) as context:
+        plan, ledger = _compute(context, record, payload, paths, parts)
     for task in ledger.parts():
         ledger.apply(Collected(task.id))
-    if lifecycle.run_loop(lambda: parts.missing(ledger)):
+    if run_loop(lambda: parts.missing(ledger)):
         raise unrepeatable()
     manifest, winners = build_manifest(record, plan, ledger, None), winners_of(ledger.parts())
     if job.output:
@@ -123,8 +114,8 @@ def _compute(
     """Leaves the parts in the staging folder."""
     job = record.request.job
     kit = Kit(
-        job.spec(record.id, payload.digest, local=session.is_on_this_machine(context.master)),
-        dict(setting.split("=") for setting in _ENVIRONMENT),
+        job.spec(record.id, payload.digest, local=session.is_on_this_machine(context.master or "")),
+        dict(setting.split("=") for setting in WORKER_ENVIRONMENT),
         [file[:3] for file in payload.files],
         b"".join(payload.chunks()),
         job.retries,
@@ -152,6 +143,8 @@ def _compute(
                 with open(places[chunk.task], "r+b") as part:
                     part.seek(chunk.offset)
                     part.write(chunk.data)
+        except ConnectionError:
+            raise  # Spark's
         except OSError as error:
             raise JobFailed(
                 f"cannot write the result to {parts.folder.parent}: {error.strerror}",

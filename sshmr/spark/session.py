@@ -13,13 +13,14 @@ import tempfile
 import threading
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sshmr.coordinator.explain import tail
-from sshmr.errors import UsageError
+from sshmr.errors import JobFailed, UsageError
 from sshmr.transport.bootstrap import worker_sources
 
 if TYPE_CHECKING:
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
 
 EXECUTOR_MODULES = ("executor", "helper")
 EXIT_SECONDS = 30
-_EXCEPTION = re.compile(r"(?:[\w$]+\.)*\w*(?:Exception|Error)(?:: |$)")
+_EXCEPTION = re.compile(
+    r'(?:Exception in thread "\w+" )?(?:[\w$]+\.)*\w*(?:Exception|Error)(?:: |$)'
+)
 
 
 def require_pyspark() -> None:
@@ -43,16 +46,30 @@ def is_on_this_machine(master: str) -> bool:
 
 
 def cause_of(error: Exception) -> str:
-    """What Spark's error says, without its Java and Python stacks."""
-    lines = [line for line in str(error).splitlines() if line and not line[0].isspace()]
-    reasons = [line for line in lines if _EXCEPTION.search(line)] or lines or [repr(error)]
-    python = [line for line in reasons if re.match(r"\w+(Error|Exception): ", line)]
-    return _EXCEPTION.sub("", (python or reasons)[0]).strip(": ")[:1000]
+    """What Spark's error says. Its text is in the JVM, so call this before that ends."""
+    from py4j.protocol import Py4JNetworkError
+
+    with suppress(Py4JNetworkError, ConnectionError):
+        if not isinstance(error, Py4JNetworkError | ConnectionError):
+            return _reason(str(error))
+    return "its Java process has ended"
+
+
+def _reason(text: str) -> str:
+    """The line that matters among Java and Python stacks: Python's last, or else Java's first."""
+    lines = [line for line in text.splitlines() if line and not line[0].isspace()]
+    python = [line for line in lines if re.match(r"\w+(Error|Exception): ", line)]
+    java = [line for line in lines if _EXCEPTION.search(line)]
+    line = [*python[-1:], *java, tail(text)][0].rpartition("most recent failure: ")[2]
+    return _EXCEPTION.sub("", line).strip(": ")[:1000]
 
 
 @contextmanager
 def spark_context(master: str, name: str, log: Path) -> Iterator[SparkContext]:
+    """Also turns Spark's errors into sshmr's. `log` gets the output of a JVM started here."""
+    from py4j.protocol import Py4JError
     from pyspark import SparkContext
+    from pyspark.errors import PySparkException
 
     with ExitStack() as stack:
         context = SparkContext._active_spark_context or _start(stack, master, name, log)
@@ -61,8 +78,15 @@ def spark_context(master: str, name: str, log: Path) -> Iterator[SparkContext]:
                 f"this process already has a SparkContext, on {context.master}",
                 next=f"pass spark={context.master!r}, or stop that context first",
             )
-        _ship_code(context)
-        yield context
+        try:
+            _ship_code(context)
+            yield context
+        except (Py4JError, PySparkException, ConnectionError) as error:
+            raise JobFailed(
+                "Spark could not finish the job",
+                cause=cause_of(error),
+                next=f"see Spark's own log{f', {log}' if log.exists() else ''}",
+            ) from None
 
 
 def _start(stack: ExitStack, master: str, name: str, log: Path) -> SparkContext:
@@ -75,29 +99,43 @@ def _start(stack: ExitStack, master: str, name: str, log: Path) -> SparkContext:
     conf.set("spark.ui.enabled", "false").set("spark.ui.showConsoleProgress", "false")
     if is_on_this_machine(master):
         conf.set("spark.driver.host", "127.0.0.1")  # Spark's ports ask for no password
+
+    def launch() -> Any:
+        with open(log, "ab") as output:
+            streams = {"stdout": output, "stderr": output}
+            gateway = launch_gateway(conf, streams)  # type: ignore[no-untyped-call]
+        stack.callback(_end_java, gateway)
+        return gateway
+
     interrupt = signal.getsignal(signal.SIGINT)
     try:
-        gateway = SparkContext._gateway
-        if gateway is None:
-            with open(log, "ab") as output:
-                gateway = launch_gateway(conf, {"stdout": output, "stderr": output})
-            stack.callback(_end_java, gateway)
+        # In a thread, which Ctrl-C waits for: a JVM that is abandoned as it starts never ends.
+        with ThreadPoolExecutor(1) as pool:
+            gateway = SparkContext._gateway or pool.submit(launch).result()
         context = SparkContext(conf=conf, gateway=gateway)
     except (PySparkRuntimeError, Py4JError, OSError) as error:
         said = log.read_text(errors="replace") if log.exists() else ""
-        said = "\n".join(line for line in said.splitlines() if not line.startswith("\t"))
         raise UsageError(
             f"Spark did not start on {master}",
-            cause=cause_of(error) if isinstance(error, Py4JError) else tail(said) or str(error),
+            cause=cause_of(error) if isinstance(error, Py4JError) else _reason(said or str(error)),
             next="check the master, such as 'local[*]' or spark://HOST:7077, "
             "and that Java 17 or newer is on the PATH or in JAVA_HOME",
         ) from None
-    stack.callback(context.stop)
+    stack.callback(_stop, context)
+    server: Any = context._accumulatorServer
+    server.handle_error = lambda *_: None  # or it prints a traceback when the JVM dies
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, interrupt)  # PySpark's handler would outlive its context
     if is_on_this_machine(master) and "PYSPARK_PYTHON" not in os.environ:
         context.pythonExec = sys.executable
     return context
+
+
+def _stop(context: SparkContext) -> None:
+    try:
+        context.stop()
+    except ConnectionError:  # the JVM has gone, and the second call tidies up without it
+        context.stop()
 
 
 def _end_java(gateway: Any) -> None:

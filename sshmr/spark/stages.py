@@ -24,7 +24,6 @@ from sshmr.spark.helper import Kit
 from sshmr.spark.sources import HOST, Feed
 from sshmr.worker.kernel import choose_boundaries
 from sshmr.worker.protocol import Json
-from sshmr.worker.tasks import Target
 
 if TYPE_CHECKING:
     from pyspark import RDD, SparkContext
@@ -44,18 +43,18 @@ class Stages:
         """Closing `stack` frees what the job holds in a context that outlives it."""
         from pyspark import AccumulatorParam
 
-        arrived: deque[Json] = deque()
-        self._stack, self._context, self._record, self._arrived = stack, context, record, arrived
+        self._stack, self._context, self._record = stack, context, record
+        self._arrived: deque[Json] = deque()  # filled by PySpark's thread, as each task ends
 
-        class Reports(AccumulatorParam[list[Json]]):
-            def zero(self, value: list[Json]) -> list[Json]:
+        class Reports(AccumulatorParam[Any]):
+            def zero(self, value: Any) -> Any:
                 return []
 
-            def addInPlace(self, value1: list[Json], value2: list[Json]) -> list[Json]:
+            def addInPlace(self, value1: Any, value2: Any) -> Any:
                 value1.extend(value2)
                 return value1
 
-        self._reports = context.accumulator(arrived, Reports())  # type: ignore[arg-type]
+        self._reports = context.accumulator(self._arrived, Reports())
         self._kit = context.broadcast(kit)
         stack.callback(self._kit.destroy)
         self._winners: dict[str, m.Won] = {}
@@ -91,7 +90,7 @@ class Stages:
         kit, reports = self._kit, self._reports
 
         def work(order: Order, delivered: Iterable[Any]) -> Iterable[Any]:
-            return executor.run_task(kit.value, order, delivered, lambda r: reports.add([r]))
+            return executor.run_task(kit.value, order, delivered, lambda r: reports.add(deque([r])))
 
         for task in list(ledger.tasks.values()):
             if task.source and task.source.spec.ranges:
@@ -130,6 +129,7 @@ class Stages:
 
     def _decide(self, ledger: Ledger, fact: m.Fact) -> None:
         self._record.write(fact)
+        self._record.flush()
         ledger.apply(fact)
 
     def _map(
@@ -181,7 +181,8 @@ class Stages:
             self._record.remember("attempt", **notes, outcome="failed", problem=problem)
             self._problems[task].append(problem)
             if not reply["retry"]:
-                fail = m.Fail("task", task, tuple(self._problems[task]), (HOST,))
+                # The task goes unnamed, since `sshmr rerun` has no host to run it on.
+                fail = m.Fail("task", None, tuple(self._problems[task]), (HOST,))
                 raise explain.job_failure(fail, self._plan, self._record.id, {})
             return
         self._record.remember("attempt", **notes, outcome="done")
@@ -205,10 +206,7 @@ def _each(rdd: RDD[Any], orders: Sequence[Order], work: Work) -> RDD[Any]:
 
 def _orders(plan: Plan, tasks: Sequence[Task]) -> list[Order]:
     stage, sink = tasks[0].stage, tasks[0].sink
-    target: Target | None = None
-    if stage < len(plan.shuffles):
-        boundaries = None if stage else plan.boundaries
-        target = {"partitions": plan.shuffles[stage].partitions, "boundaries": boundaries}
+    target = plan.target(stage)
     fanout = len(sink.consumers) if sink else 0
     return [Order(task.id, stage, task.partition, target, fanout, task.ranges) for task in tasks]
 
