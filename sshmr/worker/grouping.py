@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import heapq
 import time
-from collections import defaultdict
-from itertools import islice
+from collections import Counter, defaultdict
+from itertools import chain, islice, repeat
+from operator import itemgetter
 from sys import getsizeof
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Tuple
 
 from sshmr.worker.failures import Refusal
 from sshmr.worker.keys import encode_key, key_survives
@@ -15,11 +16,13 @@ from sshmr.worker.sorting import LineBuffer
 from sshmr.worker.streams import Pair
 from sshmr.worker.values import decode_value, encode_value
 
+Groups = Iterator[Tuple[Any, Iterable[Any]]]
 Combine = Callable[[Any, Iterator[Any]], Iterable[Any]]  # a key's values to fewer values
 
 _IMMUTABLE = frozenset((int, float, str, bytes, bool, type(None)))
 _RECORD_BYTES = 44  # a place in a list, and an int
-_GROUP_BYTES = 190  # a dict entry with room to grow, and a short list
+_ENTRY_BYTES = 100  # in a dict, with room to grow
+_LIST_BYTES = 90
 _BATCH_RECORDS = 8192
 _BATCH_BYTES = 1 << 20
 _LINES_AT_ONCE = 1 << 18  # bytes
@@ -41,12 +44,17 @@ def _key_size(key: Any) -> int:
     return getsizeof(key) + (sum(map(_key_size, key)) if type(key) is tuple else 0)
 
 
+def _newest_bytes(table: dict[Any, Any], known: int, overhead: int) -> int:
+    new = len(table) - known
+    return sum(map(_key_size, islice(reversed(table), new))) + new * overhead
+
+
 class PairBuffer:
     def __init__(
         self,
         budget: float,
         combine: Combine | None,
-        spill: Callable[[Iterator[tuple[Any, list[Any]]]], None],
+        spill: Callable[[Groups], None],
         note_heavy: Callable[[Any, int], None] | None = None,
     ) -> None:
         self._budget = budget
@@ -54,6 +62,8 @@ class PairBuffer:
         self._spill = spill
         self._note_heavy = note_heavy
         self._groups: dict[Any, list[Any]] = defaultdict(list)
+        # The commonest value by far is 1. Counting it takes no room, and half the cache misses.
+        self._ones: Counter[Any] = Counter()
         self._key_bytes = self._value_bytes = 0
         self._has_snapshots = False
 
@@ -70,26 +80,33 @@ class PairBuffer:
             grown = self._key_bytes + self._value_bytes - before
             quick = time.monotonic() - began < 0.05
             limit = min(2 * limit, _BATCH_RECORDS) if quick else max(1, limit // 2)
-            limit = max(1, min(limit, taken * _BATCH_BYTES // grown))
+            limit = max(1, min(limit, taken * _BATCH_BYTES // (grown or 1)))
             if self._key_bytes + self._value_bytes > self._budget:
                 self._make_room()
-        self._note_heaviest()
+        self._note_longest_lists()
         self._flush()
 
     def _take(self, pairs: Iterator[Pair], limit: int) -> int:
-        groups, keep, known = self._groups, self._keep, len(self._groups)
-        taken, key = 0, None
+        groups, ones, keep = self._groups, self._ones, self._keep
+        known_groups, known_ones = len(groups), len(ones)
+        one, listed, key = 1, 0, None
+        counted: list[Any] = []
         try:
             for key, value in islice(pairs, limit):
-                groups[key].append(value if type(value) is int else keep(value))
-                taken += 1
+                if value is one:
+                    counted.append(key)
+                else:
+                    groups[key].append(value if type(value) is int else keep(value))
+                    listed += 1
+            ones.update(counted)
         except TypeError:
-            encode_key(key)  # explains an unhashable key
+            for suspect in (key, *counted):
+                encode_key(suspect)  # explains an unhashable key
             raise
-        new = len(groups) - known
-        self._key_bytes += sum(map(_key_size, islice(reversed(groups), new))) + new * _GROUP_BYTES
-        self._value_bytes += taken * _RECORD_BYTES
-        return taken
+        self._key_bytes += _newest_bytes(groups, known_groups, _ENTRY_BYTES + _LIST_BYTES)
+        self._key_bytes += _newest_bytes(ones, known_ones, _ENTRY_BYTES)
+        self._value_bytes += listed * _RECORD_BYTES
+        return listed + len(counted)
 
     def _keep(self, value: Any) -> Any:
         kind = type(value)
@@ -100,12 +117,12 @@ class PairBuffer:
         self._value_bytes += getsizeof(value)
         return value
 
-    def _combined(self, combine: Combine, key: Any, values: list[Any]) -> list[Any]:
+    def _combined(self, combine: Combine, key: Any, values: Iterable[Any]) -> list[Any]:
         thawed = map(_thaw, values) if self._has_snapshots else iter(values)
         return [v if type(v) is int else self._keep(v) for v in combine(key, thawed)]
 
     def _make_room(self) -> None:
-        self._note_heaviest()
+        self._note_longest_lists()
         if self._combine and self._key_bytes < 0.75 * self._budget:
             self._value_bytes = 0
             for key, values in self._groups.items():
@@ -118,30 +135,41 @@ class PairBuffer:
                 return
         self._flush()
 
-    def _note_heaviest(self) -> None:
+    def _note_longest_lists(self) -> None:
+        self._note_heaviest(zip(self._groups, map(len, self._groups.values())))
+
+    def _note_heaviest(self, sizes: Iterable[tuple[Any, int]]) -> None:
         if self._note_heavy:
-            sizes = list(map(len, self._groups.values()))
-            least = heapq.nlargest(5, sizes)[-1:]
-            heavy = ((k, size) for k, size in zip(self._groups, sizes) if size >= max(2, least[0]))
-            for key, size in heapq.nlargest(5, heavy, key=lambda entry: entry[1]):
+            for key, size in heapq.nlargest(5, sizes, key=itemgetter(1)):
                 self._note_heavy(key, size)
 
     def _flush(self) -> None:
-        def drain() -> Iterator[tuple[Any, list[Any]]]:
-            while self._groups:
-                key, values = self._groups.popitem()
-                yield key, self._combined(self._combine, key, values) if self._combine else values
+        groups, ones = self._groups, self._ones
+        self._note_heaviest(ones.items())
 
-        self._spill(drain())
+        def drain() -> Groups:
+            while groups:
+                key, values = groups.popitem()
+                count = ones.pop(key, 0)
+                yield key, chain(values, repeat(1, count)) if count else values
+            while ones:
+                key, count = ones.popitem()
+                yield key, repeat(1, count)
+
+        if combine := self._combine:
+            self._spill((key, self._combined(combine, key, values)) for key, values in drain())
+        else:
+            self._spill(drain())
+        ones.clear()
         self._groups.clear()
         self._key_bytes = self._value_bytes = 0
 
 
-def thawed_pairs(groups: Iterable[tuple[Any, list[Any]]]) -> Iterator[Pair]:
+def thawed_pairs(groups: Groups) -> Iterator[Pair]:
     return ((key, _thaw(value)) for key, values in groups for value in values)
 
 
-def encode_groups(groups: Iterable[tuple[Any, list[Any]]], buffer: LineBuffer) -> None:
+def encode_groups(groups: Groups, buffer: LineBuffer) -> None:
     """Each pair becomes `key TAB value`. Where the key's bytes lose its types, as they must for
     True to meet 1, a third field holds the key exactly."""
     lines: list[bytes] = []

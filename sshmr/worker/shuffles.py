@@ -14,7 +14,14 @@ from sshmr.worker import kernel, streams
 from sshmr.worker.blame import user_failure
 from sshmr.worker.commands import run_command
 from sshmr.worker.context import Context
-from sshmr.worker.grouping import Combine, PairBuffer, changed_key, encode_groups, thawed_pairs
+from sshmr.worker.grouping import (
+    Combine,
+    Groups,
+    PairBuffer,
+    changed_key,
+    encode_groups,
+    thawed_pairs,
+)
 from sshmr.worker.jobapi import Function, Step
 from sshmr.worker.keys import decode_key, encode_key, key_prefix
 from sshmr.worker.runs import Batch, split_lines
@@ -124,7 +131,7 @@ class TextShuffle(Shuffle):
     ) -> None:
         """Combining comes first, while the values still have their types."""
 
-        def spill(groups: Iterator[tuple[Any, list[Any]]]) -> None:
+        def spill(groups: Groups) -> None:
             for block in streams.as_text(stream._replace(pairs=thawed_pairs(groups))):
                 lines.add(split_lines(block), len(block))
 
