@@ -9,11 +9,12 @@ from msgspec import Struct
 DIGEST_MODULUS = 2**256
 
 
-class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+# Messages hold no cycles, and a large job has so many that the garbage collector would slow it.
+class Message(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     pass
 
 
-class Tally(Struct, frozen=True, array_like=True):
+class Tally(Struct, frozen=True, array_like=True, gc=False):
     """An acknowledgement. The digest is the sum of its pieces' digests, so tallies add up."""
 
     records: int = 0
@@ -37,7 +38,7 @@ class Problem(Struct, frozen=True, omit_defaults=True):
 # The work
 
 
-class MapSpec(Struct, frozen=True):
+class MapSpec(Struct, frozen=True, gc=False):
     files: tuple[int, ...]
     hosts: tuple[str, ...]  # those that can read the input; empty where any can
     size: int
@@ -192,7 +193,7 @@ class RunReduce(Message, frozen=True):
     ranges: int  # above 0: do not reduce, but cut the partition into this many key ranges
 
 
-class Output(Struct, frozen=True):
+class Output(Struct, frozen=True, gc=False):
     task: str
     attempt: str
     version: str
