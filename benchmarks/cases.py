@@ -151,6 +151,7 @@ CASES = [
         f'{INCREMENTAL} -o "$OUTPUT"',
         partial(hosts.one_new_file, earlier_run=INCREMENTAL),
     ),
+    Case("logs", "sshmr-incremental-first", f'{INCREMENTAL} -o "$OUTPUT"', hosts.one_new_file),
     _in_docker("words", "sshmr-1-container", f"{ON_HOSTS} {WORDS}", count=1, cores=0.4),
     _in_docker("words", "sshmr-4-containers", f"{ON_HOSTS} {WORDS}", cores=0.4),
     _in_docker("logs", "sshmr-100mbit", f"{ON_HOSTS} {LOGS} --slots 1", megabits=100),
@@ -177,6 +178,7 @@ TARGETS = [
     Target("tiny", "sshmr-python-ssh", "ssh-true", 6),
     Target("words", "sshmr-4-containers", "sshmr-1-container", 0.3),
     Target("logs", "sshmr-incremental", "sshmr-python", 0.25),
+    Target("logs", "sshmr-incremental", "sshmr-incremental-first", 0.25),
     Target("logs", "sshmr-100mbit", "copy-first-100mbit", None),
     Target("sort", "sshmr-100mbit", "sshmr-no-overlap-100mbit", None),
 ]

@@ -69,8 +69,8 @@ def containers(data: Path, count: float = 4, cores: float = 0, megabits: float =
 
 
 @contextmanager
-def one_new_file(data: Path, earlier_run: str) -> Variables:
-    """The input as 17 files, of which an earlier run has seen 16."""
+def one_new_file(data: Path, earlier_run: str = "true") -> Variables:
+    """The input as 17 files, of which the earlier run, if there is one, has seen 16."""
     with tempfile.TemporaryDirectory(dir=data.parent) as root:
         variables = {"FILES": f"{root}/files", "TMPDIR": root}
         script = f"""cat "$1"/* >all; mkdir files; split -d -n l/17 all files/; rm all

@@ -94,7 +94,9 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             "hadoop": self.hadoop,
         }
         if self.incremental:
-            decisive = json.dumps([code, {**spec, "id": None, "memory": None}], sort_keys=True)
+            decisive = json.dumps(
+                [code, {**spec, "id": None, "memory": None, "merge_parts": None}], sort_keys=True
+            )
             spec["cache_key"] = hashlib.sha256(decisive.encode()).hexdigest()
         return spec
 

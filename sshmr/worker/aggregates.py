@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
-from sshmr.worker import exact, streams
+from sshmr.worker import exact, kernel, streams
 from sshmr.worker.context import Context
 from sshmr.worker.jobapi import Step
 from sshmr.worker.keys import encode_key
 from sshmr.worker.runs import Batch, split_lines
 from sshmr.worker.shuffles import PairShuffle
-from sshmr.worker.sorting import COUNTED_LINE_OVERHEAD, Spill
+from sshmr.worker.sorting import Spill, bytes_added
 from sshmr.worker.streams import Group, Pair, Pairs, Stream, Text
 
-_NOT_SEPARATORS = bytes(set(range(256)) - set(b"\t\n"))
 _LARGEST_HEAP = 50_000
 
 
@@ -63,8 +62,9 @@ class AggregateShuffle(PairShuffle):
     def write(self, stream: Stream, spill: Spill, budget: float) -> None:
         if isinstance(stream, Pairs):
             states = self._from_pairs(stream.pairs)
-        elif self._name == "count":
-            states = chain.from_iterable(self._count_lines(stream.blocks, budget * 0.3))
+        elif self._name in ("count", "sum"):
+            add_up = self._count_lines if self._name == "count" else self._sum_blocks
+            states = chain.from_iterable(add_up(stream.blocks, budget * 0.3))
             budget *= 0.7
         else:
             states = chain.from_iterable(map(self._from_block, stream.blocks))
@@ -90,27 +90,41 @@ class AggregateShuffle(PairShuffle):
             lines, known = split_lines(block), len(counts)
             self.note_lines(lines, self._key_of)
             counts.update(lines)
-            new = len(counts) - known
-            used += sum(map(len, islice(reversed(counts), new))) + new * COUNTED_LINE_OVERHEAD
+            used += bytes_added(counts, known)
             if used > budget:
                 yield zip(map(self._key_of, counts), counts.values())
                 counts, used = Counter(), 0
         yield zip(map(self._key_of, counts), counts.values())
 
+    def _sum_blocks(self, blocks: Iterable[bytes], budget: float) -> Iterator[Iterable[Pair]]:
+        totals: dict[bytes, int] = defaultdict(int)
+        used = 0
+        for block in blocks:
+            if (columns := self._integer_columns(block)) is None:
+                yield self._from_lines(block)
+                continue
+            known = len(totals)
+            for key, value in zip(*columns):
+                totals[key] += value
+            used += bytes_added(totals, known)
+            if used > budget:
+                yield totals.items()
+                totals, used = defaultdict(int), 0
+        yield totals.items()
+
     def _from_block(self, block: bytes) -> Iterable[Pair]:
-        separators = block.translate(None, _NOT_SEPARATORS)
-        two_fields = self._key_fields == 1 and separators == b"\t\n" * (len(separators) // 2)
-        if not two_fields:
-            self.note_lines(split_lines(block), self._key_of)
-            return self._from_pairs(streams.split_text([block], self._key_fields))
-        fields = block.replace(b"\n", b"\t").split(b"\t")
-        keys, values = fields[0:-1:2], fields[1::2]
-        self.note_lines(keys, bytes)
-        # Whole numbers need no Python code per record. int() alone would also take 1_000.
-        whole = self._name != "distinct" and b"".join(values).isdigit() and all(values)
-        if whole and max(map(len, values)) < 4000:
-            return zip(keys, map(int, values))
-        return self._from_pairs(zip(keys, values))
+        columns = self._integer_columns(block)
+        return zip(*columns) if columns else self._from_lines(block)
+
+    def _integer_columns(self, block: bytes) -> tuple[list[bytes], list[int]] | None:
+        suits = self._key_fields == 1 and self._name != "distinct"
+        if columns := (kernel.keys_and_integers(block) if suits else None):
+            self.note_lines(columns[0], bytes)
+        return columns
+
+    def _from_lines(self, block: bytes) -> Iterator[Pair]:
+        self.note_lines(split_lines(block), self._key_of)
+        return self._from_pairs(streams.split_text([block], self._key_fields))
 
     def read(self, batches: Iterator[Batch]) -> Stream:
         group, finish = Group(), self._aggregate.finish

@@ -8,6 +8,7 @@ import re
 import select
 import shutil
 import subprocess
+import time
 from contextlib import suppress
 from typing import Iterable, Iterator
 
@@ -16,6 +17,9 @@ from sshmr.worker.context import Context
 from sshmr.worker.failures import Failure
 
 PIPE_BYTES = 1 << 18
+# Commands read and write 4 KiB at a time. Waking for each costs more than the work on it.
+TRICKLE_BYTES = 1 << 15
+TRICKLE_PAUSE_SECONDS = 0.0005
 _F_SETPIPE_SZ = 1031  # Linux's; the fcntl module names it only from Python 3.10
 
 # pipefail gives only the last status that is not 0. That fails `sort | head`, where sort dies
@@ -94,7 +98,11 @@ def _pump(
         poller.register(pipe, event)
     unwritten = memoryview(b"")
     open_pipes = {stdin, stdout}
+    moved = before = 0
     while open_pipes:
+        if moved > PIPE_BYTES and moved - before < TRICKLE_BYTES:
+            time.sleep(TRICKLE_PAUSE_SECONDS)
+        before = moved
         ready = poller.poll(200)
         # A background process may still write, so the end of the output is what counts.
         exited = not ready and process.poll() is not None
@@ -105,13 +113,15 @@ def _pump(
             context.steps += 1
             if pipe == stdout:
                 if data := os.read(stdout, PIPE_BYTES):
+                    moved += len(data)
                     yield data
                     continue
             else:
                 unwritten = unwritten or memoryview(next(filter(None, feed), b""))
                 with suppress(BrokenPipeError):
                     if unwritten:
-                        unwritten = unwritten[process.stdin.write(unwritten) or 0 :]
+                        written = process.stdin.write(unwritten) or 0
+                        unwritten, moved = unwritten[written:], moved + written
                         continue
                 process.stdin.close()
             poller.unregister(pipe)

@@ -1,4 +1,4 @@
-"""The per-record work on lines: partition, sort, merge and expand.
+"""The per-record work on lines: partition, sort, merge, expand and parse.
 
 There is one order everywhere: bytewise on the whole line with its LF. It keeps a key's lines
 together and makes the order of its values repeatable.
@@ -15,6 +15,7 @@ from zlib import crc32
 from sshmr.worker.runs import Batch, split_lines
 
 EXPANDED_BYTES = 1 << 18
+_NOT_SEPARATORS = bytes(set(range(256)) - set(b"\t\n"))
 
 
 class Partitioner(NamedTuple):
@@ -164,3 +165,15 @@ def _repeat(lines: list[bytes], counts: list[int]) -> Iterator[bytes]:
             block.clear()
     if block:
         yield bytes(block)
+
+
+def keys_and_integers(block: bytes) -> tuple[list[bytes], list[int]] | None:
+    """Parses `key TAB digits` lines with no Python code per line. None if any line is otherwise."""
+    separators = block.translate(None, _NOT_SEPARATORS)
+    if separators != b"\t\n" * (len(separators) // 2):
+        return None
+    fields = block.replace(b"\n", b"\t").split(b"\t")
+    values = fields[1::2]
+    # int() alone would also take 1_000, and take quadratic time over a very long number.
+    plain = b"".join(values).isdigit() and all(values) and max(map(len, values)) < 4000
+    return (fields[0:-1:2], list(map(int, values))) if plain else None

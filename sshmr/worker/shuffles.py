@@ -6,7 +6,7 @@ import random
 import reprlib
 from collections import Counter
 from functools import partial
-from itertools import chain, groupby, repeat
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -220,15 +220,26 @@ class PairShuffle(Shuffle):
         self, batches: Iterator[Batch], group: Group, key_fields: int | None = None
     ) -> Iterator[Pair]:
         """Each key with its values. Elements of a tuple past `key_fields` only order the values."""
-        blocks = (self.context.watch(block[:-1].split(b"\n")) for block in kernel.expand(batches))
-        records = map(bytes.split, chain.from_iterable(blocks), repeat(b"\t"))
-        value_of = itemgetter(1)
-        key_of: Callable[[list[bytes]], bytes] = itemgetter(0)
+        records = chain.from_iterable(map(self._records, kernel.expand(batches)))
+        key_of: Callable[[Sequence[Any]], bytes] = itemgetter(0)
         if key_fields:
             key_of = lambda record: key_prefix(record[0], key_fields)  # noqa: E731
+        value_of = itemgetter(1)
         for group.key, members in groupby(records, key_of):
             first = next(members)
             key = decode_value(first[2]) if len(first) > 2 else decode_key(first[0])
             if key_fields and isinstance(key, tuple):
                 key = key[:key_fields]
-            yield key, map(decode_value, map(value_of, chain((first,), members)))  # noqa: B031
+            yield key, chain((first[1],), map(value_of, members))  # noqa: B031
+
+    def _records(self, block: bytes) -> Iterator[Sequence[Any]]:
+        """Each line's fields, with the value decoded."""
+        if columns := kernel.keys_and_integers(block):
+            return zip(self.context.watch(columns[0]), columns[1])
+        return map(_with_value_decoded, self.context.watch(block[:-1].split(b"\n")))
+
+
+def _with_value_decoded(line: bytes) -> list[Any]:
+    fields: list[Any] = line.split(b"\t")
+    fields[1] = decode_value(fields[1])
+    return fields

@@ -25,6 +25,12 @@ def batch_of(lines: list[bytes], counts: Mapping[bytes, int] | None) -> Batch:
     return lines, list(map(counts.__getitem__, lines)) if counts else None
 
 
+def bytes_added(table: dict[bytes, int], known: int) -> int:
+    """The memory that a table's entries take, less its first `known`."""
+    new = len(table) - known
+    return sum(map(len, islice(reversed(table), new))) + new * COUNTED_LINE_OVERHEAD
+
+
 class LineBuffer:
     """Holds lines up to a budget. Where they repeat, it holds each once, with a count."""
 
@@ -45,8 +51,7 @@ class LineBuffer:
         else:
             before = len(counts)
             counts.update(lines)
-            new = len(counts) - before
-            self._used += sum(map(len, islice(reversed(counts), new))) + COUNTED_LINE_OVERHEAD * new
+            self._used += bytes_added(counts, before)
             self._seen += len(lines)
             if self._seen >= TRIAL_LINES and len(counts) > 0.8 * self._seen:
                 self._lines, self._counts = list(counts.elements()), None

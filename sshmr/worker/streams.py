@@ -52,24 +52,23 @@ def encode(text: str) -> bytes:
 
 
 def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Cuts a command's output at LF, and ends its last line."""
+    """Gathers a command's output into blocks that end at LF, and ends its last line."""
     held: list[bytes] = []
     size = 0
     for chunk in chunks:
-        end = chunk.rfind(b"\n") + 1
-        if end:
+        size += len(chunk)
+        if size >= BLOCK_CHARACTERS and (end := chunk.rfind(b"\n") + 1):
             yield b"".join([*held, chunk[:end]])
-            held, size = [], 0
-        if end < len(chunk):
-            held.append(chunk[end:])
-            size += len(chunk) - end
-        if size > LINE_BYTES:
+            held, size = [chunk[end:]], len(chunk) - end
+        else:
+            held.append(chunk)
+        if size > LINE_BYTES + BLOCK_CHARACTERS:
             raise Refusal(
                 f"a record is longer than the limit of {LINE_BYTES // MIB} MiB",
                 next="end each record with a newline",
             )
-    if held:
-        yield b"".join([*held, b"\n"])
+    if rest := b"".join(held):
+        yield rest if rest.endswith(b"\n") else rest + b"\n"
 
 
 def leading_fields(count: int) -> Callable[[bytes], bytes]:

@@ -1,0 +1,59 @@
+"""The manual's examples are run as they are printed."""
+
+import gzip
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.site import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("[bd]*/*.md"))]
+TRANSCRIPT = re.compile(r"^\$ (.*<<'END'\n(?s:.*?)\nEND|.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.M | re.S)
+
+
+def shell(site, command):
+    env = {**site.env, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    done = subprocess.run(command, shell=True, cwd=site.folder, env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_transcripts(local, page):
+    steps = TRANSCRIPT.findall("".join(blocks(page, "console")))
+    assert len(steps) >= 2
+    for command, printed in steps:
+        assert shell(local, command) == printed
+
+
+def test_the_twenty_servers_example(ssh):
+    line = '192.0.2.1 - - [02/Jan/2027:03:04:05 +0000] "GET {} HTTP/1.1" 200 1\n'
+    for host in range(3):
+        ssh.put(host, "access.log", line.format("/") + line.format(f"/{host}"))
+        ssh.put(host, "access.log.2.gz", gzip.compress(line.format("/").encode()))
+    [command] = [block for block in blocks("README.md", "sh") if "web[01-20]" in block]
+    here = command.replace("-H 'web[01-20]'", f"-c {ssh.inventory}").replace("/var/log/nginx", "in")
+    assert shell(ssh, here) == "/\t6\n/0\t1\n/1\t1\n/2\t1\n"
+
+
+def test_the_demo(local):
+    recipe = (REPOSITORY / "Makefile").read_text().partition("\ndemo:")[2].split("\n")[1]
+    printed = shell(local, f"cd {REPOSITORY} && {recipe.replace('$(BIN)/', '')}")
+    assert re.fullmatch(r"(\w+\t\d+\n){10}", printed)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
