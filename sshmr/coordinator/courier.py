@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import aclosing, suppress
 from typing import Any
 
 from sshmr.coordinator import obstacles
+from sshmr.coordinator.compression import Compression
 from sshmr.coordinator.fleet import Background, Fleet, Node
 from sshmr.coordinator.obstacles import Obstacle
 from sshmr.coordinator.routes import Route, Routes
@@ -18,9 +19,6 @@ from sshmr.worker.protocol import Json
 
 ROUTE_PATIENCE_SECONDS = 12  # then small bundles take the relay while the login is still pending
 SMALL_BUNDLE_BYTES = 32 << 20
-MEASURABLE_BYTES = 2 << 20
-SLOW_LINK_BYTES_PER_SECOND = 16 << 20  # well under what zlib's fastest level does on one core
-WORTHWHILE_RATIO = 0.8
 
 
 class Courier:
@@ -31,7 +29,7 @@ class Courier:
         self._background = background
         self._routes = Routes(background, fleet.cluster.peer_auth)
         self._sending: Counter[str] = Counter()
-        self._compress: dict[str, bool] = {}  # by source, once its link has been measured
+        self._compression: dict[str, Compression] = defaultdict(Compression)  # by source
 
     def warm_up(self, source: Node, target: Node) -> None:
         """Logs in while the first maps run."""
@@ -50,11 +48,13 @@ class Courier:
             adopted = (await source.link.call("bundles.adopt", shard=order.shard, **pieces)).result
             notes.update(route="local", bytes=adopted["size"])
             return adopted
-        name, compress = order.transfer, self._compress.get(source.name, False)
+        name, compress = order.transfer, self._compression[source.name].wanted
         try:
+            began = time.monotonic()
             packed = (
                 await source.link.call("bundles.pack", name=name, compress=compress, **pieces)
             ).result
+            packed["seconds"] = time.monotonic() - began
             notes.update(bytes=packed["size"], compressed=compress)
             route = await self._choose_route(source, target, packed["size"])
             arrived = await self._carry(route, source, target, name, packed, notes)
@@ -115,7 +115,10 @@ class Courier:
                 arrived = f"{name}r"  # invariant 2: a stalled scp may yet write to the first name
                 async with aclosing(source.link.download(f"outbox/{name}", packed["size"])) as data:
                     await target.link.upload(f"inbox/{arrived}", data)
-            self._judge_link(source.name, packed, time.monotonic() - began)
+            seconds = packed["seconds"], time.monotonic() - began
+            self._compression[source.name].note(
+                packed["plain"], packed["size"], *seconds, self._sending[source.name]
+            )
             return arrived
         finally:
             self._sending[source.name] -= 1
@@ -134,12 +137,3 @@ class Courier:
             details = {"cause": obstacle.reason, "next": f"{obstacle.fix}; shuffle: auto relays"}
             raise WorkerFailure(route.source.name, Fault("error", "scp to a peer failed", details))
         return obstacle
-
-    def _judge_link(self, source: str, packed: Json, seconds: float) -> None:
-        if packed["plain"] < MEASURABLE_BYTES:
-            return
-        if source not in self._compress:
-            if packed["size"] * self._sending[source] < SLOW_LINK_BYTES_PER_SECOND * seconds:
-                self._compress[source] = True
-        elif packed["size"] != packed["plain"]:
-            self._compress[source] = packed["size"] < WORTHWHILE_RATIO * packed["plain"]

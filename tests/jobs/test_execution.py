@@ -116,3 +116,25 @@ steps = [
     assert outcome.lines == ['1\t["DOG"]', '2\t["CAT", "THE"]']
     assert site.manifest()["counters"] == {"loads": site.manifest()["tasks"]["maps"]}
     assert len(site.history("collect")) == len(site.manifest()["parts"])
+
+
+def test_an_idle_slot_merges_many_pieces_while_a_map_still_runs(local):
+    names = [f"{number:03}" for number in range(260)]
+    for name in names:
+        local.put(0, name, f"{name}\n")
+    local.put(0, "last", "last, and started first\n" * 10_000)
+    go = local.root / "go"
+    job = f"""
+import os, time
+def mapper(path, line):
+    while path.endswith("last") and not os.path.exists({str(go)!r}):
+        time.sleep(0.05)
+    yield line[:4], 1
+"""
+    one_task_a_file = "--incremental"
+    arguments = ("-i", "in", "--aggregate", "count", "-n", 1, "--slots", 4, one_task_a_file)
+    running = local.spawn("run", local.write("job.py", job), *arguments)
+    wait_for(lambda: list((local.root / "state").glob("sshmr/jobs/*/plan.json")), "the plan")
+    wait_for(lambda: local.history("merge"), "an early merge")
+    go.touch()
+    assert local.finish(running).table == {**dict.fromkeys(names, "1"), "last": "10000"}
