@@ -24,7 +24,7 @@ BATCHES = 256  # enough to share among the cores, even where each item is slow
 
 
 def _functions(steps: Sequence[Step]) -> list[Any]:
-    return [part for step in steps for part in step[:3] if callable(part)]
+    return [field for step in steps for field in step if callable(field)]
 
 
 def _is_users_own(module: ModuleType | None) -> bool:
@@ -59,9 +59,19 @@ def _dumps(thing: object, what: str) -> bytes:
     return data
 
 
+def _stamps() -> bytes:
+    """Loading ignores this tail. It makes an edit to any of the user's modules a change of code."""
+    modules = [module for module in list(sys.modules.values()) if _is_users_own(module)]
+    paths = {path for module in modules if os.path.isfile(path := module.__file__ or "")}
+    ours = os.path.dirname(__file__) + os.sep
+    return ascii(
+        [(p, os.stat(p).st_mtime_ns) for p in sorted(paths) if not p.startswith(ours)]
+    ).encode()
+
+
 def store_steps(folder: Path, steps: Sequence[Step]) -> dict[str, Any]:
     """Returns the options of a job that runs these steps."""
-    (script := folder / PICKLED_STEPS).write_bytes(_dumps(list(steps), "a function"))
+    (script := folder / PICKLED_STEPS).write_bytes(_dumps(list(steps), "a function") + _stamps())
     return {
         "script": script,
         "python_version": sys.version_info[:2] if _functions(steps) else None,

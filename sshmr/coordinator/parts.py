@@ -107,7 +107,7 @@ class PartStore:
             return
         path, remote = self.folder / order.transfer, f"out/{order.attempt}"
         try:
-            if not (node.host.transport == "local" and _link(Path(node.root, remote), path)):
+            if not (node.host.is_local and _link(Path(node.root, remote), path)):
                 with open(path, "xb") as part:
                     async with aclosing(node.link.download(remote, order.produced.size)) as chunks:
                         async for chunk in chunks:
@@ -164,6 +164,8 @@ class PartStore:
 
 def _link(source: Path, target: Path) -> bool:
     try:
+        if source.stat().st_nlink > 1:
+            return False  # the cache has it, and an edit to the result must not reach that
         os.link(source, target)
     except OSError:  # another file system
         return False

@@ -27,8 +27,16 @@ class Aggregate(NamedTuple):
 
 def _sum_and_count(states: Iterator[Any]) -> tuple[exact.Number, int]:
     """A state is one number, or the sum and the count of several."""
-    pairs = [state if type(state) is tuple else (state, 1) for state in states]
-    return exact.total(map(itemgetter(0), pairs)), sum(map(itemgetter(1), pairs))
+    count = 0
+
+    def sums() -> Iterator[exact.Number]:
+        nonlocal count
+        for state in states:
+            subtotal, terms = state if type(state) is tuple else (state, 1)
+            count += terms
+            yield subtotal
+
+    return exact.total(sums()), count
 
 
 def _folding(fold: Callable[[Iterator[Any]], Any]) -> Aggregate:

@@ -21,4 +21,10 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     ours = os.path.dirname(user_failure.__code__.co_filename) + os.sep
     theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     report.stack[:] = theirs
-    return Failure(f"the {role} failed", traceback="".join(report.format()).rstrip()[-8000:])
+    # With no frame of theirs, the call itself failed, or what came back was no series of pairs.
+    misfit = not theirs and isinstance(error, (TypeError, ValueError))
+    return Failure(
+        f"the {role} failed",
+        traceback="".join(report.format()).rstrip()[-8000:],
+        hint="mapper(key, value) and reducer(key, values) each `yield key, value`" * misfit,
+    )

@@ -22,6 +22,8 @@ from sshmr.worker.workspace import claim_private_folder, remove_tree
 MAX_BYTES = 10 << 30
 MAX_SHARE_OF_SPACE = 0.25
 UNUSED_SECONDS = 30 * 24 * 3600
+_LOCALE = ("LANG", "LC_", "TZ")
+_PER_TASK = ("mapreduce_", "TMPDIR", "PWD", "_")
 _FILES = ("", ".index")
 
 
@@ -42,8 +44,22 @@ def key_for(context: Context, readings: list[Reading], target: object) -> str | 
         )
         for split in (reading["split"] for reading in readings)
     ]
-    content = job["cache_key"], sys.version, target, fingerprints
+    content = job["cache_key"], sys.version, _inherited(context), target, fingerprints
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _inherited(context: Context) -> dict[str, str]:
+    """The variables that may matter. All of them would include some that change with each login."""
+    job = context.job
+    code = json.dumps(job["options"])
+    if job["script"]:
+        with open(job["script"], encoding="latin-1") as script:
+            code += script.read()
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_LOCALE) or (name in code and not name.startswith(_PER_TASK))
+    }
 
 
 def restore(context: Context, key: str, readings: list[Reading], output: str) -> Json | None:

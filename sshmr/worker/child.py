@@ -118,6 +118,11 @@ class Child:
                 f"a task has over {MAX_COUNTERS:,} counters", next="emit them as keys"
             )
             self._outcome, counters = describe(refusal, self._folder), {}
+        if self._log.dropped_matches:
+            refusal = Refusal(
+                "grep took its input for binary, and left out matches", next="use grep -a"
+            )
+            self._outcome = describe(refusal, self._folder)
         return {"id": self.id, **self._outcome, "log": log, "counters": counters}
 
     def close(self) -> None:

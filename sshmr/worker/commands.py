@@ -11,6 +11,7 @@ import subprocess
 import time
 from contextlib import suppress
 from typing import Iterable, Iterator
+from weakref import WeakSet
 
 from sshmr.worker import processes
 from sshmr.worker.context import Context
@@ -30,16 +31,31 @@ _CHECK_EVERY_STATUS = (
     " while (($#)); do [[ $1 = 141 && $# != 1 || $1 = @(%s) ]] || exit $1; shift; done;"
     " exit 0' EXIT; "
 )
+# One odd byte in a log makes grep take it for a binary file, drop the matches, and exit 0.
+_GREP_AS_TEXT = "".join(f'{g}() {{ command {g} -a "$@"; }}; ' for g in ("grep", "egrep", "fgrep"))
 _PIPEFAIL_IF_KNOWN = "(set -o pipefail) 2>/dev/null && set -o pipefail; "
 _ONE_MEANS_NO_MATCH = re.compile(r"\b(\w*grep|rg|ag|look)\b")
+_SCRIPT = re.compile(r"(?<!\S)(?:\./)?([\w-]+\.(?:py|sh|awk|pl|rb|js))(?!\S)")
 _SHELL_SYNTAX = re.compile(r"""(^| )'(\|\|?|&&|;|[12]?[<>].*?)'( |$)""")  # as shlex.join quotes it
+
+_running: WeakSet[subprocess.Popen[bytes]] = WeakSet()
+
+
+def _drop_inputs() -> None:
+    """A process that a function forks, such as a Pool's, must not keep a command's stdin open."""
+    for process in _running:
+        if process.stdin:
+            process.stdin.close()
+
+
+os.register_at_fork(after_in_child=_drop_inputs)
 
 
 def shell(command: str, ok_exit: Iterable[int]) -> list[str]:
     if bash := shutil.which("bash"):
         check = _CHECK_EVERY_STATUS % "|".join(map(str, [0, *ok_exit]))
-        return [bash, "--norc", "-o", "pipefail", "-c", check + command, "sh"]
-    return ["/bin/sh", "-c", _PIPEFAIL_IF_KNOWN + command, "sh"]
+        return [bash, "--norc", "-o", "pipefail", "-c", check + _GREP_AS_TEXT + command, "sh"]
+    return ["/bin/sh", "-c", _PIPEFAIL_IF_KNOWN + _GREP_AS_TEXT + command, "sh"]
 
 
 def _start(context: Context, role: str, command: str) -> subprocess.Popen[bytes]:
@@ -71,7 +87,7 @@ def run_command(
     context: Context, role: str, command: str, blocks: Iterable[bytes]
 ) -> Iterator[bytes]:
     """Yields the command's output as it comes. Its stderr is the task's own."""
-    process = _start(context, role, command)
+    _running.add(process := _start(context, role, command))
     feed = iter(blocks)
     with process.stdin, process.stdout:  # type: ignore[union-attr]
         yield from _pump(context, process, feed)
@@ -134,6 +150,9 @@ def _hint(command: str, status: int, hadoop: bool) -> str:
     if status == 1 and _ONE_MEANS_NO_MATCH.search(command):
         option = "-D stream.non.zero.exit.is.failure=false" if hadoop else "--ok-exit 1"
         return f"if 1 means no match, as it does for grep, add {option}"
+    script = next((name for name in _SCRIPT.findall(command) if not os.path.exists(name)), None)
+    if script and not hadoop:
+        return f"tasks run in a folder of their own: ship {script} with --file, and call ./{script}"
     hints = {
         126: "a script needs execute permission, or an interpreter in front of it",
         127: "install the program on the host, or ship it with --file and call it as ./NAME",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import reprlib
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Iterable, Union
 
 from sshmr.worker.failures import Refusal
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from decimal import Decimal
 
 Number = Union[int, "Decimal"]
+TERMS_AT_ONCE = 8192
 
 # The bounds keep a few bytes of input from becoming megabytes of digits.
 _WHOLE = re.compile(r"[-+]?[0-9]{1,4000}")
@@ -43,18 +45,24 @@ def number(key: Any, value: Any, option: str) -> Number:
     raise Refusal(
         f"{option} met a value that is not a number",
         record="key {}, value {}".format(*map(show.repr, shown)),
-        next="emit key<TAB>number, and leave out or convert records like this one in the mapper",
+        next="a tab, and not a space, comes before the number; --aggregate count needs none"
+        if text == ""
+        else "leave out or convert records like this one in the mapper",
     )
 
 
 def total(numbers: Iterable[Number]) -> Number:
-    terms = list(numbers)
-    if {int}.issuperset(map(type, terms)):
-        return sum(terms)
-    from decimal import MAX_PREC, Context, localcontext
+    result: Number = 0
+    rest = iter(numbers)
+    while terms := list(islice(rest, TERMS_AT_ONCE)):
+        if type(result) is int and {int}.issuperset(map(type, terms)):
+            result = sum(terms, result)
+        else:
+            from decimal import MAX_PREC, Context, localcontext
 
-    with localcontext(Context(prec=MAX_PREC)):
-        return sum(terms)
+            with localcontext(Context(prec=MAX_PREC)):
+                result = sum(terms, result)
+    return result
 
 
 def negated(value: Number) -> Number:

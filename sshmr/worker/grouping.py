@@ -25,6 +25,7 @@ _ENTRY_BYTES = 100  # in a dict, with room to grow
 _LIST_BYTES = 90
 _BATCH_RECORDS = 8192
 _BATCH_BYTES = 1 << 20
+_COMBINED_AT_ONCE = 1 << 16
 _LINES_AT_ONCE = 1 << 18  # bytes
 
 
@@ -121,6 +122,13 @@ class PairBuffer:
         thawed = map(_thaw, values) if self._has_snapshots else iter(values)
         return [v if type(v) is int else self._keep(v) for v in combine(key, thawed)]
 
+    def _combining(self, combine: Combine, groups: Groups) -> Groups:
+        """A counted key may stand for more values than a combiner could hold, so it gets slices."""
+        for key, values in groups:
+            rest = iter(values)
+            while some := list(islice(rest, _COMBINED_AT_ONCE)):
+                yield key, self._combined(combine, key, some)
+
     def _make_room(self) -> None:
         self._note_longest_lists()
         if self._combine and self._key_bytes < 0.75 * self._budget:
@@ -156,10 +164,7 @@ class PairBuffer:
                 key, count = ones.popitem()
                 yield key, repeat(1, count)
 
-        if combine := self._combine:
-            self._spill((key, self._combined(combine, key, values)) for key, values in drain())
-        else:
-            self._spill(drain())
+        self._spill(self._combining(self._combine, drain()) if self._combine else drain())
         ones.clear()
         self._groups.clear()
         self._key_bytes = self._value_bytes = 0

@@ -7,6 +7,8 @@ from typing import Any, Callable, Iterable, NamedTuple, Optional, Tuple, Union
 Function = Callable[[Any, Any], Optional[Iterable[Tuple[Any, Any]]]]
 Part = Union[Function, str, None]
 
+PARTS = ("mapper", "reducer", "combiner")
+
 counters: dict[str, int] = {}
 
 

@@ -49,9 +49,9 @@ def render(stream: Stream, output_format: str, ranked: bool = False) -> Iterator
     return streams.in_blocks(lines)
 
 
-def write_part(context: Context, stream: Stream, path: str, shuffled: bool) -> Json:
+def write_part(context: Context, stream: Stream, path: str, interleaved: bool) -> Json:
     """`order` tells the coordinator how parts can be merged: "ranked", "sorted" or not at all."""
-    merging = context.job["merge_parts"] and shuffled
+    merging = context.job["merge_parts"] and interleaved
     ranked = merging and isinstance(stream, Pairs) and stream.group is not None
     in_order = merging and isinstance(stream, Text)
     records, digest, last = 0, hashlib.sha256(), b""

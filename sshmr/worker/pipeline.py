@@ -54,6 +54,11 @@ def _shuffle_for(context: Context, step: Step, pairs: bool) -> Shuffle:
         return HadoopShuffle(context, step, rules)
     has_command = isinstance(step.reducer, str) or isinstance(step.combiner, str)
     of_text = has_command or not pairs
+    if pairs and has_command and callable(step.reducer):
+        raise Refusal(
+            "a command cannot combine for a Python reducer: the values would lose their types",
+            next="write the combiner as a function",
+        )
     key_fields = step.key_fields or (1 if of_text else None)
     if key_fields and (step.partition_fields or 0) > key_fields:
         raise Refusal(

@@ -50,7 +50,7 @@ class View:
 
     def watch(self, stream: Stream) -> Stream:
         if isinstance(stream, Text):
-            return Text(self.lines(stream.blocks))
+            return stream._replace(blocks=self.lines(stream.blocks))
         return stream._replace(pairs=self._pairs(stream.pairs))
 
     def lines(self, blocks: Iterable[bytes]) -> Iterator[bytes]:

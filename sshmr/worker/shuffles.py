@@ -168,15 +168,15 @@ class TextShuffle(Shuffle):
             pairs = streams.call_on_each("reducer", reducer, self._groups(blocks, group))
             return Pairs(pairs, group=group)
         if reducer:
-            blocks = streams.whole_lines(run_command(self.context, "reducer", reducer, blocks))
-        return Text(blocks)
+            return Text(streams.whole_lines(run_command(self.context, "reducer", reducer, blocks)))
+        return Text(blocks, self._key_fields)
 
     def _groups(self, blocks: Iterable[bytes], group: Group) -> Iterator[Pair]:
         lines = chain.from_iterable(map(self.context.watch, map(split_lines, blocks)))
         for key, members in groupby(lines, self._key_of):
             group.key = encode_key(key)
             values = map(itemgetter(slice(len(key) + 1, -1)), members)
-            yield streams.decode(key), map(streams.decode, values)
+            yield streams.text_key(key, self._key_fields), map(streams.decode, values)
 
 
 class PairShuffle(Shuffle):

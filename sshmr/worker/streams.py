@@ -15,6 +15,7 @@ from sshmr.worker.runs import split_lines
 
 Pair = Tuple[Any, Any]
 BLOCK_CHARACTERS = 1 << 17
+_GENERATOR_FLAG = 0x20  # inspect.CO_GENERATOR, from a module that is slow to import
 
 
 class Group:
@@ -25,6 +26,7 @@ class Group:
 
 class Text(NamedTuple):
     blocks: Iterator[bytes]  # of whole lines
+    key_fields: int = 1
 
 
 class Pairs(NamedTuple):
@@ -85,10 +87,16 @@ def split_text(blocks: Iterable[bytes], key_fields: int) -> Iterator[tuple[bytes
         yield key, line[len(key) + 1 : -1]
 
 
-def as_pairs(stream: Stream, key_fields: int = 1) -> Iterator[Pair]:
+def text_key(key: bytes, fields: int) -> str | tuple[str, ...]:
+    """A line's key as a function gets it."""
+    return decode(key) if fields == 1 else tuple(decode(key).split("\t"))
+
+
+def as_pairs(stream: Stream) -> Iterator[Pair]:
     if isinstance(stream, Pairs):
         return stream.pairs
-    return ((decode(key), decode(value)) for key, value in split_text(stream.blocks, key_fields))
+    blocks, fields = stream
+    return ((text_key(key, fields), decode(value)) for key, value in split_text(blocks, fields))
 
 
 def as_text(stream: Stream) -> Iterator[bytes]:
@@ -187,7 +195,14 @@ def call_on_each(role: str, function: Function, arguments: Iterable[Pair]) -> It
             raise Failure(f"the {role} raised StopIteration", hint="next() found no item")
         yield from ()
 
-    pairs = chain.from_iterable(filter(None, starmap(function, chain(arguments, note_end()))))
+    def series(result: Any) -> Any:
+        if isinstance(result, dict):  # whose keys could pass for pairs
+            raise Refusal(f"the {role} returned a dict", next="return its .items()")
+        return result
+
+    results = filter(None, starmap(function, chain(arguments, note_end())))
+    yields = getattr(getattr(function, "__code__", None), "co_flags", 0) & _GENERATOR_FLAG
+    pairs = chain.from_iterable(results if yields else map(series, results))
 
     def first_checked() -> Iterator[Pair]:
         for pair in islice(pairs, 1):

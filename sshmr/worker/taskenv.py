@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 from contextlib import contextmanager
@@ -40,7 +39,6 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
     first = min(installed, default=len(sys.path))
     sys.path[first:first] = [files, *(p for p in job["python_path"] if p not in sys.path[:first])]
     processes.lower_priority()
-    gc.set_threshold(100_000)  # buffers hold many objects and no cycles
     context.report_progress()
     try:
         if job["hadoop"]:

@@ -14,6 +14,7 @@ _REPORT = re.compile(
 class TaskLog:
     def __init__(self) -> None:
         self.counters: dict[str, int] = {}
+        self.dropped_matches = False
         self._line = b""
         self._head = b""
         self._tail = b""
@@ -21,6 +22,7 @@ class TaskLog:
 
     def feed(self, data: bytes) -> None:
         lines, ending, self._line = (self._line + data).rpartition(b"\n")
+        self.dropped_matches |= b"(standard input): binary file matches" in lines
         self._keep(_REPORT.sub(self._count, lines + ending))
         if len(self._line) > KEPT_BYTES:
             self._keep(self._line[:-KEPT_BYTES])

@@ -79,7 +79,8 @@ def _write(
     context: Context, stage: Stage, stream: Stream, path: str, target: Target | None, share: float
 ) -> Json:
     if stage.writes is None or target is None:
-        return write_part(context, stream, path, shuffled=stage.reads is not None)
+        hashed = stage.reads is not None and not stage.reads.step.total_order
+        return write_part(context, stream, path, interleaved=hashed)
     limits = target["boundaries"]
     boundaries = None if limits is None else list(map(bytes.fromhex, limits))
     partitioner = stage.writes.partitioner(target["partitions"], boundaries)

@@ -83,12 +83,15 @@ def keep_part(context: Context, attempt: str, digest: str, folder: str, name: st
     """For --keep-remote: checks a part, and gives it a name outside the job's folder."""
     context.report_progress()
     check_part(context, source := context.workspace.path("out", attempt), digest)
-    with open(source, "rb") as part:
-        os.fsync(part.fileno())
     claim_private_folder(folder := os.path.join(context.workspace.work_dir, folder))
     with suppress(FileNotFoundError):
         os.unlink(path := os.path.join(folder, name))  # from an attempt that was revoked
-    os.link(source, path)
+    if os.stat(source).st_nlink > 1:
+        shutil.copyfile(source, path)  # the cache has it, and an edit must not reach that
+    else:
+        os.link(source, path)
+    with open(path, "rb") as part:
+        os.fsync(part.fileno())
     return {"path": path}
 
 

@@ -181,3 +181,9 @@ def test_file_names_are_only_names(ssh, option):
     outcome = ssh.run(option, "in", "--mapper", mapper)
     assert outcome.lines == sorted(hashlib.sha256(os.fsencode(n)).hexdigest() for n in names)
     assert list(ssh.root.parent.rglob("pwned")) == []
+
+
+def test_grep_loses_no_match_to_an_odd_byte(local):
+    local.put(0, "a", b"ERR a\nERR caf\xe9\nfine\nERR \0\n")
+    assert local.run("-i", "in", "--mapper", "grep ERR").stdout == b"ERR \0\nERR a\nERR caf\xe9\n"
+    assert "grep -a" in local.run("-i", "in", "--mapper", "sh -c 'grep ERR'", status=1).stderr

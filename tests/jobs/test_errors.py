@@ -12,6 +12,8 @@ MISTAKES = {
     "syntax": (("broken.py", "-i", "in"), 2, "broken.py, line 1"),
     "no job file": (("absent.py", "-i", "in"), 2, "cannot read"),
     "no job": (("empty.py", "-i", "in"), 2, "defines no job"),
+    "misnamed": (("misnamed.py", "-i", "in"), 2, "defines reduce but no reducer"),
+    "stdin": (("-i", "-"), 2, "--upload -"),
     "module": (("needy.py", "-i", "in"), 2, "the module absent_module"),
     "map-only": (("-i", "in", "-n", 0, "--aggregate", "sum"), 2, "map-only"),
     "fields": (("-i", "in", "--partition-fields", 2), 2, "add --key-fields 2"),
@@ -25,6 +27,7 @@ def test_mistakes_stop_the_job_before_any_map(local, arguments, status, message)
     local.put(0, "a", "a\n")
     local.write("broken.py", "def mapper(:")
     local.write("empty.py", "")
+    local.write("misnamed.py", "def combiner(k, vs): pass\ndef reduce(k, vs): pass")
     local.write("needy.py", "import absent_module")
     local.write("links/fine", "b\n").with_name("gone").symlink_to("nowhere")
     mapper = ("--mapper", f"touch {local.root}/mapped")
@@ -62,6 +65,8 @@ BAD_JOBS = {
     "nan key": ("def mapper(k, v): yield float('nan'), 1", "NaN cannot be a key"),
     "no pair": ("def mapper(k, v): yield 'ab'", "which is not a pair"),
     "return": ("def mapper(k, v): return 'ab', 1", "which is not a pair"),
+    "one argument": ("def mapper(line): yield line, 1", "mapper(key, value)"),
+    "dict": ("def mapper(k, v): return {('a', 'b'): 2}", "returned a dict"),
     "stop": ("def mapper(k, v): return [(next(iter('')), 1)]", "raised StopIteration"),
     "exit": ("def mapper(k, v): raise SystemExit(0)", "the mapper failed"),
     "hard exit": ("import os\ndef mapper(k, v): os._exit(0)", "before it finished"),
@@ -76,3 +81,9 @@ def test_faulty_code_never_gives_a_short_answer(local, source, message):
     outcome = local.run(local.write("job.py", source), "-i", "in", "--retries", 0, status=1)
     assert message in outcome.stderr
     assert outcome.stdout == b""
+
+
+def test_a_script_that_was_not_shipped_is_named(local):
+    local.put(0, "a", "a\n")
+    error = local.run("-i", "in", "--mapper", "python3 words.py", "--retries", 0, status=1).stderr
+    assert "ship words.py with --file" in error

@@ -138,3 +138,20 @@ def mapper(path, line):
     wait_for(lambda: local.history("merge"), "an early merge")
     go.touch()
     assert local.finish(running).table == {**dict.fromkeys(names, "1"), "last": "10000"}
+
+
+def test_steps_keep_their_own_settings_and_a_pool_does_not_block_a_command(local):
+    local.put(0, "a", "1\n3\n2\n")
+    job = """
+import functools, multiprocessing, sshmr
+pool = functools.lru_cache(None)(lambda: multiprocessing.get_context("fork").Pool(1))
+steps = [
+    sshmr.Step(lambda path, line: [(("all", -pool().apply(int, [line])), line)]),
+    sshmr.Step("cat"),
+    sshmr.Step(lambda key, value: [((key, value), value[-1])], key_fields=1),
+    sshmr.Step("awk '{ print $NF }' | paste -s", "cat", reducers=1),
+]
+"""
+    local.run(local.write("job.py", job), "-i", "in", "-n", 3, "-o", "out")
+    [part] = (local.folder / "out").glob("part-*")
+    assert part.read_text().split() == ["1", "2", "3"]

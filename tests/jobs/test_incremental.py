@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 
 def counting(site):
@@ -64,3 +66,28 @@ def test_damaged_and_stale_entries_are_dropped(local):
     os.utime(output.parent, (0, 0))
     local.run("-i", "in")
     assert not output.parent.exists()
+
+
+def test_inherited_variables_count_and_results_are_files_of_their_own(local):
+    local.put(0, "a", "x\ny\n")
+    options = ("-i", "in", "--mapper", "grep $WANTED", "-n", 0, "--incremental", "-o")
+    for number, wanted in enumerate("xxy"):
+        local.env["WANTED"] = wanted
+        local.run(*options, number)
+        part = local.folder / str(number) / "part-00000"
+        assert (part.read_text(), part.stat().st_nlink) == (f"{wanted}\n", 1)
+        assert local.manifest()["tasks"]["cached_maps"] == (number == 1)
+
+
+def test_the_library_sees_an_edit_to_a_module_that_a_function_uses(local):
+    local.write("in", "x\n")
+    script = """import sshmr, tools
+result = sshmr.run(mapper=lambda path, line: [(tools.WORD, 1)], input="in", incremental=True)
+print(result.pairs[0][0], result.manifest["tasks"]["cached_maps"])"""
+    printed = []
+    for word in ("old", None, "newer"):
+        if word:
+            local.write("tools.py", f"WORD = {word!r}")
+        command = [sys.executable, "-c", script]
+        printed += subprocess.check_output(command, cwd=local.folder, env=local.env).split()
+    assert printed == [b"old", b"0", b"old", b"1", b"newer", b"0"]

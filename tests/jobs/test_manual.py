@@ -46,7 +46,7 @@ def test_the_twenty_servers_example(ssh):
 def test_the_demo(local):
     recipe = (REPOSITORY / "Makefile").read_text().partition("\ndemo:")[2].split("\n")[1]
     printed = shell(local, f"cd {REPOSITORY} && {recipe.replace('$(BIN)/', '')}")
-    assert re.fullmatch(r"(\w+\t\d+\n){10}", printed)
+    assert re.fullmatch(r"the\t\d+\n(\w+\t\d+\n){9}", printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))

@@ -51,3 +51,17 @@ def test_a_combiner_may_meet_more_keys_than_fit(local, allowance):
     table = local.run("-i", "in", "--aggregate", "sum", "--memory", MEMORY, "--slots", 1).table
     assert (len(table), set(table.values())) == (200_000, {"2"})
     assert peak(local) < allowance
+
+
+def test_counted_ones_and_the_mappers_own_garbage_stay_small(local, allowance):
+    local.put(0, "a", "1\n")
+    job = """
+def mapper(path, line):
+    for n in range(3000):
+        cycle = [bytearray(b"x") * 10_000]
+        cycle.append(cycle)
+        yield from [("key", 1)] * 400
+"""
+    arguments = ("-i", "in", "--aggregate", "mean", "--memory", MEMORY)
+    assert local.run(local.write("job.py", job), *arguments).table == {"key": "1"}
+    assert peak(local) < allowance

@@ -123,3 +123,18 @@ def mapper(path, line):
     assert all(part == sorted(part) and part for part in parts)
     assert sum(len({user for user, _ in part}) for part in parts) == 20
     assert sum(map(len, parts)) == 500
+
+
+def test_a_total_order_holds_on_stdout_whatever_the_reducer_prints(local):
+    local.put(0, "a", "1\tc\n2\td\n3\ta\n4\tb\n")
+    outcome = local.run("-i", "in", "--total-order", "-n", 2, "--reducer", "cut -f2")
+    assert outcome.lines == ["c", "d", "a", "b"]
+
+
+def test_several_key_fields_reach_python_as_a_tuple(local):
+    local.put(0, "a", "a\tx\t1\n")
+    fields = ("-i", "in", "--key-fields", 2)
+    [line] = local.run(*fields, "--output-format", "jsonl").lines
+    assert json.loads(line) == {"key": ["a", "x"], "value": "1"}
+    job = local.write("job.py", "def reducer(key, values): yield key, len(key)")
+    assert local.run(job, *fields).lines == ["a\tx\t2"]
