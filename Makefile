@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/installed-base
-	$(BIN)/sshmr run examples/wordcount.py -i README.md -i docs --top 10
+	$(BIN)/sshmr run examples/wordcount.py -i README.md -i 'docs/*.md' --top 10
 
 test: .venv/installed-dev
 	SSHMR_TEST_SSHD="$$(.ci/find-sshd .venv/sshd)" $(BIN)/pytest -n 3 --dist loadgroup $(ARGS)

@@ -16,7 +16,7 @@ from sshmr.inventory import choose_cluster
 from sshmr.job import Format, make_job
 from sshmr.journal import Record
 from sshmr.worker.failures import Refusal
-from sshmr.worker.jobapi import Part, Step
+from sshmr.worker.jobapi import PARTS, Part, Step
 from sshmr.worker.keys import encode_key
 from sshmr.worker.values import decode_value
 
@@ -90,7 +90,7 @@ def map_reduce(
     memory: int | str | None = None,
 ) -> list[Pair]:
     """Maps each item of `data`, keyed by its key or position. Returns the pairs in key order."""
-    options = {name: value for name, value in locals().items() if name not in Step._fields[:3]}
+    options = {name: value for name, value in locals().items() if name not in PARTS}
     record = Record.create()
     try:
         pairs = _run(record, Step(mapper, reducer, combiner), **options).pairs or []
@@ -142,10 +142,10 @@ def _code(
     record: Record, job: PathLike | Step | Sequence[Step] | None, options: dict[str, Any]
 ) -> dict[str, Any]:
     """The options that carry the job's code. Takes functions and data out of `options`."""
-    if any(callable(options.get(name)) for name in Step._fields[:3]):
+    if any(callable(options.get(name)) for name in PARTS):
         if job is not None:
             raise UsageError("give either a job, or its mapper, combiner and reducer")
-        job = Step(*map(options.pop, Step._fields[:3]))
+        job = Step(**{name: options.pop(name) for name in PARTS})
     if job is None or isinstance(job, str | os.PathLike):
         return {"script": job}
     steps = [job] if isinstance(job, Step) else list(job)

@@ -29,9 +29,13 @@ class SshmrError(Exception):
 
 
 class UsageError(SshmrError):
-    """The options, the inventory or the job's code are wrong. No task has run."""
+    """The options, the inventory or the job's code are wrong."""
 
     exit_status = 2
+
+
+class BadInputPath(UsageError):
+    """A pattern matches nothing, or names what cannot be input."""
 
 
 class HostError(SshmrError):
@@ -44,6 +48,10 @@ class HostUnreachable(HostError):
 
 class JobFailed(SshmrError):
     """The job could not give its exact answer."""
+
+
+class UnreadableInput(JobFailed):
+    """Found while planning, so no task has run."""
 
 
 class Interrupted(KeyboardInterrupt):

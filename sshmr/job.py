@@ -110,6 +110,8 @@ def make_job(**options: Any) -> Job:
         given[name] = [os.fspath(path) for path in paths]
     given["directory"] = os.getcwd()
     given["file"] = list(map(os.path.abspath, given["file"]))
+    if given.get("output") == "-":
+        del given["output"]
     for name in given.keys() & {"script", "output"}:
         given[name] = os.path.abspath(given[name])
     if isinstance(given.get("memory"), str):
@@ -134,6 +136,8 @@ def _parse_size(text: str) -> int:
 def _check(job: Job) -> None:
     if job.memory < MIN_MEMORY:
         raise UsageError("--memory must be at least 16M", next="give a unit, as in 256M")
+    if "-" in job.input + job.shared_input:
+        raise UsageError("- is no file of a host's", next="for stdin, use --upload -")
     if job.keep_remote and not job.output:
         raise UsageError("--keep-remote needs -o", next="name a folder for the manifest with -o")
     if job.delimiter is not None and (job.format != "csv" or len(job.delimiter) != 1):

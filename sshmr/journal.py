@@ -133,8 +133,9 @@ class Record:
         for record in cls.all():
             if job_id in (None, record.id):
                 return record
-        message = f"there is no job {job_id}" if job_id else "no job has been run yet"
-        raise UsageError(message, next="sshmr jobs lists them")
+        if job_id is None:
+            raise UsageError("no job has been run yet")
+        raise UsageError(f"there is no job {job_id}", next="sshmr jobs lists them")
 
     @classmethod
     def remove_old(cls) -> None:

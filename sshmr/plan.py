@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from sshmr.errors import UsageError
+from sshmr.errors import BadInputPath, UsageError
 from sshmr.inventory import fold_hosts
 from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Work
 
@@ -116,7 +116,7 @@ def distinct_files(shared: Iterable[Sighting], own: Iterable[Sighting]) -> list[
         if first is sighting:
             files.append(PlannedFile({sighting.host: sighting.file}))
         elif sighting.host not in (first.host, COORDINATOR):
-            raise UsageError(
+            raise BadInputPath(
                 f"{fold_hosts([first.host, sighting.host])} see the very same file, "
                 "which would be counted twice",
                 file=first.file["path"],

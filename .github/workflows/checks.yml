@@ -27,7 +27,8 @@ jobs:
       - name: Install
         run: |
           sudo apt-get update -qq
-          sudo apt-get install -y -qq --no-install-recommends openssh-server tcsh fish zstd tmux
+          sudo apt-get install -y -qq --no-install-recommends openssh-server tcsh fish zstd tmux \
+            libnss-wrapper
           make .venv/installed-dev,spark
       - run: make lint
       - run: make test

@@ -9,8 +9,8 @@ from importlib import import_module
 import click
 
 from sshmr.cli.conventions import Command
-from sshmr.cli.terminal import say
-from sshmr.errors import Interrupted, SshmrError
+from sshmr.cli.terminal import say, say_interrupted
+from sshmr.errors import SshmrError
 
 INTERRUPTED = 130
 # Each command's module, which is imported only when the command is used.
@@ -18,12 +18,12 @@ COMMANDS = {
     "run": "run",
     "streaming": "streaming",
     "check": "check",
-    "resume": "records",
-    "jobs": "records",
+    "resume": "jobs",
+    "jobs": "jobs",
     "logs": "debugging",
     "rerun": "debugging",
     "report": "debugging",
-    "clean": "records",
+    "clean": "jobs",
 }
 # What other tools call them, which no spelling comes close to.
 SYNONYMS = {"ls": "jobs", "list": "jobs", "ps": "jobs", "status": "jobs", "help": "--help"}
@@ -100,8 +100,6 @@ def main() -> None:
         say(f"error: {error}")
         status = error.exit_status
     except click.Abort as abort:
-        cause = abort.__cause__
-        job_id = cause.job_id if isinstance(cause, Interrupted) else None
-        say(f"interrupted; to continue: sshmr resume {job_id}" if job_id else "interrupted")
+        say_interrupted(abort.__cause__)
         status = INTERRUPTED
     sys.exit(status)

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sshmr.cli.conventions import Command, paths
-from sshmr.cli.terminal import counted, printable, say, size
+from sshmr.cli.terminal import say
 from sshmr.errors import labelled
+from sshmr.wording import counted, printable, size
 
 if TYPE_CHECKING:
     from sshmr.coordinator.checkup import Findings, HostReport, PairReport

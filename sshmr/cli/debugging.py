@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import click
 
 from sshmr.cli.conventions import Command, job_argument, paths
-from sshmr.cli.terminal import counted, say, size, write_lines
+from sshmr.cli.terminal import say, write_lines
 from sshmr.errors import JobFailed, UsageError, labelled
+from sshmr.wording import counted, size
 
 if TYPE_CHECKING:
     from sshmr.report.logs import Log

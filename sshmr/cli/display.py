@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sshmr.cli.snapshot import Phase, Snapshot
-from sshmr.cli.terminal import clock, counted, size
 from sshmr.inventory import fold_hosts
+from sshmr.wording import clock, counted, size
 
 RATE_SECONDS = 10.0
 SHOWN_PHASES = 5

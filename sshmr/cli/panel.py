@@ -8,7 +8,7 @@ from rich.text import Text
 
 from sshmr.cli.display import Row, host_counts, percent, remarks
 from sshmr.cli.snapshot import Snapshot
-from sshmr.cli.terminal import one_line, printable, size
+from sshmr.wording import one_line, printable, size
 
 LABEL_WIDTH = 13
 BAR_WIDTHS = range(8, 61)

@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any
 from sshmr.cli import display
 from sshmr.cli.snapshot import Observer, Snapshot
 from sshmr.cli.summary import conclude
-from sshmr.cli.terminal import clock, say, write_results
+from sshmr.cli.terminal import say, write_results
 from sshmr.coordinator import lifecycle
 from sshmr.coordinator.driver import Driver
 from sshmr.errors import JobFailed
 from sshmr.inventory import Cluster
 from sshmr.job import Job
 from sshmr.journal import Record
+from sshmr.wording import clock
 
 if TYPE_CHECKING:
     from sshmr.cli.panel import Panel

@@ -24,6 +24,7 @@ EXAMPLES = """
     zcat big.gz | sshmr run -c cluster.yaml --upload - --mapper ./slow -n 0 \\
         --file slow
 """
+# Spelled out, so that --help and completion need not load the engine.
 FORMATS = ("lines", "raw", "csv", "jsonl", "whole")
 AGGREGATES = ("count", "sum", "min", "max", "mean", "distinct")
 
@@ -157,7 +158,8 @@ def run(
 
     if len(script) > 1 or (script and os.path.isfile(script[0]) and _is_data(script[0], options)):
         raise UsageError(
-            f"{script[-1]} is no job file", next="if the shell expanded a pattern, put it in quotes"
+            f"{script[-1]} is no job file",
+            next="give each input its own -i, and put patterns in quotes: -i 'logs/*'",
         )
     if spark is not None and (cluster is not None or hosts is not None):
         raise UsageError("--spark uses Spark's own machines", next="leave out -c and -H")

@@ -8,15 +8,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 
-from sshmr.cli.terminal import counted, one_line, say, size, write_lines
+from sshmr.cli.terminal import say, write_lines
 from sshmr.coordinator.explain import listed, tail
 from sshmr.coordinator.rehearsal import Rehearsal, View, rehearse
 from sshmr.errors import labelled
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job import Job
 from sshmr.plan import Plan
+from sshmr.wording import counted, one_line, size
+from sshmr.worker.rehearsal import SHOWN_RECORDS
 
-SHOWN_RECORDS = 10
 SHOWN_FILES = 5
 
 Stage = list[tuple[str, View]]  # one point of the job, on each host that got there

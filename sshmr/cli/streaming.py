@@ -7,8 +7,8 @@ import re
 import click
 
 from sshmr.cli.conventions import Command
-from sshmr.cli.terminal import say
-from sshmr.errors import JobFailed, SshmrError, UsageError
+from sshmr.cli.terminal import say, say_interrupted
+from sshmr.errors import BadInputPath, JobFailed, SshmrError, UnreadableInput, UsageError
 
 # Hadoop's exit statuses, where 1 is a job that failed.
 BAD_INPUT, BAD_CONFIGURATION, OUTPUT_EXISTS, LAUNCH_FAILED, INTERRUPTED = 2, 3, 4, 5, 6
@@ -47,7 +47,6 @@ FLAGS = {
     ],
 }
 _RUN_OPTIONS = {"-i": "-input", "-o": "-output"}
-_ABOUT_INPUT = re.compile("no file matches|see the very same file|some input cannot be read")
 
 
 class HadoopCommand(Command):
@@ -92,16 +91,14 @@ def streaming(context: click.Context, /, words: list[str]) -> int:
             )
         raise
     except KeyboardInterrupt as interruption:
-        job_id = getattr(interruption, "job_id", None)
-        say("interrupted" + f"; to continue: sshmr resume {job_id}" * bool(job_id))
+        say_interrupted(interruption)
         return INTERRUPTED
 
 
 def _hadoop_status(error: SshmrError) -> int:
-    from sshmr.streaming.paths import BadInputPath
     from sshmr.streaming.translation import OutputExists
 
-    if isinstance(error, BadInputPath) or _ABOUT_INPUT.search(error.message):
+    if isinstance(error, BadInputPath | UnreadableInput):
         return BAD_INPUT
     if isinstance(error, UsageError):
         return OUTPUT_EXISTS if isinstance(error, OutputExists) else BAD_CONFIGURATION

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
-from sshmr.cli.terminal import counted, duration, one_line, say, size
+from sshmr.cli.terminal import say
 from sshmr.coordinator.explain import listed
 from sshmr.coordinator.obstacles import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
 from sshmr.journal import Record
+from sshmr.wording import counted, duration, one_line, size
+from sshmr.worker.protocol import Json
 
 PARTIAL = 3
 WORTH_A_REPORT_SECONDS = 10
 BOTTLENECK_SHARE, BOTTLENECK_SECONDS = 0.25, 2
 DOMINANT_SHARE = 0.4
 DOMINANT_MIN_RECORDS = 1000
-
-Json = dict[str, Any]
 
 
 def conclude(record: Record, manifest: Json, quiet: bool) -> int:
@@ -46,7 +45,12 @@ def _totals(record: Record, manifest: Json) -> Iterator[tuple[str, str]]:
     place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
     if job.keep_remote:
         place = f", kept on the hosts; {job.output} locates them"
-    yield "wrote", counted(sum(part["records"] for part in parts), "record") + place
+    elif job.reducer and not (job.output or job.reducers) and len(parts) > 1:
+        place = f", from {len(parts)} reducers; -n 1 has one see everything"
+    written = sum(part["records"] for part in parts)
+    yield "wrote", counted(written, "record") + place
+    if not written and job.script and any(entry["records"] for entry in inputs):
+        yield "hint", "functions yield their results; --sample 5 shows each stage"
     if manifest["counters"]:
         yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
 

@@ -14,7 +14,7 @@ from sshmr.coordinator import explain
 from sshmr.coordinator.courier import Courier
 from sshmr.coordinator.fleet import Background, Fleet, Node, as_error, on_each, understood
 from sshmr.coordinator.parts import PartStore
-from sshmr.coordinator.survey import stage_input
+from sshmr.coordinator.readings import stage_input
 from sshmr.errors import HostError, HostUnreachable, SshmrError
 from sshmr.journal import Record
 from sshmr.payload import Payload

@@ -6,11 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from sshmr.errors import HostError, JobFailed, SshmrError, UsageError
-from sshmr.inventory import fold_hosts
+from sshmr.inventory import LOCAL, fold_hosts
 from sshmr.plan import Plan
 from sshmr.scheduler.messages import Fail
 
-LOCAL = "local"  # the one host of a job without a cluster
 LISTED_LINES = 20
 STDERR_LINES = 12
 

@@ -143,7 +143,7 @@ class Fleet:
         try:
             opened = await link.call(
                 "open",
-                job=self.job.spec(self.job_id, self._code, local=node.host.transport == "local"),
+                job=self.job.spec(self.job_id, self._code, local=node.host.is_local),
                 work_dir=node.host.work_dir,
                 name=f"sshmr-{self.job_id}-{node.index}",
                 lease=2 * self._silence,

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from sshmr import journal
 from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.coordinator.loop import run_loop
-from sshmr.coordinator.manifest import Json
 from sshmr.coordinator.parts import PartStore, check_output_is_free
 from sshmr.coordinator.turn import Consumer, Turn, Watcher, remove_local_data
 from sshmr.errors import HostError, SshmrError, UsageError
@@ -19,6 +18,7 @@ from sshmr.inventory import Cluster
 from sshmr.job import Job
 from sshmr.journal import Record, Request
 from sshmr.payload import Payload
+from sshmr.worker.protocol import Json
 
 __all__ = ["Consumer", "Watcher", "clean", "resume", "start", "submit"]
 

@@ -6,7 +6,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
-from typing import Any
 
 import msgspec
 
@@ -16,11 +15,10 @@ from sshmr.journal import Record
 from sshmr.plan import COORDINATOR, Omission, Plan
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
+from sshmr.worker.protocol import Json
 
 FORMAT = 1
 HEAVY_KEYS = 5
-
-Json = dict[str, Any]
 
 
 def winners_of(tasks: Iterable[Task]) -> list[Won]:
@@ -35,9 +33,6 @@ def build_manifest(
         Omission(fact.host, plan.files[number].first["path"], fact.reason)
         for number, fact in ledger.skipped.items()
     ]
-    counters: Counter[str] = Counter()
-    for won in winners_of(ledger.tasks.values()):
-        counters.update(won.report["counters"])
     started = record.request.started
     return {
         "format": FORMAT,
@@ -61,7 +56,7 @@ def build_manifest(
             }
             for name, won in named_parts(record.request.job, winners_of(ledger.parts())).items()
         ],
-        "counters": dict(sorted(counters.items())),
+        "counters": counters_of(ledger),
         **_activity(record, ledger, started),
     }
 
@@ -91,18 +86,30 @@ def _inputs(plan: Plan, ledger: Ledger) -> list[Json]:
 def _shuffle(ledger: Ledger, stage: int) -> Json:
     exchange = ledger.exchanges[stage]
     senders, readers = winners_of(exchange.producers.values()), winners_of(exchange.consumers)
-    heavy: Counter[str] = Counter()
-    for won in senders:
-        heavy.update(won.report["heavy"])
     return {
         "sent": _tally(sum((won.produced for won in senders), Tally())),
         "received": _tally(sum((won.consumed for won in readers), Tally())),
         "partitions": [won.consumed.records for won in readers],
         "divided": sum(bool(task.ranges) for task in exchange.consumers),
+        **key_figures(senders),
+    }
+
+
+def counters_of(ledger: Ledger) -> dict[str, int]:
+    counters: Counter[str] = Counter()
+    for won in winners_of(ledger.tasks.values()):
+        counters.update(won.report["counters"])
+    return dict(sorted(counters.items()))
+
+
+def key_figures(senders: list[Won]) -> Json:
+    heavy: Counter[str] = Counter()
+    for won in senders:
+        heavy.update(won.report["heavy"])
+    return {
         "emitted": sum(won.report["emitted"] for won in senders),
         "heaviest_keys": [
-            {"key": key, "estimated_records": records}
-            for key, records in heavy.most_common(HEAVY_KEYS)
+            {"key": key, "estimated_records": n} for key, n in heavy.most_common(HEAVY_KEYS)
         ],
     }
 

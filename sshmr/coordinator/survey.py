@@ -13,17 +13,16 @@ from msgspec.structs import replace
 
 from sshmr import plan as planning
 from sshmr.coordinator.explain import folded, listed
-from sshmr.coordinator.fleet import Fleet, Node, chunks_in_thread, on_each, understood
-from sshmr.errors import JobFailed, UsageError
-from sshmr.plan import COORDINATOR, Omission, Plan, PlannedFile, Range, Sighting
+from sshmr.coordinator.fleet import Fleet, Node, on_each, understood
+from sshmr.coordinator.readings import stage_input
+from sshmr.errors import BadInputPath, UnreadableInput, UsageError
+from sshmr.plan import COORDINATOR, Omission, Plan, Range, Sighting
 from sshmr.streaming.splits import plan_splits
-from sshmr.transport.link import Fault, WorkerFailure
 from sshmr.worker import inputs
 from sshmr.worker.failures import Failure
 from sshmr.worker.inputs.model import Listing
 from sshmr.worker.kernel import choose_boundaries
 
-UPLOADS_AT_ONCE = 8
 # A backup starts its task over, so smaller tasks let the others make up for a slow host sooner.
 FINER_FOR_BACKUPS = 3
 
@@ -94,9 +93,7 @@ class Survey:
                 reply = await node.link.call(
                     "upkeep.list_input",
                     patterns=patterns,
-                    data_dir=job.directory
-                    if node.host.transport == "local"
-                    else node.host.data_dir,
+                    data_dir=job.directory if node.host.is_local else node.host.data_dir,
                     timeout=job.task_timeout,
                 )
                 understood(reply.result, HostListing)
@@ -115,7 +112,7 @@ class Survey:
             if file["path"] == stdin:
                 file["path"] = "-"
         # A worker on this machine reads the files where they are.
-        local = self._nodes[0].host.transport == "local"
+        local = self._nodes[0].host.is_local
         return self._take(self._nodes[0].name if local else COORDINATOR, patterns, dict(listing))
 
     def _take(
@@ -136,8 +133,8 @@ class Survey:
 
     def _check(self, readable_elsewhere: set[str | None]) -> None:
         if nowhere := [pattern for pattern in self._unmatched if pattern not in self._matched]:
-            local = self._nodes[0].host.transport == "local" or nowhere[0] in self._job.upload
-            raise UsageError(
+            local = self._nodes[0].host.is_local or nowhere[0] in self._job.upload
+            raise BadInputPath(
                 f"no file matches {nowhere[0]}" + ("" if local else " on any host"),
                 next="check the pattern"
                 if local
@@ -146,7 +143,7 @@ class Survey:
             )
         missing = [entry for entry, name in self._unreadable if name not in readable_elsewhere]
         if missing and not self._job.allow_partial:
-            raise JobFailed(
+            raise UnreadableInput(
                 "some input cannot be read",
                 input=listed(f"{o.host or 'here'}: {o.path}: {o.reason}" for o in missing),
                 next="fix the permissions or narrow the pattern; --allow-partial goes without",
@@ -174,59 +171,3 @@ class Survey:
         samples, _ = await on_each((n for n in self._nodes if n.name in by_host), sample)
         keys = (key for found in samples.values() for key in found)
         return [key.hex() for key in choose_boundaries(keys, plan.shuffles[0].partitions)]
-
-
-async def stage_input(
-    fleet: Fleet, node: Node, name: str, files: Sequence[PlannedFile], ranges: Sequence[Range]
-) -> list[dict[str, Any]]:
-    """A task's readings for one host. Uploads are sent first."""
-    readings: list[dict[str, Any]] = []
-    for index, (number, start, end) in enumerate(ranges):
-        views = files[number].views
-        copy = f"uploads/{name}-{index}" if COORDINATOR in views else None
-        split = {"file": views[COORDINATOR if copy else node.name], "start": start, "end": end}
-        readings.append({"file": number, "split": split, "copy": copy})
-    unsent = (reading for reading in readings if reading["copy"])
-
-    async def send() -> None:
-        for reading in unsent:
-            chunks = inputs.export(reading["split"], fleet.job.input_format)
-            try:
-                await node.link.upload(reading["copy"], chunks_in_thread(chunks))
-            except Failure as error:
-                fault = Fault(error.kind, error.message, error.details, reading["file"])
-                raise WorkerFailure(node.name, fault) from None
-
-    senders = [asyncio.ensure_future(send()) for _ in range(min(UPLOADS_AT_ONCE, len(readings)))]
-    try:
-        await asyncio.gather(*senders)
-    finally:
-        for sender in senders:
-            sender.cancel()
-        await asyncio.gather(*senders, return_exceptions=True)  # so that no write comes later
-    return readings
-
-
-async def check_unchanged(
-    fleet: Fleet, nodes: Sequence[Node], files: Sequence[PlannedFile]
-) -> None:
-    """Before a resume: work on the old input must not be joined to work on new input."""
-    by_host: dict[str, list[Any]] = defaultdict(list)
-    for file in files:
-        for host, view in file.views.items():
-            by_host[host].append(view)
-
-    async def check(node: Node) -> list[tuple[str, str]]:
-        reply = await node.link.call(
-            "upkeep.check_input", files=by_host[node.name], timeout=fleet.job.task_timeout
-        )
-        return understood(reply.result.get("changed"), list[tuple[str, str]])
-
-    changed, _ = await on_each((node for node in nodes if node.name in by_host), check)
-    changed["here"] = await asyncio.to_thread(inputs.changed_files, by_host[COORDINATOR])
-    if lines := [f"{host}: {p}: {why}" for host, found in changed.items() for p, why in found]:
-        raise UsageError(
-            "the input has changed since the job began",
-            input=listed(lines),
-            next=f"run the job anew, and sshmr clean {fleet.job_id}",
-        )

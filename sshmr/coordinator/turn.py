@@ -12,14 +12,16 @@ from sshmr.coordinator.driver import Driver
 from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.coordinator.loop import run_loop, to_the_end
-from sshmr.coordinator.manifest import Json, build_manifest, winners_of
+from sshmr.coordinator.manifest import build_manifest, winners_of
 from sshmr.coordinator.parts import PartStore, check_output_is_free, staging_folder
+from sshmr.coordinator.readings import check_unchanged
 from sshmr.coordinator.results import joined
 from sshmr.errors import Interrupted, JobFailed, SshmrError, UsageError
 from sshmr.journal import Record, Request, State, Status
 from sshmr.payload import Payload
 from sshmr.plan import Omission, Plan
 from sshmr.scheduler.ledger import Ledger
+from sshmr.worker.protocol import Json
 
 Consumer = Callable[[Iterator[bytes]], None]
 
@@ -144,7 +146,7 @@ class Turn:
         if self._plan:
             skipped = Ledger(self._plan.work(), self._record.facts()).skipped
             files = [file for n, file in enumerate(self._plan.files) if n not in skipped]
-            await survey.check_unchanged(self._fleet, present, files)
+            await check_unchanged(self._fleet, present, files)
             return self._plan
         if absent and not (self._job.allow_partial and present):
             raise folded(absent)

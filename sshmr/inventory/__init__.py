@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from sshmr.errors import UsageError
 from sshmr.inventory.names import Roster, fold_hosts, parse_hosts, split_address
-from sshmr.inventory.records import Cluster, Host
+from sshmr.inventory.records import LOCAL, Cluster, Host
 
 __all__ = [
+    "LOCAL",
     "Cluster",
     "Host",
     "choose_cluster",
@@ -39,7 +40,7 @@ def cluster_from_hosts(text: str) -> Cluster:
 
 def local_cluster() -> Cluster:
     work_dir = os.path.abspath(os.environ.get("TMPDIR") or "/var/tmp")
-    return Cluster((Host("local", transport="local", python=sys.executable, work_dir=work_dir),))
+    return Cluster((Host(LOCAL, transport=LOCAL, python=sys.executable, work_dir=work_dir),))
 
 
 def choose_cluster(inventory: str | os.PathLike[str] | None, hosts: str | None) -> Cluster:

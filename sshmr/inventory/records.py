@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+LOCAL = "local"  # the name and the transport of the one host of a job without a cluster
+
 
 @dataclass(frozen=True)
 class Host:
@@ -23,6 +25,10 @@ class Host:
     work_dir: str = "/var/tmp"
     inputs: tuple[str, ...] = ()
     transport: str = "paramiko"
+
+    @property
+    def is_local(self) -> bool:
+        return self.transport == LOCAL
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sshmr.coordinator.manifest import winners_of
+from sshmr.coordinator.manifest import counters_of, key_figures, winners_of
 from sshmr.inventory import fold_hosts
 from sshmr.plan import Plan
 from sshmr.report.activity import Activity
 from sshmr.scheduler.ledger import Exchange, Ledger
+from sshmr.worker.protocol import Json
 
-HEAVY_KEYS = 5
 MATRIX_SIDE = 40
 PARTITION_BARS = 256
-
-Json = dict[str, Any]
 
 
 def figures_so_far(plan: Plan | None, ledger: Ledger | None) -> Json:
@@ -32,29 +30,22 @@ def figures_so_far(plan: Plan | None, ledger: Ledger | None) -> Json:
         for number, size, records in won.report["read"]:
             inputs[number]["bytes"] += size
             inputs[number]["records"] += records
-    counters: Counter[str] = Counter()
-    for won in winners_of(ledger.tasks.values()):
-        counters.update(won.report["counters"])
     return {
         "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
         "files": len(plan.files),
         "inputs": inputs,
         "shuffles": list(map(_shuffle_so_far, ledger.exchanges[: len(plan.shuffles)])),
-        "counters": dict(sorted(counters.items())),
+        "counters": counters_of(ledger),
         "unmatched": plan.unmatched,
     }
 
 
 def _shuffle_so_far(exchange: Exchange) -> Json:
     senders = winners_of(exchange.producers.values())
-    heavy = sum((Counter(won.report["heavy"]) for won in senders), Counter[str]())
     return {
         "sent": {"records": exchange.records, "bytes": sum(won.produced.size for won in senders)},
         "partitions": [t.shard.records[t.partition] if t.shard else 0 for t in exchange.consumers],
-        "emitted": sum(won.report["emitted"] for won in senders),
-        "heaviest_keys": [
-            {"key": key, "estimated_records": n} for key, n in heavy.most_common(HEAVY_KEYS)
-        ],
+        **key_figures(senders),
     }
 
 

@@ -9,17 +9,18 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from sshmr.cli.terminal import counted, duration, one_line, printable, size
 from sshmr.inventory import fold_hosts
 from sshmr.journal import Record, Status
 from sshmr.plan import Plan
 from sshmr.report.activity import Activity, Span
-from sshmr.report.figures import Json, Matrix, figures_so_far, partition_bars
+from sshmr.report.figures import Matrix, figures_so_far, partition_bars
 from sshmr.report.logs import gather_logs
 from sshmr.report.timeline import Timeline
 from sshmr.report.verdict import verdict
 from sshmr.report.wording import describe_input, describe_work
 from sshmr.scheduler.ledger import Ledger
+from sshmr.wording import counted, duration, one_line, printable, size
+from sshmr.worker.protocol import Json
 
 LONGEST_TASKS = 5
 

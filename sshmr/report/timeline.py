@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from sshmr.cli.terminal import clock, counted, duration, size
 from sshmr.report.activity import Activity, Span
+from sshmr.wording import clock, counted, duration, size
 
 ZOOMS = (1, 4, 16)
 BINS = 500

@@ -7,13 +7,13 @@ from collections import Counter
 from statistics import mean, median
 from typing import Any
 
-from sshmr.cli.terminal import counted, duration
 from sshmr.coordinator.explain import on_hosts
 from sshmr.coordinator.manifest import winners_of
 from sshmr.inventory import fold_hosts
 from sshmr.report.activity import Activity, Span
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.policy import SLOW_RATIO
+from sshmr.wording import counted, duration
 
 BINS = 400
 BUSY_SHARE = 0.5  # of the slots; below it, the job waits for a few tasks

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 
 from sshmr.job import Job
+
+
+def _quoted(word: str) -> str:
+    """shlex would bury an awk program's own quotes under more."""
+    return '"{}"'.format(re.sub(r'["$`\\]', r"\\\g<0>", word)) if "'" in word else shlex.quote(word)
 
 
 def describe_work(job: Job) -> str:
@@ -14,7 +20,9 @@ def describe_work(job: Job) -> str:
     for name in ("mapper", "combiner", "reducer", "aggregate", "top"):
         if (value := getattr(job, name)) is not None:
             words += [f"--{name}", str(value)]
-    return "map_reduce()" if job.in_memory else shlex.join(words) or "no mapper or reducer"
+    return (
+        "map_reduce()" if job.in_memory else " ".join(map(_quoted, words)) or "no mapper or reducer"
+    )
 
 
 def describe_input(job: Job) -> str:

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from sshmr.spark.helper import Helper, Kit, start_helper
+from sshmr.spark.sidecar import Kit, Sidecar, start_sidecar
 from sshmr.worker.failures import BadInput
 from sshmr.worker.inputs import InputFile, archives, limits
 from sshmr.worker.inputs.identity import Identities
@@ -65,25 +65,25 @@ def result_partition(task: str, offset: int) -> int:
 
 
 def load_job(kit: Kit) -> Json:
-    with start_helper(kit) as helper:
-        return helper.prepare()
+    with start_sidecar(kit) as sidecar:
+        return sidecar.prepare()
 
 
 def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[str, float]]:
     """A sample affects balance alone. Where it fails, the maps say why."""
-    with start_helper(kit) as helper:
+    with start_sidecar(kit) as sidecar:
         try:
-            readings = _stage_input(helper, order, delivered)
+            readings = _stage_input(sidecar, order, delivered)
         except BadInput:
             return []
-        helper.prepare()
-        reply = helper.call("tasks.sample_order", name="sample", readings=readings)
+        sidecar.prepare()
+        reply = sidecar.call("tasks.sample_order", name="sample", readings=readings)
         return list(reply.get("result", {}).get("keys", ()))
 
 
 def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Report) -> Iterator[Item]:
-    with start_helper(kit) as helper:
-        work = _receive(helper, order, delivered)
+    with start_sidecar(kit) as sidecar:
+        work = _receive(sidecar, order, delivered)
         for tried in range(kit.retries + 1):
             if work is None:
                 break
@@ -96,7 +96,7 @@ def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Report) -
             notes = {"id": attempt, "task": order.task, "start": began, "end": time.time()}
             report({**reply, **notes, "executor": socket.gethostname(), "retry": retry})
             if not failure:
-                yield from _output(helper, order, attempt, reply["result"]["produced"][2])
+                yield from _output(sidecar, order, attempt, reply["result"]["produced"][2])
                 return
             if not retry:
                 break
@@ -104,12 +104,12 @@ def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Report) -
 
 
 def _receive(
-    helper: Helper, order: Order, delivered: Iterable[Any]
+    sidecar: Sidecar, order: Order, delivered: Iterable[Any]
 ) -> Callable[[str], Json] | None:
     """Stores the task's input. Returns what runs an attempt, unless an earlier task has failed."""
     args: Json
     if order.stage:
-        pieces = _spool(helper, order.partition, delivered)
+        pieces = _spool(sidecar, order.partition, delivered)
         if pieces is None:
             return None
         op = "tasks.run_reduce"
@@ -117,36 +117,36 @@ def _receive(
         args |= {"pieces": pieces, "ranges": order.ranges}
     else:
         try:
-            readings = _stage_input(helper, order, delivered)
+            readings = _stage_input(sidecar, order, delivered)
         except BadInput as error:
             failure = {"kind": error.kind, "message": error.message, "details": error.details}
             return lambda _: {"failure": failure}
         op, args = "tasks.run_map", {"index": order.partition, "readings": readings}
 
     def work(attempt: str) -> Json:
-        if "failure" in (prepared := helper.prepare()):
+        if "failure" in (prepared := sidecar.prepare()):
             return prepared
-        return helper.call(op, task=order.task, attempt=attempt, target=order.target, **args)
+        return sidecar.call(op, task=order.task, attempt=attempt, target=order.target, **args)
 
     return work
 
 
-def _stage_input(helper: Helper, order: Order, delivered: Iterable[Any]) -> list[Reading]:
+def _stage_input(sidecar: Sidecar, order: Order, delivered: Iterable[Any]) -> list[Reading]:
     if order.delivery == "path":
         return [_with_file(r, _own_view(r["split"]["file"]), None) for r in order.readings]
     if order.delivery == "lines":
         [reading] = order.readings
-        with open(helper.workspace.path("uploads/lines"), "xb") as copy:
+        with open(sidecar.workspace.path("uploads/lines"), "xb") as copy:
             copy.writelines(_exact_line(line, reading["split"]["file"]) for _, line in delivered)
         return [{**reading, "copy": "uploads/lines"}]
     staged = {}
     wanted = {reading["split"]["file"]["path"]: reading for reading in order.readings}
     for url, reading in wanted.items():
         if not reading["split"]["file"]["size"]:  # Spark was not asked for it
-            staged[url] = _store_file(helper, reading, b"")
+            staged[url] = _store_file(sidecar, reading, b"")
     for url, content in delivered:
         if url in wanted and len(content) == wanted[url]["split"]["file"]["size"]:
-            staged[url] = _store_file(helper, wanted[url], content)
+            staged[url] = _store_file(sidecar, wanted[url], content)
     if missing := wanted.keys() - staged.keys():
         raise BadInput(
             "the input changed after the job was planned",
@@ -173,9 +173,9 @@ def _own_view(file: InputFile) -> InputFile:
     return {**file, "inode": status.st_ino, "mtime_ns": status.st_mtime_ns}
 
 
-def _store_file(helper: Helper, reading: Reading, content: bytes) -> Reading:
+def _store_file(sidecar: Sidecar, reading: Reading, content: bytes) -> Reading:
     file = reading["split"]["file"]
-    with open(helper.workspace.path(copy := f"uploads/{reading['file']}"), "wb") as stored:
+    with open(sidecar.workspace.path(copy := f"uploads/{reading['file']}"), "wb") as stored:
         stored.write(content)
     packing = archives.recognise(content[: limits.HEAD_BYTES], file["path"])
     return _with_file(reading, {**file, "compression": packing, "compressed": bool(packing)}, copy)
@@ -191,9 +191,9 @@ def _exact_line(line: str, file: InputFile) -> bytes:
     return line.encode() + b"\n"
 
 
-def _spool(helper: Helper, partition: int, items: Iterable[Item]) -> list[tuple[str, str]] | None:
+def _spool(sidecar: Sidecar, partition: int, items: Iterable[Item]) -> list[tuple[str, str]] | None:
     """Chunks may come in any order. The reduce checks each run against its digest."""
-    shard = Shard(helper.workspace, "in")
+    shard = Shard(sidecar.workspace, "in")
     pieces: dict[tuple[str, str], dict[int, Run]] = defaultdict(dict)
     end = 0
     with open(shard.path("spool"), "xb") as spool:
@@ -213,8 +213,8 @@ def _spool(helper: Helper, partition: int, items: Iterable[Item]) -> list[tuple[
     return list(pieces)
 
 
-def _output(helper: Helper, order: Order, attempt: str, version: str) -> Iterator[Item]:
-    path = helper.workspace.path("out", attempt)
+def _output(sidecar: Sidecar, order: Order, attempt: str, version: str) -> Iterator[Item]:
+    path = sidecar.workspace.path("out", attempt)
     with open(path, "rb") as output:
 
         def chunks(start: int, size: int) -> Iterator[tuple[int, bytes]]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sshmr.coordinator import lifecycle
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.loop import run_loop
-from sshmr.coordinator.manifest import Json, build_manifest, winners_of
+from sshmr.coordinator.manifest import build_manifest, winners_of
 from sshmr.coordinator.parts import PartStore, staging_folder
 from sshmr.coordinator.results import joined
 from sshmr.errors import Interrupted, JobFailed, UsageError
@@ -24,9 +24,10 @@ from sshmr.plan import Plan, PlannedFile, plan_shuffles
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Collected
 from sshmr.spark import session, sources
-from sshmr.spark.helper import Kit
+from sshmr.spark.sidecar import Kit
 from sshmr.spark.stages import Stages, unrepeatable
 from sshmr.transport.bootstrap import WORKER_ENVIRONMENT
+from sshmr.worker.protocol import Json
 
 if TYPE_CHECKING:
     from pyspark import SparkContext

@@ -26,7 +26,7 @@ from sshmr.transport.bootstrap import worker_sources
 if TYPE_CHECKING:
     from pyspark import SparkContext
 
-EXECUTOR_MODULES = ("executor", "helper")
+EXECUTOR_MODULES = ("executor", "sidecar")
 EXIT_SECONDS = 30
 _EXCEPTION = re.compile(
     r'(?:Exception in thread "\w+" )?(?:[\w$]+\.)*\w*(?:Exception|Error)(?:: |$)'

@@ -20,7 +20,7 @@ from sshmr.scheduler import messages as m
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.spark import executor
 from sshmr.spark.executor import Order, PartChunk
-from sshmr.spark.helper import Kit
+from sshmr.spark.sidecar import Kit
 from sshmr.spark.sources import HOST, Feed
 from sshmr.worker.kernel import choose_boundaries
 from sshmr.worker.protocol import Json

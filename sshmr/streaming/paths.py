@@ -6,14 +6,10 @@ import os
 import re
 from collections.abc import Iterable
 
-from sshmr.errors import UsageError
+from sshmr.errors import BadInputPath, UsageError
 
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.DOTALL)
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*:/")
-
-
-class BadInputPath(UsageError):
-    """Hadoop has an exit status for this."""
 
 
 def plain_path(text: str, error: type[UsageError] = UsageError) -> str:

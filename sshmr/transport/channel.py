@@ -25,7 +25,6 @@ class Endpoint:
     user: str
     host_keys: tuple[str, ...]
     identity_files: tuple[str, ...]
-    proxied: bool
 
 
 class Channel(Protocol):

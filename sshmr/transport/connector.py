@@ -29,7 +29,7 @@ class Connector:
 
     def open(self, host: Host, argv: Sequence[str]) -> Channel:
         """Runs argv on the host. Raises HostUnreachable or HostError."""
-        if host.transport == "local":
+        if host.is_local:
             return open_local(argv)
         with self._lock:
             if self._ssh is None:

@@ -103,7 +103,6 @@ class Settings:
             self.user,
             tuple(host_keys),
             tuple(self.named_identity_files),
-            proxied=bool(self.get("proxyjump") or self.get("proxycommand")),
         )
 
     def expand_tokens(self, text: str) -> str:

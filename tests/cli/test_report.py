@@ -7,9 +7,9 @@ import re
 import shutil
 import subprocess
 
-from sshmr.cli.terminal import size
 from sshmr.report import render_report
 from sshmr.report.activity import Activity
+from sshmr.wording import size
 from tests.cli.synthetic import large_record
 from tests.support.tiers import require
 

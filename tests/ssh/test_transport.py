@@ -86,7 +86,7 @@ def test_close_releases_blocked_calls(host):
         list(pool.map(lambda _: channel.close(), range(2)))
         assert isinstance(sending.exception(), OSError)
         assert receiving.result() == b""
-    if host.transport == "local":
+    if host.is_local:
         assert not is_running(pid)
     else:
         os.kill(pid, signal.SIGKILL)  # sshd leaves a command that ignores its stdin running

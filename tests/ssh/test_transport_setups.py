@@ -108,7 +108,6 @@ def test_include_and_match_and_settings_meant_for_terminals(site, transport):
         user=USER,
         host_keys=(site.host_key,),
         identity_files=(str(site.cluster.identity_file),),
-        proxied=False,
     )
 
 
@@ -141,7 +140,7 @@ def test_jump_hosts_are_passed_in_order(tmp_path, transport):
             hop.restart()
         config = f"Host box\nProxyJump one,{USER}@two:{second.port}\nHost one\nPort {first.port}"
         host = site.host(transport, config)
-        assert connect(host).proxied
+        assert connect(host).port == target.port
         target.stop()
         assert isinstance(refusal(host), HostUnreachable)
         first.authorized_keys.write_text("")
@@ -156,7 +155,7 @@ def test_jump_hosts_are_passed_in_order(tmp_path, transport):
 @both_transports
 def test_proxy_command(site, transport):
     proxy = f"ssh -F {site.root}/user_config -W %h:%p gate"
-    assert connect(site.host(transport, f"Host box\nProxyCommand {proxy}")).proxied
+    assert connect(site.host(transport, f"Host box\nProxyCommand {proxy}")).host_keys
     error = refusal(site.host(transport, "ProxyCommand no-such-proxy %h"))
     assert "no-such-proxy" in error.details["ssh"]
 

@@ -3,9 +3,13 @@
 import ast
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 
+from sshmr.cli import run
+from sshmr.job import Format
+from sshmr.worker.aggregates import AGGREGATES
 from tests.support.pythons import oldest_and_newest
 from tests.support.site import REPOSITORY
 
@@ -41,3 +45,8 @@ def test_every_worker_module_loads(which):
     subprocess.run(
         [python, "-BW", "error", "-c", f"import {','.join(names)}"], cwd=REPOSITORY, check=True
     )
+
+
+def test_the_command_line_offers_what_the_engine_has():
+    assert get_args(Format) == run.FORMATS
+    assert tuple(AGGREGATES) == run.AGGREGATES

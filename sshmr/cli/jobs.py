@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sshmr.cli.conventions import Command, job_argument, verbosity
-from sshmr.cli.terminal import counted, duration, one_line, say, write_lines
+from sshmr.cli.terminal import say, write_lines
 from sshmr.errors import SshmrError
+from sshmr.wording import counted, duration, one_line
 
 if TYPE_CHECKING:
     from sshmr.inventory import Host

@@ -38,7 +38,7 @@ class Kit(NamedTuple):
     timeout: float
 
 
-class Helper:
+class Sidecar:
     def __init__(self, kit: Kit, process: subprocess.Popen[bytes], workspace: Workspace) -> None:
         self.kit, self.workspace = kit, workspace
         self._process = process
@@ -63,7 +63,7 @@ class Helper:
 
 
 @contextmanager
-def start_helper(kit: Kit) -> Iterator[Helper]:
+def start_sidecar(kit: Kit) -> Iterator[Sidecar]:
     disk = random.choice(os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(","))
     folder = os.path.abspath(tempfile.mkdtemp(prefix="sshmr-", dir=disk))
     worker = [sys.executable, "-c", _START, str(Path(__file__).absolute().parents[2])]
@@ -74,8 +74,8 @@ def start_helper(kit: Kit) -> Iterator[Helper]:
         env={**os.environ, **kit.environment},
         start_new_session=True,
     ) as process:
-        helper = Helper(kit, process, Workspace(folder, "job"))
-        reply = helper.call("open", job=kit.spec, work_dir=folder, name="job", lease=LEASE_SECONDS)
+        sidecar = Sidecar(kit, process, Workspace(folder, "job"))
+        reply = sidecar.call("open", job=kit.spec, work_dir=folder, name="job", lease=LEASE_SECONDS)
         if "failure" in reply:
             raise RuntimeError(f"{folder}: {reply['failure']['message']}")
-        yield helper
+        yield sidecar
