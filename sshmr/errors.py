@@ -46,6 +46,10 @@ class HostUnreachable(HostError):
     """The connection failed before any login was tried, so another try is harmless."""
 
 
+class LoginCutShort(HostError):
+    """The connection ended during or just after the login: a refusal, or else a crash."""
+
+
 class JobFailed(SshmrError):
     """The job could not give its exact answer."""
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct, ValidationError, convert
 
 from sshmr.coordinator.jobkey import EDIT_SECONDS
-from sshmr.errors import HostError, HostUnreachable, SshmrError, UsageError
+from sshmr.errors import HostError, HostUnreachable, LoginCutShort, SshmrError, UsageError
 from sshmr.inventory import Host
 from sshmr.journal import Request
 from sshmr.payload import Payload
@@ -21,6 +21,7 @@ from sshmr.transport.failures import UnknownKey
 from sshmr.transport.link import Link, LinkDown, WorkerFailure, in_thread
 
 T = TypeVar("T")
+LOGINS_CUT_SHORT = 2  # fewer than would get the address banned
 MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
 
 
@@ -185,10 +186,15 @@ class Fleet:
 
     async def regain(self, node: Node, payload: Payload) -> None:
         """Tries until the host is back. A login that was refused is not tried again."""
-        pause = 0.1
+        pause, cut_short = 0.1, 0
         while True:
-            with suppress(HostUnreachable, LinkDown):
-                return await self.enlist(node, payload)
+            try:
+                with suppress(HostUnreachable, LinkDown):
+                    return await self.enlist(node, payload)
+            except LoginCutShort:
+                # A host that is restarting does this, but so may one that refuses the login.
+                if (cut_short := cut_short + 1) > LOGINS_CUT_SHORT:
+                    raise
             await asyncio.sleep(random.uniform(pause, 2 * pause))
             pause = min(2 * pause, 2)
 

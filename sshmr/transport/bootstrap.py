@@ -13,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
-from sshmr.errors import HostError, HostUnreachable
+from sshmr.errors import HostError, HostUnreachable, LoginCutShort
 from sshmr.inventory import Host
 from sshmr.transport import Channel, Connector
 
@@ -65,7 +65,7 @@ WORKER_ENVIRONMENT = ["PYTHONHASHSEED=0", "PYTHONCOERCECLOCALE=0", "PYTHONUTF8=1
 _PACKING = threading.Lock()
 
 
-class NoPython(HostError):
+class NoPython(LoginCutShort):
     """The login worked, but there is no Python to run the worker."""
 
 

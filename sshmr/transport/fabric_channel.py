@@ -11,7 +11,7 @@ from typing import Any
 import fabric
 import paramiko
 
-from sshmr.errors import HostError
+from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.channel import Channel, Endpoint, StderrTail
 from sshmr.transport.credentials import Credentials
@@ -164,7 +164,7 @@ def _disconnect(wire: Wire, transport: paramiko.Transport) -> None:
 
 def _explain(error: BaseException, wire: Wire, login: Login, timed_out: bool) -> HostError:
     if login.started:
-        return HostError(
+        return LoginCutShort(
             "the server did not start a command after the login",
             ssh=str(error),
             next="check that `ssh HOST true` works, and sshd's MaxSessions",

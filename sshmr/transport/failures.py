@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from sshmr.errors import HostError, HostUnreachable
+from sshmr.errors import HostError, HostUnreachable, LoginCutShort
 
 USE_OPENSSH = "set `transport: openssh` for this host in the inventory"
 CHECK_ADDRESS = "check the address and port, and that sshd runs there and no firewall is in the way"
@@ -40,8 +40,9 @@ def unknown_address(**details: str) -> HostError:
     )
 
 
-def login_refused(fix: str, **details: str) -> HostError:
-    return HostError("the login was refused", **details, next=fix)
+def login_refused(fix: str, hung_up: bool = False, **details: str) -> HostError:
+    kind = LoginCutShort if hung_up else HostError
+    return kind("the login was refused", **details, next=fix)
 
 
 def unknown_key(fingerprint: str) -> HostError:

@@ -129,6 +129,7 @@ class Login:
             )
         return failures.login_refused(
             fix,
+            hung_up and len(self._tried) <= 1,
             user=self._settings.user,
             tried="\n".join(self._tried) or "nothing: no key was found",
             accepts=", ".join(self._methods),

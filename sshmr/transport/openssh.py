@@ -11,7 +11,7 @@ from pathlib import Path
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
-from sshmr.errors import HostError
+from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.channel import STDERR_TAIL_BYTES, Channel
 from sshmr.transport.known_hosts import KnownHosts
@@ -123,7 +123,7 @@ def _explain(
             user=settings.user,
             ssh=stderr,
         )
-    return HostError("ssh failed", ssh=stderr, next="check that `ssh HOST true` works")
+    return LoginCutShort("ssh failed", ssh=stderr, next="check that `ssh HOST true` works")
 
 
 def _ask_fingerprint(settings: Settings) -> str:

@@ -88,3 +88,16 @@ def test_closed_laptop(rig):
     rig.finish(job)
     assert rig.site.manifest()["lost_hosts"] == []
     assert repeated_tasks(rig.site) == []
+
+
+def test_a_reconnection_that_is_cut_short_is_tried_again(rig):
+    job = rig.start("--retries", 0, "--host-timeout", 30)
+    held = rig.gates.wait("map")
+    once = rig.victim.root / "cut once"
+    rig.victim.login_script = f"mkdir '{once}' 2>/dev/null && echo going down && exit"
+    rig.victim.restart()
+    wait_for_end_of(held)
+    for stage in STAGES:
+        rig.gates.open(stage)
+    rig.finish(job)
+    assert once.exists()

@@ -33,7 +33,16 @@ def test_the_worker_imports_only_the_standard_library():
 
 
 def test_the_scheduler_imports_nothing_that_does_io():
-    pure = {"__future__", "collections", "dataclasses", "heapq", "itertools", "math", "typing"}
+    pure = {
+        "__future__",
+        "bisect",
+        "collections",
+        "dataclasses",
+        "heapq",
+        "itertools",
+        "math",
+        "typing",
+    }
     assert {name.split(".")[0] for name in imports_of("scheduler")} - pure == {"msgspec"}
 
 
