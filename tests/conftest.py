@@ -14,7 +14,8 @@ def private_state(tmp_path, monkeypatch):
 
 @pytest.fixture
 def local(tmp_path):
-    return Site(tmp_path / "local")
+    yield (site := Site(tmp_path / "local"))
+    site.stop()
 
 
 @pytest.fixture
@@ -24,7 +25,9 @@ def make_site(tmp_path):
 
         def make(count=3, settings=None, **options):
             cluster = stack.enter_context(LoopbackCluster(tmp_path, count, **options))
-            return Site(tmp_path / "ssh", cluster, **settings or {})
+            site = Site(tmp_path / "ssh", cluster, **settings or {})
+            stack.callback(site.stop)
+            return site
 
         yield make
 

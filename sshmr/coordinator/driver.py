@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -72,6 +73,7 @@ class Driver:
             self._warm_up_routes()
             while not self._outcome.done():
                 on_tick(self)
+                self._merge_early()
                 await asyncio.wait([self._outcome], timeout=TICK_SECONDS)
                 self._post(m.Tick(self._clock.now()))
             self._outcome.result()
@@ -268,7 +270,7 @@ class Driver:
                 counts = understood(receipt.get(name), dict[str, int])
                 return {p: counts[str(p)] for p in order.partitions if str(p) in counts}
 
-            self._merge_early(order, by_partition("runs"))
+            self._loose_runs.update({(order.shard, p): n for p, n in by_partition("runs").items()})
             return m.Shipped(order.transfer, by_partition("records"))
 
         await self._recorded("copy", notes, ship(), partial(m.TransferFailed, order.transfer))
@@ -283,32 +285,27 @@ class Driver:
 
         await self._recorded("collect", notes, collect(), partial(m.TransferFailed, order.transfer))
 
-    def _merge_early(self, order: m.Ship, arrived: Mapping[int, int]) -> None:
+    def _merge_early(self) -> None:
         """An idle slot merges what has arrived, where the reduce would need a second pass."""
-        self._loose_runs.update({(order.shard, p): runs for p, runs in arrived.items()})
-        host, shard = order.destination, self.scheduler.ledger.shards.get(order.shard)
-        idle = self.scheduler.hosts[host].has_room and host not in self._merging
-        if not (idle and shard and shard.exchange.unfinished):
-            return
-        key = max(((order.shard, p) for p in order.partitions), key=self._loose_runs.__getitem__)
+        for key in [key for key, runs in self._loose_runs.items() if runs >= EARLY_MERGE_RUNS]:
+            shard = self.scheduler.ledger.shards.get(key[0])
+            if not (shard and shard.exchange.unfinished):
+                del self._loose_runs[key]
+            elif self.scheduler.hosts[shard.host].has_room and shard.host not in self._merging:
+                self._merging.add(shard.host)
+                self._background.start(self._merge(shard.host, key, self._loose_runs.pop(key)))
 
-        async def merge() -> None:
-            try:
-                reply = await self._fleet.nodes[host].link.call(
-                    "shards.merge_early",
-                    shard=key[0],
-                    partition=key[1],
-                    name=f"{order.transfer}.merged",
-                )
-                self._loose_runs[key] -= reply.result["runs"]
+    async def _merge(self, host: str, key: tuple[str, int], loose: int) -> None:
+        began, name = time.time(), f"{os.urandom(8).hex()}.merged"
+        try:
+            reply = await self._fleet.nodes[host].link.call(
+                "shards.merge_early", shard=key[0], partition=key[1], name=name
+            )
+            if (merged := reply.result["runs"]) > 1:  # or another try would do no better
+                self._loose_runs[key] += loose - merged
                 self._record.remember("merge", host=host, start=began, end=time.time())
-            finally:
-                self._merging.discard(host)
-
-        if self._loose_runs[key] >= EARLY_MERGE_RUNS:
-            began = time.time()
-            self._merging.add(host)
-            self._background.start(merge())
+        finally:
+            self._merging.discard(host)
 
 
 async def call_task(

@@ -12,15 +12,10 @@ class Rig:
         self.other_gates, self.gates = map(Gates, site.cluster.servers)
         self.files = make_files()
         self.paths = [site.put(n % 2, *file) for n, file in enumerate(self.files.items())]
-        self.processes = []
-
-    def spawn(self, *arguments, **popen):
-        self.processes.append(self.site.spawn(*arguments, **popen))
-        return self.processes[-1]
 
     def start(self, *options, hold=STAGES, source=("-i", "in")):
         self.gates.close(*hold)
-        return self.spawn("run", *source, *JOB, *options)
+        return self.site.spawn("run", *source, *JOB, *options)
 
     def finish(self, process):
         """The job must give the oracle's answer and leave nothing behind."""
@@ -33,8 +28,4 @@ class Rig:
 
 @pytest.fixture
 def rig(make_site):
-    rig = Rig(make_site(2, {"shuffle": "direct"}))
-    yield rig
-    for process in rig.processes:
-        with process:
-            process.kill()
+    return Rig(make_site(2, {"shuffle": "direct"}))

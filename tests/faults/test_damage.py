@@ -54,7 +54,7 @@ def test_all_reduces_read_one_version_of_a_mapper_that_is_not_repeatable(rig):
     # Each attempt gives its records other keys, and so other partitions.
     mapper = """awk '{ print ENVIRON["mapreduce_task_attempt_id"] "-" NR "\\t" $0 }'"""
     rig.gates.close("reduce")
-    job = rig.spawn("run", "-i", "in", "--mapper", mapper, "--reducer", "gate reduce; cut -f2")
+    job = rig.site.spawn("run", "-i", "in", "--mapper", mapper, "--reducer", "gate reduce; cut -f2")
     rig.gates.wait("reduce")
     wait_for(lambda: len(history(rig.site, "collect", outcome="done")) == 2, "the other's parts")
 

@@ -34,13 +34,20 @@ def test_killed_task_or_copy(rig):
 @pytest.mark.parametrize("target", ["worker", "sshd"])
 def test_lost_connection_spends_no_attempt_and_keeps_finished_work(rig, target):
     job = rig.start("--retries", 0)
-    for stage in STAGES:
+    for connections, stage in enumerate(STAGES, 2):
         held = rig.gates.wait(stage)
+        doomed = rig.site.processes(rig.victim)
         if target == "worker":
             os.kill(worker_of(held), signal.SIGKILL)
         else:
             rig.victim.restart()
-        wait_for_end_of(held)
+        # Or the next stage could find, and strike, a process of the worker that is already dying.
+        for pid in doomed:
+            wait_for_end_of(pid)
+        wait_for(
+            lambda n=connections: len(history(rig.site, "host", host="node2", state="up")) == n,
+            "node2",
+        )
         rig.gates.open(stage)
     rig.finish(job)
     assert len(history(rig.site, "host", host="node2", state="down")) == len(STAGES)
@@ -59,7 +66,7 @@ def test_killed_coordinator_resumes_with_what_is_missing(rig, number):
             assert f"sshmr resume {rig.site.record().name}" in outcome.stderr
         wait_for_no_processes(rig.site)
         rig.gates.open(stage)
-        job = rig.spawn("resume")
+        job = rig.site.spawn("resume")
     rig.finish(job)
     # SIGKILL may fall between a task's end and the journal's record of it.
     assert len(repeated_tasks(rig.site)) <= (len(STAGES) if number == signal.SIGKILL else 0)

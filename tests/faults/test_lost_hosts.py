@@ -38,7 +38,7 @@ def test_own_input_fails_the_job_until_the_host_is_back(rig):
     assert [str(path) in failure.stderr for path in rig.paths] == [False, True] * 3
     assert f"sshmr resume {rig.site.record().name}" in failure.stderr
     rig.victim.start()
-    rig.finish(rig.spawn("resume"))
+    rig.finish(rig.site.spawn("resume"))
 
 
 def test_allow_partial_leaves_out_all_of_a_lost_hosts_input(rig):
@@ -66,4 +66,4 @@ def test_losing_every_host_writes_nothing_off(rig):
     shutil.rmtree(next(rig.other.work_dir.iterdir()))
     for server in rig.site.cluster.servers:
         server.start()
-    rig.finish(rig.spawn("resume"))
+    rig.finish(rig.site.spawn("resume"))

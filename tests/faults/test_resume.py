@@ -44,7 +44,7 @@ def test_resume_in_the_second_step_with_stdin_and_an_output_folder(rig):
     text = "".join(f"w{n} " * n + "\n" for n in range(1, 30)) + "twin\n"
     with site.write("stdin", text).open() as stdin:
         script = site.write("job.py", TWO_STEPS)
-        job = rig.spawn("run", script, "--upload", "-", "-o", "out", stdin=stdin)
+        job = rig.site.spawn("run", script, "--upload", "-", "-o", "out", stdin=stdin)
     rig.gates.wait("reduce")
     wait_for(lambda: len(history(site, "collect", outcome="done")) == 2, "the other's parts")
     for command in ("resume", "clean"):
@@ -97,7 +97,7 @@ def test_record_that_cannot_be_written_stops_the_job_and_loses_nothing(rig):
     resource.prlimit(job.pid, resource.RLIMIT_FSIZE, (limit, limit))
     rig.gates.open("map")
     assert "cannot write the job's record" in rig.site.finish(job, 1).stderr
-    rig.finish(rig.spawn("resume"))
+    rig.finish(rig.site.spawn("resume"))
 
 
 @pytest.mark.parametrize("command", ["resume", "clean"])
@@ -120,7 +120,7 @@ def test_clean_removes_a_killed_job_everywhere(rig):
     site = rig.site
     rig.gates.close("map")
     rig.other_gates.close("map")
-    job = rig.spawn("run", "--upload", "-", *JOB, "-o", "out", stdin=subprocess.PIPE)
+    job = rig.site.spawn("run", "--upload", "-", *JOB, "-o", "out", stdin=subprocess.PIPE)
     job.stdin.write(b"a\n")
     job.stdin.close()
     wait_for(lambda: rig.gates.held("map") or rig.other_gates.held("map"), "the map")

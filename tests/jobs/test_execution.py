@@ -119,7 +119,7 @@ steps = [
 
 
 def test_an_idle_slot_merges_many_pieces_while_a_map_still_runs(local):
-    names = [f"{number:03}" for number in range(260)]
+    names = [f"{number:03}" for number in range(310)]  # at least half are shipped early
     for name in names:
         local.put(0, name, f"{name}\n")
     local.put(0, "last", "last, and started first\n" * 10_000)

@@ -67,6 +67,7 @@ class Site:
         }
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling anew would double each start
         self.inventory = None
+        self._spawned = []
         self.configure(**settings)
 
     def configure(self, per_host=None, **settings):
@@ -99,7 +100,15 @@ class Site:
             "stderr": subprocess.PIPE,
         }
         command = [*SSHMR, *map(str, arguments)]
-        return subprocess.Popen(command, cwd=self.folder, env=self.env, **{**streams, **popen})
+        process = subprocess.Popen(command, cwd=self.folder, env=self.env, **{**streams, **popen})
+        self._spawned.append(process)
+        return process
+
+    def stop(self):
+        """Ends the commands that a failed test left running."""
+        for process in self._spawned:
+            process.kill()
+            process.wait()
 
     def finish(self, process, status=0, stdin=None):
         try:
@@ -141,9 +150,10 @@ class Site:
     def leftovers(self):
         return [path for folder in self.work_dirs() for path in folder.iterdir()]
 
-    def processes(self):
+    def processes(self, server=None):
         """The ids of this site's workers and of everything that they started."""
-        homes = [f"HOME={s.home}\0" for s in self.cluster.servers] if self.cluster else []
+        servers = [server] if server else self.cluster.servers if self.cluster else []
+        homes = [f"HOME={each.home}\0" for each in servers]
         marks = [mark.encode() for mark in homes or [f"XDG_STATE_HOME={self.root}/state\0"]]
         found = []
         for process in Path("/proc").glob("[0-9]*"):
