@@ -6,7 +6,6 @@ import asyncio
 import hashlib
 import json
 import os
-import shutil
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
@@ -73,9 +72,6 @@ class PartStore:
                 f"cannot write to {self.folder.parent}: {error.strerror}",
                 next="name another folder with -o",
             ) from None
-
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def path(self, won: Won) -> Path:
         return self.folder / won.attempt
