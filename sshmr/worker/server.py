@@ -120,7 +120,7 @@ class Server:
                 result, data = self._inline[name](payload, **request["args"])
                 self._send({"id": request["id"], "result": result}, data)
             else:
-                self._renew_folder()  # or the operation would make it anew, open to others
+                self._renew_folder()
                 self._start(Child(request, self.job, self.workspace, self._clock))
         except EOFError:
             raise

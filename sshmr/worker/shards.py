@@ -13,7 +13,7 @@ from sshmr.worker.outputs import Piece, seal, tally, unseal
 from sshmr.worker.protocol import Json
 from sshmr.worker.runs import Run
 from sshmr.worker.sorting import merge_to_file, widest_merge
-from sshmr.worker.workspace import Workspace
+from sshmr.worker.workspace import Workspace, make_folders
 
 PieceName = Tuple[str, str]  # the task and its version
 EARLY_MERGE_SHARE = 0.25  # of a slot's memory, since it runs beside the slots' own tasks
@@ -21,8 +21,7 @@ EARLY_MERGE_SHARE = 0.25  # of a slot's memory, since it runs beside the slots' 
 
 class Shard:
     def __init__(self, workspace: Workspace, name: str) -> None:
-        self._folder = workspace.path("shards", name)
-        os.makedirs(self._folder, exist_ok=True)
+        self._folder = make_folders(workspace.path("shards"), name)
 
     def path(self, name: str) -> str:
         return os.path.join(self._folder, name)

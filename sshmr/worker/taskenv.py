@@ -21,7 +21,8 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
     """A fresh folder with the shipped files in it. It goes when the task ends."""
     job, files = context.job, context.workspace.path("files")
     folder = context.workspace.path("tasks", name)
-    os.makedirs(scratch := os.path.join(folder, ".sshmr-tmp"))
+    os.mkdir(folder)
+    os.mkdir(scratch := os.path.join(folder, ".sshmr-tmp"))
     for shipped in os.listdir(files):
         os.symlink(os.path.join(files, shipped), os.path.join(folder, shipped))
     os.chdir(folder)

@@ -12,7 +12,7 @@ from sshmr.worker.context import Context
 from sshmr.worker.parts import check_part
 from sshmr.worker.protocol import Json
 from sshmr.worker.taskenv import load_stages, task_folder
-from sshmr.worker.workspace import claim_private_folder, remove_tree
+from sshmr.worker.workspace import claim_private_folder, make_folders, remove_tree
 
 
 def prepare(context: Context, name: str, files: list[tuple[str, int, bool]]) -> Json:
@@ -41,8 +41,8 @@ def _unpack(archive: str, folder: str, files: list[tuple[str, int, bool]]) -> No
     with open(archive, "ab+") as source:  # empty files alone were sent as nothing
         source.seek(0)
         for name, size, executable in files:
-            os.makedirs(os.path.dirname(path := os.path.join(folder, name)), exist_ok=True)
-            with open(path, "xb") as target:
+            make_folders(folder, os.path.dirname(name))
+            with open(path := os.path.join(folder, name), "xb") as target:
                 while size and (chunk := source.read(min(size, 1 << 20))):
                     size -= target.write(chunk)
             os.chmod(path, 0o700 if executable else 0o600)

@@ -14,7 +14,8 @@ from sshmr.worker.failures import Refusal
 
 EXPIRY_SECONDS = 7 * 24 * 3600
 _JOB_FOLDER = re.compile(r"sshmr-\d{8}-[a-z0-9]+-\d+")
-_FOLDERS = ("files", "uploads", "tasks", "out", "outbox", "inbox", "shards", "peers")
+_LASTING_FOLDERS = ("uploads", "tasks", "out", "outbox", "inbox", "shards", "peers")
+_FOLDERS = ("files", *_LASTING_FOLDERS)
 
 
 def claim_private_folder(path: str) -> None:
@@ -28,6 +29,18 @@ def claim_private_folder(path: str) -> None:
             folder=path,
             next="remove it, or set another work_dir in the inventory",
         )
+
+
+def make_folders(base: str, relative: str) -> str:
+    """Unlike os.makedirs, never makes `base`: a wiped job folder would come back open to others."""
+    folder = base
+    for name in filter(None, relative.split(os.sep)):
+        try:
+            os.mkdir(folder := os.path.join(folder, name))
+        except FileExistsError:
+            if not os.path.isdir(folder):
+                raise
+    return folder
 
 
 def remove_tree(path: str) -> None:
@@ -54,9 +67,10 @@ class Workspace:
         """Returns a token that changes whenever the folder had to be made anew."""
         try:
             os.makedirs(self.work_dir, 0o700, exist_ok=True)
+            self._remove_remnant()
             claim_private_folder(self.root)
             for name in _FOLDERS:
-                os.makedirs(self.path(name), exist_ok=True)
+                make_folders(self.root, name)
             with suppress(FileExistsError):
                 os.symlink(os.urandom(8).hex(), self.path("disk"))  # atomic, and needs no block
             os.utime(self.root)
@@ -71,6 +85,14 @@ class Workspace:
                 next="set work_dir in the inventory to a folder that you can write to",
             ) from None
 
+    def _remove_remnant(self) -> None:
+        """A task's `mkdir -p` can bring a wiped folder back, open to others and with no data."""
+        with suppress(FileNotFoundError):
+            status = os.lstat(self.root)
+            ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+            if ours and status.st_mode & 0o077 and os.listdir(self.root) == ["tasks"]:
+                remove_tree(self.root)
+
     def _take_over(self) -> None:
         """Tells an earlier worker, whose connection was cut without its knowing, to go."""
         with suppress(FileNotFoundError):
@@ -80,11 +102,12 @@ class Workspace:
             self._claim = claim
 
     def renew(self) -> bool:
-        """Puts off the folder's expiry. False if it is gone, or another worker has taken over."""
+        """Puts off the folder's expiry. False if it is wiped, or another worker took over."""
         with suppress(OSError):
             os.utime(self.root)
         try:
-            return self._claim is None or os.readlink(self.path("worker")) == self._claim
+            whole = all(os.path.isdir(self.path(name)) for name in _LASTING_FOLDERS)
+            return whole and (not self._claim or os.readlink(self.path("worker")) == self._claim)
         except OSError:
             return False
 

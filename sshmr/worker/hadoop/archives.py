@@ -12,6 +12,7 @@ from typing import IO, Iterator, NamedTuple
 
 from sshmr.worker.context import Context
 from sshmr.worker.failures import Refusal
+from sshmr.worker.workspace import make_folders
 
 _UNREADABLE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 _CLASHES = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
@@ -66,7 +67,8 @@ def _extract(context: Context, members: Iterator[_Member], folder: str) -> None:
         path = os.path.normpath(os.path.join(folder, name))
         if not (os.path.realpath(path) + os.sep).startswith(folder + os.sep):
             raise ValueError(f"{name} lies outside the archive's folder")
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if path != folder:
+            make_folders(folder, os.path.relpath(os.path.dirname(path), folder))
         return path
 
     links = {}
@@ -75,7 +77,7 @@ def _extract(context: Context, members: Iterator[_Member], folder: str) -> None:
         if link is not None:
             links[name] = link
         elif content is None:
-            os.makedirs(place(name), exist_ok=True)
+            make_folders(folder, os.path.relpath(place(name), folder))
         else:
             with content, open(path := place(name), "wb") as file:
                 shutil.copyfileobj(content, file)
