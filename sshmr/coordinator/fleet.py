@@ -22,6 +22,7 @@ from sshmr.transport.link import Link, LinkDown, WorkerFailure, in_thread
 
 T = TypeVar("T")
 LOGINS_CUT_SHORT = 2  # fewer than would get the address banned
+LAST_VISIT_SECONDS = 10
 MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
 
 
@@ -53,6 +54,7 @@ class Node:
         self.disk = self.root = ""
         self.prepared_disk: str | None = None
         self.visited = False  # the job may have a folder there
+        self.welcome = False  # a login has worked, and none was refused since
 
     @property
     def connected(self) -> bool:
@@ -123,9 +125,12 @@ class Fleet:
             channel = await in_thread(
                 lambda: start_worker(self._connector, node.host), lambda late: late.close()
             )
-        except UnknownKey as error:
-            error.details["next"] += f" {self.cluster.named_by}"
+        except SshmrError as error:
+            node.welcome &= isinstance(error, HostUnreachable)
+            if isinstance(error, UnknownKey):
+                error.details["next"] += f" {self.cluster.named_by}"
             raise
+        node.welcome = True
         link = Link(node.name, channel, self._silence)
         try:
             node.machine = understood(await link.hello(), Machine)
@@ -200,18 +205,28 @@ class Fleet:
 
     async def release(self, remove: bool, remove_kept: bool = False) -> tuple[str, ...]:
         """Ends every worker. Returns the hosts that may still hold the job's folder or key."""
+        keyed = self.cluster.peer_auth == "job-key"
+
+        async def tidy(node: Node) -> None:
+            await node.link.call("stop")
+            if keyed:
+                await node.link.call("jobkey.revoke", timeout=EDIT_SECONDS)
+            if remove:
+                kept = self.kept_folder(node) if remove_kept else None
+                await node.link.call("upkeep.remove", kept=kept)
+                node.visited = False
 
         async def leave(node: Node) -> None:
             try:
                 if node.connected:
                     node.link.on_down = lambda: None
-                    await node.link.call("stop")
-                    if self.cluster.peer_auth == "job-key":
-                        await node.link.call("jobkey.revoke", timeout=EDIT_SECONDS)
-                    if remove:
-                        kept = self.kept_folder(node) if remove_kept else None
-                        await node.link.call("upkeep.remove", kept=kept)
-                        node.visited = False
+                    with suppress(LinkDown):
+                        return await tidy(node)
+                # The job need not have waited for a host that was away with its work done.
+                if node.visited and node.welcome and (remove or keyed):
+                    with suppress(asyncio.TimeoutError):
+                        await asyncio.wait_for(self.attach(node), LAST_VISIT_SECONDS)
+                        await tidy(node)
             finally:
                 if node.session:
                     await node.link.close()

@@ -108,3 +108,14 @@ def test_a_reconnection_that_is_cut_short_is_tried_again(rig):
         rig.gates.open(stage)
     rig.finish(job)
     assert once.exists()
+
+
+def test_a_host_that_is_still_reconnecting_when_the_job_ends_is_cleaned(rig):
+    job = rig.start(hold=["reduce"])
+    wait_for(lambda: len(history(rig.site, "collect", outcome="done")) == 2, "the other's parts")
+    once = rig.other.root / "hung once"
+    rig.other.login_script = f"mkdir '{once}' 2>/dev/null && exec cat >/dev/null"
+    rig.other.restart()
+    wait_for(once.exists, "the reconnection")
+    rig.gates.open("reduce")
+    assert "sshmr clean" not in rig.finish(job).stderr
