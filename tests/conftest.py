@@ -1,9 +1,13 @@
+import signal
 from contextlib import ExitStack
 
 import pytest
 
 from tests.support.site import Site
 from tests.support.sshd import LoopbackCluster
+
+# A script's `pytest &` starts with SIGINT ignored, and every job would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
