@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import yaml
@@ -16,6 +16,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_ALIASES = 10_000
 
+HOST_WITH_KEYS = "a host with keys starts as `- name: web1`, and the others line up under `name`"
 _SYNTAX_FIX = (
     "indent with spaces, not tabs, put a plain space after each colon, "
     "and quote a value that starts with "
@@ -42,8 +43,10 @@ class Document:
         except UsageError as error:
             raise self.error(node, error.message, error.details["next"]) from None
 
-    def mapping(self, node: Node, keys: Collection[str], depth: int = 0) -> dict[str, Node]:
-        """The values by key, with `<<` merged in."""
+    def mapping(
+        self, node: Node, keys: Collection[str], fixes: Mapping[str, str], depth: int = 0
+    ) -> dict[str, Node]:
+        """The values by key, with `<<` merged in. `fixes` are for keys that do not belong."""
         if is_null(node):
             return {}
         if not isinstance(node, MappingNode):
@@ -57,7 +60,8 @@ class Document:
             if key in values:
                 raise self.error(key_node, f"the key {typed!r} is repeated", "keep one of them")
             if key != "<<" and key not in keys:
-                raise self.error(key_node, f"unknown key {typed!r}", suggest(key, keys, "keys"))
+                fix = fixes.get(key) or fixes.get(typed) or suggest(key, keys, "keys")
+                raise self.error(key_node, f"unknown key {typed!r}", fix)
             values[key] = value
         inherited = self._inherited(values.pop("<<"), keys, depth) if "<<" in values else {}
         return inherited | values
@@ -80,7 +84,7 @@ class Document:
         if node not in self._merged:  # or a few aliases could multiply the work without bound
             values: dict[str, Node] = {}
             for source in items(node):
-                values = self.mapping(source, keys, depth + 1) | values
+                values = self.mapping(source, keys, {}, depth + 1) | values
             self._merged[node] = values
         for key in self._merged[node].keys() - set(keys):
             raise self.error(node, f"the merged key {key!r} does not belong here", "remove it")
@@ -111,7 +115,9 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
             problem = ", ".join(filter(None, [error.context, error.problem]))
-            raise self._error_at(line, f"invalid YAML: {problem}", _SYNTAX_FIX) from None
+            # As from `- web1` with `port: 22` under it.
+            fix = _SYNTAX_FIX + f"\n{HOST_WITH_KEYS}" * problem.startswith("mapping values")
+            raise self._error_at(line, f"invalid YAML: {problem}", fix) from None
         except yaml.YAMLError:
             raise UsageError(
                 "the inventory is not UTF-8 text", file=self.path, next="save it as UTF-8"

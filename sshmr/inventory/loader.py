@@ -10,7 +10,7 @@ from typing import Any
 from yaml import MappingNode, Node
 
 from sshmr.errors import UsageError
-from sshmr.inventory.document import Document, is_null, items, suggest
+from sshmr.inventory.document import HOST_WITH_KEYS, Document, is_null, items, suggest
 from sshmr.inventory.names import (
     Roster,
     checked_name,
@@ -33,6 +33,14 @@ _CHOICES = {
     "peer_auth": ("existing", "job-key"),
     "transport": ("paramiko", "openssh"),
 }
+_TOP_FIXES = dict.fromkeys(_DEFAULT_KEYS, "move it under `defaults:`, or under a host")
+_HOST_FIXES = {
+    **dict.fromkeys(_TOP_KEYS, "it belongs at the top level, with no indent"),
+    **dict.fromkeys(("host", "hostname", "ip"), "did you mean address?"),
+    **dict.fromkeys(("key", "key_file", "ssh_key", "private_key"), "did you mean identity_file?"),
+    "password": "leave it out: sshmr asks for a password where a host wants one",
+}
+_UNSPACED_KEY = re.compile(rf"(?:^|\s)({'|'.join(_HOST_KEYS)}):\S")
 
 
 def read_cluster(path: str) -> Cluster:
@@ -47,10 +55,16 @@ class _Loader:
 
     def cluster(self) -> Cluster:
         document = self._document
-        top = document.mapping(document.root, _TOP_KEYS)
+        if not (isinstance(document.root, MappingNode) or is_null(document.root)):
+            raise document.error(
+                document.root,
+                "expected lines of `key: value`",
+                "start with `hosts:`, then a line such as `- web1` for each; or list them with -H",
+            )
+        top = document.mapping(document.root, _TOP_KEYS, _TOP_FIXES)
         defaults = self._values({"ssh_config": top["ssh_config"]} if "ssh_config" in top else {})
         if "defaults" in top:
-            defaults |= self._values(document.mapping(top["defaults"], _DEFAULT_KEYS))
+            defaults |= self._values(document.mapping(top["defaults"], _DEFAULT_KEYS, _HOST_FIXES))
         roster = Roster()
         for entry in items(top["hosts"]) if "hosts" in top else []:
             hosts = self._hosts(entry, defaults)
@@ -72,8 +86,7 @@ class _Loader:
 
     def _hosts(self, entry: Node, defaults: dict[str, Any]) -> list[Host]:
         document = self._document
-        is_table = isinstance(entry, MappingNode)
-        nodes = document.mapping(entry, _HOST_KEYS) if is_table else {"name": entry}
+        nodes = self._keys(entry)
         name_node = nodes.pop("name", None) or nodes.get("address")
         if name_node is None:
             raise document.error(entry, "this host has no name", "add `name: web1`")
@@ -93,6 +106,17 @@ class _Loader:
             replace(host, **defaults | self._stated_in_name(host, own, name_node) | own)
             for host in hosts
         ]
+
+    def _keys(self, entry: Node) -> dict[str, Node]:
+        if isinstance(entry, MappingNode):
+            # In Ansible's layout, a host's name is a key with the host's own keys under it.
+            names = (k for k, v in entry.value if isinstance(v, MappingNode) or is_null(v))
+            fixes = {str(key.value): HOST_WITH_KEYS for key in names}
+            return self._document.mapping(entry, _HOST_KEYS, fixes | _HOST_FIXES)
+        # Or `slots:4` would be one more host, with a port.
+        if found := _UNSPACED_KEY.search(self._document.text(entry, "a host's name")):
+            raise self._document.error(entry, f"{found[1]}: needs a space after it", HOST_WITH_KEYS)
+        return {"name": entry}
 
     def _stated_in_name(self, host: Host, own: dict[str, Any], node: Node) -> dict[str, Any]:
         stated = {
