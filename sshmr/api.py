@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,9 +12,9 @@ from typing import Any, Literal
 
 from sshmr import closures
 from sshmr.coordinator import lifecycle
-from sshmr.errors import UsageError
+from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import choose_cluster
-from sshmr.job import Format, make_job
+from sshmr.job import Format, make_job, path_list
 from sshmr.journal import Record
 from sshmr.worker.failures import Refusal
 from sshmr.worker.jobapi import PARTS, Part, Step
@@ -91,14 +92,26 @@ def map_reduce(
 ) -> list[Pair]:
     """Maps each item of `data`, keyed by its key or position. Returns the pairs in key order."""
     options = {name: value for name, value in locals().items() if name not in PARTS}
+    if callable(data) and not isinstance(data, Iterable):
+        raise UsageError("the data comes first", next="call map_reduce(data, mapper, reducer)")
     record = Record.create()
     try:
         pairs = _run(record, Step(mapper, reducer, combiner), **options).pairs or []
+    except JobFailed as error:
+        _forget(error, record.id)
+        raise
     finally:
         record.remove()  # with the data gone, there is nothing to resume or look up
     with suppress(Refusal):  # a reducer may yield keys that have no order
         pairs = sorted(pairs, key=lambda pair: encode_key(pair[0]))
     return pairs
+
+
+def _forget(error: JobFailed, job_id: str) -> None:
+    """Takes out the advice to run commands that need the job's record."""
+    advice = error.details.pop("next", "").splitlines()
+    if kept := [line for line in advice if not re.search(rf"sshmr \w+ {job_id}", line)]:
+        error.details["next"] = "\n".join(kept)
 
 
 def _run(
@@ -111,12 +124,15 @@ def _run(
 ) -> Result:
     in_memory = "data" in options
     try:
-        if spark is not None and (cluster or hosts):
-            raise UsageError("spark= uses Spark's own machines", next="leave out cluster and hosts")
-        where = choose_cluster(cluster, hosts if isinstance(hosts, str | None) else ",".join(hosts))
-        options |= _code(record, job, options)
-        if options.get("output") is None:
+        if not isinstance(cluster, str | os.PathLike | None):
+            raise UsageError("cluster= is the path of an inventory", next="list hosts as hosts=")
+        names = hosts if isinstance(hosts, str | None) else ",".join(hosts)
+        where = choose_cluster(cluster, names, spark)
+        if options.get("output") in (None, "-"):
+            if options.get("output_format"):
+                raise UsageError("output_format= needs output=", next="or use the result's pairs")
             options["output_format"] = "pairs"
+        options |= _code(record, job, options)
         what = make_job(**options)
     except BaseException:
         record.remove()
@@ -148,14 +164,15 @@ def _code(
         job = Step(**{name: options.pop(name) for name in PARTS})
     if job is None or isinstance(job, str | os.PathLike):
         return {"script": job}
-    steps = [job] if isinstance(job, Step) else list(job)
+    steps: list[Any] = [job] if isinstance(job, Step) or callable(job) else list(job)
     if not steps or not all(isinstance(step, Step) for step in steps):
-        raise UsageError("a job is a path, a sshmr.Step or a list of them")
-    files = options["file"]
+        raise UsageError(
+            "a job is a path, a sshmr.Step or a list of them",
+            next="give functions as mapper= and reducer=",
+        )
     with closures.pickling(steps):
         code = closures.store_steps(record.folder, steps)
         if "data" in options:
             closures.store_data(folder := record.folder / "input", options.pop("data"))
             code |= {"upload": folder, "format": "whole", "in_memory": True}
-    shipped = [files] if isinstance(files, str | os.PathLike) else files
-    return {**code, "file": [*shipped, *closures.support_files()]}
+    return {**code, "file": [*path_list("file", options["file"]), *closures.support_files()]}

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -36,7 +37,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     key_fields: Positive | None = None
     partition_fields: Positive | None = None
     total_order: bool | None = None
-    top: Positive | None = None
+    top: Annotated[int, Meta(ge=1, le=1 << 60)] | None = None
 
     input: tuple[str, ...] = ()
     shared_input: tuple[str, ...] = ()
@@ -105,15 +106,13 @@ def make_job(**options: Any) -> Job:
     """Takes the options as users give them, with None for those left out."""
     given = {name: value for name, value in options.items() if value is not None}
     for name in ("input", "shared_input", "upload", "file"):
-        value = given.get(name, ())
-        paths: Any = [value] if isinstance(value, str | os.PathLike) else value
-        given[name] = [os.fspath(path) for path in paths]
-    given["directory"] = os.getcwd()
-    given["file"] = list(map(os.path.abspath, given["file"]))
+        given[name] = path_list(name, given.get(name))
+    given["directory"] = current_folder()
+    given["file"] = list(map(_absolute, given["file"]))
     if given.get("output") == "-":
         del given["output"]
     for name in given.keys() & {"script", "output"}:
-        given[name] = os.path.abspath(given[name])
+        given[name] = _absolute(_path(name, given[name]))
     if isinstance(given.get("memory"), str):
         given["memory"] = _parse_size(given["memory"])
     if given.get("delimiter") in ("\\t", "tab"):
@@ -124,6 +123,36 @@ def make_job(**options: Any) -> Job:
         raise UsageError(f"bad option: {error}".replace("`$.", "`")) from None
     _check(job)
     return job
+
+
+def path_list(option: str, paths: Any) -> list[str]:
+    """From no path, one, or several."""
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    return [_path(option, path) for path in (paths if several else [paths] * (paths is not None))]
+
+
+def current_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the current folder has been removed", next="cd to another") from None
+
+
+def _path(option: str, path: Any) -> str:
+    label = "the job file" if option == "script" else "--" + option.replace("_", "-")
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(
+            f"{label} must be a path, not {type(path).__name__}",
+            next="sshmr.map_reduce takes data that is in memory",
+        )
+    if path == "":  # which would stand for the current folder
+        raise UsageError(f"{label} is empty", next="look for an unset variable")
+    return os.fsdecode(path)
+
+
+def _absolute(path: str) -> str:
+    """No shell has expanded the ~ in output="~/out", nor in --output=~/out."""
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _parse_size(text: str) -> int:
@@ -142,6 +171,8 @@ def _check(job: Job) -> None:
         raise UsageError("--keep-remote needs -o", next="name a folder for the manifest with -o")
     if job.delimiter is not None and (job.format != "csv" or len(job.delimiter) != 1):
         raise UsageError("--delimiter is one character, and goes with --format csv")
+    if job.encoding is not None and job.format == "raw":
+        raise UsageError("--format raw leaves the bytes untouched", next="leave out --encoding")
     try:
         codec_name(job.encoding)
     except Refusal as error:

@@ -9,7 +9,7 @@ from importlib import import_module
 import click
 
 from sshmr.cli.conventions import Command
-from sshmr.cli.terminal import say, say_interrupted
+from sshmr.cli.terminal import open_missing_streams, say, say_interrupted
 from sshmr.errors import SshmrError
 
 INTERRUPTED = 130
@@ -80,11 +80,14 @@ def _usage_line(error: click.ClickException) -> str:
     text = " ".join(error.format_message().split())
     context = getattr(error, "ctx", None)
     if context and "Did you mean" not in text:
+        if isinstance(error, click.NoSuchOption) and not context.parent:
+            text += " A command's options come after its name."
         text = f"{text.rstrip('.')}. See {context.command_path} --help"
     return text[:1].lower() + text[1:]
 
 
 def main() -> None:
+    open_missing_streams()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # unless nohup has asked to ignore it
             signal.signal(number, signal.default_int_handler)

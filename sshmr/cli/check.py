@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import json
 import sys
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sshmr.cli.conventions import Command, paths
-from sshmr.cli.terminal import say
+from sshmr.cli.terminal import say, write_lines, write_results
 from sshmr.errors import labelled
 from sshmr.wording import counted, printable, size
 
@@ -49,11 +50,10 @@ def check(
     blocked = where.shuffle == "direct" and any(pair.obstacle for pair in findings.pairs)
     passed = not findings.errors and not blocked
     if as_json:
-        click.echo(json.dumps({"ok": passed, **_as_json(findings)}, indent=1))
+        write_lines([json.dumps({"ok": passed, **_as_json(findings)}, indent=1)])
     else:
         _print_table(findings)
-        for paragraph in _describe_pairs(findings.pairs, where.shuffle):
-            click.echo(printable("\n" + paragraph))
+        write_lines("\n" + text for text in _describe_pairs(findings.pairs, where.shuffle))
     if findings.errors:
         say(f"\nerror: {folded(findings.errors)}")
     if blocked:
@@ -77,7 +77,11 @@ def _print_table(findings: Findings) -> None:
             if len(cells) < len(_COLUMNS):
                 cells.append(Text("FAILED", "bold red"))
         table.add_row(*cells)
-    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+    if sys.stdout.isatty():
+        Console().print(table)
+    else:
+        Console(file=(text := io.StringIO()), width=_UNLIMITED_WIDTH).print(table)
+        write_results(iter([text.getvalue().encode()]), retry="")
 
 
 def _cells(host: HostReport) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
+from sshmr.cli.slips import check_words
 from sshmr.errors import SshmrError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,6 +26,11 @@ class Option(click.Option):
 
 class Command(click.Command):
     """Groups its options by heading, and prints its epilog as examples, with no rewrapping."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not (ctx.resilient_parsing or isinstance(self, click.Group)):
+            check_words(ctx, args)
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from functools import partial
 from typing import Any
 
@@ -58,7 +57,7 @@ def _choice(*names: str) -> dict[str, Any]:
 
 
 @click.command(cls=Command, epilog=EXAMPLES, no_args_is_help=True)
-@click.argument("script", metavar="[JOB.py]", nargs=-1, shell_complete=paths)
+@click.argument("script", metavar="[JOB.py]", required=False, shell_complete=paths)
 @_where("-c", "--cluster", metavar="FILE", shell_complete=paths, help="The inventory.")
 @_where("-H", "--hosts", metavar="LIST", help="Host names and ranges, such as 'web[01-20]'.")
 @_where("--spark", metavar="MASTER", help="Runs the job on Apache Spark, as in 'local[*]'.")
@@ -143,7 +142,6 @@ def _choice(*names: str) -> dict[str, Any]:
 @_limits("--speculate", is_flag=True, help="Starts backup copies of slow tasks.")
 @verbosity
 def run(
-    script: tuple[str, ...],
     cluster: str | None,
     hosts: str | None,
     spark: str | None,
@@ -153,23 +151,20 @@ def run(
     **options: Any,
 ) -> int:
     """Run a job: a Python job file, or shell commands."""
+    from sshmr.cli.stdin import mention_stdin
     from sshmr.inventory import choose_cluster
     from sshmr.job import make_job
 
-    if len(script) > 1 or (script and os.path.isfile(script[0]) and _is_data(script[0], options)):
-        raise UsageError(
-            f"{script[-1]} is no job file",
-            next="give each input its own -i, and put patterns in quotes: -i 'logs/*'",
-        )
-    if spark is not None and (cluster is not None or hosts is not None):
-        raise UsageError("--spark uses Spark's own machines", next="leave out -c and -H")
+    where = choose_cluster(cluster, hosts, spark)
     if spark is not None and sample:
         raise UsageError("--sample does not run on Spark", next="leave out --spark to rehearse")
-    job = make_job(script=script[0] if script else None, **options)
+    job = make_job(**options)
+    if not quiet and spark is None:
+        mention_stdin(job, where)
     if sample:
         from sshmr.cli.sample import show_sample
 
-        return show_sample(job, choose_cluster(cluster, hosts), sample, quiet)
+        return show_sample(job, where, sample, quiet)
     if spark is not None:
         from sshmr.cli.summary import conclude
         from sshmr.cli.terminal import write_results
@@ -180,9 +175,4 @@ def run(
         return conclude(record, run_on_spark(record, job, spark, write_results), quiet)
     from sshmr.cli.progress import start_job
 
-    return start_job(job, choose_cluster(cluster, hosts), quiet, verbose)
-
-
-def _is_data(path: str, options: dict[str, Any]) -> bool:
-    patterns = (*options["input"], *options["shared_input"], *options["upload"])
-    return not path.endswith(".py") and any(map(os.path.exists, patterns))
+    return start_job(job, where, quiet, verbose)

@@ -75,6 +75,7 @@ def streaming(context: click.Context, /, words: list[str]) -> int:
             return 0 if words else BAD_CONFIGURATION
 
         from sshmr.cli.progress import start_job
+        from sshmr.cli.stdin import mention_stdin
         from sshmr.inventory import choose_cluster
         from sshmr.streaming.translation import translate
 
@@ -82,6 +83,8 @@ def streaming(context: click.Context, /, words: list[str]) -> int:
         cluster = choose_cluster(arguments.one("cluster"), arguments.one("hosts"))
         if ignored:
             say(f"ignored, with no effect on the result: {', '.join(ignored)}")
+        if "quiet" not in arguments:
+            mention_stdin(job, cluster)
         return start_job(job, cluster, "quiet" in arguments, "verbose" in arguments)
     except SshmrError as error:
         error.exit_status = _hadoop_status(error)

@@ -11,6 +11,15 @@ from sshmr.errors import Interrupted, JobFailed
 from sshmr.wording import printable
 
 
+def open_missing_streams() -> None:
+    """A closed stream is None, and print() would then send what is for stderr to stdout."""
+    # In this order, each takes its own number. Results written to a closed stdout must still fail.
+    for name, flags in (("stdin", os.O_RDONLY), ("stdout", os.O_RDONLY), ("stderr", os.O_WRONLY)):
+        if getattr(sys, name) is None:
+            mode = "r" if name == "stdin" else "w"
+            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
+
+
 def say(text: str) -> None:
     with suppress(OSError):  # a closed terminal must not change how the job ends
         print(printable(text), file=sys.stderr)

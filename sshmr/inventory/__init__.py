@@ -27,7 +27,8 @@ __all__ = [
 def load_inventory(path: str | os.PathLike[str]) -> Cluster:
     from sshmr.inventory.loader import read_cluster  # a local run should not pay for PyYAML
 
-    return replace(read_cluster(path := os.fspath(path)), named_by=shlex.join(["-c", path]))
+    path = os.path.expanduser(path)
+    return replace(read_cluster(path), named_by=shlex.join(["-c", path]))
 
 
 def cluster_from_hosts(text: str) -> Cluster:
@@ -43,7 +44,11 @@ def local_cluster() -> Cluster:
     return Cluster((Host(LOCAL, transport=LOCAL, python=sys.executable, work_dir=work_dir),))
 
 
-def choose_cluster(inventory: str | os.PathLike[str] | None, hosts: str | None) -> Cluster:
+def choose_cluster(
+    inventory: str | os.PathLike[str] | None, hosts: str | None, spark: str | None = None
+) -> Cluster:
+    if spark is not None and (inventory is not None or hosts is not None):
+        raise UsageError("--spark uses Spark's own machines", next="leave out -c and -H")
     if inventory is not None and hosts is not None:
         raise UsageError("-c and -H both name the hosts", next="keep one of them")
     if inventory is not None:

@@ -1,7 +1,6 @@
 """Help, typos, completion, and the reference page that has to match them."""
 
 import re
-import sys
 
 import click
 import pytest
@@ -14,20 +13,6 @@ from tests.cli.synthetic import large_record
 from tests.support.site import REPOSITORY
 
 REFERENCE = (REPOSITORY / "docs" / "reference.md").read_text()
-
-
-@pytest.fixture
-def sshmr(monkeypatch, capsys):
-    """The real entry point in this process, for what starts no job."""
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["sshmr", *arguments])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code or 0, *capsys.readouterr()
-
-    return call
 
 
 def command(name):

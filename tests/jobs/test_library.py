@@ -102,10 +102,35 @@ def test_run_takes_job_files_commands_and_steps(tmp_path):
 
 
 def test_errors_are_sshmrs_own():
-    with pytest.raises(sshmr.JobFailed, match="ZeroDivisionError"):
+    with pytest.raises(sshmr.JobFailed, match="ZeroDivisionError") as failure:
         sshmr.map_reduce([0], lambda position, n: [(1 / n, n)])
+    assert "sshmr logs" not in str(failure.value)  # its record is gone
     lock = threading.Lock()
     with pytest.raises(sshmr.UsageError, match="cannot be sent"):
         sshmr.map_reduce([0], lambda position, n: [(lock, n)])
     with pytest.raises(sshmr.UsageError, match="slots"):
         sshmr.run(input="a", slots="many")
+
+
+@pytest.mark.parametrize(
+    ("call", "fix"),
+    [
+        (lambda: sshmr.map_reduce(words, total, ["a"]), "the data comes first"),
+        (lambda: sshmr.map_reduce(["a"], words, cluster=["127.0.0.1:1"]), "as hosts="),
+        (lambda: sshmr.run(words, input="a"), "as mapper= and reducer="),
+        (lambda: sshmr.run(mapper=words, input=[("a", "b")]), "map_reduce takes data"),
+        (lambda: sshmr.run(input="a", output_format="jsonl"), "needs output="),
+    ],
+)
+def test_a_wrong_call_is_refused_with_its_fix(call, fix):
+    with pytest.raises(sshmr.UsageError, match=fix):
+        call()
+
+
+def test_a_tilde_and_a_dash_mean_what_they_do_in_a_shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_text("b\n")
+    assert sshmr.run(input="a", mapper=words, output="-", file=None).pairs == [("b", 1)]
+    sshmr.run(input="a", output="~/out", reducers=0)
+    assert (home / "out" / "part-00000").read_text() == "b\n"

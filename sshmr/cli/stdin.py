@@ -1,0 +1,21 @@
+"""Says so where a job does not do with stdin what its user may expect."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from sshmr.cli.terminal import say
+from sshmr.inventory import Cluster
+from sshmr.job import Job
+
+
+def mention_stdin(job: Job, cluster: Cluster) -> None:
+    if "-" in job.upload and os.isatty(0):
+        say("reading the input from the terminal; Ctrl-D ends it")
+    if job.input or job.shared_input or job.upload:
+        return  # a job in a `while read` loop has a pipe that is not meant for it
+    mode = os.fstat(0).st_mode
+    if stat.S_ISFIFO(mode) or stat.S_ISREG(mode):
+        instead = "; this job reads the inventory's inputs" * any(h.inputs for h in cluster.hosts)
+        say(f"note: stdin is read only with --upload -{instead}")
