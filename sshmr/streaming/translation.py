@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sshmr.coordinator.parts import check_output_is_free
 from sshmr.errors import UsageError
-from sshmr.job import Job, make_job
+from sshmr.job import Job, current_folder, make_job
 from sshmr.streaming.arguments import Arguments
 from sshmr.streaming.keyspecs import parse_key_specs
 from sshmr.streaming.paths import input_patterns, named_files, plain_path
@@ -40,6 +40,7 @@ class Translation(NamedTuple):
 
 def translate(arguments: Arguments) -> Translation:
     _check_flags(arguments)
+    current_folder()  # relative paths need one
     properties = _properties(arguments)
     reducers = properties.number(_REDUCERS, 1, 0, MAX_REDUCERS)
     files, archives = _shipped(arguments)
@@ -61,7 +62,10 @@ def translate(arguments: Arguments) -> Translation:
         task_timeout=properties.number("mapreduce.task.timeout", 600_000, 0) / 1000,
         hadoop=_rules(properties, aggregate, archives, "lazyOutput" in arguments),
     )
-    ignored = [*(f"-{flag}" for flag in _IDLE_FLAGS if flag in arguments), *properties.ignored()]
+    idle = [*_IDLE_FLAGS, *(["combiner"] * ("combiner" not in roles))]
+    if not reducers and arguments.one("reducer") != "NONE":
+        idle.append("reducer")
+    ignored = [*(f"-{flag}" for flag in idle if flag in arguments), *properties.ignored()]
     try:
         check_output_is_free(job.output)
     except UsageError as error:

@@ -53,6 +53,14 @@ def test_what_has_no_effect_is_named_in_one_line(hadoop):
     assert result.data == b"a\t\n"
 
 
+def test_a_program_that_will_not_run_is_named(hadoop, local):
+    for name in "ab":
+        local.write(name, name)
+    result = hadoop("-q --upload a b -combiner false -reducer false -numReduceTasks 0")
+    assert result.stderr == "ignored, with no effect on the result: -combiner, -reducer\n"
+    assert result.data == b"a\t\nb\t\n"
+
+
 COMPARING = "-D mapred.output.key.comparator.class=KeyFieldBasedComparator"
 REFUSALS = {
     "-mapper com.example.WordMapper": "com.example.WordMapper",
@@ -90,6 +98,9 @@ REFUSALS = {
     "-numReduceTasks -1": "-numReduceTasks",
     "-cmdenv NAME": "NAME=VALUE",
     "-combinr cat": "did you mean -combiner",
+    "-o out": "did you mean -output",
+    "-mapper wc -l": "in quotes",
+    "-mapper cat ' '": "remove the space",
     "-mapper cat -mapper cat": "twice",
     "-mapper -reducer cat": "-mapper needs a value",
     "-mapper python map.py": "map.py",
