@@ -94,6 +94,7 @@ def test_damage_to_any_byte_is_found(tmp_path):
 
 def test_an_early_merge_is_dropped_whole_when_a_piece_is_superseded(tmp_path):
     context = context_in(tmp_path)
+    context.workspace.open()
     shard = Shard(context.workspace, "shard")
 
     def arrive(task, version):
