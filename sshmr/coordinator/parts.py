@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import json
 import os
 from contextlib import aclosing
@@ -17,6 +16,7 @@ from sshmr.journal import Record, sync_folder, write_durably
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Collect, Tally, Won
 from sshmr.transport.link import Fault, WorkerFailure
+from sshmr.worker.parts import has_digest
 
 MANIFEST = "_MANIFEST.json"
 
@@ -48,15 +48,10 @@ def check_output_is_free(output: str | None) -> None:
 
 def _is_intact(path: Path, produced: Tally) -> bool:
     """Checks a part, and has it on disk before the hosts' copies go."""
-    digest = hashlib.sha256()
-    try:
+    if intact := has_digest(str(path), produced.digest):
         with open(path, "rb") as part:
-            while chunk := part.read(1 << 20):
-                digest.update(chunk)
             os.fsync(part.fileno())
-    except FileNotFoundError:
-        return False
-    return digest.hexdigest() == produced.digest
+    return intact
 
 
 class PartStore:

@@ -77,12 +77,19 @@ def write_part(context: Context, stream: Stream, path: str, interleaved: bool) -
     return {"produced": [records, size, digest.hexdigest()], "order": order}
 
 
-def check_part(context: Context, path: str, digest: str) -> None:
+def has_digest(path: str, digest: str, on_progress: Callable[[], None] = lambda: None) -> bool:
     found = hashlib.sha256()
     with suppress(FileNotFoundError), open(path, "rb") as part:
         while chunk := part.read(1 << 20):
             found.update(chunk)
-            context.steps += 1
-        if found.hexdigest() == digest:
-            return
-    raise Damaged("a part is missing or damaged", file=path)
+            on_progress()
+        return found.hexdigest() == digest
+    return False
+
+
+def check_part(context: Context, path: str, digest: str) -> None:
+    def step() -> None:
+        context.steps += 1
+
+    if not has_digest(path, digest, step):
+        raise Damaged("a part is missing or damaged", file=path)
