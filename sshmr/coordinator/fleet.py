@@ -220,9 +220,9 @@ class Fleet:
             try:
                 if node.connected:
                     node.link.on_down = lambda: None
-                    with suppress(LinkDown):
+                    with suppress(LinkDown, WorkerFailure):
                         return await tidy(node)
-                # The job need not have waited for a host that was away with its work done.
+                # A job does not wait for a host that is away with its work done.
                 if node.visited and node.welcome and (remove or keyed):
                     with suppress(asyncio.TimeoutError):
                         await asyncio.wait_for(self.attach(node), LAST_VISIT_SECONDS)
