@@ -21,7 +21,8 @@ from tests.support.sshd import LoopbackCluster
 
 HOSTS = 3
 HANG_SECONDS = 120
-FAULTS = ("operation", "command", "worker", "connection", "sshd", "SIGINT", "SIGTERM", "SIGKILL")
+SIGNALS = ("SIGINT", "SIGTERM", "SIGKILL")
+FAULTS = ("operation", "command", "worker", "connection", "sshd", "folder", *SIGNALS)
 FLAWS = ("wrong answers", "failed jobs", "hangs", "processes left", "folders left")
 FILES = gates.make_files(count=2 * HOSTS)
 # Every attempt sends its lines to other partitions, so mixing two attempts loses and doubles some.
@@ -70,12 +71,16 @@ def processes_by_role(site):
 def strike(site, job, fault, rng):
     """Whether there was something to kill."""
     server = rng.choice(site.cluster.servers)
-    if fault.startswith("SIG"):
+    if fault in SIGNALS:
         job.send_signal(signal.Signals[fault])
         return True
     if fault == "sshd":
         server.restart()
         return True
+    if fault == "folder":
+        for folder in (folders := list(server.work_dir.iterdir())):
+            shutil.rmtree(folder, ignore_errors=True)
+        return bool(folders)
     pids = server.connection_pids() if fault == "connection" else processes_by_role(site)[fault]
     with suppress(ProcessLookupError, IndexError):
         os.kill(rng.choice(pids), signal.SIGKILL)
@@ -111,7 +116,7 @@ def run_job(site, arguments, answer, fault, moment, rng):
             break
     try:
         status, stdout, stderr = finish(job)
-        if status and fault.startswith("SIG"):
+        if status and fault in SIGNALS:
             status, stdout, stderr = (
                 (0, stdout, stderr) if is_done(site) else finish(site.spawn("resume"))
             )
@@ -126,8 +131,9 @@ def run_job(site, arguments, answer, fault, moment, rng):
         gates.wait_for_no_processes(site)
     except AssertionError:
         flaws.append("processes left")
-    # A fault during the last tidying leaves a folder, which the record must know of.
-    if site.leftovers() and (finish(site.spawn("clean"))[0] or site.leftovers()):
+    if fault in SIGNALS and site.leftovers():
+        finish(site.spawn("clean"))  # the coordinator was killed during the last tidying
+    if site.leftovers():
         flaws.append("folders left")
     return flaws, stderr
 
@@ -140,7 +146,7 @@ def reset(site):
             os.kill(pid, signal.SIGKILL)
 
 
-def run_jobs(site, seeds):
+def run_jobs(site, seeds, faults):
     """Yields each job's fault and flaws."""
     for number, (name, text) in enumerate(FILES.items()):
         site.put(number % HOSTS, name, text)
@@ -154,7 +160,7 @@ def run_jobs(site, seeds):
         reset(site)
     for seed in seeds:
         rng = random.Random(seed)
-        fault, name = rng.choice(FAULTS), rng.choice(sorted(jobs))
+        fault, name = rng.choice(faults), rng.choice(sorted(jobs))
         options, answer = jobs[name]
         extras = [*rng.choice([(), ("-o", "out")]), *rng.choice([(), (), ("--speculate",)])]
         arguments = [*options, *rng.choice(sources), *extras]
@@ -177,11 +183,13 @@ def run_jobs(site, seeds):
 @click.option(
     "--seed", default=0, help="The first job's. It fixes the choices, but not the timing."
 )
-def main(jobs, seed):
+@click.option("--only", type=click.Choice(FAULTS), multiple=True, help="Default: every fault.")
+def main(jobs, seed, only):
     """Kills something in each job, and counts wrong answers, hangs and processes left."""
     faults, flaws, began = Counter(), Counter(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder, LoopbackCluster(Path(folder), HOSTS) as cluster:
-        for fault, found in run_jobs(Site(Path(folder, "site"), cluster), range(seed, seed + jobs)):
+        site = Site(Path(folder, "site"), cluster)
+        for fault, found in run_jobs(site, range(seed, seed + jobs), only or FAULTS):
             faults[fault] += 1
             flaws.update(found)
     click.echo(f"{jobs} jobs on {HOSTS} hosts in {time.monotonic() - began:.0f} s")
