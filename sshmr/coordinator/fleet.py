@@ -23,6 +23,7 @@ from sshmr.transport.link import Link, LinkDown, WorkerFailure, in_thread
 T = TypeVar("T")
 LOGINS_CUT_SHORT = 2  # fewer than would get the address banned
 LAST_VISIT_SECONDS = 10
+RESTART_PAUSES = (0.25, 0.5, 1.0)  # enough for an sshd to restart, and short for a dead host
 MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
 
 
@@ -216,6 +217,13 @@ class Fleet:
                 await node.link.call("upkeep.remove", kept=kept)
                 node.visited = False
 
+        async def revisit(node: Node) -> None:
+            for pause in RESTART_PAUSES:
+                with suppress(HostUnreachable, LinkDown):
+                    return await self.attach(node)
+                await asyncio.sleep(pause)
+            await self.attach(node)
+
         async def leave(node: Node) -> None:
             try:
                 if node.connected:
@@ -225,7 +233,7 @@ class Fleet:
                 # A job does not wait for a host that is away with its work done.
                 if node.visited and node.welcome and (remove or keyed):
                     with suppress(asyncio.TimeoutError):
-                        await asyncio.wait_for(self.attach(node), LAST_VISIT_SECONDS)
+                        await asyncio.wait_for(revisit(node), LAST_VISIT_SECONDS)
                         await tidy(node)
             finally:
                 if node.session:

@@ -119,3 +119,17 @@ def test_a_host_that_is_still_reconnecting_when_the_job_ends_is_cleaned(rig):
     wait_for(once.exists, "the reconnection")
     rig.gates.open("reduce")
     assert "sshmr clean" not in rig.finish(job).stderr
+
+
+def test_a_host_that_is_restarting_at_the_last_visit_is_cleaned(rig):
+    job = rig.start(hold=["reduce"])
+    wait_for(lambda: len(history(rig.site, "collect", outcome="done")) == 2, "the other's parts")
+    hung, dropped = rig.other.root / "hung once", rig.other.root / "dropped once"
+    rig.other.login_script = (
+        f"mkdir '{hung}' 2>/dev/null && exec cat >/dev/null\nmkdir '{dropped}' 2>/dev/null && exit"
+    )
+    rig.other.restart()
+    wait_for(hung.exists, "the reconnection")
+    rig.gates.open("reduce")
+    assert "sshmr clean" not in rig.finish(job).stderr
+    assert dropped.exists()
