@@ -70,10 +70,12 @@ class AggregateShuffle(PairShuffle):
     def write(self, stream: Stream, spill: Spill, budget: float) -> None:
         if isinstance(stream, Pairs):
             states = self._from_pairs(stream.pairs)
-        elif self._name in ("count", "sum"):
-            add_up = self._count_lines if self._name == "count" else self._sum_blocks
-            states = chain.from_iterable(add_up(stream.blocks, budget * 0.3))
+        elif self._name == "count":
+            states = chain.from_iterable(self._count_lines(stream.blocks, budget * 0.3))
             budget *= 0.7
+        elif self._name == "sum" and self._key_fields == 1:
+            budget *= 0.5
+            states = chain.from_iterable(self._sum_integers(stream.blocks, spill, budget))
         else:
             states = chain.from_iterable(map(self._from_block, stream.blocks))
         if self._of_text and self._key_fields > 1:
@@ -104,7 +106,10 @@ class AggregateShuffle(PairShuffle):
                 counts, used = Counter(), 0
         yield zip(map(self._key_of, counts), counts.values())
 
-    def _sum_blocks(self, blocks: Iterable[bytes], budget: float) -> Iterator[Iterable[Pair]]:
+    def _sum_integers(
+        self, blocks: Iterable[bytes], spill: Spill, budget: float
+    ) -> Iterator[Iterable[Pair]]:
+        """Adds up and spills the blocks of plain integers, and yields the pairs of the others."""
         totals: dict[bytes, int] = defaultdict(int)
         used = 0
         for block in blocks:
@@ -116,9 +121,9 @@ class AggregateShuffle(PairShuffle):
                 totals[key] += value
             used += bytes_added(totals, known)
             if used > budget:
-                yield totals.items()
-                totals, used = defaultdict(int), 0
-        yield totals.items()
+                spill(_drain_as_lines(totals), None)
+                used = 0
+        spill(_drain_as_lines(totals), None)
 
     def _from_block(self, block: bytes) -> Iterable[Pair]:
         columns = self._integer_columns(block)
@@ -140,6 +145,14 @@ class AggregateShuffle(PairShuffle):
         if self._of_text:
             pairs = ((_decoded(key), result) for key, result in pairs)
         return Pairs(pairs, self._of_text, group)
+
+
+def _drain_as_lines(totals: dict[bytes, int]) -> list[bytes]:
+    """Each entry is freed as its line is made, so that both are never held in full."""
+    entries = (totals.popitem() for _ in range(len(totals)))
+    lines = [b"%b\t%d\n" % (encode_key(key), total) for key, total in entries]
+    totals.clear()
+    return lines
 
 
 def _decoded(key: bytes | tuple[bytes, ...]) -> str | tuple[str, ...]:

@@ -23,6 +23,14 @@ def test_aggregates_are_exact(local, aggregate):
     assert local.run("-i", "in", "--aggregate", aggregate).table == expected
 
 
+def test_sums_that_spill_meet_across_plain_and_decimal_blocks(local):
+    plain = "".join(f"k{number}\t{number}\n" for number in range(60_000))
+    local.put(0, "a", f"{plain}k7\t0.5\nk8\t-8\n{plain}")
+    expected = {f"k{number}": str(2 * number) for number in range(60_000)}
+    summed = local.run("-i", "in", "--aggregate", "sum", "--memory", "16M", "--mapper", "cat")
+    assert summed.table == {**expected, "k7": "14.5", "k8": "8"}
+
+
 def test_a_python_mapper_and_several_key_fields(local):
     local.put(0, "a", "10\ta\t1\n9\ta\t2\n10\ta\t4\n10\tb\t8\n")
     summing = ("-i", "in", "--aggregate", "sum")
