@@ -7,6 +7,7 @@ together and makes the order of its values repeatable.
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from itertools import chain, groupby
 from operator import add, itemgetter
 from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
@@ -15,6 +16,7 @@ from zlib import crc32
 from sshmr.worker.runs import Batch, split_lines
 
 EXPANDED_BYTES = 1 << 18
+PILED_LINES = 1 << 15
 _NOT_SEPARATORS = bytes(set(range(256)) - set(b"\t\n"))
 
 
@@ -26,7 +28,7 @@ class Partitioner(NamedTuple):
 
     def sorted_partitions(self, lines: list[bytes]) -> list[list[bytes]]:
         if self.boundaries is not None or self.partitions == 1:
-            lines.sort()
+            sort(lines)
             return [lines[low:high] for low, high in cut(lines, self.boundaries or ())]
         count = self.partitions
         buckets: list[list[bytes]] = [[] for _ in range(count)]
@@ -37,8 +39,27 @@ class Partitioner(NamedTuple):
             for line in lines:
                 buckets[crc32(key(line)) % count].append(line)
         for bucket in buckets:
-            bucket.sort()
+            sort(bucket)
         return buckets
+
+
+def sort(lines: list[bytes]) -> None:
+    """Many lines whose first bytes vary are dealt into piles, each small enough for the cache."""
+    if len(lines) < PILED_LINES or not _first_bytes_vary(lines):
+        return lines.sort()
+    piles: list[list[bytes]] = [[] for _ in range(256)]
+    for line in lines:
+        piles[line[0]].append(line)
+    lines.clear()
+    for pile in piles:
+        pile.sort()
+        lines += pile
+        pile.clear()
+
+
+def _first_bytes_vary(lines: list[bytes]) -> bool:
+    sample = [line[0] for line in lines[:: len(lines) // 128]]
+    return max(Counter(sample).values()) < len(sample) / 4
 
 
 def cut(lines: list[bytes], boundaries: Sequence[bytes]) -> Iterator[tuple[int, int]]:

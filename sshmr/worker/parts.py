@@ -12,7 +12,7 @@ from sshmr.worker import streams
 from sshmr.worker.context import Context
 from sshmr.worker.failures import Damaged
 from sshmr.worker.protocol import Json
-from sshmr.worker.runs import split_lines
+from sshmr.worker.runs import count_lines, split_lines
 from sshmr.worker.streams import Group, Pairs, Stream, Text, to_strict_json
 from sshmr.worker.values import encode_value
 
@@ -65,7 +65,7 @@ def write_part(context: Context, stream: Stream, path: str, interleaved: bool) -
 
         for block in render(stream, context.job["output_format"], ranked):
             store(packer.compress(block) if packer else block)
-            records += block.count(b"\n")
+            records += count_lines(block)
             context.steps += 1
             if in_order:
                 lines = [last, *split_lines(block)]

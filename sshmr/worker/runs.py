@@ -30,6 +30,10 @@ def split_lines(block: bytes) -> list[bytes]:
     return io.BytesIO(block).readlines()  # unlike splitlines, this leaves CR alone
 
 
+def count_lines(block: bytes) -> int:
+    return len(block) - len(block.replace(b"\n", b""))  # unlike count, this skips with memchr
+
+
 def write_run(file: BinaryIO, batches: Iterable[Batch]) -> Run:
     start, records, widest, digest = file.tell(), 0, 0, hashlib.sha256()
     for lines, counts in batches:

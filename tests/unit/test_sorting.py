@@ -1,5 +1,6 @@
 """Seeded properties of the sort, the run files and the merge."""
 
+import random
 import tempfile
 from collections import Counter
 from functools import partial
@@ -76,6 +77,17 @@ def test_ranges_concatenate_in_order_and_keep_keys_together(blocks, sample, coun
     everything = sorted(line for block in blocks for line in block)
     assert [line for partition in partitions for line in partition] == everything
     assert sum(len(set(map(key_of, p))) for p in partitions) == len(set(map(key_of, everything)))
+
+
+@pytest.mark.parametrize("prefix", [b"", b"same"], ids=["in piles", "in one piece"])
+def test_a_large_buffer_is_sorted(prefix):
+    rng = random.Random(0)
+    lines = [prefix + rng.randbytes(rng.randrange(9)) + b"\n" for _ in range(kernel.PILED_LINES)]
+    lines += [prefix + b"\xff\n", prefix + b"\0\n"]
+    expected = sorted(lines)
+    assert kernel._first_bytes_vary(lines) == (not prefix)
+    kernel.sort(lines)
+    assert lines == expected
 
 
 def test_damage_to_any_byte_is_found(tmp_path):

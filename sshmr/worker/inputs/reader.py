@@ -6,6 +6,7 @@ import contextlib
 from typing import Any, Generator, Iterator, Sequence
 
 from ..failures import BadInput, Damaged
+from ..runs import count_lines
 from . import archives, json_lines, limits, text
 from .model import InputFormat, Malformed, MalformedLine, Split
 from .planned import export
@@ -48,7 +49,7 @@ class SplitReader:
                     yield "\n".join([*lines, ""]).encode()
             else:
                 for block in self._lines(chunks):
-                    self._advance_lines(block.count(b"\n"))
+                    self._advance_lines(count_lines(block))
                     yield block
 
     def batches(self) -> Generator[list[Any], None, None]:
@@ -133,7 +134,7 @@ class SplitReader:
     def _json(self, chunks: Iterator[bytes]) -> Iterator[tuple[list[str], list[Any]]]:
         for block in self._lines(chunks):
             lines, values, numbers = json_lines.parse(block, self._lines_read)
-            self._lines_read += block.count(b"\n")
+            self._lines_read += count_lines(block)
             if lines:
                 self._advance(numbers)
                 yield lines, values
@@ -166,7 +167,7 @@ class SplitReader:
         if self._copy is None:
             earlier = SplitReader({**self._split, "start": 0, "end": start}, self._format)
             with contextlib.suppress(BadInput), earlier._content() as chunks:
-                line += sum(block.count(b"\n") for block in earlier._lines(chunks))
+                line += sum(map(count_lines, earlier._lines(chunks)))
                 return f"line {line:,}"
         return f"line {line:,} after byte {start:,}"
 
