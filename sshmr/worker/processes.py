@@ -5,10 +5,12 @@ from __future__ import annotations
 import fcntl
 import os
 import signal
+from collections import defaultdict
 from contextlib import suppress
 from typing import Iterator
 
 NICENESS = 10
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def lower_priority() -> None:
@@ -41,24 +43,46 @@ def kill_group(leader: int) -> None:
 
 
 def guard_session() -> None:
-    """Forks. The parent stays to kill whatever is left in the session once the worker has gone.
+    """Forks. The parent stays to kill whatever the worker's tasks have left once it has gone.
 
-    That catches programs such as `timeout`, which leave their task's process group.
+    That catches programs that leave their task's process group, as `timeout` and daemons do.
     """
     with suppress(PermissionError):
         os.setsid()
+    _adopt_orphans()
     worker = os.fork()
     if worker == 0:
         return
-    os.waitpid(worker, 0)
+    with suppress(ChildProcessError):  # where SIGCHLD is ignored, the kernel reaps
+        while os.wait()[0] != worker:
+            pass
     killed: set[int] = set()
     # Again until none is new, since a process may fork between the listing and its end.
-    while os.getsid(0) == os.getpid() and (alive := set(_session_mates()) - killed):
+    while alive := _left_behind() - killed:
         for pid in alive:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         killed |= alive
     os._exit(0)
+
+
+def _adopt_orphans() -> None:
+    """On Linux, makes this process the parent of any descendant that loses its own."""
+    with suppress(ImportError, OSError, AttributeError):
+        import ctypes  # which a Python may be built without
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def _left_behind() -> set[int]:
+    children = defaultdict(list)
+    for pid in _others():
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+            children[int(stat.read().rpartition(b")")[2].split()[1])].append(pid)
+    family = children.pop(os.getpid(), [])
+    for pid in family:
+        family += children.pop(pid, [])
+    return {*family, *(_session_mates() if os.getsid(0) == os.getpid() else ())}
 
 
 def only_sleepers_hold(pipe: int) -> bool:
@@ -80,8 +104,12 @@ def _open_files(pid: int) -> Iterator[str]:
 
 
 def _session_mates() -> Iterator[int]:
-    names = os.listdir("/proc") if os.path.isdir("/proc") else []
-    for pid in (int(name) for name in names if name.isdigit()):
+    for pid in _others():
         with suppress(OSError):
-            if pid != os.getpid() and os.getsid(pid) == os.getsid(0):
+            if os.getsid(pid) == os.getsid(0):
                 yield pid
+
+
+def _others() -> set[int]:
+    names = os.listdir("/proc") if os.path.isdir("/proc") else []
+    return {int(name) for name in names if name.isdigit()} - {os.getpid()}

@@ -85,12 +85,13 @@ def test_flood_on_stderr(local):
 def test_background_processes_end_with_the_job(local, end):
     local.put(0, "a", "a\n")
     pids = local.write("pids", "")
-    # timeout moves to a process group of its own, and nohup ignores the polite signal.
-    mapper = f"""cat; for wrapper in nohup 'timeout 600'; do
+    # nohup ignores the polite signal, timeout leaves the process group, and setsid the session.
+    mapper = f"""cat; for wrapper in nohup 'timeout 600' setsid; do
         $wrapper sleep 600 >/dev/null & echo $! >>{pids}; done
+        (setsid timeout 600 sleep 600 >/dev/null & echo $! >>{pids})
         sleep 600 & echo $! >>{pids}; while [ -s {pids} ]; do sleep 0.1; done"""
     job = local.spawn("run", "-i", "in", "--mapper", mapper, "-n", 0)
-    started = wait_for(lambda: len(found := pids.read_text().split()) == 3 and found, "the mapper")
+    started = wait_for(lambda: len(found := pids.read_text().split()) == 5 and found, "the mapper")
     if end == "worker":
         os.kill(worker_of(int(started[0])), signal.SIGKILL)
         wait_for(lambda: not any(map(is_alive, started)), "the task's processes to end", 10)
