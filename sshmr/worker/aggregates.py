@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
-from itertools import chain, groupby, islice
+from itertools import chain, filterfalse, groupby, islice
 from operator import itemgetter
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
@@ -136,8 +136,9 @@ class AggregateShuffle(PairShuffle):
         return columns
 
     def _from_lines(self, block: bytes) -> Iterator[Pair]:
-        self.note_lines(split_lines(block), self._key_of)
-        return self._from_pairs(streams.split_text([block], self._key_fields))
+        lines = split_lines(block) if self._name == "distinct" else _filled_lines(block)
+        self.note_lines(lines, self._key_of)
+        return self._from_pairs(streams.split_text([b"".join(lines)], self._key_fields))
 
     def read(self, batches: Iterator[Batch]) -> Stream:
         group, finish = Group(), self._aggregate.finish
@@ -145,6 +146,11 @@ class AggregateShuffle(PairShuffle):
         if self._of_text:
             pairs = ((_decoded(key), result) for key, result in pairs)
         return Pairs(pairs, self._of_text, group)
+
+
+def _filled_lines(block: bytes) -> list[bytes]:
+    """A blank line has neither key nor number, so it adds to nothing and ranks nowhere."""
+    return list(filterfalse(bytes.isspace, split_lines(block)))
 
 
 def _drain_as_lines(totals: dict[bytes, int]) -> list[bytes]:
@@ -168,7 +174,7 @@ class TopShuffle(PairShuffle):
 
     def write(self, stream: Stream, spill: Spill, budget: float) -> None:
         if isinstance(stream, Text):
-            lines = chain.from_iterable(map(split_lines, stream.blocks))
+            lines = chain.from_iterable(map(_filled_lines, stream.blocks))
             fields = (streams.decode(line[:-1]).rpartition("\t") for line in lines)
             stream = Pairs(((k, v) if tab else (v, "") for k, tab, v in fields), verbatim=True)
         ranked: Iterable[Pair] = (

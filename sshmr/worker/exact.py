@@ -45,7 +45,8 @@ def number(key: Any, value: Any, option: str) -> Number:
     raise Refusal(
         f"{option} met a value that is not a number",
         record="key {}, value {}".format(*map(show.repr, shown)),
-        next="a tab, and not a space, comes before the number; --aggregate count needs none"
+        next="a tab, and not a space, comes before the number; --aggregate count needs none\n"
+        "for a table with commas or semicolons, add --format csv"
         if text == ""
         else "leave out or convert records like this one in the mapper",
     )

@@ -47,6 +47,20 @@ def test_a_value_that_is_no_number_is_shown(local, record):
     assert "in/0/a" in error
 
 
+@pytest.mark.parametrize(
+    ("options", "lines"),
+    [
+        (("--aggregate", "sum"), ["\t5", "a\t4"]),
+        (("--aggregate", "mean", "--mapper", "awk -F '\t' '{print $1 FS $2}'"), ["\t5", "a\t2"]),
+        (("--top", 9), ["\t5", "a\t3", "a\t1"]),
+    ],
+)
+def test_blank_lines_hold_no_number(local, options, lines):
+    local.put(0, "a", "\na\t1\n \n\t\na\t3\n\t5\n\n")
+    local.put(0, "b", "\n")
+    assert local.run("-i", "in", *options).lines == lines
+
+
 def test_top_is_largest_first_with_ties_by_key(site):
     for host, content in enumerate(["d\t9\nb\t10\n", "a\t9\nC:\\new\t1e3\n", "e\t-1\nc\t9\n"]):
         site.put(host, "a", content)
