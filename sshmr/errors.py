@@ -47,7 +47,7 @@ class HostUnreachable(HostError):
 
 
 class LoginCutShort(HostError):
-    """The connection ended during or just after the login: a refusal, or else a crash."""
+    """The connection ended or hung before the worker started: a refusal, or a passing fault."""
 
 
 class JobFailed(SshmrError):

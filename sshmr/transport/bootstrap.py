@@ -13,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
-from sshmr.errors import HostError, HostUnreachable, LoginCutShort
+from sshmr.errors import HostUnreachable, LoginCutShort
 from sshmr.inventory import Host
 from sshmr.transport import Channel, Connector
 
@@ -144,7 +144,7 @@ def _await_marker(channel: Channel, host: Host, expired: threading.Event) -> tup
     channel.close()
     output = (seen[-500:].decode(errors="replace") + channel.stderr_text()[-1000:]).strip()
     if expired.is_set() or len(seen) >= MAX_NOISE_BYTES:
-        raise HostError(
+        raise LoginCutShort(
             "the login did not get as far as starting Python",
             output=output,
             next="a login script may be waiting for input: run it in interactive shells only",
