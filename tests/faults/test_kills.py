@@ -97,11 +97,12 @@ def test_closed_laptop(rig):
     assert repeated_tasks(rig.site) == []
 
 
-def test_a_reconnection_that_is_cut_short_is_tried_again(rig):
+@pytest.mark.parametrize("trouble", ["echo going down && exit", "exec yes"])
+def test_a_reconnection_that_is_cut_short_is_tried_again(rig, trouble):
     job = rig.start("--retries", 0, "--host-timeout", 30)
     held = rig.gates.wait("map")
     once = rig.victim.root / "cut once"
-    rig.victim.login_script = f"mkdir '{once}' 2>/dev/null && echo going down && exit"
+    rig.victim.login_script = f"mkdir '{once}' 2>/dev/null && {trouble}"
     rig.victim.restart()
     wait_for_end_of(held)
     for stage in STAGES:
@@ -110,26 +111,16 @@ def test_a_reconnection_that_is_cut_short_is_tried_again(rig):
     assert once.exists()
 
 
-def test_a_host_that_is_still_reconnecting_when_the_job_ends_is_cleaned(rig):
+@pytest.mark.parametrize("last_visit", ["true", "exit"], ids=["admitted", "dropped once"])
+def test_a_host_that_is_still_reconnecting_when_the_job_ends_is_cleaned(rig, last_visit):
     job = rig.start(hold=["reduce"])
     wait_for(lambda: len(history(rig.site, "collect", outcome="done")) == 2, "the other's parts")
-    once = rig.other.root / "hung once"
-    rig.other.login_script = f"mkdir '{once}' 2>/dev/null && exec cat >/dev/null"
+    wait_for(lambda: len(rig.gates.held("reduce")) == 2, "the other's pieces to have arrived")
+    first, second = rig.other.root / "first login", rig.other.root / "second login"
+    rig.other.login_script = f"""mkdir '{first}' 2>/dev/null && exec cat >/dev/null
+        mkdir '{second}' 2>/dev/null && {last_visit}"""
     rig.other.restart()
-    wait_for(once.exists, "the reconnection")
+    wait_for(first.exists, "the reconnection")
     rig.gates.open("reduce")
     assert "sshmr clean" not in rig.finish(job).stderr
-
-
-def test_a_host_that_is_restarting_at_the_last_visit_is_cleaned(rig):
-    job = rig.start(hold=["reduce"])
-    wait_for(lambda: len(history(rig.site, "collect", outcome="done")) == 2, "the other's parts")
-    hung, dropped = rig.other.root / "hung once", rig.other.root / "dropped once"
-    rig.other.login_script = (
-        f"mkdir '{hung}' 2>/dev/null && exec cat >/dev/null\nmkdir '{dropped}' 2>/dev/null && exit"
-    )
-    rig.other.restart()
-    wait_for(hung.exists, "the reconnection")
-    rig.gates.open("reduce")
-    assert "sshmr clean" not in rig.finish(job).stderr
-    assert dropped.exists()
+    assert second.exists()
