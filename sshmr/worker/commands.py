@@ -6,7 +6,6 @@ import fcntl
 import os
 import re
 import select
-import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -16,6 +15,7 @@ from weakref import WeakSet
 from sshmr.worker import processes
 from sshmr.worker.context import Context
 from sshmr.worker.failures import Failure
+from sshmr.worker.shells import Shell
 
 PIPE_BYTES = 1 << 18
 # Commands read and write 4 KiB at a time. Waking for each costs more than the work on it.
@@ -23,17 +23,6 @@ TRICKLE_BYTES = 1 << 15
 TRICKLE_PAUSE_SECONDS = 0.0005
 _F_SETPIPE_SZ = 1031  # Linux's; the fcntl module names it only from Python 3.10
 
-# pipefail gives only the last status that is not 0. That fails `sort | head`, where sort dies
-# of SIGPIPE, and lets an accepted status hide a real failure. So bash looks at them all.
-_CHECK_EVERY_STATUS = (
-    "trap 'set -- $? ${PIPESTATUS[*]}; s=$1; shift;"
-    ' [[ $s != 0 && " $* " == *" $s "* ]] || exit $s;'
-    " while (($#)); do [[ $1 = 141 && $# != 1 || $1 = @(%s) ]] || exit $1; shift; done;"
-    " exit 0' EXIT; "
-)
-# One odd byte in a log makes grep take it for a binary file, drop the matches, and exit 0.
-_GREP_AS_TEXT = "".join(f'{g}() {{ command {g} -a "$@"; }}; ' for g in ("grep", "egrep", "fgrep"))
-_PIPEFAIL_IF_KNOWN = "(set -o pipefail) 2>/dev/null && set -o pipefail; "
 _ONE_MEANS_NO_MATCH = re.compile(r"\b(\w*grep|rg|ag|look)\b")
 _SCRIPT = re.compile(r"(?<!\S)(?:\./)?([\w-]+\.(?:py|sh|awk|pl|rb|js))(?!\S)")
 _SHELL_SYNTAX = re.compile(r"""(^| )'(\|\|?|&&|;|[12]?[<>].*?)'( |$)""")  # as shlex.join quotes it
@@ -51,21 +40,14 @@ def _drop_inputs() -> None:
 os.register_at_fork(after_in_child=_drop_inputs)
 
 
-def shell(command: str, ok_exit: Iterable[int]) -> list[str]:
-    if bash := shutil.which("bash"):
-        check = _CHECK_EVERY_STATUS % "|".join(map(str, [0, *ok_exit]))
-        return [bash, "--norc", "-o", "pipefail", "-c", check + _GREP_AS_TEXT + command, "sh"]
-    return ["/bin/sh", "-c", _PIPEFAIL_IF_KNOWN + _GREP_AS_TEXT + command, "sh"]
-
-
-def _start(context: Context, role: str, command: str) -> subprocess.Popen[bytes]:
+def _start(context: Context, role: str, command: str, shell: Shell) -> subprocess.Popen[bytes]:
     try:
         if context.job["hadoop"]:
             from sshmr.worker.hadoop.surroundings import program
 
             words = program(context, command)
         else:
-            words = shell(command, context.job["ok_exit"])
+            words = shell.words(command, context.job["ok_exit"])
         return subprocess.Popen(
             words,
             stdin=subprocess.PIPE,
@@ -87,11 +69,13 @@ def run_command(
     context: Context, role: str, command: str, blocks: Iterable[bytes]
 ) -> Iterator[bytes]:
     """Yields the command's output as it comes. Its stderr is the task's own."""
-    _running.add(process := _start(context, role, command))
     feed = iter(blocks)
-    with process.stdin, process.stdout:  # type: ignore[union-attr]
-        yield from _pump(context, process, feed)
-    status = process.wait()
+    with Shell() as shell:
+        _running.add(process := _start(context, role, command, shell))
+        with process.stdin, process.stdout:  # type: ignore[union-attr]
+            yield from _pump(context, process, feed)
+        process.wait()
+        status = shell.failure_in_pipeline() or process.returncode
     if status and status not in context.job["ok_exit"]:
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         hint = _hint(command, status, hadoop=bool(context.job["hadoop"]))
