@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import time
@@ -22,8 +23,13 @@ from sshmr.worker.workspace import claim_private_folder, remove_tree
 MAX_BYTES = 10 << 30
 MAX_SHARE_OF_SPACE = 0.25
 UNUSED_SECONDS = 30 * 24 * 3600
-_LOCALE = ("LANG", "LC_", "TZ")
-_PER_TASK = ("mapreduce_", "TMPDIR", "PWD", "_")
+# Any variable may reach the mapper, so all count but those that name a task, login or terminal.
+_FLEETING = re.compile(
+    r"mapreduce_\w+|TMPDIR|(OLD)?PWD|SHLVL|_"
+    r"|SSH_(CLIENT|CONNECTION|TTY|AUTH_SOCK|AGENT_PID|USER_AUTH)|XDG_SESSION_\w+|KRB5CCNAME"
+    r"|DBUS_SESSION_BUS_ADDRESS|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
+    r"|TMUX(_PANE)?|STY|WINDOWID|GPG_TTY|I?TERM_SESSION_ID|(GNOME_TERMINAL|VSCODE)_\w+"
+)
 _FILES = ("", ".index")
 
 
@@ -44,22 +50,9 @@ def key_for(context: Context, readings: list[Reading], target: object) -> str | 
         )
         for split in (reading["split"] for reading in readings)
     ]
-    content = job["cache_key"], sys.version, _inherited(context), target, fingerprints
+    variables = sorted(item for item in os.environ.items() if not _FLEETING.fullmatch(item[0]))
+    content = job["cache_key"], sys.version, variables, target, fingerprints
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
-
-
-def _inherited(context: Context) -> dict[str, str]:
-    """The variables that may matter. All of them would include some that change with each login."""
-    job = context.job
-    code = json.dumps(job["options"])
-    if job["script"]:
-        with open(job["script"], encoding="latin-1") as script:
-            code += script.read()
-    return {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if name.startswith(_LOCALE) or (name in code and not name.startswith(_PER_TASK))
-    }
 
 
 def restore(context: Context, key: str, readings: list[Reading], output: str) -> Json | None:

@@ -70,9 +70,11 @@ def test_damaged_and_stale_entries_are_dropped(local):
 
 def test_inherited_variables_count_and_results_are_files_of_their_own(local):
     local.put(0, "a", "x\ny\n")
-    options = ("-i", "in", "--mapper", "grep $WANTED", "-n", 0, "--incremental", "-o")
+    local.write("find.sh", "grep $WANTED")
+    mapper = ("--file", "find.sh", "--mapper", "sh find.sh")
+    options = ("-i", "in", *mapper, "-n", 0, "--incremental", "-o")
     for number, wanted in enumerate("xxy"):
-        local.env["WANTED"] = wanted
+        local.env.update(WANTED=wanted, TMUX_PANE=f"%{number}")
         local.run(*options, number)
         part = local.folder / str(number) / "part-00000"
         assert (part.read_text(), part.stat().st_nlink) == (f"{wanted}\n", 1)
