@@ -119,20 +119,20 @@ class SplitReader:
                 yield chunk
         self.bytes_read = planned
 
-    def _utf8(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        return text.as_utf8(chunks, self._format["encoding"], self._split["start"] == 0)
+    def _text(self, chunks: Iterator[bytes], limit: int) -> Iterator[bytes]:
+        utf8 = text.as_utf8(chunks, self._format["encoding"], self._split["start"] == 0)
+        return text.whole_lines(utf8, cr_ends_line=True, limit=limit)
 
     def _lines(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         if self._format["name"] == "raw":
             return text.whole_lines(chunks, cr_ends_line=False, limit=limits.LINE_BYTES)
-        blocks = text.whole_lines(self._utf8(chunks), cr_ends_line=True, limit=limits.LINE_BYTES)
-        return map(text.with_lf_endings, blocks)
+        return map(text.with_lf_endings, self._text(chunks, limits.LINE_BYTES))
 
     def _table(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        return text.whole_lines(self._utf8(chunks), cr_ends_line=True, limit=limits.ROW_BYTES)
+        return map(text.without_boms, self._text(chunks, limits.ROW_BYTES))
 
     def _json(self, chunks: Iterator[bytes]) -> Iterator[tuple[list[str], list[Any]]]:
-        for block in self._lines(chunks):
+        for block in map(text.without_boms, self._lines(chunks)):
             lines, values, numbers = json_lines.parse(block, self._lines_read)
             self._lines_read += count_lines(block)
             if lines:

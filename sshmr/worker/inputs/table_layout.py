@@ -12,6 +12,7 @@ from .model import Malformed
 
 SAMPLE_LINES = 200
 
+_FEW_TITLES = 4
 _SEPARATORS = ",;\t|"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]+', re.IGNORECASE)
 _NUMBER_OR_DATE = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")
@@ -105,15 +106,34 @@ def _header_index(rows: list[_Row], separator_is_certain: bool) -> int:
         if _may_be_a_wide_title(header, body):
             raise _title_or_header(header)
         return 0
+    if _may_be_records(rows[:index], body):
+        raise _title_or_header(rows[0])
     if header.after_gap and all(_is_title(row, header) for row in rows[:index]):
         return index
     # Otherwise the "title" may be the header of one column, or of rows with too many cells.
     if _has_numbers(header) or (_is_spaced(header) and not any(map(_has_numbers, body))):
         raise _title_or_header(rows[0])
-    is_one_word = len(rows[0].cells) == 1 and " " not in rows[0].cells[0]
-    if is_one_word and not separator_is_certain and not any(map(_has_numbers, body)):
+    if index > 1 and body and _is_title(body[0], header):  # one column, with a note beside it
+        raise _title_or_header(rows[0])
+    # Numbers below it show a row to be the header. Without them, so may be "Name" or "Name,".
+    may_be_header = len(rows[0].cells) == 2 or (
+        len(rows[0].cells) == 1 and not separator_is_certain
+    )
+    if may_be_header and not any(map(_has_numbers, body)):
         raise _title_or_header(rows[0])
     return index
+
+
+def _may_be_records(titles: list[_Row], body: list[_Row]) -> bool:
+    """As a table would be that has a wider block of notes below it."""
+    wide = [row for row in titles if len(without_empty_end(row.cells)) > 1]
+    numbered = [row for row in titles if _NUMBER_OR_DATE.fullmatch(row.cells[0])]
+    return (
+        len(numbered) > 1
+        or len(titles) > max(len(body), _FEW_TITLES)
+        or len(wide) > max(len(body), 1)
+        or (sum(map(_has_numbers, wide)) > 1 and not any(map(_has_numbers, body)))
+    )
 
 
 def _may_be_a_wide_title(first: _Row, body: list[_Row]) -> bool:

@@ -6,7 +6,7 @@ import collections
 import csv
 import io
 import itertools
-from typing import Iterable, Iterator
+from typing import Any, Iterable, Iterator, List, Tuple
 
 from ..escaping import escape
 from ..failures import Refusal
@@ -14,6 +14,8 @@ from . import limits
 from .model import Malformed, MalformedLine
 from .table_layout import SAMPLE_LINES, find_layout, without_empty_end
 from .text import decode_strictly, line_at
+
+_Row = Tuple[int, List[str]]  # the line on which it starts, and its cells
 
 
 class Table:
@@ -36,9 +38,6 @@ class Table:
         header_cells = None
         width = size = 0
         for line, cells in self._rows():
-            filled = "".join(cells).strip()
-            if not filled or (cells == header_cells and width > 1):  # joined tables repeat it
-                continue
             if header_cells is None:
                 header_cells = cells
                 self._header = [name.strip() for name in without_empty_end(cells)]
@@ -46,7 +45,7 @@ class Table:
                 continue
             rows.append(cells if len(cells) == width else self._fit(cells, line, header_cells))
             numbers.append(line)
-            size += len(filled) + width
+            size += sum(map(len, cells)) + width
             if size >= limits.BLOCK_BYTES:
                 yield rows, numbers
                 rows, numbers, size = [], [], 0
@@ -64,21 +63,24 @@ class Table:
             )
         return [dict(zip(header, row)) for row in rows]
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+    def _rows(self) -> Iterator[_Row]:
+        """The header, and then the records."""
         csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.ROW_BYTES))
         lines = itertools.chain.from_iterable(self._lines_by_block())
         sample = _sample(lines)
         separator, spaced, skipped = find_layout(sample, self._separator)
-        reader = csv.reader(
-            itertools.chain(sample[skipped:], lines),
-            delimiter=separator,
-            skipinitialspace=spaced,
-            strict=True,
-        )
+        dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced}
+        titles = [cells for cells in csv.reader(sample[:skipped], **dialect) if _is_filled(cells)]
+        body = itertools.chain(sample[skipped:], lines)
+        return _without_repeated_heads(self._parse(body, dialect, skipped), titles)
+
+    def _parse(self, lines: Iterator[str], dialect: dict[str, Any], skipped: int) -> Iterator[_Row]:
+        reader = csv.reader(lines, strict=True, **dialect)
         line = skipped + 1
         try:
             for cells in reader:
-                yield line, cells
+                if _is_filled(cells):
+                    yield line, cells
                 line = skipped + reader.line_num + 1
                 self._bytes_at_last_row = self._bytes_fed
         except _EndlessRow:
@@ -136,6 +138,41 @@ class Table:
 
 class _EndlessRow(Exception):
     pass
+
+
+def _is_filled(cells: list[str]) -> bool:
+    return bool("".join(cells).strip())
+
+
+def _without_repeated_heads(rows: Iterator[_Row], titles: list[list[str]]) -> Iterator[_Row]:
+    """Files that were joined repeat the header, and the titles above it."""
+    first = next(rows, None)
+    if first is None:
+        return
+    yield first
+    header = first[1] if len(without_empty_end(first[1])) > 1 else None  # or a value may equal it
+    held: collections.deque[_Row] = collections.deque()
+    for row in rows:
+        if row[1] != header:
+            held.append(row)
+            if len(held) > len(titles):
+                yield held.popleft()
+            continue
+        for (line, cells), title in zip(reversed(list(held)), reversed(titles)):
+            if cells == title:
+                held.pop()
+            elif len(without_empty_end(cells)) < len(without_empty_end(first[1])):
+                raise Malformed(
+                    f"cannot tell whether the row that starts {cells[0][:40]!r} is a record, "
+                    "or a title above the repeated header",
+                    "read the files as they were before they were joined, or remove the titles",
+                    line,
+                )
+            else:
+                break
+        yield from held
+        held.clear()
+    yield from held
 
 
 def _sample(lines: Iterator[str]) -> list[str]:

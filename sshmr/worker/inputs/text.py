@@ -22,12 +22,14 @@ _MARKS = {  # UTF-32's first, since one of them starts with UTF-16's
     codecs.BOM_UTF16_BE: ("utf-16", "utf-16-be"),
     codecs.BOM_UTF8: ("utf-8",),
 }
+_BOM_AT_LINE_START = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)+")
 _CONTAINERS = {
     "a zip archive or a spreadsheet": re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0\xa1\xb1"),
     "a tar archive": re.compile(rb".{257}ustar(\x0000|  \0)", re.DOTALL),
     "a Parquet table": re.compile(rb"PAR1\x15"),
     "compressed twice, or with a method that sshmr does not read": re.compile(
         rb"\x1f[\x8b\x9d]|\xfd7zXZ|\x28\xb5\x2f\xfd|BZh[1-9]1AY&SY|\x04\x22\x4d\x18|7z\xbc\xaf"
+        rb"|\x5d\0\0|\x78\x9c|\x78\xda[^\x80-\xbf]|\x89LZO|\xff\x06\0\0sNaPpY"
     ),
 }
 
@@ -164,6 +166,13 @@ def whole_lines(chunks: Iterable[bytes], cr_ends_line: bool, limit: int) -> Iter
             unfinished = 0 if ended else unfinished + len(chunk) - cut
     if held:
         yield b"".join([*held, b"\n"])
+
+
+def without_boms(block: bytes) -> bytes:
+    """Files that were joined keep their BOMs, so any line may start with one."""
+    if 0xEF in block and codecs.BOM_UTF8 in block:  # the search for one byte is far quicker
+        return _BOM_AT_LINE_START.sub(b"", block)
+    return block
 
 
 def with_lf_endings(block: bytes) -> bytes:

@@ -6,7 +6,7 @@ from sshmr.worker.inputs import limits
 
 
 def test_values_at_every_split(plan):
-    source = plan('\ufeff{"a": "é\u2028"}\r\n\r\n  \nnull\n[1, 2.5]', "jsonl")
+    source = plan('\ufeff{"a": "é\u2028"}\r\n\r\n  \n\ufeffnull\n[1, 2.5]', "jsonl")
     for cut in range(source.file["size"]):
         assert source.records(0, cut) + source.records(cut) == [{"a": "é\u2028"}, None, [1, 2.5]]
     assert source.piped() == '{"a": "é\u2028"}\nnull\n[1, 2.5]\n'.encode()

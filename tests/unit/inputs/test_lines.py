@@ -1,9 +1,11 @@
 import gzip
 import io
 import itertools
+import lzma
 import random
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 
@@ -136,6 +138,8 @@ def test_containers_are_not_read_as_text(plan):
     assert "zip archive" in plan(zipped.getvalue(), "csv").refusal()
     assert "tar archive" in plan(tarred.getvalue()).refusal()
     assert "compressed twice" in plan(gzip.compress(gzip.compress(b"a\n"))).refusal()
+    for packed in zlib.compress(b"a\n"), lzma.compress(b"a\n", lzma.FORMAT_ALONE):
+        assert "a method that sshmr does not read" in plan(packed).refusal()
     assert plan(zipped.getvalue(), "whole").piped() == zipped.getvalue()
 
 

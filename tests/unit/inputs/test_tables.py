@@ -33,6 +33,9 @@ AS_SAVED = {
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "spaces": 'name, code, note\nZoë, 0E8, "a, b"\nBob, 007, \n',
     "joined tables": CLEAN.replace("Bob", "name,code,note\nBob"),
+    "joined with boms": "\ufeff" + CLEAN.replace("Bob", '\ufeff"name",code,note\nBob'),
+    "joined with titles": "sep=,\nStaff,,\n,,\n"
+    + CLEAN.replace("Bob", "sep=,\nStaff,,\n,,\nname,code,note\nBob"),
     "compressed": gzip.compress(CLEAN.encode()),
 }
 
@@ -75,6 +78,10 @@ def test_unusual_tables(plan, content, rows):
         ("a,b;c\n1,2;3\n", "could be ',' or ';'; name it with --delimiter"),
         ("price\n1,5\n2,5\n", "line 1: cannot tell whether"),
         ("tags\nred;big\nblue;small\n", "line 1: cannot tell whether"),
+        ("Email address\na@x;b@x\nc@x;d@x\n", "line 1: cannot tell whether"),
+        ("Full name,\nann,red\nbob,blue\n", "line 1: cannot tell whether"),
+        ("name,,\nann,,\nbob,left,moved\ncy,,\n", "line 1: cannot tell whether"),
+        ("May,\nname,n\nx,1\nJune,\nname,n\ny,2\n", "line 4: cannot tell whether"),
         ("name\nDoe, Jane\nRoe, Rick\n", "line 1: cannot tell whether"),
         ("Exported,2024-05-01\n\nname,n\nx,1\n", "line 1: cannot tell whether"),
         ("Sales, May\nname,n\nx,1\n", "line 1: cannot tell whether"),
@@ -88,6 +95,14 @@ def test_unusual_tables(plan, content, rows):
 )
 def test_doubt_is_named(plan, content, message):
     assert message in plan(content, "csv").refusal()
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 100, 300])
+@pytest.mark.parametrize("row", ["7,10,", "ann,10,", "ann,red,"])
+@pytest.mark.parametrize("notes", ["", "Ann,Bob,Cy\n"])
+def test_a_table_above_wider_notes_is_not_taken_for_titles(plan, rows, row, notes):
+    content = "id,value,\n" + f"{row}\n" * rows + ",,\nPrepared,Checked,Approved\n" + notes
+    assert plan(content, "csv").refusal()
 
 
 def test_options_settle_doubt(plan):
