@@ -13,7 +13,7 @@ import sys
 from collections import Counter, OrderedDict, deque
 from functools import lru_cache
 from itertools import chain
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Container, Iterable, Iterator
 
 from .failures import Damaged, Refusal
 from .tokens import (
@@ -131,22 +131,45 @@ def _take_time_apart(value: Any) -> tuple[Any, ...]:
     kind = type(value).__name__
     if kind == "date":
         return (kind, value.isoformat())
-    # A zone travels as its offset and name: the receiver may lack its rules.
-    clock = value.replace(tzinfo=None).isoformat()
+    clock, zone = value.replace(tzinfo=None).isoformat(), value.tzinfo
+    if type_name(zone) == "zoneinfo.ZoneInfo" and zone.key:
+        return (kind, clock, value.fold, None, zone.key)
+    # A pytz zone keeps its offset through arithmetic, as a fixed one does.
+    if zone and zone.utcoffset(None) is None and not type_name(zone).startswith("pytz."):
+        raise Refusal(
+            f"a {kind}'s time zone is a {type_name(zone)}, whose rules cannot reach a reducer",
+            next="use zoneinfo.ZoneInfo, or yield value.astimezone(datetime.timezone.utc)",
+        )
     return (kind, clock, value.fold, value.utcoffset(), value.tzname())
 
 
 def _build_time(parts: list[Any]) -> Any:
-    from datetime import date, datetime, time, timezone
+    from datetime import date, datetime, time
 
     if parts[0] == "date":
         return date.fromisoformat(parts[1])
     kind, clock, fold, offset, zone_name = parts
-    zone = None if offset is None else timezone(offset)
-    if zone is not None and zone_name not in (None, zone.tzname(None)):
-        zone = timezone(offset, zone_name)
     naive = time.fromisoformat(clock) if kind == "time" else datetime.fromisoformat(clock)
-    return naive.replace(tzinfo=zone, fold=fold)
+    return naive.replace(tzinfo=_build_zone(offset, zone_name), fold=fold)
+
+
+def _build_zone(offset: Any, name: str | None) -> Any:
+    if offset is not None:
+        from datetime import timezone
+
+        zone = timezone(offset)
+        return zone if name is None or name == zone.tzname(None) else timezone(offset, name)
+    if name is None:
+        return None
+    try:
+        from zoneinfo import ZoneInfo
+
+        return ZoneInfo(name)
+    except (ImportError, KeyError):
+        raise Refusal(
+            f"a value is in the time zone {name}, which this host does not know",
+            next="install tzdata there, or yield value.astimezone(datetime.timezone.utc)",
+        ) from None
 
 
 def _build_timedelta(parts: list[Any]) -> Any:
@@ -173,10 +196,18 @@ def _fields_of(value: Any) -> Iterable[Any] | None:
     if hasattr(kind, "__members__"):
         return (value.name,) if getattr(value, "name", None) in kind.__members__ else None
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return value
+        return [*value, *_other_attributes(value, ())]
     if hasattr(kind, "__dataclass_fields__"):
-        return [getattr(value, name) for name in _dataclass_fields(kind)]
+        names = _dataclass_fields(kind)
+        return [*(getattr(value, name) for name in names), *_other_attributes(value, names)]
     return None
+
+
+def _other_attributes(value: Any, fields: Container[str]) -> Iterator[Any]:
+    """Names and values of what was set on an instance besides its fields, less Python's own."""
+    for name, attribute in getattr(value, "__dict__", {}).items():
+        if name not in fields and not name.startswith("__"):
+            yield from (name, attribute)
 
 
 def _build_instance(parts: list[Any]) -> Any:
@@ -190,14 +221,16 @@ def _build_instance(parts: list[Any]) -> Any:
         )
     if hasattr(kind, "__members__"):
         return kind.__members__[fields[0]]
-    if issubclass(kind, tuple) and len(getattr(kind, "_fields", ())) == len(fields):
-        return tuple.__new__(kind, fields)
-    names = _dataclass_fields(kind)
-    if len(names) != len(fields):
+    is_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    names = kind._fields if is_tuple else _dataclass_fields(kind)
+    fields, others = fields[: len(names)], fields[len(names) :]
+    if len(fields) < len(names) or len(others) % 2:
         raise ValueError("wrong number of fields")
-    instance = object.__new__(kind)
-    for name, field in zip(names, fields):
+    instance = tuple.__new__(kind, fields) if is_tuple else object.__new__(kind)
+    for name, field in () if is_tuple else zip(names, fields):
         object.__setattr__(instance, name, field)
+    if others:
+        vars(instance).update(_pair_up(others))
     return instance
 
 

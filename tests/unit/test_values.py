@@ -3,7 +3,8 @@ import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass
-from datetime import timedelta, timezone
+from datetime import datetime, timedelta, timezone, tzinfo
+from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given, settings
@@ -98,6 +99,30 @@ def test_namedtuples_enums_and_dataclasses_keep_their_class():
     decoded = round_trip(Visit(Point(1, [2]), Colour.RED))
     assert decoded == Visit(Point(1, [2]), Colour.RED)
     assert type(decoded.where) is Point
+
+
+class Marked(namedtuple("Marked", "x")):
+    seen = False
+
+
+@pytest.mark.parametrize("value", [Visit(Point(1, 2), Colour.RED), Marked(1)])
+def test_attributes_besides_the_fields_are_kept(value):
+    vars(value)["seen"] = [True]
+    assert (round_trip(value), round_trip(value).seen) == (value, [True])
+
+
+def test_a_time_zone_keeps_its_rules_or_is_refused():
+    noon = datetime(2024, 3, 30, 12, tzinfo=ZoneInfo("Europe/Oslo"))
+    assert str(round_trip(noon) + timedelta(days=1)) == "2024-03-31 12:00:00+02:00"
+    with pytest.raises(Refusal, match="Europe/Nowhere, which this host does not know"):
+        decode_value(encode_value(noon).replace(b"Oslo", b"Nowhere"))
+
+    class Seasonal(tzinfo):
+        def utcoffset(self, moment):
+            return moment and timedelta(hours=moment.month // 7)
+
+    with pytest.raises(Refusal, match="rules cannot reach a reducer"):
+        encode_value(noon.replace(tzinfo=Seasonal()))
 
 
 def test_a_class_shipped_from_a_script_is_found_outside_any_module():
