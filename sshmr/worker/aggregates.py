@@ -145,7 +145,7 @@ class AggregateShuffle(PairShuffle):
         pairs = ((key, finish(states)) for key, states in self.groups(batches, group))
         if self._of_text:
             pairs = ((_decoded(key), result) for key, result in pairs)
-        return Pairs(pairs, self._of_text, group)
+        return Pairs(pairs, self.verbatim, group)
 
 
 def _filled_lines(block: bytes) -> list[bytes]:

@@ -31,6 +31,7 @@ class Stage(NamedTuple):
 def build_stages(context: Context, steps: list[Step]) -> list[Stage]:
     stages = [Stage(None, [], None)]
     pairs = context.job["in_memory"]
+    verbatim = not pairs  # no function has had the records since they were lines
 
     def end_stage(shuffle: Shuffle) -> None:
         stages[-1:] = [stages[-1]._replace(writes=shuffle), Stage(shuffle, [], None)]
@@ -39,9 +40,12 @@ def build_stages(context: Context, steps: list[Step]) -> list[Stage]:
         if step.mapper:
             stages[-1].mappers.append(step.mapper)
             pairs = callable(step.mapper)
+            verbatim = not pairs
         if step.reducers != 0:
             end_stage(shuffle := _shuffle_for(context, step, pairs))
             pairs = shuffle.yields_pairs
+            verbatim = not pairs or (verbatim and not step.reducer and not step.combiner)
+            shuffle.verbatim = verbatim
     if top := context.job["top"]:
         end_stage(TopShuffle(context, top))
     return stages

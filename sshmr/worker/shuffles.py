@@ -37,6 +37,7 @@ class Shuffle:
     """`write` runs at the end of a producer, and `read` at the start of a consumer."""
 
     yields_pairs: bool
+    verbatim = False  # it is given fields of text lines, and gives them on without a function
 
     def __init__(self, context: Context, step: Step) -> None:
         self.context = context
@@ -88,7 +89,7 @@ class Shuffle:
 def combining(combiner: Function) -> Combine:
     def combine(key: Any, values: Iterator[Any]) -> Iterator[Any]:
         try:
-            for same, value in combiner(key, values) or ():
+            for same, value in streams.series("combiner", combiner(key, values)):
                 if same is not key and same != key:
                     raise changed_key(reprlib.repr(key), reprlib.repr(same))
                 yield value
@@ -214,7 +215,7 @@ class PairShuffle(Shuffle):
             groups = self.groups(batches, group, self.step.key_fields)
             return Pairs(streams.call_on_each("reducer", reducer, groups), group=group)
         pairs = ((key, value) for key, values in self.groups(batches, group) for value in values)
-        return Pairs(pairs, group=group)
+        return Pairs(pairs, self.verbatim, group)
 
     def groups(
         self, batches: Iterator[Batch], group: Group, key_fields: int | None = None

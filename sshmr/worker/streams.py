@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import reprlib
+from functools import partial
 from itertools import chain, islice, starmap
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Tuple, Union
 
@@ -195,20 +196,29 @@ def call_on_each(role: str, function: Function, arguments: Iterable[Pair]) -> It
             raise Failure(f"the {role} raised StopIteration", hint="next() found no item")
         yield from ()
 
-    def series(result: Any) -> Any:
-        if isinstance(result, dict):  # whose keys could pass for pairs
-            raise Refusal(f"the {role} returned a dict", next="return its .items()")
-        return result
-
-    results = filter(None, starmap(function, chain(arguments, note_end())))
+    results: Iterator[Any] = starmap(function, chain(arguments, note_end()))
     yields = getattr(getattr(function, "__code__", None), "co_flags", 0) & _GENERATOR_FLAG
-    pairs = chain.from_iterable(results if yields else map(series, results))
+    pairs = chain.from_iterable(results if yields else map(partial(series, role), results))
 
     def first_checked() -> Iterator[Pair]:
         for pair in islice(pairs, 1):
             yield checked(role, pair)
 
     return chain(first_checked(), pairs, check_end())
+
+
+def series(role: str, result: Any) -> Any:
+    """What a function returned, unless a bare pair or value could pass for a series of pairs."""
+    if result is None:
+        return ()
+    if isinstance(result, dict):
+        raise Refusal(f"the {role} returned a dict", next="return its .items()")
+    if isinstance(result, (int, float, str, bytes)) or (type(result) is tuple and len(result) == 2):
+        raise Refusal(
+            f"the {role} returned {reprlib.repr(result)}",
+            next="write `yield key, value`, or return a list of such pairs, or None",
+        )
+    return result
 
 
 def checked(role: str, pair: Any) -> Pair:

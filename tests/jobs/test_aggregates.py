@@ -67,3 +67,10 @@ def test_top_is_largest_first_with_ties_by_key(site):
     assert site.run("-i", "in", "--top", 4).lines == ["C:\\new\t1e3", "b\t10", "a\t9", "c\t9"]
     site.run("-i", "in", "--aggregate", "sum", "--top", 2, "-o", "out")
     assert (site.folder / "out/part-00000").read_text() == "C:\\new\t1000\nb\t10\n"
+
+
+def test_text_gains_no_escapes_from_passing_through_steps(local):
+    local.put(0, "a", "C:\\new\n")
+    job = """import sshmr
+steps = [sshmr.Step("cat", aggregate="count"), sshmr.Step(), sshmr.Step(aggregate="sum")]"""
+    assert local.run(local.write("job.py", job), "-i", "in").lines == ["C:\\new\t1"]
