@@ -45,7 +45,7 @@ class Table:
                 continue
             rows.append(cells if len(cells) == width else self._fit(cells, line, header_cells))
             numbers.append(line)
-            size += sum(map(len, cells)) + width
+            size += len("".join(cells)) + width
             if size >= limits.BLOCK_BYTES:
                 yield rows, numbers
                 rows, numbers, size = [], [], 0
@@ -79,7 +79,7 @@ class Table:
         line = skipped + 1
         try:
             for cells in reader:
-                if _is_filled(cells):
+                if cells and (cells[0].strip() or _is_filled(cells)):
                     yield line, cells
                 line = skipped + reader.line_num + 1
                 self._bytes_at_last_row = self._bytes_fed
@@ -154,6 +154,9 @@ def _without_repeated_heads(rows: Iterator[_Row], titles: list[list[str]]) -> It
     held: collections.deque[_Row] = collections.deque()
     for row in rows:
         if row[1] != header:
+            if not titles:
+                yield row
+                continue
             held.append(row)
             if len(held) > len(titles):
                 yield held.popleft()
