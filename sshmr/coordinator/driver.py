@@ -37,7 +37,9 @@ class Driver:
         self, record: Record, fleet: Fleet, payload: Payload, plan: Plan, parts: PartStore
     ) -> None:
         job = fleet.job
-        rules = m.Policy(job.retries, job.host_timeout, job.allow_partial, job.speculate)
+        rules = m.Policy(
+            job.retries, job.host_timeout, job.allow_partial, job.speculate, job.keep_remote
+        )
         self.scheduler = Scheduler(plan.work(), rules, record.facts(repair=True))
         self.plan = plan
         self.progress: dict[str, int] = {}  # bytes done by each running attempt

@@ -78,10 +78,12 @@ class PartStore:
 
     async def missing(self, ledger: Ledger) -> list[str]:
         """The tasks whose parts an earlier run collected, but which are no longer here."""
+        if self._job.keep_remote:
+            return []  # the scheduler has them checked at the end
         collected = [task.winner for task in ledger.parts() if task.collected and task.winner]
         return [
             won.task
-            for won in ([] if self._job.keep_remote else collected)
+            for won in collected
             if not await asyncio.to_thread(_is_intact, self.path(won), won.produced)
         ]
 

@@ -32,6 +32,7 @@ class Board:
         self.now = 0.0
         self.commands: list[m.Command] = []
         self.stirred: dict[Host, None] = {}  # hosts that may be able to start something
+        self.parts_in_doubt = rules.keep_remote  # they may have been lost since they were checked
         self._serial = 0
 
     def decide(self, fact: m.Fact) -> None:

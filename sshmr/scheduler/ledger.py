@@ -18,6 +18,7 @@ from sshmr.scheduler.messages import (
     Delivered,
     DiskSeen,
     Divided,
+    Doubted,
     Fact,
     MapSpec,
     Output,
@@ -163,6 +164,8 @@ class Ledger:
                 self._divide(self.tasks[fact.task], fact.ranges)
             case Collected():
                 self._collect(self.tasks[fact.task])
+            case Doubted():
+                self._doubt(self.tasks[fact.task])
             case Skipped():
                 # Every task of the file is redone, so that no part of the file counts.
                 files = set(fact.files)
@@ -226,6 +229,12 @@ class Ledger:
         del self.uncollected[task.winner.host][task]
         task.collected = True
         self.outstanding -= 1
+
+    def _doubt(self, task: Task) -> None:
+        assert task.winner
+        self.uncollected[task.winner.host][task] = None
+        task.collected = False
+        self.outstanding += 1
 
     def _change_disk(self, fact: DiskSeen) -> None:
         self.disks[fact.host] = fact.disk

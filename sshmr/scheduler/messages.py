@@ -62,6 +62,7 @@ class Policy(Struct, frozen=True):
     host_timeout: float = 120.0
     allow_partial: bool = False
     speculate: bool = False
+    keep_remote: bool = False  # a collected part stays on its host
 
 
 # Events: what happened
@@ -162,13 +163,21 @@ class Collected(Message, frozen=True):
     task: str
 
 
+class Doubted(Message, frozen=True):
+    """The task's part has to be collected again."""
+
+    task: str
+
+
 class Skipped(Message, frozen=True):
     files: tuple[int, ...]
     host: str
     reason: str
 
 
-Fact = Began | DiskSeen | Placed | Won | Revoked | Delivered | Divided | Collected | Skipped
+Fact = (
+    Began | DiskSeen | Placed | Won | Revoked | Delivered | Divided | Collected | Doubted | Skipped
+)
 
 
 # Commands: what to do, in order

@@ -78,6 +78,7 @@ def _divide_if_skewed(board: Board, task: Task) -> None:
 def on_finished(board: Board, attempt: Attempt, event: m.TaskFinished) -> None:
     task, host, effort = attempt.task, attempt.host, board.efforts[attempt.task]
     host.drops = 0
+    board.parts_in_doubt = board.rules.keep_remote
     effort.problems.clear()  # should the output be lost, the task starts with all its retries
     board.pace.note(task, board.now - attempt.started)
     for rival in effort.running:

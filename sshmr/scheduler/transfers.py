@@ -36,6 +36,19 @@ def collect(board: Board, task: Task) -> None:
     board.commands.append(m.Collect(name, won.host, task.id, won.attempt, won.produced))
 
 
+def confirm_parts(board: Board) -> None:
+    """Invariant 10: parts that stay on their hosts are all checked again after the last task."""
+    holders = {task: board.hosts[task.winner.host] for task in board.ledger.parts() if task.winner}
+    if any(host.state == "down" for host in holders.values()):
+        return  # the others could be lost while it is awaited
+    board.parts_in_doubt = False
+    for task, host in holders.items():
+        board.decide(m.Doubted(task.id))
+        if host.state == "up":
+            collect(board, task)
+    board.redo_lost([task for task, host in holders.items() if host.state == "lost"])
+
+
 def send(board: Board, host: Host) -> None:
     for routes in host.routes.values():
         while routes.waiting and host.state != "down" and host.sending < COPIES_PER_HOST:

@@ -79,13 +79,15 @@ class Scheduler(Board):
                 hosts.on_down(self, self.hosts[event.host], event.session)
 
     def _settle(self) -> None:
+        if self.ledger.outstanding == 0 and self.parts_in_doubt:
+            transfers.confirm_parts(self)
         while self.stirred:
             host, _ = self.stirred.popitem()
             if host.retired:
                 transfers.drop_retired(self, host)
             tasks.fill_slots(self, host)
             transfers.send(self, host)
-        if self.ledger.outstanding == 0:
+        if self.ledger.outstanding == 0 and not self.parts_in_doubt:
             if not all(exchange.reconciles() for exchange in self.ledger.exchanges):
                 raise Failed(m.Fail("mismatch"))
             self.ended = True

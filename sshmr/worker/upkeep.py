@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from sshmr.worker import cache, inputs
 from sshmr.worker.context import Context
-from sshmr.worker.parts import check_part
+from sshmr.worker.parts import check_part, has_digest
 from sshmr.worker.protocol import Json
 from sshmr.worker.taskenv import load_stages, task_folder
 from sshmr.worker.workspace import claim_private_folder, make_folders, remove_tree
@@ -80,12 +80,18 @@ def check_space(context: Context) -> Json:
 
 
 def keep_part(context: Context, attempt: str, digest: str, folder: str, name: str) -> Json:
-    """For --keep-remote: checks a part, and gives it a name outside the job's folder."""
+    """For --keep-remote: makes sure that the part is whole, and outside the job's folder."""
+
+    def step() -> None:
+        context.steps += 1
+
     context.report_progress()
-    check_part(context, source := context.workspace.path("out", attempt), digest)
     claim_private_folder(folder := os.path.join(context.workspace.work_dir, folder))
+    if has_digest(path := os.path.join(folder, name), digest, step):
+        return {"path": path}
     with suppress(FileNotFoundError):
-        os.unlink(path := os.path.join(folder, name))  # from an attempt that was revoked
+        os.unlink(path)  # damaged, or from an attempt that was revoked
+    check_part(context, source := context.workspace.path("out", attempt), digest)
     if os.stat(source).st_nlink > 1:
         shutil.copyfile(source, path)  # the cache has it, and an edit must not reach that
     else:
