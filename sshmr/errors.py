@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from typing import Any
 
 
 def labelled(heading: str, rows: list[tuple[str, str]]) -> str:
@@ -59,8 +60,12 @@ class UnreadableInput(JobFailed):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped the job. `job_id` is set where it can be resumed."""
+    """Ctrl-C stopped the job. `job_id` is set where it can be resumed.
 
-    def __init__(self, job_id: str | None = None) -> None:
+    `manifest` is set where it came too late, and the output was published.
+    """
+
+    def __init__(self, job_id: str | None = None, manifest: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.job_id = job_id
+        self.manifest = manifest

@@ -4,6 +4,7 @@ job.json      the format version, the options and the hosts
 plan.json     the input as it was frozen
 journal       the scheduler's facts, one a line, each behind a checksum
 history       every attempt, copy and lost host, for `sshmr logs` and the report
+manifest.json the receipt, from just before the result is published
 status.json   how the last run ended
 """
 
@@ -186,6 +187,11 @@ class Record:
         with self.writing():
             write_durably(self.folder / f"{name}.json", _encode(value))
             sync_folder(self.folder)  # or a power cut could keep the journal and lose its plan
+
+    def withdraw(self, name: str) -> None:
+        with self.writing(), suppress(FileNotFoundError):
+            (self.folder / f"{name}.json").unlink()
+            sync_folder(self.folder)
 
     def load(self, name: str, kind: type[T]) -> T | None:
         path = self.folder / f"{name}.json"

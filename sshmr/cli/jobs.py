@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from datetime import datetime, timezone
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -38,16 +39,14 @@ def resume(job_id: str | None, allow_partial: bool, quiet: bool, verbose: bool) 
 
     Without JOB_ID, the latest one that can be continued.
     """
-    from sshmr.cli.progress import Progress
-    from sshmr.cli.summary import conclude
+    from sshmr.cli.progress import watch
     from sshmr.coordinator import lifecycle
     from sshmr.journal import Record
 
     unfinished = (record for record in _readable_records() if record.status().resumable)
     record = (None if job_id else next(unfinished, None)) or Record.find(job_id)
-    with Progress(record, quiet, verbose) as progress:
-        manifest = lifecycle.resume(record, progress.write_results, progress, allow_partial)
-    return conclude(record, manifest, quiet)
+    turn = partial(lifecycle.resume, record, allow_partial=allow_partial)
+    return watch(record, turn, quiet, verbose)
 
 
 def _readable_records() -> Iterator[Record]:

@@ -8,8 +8,9 @@ import sys
 import termios
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sshmr.cli import display
@@ -18,11 +19,12 @@ from sshmr.cli.summary import conclude
 from sshmr.cli.terminal import say, write_results
 from sshmr.coordinator import lifecycle
 from sshmr.coordinator.driver import Driver
-from sshmr.errors import JobFailed
+from sshmr.errors import Interrupted, JobFailed
 from sshmr.inventory import Cluster
 from sshmr.job import Job
 from sshmr.journal import Record
 from sshmr.wording import clock
+from sshmr.worker.protocol import Json
 
 if TYPE_CHECKING:
     from sshmr.cli.panel import Panel
@@ -43,8 +45,22 @@ WAITS = {
 def start_job(job: Job, cluster: Cluster, quiet: bool = False, verbose: bool = False) -> int:
     """Runs a new job with its progress, result and summary. Returns the exit status."""
     record = Record.create()
-    with Progress(record, quiet, verbose) as progress:
-        manifest = lifecycle.start(record, job, cluster, progress.write_results, progress)
+    return watch(record, partial(lifecycle.start, record, job, cluster), quiet, verbose)
+
+
+def watch(
+    record: Record,
+    turn: Callable[[lifecycle.Consumer, lifecycle.Watcher], Json],
+    quiet: bool,
+    verbose: bool,
+) -> int:
+    try:
+        with Progress(record, quiet, verbose) as progress:
+            manifest = turn(progress.write_results, progress)
+    except Interrupted as interruption:
+        if not interruption.manifest:
+            raise
+        manifest = interruption.manifest
     return conclude(record, manifest, quiet)
 
 

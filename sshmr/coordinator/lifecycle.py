@@ -12,7 +12,7 @@ from sshmr import journal
 from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.coordinator.loop import run_loop
 from sshmr.coordinator.parts import PartStore, check_output_is_free
-from sshmr.coordinator.turn import Consumer, Turn, Watcher, remove_local_data
+from sshmr.coordinator.turn import Consumer, Turn, Watcher, final_state, remove_local_data
 from sshmr.errors import HostError, SshmrError, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job import Job
@@ -91,10 +91,9 @@ def clean(record: Record) -> dict[str, SshmrError]:
         status = record.last_status()
         fleet = Fleet(record.id, record.request)
         nodes = [fleet.nodes[name] for name in (fleet.nodes if status.cached else status.unclean)]
-        if status.resumable and (manifest := PartStore(record, fleet).published()):
-            # It was killed after publishing, and the output may name parts kept on the hosts.
-            record.save("manifest", manifest)
-            status = replace(status, state="done" if manifest["complete"] else "partial")
+        if status.resumable and (manifest := PartStore(record, fleet).recover()):
+            # It was killed while publishing, and the output may name parts kept on the hosts.
+            status = replace(status, state=final_state(manifest))
         finished = status.state in ("done", "partial")
         # First, so that a job that is half removed is never resumed.
         status = replace(status, resumable=False, ended=status.ended or time.time())

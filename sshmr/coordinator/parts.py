@@ -58,6 +58,7 @@ class PartStore:
     def __init__(self, record: Record, fleet: Fleet) -> None:
         self.folder = staging_folder(record)
         self._job, self._job_id, self._fleet = fleet.job, record.id, fleet
+        self._record = record
 
     def open(self) -> None:
         try:
@@ -133,20 +134,24 @@ class PartStore:
             if manifest["complete"]:
                 (self.folder / "_SUCCESS").touch()
             sync_folder(self.folder)
+            self._record.save("manifest", manifest)  # invariant 9; see recover
             self.folder.rename(output)
             sync_folder(output.parent)
         except OSError as error:
+            self.recover()
             raise self._cannot_write(error) from None
 
-    def published(self) -> dict[str, Any] | None:
-        """The manifest, where a crash came between the rename and the record of it."""
-        try:
-            manifest: dict[str, Any] = json.loads(
-                Path(self._job.output or "", MANIFEST).read_bytes()
-            )
-        except (OSError, ValueError):
+    def recover(self) -> dict[str, Any] | None:
+        """Settles a publishing that was cut short. Returns the manifest if the rename took place.
+
+        The record gets the manifest just before the rename, which takes the staging folder away.
+        The output itself tells nothing, since the user may have moved it.
+        """
+        if not self._job.output:
             return None
-        return manifest if manifest.get("job") == self._job_id else None
+        if os.path.lexists(self.folder):
+            self._record.withdraw("manifest")  # or the folder's removal would look like the rename
+        return self._record.load("manifest", dict)
 
     def _cannot_write(self, error: OSError) -> JobFailed:
         return JobFailed(

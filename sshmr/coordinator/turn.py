@@ -42,6 +42,10 @@ def remove_local_data(record: Record) -> None:
     (record.folder / "stdin").unlink(missing_ok=True)
 
 
+def final_state(manifest: Json) -> State:
+    return "done" if manifest["complete"] else "partial"
+
+
 class Turn:
     def __init__(
         self,
@@ -60,6 +64,7 @@ class Turn:
         self._parts = PartStore(record, self._fleet)
         self._plan = record.plan()
         self._driver: Driver | None = None
+        self._published = self._parts.recover()
         self._unclean = tuple(self._fleet.nodes)
         for name in earlier.unclean if earlier else ():
             self._fleet.nodes[name].visited = True
@@ -69,27 +74,29 @@ class Turn:
         try:
             record.save("status", Status("running"))
             manifest = run_loop(self._run_and_release)
-            record.save("manifest", manifest)
             if self._job.output is None and self._driver:
+                record.save("manifest", manifest)
                 winners = winners_of(self._driver.scheduler.ledger.parts())
                 orders = {won.report["order"] for won in winners}
                 consume(joined([self._parts.path(won) for won in winners], orders))
         except BaseException as error:
             interrupted, keep = isinstance(error, KeyboardInterrupt), self._worth_resuming()
             with suppress(JobFailed):  # a record that cannot be written reads as interrupted
-                if interrupted:
+                if self._published:
+                    self._end(final_state(self._published), None, keep=False)
+                elif interrupted:
                     self._end("interrupted", None, keep)
                 else:
                     self._end("failed", str(error), keep)
             if interrupted:
-                raise Interrupted(record.id if keep else None) from None
+                raise Interrupted(record.id if keep else None, self._published) from None
             raise
-        self._end("done" if manifest["complete"] else "partial", None, keep=False)
+        self._end(final_state(manifest), None, keep=False)
         return manifest
 
     def _worth_resuming(self) -> bool:
         """Once planned, a job is kept unless a resume could neither save work nor end otherwise."""
-        if not self._may_resume or (self._plan is None and not self._resumed):
+        if self._published or not self._may_resume or (self._plan is None and not self._resumed):
             return False
         failure = self._driver.failure if self._driver else None
         if self._driver is None or failure is None:
@@ -109,7 +116,7 @@ class Turn:
 
         async def release() -> None:
             remove = manifest is not None or not self._worth_resuming()
-            self._unclean = await self._fleet.release(remove, remove_kept=manifest is None)
+            self._unclean = await self._fleet.release(remove, remove_kept=not self._published)
 
         try:
             manifest = await self._run()
@@ -122,9 +129,9 @@ class Turn:
         self._watcher.phase("connecting")
         nodes = self._fleet.nodes
         wanted = [nodes[name] for name in (self._plan.slots if self._plan else nodes)]
-        if published := self._parts.published():
+        if self._published:
             await on_each(wanted, self._fleet.attach)  # only to remove the job's folders
-            return published
+            return self._published
         check_output_is_free(self._job.output)
         self._parts.open()
         _, absent = await on_each(wanted, lambda node: self._fleet.enlist(node, self._payload))
@@ -138,6 +145,8 @@ class Turn:
         manifest = build_manifest(self._record, plan, ledger, locate)
         if self._job.output:
             self._parts.publish(winners_of(ledger.parts()), manifest)
+            self._published = manifest
+            self._end(final_state(manifest), None, keep=False)  # leaving the hosts may take long
         return manifest
 
     async def _settle_plan(self, present: list[Node], absent: dict[str, SshmrError]) -> Plan:

@@ -71,3 +71,46 @@ def test_parts_on_a_lost_host_move_where_the_input_allows(rig):
     rig.site.finish(job)
     assert {part["host"] for part in rig.site.manifest()["parts"]} == {"node2"}
     assert kept_lines(rig.site) == answer(rig.files)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=str)
+def test_a_job_that_is_stopped_after_publishing_is_done(rig, number):
+    site = rig.site
+    rig.other_gates.close("reduce")
+    job = rig.start(*KEEP, "-n", 1, hold=["login"])
+    rig.other_gates.wait("reduce")
+    # The victim holds no part, so it keeps the coordinator waiting only after the publishing.
+    rig.victim.login_script = "gate login"
+    rig.victim.restart()
+    rig.other_gates.open("reduce")
+    wait_for(lambda: len(rig.gates.held("login")) == 2, "the last visit")
+    job.send_signal(number)
+    rig.gates.open("login")
+    outcome = site.finish(job, 0 if number == signal.SIGINT else -number)
+    assert "resume" not in outcome.stderr
+    assert json.loads(site.sshmr("jobs", "--json").stdout)[0]["state"] == "done"
+
+    (site.folder / "out").rename(site.folder / "moved")
+    site.sshmr("clean")
+    assert kept_lines(site, "moved") == answer(rig.files)
+
+
+@pytest.mark.parametrize("command", ["resume", "clean"])
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_crash_on_either_side_of_the_rename(rig, command, renamed):
+    site = rig.site
+    site.finish(rig.start(*KEEP, hold=()))
+    (site.record() / "status.json").write_text('{"state": "running"}')
+    (site.folder / "out").rename(
+        site.folder / ("moved" if renamed else f".sshmr-{site.record().name}")
+    )
+
+    site.sshmr(command)
+    state = json.loads(site.sshmr("jobs", "--json").stdout)[0]["state"]
+    if renamed or command == "resume":
+        (output,) = site.folder.iterdir()
+        assert (state, output.name) == ("done", "moved" if renamed else "out")
+        assert kept_lines(site, output) == answer(rig.files)
+    else:
+        assert (state, site.leftovers(), list(site.folder.iterdir())) == ("interrupted", [], [])
+    assert repeated_tasks(site) == []

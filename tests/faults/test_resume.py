@@ -106,7 +106,6 @@ def test_crash_between_publishing_and_the_record_of_it(local, command):
     local.run("-i", "in", "-n", 1, "-o", "out", "--keep-remote")
     (part,) = local.manifest()["parts"]
     attempts = history(local, "attempt")
-    (local.record() / "manifest.json").unlink()
     (local.record() / "status.json").write_text('{"state": "running"}')
 
     local.sshmr(command)
