@@ -15,7 +15,7 @@ import click
 
 from sshmr.cli.conventions import Command, job_argument, verbosity
 from sshmr.cli.terminal import say, write_lines
-from sshmr.errors import SshmrError
+from sshmr.errors import SshmrError, UsageError
 from sshmr.wording import counted, duration, one_line
 
 if TYPE_CHECKING:
@@ -43,10 +43,26 @@ def resume(job_id: str | None, allow_partial: bool, quiet: bool, verbose: bool) 
     from sshmr.coordinator import lifecycle
     from sshmr.journal import Record
 
-    unfinished = (record for record in _readable_records() if record.status().resumable)
-    record = (None if job_id else next(unfinished, None)) or Record.find(job_id)
+    record = Record.find(job_id) if job_id else _latest_unfinished()
+    if not quiet and record.status().resumable:
+        say(f"resuming {record.id}: {_what(_entry(record))}")
     turn = partial(lifecycle.resume, record, allow_partial=allow_partial)
     return watch(record, turn, quiet, verbose)
+
+
+def _latest_unfinished() -> Record:
+    from sshmr.journal import Record
+
+    for record in _readable_records():
+        status = record.status()
+        if status.state == "running":  # the user means this one, and not one abandoned long ago
+            raise UsageError(
+                f"the job {record.id} is still running",
+                next="wait for it, or name another job; sshmr jobs lists them",
+            )
+        if status.resumable:
+            return record
+    return Record.find(None)
 
 
 def _readable_records() -> Iterator[Record]:
@@ -96,6 +112,10 @@ def _entry(record: Record) -> dict[str, Any]:
     }
 
 
+def _what(entry: dict[str, Any]) -> str:
+    return one_line(f"{entry['job']} {entry['input']}".strip())
+
+
 def _table(entries: list[dict[str, Any]]) -> Iterator[str]:
     from sshmr.inventory import fold_hosts
 
@@ -110,7 +130,7 @@ def _table(entries: list[dict[str, Any]]) -> Iterator[str]:
             datetime.fromisoformat(entry["started"]).astimezone().strftime("%b %d %H:%M"),
             "" if entry["seconds"] is None else duration(entry["seconds"]),
             hosts(entry["hosts"]),
-            one_line(f"{entry['job']} {entry['input']}".strip()),
+            _what(entry),
         )
         for entry in entries
     ]

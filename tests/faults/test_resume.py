@@ -81,6 +81,25 @@ def test_changed_code_or_input_is_refused_until_it_is_restored(local):
     assert "has finished" in local.sshmr("resume", status=2).stderr
 
 
+def test_resume_does_not_pass_over_a_running_job(rig):
+    site = rig.site
+    abandoned = rig.start(hold=["map"])
+    rig.gates.wait("map")
+    abandoned.kill()
+    wait_for_no_processes(site)
+    older = site.record()
+    rig.gates.open("map")
+    job = rig.start(hold=["reduce"])
+    rig.gates.wait("reduce")
+
+    second = site.spawn("resume")
+    wait_for(lambda: second.poll() is not None or Record(older).is_running(), "its end")
+    rig.gates.open("reduce")
+    assert f"the job {site.record().name} is still running" in site.finish(second, 2).stderr
+    site.finish(job)
+    assert rig.finish(site.spawn("resume")).stderr.startswith(f"resuming {older.name}: ")
+
+
 def test_torn_journal(local):
     journal = stop_in_reduce(local) / "journal"
     whole = journal.read_bytes()
