@@ -60,6 +60,7 @@ class Plan(Struct, frozen=True):
     shuffles: list[ShuffleSpec]
     boundaries: list[str] | None = None  # of the first shuffle's key ranges, in hex
     unmatched: dict[str, list[str]] = {}  # patterns, with the hosts where they matched nothing
+    without_inputs: list[str] = []  # hosts that have none, in a job that reads the inventory's
     omitted: list[Omission] = []
     sticky: bool = False  # each task prefers the same host in every run, whose cache has it
 

@@ -41,7 +41,7 @@ def check(
 ) -> int:
     """Test every host and the copies between them, and say how to fix what fails."""
     from sshmr.coordinator.checkup import examine
-    from sshmr.coordinator.explain import folded
+    from sshmr.coordinator.explain import barren_hosts, folded
     from sshmr.coordinator.loop import run_loop
     from sshmr.inventory import choose_cluster
 
@@ -54,6 +54,9 @@ def check(
     else:
         _print_table(findings)
         write_lines("\n" + text for text in _describe_pairs(findings.pairs, where.shuffle))
+        if not input and any(host.inputs for host in where.hosts):
+            bare = [host.name for host in where.hosts if not host.inputs]
+            write_lines(f"\n{text}" for _, text in barren_hosts({}, bare))
     if findings.errors:
         say(f"\nerror: {folded(findings.errors)}")
     if blocked:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 
 from sshmr.cli.terminal import say, write_lines
-from sshmr.coordinator.explain import listed, tail
+from sshmr.coordinator.explain import barren_hosts, listed, tail
 from sshmr.coordinator.rehearsal import Rehearsal, View, rehearse
 from sshmr.errors import labelled
 from sshmr.inventory import Cluster, fold_hosts
@@ -117,8 +117,7 @@ def _notes(stages: list[Stage], job: Job) -> Iterator[tuple[str, str]]:
 
 def _side_effects(rehearsal: Rehearsal) -> Iterator[tuple[str, str]]:
     plan = rehearsal.plan
-    for pattern, hosts in plan.unmatched.items():
-        yield "note", f"no file matches {pattern} on {fold_hosts(hosts)}"
+    yield from barren_hosts(plan.unmatched, plan.without_inputs)
     if plan.omitted:
         yield "without", listed(f"{o.host}: {o.path or 'all'}: {o.reason}" for o in plan.omitted)
     if rehearsal.counters:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from sshmr.cli.terminal import say
-from sshmr.coordinator.explain import listed
+from sshmr.coordinator.explain import barren_hosts, listed
 from sshmr.coordinator.obstacles import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
@@ -27,6 +27,7 @@ def conclude(record: Record, manifest: Json, quiet: bool) -> int:
     state, seconds = "done" if manifest["complete"] else "PARTIAL", manifest["timings"]["seconds"]
     news = _totals(record, manifest), _shuffle(manifest), _relay_hint(manifest), _notes(manifest)
     rows = [] if quiet else list(chain(*news))
+    rows += barren_hosts(manifest["unmatched"], manifest.get("without_inputs", ()))
     rows += _omissions(record, manifest)
     if seconds >= WORTH_A_REPORT_SECONDS and not quiet:
         rows.append(("report", f"sshmr report {record.id}"))
@@ -90,8 +91,6 @@ def _relay_hint(manifest: Json) -> Iterator[tuple[str, str]]:
 
 
 def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
-    for pattern, hosts in manifest["unmatched"].items():
-        yield "note", f"no file matches {pattern} on {fold_hosts(hosts)}"
     tasks = manifest["tasks"]
     if tasks["cached_maps"]:
         yield "reused", f"{tasks['cached_maps']:,} of {counted(tasks['maps'], 'map')}"

@@ -119,7 +119,7 @@ async def _examine_host(
             raise HostError(
                 "some input cannot be read",
                 input=listed(f"{path}: {reason}" for path, reason in stock.unreadable),
-                next="fix the permissions or narrow the pattern",
+                next="fix the path, its permissions or the pattern",
             )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from sshmr.errors import HostError, JobFailed, SshmrError, UsageError
 from sshmr.inventory import LOCAL, fold_hosts
@@ -94,6 +94,16 @@ def on_hosts(hosts: Iterable[str]) -> str:
     """The end of a sentence. A job without a cluster has only one place, which goes unsaid."""
     names = list(dict.fromkeys(hosts))
     return "" if names == [LOCAL] else f" on {fold_hosts(names)}"
+
+
+def barren_hosts(
+    unmatched: Mapping[str, Sequence[str]], without_inputs: Sequence[str]
+) -> Iterator[tuple[str, str]]:
+    """Notes on hosts that give no input, which may be meant and may be a slip."""
+    for pattern, hosts in unmatched.items():
+        yield "note", f"no file matches {pattern} on {fold_hosts(hosts)}"
+    if without_inputs:
+        yield "note", f"the inventory gives no inputs for {fold_hosts(without_inputs)}"
 
 
 def can_rerun(plan: Plan, job_id: str) -> bool:

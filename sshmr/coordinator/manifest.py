@@ -44,6 +44,7 @@ def build_manifest(
         "inputs": _inputs(plan, ledger),
         "omitted": [msgspec.structs.asdict(omission) for omission in omitted],
         "unmatched": plan.unmatched,
+        "without_inputs": plan.without_inputs,
         "shuffles": [_shuffle(ledger, stage) for stage in range(len(plan.shuffles))],
         "parts": [
             {

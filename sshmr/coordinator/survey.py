@@ -76,12 +76,17 @@ class Survey:
             maps,
             planning.plan_shuffles(shape.shuffles, slots),
             unmatched=dict(self._unmatched),
+            without_inputs=[node.name for node in self._nodes if not self._has_patterns(node)],
             omitted=self._omitted,
             sticky=self._job.incremental,
         )
         if shape.shuffles and shape.shuffles[0][1] and plan.shuffles[0].partitions > 1:
             plan = replace(plan, boundaries=await self._sample_boundaries(plan))
         return plan
+
+    def _has_patterns(self, node: Node) -> bool:
+        job = self._job
+        return bool(job.input or job.shared_input or job.upload or node.host.inputs)
 
     async def _list_host(self, node: Node) -> list[tuple[Sequence[str], bool, dict[str, Any]]]:
         job = self._job
@@ -146,7 +151,7 @@ class Survey:
             raise UnreadableInput(
                 "some input cannot be read",
                 input=listed(f"{o.host or 'here'}: {o.path}: {o.reason}" for o in missing),
-                next="fix the permissions or narrow the pattern; --allow-partial goes without",
+                next="fix the path, its permissions or the pattern; --allow-partial goes without",
             )
         self._omitted += missing
 

@@ -55,6 +55,13 @@ def list_input(context: Context, patterns: list[str], data_dir: str | None) -> J
     if context.job["hadoop"]:
         from sshmr.worker.hadoop.globs import list_files
     listing = list_files(patterns, base, context.job["input_format"])
+    if not os.path.isdir(base):
+        # A mistyped or unmounted folder is not a host that happens to have no matching file.
+        absolute = [p for p in listing["unmatched"] if os.path.isabs(os.path.expanduser(p))]
+        if absolute != listing["unmatched"]:
+            listing["unmatched"] = absolute
+            reason = "the data_dir is not a folder that exists"
+            listing["unreadable"].append({"path": base, "reason": reason})
     return {**listing, "base": base, "home": os.path.expanduser("~")}
 
 

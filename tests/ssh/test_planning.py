@@ -1,0 +1,38 @@
+"""Input that is not where the user thinks it is must not pass in silence."""
+
+import pytest
+
+
+@pytest.fixture
+def pair(make_site):
+    site = make_site(2)
+    site.put(0, "a", "a\n")
+    return site
+
+
+@pytest.mark.parametrize("option", ["-i", "--shared-input"])
+def test_a_data_dir_that_does_not_exist(pair, option):
+    pair.configure({"node2": {"data_dir": (typo := pair.root / "typo")}})
+    complaint = f"{typo}: the data_dir is not a folder that exists"
+    assert f"node2: {complaint}" in pair.run(option, "in", "-q", status=1).stderr
+    assert complaint in pair.sshmr("check", "-i", "in", status=1).stderr
+
+    partial = pair.run(option, "in", "-q", "--allow-partial", status=3)
+    assert partial.lines == ["a"]
+    assert str(typo) in partial.stderr
+
+
+def test_a_data_dir_that_no_pattern_needs(pair):
+    pair.configure({"node2": {"data_dir": pair.root / "typo"}})
+    assert pair.run("--shared-input", pair.data_dir(0) / "in").lines == ["a"]
+
+
+def test_hosts_that_give_no_input_are_named_even_when_quiet(pair):
+    assert "no file matches in on node2" in pair.run("-i", "in", "-q").stderr
+    pair.configure({"node1": {"inputs": ["in"]}})
+    note = "the inventory gives no inputs for node2"
+    assert note in pair.run("-q").stderr
+    assert pair.manifest()["without_inputs"] == ["node2"]
+    for command in (("run", "--sample", 1), ("check",)):
+        outcome = pair.sshmr(*command)
+        assert note in outcome.stdout.decode() + outcome.stderr
