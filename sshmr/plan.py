@@ -146,11 +146,25 @@ def _shared_file(group: list[Sighting]) -> PlannedFile:
         if (file["size"], file["ends"]) == (smallest.file["size"], smallest.file["ends"]):
             views.setdefault(host, file)
         elif file["identity"] != smallest.file["identity"]:  # or else it grew between listings
-            raise UsageError(
-                f"the shared input {smallest.name} differs between {smallest.host} and {host}",
-                next="make the copies equal, or use -i to read each host's own file",
-            )
+            raise copies_differ(smallest, host)
     return PlannedFile(views)
+
+
+def copies_differ(sighting: Sighting, other_host: str) -> UsageError:
+    return UsageError(
+        f"the shared input {sighting.name} differs between {sighting.host} and {other_host}",
+        next="make the copies equal, or use -i to read each host's own file",
+    )
+
+
+def mere_copies(shared: Iterable[Sighting]) -> Iterator[list[Sighting]]:
+    """The sets of distinct files that the plan takes for one, as they were planned."""
+    for group in _group_copies(shared):
+        copies: dict[str, Sighting] = {}
+        for sighting in sorted(group, key=lambda sighting: sighting.file["size"]):
+            copies.setdefault(sighting.file["identity"], sighting)
+        if len(copies) > 1:
+            yield list(copies.values())
 
 
 def _weight(file: PlannedFile, part: Range) -> int:

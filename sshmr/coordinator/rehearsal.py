@@ -88,7 +88,8 @@ async def _rehearse(fleet: Fleet, payload: Payload, stdin: str, limit: int) -> R
     if absent and (misused or not (fleet.job.allow_partial and present)):
         raise folded(absent)
     omitted = [Omission(name, None, error.message) for name, error in absent.items()]
-    rehearsal = Rehearsal(await Survey(fleet, present, omitted).plan(stdin))
+    # Comparing would read all the input for the sake of a few records.
+    rehearsal = Rehearsal(await Survey(fleet, present, omitted).plan(stdin, compare_copies=False))
     shares = _share_out(rehearsal.plan, limit)
     reducer = present[0]
     runs: list[list[Any]] = []

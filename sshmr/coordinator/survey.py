@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -42,7 +43,7 @@ class Survey:
         self._unmatched: dict[str, list[str]] = defaultdict(list)
         self._unreadable: list[tuple[Omission, str | None]] = []
 
-    async def plan(self, stdin: str) -> Plan:
+    async def plan(self, stdin: str, compare_copies: bool = True) -> Plan:
         listings, errors = await on_each(self._nodes, self._list_host)
         if errors:
             raise folded(errors)
@@ -56,6 +57,8 @@ class Survey:
         own += await self._list_uploads(stdin)
         self._check({sighting.name for sighting in shared})
         files = planning.distinct_files(shared, own)
+        if compare_copies:
+            await self._compare(list(planning.mere_copies(shared)))
         slots = {node.name: self._fleet.slots(node) for node in self._nodes}
         shape = self._nodes[0].shape
         if different := [node.name for node in self._nodes if node.shape != shape]:
@@ -154,6 +157,30 @@ class Survey:
                 next="fix the path, its permissions or the pattern; --allow-partial goes without",
             )
         self._omitted += missing
+
+    async def _compare(self, groups: Sequence[Sequence[Sighting]]) -> None:
+        """Equal sizes and ends prove little, and the answer must not depend on who reads."""
+        by_host: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for copy in chain(*groups):
+            by_host[copy.host].append(copy.file)
+
+        async def digest(node: Node) -> dict[str, str]:
+            reply = await node.link.call(
+                "upkeep.digest_input",
+                files=by_host[node.name],
+                threads=self._fleet.slots(node),
+                timeout=self._job.task_timeout,
+            )
+            return understood(reply.result.get("digests"), dict[str, str])
+
+        digests, errors = await on_each((n for n in self._nodes if n.name in by_host), digest)
+        if errors:
+            raise folded(errors)
+        for group in groups:
+            found = [digests[copy.host].get(copy.file["identity"]) for copy in group]
+            for copy, its_digest in zip(group, found, strict=True):
+                if not its_digest or its_digest != found[0]:
+                    raise planning.copies_differ(group[0], copy.host)
 
     async def _sample_boundaries(self, plan: Plan) -> list[str]:
         by_host: dict[str, list[Range]] = defaultdict(list)

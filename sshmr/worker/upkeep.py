@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import tempfile
@@ -77,6 +78,24 @@ def measure_input(context: Context, patterns: list[str], data_dir: str | None) -
 
 def check_input(context: Context, files: list[inputs.InputFile]) -> Json:
     return {"changed": inputs.changed_files(files)}
+
+
+def digest_input(context: Context, files: list[inputs.InputFile], threads: int) -> Json:
+    """A digest of all the planned bytes of each file, by its identity."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    whole: inputs.InputFormat = {"name": "whole", "encoding": None, "delimiter": None}
+
+    def digest(file: inputs.InputFile) -> tuple[str, str]:
+        found = hashlib.sha256()
+        for chunk in inputs.export({"file": file, "start": 0, "end": file["size"]}, whole):
+            found.update(chunk)
+            context.steps += 1
+        return file["identity"], found.hexdigest()
+
+    context.report_progress()
+    with ThreadPoolExecutor(threads) as pool:
+        return {"digests": dict(pool.map(digest, files))}
 
 
 def check_space(context: Context) -> Json:

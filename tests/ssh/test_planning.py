@@ -36,3 +36,17 @@ def test_hosts_that_give_no_input_are_named_even_when_quiet(pair):
     for command in (("run", "--sample", 1), ("check",)):
         outcome = pair.sshmr(*command)
         assert note in outcome.stdout.decode() + outcome.stderr
+
+
+def test_shared_copies_are_compared_in_full(pair):
+    ends = "same\n" * 2000
+    for host in (0, 1):
+        pair.put(host, "equal", ends + "x\n" + ends)
+        pair.put(host, "large", ends + f"{host}\n" + ends)
+    refusal = pair.run("--shared-input", "in", status=2).stderr
+    assert "the shared input in/large differs between node1 and node2" in refusal
+    assert pair.leftovers() == []
+
+    pair.put(1, "large", ends + "0\n" + ends)
+    counts = pair.run("--shared-input", "in", "--aggregate", "count").table
+    assert counts == {"0": "1", "a": "1", "same": "8000", "x": "1"}
