@@ -36,6 +36,7 @@ from sshmr.scheduler.messages import Fact
 T = TypeVar("T")
 FORMAT = 1
 KEPT_SECONDS = 30 * 24 * 3600
+_CHECK_MARK = "check0"  # no job's id has a 0 after its date
 
 State = Literal["running", "done", "partial", "failed", "interrupted"]
 
@@ -103,11 +104,12 @@ class Record:
         self._unwritten = bytearray()  # facts
 
     @classmethod
-    def create(cls) -> Record:
+    def create(cls, check: bool = False) -> Record:
+        """A `sshmr check` has a record too, but only for `sshmr clean` to find."""
         try:
             jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
             while True:
-                suffix = "".join(
+                suffix = _CHECK_MARK * check + "".join(
                     secrets.choice("abcdefghjkmnpqrstuvwxyz23456789") for _ in range(6)
                 )
                 with suppress(FileExistsError):
@@ -120,18 +122,19 @@ class Record:
             ) from None
 
     @classmethod
-    def all(cls) -> list[Record]:
+    def all(cls, checks: bool = False) -> list[Record]:
         """Newest first."""
         times = {}
         for path in jobs_folder().glob("*/job.json"):
             with suppress(FileNotFoundError):
-                times[path.parent] = path.stat().st_mtime_ns
+                if checks or _CHECK_MARK not in path.parent.name:
+                    times[path.parent] = path.stat().st_mtime_ns
         return [cls(folder) for folder in sorted(times, key=times.__getitem__, reverse=True)]
 
     @classmethod
     def find(cls, job_id: str | None) -> Record:
         """The job with this id, or the latest."""
-        for record in cls.all():
+        for record in cls.all(checks=job_id is not None):
             if job_id in (None, record.id):
                 return record
         if job_id is None:

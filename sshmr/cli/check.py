@@ -42,11 +42,10 @@ def check(
     """Test every host and the copies between them, and say how to fix what fails."""
     from sshmr.coordinator.checkup import examine
     from sshmr.coordinator.explain import barren_hosts, folded
-    from sshmr.coordinator.loop import run_loop
     from sshmr.inventory import choose_cluster
 
     where = choose_cluster(cluster, hosts)
-    findings = run_loop(lambda: examine(where, input, accept_new))
+    findings = examine(where, input, accept_new)
     blocked = where.shuffle == "direct" and any(pair.obstacle for pair in findings.pairs)
     passed = not findings.errors and not blocked
     if as_json:

@@ -65,11 +65,11 @@ def _latest_unfinished() -> Record:
     return Record.find(None)
 
 
-def _readable_records() -> Iterator[Record]:
+def _readable_records(checks: bool = False) -> Iterator[Record]:
     """Newest first. One damaged record must not block the work on all the others."""
     from sshmr.journal import Record
 
-    for record in Record.all():
+    for record in Record.all(checks):
         try:
             _ = record.request, record.status()
         except SshmrError as error:
@@ -157,7 +157,7 @@ def clean(job_id: str | None) -> None:
     from sshmr.coordinator.explain import folded, on_hosts
     from sshmr.journal import Record
 
-    records = [Record.find(job_id)] if job_id else list(_readable_records())
+    records = [Record.find(job_id)] if job_id else list(_readable_records(checks=True))
     emptied: set[Host] = set()  # a host has one cache, whichever jobs filled it
     failed: dict[Host, SshmrError] = {}
     worked = False

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from sshmr import journal
 from sshmr.coordinator import obstacles
+from sshmr.coordinator.errand import run_errand
 from sshmr.coordinator.explain import listed
 from sshmr.coordinator.fleet import Background, Fleet, Node, on_each, understood
 from sshmr.coordinator.loop import to_the_end
@@ -64,31 +65,32 @@ class Findings:
     errors: dict[str, SshmrError] = field(default_factory=dict)  # by host
 
 
-async def examine(cluster: Cluster, patterns: Sequence[str], accept_new: bool) -> Findings:
-    # Named like a job, so that the folders of a check that was killed expire like a job's.
-    name = f"{time.strftime('%Y%m%d')}-check{os.urandom(4).hex()}"
+def examine(cluster: Cluster, patterns: Sequence[str], accept_new: bool) -> Findings:
+    record = journal.Record.create(check=True)
     request = journal.Request(journal.FORMAT, time.time(), Job(), cluster, code="")
-    fleet, background = Fleet(name, request, Connector(accept_new)), Background()
-    findings = Findings({name: HostReport(name) for name in fleet.nodes})
-    nodes = list(fleet.nodes.values())
-
-    async def tidy_up() -> None:
-        await background.stop()
-        await fleet.release(remove=True)
-
-    try:
-        _, findings.errors = await on_each(
-            nodes, lambda node: _examine_host(fleet, node, patterns, findings.hosts[node.name])
-        )
-        if cluster.shuffle != "relay":
-            usable = [node for node in nodes if findings.hosts[node.name].scratch is not None]
-            findings.pairs = await _try_pairs(Routes(background, cluster.peer_auth), usable)
-    finally:
-        await to_the_end(tidy_up())
-    for host in (node.name for node in nodes if node.visited):
-        lost = HostError("the check could not tidy up", next=f"remove what is named *{name}*")
+    fleet = Fleet(record.id, request, Connector(accept_new))
+    with record.locked():
+        record.save("job", request)
+        findings = run_errand(record, fleet, lambda: _examine(fleet, patterns))
+    for host in (name for name, node in fleet.nodes.items() if node.visited):
+        lost = HostError("the check could not tidy up", next=f"sshmr clean {record.id}")
         findings.errors.setdefault(host, lost)
     _judge_input(findings)
+    return findings
+
+
+async def _examine(fleet: Fleet, patterns: Sequence[str]) -> Findings:
+    findings = Findings({name: HostReport(name) for name in fleet.nodes})
+    nodes, background = list(fleet.nodes.values()), Background()
+    _, findings.errors = await on_each(
+        nodes, lambda node: _examine_host(fleet, node, patterns, findings.hosts[node.name])
+    )
+    if fleet.cluster.shuffle != "relay":
+        usable = [node for node in nodes if findings.hosts[node.name].scratch is not None]
+        try:
+            findings.pairs = await _try_pairs(Routes(background, fleet.cluster.peer_auth), usable)
+        finally:
+            await to_the_end(background.stop())
     return findings
 
 

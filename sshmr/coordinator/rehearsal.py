@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import aclosing, closing, suppress
@@ -14,14 +13,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sshmr.coordinator import lifecycle
+from sshmr.coordinator.errand import run_errand
 from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet, Node, chunks_in_thread, on_each, understood
-from sshmr.coordinator.loop import run_loop, to_the_end
 from sshmr.coordinator.survey import Survey
 from sshmr.errors import HostError, SshmrError, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job import Job
-from sshmr.journal import Record, Status
+from sshmr.journal import Record
 from sshmr.payload import Payload
 from sshmr.plan import COORDINATOR, Omission, Plan
 from sshmr.transport.link import Reply
@@ -54,31 +53,13 @@ class Rehearsal:
 
 
 def rehearse(job: Job, cluster: Cluster, limit: int) -> Rehearsal:
-    """Leaves no record, unless `sshmr clean` needs one for a host that was lost."""
     job = replace(job, output=None, keep_remote=False, incremental=False)
     record = Record.create()
     with record.locked():
         payload = lifecycle.submit(record, job, cluster)
         fleet = Fleet(record.id, record.request)
-
-        async def leave() -> None:
-            await fleet.release(remove=True)
-
-        async def visit() -> Rehearsal:
-            try:
-                return await _rehearse(fleet, payload, str(record.folder / "stdin"), limit)
-            finally:
-                await to_the_end(leave())
-
-        try:
-            return run_loop(visit)
-        finally:
-            if unclean := tuple(name for name, node in fleet.nodes.items() if node.visited):
-                error = "a rehearsal could not remove its work folder"
-                record.save("status", Status("failed", time.time(), error, unclean=unclean))
-                (record.folder / "stdin").unlink(missing_ok=True)
-            else:
-                record.remove()
+        stdin = str(record.folder / "stdin")
+        return run_errand(record, fleet, lambda: _rehearse(fleet, payload, stdin, limit))
 
 
 async def _rehearse(fleet: Fleet, payload: Payload, stdin: str, limit: int) -> Rehearsal:

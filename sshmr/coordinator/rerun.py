@@ -72,11 +72,15 @@ def rerun(record: Record, name: str, announce: Announcer) -> Reply | WorkerFailu
                 raise explain.folded(errors)
             return outcomes[node.name]
 
+        if node.name in status.unclean:
+            return run_loop(visit)
+        # Beforehand, so that `sshmr clean` knows of the folder after a SIGKILL too.
+        record.save("status", replace(status, unclean=(*status.unclean, node.name)))
         try:
             return run_loop(visit)
         finally:
-            if node.visited and node.name not in status.unclean:
-                record.save("status", replace(status, unclean=(*status.unclean, node.name)))
+            if not node.visited:
+                record.save("status", status)
 
 
 def _order(task: Task, host: str, attempt: str) -> RunMap | RunReduce:

@@ -25,7 +25,7 @@ def test_a_healthy_cluster(make_site):
     assert table["node2"][-1] == "0 files, 0 B"
     assert "direct scp works for 6 of 6 pairs" in outcome.lines
     assert (outcome.stderr, site.leftovers()) == ("", [])
-    assert not (site.root / "state").exists()
+    assert list(site.root.glob("state/sshmr/jobs/*")) == []
 
 
 def test_each_failure_has_its_fix_and_equal_ones_fold(make_site):
