@@ -1,6 +1,7 @@
 """A job's record on the coordinator: what was asked, planned, decided and seen.
 
 job.json      the format version, the options and the hosts
+cluster.json  the hosts, where a later command gave new ways to reach them
 plan.json     the input as it was frozen
 journal       the scheduler's facts, one a line, each behind a checksum
 history       every attempt, copy and lost host, for `sshmr logs` and the report
@@ -214,7 +215,12 @@ class Record:
     def request(self) -> Request:
         request = self.load("job", Request)
         assert request
-        return request
+        cluster = self.load("cluster", Cluster) or request.cluster
+        return msgspec.structs.replace(request, cluster=cluster)
+
+    def change_cluster(self, cluster: Cluster) -> None:
+        self.save("cluster", cluster)  # not in job.json, whose time orders the jobs
+        self.request = msgspec.structs.replace(self.request, cluster=cluster)
 
     def plan(self) -> Plan | None:
         return self.load("plan", Plan)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sshmr.cli.conventions import Command, job_argument, paths
+from sshmr.cli.reaching import advising_on_inventory, inventory_option, update_hosts
 from sshmr.cli.terminal import say, write_lines
 from sshmr.errors import JobFailed, UsageError, labelled
 from sshmr.wording import counted, size
@@ -67,7 +68,9 @@ def _log_lines(log: Log) -> Iterator[str]:
 @click.command(cls=Command, epilog=RERUN_EXAMPLES, no_args_is_help=True)
 @job_argument(required=True)
 @click.argument("task")
-def rerun(job_id: str, task: str) -> None:
+@inventory_option
+@advising_on_inventory()
+def rerun(job_id: str, task: str, cluster: str | None) -> None:
     """Run one task of a past job again, on its host.
 
     It reads the same input with the job's files as they are now. Its output is discarded.
@@ -81,7 +84,8 @@ def rerun(job_id: str, task: str) -> None:
         news = ", with the files that have changed since the job began" * changed
         say(f"running {task}{on_hosts([host])}{news}")
 
-    outcome = rerunning.rerun(Record.find(job_id), task, announce)
+    update_hosts(record := Record.find(job_id), cluster)
+    outcome = rerunning.rerun(record, task, announce)
     if outcome.log:
         say(outcome.log.rstrip("\n"))
     if isinstance(outcome, WorkerFailure):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sshmr.cli.conventions import Command, job_argument, verbosity
+from sshmr.cli.reaching import advising_on_inventory, inventory_option, update_hosts
 from sshmr.cli.terminal import say, write_lines
 from sshmr.errors import SshmrError, UsageError
 from sshmr.wording import counted, duration, one_line
@@ -32,9 +33,13 @@ HOSTS_WIDTH = 24
 
 @click.command(cls=Command, epilog=RESUME_EXAMPLES)
 @job_argument()
+@inventory_option
 @click.option("--allow-partial", is_flag=True, help="Finishes without what is still missing.")
 @verbosity
-def resume(job_id: str | None, allow_partial: bool, quiet: bool, verbose: bool) -> int:
+@advising_on_inventory()
+def resume(
+    job_id: str | None, cluster: str | None, allow_partial: bool, quiet: bool, verbose: bool
+) -> int:
     """Continue an interrupted or failed job.
 
     Without JOB_ID, the latest one that can be continued.
@@ -44,6 +49,7 @@ def resume(job_id: str | None, allow_partial: bool, quiet: bool, verbose: bool) 
     from sshmr.journal import Record
 
     record = Record.find(job_id) if job_id else _latest_unfinished()
+    update_hosts(record, cluster)
     if not quiet and record.status().resumable:
         say(f"resuming {record.id}: {_what(_entry(record))}")
     turn = partial(lifecycle.resume, record, allow_partial=allow_partial)
@@ -145,7 +151,9 @@ def _table(entries: list[dict[str, Any]]) -> Iterator[str]:
 
 @click.command(cls=Command)
 @job_argument()
-def clean(job_id: str | None) -> None:
+@inventory_option
+@advising_on_inventory()
+def clean(job_id: str | None, cluster: str | None) -> None:
     """Remove what unfinished jobs and caches left on the hosts.
 
     Without JOB_ID, that of every job which is not running. A job that was cleaned cannot be
@@ -162,7 +170,9 @@ def clean(job_id: str | None) -> None:
     failed: dict[Host, SshmrError] = {}
     worked = False
     for record in records:
-        status, hosts = record.status(), record.request.cluster.hosts
+        if (status := record.status()).has_leftovers:
+            update_hosts(record, cluster, must_match=bool(job_id))
+        hosts = record.request.cluster.hosts
         if status.cached and emptied.issuperset(hosts):
             record.save("status", status := replace(status, cached=False))
         if not (status.has_leftovers or (job_id and status.state == "running")):

@@ -16,7 +16,7 @@ from sshmr.coordinator.manifest import build_manifest, winners_of
 from sshmr.coordinator.parts import PartStore, check_output_is_free, staging_folder
 from sshmr.coordinator.readings import check_unchanged
 from sshmr.coordinator.results import joined
-from sshmr.errors import Interrupted, JobFailed, SshmrError, UsageError
+from sshmr.errors import HostUnreachable, Interrupted, JobFailed, SshmrError, UsageError
 from sshmr.journal import Record, Request, State, Status
 from sshmr.payload import Payload
 from sshmr.plan import Omission, Plan
@@ -152,6 +152,8 @@ class Turn:
     async def _settle_plan(self, present: list[Node], absent: dict[str, SshmrError]) -> Plan:
         if misused := {name: e for name, e in absent.items() if isinstance(e, UsageError)}:
             raise folded(misused)
+        if not (present or any(isinstance(e, HostUnreachable) for e in absent.values())):
+            raise folded(absent)  # no host would be tried again
         if self._plan:
             skipped = Ledger(self._plan.work(), self._record.facts()).skipped
             files = [file for n, file in enumerate(self._plan.files) if n not in skipped]

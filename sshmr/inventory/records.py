@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 LOCAL = "local"  # the name and the transport of the one host of a job without a cluster
 
@@ -37,3 +37,18 @@ class Cluster:
     shuffle: str = "auto"
     peer_auth: str = "existing"
     named_by: str = field(default="", compare=False)  # the -c or -H, for commands in messages
+
+    def reached_as_in(self, newer: Cluster) -> Cluster | None:
+        """These hosts, with the logins of their namesakes. None where they have none."""
+        namesakes = {host.name: host for host in newer.hosts}
+        if not any(host.name in namesakes and not host.is_local for host in self.hosts):
+            return None
+        # A job's plan and data depend on these.
+        fixed = ("slots", "data_dir", "work_dir", "inputs")
+        hosts = tuple(
+            replace(namesakes.get(host.name, host), **{key: getattr(host, key) for key in fixed})
+            for host in self.hosts
+        )
+        # A job key's line may still have to be removed.
+        peer_auth = "job-key" if self.peer_auth == "job-key" else newer.peer_auth
+        return replace(newer, hosts=hosts, peer_auth=peer_auth)
