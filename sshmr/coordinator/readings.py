@@ -70,5 +70,6 @@ async def check_unchanged(
         raise UsageError(
             "the input has changed since the job began",
             input=listed(lines),
-            next=f"run the job anew, and sshmr clean {fleet.job_id}",
+            next=f"run the job anew, and sshmr clean {fleet.job_id}\n"
+            "or resume with --allow-partial, which goes without the files that it still needs",
         )

@@ -157,7 +157,9 @@ class Turn:
         if self._plan:
             skipped = Ledger(self._plan.work(), self._record.facts()).skipped
             files = [file for n, file in enumerate(self._plan.files) if n not in skipped]
-            await check_unchanged(self._fleet, present, files)
+            # Otherwise a map that needs a changed file finds it so, and all of it is skipped.
+            if not self._job.allow_partial:
+                await check_unchanged(self._fleet, present, files)
             return self._plan
         if absent and not (self._job.allow_partial and present):
             raise folded(absent)

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -13,7 +14,8 @@ import pytest
 from sshmr.errors import UsageError
 from sshmr.journal import Record
 from sshmr.scheduler.ledger import Ledger
-from tests.faults.gates import JOB, history, repeated_tasks, wait_for_no_processes
+from sshmr.scheduler.messages import Won
+from tests.faults.gates import JOB, Gates, answer, history, repeated_tasks, wait_for_no_processes
 from tests.support.site import wait_for
 
 TWO_STEPS = """
@@ -98,6 +100,43 @@ def test_resume_does_not_pass_over_a_running_job(rig):
     assert f"the job {site.record().name} is still running" in site.finish(second, 2).stderr
     site.finish(job)
     assert rig.finish(site.spawn("resume")).stderr.startswith(f"resuming {older.name}: ")
+
+
+def test_allow_partial_resumes_without_a_file_that_was_removed(rig):
+    job = rig.start(hold=["map"])
+    rig.gates.wait("map")
+    wait_for(lambda: len(history(rig.site, "attempt", outcome="done")) == 3, "the other's maps")
+    job.send_signal(signal.SIGINT)
+    rig.site.finish(job, 130)
+    rig.gates.open("map")
+    read, unread = rig.paths[:2]
+    read.unlink()
+    unread.unlink()
+    rig.site.put(0, "new", "not planned\n")
+
+    assert "--allow-partial" in rig.site.sshmr("resume", status=2).stderr
+    partial = rig.site.sshmr("resume", "--allow-partial", status=3)
+    del rig.files[unread.name]
+    assert sorted(partial.lines) == answer(rig.files)
+    assert [entry["path"] for entry in rig.site.manifest()["omitted"]] == [str(unread)]
+
+
+def test_allow_partial_drops_the_finished_splits_of_a_removed_file(make_site):
+    site = make_site(1, {"slots": 1})
+    gates = Gates(site.cluster.servers[0])
+    site.put(0, "small", "kept\n")
+    large = site.put(0, "large", ("x" * 999 + "\n") * 9000)
+    gates.close("map")
+    mapper = f"mkdir {site.root}/first 2>/dev/null || gate map; cut -c-4"
+    job = site.spawn("run", "-i", "in", "--mapper", mapper, "--aggregate", "count")
+    gates.wait("map")
+    job.send_signal(signal.SIGINT)
+    site.finish(job, 130)
+    (won,) = (fact for fact in Record(site.record()).facts() if isinstance(fact, Won))
+    assert 0 < won.report["read"][0][1] < large.stat().st_size
+    gates.open("map")
+    large.unlink()
+    assert site.sshmr("resume", "--allow-partial", status=3).table == {"kept": "1"}
 
 
 def test_torn_journal(local):
