@@ -117,13 +117,17 @@ def distinct_files(shared: Iterable[Sighting], own: Iterable[Sighting]) -> list[
         if first is sighting:
             files.append(PlannedFile({sighting.host: sighting.file}))
         elif sighting.host not in (first.host, COORDINATOR):
-            raise BadInputPath(
-                f"{fold_hosts([first.host, sighting.host])} see the very same file, "
-                "which would be counted twice",
-                file=first.file["path"],
-                next="use --shared-input in place of -i, so that each file is read once",
-            )
+            raise seen_twice(first, sighting.host)
     return files
+
+
+def seen_twice(first: Sighting, other_host: str) -> BadInputPath:
+    return BadInputPath(
+        f"{fold_hosts([first.host, other_host])} see the very same file, "
+        "which would be counted twice",
+        file=first.file["path"],
+        next="use --shared-input in place of -i, so that each file is read once",
+    )
 
 
 def _group_copies(sightings: Iterable[Sighting]) -> list[list[Sighting]]:

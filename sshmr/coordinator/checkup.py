@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sshmr import journal
@@ -19,9 +19,11 @@ from sshmr.coordinator.routes import Routes
 from sshmr.errors import HostError, SshmrError
 from sshmr.inventory import Cluster
 from sshmr.job import Job
+from sshmr.plan import Sighting, seen_twice
 from sshmr.transport import Connector
 from sshmr.transport.bootstrap import NoPython
 from sshmr.transport.link import LinkDown, WorkerFailure
+from sshmr.worker.inputs import Listing
 
 PATIENCE_SECONDS = 120  # for a listing, which a dead mount would hold up for ever
 PROBE_BYTES = 4096
@@ -63,27 +65,29 @@ class Findings:
     hosts: dict[str, HostReport]
     pairs: list[PairReport] = field(default_factory=list)
     errors: dict[str, SshmrError] = field(default_factory=dict)  # by host
+    listings: dict[str, Listing] = field(default_factory=dict)
 
 
 def examine(cluster: Cluster, patterns: Sequence[str], accept_new: bool) -> Findings:
     record = journal.Record.create(check=True)
     request = journal.Request(journal.FORMAT, time.time(), Job(), cluster, code="")
     fleet = Fleet(record.id, request, Connector(accept_new))
+    wanted = {host.name: patterns or host.inputs for host in cluster.hosts}
     with record.locked():
         record.save("job", request)
-        findings = run_errand(record, fleet, lambda: _examine(fleet, patterns))
+        findings = run_errand(record, fleet, lambda: _examine(fleet, wanted))
     for host in (name for name, node in fleet.nodes.items() if node.visited):
         lost = HostError("the check could not tidy up", next=f"sshmr clean {record.id}")
         findings.errors.setdefault(host, lost)
-    _judge_input(findings)
+    _judge_input(findings, wanted)
     return findings
 
 
-async def _examine(fleet: Fleet, patterns: Sequence[str]) -> Findings:
+async def _examine(fleet: Fleet, patterns: Mapping[str, Sequence[str]]) -> Findings:
     findings = Findings({name: HostReport(name) for name in fleet.nodes})
     nodes, background = list(fleet.nodes.values()), Background()
     _, findings.errors = await on_each(
-        nodes, lambda node: _examine_host(fleet, node, patterns, findings.hosts[node.name])
+        nodes, lambda node: _examine_host(fleet, node, patterns[node.name], findings)
     )
     if fleet.cluster.shuffle != "relay":
         usable = [node for node in nodes if findings.hosts[node.name].scratch is not None]
@@ -95,8 +99,9 @@ async def _examine(fleet: Fleet, patterns: Sequence[str]) -> Findings:
 
 
 async def _examine_host(
-    fleet: Fleet, node: Node, patterns: Sequence[str], report: HostReport
+    fleet: Fleet, node: Node, patterns: Sequence[str], findings: Findings
 ) -> None:
+    report = findings.hosts[node.name]
     try:
         await fleet.attach(node)
     except NoPython:
@@ -109,14 +114,20 @@ async def _examine_host(
             report.cores, report.memory = node.machine.cores, node.machine.memory
     space = await node.link.call("upkeep.check_space", timeout=PATIENCE_SECONDS)
     report.scratch = understood(space.result.get("free"), int)
-    if patterns := patterns or node.host.inputs:
+    if patterns:
         reply = await node.link.call(
-            "upkeep.measure_input",
+            "upkeep.list_input",
             patterns=patterns,
             data_dir=node.host.data_dir,
             timeout=PATIENCE_SECONDS,
         )
-        report.input = stock = understood(reply.result, Stock)
+        findings.listings[node.name] = listing = understood(reply.result, Listing)
+        report.input = stock = Stock(
+            len(listing["files"]),
+            sum(file["size"] for file in listing["files"]),
+            listing["unmatched"],
+            [(entry["path"], entry["reason"]) for entry in listing["unreadable"]],
+        )
         if stock.unreadable:
             raise HostError(
                 "some input cannot be read",
@@ -125,17 +136,24 @@ async def _examine_host(
             )
 
 
-def _judge_input(findings: Findings) -> None:
-    """As in a job, a pattern has to match on some host."""
-    stocks = {name: host.input for name, host in findings.hosts.items() if host.input}
-    if not any(stock.files for stock in stocks.values()):
-        for name, stock in stocks.items():
-            if stock.unmatched:
-                error = HostError(
-                    f"no file matches {stock.unmatched[0]}",
-                    next="quote the pattern, and mind that it is relative to each host's data_dir",
-                )
-                findings.errors.setdefault(name, error)
+def _judge_input(findings: Findings, patterns: Mapping[str, Sequence[str]]) -> None:
+    """As in a job, a pattern has to match on some host, and no two hosts may see one file."""
+    listings = findings.listings
+    matched = {
+        p for host in listings for p in patterns[host] if p not in listings[host]["unmatched"]
+    }
+    owners: dict[str, Sighting] = {}
+    for host in filter(listings.__contains__, findings.hosts):
+        if nowhere := [p for p in patterns[host] if p not in matched]:
+            error = HostError(
+                f"no file matches {nowhere[0]}",
+                next="quote the pattern, and mind that it is relative to each host's data_dir",
+            )
+            findings.errors.setdefault(host, error)
+        for file in listings[host]["files"]:
+            first = owners.setdefault(file["identity"], Sighting(host, dict(file)))
+            if first.host != host and host not in findings.errors:
+                findings.errors[host] = seen_twice(first, host)
 
 
 async def _try_pairs(routes: Routes, nodes: Sequence[Node]) -> list[PairReport]:

@@ -66,16 +66,6 @@ def list_input(context: Context, patterns: list[str], data_dir: str | None) -> J
     return {**listing, "base": base, "home": os.path.expanduser("~")}
 
 
-def measure_input(context: Context, patterns: list[str], data_dir: str | None) -> Json:
-    listing = list_input(context, patterns, data_dir)
-    return {
-        "files": len(listing["files"]),
-        "bytes": sum(file["size"] for file in listing["files"]),
-        "unmatched": listing["unmatched"],
-        "unreadable": [(entry["path"], entry["reason"]) for entry in listing["unreadable"]],
-    }
-
-
 def check_input(context: Context, files: list[inputs.InputFile]) -> Json:
     return {"changed": inputs.changed_files(files)}
 

@@ -86,3 +86,16 @@ def test_an_unknown_key_is_refused_with_the_command_that_trusts_it(make_site):
     assert shlex.split(command) == ["sshmr", "check", "--accept-new", "-c", str(site.inventory)]
     site.sshmr("check", "--accept-new")
     assert site.cluster.known_hosts.read_text() == site.cluster.servers[0].known_hosts_line
+
+
+def test_input_that_a_job_would_refuse(make_site):
+    site = make_site(2)
+    first = site.cluster.servers[0]
+    site.put(0, "a", "a\n")
+    for complaint, second in {
+        "node[1-2] see the very same file": {"port": first.port, "data_dir": first.data_dir},
+        "no file matches typo": {"inputs": ["in", "typo"]},
+    }.items():
+        site.configure({"node2": second}, inputs=["in"])
+        assert complaint in site.run(status=2).stderr
+        assert complaint in site.sshmr("check", status=1).stderr
