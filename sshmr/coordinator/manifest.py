@@ -58,7 +58,7 @@ def build_manifest(
             for name, won in named_parts(record.request.job, winners_of(ledger.parts())).items()
         ],
         "counters": counters_of(ledger),
-        **_activity(record, ledger, started),
+        **_activity(record, plan, ledger, started),
     }
 
 
@@ -119,12 +119,12 @@ def _tally(tally: Tally) -> Json:
     return {"records": tally.records, "bytes": tally.size, "digest": tally.digest}
 
 
-def _activity(record: Record, ledger: Ledger, started: float) -> Json:
+def _activity(record: Record, plan: Plan, ledger: Ledger, started: float) -> Json:
     """From the history, which covers the runs before a resume too."""
     outcomes: Counter[str] = Counter()
     copies: dict[tuple[str, str, str], Json] = {}
     spans: dict[str, list[float]] = defaultdict(lambda: [float("inf"), 0.0])
-    lost: dict[str, bool] = {}
+    lost = {host.name: True for host in record.request.cluster.hosts if host.name not in plan.slots}
     for entry in record.history():
         phase = entry["type"]
         if phase == "host":

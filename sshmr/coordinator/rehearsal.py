@@ -22,7 +22,7 @@ from sshmr.inventory import Cluster
 from sshmr.job import Job
 from sshmr.journal import Record
 from sshmr.payload import Payload
-from sshmr.plan import COORDINATOR, Omission, Plan
+from sshmr.plan import COORDINATOR, Plan
 from sshmr.transport.link import Reply
 from sshmr.worker import inputs
 from sshmr.worker.failures import Failure
@@ -68,9 +68,8 @@ async def _rehearse(fleet: Fleet, payload: Payload, stdin: str, limit: int) -> R
     misused = any(isinstance(error, UsageError) for error in absent.values())
     if absent and (misused or not (fleet.job.allow_partial and present)):
         raise folded(absent)
-    omitted = [Omission(name, None, error.message) for name, error in absent.items()]
     # Comparing would read all the input for the sake of a few records.
-    rehearsal = Rehearsal(await Survey(fleet, present, omitted).plan(stdin, compare_copies=False))
+    rehearsal = Rehearsal(await Survey(fleet, present, absent).plan(stdin, compare_copies=False))
     shares = _share_out(rehearsal.plan, limit)
     reducer = present[0]
     runs: list[list[Any]] = []

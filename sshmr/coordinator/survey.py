@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Annotated, Any
 
@@ -16,7 +16,7 @@ from sshmr import plan as planning
 from sshmr.coordinator.explain import folded, listed
 from sshmr.coordinator.fleet import Fleet, Node, on_each, understood
 from sshmr.coordinator.readings import stage_input
-from sshmr.errors import BadInputPath, UnreadableInput, UsageError
+from sshmr.errors import BadInputPath, SshmrError, UnreadableInput, UsageError
 from sshmr.plan import COORDINATOR, Omission, Plan, Range, Sighting
 from sshmr.streaming.splits import plan_splits
 from sshmr.worker import inputs
@@ -36,9 +36,15 @@ class HostListing(Listing):
 
 
 class Survey:
-    def __init__(self, fleet: Fleet, nodes: Sequence[Node], omitted: Sequence[Omission]) -> None:
+    def __init__(
+        self, fleet: Fleet, nodes: Sequence[Node], absent: Mapping[str, SshmrError]
+    ) -> None:
         self._fleet, self._job, self._nodes = fleet, fleet.job, nodes
-        self._omitted = list(omitted)
+        self._omitted = [
+            Omission(name, None, error.message)
+            for name, error in absent.items()
+            if self._job.shared_input or self._own_patterns(fleet.nodes[name])
+        ]
         self._matched: set[str] = set()
         self._unmatched: dict[str, list[str]] = defaultdict(list)
         self._unreadable: list[tuple[Omission, str | None]] = []
@@ -87,14 +93,20 @@ class Survey:
             plan = replace(plan, boundaries=await self._sample_boundaries(plan))
         return plan
 
+    def _own_patterns(self, node: Node) -> Sequence[str]:
+        job = self._job
+        return job.input or (() if job.shared_input or job.upload else node.host.inputs)
+
     def _has_patterns(self, node: Node) -> bool:
         job = self._job
         return bool(job.input or job.shared_input or job.upload or node.host.inputs)
 
     async def _list_host(self, node: Node) -> list[tuple[Sequence[str], bool, dict[str, Any]]]:
         job = self._job
-        own = job.input or (() if job.shared_input or job.upload else node.host.inputs)
-        wanted = [(own, False), *(((pattern,), True) for pattern in job.shared_input)]
+        wanted = [
+            (self._own_patterns(node), False),
+            *(((pattern,), True) for pattern in job.shared_input),
+        ]
         found: list[tuple[Sequence[str], bool, dict[str, Any]]] = []
         for patterns, is_shared in wanted:
             if patterns:

@@ -19,7 +19,7 @@ from sshmr.coordinator.results import joined
 from sshmr.errors import HostUnreachable, Interrupted, JobFailed, SshmrError, UsageError
 from sshmr.journal import Record, Request, State, Status
 from sshmr.payload import Payload
-from sshmr.plan import Omission, Plan
+from sshmr.plan import Plan
 from sshmr.scheduler.ledger import Ledger
 from sshmr.worker.protocol import Json
 
@@ -163,9 +163,8 @@ class Turn:
             return self._plan
         if absent and not (self._job.allow_partial and present):
             raise folded(absent)
-        omitted = [Omission(name, None, error.message) for name, error in absent.items()]
         stdin = str(self._record.folder / "stdin")
-        plan = await survey.Survey(self._fleet, present, omitted).plan(stdin)
+        plan = await survey.Survey(self._fleet, present, absent).plan(stdin)
         self._record.save("plan", plan)
         self._plan = plan
         return plan

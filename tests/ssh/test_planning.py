@@ -50,3 +50,13 @@ def test_shared_copies_are_compared_in_full(pair):
     pair.put(1, "large", ends + "0\n" + ends)
     counts = pair.run("--shared-input", "in", "--aggregate", "count").table
     assert counts == {"0": "1", "a": "1", "same": "8000", "x": "1"}
+
+
+@pytest.mark.parametrize("source", [("--upload", "here"), ()], ids=["upload", "inventory"])
+def test_an_absent_host_that_has_no_input_leaves_the_result_complete(pair, source):
+    pair.write("here", "a\n")
+    pair.configure({"node1": {"inputs": ["in"]}})
+    pair.cluster.servers[1].stop()
+    assert pair.run(*source, "--allow-partial").lines == ["a"]
+    assert pair.manifest()["lost_hosts"] == ["node2"]
+    pair.sshmr("report", "-o", "-")
