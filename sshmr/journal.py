@@ -3,6 +3,7 @@
 job.json      the format version, the options and the hosts
 cluster.json  the hosts, where a later command gave new ways to reach them
 plan.json     the input as it was frozen
+parents.json  the folders that were made to hold the output
 journal       the scheduler's facts, one a line, each behind a checksum
 history       every attempt, copy and lost host, for `sshmr logs` and the report
 manifest.json the receipt, from just before the result is published

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-from contextlib import aclosing
+import shutil
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,14 @@ def staging_folder(record: Record) -> Path:
     return record.folder / "parts"
 
 
+def remove_staging(record: Record) -> None:
+    """With the folders that were made to hold it, unless they now hold something else."""
+    shutil.rmtree(staging_folder(record), ignore_errors=True)
+    for parent in (record.load("parents", dict) or {}).get("made", ()):
+        with suppress(OSError):
+            os.rmdir(parent)
+
+
 def check_output_is_free(output: str | None) -> None:
     if output and os.path.lexists(output):
         raise UsageError(
@@ -61,6 +70,8 @@ class PartStore:
         self._record = record
 
     def open(self) -> None:
+        if new := [str(parent) for parent in self.folder.parents if not os.path.lexists(parent)]:
+            self._record.save("parents", {"made": new})
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

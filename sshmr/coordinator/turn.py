@@ -13,7 +13,7 @@ from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.coordinator.loop import run_loop, to_the_end
 from sshmr.coordinator.manifest import build_manifest, winners_of
-from sshmr.coordinator.parts import PartStore, check_output_is_free, staging_folder
+from sshmr.coordinator.parts import PartStore, check_output_is_free, remove_staging
 from sshmr.coordinator.readings import check_unchanged
 from sshmr.coordinator.results import joined
 from sshmr.errors import HostUnreachable, Interrupted, JobFailed, SshmrError, UsageError
@@ -37,7 +37,7 @@ class Watcher:
 
 
 def remove_local_data(record: Record) -> None:
-    shutil.rmtree(staging_folder(record), ignore_errors=True)
+    remove_staging(record)
     shutil.rmtree(record.folder / "input", ignore_errors=True)
     (record.folder / "stdin").unlink(missing_ok=True)
 

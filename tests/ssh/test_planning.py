@@ -60,3 +60,15 @@ def test_an_absent_host_that_has_no_input_leaves_the_result_complete(pair, sourc
     assert pair.run(*source, "--allow-partial").lines == ["a"]
     assert pair.manifest()["lost_hosts"] == ["node2"]
     pair.sshmr("report", "-o", "-")
+
+
+def test_a_job_that_publishes_nothing_leaves_no_folders_for_its_output(pair):
+    (mine := pair.folder / "mine").mkdir()
+    output = ("-o", "mine/deep/er/out")
+    pair.run("-i", "typo", *output, status=2)
+    assert list(mine.iterdir()) == []
+    pair.run("-i", "in", "--reducer", "false", *output, status=1)
+    pair.sshmr("clean")
+    assert list(mine.iterdir()) == []
+    pair.run("-i", "in", *output)
+    assert (mine / "deep/er/out/_SUCCESS").exists()
