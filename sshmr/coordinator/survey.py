@@ -85,7 +85,9 @@ class Survey:
             maps,
             planning.plan_shuffles(shape.shuffles, slots),
             unmatched=dict(self._unmatched),
-            without_inputs=[node.name for node in self._nodes if not self._has_patterns(node)],
+            without_inputs=[
+                n.name for n in self._fleet.nodes.values() if not self._has_patterns(n)
+            ],
             omitted=self._omitted,
             sticky=self._job.incremental,
         )

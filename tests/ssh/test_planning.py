@@ -59,6 +59,7 @@ def test_an_absent_host_that_has_no_input_leaves_the_result_complete(pair, sourc
     pair.cluster.servers[1].stop()
     assert pair.run(*source, "--allow-partial").lines == ["a"]
     assert pair.manifest()["lost_hosts"] == ["node2"]
+    assert pair.manifest()["without_inputs"] == ([] if source else ["node2"])
     pair.sshmr("report", "-o", "-")
 
 
