@@ -33,6 +33,7 @@ class Account:
         self.wins, self.versions, self.disks = {}, {}, {}
         self.shard_of, self.shard_hosts = {}, {}
         self.collected, self.skipped = set(), set()
+        self.confirmed = set()  # parts collected since the last win
         self.doubted = set()  # attempts whose output is known to be gone or damaged
         for fact in facts:
             self.apply(fact)
@@ -58,6 +59,7 @@ class Account:
                 if self.versions.get(task, produced.digest) != produced.digest:
                     void = self.consumers(self.writes[task])
                 self.wins[task], self.versions[task] = fact, produced.digest
+                self.confirmed.clear()
             case m.Placed():
                 self.shard_of.update(dict.fromkeys(fact.tasks, fact.shard))
                 self.shard_hosts[fact.shard] = fact.host
@@ -66,6 +68,9 @@ class Account:
                 self.disks[fact.host] = fact.disk
             case m.Collected():
                 self.collected.add(fact.task)
+                self.confirmed.add(fact.task)
+            case m.Doubted():
+                self.collected.remove(fact.task)
             case m.Revoked():
                 void = [fact.task]
             case m.Divided(task=task):
@@ -333,6 +338,8 @@ class Referee:
         require(account.wins.keys() == account.writes.keys(), "every task has a winner at the end")
         parts = {task for task, sink in account.writes.items() if sink is None}
         require(account.collected == parts, "invariant 10: every part was verified")
+        if self.world.rules.keep_remote:
+            require(account.confirmed == parts, "invariant 10: kept parts are checked at the end")
         for won in account.wins.values():
             require(
                 all(account.versions[task] == v for task, v in self.world.read_by[won.attempt]),

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from tests.simulation.faults import FAULTS
@@ -39,6 +40,11 @@ def test_the_coordinator_may_crash_at_each_journal_write(first):
         scenario = replace(draw(seed), crashes=())
         for write in range(1, play(scenario).writes + 1):
             assert play(replace(scenario, crashes=(write,))).seen["crashed"] == 1
+
+
+def test_parts_that_stay_on_their_hosts_are_confirmed_after_the_last_task():
+    for scenario in map(draw, range(CHUNK)):
+        play(replace(scenario, rules=msgspec.structs.replace(scenario.rules, keep_remote=True)))
 
 
 def test_equal_events_give_equal_commands():
