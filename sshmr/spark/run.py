@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import time
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -13,7 +12,7 @@ from sshmr.coordinator import lifecycle
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.loop import run_loop
 from sshmr.coordinator.manifest import build_manifest, winners_of
-from sshmr.coordinator.parts import PartStore, staging_folder
+from sshmr.coordinator.parts import PartStore, remove_staging
 from sshmr.coordinator.results import joined
 from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.inventory import Cluster
@@ -65,7 +64,7 @@ def run_on_spark(record: Record, job: Job, master: str, consume: lifecycle.Consu
             record.save("status", Status("failed", time.time(), str(error)))
             raise
         finally:
-            shutil.rmtree(staging_folder(record), ignore_errors=True)
+            remove_staging(record)
         record.save("status", Status("done", time.time()))
         return manifest
 
