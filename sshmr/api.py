@@ -19,7 +19,7 @@ from sshmr.journal import Record
 from sshmr.worker.failures import Refusal
 from sshmr.worker.jobapi import PARTS, Part, Step
 from sshmr.worker.keys import encode_key
-from sshmr.worker.values import decode_value
+from sshmr.worker.values import decode_value, shipped_classes
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -123,6 +123,7 @@ def _run(
     **options: Any,
 ) -> Result:
     in_memory = "data" in options
+    classes: list[type] = []
     try:
         if not isinstance(cluster, str | os.PathLike | None):
             raise UsageError("cluster= is the path of an inventory", next="list hosts as hosts=")
@@ -132,7 +133,7 @@ def _run(
             if options.get("output_format"):
                 raise UsageError("output_format= needs output=", next="or use the result's pairs")
             options["output_format"] = "pairs"
-        options |= _code(record, job, options)
+        options |= _code(record, job, options, classes)
         what = make_job(**options)
     except BaseException:
         record.remove()
@@ -140,8 +141,14 @@ def _run(
     pairs: list[Pair] = []
 
     def consume(blocks: Iterator[bytes]) -> None:
-        for block in blocks:
-            pairs.extend(map(decode_value, block[:-1].split(b"\n")))
+        before = shipped_classes.set(classes)
+        try:
+            for block in blocks:
+                pairs.extend(map(decode_value, block[:-1].split(b"\n")))
+        except Refusal as error:
+            raise JobFailed(error.message, next="yield plain values, or import it here") from None
+        finally:
+            shipped_classes.reset(before)
 
     if spark is None:
         manifest = lifecycle.start(record, what, where, consume, resumable=not in_memory)
@@ -155,7 +162,10 @@ def _run(
 
 
 def _code(
-    record: Record, job: PathLike | Step | Sequence[Step] | None, options: dict[str, Any]
+    record: Record,
+    job: PathLike | Step | Sequence[Step] | None,
+    options: dict[str, Any],
+    classes: list[type],
 ) -> dict[str, Any]:
     """The options that carry the job's code. Takes functions and data out of `options`."""
     if any(callable(options.get(name)) for name in PARTS):
@@ -171,8 +181,9 @@ def _code(
             next="give functions as mapper= and reducer=",
         )
     with closures.pickling(steps):
-        code = closures.store_steps(record.folder, steps)
+        code: dict[str, Any] = {}
         if "data" in options:
-            closures.store_data(folder := record.folder / "input", options.pop("data"))
-            code |= {"upload": folder, "format": "whole", "in_memory": True}
+            closures.store_data(folder := record.folder / "input", options.pop("data"), classes)
+            code = {"upload": folder, "format": "whole", "in_memory": True}
+        code |= closures.store_steps(record.folder, steps, classes)
     return {**code, "file": [*path_list("file", options["file"]), *closures.support_files()]}

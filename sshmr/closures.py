@@ -10,13 +10,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 
 from sshmr.errors import UsageError
 from sshmr.worker.jobapi import Step
 from sshmr.worker.spec import PICKLED_STEPS
+from sshmr.worker.values import can_ship
 
 PROTOCOL = 4
 BATCH_BYTES = 2 << 20
@@ -48,15 +49,26 @@ def pickling(steps: Sequence[Step]) -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _dumps(thing: object, what: str) -> bytes:
-    try:
-        data: bytes = cloudpickle.dumps(thing, PROTOCOL)
-    except Exception as error:  # whatever an object's own __reduce__ raises
-        raise UsageError(
-            f"{what} cannot be sent to a worker: {error}",
-            next="open files, sockets and locks inside the function that uses them",
-        ) from None
-    return data
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Adds to `classes` those whose instances could become a job's values."""
+
+    def __init__(self, file: BinaryIO, classes: list[type]) -> None:
+        super().__init__(file, PROTOCOL)
+        self._classes = classes
+
+    def reducer_override(self, thing: object) -> Any:
+        if isinstance(thing, type) and can_ship(thing) and thing not in self._classes:
+            self._classes.append(thing)
+        return super().reducer_override(thing)
+
+    def send(self, thing: object, what: str) -> None:
+        try:
+            self.dump(thing)
+        except Exception as error:  # whatever an object's own __reduce__ raises
+            raise UsageError(
+                f"{what} cannot be sent to a worker: {error}",
+                next="open files, sockets and locks inside the function that uses them",
+            ) from None
 
 
 def _stamps() -> bytes:
@@ -69,12 +81,16 @@ def _stamps() -> bytes:
     ).encode()
 
 
-def store_steps(folder: Path, steps: Sequence[Step]) -> dict[str, Any]:
-    """Returns the options of a job that runs these steps."""
-    (script := folder / PICKLED_STEPS).write_bytes(_dumps(list(steps), "a function") + _stamps())
+def store_steps(folder: Path, steps: Sequence[Step], classes: list[type]) -> dict[str, Any]:
+    """Returns the options of a job that runs these steps. `classes` starts with the data's."""
+    with open(script := folder / PICKLED_STEPS, "xb") as file:
+        pickler = _Pickler(file, classes)
+        pickler.send(list(steps), "a function")
+        pickler.send(tuple(classes), "a class")
+        file.write(_stamps())
     return {
         "script": script,
-        "python_version": sys.version_info[:2] if _functions(steps) else None,
+        "python_version": sys.version_info[:2] if _functions(steps) or classes else None,
         "python_path": [os.path.abspath(path) for path in sys.path],
     }
 
@@ -84,7 +100,7 @@ def support_files() -> list[str]:
     return [os.path.dirname(cloudpickle.__file__)]
 
 
-def store_data(folder: Path, data: Mapping[Any, Any] | Iterable[Any]) -> None:
+def store_data(folder: Path, data: Mapping[Any, Any] | Iterable[Any], classes: list[type]) -> None:
     """Writes the pairs as files of pickles, at least one."""
     pairs = iter(data.items() if isinstance(data, Mapping) else enumerate(data))
     folder.mkdir()
@@ -92,7 +108,7 @@ def store_data(folder: Path, data: Mapping[Any, Any] | Iterable[Any]) -> None:
         most = len(data) // BATCHES + 1 if isinstance(data, Sized) else 2 ** min(number // 32, 20)
         with open(folder / f"{number:08}", "xb") as batch:
             for pair in itertools.islice(pairs, most):
-                batch.write(_dumps(pair, "an item of the input"))
+                _Pickler(batch, classes).send(pair, "an item of the input")
                 if batch.tell() > BATCH_BYTES:
                     break
             if not batch.tell():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 import types
@@ -11,6 +12,7 @@ from sshmr.worker.aggregates import AGGREGATES
 from sshmr.worker.failures import Refusal
 from sshmr.worker.jobapi import PARTS, Step
 from sshmr.worker.spec import PICKLED_STEPS, JobSpec
+from sshmr.worker.values import shipped_classes
 
 MAX_REDUCERS = 10_000
 _NEAR_MISSES = {
@@ -59,7 +61,9 @@ def _declared_steps(script: str) -> list[Step]:
     if script == PICKLED_STEPS:
         import pickle  # from the coordinator, like any other job's code
 
-        steps = pickle.loads(content)
+        unpickler = pickle.Unpickler(io.BytesIO(content))
+        steps = unpickler.load()
+        shipped_classes.set(unpickler.load())
     else:
         module = sys.modules["__job__"] = types.ModuleType("__job__")
         module.__file__ = script

@@ -11,9 +11,10 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, OrderedDict, deque
+from contextvars import ContextVar
 from functools import lru_cache
 from itertools import chain
-from typing import Any, Callable, Container, Iterable, Iterator
+from typing import Any, Callable, Container, Iterable, Iterator, Sequence
 
 from .failures import Damaged, Refusal
 from .tokens import (
@@ -27,6 +28,14 @@ from .tokens import (
     unescape,
     unescape_text,
 )
+
+# The classes that came with the library's functions and data. They go by position, since they are
+# in no module of the host's and several may share a name.
+shipped_classes: ContextVar[Sequence[type]] = ContextVar("shipped_classes", default=())
+
+
+def can_ship(kind: type) -> bool:
+    return any(hasattr(kind, mark) for mark in ("__members__", "_fields", "__dataclass_fields__"))
 
 
 def encode_value(value: Any) -> bytes:
@@ -108,12 +117,14 @@ def _take_apart(value: Any) -> tuple[bytes, Iterable[Any]]:
     fields = _fields_of(value)
     if fields is None:
         raise Refusal(f"a value cannot be of type {name}", next=_fix_for(value))
-    if _find_class(kind.__module__, kind.__qualname__) is not kind:
+    shipped = shipped_classes.get()
+    home = shipped.index(kind) if kind in shipped else kind.__module__
+    if _find_class(home, kind.__qualname__) is not kind:
         raise Refusal(
             f"a value is of type {name}, which a reducer could not find by that name",
             next="define the class at the top level of a module, under its own name",
         )
-    return b"o", (kind.__module__, kind.__qualname__, *fields)
+    return b"o", (home, kind.__qualname__, *fields)
 
 
 def _fix_for(value: Any) -> str:
@@ -241,30 +252,14 @@ def _dataclass_fields(kind: Any) -> list[str]:
     return [field.name for field in fields(kind)]
 
 
-def _find_class(module: str, name: str) -> Any:
+def _find_class(module: str | int, name: str) -> Any:
+    if isinstance(module, int):
+        return shipped_classes.get()[module]
     found: Any = sys.modules.get(module)
     for part in str.split(name, "."):
         # Not getattr: a module's __getattr__ may import.
         found = getattr(found, "__dict__", {}).get(part)
-    if isinstance(found, type):
-        return found
-    homeless = module == "__main__" or module not in sys.modules
-    try:
-        return _find_homeless_class(module, name) if homeless else None
-    except LookupError:
-        return None
-
-
-@lru_cache(maxsize=256)
-def _find_homeless_class(module: str, name: str) -> type:
-    """A class that arrived with the library's functions is loaded, but in no module."""
-    unseen: list[type] = [object]
-    while unseen:
-        kind = unseen.pop()
-        if kind.__qualname__ == name and kind.__module__ == module:
-            return kind
-        unseen += type.__subclasses__(kind)
-    raise LookupError(name)
+    return found if isinstance(found, type) else None
 
 
 def _pair_up(parts: list[Any]) -> dict[Any, Any]:

@@ -1,5 +1,6 @@
 import asyncio
 import collections
+import dataclasses
 import os
 import subprocess
 import sys
@@ -134,3 +135,32 @@ def test_a_tilde_and_a_dash_mean_what_they_do_in_a_shell(tmp_path, monkeypatch):
     assert sshmr.run(input="a", mapper=words, output="-", file=None).pairs == [("b", 1)]
     sshmr.run(input="a", output="~/out", reducers=0)
     assert (home / "out" / "part-00000").read_text() == "b\n"
+
+
+def test_classes_of_one_name_are_told_apart():
+    def swapped(fields):
+        point = collections.namedtuple("Point", fields)
+        return sshmr.map_reduce([0], lambda k, v: [(0, point(x=1, y=2)), (1, Point(x=1, y=2))])
+
+    for fields in "x y", "y x":
+        (_, local), (_, top) = swapped(fields)
+        assert (local._fields, local.x, type(top), top.x) == (tuple(fields.split()), 1, Point, 1)
+
+
+def test_a_class_of_the_data_reaches_the_reducers_and_comes_back():
+    @dataclasses.dataclass
+    class Reading:
+        value: int
+
+    data = [Reading(1), Reading(2)]
+    assert sshmr.map_reduce(data) == list(enumerate(data))
+    assert sshmr.map_reduce(data, lambda k, v: [(k, Reading(v.value))]) == list(enumerate(data))
+
+
+def test_a_result_of_a_class_that_the_caller_lacks_fails_the_job(tmp_path):
+    (tmp_path / "in").write_text("a\n")
+    (job := tmp_path / "job.py").write_text(
+        "import enum\nKind = enum.Enum('Kind', 'A')\ndef mapper(k, v): yield v, Kind.A"
+    )
+    with pytest.raises(sshmr.JobFailed, match="Kind, which is not loaded"):
+        sshmr.run(job, input=tmp_path / "in")

@@ -125,11 +125,6 @@ def test_a_time_zone_keeps_its_rules_or_is_refused():
         encode_value(noon.replace(tzinfo=Seasonal()))
 
 
-def test_a_class_shipped_from_a_script_is_found_outside_any_module():
-    shipped = namedtuple("ShippedFromScript", "x", module="__main__")
-    assert type(round_trip(shipped(1))) is shipped
-
-
 def test_decoding_imports_nothing():
     with pytest.raises(Refusal, match="not loaded"):
         decode_value(instance_bytes("tabnanny", "NannyNag"))
