@@ -89,7 +89,7 @@ class Shuffle:
 def combining(combiner: Function) -> Combine:
     def combine(key: Any, values: Iterator[Any]) -> Iterator[Any]:
         try:
-            for same, value in streams.series("combiner", combiner(key, values)):
+            for same, value in streams.series("combiner", key, combiner(key, values)):
                 if same is not key and same != key:
                     raise changed_key(reprlib.repr(key), reprlib.repr(same))
                 yield value

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import reprlib
-from functools import partial
 from itertools import chain, islice, starmap
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Tuple, Union
 
@@ -196,9 +195,12 @@ def call_on_each(role: str, function: Function, arguments: Iterable[Pair]) -> It
             raise Failure(f"the {role} raised StopIteration", hint="next() found no item")
         yield from ()
 
-    results: Iterator[Any] = starmap(function, chain(arguments, note_end()))
+    def returning(key: Any, value: Any) -> Any:
+        return series(role, key, function(key, value))
+
     yields = getattr(getattr(function, "__code__", None), "co_flags", 0) & _GENERATOR_FLAG
-    pairs = chain.from_iterable(results if yields else map(partial(series, role), results))
+    call: Callable[[Any, Any], Any] = function if yields else returning
+    pairs = chain.from_iterable(starmap(call, chain(arguments, note_end())))
 
     def first_checked() -> Iterator[Pair]:
         for pair in islice(pairs, 1):
@@ -207,13 +209,15 @@ def call_on_each(role: str, function: Function, arguments: Iterable[Pair]) -> It
     return chain(first_checked(), pairs, check_end())
 
 
-def series(role: str, result: Any) -> Any:
+def series(role: str, key: Any, result: Any) -> Any:
     """What a function returned, unless a bare pair or value could pass for a series of pairs."""
     if result is None:
         return ()
     if isinstance(result, dict):
         raise Refusal(f"the {role} returned a dict", next="return its .items()")
-    if isinstance(result, (int, float, str, bytes)) or (type(result) is tuple and len(result) == 2):
+    is_two = type(result) is tuple and len(result) == 2
+    is_one_pair = is_two and (result[0] is key or not all(map(_is_pair, result)))
+    if is_one_pair or isinstance(result, (int, float, str, bytes)):
         raise Refusal(
             f"the {role} returned {reprlib.repr(result)}",
             next="write `yield key, value`, or return a list of such pairs, or None",
@@ -221,9 +225,13 @@ def series(role: str, result: Any) -> Any:
     return result
 
 
-def checked(role: str, pair: Any) -> Pair:
+def _is_pair(item: Any) -> bool:
     # A string of two characters would unpack without complaint.
-    if isinstance(pair, (tuple, list)) and len(pair) == 2:
+    return isinstance(item, (tuple, list)) and len(item) == 2
+
+
+def checked(role: str, pair: Any) -> Pair:
+    if _is_pair(pair):
         return pair[0], pair[1]
     raise Refusal(
         f"the {role} gave {reprlib.repr(pair)}, which is not a pair",

@@ -65,7 +65,10 @@ BAD_JOBS = {
     "nan key": ("def mapper(k, v): yield float('nan'), 1", "NaN cannot be a key"),
     "no pair": ("def mapper(k, v): yield 'ab'", "which is not a pair"),
     "return": ("def mapper(k, v): return 'ab', 1", "write `yield key, value`"),
-    "return of tuples": ("def mapper(k, v): return (1, 2), (3, 4)", "returned ((1, 2), (3, 4))"),
+    "return of tuples": (
+        "def mapper(k, v): return ((1, 2), 0), ((1, 2), 0)\ndef reducer(k, vs): return k, (3, 4)",
+        "the reducer returned ((1, 2), (3, 4))",
+    ),
     "return of zero": ("def reducer(k, vs): return 0", "the reducer returned 0"),
     "combiner's return": ("def combiner(k, vs): return 0", "the combiner returned 0"),
     "one argument": ("def mapper(line): yield line, 1", "mapper(key, value)"),
