@@ -16,6 +16,7 @@ _FEW_TITLES = 4
 _SEPARATORS = ",;\t|"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]+', re.IGNORECASE)
 _NUMBER_OR_DATE = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 class Layout(NamedTuple):
@@ -103,7 +104,7 @@ def _header_index(rows: list[_Row], separator_is_certain: bool) -> int:
     index = _count_titles(rows)
     header, body = rows[index], rows[index + 1 :]
     if index == 0:
-        if _may_be_a_wide_title(header, body):
+        if _may_be_a_wide_title(header, body) or _has_a_later_header(header, body):
             raise _title_or_header(header)
         return 0
     if _may_be_records(rows[:index], body):
@@ -147,6 +148,17 @@ def _may_be_a_wide_title(first: _Row, body: list[_Row]) -> bool:
     return second.after_gap and _has_numbers(first)
 
 
+def _has_a_later_header(first: _Row, body: list[_Row]) -> bool:
+    """An early row that is set apart, and has words above a column of numbers."""
+    for index, row in enumerate(body[: 2 * _FEW_TITLES]):
+        if row.after_gap and row.cells != first.cells and not _has_numbers(row):
+            columns = zip(row.cells, *(below.cells for below in body[index + 1 :]))
+            for name, *cells in columns:
+                if name.strip() and cells and all(map(_NUMBER_OR_DATE.fullmatch, cells)):
+                    return True
+    return False
+
+
 def _count_titles(rows: list[_Row]) -> int:
     """Titles are rows of one cell, or any short rows that an empty row sets apart."""
     widest = max(len(without_empty_end(row.cells)) for row in rows)
@@ -177,7 +189,11 @@ def _is_spaced(row: _Row) -> bool:
 
 
 def _has_numbers(row: _Row) -> bool:
-    return any(map(_NUMBER_OR_DATE.fullmatch, row.cells))
+    """A run of years does not count, since those name columns."""
+    numbers = list(filter(_NUMBER_OR_DATE.fullmatch, row.cells))
+    if len(numbers) > 2 and all(map(_YEAR.fullmatch, numbers)):
+        return any(int(b) != int(a) + 1 for a, b in zip(numbers, numbers[1:]))
+    return bool(numbers)
 
 
 def _title_or_header(row: _Row) -> Malformed:

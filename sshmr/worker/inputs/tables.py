@@ -164,7 +164,7 @@ def _without_repeated_heads(rows: Iterator[_Row], titles: list[list[str]]) -> It
         for (line, cells), title in zip(reversed(list(held)), reversed(titles)):
             if cells == title:
                 held.pop()
-            elif len(without_empty_end(cells)) < len(without_empty_end(first[1])):
+            elif len(without_empty_end(cells)) <= len(without_empty_end(title)):
                 raise Malformed(
                     f"cannot tell whether the row that starts {cells[0][:40]!r} is a record, "
                     "or a title above the repeated header",

@@ -59,6 +59,11 @@ def test_saved_forms_give_the_clean_result(plan, form):
         ("a,b\n1,x;y;z\n", [{"a": "1", "b": "x;y;z"}]),
         ("a,b\n x ,5'6\"\n", [{"a": " x ", "b": "5'6\""}]),
         ("GDP\n\nland,2019\nX,1\n", [{"land": "X", "2019": "1"}]),
+        (
+            "Source,Bank\n\nland,2019,2020,2021\nX,1,2,3\n",
+            [{"land": "X", "2019": "1", "2020": "2", "2021": "3"}],
+        ),
+        ("Sales,,\na,b,c\nx,1,\na,b,c\n", [{"a": "x", "b": "1", "c": ""}]),
         ("land,2019\n\nX,1\n", [{"land": "X", "2019": "1"}]),
     ],
 )
@@ -84,6 +89,8 @@ def test_unusual_tables(plan, content, rows):
         ("May,\nname,n\nx,1\nJune,\nname,n\ny,2\n", "line 4: cannot tell whether"),
         ("name\nDoe, Jane\nRoe, Rick\n", "line 1: cannot tell whether"),
         ("Exported,2024-05-01\n\nname,n\nx,1\n", "line 1: cannot tell whether"),
+        ("Report,Sales\n\nname,n\nx,1\ny,2\n", "line 1: cannot tell whether"),
+        ("Report:,Sales\nOwner:,Ann\n\nname,n\nx,1\n", "line 1: cannot tell whether"),
         ("Sales, May\nname,n\nx,1\n", "line 1: cannot tell whether"),
         ("First name, Last name\nJane,Doe\nRick,Roe\n", "line 1: cannot tell whether"),
         ("price\r\r\n1,5\r\r\n2,5\r\r\n", "line 1: cannot tell whether"),
