@@ -33,6 +33,35 @@ _EXCEPTION = re.compile(
 )
 
 
+class _SharedContext:
+    """A process has one context for all its threads. One started here ends with its last job."""
+
+    def __init__(self) -> None:
+        self._lock, self._started, self._jobs = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def use(self, master: str, name: str, log: Path) -> Iterator[SparkContext]:
+        from pyspark import SparkContext
+
+        with ExitStack() as stack:
+            with self._lock:
+                self._jobs += 1
+                stack.callback(self._leave)
+                active = SparkContext._active_spark_context
+                context = active or _start(self._started, master, name, log)
+            yield context
+
+    def _leave(self) -> None:
+        with self._lock:
+            self._jobs -= 1
+            if not self._jobs:
+                self._started.close()
+
+
+_shared = _SharedContext()
+_shipping = threading.Lock()
+
+
 def require_pyspark() -> None:
     if find_spec("pyspark") is None:
         raise UsageError(
@@ -68,18 +97,17 @@ def _reason(text: str) -> str:
 def spark_context(master: str, name: str, log: Path) -> Iterator[SparkContext]:
     """Also turns Spark's errors into sshmr's. `log` gets the output of a JVM started here."""
     from py4j.protocol import Py4JError
-    from pyspark import SparkContext
     from pyspark.errors import PySparkException
 
-    with ExitStack() as stack:
-        context = SparkContext._active_spark_context or _start(stack, master, name, log)
+    with _shared.use(master, name, log) as context:
         if context.master != master:
             raise UsageError(
                 f"this process already has a SparkContext, on {context.master}",
                 next=f"pass spark={context.master!r}, or stop that context first",
             )
         try:
-            _ship_code(context)
+            with _shipping:
+                _ship_code(context)
             yield context
         except (Py4JError, PySparkException, ConnectionError) as error:
             raise JobFailed(

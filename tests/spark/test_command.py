@@ -1,6 +1,7 @@
 """`sshmr run --spark`, and what is refused before Spark starts."""
 
 import os
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -39,6 +40,18 @@ def test_a_job_from_the_command_line(local, java_environment):
     assert not (local.record() / "parts").exists()
     assert "done" in local.sshmr("jobs").stdout.decode()
     assert "from the mapper" in local.sshmr("logs").stdout.decode()
+
+
+def test_threads_share_the_context_that_one_of_them_starts(local, java_environment):
+    local.env |= {**java_environment, "SPARK_LOCAL_DIRS": str(local.scratch)}
+    local.write("in", "a\n")
+    script = """import concurrent.futures, sshmr
+def run(mapper):
+    return sshmr.run(mapper=mapper, shared_input="in", reducers=0, spark="local[2]").pairs[0][0]
+print(*concurrent.futures.ThreadPoolExecutor().map(run, ["cat", "tr a b"]))"""
+    command = [sys.executable, "-c", script]
+    assert subprocess.check_output(command, cwd=local.folder, env=local.env) == b"a b\n"
+    wait_for(lambda: not processes_with(f"={local.scratch}\0"), "Spark's processes to end")
 
 
 @pytest.mark.parametrize(
