@@ -114,7 +114,9 @@ def _in_docker(workload: str, system: str, script: str, **limits: float) -> Case
 
 
 WORDS, LOGS = '"$JOBS/sshmr_words.py"', '"$JOBS/sshmr_logs.py"'
-INCREMENTAL = f'sshmr run {LOGS} -i "$FILES" --incremental'
+# The environment is part of the cache's key, so the earlier run and the timed one get the same.
+SAME_ENVIRONMENT = 'env -i PATH="$PATH" TMPDIR="$TMPDIR" XDG_STATE_HOME="$TMPDIR"'
+INCREMENTAL = f'{SAME_ENVIRONMENT} sshmr run {LOGS} -i "$FILES" --incremental'
 COPY_FIRST = f"""mkdir copies
 for host in $HOSTS; do scp -q -F "$SSH_CONFIG" "$host:/data/in/*" copies & done; wait
 sshmr run {LOGS} -i copies -o "$OUTPUT" """

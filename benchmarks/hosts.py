@@ -75,6 +75,6 @@ def one_new_file(data: Path, earlier_run: str = "true") -> Variables:
         variables = {"FILES": f"{root}/files", "TMPDIR": root}
         script = f"""cat "$1"/* >all; mkdir files; split -d -n l/17 all files/; rm all
             mv files/16 .; {earlier_run} --quiet >/dev/null; mv 16 files; sync"""
-        env = environment() | variables | {"XDG_STATE_HOME": root}
+        env = environment() | variables
         subprocess.run(["bash", "-ec", script, "bash", data], cwd=root, env=env, check=True)
         yield variables
