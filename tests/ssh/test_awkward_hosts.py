@@ -180,7 +180,7 @@ def test_hosts_without_trust_stop_trying_and_never_get_the_agent(make_site, tmp_
             subprocess.run(["ssh-add", "-q", site.cluster.identity_file], env=site.env, check=True)
             routes = count_words(site, "--mapper", '[ -z "$SSH_AUTH_SOCK" ] && cat')
         finally:
-            agent.terminate()
+            agent.kill()
     assert set(routes.values()) == {obstacles.REFUSED.reason}
     assert [server.logged("Connection from") for server in site.cluster.servers] == [1 + 2] * 5
 

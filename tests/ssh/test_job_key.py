@@ -124,7 +124,7 @@ def test_the_key_goes_after_a_failure_after_ctrl_c_and_by_clean(site, tmp_path_f
             # The folder stays for a resume, but is closed even to a connection that is open.
             assert (holder.send("late").returncode, holder.inbox.exists()) == (1, True)
         finally:
-            master.terminate()
+            master.kill()  # an idle master has been seen to outlive SIGTERM
     assert [key for folder in site.work_dirs() for key in folder.rglob("*.key")] == []
 
     job = HeldJob(site, "killed")

@@ -68,7 +68,7 @@ def agent(tmp_path_factory):
             return f"IdentityAgent {path}\n"
 
         yield add
-        process.terminate()
+        process.kill()
 
 
 def connect(host, connector=None):
@@ -215,7 +215,7 @@ def test_an_existing_control_master_is_used(site, tmp_path_factory):
             site.server.authorized_keys.write_text("")
             assert connect(host).host_keys == (site.host_key,)
         finally:
-            master.terminate()
+            master.kill()  # an idle master has been seen to outlive SIGTERM
 
 
 # Host keys
