@@ -27,7 +27,7 @@ def conclude(record: Record, manifest: Json, quiet: bool) -> int:
     state, seconds = "done" if manifest["complete"] else "PARTIAL", manifest["timings"]["seconds"]
     news = _totals(record, manifest), _shuffle(manifest), _relay_hint(manifest), _notes(manifest)
     rows = [] if quiet else list(chain(*news))
-    rows += barren_hosts(manifest["unmatched"], manifest.get("without_inputs", ()))
+    rows += barren_hosts(manifest["unmatched"], manifest["without_inputs"])
     rows += _omissions(record, manifest)
     if seconds >= WORTH_A_REPORT_SECONDS and not quiet:
         rows.append(("report", f"sshmr report {record.id}"))

@@ -97,8 +97,8 @@ def _run(record: Record, payload: Payload, master: str, consume: lifecycle.Consu
             parts.publish(winners, manifest)
         except JobFailed as error:  # whose advice is to resume
             raise JobFailed(error.message, next="fix that, and run the job again") from None
-    record.save("manifest", manifest)
-    if not job.output:
+    else:
+        record.save("manifest", manifest)
         orders = {won.report["order"] for won in winners}
         consume(joined([parts.path(won) for won in winners], orders))
     return manifest

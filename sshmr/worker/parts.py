@@ -87,9 +87,13 @@ def has_digest(path: str, digest: str, on_progress: Callable[[], None] = lambda:
     return False
 
 
-def check_part(context: Context, path: str, digest: str) -> None:
+def is_whole(context: Context, path: str, digest: str) -> bool:
     def step() -> None:
         context.steps += 1
 
-    if not has_digest(path, digest, step):
+    return has_digest(path, digest, step)
+
+
+def check_part(context: Context, path: str, digest: str) -> None:
+    if not is_whole(context, path, digest):
         raise Damaged("a part is missing or damaged", file=path)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from sshmr.worker import cache, inputs
 from sshmr.worker.context import Context
-from sshmr.worker.parts import check_part, has_digest
+from sshmr.worker.parts import check_part, is_whole
 from sshmr.worker.protocol import Json
 from sshmr.worker.taskenv import load_stages, task_folder
 from sshmr.worker.workspace import claim_private_folder, make_folders, remove_tree
@@ -97,13 +97,9 @@ def check_space(context: Context) -> Json:
 
 def keep_part(context: Context, attempt: str, digest: str, folder: str, name: str) -> Json:
     """For --keep-remote: makes sure that the part is whole, and outside the job's folder."""
-
-    def step() -> None:
-        context.steps += 1
-
     context.report_progress()
     claim_private_folder(folder := os.path.join(context.workspace.work_dir, folder))
-    if has_digest(path := os.path.join(folder, name), digest, step):
+    if is_whole(context, path := os.path.join(folder, name), digest):
         return {"path": path}
     with suppress(FileNotFoundError):
         os.unlink(path)  # damaged, or from an attempt that was revoked

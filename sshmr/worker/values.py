@@ -237,9 +237,12 @@ def _build_instance(parts: list[Any]) -> Any:
     fields, others = fields[: len(names)], fields[len(names) :]
     if len(fields) < len(names) or len(others) % 2:
         raise ValueError("wrong number of fields")
-    instance = tuple.__new__(kind, fields) if is_tuple else object.__new__(kind)
-    for name, field in () if is_tuple else zip(names, fields):
-        object.__setattr__(instance, name, field)
+    if is_tuple:
+        instance = tuple.__new__(kind, fields)
+    else:
+        instance = object.__new__(kind)
+        for name, field in zip(names, fields):
+            object.__setattr__(instance, name, field)
     if others:
         vars(instance).update(_pair_up(others))
     return instance

@@ -64,7 +64,7 @@ BAD_JOBS = {
     "list key": ("def mapper(k, v): yield [v], 1", "a key cannot be of type list"),
     "nan key": ("def mapper(k, v): yield float('nan'), 1", "NaN cannot be a key"),
     "no pair": ("def mapper(k, v): yield 'ab'", "which is not a pair"),
-    "return": ("def mapper(k, v): return 'ab', 1", "write `yield key, value`"),
+    "return": ("def mapper(k, v): return 'ab', 1", "the mapper returned ('ab', 1)"),
     "return of tuples": (
         "def mapper(k, v): return ((1, 2), 0), ((1, 2), 0)\ndef reducer(k, vs): return k, (3, 4)",
         "the reducer returned ((1, 2), (3, 4))",

@@ -48,6 +48,10 @@ def find_layout(lines: list[str], separator: str | None) -> Layout:
     return Layout(separator, separator != " " and _is_spaced(header), header.line - 1)
 
 
+def is_filled(cells: list[str]) -> bool:
+    return bool("".join(cells).strip())
+
+
 def without_empty_end(cells: list[str]) -> list[str]:
     length = len(cells)
     while length and not cells[length - 1].strip():
@@ -62,7 +66,7 @@ def _parse(lines: list[str], separator: str, strict: bool) -> tuple[list[_Row], 
     line, after_gap = 1, False
     try:
         for cells in reader:
-            filled = bool("".join(cells).strip())
+            filled = is_filled(cells)
             if filled:
                 rows.append(_Row(line, cells, after_gap))
             line, after_gap = reader.line_num + 1, not filled

@@ -12,7 +12,7 @@ from ..escaping import escape
 from ..failures import Refusal
 from . import limits
 from .model import Malformed, MalformedLine
-from .table_layout import SAMPLE_LINES, find_layout, without_empty_end
+from .table_layout import SAMPLE_LINES, find_layout, is_filled, without_empty_end
 from .text import decode_strictly, line_at
 
 _Row = Tuple[int, List[str]]  # the line on which it starts, and its cells
@@ -70,7 +70,7 @@ class Table:
         sample = _sample(lines)
         separator, spaced, skipped = find_layout(sample, self._separator)
         dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced}
-        titles = [cells for cells in csv.reader(sample[:skipped], **dialect) if _is_filled(cells)]
+        titles = [cells for cells in csv.reader(sample[:skipped], **dialect) if is_filled(cells)]
         body = itertools.chain(sample[skipped:], lines)
         return _without_repeated_heads(self._parse(body, dialect, skipped), titles)
 
@@ -79,7 +79,7 @@ class Table:
         line = skipped + 1
         try:
             for cells in reader:
-                if cells and (cells[0].strip() or _is_filled(cells)):
+                if cells and (cells[0].strip() or is_filled(cells)):
                     yield line, cells
                 line = skipped + reader.line_num + 1
                 self._bytes_at_last_row = self._bytes_fed
@@ -140,10 +140,6 @@ class _EndlessRow(Exception):
     pass
 
 
-def _is_filled(cells: list[str]) -> bool:
-    return bool("".join(cells).strip())
-
-
 def _without_repeated_heads(rows: Iterator[_Row], titles: list[list[str]]) -> Iterator[_Row]:
     """Files that were joined repeat the header, and the titles above it."""
     first = next(rows, None)
@@ -153,29 +149,32 @@ def _without_repeated_heads(rows: Iterator[_Row], titles: list[list[str]]) -> It
     header = first[1] if len(without_empty_end(first[1])) > 1 else None  # or a value may equal it
     held: collections.deque[_Row] = collections.deque()
     for row in rows:
-        if row[1] != header:
-            if not titles:
-                yield row
-                continue
+        if row[1] == header:
+            _drop_titles(held, titles)
+            yield from held
+            held.clear()
+        elif not titles:
+            yield row
+        else:
             held.append(row)
             if len(held) > len(titles):
                 yield held.popleft()
-            continue
-        for (line, cells), title in zip(reversed(list(held)), reversed(titles)):
-            if cells == title:
-                held.pop()
-            elif len(without_empty_end(cells)) <= len(without_empty_end(title)):
-                raise Malformed(
-                    f"cannot tell whether the row that starts {cells[0][:40]!r} is a record, "
-                    "or a title above the repeated header",
-                    "read the files as they were before they were joined, or remove the titles",
-                    line,
-                )
-            else:
-                break
-        yield from held
-        held.clear()
     yield from held
+
+
+def _drop_titles(rows: collections.deque[_Row], titles: list[list[str]]) -> None:
+    """From the end of the rows that come just before a repeated header."""
+    for (line, cells), title in zip(reversed(list(rows)), reversed(titles)):
+        if len(without_empty_end(cells)) > len(without_empty_end(title)):
+            return
+        if cells != title:
+            raise Malformed(
+                f"cannot tell whether the row that starts {cells[0][:40]!r} is a record, "
+                "or a title above the repeated header",
+                "read the files as they were before they were joined, or remove the titles",
+                line,
+            )
+        rows.pop()
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
