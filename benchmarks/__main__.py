@@ -4,13 +4,12 @@ from pathlib import Path
 
 import click
 
+from benchmarks import data, report
+from benchmarks.answers import WrongAnswer
+from benchmarks.cases import CASES, Case
+from benchmarks.measure import CommandFailed
+from benchmarks.results import Results, describe_machine
 from tests.support.compose import engine_answers
-
-from . import data, report
-from .answers import WrongAnswer
-from .cases import CASES, Case
-from .measure import CommandFailed
-from .results import Results, describe_machine
 
 
 @click.command(context_settings={"show_default": True})

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from . import answers, hosts
-from .data import Dataset
-from .measure import Usage, measure
+from benchmarks import answers, hosts
+from benchmarks.data import Dataset
+from benchmarks.measure import Usage, measure
 
 
 @dataclass(frozen=True)

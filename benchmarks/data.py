@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import RandomState  # unlike Generator, the same stream in every release
 from platformdirs import user_cache_path
 
-from .answers import Answer
+from benchmarks.answers import Answer
 
 FILES = 8
 SEED = 1

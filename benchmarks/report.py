@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from .cases import CASES, TARGETS, Target
-from .results import Result, Results
+from benchmarks.cases import CASES, TARGETS, Target
+from benchmarks.results import Result, Results
 
 ACROSS_SITTINGS = " †"
 

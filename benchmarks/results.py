@@ -8,7 +8,7 @@ from statistics import median
 import msgspec
 import psutil
 
-from .measure import Usage
+from benchmarks.measure import Usage
 
 
 class Result(msgspec.Struct):

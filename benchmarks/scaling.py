@@ -12,11 +12,10 @@ from typing import NamedTuple
 import click
 import psutil
 
-from sshmr.journal import Record
+from benchmarks import answers, data
+from benchmarks.hosts import environment
 from sshmr.scheduler.messages import Won
-
-from . import answers, data
-from .hosts import environment
+from sshmr.store.record import JobRecord
 
 MIB = 1 << 20
 JOBS = Path(__file__).parent / "jobs"
@@ -52,7 +51,7 @@ def run(scratch: Path, check: Callable[[Path], object], *arguments: object) -> F
             raise subprocess.CalledProcessError(job.returncode, command)
         check(output)
         [record] = Path(folder).glob("sshmr/jobs/*")
-        winners = (fact for fact in Record(record).facts() if isinstance(fact, Won))
+        winners = (fact for fact in JobRecord(record).facts() if isinstance(fact, Won))
         task = max(won.report["peak_memory"] for won in winners)
     return Figures(seconds, task / MIB, coordinator / MIB)
 

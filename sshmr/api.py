@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from sshmr import closures
 from sshmr.coordinator import lifecycle
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import choose_cluster
-from sshmr.job import Format, make_job, path_list
-from sshmr.journal import Record
-from sshmr.worker.failures import Refusal
+from sshmr.job import pickling
+from sshmr.job.options import Format, make_job, path_list
+from sshmr.store.record import JobRecord
+from sshmr.worker.codec.keys import encode_key
+from sshmr.worker.codec.values import decode_value, shipped_classes
+from sshmr.worker.errors import Refusal
 from sshmr.worker.jobapi import PARTS, Part, Step
-from sshmr.worker.keys import encode_key
-from sshmr.worker.values import decode_value, shipped_classes
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -74,7 +74,7 @@ def run(
     spark: str | None = None,
 ) -> Result:
     """Runs a job file, steps, or functions and commands. The options are those of `sshmr run`."""
-    return _run(Record.create(), **locals())
+    return _run(JobRecord.create(), **locals())
 
 
 def map_reduce(
@@ -94,7 +94,7 @@ def map_reduce(
     options = {name: value for name, value in locals().items() if name not in PARTS}
     if callable(data) and not isinstance(data, Iterable):
         raise UsageError("the data comes first", next="call map_reduce(data, mapper, reducer)")
-    record = Record.create()
+    record = JobRecord.create()
     try:
         pairs = _run(record, Step(mapper, reducer, combiner), **options).pairs or []
     except JobFailed as error:
@@ -115,7 +115,7 @@ def _forget(error: JobFailed, job_id: str) -> None:
 
 
 def _run(
-    record: Record,
+    record: JobRecord,
     job: PathLike | Step | Sequence[Step] | None,
     cluster: PathLike | None,
     hosts: str | Sequence[str] | None,
@@ -162,7 +162,7 @@ def _run(
 
 
 def _code(
-    record: Record,
+    record: JobRecord,
     job: PathLike | Step | Sequence[Step] | None,
     options: dict[str, Any],
     classes: list[type],
@@ -180,10 +180,10 @@ def _code(
             "a job is a path, a sshmr.Step or a list of them",
             next="give functions as mapper= and reducer=",
         )
-    with closures.pickling(steps):
+    with pickling.pickling(steps):
         code: dict[str, Any] = {}
         if "data" in options:
-            closures.store_data(folder := record.folder / "input", options.pop("data"), classes)
+            pickling.store_data(folder := record.folder / "input", options.pop("data"), classes)
             code = {"upload": folder, "format": "whole", "in_memory": True}
-        code |= closures.store_steps(record.folder, steps, classes)
-    return {**code, "file": [*path_list("file", options["file"]), *closures.support_files()]}
+        code |= pickling.store_steps(record.folder, steps, classes)
+    return {**code, "file": [*path_list("file", options["file"]), *pickling.support_files()]}

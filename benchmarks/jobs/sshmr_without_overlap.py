@@ -2,14 +2,14 @@
 
 from sshmr.cli import main
 from sshmr.scheduler import transfers
-from sshmr.scheduler.board import Board
-from sshmr.scheduler.flight import Host, Routes
+from sshmr.scheduler.in_flight import Host, Routes
 from sshmr.scheduler.ledger import Shard
+from sshmr.scheduler.state import State
 
 serve = transfers._serve
 
 
-def serve_after_the_maps(board: Board, host: Host, routes: Routes, shard: Shard) -> None:
+def serve_after_the_maps(board: State, host: Host, routes: Routes, shard: Shard) -> None:
     if not shard.exchange.unfinished:
         serve(board, host, routes, shard)
 

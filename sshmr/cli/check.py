@@ -18,7 +18,7 @@ from sshmr.errors import labelled
 from sshmr.wording import counted, printable, size
 
 if TYPE_CHECKING:
-    from sshmr.coordinator.checkup import Findings, HostReport, PairReport
+    from sshmr.coordinator.commands.check import Findings, HostReport, PairReport
 
 _COLUMNS = ("host", "login", "python", "cores", "memory", "scratch", "input")
 _UNLIMITED_WIDTH = 10_000
@@ -40,7 +40,7 @@ def check(
     cluster: str | None, hosts: str | None, input: tuple[str, ...], accept_new: bool, as_json: bool
 ) -> int:
     """Test every host and the copies between them, and say how to fix what fails."""
-    from sshmr.coordinator.checkup import examine
+    from sshmr.coordinator.commands.check import examine
     from sshmr.coordinator.explain import barren_hosts, folded
     from sshmr.inventory import choose_cluster
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
-from sshmr.cli.slips import check_words
+from sshmr.cli.usage_hints import check_words
 from sshmr.errors import SshmrError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,9 +56,9 @@ def paths(_context: object, _parameter: object, typed: str) -> list[CompletionIt
 
 
 def _job_ids(_context: object, _parameter: object, typed: str) -> list[CompletionItem]:
-    from sshmr.journal import Record
+    from sshmr.store.record import JobRecord
 
-    records = [record for record in Record.all() if record.id.startswith(typed)]
+    records = [record for record in JobRecord.all() if record.id.startswith(typed)]
     try:
         return [CompletionItem(r.id, help=r.status().state) for r in records[:OFFERED_JOBS]]
     except SshmrError:

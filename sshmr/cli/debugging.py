@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sshmr.cli.conventions import Command, job_argument, paths
-from sshmr.cli.reaching import advising_on_inventory, inventory_option, update_hosts
+from sshmr.cli.inventory_option import advising_on_inventory, inventory_option, update_hosts
 from sshmr.cli.terminal import say, write_lines
 from sshmr.errors import JobFailed, UsageError, labelled
 from sshmr.wording import counted, size
@@ -37,10 +37,10 @@ def logs(job_id: str | None, host: str | None, task: str | None) -> None:
 
     Without JOB_ID, those of the latest job. No host is contacted.
     """
-    from sshmr.journal import Record
     from sshmr.report.logs import gather_logs
+    from sshmr.store.record import JobRecord
 
-    record = Record.find(job_id)
+    record = JobRecord.find(job_id)
     history = list(record.history())
     for field, wanted in (("host", host), ("task", task)):
         if wanted is not None:
@@ -75,20 +75,20 @@ def rerun(job_id: str, task: str, cluster: str | None) -> None:
 
     It reads the same input with the job's files as they are now. Its output is discarded.
     """
-    from sshmr.coordinator import rerun as rerunning
+    from sshmr.coordinator.commands import rerun as rerunning
     from sshmr.coordinator.explain import on_hosts
-    from sshmr.journal import Record
-    from sshmr.transport.link import WorkerFailure
+    from sshmr.store.record import JobRecord
+    from sshmr.transport.link import CallFailed
 
     def announce(host: str, changed: bool) -> None:
         news = ", with the files that have changed since the job began" * changed
         say(f"running {task}{on_hosts([host])}{news}")
 
-    update_hosts(record := Record.find(job_id), cluster)
+    update_hosts(record := JobRecord.find(job_id), cluster)
     outcome = rerunning.rerun(record, task, announce)
     if outcome.log:
         say(outcome.log.rstrip("\n"))
-    if isinstance(outcome, WorkerFailure):
+    if isinstance(outcome, CallFailed):
         raise JobFailed(outcome.fault.message + on_hosts([outcome.host]), **outcome.fault.details)
     records, written, _ = outcome.result["produced"]
     say(f"{task} succeeded; its {counted(records, 'record')} ({size(written)}) went nowhere")
@@ -109,10 +109,10 @@ def report(job_id: str | None, output: str | None) -> None:
     Without JOB_ID, that of the latest job. It may have failed, or still be running.
     """
     from sshmr.cli.terminal import write_results
-    from sshmr.journal import Record
     from sshmr.report import SIGNATURE, render_report
+    from sshmr.store.record import JobRecord
 
-    record = Record.find(job_id)
+    record = JobRecord.find(job_id)
     page = render_report(record).encode()
     if output == "-":
         write_results(iter([page]), retry="")

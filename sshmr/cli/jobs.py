@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sshmr.cli.conventions import Command, job_argument, verbosity
-from sshmr.cli.reaching import advising_on_inventory, inventory_option, update_hosts
+from sshmr.cli.inventory_option import advising_on_inventory, inventory_option, update_hosts
 from sshmr.cli.terminal import say, write_lines
 from sshmr.errors import SshmrError, UsageError
 from sshmr.wording import counted, duration, one_line
 
 if TYPE_CHECKING:
     from sshmr.inventory import Host
-    from sshmr.journal import Record
+    from sshmr.store.record import JobRecord
 
 RESUME_EXAMPLES = """
     sshmr resume
@@ -44,11 +44,11 @@ def resume(
 
     Without JOB_ID, the latest one that can be continued.
     """
-    from sshmr.cli.progress import watch
+    from sshmr.cli.progress.watch import watch
     from sshmr.coordinator import lifecycle
-    from sshmr.journal import Record
+    from sshmr.store.record import JobRecord
 
-    record = Record.find(job_id) if job_id else _latest_unfinished()
+    record = JobRecord.find(job_id) if job_id else _latest_unfinished()
     update_hosts(record, cluster)
     if not quiet and record.status().resumable:
         say(f"resuming {record.id}: {_what(_entry(record))}")
@@ -56,8 +56,8 @@ def resume(
     return watch(record, turn, quiet, verbose)
 
 
-def _latest_unfinished() -> Record:
-    from sshmr.journal import Record
+def _latest_unfinished() -> JobRecord:
+    from sshmr.store.record import JobRecord
 
     for record in _readable_records():
         status = record.status()
@@ -68,14 +68,14 @@ def _latest_unfinished() -> Record:
             )
         if status.resumable:
             return record
-    return Record.find(None)
+    return JobRecord.find(None)
 
 
-def _readable_records(checks: bool = False) -> Iterator[Record]:
+def _readable_records(checks: bool = False) -> Iterator[JobRecord]:
     """Newest first. One damaged record must not block the work on all the others."""
-    from sshmr.journal import Record
+    from sshmr.store.record import JobRecord
 
-    for record in Record.all(checks):
+    for record in JobRecord.all(checks):
         try:
             _ = record.request, record.status()
         except SshmrError as error:
@@ -97,7 +97,7 @@ def jobs(as_json: bool) -> None:
         say("no job has been run yet")
 
 
-def _entry(record: Record) -> dict[str, Any]:
+def _entry(record: JobRecord) -> dict[str, Any]:
     from sshmr.report.wording import describe_input, describe_work
 
     request, status = record.request, record.status()
@@ -163,9 +163,9 @@ def clean(job_id: str | None, cluster: str | None) -> None:
 
     from sshmr.coordinator import lifecycle
     from sshmr.coordinator.explain import folded, on_hosts
-    from sshmr.journal import Record
+    from sshmr.store.record import JobRecord
 
-    records = [Record.find(job_id)] if job_id else list(_readable_records(checks=True))
+    records = [JobRecord.find(job_id)] if job_id else list(_readable_records(checks=True))
     emptied: set[Host] = set()  # a host has one cache, whichever jobs filled it
     failed: dict[Host, SshmrError] = {}
     worked = False

@@ -153,7 +153,7 @@ def run(
     """Run a job: a Python job file, or shell commands."""
     from sshmr.cli.stdin import mention_stdin
     from sshmr.inventory import choose_cluster
-    from sshmr.job import make_job
+    from sshmr.job.options import make_job
 
     where = choose_cluster(cluster, hosts, spark)
     if spark is not None and sample:
@@ -168,11 +168,11 @@ def run(
     if spark is not None:
         from sshmr.cli.summary import conclude
         from sshmr.cli.terminal import write_results
-        from sshmr.journal import Record
         from sshmr.spark import run_on_spark
+        from sshmr.store.record import JobRecord
 
-        record = Record.create()
+        record = JobRecord.create()
         return conclude(record, run_on_spark(record, job, spark, write_results), quiet)
-    from sshmr.cli.progress import start_job
+    from sshmr.cli.progress.watch import start_job
 
     return start_job(job, where, quiet, verbose)

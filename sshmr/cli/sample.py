@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 
 from sshmr.cli.terminal import say, write_lines
+from sshmr.coordinator.commands.sample import Rehearsal, View, rehearse
 from sshmr.coordinator.explain import barren_hosts, listed, tail
-from sshmr.coordinator.rehearsal import Rehearsal, View, rehearse
 from sshmr.errors import labelled
 from sshmr.inventory import Cluster, fold_hosts
-from sshmr.job import Job
-from sshmr.plan import Plan
+from sshmr.job.options import Job
+from sshmr.job.plan import Plan
 from sshmr.wording import counted, one_line, size
-from sshmr.worker.rehearsal import SHOWN_RECORDS
+from sshmr.worker.task.sample import SHOWN_RECORDS
 
 SHOWN_FILES = 5
 

@@ -7,7 +7,7 @@ import stat
 
 from sshmr.cli.terminal import say
 from sshmr.inventory import Cluster
-from sshmr.job import Job
+from sshmr.job.options import Job
 
 
 def mention_stdin(job: Job, cluster: Cluster) -> None:

@@ -8,12 +8,12 @@ from itertools import chain
 
 from sshmr.cli.terminal import say
 from sshmr.coordinator.explain import barren_hosts, listed
-from sshmr.coordinator.obstacles import REFUSED
+from sshmr.coordinator.shuffle.route_failures import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
-from sshmr.journal import Record
+from sshmr.store.record import JobRecord
 from sshmr.wording import counted, duration, one_line, size
-from sshmr.worker.protocol import Json
+from sshmr.worker.runtime.protocol import Json
 
 PARTIAL = 3
 WORTH_A_REPORT_SECONDS = 10
@@ -22,7 +22,7 @@ DOMINANT_SHARE = 0.4
 DOMINANT_MIN_RECORDS = 1000
 
 
-def conclude(record: Record, manifest: Json, quiet: bool) -> int:
+def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
     """Prints the summary and returns the exit status. What is missing is said even when quiet."""
     state, seconds = "done" if manifest["complete"] else "PARTIAL", manifest["timings"]["seconds"]
     news = _totals(record, manifest), _shuffle(manifest), _relay_hint(manifest), _notes(manifest)
@@ -36,7 +36,7 @@ def conclude(record: Record, manifest: Json, quiet: bool) -> int:
     return 0 if manifest["complete"] else PARTIAL
 
 
-def _totals(record: Record, manifest: Json) -> Iterator[tuple[str, str]]:
+def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
     inputs, parts, job = manifest["inputs"], manifest["parts"], record.request.job
     records = counted(sum(entry["records"] for entry in inputs), "record")
     read = f"{records}, {size(sum(entry['bytes'] for entry in inputs))}"
@@ -111,7 +111,7 @@ def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
                 )
 
 
-def _omissions(record: Record, manifest: Json) -> Iterator[tuple[str, str]]:
+def _omissions(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
     paths: dict[str, list[str]] = defaultdict(list)
     for entry in manifest["omitted"]:
         cause = f"{entry['host'] or 'here'}: {entry['reason']}"

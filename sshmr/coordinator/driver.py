@@ -12,19 +12,19 @@ from functools import partial
 from typing import Any
 
 from sshmr.coordinator import explain
-from sshmr.coordinator.courier import Courier
 from sshmr.coordinator.fleet import Background, Fleet, Node, as_error, on_each, understood
-from sshmr.coordinator.parts import PartStore
-from sshmr.coordinator.readings import stage_input
+from sshmr.coordinator.output.parts import PartStore
+from sshmr.coordinator.planning.splits import stage_input
+from sshmr.coordinator.shuffle.transfer import Transfers
 from sshmr.errors import HostError, HostUnreachable, SshmrError
-from sshmr.journal import Record
-from sshmr.payload import Payload
-from sshmr.plan import Plan
+from sshmr.job.payload import Payload
+from sshmr.job.plan import Plan
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
-from sshmr.transport.link import LinkDown, Reply, WorkerFailure
-from sshmr.worker.clock import WakingClock
-from sshmr.worker.protocol import Json
+from sshmr.store.record import JobRecord
+from sshmr.transport.link import CallFailed, LinkDown, Reply
+from sshmr.worker.runtime.clock import WakingClock
+from sshmr.worker.runtime.protocol import Json
 
 TICK_SECONDS = 0.1
 EARLY_MERGE_RUNS = 150  # fewer are merged in the reduce's one pass, and an early merge only costs
@@ -34,7 +34,7 @@ Notes = dict[str, Any]
 
 class Driver:
     def __init__(
-        self, record: Record, fleet: Fleet, payload: Payload, plan: Plan, parts: PartStore
+        self, record: JobRecord, fleet: Fleet, payload: Payload, plan: Plan, parts: PartStore
     ) -> None:
         job = fleet.job
         rules = m.Policy(
@@ -44,11 +44,11 @@ class Driver:
         self.plan = plan
         self.progress: dict[str, int] = {}  # bytes done by each running attempt
         self.reasons: dict[str, str] = {}  # why hosts are unreachable
-        self.failure: m.Fail | None = None
+        self.failure: m.Abort | None = None
         self._clock = WakingClock()  # a closed laptop must not use up --host-timeout
         self._record, self._fleet, self._payload, self._parts = record, fleet, payload, parts
         self._background = Background()
-        self._courier = Courier(fleet, self._background)
+        self._transfers = Transfers(fleet, self._background)
         self._work: dict[str, asyncio.Task[None]] = {}
         self._loose_runs: Counter[tuple[str, int]] = Counter()
         self._merging: set[str] = set()
@@ -113,11 +113,11 @@ class Driver:
                     self._record.flush(durably=True)  # invariant 9
                     paths = [f"shards/{command.shard}"]
                     self._background.start(
-                        nodes[command.host].link.call("upkeep.discard", paths=paths)
+                        nodes[command.host].link.call("task.prepare.discard", paths=paths)
                     )
                 case m.Finish():
                     self._outcome.set_result(None)
-                case m.Fail():
+                case m.Abort():
                     self.failure = command
                     failure = explain.job_failure(command, self.plan, self._record.id, self.reasons)
                     self._outcome.set_exception(failure)
@@ -170,8 +170,8 @@ class Driver:
         try:
             await self._fleet.regain(node, self._payload)
             await self._sweep(node)
-        except (SshmrError, WorkerFailure) as error:
-            known = as_error(error) if isinstance(error, WorkerFailure) else error
+        except (SshmrError, CallFailed) as error:
+            known = as_error(error) if isinstance(error, CallFailed) else error
             self.reasons[node.name] = known.message
         else:
             self._on_connected(node)
@@ -184,9 +184,9 @@ class Driver:
         wins = [won for box in boxes if box for won in box.log]
         wins += (task.winner for task in ledger.parts() if task.winner)
         self._record.flush(durably=True)  # invariant 9
-        with suppress(LinkDown, WorkerFailure):  # _on_connected looks at the link
+        with suppress(LinkDown, CallFailed):  # _on_connected looks at the link
             await node.link.call(
-                "leftovers.sweep",
+                "runtime.cleanup.sweep",
                 outputs=[won.attempt for won in wins if won.host == node.name],
                 shards=[shard.id for shard in ledger.shards.values() if shard.host == node.name],
             )
@@ -197,7 +197,7 @@ class Driver:
         targets = list(dict.fromkeys(shard.host for shard in ledger.shards.values()))
         for step in range(len(targets)):
             for rank, source in enumerate(sources, 1):
-                self._courier.warm_up(nodes[source], nodes[targets[(rank + step) % len(targets)]])
+                self._transfers.warm_up(nodes[source], nodes[targets[(rank + step) % len(targets)]])
 
     # Tasks and transfers
 
@@ -213,7 +213,7 @@ class Driver:
         try:
             event = await work
             notes["outcome"] = "done"
-        except WorkerFailure as failure:
+        except CallFailed as failure:
             fault = failure.fault
             details = {**fault.details, "stderr": explain.tail(failure.log)}
             problem = m.Problem(
@@ -239,16 +239,16 @@ class Driver:
 
         async def attempt() -> m.Event:
             link = self._fleet.nodes[order.host].link
-            tidy = partial(link.call, "leftovers.of_attempt", attempt=order.attempt)
+            tidy = partial(link.call, "runtime.cleanup.of_attempt", attempt=order.attempt)
             try:
                 reply = await call_task(self._fleet, self.plan, order, on_progress)
             except asyncio.CancelledError:
                 self._background.start(tidy())
                 raise
-            except WorkerFailure as failure:
+            except CallFailed as failure:
                 if failure.fault.file not in (order.files if isinstance(order, m.RunMap) else ()):
                     failure.fault.file = None  # or a host could have another's file left out
-                with suppress(WorkerFailure):
+                with suppress(CallFailed):
                     await tidy()  # before the retry, which may need the space
                 raise
             report = {**reply.result, "counters": reply.counters}
@@ -266,7 +266,7 @@ class Driver:
         notes: Notes = {"id": order.transfer, "source": order.source, "host": order.destination}
 
         async def ship() -> m.Event:
-            receipt = await self._courier.ship(order, notes)
+            receipt = await self._transfers.ship(order, notes)
 
             def by_partition(name: str) -> dict[int, int]:
                 counts = understood(receipt.get(name), dict[str, int])
@@ -301,7 +301,7 @@ class Driver:
         began, name = time.time(), f"{os.urandom(8).hex()}.merged"
         try:
             reply = await self._fleet.nodes[host].link.call(
-                "shards.merge_early", shard=key[0], partition=key[1], name=name
+                "shuffle.shards.merge_early", shard=key[0], partition=key[1], name=name
             )
             if (merged := reply.result["runs"]) > 1:  # or another try would do no better
                 self._loose_runs[key] += loose - merged
@@ -326,13 +326,13 @@ async def call_task(
     }
     if isinstance(order, m.RunReduce):
         source = {name: getattr(order, name) for name in ("shard", "partition", "pieces", "ranges")}
-        return await link.call("tasks.run_reduce", stage=stage, **source, **common)
+        return await link.call("task.tasks.run_reduce", stage=stage, **source, **common)
     wanted = set(order.files)
     ranges = [part for part in plan.maps[order.index] if part.file in wanted]
     readings = await stage_input(fleet, node, order.attempt, plan.files, ranges)
-    reply = await link.call("tasks.run_map", index=order.index, readings=readings, **common)
+    reply = await link.call("task.tasks.run_map", index=order.index, readings=readings, **common)
     if key := reply.result.pop("cache_key", None):
         # Not by the task itself, which never sees the counters that its commands report.
         result = {**reply.result, "counters": reply.counters}
-        await link.call("cache.store", key=key, attempt=order.attempt, result=result)
+        await link.call("task.cache.store", key=key, attempt=order.attempt, result=result)
     return reply

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from sshmr.errors import HostError, JobFailed, SshmrError, UsageError
 from sshmr.inventory import LOCAL, fold_hosts
-from sshmr.plan import Plan
-from sshmr.scheduler.messages import Fail
+from sshmr.job.plan import Plan
+from sshmr.scheduler.messages import Abort
 
 LISTED_LINES = 20
 STDERR_LINES = 12
@@ -44,7 +44,7 @@ def folded(errors: Mapping[str, SshmrError]) -> SshmrError:
     return kind("\n".join([*map(str, merged[:-1]), merged[-1].message]), **merged[-1].details)
 
 
-def job_failure(failure: Fail, plan: Plan, job_id: str, reasons: Mapping[str, str]) -> JobFailed:
+def job_failure(failure: Abort, plan: Plan, job_id: str, reasons: Mapping[str, str]) -> JobFailed:
     """`reasons` says why each unreachable host is so."""
     hosts = fold_hosts(dict.fromkeys(failure.hosts))
     why = listed(f"{host}: {reasons[host]}" for host in failure.hosts if host in reasons)

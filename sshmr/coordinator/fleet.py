@@ -10,15 +10,15 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, ValidationError, convert
 
-from sshmr.coordinator.jobkey import EDIT_SECONDS
+from sshmr.coordinator.shuffle.job_key import EDIT_SECONDS
 from sshmr.errors import HostError, HostUnreachable, LoginCutShort, SshmrError, UsageError
 from sshmr.inventory import Host
-from sshmr.journal import Request
-from sshmr.payload import Payload
+from sshmr.job.payload import Payload
+from sshmr.store.record import Request
 from sshmr.transport import Connector
 from sshmr.transport.bootstrap import NoPython, start_worker, worker_digest
 from sshmr.transport.failures import UnknownKey
-from sshmr.transport.link import Link, LinkDown, WorkerFailure, in_thread
+from sshmr.transport.link import CallFailed, Link, LinkDown, in_thread
 
 T = TypeVar("T")
 LOGINS_CUT_SHORT = 2  # fewer than would get the address banned
@@ -75,7 +75,7 @@ def understood(reply: object, kind: type[T]) -> T:
         raise HostError("the worker sent a malformed reply", reply=str(error)) from None
 
 
-def as_error(error: LinkDown | WorkerFailure) -> SshmrError:
+def as_error(error: LinkDown | CallFailed) -> SshmrError:
     if isinstance(error, LinkDown):
         return HostUnreachable(f"the connection was lost ({error})")
     return HostError(error.fault.message, **{"stderr": error.log[-2000:], **error.fault.details})
@@ -89,7 +89,7 @@ async def on_each(
     async def attempt(node: Node) -> T | SshmrError:
         try:
             return await action(node)
-        except (LinkDown, WorkerFailure) as error:
+        except (LinkDown, CallFailed) as error:
             return as_error(error)
         except SshmrError as error:
             return error
@@ -155,7 +155,7 @@ class Fleet:
                 name=f"sshmr-{self.job_id}-{node.index}",
                 lease=2 * self._silence,
             )
-        except WorkerFailure:
+        except CallFailed:
             node.visited = visited
             await link.close()
             raise
@@ -181,9 +181,9 @@ class Fleet:
         files = [file[:3] for file in payload.files]
         try:
             reply = await node.link.call(
-                "upkeep.prepare", name=name, files=files, timeout=self.job.task_timeout
+                "task.prepare.prepare", name=name, files=files, timeout=self.job.task_timeout
             )
-        except WorkerFailure as failure:
+        except CallFailed as failure:
             error = as_error(failure)
             if failure.fault.kind != "disk-full":
                 error = UsageError(error.message, **error.details)
@@ -211,10 +211,10 @@ class Fleet:
         async def tidy(node: Node) -> None:
             await node.link.call("stop")
             if keyed:
-                await node.link.call("jobkey.revoke", timeout=EDIT_SECONDS)
+                await node.link.call("shuffle.job_key.revoke", timeout=EDIT_SECONDS)
             if remove:
                 kept = self.kept_folder(node) if remove_kept else None
-                await node.link.call("upkeep.remove", kept=kept)
+                await node.link.call("task.prepare.remove", kept=kept)
                 node.visited = False
 
         async def revisit(node: Node) -> None:
@@ -228,7 +228,7 @@ class Fleet:
             try:
                 if node.connected:
                     node.link.on_down = lambda: None
-                    with suppress(LinkDown, WorkerFailure):
+                    with suppress(LinkDown, CallFailed):
                         return await tidy(node)
                 # A job does not wait for a host that is away with its work done.
                 if node.visited and node.welcome and (remove or keyed):
@@ -257,7 +257,7 @@ class Background:
     def _forget(self, task: asyncio.Future[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
-            with suppress(LinkDown, WorkerFailure):
+            with suppress(LinkDown, CallFailed):
                 task.result()
 
     async def stop(self) -> None:

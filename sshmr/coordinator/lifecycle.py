@@ -8,22 +8,21 @@ import time
 
 from msgspec.structs import replace
 
-from sshmr import journal
 from sshmr.coordinator.fleet import Fleet, Node, on_each
+from sshmr.coordinator.job_run import Consumer, JobRun, Watcher, final_state, remove_local_data
 from sshmr.coordinator.loop import run_loop
-from sshmr.coordinator.parts import PartStore, check_output_is_free
-from sshmr.coordinator.turn import Consumer, Turn, Watcher, final_state, remove_local_data
+from sshmr.coordinator.output.parts import PartStore, check_output_is_free
 from sshmr.errors import HostError, SshmrError, UsageError
 from sshmr.inventory import Cluster
-from sshmr.job import Job
-from sshmr.journal import Record, Request
-from sshmr.payload import Payload
-from sshmr.worker.protocol import Json
+from sshmr.job.options import Job
+from sshmr.job.payload import Payload
+from sshmr.store.record import FORMAT, JobRecord, Request
+from sshmr.worker.runtime.protocol import Json
 
 __all__ = ["Consumer", "Watcher", "clean", "resume", "start", "submit"]
 
 
-def submit(record: Record, job: Job, cluster: Cluster) -> Payload:
+def submit(record: JobRecord, job: Job, cluster: Cluster) -> Payload:
     """Checks what can be checked here, and writes the request into a new record."""
     try:
         if not (
@@ -39,16 +38,16 @@ def submit(record: Record, job: Job, cluster: Cluster) -> Payload:
             # A retry has to read it again.
             with record.writing(), open(record.folder / "stdin", "xb") as spool:
                 shutil.copyfileobj(sys.stdin.buffer, spool)
-        record.save("job", Request(journal.FORMAT, time.time(), job, cluster, payload.digest))
+        record.save("job", Request(FORMAT, time.time(), job, cluster, payload.digest))
     except BaseException:
         record.remove()
         raise
-    Record.remove_old()
+    JobRecord.remove_old()
     return payload
 
 
 def start(
-    record: Record,
+    record: JobRecord,
     job: Job,
     cluster: Cluster,
     consume: Consumer,
@@ -58,11 +57,14 @@ def start(
     """Runs a new job and returns its manifest. Without -o, `consume` gets the result."""
     with record.locked():
         payload = submit(record, job, cluster)
-        return Turn(record, record.request, payload, watcher, resumable).finish(consume)
+        return JobRun(record, record.request, payload, watcher, resumable).finish(consume)
 
 
 def resume(
-    record: Record, consume: Consumer, watcher: Watcher | None = None, allow_partial: bool = False
+    record: JobRecord,
+    consume: Consumer,
+    watcher: Watcher | None = None,
+    allow_partial: bool = False,
 ) -> Json:
     with record.locked():
         status = record.last_status()
@@ -82,10 +84,10 @@ def resume(
             )
         if allow_partial:
             request = replace(request, job=replace(request.job, allow_partial=True))
-        return Turn(record, request, payload, watcher, earlier=status).finish(consume)
+        return JobRun(record, request, payload, watcher, earlier=status).finish(consume)
 
 
-def clean(record: Record) -> dict[str, SshmrError]:
+def clean(record: JobRecord) -> dict[str, SshmrError]:
     """Removes what a job left on its hosts. Returns the errors of those it could not clean."""
     with record.locked():
         status = record.last_status()
@@ -103,7 +105,7 @@ def clean(record: Record) -> dict[str, SshmrError]:
         async def enter(node: Node) -> None:
             await fleet.attach(node)
             if status.cached:
-                await node.link.call("cache.clear")
+                await node.link.call("task.cache.clear")
 
         async def visit() -> dict[str, SshmrError]:
             for node in nodes:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from sshmr.journal import Record
+from sshmr.store.record import JobRecord
 
 SIGNATURE = '<meta name="generator" content="sshmr">'
 
 
-def render_report(record: Record) -> str:
+def render_report(record: JobRecord) -> str:
     from sshmr.report.page import render  # `sshmr logs` should not pay for Jinja
 
     return render(record, SIGNATURE)

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sshmr.coordinator.manifest import counters_of, key_figures, winners_of
+from sshmr.coordinator.output.manifest import counters_of, key_figures, winners_of
 from sshmr.inventory import fold_hosts
-from sshmr.plan import Plan
+from sshmr.job.plan import Plan
 from sshmr.report.activity import Activity
 from sshmr.scheduler.ledger import Exchange, Ledger
-from sshmr.worker.protocol import Json
+from sshmr.worker.runtime.protocol import Json
 
 MATRIX_SIDE = 40
 PARTITION_BARS = 256

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sshmr.coordinator.explain import can_rerun, on_hosts, rerun_command
-from sshmr.journal import Record
+from sshmr.store.record import JobRecord
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Log:
         return self.what + on_hosts([self.host]) + outcome
 
 
-def gather_logs(record: Record, history: Iterable[dict[str, Any]]) -> list[Log]:
+def gather_logs(record: JobRecord, history: Iterable[dict[str, Any]]) -> list[Log]:
     """Failed ones first, and then by host and task."""
     plan = record.plan()
     repeatable = (

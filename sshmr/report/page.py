@@ -10,8 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from sshmr.inventory import fold_hosts
-from sshmr.journal import Record, Status
-from sshmr.plan import Plan
+from sshmr.job.plan import Plan
 from sshmr.report.activity import Activity, Span
 from sshmr.report.figures import Matrix, figures_so_far, partition_bars
 from sshmr.report.logs import gather_logs
@@ -19,13 +18,14 @@ from sshmr.report.timeline import Timeline
 from sshmr.report.verdict import verdict
 from sshmr.report.wording import describe_input, describe_work
 from sshmr.scheduler.ledger import Ledger
+from sshmr.store.record import JobRecord, Status
 from sshmr.wording import counted, duration, one_line, printable, size
-from sshmr.worker.protocol import Json
+from sshmr.worker.runtime.protocol import Json
 
 LONGEST_TASKS = 5
 
 
-def render(record: Record, signature: str) -> str:
+def render(record: JobRecord, signature: str) -> str:
     request, status, plan = record.request, record.status(), record.plan()
     history = list(record.history())
     ledger = Ledger(plan.work(), record.facts()) if plan else None

@@ -8,7 +8,7 @@ from statistics import mean, median
 from typing import Any
 
 from sshmr.coordinator.explain import on_hosts
-from sshmr.coordinator.manifest import winners_of
+from sshmr.coordinator.output.manifest import winners_of
 from sshmr.inventory import fold_hosts
 from sshmr.report.activity import Activity, Span
 from sshmr.scheduler.ledger import Ledger

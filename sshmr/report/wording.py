@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 
-from sshmr.job import Job
+from sshmr.job.options import Job
 
 
 def _quoted(word: str) -> str:

@@ -18,7 +18,6 @@ from sshmr.scheduler.messages import (
     Delivered,
     DiskSeen,
     Divided,
-    Doubted,
     Fact,
     MapSpec,
     Output,
@@ -27,6 +26,7 @@ from sshmr.scheduler.messages import (
     ShuffleSpec,
     Skipped,
     Tally,
+    Unverified,
     Won,
     Work,
 )
@@ -164,8 +164,8 @@ class Ledger:
                 self._divide(self.tasks[fact.task], fact.ranges)
             case Collected():
                 self._collect(self.tasks[fact.task])
-            case Doubted():
-                self._doubt(self.tasks[fact.task])
+            case Unverified():
+                self._unverify(self.tasks[fact.task])
             case Skipped():
                 # Every task of the file is redone, so that no part of the file counts.
                 files = set(fact.files)
@@ -230,7 +230,7 @@ class Ledger:
         task.collected = True
         self.outstanding -= 1
 
-    def _doubt(self, task: Task) -> None:
+    def _unverify(self, task: Task) -> None:
         assert task.winner
         self.uncollected[task.winner.host][task] = None
         task.collected = False

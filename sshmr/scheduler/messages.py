@@ -163,7 +163,7 @@ class Collected(Message, frozen=True):
     task: str
 
 
-class Doubted(Message, frozen=True):
+class Unverified(Message, frozen=True, tag="Doubted"):
     """The task's part has to be collected again."""
 
     task: str
@@ -176,7 +176,16 @@ class Skipped(Message, frozen=True):
 
 
 Fact = (
-    Began | DiskSeen | Placed | Won | Revoked | Delivered | Divided | Collected | Doubted | Skipped
+    Began
+    | DiskSeen
+    | Placed
+    | Won
+    | Revoked
+    | Delivered
+    | Divided
+    | Collected
+    | Unverified
+    | Skipped
 )
 
 
@@ -244,7 +253,7 @@ class Finish(Message, frozen=True):
     pass
 
 
-class Fail(Message, frozen=True):
+class Abort(Message, frozen=True):
     cause: Literal["task", "transfer", "lost-input", "no-hosts", "mismatch"]
     task: str | None = None
     problems: tuple[Problem, ...] = ()  # oldest first
@@ -252,4 +261,4 @@ class Fail(Message, frozen=True):
     files: tuple[int, ...] = ()
 
 
-Command = Fact | RunMap | RunReduce | Ship | Collect | Cancel | DropShard | Abandon | Finish | Fail
+Command = Fact | RunMap | RunReduce | Ship | Collect | Cancel | DropShard | Abandon | Finish | Abort

@@ -5,13 +5,13 @@ Only a winner's output is shipped to shards or collected. A consumer starts once
 the current winner of every producer. Lost data is made again only when something needs it: the
 winner is revoked and the task queued, which may in turn reopen the shard that it reads.
 
-Lasting decisions are facts. `Board.decide` applies one to the ledger and puts it among the
+Lasting decisions are facts. `State.decide` applies one to the ledger and puts it among the
 commands, ahead of those that rely on it. A crash may keep any prefix of the facts, and `start`
 repairs what a prefix leaves half done. Events name an attempt, a transfer or a session, and one
 that names nothing in flight is stale and changes nothing.
 
-The rules for each kind of event are in `tasks`, `transfers` and `hosts`. They change the `Board`
-and stir the hosts that may have something new to do. After the event, those hosts start it.
+The rules for each kind of event are in `tasks`, `transfers` and `hosts`. They change the `State`
+and mark_ready the hosts that may have something new to do. After the event, those hosts start it.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from collections.abc import Iterable
 
 from sshmr.scheduler import hosts, tasks, transfers
 from sshmr.scheduler import messages as m
-from sshmr.scheduler.board import Board, Failed
+from sshmr.scheduler.state import Failed, State
 
 
-class Scheduler(Board):
+class Scheduler(State):
     ended = False
 
     def start(self, now: float, lost_parts: Iterable[str] = ()) -> list[m.Command]:
@@ -79,16 +79,16 @@ class Scheduler(Board):
                 hosts.on_down(self, self.hosts[event.host], event.session)
 
     def _settle(self) -> None:
-        if self.ledger.outstanding == 0 and self.parts_in_doubt:
+        if self.ledger.outstanding == 0 and self.parts_unverified:
             transfers.confirm_parts(self)
-        while self.stirred:
-            host, _ = self.stirred.popitem()
+        while self.ready:
+            host, _ = self.ready.popitem()
             if host.retired:
                 transfers.drop_retired(self, host)
             tasks.fill_slots(self, host)
             transfers.send(self, host)
-        if self.ledger.outstanding == 0 and not self.parts_in_doubt:
+        if self.ledger.outstanding == 0 and not self.parts_unverified:
             if not all(exchange.reconciles() for exchange in self.ledger.exchanges):
-                raise Failed(m.Fail("mismatch"))
+                raise Failed(m.Abort("mismatch"))
             self.ended = True
             self.commands.append(m.Finish())

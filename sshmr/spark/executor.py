@@ -16,14 +16,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sshmr.spark.sidecar import Kit, Sidecar, start_sidecar
-from sshmr.worker.failures import BadInput
+from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import InputFile, archives, limits
 from sshmr.worker.inputs.identity import Identities
-from sshmr.worker.outputs import Piece, read_index
-from sshmr.worker.protocol import Json
-from sshmr.worker.runs import Run
-from sshmr.worker.shards import Shard
-from sshmr.worker.spec import Reading
+from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.shuffle.outputs import Piece, read_index
+from sshmr.worker.shuffle.runs import Run
+from sshmr.worker.shuffle.shards import ShardStore
+from sshmr.worker.spec import TaskSplit
 
 CHUNK_BYTES = 64 << 10  # partitionBy holds up to a thousand at a time
 # The result is dealt out in stripes, since the driver can fetch no less than a whole partition.
@@ -42,7 +42,7 @@ class Order(NamedTuple):
     target: Json | None
     fanout: int  # the partitions that it writes to; 0 for a part of the result
     ranges: int = 0
-    readings: tuple[Reading, ...] = ()
+    readings: tuple[TaskSplit, ...] = ()
     delivery: str = "path"  # or what Spark hands over: "files", or "lines" of one file
 
 
@@ -77,7 +77,7 @@ def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[str, 
         except BadInput:
             return []
         sidecar.prepare()
-        reply = sidecar.call("tasks.sample_order", name="sample", readings=readings)
+        reply = sidecar.call("task.tasks.sample_order", name="sample", readings=readings)
         return list(reply.get("result", {}).get("keys", ()))
 
 
@@ -112,7 +112,7 @@ def _receive(
         pieces = _spool(sidecar, order.partition, delivered)
         if pieces is None:
             return None
-        op = "tasks.run_reduce"
+        op = "task.tasks.run_reduce"
         args = {"stage": order.stage, "shard": "in", "partition": order.partition}
         args |= {"pieces": pieces, "ranges": order.ranges}
     else:
@@ -121,7 +121,7 @@ def _receive(
         except BadInput as error:
             failure = {"kind": error.kind, "message": error.message, "details": error.details}
             return lambda _: {"failure": failure}
-        op, args = "tasks.run_map", {"index": order.partition, "readings": readings}
+        op, args = "task.tasks.run_map", {"index": order.partition, "readings": readings}
 
     def work(attempt: str) -> Json:
         if "failure" in (prepared := sidecar.prepare()):
@@ -131,7 +131,7 @@ def _receive(
     return work
 
 
-def _stage_input(sidecar: Sidecar, order: Order, delivered: Iterable[Any]) -> list[Reading]:
+def _stage_input(sidecar: Sidecar, order: Order, delivered: Iterable[Any]) -> list[TaskSplit]:
     if order.delivery == "path":
         return [_with_file(r, _own_view(r["split"]["file"]), None) for r in order.readings]
     if order.delivery == "lines":
@@ -156,7 +156,7 @@ def _stage_input(sidecar: Sidecar, order: Order, delivered: Iterable[Any]) -> li
     return [staged[url] for url in wanted]
 
 
-def _with_file(reading: Reading, file: InputFile, copy: str | None) -> Reading:
+def _with_file(reading: TaskSplit, file: InputFile, copy: str | None) -> TaskSplit:
     return {**reading, "split": {**reading["split"], "file": file}, "copy": copy}
 
 
@@ -173,7 +173,7 @@ def _own_view(file: InputFile) -> InputFile:
     return {**file, "inode": status.st_ino, "mtime_ns": status.st_mtime_ns}
 
 
-def _store_file(sidecar: Sidecar, reading: Reading, content: bytes) -> Reading:
+def _store_file(sidecar: Sidecar, reading: TaskSplit, content: bytes) -> TaskSplit:
     file = reading["split"]["file"]
     with open(sidecar.workspace.path(copy := f"uploads/{reading['file']}"), "wb") as stored:
         stored.write(content)
@@ -193,7 +193,7 @@ def _exact_line(line: str, file: InputFile) -> bytes:
 
 def _spool(sidecar: Sidecar, partition: int, items: Iterable[Item]) -> list[tuple[str, str]] | None:
     """Chunks may come in any order. The reduce checks each run against its digest."""
-    shard = Shard(sidecar.workspace, "in")
+    shard = ShardStore(sidecar.workspace, "in")
     pieces: dict[tuple[str, str], dict[int, Run]] = defaultdict(dict)
     end = 0
     with open(shard.path("spool"), "xb") as spool:

@@ -11,22 +11,22 @@ from msgspec.structs import replace
 from sshmr.coordinator import lifecycle
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.loop import run_loop
-from sshmr.coordinator.manifest import build_manifest, winners_of
-from sshmr.coordinator.parts import PartStore, remove_staging
-from sshmr.coordinator.results import joined
+from sshmr.coordinator.output.manifest import build_manifest, winners_of
+from sshmr.coordinator.output.parts import PartStore, remove_staging
+from sshmr.coordinator.output.results import joined
 from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.inventory import Cluster
-from sshmr.job import Job
-from sshmr.journal import Record, Status
-from sshmr.payload import Payload
-from sshmr.plan import Plan, PlannedFile, plan_shuffles
+from sshmr.job.options import Job
+from sshmr.job.payload import Payload
+from sshmr.job.plan import Plan, PlannedFile, plan_shuffles
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Collected
 from sshmr.spark import session, sources
 from sshmr.spark.sidecar import Kit
 from sshmr.spark.stages import Stages, unrepeatable
+from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import WORKER_ENVIRONMENT
-from sshmr.worker.protocol import Json
+from sshmr.worker.runtime.protocol import Json
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -45,7 +45,7 @@ _REFUSED = {
 }
 
 
-def run_on_spark(record: Record, job: Job, master: str, consume: lifecycle.Consumer) -> Json:
+def run_on_spark(record: JobRecord, job: Job, master: str, consume: lifecycle.Consumer) -> Json:
     """Runs a new job and returns its manifest. Without -o, `consume` gets the result."""
     with record.locked():
         try:
@@ -80,7 +80,7 @@ def _check(job: Job) -> None:
     session.require_pyspark()
 
 
-def _run(record: Record, payload: Payload, master: str, consume: lifecycle.Consumer) -> Json:
+def _run(record: JobRecord, payload: Payload, master: str, consume: lifecycle.Consumer) -> Json:
     job, log = record.request.job, record.folder / "spark.log"
     paths = sources.list_paths(job)
     parts = PartStore(record, Fleet(record.id, record.request))
@@ -106,7 +106,7 @@ def _run(record: Record, payload: Payload, master: str, consume: lifecycle.Consu
 
 def _compute(
     context: SparkContext,
-    record: Record,
+    record: JobRecord,
     payload: Payload,
     paths: list[PlannedFile],
     parts: PartStore,

@@ -16,13 +16,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sshmr.worker import protocol
-from sshmr.worker.protocol import Json
+from sshmr.worker.runtime import protocol
+from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
-from sshmr.worker.workspace import Workspace
 
 LEASE_SECONDS = 1e9  # the pipe tells the worker that the task has gone
-_START = "import sys; sys.path[0] = sys.argv[1]; from sshmr.worker.server import main; main()"
+_START = (
+    "import sys; sys.path[0] = sys.argv[1]; from sshmr.worker.runtime.server import main; main()"
+)
 # Spark cancels a task by killing its process, so another one has to remove the folder.
 _THEN_REMOVE = '"$@"; chmod -R u+rwX "$0"; rm -rf "$0"'
 
@@ -59,7 +61,7 @@ class Sidecar:
     def prepare(self) -> Json:
         """Unpacks the job's files and loads its code. The result is the job's shape."""
         Path(self.workspace.path("uploads", "code")).write_bytes(self.kit.archive)
-        return self.call("upkeep.prepare", name="code", files=self.kit.files)
+        return self.call("task.prepare.prepare", name="code", files=self.kit.files)
 
 
 @contextmanager

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sshmr.coordinator.explain import listed
 from sshmr.errors import JobFailed, UsageError
-from sshmr.job import Job
-from sshmr.plan import PlannedFile, Range, plan_maps
+from sshmr.job.options import Job
+from sshmr.job.plan import PlannedFile, Range, plan_maps
 from sshmr.spark.session import cause_of
 from sshmr.worker import inputs
-from sshmr.worker.failures import Failure
+from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import archives, limits, text
 
 if TYPE_CHECKING:

@@ -14,16 +14,16 @@ import msgspec
 
 from sshmr.coordinator import explain
 from sshmr.errors import JobFailed, UsageError
-from sshmr.journal import Record
-from sshmr.plan import Plan, Range
+from sshmr.job.plan import Plan, Range
 from sshmr.scheduler import messages as m
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.spark import executor
 from sshmr.spark.executor import Order, PartChunk
 from sshmr.spark.sidecar import Kit
 from sshmr.spark.sources import HOST, Feed
-from sshmr.worker.kernel import choose_boundaries
-from sshmr.worker.protocol import Json
+from sshmr.store.record import JobRecord
+from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.shuffle.kernel import choose_boundaries
 
 if TYPE_CHECKING:
     from pyspark import RDD, SparkContext
@@ -39,7 +39,9 @@ class Stages:
     _plan: Plan
     _ledger: Ledger
 
-    def __init__(self, stack: ExitStack, context: SparkContext, record: Record, kit: Kit) -> None:
+    def __init__(
+        self, stack: ExitStack, context: SparkContext, record: JobRecord, kit: Kit
+    ) -> None:
         """Closing `stack` frees what the job holds in a context that outlives it."""
         from pyspark import AccumulatorParam
 
@@ -182,7 +184,7 @@ class Stages:
             self._problems[task].append(problem)
             if not reply["retry"]:
                 # The task goes unnamed, since `sshmr rerun` has no host to run it on.
-                fail = m.Fail("task", None, tuple(self._problems[task]), (HOST,))
+                fail = m.Abort("task", None, tuple(self._problems[task]), (HOST,))
                 raise explain.job_failure(fail, self._plan, self._record.id, {})
             return
         self._record.remember("attempt", **notes, outcome="done")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from sshmr.plan import MIN_COMMAND_SPLIT_BYTES, PlannedFile, Range
+from sshmr.job.plan import MIN_COMMAND_SPLIT_BYTES, PlannedFile, Range
 from sshmr.worker.spec import HadoopRules
 
 BLOCK_BYTES = 128 << 20  # HDFS's

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from sshmr.coordinator.parts import check_output_is_free
+from sshmr.coordinator.output.parts import check_output_is_free
 from sshmr.errors import UsageError
-from sshmr.job import Job, current_folder, make_job
+from sshmr.job.options import Job, current_folder, make_job
 from sshmr.streaming.arguments import Arguments
 from sshmr.streaming.keyspecs import parse_key_specs
 from sshmr.streaming.paths import input_patterns, named_files, plain_path
 from sshmr.streaming.programs import command, known_class
 from sshmr.streaming.properties import Properties
-from sshmr.worker.jobfile import MAX_REDUCERS
-from sshmr.worker.spec import HadoopRules, KeySpec, Layout
+from sshmr.worker.spec import HadoopRules, KeyLayout, KeySpec
+from sshmr.worker.task.jobfile import MAX_REDUCERS
 
 DEFAULT_ATTEMPTS = 4
 MAX_FIELDS = 1 << 20
@@ -135,7 +135,7 @@ def _rules(properties: Properties, aggregate: bool, archives: list[str], lazy: b
     }
 
 
-def _layout(properties: Properties, side: str) -> Layout:
+def _layout(properties: Properties, side: str) -> KeyLayout:
     return {
         "separator": properties.separator(f"stream.{side}.output.field.separator"),
         "key_fields": properties.number(f"stream.num.{side}.output.key.fields", 1, 1, MAX_FIELDS),

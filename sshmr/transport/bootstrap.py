@@ -57,7 +57,7 @@ class Importer:
             exec(compile(self.sources[origin], origin, "exec"), vars(module))
 
 sys.meta_path.insert(0, Importer())
-__import__("sshmr.worker.server").worker.server.main()
+__import__("sshmr.worker.runtime.server").worker.runtime.server.main()
 """
 # A fixed hash seed makes a mapper that walks a set repeatable. Without coercion, commands get
 # the host's own locale, and file names are UTF-8 whatever that is.

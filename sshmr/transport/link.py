@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from sshmr.transport import Channel
-from sshmr.worker import protocol
-from sshmr.worker.protocol import Json
+from sshmr.worker.runtime import protocol
+from sshmr.worker.runtime.protocol import Json
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 1.0
@@ -43,7 +43,7 @@ class LinkDown(Exception):
     """The worker may be dead, frozen or cut off."""
 
 
-class WorkerFailure(Exception):
+class CallFailed(Exception):
     def __init__(self, host: str, fault: Fault, log: str = "") -> None:
         super().__init__(fault.message)
         self.host, self.fault, self.log = host, fault, log
@@ -115,7 +115,7 @@ class Link:
         on_progress: Callable[[Json], None] | None = None,
         **args: Any,
     ) -> Reply:
-        """Raises WorkerFailure or LinkDown. Cancelling it kills the operation on the host."""
+        """Raises CallFailed or LinkDown. Cancelling it kills the operation on the host."""
         if self.reason:
             raise LinkDown(self.reason)
         name = next(self._ids)
@@ -139,7 +139,7 @@ class Link:
             del self._calls[name]
             self._listeners.pop(name, None)
         if reply.failure:
-            raise WorkerFailure(self.name, reply.failure, reply.log)
+            raise CallFailed(self.name, reply.failure, reply.log)
         return reply
 
     async def download(self, path: str, size: int) -> AsyncGenerator[bytes, None]:

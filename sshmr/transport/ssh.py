@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from sshmr.inventory import Host
 from sshmr.transport.channel import Channel
-from sshmr.transport.credentials import Credentials
-from sshmr.transport.fabric_channel import open_fabric
 from sshmr.transport.failures import ConnectionDropped, ProxyLoginRefused
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.openssh import open_openssh
+from sshmr.transport.paramiko.connection import open_fabric
+from sshmr.transport.paramiko.credentials import Credentials
 from sshmr.transport.quoting import exec_command
 from sshmr.transport.settings import Settings, resolve
 

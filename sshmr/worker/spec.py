@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TypedDict
 
 from sshmr.worker.inputs import InputFormat, Split
-from sshmr.worker.protocol import Json
+from sshmr.worker.runtime.protocol import Json
 
 PICKLED_STEPS = "steps.pickle"
 
 
-class Layout(TypedDict):
+class KeyLayout(TypedDict):
     """Where the key of a program's output line ends."""
 
     separator: str
@@ -33,9 +33,9 @@ class HadoopRules(TypedDict):
 
     maps: int  # a wish, which only sets the size of a split
     least_split: int
-    map_output: Layout
+    map_output: KeyLayout
     reduce_input_separator: str
-    reduce_output: Layout
+    reduce_output: KeyLayout
     output_separator: str
     field_separator: str  # inside a key, for the specs
     partition_on: list[KeySpec] | None  # None: the default partitioner
@@ -64,7 +64,7 @@ class JobSpec(TypedDict):
     hadoop: HadoopRules | None
 
 
-class Reading(TypedDict):
+class TaskSplit(TypedDict):
     """One split of a map task."""
 
     file: int  # its number in the plan

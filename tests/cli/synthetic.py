@@ -3,13 +3,13 @@
 import heapq
 import random
 
-from sshmr import journal
-from sshmr.coordinator.manifest import build_manifest
+from sshmr.coordinator.output.manifest import build_manifest
 from sshmr.inventory import Cluster, Host
-from sshmr.job import make_job
-from sshmr.plan import Plan, PlannedFile, Range
+from sshmr.job.options import make_job
+from sshmr.job.plan import Plan, PlannedFile, Range
 from sshmr.scheduler import messages as m
 from sshmr.scheduler.ledger import Ledger
+from sshmr.store.record import FORMAT, JobRecord, Request, Status
 
 SLOTS = 4
 FILE_BYTES = 96 << 20
@@ -32,7 +32,7 @@ def large_record(hosts=50, maps=10_000, reduces=200):
         [[Range(number, 0, FILE_BYTES)] for number in range(maps)],
         [m.ShuffleSpec(reduces)],
     )
-    record = journal.Record.create()
+    record = JobRecord.create()
     free = {name: [started + 3] * SLOTS for name in names}
     serials = iter(range(10**9))
 
@@ -47,7 +47,7 @@ def large_record(hosts=50, maps=10_000, reduces=200):
 
     with record.locked():
         cluster = Cluster(tuple(map(Host, names)))
-        record.save("job", journal.Request(journal.FORMAT, started, job, cluster, ""))
+        record.save("job", Request(FORMAT, started, job, cluster, ""))
         record.save("plan", plan)
         record.remember("host", host=names[2], state="down", time=started + 3, reason="timed out")
         record.remember("host", host=names[2], state="up", time=started + 40)
@@ -74,5 +74,5 @@ def large_record(hosts=50, maps=10_000, reduces=200):
         manifest = build_manifest(record, plan, Ledger(plan.work(), record.facts()), None)
         manifest["timings"]["seconds"] = ended - started
         record.save("manifest", manifest)
-        record.save("status", journal.Status("done", ended))
+        record.save("status", Status("done", ended))
     return record

@@ -7,8 +7,8 @@ import pytest
 
 from sshmr import cli
 from sshmr.cli.summary import conclude
-from sshmr.coordinator.obstacles import REFUSED
-from sshmr.job import Job
+from sshmr.coordinator.shuffle.route_failures import REFUSED
+from sshmr.job.options import Job
 from tests.cli.synthetic import large_record
 from tests.support.site import REPOSITORY
 

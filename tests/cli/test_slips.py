@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from sshmr.cli.run import run
-from sshmr.journal import Record
+from sshmr.store.record import JobRecord
 from tests.support.site import SSHMR
 
 FILES = {"a.log", "b.log", "a.py", "b.py", "job.py", "job", "cluster.yaml"}
@@ -64,7 +64,7 @@ def test_a_slip_is_refused_with_its_fix(sshmr, folder, line):
     status, stdout, stderr = sshmr(*shlex.split(line))
     assert (status, stdout) == (2, "")
     assert SLIPS[line] in stderr
-    assert (set(os.listdir(folder)), Record.all()) == (FILES, [])
+    assert (set(os.listdir(folder)), JobRecord.all()) == (FILES, [])
 
 
 @pytest.mark.parametrize(

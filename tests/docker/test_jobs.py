@@ -5,7 +5,7 @@ import struct
 import uuid
 from collections import Counter
 
-from sshmr.coordinator import obstacles
+from sshmr.coordinator.shuffle import route_failures
 from tests.support.compose import DOCKER_DIR, WORKERS, require_engine, run
 from tests.support.shuffles import all_direct, routes
 from tests.support.site import EXAMPLES, Site
@@ -44,7 +44,7 @@ def test_word_count_by_direct_scp_with_the_job_key_and_by_relay(docker_cluster, 
 
     docker_cluster.set_trust(True)
     docker_cluster.isolate_workers()
-    assert count_words() == dict.fromkeys(all_direct(WORKERS), obstacles.UNREACHABLE.reason)
+    assert count_words() == dict.fromkeys(all_direct(WORKERS), route_failures.UNREACHABLE.reason)
 
 
 def test_up_run_and_down(tmp_path):

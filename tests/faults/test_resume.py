@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from sshmr.errors import UsageError
-from sshmr.journal import Record
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Won
+from sshmr.store.record import JobRecord
 from tests.faults.gates import JOB, Gates, answer, history, repeated_tasks, wait_for_no_processes
 from tests.support.site import wait_for
 
@@ -95,7 +95,7 @@ def test_resume_does_not_pass_over_a_running_job(rig):
     rig.gates.wait("reduce")
 
     second = site.spawn("resume")
-    wait_for(lambda: second.poll() is not None or Record(older).is_running(), "its end")
+    wait_for(lambda: second.poll() is not None or JobRecord(older).is_running(), "its end")
     rig.gates.open("reduce")
     assert f"the job {site.record().name} is still running" in site.finish(second, 2).stderr
     site.finish(job)
@@ -132,7 +132,7 @@ def test_allow_partial_drops_the_finished_splits_of_a_removed_file(make_site):
     gates.wait("map")
     job.send_signal(signal.SIGINT)
     site.finish(job, 130)
-    (won,) = (fact for fact in Record(site.record()).facts() if isinstance(fact, Won))
+    (won,) = (fact for fact in JobRecord(site.record()).facts() if isinstance(fact, Won))
     assert 0 < won.report["read"][0][1] < large.stat().st_size
     gates.open("map")
     large.unlink()
@@ -145,7 +145,7 @@ def test_torn_journal(local):
     journal.write_bytes(whole[: whole.index(b'"Won"') + 20])
     assert sorted(local.sshmr("resume").lines) == ["a", "b"]
     assert repeated_tasks(local) == ["m00000"]
-    assert len(Record(local.record()).facts()) == journal.read_bytes().count(b"\n")
+    assert len(JobRecord(local.record()).facts()) == journal.read_bytes().count(b"\n")
 
 
 def test_record_that_cannot_be_written_stops_the_job_and_loses_nothing(rig):
@@ -167,7 +167,7 @@ def test_crash_between_publishing_and_the_record_of_it(local, command):
     (local.record() / "status.json").write_text('{"state": "running"}')
 
     local.sshmr(command)
-    assert Record(local.record()).status().state == "done"
+    assert JobRecord(local.record()).status().state == "done"
     assert Path(part["path"]).read_text() == "a\n"
     assert local.leftovers() == [Path(part["path"]).parent]
     assert history(local, "attempt") == attempts
@@ -211,7 +211,7 @@ def test_abandoned_folders_expire_on_a_later_visit(local):
 def stored(local):
     """A record as the first release wrote it. Never make it anew: later releases must read it."""
     folder = local.root / "state" / "sshmr" / "jobs" / "20270101-format"
-    return Record(shutil.copytree(Path(__file__).with_name("format-1"), folder))
+    return JobRecord(shutil.copytree(Path(__file__).with_name("format-1"), folder))
 
 
 def test_format_1_opens(local, stored):

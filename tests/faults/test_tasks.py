@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from sshmr.journal import Record
 from sshmr.scheduler.messages import Won
+from sshmr.store.record import JobRecord
 from tests.faults.gates import history, is_alive, wait_for_no_processes, worker_of
 from tests.support.site import wait_for
 
@@ -174,5 +174,5 @@ def reducer(key, values):
     cold = {f"cold{n}": "20" for n in range(0, 500, 100)}
     assert outcome.table == {"hot": "9900", **cold}
     assert "'hot' has about 99%" in outcome.stderr
-    wins = [fact for fact in Record(local.record()).facts() if isinstance(fact, Won)]
+    wins = [fact for fact in JobRecord(local.record()).facts() if isinstance(fact, Won)]
     assert max(won.report["peak_memory"] for won in wins) < 64 << 20

@@ -149,12 +149,12 @@ def test_classes_of_one_name_are_told_apart():
 
 def test_a_class_of_the_data_reaches_the_reducers_and_comes_back():
     @dataclasses.dataclass
-    class Reading:
+    class TaskSplit:
         value: int
 
-    data = [Reading(1), Reading(2)]
+    data = [TaskSplit(1), TaskSplit(2)]
     assert sshmr.map_reduce(data) == list(enumerate(data))
-    assert sshmr.map_reduce(data, lambda k, v: [(k, Reading(v.value))]) == list(enumerate(data))
+    assert sshmr.map_reduce(data, lambda k, v: [(k, TaskSplit(v.value))]) == list(enumerate(data))
 
 
 def test_a_result_of_a_class_that_the_caller_lacks_fails_the_job(tmp_path):

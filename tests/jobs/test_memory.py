@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from sshmr.journal import Record
 from sshmr.scheduler.messages import Won
+from sshmr.store.record import JobRecord
 
 MEMORY = 16 << 20
 
 
 def peak(site):
-    facts = Record(site.record()).facts()
+    facts = JobRecord(site.record()).facts()
     return max(fact.report["peak_memory"] for fact in facts if isinstance(fact, Won))
 
 

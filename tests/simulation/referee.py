@@ -69,7 +69,7 @@ class Account:
             case m.Collected():
                 self.collected.add(fact.task)
                 self.confirmed.add(fact.task)
-            case m.Doubted():
+            case m.Unverified():
                 self.collected.remove(fact.task)
             case m.Revoked():
                 void = [fact.task]
@@ -98,7 +98,7 @@ class Referee:
         self.abandoned = set()
         self.cannot_pack = set()
         self.drops, self.wipes, self.copy_failures = Counter(), Counter(), Counter()
-        self.setbacks = Counter()  # by task: damaged input or output, and failed collections
+        self.data_losses = Counter()  # by task: damaged input or output, and failed collections
         self.problems = defaultdict(list)  # by task, since it last won
         self.lost_parts = [
             task
@@ -130,15 +130,17 @@ class Referee:
                 self.copy_failures[order.source, order.shard] = 0
             case _, m.TaskFailed(problem=problem):
                 self.problems[order.task].append(problem)
-                self.setbacks[order.task] += problem.kind == "damaged"
+                self.data_losses[order.task] += problem.kind == "damaged"
             case m.Ship(), m.TransferFailed(problem=problem):
                 self.copy_failures[order.source, order.shard] += 1
                 self.account.doubted.add(problem.attempt)
                 if (problem.kind, problem.host) == ("disk-full", order.source):
                     self.cannot_pack.add(order.source)
-                self.setbacks.update(o.task for o in order.outputs if o.attempt == problem.attempt)
+                self.data_losses.update(
+                    o.task for o in order.outputs if o.attempt == problem.attempt
+                )
             case m.Collect(), m.TransferFailed(problem=problem):
-                self.setbacks[order.task] += 1
+                self.data_losses[order.task] += 1
                 if problem.kind == "damaged":
                     self.account.doubted.add(order.attempt)
         return False
@@ -317,7 +319,7 @@ class Referee:
             case "task":
                 justified = self._is_beyond_retries(order.task)
             case "transfer" if order.task:
-                justified = self.setbacks[order.task] > 8
+                justified = self.data_losses[order.task] > 8
             case "transfer":
                 most = max(self.copy_failures.values(), default=0)
                 justified = most > self.world.rules.retries + 2
@@ -355,7 +357,7 @@ CHECKS = {
     m.Cancel: Referee._cancel,
     m.DropShard: Referee._drop_shard,
     m.Abandon: Referee._abandon,
-    m.Fail: Referee._fail,
+    m.Abort: Referee._fail,
     m.Finish: Referee._finish,
     m.Won: Referee._won,
     m.Revoked: Referee._revoked,

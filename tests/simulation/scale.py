@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from sshmr.plan import MAX_TASK_BYTES, plan_shuffles
+from sshmr.job.plan import MAX_TASK_BYTES, plan_shuffles
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 

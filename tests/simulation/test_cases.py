@@ -56,5 +56,5 @@ def test_sums_that_do_not_match_fail_the_job():
     run_reduce = scheduler.handle(machine.accept(ship, machine.pack(ship)))[-1]
     forgetful = replace(machine.run_reduce(run_reduce, salt=0), consumed=m.Tally())
     collect = scheduler.handle(forgetful)[-1]
-    assert scheduler.handle(m.PartCollected(collect.transfer))[-1] == m.Fail("mismatch")
+    assert scheduler.handle(m.PartCollected(collect.transfer))[-1] == m.Abort("mismatch")
     assert scheduler.handle(m.Tick(1)) == []

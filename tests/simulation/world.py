@@ -164,7 +164,7 @@ class World:
                 self.machines[command.host].shards.pop(command.shard, None)
             case m.Finish():
                 self.end_run("finished")
-            case m.Fail():
+            case m.Abort():
                 self.end_run(f"failed: {command.cause}")
 
     def _write(self, fact):

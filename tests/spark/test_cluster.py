@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import sshmr
-from sshmr.journal import Record
 from sshmr.report.logs import gather_logs
 from sshmr.spark.executor import STRIPE_BYTES
+from sshmr.store.record import JobRecord
 from tests.support import examples
 from tests.support.site import wait_for
 
@@ -100,7 +100,7 @@ def test_urls_give_the_records_that_paths_do(spark, tmp_path):
     write(source, {"large": b"\xff" + large})
     with pytest.raises(sshmr.JobFailed, match="not clean UTF-8"):
         spark.run(**job, shared_input="viewfs://test/store/mixed/large")
-    assert gather_logs(record := Record.find(None), record.history())[0].message
+    assert gather_logs(record := JobRecord.find(None), record.history())[0].message
     with pytest.raises(sshmr.UsageError, match="no file matches viewfs"):
         spark.run(shared_input="viewfs://test/store/absent")
     with pytest.raises(sshmr.UsageError, match='No FileSystem for scheme "nosuch"'):
@@ -119,7 +119,7 @@ def test_a_failure_shows_the_users_own_words(spark, tmp_path):
         assert wanted in text
     assert "org.apache" not in text
     assert sorted(os.listdir(tmp_path)) == ["in", "job.py", "state"]
-    record = Record.find(None)
+    record = JobRecord.find(None)
     assert record.status().state == "failed"
     assert [entry["log"] for entry in record.history()] == ["saw 1\nsaw x\n"] * 3
 
@@ -145,7 +145,7 @@ def test_a_retried_task_counts_once(spark, tmp_path):
     assert lines(result.output) == ["b", "a"]
     assert result.counters == {"test.runs": 1}
     assert result.manifest["tasks"]["failed_attempts"] == 1
-    assert [won.task for won in Record.find(result.job_id).facts()] == ["m00000"]
+    assert [won.task for won in JobRecord.find(result.job_id).facts()] == ["m00000"]
 
 
 # The reducer on the map's executor kills it, once the other reducer holds its own input.
@@ -209,6 +209,6 @@ def test_ctrl_c_stops_the_job_and_spares_the_context(spark, tmp_path):
     wait_for(lambda: not Path("/proc", note.read_text().strip()).exists(), "the mapper to end")
     wait_for(lambda: not spark.leftovers(), "the task's folder to go")
     assert sorted(os.listdir(tmp_path)) == ["in", "pid", "state"]
-    status = Record.find(None).status()
+    status = JobRecord.find(None).status()
     assert (status.state, status.resumable) == ("interrupted", False)
     assert spark.context.parallelize([1, 2], 1).sum() == 3

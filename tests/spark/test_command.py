@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import sshmr
-from sshmr.journal import Record
 from sshmr.spark.executor import _own_view
+from sshmr.store.record import JobRecord
 from sshmr.worker import inputs
-from sshmr.worker.failures import BadInput
+from sshmr.worker.errors import BadInput
 from tests.support.site import wait_for
 
 LINES = {"name": "lines", "encoding": None, "delimiter": None}
@@ -72,7 +72,7 @@ print(*concurrent.futures.ThreadPoolExecutor().map(run, ["cat", "tr a b"]))"""
 def test_options_that_cannot_work_are_refused(options, reason):
     with pytest.raises(sshmr.UsageError, match=reason):
         sshmr.run(spark="local", **options)
-    assert Record.all() == []
+    assert JobRecord.all() == []
 
 
 def test_without_pyspark_the_error_gives_the_install_command(monkeypatch):

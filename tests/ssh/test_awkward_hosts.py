@@ -6,7 +6,7 @@ import stat
 import subprocess
 import sys
 
-from sshmr.coordinator import obstacles
+from sshmr.coordinator.shuffle import route_failures
 from tests.support.shuffles import HeldJob, all_direct, count_words, deal_words
 from tests.support.site import wait_for
 from tests.support.sshd import free_port, make_key
@@ -157,7 +157,7 @@ def test_one_refused_pair_relays_alone_and_is_not_tried_again(make_site):
     third.authorized_keys.write_text("")
     for key in (site.cluster.identity_file, second.peer_key):
         third.authorize(key)
-    refused = {("node1", "node3"): obstacles.REFUSED.reason}
+    refused = {("node1", "node3"): route_failures.REFUSED.reason}
     assert count_words(site) == all_direct(site.cluster.names) | refused
     assert (first.logged("Connection from"), third.logged("Connection from")) == (3, 3)
 
@@ -181,7 +181,7 @@ def test_hosts_without_trust_stop_trying_and_never_get_the_agent(make_site, tmp_
             routes = count_words(site, "--mapper", '[ -z "$SSH_AUTH_SOCK" ] && cat')
         finally:
             agent.kill()
-    assert set(routes.values()) == {obstacles.REFUSED.reason}
+    assert set(routes.values()) == {route_failures.REFUSED.reason}
     assert [server.logged("Connection from") for server in site.cluster.servers] == [1 + 2] * 5
 
 
@@ -200,7 +200,7 @@ def test_a_copy_that_loses_its_data_and_exits_0(make_site):
     scp = site.write(site.cluster.servers[0].bin_dir / "scp", "#!/bin/sh\nexit 0\n")
     scp.chmod(0o755)
     assert count_words(site) == {
-        ("node1", "node2"): obstacles.NOT_WHOLE.reason,
+        ("node1", "node2"): route_failures.NOT_WHOLE.reason,
         ("node2", "node1"): "direct",
     }
 

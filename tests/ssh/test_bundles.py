@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from sshmr.worker import bundles, runs
-from sshmr.worker.context import Context
-from sshmr.worker.failures import Damaged
-from sshmr.worker.outputs import seal
-from sshmr.worker.shards import Shard
-from sshmr.worker.workspace import Workspace
+from sshmr.worker.errors import Damaged
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.workspace import Workspace
+from sshmr.worker.shuffle import bundles, runs
+from sshmr.worker.shuffle.outputs import seal
+from sshmr.worker.shuffle.shards import ShardStore
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_a_file_that_is_still_open_cannot_change_what_was_checked(context):
     with open(path, "r+b", buffering=0) as still_open:
         accept()
         still_open.write(bytes(4096))
-    (run,), _ = Shard(context.workspace, "s").runs_to_reduce(0, [["m1", "v"]])
+    (run,), _ = ShardStore(context.workspace, "s").runs_to_reduce(0, [["m1", "v"]])
     assert list(runs.read_batches(run)) == [([b"a\n"], None)]
 
 

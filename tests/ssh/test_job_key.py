@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sshmr.coordinator import jobkey, obstacles
 from sshmr.coordinator.fleet import Background, Fleet, on_each
-from sshmr.coordinator.routes import Routes
+from sshmr.coordinator.shuffle import job_key, route_failures
+from sshmr.coordinator.shuffle.routes import Routes
 from sshmr.inventory import load_inventory
-from sshmr.job import Job
-from sshmr.journal import Request
+from sshmr.job.options import Job
+from sshmr.store.record import Request
 from tests.support.shuffles import HeldJob, count_words, deal_words
 from tests.support.site import wait_for
 from tests.support.sshd import USER
@@ -142,7 +142,7 @@ def test_sshd_with_its_own_file_of_keys_and_homes_without_one(site):
         server.restart()
     before = homes(site)
     site.configure(peer_auth="job-key")
-    assert set(count_words(site).values()) == {obstacles.JOB_KEY_REFUSED.reason}
+    assert set(count_words(site).values()) == {route_failures.JOB_KEY_REFUSED.reason}
     assert homes(site) == before
 
 
@@ -167,9 +167,9 @@ def test_the_key_expires_whatever_the_users_zone_and_is_renewed_for_a_late_login
             await on_each(nodes, fleet.attach)
             routes = Routes(background, "job-key")
             with monkeypatch.context() as long_ago:
-                long_ago.setattr(jobkey, "LIFETIME_SECONDS", -2 * 3600)
-                assert await log_in(routes, first) == obstacles.JOB_KEY_REFUSED
-            monkeypatch.setattr(jobkey, "RENEWAL_SECONDS", 0)
+                long_ago.setattr(job_key, "LIFETIME_SECONDS", -2 * 3600)
+                assert await log_in(routes, first) == route_failures.JOB_KEY_REFUSED
+            monkeypatch.setattr(job_key, "RENEWAL_SECONDS", 0)
             assert await log_in(routes, second) is None
             assert jobs_in(target.authorized_keys) == [b"20270101"]
         finally:
@@ -181,17 +181,17 @@ def test_the_key_expires_whatever_the_users_zone_and_is_renewed_for_a_late_login
 
 EDIT = """
 import sys, types
-from sshmr.worker import jobkey
-from sshmr.worker.workspace import Workspace
+from sshmr.worker.shuffle import job_key
+from sshmr.worker.runtime.workspace import Workspace
 
 workspace = Workspace(sys.argv[1], "job")
 workspace.open()
 for step in sys.argv[2:]:
     context = types.SimpleNamespace(job={"id": step[1:]}, workspace=workspace)
     if step[0] == "-":
-        jobkey.revoke(context)
+        job_key.revoke(context)
     else:
-        jobkey.admit(context, f"ssh-ed25519 {step[1:]}", {"+": 60, "~": -3 * 86400}[step[0]])
+        job_key.admit(context, f"ssh-ed25519 {step[1:]}", {"+": 60, "~": -3 * 86400}[step[0]])
 """
 
 

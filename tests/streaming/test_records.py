@@ -7,9 +7,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from sshmr.cli.progress import start_job
+from sshmr.cli.progress.watch import start_job
 from sshmr.inventory import local_cluster
-from sshmr.job import MIN_MEMORY
+from sshmr.job.options import MIN_MEMORY
 from sshmr.streaming.arguments import Arguments
 from sshmr.streaming.translation import translate
 

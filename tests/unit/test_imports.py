@@ -8,8 +8,8 @@ from typing import get_args
 import pytest
 
 from sshmr.cli import run
-from sshmr.job import Format
-from sshmr.worker.aggregates import AGGREGATES
+from sshmr.job.options import Format
+from sshmr.worker.operators.aggregates import AGGREGATES
 from tests.support.pythons import oldest_and_newest
 from tests.support.site import REPOSITORY
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sshmr.worker.failures import Damaged, Refusal
-from sshmr.worker.keys import decode_key, encode_key, key_prefix, key_survives
+from sshmr.worker.codec.keys import decode_key, encode_key, key_prefix, key_survives
+from sshmr.worker.errors import Damaged, Refusal
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 

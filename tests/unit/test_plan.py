@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sshmr import plan
+from sshmr.job import plan
 
 SLOTS = {"a": 1, "b": 16}
 FILE = st.builds(

@@ -12,14 +12,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sshmr.worker import kernel, runs
-from sshmr.worker.context import Context
-from sshmr.worker.failures import Damaged
-from sshmr.worker.outputs import OutputWriter, Piece, read_index, tally
-from sshmr.worker.shards import Shard, merge_early
-from sshmr.worker.sorting import LineBuffer, merge_runs
-from sshmr.worker.streams import leading_fields
-from sshmr.worker.workspace import Workspace
+from sshmr.worker.errors import Damaged
+from sshmr.worker.operators.streams import leading_fields
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.workspace import Workspace
+from sshmr.worker.shuffle import kernel, runs
+from sshmr.worker.shuffle.outputs import OutputWriter, Piece, read_index, tally
+from sshmr.worker.shuffle.shards import ShardStore, merge_early
+from sshmr.worker.shuffle.sorting import LineBuffer, merge_runs
 
 # Bytes on both sides of TAB and LF, and digits, which counts are made of.
 LINE = st.lists(st.sampled_from([b"\0", b"\t", b"\x0b", b"\r", b"1", b":", b"a"]), max_size=4).map(
@@ -38,7 +38,7 @@ def context_in(folder):
 def write(path, blocks, partitioner, budget=1000):
     writer = OutputWriter(str(path))
     buffer = LineBuffer(budget, partial(writer.spill, partitioner))
-    with patch.object(runs, "BLOCK_LINES", 3), patch("sshmr.worker.sorting.TRIAL_LINES", 5):
+    with patch.object(runs, "BLOCK_LINES", 3), patch("sshmr.worker.shuffle.sorting.TRIAL_LINES", 5):
         for block in blocks:
             buffer.add(list(block), sum(map(len, block)))
         buffer.flush()
@@ -107,7 +107,7 @@ def test_damage_to_any_byte_is_found(tmp_path):
 def test_an_early_merge_is_dropped_whole_when_a_piece_is_superseded(tmp_path):
     context = context_in(tmp_path)
     context.workspace.open()
-    shard = Shard(context.workspace, "shard")
+    shard = ShardStore(context.workspace, "shard")
 
     def arrive(task, version):
         lines = [[f"{task} {version}\n".encode()]]

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sshmr.worker.failures import Damaged, Refusal
-from sshmr.worker.values import decode_value, encode_value
+from sshmr.worker.codec.values import decode_value, encode_value
+from sshmr.worker.errors import Damaged, Refusal
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 

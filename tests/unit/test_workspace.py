@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
-from sshmr.worker import upkeep
-from sshmr.worker.context import Context
-from sshmr.worker.failures import Refusal
+from sshmr.worker.errors import Refusal
 from sshmr.worker.hadoop import archives
-from sshmr.worker.shards import Shard
-from sshmr.worker.taskenv import task_folder
-from sshmr.worker.workspace import Workspace
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.workspace import Workspace
+from sshmr.worker.shuffle.shards import ShardStore
+from sshmr.worker.task import prepare
+from sshmr.worker.task.environment import task_folder
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def context(tmp_path):
 
 def unpack_shipped(context):
     archive = os.path.join(context.workspace.work_dir, "archive")
-    upkeep._unpack(archive, context.workspace.path("files"), [("a/b", 0, False)])
+    prepare._unpack(archive, context.workspace.path("files"), [("a/b", 0, False)])
 
 
 def unpack_archive(context):
@@ -33,7 +33,7 @@ def unpack_archive(context):
 
 
 MAKERS_OF_FOLDERS = {
-    "shard": lambda context: Shard(context.workspace, "s"),
+    "shard": lambda context: ShardStore(context.workspace, "s"),
     "task": lambda context: task_folder(context, "m0", {}).__enter__(),
     "shipped": unpack_shipped,
     "archive": unpack_archive,

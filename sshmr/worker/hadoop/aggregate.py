@@ -10,9 +10,9 @@ from itertools import chain, groupby, repeat
 from operator import itemgetter
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Tuple
 
-from sshmr.worker.failures import Refusal
-from sshmr.worker.hadoop.lines import Record
-from sshmr.worker.streams import decode
+from sshmr.worker.errors import Refusal
+from sshmr.worker.hadoop.lines import KeyValue
+from sshmr.worker.operators.streams import decode
 
 Values = Iterator[Tuple[bytes, int]]  # in order, each with how often it occurs
 _LONG = re.compile(rb" *[-+]?\d{1,1000} *")
@@ -107,7 +107,7 @@ TYPES = {
 _BY_PREFIX = {name.lower().encode() + b":": aggregator for name, aggregator in TYPES.items()}
 
 
-def aggregated(records: Iterable[tuple[Record, int]], final: bool) -> Iterator[Record]:
+def aggregated(records: Iterable[tuple[KeyValue, int]], final: bool) -> Iterator[KeyValue]:
     """Takes sorted records with their repeats. Until it is `final`, a key keeps its type."""
     for key, group in groupby(records, lambda entry: entry[0][0]):
         kind, colon, name = key.partition(b":")

@@ -10,9 +10,9 @@ import zipfile
 import zlib
 from typing import IO, Iterator, NamedTuple
 
-from sshmr.worker.context import Context
-from sshmr.worker.failures import Refusal
-from sshmr.worker.workspace import make_folders
+from sshmr.worker.errors import Refusal
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.workspace import make_folders
 
 _UNREADABLE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 _CLASHES = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError)

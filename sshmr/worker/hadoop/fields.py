@@ -8,9 +8,9 @@ import struct
 from decimal import Decimal
 from typing import Iterable, Iterator
 
-from sshmr.worker.keys import encode_key
+from sshmr.worker.codec.keys import encode_key
+from sshmr.worker.codec.tokens import SEPARATOR
 from sshmr.worker.spec import HadoopRules, KeySpec
-from sshmr.worker.tokens import SEPARATOR
 
 _NUMBER = re.compile(rb"-?(?:\d+(?:\.\d+)?|\.\d+)")
 # Reverses the order of the bytes that an encoded key may hold, and yields no TAB or LF.

@@ -12,14 +12,11 @@ from functools import lru_cache, partial
 from itertools import chain, groupby, islice, repeat
 from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
-from sshmr.worker import kernel
-from sshmr.worker.commands import run_command
-from sshmr.worker.context import Context
-from sshmr.worker.grouping import changed_key
+from sshmr.worker.codec.tokens import escape, unescape
 from sshmr.worker.hadoop import fields
 from sshmr.worker.hadoop.aggregate import aggregated
 from sshmr.worker.hadoop.lines import (
-    Record,
+    KeyValue,
     end_lines_at_cr,
     is_plain,
     joined,
@@ -28,12 +25,15 @@ from sshmr.worker.hadoop.lines import (
     splitter,
 )
 from sshmr.worker.jobapi import Step
-from sshmr.worker.runs import BLOCK_LINES, Batch, split_lines
-from sshmr.worker.shuffles import Shuffle
-from sshmr.worker.sorting import LineBuffer, Spill, batch_of
+from sshmr.worker.operators.combine import changed_key
+from sshmr.worker.operators.command import run_command
+from sshmr.worker.operators.shuffles import Shuffle
+from sshmr.worker.operators.streams import Stream, Text, as_text, decode, whole_lines
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle import kernel
+from sshmr.worker.shuffle.runs import BLOCK_LINES, Batch, split_lines
+from sshmr.worker.shuffle.sorting import LineBuffer, Spill, batch_of
 from sshmr.worker.spec import HadoopRules
-from sshmr.worker.streams import Stream, Text, as_text, decode, whole_lines
-from sshmr.worker.tokens import escape, unescape
 
 _REMEMBERED_TOKENS = 1024
 
@@ -68,12 +68,12 @@ class HadoopShuffle(Shuffle):
         partitioner.hash_of = partial(fields.partition_hash, rules=self._rules)
         return partitioner
 
-    def _encode(self, records: Iterable[Record]) -> list[bytes]:
+    def _encode(self, records: Iterable[KeyValue]) -> list[bytes]:
         if self._tokens:
             return [b"%s\t%s\t%s\n" % (self._sort_token(k), escape(k), v) for k, v in records]
         return [b"%s\t%s\n" % (escape(key), value) for key, value in records]
 
-    def _decode(self, line: bytes) -> Record:
+    def _decode(self, line: bytes) -> KeyValue:
         parts = line.split(b"\t", self._tokens + 1)
         return unescape(parts[-2]), parts[-1][:-1]
 
@@ -86,7 +86,7 @@ class HadoopShuffle(Shuffle):
             unchanged = separator == "\t" and not self._tokens and 0x0C not in block
             yield block if unchanged else joined(map(self._decode, split_lines(block)), separator)
 
-    def _aggregate(self, batches: Iterable[Batch], final: bool) -> Iterator[list[Record]]:
+    def _aggregate(self, batches: Iterable[Batch], final: bool) -> Iterator[list[KeyValue]]:
         counted = (
             zip(map(self._decode, self.context.watch(lines)), counts or repeat(1))
             for lines, counts in batches
@@ -121,11 +121,11 @@ class HadoopShuffle(Shuffle):
         for combined in map(self._encode, results):
             buffer.add(combined, sum(map(len, combined)))
 
-    def _run_combiner(self, batches: list[Batch], keys: set[bytes]) -> Iterator[list[Record]]:
+    def _run_combiner(self, batches: list[Batch], keys: set[bytes]) -> Iterator[list[KeyValue]]:
         # A combiner stands for both sides, so its key may end where either side's does.
         splits = splitter(self._rules["map_output"]), splitter(self._rules["reduce_output"])
 
-        def parse(line: bytes) -> Record:
+        def parse(line: bytes) -> KeyValue:
             for split in splits:
                 if (record := split(line))[0] in keys:
                     return record

@@ -9,8 +9,8 @@ import zlib
 from contextlib import contextmanager
 from typing import Iterator, Mapping
 
-from sshmr.worker.context import Context
-from sshmr.worker.failures import Refusal
+from sshmr.worker.errors import Refusal
+from sshmr.worker.runtime.context import Context
 
 _OLD_NAMES = {
     "mapreduce_job_id": "mapred_job_id",

@@ -5,10 +5,10 @@ the bytes a split owns (`planned`), unpacked (`archives`), as whole UTF-8 lines 
 (`tables`, `json_lines`). `reader` joins the chain and says where an error lies.
 """
 
-from .listing import list_files
-from .model import InputFile, InputFormat, Listing, Split, Unreadable
-from .planned import changed_files, check_unchanged, export
-from .reader import SplitReader
+from sshmr.worker.inputs.listing import list_files
+from sshmr.worker.inputs.model import InputFile, InputFormat, Listing, Split, Unreadable
+from sshmr.worker.inputs.planned import changed_files, check_unchanged, export
+from sshmr.worker.inputs.reader import SplitReader
 
 __all__ = [
     "InputFile",

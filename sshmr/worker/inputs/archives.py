@@ -9,9 +9,9 @@ import re
 import zlib
 from typing import Callable, Generator, Iterable, Iterator, Protocol
 
-from ..failures import Failure
-from . import limits
-from .model import Malformed
+from sshmr.worker.errors import Failure
+from sshmr.worker.inputs import limits
+from sshmr.worker.inputs.model import Malformed
 
 _SIGNATURES = {
     "gzip": re.compile(rb"\x1f\x8b"),

@@ -7,9 +7,9 @@ import json
 import re
 from typing import Any
 
-from . import limits
-from .model import Malformed
-from .text import decode_strictly
+from sshmr.worker.inputs import limits
+from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.inputs.text import decode_strictly
 
 _ESCAPE = re.compile(r"\\.")
 _NOT_BRACKETS = re.compile(r"[^\[\]{}]+")

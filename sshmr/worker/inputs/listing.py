@@ -7,11 +7,11 @@ import os
 import stat
 from typing import Callable, Iterable
 
-from . import archives, limits, text
-from .identity import Identities
-from .model import InputFile, InputFormat, Listing
-from .patterns import Search, reason_of
-from .planned import digest_of_ends, open_without_waiting, read_at
+from sshmr.worker.inputs import archives, limits, text
+from sshmr.worker.inputs.identity import Identities
+from sshmr.worker.inputs.model import InputFile, InputFormat, Listing
+from sshmr.worker.inputs.patterns import Search, reason_of
+from sshmr.worker.inputs.planned import digest_of_ends, open_without_waiting, read_at
 
 
 def list_files(patterns: Iterable[str], base: str, input_format: InputFormat) -> Listing:

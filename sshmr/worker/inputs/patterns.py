@@ -7,7 +7,7 @@ import os
 import stat
 from typing import Iterator
 
-from .model import Unreadable
+from sshmr.worker.inputs.model import Unreadable
 
 
 def reason_of(error: OSError, path: str) -> str:

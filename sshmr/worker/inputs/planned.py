@@ -9,9 +9,9 @@ import re
 import stat
 from typing import BinaryIO, Generator, Iterator
 
-from ..failures import BadInput
-from . import limits, text
-from .model import InputFile, InputFormat, Split
+from sshmr.worker.errors import BadInput
+from sshmr.worker.inputs import limits, text
+from sshmr.worker.inputs.model import InputFile, InputFormat, Split
 
 _END_BYTES = 4096
 _SCAN_BYTES = 16 << 10

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Generator, Iterator, Sequence
 
-from ..failures import BadInput, Damaged
-from ..runs import count_lines
-from . import archives, json_lines, limits, text
-from .model import InputFormat, Malformed, MalformedLine, Split
-from .planned import export
+from sshmr.worker.errors import BadInput, Damaged
+from sshmr.worker.inputs import archives, json_lines, limits, text
+from sshmr.worker.inputs.model import InputFormat, Malformed, MalformedLine, Split
+from sshmr.worker.inputs.planned import export
+from sshmr.worker.shuffle.runs import count_lines
 
 
 class SplitReader:
@@ -37,7 +37,7 @@ class SplitReader:
                 self.records = 1
                 yield from _within_whole_limit(chunks)
             elif name == "csv":
-                from .tables import Table, as_tab_separated
+                from sshmr.worker.inputs.tables import Table, as_tab_separated
 
                 for rows, numbers in Table(
                     self._table(chunks), self._format["delimiter"]
@@ -61,7 +61,7 @@ class SplitReader:
                 self.records = 1
                 yield [content]
             elif name == "csv":
-                from .tables import Table
+                from sshmr.worker.inputs.tables import Table
 
                 table = Table(self._table(chunks), self._format["delimiter"])
                 for rows, numbers in table.batches():

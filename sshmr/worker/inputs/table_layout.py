@@ -8,7 +8,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-from .model import Malformed
+from sshmr.worker.inputs.model import Malformed
 
 SAMPLE_LINES = 200
 

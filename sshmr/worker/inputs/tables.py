@@ -8,12 +8,12 @@ import io
 import itertools
 from typing import Any, Iterable, Iterator, List, Tuple
 
-from ..escaping import escape
-from ..failures import Refusal
-from . import limits
-from .model import Malformed, MalformedLine
-from .table_layout import SAMPLE_LINES, find_layout, is_filled, without_empty_end
-from .text import decode_strictly, line_at
+from sshmr.worker.codec.escaping import escape
+from sshmr.worker.errors import Refusal
+from sshmr.worker.inputs import limits
+from sshmr.worker.inputs.model import Malformed, MalformedLine
+from sshmr.worker.inputs.table_layout import SAMPLE_LINES, find_layout, is_filled, without_empty_end
+from sshmr.worker.inputs.text import decode_strictly, line_at
 
 _Row = Tuple[int, List[str]]  # the line on which it starts, and its cells
 

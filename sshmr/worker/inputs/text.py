@@ -7,9 +7,9 @@ import itertools
 import re
 from typing import Iterable, Iterator
 
-from ..failures import Refusal
-from . import limits
-from .model import Malformed, MalformedLine
+from sshmr.worker.errors import Refusal
+from sshmr.worker.inputs import limits
+from sshmr.worker.inputs.model import Malformed, MalformedLine
 
 # Codecs without shift states, in which the bytes of LF and CR mean nothing else.
 _ASCII_LINE_ENDS = re.compile(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sshmr.worker.failures import BadInput
+from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import SplitReader, export, list_files
 
 

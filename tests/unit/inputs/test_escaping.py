@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sshmr.worker.escaping import escape
+from sshmr.worker.codec.escaping import escape
 
 
 @pytest.mark.parametrize(

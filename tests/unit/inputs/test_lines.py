@@ -9,7 +9,7 @@ import zlib
 
 import pytest
 
-from sshmr.worker.failures import Damaged, Refusal
+from sshmr.worker.errors import Damaged, Refusal
 from sshmr.worker.inputs import SplitReader, limits, planned
 
 BOM = b"\xef\xbb\xbf"

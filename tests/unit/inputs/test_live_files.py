@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sshmr.worker.failures import BadInput
+from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import check_unchanged, list_files
 
 

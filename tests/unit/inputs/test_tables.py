@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from sshmr.worker.failures import Refusal
+from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import limits
 
 CLEAN = 'name,code,note\nZoë,0E8,"a, b"\nBob,007,\n'

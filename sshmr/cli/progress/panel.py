@@ -1,0 +1,119 @@
+"""The live display in a terminal. Importing Rich is slow, so only a job that lasts gets here."""
+
+from __future__ import annotations
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from sshmr.cli.progress.display import Row, host_counts, percent, remarks
+from sshmr.cli.progress.snapshot import Snapshot
+from sshmr.wording import one_line, printable, size
+
+LABEL_WIDTH = 13
+BAR_WIDTHS = range(8, 61)
+HOST_LINES = 4
+# Each state has a mark of its own, for those who see no colour.
+MARKS = {
+    "busy": ("●", "#", "green"),
+    "slow": ("▲", "s", "yellow"),
+    "idle": ("·", ".", "dim"),
+    "down": ("?", "?", "bold red"),
+    "lost": ("x", "x", "bold red"),
+}
+REMARK_STYLES = {"slow": "yellow", "down": "red", "lost": "red", "retried": "yellow"}
+
+
+class Panel:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._live.start()
+        self._console.show_cursor()  # or a kill would leave the terminal without one
+
+    def show(self, lines: list[Text]) -> None:
+        self._live.update(Group(*self._fitted(lines)), refresh=True)
+
+    def show_job(self, title: str, snapshot: Snapshot, rows: list[Row], failures: int) -> None:
+        console = self._console
+        lines = job_lines(snapshot, rows, failures, self._width, console.options.ascii_only)
+        self.show([Text(title, "bold"), *lines])
+
+    def show_title(self, title: str) -> None:
+        self.show([Text(one_line(title))])
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(printable(text)), soft_wrap=True)
+
+    def close(self) -> None:
+        self._live.stop()
+
+    @property
+    def _width(self) -> int:
+        return self._console.width - 3  # room for the terminal's echo of ^C
+
+    def _fitted(self, lines: list[Text]) -> list[RenderableType]:
+        for line in lines:
+            line.truncate(self._width, overflow="ellipsis")
+        return list(lines)
+
+
+def job_lines(
+    snapshot: Snapshot, rows: list[Row], failures: int, width: int, ascii_only: bool
+) -> list[Text]:
+    lines = _phase_lines(rows, width, ascii_only)
+    if len(snapshot.hosts) > 1:
+        lines += _host_lines(snapshot, width, ascii_only)
+    for label, text in remarks(snapshot, failures):
+        lines.append(_labelled(label, Text(one_line(text)), REMARK_STYLES.get(label, "")))
+    return lines
+
+
+def _labelled(label: str, text: Text, style: str = "") -> Text:
+    return Text.assemble((f"  {label}".ljust(LABEL_WIDTH), style), text)
+
+
+def _phase_lines(rows: list[Row], width: int, ascii_only: bool) -> list[Text]:
+    digits = max(len(str(row.phase.tasks[1])) if row.phase.tasks else 1 for row in rows)
+    figures = [
+        " {:>4} {:>{}} {:>10} {:>12} {:>10}".format(
+            percent(phase.share),
+            "{}/{}".format(*phase.tasks) if phase.tasks else "",
+            2 * digits + 1,
+            size(phase.bytes) if phase.share else "",
+            rate,
+            left,
+        )
+        for phase, rate, left in rows
+    ]
+    room = width - LABEL_WIDTH - max(map(len, figures))
+    length = max(BAR_WIDTHS[0], min(BAR_WIDTHS[-1], room))
+    full, empty = "#-" if ascii_only else "━─"
+    lines = []
+    for (phase, _, _), text in zip(rows, figures, strict=True):
+        done = int(length * phase.share)
+        colour = "green" if phase.share >= 1 else "cyan"
+        bar = Text.assemble((full * done, colour), (empty * (length - done), "dim"), text.rstrip())
+        lines.append(_labelled(phase.name, bar))
+    return lines
+
+
+def _host_lines(snapshot: Snapshot, width: int, ascii_only: bool) -> list[Text]:
+    def mark(state: str) -> tuple[str, str]:
+        return str(MARKS[state][ascii_only]), MARKS[state][2]
+
+    legend = Text("  ").join(
+        Text.assemble(mark(state), f" {count} {state}") for state, count in host_counts(snapshot)
+    )
+    marks, room = list(map(mark, snapshot.hosts.values())), max(1, width - LABEL_WIDTH)
+    strips = [Text.assemble(*marks[at : at + room]) for at in range(0, len(marks), room)]
+    if len(marks) + len(legend) + 4 <= room:
+        return [_labelled("hosts", Text.assemble(strips[0], "    ", legend))]
+    shown = strips if len(strips) <= HOST_LINES else []
+    return [_labelled("hosts", legend), *(_labelled("", strip) for strip in shown)]

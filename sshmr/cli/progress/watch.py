@@ -1,0 +1,198 @@
+"""Runs a job while the user watches: a live display in a terminal, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import termios
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sshmr.cli.progress import display
+from sshmr.cli.progress.snapshot import Observer, Snapshot
+from sshmr.cli.summary import conclude
+from sshmr.cli.terminal import say, write_results
+from sshmr.coordinator import lifecycle
+from sshmr.coordinator.driver import Driver
+from sshmr.errors import Interrupted, JobFailed
+from sshmr.inventory import Cluster
+from sshmr.job.options import Job
+from sshmr.store.record import JobRecord
+from sshmr.wording import clock
+from sshmr.worker.runtime.protocol import Json
+
+if TYPE_CHECKING:
+    from sshmr.cli.progress.panel import Panel
+
+FRAME_SECONDS = 0.25
+PANEL_AFTER_SECONDS = 0.75
+LINGER_SECONDS = 1.0  # the figures stay, so that a quick tidying up causes no flicker
+WAIT_NOTICE_SECONDS = 3.0
+FIRST_LINE_SECONDS, LONGEST_SILENCE_SECONDS = 5.0, 60.0
+WAITS = {
+    "connecting": "connecting to the hosts",
+    "planning": "listing the input",
+    "running": "starting the tasks",
+    "cleaning": "leaving the hosts; Ctrl-C stops waiting for them",
+}
+
+
+def start_job(job: Job, cluster: Cluster, quiet: bool = False, verbose: bool = False) -> int:
+    """Runs a new job with its progress, result and summary. Returns the exit status."""
+    record = JobRecord.create()
+    return watch(record, partial(lifecycle.start, record, job, cluster), quiet, verbose)
+
+
+def watch(
+    record: JobRecord,
+    turn: Callable[[lifecycle.Consumer, lifecycle.Watcher], Json],
+    quiet: bool,
+    verbose: bool,
+) -> int:
+    try:
+        with Progress(record, quiet, verbose) as progress:
+            manifest = turn(progress.write_results, progress)
+    except Interrupted as interruption:
+        if not interruption.manifest:
+            raise
+        manifest = interruption.manifest
+    return conclude(record, manifest, quiet)
+
+
+class Progress(lifecycle.Watcher):
+    """Writes from a thread of its own, so that a stopped terminal cannot hold up the job."""
+
+    def __init__(self, record: JobRecord, quiet: bool, verbose: bool) -> None:
+        self._record, self._quiet, self._verbose = record, quiet, verbose
+        self._began = time.monotonic()
+        self._phase: tuple[str, float] | None = None  # and when it began
+        self._observer = Observer()
+        self._snapshot: Snapshot | None = None
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._report, name="sshmr-progress", daemon=True)
+        # The rest is that thread's alone.
+        self._panel: Panel | None = None
+        self._rates = display.Rates()
+        self._history = record.folder / "history"
+        self._offset = self._history.stat().st_size if self._history.exists() else 0
+        self._absent: set[str] = set()
+        self._failures = 0
+        self._announced = ""
+        self._line_due = FIRST_LINE_SECONDS
+
+    def __enter__(self) -> Progress:
+        if not self._quiet:
+            self._thread.start()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._stop()
+        if isinstance(error, JobFailed) and self._phase and self._record.status().resumable:
+            advice = [error.details.pop("next", "")]
+            if "sshmr resume" not in advice[0]:
+                advice.append(f"sshmr resume {self._record.id} tries the unfinished tasks again")
+            advice.append(f"sshmr clean {self._record.id} removes the work kept for that")
+            error.details["next"] = "\n".join(filter(None, advice))
+
+    def write_results(self, blocks: Iterator[bytes]) -> None:
+        self._stop()  # stdout may be the same terminal
+        write_results(blocks)
+
+    def phase(self, name: str) -> None:
+        self._phase = name, time.monotonic()
+
+    def tick(self, driver: Driver) -> None:
+        if self._quiet:
+            return
+        self._observer.note_finished(driver)
+        if not self._snapshot or driver.scheduler.now - self._snapshot.now >= FRAME_SECONDS:
+            self._snapshot = self._observer.snapshot(driver, self._record.request.job)
+
+    def _stop(self) -> None:
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _report(self) -> None:
+        with suppress(OSError):  # the job goes on without its terminal
+            try:
+                while not self._stopped.wait(FRAME_SECONDS):
+                    self._tell_events()
+                    if self._phase:
+                        self._frame(*self._phase)
+                self._tell_events()
+            finally:
+                self._close_panel()
+
+    def _frame(self, phase: str, since: float) -> None:
+        now = time.monotonic()
+        seconds = now - self._began
+        snapshot = self._snapshot if phase == "running" or now - since < LINGER_SECONDS else None
+        rows = self._rates.rows(snapshot) if snapshot else []
+        # While hosts connect, the terminal is left to password prompts.
+        if phase != "connecting" and seconds > PANEL_AFTER_SECONDS and _may_draw():
+            title = f"job {self._record.id}  {clock(seconds)}"
+            if snapshot:
+                self._open_panel().show_job(title, snapshot, rows, self._failures)
+            else:
+                self._open_panel().show_title(f"{title}  {WAITS[phase]}")
+            return
+        self._close_panel()
+        if _is_prompting():
+            return
+        if snapshot and seconds >= self._line_due:
+            say(display.plain_line(seconds, snapshot, rows, self._failures))
+            self._line_due = seconds + min(seconds, LONGEST_SILENCE_SECONDS)
+        elif not snapshot and self._announced != phase and now - since > WAIT_NOTICE_SECONDS:
+            self._announced = phase
+            say(f"{clock(seconds)} {WAITS[phase]}")
+
+    def _open_panel(self) -> Panel:
+        if not self._panel:
+            from sshmr.cli.progress.panel import Panel
+
+            self._panel = Panel()
+        return self._panel
+
+    def _close_panel(self) -> None:
+        if self._panel:
+            self._panel.close()
+            self._panel = None
+
+    def _tell_events(self) -> None:
+        for entry in self._new_history():
+            self._failures += entry["type"] == "attempt" and entry["outcome"] == "failed"
+            if line := display.event_line(entry, self._verbose, self._absent):
+                tell = self._panel.say if self._panel else say
+                tell(f"{clock(time.monotonic() - self._began)} {line}")
+
+    def _new_history(self) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError), open(self._history, "rb") as history:
+            history.seek(self._offset)
+            for line in history:
+                self._offset += len(line)
+                with suppress(ValueError):
+                    yield json.loads(line)
+
+
+def _may_draw() -> bool:
+    """Only on a terminal that can move its cursor, and that no other program has."""
+    if os.environ.get("TERM", "dumb") in ("dumb", "unknown", "") or os.environ.get("CI"):
+        return False
+    try:
+        return os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp() and not _is_prompting()
+    except OSError:
+        return False
+
+
+def _is_prompting() -> bool:
+    """A password prompt switches the echo off, and so does a pager that reads the result."""
+    try:
+        return not termios.tcgetattr(sys.stderr)[3] & termios.ECHO
+    except termios.error:
+        return False

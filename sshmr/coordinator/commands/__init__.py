@@ -1,0 +1,1 @@
+"""Visits to the hosts that are not jobs: check, sample, rerun and clean."""

@@ -1,0 +1,164 @@
+"""`--sample`: each host maps a few records, and one host takes them all through the rest."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import aclosing, closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sshmr.coordinator import lifecycle
+from sshmr.coordinator.commands.visit import run_errand
+from sshmr.coordinator.explain import folded
+from sshmr.coordinator.fleet import Fleet, Node, chunks_in_thread, on_each, understood
+from sshmr.coordinator.planning.discovery import Discovery
+from sshmr.errors import HostError, SshmrError, UsageError
+from sshmr.inventory import Cluster
+from sshmr.job.options import Job
+from sshmr.job.payload import Payload
+from sshmr.job.plan import COORDINATOR, Plan
+from sshmr.store.record import JobRecord
+from sshmr.transport.link import Reply
+from sshmr.worker import inputs
+from sshmr.worker.errors import Failure
+
+SPARE_FILES = 20  # beyond one for each record, for files that turn out to hold none
+READ_AHEAD_BYTES = 2 << 20
+
+
+class View(Struct):
+    """See the worker's View."""
+
+    name: str
+    detail: str
+    records: int
+    shown: list[str]
+    tabbed: int | None
+    finished: bool
+
+
+@dataclass
+class Rehearsal:
+    plan: Plan
+    mapped: dict[str, list[View]] = field(default_factory=dict)  # by host
+    reduced: list[View] = field(default_factory=list)
+    logs: list[tuple[str, str]] = field(default_factory=list)  # hosts, with their stderr
+    counters: Counter[str] = field(default_factory=Counter)
+    error: SshmrError | None = None
+
+
+def rehearse(job: Job, cluster: Cluster, limit: int) -> Rehearsal:
+    job = replace(job, output=None, keep_remote=False, incremental=False)
+    record = JobRecord.create()
+    with record.locked():
+        payload = lifecycle.submit(record, job, cluster)
+        fleet = Fleet(record.id, record.request)
+        stdin = str(record.folder / "stdin")
+        return run_errand(record, fleet, lambda: _rehearse(fleet, payload, stdin, limit))
+
+
+async def _rehearse(fleet: Fleet, payload: Payload, stdin: str, limit: int) -> Rehearsal:
+    _, absent = await on_each(fleet.nodes.values(), lambda node: fleet.enlist(node, payload))
+    present = [node for node in fleet.nodes.values() if node.name not in absent]
+    misused = any(isinstance(error, UsageError) for error in absent.values())
+    if absent and (misused or not (fleet.job.allow_partial and present)):
+        raise folded(absent)
+    # Comparing would read all the input for the sake of a few records.
+    rehearsal = Rehearsal(await Discovery(fleet, present, absent).plan(stdin, compare_copies=False))
+    shares = _share_out(rehearsal.plan, limit)
+    reducer = present[0]
+    runs: list[list[Any]] = []
+
+    def take(node: Node, reply: Reply, views: list[View]) -> None:
+        views += understood(reply.result["views"], list[View])
+        rehearsal.counters.update(reply.counters)
+        rehearsal.logs += [(node.name, reply.log)] * bool(reply.log)
+        if failure := reply.result.get("failure"):
+            raise HostError(failure["message"], **failure["details"])
+
+    async def map_on(node: Node) -> None:
+        readings = await _stage(fleet, node, rehearsal.plan, shares[node.name], limit)
+        reply = await node.link.call(
+            "task.sample.map_sample",
+            name="sample",
+            readings=readings,
+            limit=limit,
+            timeout=fleet.job.task_timeout,
+        )
+        take(node, reply, rehearsal.mapped[node.name])
+        if written := reply.result.get("runs"):
+            path, size = f"inbox/sample-{node.index}", sum(run[1] for run in written)
+            async with aclosing(node.link.download("outbox/sample", size)) as data:
+                await reducer.link.upload(path, data)
+            runs.extend([path, *run] for run in written)
+
+    async def reduce_on(node: Node) -> None:
+        reply = await node.link.call(
+            "task.sample.reduce_sample", name="rest", runs=runs, timeout=fleet.job.task_timeout
+        )
+        take(node, reply, rehearsal.reduced)
+
+    mappers = [node for node in present if node.name in shares] or [reducer]
+    rehearsal.mapped = {node.name: [] for node in mappers}
+    _, errors = await on_each(mappers, map_on)
+    if not errors and rehearsal.plan.shuffles:
+        _, errors = await on_each([reducer], reduce_on)
+    rehearsal.error = folded(errors) if errors else None
+    return rehearsal
+
+
+def _share_out(plan: Plan, limit: int) -> dict[str, list[int]]:
+    """The files whose first records each host takes. No file goes to two."""
+    shares: dict[str, list[int]] = defaultdict(list)
+    for number, file in enumerate(plan.files):
+        if file.first["size"]:
+            holders = file.hosts or tuple(plan.slots)
+            shares[holders[number % len(holders)]].append(number)
+    return defaultdict(list, {host: found[: limit + SPARE_FILES] for host, found in shares.items()})
+
+
+async def _stage(
+    fleet: Fleet, node: Node, plan: Plan, files: list[int], limit: int
+) -> list[dict[str, Any]]:
+    """Of an upload, only the start is sent, even where the file cannot be split."""
+    readings: list[dict[str, Any]] = []
+    for number in files:
+        views = plan.files[number].views
+        view: Any = views.get(COORDINATOR) or views[node.name]
+        split: inputs.Split = {"file": view, "start": 0, "end": view["size"]}
+        copy = f"uploads/sample-{number}" if COORDINATOR in views else None
+        readings.append({"file": number, "split": split, "copy": copy})
+        if copy:
+            records, size = await asyncio.to_thread(_measure, split, fleet.job, limit)
+            await node.link.upload(copy, chunks_in_thread(_head(split, fleet.job, size)))
+            if (limit := limit - records) <= 0:
+                break
+    return readings
+
+
+def _measure(split: inputs.Split, job: Job, limit: int) -> tuple[int, int]:
+    """Reads at least `limit` records, and returns how many, with the stored bytes they took."""
+    reader = inputs.SplitReader(split, job.input_format)
+    # The host meets the same fault, and reports it as the job would.
+    with suppress(Failure), closing(reader.blocks()) as blocks:
+        for _ in blocks:
+            if reader.records >= limit and job.format != "whole":
+                break
+    return reader.records, reader.bytes_read
+
+
+def _head(split: inputs.Split, job: Job, size: int) -> Iterator[bytes]:
+    left = size + READ_AHEAD_BYTES
+    try:
+        with closing(inputs.export(split, job.input_format)) as chunks:
+            for chunk in chunks:
+                yield chunk
+                if (left := left - len(chunk)) <= 0:
+                    return
+    except Failure as failure:
+        raise HostError(failure.message, **failure.details) from None

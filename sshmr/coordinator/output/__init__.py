@@ -1,0 +1,1 @@
+"""Collects the result, checks it and publishes it."""

@@ -1,0 +1,162 @@
+"""The receipt: what was read, what was written, and the sums that show nothing went missing."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from datetime import datetime, timezone
+
+import msgspec
+
+from sshmr.coordinator.output.parts import named_parts
+from sshmr.errors import JobFailed
+from sshmr.job.plan import COORDINATOR, Omission, Plan
+from sshmr.scheduler.ledger import Ledger, Task
+from sshmr.scheduler.messages import Tally, Won
+from sshmr.store.record import JobRecord
+from sshmr.worker.runtime.protocol import Json
+
+FORMAT = 1
+HEAVY_KEYS = 5
+
+
+def winners_of(tasks: Iterable[Task]) -> list[Won]:
+    return [task.winner for task in tasks if task.winner]
+
+
+def build_manifest(
+    record: JobRecord, plan: Plan, ledger: Ledger, locate: Callable[[Won], str] | None
+) -> Json:
+    """`locate` gives the paths of parts that stay on their hosts."""
+    omitted = plan.omitted + [
+        Omission(fact.host, plan.files[number].first["path"], fact.reason)
+        for number, fact in ledger.skipped.items()
+    ]
+    started = record.request.started
+    return {
+        "format": FORMAT,
+        "job": record.id,
+        "complete": not omitted,
+        "started": datetime.fromtimestamp(started, timezone.utc).isoformat(timespec="seconds"),
+        "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
+        "files": len(plan.files) - len(ledger.skipped),
+        "inputs": _inputs(plan, ledger),
+        "omitted": [msgspec.structs.asdict(omission) for omission in omitted],
+        "unmatched": plan.unmatched,
+        "without_inputs": plan.without_inputs,
+        "shuffles": [_shuffle(ledger, stage) for stage in range(len(plan.shuffles))],
+        "parts": [
+            {
+                "name": name,
+                "host": won.host,
+                **({"path": locate(won)} if locate else {}),
+                "records": won.produced.records,
+                "bytes": won.produced.size,
+                "sha256": won.produced.digest,
+            }
+            for name, won in named_parts(record.request.job, winners_of(ledger.parts())).items()
+        ],
+        "counters": counters_of(ledger),
+        **_activity(record, plan, ledger, started),
+    }
+
+
+def _inputs(plan: Plan, ledger: Ledger) -> list[Json]:
+    """One entry for each file and each host that read some of it."""
+    entries: dict[tuple[int, str], Json] = {}
+    read: Counter[int] = Counter()
+    for won in winners_of(ledger.maps):
+        for number, size, records in won.report["read"]:
+            views = plan.files[number].views
+            view = views.get(won.host) or views[COORDINATOR]
+            blank = {"host": won.host, "path": view["path"], "bytes": 0, "records": 0}
+            entry = entries.setdefault((number, won.host), blank)
+            entry["bytes"] += size
+            entry["records"] += records
+            read[number] += size
+    for number, file in enumerate(plan.files):
+        if read[number] != (0 if number in ledger.skipped else file.first["size"]):
+            raise JobFailed(
+                "a file was not read exactly once, so nothing was published",
+                input=f"{file.first['path']}: {read[number]:,} of {file.first['size']:,} bytes",
+            )
+    return [entries[key] for key in sorted(entries)]
+
+
+def _shuffle(ledger: Ledger, stage: int) -> Json:
+    exchange = ledger.exchanges[stage]
+    senders, readers = winners_of(exchange.producers.values()), winners_of(exchange.consumers)
+    return {
+        "sent": _tally(sum((won.produced for won in senders), Tally())),
+        "received": _tally(sum((won.consumed for won in readers), Tally())),
+        "partitions": [won.consumed.records for won in readers],
+        "divided": sum(bool(task.ranges) for task in exchange.consumers),
+        **key_figures(senders),
+    }
+
+
+def counters_of(ledger: Ledger) -> dict[str, int]:
+    counters: Counter[str] = Counter()
+    for won in winners_of(ledger.tasks.values()):
+        counters.update(won.report["counters"])
+    return dict(sorted(counters.items()))
+
+
+def key_figures(senders: list[Won]) -> Json:
+    heavy: Counter[str] = Counter()
+    for won in senders:
+        heavy.update(won.report["heavy"])
+    return {
+        "emitted": sum(won.report["emitted"] for won in senders),
+        "heaviest_keys": [
+            {"key": key, "estimated_records": n} for key, n in heavy.most_common(HEAVY_KEYS)
+        ],
+    }
+
+
+def _tally(tally: Tally) -> Json:
+    return {"records": tally.records, "bytes": tally.size, "digest": tally.digest}
+
+
+def _activity(record: JobRecord, plan: Plan, ledger: Ledger, started: float) -> Json:
+    """From the history, which covers the runs before a resume too."""
+    outcomes: Counter[str] = Counter()
+    copies: dict[tuple[str, str, str], Json] = {}
+    spans: dict[str, list[float]] = defaultdict(lambda: [float("inf"), 0.0])
+    lost = {host.name: True for host in record.request.cluster.hosts if host.name not in plan.slots}
+    for entry in record.history():
+        phase = entry["type"]
+        if phase == "host":
+            lost[entry["host"]] = entry["state"] == "lost"
+            continue
+        if phase == "attempt":
+            outcomes[entry["outcome"]] += 1
+            phase = "reduce" if entry["stage"] else "map"
+        elif phase == "copy" and entry["outcome"] == "done":
+            pair = {"from": entry["source"], "to": entry["host"], "route": entry["route"]}
+            total = copies.setdefault((*pair.values(),), {**pair, "copies": 0, "bytes": 0})
+            total["copies"] += 1
+            total["bytes"] += entry["bytes"]
+            if entry.get("obstacle"):
+                total["reason"] = entry["obstacle"]
+        span = spans["shuffle" if phase in ("copy", "merge") else phase]
+        span[:] = min(span[0], entry["start"]), max(span[1], entry["end"])
+    return {
+        "tasks": {
+            "maps": len(ledger.maps),
+            "reduces": len(ledger.tasks) - len(ledger.maps),
+            "attempts": outcomes.total(),
+            "failed_attempts": outcomes["failed"],
+            "cached_maps": sum("cached" in won.report for won in winners_of(ledger.maps)),
+        },
+        "lost_hosts": [host for host, gone in lost.items() if gone],
+        "transfers": [copies[key] for key in sorted(copies)],
+        "timings": {
+            "seconds": round(time.time() - started, 3),
+            **{
+                phase: {"start": round(first - started, 3), "end": round(last - started, 3)}
+                for phase, (first, last) in spans.items()
+            },
+        },
+    }

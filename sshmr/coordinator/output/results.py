@@ -1,0 +1,35 @@
+"""Joins the parts into one stream, in key order where the keys are known."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sshmr.worker.shuffle import kernel
+
+MERGE_BYTES = 4 << 20
+_RANK = re.compile(rb"^[^\t\n]*\t[0-9a-f]{12}\t", re.MULTILINE)
+
+
+def _blocks(path: Path, size: int) -> Iterator[tuple[bytes, bytes]]:
+    offset = 0
+    while True:
+        # Opened for each block, since there may be more parts than descriptors.
+        with open(path, "rb") as part:
+            part.seek(offset)
+            block = part.read(size) + part.readline()
+        if not block:
+            return
+        offset += len(block)
+        yield block, b""
+
+
+def joined(paths: Sequence[Path], orders: set[str | None]) -> Iterator[bytes]:
+    """`orders` is what the parts' tasks reported. Parts in no known order follow each other."""
+    if len(paths) > 1 and orders in ({"ranked"}, {"sorted"}):
+        size = max(4096, min(1 << 18, MERGE_BYTES // len(paths)))
+        blocks = kernel.expand(kernel.merge(_blocks(path, size) for path in paths))
+    else:
+        blocks = (block for path in paths for block, _ in _blocks(path, 1 << 20))
+    return (_RANK.sub(b"", block) for block in blocks) if "ranked" in orders else blocks

@@ -1,0 +1,1 @@
+"""Finds the input on the hosts, and hands it to tasks."""

@@ -1,0 +1,1 @@
+"""Moves map output between hosts."""

@@ -1,0 +1,44 @@
+"""`peer_auth: job-key`: a key that exists for one run of one job, and is never stored here."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import defaultdict
+
+from sshmr.transport.link import Link
+
+# Only a new login needs the key, so it is renewed then. What is left of its life is always over
+# an hour, which a change of daylight saving time can take away.
+LIFETIME_SECONDS = 2 * 3600
+RENEWAL_SECONDS = 30 * 60
+EDIT_SECONDS = 60
+
+
+class JobKey:
+    def __init__(self) -> None:
+        from cryptography.hazmat.primitives import serialization as forms
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+        key = Ed25519PrivateKey.generate()
+        self.private = key.private_bytes(
+            forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption()
+        ).decode()
+        self._public = (
+            key.public_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
+        ).decode()
+        self._admitted: dict[Link, float] = {}
+        self._turns: dict[Link, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def admit_at(self, target: Link) -> None:
+        """Makes sure that the key can log in there now."""
+        async with self._turns[target]:
+            now = time.time()  # the monotonic clock stops while a laptop sleeps
+            if now - self._admitted.get(target, 0) > RENEWAL_SECONDS:
+                await target.call(
+                    "shuffle.job_key.admit",
+                    public_key=self._public,
+                    seconds=LIFETIME_SECONDS,
+                    timeout=EDIT_SECONDS,
+                )
+                self._admitted[target] = now

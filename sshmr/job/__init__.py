@@ -1,0 +1,1 @@
+"""What a job is, before anything runs: its options, its files and its plan."""

@@ -1,0 +1,91 @@
+"""The job's own files, which every task finds in its folder."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from sshmr.errors import UsageError
+from sshmr.job.options import Job
+from sshmr.worker.spec import PICKLED_STEPS
+
+
+class ShippedFile(NamedTuple):
+    name: str  # in the task's folder
+    size: int
+    executable: bool
+    path: str
+
+
+class Payload:
+    def __init__(self, job: Job) -> None:
+        roots: dict[str, str] = {}
+        paths = filter(None, (job.script, *job.file))
+        for name, path in [*((os.path.basename(p), p) for p in paths), *job.named_files.items()]:
+            if roots.setdefault(name, path) != path:
+                raise UsageError(
+                    f"two shipped files are named {name}",
+                    next="rename one, or ship the folders that hold them",
+                )
+        with _reading():
+            self.files = [file for name, path in roots.items() for file in _walk(name, path, ())]
+            if job.script and os.path.basename(job.script) != PICKLED_STEPS:
+                _check_syntax(job.script)
+        digest = hashlib.sha256(repr([file[:3] for file in self.files]).encode())
+        for chunk in self.chunks():
+            digest.update(chunk)
+        self.digest = digest.hexdigest()
+
+    def chunks(self) -> Iterator[bytes]:
+        for file in self.files:
+            left = file.size
+            with _reading(), open(file.path, "rb") as content:
+                while chunk := content.read(1 << 18):
+                    left -= len(chunk)
+                    yield chunk
+            if left:
+                raise UsageError(f"{file.path} changed while it was being shipped")
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename or 'a shipped file'}: {error.strerror}",
+            next="the job file and shipped files are paths on this machine",
+        ) from None
+
+
+def _walk(name: str, path: str, above: tuple[str, ...]) -> Iterator[ShippedFile]:
+    if os.path.isdir(path):
+        if (real := os.path.realpath(path)) in above:
+            raise UsageError(f"{path} is a link to a folder that holds it")
+        for child in sorted(set(os.listdir(path)) - {"__pycache__", ".git"}):
+            if not child.startswith(".sshmr-"):  # a result in the making would stop a resume
+                yield from _walk(f"{name}/{child}", os.path.join(path, child), (*above, real))
+        return
+    size = os.path.getsize(path)
+    if not os.path.isfile(path):
+        raise UsageError(f"{path} is neither a file nor a folder, so it cannot be shipped")
+    with open(path, "rb") as content:
+        is_script = content.read(2) == b"#!"
+    yield ShippedFile(name, size, is_script or os.access(path, os.X_OK), path)
+
+
+def _check_syntax(path: str) -> None:
+    with open(path, "rb") as script:
+        try:
+            compile(script.read(), path, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError) as error:
+            line = f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
+            raise UsageError(
+                f"the job file does not compile: {error.args[0]}",
+                file=path + line,
+                code=(getattr(error, "text", None) or "").strip(),
+                next="fix it, or give a program in another language as --mapper with --file",
+            ) from None

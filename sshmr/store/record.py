@@ -1,0 +1,288 @@
+"""A job's record on the coordinator: what was asked, planned, decided and seen.
+
+job.json      the format version, the options and the hosts
+cluster.json  the hosts, where a later command gave new ways to reach them
+plan.json     the input as it was frozen
+parents.json  the folders that were made to hold the output
+journal       the scheduler's facts, one a line, each behind a checksum
+history       every attempt, copy and lost host, for `sshmr logs` and the report
+manifest.json the receipt, from just before the result is published
+status.json   how the last run ended
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import secrets
+import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, Literal, TypeVar
+
+import msgspec
+import platformdirs
+from msgspec import Struct
+
+from sshmr.errors import JobFailed, UsageError
+from sshmr.inventory import Cluster
+from sshmr.job.options import Job
+from sshmr.job.plan import Plan
+from sshmr.scheduler.messages import Fact
+
+T = TypeVar("T")
+FORMAT = 1
+KEPT_SECONDS = 30 * 24 * 3600
+_CHECK_MARK = "check0"  # no job's id has a 0 after its date
+
+State = Literal["running", "done", "partial", "failed", "interrupted"]
+
+
+class Request(Struct, frozen=True):
+    format: int
+    started: float
+    job: Job
+    cluster: Cluster
+    code: str  # the digest of the job file and the shipped files
+
+
+class Status(Struct, frozen=True):
+    state: State
+    ended: float | None = None
+    error: str | None = None
+    resumable: bool = False
+    unclean: tuple[str, ...] = ()  # hosts that may still hold the job's folder
+    cached: bool = False  # the hosts' caches may hold its maps
+
+    @property
+    def has_leftovers(self) -> bool:
+        return self.resumable or self.cached or bool(self.unclean)
+
+
+def jobs_folder() -> Path:
+    # platformdirs would ignore the variable on macOS.
+    home = os.environ.get("XDG_STATE_HOME") or platformdirs.user_state_dir()
+    return Path(home, "sshmr", "jobs").absolute()
+
+
+def _encode(value: object) -> bytes:
+    # json, and not msgspec, because file names may hold bytes that are no UTF-8.
+    return json.dumps(value, separators=(",", ":"), default=_fields).encode()
+
+
+def _fields(value: Any) -> object:
+    return msgspec.to_builtins(value, str_keys=True)
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    with open(draft := path.with_name(path.name + ".draft"), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.rename(path)
+
+
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems refuse
+            os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+class JobRecord:
+    _journal: IO[bytes]
+    _history: IO[bytes]
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.id = folder.name
+        self._unwritten = bytearray()  # facts
+
+    @classmethod
+    def create(cls, check: bool = False) -> JobRecord:
+        """A `sshmr check` has a record too, but only for `sshmr clean` to find."""
+        try:
+            jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
+            while True:
+                suffix = _CHECK_MARK * check + "".join(
+                    secrets.choice("abcdefghjkmnpqrstuvwxyz23456789") for _ in range(6)
+                )
+                with suppress(FileExistsError):
+                    (folder := jobs_folder() / f"{time.strftime('%Y%m%d')}-{suffix}").mkdir(0o700)
+                    return cls(folder)
+        except OSError as error:
+            raise UsageError(
+                f"cannot keep the job's record in {jobs_folder()}: {error.strerror}",
+                next="set XDG_STATE_HOME to a folder that you can write to",
+            ) from None
+
+    @classmethod
+    def all(cls, checks: bool = False) -> list[JobRecord]:
+        """Newest first."""
+        times = {}
+        for path in jobs_folder().glob("*/job.json"):
+            with suppress(FileNotFoundError):
+                if checks or _CHECK_MARK not in path.parent.name:
+                    times[path.parent] = path.stat().st_mtime_ns
+        return [cls(folder) for folder in sorted(times, key=times.__getitem__, reverse=True)]
+
+    @classmethod
+    def find(cls, job_id: str | None) -> JobRecord:
+        """The job with this id, or the latest."""
+        for record in cls.all(checks=job_id is not None):
+            if job_id in (None, record.id):
+                return record
+        if job_id is None:
+            raise UsageError("no job has been run yet")
+        raise UsageError(f"there is no job {job_id}", next="sshmr jobs lists them")
+
+    @classmethod
+    def remove_old(cls) -> None:
+        for folder in jobs_folder().iterdir():
+            with suppress(OSError, UsageError):
+                record = cls(folder)
+                if time.time() - folder.stat().st_mtime < KEPT_SECONDS or record.is_running():
+                    continue
+                # Without a request, it was killed while it read stdin.
+                if not ((folder / "job.json").exists() and record.last_status().has_leftovers):
+                    record.remove()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps out a second coordinator, and opens the record for writing."""
+        with ExitStack() as stack:
+            lock = stack.enter_context(open(self.folder / "lock", "ab"))
+            if not _try_lock(lock, fcntl.LOCK_EX, patience=0.2):
+                raise UsageError(
+                    f"the job {self.id} is still running", next="wait for it, or stop it first"
+                )
+            self._journal = stack.enter_context(open(self.folder / "journal", "ab", buffering=0))
+            self._history = stack.enter_context(open(self.folder / "history", "ab", buffering=0))
+            yield
+
+    def is_running(self) -> bool:
+        with suppress(FileNotFoundError), open(self.folder / "lock", "rb") as lock:
+            return not _try_lock(lock, fcntl.LOCK_SH, patience=0)
+        return False
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Explains a failure to write to the record's folder."""
+        try:
+            yield
+        except OSError as error:
+            resume = f", then sshmr resume {self.id}" * (self.folder / "plan.json").exists()
+            raise JobFailed(
+                f"cannot write the job's record: {error.strerror}",
+                folder=str(self.folder),
+                next=f"free some space there{resume}",
+            ) from None
+
+    def save(self, name: str, value: object) -> None:
+        with self.writing():
+            write_durably(self.folder / f"{name}.json", _encode(value))
+            sync_folder(self.folder)  # or a power cut could keep the journal and lose its plan
+
+    def withdraw(self, name: str) -> None:
+        with self.writing(), suppress(FileNotFoundError):
+            (self.folder / f"{name}.json").unlink()
+            sync_folder(self.folder)
+
+    def load(self, name: str, kind: type[T]) -> T | None:
+        path = self.folder / f"{name}.json"
+        try:
+            content = json.loads(path.read_bytes())
+            if content.get("format", FORMAT) > FORMAT:
+                raise UsageError(
+                    f"the job {self.id} was run by a newer sshmr", next="upgrade sshmr to open it"
+                )
+            return msgspec.convert(content, kind, str_keys=True)
+        except FileNotFoundError:
+            return None
+        except (ValueError, AttributeError, TypeError) as error:
+            raise UsageError(f"the job's record is damaged: {error}", file=str(path)) from None
+
+    @cached_property
+    def request(self) -> Request:
+        request = self.load("job", Request)
+        assert request
+        cluster = self.load("cluster", Cluster) or request.cluster
+        return msgspec.structs.replace(request, cluster=cluster)
+
+    def change_cluster(self, cluster: Cluster) -> None:
+        self.save("cluster", cluster)  # not in job.json, whose time orders the jobs
+        self.request = msgspec.structs.replace(self.request, cluster=cluster)
+
+    def plan(self) -> Plan | None:
+        return self.load("plan", Plan)
+
+    def status(self) -> Status:
+        return Status("running") if self.is_running() else self.last_status()
+
+    def last_status(self) -> Status:
+        """How the last run ended, for a caller who knows that none is going on."""
+        status = self.load("status", Status)
+        if status and status.state != "running":
+            return status
+        hosts = tuple(host.name for host in self.request.cluster.hosts)
+        resumable, cached = bool(hosts), self.request.job.incremental  # Spark's jobs have no hosts
+        return Status("interrupted", resumable=resumable, unclean=hosts, cached=cached)
+
+    def write(self, fact: Fact) -> None:
+        text = _encode(fact)
+        self._unwritten += b"%08x %b\n" % (zlib.crc32(text), text)
+
+    def flush(self, durably: bool = False) -> None:
+        if self._unwritten or durably:
+            with self.writing():
+                while self._unwritten:
+                    del self._unwritten[: self._journal.write(self._unwritten)]
+                if durably:
+                    os.fsync(self._journal.fileno())
+
+    def facts(self, repair: bool = False) -> list[Fact]:
+        """Any prefix is a valid past, so reading stops at a torn line. `repair` cuts it off."""
+        facts: list[Fact] = []
+        intact = 0
+        with suppress(FileNotFoundError), open(self.folder / "journal", "rb") as journal:
+            for line in journal:
+                text = line[9:-1]
+                if line != b"%08x %b\n" % (zlib.crc32(text), text):
+                    break
+                facts.append(msgspec.convert(json.loads(text), Fact, str_keys=True))
+                intact += len(line)
+        if repair:
+            self._journal.truncate(intact)
+        return facts
+
+    def remember(self, kind: str, **entry: object) -> None:
+        with suppress(OSError):  # no answer depends on it, and the journal reports a full disk
+            self._history.write(b"\n" + _encode({"type": kind, **entry}))
+
+    def history(self) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError), open(self.folder / "history", "rb") as history:
+            for line in history:
+                with suppress(ValueError):  # torn by a crash
+                    yield json.loads(line)
+
+
+def _try_lock(file: IO[bytes], kind: int, patience: float) -> bool:
+    # A little patience, because `sshmr jobs` holds the lock for an instant.
+    deadline = time.monotonic() + patience
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)

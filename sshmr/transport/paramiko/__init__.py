@@ -1,0 +1,1 @@
+"""Logins through Fabric and paramiko."""

@@ -1,0 +1,78 @@
+"""Key files and passwords, shared by all hosts so that each is loaded or asked for once."""
+
+from __future__ import annotations
+
+import re
+import threading
+from dataclasses import dataclass
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from paramiko import PKey, SSHException
+from paramiko.pkey import UnknownKeyType
+
+from sshmr.transport.paramiko.prompts import ask_secret
+from sshmr.transport.settings import run_tool
+
+PASSPHRASE_TRIES = 3
+
+
+@dataclass
+class KeyFile:
+    fingerprint: str | None
+    key: PKey | None = None
+    encrypted: bool = False
+    asked: bool = False
+
+
+class Credentials:
+    def __init__(self) -> None:
+        self._loading = threading.Lock()
+        self._prompting = threading.Lock()
+        self._files: dict[str, KeyFile] = {}
+        self._passwords: dict[str, str | None] = {}
+
+    def key_file(self, path: str) -> KeyFile:
+        """Of a public key, a certificate or a FIDO key, only the fingerprint is known."""
+        with self._loading:
+            if path not in self._files:
+                self._files[path] = _read_key_file(path)
+            return self._files[path]
+
+    def unlock(self, path: str) -> PKey | None:
+        file = self.key_file(path)
+        with self._prompting:
+            for _ in range(0 if file.asked else PASSPHRASE_TRIES):
+                passphrase = ask_secret(f"Passphrase for {path}: ")
+                if passphrase is None:
+                    break
+                file.key = _load(path, passphrase.encode())
+                if file.key:
+                    break
+            file.asked = True
+        return file.key
+
+    def password(self, user: str, host_name: str) -> str | None:
+        with self._prompting:
+            if user not in self._passwords:
+                self._passwords[user] = ask_secret(
+                    f"Password for {user} on {host_name} (and other hosts that ask): "
+                )
+            return self._passwords[user]
+
+
+def _read_key_file(path: str) -> KeyFile:
+    found = re.search(r"SHA256:\S+", run_tool(["ssh-keygen", "-l", "-f", path]).stdout)
+    fingerprint = found[0] if found else None
+    try:
+        return KeyFile(fingerprint, _load(path, None))
+    except TypeError:  # how cryptography says that a passphrase is needed
+        return KeyFile(fingerprint, encrypted=True)
+
+
+def _load(path: str, passphrase: bytes | None) -> PKey | None:
+    try:
+        key = PKey.from_path(path, passphrase)  # type: ignore[arg-type]
+    except (OSError, ValueError, SSHException, UnknownKeyType, UnsupportedAlgorithm):
+        return None
+    key.public_blob = None  # certificates are offered apart, so an expired one hides no key
+    return key

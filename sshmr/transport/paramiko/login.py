@@ -1,0 +1,144 @@
+"""One login through paramiko: keys in the order most likely to work, then a password."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+
+from paramiko import BadAuthenticationType, PKey, SSHException, Transport
+from paramiko.pkey import PublicBlob
+
+from sshmr.errors import HostError
+from sshmr.transport import failures
+from sshmr.transport.paramiko.agent import AgentIdentity, agent_identities
+from sshmr.transport.paramiko.credentials import Credentials
+from sshmr.transport.settings import Settings
+
+
+class Login:
+    """An `auth_strategy` for paramiko, whose own reports only its last error and never prompts."""
+
+    def __init__(self, settings: Settings, credentials: Credentials) -> None:
+        self._settings = settings
+        self._credentials = credentials
+        self._may_prompt = not settings.enabled("batchmode")
+        self._methods: list[str] = []
+        self._tried: list[str] = []
+        self._needs_second_factor = False
+        self.started = False
+
+    def authenticate(self, transport: Transport) -> None:
+        try:
+            transport.auth_none(self._settings.user)  # sshd does not count this as a failure
+        except BadAuthenticationType as refusal:
+            self._methods = list(refusal.allowed_types)
+        self.started = True
+        if "publickey" in self._methods and self._settings.enabled("pubkeyauthentication"):
+            self._try_keys(transport)
+        if transport.is_active() and not transport.is_authenticated():
+            self._try_password(transport)
+        if not transport.is_authenticated():
+            raise self._refusal(hung_up=not transport.is_active())
+
+    def _try_keys(self, transport: Transport) -> None:
+        with agent_identities(self._settings.agent_socket) as agent_keys:
+            for label, key in self._offers(agent_keys):
+                self._tried.append(label)
+                with suppress(SSHException, OSError, EOFError):
+                    further_methods = transport.auth_publickey(self._settings.user, key)
+                    if further_methods:
+                        self._methods, self._needs_second_factor = further_methods, True
+                if transport.is_authenticated() or not transport.is_active():
+                    return
+                if "publickey" not in self._methods:
+                    return
+
+    def _offers(self, agent_keys: list[AgentIdentity]) -> Iterator[tuple[str, PKey]]:
+        for label, key in self._keys(agent_keys):
+            fingerprint = key.key_fingerprint if isinstance(key, AgentIdentity) else key.fingerprint
+            for path in self._settings.certificate_files if key.public_blob is None else []:
+                if self._credentials.key_file(path).fingerprint == fingerprint:
+                    yield path, _with_certificate(key, PublicBlob.from_file(path))
+            yield label, key
+
+    def _keys(self, agent_keys: list[AgentIdentity]) -> Iterator[tuple[str, PKey]]:
+        """sshd hangs up after six wrong keys, so those named for this host go first."""
+        files = {path: self._credentials.key_file(path) for path in self._settings.identity_files}
+        named = self._settings.named_identity_files
+        in_files = {file.fingerprint for file in files.values()}
+        in_agent = {key.key_fingerprint for key in agent_keys}
+        on_disk = {path: file for path, file in files.items() if file.fingerprint not in in_agent}
+        for path, file in files.items():
+            yield from ((path, k) for k in agent_keys if k.key_fingerprint == file.fingerprint)
+        ready = {path: file.key for path, file in on_disk.items() if file.key}
+        yield from ((path, key) for path, key in ready.items() if path in named)
+        if not self._settings.enabled("identitiesonly"):
+            for agent_key in agent_keys:
+                if agent_key.key_fingerprint not in in_files:
+                    yield f"agent key {agent_key.comment}".strip(), agent_key
+        yield from ((path, key) for path, key in ready.items() if path not in named)
+        for path in (path for path in on_disk if path not in ready):
+            if not on_disk[path].encrypted:
+                self._tried.append(f"{path} (skipped: paramiko cannot load it)")
+            elif self._may_prompt and (key := self._credentials.unlock(path)):
+                yield path, key
+            else:
+                self._tried.append(f"{path} (skipped: it needs its passphrase, or ssh-add)")
+
+    def _try_password(self, transport: Transport) -> None:
+        settings = self._settings
+        plain = "password" in self._methods and settings.enabled("passwordauthentication")
+        interactive = (
+            "keyboard-interactive" in self._methods
+            and settings.enabled("kbdinteractiveauthentication")
+            and not self._needs_second_factor
+        )
+        if not plain and not interactive:
+            return
+        password = self._may_prompt and self._credentials.password(
+            settings.user, settings.host.name
+        )
+        if not password:
+            self._tried.append("a password (skipped: none was given on a terminal)")
+            return
+        self._tried.append("a password")
+        answers = [password]
+
+        def answer(title: str, instructions: str, prompts: list[tuple[str, bool]]) -> list[str]:
+            # A second question wants a one-time code, and must not get the password.
+            return [answers.pop() if answers else "" for _ in prompts]
+
+        with suppress(SSHException, OSError, EOFError):
+            if plain:
+                transport.auth_password(settings.user, password, fallback=False)
+            else:
+                transport.auth_interactive(settings.user, answer)
+
+    def _refusal(self, hung_up: bool) -> HostError:
+        if self._needs_second_factor:
+            fix = (
+                f"it wants a second factor: log in with a ControlMaster, and {failures.USE_OPENSSH}"
+            )
+        elif hung_up and len(self._tried) > 1:
+            fix = "the server hung up after too many keys: name the right one as identity_file"
+        else:
+            fix = (
+                "check the user and identity_file, or load your key with ssh-add; for Kerberos, "
+                f"two-factor or FIDO logins, {failures.USE_OPENSSH}"
+            )
+        return failures.login_refused(
+            fix,
+            hung_up and len(self._tried) <= 1,
+            user=self._settings.user,
+            tried="\n".join(self._tried) or "nothing: no key was found",
+            accepts=", ".join(self._methods),
+        )
+
+
+def _with_certificate(key: PKey, certificate: PublicBlob) -> PKey:
+    if isinstance(key, AgentIdentity):
+        return key.certified_by(certificate)
+    certified = copy.copy(key)  # other hosts share the original
+    certified.public_blob = certificate
+    return certified

@@ -1,0 +1,1 @@
+"""Keys, values and numbers as bytes."""

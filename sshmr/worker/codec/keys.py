@@ -1,0 +1,301 @@
+"""Python keys as bytes that group and sort as the keys do.
+
+The law: `encode_key(a) == encode_key(b)` exactly when `a == b`. (Aware datetimes go by their
+instant, also in the hour that clocks repeat, where Python's own `==` is not transitive.)
+
+A key is a tag and a body, with every byte above LF. The tags order the types: None, numbers,
+dates, naive datetimes, aware datetimes, bytes, strings, tuples, frozensets. A tuple's body is its
+items, each followed by SEPARATOR. That byte sorts below all others of a key, as does the TAB
+that follows a whole key, so what is shorter comes first.
+
+A number is 0.DIGITS times a power of ten, exactly, so int, float and Decimal share one form. The
+exponent comes first; a negative number has both parts inverted.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, Callable
+
+from sshmr.worker.codec.tokens import (
+    MAX_DEPTH,
+    SEPARATOR,
+    escape,
+    escape_text,
+    format_int,
+    parse_int,
+    type_name,
+    unescape,
+    unescape_text,
+)
+from sshmr.worker.codec.values import encode_value
+from sshmr.worker.errors import Damaged, Refusal
+
+_NONE = b"!"
+_MINUS_INFINITY, _NEGATIVE, _ZERO, _POSITIVE, _INFINITY = b"#", b"-", b"0", b"1", b"8"
+_DATE, _NAIVE, _AWARE = b"D", b"M", b"Z"
+_BYTES, _STR, _TUPLE, _FROZENSET = b"b", b"s", b"t", b"u"
+_CONTAINERS = _TUPLE + _FROZENSET
+_find_nested = re.compile(b"%s[%s]" % (SEPARATOR, _CONTAINERS)).search
+
+_SHORT_EXPONENTS = range(-40, 41)  # these take one byte
+_EXPONENT_ZERO = ord("P")
+_FAR_BELOW, _FAR_ABOVE = b"!", b"~"
+_FAR_BIAS, _FAR_WIDTH = 10**19, 20
+_INVERTED_DIGITS = bytes.maketrans(b"0123456789", b"9876543210")
+_NEGATIVE_END = b"~"  # above every digit, since -0.5 is greater than -0.55
+_MAX_TRAILING_ZEROS = 10**6  # or a few bytes could decode to gigabytes
+
+_FIXES = {
+    "list": "use tuple(key)",
+    "dict": "use tuple(sorted(key.items()))",
+    "set": "use frozenset(key) or tuple(sorted(key))",
+    "bytearray": "use bytes(key)",
+}
+
+
+def encode_key(key: Any) -> bytes:
+    kind = type(key)
+    if kind is str and key.isprintable():
+        return _STR + key.encode()  # type: ignore[no-any-return]
+    if kind is int:
+        return _encode_int(key)
+    if kind is bytes:
+        return _BYTES + escape(key)
+    return _encode(key, 0)
+
+
+def decode_key(data: bytes) -> Any:
+    """An equal key. Whole numbers come back as int, others as float if exact, else as Decimal."""
+    try:
+        if data[:1] == _STR and 0x0C not in data:
+            return data[1:].decode("utf-8", "surrogatepass")
+        if data[0] in _CONTAINERS:
+            return _decode_container(data)
+        return _decode_atom(data)
+    except (ArithmeticError, LookupError, ValueError) as error:
+        raise Damaged(f"a shuffled key is malformed: {data[:80]!r}") from error
+
+
+def key_survives(key: Any) -> bool:
+    """False if `decode_key` would change the key's types and `encode_value` can keep them."""
+    kind = type(key)
+    if kind is str or kind is int or kind is bytes or _decodes_unchanged(key):
+        return True
+    try:
+        encode_value(key)
+    except Refusal:
+        return True
+    return False
+
+
+def key_prefix(data: bytes, count: int) -> bytes:
+    """The bytes that stand for `key[:count]`, or the whole of a key that is no tuple."""
+    if data[:1] != _TUPLE:
+        return data
+    body = data[1:]
+    if _find_nested(SEPARATOR + body) is None:
+        return data[: len(data) - len(body.split(SEPARATOR, count)[-1])]
+    end, depth = 1, 0
+    for token in body.split(SEPARATOR)[:-1]:
+        if not count:
+            break
+        end += len(token) + 1
+        atom = token.lstrip(_CONTAINERS)
+        depth += len(token) - len(atom) - (not atom)
+        count -= not depth
+    return data[:end]
+
+
+def _encode(key: Any, depth: int) -> bytes:
+    encode_atom = _ATOM_ENCODERS.get(type(key))
+    if encode_atom is not None:
+        return encode_atom(key)
+    if not isinstance(key, (tuple, frozenset)):
+        return _encode_rare(key)
+    if depth == MAX_DEPTH:
+        raise Refusal(f"a key is nested more than {MAX_DEPTH} deep", next="flatten the key")
+    items = [_encode(item, depth + 1) for item in key]
+    tag = _TUPLE
+    if isinstance(key, frozenset):
+        tag = _FROZENSET
+        items.sort()
+    items.append(b"")
+    return tag + SEPARATOR.join(items)
+
+
+def _encode_str(key: str) -> bytes:
+    return _STR + (key.encode() if key.isprintable() else escape_text(key))
+
+
+def _encode_int(key: int) -> bytes:
+    if 0 < key < 10**40:
+        digits = b"%d" % key
+        return _POSITIVE_HEADS[len(digits)] + digits.rstrip(b"0")
+    digits = format_int(abs(key))
+    return _encode_number(key < 0, digits, len(digits))
+
+
+def _encode_float(key: float) -> bytes:
+    if math.isnan(key):
+        raise Refusal(
+            "NaN cannot be a key, since it does not equal itself",
+            next="skip such records, or use None as their key",
+        )
+    if math.isinf(key):
+        return _INFINITY if key > 0 else _MINUS_INFINITY
+    numerator, denominator = key.as_integer_ratio()
+    places = denominator.bit_length() - 1  # n / 2**k is n * 5**k / 10**k
+    digits = format_int(abs(numerator) * 5**places)
+    return _encode_number(numerator < 0, digits, len(digits) - places)
+
+
+def _encode_number(negative: bool, digits: bytes, exponent: int) -> bytes:
+    digits = digits.rstrip(b"0")
+    if not digits:
+        return _ZERO
+    if exponent - len(digits) > _MAX_TRAILING_ZEROS:
+        raise Refusal(f"a number of {exponent:,} digits cannot be a key", next="use str(key)")
+    if negative:
+        inverted = digits.translate(_INVERTED_DIGITS)
+        return _NEGATIVE + _encode_exponent(-exponent) + inverted + _NEGATIVE_END
+    return _POSITIVE + _encode_exponent(exponent) + digits
+
+
+def _encode_exponent(exponent: int) -> bytes:
+    if exponent in _SHORT_EXPONENTS:
+        return b"%c" % (_EXPONENT_ZERO + exponent)
+    side = _FAR_BELOW if exponent < 0 else _FAR_ABOVE
+    return side + b"%0*d" % (_FAR_WIDTH, _FAR_BIAS + exponent)
+
+
+def _encode_rare(key: Any) -> bytes:
+    # The base type's methods, because a subclass such as an enum may override its own.
+    if isinstance(key, str):
+        return _STR + escape_text(key)
+    if isinstance(key, bytes):
+        return _BYTES + escape(key)
+    if isinstance(key, int):
+        return _encode_int(int.__int__(key))
+    if isinstance(key, float):
+        return _encode_float(float.__float__(key))
+
+    from datetime import date, datetime, timedelta
+
+    if type(key) is date:
+        return _DATE + key.isoformat().encode()
+    if type(key) is datetime:
+        offset = key.utcoffset()
+        if offset is None:
+            return _NAIVE + key.isoformat("T", "microseconds").encode()
+        # The extra day keeps the earliest instant of the easternmost zone positive.
+        elapsed = key.replace(tzinfo=None) - datetime.min - offset + timedelta(days=1)
+        return _AWARE + b"%018d" % (elapsed // timedelta.resolution)
+
+    from decimal import Decimal
+
+    if type(key) is Decimal:
+        if not key.is_finite():
+            return _encode_float(math.nan if key.is_nan() else float(key))
+        digits = "".join(map(str, key.as_tuple().digits)).encode()
+        return _encode_number(key.is_signed(), digits, key.adjusted() + 1)
+
+    name = type_name(key)
+    fix = _FIXES.get(name, "use a string, a number, bytes, a date, None or a tuple of these")
+    raise Refusal(f"a key cannot be of type {name}", next=fix)
+
+
+def _decode_container(data: bytes) -> Any:
+    tag = data[0]
+    items: list[Any] = []
+    enclosing = []
+    *tokens, rest = data[1:].split(SEPARATOR)
+    for token in tokens:
+        while token and token[0] in _CONTAINERS:
+            enclosing.append((tag, items))
+            tag, items, token = token[0], [], token[1:]
+        if token:
+            items.append(_decode_atom(token))
+        else:
+            finished = tuple(items) if tag == _TUPLE[0] else frozenset(items)
+            tag, items = enclosing.pop()
+            items.append(finished)
+    if rest or enclosing:
+        raise ValueError("unfinished tuple")
+    return tuple(items) if tag == _TUPLE[0] else frozenset(items)
+
+
+def _decode_atom(token: bytes) -> Any:
+    tag = token[:1]
+    if tag == _STR:
+        return unescape_text(token[1:])
+    if tag in (_POSITIVE, _NEGATIVE):
+        return _decode_number(token)
+    if tag == _BYTES:
+        return unescape(token[1:])
+    if tag in (_DATE, _NAIVE, _AWARE):
+        return _decode_time(tag, token[1:])
+    return _CONSTANTS[token]
+
+
+def _decode_number(token: bytes) -> Any:
+    if token[1] - _EXPONENT_ZERO in _SHORT_EXPONENTS:
+        exponent, digits = token[1] - _EXPONENT_ZERO, token[2:]
+    else:
+        exponent, digits = int(token[2 : 2 + _FAR_WIDTH]) - _FAR_BIAS, token[2 + _FAR_WIDTH :]
+    sign = b""
+    if token[:1] == _NEGATIVE:
+        sign, exponent, digits = b"-", -exponent, digits[:-1].translate(_INVERTED_DIGITS)
+    zeros = exponent - len(digits)
+    if zeros > _MAX_TRAILING_ZEROS:
+        raise ValueError("exponent out of range")
+    if zeros >= 0:
+        return parse_int(sign + digits) * 10**zeros
+    text = b"%s%se%d" % (sign, digits, zeros)
+    nearest = float(text)
+    if _encode_float(nearest) == token:
+        return nearest
+
+    from decimal import Decimal
+
+    return Decimal(text.decode())
+
+
+def _decode_time(tag: bytes, body: bytes) -> Any:
+    from datetime import date, datetime, timedelta, timezone
+
+    if tag == _DATE:
+        return date.fromisoformat(body.decode())
+    if tag == _NAIVE:
+        return datetime.fromisoformat(body.decode())
+    elapsed = timedelta(days=-1, microseconds=int(body))
+    # UTC, unless the instant is before year 1 or after year 9999 there.
+    on_clock = min(max(elapsed, timedelta(0)), datetime.max - datetime.min)
+    return (datetime.min + on_clock).replace(tzinfo=timezone(on_clock - elapsed))
+
+
+def _decodes_unchanged(key: Any) -> bool:
+    kind = type(key)
+    if kind is str or kind is int or kind is bytes or key is None:
+        return True
+    if kind is tuple or kind is frozenset:
+        return all(map(_decodes_unchanged, key))
+    if kind is float:
+        return not key.is_integer()
+
+    from datetime import date, datetime
+
+    return kind is date or (kind is datetime and key.tzinfo is None and not key.fold)
+
+
+_POSITIVE_HEADS = [_POSITIVE + _encode_exponent(exponent) for exponent in range(41)]
+_CONSTANTS = {_NONE: None, _ZERO: 0, _INFINITY: math.inf, _MINUS_INFINITY: -math.inf}
+_ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
+    str: _encode_str,
+    int: _encode_int,
+    bool: _encode_int,
+    float: _encode_float,
+    bytes: lambda key: _BYTES + escape(key),
+    type(None): lambda key: _NONE,
+}

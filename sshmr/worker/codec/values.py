@@ -1,0 +1,308 @@
+"""Python values as bytes without TAB or LF, with their types kept.
+
+A value is a list of tokens joined by SEPARATOR. An int is its digits, and any other atom is a tag
+and a body. Everything else is a tag with a count, followed by that many values.
+
+The bytes come from other hosts, so decoding builds data and nothing more: it never imports a
+module or calls a function that the bytes name.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, OrderedDict, deque
+from contextvars import ContextVar
+from functools import lru_cache
+from itertools import chain
+from typing import Any, Callable, Container, Iterable, Iterator, Sequence
+
+from sshmr.worker.codec.tokens import (
+    MAX_DEPTH,
+    SEPARATOR,
+    escape,
+    escape_text,
+    format_int,
+    parse_int,
+    type_name,
+    unescape,
+    unescape_text,
+)
+from sshmr.worker.errors import Damaged, Refusal
+
+# The classes that came with the library's functions and data. They go by position, since they are
+# in no module of the host's and several may share a name.
+shipped_classes: ContextVar[Sequence[type]] = ContextVar("shipped_classes", default=())
+
+
+def can_ship(kind: type) -> bool:
+    return any(hasattr(kind, mark) for mark in ("__members__", "_fields", "__dataclass_fields__"))
+
+
+def encode_value(value: Any) -> bytes:
+    encode_atom = _ATOM_ENCODERS.get(type(value))
+    if encode_atom is not None:
+        return encode_atom(value)
+    return _encode_compound(value, 0)
+
+
+def decode_value(data: bytes) -> Any:
+    try:
+        if 0x0B not in data and data[0] in _ATOM_DECODERS:
+            return _ATOM_DECODERS[data[0]](data)
+        tokens = iter(data.split(SEPARATOR))
+        (value,) = _decode_all(tokens, 1)
+        if next(tokens, None) is not None:
+            raise ValueError("too many tokens")
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise Damaged(f"a shuffled value is malformed: {data[:80]!r}") from error
+    return value
+
+
+def _encode_compound(value: Any, depth: int) -> bytes:
+    if depth == MAX_DEPTH:
+        raise Refusal(
+            f"a value contains itself, or is nested more than {MAX_DEPTH} deep",
+            next="yield a flatter copy of it",
+        )
+    kind = type(value)
+    tag = _COLLECTION_TAGS.get(kind)
+    parts = value
+    if tag is None:
+        tag, parts = _take_apart(value)
+    tokens = []
+    for part in parts:
+        encode_atom = _ATOM_ENCODERS.get(type(part))
+        tokens.append(encode_atom(part) if encode_atom else _encode_compound(part, depth + 1))
+    if kind is set or kind is frozenset:
+        tokens.sort()  # their own order changes with the hash seed
+    tokens.insert(0, b"%c%d" % (tag, len(tokens)))
+    return SEPARATOR.join(tokens)
+
+
+def _decode_all(tokens: Iterator[bytes], count: int) -> list[Any]:
+    values: list[Any] = []
+    if count:
+        for token in tokens:
+            decode_atom = _ATOM_DECODERS.get(token[0])
+            if decode_atom is not None:
+                values.append(decode_atom(token))
+            else:
+                values.append(_BUILDERS[token[0]](_decode_all(tokens, int(token[1:]))))
+            if len(values) == count:
+                break
+        else:
+            raise ValueError("too few tokens")
+    return values
+
+
+def _take_apart(value: Any) -> tuple[bytes, Iterable[Any]]:
+    """A tag, and the parts from which its builder makes the value again."""
+    kind = type(value)
+    if kind in _MAPPING_TAGS:
+        return _MAPPING_TAGS[kind], chain.from_iterable(value.items())
+    if kind is deque:
+        return b"Q", (value.maxlen, *value)
+    if kind is complex:
+        return b"j", (value.real, value.imag)
+    # By name, so that jobs which use none of these types never import their modules.
+    name = type_name(value)
+    if name == "decimal.Decimal":
+        return b"m", (str(value),)
+    if name == "fractions.Fraction":
+        return b"/", (value.numerator, value.denominator)
+    if name == "datetime.timedelta":
+        return b"p", (value.days, value.seconds, value.microseconds)
+    if name in ("datetime.date", "datetime.time", "datetime.datetime"):
+        return b"@", _take_time_apart(value)
+    fields = _fields_of(value)
+    if fields is None:
+        raise Refusal(f"a value cannot be of type {name}", next=_fix_for(value))
+    shipped = shipped_classes.get()
+    home = shipped.index(kind) if kind in shipped else kind.__module__
+    if _find_class(home, kind.__qualname__) is not kind:
+        raise Refusal(
+            f"a value is of type {name}, which a reducer could not find by that name",
+            next="define the class at the top level of a module, under its own name",
+        )
+    return b"o", (home, kind.__qualname__, *fields)
+
+
+def _fix_for(value: Any) -> str:
+    for base in (dict, list, tuple, set, str, bytes, int, float):
+        if isinstance(value, base):
+            return f"yield {base.__name__}(value)"
+    if hasattr(type(value), "tolist"):
+        return "yield value.tolist()"
+    if hasattr(type(value), "__iter__"):
+        return "yield list(value)"
+    return "yield numbers, strings, tuples, lists, dicts or a dataclass of these"
+
+
+def _take_time_apart(value: Any) -> tuple[Any, ...]:
+    kind = type(value).__name__
+    if kind == "date":
+        return (kind, value.isoformat())
+    clock, zone = value.replace(tzinfo=None).isoformat(), value.tzinfo
+    if type_name(zone) == "zoneinfo.ZoneInfo" and zone.key:
+        return (kind, clock, value.fold, None, zone.key)
+    # A pytz zone keeps its offset through arithmetic, as a fixed one does.
+    if zone and zone.utcoffset(None) is None and not type_name(zone).startswith("pytz."):
+        raise Refusal(
+            f"a {kind}'s time zone is a {type_name(zone)}, whose rules cannot reach a reducer",
+            next="use zoneinfo.ZoneInfo, or yield value.astimezone(datetime.timezone.utc)",
+        )
+    return (kind, clock, value.fold, value.utcoffset(), value.tzname())
+
+
+def _build_time(parts: list[Any]) -> Any:
+    from datetime import date, datetime, time
+
+    if parts[0] == "date":
+        return date.fromisoformat(parts[1])
+    kind, clock, fold, offset, zone_name = parts
+    naive = time.fromisoformat(clock) if kind == "time" else datetime.fromisoformat(clock)
+    return naive.replace(tzinfo=_build_zone(offset, zone_name), fold=fold)
+
+
+def _build_zone(offset: Any, name: str | None) -> Any:
+    if offset is not None:
+        from datetime import timezone
+
+        zone = timezone(offset)
+        return zone if name is None or name == zone.tzname(None) else timezone(offset, name)
+    if name is None:
+        return None
+    try:
+        from zoneinfo import ZoneInfo
+
+        return ZoneInfo(name)
+    except (ImportError, KeyError):
+        raise Refusal(
+            f"a value is in the time zone {name}, which this host does not know",
+            next="install tzdata there, or yield value.astimezone(datetime.timezone.utc)",
+        ) from None
+
+
+def _build_timedelta(parts: list[Any]) -> Any:
+    from datetime import timedelta
+
+    return timedelta(*parts)
+
+
+def _build_decimal(parts: list[Any]) -> Any:
+    from decimal import Decimal
+
+    return Decimal(parts[0])
+
+
+def _build_fraction(parts: list[Any]) -> Any:
+    from fractions import Fraction
+
+    return Fraction(parts[0], parts[1])
+
+
+def _fields_of(value: Any) -> Iterable[Any] | None:
+    """The contents of an enum member, namedtuple or dataclass; None for anything else."""
+    kind: Any = type(value)
+    if hasattr(kind, "__members__"):
+        return (value.name,) if getattr(value, "name", None) in kind.__members__ else None
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return [*value, *_other_attributes(value, ())]
+    if hasattr(kind, "__dataclass_fields__"):
+        names = _dataclass_fields(kind)
+        return [*(getattr(value, name) for name in names), *_other_attributes(value, names)]
+    return None
+
+
+def _other_attributes(value: Any, fields: Container[str]) -> Iterator[Any]:
+    """Names and values of what was set on an instance besides its fields, less Python's own."""
+    for name, attribute in getattr(value, "__dict__", {}).items():
+        if name not in fields and not name.startswith("__"):
+            yield from (name, attribute)
+
+
+def _build_instance(parts: list[Any]) -> Any:
+    """Fills in an instance without calling its constructor."""
+    module, name, *fields = parts
+    kind = _find_class(module, name)
+    if kind is None:
+        raise Refusal(
+            f"a value is of type {module}.{name}, which is not loaded where it arrived",
+            next="import or define the class at the top level of the job",
+        )
+    if hasattr(kind, "__members__"):
+        return kind.__members__[fields[0]]
+    is_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    names = kind._fields if is_tuple else _dataclass_fields(kind)
+    fields, others = fields[: len(names)], fields[len(names) :]
+    if len(fields) < len(names) or len(others) % 2:
+        raise ValueError("wrong number of fields")
+    if is_tuple:
+        instance = tuple.__new__(kind, fields)
+    else:
+        instance = object.__new__(kind)
+        for name, field in zip(names, fields):
+            object.__setattr__(instance, name, field)
+    if others:
+        vars(instance).update(_pair_up(others))
+    return instance
+
+
+@lru_cache(maxsize=256)
+def _dataclass_fields(kind: Any) -> list[str]:
+    from dataclasses import fields
+
+    return [field.name for field in fields(kind)]
+
+
+def _find_class(module: str | int, name: str) -> Any:
+    if isinstance(module, int):
+        return shipped_classes.get()[module]
+    found: Any = sys.modules.get(module)
+    for part in str.split(name, "."):
+        # Not getattr: a module's __getattr__ may import.
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def _pair_up(parts: list[Any]) -> dict[Any, Any]:
+    return dict(zip(parts[::2], parts[1::2]))
+
+
+_ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
+    int: format_int,
+    str: lambda text: b"'" + (text.encode() if text.isprintable() else escape_text(text)),
+    float: lambda number: b"f%r" % number,
+    bytes: lambda data: b"b" + escape(data),
+    bytearray: lambda data: b"a" + escape(bytes(data)),
+    bool: lambda truth: b"T" if truth else b"F",
+    type(None): lambda _: b"N",
+}
+_ATOM_DECODERS: dict[int, Callable[[bytes], Any]] = {
+    **dict.fromkeys(b"-0123456789", parse_int),
+    ord("'"): lambda token: unescape_text(token[1:]),
+    ord("f"): lambda token: float(token[1:]),
+    ord("b"): lambda token: unescape(token[1:]),
+    ord("a"): lambda token: bytearray(unescape(token[1:])),
+    ord("T"): lambda _: True,
+    ord("F"): lambda _: False,
+    ord("N"): lambda _: None,
+}
+_COLLECTION_TAGS: dict[type, bytes] = {tuple: b"(", list: b"[", set: b"S", frozenset: b"Z"}
+_MAPPING_TAGS: dict[type, bytes] = {dict: b"{", Counter: b"C", OrderedDict: b"O"}
+_BUILDERS: dict[int, Callable[[list[Any]], Any]] = {
+    ord("("): tuple,
+    ord("["): list,
+    ord("S"): set,
+    ord("Z"): frozenset,
+    ord("{"): _pair_up,
+    ord("C"): lambda parts: Counter(_pair_up(parts)),
+    ord("O"): lambda parts: OrderedDict(_pair_up(parts)),
+    ord("Q"): lambda parts: deque(parts[1:], parts[0]),
+    ord("j"): lambda parts: complex(*parts),
+    ord("m"): _build_decimal,
+    ord("/"): _build_fraction,
+    ord("p"): _build_timedelta,
+    ord("@"): _build_time,
+    ord("o"): _build_instance,
+}

@@ -1,0 +1,1 @@
+"""What a task does to records: commands, functions and aggregates."""

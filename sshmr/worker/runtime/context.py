@@ -1,0 +1,51 @@
+"""What an operation is given, in the process that was forked for it."""
+
+from __future__ import annotations
+
+import operator
+import threading
+import time
+from collections import Counter
+from typing import Any, Callable, Iterator, TypeVar
+
+from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.workspace import Workspace
+from sshmr.worker.spec import JobSpec
+
+T = TypeVar("T")
+PROGRESS_SECONDS = 0.25
+
+
+class Context:
+    def __init__(self, job: JobSpec, workspace: Workspace, tell: Callable[[Json], None]) -> None:
+        self.job = job
+        self.workspace = workspace
+        self.tell = tell  # sends the coordinator a progress message
+        self.scratch = ""  # a folder that goes when the task ends
+        self.done = 0  # bytes of the task's input
+        self.steps = 0  # grows whenever anything moves
+        self.merged = 0  # records of the partition
+        self.emitted = 0  # by mappers, before combining
+        self.heavy: Counter[str] = Counter()  # estimated records of the commonest keys
+        self._batch: Iterator[Any] = iter(())
+
+    def watch(self, batch: list[T]) -> Iterator[T]:
+        """Iterates at no cost per record, while `unread` tells how far the consumer has come."""
+        self.steps += 1
+        self._batch = iter(batch)
+        return self._batch
+
+    @property
+    def unread(self) -> int:
+        return operator.length_hint(self._batch)
+
+    def report_progress(self) -> None:
+        threading.Thread(target=self._report_changes, daemon=True).start()
+
+    def _report_changes(self) -> None:
+        last = (0, 0, 0)
+        while True:
+            time.sleep(PROGRESS_SECONDS)
+            if (state := (self.done, self.steps, self.unread)) != last:
+                last = state
+                self.tell({"done": self.done})

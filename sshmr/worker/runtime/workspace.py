@@ -1,0 +1,134 @@
+"""A job's private folder on a host."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+import stat
+import time
+from contextlib import suppress
+
+from sshmr.worker.errors import Refusal
+
+EXPIRY_SECONDS = 7 * 24 * 3600
+_JOB_FOLDER = re.compile(r"sshmr-\d{8}-[a-z0-9]+-\d+")
+_LASTING_FOLDERS = ("uploads", "tasks", "out", "outbox", "inbox", "shards", "peers")
+_FOLDERS = ("files", *_LASTING_FOLDERS)
+
+
+def claim_private_folder(path: str) -> None:
+    """Makes the folder, or checks that nobody else planted the one that is there."""
+    with suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+    status = os.lstat(path)
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise Refusal(
+            "the work folder is not private to this user",
+            folder=path,
+            next="remove it, or set another work_dir in the inventory",
+        )
+
+
+def make_folders(base: str, relative: str) -> str:
+    """Unlike os.makedirs, never makes `base`: a wiped job folder would come back open to others."""
+    folder = base
+    for name in filter(None, relative.split(os.sep)):
+        try:
+            os.mkdir(folder := os.path.join(folder, name))
+        except FileExistsError:
+            if not os.path.isdir(folder):
+                raise
+    return folder
+
+
+def remove_tree(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    if os.path.lexists(path):
+        # A task may have left folders that it cannot itself write to.
+        for parent, folders, _ in os.walk(path):
+            for folder in (os.path.join(parent, name) for name in folders):
+                if not os.path.islink(folder):
+                    os.chmod(folder, 0o700)
+        shutil.rmtree(path)
+
+
+class Workspace:
+    def __init__(self, work_dir: str, name: str) -> None:
+        self.work_dir = os.path.abspath(os.path.expanduser(work_dir))
+        self.root = os.path.join(self.work_dir, name)
+        self._claim: str | None = None
+
+    def path(self, *names: str) -> str:
+        return os.path.join(self.root, *names)
+
+    def open(self) -> str:
+        """Returns a token that changes whenever the folder had to be made anew."""
+        try:
+            os.makedirs(self.work_dir, 0o700, exist_ok=True)
+            self._remove_remnant()
+            claim_private_folder(self.root)
+            for name in _FOLDERS:
+                make_folders(self.root, name)
+            with suppress(FileExistsError):
+                os.symlink(os.urandom(8).hex(), self.path("disk"))  # atomic, and needs no block
+            os.utime(self.root)
+            self._take_over()
+            # Held until the worker ends, so that a long job does not expire.
+            with suppress(OSError):
+                fcntl.flock(os.open(self.root, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return os.readlink(self.path("disk"))
+        except OSError as error:
+            raise Refusal(
+                f"cannot make a work folder in {self.work_dir}: {error.strerror}",
+                next="set work_dir in the inventory to a folder that you can write to",
+            ) from None
+
+    def _remove_remnant(self) -> None:
+        """A task's `mkdir -p` can bring a wiped folder back, open to others and with no data."""
+        with suppress(FileNotFoundError):
+            status = os.lstat(self.root)
+            ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+            if ours and status.st_mode & 0o077 and os.listdir(self.root) == ["tasks"]:
+                remove_tree(self.root)
+
+    def _take_over(self) -> None:
+        """Tells an earlier worker, whose connection was cut without its knowing, to go."""
+        with suppress(FileNotFoundError):
+            os.unlink(self.path("worker"))
+        with suppress(OSError):  # a full disk must not keep `sshmr clean` out
+            os.symlink(claim := os.urandom(8).hex(), self.path("worker"))
+            self._claim = claim
+
+    def renew(self) -> bool:
+        """Puts off the folder's expiry. False if it is wiped, or another worker took over."""
+        with suppress(OSError):
+            os.utime(self.root)
+        try:
+            whole = all(os.path.isdir(self.path(name)) for name in _LASTING_FOLDERS)
+            return whole and (not self._claim or os.readlink(self.path("worker")) == self._claim)
+        except OSError:
+            return False
+
+    def remove(self) -> None:
+        remove_tree(self.root)
+
+    def remove_expired(self) -> None:
+        """Removes what this user's abandoned jobs left beside this folder."""
+        with suppress(PermissionError), os.scandir(self.work_dir) as entries:
+            for entry in entries:
+                if _JOB_FOLDER.fullmatch(entry.name):
+                    with suppress(OSError):
+                        _remove_if_abandoned(entry.path)
+
+
+def _remove_if_abandoned(path: str) -> None:
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        status = os.fstat(folder)
+        if status.st_uid == os.getuid() and time.time() - status.st_mtime > EXPIRY_SECONDS:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            remove_tree(path)
+    finally:
+        os.close(folder)

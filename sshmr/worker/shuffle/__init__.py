@@ -1,0 +1,1 @@
+"""Sorted runs on disk, and their way from one host to another."""

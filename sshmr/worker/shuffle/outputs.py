@@ -1,0 +1,82 @@
+"""A task's partitioned output: one file of runs, and an index of each partition's piece."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import defaultdict
+from typing import Iterable, Mapping, NamedTuple, Sequence
+
+from sshmr.worker.errors import Damaged
+from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.shuffle.kernel import Partitioner
+from sshmr.worker.shuffle.runs import Batch, Run, write_run
+from sshmr.worker.shuffle.sorting import batch_of
+
+
+class Piece(NamedTuple):
+    """One task's output for one partition."""
+
+    task: str
+    version: str
+    partition: int
+    runs: Sequence[Run]
+
+
+def tally(pieces: Iterable[tuple[int, Sequence[Run]]]) -> list[int | str]:
+    """Records, bytes and digest. Digests add up, so the senders' sum must equal the readers'."""
+    records = size = total = 0
+    for partition, runs in pieces:
+        for run in runs:
+            records += run.records
+            size += run.size
+            label = f"{partition} {run.records} {run.digest}".encode()
+            total += int.from_bytes(hashlib.sha256(label).digest(), "big")
+    return [records, size, f"{total % 2**256:064x}"]
+
+
+def seal(content: object) -> bytes:
+    """One line of JSON behind its own digest."""
+    text = json.dumps(content, separators=(",", ":")).encode()
+    return hashlib.sha256(text).hexdigest().encode() + text + b"\n"
+
+
+def unseal(line: bytes) -> Json | None:
+    text = line[64:].rstrip(b"\n")
+    intact = hashlib.sha256(text).hexdigest().encode() == line[:64]
+    return json.loads(text) if intact else None
+
+
+class OutputWriter:
+    def __init__(self, path: str) -> None:
+        self._file = open(path, "xb", buffering=1 << 18)  # noqa: SIM115 (closed by finish)
+        self.runs: dict[int, list[Run]] = defaultdict(list)
+
+    def add_run(self, partition: int, batches: Iterable[Batch]) -> None:
+        if (run := write_run(self._file, batches)).records:
+            self.runs[partition].append(run)
+
+    def spill(
+        self, partitioner: Partitioner, lines: list[bytes], counts: Mapping[bytes, int] | None
+    ) -> None:
+        for partition, ordered in enumerate(partitioner.sorted_partitions(lines)):
+            if ordered:
+                self.add_run(partition, [batch_of(ordered, counts)])
+
+    def finish(self) -> list[int | str]:
+        self._file.close()
+        with open(self._file.name + ".index", "xb") as index:
+            index.write(seal({p: [run[1:] for run in runs] for p, runs in self.runs.items()}))
+        return tally(self.runs.items())
+
+
+def read_index(path: str, partitions: Iterable[int] | None = None) -> dict[int, list[Run]]:
+    try:
+        with open(path + ".index", "rb") as file:
+            index = unseal(file.read())
+    except OSError:
+        index = None
+    if index is None:
+        raise Damaged("a task's output is missing or damaged", file=path)
+    wanted = map(int, index) if partitions is None else partitions
+    return {p: [Run(path, *run) for run in index.get(str(p), ())] for p in wanted}

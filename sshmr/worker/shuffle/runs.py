@@ -1,0 +1,98 @@
+"""Sorted runs on disk: a run is a series of blocks, each checked before any of it is used."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import struct
+from typing import BinaryIO, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+
+from sshmr.worker.errors import Damaged
+
+# Lines with their LF, and how often each is repeated (None: once each).
+Batch = Tuple[List[bytes], Optional[List[int]]]
+
+BLOCK_LINES = 1024
+BLOCK_BYTES = 1 << 16
+_HEADER = struct.Struct("!II32s")  # bytes of lines, bytes of counts, their digest
+
+
+class Run(NamedTuple):
+    path: str
+    offset: int
+    size: int
+    records: int
+    widest: int  # its largest block, which sets the memory needed to read it
+    digest: str
+
+
+def split_lines(block: bytes) -> list[bytes]:
+    return io.BytesIO(block).readlines()  # unlike splitlines, this leaves CR alone
+
+
+def count_lines(block: bytes) -> int:
+    return len(block) - len(block.replace(b"\n", b""))  # unlike count, this skips with memchr
+
+
+def write_run(file: BinaryIO, batches: Iterable[Batch]) -> Run:
+    start, records, widest, digest = file.tell(), 0, 0, hashlib.sha256()
+    for lines, counts in batches:
+        records += sum(counts) if counts else len(lines)
+        for low, high in _block_bounds(lines):
+            text = b"".join(lines[low:high])
+            numbers = " ".join(map(str, counts[low:high])).encode() if counts else b""
+            header = _HEADER.pack(len(text), len(numbers), _digest(text, numbers))
+            file.writelines((header, text, numbers))
+            digest.update(header)
+            widest = max(widest, len(text))
+    return Run(file.name, start, file.tell() - start, records, widest, digest.hexdigest())
+
+
+def _block_bounds(lines: list[bytes]) -> Iterator[tuple[int, int]]:
+    low, step = 0, BLOCK_LINES
+    while low < len(lines):
+        size = sum(map(len, lines[low : low + step]))
+        if size <= BLOCK_BYTES or step == 1:
+            yield low, low + step
+            low += step
+        step = max(1, min(BLOCK_LINES, step * (BLOCK_BYTES * 7 // 8) // size))
+
+
+def _digest(text: bytes, numbers: bytes) -> bytes:
+    digest = hashlib.sha256(text)
+    digest.update(numbers)
+    return digest.digest()
+
+
+def read_blocks(run: Run) -> Iterator[tuple[bytes, bytes]]:
+    """Yields each block's lines, and its counts as text."""
+    damaged = Damaged("a partition file is missing or damaged", file=run.path)
+    digest, left = hashlib.sha256(), run.size
+    try:
+        with open(run.path, "rb") as file:
+            file.seek(run.offset)
+            while left > 0:
+                header = file.read(_HEADER.size)
+                text_size, numbers_size, expected = _HEADER.unpack(header)
+                left -= _HEADER.size + text_size + numbers_size
+                if left < 0 or text_size > run.widest:
+                    raise damaged
+                text, numbers = file.read(text_size), file.read(numbers_size)
+                if _digest(text, numbers) != expected:
+                    raise damaged
+                digest.update(header)
+                yield text, numbers
+    except (OSError, struct.error):
+        raise damaged from None
+    if digest.hexdigest() != run.digest:
+        raise damaged
+
+
+def read_batches(run: Run) -> Iterator[Batch]:
+    for text, numbers in read_blocks(run):
+        yield split_lines(text), list(map(int, numbers.split())) or None
+
+
+def verify(run: Run) -> None:
+    for _ in read_blocks(run):
+        pass

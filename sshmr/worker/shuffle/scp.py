@@ -1,0 +1,183 @@
+"""Copies to other workers with scp, over one reused connection per peer."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import shutil
+import subprocess
+import time
+from typing import TypedDict
+
+from sshmr.worker.errors import Failure
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.protocol import Json
+
+DROP_PATIENCE_SECONDS = 30  # longer than sshd's first ban, which looks like a MaxStartups drop
+LOGIN_SECONDS = 60
+STALL_SECONDS = 20
+SLOWEST_BYTES_PER_SECOND = 200_000
+SESSION_TRIES = 6
+KEY_SUFFIX = ".key"
+_DEFAULT_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
+_OPTIONS = {
+    "BatchMode": "yes",
+    "StrictHostKeyChecking": "yes",
+    "GlobalKnownHostsFile": os.devnull,
+    "UpdateHostKeys": "no",
+    "VerifyHostKeyDNS": "no",
+    "NoHostAuthenticationForLocalhost": "no",
+    "CheckHostIP": "no",
+    "ForwardAgent": "no",
+    "ForwardX11": "no",
+    "ClearAllForwardings": "yes",
+    "PermitLocalCommand": "no",
+    "ControlPersist": "no",
+    "ConnectTimeout": "10",
+    "ServerAliveInterval": "5",
+    "ServerAliveCountMax": "3",
+    "Compression": "no",
+    "Ciphers": "aes128-gcm@openssh.com,aes256-gcm@openssh.com,chacha20-poly1305@openssh.com,"
+    "aes128-ctr,aes256-ctr",
+}
+# Without this, ssh answers a refused session or a dead master with a login of its own.
+_MASTER_ONLY = ("-oControlMaster=no", "-oProxyCommand=false")
+# What ssh and scp say, by the `cause` that the coordinator is told. The first match counts.
+_CAUSES = {
+    "refused": r"Permission denied \(|Too many authentication failures",
+    "wrong-key": r"Host key verification failed",
+    "unreachable": r"connect to host|Could not resolve|open failed:",
+    "dropped": r"_exchange_identification|timed out during banner exchange",
+    "no-scp": r"scp: (?:[Cc]ommand )?not found|Unknown command:? '?scp",
+}
+
+
+class Peer(TypedDict):
+    label: str  # names its files; letters, digits and dashes only
+    hostname: str
+    port: int
+    user: str
+    host_keys: list[str]  # those that the coordinator verified
+    identity_files: list[str]  # the coordinator's, which a shared home puts here too
+    inbox: str
+
+
+def _options(peer: Peer) -> list[str]:
+    # Paths are relative to the folder of peers, since a socket's path has to be short.
+    options = {
+        **_OPTIONS,
+        "Port": str(peer["port"]),
+        "User": f'"{peer["user"]}"',
+        "HostKeyAlias": "peer",
+        "UserKnownHostsFile": peer["label"] + ".hosts",
+        "ControlPath": peer["label"],
+    }
+    return [f"-o{name}={value}" for name, value in options.items()]
+
+
+def _identities(peer: Peer, job_key: str | None) -> list[str]:
+    if job_key:
+        path = peer["label"] + KEY_SUFFIX
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(job_key)
+        return ["-oIdentitiesOnly=yes", "-i", path]
+    if keys := [path for path in peer["identity_files"] if os.access(path, os.R_OK)]:
+        # Naming any key turns the default ones off.
+        keys += filter(os.path.exists, map(os.path.expanduser, _DEFAULT_KEYS))
+    return [word for key in keys for word in ("-i", key)]
+
+
+def _program(name: str) -> str:
+    if path := shutil.which(name):
+        return path
+    raise Failure(f"{name} is not installed", cause="no-scp")
+
+
+def _failure(stderr: bytes) -> Failure:
+    text = stderr.decode(errors="replace")
+    cause = next((cause for cause, signs in _CAUSES.items() if re.search(signs, text)), "")
+    lines = text.strip().splitlines()
+    telling = [
+        line for line in lines if not line.endswith(("Connection closed", "lost connection"))
+    ]
+    return Failure((telling or ["the connection closed"])[-1], cause=cause)
+
+
+def connect_peer(context: Context, peer: Peer, job_key: str | None) -> Json:
+    """Reports progress once the connection is open, and keeps it until cancelled."""
+    os.chdir(context.workspace.path("peers"))
+    _program("scp")  # or the login would be for nothing
+    with open(peer["label"] + ".hosts", "w") as known_hosts:
+        known_hosts.writelines(f"peer {key}\n" for key in peer["host_keys"])
+    # Newer clients name a drop before the login only when verbose.
+    command = [_program("ssh"), "-M", "-N", "-oLogLevel=VERBOSE", *_options(peer)]
+    command += [*_identities(peer, job_key), "--", peer["hostname"]]
+    began = time.monotonic()
+    pause = 0.1
+    while True:
+        master = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
+        while master.poll() is None and not os.path.exists(peer["label"]):
+            if time.monotonic() - began > LOGIN_SECONDS:
+                raise Failure("the login timed out", cause="unreachable")
+            time.sleep(0.02)
+        if master.poll() is None:
+            context.tell({"connected": True})
+            master.communicate()
+            return {}
+        failure = _failure(master.communicate()[1])
+        # Only a drop before the login is tried again: failed logins get the address banned.
+        if (
+            failure.details["cause"] != "dropped"
+            or time.monotonic() - began > DROP_PATIENCE_SECONDS
+        ):
+            raise failure
+        time.sleep(random.uniform(pause, 2 * pause))
+        pause = min(2 * pause, 2)
+
+
+def copy_to_peer(
+    context: Context, peer: Peer, name: str, flags: list[str] | None, legacy: bool
+) -> Json:
+    """Sends a file of the outbox. The receiver's check, not scp's status, says that it arrived.
+
+    Returns the `flags` that worked, for the next copy. `legacy` rules out the sftp protocol.
+    """
+    os.chdir(context.workspace.path("peers"))
+    path = f"../outbox/{name}"
+    host = f"[{peer['hostname']}]" if ":" in peer["hostname"] else peer["hostname"]
+    ssh, options = _program("ssh"), [*_MASTER_ONLY, *_options(peer)]
+    patience = STALL_SECONDS + os.path.getsize(path) / SLOWEST_BYTES_PER_SECOND
+
+    def scp(chosen: list[str]) -> subprocess.CompletedProcess[bytes]:
+        operands = ["--", path, f"{host}:{peer['inbox']}/"]
+        return _session([_program("scp"), *chosen, "-S", ssh, *options, *operands], patience)
+
+    if flags is not None:
+        copy = scp(flags)
+    elif legacy or (copy := scp(flags := [])).returncode:
+        # Over a master, scp does not say that a peer has no sftp, so any failure leads here. The
+        # old protocol would wait for ever on a greeting that lacks its newline.
+        greet = [ssh, "-T", *options, "--", peer["hostname"], "true"]
+        if _session(greet, STALL_SECONDS).stdout:
+            raise Failure("the login prints", cause="noisy")
+        copy = scp(flags := ["-O"])
+        if b"usage: scp" in copy.stderr:  # before OpenSSH 8.7 there is no other protocol
+            copy = scp(flags := [])
+    if copy.returncode:
+        raise _failure(copy.stderr)
+    return {"flags": flags}
+
+
+def _session(command: list[str], patience: float) -> subprocess.CompletedProcess[bytes]:
+    for attempt in range(SESSION_TRIES):
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=patience
+            )
+        except subprocess.TimeoutExpired:
+            raise Failure("scp stalled") from None
+        if b"Session open refused" not in done.stderr:
+            break
+        time.sleep(0.05 * 2**attempt)  # under MaxSessions 1, the last one may still be closing
+    return done

@@ -1,0 +1,122 @@
+"""`--incremental`: maps' outputs, kept on the host under a key of all that went into them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import time
+from contextlib import suppress
+
+from sshmr.worker.errors import Damaged
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
+from sshmr.worker.shuffle import runs
+from sshmr.worker.shuffle.outputs import read_index, seal, unseal
+from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.parts import check_part
+
+MAX_BYTES = 10 << 30
+MAX_SHARE_OF_SPACE = 0.25
+UNUSED_SECONDS = 30 * 24 * 3600
+# Any variable may reach the mapper, so all count but those that name a task, login or terminal.
+_FLEETING = re.compile(
+    r"mapreduce_\w+|TMPDIR|(OLD)?PWD|SHLVL|_"
+    r"|SSH_(CLIENT|CONNECTION|TTY|AUTH_SOCK|AGENT_PID|USER_AUTH)|XDG_SESSION_\w+|KRB5CCNAME"
+    r"|DBUS_SESSION_BUS_ADDRESS|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
+    r"|TMUX(_PANE)?|STY|WINDOWID|GPG_TTY|I?TERM_SESSION_ID|(GNOME_TERMINAL|VSCODE)_\w+"
+)
+_FILES = ("", ".index")
+
+
+def _folder(context: Context) -> str:
+    return os.path.join(context.workspace.work_dir, f"sshmr-cache-{os.getuid()}")
+
+
+def key_for(context: Context, readings: list[TaskSplit], target: object) -> str | None:
+    job = context.job
+    if job["cache_key"] is None:
+        return None
+    fingerprints = [
+        (
+            "" if job["ignore_names"] else split["file"]["path"],
+            *(split["file"][name] for name in ("size", "mtime_ns", "inode", "ends")),
+            split["start"],
+            split["end"],
+        )
+        for split in (reading["split"] for reading in readings)
+    ]
+    variables = sorted(item for item in os.environ.items() if not _FLEETING.fullmatch(item[0]))
+    content = job["cache_key"], sys.version, variables, target, fingerprints
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def restore(context: Context, key: str, readings: list[TaskSplit], output: str) -> Json | None:
+    """Gives the attempt an earlier one's output, if that is still whole."""
+    claim_private_folder(_folder(context))
+    entry = os.path.join(_folder(context), key)
+    try:
+        with open(os.path.join(entry, "result"), "rb") as file:
+            result = unseal(file.read())
+        if result is None:
+            raise Damaged("the cached result is damaged")
+        for suffix in _FILES[: 1 if "order" in result else 2]:
+            os.link(os.path.join(entry, "output" + suffix), output + suffix)
+        if "order" in result:
+            check_part(context, output, result["produced"][2])
+        else:
+            for piece in read_index(output).values():
+                for run in piece:
+                    runs.verify(run)
+                    context.steps += 1
+        os.utime(entry)
+    except (FileNotFoundError, Damaged):
+        remove_tree(entry)
+        for suffix in _FILES:
+            with suppress(FileNotFoundError):
+                os.unlink(output + suffix)
+        return None
+    # Files are numbered anew in each plan.
+    read = [(reading["file"], *old[1:]) for reading, old in zip(readings, result["read"])]
+    return {**result, "read": read, "cached": True}
+
+
+def store(context: Context, key: str, attempt: str, result: Json) -> Json:
+    """A cache that cannot be written costs time later, and is no reason to fail now."""
+    draft = context.workspace.path("tasks", f"{attempt}.cached")
+    output = context.workspace.path("out", attempt)
+    with suppress(OSError):
+        os.mkdir(draft)
+        for suffix in _FILES:
+            with suppress(FileNotFoundError):
+                os.link(output + suffix, os.path.join(draft, "output" + suffix))
+        with open(os.path.join(draft, "result"), "xb") as file:
+            file.write(seal(result))
+        os.rename(draft, os.path.join(_folder(context), key))
+    return {}
+
+
+def trim(context: Context) -> None:
+    """Drops the entries that were used longest ago, down to the bounds."""
+    folder = _folder(context)
+    with suppress(OSError):  # another job may be trimming too
+        if os.lstat(folder).st_uid != os.getuid() or os.path.islink(folder):
+            return
+        entries = sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime)
+        sizes = [sum(file.stat().st_size for file in os.scandir(entry)) for entry in entries]
+        room = min(MAX_BYTES, MAX_SHARE_OF_SPACE * (shutil.disk_usage(folder).free + sum(sizes)))
+        for entry, size in zip(entries, sizes):
+            room -= size
+            if room < 0 or time.time() - entry.stat().st_mtime > UNUSED_SECONDS:
+                remove_tree(entry.path)
+
+
+def clear(context: Context) -> Json:
+    if os.path.lexists(folder := _folder(context)):
+        claim_private_folder(folder)
+        remove_tree(folder)
+    return {}

@@ -1,0 +1,208 @@
+"""`--sample`: the job's own stages on a few records, with a look at what passes between them."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from collections import deque
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Any, Iterable, Iterator, Sequence
+
+from sshmr.worker import jobapi
+from sshmr.worker.codec.keys import decode_key
+from sshmr.worker.errors import Failure
+from sshmr.worker.operators import streams
+from sshmr.worker.operators.aggregates import TopShuffle
+from sshmr.worker.operators.shuffles import PairShuffle, Shuffle
+from sshmr.worker.operators.streams import Group, Pair, Stream, Text
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.shuffle import kernel
+from sshmr.worker.shuffle.outputs import OutputWriter
+from sshmr.worker.shuffle.runs import Run, split_lines
+from sshmr.worker.shuffle.sorting import merge_runs
+from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.environment import load_stages, task_folder
+from sshmr.worker.task.parts import render
+from sshmr.worker.task.pipeline import Stage, apply_mappers, map_input
+from sshmr.worker.task.source import Source
+from sshmr.worker.task.tasks import BUFFER_SHARE, MERGE_SHARE_BESIDE_BUFFER, blaming
+
+SHOWN_RECORDS = 10
+SHOWN_VALUES = 6
+SHOWN_CHARACTERS = 400
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = SHOWN_CHARACTERS
+_brief.maxtuple = _brief.maxlist = _brief.maxdict = 20
+
+
+class View:
+    """The records at one point of the job: how many there are, and the first few as text."""
+
+    def __init__(self, name: str, detail: str = "") -> None:
+        self.name, self.detail = name, detail
+        self.records = 0
+        self.shown: list[str] = []
+        self.tabbed: int | None = None  # lines with a tab, where a command printed them
+        self.finished = False
+
+    def watch(self, stream: Stream) -> Stream:
+        if isinstance(stream, Text):
+            return stream._replace(blocks=self.lines(stream.blocks))
+        return stream._replace(pairs=self._pairs(stream.pairs))
+
+    def lines(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        self.finished = False
+        for block in blocks:
+            for line in split_lines(block):
+                self.add(streams.decode(line[:-1][: 4 * SHOWN_CHARACTERS]))
+                if self.tabbed is not None:
+                    self.tabbed += b"\t" in line
+            yield block
+        self.finished = True
+
+    def add(self, text: str) -> None:
+        self.records += 1
+        if len(self.shown) < SHOWN_RECORDS:
+            self.shown.append(text[:SHOWN_CHARACTERS])
+
+    def _pairs(self, pairs: Iterator[Pair]) -> Iterator[Pair]:
+        self.finished = False
+        for pair in pairs:  # described at once, since a mapper may reuse what it has yielded
+            self.add(_brief.repr(pair) if len(self.shown) < SHOWN_RECORDS else "")
+            yield pair
+        self.finished = True
+
+
+@contextmanager
+def _viewing(context: Context, name: str, views: list[View], mapping: bool) -> Iterator[Json]:
+    """Fills in the result. What was seen before a failure helps to explain it, so it is kept."""
+    result: Json = {}
+    with task_folder(context, name, {"task_ismap": str(mapping).lower(), "task_partition": 0}):
+        try:
+            yield result
+        except Failure as failure:
+            result["failure"] = {"message": failure.message, "details": failure.details}
+        else:
+            for view in views:  # even those whose stream had no reader, or was read in part
+                view.finished = True
+    result.update(views=list(map(vars, views)), counters=jobapi.counters)
+
+
+def map_sample(context: Context, name: str, readings: list[TaskSplit], limit: int) -> Json:
+    """Maps the first `limit` records. Their run is left in the outbox, under `name`."""
+    views = [read := View("read")]
+    with _viewing(context, name, views, mapping=True) as result:
+        stage = load_stages(context)[0]
+        views += (mapped := _mapper_views(stage))
+        first = stage._replace(mappers=stage.mappers[:1])
+        with _sink(context, stage, context.workspace.path("outbox", name), views, result) as write:
+            for reading in readings:
+                if (left := limit - read.records) <= 0:
+                    break
+                _read(context, stage, Source(context, [reading], left), read)
+                with blaming(stage, source := Source(context, [reading], left)):
+                    stream = map_input(context, first, source)
+                    stream = mapped[0].watch(stream) if mapped else stream
+                    write(_map(context, stage.mappers[1:], mapped[1:], stream))
+    return result
+
+
+def reduce_sample(context: Context, name: str, runs: list[list[Any]]) -> Json:
+    """Takes all the hosts' runs through the rest of the job."""
+    views: list[View] = []
+    with _viewing(context, name, views, mapping=False) as result:
+        pending = [Run(context.workspace.path(path), *rest) for path, *rest in runs]
+        for number, stage in enumerate(load_stages(context)[1:]):
+            assert stage.reads
+            path = os.path.join(context.scratch, f"stage-{number}")
+            with blaming(stage):
+                stream = _reduce(context, stage.reads, pending, views)
+                views += (mapped := _mapper_views(stage))
+                with _sink(context, stage, path, views, result) as write:
+                    write(_map(context, stage.mappers, mapped, stream))
+            pending = [Run(path, *run) for run in result.pop("runs", [])]
+    return result
+
+
+def _read(context: Context, stage: Stage, source: Source, view: View) -> None:
+    with blaming(stage, source):
+        stream = source.stream(for_function=any(map(callable, stage.mappers[:1])))
+        view.finished = False
+        if not isinstance(stream, Text):
+            for _, record in stream.pairs:
+                view.add(_brief.repr(record))
+        elif context.job["input_format"]["name"] == "whole":
+            view.add(streams.decode(next(stream.blocks, b"")[: 4 * SHOWN_CHARACTERS]))
+        else:
+            deque(view.lines(stream.blocks), maxlen=0)
+        view.finished = True
+
+
+def _mapper_views(stage: Stage) -> list[View]:
+    views = [View("mapped") for _ in stage.mappers]
+    keyed = stage.writes and not isinstance(stage.writes, TopShuffle)
+    if views and keyed and isinstance(stage.mappers[-1], str):
+        views[-1].tabbed = 0
+    return views
+
+
+def _map(context: Context, mappers: Sequence[Any], views: list[View], stream: Stream) -> Stream:
+    for mapper, view in zip(mappers, views):
+        stream = view.watch(apply_mappers(context, [mapper], stream))
+    return stream
+
+
+@contextmanager
+def _sink(
+    context: Context, stage: Stage, path: str, views: list[View], result: Json
+) -> Iterator[Any]:
+    """Gives a function that takes a stream: into the stage's shuffle, or as the job's output."""
+    if stage.writes is None:
+        views.append(output := View("output"))
+        output_format = context.job["output_format"]
+        yield lambda stream: deque(output.lines(render(stream, output_format)), maxlen=0)
+        return
+    writer = OutputWriter(path)
+    spill = partial(writer.spill, kernel.Partitioner(1))
+    share = BUFFER_SHARE - MERGE_SHARE_BESIDE_BUFFER
+    yield partial(stage.writes.write, spill=spill, budget=context.job["memory"] * share)
+    writer.finish()
+    result["runs"] = [run[1:] for run in writer.runs[0]]
+
+
+def _reduce(context: Context, shuffle: Shuffle, runs: list[Run], views: list[View]) -> Stream:
+    merged = partial(merge_runs, context, runs, context.job["memory"] * MERGE_SHARE_BESIDE_BUFFER)
+    if isinstance(shuffle, TopShuffle):
+        return shuffle.read(merged())
+    step = shuffle.step
+    combined = step.combiner or step.aggregate
+    views.append(grouped := View("grouped", "after combining" if combined else ""))
+    groups: Iterable[Pair]
+    if isinstance(shuffle, PairShuffle):
+        groups = shuffle.groups(merged(), Group(), None if step.aggregate else step.key_fields)
+    else:
+        lines = streams.split_text(kernel.expand(merged()), step.key_fields or 1)
+        groups = ((key, map(itemgetter(1), same)) for key, same in groupby(lines, itemgetter(0)))
+    for key, values in groups:
+        first = list(islice(values, SHOWN_VALUES))
+        rest = sum(1 for _ in values)
+        if step.aggregate == "distinct":
+            first = list(map(decode_key, first))
+        if step.aggregate or not isinstance(shuffle, PairShuffle):
+            key, first = _as_text(key), list(map(_as_text, first))
+        listed = ", ".join([*map(_brief.repr, first), *[f"and {rest:,} more"] * bool(rest)])
+        grouped.add(f"{_brief.repr(key)}: [{listed}]")
+    grouped.finished = True
+    views.append(reduced := View("reduced"))
+    return reduced.watch(shuffle.read(merged()))
+
+
+def _as_text(item: Any) -> Any:
+    if isinstance(item, tuple):
+        return tuple(map(_as_text, item))
+    return streams.decode(item) if isinstance(item, bytes) else item

@@ -1,0 +1,114 @@
+"""A map task's input: its splits, one after another, with a receipt for each."""
+
+from __future__ import annotations
+
+import io
+import os
+from itertools import chain, repeat
+from typing import Any, Iterable, Iterator
+
+from sshmr.worker.inputs import SplitReader
+from sshmr.worker.operators.command import run_command
+from sshmr.worker.operators.streams import Pair, Pairs, Stream, Text, whole_lines
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.runs import split_lines
+from sshmr.worker.spec import TaskSplit
+
+
+class Source:
+    def __init__(
+        self, context: Context, readings: list[TaskSplit], limit: int | None = None
+    ) -> None:
+        """`limit` caps the records taken from each split, for samples."""
+        self._context = context
+        self._readings = readings
+        self._limit = limit
+        self._reader: SplitReader | None = None
+        self._by_record = False
+        self._cut = 0  # records of the batch in hand that are past the limit
+        self.reading: TaskSplit | None = None  # the one in hand
+        self.receipts: list[tuple[int, int, int]] = []  # file, bytes, records
+
+    def stream(self, for_function: bool) -> Stream:
+        if self._context.job["in_memory"]:
+            return Pairs(chain.from_iterable(map(self._unpickle, self._readers())))
+        if for_function:
+            self._by_record = True
+            return Pairs(chain.from_iterable(self._records()))
+        return Text(chain.from_iterable(map(self._lines, self._readers())))
+
+    def through(self, command: str) -> Text:
+        """The command starts once per file, so that it can be told the file's name."""
+        outputs = (
+            whole_lines(run_command(self._context, "mapper", command, self._blocks(reader)))
+            for reader in self._readers()
+        )
+        return Text(chain.from_iterable(outputs))
+
+    def position(self, with_line: bool) -> str:
+        if not (self.reading and self._reader) or self._context.job["in_memory"]:
+            return ""
+        path = self.reading["split"]["file"]["path"]
+        if with_line and self._by_record and self._reader.records:
+            taken = self._reader.records - self._cut - self._context.unread
+            return f"{path}, {self._reader.locate(taken - 1)}"
+        return path
+
+    def _name(self) -> str:
+        assert self.reading
+        return "" if self._context.job["ignore_names"] else self.reading["split"]["file"]["path"]
+
+    def _readers(self) -> Iterator[SplitReader]:
+        for reading in self._readings:
+            split, copy = reading["split"], reading["copy"]
+            stored = self._context.workspace.path(copy) if copy else None
+            self.reading, self._cut = reading, 0
+            self._reader = reader = SplitReader(split, self._context.job["input_format"], stored)
+            start, length = split["start"], split["end"] - split["start"]
+            for name, value in (("file", self._name()), ("start", start), ("length", length)):
+                os.environ[f"mapreduce_map_input_{name}"] = str(value)
+                os.environ[f"map_input_{name}"] = str(value)
+            yield reader
+            self.receipts.append((reading["file"], reader.bytes_read, reader.records))
+        self.reading = None
+
+    def _metered(self, reader: SplitReader, items: Iterable[Any]) -> Iterator[Any]:
+        before = self._context.done
+        for item in items:
+            self._context.done = before + reader.bytes_read
+            self._context.steps += 1
+            yield item
+
+    def _blocks(self, reader: SplitReader) -> Iterator[bytes]:
+        whole = self._context.job["input_format"]["name"] == "whole"
+        for block in self._metered(reader, reader.blocks()):
+            if self._limit is not None and reader.records >= self._limit and not whole:
+                lines = split_lines(block)
+                yield b"".join(lines[: len(lines) - (reader.records - self._limit)])
+                return
+            yield block
+
+    def _lines(self, reader: SplitReader) -> Iterator[bytes]:
+        whole = self._context.job["input_format"]["name"] == "whole"
+        return whole_lines(self._blocks(reader)) if whole else self._blocks(reader)
+
+    def _records(self) -> Iterator[Iterator[Pair]]:
+        for reader in self._readers():
+            for batch in self._metered(reader, reader.batches()):
+                excess = -1 if self._limit is None else reader.records - self._limit
+                if excess > 0:
+                    del batch[-excess:]
+                    self._cut = excess
+                yield zip(repeat(self._name()), self._context.watch(batch))
+                if excess >= 0:
+                    break
+
+    def _unpickle(self, reader: SplitReader) -> Iterator[Pair]:
+        import pickle  # from the coordinator, whose code this process already runs
+
+        content = io.BytesIO(b"".join(self._metered(reader, reader.blocks())))
+        pairs: list[Pair] = []
+        while content.tell() < len(content.getbuffer()) and len(pairs) != self._limit:
+            pairs.append(pickle.load(content))
+        reader.records = len(pairs)
+        return self._context.watch(pairs)

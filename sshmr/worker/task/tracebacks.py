@@ -1,0 +1,30 @@
+"""Turns an exception in the user's code into a failure that shows their own traceback."""
+
+from __future__ import annotations
+
+import errno
+import os
+import traceback
+from typing import Mapping
+
+from sshmr.worker.errors import Failure
+
+
+def user_failure(error: BaseException, roles: Mapping[object, str], default: str) -> BaseException:
+    """`roles` names the user's functions by their code objects."""
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    if isinstance(error, Failure) or full:
+        return error
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    role = next((roles[frame.f_code] for frame in frames if frame.f_code in roles), default)
+    report = traceback.TracebackException.from_exception(error)
+    ours = os.path.dirname(os.path.dirname(user_failure.__code__.co_filename)) + os.sep
+    theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    report.stack[:] = theirs
+    # With no frame of theirs, the call itself failed, or what came back was no series of pairs.
+    misfit = not theirs and isinstance(error, (TypeError, ValueError))
+    return Failure(
+        f"the {role} failed",
+        traceback="".join(report.format()).rstrip()[-8000:],
+        hint="mapper(key, value) and reducer(key, values) each `yield key, value`" * misfit,
+    )
