@@ -1,0 +1,92 @@
+"""Requirements as users write them: in `--with`, and in a job file's PEP 723 header."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from sshmr.errors import UsageError
+
+_OPENING, _CLOSING = "# /// script", "# ///"
+
+
+class Header(msgspec.Struct, frozen=True, rename="kebab"):
+    dependencies: tuple[str, ...] = ()
+    requires_python: str = ""
+
+
+def checked(requirements: Iterable[str]) -> tuple[str, ...]:
+    """The requirements in one spelling and order. A wheel's path becomes `name @ URL`."""
+    return tuple(sorted({text for text in map(_checked, requirements) if text}))
+
+
+def _checked(text: str) -> str | None:
+    from packaging.requirements import InvalidRequirement, Requirement
+    from packaging.utils import canonicalize_name
+
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    if text.endswith(".whl") and "://" not in text:
+        if not path.is_file():
+            raise UsageError(f"there is no wheel at {path}")
+        text = f"{path.name.partition('-')[0]} @ {path.as_uri()}"
+    try:
+        requirement = Requirement(text.strip())
+    except InvalidRequirement:
+        advice = "give one package at a time, as in --with numpy --with 'pillow>=11'"
+        if text and path.is_dir():
+            advice = "build it as a wheel and give that file, or ship the folder with --file"
+        raise UsageError(f"{text!r} is not a requirement", next=advice) from None
+    if requirement.name.endswith(".txt") and path.is_file():
+        raise UsageError(f"{text} is a file, not a package", next="give each line as a --with")
+    requirement.name = canonicalize_name(requirement.name)
+    # A header lists sshmr for the sake of `uv run`. Hosts have it already.
+    return None if requirement.name == "sshmr" else str(requirement)
+
+
+def read_header(path: str) -> Header:
+    """The `script` block of a job file. Its requirements are not checked yet."""
+    text = Path(path).read_text("utf-8-sig", errors="replace")
+    if _OPENING not in text:
+        return Header()
+    lines = [line.rstrip() for line in text.split("\n")]
+    starts = [number for number, line in enumerate(lines) if line == _OPENING]
+    if not starts:
+        return Header()
+    if len(starts) > 1:
+        raise _bad_header(path, "the file has two such blocks")
+    block: list[str] = []
+    for line in lines[starts[0] + 1 :]:
+        if line == _CLOSING:
+            return _parse(path, "\n".join(block))
+        if not line.startswith("#"):
+            break
+        block.append(re.sub("^# ?", "", line))
+    raise _bad_header(path, f"no line '{_CLOSING}' ends it")
+
+
+def _parse(path: str, text: str) -> Header:
+    from packaging.specifiers import SpecifierSet
+
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        header = msgspec.convert(tomllib.loads(text), Header)
+        SpecifierSet(header.requires_python)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise _bad_header(path, str(error).replace("`$.", "`")) from None
+    return header
+
+
+def _bad_header(path: str, reason: str) -> UsageError:
+    return UsageError(
+        f"the job file's '{_OPENING}' header is not valid: {reason}",
+        file=path,
+        next=f'write it as\n{_OPENING}\n# dependencies = ["numpy"]\n{_CLOSING}',
+    )

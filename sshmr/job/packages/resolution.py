@@ -1,0 +1,93 @@
+"""Remembers which packages were chosen, so that a second job needs neither uv nor an index."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+import msgspec
+
+from sshmr.errors import UsageError
+from sshmr.job.packages import archives
+from sshmr.job.packages.archives import Package
+from sshmr.job.packages.targets import Target
+
+Resolution = dict[Target, list[Package]]
+
+
+class _Saved(msgspec.Struct):
+    circumstances: str
+    sets: list[tuple[Target, list[Package]]]
+
+
+def resolve(requirements: Sequence[str], targets: Iterable[Target]) -> Resolution:
+    """Chooses anew only where the index's settings or the versions installed here have changed.
+
+    If that fails, as without a network, any earlier choice that covers the targets will do.
+    """
+    wanted = sorted(set(targets))
+    stem = _digest([requirements, [_stamp(text.partition("file://")[2]) for text in requirements]])
+    path = archives.cache_folder() / f"{stem}-{_digest(wanted)}.json"
+    saved = _load(path)
+    if saved and saved.circumstances == _circumstances(saved.sets):
+        return dict(saved.sets)
+    from sshmr.job.packages.solver import Solver
+
+    try:
+        sets = list(zip(wanted, Solver(requirements, wanted).solve(), strict=True))
+        with archives.writing(path) as file:
+            file.write(msgspec.json.encode(_Saved(_circumstances(sets), sets)))
+    except UsageError:
+        for earlier in filter(None, [saved, *map(_load, path.parent.glob(f"{stem}-*.json"))]):
+            if dict(earlier.sets).keys() >= set(wanted):
+                return dict(earlier.sets)
+        raise
+    except OSError as error:
+        raise UsageError(
+            f"cannot keep packages in {path.parent}: {error.strerror}",
+            next="set XDG_CACHE_HOME to a folder with room",
+        ) from None
+    archives.remove_unused()
+    return dict(sets)
+
+
+def _load(path: Path) -> _Saved | None:
+    with suppress(OSError, msgspec.DecodeError):
+        saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
+        for used in (path, *(package.archive for _, set_ in saved.sets for package in set_)):
+            os.utime(used)
+        return saved
+    return None
+
+
+def _circumstances(sets: Sequence[tuple[Target, Sequence[Package]]]) -> str:
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(("UV_", "PIP_")))
+    links = (value.replace(",", " ").split() for key, value in variables if "FIND_LINKS" in key)
+    names = {package.name.replace("-", "_") for _, packages in sets for package in packages}
+    stamps = [_stamp(link) for group in links for link in group]
+    return _digest([variables, stamps, sorted(_installed(names))])
+
+
+def _installed(names: set[str]) -> Iterator[str]:
+    """Reads versions from the names of folders, which is much quicker than importlib.metadata."""
+    for folder in sys.path:
+        with suppress(OSError):
+            for entry in os.listdir(folder):
+                if entry.endswith(".dist-info") and entry.lower().partition("-")[0] in names:
+                    yield entry
+
+
+def _stamp(location: str) -> int | None:
+    """Changes when a local wheel is rebuilt, or a folder of wheels gains one."""
+    with suppress(OSError, ValueError):
+        return os.stat(unquote(location.removeprefix("file://").split(" ;")[0])).st_mtime_ns
+    return None
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(ascii(content).encode()).hexdigest()[:24]

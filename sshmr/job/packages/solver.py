@@ -1,0 +1,127 @@
+"""Chooses a set of distributions for each target, with equal versions wherever that is possible."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from tempfile import TemporaryDirectory
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from sshmr.errors import UsageError
+from sshmr.job.packages import archives, installed
+from sshmr.job.packages.archives import Package
+from sshmr.job.packages.targets import Target, tags
+from sshmr.job.packages.uv import NoSolution, Uv
+
+Pins = dict[str, Requirement]
+
+
+class NoWheel(UsageError):
+    """A target cannot have the packages."""
+
+    def __init__(self, target: Target, message: str, **details: str) -> None:
+        advice = "ask for another version, or set another python in the inventory"
+        super().__init__(message, **details, next=advice)
+        self.target = target
+
+
+class Solver:
+    def __init__(self, requirements: Sequence[str], targets: Sequence[Target]) -> None:
+        self._requirements, self._targets = requirements, targets
+
+    @functools.cached_property
+    def _uv(self) -> Uv:
+        return Uv()
+
+    @functools.cached_property
+    def _preferred(self) -> dict[str, str]:
+        """The versions here are those that the job was written with, and its values made by."""
+        return installed.versions()
+
+    def solve(self) -> list[list[Package]]:
+        """Returns each target's packages, packed and in the cache."""
+        with ThreadPoolExecutor(8) as pool:
+            pins = self._agree(pool, list(pool.map(self._first_choice, self._targets)))
+            return list(pool.map(self._fetch, self._targets, pins))
+
+    def _first_choice(self, target: Target) -> Pins:
+        try:
+            return self._choose(target, {})
+        except NoSolution as together:
+            for requirement in self._requirements:
+                try:
+                    if installed.closure([requirement], target) is None:
+                        self._uv.compile([requirement], target)
+                except NoSolution as alone:
+                    message = (
+                        f"{requirement}, or a package that it needs, has no wheel for {target}"
+                    )
+                    raise NoWheel(target, message, **alone.details) from None
+            message = f"{', '.join(self._requirements)} cannot be had together for {target}"
+            raise NoWheel(target, message, **together.details) from None
+
+    def _agree(self, pool: ThreadPoolExecutor, choices: list[Pins]) -> list[Pins]:
+        """Lowers each package that differs to the lowest version chosen, until all agree."""
+        ceilings: dict[str, Version] = {}
+        hopeless: set[str] = set()
+        while differing := {n: v for n, v in _lowest(choices).items() if n not in hopeless}:
+            name = min(differing)
+            trial, limits = choices, dict(ceilings)
+            try:
+                while lowest := _lowest(trial).get(name):
+                    limits[name] = lowest
+                    trial = list(
+                        pool.map(functools.partial(self._choose, ceilings=limits), self._targets)
+                    )
+                choices, ceilings = trial, limits
+            except NoSolution:
+                hopeless.add(name)
+        return choices
+
+    def _choose(self, target: Target, ceilings: Mapping[str, Version]) -> Pins:
+        here = installed.closure(self._requirements, target)
+        if here is not None and all(
+            Version(here[name].version) <= ceilings[name] for name in ceilings.keys() & here
+        ):
+            return _pins(here)
+        # An exact version that is here and needs nothing else does not have to be in the index.
+        alone: Pins = {}
+        rest = []
+        for text in self._requirements:
+            found = installed.closure([text], target) or {}
+            if [text] == list(map(str, _pins(found).values())):
+                alone |= _pins(found)
+            else:
+                rest.append(text)
+        limits = [*map(str, alone.values()), *(f"{n}<={v}" for n, v in ceilings.items())]
+        return self._uv.compile(rest, target, limits, self._preferred) | alone
+
+    def _fetch(self, target: Target, pins: Pins) -> list[Package]:
+        found = {name: installed.find(pin, target) for name, pin in pins.items()}
+        with TemporaryDirectory() as folder:
+            if absent := [pins[name] for name, here in found.items() if here is None]:
+                self._uv.install(absent, target, folder)
+                for fetched in metadata.distributions(path=[folder]):
+                    if not installed.wheel_tags(fetched) & tags(target):
+                        raise NoWheel(target, f"{fetched.name} has no wheel for {target}")
+                    found[canonicalize_name(fetched.name)] = fetched
+            return [archives.pack(name, files) for name, files in sorted(found.items()) if files]
+
+
+def _pins(distributions: Mapping[str, metadata.Distribution]) -> Pins:
+    return {name: Requirement(f"{name}=={d.version}") for name, d in distributions.items()}
+
+
+def _lowest(choices: Sequence[Pins]) -> dict[str, Version]:
+    """The lowest version of each package whose version differs between targets."""
+    versions: dict[str, set[Version]] = defaultdict(set)
+    for pins in choices:
+        for name, pin in pins.items():
+            versions[name].update(Version(exact.version) for exact in pin.specifier)
+    return {name: min(seen) for name, seen in versions.items() if len(seen) > 1}

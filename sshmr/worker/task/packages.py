@@ -1,0 +1,264 @@
+"""The host's cache of packages.
+
+An entry is an environment: one folder that holds several distributions as `pip install --target`
+would lay them out. It is built in the job's folder and moved into the cache by one rename, so no
+job ever sees half of one. A distribution that another entry holds is linked from there and not
+sent again. A job marks the entry that it uses, and nothing removes an entry while the folder of
+such a job exists.
+"""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import sys
+import time
+from contextlib import suppress
+from typing import Dict, TypedDict
+
+from sshmr.worker.errors import Damaged, Refusal
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.workspace import claim_private_folder, make_folders, remove_tree
+
+MAX_BYTES = 10 << 30
+MAX_SHARE_OF_SPACE = 0.25
+UNUSED_SECONDS = 30 * 24 * 3600
+JOB_LINK = "packages"  # in the job's folder, to its environment
+_LISTINGS = ".sshmr-files"  # in an entry: each distribution's files and their sizes
+_USERS = ".sshmr-jobs"  # in an entry: links to the folders of the jobs that use it
+
+Listing = Dict[str, int]
+
+
+class Platform(TypedDict):
+    """All that decides which wheels a host can use."""
+
+    python: list[int]
+    abi: str  # such as "cpython-312" or "cpython-313t"
+    system: str  # "glibc", "musl", "macos", or the kernel's name
+    release: list[int]  # of glibc or macOS
+    machine: str
+
+
+class Lacking(TypedDict):
+    digests: list[str]
+
+
+def describe_platform(context: Context) -> Platform:
+    system, release, machine = sys.platform, "", os.uname().machine
+    if sys.platform == "darwin":
+        import platform
+
+        system, release = "macos", platform.mac_ver()[0]
+    elif sys.platform == "linux":
+        try:
+            system, release = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()
+        except (OSError, ValueError):
+            system = "musl"
+    if sys.maxsize < 1 << 32:  # a 32-bit Python may run on a 64-bit kernel
+        machine = {"x86_64": "i686", "aarch64": "armv7l"}.get(machine, machine)
+    return {
+        "python": list(sys.version_info[:3]),
+        "abi": f"{sys.implementation.cache_tag}{sys.abiflags}",
+        "system": system,
+        "release": [int(part) for part in release.split(".")[:2] if part.isdigit()],
+        "machine": machine,
+    }
+
+
+def install(context: Context, digests: list[str], uploads: dict[str, str]) -> Lacking:
+    """Gives the job an environment of these distributions, or says which must be sent first.
+
+    `uploads` has the paths, within the job's folder, of the archives that have been sent.
+    """
+    context.report_progress()
+    claim_private_folder(cache := _folder(context))
+    name = hashlib.sha256(json.dumps([sorted(digests), sys.executable]).encode()).hexdigest()
+    entry = os.path.join(cache, name[:32])
+    if not _adopt(context, entry, digests):
+        draft = context.workspace.path("tasks", f"packages-{os.urandom(8).hex()}")
+        try:
+            if lacking := _build(context, draft, digests, uploads):
+                return {"digests": lacking}
+            _publish(context, draft, entry, digests)
+        finally:
+            remove_tree(draft)
+    for path in uploads.values():
+        os.unlink(context.workspace.path(path))
+    with suppress(FileNotFoundError):
+        os.unlink(context.workspace.path(JOB_LINK))
+    os.symlink(entry, context.workspace.path(JOB_LINK))
+    trim(context)
+    return {"digests": []}
+
+
+def _folder(context: Context) -> str:
+    return os.path.join(context.workspace.work_dir, f"sshmr-packages-{os.getuid()}")
+
+
+def _adopt(context: Context, entry: str, digests: list[str]) -> bool:
+    """Marks the entry as in use, and tells whether it is whole."""
+    try:
+        _mark(context, entry)
+        os.utime(entry)
+    except FileNotFoundError:
+        return False
+    return all(_whole_listing(entry, name) is not None for name in ["python", *digests])
+
+
+def _mark(context: Context, entry: str) -> None:
+    root = context.workspace.root
+    with suppress(FileExistsError):
+        os.symlink(root, os.path.join(entry, _USERS, os.path.basename(root)))
+
+
+def _whole_listing(entry: str, digest: str) -> Listing | None:
+    """None if any file is gone or cut, since the cleaners of /var/tmp remove files one by one."""
+    with suppress(OSError, ValueError), open(os.path.join(entry, _LISTINGS, digest)) as file:
+        listing: Listing = json.load(file)
+        if all(os.stat(f"{entry}/{name}").st_size == size for name, size in listing.items()):
+            return listing
+    return None
+
+
+def _build(context: Context, draft: str, digests: list[str], uploads: dict[str, str]) -> list[str]:
+    """Fills the draft. Returns the distributions that are neither uploaded nor in the cache."""
+    os.mkdir(draft, 0o700)
+    for folder in (_LISTINGS, _USERS, "bin"):
+        make_folders(draft, folder)
+    files = {"python": _write_launchers(draft)}
+    for digest in digests:
+        if digest in uploads:
+            files[digest] = _unpack(context, context.workspace.path(uploads[digest]), draft)
+        elif (linked := _link_from_cache(context, digest, draft)) is not None:
+            files[digest] = linked
+    for digest, names in files.items():
+        with open(os.path.join(draft, _LISTINGS, digest), "x") as file:
+            json.dump({name: os.stat(f"{draft}/{name}").st_size for name in names}, file)
+    return [digest for digest in digests if digest not in files]
+
+
+def _write_launchers(draft: str) -> list[str]:
+    """The wheels were chosen for this Python, so it is the one that a command's `python3` runs."""
+    names = ["bin/python", "bin/python3"]
+    for name in names:
+        with open(path := os.path.join(draft, name), "x") as file:
+            file.write(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+        os.chmod(path, 0o700)
+    return names
+
+
+def _unpack(context: Context, path: str, draft: str) -> list[str]:
+    import zipfile
+    import zlib
+
+    noexec = os.statvfs(draft).f_flag & getattr(os, "ST_NOEXEC", 0)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                executable = member.external_attr >> 16 & 0o100
+                if noexec and (executable or member.filename.endswith(".so")):
+                    raise Refusal(
+                        "packages cannot run from a disk that is mounted noexec",
+                        folder=context.workspace.work_dir,
+                        next="set another work_dir in the inventory",
+                    )
+                # A file that two distributions share may be linked to another entry.
+                if not os.path.lexists(os.path.join(draft, member.filename)):
+                    os.chmod(archive.extract(member, draft), 0o700 if executable else 0o600)
+                context.steps += 1
+            return archive.namelist()
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise Damaged(f"a package arrived damaged: {error}") from None
+
+
+def _link_from_cache(context: Context, digest: str, draft: str) -> list[str] | None:
+    for entry in os.scandir(_folder(context)):
+        if (listing := _whole_listing(entry.path, digest)) is not None:
+            with suppress(FileNotFoundError):  # another job has just removed that entry
+                for name in listing:
+                    make_folders(draft, os.path.dirname(name))
+                    _link(os.path.join(entry.path, name), os.path.join(draft, name))
+                    context.steps += 1
+                return list(listing)
+    return None
+
+
+def _link(source: str, target: str) -> None:
+    if not os.path.lexists(target):
+        try:
+            os.link(source, target)
+        except OSError:  # some file systems have no hard links
+            shutil.copy2(source, target)
+
+
+def _publish(context: Context, draft: str, entry: str, digests: list[str]) -> None:
+    """Where several jobs or hosts build the same entry, all use that of the first to finish."""
+    _mark(context, draft)
+    while not _adopt(context, entry, digests):
+        try:
+            os.rename(draft, entry)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        if not _adopt(context, entry, digests):
+            _remove(context, entry)
+
+
+def _remove(context: Context, entry: str) -> None:
+    """Takes the entry out of the cache in one step."""
+    aside = context.workspace.path("tasks", f"packages-{os.urandom(8).hex()}")
+    with suppress(FileNotFoundError):
+        os.rename(entry, aside)
+    remove_tree(aside)
+
+
+def _is_in_use(context: Context, entry: str) -> bool:
+    with suppress(FileNotFoundError):
+        for mark in list(os.scandir(os.path.join(entry, _USERS))):
+            if os.path.exists(mark.path):
+                return True
+            os.unlink(mark.path)
+    return False
+
+
+def _size(entry: str) -> int:
+    total = 0
+    with suppress(OSError, ValueError):
+        for listing in list(os.scandir(os.path.join(entry, _LISTINGS))):
+            with open(listing) as file:
+                total += sum(json.load(file).values())
+    return total
+
+
+def trim(context: Context) -> None:
+    """Drops the entries that were used longest ago, down to the bounds."""
+    cache = _folder(context)
+    with suppress(OSError):  # another job may be trimming too
+        entries = sorted(os.scandir(cache), key=lambda entry: -entry.stat().st_mtime)
+        sizes = [_size(entry.path) for entry in entries]
+        room = min(MAX_BYTES, MAX_SHARE_OF_SPACE * (shutil.disk_usage(cache).free + sum(sizes)))
+        for entry, size in zip(entries, sizes):
+            room -= size
+            stale = time.time() - entry.stat().st_mtime > UNUSED_SECONDS
+            if not _is_in_use(context, entry.path) and (room < 0 or stale):
+                _remove(context, entry.path)
+
+
+def clear(context: Context) -> None:
+    """Empties the cache, except for what other jobs are using."""
+    if not os.path.lexists(cache := _folder(context)):
+        return
+    claim_private_folder(cache)
+    for entry in list(os.scandir(cache)):
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(entry, _USERS, os.path.basename(context.workspace.root)))
+        if not _is_in_use(context, entry.path):
+            _remove(context, entry.path)
+    with suppress(OSError):
+        os.rmdir(cache)
