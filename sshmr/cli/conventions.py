@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
-from sshmr.cli.usage_hints import check_words
-from sshmr.errors import SshmrError
+from sshmr.cli import usage_hints
+from sshmr.errors import SshmrError, UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
 OFFERED_JOBS = 30
@@ -27,10 +27,27 @@ class Option(click.Option):
 class Command(click.Command):
     """Groups its options by heading, and prints its epilog as examples, with no rewrapping."""
 
+    allow_extra_args = True  # to be refused with advice, below
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        for option in self.params:
+            if option.name in usage_hints.ONLY_ONCE:
+                option.multiple, option.callback = True, usage_hints.only_value
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not (ctx.resilient_parsing or isinstance(self, click.Group)):
-            check_words(ctx, args)
-        return super().parse_args(ctx, args)
+        if ctx.resilient_parsing or isinstance(self, click.Group):
+            return super().parse_args(ctx, args)
+        usage_hints.check_options(ctx, args)
+        try:
+            rest = super().parse_args(ctx, list(args))
+        except (click.NoSuchOption, click.BadOptionUsage) as error:
+            short = not error.option_name.startswith("--")
+            if short and (advice := usage_hints.quoting_advice(ctx, args, error.option_name)):
+                raise UsageError(error.format_message(), next=advice) from None
+            raise
+        usage_hints.check_arguments(ctx, args)
+        return rest
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}

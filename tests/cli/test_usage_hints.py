@@ -31,6 +31,7 @@ SLIPS = {
     "run -i a.log --mapper python3 a.py": "in quotes",
     "run -i a.log --mapper cat --mapper rev": "--mapper is given twice",
     "run -H 127.0.0.1:1 --hosts=127.0.0.1:2": "--hosts is given twice",
+    "run --format csv -i a.log --format jsonl -i b.log": "a job has one format",
     "run -H 127.0.0.1:1 127.0.0.1:2": "commas",
     "run job.py -i a.log -output=out": "write --output",
     "run job.py -i a.log -o -q": "-o needs a value",
@@ -44,7 +45,7 @@ SLIPS = {
     "report 'my page.html'": "write -o 'my page.html'",
     "report 20270102-k3f9qm out.html": "write -o out.html",
     "logs m00012": "write --task m00012",
-    "rerun m00012": "give a JOB_ID first",
+    "rerun m00012": "missing argument 'TASK'",
     "clean ''": "unset variable",
     "-c cluster.yaml run": "options come after its name",
 }
