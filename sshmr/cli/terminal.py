@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import select
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import TextIO
 
 from sshmr.errors import Interrupted, JobFailed
 from sshmr.wording import printable
@@ -21,8 +23,9 @@ def open_missing_streams() -> None:
 
 
 def say(text: str) -> None:
+    line = (printable(text) + "\n").encode(sys.stderr.encoding, "backslashreplace")
     with suppress(OSError):  # a closed terminal must not change how the job ends
-        print(printable(text), file=sys.stderr)
+        _write_all(sys.stderr, line)
 
 
 def say_interrupted(interruption: BaseException | None) -> None:
@@ -30,20 +33,37 @@ def say_interrupted(interruption: BaseException | None) -> None:
     say(f"interrupted; to continue: sshmr resume {job_id}" if job_id else "interrupted")
 
 
-def write_results(blocks: Iterator[bytes], retry: str = "sshmr resume prints it again") -> None:
-    """Bytes go to a pipe or a file unchanged. A reader that stops early, like head, is no error."""
-    out = sys.stdout.buffer
-    if out.isatty():
-        blocks = (printable(block.decode(errors="surrogateescape")).encode() for block in blocks)
+def write_out(data: bytes, retry: str = "") -> bool:
+    """Writes every byte to stdout. False: the reader has stopped early, as head does."""
     try:
-        out.writelines(blocks)
-        out.flush()
+        _write_all(sys.stdout, data)
+    except BrokenPipeError:
+        return False
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # or exiting flushes again
-        if not isinstance(error, BrokenPipeError):
-            raise JobFailed(f"cannot write the result: {error.strerror}", next=retry) from None
+        raise JobFailed(f"cannot write the result: {error.strerror}", next=retry) from None
+    return True
+
+
+def write_results(blocks: Iterator[bytes], retry: str = "sshmr resume prints it again") -> None:
+    """Bytes go to a pipe or a file unchanged, and to a terminal as text that is safe to print."""
+    if sys.stdout.isatty():
+        blocks = (printable(block.decode(errors="surrogateescape")).encode() for block in blocks)
+    for block in blocks:
+        if not write_out(block, retry):
+            return
 
 
 def write_lines(lines: Iterable[str]) -> None:
     """What a command was asked to show. It is safe to print, wherever it is sent first."""
     write_results((printable(line).encode() + b"\n" for line in lines), retry="")
+
+
+def _write_all(stream: TextIO, data: bytes) -> None:
+    """Python's own layers drop the rest of a short write, or give up on a non-blocking pipe."""
+    stream.flush()
+    file = getattr(stream.buffer, "raw", stream.buffer)
+    rest = memoryview(data)
+    while rest:
+        if (written := file.write(rest)) is None:
+            select.select([], [file], [])
+        rest = rest[written:]
