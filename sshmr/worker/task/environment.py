@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import locale
 import os
 import sys
 from contextlib import contextmanager
@@ -15,6 +16,15 @@ from sshmr.worker.task.jobfile import load_steps
 from sshmr.worker.task.pipeline import Stage, build_stages
 from sshmr.worker.task.tracebacks import user_failure
 
+_HOST_PATH = os.environ.get("PATH", os.defpath)
+# What the job's code sees where it runs outside a real task, as in a rehearsal.
+_FIRST_MAP = {
+    "task_id": "m00000",
+    "task_attempt_id": "m00000-0x0",
+    "task_partition": 0,
+    "task_ismap": "true",
+}
+
 
 @contextmanager
 def task_folder(context: Context, name: str, variables: Mapping[str, object]) -> Iterator[None]:
@@ -27,6 +37,8 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
         os.symlink(os.path.join(files, shipped), os.path.join(folder, shipped))
     os.chdir(folder)
     context.scratch = scratch
+    variables = {**_FIRST_MAP, **variables}
+    _use_utf8_locale(job["env"])
     os.environ.update(
         {f"mapreduce_{name}": str(value) for name, value in variables.items()},
         mapreduce_job_id=job["id"],
@@ -35,10 +47,10 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
         PWD=folder,
     )
     os.environ.update(job["env"])
-    # After the standard library, so that a shipped random.py cannot break the worker.
-    installed = [index for index, path in enumerate(sys.path) if path.endswith("-packages")]
-    first = min(installed, default=len(sys.path))
-    sys.path[first:first] = [files, *(p for p in job["python_path"] if p not in sys.path[:first])]
+    if "PATH" in job["env"]:
+        os.environ["PATH"] = _search_path(job["env"]["PATH"])
+    requested = filter(None, job["env"].get("PYTHONPATH", "").split(os.pathsep))
+    _import_from([files, *map(os.path.abspath, requested), *job["python_path"]])
     processes.lower_priority()
     context.report_progress()
     try:
@@ -52,6 +64,42 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
     finally:
         os.chdir("/")
         remove_tree(folder)
+
+
+def _use_utf8_locale(requested: Mapping[str, str]) -> None:
+    """UTF-8 text, a decimal point, and sorting by code point, whatever the login's locale is.
+
+    LANG is the weakest setting, so that any other in --env or in the command overrules it.
+    """
+    for name in list(os.environ):
+        if name.startswith("LC_") or name == "LANGUAGE":
+            del os.environ[name]
+    os.environ["LANG"] = "C.UTF-8"
+    if not _load_characters("C.UTF-8"):  # RHEL 7 and older macOS lack it
+        os.environ["LANG"] = "C"
+        if "LANG" not in requested and _load_characters("en_US.UTF-8"):
+            os.environ["LC_CTYPE"] = "en_US.UTF-8"
+
+
+def _load_characters(name: str) -> bool:
+    try:
+        locale.setlocale(locale.LC_CTYPE, name)
+    except locale.Error:
+        return False
+    return True
+
+
+def _search_path(requested: str) -> str:
+    """No shell on the host reads --env, so $PATH and ~ are expanded here."""
+    folders = requested.split(os.pathsep)
+    return os.pathsep.join(_HOST_PATH if f == "$PATH" else os.path.expanduser(f) for f in folders)
+
+
+def _import_from(folders: list[str]) -> None:
+    """After the standard library, so that a shipped random.py cannot break the worker."""
+    installed = [index for index, path in enumerate(sys.path) if path.endswith("-packages")]
+    first = min(installed, default=len(sys.path))
+    sys.path[first:first] = [folder for folder in folders if folder not in sys.path[:first]]
 
 
 def load_stages(context: Context) -> list[Stage]:
