@@ -141,10 +141,10 @@ def test_bytes_line_endings_and_marks(local):
 def test_grep_without_a_match(site):
     site.put(0, "a", "ERROR one\nfine\n")
     site.put(1, "b", "fine\n")
-    assert "--ok-exit 1" in site.run("-i", "in", "--mapper", "grep ERROR", status=1).stderr
+    assert site.run("-i", "in", "--mapper", "grep ERROR").lines == ["ERROR one"]
     accepting = ("-i", "in", "--ok-exit", 1, "--retries", 0, "--mapper")
     assert site.run(*accepting, "grep ERROR | cat").lines == ["ERROR one"]
-    assert "status 2" in site.run(*accepting, "grep x absent | grep ERROR", status=1).stderr
+    assert "cut: " in site.run(*accepting, "grep ERROR | cut -f0", status=1).stderr
 
 
 def test_pipelines(local):

@@ -1,59 +1,135 @@
-"""Has a shell run a command as it would at a prompt, but miss no failure inside a pipeline."""
+"""Has a shell run a command as it would at a prompt, and tells which parts of it failed.
+
+A shell drops the statuses within a pipeline. `pipefail` is no answer: not every shell has it, it
+cannot tell grep's "no match" from a crash, and in `sort | head && b` it keeps b from running. So
+each command of a pipeline, and each grep, is wrapped to append its status to a file. The wrappers
+are plain POSIX and pass every status on, so that bash, dash and BusyBox behave alike.
+"""
 
 from __future__ import annotations
 
-import fcntl
+import functools
 import os
+import re
+import shlex
 import shutil
-from typing import Iterable
+import signal
+import subprocess
+from contextlib import suppress
+from typing import Iterator, NamedTuple, Sequence
 
-# Not pipefail, which changes what a command does: in `sort | head && b`, sort dies of SIGPIPE
-# (141) and b never runs. These traps look at the statuses that bash ignores, before each command
-# and at the end of each function and subshell. They report through a pipe, since a subshell's
-# status may be ignored too. "$_" comes last so that it keeps its value.
-_WATCH_PIPELINES = """\
-__watch() {
-  while (($# > 2)); do case $1 in %(accepted)s) shift;; *) echo "$1" >&%(fd)d; exit "$1";; esac;
-  done;
-  [[ $__shell = $BASH_SUBSHELL.${BASHPID-} ]] ||
-  { __shell=$BASH_SUBSHELL.${BASHPID-}; trap '__watch "${PIPESTATUS[@]}" "$_"' EXIT; };
-};
-__shell=; set -T;
-trap 'case ${PIPESTATUS[1]-}$__shell in
-  $BASH_SUBSHELL.${BASHPID-}) ;; *) __watch "${PIPESTATUS[@]}" "$_";; esac' RETURN DEBUG;
-""".replace("\n", " ")  # so that the shell's messages number the command's own lines
-_PIPEFAIL_IF_KNOWN = "(set -o pipefail) 2>/dev/null && set -o pipefail; "
+from sshmr.worker.errors import Refusal
+from sshmr.worker.operators.shell_syntax import Command, Script, UnknownSyntax
+
+# What a command gives when a later one, such as head, has stopped reading.
+_CUT_SHORT = 128 + signal.SIGPIPE
+# On one line, so that the shell's messages number the command's own lines. A status that cannot
+# be recorded must not be lost, so the shell is killed instead.
+_WRAPPERS = (
+    '__ended() { echo "$1 $2" >>%s || kill -s KILL $$; return "$2"; }; '
+    '__grep() { __number=$1; shift; "$@" && __ended "$__number" 0 || __ended "$__number" $?; }; '
+    '__at_exit() { trap "__ended $1 \\$?" EXIT; return "$2"; }; '
+)
 # One odd byte in a log makes grep take it for a binary file, drop the matches, and exit 0.
 _GREP_AS_TEXT = "".join(f'{g}() {{ command {g} -a "$@"; }}; ' for g in ("grep", "egrep", "fgrep"))
-_FIRST_FD_THAT_SCRIPTS_LEAVE_ALONE = 100
+_MAY_NEED_WRAPPERS = re.compile(r"\||grep|\b(?:rg|ag|look)\b")
+
+
+class Exit(NamedTuple):
+    status: int  # negative for a signal
+    part: str | None = None  # a command of a pipeline, or None for the whole text
+
+
+def find_shell() -> list[str]:
+    bash = shutil.which("bash")
+    return [bash, "--norc"] if bash else ["/bin/sh"]
 
 
 class Shell:
-    """For one run of one command, whose process must inherit this one's descriptors."""
+    """One run of one command."""
 
-    def __enter__(self) -> Shell:
-        self._reports, writer = os.pipe()
-        os.set_blocking(self._reports, False)
-        os.set_blocking(writer, False)
-        self._writer = fcntl.fcntl(writer, fcntl.F_DUPFD, _FIRST_FD_THAT_SCRIPTS_LEAVE_ALONE)
-        os.close(writer)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._reports)
-        os.close(self._writer)
-
-    def words(self, command: str, ok_exit: Iterable[int]) -> list[str]:
-        if not (bash := shutil.which("bash")):
-            return ["/bin/sh", "-c", _PIPEFAIL_IF_KNOWN + _GREP_AS_TEXT + command, "sh"]
-        accepted = "|".join(map(str, [0, 141, *ok_exit]))
-        # The traps slow a shell loop down, so a command without a pipeline goes without.
-        watch = _WATCH_PIPELINES % {"accepted": accepted, "fd": self._writer} * ("|" in command)
-        return [bash, "--norc", "-c", watch + _GREP_AS_TEXT + command, "sh"]
-
-    def failure_in_pipeline(self) -> int:
-        """The first status that was not accepted, or 0."""
+    def __init__(self, text: str, scratch: str) -> None:
+        self._text = text
+        self._program = find_shell()
+        self._statuses = os.path.join(scratch, f".statuses-{os.urandom(6).hex()}")
         try:
-            return int(os.read(self._reports, 16).split()[0])
-        except BlockingIOError:
-            return 0
+            self._script = _parse(text) if _MAY_NEED_WRAPPERS.search(text) else None
+        except (UnknownSyntax, RecursionError):
+            raise self._refusal() from None
+
+    @property
+    def has_grep(self) -> bool:
+        return bool(self._script and self._script.greps)
+
+    @property
+    def has_pipeline(self) -> bool:
+        return bool(self._script and self._script.piped)
+
+    def words(self, arguments: Sequence[str] = ()) -> list[str]:
+        """The program to start, which gives the command `arguments` as $1 and so on."""
+        text = self._text
+        if self._script:
+            wrappers = _WRAPPERS % shlex.quote(self._statuses)
+            text = wrappers + _GREP_AS_TEXT + _wrapped(self._script)
+        return [*self._program, "-c", text, "sh", *arguments]
+
+    def failures(self, status: int) -> list[Exit]:
+        """What failed, in order of time, given the status of the shell itself."""
+        if not (script := self._script):
+            return [Exit(status)] if status else []
+        failures: dict[Exit, None] = {}
+        harmless: dict[Command, int] = {}  # the statuses that commands last passed on
+        for command, code in self._recorded(script, status):
+            harmless.pop(command, None)
+            passed_on = [harmless.pop(decider, None) for decider in command.deciders]
+            if command.no_match is not None:
+                if code == command.no_match:
+                    harmless[command] = 1
+            elif code in passed_on or (code == _CUT_SHORT and command is not script.whole):
+                harmless[command] = code
+            elif code:
+                part = None if command is script.whole else script.text[command.start : command.end]
+                failures[Exit(code, part)] = None
+        return list(failures)
+
+    def _recorded(self, script: Script, status: int) -> Iterator[tuple[Command, int]]:
+        commands = [*script.piped, *script.greps]
+        with suppress(FileNotFoundError), open(self._statuses, "rb") as lines:
+            os.unlink(self._statuses)
+            for number, code in map(bytes.split, lines):
+                yield commands[int(number)], int(code)
+        yield script.whole, status
+
+    def _refusal(self) -> Refusal:
+        check = subprocess.run([*self._program, "-n", "-c", self._text, "sh"], capture_output=True)
+        if check.returncode:
+            cause = check.stderr.decode(errors="replace").strip()
+            return Refusal("a command has a syntax error", command=self._text, cause=cause)
+        return Refusal(
+            "sshmr cannot follow a command's syntax, so a failure in it could go unnoticed",
+            command=self._text,
+            next="put it in a script that checks its own pipelines, and ship that with --file",
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> Script:
+    return Script(text)
+
+
+def _wrapped(script: Script) -> str:
+    # `||` would switch `set -e` off within the command, and a trap would overwrite PIPESTATUS.
+    by_trap = re.search(r"\bset\s+[-+]", script.text)
+    insertions = []  # position, order at that position, text
+    for number, command in enumerate(script.piped):
+        if by_trap:
+            before, after = f" ( __at_exit {number} $? && :; ( ", " ) )"
+        else:
+            before, after = " { ( ", f" ) && __ended {number} 0 || __ended {number} $?; }}"
+        insertions += [(command.start, 1, before), (command.end, 0, after)]
+    for number, grep in enumerate(script.greps, len(script.piped)):
+        insertions.append((grep.start, 2, f"__grep {number} "))
+    text = script.text
+    for position, _, inserted in sorted(insertions, reverse=True):
+        text = text[:position] + inserted + text[position:]
+    return text

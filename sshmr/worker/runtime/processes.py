@@ -5,12 +5,19 @@ from __future__ import annotations
 import fcntl
 import os
 import signal
+import subprocess
 from collections import defaultdict
 from contextlib import suppress
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 NICENESS = 10
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+class _Process(NamedTuple):
+    parent: int
+    group: int
+    cpu: float  # seconds
 
 
 def lower_priority() -> None:
@@ -75,14 +82,47 @@ def _adopt_orphans() -> None:
 
 
 def _left_behind() -> set[int]:
-    children = defaultdict(list)
+    family = _descendants(os.getpid(), _processes())
+    return {*family, *(_session_mates() if os.getsid(0) == os.getpid() else ())}
+
+
+def cpu_seconds(leader: int) -> float:
+    """The CPU time of a process, its group and its descendants."""
+    processes = _processes() if os.path.exists("/proc/self/stat") else _processes_by_ps()
+    group = (pid for pid, process in processes.items() if process.group == leader)
+    return sum(processes[pid].cpu for pid in {*group, *_descendants(leader, processes)})
+
+
+def _processes() -> dict[int, _Process]:
+    found = {}
     for pid in _others():
         with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
-            children[int(stat.read().rpartition(b")")[2].split()[1])].append(pid)
-    family = children.pop(os.getpid(), [])
+            fields = stat.read().rpartition(b")")[2].split()
+            ticks = sum(map(int, fields[11:15]))  # its own, and those of children that have ended
+            found[pid] = _Process(int(fields[1]), int(fields[2]), ticks / os.sysconf("SC_CLK_TCK"))
+    return found
+
+
+def _processes_by_ps() -> dict[int, _Process]:
+    columns = ["-o", "pid=", "-o", "ppid=", "-o", "pgid=", "-o", "time="]
+    found = {}
+    with suppress(OSError, ValueError):
+        listing = subprocess.run(["ps", "-A", *columns], capture_output=True).stdout
+        for pid, parent, group, clock in map(bytes.split, listing.splitlines()):
+            parts = reversed(clock.replace(b"-", b":").split(b":"))
+            cpu = sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400)))
+            found[int(pid)] = _Process(int(parent), int(group), cpu)
+    return found
+
+
+def _descendants(ancestor: int, processes: dict[int, _Process]) -> list[int]:
+    children = defaultdict(list)
+    for pid, process in processes.items():
+        children[process.parent].append(pid)
+    family = children.pop(ancestor, [])
     for pid in family:
         family += children.pop(pid, [])
-    return {*family, *(_session_mates() if os.getsid(0) == os.getpid() else ())}
+    return family
 
 
 def only_sleepers_hold(pipe: int) -> bool:
