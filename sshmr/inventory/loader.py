@@ -31,7 +31,7 @@ _BUILT_IN = {field.name: field.default for field in fields(Host)}
 _CHOICES = {
     "shuffle": ("auto", "direct", "relay"),
     "peer_auth": ("existing", "job-key"),
-    "transport": ("paramiko", "openssh"),
+    "transport": ("auto", "paramiko", "openssh"),
 }
 _TOP_FIXES = dict.fromkeys(_DEFAULT_KEYS, "move it under `defaults:`, or under a host")
 _HOST_FIXES = {

@@ -24,7 +24,7 @@ class Host:
     data_dir: str | None = None
     work_dir: str = "/var/tmp"
     inputs: tuple[str, ...] = ()
-    transport: str = "paramiko"
+    transport: str = "auto"
 
     @property
     def is_local(self) -> bool:

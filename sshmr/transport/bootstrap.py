@@ -1,14 +1,17 @@
-"""Starts the worker on a host, from source sent over the channel. Nothing is written there."""
+"""Starts the worker on a host, from code sent over the channel. Nothing is written there."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-import json
 import marshal
+import math
+import re
 import sys
 import threading
 import zlib
+from collections import defaultdict
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
@@ -18,47 +21,61 @@ from sshmr.inventory import Host
 from sshmr.transport import Channel, Connector
 
 START_SECONDS = 45
+MIN_START_SECONDS = 5
 MAX_NOISE_BYTES = 1 << 20
 OLDEST_PYTHON = (3, 8)
 
 # Reversed on the command line, so that a shell which echoes commands does not print it.
 _MARKER = "sshmr-worker-starts-here"
-# No quote, backslash or `!`: this line has to mean the same to sh, tcsh and fish.
+_GREETING = re.compile(_MARKER.encode() + rb" (\d+) (\d+) ([0-9a-f]{8}|);")
+# It says which Python it is and which bytecode that runs, then runs what it is sent.
 _STUB = (
     "import sys; sys.path[:]=filter(None,sys.path); import os;"
-    " os.write(1,(sys.argv[1][::-1]+str(sys.version_info[0]*100+sys.version_info[1])).encode());"
+    ' magic=getattr(sys.modules.get("_frozen_importlib_external"),"MAGIC_NUMBER",b"");'
+    ' os.write(1,("%s %d %d %s;"%(sys.argv[1][::-1],sys.version_info[0],sys.version_info[1],'
+    "magic and magic.hex())).encode());"
     " exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
 )
+# Each folder is unpacked, and each module loaded, only if the job imports it.
 _LOADER = """
-import json, marshal, zlib
-from importlib.machinery import ModuleSpec
-from importlib.util import MAGIC_NUMBER
+import marshal, zlib
 
 class Importer:
-    sources = json.loads(zlib.decompress(sys.stdin.buffer.read(%d)))
-    compiled = sys.stdin.buffer.read(%d)
-    compiled = marshal.loads(zlib.decompress(compiled)) if compiled and MAGIC_NUMBER == %r else {}
+    packed = marshal.loads(sys.stdin.buffer.read(%d))
+    modules = {}
 
     def find_spec(self, name, path=None, target=None):
         stem = name.replace(".", "/")
-        for origin in (stem + ".py", stem + "/__init__.py"):
-            if origin in self.sources:
-                package = origin.endswith("__init__.py")
-                return ModuleSpec(name, self, origin=origin, is_package=package)
+        for origin in (stem + "/__init__.py", stem + ".py"):
+            folder = origin.rpartition("/")[0]
+            if folder in self.packed:
+                self.modules.update(marshal.loads(zlib.decompress(self.packed.pop(folder))))
+            if origin in self.modules:
+                return type(sys.__spec__)(name, self, origin=origin, is_package=folder == stem)
 
     def create_module(self, spec):
         pass
 
     def exec_module(self, module):
         module.__file__ = origin = module.__spec__.origin
-        if origin in self.compiled:
-            exec(marshal.loads(self.compiled[origin]), vars(module))
-        else:
-            exec(compile(self.sources[origin], origin, "exec"), vars(module))
+        code = self.modules[origin]
+        code = compile(code, origin, "exec") if type(code) is str else marshal.loads(code)
+        exec(code, vars(module))
 
 sys.meta_path.insert(0, Importer())
 __import__("sshmr.worker.runtime.server").worker.runtime.server.main()
 """
+_MARSHAL_VERSION = 4  # which every Python reads
+_OTHER_PYTHONS = (
+    "python{}.{}".format(*sys.version_info),  # first, since pickled functions need it
+    *(f"python3.{minor}" for minor in range(20, 7, -1)),
+    "python",
+)
+_FIND_PYTHON = (
+    f"for name in {' '.join(_OTHER_PYTHONS)}; do"
+    f' $name -c "import sys; sys.exit(sys.version_info < {OLDEST_PYTHON})" 2>/dev/null </dev/null'
+    ' && exec $name "$@"; done'
+)
 # A fixed hash seed makes a mapper that walks a set repeatable. Without coercion, commands get
 # the host's own locale, and file names are UTF-8 whatever that is.
 WORKER_ENVIRONMENT = ["PYTHONHASHSEED=0", "PYTHONCOERCECLOCALE=0", "PYTHONUTF8=1"]
@@ -80,47 +97,63 @@ def worker_digest() -> str:
     return hashlib.sha256("\0".join(worker_sources().values()).encode()).hexdigest()
 
 
-def _compiled() -> bytes:
-    """From the .pyc files. Compiling would be most of what a small job costs a host."""
-    base = Path(__file__).parents[2]
-    codes = {
-        origin: marshal.dumps(SourceFileLoader("worker", str(base / origin)).get_code("worker"))
-        for origin in worker_sources()
-    }
-    return zlib.compress(marshal.dumps(codes), 1)
+def _bytecode(origin: str) -> bytes:
+    """From the .pyc file. Compiling would be most of what a small job costs a host."""
+    loader = SourceFileLoader("worker", str(Path(__file__).parents[2] / origin))
+    return marshal.dumps(loader.get_code("worker"))
 
 
 @functools.cache
-def _payload(same_python: bool) -> bytes:
-    sources = zlib.compress(json.dumps(worker_sources()).encode(), 1)
-    compiled = _compiled() if same_python else b""
-    loader = (_LOADER % (len(sources), len(compiled), MAGIC_NUMBER)).encode()
-    return b"%d\n%b%b%b" % (len(loader), loader, sources, compiled)
+def _payload(compiled: bool, compressed: bool) -> bytes:
+    folders: dict[str, dict[str, str | bytes]] = defaultdict(dict)
+    for origin, source in worker_sources().items():
+        folders[origin.rpartition("/")[0]][origin] = _bytecode(origin) if compiled else source
+    packed = {
+        folder: zlib.compress(marshal.dumps(modules, _MARSHAL_VERSION), 1 if compressed else 0)
+        for folder, modules in folders.items()
+    }
+    code = marshal.dumps(packed, _MARSHAL_VERSION)
+    loader = (_LOADER % len(code)).encode()
+    return b"%d\n%b%b" % (len(loader), loader, code)
 
 
-def start_worker(connector: Connector, host: Host) -> Channel:
-    """Blocks until the worker's code is sent. What the channel carries next is frames."""
-    channel = connector.open(
-        host, ["env", *WORKER_ENVIRONMENT, host.python, "-c", _STUB, _MARKER[::-1]]
-    )
+def start_worker(connector: Connector, host: Host, timeout: float = math.inf) -> Channel:
+    """Blocks until the worker's code is sent. What the channel carries next is frames.
+
+    `timeout` shortens each of the usual waits for the host.
+    """
+    try:
+        return _start(connector, host, [host.python], timeout)
+    except NoPython as error:
+        if host.python != Host.python:
+            raise
+        try:
+            return _start(connector, host, ["/bin/sh", "-c", _FIND_PYTHON, "sh"], timeout)
+        except (NoPython, HostUnreachable):
+            raise error from None
+
+
+def _start(connector: Connector, host: Host, python: Sequence[str], timeout: float) -> Channel:
+    argv = ["env", *WORKER_ENVIRONMENT, *python, "-c", _STUB, _MARKER[::-1]]
+    channel = connector.open(host, argv, timeout)
     expired = threading.Event()
 
     def give_up() -> None:
         expired.set()
         channel.close()
 
-    watchdog = threading.Timer(START_SECONDS, give_up)
+    watchdog = threading.Timer(min(START_SECONDS, max(timeout, MIN_START_SECONDS)), give_up)
     watchdog.daemon = True
     watchdog.start()
     try:
-        version = _await_marker(channel, host, expired)
+        version, magic = _await_marker(channel, host, expired)
         if version < OLDEST_PYTHON:
             raise NoPython(
                 "Python is too old: {}.{}, where sshmr needs 3.8".format(*version),
                 next="set python in the inventory to a newer one",
             )
         with _PACKING:  # or every host's thread would pack it
-            payload = _payload(version == sys.version_info[:2])
+            payload = _payload(magic == MAGIC_NUMBER, not host.is_local)
         channel.send(payload)
     except OSError:
         channel.close()
@@ -133,14 +166,15 @@ def start_worker(connector: Connector, host: Host) -> Channel:
     return channel
 
 
-def _await_marker(channel: Channel, host: Host, expired: threading.Event) -> tuple[int, int]:
-    """Passes over whatever login scripts print. Returns the version of the host's Python."""
+def _await_marker(
+    channel: Channel, host: Host, expired: threading.Event
+) -> tuple[tuple[int, int], bytes]:
+    """Passes over whatever login scripts print. Returns Python's version and bytecode tag."""
     seen = b""
     while len(seen) < MAX_NOISE_BYTES and (data := channel.recv(65536)):
         seen += data
-        version = seen.partition(_MARKER.encode())[2][:3]
-        if len(version) == 3 and version.isdigit():
-            return divmod(int(version), 100)
+        if found := _GREETING.search(seen):
+            return (int(found[1]), int(found[2])), bytes.fromhex(found[3].decode())
     channel.close()
     output = (seen[-500:].decode(errors="replace") + channel.stderr_text()[-1000:]).strip()
     if expired.is_set() or len(seen) >= MAX_NOISE_BYTES:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 from sshmr.errors import HostError, HostUnreachable, LoginCutShort
+from sshmr.worker.openssh import diagnose, why_unreachable
 
-USE_OPENSSH = "set `transport: openssh` for this host in the inventory"
+USE_AUTO = "remove `transport: paramiko` for this host in the inventory"
 CHECK_ADDRESS = "check the address and port, and that sshd runs there and no firewall is in the way"
 
 
@@ -16,6 +15,14 @@ class ConnectionDropped(HostUnreachable):
 
 class ProxyLoginRefused(HostError):
     """The login failed at a jump host, so it would for every host behind it."""
+
+
+class LoginRefused(HostError):
+    """The server took none of the keys and passwords that were offered."""
+
+
+class NeedsOpenSsh(HostError):
+    """paramiko cannot log in to this host, and has offered it no key or password."""
 
 
 class UnknownKey(HostError):
@@ -41,8 +48,12 @@ def unknown_address(**details: str) -> HostError:
 
 
 def login_refused(fix: str, hung_up: bool = False, **details: str) -> HostError:
-    kind = LoginCutShort if hung_up else HostError
+    kind = LoginCutShort if hung_up else LoginRefused
     return kind("the login was refused", **details, next=fix)
+
+
+def needs_openssh(lacking: str, **details: str) -> HostError:
+    return NeedsOpenSsh(f"paramiko does not support {lacking}", **details, next=USE_AUTO)
 
 
 def unknown_key(fingerprint: str) -> HostError:
@@ -70,30 +81,24 @@ def revoked_key(fingerprint: str) -> HostError:
     )
 
 
-def before_login(stderr: str) -> HostError | None:
+def not_reached(stderr: str) -> HostError | None:
     """The failure in ssh's stderr, if it proves that no login was tried."""
-    stderr = stderr.strip()
-    if re.search(r"Permission denied \(|Too many authentication|key verification failed", stderr):
-        return None  # a jump host's refusal is followed by the same lines as a drop
-    if "Could not resolve hostname" in stderr:
-        return unknown_address(ssh=stderr)
-    if reason := re.search(r"(?:connect to host .* port \d+|open failed: [^:]*): (.+)", stderr):
-        return unreachable(reason[1].strip(), ssh=stderr)
-    if "timed out during banner exchange" in stderr:
-        return unreachable("timed out", ssh=stderr)
-    if re.search(r"not found|No such file|Connection refused", stderr):
-        return proxy_failed(stderr)
-    if "exchange_identification" in stderr:
-        return dropped(ssh=stderr)
+    match diagnose(stderr):
+        case "unknown-address":
+            return unknown_address(ssh=stderr)
+        case "unreachable" | "silent":
+            return unreachable(why_unreachable(stderr), ssh=stderr)
+        case "dropped":
+            return dropped(ssh=stderr)
     return None
 
 
 def proxy_failed(stderr: str) -> HostError:
     # A proxy may log in somewhere itself, so nothing says that another try is harmless.
-    kind = ProxyLoginRefused if "Permission denied (" in stderr else HostError
+    kind = ProxyLoginRefused if diagnose(stderr) == "refused" else HostError
     return kind(
         "the jump host or ProxyCommand failed",
-        ssh=stderr.strip(),
+        ssh=stderr,
         next="make `ssh HOST` work without a prompt: log in to the jump host once to accept "
         "its key, and load yours with ssh-add",
     )

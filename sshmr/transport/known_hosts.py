@@ -1,18 +1,20 @@
-"""Judges host keys. ssh-keygen finds the lines: paramiko fails on wildcards and markers."""
+"""Judges host keys as ssh does. paramiko's own reader fails on wildcards and markers."""
 
 from __future__ import annotations
 
 import base64
 import fcntl
+import fnmatch
 import hashlib
 import hmac
 import os
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 from sshmr.errors import HostError
 from sshmr.transport import failures
-from sshmr.transport.settings import Settings, run_tool
+from sshmr.transport.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -48,24 +50,19 @@ class KnownHosts:
 
     def verify(self, key: str) -> list[str]:
         """Returns the host's trusted keys if `key` is one, or has become one."""
-        if self._settings.get("revokedhostkeys"):
-            raise HostError(
-                "paramiko cannot check a key against RevokedHostKeys", next=failures.USE_OPENSSH
-            )
         if key in self._marked("@revoked"):
             raise failures.revoked_key(fingerprint(key))
         if key in self.trusted:
             return [key] if self._portless else self.trusted
+        if self.has_authority:
+            raise failures.needs_openssh("host certificates")
         if self._keys(self._lines):
             raise self.changed(fingerprint(key))
-        if self.has_authority or self._settings.get("knownhostscommand"):
-            raise HostError(
-                "paramiko cannot check a host certificate or run a KnownHostsCommand",
-                next=failures.USE_OPENSSH,
-            )
         if not self.accept_new:
             raise failures.unknown_key(fingerprint(key))
-        name = _hashed(self._name) if self._settings.enabled("hashknownhosts") else self._name
+        name = self._name
+        if self._settings.enabled("hashknownhosts"):
+            name = _hashed(name, os.urandom(20))
         self._append(f"{name} {key}\n")
         return [key]
 
@@ -95,10 +92,10 @@ class KnownHosts:
                 continue
             if not os.access(path, os.R_OK):
                 raise HostError("cannot read known_hosts", file=path, next="check its permissions")
-            for text in run_tool(["ssh-keygen", "-F", name, "-f", path]).stdout.splitlines():
+            for text in Path(path).read_text("latin-1").split("\n"):
                 words = text.split()
                 marker = words.pop(0) if words and words[0].startswith("@") else ""
-                if len(words) >= 3 and not words[0].startswith("#"):
+                if len(words) >= 3 and _matches(words[0], name.lower()):
                     lines.append(_Line(marker, f"{words[1]} {words[2]}", name, path))
         return lines
 
@@ -126,7 +123,25 @@ def fingerprint(key: str) -> str:
     return f"{kind} SHA256:{base64.b64encode(digest).decode().rstrip('=')}"
 
 
-def _hashed(name: str) -> str:
-    salt = os.urandom(20)
+def _matches(field: str, name: str) -> bool:
+    """`field` is a hashed name, or a list of patterns in which `!` excludes."""
+    if field.startswith("|1|"):
+        try:
+            return field == _hashed(name, base64.b64decode(field.split("|")[2]))
+        except ValueError:
+            return False
+    if field.startswith("#"):
+        return False
+    matching = [p for p in field.lower().split(",") if _fits(p.removeprefix("!"), name)]
+    return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
+
+
+def _fits(pattern: str, name: str) -> bool:
+    if "*" in pattern or "?" in pattern:
+        return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))  # ssh has no [ranges]
+    return pattern == name
+
+
+def _hashed(name: str, salt: bytes) -> str:
     digest = hmac.digest(salt, name.encode(), "sha1")
     return f"|1|{base64.b64encode(salt).decode()}|{base64.b64encode(digest).decode()}"

@@ -2,28 +2,54 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import pwd
 import re
 import socket
 import subprocess
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from sshmr.errors import HostError
 from sshmr.inventory import Host
 from sshmr.transport.channel import Endpoint
 
+OLDEST_CLIENT = (7, 6)
 CONNECT_SECONDS = 15
 LOGIN_SECONDS = 60
 
-_DEFAULT_IDENTITY = re.compile(r"~/\.ssh/id_(rsa|dsa|xmss|(ecdsa|ed25519)(_sk)?)")
+MIN_LOGIN_SECONDS = 5  # a busy host that has answered gets this long, whatever the timeout
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _once(function: Callable[P, T]) -> Callable[P, T]:
+    """A cache that makes the other hosts' threads wait for the first one's answer."""
+    cached: Callable[..., T] = functools.cache(function)
+    lock = threading.Lock()
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with lock:
+            return cached(*args, **kwargs)
+
+    return call
+
+
+class KeyDescription(NamedTuple):
+    fingerprint: str
+    kind: str
 
 
 @dataclass(frozen=True)
 class Settings:
     host: Host
     options: dict[str, list[str]]
+    timeout: float
 
     def get(self, option: str) -> str | None:
         value = self.options.get(option, ["none"])[0]
@@ -31,6 +57,9 @@ class Settings:
 
     def enabled(self, option: str) -> bool:
         return self.get(option) not in (None, "no", "false")
+
+    def algorithms(self, option: str) -> list[str]:
+        return [name for name in (self.get(option) or "").split(",") if name]
 
     @property
     def hostname(self) -> str:
@@ -46,7 +75,12 @@ class Settings:
 
     @property
     def connect_seconds(self) -> int:
-        return int(self.get("connecttimeout") or 0) or CONNECT_SECONDS
+        usual = int(self.get("connecttimeout") or 0) or CONNECT_SECONDS
+        return math.ceil(min(usual, max(self.timeout, 1)))
+
+    @property
+    def login_seconds(self) -> float:
+        return login_seconds(self.timeout)
 
     @property
     def first_server(self) -> str:
@@ -81,7 +115,7 @@ class Settings:
         """Leaves out the keys that ssh merely tries by default."""
         paths = self.options.get("identityfile", [])
         # ssh lists all its defaults when no key is named, and does not mark them.
-        are_defaults = len(paths) >= 4 and all(map(_DEFAULT_IDENTITY.fullmatch, paths))
+        are_defaults = len(paths) > 3 and paths == _default_identities()
         return [] if are_defaults else self.identity_files
 
     @property
@@ -94,7 +128,14 @@ class Settings:
         agent = self.options.get("identityagent", ["SSH_AUTH_SOCK"])[0]
         if agent == "SSH_AUTH_SOCK" or agent.startswith("$"):
             return os.environ.get(agent.removeprefix("$"))
-        return None if agent == "none" else agent
+        return None if agent == "none" else self._expand_path(agent)
+
+    @property
+    def has_unknown_tokens(self) -> bool:
+        """Whether a path has a token, such as %C, that is left to ssh itself."""
+        options = ("identityfile", "certificatefile", "identityagent", "userknownhostsfile")
+        paths = (path for option in options for path in self.options.get(option, []))
+        return any(set(re.findall("%(.)", path)) & set("Cj") for path in paths)
 
     def endpoint(self, host_keys: Sequence[str]) -> Endpoint:
         return Endpoint(
@@ -124,10 +165,12 @@ class Settings:
         return re.sub(r"%(.)", lambda token: tokens.get(token[1], token[0]), text)
 
     def _existing_files(self, patterns: Sequence[str]) -> list[str]:
-        # To ssh, `~` is the account's home, whatever $HOME says.
-        patterns = [re.sub(r"^~/", "%d/", pattern) for pattern in patterns]
-        paths = [os.path.expanduser(os.path.expandvars(self.expand_tokens(p))) for p in patterns]
+        paths = map(self._expand_path, patterns)
         return list(dict.fromkeys(os.path.abspath(path) for path in paths if os.path.isfile(path)))
+
+    def _expand_path(self, pattern: str) -> str:
+        pattern = re.sub(r"^~/", "%d/", pattern)  # the account's home, whatever $HOME says
+        return os.path.expanduser(os.path.expandvars(self.expand_tokens(pattern)))
 
     def _path_list(self, option: str) -> list[str]:
         # The paths come unquoted, so only a space before another path can be a separator.
@@ -135,15 +178,24 @@ class Settings:
         return [os.path.expanduser(path) for path in paths if path]
 
 
-def resolve(host: Host) -> Settings:
+def login_seconds(timeout: float) -> float:
+    return min(LOGIN_SECONDS, max(timeout, MIN_LOGIN_SECONDS))
+
+
+def resolve(host: Host, timeout: float) -> Settings:
     if host.identity_file and not os.path.isfile(host.identity_file):
         raise HostError(
             "the identity_file does not exist",
             file=host.identity_file,
             next="correct it in the inventory, or leave it out to use your agent and usual keys",
         )
-    result = run_tool(["ssh", "-G", "-T", *host_arguments(host)])
+    return Settings(host, _read_configuration(host_arguments(host)), timeout)
+
+
+def _read_configuration(arguments: list[str]) -> dict[str, list[str]]:
+    result = run_tool(["ssh", "-G", "-T", *arguments])
     if result.returncode != 0:
+        require_recent_client()
         raise HostError(
             "ssh cannot read its configuration",
             ssh=result.stderr.strip(),
@@ -153,7 +205,41 @@ def resolve(host: Host) -> Settings:
     for line in result.stdout.splitlines():
         option, _, value = line.partition(" ")
         options.setdefault(option, []).append(value)
-    return Settings(host, options)
+    return options
+
+
+@_once
+def _default_identities() -> list[str]:
+    return _read_configuration(["-F", os.devnull, "host"])["identityfile"]
+
+
+def require_recent_client() -> None:
+    version = client_version()
+    if version and version < OLDEST_CLIENT:
+        raise HostError(
+            "the ssh on this machine is too old: OpenSSH {}.{}, where sshmr needs {}.{}".format(
+                *version, *OLDEST_CLIENT
+            ),
+            next="install a newer OpenSSH client, and put it first on PATH",
+        )
+
+
+@_once
+def client_version() -> tuple[int, int] | None:
+    found = re.search(r"OpenSSH_(\d+)\.(\d+)", run_tool(["ssh", "-V"]).stderr)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def describe_key(path: str) -> KeyDescription | None:
+    """For a private key, a public key or a certificate."""
+    return _describe_key(path, os.stat(path).st_mtime_ns)
+
+
+@_once
+def _describe_key(path: str, version: int) -> KeyDescription | None:
+    listed = run_tool(["ssh-keygen", "-l", "-f", path]).stdout
+    found = re.search(r"(SHA256:\S+) .*\((\S+)\)$", listed, re.MULTILINE)
+    return KeyDescription(found[1], found[2]) if found else None
 
 
 def destination(host: Host) -> str:
@@ -193,7 +279,7 @@ def run_tool(argv: Sequence[str]) -> subprocess.CompletedProcess[str]:
             errors="surrogateescape",
             timeout=LOGIN_SECONDS,
         )
-    except OSError as error:
+    except (FileNotFoundError, PermissionError) as error:
         raise HostError(
             f"cannot start {argv[0]} on this machine: {error.strerror}",
             next="install the OpenSSH client (openssh-client on Debian and Ubuntu)",

@@ -1,5 +1,6 @@
 """If `ssh HOST` works, so does a channel: each set-up against a real sshd."""
 
+import math
 import os
 import pty
 import shutil
@@ -17,6 +18,7 @@ import pytest
 from sshmr.errors import HostError, HostUnreachable
 from sshmr.inventory import Host
 from sshmr.transport import Connector, Endpoint
+from sshmr.transport.failures import LoginRefused
 from tests.support.sshd import USER, LoopbackCluster, free_port, make_key, public_key
 from tests.support.tiers import require
 
@@ -71,15 +73,15 @@ def agent(tmp_path_factory):
         process.kill()
 
 
-def connect(host, connector=None):
-    with closing((connector or Connector()).open(host, ["echo", "ok"])) as channel:
+def connect(host, connector=None, timeout=math.inf):
+    with closing((connector or Connector()).open(host, ["echo", "ok"], timeout)) as channel:
         assert channel.recv(10) == b"ok\n"
         return channel.endpoint
 
 
-def refusal(host, connector=None):
+def refusal(host, connector=None, timeout=math.inf):
     with pytest.raises(HostError) as caught:
-        connect(host, connector)
+        connect(host, connector, timeout)
     assert host.name not in caught.value.message
     assert caught.value.details["next"]
     return caught.value
@@ -191,7 +193,7 @@ def test_a_busy_server_is_tried_again(site, transport):
     with ThreadPoolExecutor() as pool:
         with socket.create_connection(("127.0.0.1", site.server.port)) as only_slot:
             only_slot.recv(100)
-            assert isinstance(refusal(host, Connector(patience=0)), HostUnreachable)
+            assert isinstance(refusal(host, timeout=0), HostUnreachable)
             connecting = pool.submit(connect, host)
             time.sleep(0.3)  # long enough to be dropped too, though the test holds either way
         assert connecting.result()
@@ -199,21 +201,23 @@ def test_a_busy_server_is_tried_again(site, transport):
 
 def test_many_channels_stay_within_the_default_max_startups(site):
     site.reconfigure(MaxStartups=10, MaxSessions=1)
-    host, connector = site.host(), Connector(patience=0)
+    host, connector = site.host(), Connector()
     with ThreadPoolExecutor(24) as pool:
         list(pool.map(lambda _: connect(host, connector), range(24)))
+    assert site.server.logged("MaxStartups") == 0
     assert site.server.logged("Accepted publickey") == 24
 
 
 def test_an_existing_control_master_is_used(site, tmp_path_factory):
     control = tmp_path_factory.mktemp("cm") / "s"
-    host = site.host("openssh", f"ControlPath {control}")
+    host = site.host("auto", f"ControlPath {control}")
     with subprocess.Popen(["ssh", "-F", host.ssh_config, "-MN", "box"]) as master:
         try:
             while not control.exists():
                 time.sleep(0.005)
             site.server.authorized_keys.write_text("")
             assert connect(host).host_keys == (site.host_key,)
+            assert site.server.logged("Connection from") == 1
         finally:
             master.kill()  # an idle master has been seen to outlive SIGTERM
 
@@ -294,18 +298,17 @@ def test_a_host_certificate_needs_openssh_which_gives_its_plain_key(site):
         HostCertificate=certify(authority, site.server.host_key, "-h", "-n", "127.0.0.1")
     )
     site.known_hosts.write_text(f"@cert-authority * {public_key(authority)}\n")
-    assert "transport: openssh" in str(refusal(site.host(), Connector(accept_new=True)))
-    [key] = connect(site.host("openssh")).host_keys
+    assert "host certificates" in str(refusal(site.host(), Connector(accept_new=True)))
+    [key] = connect(site.host("auto")).host_keys
     site.known_hosts.write_text(f"{site.name_on_file} {key}\n")
     assert connect(site.host("openssh")).host_keys == (site.host_key,)
 
 
 def test_algorithms_that_paramiko_lacks(site):
     site.reconfigure(Ciphers="chacha20-poly1305@openssh.com")
+    assert "transport: paramiko" in refusal(site.host()).details["next"]
     screen = on_a_terminal(site.host(), [])
-    assert "transport: openssh" in screen
-    assert "Traceback" not in screen  # paramiko logs one
-    connect(site.host("openssh"))
+    assert screen.split() == ["ok", "ok", "ok", "finished"]  # paramiko would log a traceback
 
 
 # Logins
@@ -315,7 +318,7 @@ def test_algorithms_that_paramiko_lacks(site):
 def test_a_failed_login_is_not_tried_again(site, transport):
     site.server.authorized_keys.write_text("")
     error = refusal(site.host(transport))
-    assert (type(error), error.message) == (HostError, "the login was refused")
+    assert (type(error), error.message) == (LoginRefused, "the login was refused")
     assert site.server.logged("Connection from") == 1
 
 
@@ -357,11 +360,11 @@ def test_user_certificates(site, agent, kind, place):
     connect(site.host(config=source + named, key=False))
 
 
-def test_a_second_factor_names_openssh(site):
+def test_a_second_factor_names_the_control_master(site):
     site.reconfigure(
         KbdInteractiveAuthentication="yes", AuthenticationMethods="publickey,keyboard-interactive"
     )
-    assert "transport: openssh" in refusal(site.host()).details["next"]
+    assert "ControlMaster" in refusal(site.host()).details["next"]
 
 
 CONNECT_THREE_TIMES = """

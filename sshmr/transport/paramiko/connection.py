@@ -1,32 +1,54 @@
-"""The default transport: one Fabric connection, with one long-lived channel."""
+"""One Fabric connection, with one long-lived channel."""
 
 from __future__ import annotations
 
+import functools
 import logging
-import socket
 import threading
 import time
 from typing import Any
 
 import fabric
 import paramiko
+from paramiko.common import MSG_SERVICE_REQUEST
 
 from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.channel import Channel, Endpoint, StderrTail
 from sshmr.transport.known_hosts import KnownHosts
+from sshmr.transport.openssh import FAST_CIPHERS
 from sshmr.transport.paramiko.credentials import Credentials
 from sshmr.transport.paramiko.dial import Wire
 from sshmr.transport.paramiko.login import Login
-from sshmr.transport.settings import LOGIN_SECONDS, Settings
+from sshmr.transport.settings import Settings
 
-_FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")  # half the CPU of CTR
+WINDOW_BYTES = 16 << 20  # the most that can be on its way, so it limits a distant host's speed
+IDLE_SECONDS = 5  # paramiko's thread would wake ten times a second for every host
 _SSH_ERRORS = (paramiko.SSHException, OSError, EOFError)
 
 # paramiko logs a traceback for every dropped connection, which Python would print to stderr.
 _LOG = logging.getLogger("sshmr.paramiko")
 _LOG.addHandler(logging.NullHandler())
 _LOG.propagate = False
+
+
+class _Transport(paramiko.Transport):
+    """Asks for the login service once, as ssh does.
+
+    paramiko asks again before each key. That costs a round trip, and Go's server hangs up. Its
+    own ServiceRequestingTransport polls, and fails on auth_none.
+    """
+
+    _has_asked = False
+
+    def _send_message(self, message: paramiko.Message) -> None:
+        is_request = not self.authenticated and message.asbytes()[0] == MSG_SERVICE_REQUEST
+        if is_request and self._has_asked:
+            accepted = paramiko.Message(message.asbytes()[1:])
+            self.auth_handler._parse_service_accept(accepted)  # type: ignore[union-attr]
+        else:
+            self._has_asked |= is_request
+            super()._send_message(message)  # type: ignore[misc]
 
 
 class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
@@ -87,13 +109,15 @@ def open_fabric(
     policy = _HostKeyPolicy(known_hosts)
     login = Login(settings, credentials)
     wire = Wire(settings)
-    transport = _tuned_transport(wire.paramiko_socket, known_hosts)
+    transport = _Transport(wire.paramiko_socket, default_window_size=WINDOW_BYTES)
     started = time.monotonic()
     try:
+        _tune(transport, settings, known_hosts)
         connection = _connection(settings, wire, transport, login)
         connection.client.set_missing_host_key_policy(policy)
         connection.open()
-        session = _execute(wire, transport, command)
+        session = _execute(wire, transport, command, settings.login_seconds)
+        wire.paramiko_socket.settimeout(IDLE_SECONDS)
     except BaseException as error:
         _disconnect(wire, transport)
         if not isinstance(error, _SSH_ERRORS):
@@ -110,39 +134,47 @@ def _connection(settings: Settings, wire: Wire, transport: paramiko.Transport, l
         settings.hostname,
         user=settings.user,
         port=settings.port,
-        # `ssh -G` has read the configuration, so Fabric must read no file of its own or of ssh's.
-        config=fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True),
+        config=_empty_config(),
         forward_agent=False,
-        connect_timeout=LOGIN_SECONDS,
+        connect_timeout=settings.connect_seconds + settings.login_seconds,
         connect_kwargs={
             "sock": wire.paramiko_socket,
             "transport_factory": lambda *_, **__: transport,
             "auth_strategy": login,
             "banner_timeout": settings.connect_seconds,
-            "auth_timeout": LOGIN_SECONDS,
+            "auth_timeout": settings.login_seconds,
         },
     )
 
 
-def _tuned_transport(sock: socket.socket, known_hosts: KnownHosts) -> paramiko.Transport:
-    transport = paramiko.Transport(sock)
+@functools.cache
+def _empty_config() -> Any:
+    """`ssh -G` has read the configuration, so Fabric must read no file of its own or of ssh's."""
+    return fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
+
+
+def _tune(transport: paramiko.Transport, settings: Settings, known_hosts: KnownHosts) -> None:
     transport.set_log_channel(_LOG.name)
     # A rekey that paramiko starts can deadlock with a channel request. sshd starts its own.
     transport.packetizer.REKEY_BYTES = 1 << 40
     transport.packetizer.REKEY_PACKETS = 1 << 31
     options = transport.get_security_options()
-    options.ciphers = sorted(options.ciphers, key=lambda cipher: cipher not in _FAST_CIPHERS)
+    for ours, theirs in (("ciphers", "ciphers"), ("kex", "kexalgorithms"), ("digests", "macs")):
+        if allowed := settings.algorithms(theirs):
+            setattr(options, ours, [name for name in getattr(options, ours) if name in allowed])
+    options.ciphers = sorted(options.ciphers, key=lambda cipher: cipher not in FAST_CIPHERS)
     # A server has several keys: ask for one that is on file.
     on_file = {key.split()[0] for key in known_hosts.trusted}
     options.key_types = sorted(
         options.key_types,
         key=lambda kind: ("ssh-rsa" if kind.startswith("rsa-") else kind) not in on_file,
     )
-    return transport
 
 
-def _execute(wire: Wire, transport: paramiko.Transport, command: str) -> paramiko.Channel:
-    watchdog = threading.Timer(LOGIN_SECONDS, wire.interrupt)  # exec_command has no timeout
+def _execute(
+    wire: Wire, transport: paramiko.Transport, command: str, seconds: float
+) -> paramiko.Channel:
+    watchdog = threading.Timer(seconds, wire.interrupt)  # exec_command has no timeout
     watchdog.daemon = True
     watchdog.start()
     try:
@@ -170,9 +202,5 @@ def _explain(error: BaseException, wire: Wire, login: Login, timed_out: bool) ->
             next="check that `ssh HOST true` works, and sshd's MaxSessions",
         )
     if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
-        return HostError(
-            "paramiko has no algorithm in common with the server",
-            ssh=str(error),
-            next=failures.USE_OPENSSH,
-        )
+        return failures.needs_openssh("the server's algorithms", ssh=str(error))
     return failures.unreachable("timed out") if timed_out else wire.explain_hang_up()

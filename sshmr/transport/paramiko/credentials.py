@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from dataclasses import dataclass
-
-from cryptography.exceptions import UnsupportedAlgorithm
-from paramiko import PKey, SSHException
-from paramiko.pkey import UnknownKeyType
+from typing import TYPE_CHECKING
 
 from sshmr.transport.paramiko.prompts import ask_secret
-from sshmr.transport.settings import run_tool
+from sshmr.transport.settings import describe_key
+
+if TYPE_CHECKING:
+    from paramiko import PKey
 
 PASSPHRASE_TRIES = 3
 
@@ -61,8 +60,8 @@ class Credentials:
 
 
 def _read_key_file(path: str) -> KeyFile:
-    found = re.search(r"SHA256:\S+", run_tool(["ssh-keygen", "-l", "-f", path]).stdout)
-    fingerprint = found[0] if found else None
+    described = describe_key(path)
+    fingerprint = described.fingerprint if described else None
     try:
         return KeyFile(fingerprint, _load(path, None))
     except TypeError:  # how cryptography says that a passphrase is needed
@@ -70,6 +69,10 @@ def _read_key_file(path: str) -> KeyFile:
 
 
 def _load(path: str, passphrase: bytes | None) -> PKey | None:
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from paramiko import PKey, SSHException
+    from paramiko.pkey import UnknownKeyType
+
     try:
         key = PKey.from_path(path, passphrase)  # type: ignore[arg-type]
     except (OSError, ValueError, SSHException, UnknownKeyType, UnsupportedAlgorithm):

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 import socket
 
 from sshmr.errors import HostError
 from sshmr.transport import failures
-from sshmr.transport.openssh import SAFE_OPTIONS, without_prompts
+from sshmr.transport.openssh import ssh_command, without_prompts
 from sshmr.transport.process import ProcessChannel, shut_down
 from sshmr.transport.settings import Settings, config_arguments
+
+# `ssh -G` puts a numeric address in brackets, which ssh does not take as a destination.
+_JUMP_HOST = re.compile(r"(?P<user>.*@)?\[?(?P<host>.*?)\]?(?::(?P<port>\d+))?")
 
 
 class Wire:
@@ -34,10 +39,9 @@ class Wire:
         """Why the stream ended before the login. Call it after close."""
         if self._proxy is None or self._proxy.exit_status == 0:
             return failures.dropped()
-        stderr = self._proxy.stderr_text()
-        if not stderr.strip():
-            return failures.dropped()
-        return failures.before_login(stderr) or failures.proxy_failed(stderr)
+        if stderr := self._proxy.stderr_text().strip():
+            return failures.not_reached(stderr) or failures.proxy_failed(stderr)
+        return failures.dropped()
 
 
 def _connect(settings: Settings) -> socket.socket:
@@ -51,6 +55,8 @@ def _connect(settings: Settings) -> socket.socket:
     except (socket.gaierror, UnicodeError):
         raise failures.unknown_address() from None
     except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise
         raise failures.unreachable(error.strerror or "timed out") from None
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small messages wait 40 ms
     return sock
@@ -59,19 +65,17 @@ def _connect(settings: Settings) -> socket.socket:
 def _proxy_argv(settings: Settings) -> list[str] | None:
     if jumps := settings.get("proxyjump"):
         *earlier, last = settings.expand_tokens(jumps).split(",")
+        jump = _JUMP_HOST.fullmatch(last)
+        assert jump
         return [
-            "ssh",
+            *ssh_command(settings),
             *config_arguments(settings.host),
-            *SAFE_OPTIONS,
-            f"-oConnectTimeout={settings.connect_seconds}",
             *(["-J", ",".join(earlier)] if earlier else []),
+            *(["-p", jump["port"]] if jump["port"] else []),
             *("-W", f"[{settings.hostname}]:{settings.port}"),
-            # Only as a URI may a destination carry a port.
-            *("--", f"ssh://{last}" if ":" in last and "://" not in last else last),
+            *("--", (jump["user"] or "") + jump["host"]),
         ]
     if command := settings.get("proxycommand"):
-        if settings.enabled("proxyusefdpass"):
-            raise HostError("paramiko cannot use ProxyUseFdpass", next=failures.USE_OPENSSH)
         shell = os.environ.get("SHELL") or "/bin/sh"
         return [shell, "-c", f"exec {settings.expand_tokens(command)}"]
     return None

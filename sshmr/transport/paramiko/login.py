@@ -10,7 +10,7 @@ from paramiko import BadAuthenticationType, PKey, SSHException, Transport
 from paramiko.pkey import PublicBlob
 
 from sshmr.errors import HostError
-from sshmr.transport import failures
+from sshmr.transport import choice, failures
 from sshmr.transport.paramiko.agent import AgentIdentity, agent_identities
 from sshmr.transport.paramiko.credentials import Credentials
 from sshmr.transport.settings import Settings
@@ -25,6 +25,7 @@ class Login:
         self._may_prompt = not settings.enabled("batchmode")
         self._methods: list[str] = []
         self._tried: list[str] = []
+        self._has_offered = False
         self._needs_second_factor = False
         self.started = False
 
@@ -34,6 +35,11 @@ class Login:
         except BadAuthenticationType as refusal:
             self._methods = list(refusal.allowed_types)
         self.started = True
+        kerberos = "gssapi-with-mic" in self._methods and self._settings.enabled(
+            "gssapiauthentication"
+        )
+        if kerberos and self._settings.host.transport == "auto" and choice.has_kerberos_ticket():
+            raise failures.needs_openssh("Kerberos")
         if "publickey" in self._methods and self._settings.enabled("pubkeyauthentication"):
             self._try_keys(transport)
         if transport.is_active() and not transport.is_authenticated():
@@ -45,6 +51,7 @@ class Login:
         with agent_identities(self._settings.agent_socket) as agent_keys:
             for label, key in self._offers(agent_keys):
                 self._tried.append(label)
+                self._has_offered = True
                 with suppress(SSHException, OSError, EOFError):
                     further_methods = transport.auth_publickey(self._settings.user, key)
                     if further_methods:
@@ -103,6 +110,7 @@ class Login:
             self._tried.append("a password (skipped: none was given on a terminal)")
             return
         self._tried.append("a password")
+        self._has_offered = True
         answers = [password]
 
         def answer(title: str, instructions: str, prompts: list[tuple[str, bool]]) -> list[str]:
@@ -116,24 +124,20 @@ class Login:
                 transport.auth_interactive(settings.user, answer)
 
     def _refusal(self, hung_up: bool) -> HostError:
+        details = {
+            "user": self._settings.user,
+            "tried": "\n".join(self._tried) or "nothing: no key was found",
+            "accepts": ", ".join(self._methods),
+        }
         if self._needs_second_factor:
-            fix = (
-                f"it wants a second factor: log in with a ControlMaster, and {failures.USE_OPENSSH}"
-            )
+            fix = "it wants a second factor: log in first with a ControlMaster, and keep it open"
         elif hung_up and len(self._tried) > 1:
             fix = "the server hung up after too many keys: name the right one as identity_file"
         else:
-            fix = (
-                "check the user and identity_file, or load your key with ssh-add; for Kerberos, "
-                f"two-factor or FIDO logins, {failures.USE_OPENSSH}"
-            )
-        return failures.login_refused(
-            fix,
-            hung_up and len(self._tried) <= 1,
-            user=self._settings.user,
-            tried="\n".join(self._tried) or "nothing: no key was found",
-            accepts=", ".join(self._methods),
-        )
+            fix = "check the user and identity_file, or load your key with ssh-add"
+        if not self._has_offered and not hung_up:
+            return failures.NeedsOpenSsh("the login was refused", **details, next=fix)
+        return failures.login_refused(fix, hung_up and len(self._tried) <= 1, **details)
 
 
 def _with_certificate(key: PKey, certificate: PublicBlob) -> PKey:

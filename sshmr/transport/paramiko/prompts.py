@@ -7,6 +7,14 @@ import getpass
 import termios
 
 
+def has_terminal() -> bool:
+    try:
+        with open("/dev/tty", "rb"):
+            return True
+    except OSError:
+        return False
+
+
 def ask_secret(prompt: str) -> str | None:
     """None without a terminal. It never reads stdin, which may be the job's input."""
     try:

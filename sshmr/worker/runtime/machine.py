@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from contextlib import suppress
+from typing import Iterator
 
 from sshmr.worker.runtime.protocol import Json
 
@@ -19,17 +20,31 @@ def describe() -> Json:
 
 
 def _usable_cores() -> int:
-    """Fewer than the machine has, under an affinity mask or a container's quota."""
+    """Fewer than the machine has, under an affinity mask or a CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = (int(word) for name in names for word in _read(name).split())
-            if quota > 0:
-                limits.append(math.ceil(quota / period))
-    return min(limits)
+    return min([cores or 1, *cpu_quotas("/proc/self/cgroup", "/sys/fs/cgroup")])
 
 
-def _read(name: str) -> str:
-    with open(f"/sys/fs/cgroup/{name}") as file:
+def cpu_quotas(membership: str, mount: str) -> Iterator[int]:
+    """In cores, for this process's cgroup and each above it, such as its user's systemd slice."""
+    for line in _read(membership).splitlines() or ["0::/", "1:cpu:/"]:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root, names = mount, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, names = f"{mount}/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        steps = path.rstrip("/").split("/")
+        for depth in range(len(steps)):
+            folder = root + "/".join(steps[: depth + 1])
+            with suppress(ValueError):  # no file, or "max"
+                quota, period = map(int, " ".join(_read(f"{folder}/{n}") for n in names).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
+
+
+def _read(path: str) -> str:
+    with suppress(OSError), open(path, errors="surrogateescape") as file:
         return file.read()
+    return ""

@@ -1,0 +1,73 @@
+"""How to run OpenSSH's client unattended, and what its complaints mean.
+
+The coordinator uses this for its logins, and workers for their copies to each other.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Container, Literal
+
+Cause = Literal[
+    "revoked-key",
+    "changed-key",
+    "unknown-key",
+    "refused",
+    "unknown-address",
+    "unreachable",
+    "silent",
+    "no-scp",
+    "proxy",
+    "dropped",
+]
+
+# A user's configuration is written for interactive logins, so these overrule it.
+_UNATTENDED = (
+    "-oBatchMode=yes",
+    "-oForwardAgent=no",
+    "-oForwardX11=no",
+    "-oClearAllForwardings=yes",
+    "-oPermitLocalCommand=no",
+    "-oLogLevel=VERBOSE",  # tells a drop before the login from one after it
+)
+# An older client would refuse these, so they are overruled only where `ssh -G` shows them.
+_NEWER = {
+    "remotecommand": "none",
+    "stdinnull": "no",
+    "forkafterauthentication": "no",
+    "sessiontype": "default",
+}
+_BEFORE_LOGIN = "exchange_identification"
+# The first match counts. A jump host's failure is followed by the same lines as a drop.
+_SIGNS: dict[Cause, str] = {
+    "revoked-key": r"REVOKED HOST KEY|revoked by file",
+    "changed-key": r"IDENTIFICATION HAS CHANGED",
+    "unknown-key": r"host key is known|Host key verification failed",
+    "refused": r"Permission denied \(|Too many authentication failures",
+    "unknown-address": r"Could not resolve hostname",
+    "unreachable": r"(?:connect to host .* port \d+|open failed: [^:]*): (.+)",
+    "silent": r"timed out during banner exchange",
+    "no-scp": r"scp: (?:[Cc]ommand )?not found|Unknown command:? '?scp",
+    "proxy": rf"(?s)(?:not found|No such file|Connection refused).*{_BEFORE_LOGIN}",
+    "dropped": _BEFORE_LOGIN,
+}
+
+
+def unattended_options(configured: Container[str]) -> list[str]:
+    """`configured` has the names of the options that `ssh -G` printed."""
+    newer = (f"-o{name}={value}" for name, value in _NEWER.items() if name in configured)
+    return [*_UNATTENDED, *newer]
+
+
+def diagnose(stderr: str) -> Cause | None:
+    return next((cause for cause, sign in _SIGNS.items() if re.search(sign, stderr)), None)
+
+
+def ended_before_login(stderr: str) -> bool:
+    """Whether the host never answered, so that any refusal in the text is a jump host's."""
+    return _BEFORE_LOGIN in stderr
+
+
+def why_unreachable(stderr: str) -> str:
+    found = re.search(_SIGNS["unreachable"], stderr)
+    return found[1].strip() if found else "timed out"
