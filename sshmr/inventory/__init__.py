@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 
 from sshmr.errors import UsageError
+from sshmr.inventory.groups import Inventory
 from sshmr.inventory.names import Roster, fold_hosts, parse_hosts, split_address
 from sshmr.inventory.records import LOCAL, Cluster, Host
 
@@ -20,15 +21,23 @@ __all__ = [
     "fold_hosts",
     "load_inventory",
     "local_cluster",
+    "read_inventory",
     "split_address",
 ]
 
 
-def load_inventory(path: str | os.PathLike[str]) -> Cluster:
-    from sshmr.inventory.loader import read_cluster  # a local run should not pay for PyYAML
+def load_inventory(path: str | os.PathLike[str], hosts: str | None = None) -> Cluster:
+    """All of its hosts, or those in a list such as `@db,web[01-03]`."""
+    inventory = read_inventory(path)
+    cluster = inventory.choose() if hosts is None else inventory.choose(hosts)
+    options = ["-c", os.path.expanduser(path), *([] if hosts is None else ["-H", hosts])]
+    return replace(cluster, named_by=shlex.join(options))
 
-    path = os.path.expanduser(path)
-    return replace(read_cluster(path), named_by=shlex.join(["-c", path]))
+
+def read_inventory(path: str | os.PathLike[str]) -> Inventory:
+    from sshmr.inventory import loader  # a local run should not pay for PyYAML
+
+    return loader.read_inventory(os.path.expanduser(path))
 
 
 def cluster_from_hosts(text: str) -> Cluster:
@@ -49,8 +58,6 @@ def choose_cluster(
 ) -> Cluster:
     if spark is not None and (inventory is not None or hosts is not None):
         raise UsageError("--spark uses Spark's own machines", next="leave out -c and -H")
-    if inventory is not None and hosts is not None:
-        raise UsageError("-c and -H both name the hosts", next="keep one of them")
     if inventory is not None:
-        return load_inventory(inventory)
+        return load_inventory(inventory, hosts)
     return local_cluster() if hosts is None else cluster_from_hosts(hosts)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from sshmr.errors import UsageError
+from sshmr.inventory.names import suggest
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -20,17 +20,17 @@ HOST_WITH_KEYS = "a host with keys starts as `- name: web1`, and the others line
 _SYNTAX_FIX = (
     "indent with spaces, not tabs, put a plain space after each colon, "
     "and quote a value that starts with "
-    "* or [, or that holds a range inside [...]"
+    "*, @ or [, or that holds a range inside [...]"
 )
 
 
 class Document:
     """An inventory file. Its methods raise UsageError with the line at fault."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, data: bytes) -> None:
         self.path = path
         self._merged: dict[Node, dict[str, Node]] = {}
-        self.root = self._parse(self._read())
+        self.root = self._parse(data)
 
     def error(self, node: Node, message: str, fix: str) -> UsageError:
         return self._error_at(node.start_mark.line, message, fix)
@@ -90,25 +90,13 @@ class Document:
             raise self.error(node, f"the merged key {key!r} does not belong here", "remove it")
         return self._merged[node]
 
-    def _read(self) -> bytes:
-        try:
-            with open(self.path, "rb") as file:
-                data = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise UsageError(
-                f"cannot read the inventory: {error.strerror}",
-                file=self.path,
-                next="give the path of a YAML inventory, or name the hosts with -H",
-            ) from None
+    def _parse(self, data: bytes) -> Node:
         if len(data) > MAX_BYTES:
             raise UsageError(
                 f"the inventory is larger than {MAX_BYTES >> 20} MiB",
                 file=self.path,
                 next="use ranges such as web[01-20], and defaults",
             )
-        return data
-
-    def _parse(self, data: bytes) -> Node:
         try:
             self._check_limits(data)
             root: Node | None = yaml.compose(data, yaml.BaseLoader)
@@ -157,7 +145,14 @@ def items(node: Node) -> list[Node]:
     return [value for value in values if not is_null(value)]
 
 
-def suggest(word: str, choices: Collection[str], plural: str) -> str:
-    for match in difflib.get_close_matches(word[:100], choices, n=1):
-        return f"did you mean {match}?"
-    return f"the {plural} here are {', '.join(choices)}"
+def read_bounded(path: str) -> bytes:
+    """One byte more than an inventory may have, at most."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the inventory: {error.strerror}",
+            file=path,
+            next="give the path of an inventory, or name the hosts with -H",
+        ) from None

@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import os
 import re
+import textwrap
 from dataclasses import fields, replace
 from typing import Any
 
 from yaml import MappingNode, Node
 
 from sshmr.errors import UsageError
-from sshmr.inventory.document import HOST_WITH_KEYS, Document, is_null, items, suggest
+from sshmr.inventory.document import HOST_WITH_KEYS, Document, is_null, items, read_bounded
+from sshmr.inventory.groups import EVERY_HOST, Inventory, no_such_group, no_such_host
 from sshmr.inventory.names import (
     Roster,
     checked_name,
     checked_user,
+    list_items,
     parse_hosts,
     parse_port,
     split_address,
+    suggest,
 )
 from sshmr.inventory.records import Cluster, Host
 
 MAX_SLOTS = 4096
 MAX_INPUTS = 1000
+MAX_MEMBERS = 200_000
 
-_TOP_KEYS = ("hosts", "defaults", "shuffle", "peer_auth", "ssh_config")
+_TOP_KEYS = ("hosts", "groups", "defaults", "shuffle", "peer_auth", "ssh_config")
 _HOST_KEYS = tuple(field.name for field in fields(Host))
 _DEFAULT_KEYS = tuple(key for key in _HOST_KEYS if key != "name")
 _BUILT_IN = {field.name: field.default for field in fields(Host)}
@@ -40,11 +45,36 @@ _HOST_FIXES = {
     **dict.fromkeys(("key", "key_file", "ssh_key", "private_key"), "did you mean identity_file?"),
     "password": "leave it out: sshmr asks for a password where a host wants one",
 }
+_GROUP_NAME = re.compile(r"\w[\w.-]*")
+_OUR_KEY = re.compile(r"^(hosts|groups|defaults)\s*:", re.MULTILINE | re.IGNORECASE)
+# A group with its keys under it, or the settings of a plugin.
+_ANSIBLE_YAML = re.compile(r"""^plugin:|:( +#.*)?[\s{]+["']?(hosts|children|vars)["']?:""", re.M)
+# A section, or a host and perhaps its variables.
+_ANSIBLE_INI = re.compile(r"(\[[\w.:-]+\]|\w\S*(?<!:))\s*($|[#;]|\s\w+=)")
 _UNSPACED_KEY = re.compile(rf"(?:^|\s)({'|'.join(_HOST_KEYS)}):\S")
 
 
-def read_cluster(path: str) -> Cluster:
-    return _Loader(Document(path)).cluster()
+def read_inventory(path: str) -> Inventory:
+    data = b"" if os.path.isdir(path) else read_bounded(path)
+    plugins = _ansible_plugins(data.decode("utf-8-sig", "replace"))
+    if plugins or os.path.isdir(path):
+        from sshmr.inventory.ansible import read_ansible
+
+        return read_ansible(path, plugins)
+    return _Loader(Document(path, data)).inventory()
+
+
+def _ansible_plugins(text: str) -> str | None:
+    """Those that read this text, if it is Ansible's."""
+    if text.startswith("#!") and not _OUR_KEY.search(text):
+        return "script,yaml,ini"
+    lines = [line for line in text.splitlines() if line.strip() and line.lstrip()[0] not in "#;"]
+    content = textwrap.dedent("\n".join(lines))
+    if not lines or "\0" in text or _OUR_KEY.search(content):
+        return None
+    if _ANSIBLE_YAML.search(content):
+        return "auto,yaml"
+    return "ini" if _ANSIBLE_INI.match(lines[0].strip()) else None
 
 
 class _Loader:
@@ -53,7 +83,7 @@ class _Loader:
         self._folder = os.path.dirname(os.path.abspath(document.path))
         self._input_lists: dict[Node, tuple[str, ...]] = {}
 
-    def cluster(self) -> Cluster:
+    def inventory(self) -> Inventory:
         document = self._document
         if not (isinstance(document.root, MappingNode) or is_null(document.root)):
             raise document.error(
@@ -66,11 +96,13 @@ class _Loader:
         if "defaults" in top:
             defaults |= self._values(document.mapping(top["defaults"], _DEFAULT_KEYS, _HOST_FIXES))
         roster = Roster()
+        groups = self._group_entries(top["groups"]) if "groups" in top else {}
         for entry in items(top["hosts"]) if "hosts" in top else []:
             hosts = self._hosts(entry, defaults)
             with document.blaming(entry):
                 for host in hosts:
                     roster.add(host)
+        members = self._members(groups, roster, None if "hosts" in top else defaults)
         if not roster.hosts():
             raise document.error(
                 top.get("hosts", document.root),
@@ -82,7 +114,46 @@ class _Loader:
             for key in ("shuffle", "peer_auth")
             if key in top and not is_null(top[key])
         }
-        return Cluster(roster.hosts(), **self._values(options))
+        return Inventory(Cluster(roster.hosts(), **self._values(options)), members)
+
+    def _group_entries(self, node: Node) -> dict[str, Node]:
+        document, example = self._document, "under `groups:`, write lines like `web: web[01-20]`"
+        if not (isinstance(node, MappingNode) or is_null(node)):
+            raise document.error(node, "expected lines of `name: hosts`", example)
+        groups = {}
+        for key, value in [] if is_null(node) else node.value:
+            name = document.text(key, "a group's name")
+            if name in groups:
+                raise document.error(key, f"the group {name} is repeated", "keep one of them")
+            if name == EVERY_HOST or not _GROUP_NAME.fullmatch(name):
+                raise document.error(key, f"a group cannot be named {name!r}", example)
+            groups[name] = value
+        return groups
+
+    def _members(
+        self, groups: dict[str, Node], roster: Roster, defaults: dict[str, Any] | None
+    ) -> dict[str, list[str]]:
+        """With `defaults`, the inventory has no list of hosts, and its groups stand for that."""
+        members: dict[str, list[str]] = {name: [] for name in groups}
+        count = 0
+        for name, node in groups.items():
+            for entry in items(node):
+                text = self._document.text(entry, "a group's member")
+                with self._document.blaming(entry):
+                    for item in list_items(text):
+                        if not item.startswith("@"):
+                            found = [_enrol(host, roster, defaults) for host in parse_hosts(item)]
+                        elif item[1:] in groups or item[1:] == EVERY_HOST:
+                            found = [item]
+                        else:
+                            raise no_such_group(item, groups)
+                        members[name] += found
+                        if (count := count + len(found)) > MAX_MEMBERS:
+                            raise UsageError(
+                                f"the groups have more than {MAX_MEMBERS:,} members in all",
+                                next="name one group in another as @NAME",
+                            )
+        return members
 
     def _hosts(self, entry: Node, defaults: dict[str, Any]) -> list[Host]:
         document = self._document
@@ -119,9 +190,7 @@ class _Loader:
         return {"name": entry}
 
     def _stated_in_name(self, host: Host, own: dict[str, Any], node: Node) -> dict[str, Any]:
-        stated = {
-            key: getattr(host, key) for key in ("address", "port", "user") if getattr(host, key)
-        }
+        stated = _stated(host)
         for key in ("port", "user"):
             if key in stated and own.get(key, stated[key]) != stated[key]:
                 raise self._document.error(node, f"the {key} is given twice", "keep one of them")
@@ -168,6 +237,18 @@ class _Loader:
             case "peer_address":
                 checked_name(split_address(text)[0])
         return text
+
+
+def _stated(host: Host) -> dict[str, Any]:
+    return {key: getattr(host, key) for key in ("address", "port", "user") if getattr(host, key)}
+
+
+def _enrol(host: Host, roster: Roster, defaults: dict[str, Any] | None) -> str:
+    if host.name not in roster:
+        if defaults is None:
+            raise no_such_host(host.name, [known.name for known in roster.hosts()])
+        roster.add(replace(host, **defaults | _stated(host)))
+    return host.name
 
 
 def _choice(key: str, text: str) -> str:

@@ -6,13 +6,14 @@ import ipaddress
 import itertools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from sshmr.errors import UsageError
 from sshmr.inventory.records import Host
 
 MAX_HOSTS = 10_000
 MAX_NAME_LENGTH = 255
+MAX_SUGGESTIONS = 20
 
 _EXAMPLE = "write hosts like web1, web[01-20], deploy@db:2222 or [2001:db8::7]:2222"
 # Names reach ssh's arguments and ProxyCommand's shell: no leading dash, no shell syntax.
@@ -31,8 +32,11 @@ class Roster:
     def __init__(self) -> None:
         self._hosts: dict[str, Host] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name.casefold() in self._hosts
+
     def add(self, host: Host) -> None:
-        if host.name.casefold() in self._hosts:
+        if host.name in self:
             raise UsageError(
                 f"the host {host.name} is listed twice",
                 next="remove one, or give each its own name and address in an inventory",
@@ -45,16 +49,29 @@ class Roster:
         return tuple(self._hosts.values())
 
 
+def list_items(text: str) -> list[str]:
+    """Splits at commas and spaces, except inside a range."""
+    if items := _LIST_ITEM.findall(text):
+        return items
+    raise UsageError("no host is named", next=_EXAMPLE)
+
+
 def parse_hosts(text: str) -> list[Host]:
-    """Expands hosts that are separated by commas or spaces."""
     hosts: list[Host] = []
-    for item in _LIST_ITEM.findall(text):
+    for item in list_items(text):
         hosts += _parse_item(item)
         if len(hosts) > MAX_HOSTS:
             raise _too_many_hosts()
-    if not hosts:
-        raise UsageError("no host is named", next=_EXAMPLE)
     return hosts
+
+
+def suggest(word: str, choices: Collection[str], plural: str) -> str:
+    import difflib
+
+    for match in difflib.get_close_matches(word[:100], choices, n=1):
+        return f"did you mean {match}?"
+    listed = ", ".join(itertools.islice(choices, MAX_SUGGESTIONS))
+    return f"the {plural} here are {listed}{', ...' if len(choices) > MAX_SUGGESTIONS else ''}"
 
 
 def split_address(text: str) -> tuple[str, int | None]:
@@ -103,6 +120,11 @@ def fold_hosts(names: Iterable[str]) -> str:
 
 
 def _parse_item(item: str) -> list[Host]:
+    if item.startswith("@"):
+        raise UsageError(
+            f"{item} is a group, and not a host",
+            next="choose a group with -H, together with the inventory that has it: -c FILE",
+        )
     login, at, rest = item.rpartition("@")
     if ":" in login or "://" in rest:
         raise UsageError("a host cannot be a URL or hold a password", next=_EXAMPLE)

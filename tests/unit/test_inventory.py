@@ -116,7 +116,7 @@ def test_a_file_typed_on_windows(load, encoding):
         ("# nothing", 1, "empty"),
         ("hosts:", 1, "no hosts"),
         ("- a", 1, "key: value"),
-        ("a\nb", 1, "start with `hosts:`"),
+        ("- a\n- b", 1, "start with `hosts:`"),
         ("user: me\nhosts: [a]", 1, "under `defaults:`"),
         ("hosts:\n- name: a\n  shuffle: relay", 3, "top level"),
         ("hosts:\n- name: a\n  hostname: b", 3, "did you mean address?"),

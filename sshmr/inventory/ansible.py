@@ -1,0 +1,165 @@
+"""Ansible's inventories, read by Ansible's own `ansible-inventory`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from msgspec import Struct, convert
+
+from sshmr.errors import UsageError
+from sshmr.inventory.groups import EVERY_HOST, Inventory
+from sshmr.inventory.names import Roster, checked_name, checked_user, parse_port
+from sshmr.inventory.records import Cluster, Host
+
+# Where a host has both spellings, Ansible takes the later one here.
+_HONOURED = {
+    "ansible_host": "address",
+    "ansible_ssh_host": "address",
+    "ansible_port": "port",
+    "ansible_ssh_port": "port",
+    "ansible_user": "user",
+    "ansible_ssh_user": "user",
+    "ansible_private_key_file": "identity_file",
+    "ansible_ssh_private_key_file": "identity_file",
+    "ansible_python_interpreter": "python",
+}
+_SSH_CONNECTION = re.compile(r"(ansible\.(builtin|legacy)\.)?(ssh|smart|paramiko|paramiko_ssh)")
+# These change only how Ansible's own modules travel, or ask for less checking than sshmr does.
+_HARMLESS = re.compile(
+    r"ansible_(ssh|paramiko)_"
+    r"(pipelining|retries|timeout|transfer_method|use_tty|verbosity|host_key_checking)"
+)
+_REFUSED = {
+    r"ansible_(\w+_)?become$|ansible_(sudo|su)$": (
+        "sshmr runs as the login user: log in as a user who may read the files, "
+        "or read them with --source 'sudo -n cat FILE'"
+    ),
+    r"ansible_(ssh_|paramiko_)?(pass|password|private_key|private_key_passphrase)$": (
+        "remove it: sshmr uses key files and your agent, and asks where a host wants a password"
+    ),
+    r"ansible_(ssh|paramiko)_": "move the setting to ~/.ssh/config, which sshmr and Ansible read",
+}
+_OFF = ("", "false", "no", "off", "n", "f", "0", "none")
+
+
+class _Group(Struct):
+    hosts: list[str] = []
+    children: list[str] = []
+
+
+def read_ansible(path: str, plugins: str | None) -> Inventory:
+    """`plugins` keeps Ansible from reading a faulty file in a format that it is not in."""
+    listing = _list(path, plugins)
+    variables = listing.pop("_meta", {}).get("hostvars", {})
+    groups = convert(listing, dict[str, _Group])
+    names = dict.fromkeys(name for group in groups.values() for name in group.hosts)
+    roster, unusable = Roster(), {}
+    for name in names:
+        try:
+            host = _host(name, variables.get(name, {}))
+        except UsageError as error:
+            host = Host(name)
+            fix = f"{error.details['next']}; or leave the host out, by naming others with -H"
+            unusable[name] = UsageError(error.message, file=path, host=name, next=fix)
+        roster.add(host)
+    if not names:
+        raise UsageError("the inventory lists no hosts", file=path, next="add some")
+    # A group with no members is listed only as a child.
+    members: dict[str, list[str]] = {name: [] for g in groups.values() for name in g.children}
+    for name, group in groups.items():
+        members[name] = [*group.hosts, *(f"@{child}" for child in group.children)]
+    members.pop(EVERY_HOST, None)
+    return Inventory(Cluster(roster.hosts()), members, unusable)
+
+
+def _list(path: str, plugins: str | None) -> dict[str, Any]:
+    settings = {
+        "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "1",
+        "ANSIBLE_INVENTORY_UNPARSED_FAILED": "1",
+        "ANSIBLE_INVENTORY_EXPORT": "0",  # or hosts would lack their groups' variables
+        "ANSIBLE_NOCOLOR": "1",
+        "PYTHONWARNINGS": "ignore",
+    }
+    if plugins:
+        settings["ANSIBLE_INVENTORY_ENABLED"] = plugins
+    try:
+        done = subprocess.run(
+            ["ansible-inventory", "--list", "--inventory", os.path.abspath(path)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env={**os.environ, **settings},
+        )
+    except OSError as error:
+        raise UsageError(
+            f"this is an Ansible inventory, and ansible-inventory cannot be run: {error.strerror}",
+            file=path,
+            next="install it (pip install ansible-core) and put it on PATH; or write an inventory "
+            "that starts with `hosts:`, or list the hosts with -H",
+        ) from None
+    with suppress(ValueError):
+        if done.returncode == 0:
+            return convert(json.loads(done.stdout, object_hook=_unwrapped), dict[str, Any])
+    lines = dict.fromkeys(filter(str.strip, done.stderr.decode(errors="replace").splitlines()))
+    raise UsageError(
+        "ansible-inventory cannot read the inventory",
+        file=path,
+        ansible="\n".join(lines)[-2000:],
+        next="correct it, until `ansible-inventory --list -i FILE` works",
+    )
+
+
+def _unwrapped(value: dict[str, object]) -> object:
+    """Ansible marks the text that came from a script or a plugin."""
+    return value.get("__ansible_unsafe", value)
+
+
+def _host(name: str, variables: Mapping[str, object]) -> Host:
+    for variable, value in variables.items():
+        _check_variable(variable, str(value))
+    host = Host(checked_name(name))
+    for variable, key in _HONOURED.items():
+        if variables.get(variable) not in (None, ""):
+            try:
+                host = _with_value(host, key, variables[variable])
+            except UsageError as error:
+                raise UsageError(f"{variable}: {error.message}", **error.details) from None
+    return host
+
+
+def _check_variable(variable: str, value: str) -> None:
+    if variable == "ansible_connection" and not _SSH_CONNECTION.fullmatch(value):
+        raise UsageError(
+            f"sshmr cannot honour ansible_connection={value}", next="reach the host by ssh"
+        )
+    if variable in _HONOURED or _HARMLESS.fullmatch(variable):
+        return
+    for pattern, fix in _REFUSED.items():
+        if re.match(pattern, variable) and value.lower() not in _OFF:
+            raise UsageError(f"sshmr cannot honour {variable}", next=fix)
+
+
+def _with_value(host: Host, key: str, value: object) -> Host:
+    text = str(value)
+    if not isinstance(value, str | int) or re.search(r"\{[{%]", text) or not text.isprintable():
+        raise UsageError(
+            "the value is a template, is encrypted or is not plain text", next="write it out"
+        )
+    match key:
+        case "address":
+            return replace(host, address=checked_name(text))
+        case "port":
+            return replace(host, port=parse_port(text))
+        case "user":
+            return replace(host, user=checked_user(text))
+        case "identity_file":
+            return replace(host, identity_file=os.path.abspath(os.path.expanduser(text)))
+    if re.fullmatch(r"auto(_legacy)?(_silent)?", text):
+        return host
+    return replace(host, python=text.removeprefix("/usr/bin/env "))
