@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sshmr.worker.codec.keys import decode_key, encode_key, key_prefix, key_survives
+from sshmr.worker.codec.keys import decode_key, encode_key, exact_key, key_prefix
 from sshmr.worker.errors import Damaged, Refusal
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -117,7 +117,7 @@ def test_types_have_a_fixed_order():
 def test_equal_keys_meet_but_do_not_survive(key, plain):
     assert encode_key(key) == encode_key(plain)
     assert repr(decode_key(encode_key(key))) == repr(plain)
-    assert not key_survives(key)
+    assert exact_key(key)
 
 
 @pytest.mark.parametrize(
@@ -130,15 +130,15 @@ def test_instants_outside_the_utc_calendar(key):
 @seeded
 @given(atoms | st.tuples(atoms, st.tuples(atoms)))
 def test_a_surviving_key_comes_back_unchanged(key):
-    assert not key_survives(key) or repr(decode_key(encode_key(key))) == repr(key)
+    assert exact_key(key) or repr(decode_key(encode_key(key))) == repr(key)
 
 
 def test_common_keys_survive_and_so_do_those_that_no_value_could_carry():
     class Name(str):
         pass
 
-    assert all(map(key_survives, ["a", b"a", 1, 1.5, None, ("a", (1,)), (Name("a"), True)]))
-    assert not any(map(key_survives, [True, 2.0, -0.0, Decimal("1.5"), (1, True)]))
+    assert not any(map(exact_key, ["a", b"a", 1, 1.5, None, ("a", (1,)), (Name("a"), True)]))
+    assert all(map(exact_key, [True, 2.0, -0.0, Decimal("1.5"), (1, True)]))
 
 
 @seeded

@@ -18,6 +18,7 @@ import math
 import re
 from typing import Any, Callable
 
+from sshmr.worker.codec import arrays
 from sshmr.worker.codec.tokens import (
     MAX_DEPTH,
     SEPARATOR,
@@ -52,6 +53,7 @@ _FIXES = {
     "dict": "use tuple(sorted(key.items()))",
     "set": "use frozenset(key) or tuple(sorted(key))",
     "bytearray": "use bytes(key)",
+    "numpy.ndarray": "use tuple(key.tolist())",
 }
 
 
@@ -78,16 +80,23 @@ def decode_key(data: bytes) -> Any:
         raise Damaged(f"a shuffled key is malformed: {data[:80]!r}") from error
 
 
-def key_survives(key: Any) -> bool:
-    """False if `decode_key` would change the key's types and `encode_value` can keep them."""
-    kind = type(key)
-    if kind is str or kind is int or kind is bytes or _decodes_unchanged(key):
-        return True
+def exact_key(key: Any) -> bytes | None:
+    """The key as a value, where `decode_key` would change its types and a value can keep them.
+
+    numpy's scalars become Python's, so that a reducer's key does not depend on which came first.
+    """
+    if _decodes_unchanged(key) or _decodes_unchanged(key := _without_numpy(key)):
+        return None
     try:
-        encode_value(key)
+        return encode_value(key)
     except Refusal:
-        return True
-    return False
+        return None
+
+
+def _without_numpy(key: Any) -> Any:
+    if type(key) is tuple or type(key) is frozenset:
+        return type(key)(map(_without_numpy, key))
+    return arrays.to_python(key) if arrays.is_scalar(key) else key
 
 
 def key_prefix(data: bytes, count: int) -> bytes:
@@ -181,8 +190,15 @@ def _encode_rare(key: Any) -> bytes:
     if isinstance(key, float):
         return _encode_float(float.__float__(key))
 
+    if arrays.is_scalar(key) and not arrays.is_scalar(equal := arrays.to_python(key)):
+        return _encode(equal, 0)
+
     from datetime import date, datetime, timedelta
 
+    if isinstance(key, datetime) and type(key).__name__ == "Timestamp":
+        if key.nanosecond:  # type: ignore[attr-defined]
+            raise Refusal("a key cannot hold nanoseconds", next='use key.floor("us"), or key.value')
+        key = key.to_pydatetime()  # type: ignore[attr-defined]
     if type(key) is date:
         return _DATE + key.isoformat().encode()
     if type(key) is datetime:

@@ -6,26 +6,35 @@ import re
 
 SEPARATOR = b"\x0b"
 MAX_DEPTH = 100
+CONTROLS = bytes(range(0x0E))
 
 # An escape sorts where the byte it stands for did: above SEPARATOR and below all plain bytes.
-_ESCAPES = {bytes([byte]): bytes([0x0C, byte + 0x40]) for byte in range(0x0E)}
-_UNESCAPES = {escaped: byte for byte, escaped in _ESCAPES.items()}
-_CONTROL = re.compile(rb"[\x00-\x0d]")
-_ESCAPED = re.compile(rb"\x0c.?")
-_has_control = _CONTROL.search
+# The escape byte itself comes first, so that no escape is escaped again.
+_ESCAPES = {
+    bytes([byte]): bytes([0x0C, byte + 0x40]) for byte in sorted(CONTROLS, key=lambda b: b != 0x0C)
+}
+_has_control = re.compile(rb"[\x00-\x0d]").search
+_has_bad_escape = re.compile(rb"\x0c(?![@-M])").search
+_SHORT = 100  # below this, one search is quicker than one for each control byte
 
 
 def escape(data: bytes) -> bytes:
     """Removes TAB, LF, CR and SEPARATOR, and keeps the order of byte strings."""
-    if _has_control(data) is None:
+    if len(data) < _SHORT and _has_control(data) is None:
         return data
-    return _CONTROL.sub(lambda match: _ESCAPES[match[0]], data)
+    for byte, escaped in _ESCAPES.items():
+        data = data.replace(byte, escaped)
+    return data
 
 
 def unescape(token: bytes) -> bytes:
     if 0x0C not in token:
         return token
-    return _ESCAPED.sub(lambda match: _UNESCAPES[match[0]], token)
+    if _has_bad_escape(token):
+        raise ValueError("an escape is malformed")
+    for byte, escaped in reversed(_ESCAPES.items()):
+        token = token.replace(escaped, byte)
+    return token
 
 
 def escape_text(text: str) -> bytes:

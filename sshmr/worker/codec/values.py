@@ -16,6 +16,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any, Callable, Container, Iterable, Iterator, Sequence
 
+from sshmr.worker.codec import arrays, frames, times
 from sshmr.worker.codec.tokens import (
     MAX_DEPTH,
     SEPARATOR,
@@ -32,6 +33,9 @@ from sshmr.worker.errors import Damaged, Refusal
 # The classes that came with the library's functions and data. They go by position, since they are
 # in no module of the host's and several may share a name.
 shipped_classes: ContextVar[Sequence[type]] = ContextVar("shipped_classes", default=())
+
+# What decoding raises on bytes that encoding did not make.
+MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
 def can_ship(kind: type) -> bool:
@@ -53,7 +57,7 @@ def decode_value(data: bytes) -> Any:
         (value,) = _decode_all(tokens, 1)
         if next(tokens, None) is not None:
             raise ValueError("too many tokens")
-    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         raise Damaged(f"a shuffled value is malformed: {data[:80]!r}") from error
     return value
 
@@ -68,6 +72,8 @@ def _encode_compound(value: Any, depth: int) -> bytes:
     tag = _COLLECTION_TAGS.get(kind)
     parts = value
     if tag is None:
+        if arrays.is_plain(value):
+            return arrays.encode(value)
         tag, parts = _take_apart(value)
     tokens = []
     for part in parts:
@@ -113,7 +119,11 @@ def _take_apart(value: Any) -> tuple[bytes, Iterable[Any]]:
     if name == "datetime.timedelta":
         return b"p", (value.days, value.seconds, value.microseconds)
     if name in ("datetime.date", "datetime.time", "datetime.datetime"):
-        return b"@", _take_time_apart(value)
+        return b"@", times.take_apart(value)
+    if name == "numpy.ndarray" or name == "numpy.void":
+        return b"R", arrays.take_apart(value)
+    if name.startswith("pandas.") and (pieces := frames.take_apart(value)):
+        return b"P", pieces
     fields = _fields_of(value)
     if fields is None:
         raise Refusal(f"a value cannot be of type {name}", next=_fix_for(value))
@@ -133,60 +143,11 @@ def _fix_for(value: Any) -> str:
             return f"yield {base.__name__}(value)"
     if hasattr(type(value), "tolist"):
         return "yield value.tolist()"
-    if hasattr(type(value), "__iter__"):
+    if hasattr(type(value), "keys") and hasattr(type(value), "items"):
+        return "yield dict(value.items())"  # list() would keep only the keys
+    if hasattr(type(value), "__iter__") and not hasattr(type(value), "columns"):
         return "yield list(value)"
     return "yield numbers, strings, tuples, lists, dicts or a dataclass of these"
-
-
-def _take_time_apart(value: Any) -> tuple[Any, ...]:
-    kind = type(value).__name__
-    if kind == "date":
-        return (kind, value.isoformat())
-    clock, zone = value.replace(tzinfo=None).isoformat(), value.tzinfo
-    if type_name(zone) == "zoneinfo.ZoneInfo" and zone.key:
-        return (kind, clock, value.fold, None, zone.key)
-    # A pytz zone keeps its offset through arithmetic, as a fixed one does.
-    if zone and zone.utcoffset(None) is None and not type_name(zone).startswith("pytz."):
-        raise Refusal(
-            f"a {kind}'s time zone is a {type_name(zone)}, whose rules cannot reach a reducer",
-            next="use zoneinfo.ZoneInfo, or yield value.astimezone(datetime.timezone.utc)",
-        )
-    return (kind, clock, value.fold, value.utcoffset(), value.tzname())
-
-
-def _build_time(parts: list[Any]) -> Any:
-    from datetime import date, datetime, time
-
-    if parts[0] == "date":
-        return date.fromisoformat(parts[1])
-    kind, clock, fold, offset, zone_name = parts
-    naive = time.fromisoformat(clock) if kind == "time" else datetime.fromisoformat(clock)
-    return naive.replace(tzinfo=_build_zone(offset, zone_name), fold=fold)
-
-
-def _build_zone(offset: Any, name: str | None) -> Any:
-    if offset is not None:
-        from datetime import timezone
-
-        zone = timezone(offset)
-        return zone if name is None or name == zone.tzname(None) else timezone(offset, name)
-    if name is None:
-        return None
-    try:
-        from zoneinfo import ZoneInfo
-
-        return ZoneInfo(name)
-    except (ImportError, KeyError):
-        raise Refusal(
-            f"a value is in the time zone {name}, which this host does not know",
-            next="install tzdata there, or yield value.astimezone(datetime.timezone.utc)",
-        ) from None
-
-
-def _build_timedelta(parts: list[Any]) -> Any:
-    from datetime import timedelta
-
-    return timedelta(*parts)
 
 
 def _build_decimal(parts: list[Any]) -> Any:
@@ -287,6 +248,7 @@ _ATOM_DECODERS: dict[int, Callable[[bytes], Any]] = {
     ord("T"): lambda _: True,
     ord("F"): lambda _: False,
     ord("N"): lambda _: None,
+    **dict.fromkeys(arrays.TAGS, arrays.decode),
 }
 _COLLECTION_TAGS: dict[type, bytes] = {tuple: b"(", list: b"[", set: b"S", frozenset: b"Z"}
 _MAPPING_TAGS: dict[type, bytes] = {dict: b"{", Counter: b"C", OrderedDict: b"O"}
@@ -302,7 +264,9 @@ _BUILDERS: dict[int, Callable[[list[Any]], Any]] = {
     ord("j"): lambda parts: complex(*parts),
     ord("m"): _build_decimal,
     ord("/"): _build_fraction,
-    ord("p"): _build_timedelta,
-    ord("@"): _build_time,
+    ord("p"): times.build_timedelta,
+    ord("@"): times.build,
     ord("o"): _build_instance,
+    ord("R"): arrays.build,
+    ord("P"): frames.build,
 }

@@ -10,7 +10,7 @@ from operator import itemgetter
 from sys import getsizeof
 from typing import Any, Callable, Iterable, Iterator, Tuple
 
-from sshmr.worker.codec.keys import encode_key, key_survives
+from sshmr.worker.codec.keys import encode_key, exact_key
 from sshmr.worker.codec.values import decode_value, encode_value
 from sshmr.worker.errors import Refusal
 from sshmr.worker.operators.streams import Pair
@@ -181,7 +181,7 @@ def encode_groups(groups: Groups, buffer: LineBuffer) -> None:
     size = 0
     for key, values in groups:
         head = encode_key(key) + b"\t"
-        tail = b"\n" if key_survives(key) else b"\t" + encode_value(key) + b"\n"
+        tail = b"\t%b\n" % exact if (exact := exact_key(key)) else b"\n"
         previous: Any = lines  # which no value is
         for value in values:
             if value is not previous:

@@ -1,0 +1,146 @@
+"""numpy's arrays and scalars as values. numpy is imported only when one is decoded.
+
+A token is a tag, the dtype, the shape and the array's own bytes. A small array's bytes are in
+base64. In a large one, each byte that a token cannot hold is raised by SHIFT and marked in a
+bitmap, which numpy does several times faster.
+"""
+
+from __future__ import annotations
+
+import sys
+from binascii import a2b_base64, b2a_base64
+from importlib import import_module
+from typing import Any, Sequence
+
+from sshmr.worker.errors import Refusal
+
+TAGS = SCALAR, SMALL, LARGE = b"GAB"
+LARGE_BYTES = 1 << 13
+CHUNK_BYTES = 1 << 17  # fits the processor's cache
+SHIFT = 32
+_FIRST_UNSAFE, _UNSAFE = 9, 5  # TAB to CR
+
+
+def library(name: str) -> Any:
+    try:
+        return sys.modules.get(name) or import_module(name)
+    except ImportError:
+        raise Refusal(
+            f"a value needs {name}, which is not installed where it arrived",
+            next=f"add --with {name} for the hosts, and install it here for the library's results",
+        ) from None
+
+
+def is_scalar(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and isinstance(value, sys.modules["numpy"].generic)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is an array or a scalar that its bytes and its dtype's name describe in full."""
+    kind = type(value)
+    if kind.__module__ != "numpy" or not (kind.__name__ == "ndarray" or is_scalar(value)):
+        return False
+    return bool(value.dtype.kind in "biufcmMSUV" and value.dtype.names is None)
+
+
+def to_python(scalar: Any) -> Any:
+    """The equal Python object, or the scalar itself where there is none."""
+    if scalar.dtype.kind in "mM":
+        # item() gives a bare count for nanoseconds, and None for NaT.
+        fine = "ns" in scalar.dtype.str
+        coarse = scalar.astype(scalar.dtype.kind + "8[us]") if fine else scalar
+        equal = coarse.item()
+        return equal if coarse == scalar and not isinstance(equal, int) else scalar
+    if type(scalar).__name__ == "longdouble" and float(scalar) == scalar:
+        return float(scalar)
+    return scalar.item()
+
+
+def _bytes_of(value: Any) -> tuple[Any, Any]:
+    """The value as an array, and as a flat array of bytes."""
+    numpy = library("numpy")
+    array = numpy.asarray(value, order="C")
+    return array, array.reshape(-1).view("u1") if array.nbytes else numpy.empty(0, "u1")
+
+
+def to_buffer(value: Any) -> tuple[bool, str, tuple[int, ...], Any]:
+    """The arguments of `from_buffer`."""
+    from pickle import PickleBuffer
+
+    array, flat = _bytes_of(value)
+    return is_scalar(value), array.dtype.str, array.shape, PickleBuffer(flat)
+
+
+def from_buffer(scalar: bool, dtype: str, shape: tuple[int, ...], buffer: Any) -> Any:
+    numpy = library("numpy")
+    if len(buffer):
+        array = numpy.frombuffer(buffer, dtype).reshape(shape)  # which refuses object dtypes
+    elif 0 in shape or not numpy.dtype(dtype).itemsize:
+        array = numpy.empty(shape, dtype)
+    else:
+        raise ValueError("an array has no data")
+    if scalar:
+        return array[()]
+    return array if array.flags.writeable else array.copy()
+
+
+def encode(value: Any) -> bytes:
+    scalar = type(value).__name__ != "ndarray"
+    array = library("numpy").asarray(value)
+    head = f"{array.dtype.str} {','.join(map(str, array.shape))} ".encode()
+    if scalar or array.nbytes < LARGE_BYTES:
+        body = b2a_base64(array.tobytes(), newline=False)
+        return b"%c%b%b" % (SCALAR if scalar else SMALL, head, body)
+    numpy, flat = library("numpy"), _bytes_of(array)[1]
+    shifted, bitmap = [], []
+    for start in range(0, len(flat), CHUNK_BYTES):
+        chunk = flat[start : start + CHUNK_BYTES]
+        unsafe = chunk - numpy.uint8(_FIRST_UNSAFE) < _UNSAFE  # lower bytes wrap around
+        shifted.append(chunk + unsafe.view("u1") * numpy.uint8(SHIFT))
+        bitmap.append(numpy.packbits(unsafe))
+    marks = b2a_base64(b"".join(bitmap), newline=False)
+    return b"".join([b"%c" % LARGE, head, marks, b" ", *shifted])
+
+
+def decode(token: bytes) -> Any:
+    middle = token.index(b" ")
+    start = token.index(b" ", middle + 1) + 1
+    sizes = token[middle + 1 : start - 1]
+    shape = tuple(map(int, sizes.split(b","))) if sizes else ()
+    if token[0] == LARGE:
+        numpy, end = library("numpy"), token.index(b" ", start)
+        shifted = numpy.frombuffer(token, "u1", offset=end + 1)
+        bitmap = numpy.frombuffer(a2b_base64(token[start:end]), "u1")
+        buffer = numpy.unpackbits(bitmap, count=len(shifted))
+        buffer *= numpy.uint8(SHIFT)
+        numpy.subtract(shifted, buffer, out=buffer)
+    else:
+        buffer = bytearray(a2b_base64(token[start:]))
+    return from_buffer(token[0] == SCALAR, token[1:middle].decode(), shape, buffer)
+
+
+def take_apart(value: Any) -> tuple[Any, ...]:
+    """For what is not plain: records, and arrays of objects or of strings of any length."""
+    numpy, dtype = library("numpy"), value.dtype
+    if dtype.names is not None:
+        array = numpy.asarray(value)
+        fields = [array[name] for name in dtype.names]
+        return "record" if is_scalar(value) else "records", array.shape, dtype.names, *fields
+    if dtype.kind in "OT":
+        return dtype.kind, value.shape, *value.reshape(-1).tolist()
+    raise Refusal(f"an array cannot have the dtype {dtype}", next="convert it with astype()")
+
+
+def build(parts: Sequence[Any]) -> Any:
+    numpy = library("numpy")
+    kind, shape, *items = parts
+    if kind in ("O", "T"):
+        array = numpy.empty(len(items), kind)
+        for index, item in enumerate(items):  # one by one, or a list would become a dimension
+            array[index] = item
+        return array.reshape(shape)
+    names, *fields = items
+    array = numpy.empty(shape, [(n, f.dtype, f.shape[len(shape) :]) for n, f in zip(names, fields)])
+    for name, field in zip(names, fields):
+        array[name] = field
+    return array[()] if kind == "record" else array

@@ -1,0 +1,140 @@
+"""Encodes and decodes many keys or values at once.
+
+The bytes are those of `keys` and `values`. Where all the items of a list have one common type, a
+few calls handle the whole list, with no Python code per item. Tuples of one length are handled as
+one list per position.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from itertools import chain, repeat
+from typing import Any, Sequence
+
+from sshmr.worker.codec.keys import decode_key, encode_key, exact_key
+from sshmr.worker.codec.tokens import CONTROLS, SEPARATOR
+from sshmr.worker.codec.values import MALFORMED, decode_value, encode_value
+from sshmr.worker.errors import Damaged
+
+FEW = 8  # no quicker at once than one by one
+WIDEST = 32  # positions of a tuple
+DEEPEST = 3
+
+
+def common_type(items: Sequence[Any]) -> type | None:
+    kinds = set(map(type, items))
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _positions(rows: Sequence[Any], depth: int) -> list[Sequence[Any]] | None:
+    """Tuples or lists of one length, as one list per position."""
+    width = len(rows[0])
+    if depth == DEEPEST or not 0 < width <= WIDEST or len(set(map(len, rows))) > 1:
+        return None
+    flat = list(chain.from_iterable(rows))
+    return [flat[position::width] for position in range(width)]
+
+
+def _tagged(tag: bytes, items: Sequence[Any]) -> list[bytes] | None:
+    """Each string or bytes behind the tag, if none of them needs an escape."""
+    if isinstance(items[0], str):
+        joined = ("\n" + tag.decode()).join(items).encode("utf-8", "surrogatepass")
+    else:
+        joined = (b"\n" + tag).join(items)
+    controls = len(joined) - len(joined.translate(None, CONTROLS))
+    return (tag + joined).split(b"\n") if controls == len(items) - 1 else None
+
+
+def _untagged(tag: bytes, joined: bytes, count: int) -> bytes | None:
+    """The reverse, for tokens joined by LF: their bodies, if all have the tag and no escape."""
+    if joined[:1] != tag or 0x0C in joined or 0x0B in joined:
+        return None
+    bodies = joined[1:].replace(b"\n" + tag, b"\n")
+    return bodies if len(joined) - len(bodies) == count else None
+
+
+def encode_values(values: Sequence[Any], depth: int = 0) -> list[bytes]:
+    kind = common_type(values) if len(values) > FEW else None
+    tokens = None
+    if kind is int:
+        with suppress(ValueError):  # past Python's limit on digits
+            tokens = (b"%d " * len(values) % tuple(values)).split()
+    elif kind is float:
+        tokens = (b"f%r " * len(values) % tuple(values)).split()
+    elif kind is str or kind is bytes:
+        tokens = _tagged(b"'" if kind is str else b"b", values)
+    elif (kind is tuple or kind is list) and (positions := _positions(values, depth)):
+        head = b"%c%d" % (b"(" if kind is tuple else b"[", len(positions))
+        parts = [encode_values(position, depth + 1) for position in positions]
+        tokens = list(map(SEPARATOR.join, zip(repeat(head), *parts)))
+    return tokens or list(map(encode_value, values))
+
+
+def decode_values(tokens: Sequence[bytes]) -> list[Any]:
+    if len(tokens) > FEW and len(tokens[0]) < 1000:
+        with suppress(Damaged, *MALFORMED):  # the tokens differ in kind
+            if (values := _decode_alike(tokens)) is not None:
+                return values
+    return list(map(decode_value, tokens))
+
+
+def _decode_alike(tokens: Sequence[bytes]) -> list[Any] | None:
+    tag, count = tokens[0][:1], len(tokens)
+    if tag.isdigit() or tag == b"-":
+        return list(map(int, tokens))
+    if tag in (b"(", b"["):
+        step = tokens[0].count(SEPARATOR) + 1
+        flat = SEPARATOR.join(tokens).split(SEPARATOR)
+        if len(flat) != count * step:
+            return None
+        positions = [flat[start::step] for start in reversed(range(step))]
+        rows = _decode_next(positions)
+        return None if positions else rows
+    if tag not in b"f'b" or (bodies := _untagged(tag, b"\n".join(tokens), count)) is None:
+        return None
+    if tag == b"'":
+        return bodies.decode("utf-8", "surrogatepass").split("\n")
+    return bodies.split(b"\n") if tag == b"b" else list(map(float, bodies.split(b"\n")))
+
+
+def _decode_next(positions: list[list[bytes]]) -> list[Any]:
+    """Takes the tokens of one item of every row from the end of `positions`."""
+    tokens = positions.pop()
+    if (tag := tokens[0][:1]) not in (b"(", b"["):
+        return decode_values(tokens)
+    if tokens.count(tokens[0]) != len(tokens) or not (width := int(tokens[0][1:])):
+        raise ValueError("the rows differ in shape")
+    rows = zip(*[_decode_next(positions) for _ in range(width)])
+    return list(rows if tag == b"(" else map(list, rows))
+
+
+def encode_keys(keys: Sequence[Any], depth: int = 0) -> list[bytes]:
+    kind = common_type(keys) if len(keys) > FEW else None
+    tokens = None
+    if kind is str or kind is bytes:
+        tokens = _tagged(b"s" if kind is str else b"b", keys)
+    elif kind is tuple and (positions := _positions(keys, depth)):
+        first, *parts = [encode_keys(position, depth + 1) for position in positions]
+        tokens = list(map(SEPARATOR.join, zip(map(b"t".__add__, first), *parts, repeat(b""))))
+    return tokens or list(map(encode_key, keys))
+
+
+def exact_keys(keys: Sequence[Any]) -> list[bytes | None] | None:
+    """The `exact_key` of each, or None where no key has one."""
+    items = keys
+    if common_type(keys) is tuple:
+        items = list(chain.from_iterable(keys))
+    if {str, int, bytes, type(None)}.issuperset(map(type, items)):
+        return None
+    exact = list(map(exact_key, keys))
+    return exact if any(exact) else None
+
+
+def decode_keys(tokens: Sequence[bytes]) -> list[Any]:
+    tag = tokens[0][:1] if len(tokens) > FEW else None
+    if tag in (b"s", b"b") and (bodies := _untagged(tag, b"\n".join(tokens), len(tokens))):
+        if tag == b"b":
+            return bodies.split(b"\n")
+        with suppress(ValueError):  # decode_key says what is wrong
+            return bodies.decode("utf-8", "surrogatepass").split("\n")
+    return list(map(decode_key, tokens))
