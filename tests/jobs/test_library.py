@@ -79,15 +79,21 @@ def test_it_runs_inside_an_event_loop_as_in_a_notebook():
     assert asyncio.run(cell()) == [("a", 2)]
 
 
-def test_closures_reach_hosts_or_are_refused_with_the_reason(ssh):
-    assert sshmr.map_reduce(["a b", "b"], words, total, cluster=ssh.inventory) == [
-        ("a", 1),
-        ("b", 2),
-    ]
-    ssh.configure({"node2": {"python": oldest_and_newest()[0]}})
-    with pytest.raises(sshmr.UsageError, match=r"node2: .* cannot run under Python 3\.8"):
-        sshmr.map_reduce(["a"], words, total, cluster=ssh.inventory)
+def test_closures_reach_hosts_with_any_python_or_are_refused_with_the_reason(ssh):
+    oldest, newest = oldest_and_newest()
+    ssh.configure({"node2": {"python": oldest}, "node3": {"python": newest}})
+    pairs = sshmr.map_reduce(
+        ["a b", "b"] * 20,
+        lambda position, text: [(word, Point(1, sys.version_info[1])) for word in text.split()],
+        lambda word, points: [(word, sum(point.x for point in points))],
+        cluster=ssh.inventory,
+    )
+    assert pairs == [("a", 20), ("b", 40)]
+    with pytest.raises(sshmr.UsageError, match=r"cannot run under Python 3\.\d+, because its sou"):
+        sshmr.map_reduce(["a"], eval("lambda k, v: []"), cluster=ssh.inventory)
     assert ssh.leftovers() == []
+    with pytest.raises(sshmr.JobFailed, match=r"\[\(1 / n, n\)\]"):
+        sshmr.map_reduce([0], lambda position, n: [(1 / n, n)], cluster=ssh.inventory)
 
 
 def test_run_takes_job_files_commands_and_steps(tmp_path):

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import io
+import os
 import re
 import sys
 import types
 from typing import Any
 
-from sshmr.worker.codec.values import shipped_classes
+from sshmr.worker import unpickling
 from sshmr.worker.errors import Refusal
 from sshmr.worker.jobapi import PARTS, Step
 from sshmr.worker.operators.aggregates import AGGREGATES
 from sshmr.worker.spec import PICKLED_STEPS, JobSpec
+from sshmr.worker.unpickling import randomness
+from sshmr.worker.unpickling.pools import JOB_MODULE, allow_pools
 
 MAX_REDUCERS = 10_000
 _NEAR_MISSES = {
@@ -59,15 +61,17 @@ def _declared_steps(script: str) -> list[Step]:
         content = file.read()
     steps: Any
     if script == PICKLED_STEPS:
-        import pickle  # from the coordinator, like any other job's code
-
-        unpickler = pickle.Unpickler(io.BytesIO(content))
-        steps = unpickler.load()
-        shipped_classes.set(unpickler.load())
+        steps = unpickling.load_code(content)
+        allow_pools()
     else:
-        module = sys.modules["__job__"] = types.ModuleType("__job__")
+        module = sys.modules[JOB_MODULE] = types.ModuleType(JOB_MODULE)
         module.__file__ = script
+        allow_pools()
+        randomness.forget_generators()
         exec(compile(content, script, "exec", dont_inherit=True), vars(module))
+        # The top level may have seeded them, and it runs in every task.
+        shared = randomness.global_generators().values()
+        randomness.track_generators([*vars(module).values(), *shared])
         parts = {name: vars(module)[name] for name in PARTS if name in vars(module)}
         if "steps" not in vars(module):
             _check_names(script, vars(module))
@@ -77,6 +81,7 @@ def _declared_steps(script: str) -> list[Step]:
             f"{script} defines no job",
             next="define mapper(key, value), reducer(key, values), or steps = [sshmr.Step(...)]",
         )
+    randomness.reseed(os.environ.get("mapreduce_task_id", ""))  # noqa: SIM112
     return list(steps)
 
 
@@ -85,7 +90,7 @@ def _check_names(script: str, names: dict[str, Any]) -> None:
     defined = {
         name: value
         for name, value in names.items()
-        if isinstance(value, types.FunctionType) and value.__module__ == "__job__"
+        if isinstance(value, types.FunctionType) and value.__module__ == JOB_MODULE
     }
     called = {name for function in defined.values() for name in function.__code__.co_names}
     parts = [names[part] for part in PARTS if part in names]

@@ -1,0 +1,113 @@
+"""Takes the caller's classes apart, into what `sshmr.worker.unpickling.classes` rebuilds."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+from collections import Counter, namedtuple
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from sshmr.worker.unpickling.classes import (
+    ClassState,
+    fill_class,
+    make_class,
+    make_enum,
+    make_namedtuple,
+)
+
+# Python makes these for each class, or they describe its source.
+_IMPLIED = {"__dict__", "__weakref__", "_abc_impl", "__orig_bases__", "__parameters__"}
+_IMPLIED |= {"__slotnames__", "__firstlineno__", "__static_attributes__", "__type_params__"}
+_IMPLIED |= {"__annotate_func__", "__annotations_cache__", "__classdictcell__"}
+_DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
+_FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare")
+
+_tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
+_namesakes: Counter[str] = Counter()
+
+
+def token_of(kind: type) -> str:
+    """Unique in this process, and the same in each run of a program."""
+    if kind not in _tokens:
+        name = f"{kind.__module__}.{kind.__qualname__}"
+        _namesakes[name] += 1
+        _tokens[kind] = f"{name} {_namesakes[name]}"
+    return _tokens[kind]
+
+
+def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
+    attributes = {
+        name: value
+        for name, value in vars(kind).items()
+        if name not in _IMPLIED and not inspect.ismemberdescriptor(value)  # those are slots
+    }
+    attributes["__qualname__"] = kind.__qualname__
+    state = ClassState(attributes, {}, {}, None)
+    skeleton: tuple[Any, ...]
+    if issubclass(kind, enum.Enum):
+        members = kind.__members__
+        values = {name: member.value for name, member in members.items()}
+        skeleton = make_enum, (token, kind.__name__, kind.__bases__, values)
+        for name, value in list(attributes.items()):
+            if name in members or _is_enum_machinery(name, value):
+                del attributes[name]
+        for name, member in members.items():
+            own = {n: v for n, v in vars(member).items() if not _is_enum_machinery(n, v)}
+            state.member_attributes[name] = own
+    elif kind.__bases__ == (tuple,) and "_field_defaults" in attributes:
+        defaults = list(kind._field_defaults.values())
+        skeleton = make_namedtuple, (token, kind.__name__, kind._fields, defaults)
+        for name in vars(namedtuple("Plain", kind._fields, rename=True)):
+            is_override = getattr(attributes.get(name), "__globals__", {}).get("__name__")
+            if name not in ("__module__", "__doc__") and is_override != kind.__module__:
+                attributes.pop(name, None)
+    else:
+        bases = vars(kind).get("__orig_bases__", kind.__bases__)
+        skeleton = make_class, (token, type(kind), kind.__name__, bases)
+        if "__dataclass_fields__" in attributes:
+            state = _dataclass_state(kind, attributes)
+    return *skeleton, state, None, None, fill_class
+
+
+def _is_enum_machinery(name: str, value: object) -> bool:
+    if name in ("_missing_", "__module__", "__qualname__", "__doc__"):
+        return False
+    if name.startswith("__"):
+        is_method = inspect.isfunction(value) and value.__module__ != "enum"
+        return not is_method or name in ("__new__", "__new_member__")
+    return name.startswith("_") and name.endswith("_")
+
+
+def _dataclass_state(kind: Any, attributes: dict[str, Any]) -> ClassState:
+    fields = {}
+    real = {field.name for field in dataclasses.fields(kind)}
+    for name, field in kind.__dataclass_fields__.items():
+        if name in real or "InitVar" in str(field.type):  # any other is a ClassVar
+            options = {option: getattr(field, option) for option in _FIELD_OPTIONS}
+            options = {o: v for o, v in options.items() if v is not dataclasses.MISSING}
+            options["metadata"] = dict(field.metadata)
+            if field.kw_only is True:
+                options["kw_only"] = True
+            fields[name] = field.type if name in real else dataclasses.InitVar, options
+    kept = {
+        name: value
+        for name, value in attributes.items()
+        if name not in fields and not _is_dataclass_machinery(name, value)
+    }
+    options = {name: getattr(kind.__dataclass_params__, name) for name in _DATACLASS_OPTIONS}
+    return ClassState(kept, {}, fields, options)
+
+
+def _is_dataclass_machinery(name: str, value: Any) -> bool:
+    if name.startswith("__dataclass_") or name in ("__annotations__", "__replace__"):
+        return True
+    if type(value).__module__ == "dataclasses":
+        return True
+    if not (name.startswith("__") and inspect.isfunction(value)):
+        return False
+    code = inspect.unwrap(value).__code__
+    if hasattr(code, "co_qualname"):
+        return bool(code.co_qualname.startswith("__create_fn__"))
+    return bool(code.co_filename == "<string>" and code.co_flags & inspect.CO_NESTED)

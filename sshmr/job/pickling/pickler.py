@@ -1,0 +1,279 @@
+"""Pickles functions, classes and data so that any host can load them.
+
+cloudpickle sends bytecode, which binds a job to one version of Python, and leaves the caller's
+other modules behind. This pickler keeps its handling of Python's built-in types, and replaces that
+of functions, classes and modules. The pickles call `sshmr.worker.unpickling`.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import marshal
+import os
+import random
+import sys
+import threading
+import typing
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import MAGIC_NUMBER
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, GenericAlias, ModuleType, UnionType
+from typing import Any, BinaryIO
+
+import cloudpickle
+
+from sshmr.job.pickling import modules
+from sshmr.job.pickling.classes import reduce_class, token_of
+from sshmr.job.pickling.sources import find_source
+from sshmr.worker.codec import arrays, frames
+from sshmr.worker.codec.values import can_ship
+from sshmr.worker.errors import Refusal
+from sshmr.worker.unpickling import functions, namespaces, randomness
+from sshmr.worker.unpickling.classes import make_alias, make_union
+
+PROTOCOL = 5
+_PYTHON = "{}.{}".format(*sys.version_info), MAGIC_NUMBER
+_LOCKS = {type(threading.Lock()): False, type(threading.RLock()): True}  # is it reentrant?
+_CACHED_FUNCTION = type(functools.cache(len))
+# Code with one of these names may reach any attribute of a module.
+_REFLECTION = {"getattr", "hasattr", "vars", "dir", "eval", "__dict__", "getmembers", "attrgetter"}
+_FUNCTION_ATTRIBUTES = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__"
+
+_mentions = functools.lru_cache(4096)(modules.mentions)
+
+
+class Call:
+    """Is loaded as the result of the call."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+class _Discard:
+    def write(self, data: bytes) -> None:
+        pass
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: BinaryIO | _Discard, is_code: bool) -> None:
+        super().__init__(file, PROTOCOL)
+        self._is_code = is_code
+        self.classes: list[type] = []  # those whose instances could become a job's values
+        self.generators: list[Any] = []  # the sources of randomness that code has captured
+        self.captured: list[tuple[str, Any]] = []  # variables by name, to explain a failure
+        self._names: set[str] = set()  # all that the code mentions
+        self._imports: dict[str, None] = {}
+        self._modules: dict[str, ModuleType] = {}  # those that the code holds or imports
+        self._namespaces: dict[int, dict[str, Any]] = {}
+
+    def dump_all(self, thing: object, classes: Sequence[type]) -> None:
+        """Pickles the thing and the classes, then what their code can reach through modules."""
+        self.dump(thing)
+        if classes:
+            self.dump(list(classes))
+        done: set[str] = set()
+        while calls := self._module_contents(done):
+            self.dump(calls)
+        if self._is_code:
+            self.dump(Call(randomness.track_generators, self.generators))
+
+    def reducer_override(self, thing: Any) -> Any:
+        kind = type(thing)
+        if issubclass(kind, type):
+            return self._reduce_class(thing)
+        if issubclass(kind, ModuleType):
+            self._modules.setdefault(thing.__name__, thing)
+            return self._module(thing).__reduce__()
+        if kind is FunctionType:
+            return NotImplemented if _is_importable(thing) else self._reduce_function(thing)
+        if kind is CodeType:
+            return self.reduce_code(thing)
+        if kind is _CACHED_FUNCTION and not _is_importable(thing):
+            return functions.make_cached, (thing.__wrapped__, thing.cache_parameters())
+        return _reduce_builtin(thing) or self._reduce_generator(thing) or _reduce_numeric(thing)
+
+    def reduce_code(self, code: CodeType) -> tuple[Any, ...]:
+        # After a round trip, the bytes no longer depend on what else refers to the constants.
+        bytecode = marshal.dumps(marshal.loads(marshal.dumps(code)))
+        place = code.co_name, code.co_filename, code.co_freevars
+        return functions.load_bytecode, (_PYTHON, bytecode, *place, find_source(code))
+
+    def class_token(self, kind: type) -> str:
+        return token_of(kind)
+
+    def describe_module(self, module: ModuleType) -> tuple[str | None, bool, list[str]]:
+        """Its file, whether it is a package, and its attributes' names."""
+        names = [] if module.__name__ == "__main__" else sorted(vars(module))
+        return vars(module).get("__file__"), "__path__" in vars(module), names
+
+    def _reduce_class(self, kind: type) -> Any:
+        if can_ship(kind) and not kind.__module__.startswith("sshmr."):
+            self.classes.append(kind)
+        if kind.__module__ == "builtins" and not kind.__flags__ & 1 << 9:  # no class statement's
+            return super().reducer_override(kind)
+        if not _is_importable(kind):
+            self.captured += [(f"{kind.__name__}.{n}", v) for n, v in vars(kind).items()]
+            return reduce_class(kind, self.class_token(kind))
+        # Private modules come and go: Path is in pathlib._local under Python 3.13 alone.
+        public = sys.modules.get(kind.__module__.partition("._")[0])
+        if "._" in kind.__module__ and getattr(public, kind.__name__, None) is kind:
+            return getattr, (public, kind.__name__)
+        return NotImplemented
+
+    def _module(self, module: ModuleType) -> Call:
+        name = module.__name__
+        if name in sys.modules and not modules.is_own(module):
+            return Call(import_module, name)
+        parent = sys.modules.get(name.rpartition(".")[0])
+        package = parent and self._module(parent)
+        return Call(namespaces.own_module, name, package, *self.describe_module(module))
+
+    def _reduce_function(self, function: FunctionType) -> tuple[Any, ...]:
+        code, names = function.__code__, function.__globals__
+        home = sys.modules.get(names.get("__name__", ""))
+        used = self._note_code(code, names.get("__package__"))
+        global_values = {name: names[name] for name in used if name in names}
+        namespace: object
+        if home and vars(home) is names:
+            namespace = self._module(home)
+            if not modules.is_own(home):
+                global_values = {}
+        else:
+            namespace = self._namespaces.setdefault(id(names), {"__name__": names.get("__name__")})
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        free_values = {}
+        for name, cell in cells.items():
+            with suppress(ValueError):  # a variable that has no value yet
+                free_values[name] = cell.cell_contents
+
+        in_script = names.get("__name__") == "__main__"
+        prefix = "" if in_script else f"{names.get('__name__')}."
+        self.captured += [(prefix + name, value) for name, value in global_values.items()]
+        self.captured += free_values.items()
+        # A lock in an object or a module guards a copy, but these are meant to be shared.
+        for name, value in (free_values | global_values if in_script else free_values).items():
+            if type(value) in _LOCKS:
+                raise TypeError(f"{name} is a lock, which tasks cannot share")
+
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES.split()}
+        state = global_values, free_values, attributes | vars(function)
+        arguments = code, namespace, cells
+        return functions.make_function, arguments, state, None, None, functions.fill_function
+
+    def _note_code(self, code: CodeType, package: str | None) -> list[str]:
+        """Returns the globals that the code uses."""
+        found = _mentions(code)
+        self._names |= found.names
+        self._imports |= dict.fromkeys(modules.imported_modules(found.imports, package))
+        return found.globals
+
+    def _module_contents(self, done: set[str]) -> list[Call]:
+        """The modules and attributes that the code so far can reach, less those that are `done`."""
+        calls: list[Call] = []
+        while pending := [name for name in self._imports if f"import {name}" not in done]:
+            done.update(f"import {name}" for name in pending)
+            calls += filter(None, map(self._import, pending))
+        for name, module in list(self._modules.items()):
+            own = modules.is_own(module) or name not in sys.modules
+            everything = own and name != "__main__" and not self._names.isdisjoint(_REFLECTION)
+            for attribute, value in list(vars(module).items()):
+                full_name = f"{name}.{attribute}"
+                wanted = attribute in self._names or (everything and attribute[:2] != "__")
+                if not wanted or full_name in done:
+                    continue
+                done.add(full_name)
+                if own and self.can_pickle(value):
+                    calls.append(Call(namespaces.set_globals, module, {attribute: value}))
+                elif isinstance(value, ModuleType) and value is sys.modules.get(full_name):
+                    self._modules[full_name] = value
+                    calls.append(Call(namespaces.import_submodule, full_name))
+        return calls
+
+    def _import(self, name: str) -> Call | None:
+        """Prepares for an import statement inside a function, if the module is the caller's."""
+        if module := sys.modules.get(name):
+            if not modules.is_own(module):
+                return None
+            self._modules.setdefault(name, module)
+            return self._module(module)
+        if not (spec := modules.find_own_module(name)):
+            return None
+        source = Path(spec.origin).read_bytes() if spec.origin else b""
+        path = spec.origin or os.path.join(name, "__init__.py")
+        package = name if spec.submodule_search_locations else name.rpartition(".")[0]
+        with suppress(SyntaxError):  # the host reports it, if the import is reached
+            self._note_code(compile(source, path, "exec", dont_inherit=True), package)
+        return Call(namespaces.add_source, name, path, source)
+
+    def can_pickle(self, thing: object) -> bool:
+        try:
+            Pickler(_Discard(), self._is_code).dump(thing)
+        except Exception:  # whatever an object's own __reduce__ raises
+            return False
+        return True
+
+    def _reduce_generator(self, thing: Any) -> tuple[Any, ...] | None:
+        source = randomness.source_of_randomness(thing) if self._is_code else None
+        if source is None or callable(thing):  # a method is pickled by way of its generator
+            return None
+        for module, generator in randomness.global_generators().items():
+            if thing is generator:
+                return randomness.global_generator, (module,)
+        if thing is not source:
+            return type(thing), (source,)
+        self.generators.append(source)
+        if isinstance(source, random.Random):
+            return None
+        # It will be seeded anew, and numpy's own pickles do not load under other versions of it.
+        return type(source), (randomness.draw(copy.deepcopy(source)),)
+
+
+def _is_importable(thing: Any) -> bool:
+    """Whether a host finds the function or class under its name."""
+    found: Any = sys.modules.get(thing.__module__)
+    if found is None or modules.is_own(found):
+        return False
+    for name in thing.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is thing
+
+
+def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
+    """For types that pickle refuses, or whose pickles differ between Pythons."""
+    kind = type(thing)
+    if kind is CellType:
+        return functions.make_cell, ()
+    if kind in _LOCKS:
+        return functions.make_lock, (_LOCKS[kind],)
+    if kind in (threading.local, random.SystemRandom):
+        return kind, ()
+    if kind is functools.cached_property:
+        return kind, (thing.func,), {"attrname": thing.attrname}
+    if kind is GenericAlias:
+        return make_alias, (thing.__origin__, thing.__args__)
+    if kind is UnionType:
+        return make_union, (thing.__args__,)
+    if kind is typing.TypeVar:
+        return kind, (thing.__name__,)
+    if kind is typing.NewType:
+        return kind, (thing.__name__, thing.__supertype__)
+    return None
+
+
+def _reduce_numeric(thing: Any) -> Any:
+    """The pickles of numpy and pandas do not load under older versions, which hosts may have."""
+    library = type(thing).__module__.partition(".")[0]
+    with suppress(Refusal):  # a type or dtype that only pickle can carry
+        if library == "numpy" and arrays.is_plain(thing):
+            return arrays.from_buffer, arrays.to_buffer(thing)
+        if library == "numpy" and type(thing).__name__ in ("ndarray", "void"):
+            return arrays.build, (arrays.take_apart(thing),)
+        if library == "pandas" and (parts := frames.take_apart(thing)):
+            return frames.build, (parts,)
+    return NotImplemented

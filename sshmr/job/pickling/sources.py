@@ -1,0 +1,116 @@
+"""Finds the source of a function, so that a host with another Python can compile it."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import functools
+import linecache
+import symtable
+import sys
+import warnings
+from collections import defaultdict
+from types import CodeType
+from typing import Any, NamedTuple
+
+from sshmr.worker.unpickling.functions import FunctionSource, compile_function
+
+Definition = ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef
+_CALLING_FLAGS = 0x2AC  # *args, **kwargs, generator and coroutine
+
+
+class _ParsedFile(NamedTuple):
+    lines: list[str]
+    definitions: dict[int, list[tuple[Definition, str | None]]]  # by line, with their classes
+    imported: list[str]
+
+
+def behaviour(code: CodeType) -> tuple[Any, ...]:
+    """What decides what the code does, without where it was defined."""
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    names = code.co_names, code.co_varnames, code.co_freevars
+    handlers = getattr(code, "co_exceptiontable", b"")
+    constants = tuple(map(_constant, code.co_consts))
+    return code.co_code, handlers, code.co_flags & _CALLING_FLAGS, counts, names, constants
+
+
+def _constant(value: object) -> object:
+    if isinstance(value, CodeType):
+        return behaviour(value)
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, str):
+        return repr(value.rpartition("<locals>.")[2])  # an inner function's or class's name
+    return repr(value)
+
+
+def find_source(code: CodeType) -> FunctionSource | None:
+    """Only source that compiles to this very code counts.
+
+    That tells the lambdas of one line apart, and never takes a file's later edits for the function.
+    """
+    return _find_source(code, code.co_filename)
+
+
+@functools.lru_cache(4096)
+def _find_source(code: CodeType, path: str) -> FunctionSource | None:
+    """The path is an argument because equal code may come from two files."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python gave them when it first compiled the code
+        file = _parse(_text_of(code))
+        for node, enclosing_class in file.definitions.get(code.co_firstlineno, ()):
+            source = _cut_out(file.lines, node, enclosing_class, code)
+            # A notebook compiles each statement alone, and so sees no imports.
+            for imported in (file.imported, ()):
+                try:
+                    found = compile_function(source, path, code.co_freevars, imported)
+                except SyntaxError:
+                    continue
+                if behaviour(found) == behaviour(code) or _was_rewritten(code, node):
+                    return source
+    return None
+
+
+def _was_rewritten(code: CodeType, node: Definition) -> bool:
+    """pytest compiles its own version of each assert statement."""
+    return "@pytest_ar" in code.co_names and getattr(node, "name", None) == code.co_name
+
+
+def _text_of(code: CodeType) -> str:
+    if code.co_filename == "<string>" and "-c" in sys.orig_argv[:-1]:
+        return sys.orig_argv[sys.orig_argv.index("-c") + 1]
+    lines = linecache.getlines(code.co_filename)
+    if not lines and hasattr(linecache, "_getlines_from_code"):  # the prompt, from Python 3.13 on
+        lines = linecache._getlines_from_code(code)
+    return "".join(lines)
+
+
+@functools.lru_cache(64)
+def _parse(text: str) -> _ParsedFile:
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return _ParsedFile([], {}, [])
+    definitions = defaultdict(list)
+    pending: list[tuple[ast.AST, str | None]] = [(tree, None)]
+    while pending:
+        node, enclosing_class = pending.pop()
+        if isinstance(node, Definition):
+            first = [*getattr(node, "decorator_list", ()), node][0]
+            definitions[first.lineno].append((node, enclosing_class))
+        inner = node.name if isinstance(node, ast.ClassDef) else enclosing_class
+        pending += [(child, inner) for child in ast.iter_child_nodes(node)]
+    symbols = symtable.symtable(text, "", "exec").get_symbols()
+    imported = [symbol.get_name() for symbol in symbols if symbol.is_imported()]
+    return _ParsedFile([line + "\n" for line in text.split("\n")], definitions, imported)
+
+
+def _cut_out(
+    lines: list[str], node: Definition, enclosing_class: str | None, code: CodeType
+) -> FunctionSource:
+    own = lines[node.lineno - 1 : node.end_lineno]
+    span = None
+    if isinstance(node, ast.Lambda):
+        span = node.col_offset, len("".join(own[:-1]).encode()) + (node.end_col_offset or 0)
+    lazy = bool(code.co_flags & __future__.annotations.compiler_flag)
+    return FunctionSource("".join(own), node.lineno, span, enclosing_class, lazy)

@@ -1,0 +1,61 @@
+"""Loads the functions and data that the coordinator pickled with `sshmr.job.pickling`.
+
+Only the coordinator's pickles are ever loaded. They name the functions of this package, which
+rebuild the caller's code under the host's own Python.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any, BinaryIO
+
+from sshmr.worker.codec.values import shipped_classes
+from sshmr.worker.unpickling.namespaces import registry
+from sshmr.worker.unpickling.randomness import forget_generators, reseed
+
+__all__ = ["load_code", "load_data", "read_pairs", "reseed"]
+
+
+def load_code(content: bytes) -> Any:
+    """Loads what `dump_code` made. It must come before any data that goes with it."""
+    registry.start_job()
+    forget_generators()
+    thing, classes = _load(io.BytesIO(content))
+    shipped_classes.set(list(classes))
+    registry.loading_code = False
+    return thing
+
+
+def load_data(file: BinaryIO) -> Any:
+    """Loads what one `dump_data` made."""
+    thing, numbered = _load(file)
+    if numbered:
+        classes = list(shipped_classes.get())
+        for number, kind in numbered:
+            if kind not in classes:
+                classes += [type(None)] * (number + 1 - len(classes))
+                classes[number] = kind
+        shipped_classes.set(classes)
+    return thing
+
+
+def read_pairs(content: bytes) -> tuple[list[Any], list[Any]]:
+    """The keys and the values in one file of `store_data`."""
+    file = io.BytesIO(content)
+    keys: list[Any] = []
+    values: list[Any] = []
+    while file.tell() < len(content):
+        more_keys, more_values = load_data(file)
+        keys.extend(more_keys)
+        values.extend(more_values)
+    return keys, values
+
+
+def _load(file: BinaryIO) -> tuple[Any, tuple[Any, ...]]:
+    """Reads the object, then any calls that complete it, and last a tuple of its classes."""
+    unpickler = pickle.Unpickler(file)
+    thing = unpickler.load()
+    while not isinstance(last := unpickler.load(), tuple):
+        pass
+    return thing, last

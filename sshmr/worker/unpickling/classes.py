@@ -1,0 +1,70 @@
+"""Rebuilds the caller's classes.
+
+What namedtuple, Enum and dataclass generate differs between Pythons, so the host's own versions of
+them generate it again. A `token` identifies a class in all the pickles of a job.
+"""
+
+from __future__ import annotations
+
+import types
+import typing
+from collections import namedtuple
+from typing import Any, Sequence
+
+from sshmr.worker.unpickling.namespaces import registry
+
+
+def make_class(token: str, metaclass: type, name: str, bases: tuple[Any, ...]) -> type:
+    if token not in registry.classes:
+        registry.classes[token] = types.new_class(name, bases, {"metaclass": metaclass})
+    return registry.classes[token]
+
+
+def make_namedtuple(token: str, name: str, fields: Sequence[str], defaults: Sequence[Any]) -> type:
+    if token not in registry.classes:
+        registry.classes[token] = namedtuple(name, fields, rename=True, defaults=defaults)
+    return registry.classes[token]
+
+
+def make_enum(token: str, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+    def declare(namespace: dict[str, Any]) -> None:
+        for member, value in members.items():  # one by one, as an enum's namespace requires
+            namespace[member] = value
+
+    if token not in registry.classes:
+        registry.classes[token] = types.new_class(name, bases, exec_body=declare)
+    return registry.classes[token]
+
+
+class ClassState(typing.NamedTuple):
+    attributes: dict[str, Any]
+    member_attributes: dict[str, dict[str, Any]]  # of an enum
+    fields: dict[str, tuple[Any, dict[str, Any]]]  # of a dataclass: the type and the options
+    dataclass_options: dict[str, bool] | None
+
+
+def fill_class(kind: Any, state: ClassState) -> None:
+    if kind in registry.filled:
+        return
+    registry.filled.add(kind)
+    for name, value in state.attributes.items():
+        setattr(kind, name, value)
+    for member, attributes in state.member_attributes.items():
+        vars(kind[member]).update(attributes)
+    if state.dataclass_options is not None:
+        from dataclasses import dataclass, field
+
+        kind.__annotations__ = {name: hint for name, (hint, _) in state.fields.items()}
+        for name, (_, options) in state.fields.items():
+            setattr(kind, name, field(**options))
+        dataclass(**state.dataclass_options)(kind)
+
+
+def make_alias(origin: Any, arguments: tuple[Any, ...]) -> Any:
+    """A hint such as list[int], which Python 3.8 lacks."""
+    return types.GenericAlias(origin, arguments) if hasattr(types, "GenericAlias") else origin
+
+
+def make_union(arguments: tuple[Any, ...]) -> Any:
+    """A hint such as int | None, which Pythons before 3.10 lack."""
+    return typing.Union[arguments]

@@ -1,0 +1,223 @@
+"""Pickled code gives the same results under other Pythons, where its modules are absent."""
+
+import ast
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.pythons import oldest_and_newest
+from tests.support.site import REPOSITORY
+
+MODULES = {
+    "cfg.py": """
+import sqlite3, threading
+K, TABLE, LOCK = 1, {"a": 1}, threading.Lock()
+DB = sqlite3.connect(":memory:")
+class Settings:
+    depth = 1
+def scaled(n):
+    with LOCK:
+        return K * n
+""",
+    "pkg/__init__.py": "",
+    "pkg/base.py": "N = 1",
+    "pkg/lazy.py": "from . import base\nfrom .inner import M\ndef total(): return base.N + M",
+    "pkg/inner.py": "M = 10",
+}
+SCRIPT = '''
+import abc, collections, contextlib, dataclasses, enum, functools, pathlib, typing
+import xml.etree.ElementTree
+import cfg, pkg.base
+from cfg import scaled
+cfg.K, cfg.TABLE["a"], cfg.Settings.depth, pkg.base.N = 7, 2, 3, 4
+
+class Colour(enum.Enum):
+    RED = 1
+    CRIMSON = 1
+    def loud(self): return self.name + "!"
+class Planet(enum.Enum):
+    EARTH = (5, 6)
+    def __init__(self, mass, radius): self.mass = mass
+class Access(enum.IntFlag):
+    R = 1
+    W = 2
+class Point(typing.NamedTuple):
+    x: int
+    y: int = 2
+    def __repr__(self): return f"<{self.x} {self.y}>"
+Pair = collections.namedtuple("Pair", "a b")
+T = typing.TypeVar("T")
+class Shape(abc.ABC, typing.Generic[T]):
+    __slots__ = ()
+    @abc.abstractmethod
+    def area(self): ...
+    def name(self): return "shape"
+@dataclasses.dataclass(frozen=True, order=True)
+class Box(Shape[int]):
+    side: int | None
+    tags: list[str] = dataclasses.field(default_factory=list, compare=False)
+    unit: typing.ClassVar[str] = "m"
+    __secret = 9
+    def area(self): return self.side ** 2
+    def name(self): return super().name() + str(self.__secret)
+    @functools.cached_property
+    def double(self): return 2 * self.side
+    @classmethod
+    def one(cls): return cls(1)
+    @property
+    def text(self): return f"{self.side}{self.unit}"
+@dataclasses.dataclass
+class Scaled:
+    n: int
+    by: dataclasses.InitVar[int] = 2
+    def __post_init__(self, by): self.n *= by
+
+@functools.lru_cache(None)
+def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(*args): return 2 * function(*args)
+    return wrapper
+@doubled
+def three(key=lambda: 3, *, z=0):
+    """Text
+at the margin."""
+    return key() + z
+@contextlib.contextmanager
+def five(): yield 5
+def counter():
+    n = 0
+    def up():
+        nonlocal n
+        n += 1
+    def down(k): return [k] + down(k - 1) if k else [n]
+    return up, down
+up, down = counter()
+def lazily():
+    from pkg import lazy
+    import cfg as again
+    return lazy.total(), again.K
+def managed():
+    with five() as n:
+        return n
+def changed():
+    cfg.K = 8
+    return scaled(1)
+box, path, adders = Box(3), pathlib.PurePosixPath("a/b"), [lambda n, i=i: n + i for i in (1, 2)]
+checks = [
+    lambda: "é", lambda: 1, lambda: (lambda: 2)(), lambda: [
+        add(1) for add in adders],
+    lambda: (cfg.K, cfg.TABLE, cfg.Settings.depth, scaled(2), getattr(cfg, "TAB" + "le".upper())),
+    lambda: (Colour.CRIMSON.loud(), Colour(1) is Colour.RED, Planet.EARTH.mass, Access(3).value),
+    lambda: (repr(Point(1)), Point(1)._replace(y=5).y, Pair(1, b=2)._asdict()["b"]),
+    lambda: (repr(box), box < Box(4), box.name(), box.double, Box.one().text, box.area()),
+    lambda: (len({box, Box(3, ["x"])}), isinstance(box, Shape), Scaled(2).n, Scaled(2, 3).n),
+    lambda: (fib(60), three(), three.__name__, up(), down(2), path.name),
+    lambda: xml.etree.ElementTree.fromstring("<a/>").tag,
+    functools.partial(scaled, 3), box.area, lazily, managed, changed,
+]
+'''
+SEND = """
+from sshmr.job import pickling
+open("code", "wb").write(pickling.dump_code(checks, []))
+"""
+RECEIVE = """
+import sys
+from sshmr.worker.errors import Refusal
+from sshmr.worker.unpickling import load_code
+try:
+    print([check() for check in load_code(open(sys.argv[1], "rb").read())])
+except Refusal as refusal:
+    print(refusal)
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs Python in a folder that has the modules, and returns what it printed."""
+    for name, source in MODULES.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+    (tmp_path / "host").mkdir()
+    (tmp_path / "host/cloudpickle").symlink_to(os.path.dirname(__import__("cloudpickle").__file__))
+
+    def run(source=None, host=None, how="script", **env):
+        (tmp_path / "script.py").write_text(source or "")
+        arguments = {"script": ["script.py"], "-c": ["-c", source], "stdin": []}[how]
+        command = [host, "-Bc", RECEIVE, "../code"] if host else [sys.executable, *arguments]
+        done = subprocess.run(
+            command,
+            cwd=tmp_path / ("host" if host else ""),
+            env={**os.environ, "PYTHONPATH": str(REPOSITORY), **env},
+            input=source,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.parametrize("how", ["script", "-c"])
+def test_code_gives_the_callers_results_under_any_python(run, how):
+    expected = run(SCRIPT + SEND + "print([check() for check in checks])", how=how)
+    assert ast.literal_eval(expected)[4] == (7, {"a": 2}, 3, 14, {"a": 2})
+    for python in (sys.executable, *oldest_and_newest()):
+        assert run(host=python) == expected
+
+
+def test_a_notebook_cell_is_source(run):
+    """As IPython does it: each statement is compiled alone, and the text is kept in linecache."""
+    cell = "import math\nk = 3\nchecks = [lambda: math.floor(k / 2), lambda: math.ceil(k / 2)]\n"
+    notebook = f"""
+import ast, linecache
+linecache.cache["<cell>"] = 0, None, {cell.splitlines(True)!r}, "<cell>"
+for statement in ast.parse({cell!r}).body:
+    exec(compile(ast.Module([statement], []), "<cell>", "exec"))
+"""
+    run(notebook + SEND)
+    assert run(host=oldest_and_newest()[0]) == "[1, 2]\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "how", "reason"),
+    [
+        ("checks = [lambda: 1]", "stdin", "its source was not found"),
+        ("checks = [lambda: 1]\nopen(__file__, 'w').write('x = lambda: 2')", "script", "not found"),
+        ("def f():\n match 1:\n  case 1: return 1\nchecks = [f]", "script", "invalid syntax"),
+    ],
+    ids=["no source", "edited", "new syntax"],
+)
+def test_what_another_python_cannot_compile_is_refused_there(run, source, how, reason):
+    run(source + SEND, how=how)
+    assert run(host=sys.executable) == "[1]\n"
+    refusal = run(host=oldest_and_newest()[0])
+    assert "cannot run under Python 3.8" in refusal
+    assert reason in refusal
+
+
+def test_a_value_that_cannot_travel_is_named(run):
+    run("import cfg\nchecks = [lambda: cfg.DB]" + SEND)
+    assert "cfg.DB did not travel" in run(host=sys.executable)
+    caught = """
+import sshmr
+from cfg import DB as connection
+try: sshmr.map_reduce([1], lambda k, v: [(k, connection)])
+except sshmr.UsageError as error: print(error.details["variable"])
+"""
+    assert run(caught) == "connection\n"
+
+
+def test_a_fingerprint_follows_behaviour_alone(run):
+    show = """
+from sshmr.job import pickling
+names = {"a", "b", "c", "d"}
+print(pickling.fingerprint([checks, lambda name: name in names or name in {"x", "y", "z"}]))
+"""
+    first = run(SCRIPT + show, PYTHONHASHSEED="1")
+    assert run("# Moved down.\nunused = 1\n" + SCRIPT + show, PYTHONHASHSEED="2") == first
+    for old, new in (("= 7, 2", "= 6, 2"), ("** 2", "** 3"), ("y: int = 2", "y: int = 3")):
+        assert run(SCRIPT.replace(old, new) + show) != first
