@@ -6,6 +6,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -85,6 +86,7 @@ def _list(path: str, plugins: str | None) -> dict[str, Any]:
         "ANSIBLE_INVENTORY_UNPARSED_FAILED": "1",
         "ANSIBLE_INVENTORY_EXPORT": "0",  # or hosts would lack their groups' variables
         "ANSIBLE_NOCOLOR": "1",
+        "LC_ALL": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",  # it runs in no other
         "PYTHONWARNINGS": "ignore",
     }
     if plugins:

@@ -10,9 +10,9 @@ import re
 import socket
 import subprocess
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 from sshmr.errors import HostError
 from sshmr.inventory import Host
@@ -24,20 +24,7 @@ LOGIN_SECONDS = 60
 
 MIN_LOGIN_SECONDS = 5  # a busy host that has answered gets this long, whatever the timeout
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _once(function: Callable[P, T]) -> Callable[P, T]:
-    """A cache that makes the other hosts' threads wait for the first one's answer."""
-    cached: Callable[..., T] = functools.cache(function)
-    lock = threading.Lock()
-
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        with lock:
-            return cached(*args, **kwargs)
-
-    return call
+_ASKING = threading.Lock()
 
 
 class KeyDescription(NamedTuple):
@@ -189,11 +176,7 @@ def resolve(host: Host, timeout: float) -> Settings:
             file=host.identity_file,
             next="correct it in the inventory, or leave it out to use your agent and usual keys",
         )
-    return Settings(host, _read_configuration(host_arguments(host)), timeout)
-
-
-def _read_configuration(arguments: list[str]) -> dict[str, list[str]]:
-    result = run_tool(["ssh", "-G", "-T", *arguments])
+    result = run_tool(["ssh", "-G", "-T", *host_arguments(host)])
     if result.returncode != 0:
         require_recent_client()
         raise HostError(
@@ -201,16 +184,20 @@ def _read_configuration(arguments: list[str]) -> dict[str, list[str]]:
             ssh=result.stderr.strip(),
             next="correct the file that it names",
         )
+    return Settings(host, _options(result.stdout), timeout)
+
+
+def _options(listing: str) -> dict[str, list[str]]:
     options: dict[str, list[str]] = {}
-    for line in result.stdout.splitlines():
+    for line in listing.splitlines():
         option, _, value = line.partition(" ")
         options.setdefault(option, []).append(value)
     return options
 
 
-@_once
 def _default_identities() -> list[str]:
-    return _read_configuration(["-F", os.devnull, "host"])["identityfile"]
+    listing = _ask_once("ssh", "-G", "-T", "-F", os.devnull, "host").stdout
+    return _options(listing).get("identityfile", [])
 
 
 def require_recent_client() -> None:
@@ -224,20 +211,14 @@ def require_recent_client() -> None:
         )
 
 
-@_once
 def client_version() -> tuple[int, int] | None:
-    found = re.search(r"OpenSSH_(\d+)\.(\d+)", run_tool(["ssh", "-V"]).stderr)
+    found = re.search(r"OpenSSH_(\d+)\.(\d+)", _ask_once("ssh", "-V").stderr)
     return (int(found[1]), int(found[2])) if found else None
 
 
 def describe_key(path: str) -> KeyDescription | None:
     """For a private key, a public key or a certificate."""
-    return _describe_key(path, os.stat(path).st_mtime_ns)
-
-
-@_once
-def _describe_key(path: str, version: int) -> KeyDescription | None:
-    listed = run_tool(["ssh-keygen", "-l", "-f", path]).stdout
+    listed = _ask_once("ssh-keygen", "-l", "-f", path, version=os.stat(path).st_mtime_ns).stdout
     found = re.search(r"(SHA256:\S+) .*\((\S+)\)$", listed, re.MULTILINE)
     return KeyDescription(found[1], found[2]) if found else None
 
@@ -266,6 +247,17 @@ def host_arguments(host: Host) -> list[str]:
 
 def quote_path(path: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", path).replace("%", "%%") + '"'
+
+
+def _ask_once(*argv: str, version: int = 0) -> subprocess.CompletedProcess[str]:
+    """For what is the same for every host. The others' threads wait for the first one's answer."""
+    with _ASKING:
+        return _cached_answer(argv, version, os.environ.get("PATH"))
+
+
+@functools.cache
+def _cached_answer(argv: tuple[str, ...], *key: object) -> subprocess.CompletedProcess[str]:
+    return run_tool(argv)
 
 
 def run_tool(argv: Sequence[str]) -> subprocess.CompletedProcess[str]:

@@ -1,6 +1,5 @@
 """If `ssh HOST` works, so does a channel: each set-up against a real sshd."""
 
-import math
 import os
 import pty
 import shutil
@@ -15,45 +14,20 @@ from pathlib import Path
 
 import pytest
 
-from sshmr.errors import HostError, HostUnreachable
-from sshmr.inventory import Host
+from sshmr.errors import HostUnreachable
 from sshmr.transport import Connector, Endpoint
 from sshmr.transport.failures import LoginRefused
+from tests.support.logins import Login, connect, refusal
 from tests.support.sshd import USER, LoopbackCluster, free_port, make_key, public_key
 from tests.support.tiers import require
 
 both_transports = pytest.mark.parametrize("transport", ["paramiko", "openssh"])
 
 
-class Site:
-    """One server, and a user who reaches it through an SSH configuration alone."""
-
-    def __init__(self, cluster):
-        self.cluster = cluster
-        self.server = cluster.servers[0]
-        self.root = cluster.root
-        self.known_hosts = cluster.known_hosts
-        self.name_on_file = f"[127.0.0.1]:{self.server.port}"
-        self.host_key = public_key(self.server.host_key)
-
-    def host(self, transport="paramiko", config="", key=True):
-        path = self.root / "user_config"
-        identity = f"IdentityFile {self.cluster.identity_file}" if key else ""
-        path.write_text(
-            f"{config}\nHost *\nHostName 127.0.0.1\nPort {self.server.port}\n{identity}\n"
-            + self.cluster.ssh_config.read_text()
-        )
-        return Host("box", ssh_config=str(path), transport=transport)
-
-    def reconfigure(self, **options):
-        self.server.options.update(options)
-        self.server.restart()
-
-
 @pytest.fixture
 def site(tmp_path):
     with LoopbackCluster(tmp_path, 1, trust=False) as cluster:
-        yield Site(cluster)
+        yield Login(cluster)
 
 
 @pytest.fixture
@@ -71,20 +45,6 @@ def agent(tmp_path_factory):
 
         yield add
         process.kill()
-
-
-def connect(host, connector=None, timeout=math.inf):
-    with closing((connector or Connector()).open(host, ["echo", "ok"], timeout)) as channel:
-        assert channel.recv(10) == b"ok\n"
-        return channel.endpoint
-
-
-def refusal(host, connector=None, timeout=math.inf):
-    with pytest.raises(HostError) as caught:
-        connect(host, connector, timeout)
-    assert host.name not in caught.value.message
-    assert caught.value.details["next"]
-    return caught.value
 
 
 def certify(authority, key, *options):
@@ -135,7 +95,7 @@ def test_broken_configuration(site):
 @both_transports
 def test_jump_hosts_are_passed_in_order(tmp_path, transport):
     with LoopbackCluster(tmp_path, 3, trust=False) as cluster:
-        site = Site(cluster)
+        site = Login(cluster)
         target, first, second = cluster.servers
         for hop, following in [(first, second), (second, target)]:
             hop.options["PermitOpen"] = f"127.0.0.1:{following.port}"
@@ -152,6 +112,15 @@ def test_jump_hosts_are_passed_in_order(tmp_path, transport):
             assert "jump host" in error.message
             assert not isinstance(error, HostUnreachable)
         assert first.log.read_text().count("Failed publickey") == 1
+
+
+@both_transports
+@pytest.mark.parametrize("jump", ["127.0.0.1", f"{USER}@127.0.0.1:PORT", "ssh://127.0.0.1:PORT"])
+def test_a_numeric_jump_host(site, transport, jump):
+    jump = jump.replace("PORT", str(site.server.port))
+    target = f"HostName localhost\nHostKeyAlias {site.name_on_file}"  # or ssh sees a loop
+    connect(site.host(transport, f"Host box\n{target}\nProxyJump {jump}"))
+    assert site.server.logged("Accepted publickey") == 2
 
 
 @both_transports
@@ -184,6 +153,13 @@ def test_hosts_that_cannot_be_reached(site, transport):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         config = f"Port {silent.getsockname()[1]}\nConnectTimeout 1"
         assert refusal(site.host(transport, config)).message == "cannot connect: timed out"
+
+
+@both_transports
+def test_a_timeout_overrules_a_longer_connect_timeout(site, transport):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        host = site.host(transport, f"Port {silent.getsockname()[1]}\nConnectTimeout 9999")
+        assert refusal(host, timeout=1).message == "cannot connect: timed out"
 
 
 @both_transports
@@ -273,6 +249,7 @@ def test_a_changed_or_revoked_key_is_never_accepted(site, transport, problem):
         "[127.0.0.?]:* {key}",
         "127.0.0.1 {key}",
         "{name} {other}\n{name}  {key} comment",
+        "*,!{name} {other}\n#{name} {other}\n|1|?|? {other}\n\t other,{name}\t{key}\r\n",
         "corrupt line\n@cert-authority *.example {other}\n@revoked * {other}\n{name} {key}",
     ],
 )

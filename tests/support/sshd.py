@@ -56,6 +56,14 @@ def require_sshd() -> str:
     return sshd
 
 
+def installed_tool(environment: str, program: str) -> Path:
+    """A program that .ci/install has fetched."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = cache / "sshmr-ci" / environment / "bin" / program
+    require(environment, path.exists(), "run .ci/install conda")
+    return path
+
+
 def make_key(path: Path, kind: str = "ed25519", passphrase: str = "") -> Path:
     size = ["-b", "2048"] if kind == "rsa" else []
     keygen = ["ssh-keygen", "-q", "-a", "1", "-t", kind, *size, "-C", path.name]
@@ -87,12 +95,13 @@ def _client_config(identity: Path, known_hosts: Path) -> str:
 
 
 class Server:
-    """One sshd. After changing `options`, `shell`, `login_script` or `env`, call `restart`."""
+    """One sshd. After changing an attribute such as `options` or `shell`, call `restart`."""
 
     def __init__(self, name: str, root: Path, options: Mapping[str, object]) -> None:
         self.name = name
         self.root = root
         self.options = dict(options)
+        self.sshd = require_sshd()
         self.shell: str | None = None
         self.login_script = ""
         self.env: dict[str, str] = {}
@@ -198,7 +207,7 @@ class Server:
         with self.log.open("ab") as log:
             offset = log.tell()
             self._process = subprocess.Popen(
-                [require_sshd(), "-D", "-f", config, "-E", self.log],
+                [self.sshd, "-D", "-f", config, "-E", self.log],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
