@@ -16,11 +16,12 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_ALIASES = 10_000
 
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # libyaml is ten times as fast
 HOST_WITH_KEYS = "a host with keys starts as `- name: web1`, and the others line up under `name`"
 _SYNTAX_FIX = (
     "indent with spaces, not tabs, put a plain space after each colon, "
     "and quote a value that starts with "
-    "*, @ or [, or that holds a range inside [...]"
+    "*, @ or [, or that holds a range inside [...]\n" + HOST_WITH_KEYS
 )
 
 
@@ -99,13 +100,11 @@ class Document:
             )
         try:
             self._check_limits(data)
-            root: Node | None = yaml.compose(data, yaml.BaseLoader)
+            root: Node | None = yaml.compose(data, _LOADER)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
             problem = ", ".join(filter(None, [error.context, error.problem]))
-            # As from `- web1` with `port: 22` under it.
-            fix = _SYNTAX_FIX + f"\n{HOST_WITH_KEYS}" * problem.startswith("mapping values")
-            raise self._error_at(line, f"invalid YAML: {problem}", fix) from None
+            raise self._error_at(line, f"invalid YAML: {problem}", _SYNTAX_FIX) from None
         except yaml.YAMLError:
             raise UsageError(
                 "the inventory is not UTF-8 text", file=self.path, next="save it as UTF-8"
@@ -117,7 +116,7 @@ class Document:
     def _check_limits(self, data: bytes) -> None:
         """Works on the flat stream of events, since building the tree recurses."""
         depth = aliases = 0
-        for event in yaml.parse(data, yaml.BaseLoader):
+        for event in yaml.parse(data, _LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             aliases += isinstance(event, yaml.AliasEvent)
@@ -134,7 +133,7 @@ class Document:
 def is_null(node: Node) -> bool:
     return (
         isinstance(node, ScalarNode)
-        and node.style is None
+        and not node.style
         and node.value in ("", "~", "null", "Null", "NULL")
     )
 

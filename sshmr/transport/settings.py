@@ -93,11 +93,11 @@ class Settings:
     def global_known_hosts(self) -> list[str]:
         return self._path_list("globalknownhostsfile")
 
-    @property
+    @functools.cached_property
     def identity_files(self) -> list[str]:
         return self._existing_files(self.options.get("identityfile", []))
 
-    @property
+    @functools.cached_property
     def named_identity_files(self) -> list[str]:
         """Leaves out the keys that ssh merely tries by default."""
         paths = self.options.get("identityfile", [])
@@ -105,7 +105,7 @@ class Settings:
         are_defaults = len(paths) > 3 and paths == _default_identities()
         return [] if are_defaults else self.identity_files
 
-    @property
+    @functools.cached_property
     def certificate_files(self) -> list[str]:
         beside_keys = [f"{path}-cert.pub" for path in self.options.get("identityfile", [])]
         return self._existing_files(self.options.get("certificatefile", []) + beside_keys)
@@ -135,6 +135,8 @@ class Settings:
 
     def expand_tokens(self, text: str) -> str:
         """Fills in the TOKENS of ssh_config(5), which `ssh -G` leaves in some options."""
+        if "%" not in text:
+            return text
         account = pwd.getpwuid(os.getuid())
         tokens = {
             "%": "%",

@@ -22,7 +22,6 @@ from sshmr.transport.paramiko.dial import Wire
 from sshmr.transport.paramiko.login import Login
 from sshmr.transport.settings import Settings
 
-WINDOW_BYTES = 16 << 20  # the most that can be on its way, so it limits a distant host's speed
 IDLE_SECONDS = 5  # paramiko's thread would wake ten times a second for every host
 _SSH_ERRORS = (paramiko.SSHException, OSError, EOFError)
 
@@ -49,6 +48,10 @@ class _Transport(paramiko.Transport):
         else:
             self._has_asked |= is_request
             super()._send_message(message)  # type: ignore[misc]
+
+
+class _Connection(fabric.Connection):  # type: ignore[misc]
+    inline_ssh_env = None  # or Fabric would write it into the configuration that all hosts share
 
 
 class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
@@ -109,7 +112,7 @@ def open_fabric(
     policy = _HostKeyPolicy(known_hosts)
     login = Login(settings, credentials)
     wire = Wire(settings)
-    transport = _Transport(wire.paramiko_socket, default_window_size=WINDOW_BYTES)
+    transport = _Transport(wire.paramiko_socket)
     started = time.monotonic()
     try:
         _tune(transport, settings, known_hosts)
@@ -130,7 +133,7 @@ def open_fabric(
 
 
 def _connection(settings: Settings, wire: Wire, transport: paramiko.Transport, login: Login) -> Any:
-    return fabric.Connection(
+    return _Connection(
         settings.hostname,
         user=settings.user,
         port=settings.port,
