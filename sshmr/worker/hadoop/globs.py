@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from typing import Iterable, Iterator
+from typing import Iterator
 
 from sshmr.worker import inputs
 from sshmr.worker.inputs.patterns import Search
@@ -12,28 +13,20 @@ from sshmr.worker.inputs.patterns import Search
 _INNERMOST_CHOICE = re.compile(r"\{([^{}]*)\}")
 
 
-def list_files(
-    patterns: Iterable[str], base: str, input_format: inputs.InputFormat
-) -> inputs.Listing:
-    paths: list[str] = []
-    unreadable: dict[str, inputs.Unreadable] = {}
-    unmatched = []
-    for pattern in patterns:
-        matched = False
+class HadoopSearch(Search):
+    def __init__(self, pattern: str, base: str) -> None:
+        self.paths, self.unreadable = [], []
+        missing = []
         literal = os.path.lexists(os.path.join(base, pattern))
         for choice in [pattern] if literal else _choices(pattern.replace("[^", "[!")):
-            search = Search(choice, base)
-            found = [path for path in search.paths if _is_visible(path, choice, base)]
-            closed = [e for e in search.unreadable if _is_visible(e["path"], choice, base)]
-            paths += found
-            unreadable.update((entry["path"], entry) for entry in closed)
-            matched |= bool(found or closed)
-        if not matched:
-            unmatched.append(pattern)
-    listing = inputs.list_files(paths, base, input_format)
-    listing["unreadable"] += unreadable.values()
-    listing["unmatched"] += unmatched
-    return listing
+            found = Search(choice, base)
+            self.paths += [path for path in found.paths if _is_visible(path, choice, base)]
+            self.unreadable += [e for e in found.unreadable if _is_visible(e["path"], choice, base)]
+            missing.append(found.missing_folder)
+        self.missing_folder = missing[0] if all(missing) else None
+
+
+list_files = functools.partial(inputs.list_files, search=HadoopSearch)
 
 
 def _choices(pattern: str) -> Iterator[str]:

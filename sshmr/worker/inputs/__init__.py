@@ -1,16 +1,18 @@
 """Finds a host's input files and reads their records.
 
-Planning freezes each file (`listing`). Reading is a chain of generators over blocks of bytes:
-the bytes a split owns (`planned`), unpacked (`archives`), as whole UTF-8 lines (`text`), parsed
-(`tables`, `json_lines`). `reader` joins the chain and says where an error lies.
+Planning records each file's size and identity (`listing`). Reading is a chain of generators over
+blocks of bytes: the bytes that a split owns (`planned`), unpacked (`archives`), and turned into
+records by one of the `formats`. `reader` joins the chain, keeps the counts, and locates errors.
 """
 
+from sshmr.worker.inputs.formats import FORMATS, format_for
 from sshmr.worker.inputs.listing import list_files
 from sshmr.worker.inputs.model import InputFile, InputFormat, Listing, Split, Unreadable
-from sshmr.worker.inputs.planned import changed_files, check_unchanged, export
-from sshmr.worker.inputs.reader import SplitReader
+from sshmr.worker.inputs.planned import changed_files, check_unchanged
+from sshmr.worker.inputs.reader import SplitReader, export
 
 __all__ = [
+    "FORMATS",
     "InputFile",
     "InputFormat",
     "Listing",
@@ -20,5 +22,6 @@ __all__ = [
     "changed_files",
     "check_unchanged",
     "export",
+    "format_for",
     "list_files",
 ]

@@ -12,6 +12,7 @@ from typing import Callable, Generator, Iterable, Iterator, Protocol
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import limits
 from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.inputs.text import peek
 
 _SIGNATURES = {
     "gzip": re.compile(rb"\x1f\x8b"),
@@ -45,6 +46,8 @@ def recognise(head: bytes, path: str) -> str | None:
 
 def unpack(chunks: Iterable[bytes], name: str) -> Generator[bytes, None, None]:
     """Yield the content of every member, in blocks."""
+    if name == "zstd":
+        chunks = _within_window_limit(chunks)
     try:
         pieces = _unpack_members(chunks, name, *_library(name))
     except ImportError:
@@ -55,14 +58,35 @@ def unpack(chunks: Iterable[bytes], name: str) -> Generator[bytes, None, None]:
             ) from None
         pieces = _unpack_with_zstd_program(chunks)
     with contextlib.closing(pieces):
-        block = bytearray()
+        block: list[bytes] = []
+        size = 0
         for piece in pieces:
-            block += piece
-            if len(block) >= limits.BLOCK_BYTES:
-                yield bytes(block)
-                block.clear()
-        if block:
-            yield bytes(block)
+            block.append(piece)
+            size += len(piece)
+            if size >= limits.BLOCK_BYTES:
+                yield b"".join(block)
+                block, size = [], 0
+        if size:
+            yield b"".join(block)
+
+
+def _within_window_limit(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Reads the first frame's header (RFC 8878), since zstd reports a large window as damage."""
+    head, chunks = peek(iter(chunks), 18)
+    if head.startswith(b"\x28\xb5\x2f\xfd") and len(head) > 5:
+        flags = head[4]
+        if flags & 0x20:  # a single segment, whose window is all of its content
+            start = 5 + (0, 1, 2, 4)[flags & 3]
+            window = int.from_bytes(head[start : start + (1 << (flags >> 6))], "little")
+        else:
+            window = (8 + (head[5] & 7)) << (7 + (head[5] >> 3))
+        if window > limits.ZSTD_WINDOW_BYTES:
+            raise Malformed(
+                f"the zstd file needs a window of {window // limits.MIB:,} MiB, "
+                f"and the limit is {limits.ZSTD_WINDOW_BYTES // limits.MIB} MiB",
+                "compress it with --long=27 or less, or unpack it with zstd -d --long=31",
+            )
+    yield from chunks
 
 
 class _Member(Protocol):
@@ -112,10 +136,11 @@ def _unpack_members(
 ) -> Generator[bytes, None, None]:
     # bz2.open and lzma.open take a damaged later member for trailing garbage, and ignore it.
     member = None
+    padding_allowed = False  # zeros after a member, as tapes and block devices leave them
     for data in _in_small_pieces(chunks):
         while data or (member is not None and not member.needs_input):
             if member is None:
-                if name == "xz" and data[0] == 0:  # the format allows padding between members
+                if padding_allowed and data[0] == 0:
                     data = data.lstrip(b"\0")
                     continue
                 member = new_member()
@@ -127,6 +152,7 @@ def _unpack_members(
             data = b""
             if member.eof:
                 data, member = member.unused_data, None
+                padding_allowed = name != "zstd"
     if member is not None:
         raise _damaged(name, "it ends in the middle of the data")
 

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 
-class InputFormat(TypedDict):
-    name: Literal["lines", "raw", "csv", "jsonl", "whole"]
+class _FormatOptions(TypedDict, total=False):
     encoding: str | None
     delimiter: str | None
+    header_line: int | None
+    record_start: str | None
+    skip_bad: bool
+    hadoop_lines: bool  # any CR ends a line, and NULs are data
+
+
+class InputFormat(_FormatOptions):
+    """A format's name and options. `format_for` makes the object that reads it."""
+
+    name: str
 
 
 class InputFile(TypedDict):
@@ -18,6 +27,7 @@ class InputFile(TypedDict):
     real_path: str  # without symlinks: where to look for the file after a rotation
     size: int
     mtime_ns: int
+    ctime_ns: int
     inode: int
     identity: str  # equal for the very same file, on whichever host
     ends: str  # digest of the first and last planned bytes
@@ -35,9 +45,15 @@ class Listing(TypedDict):
     files: list[InputFile]
     unreadable: list[Unreadable]
     unmatched: list[str]
+    missing_folders: dict[str, str]  # by unmatched pattern: its folder, if that does not exist
+    older: int  # files left out by --modified-since
 
 
-class Split(TypedDict):
+class _SplitOptions(TypedDict, total=False):
+    format: InputFormat  # in place of the job's
+
+
+class Split(_SplitOptions):
     """The records that start at or after `start` and before `end`."""
 
     file: InputFile

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
 import os
 import stat
 from typing import Iterator
@@ -22,6 +23,7 @@ class Search:
     def __init__(self, pattern: str, base: str) -> None:
         self.paths: list[str] = []
         self.unreadable: list[Unreadable] = []
+        self.missing_folder: str | None = None  # the one before any wildcard, if it is not there
         self._walked: set[tuple[int, int]] = set()
         self._folders_only = pattern.endswith("/")
         if not pattern or "\0" in pattern:
@@ -30,7 +32,13 @@ class Search:
         if not os.path.lexists(os.path.join(base, pattern)):
             pattern = os.path.expanduser(pattern)
         parts = [part for part in pattern.split("/") if part not in ("", ".")]
-        self._match("/" if pattern.startswith("/") else base, parts)
+        root = "/" if pattern.startswith("/") else base
+        self._match(root, parts)
+        if not self.paths and not self.unreadable:
+            folders = parts if self._folders_only else parts[:-1]
+            folder = os.path.join(root, *itertools.takewhile(_is_literal, folders))
+            if not os.path.isdir(folder):
+                self.missing_folder = folder
 
     def _match(self, path: str, parts: list[str]) -> None:
         status = self._stat(path)
@@ -48,16 +56,20 @@ class Search:
         literal = os.path.join(path, part)
         if part == "..":
             self._match(os.path.dirname(_through_link(path)), rest)
-        elif not any(sign in part for sign in "*?[") or os.path.lexists(literal):
+        elif _is_literal(part) or os.path.lexists(literal):
             self._match(literal, rest)
         elif part == "**":
             for folder, _ in self._walk(path, (".",), set()):
                 self._match(folder, rest)
         else:
-            names = [entry.name for entry in self._entries(path)]
-            for name in fnmatch.filter(names, part):
-                if part.startswith(".") or not name.startswith("."):
-                    self._match(os.path.join(path, name), rest)
+            entries = {entry.name: entry for entry in self._entries(path)}
+            for name in fnmatch.filter(entries, part):
+                if name.startswith(".") and not part.startswith("."):
+                    continue
+                if rest or self._folders_only or _is_folder(entries[name]):
+                    self._match(entries[name].path, rest)
+                else:
+                    self.paths.append(entries[name].path)
 
     def _walk(
         self, top: str, hidden: tuple[str, ...], seen: set[tuple[int, int]]
@@ -98,6 +110,10 @@ class Search:
             if not absent or os.path.islink(path):
                 self.unreadable.append({"path": path, "reason": reason_of(error, path)})
             return None
+
+
+def _is_literal(part: str) -> bool:
+    return not any(sign in part for sign in "*?[")
 
 
 def _through_link(path: str) -> str:

@@ -5,23 +5,66 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import re
 import stat
-from typing import BinaryIO, Generator, Iterator
+from typing import Iterator
 
 from sshmr.worker.errors import BadInput
-from sshmr.worker.inputs import limits, text
-from sshmr.worker.inputs.model import InputFile, InputFormat, Split
+from sshmr.worker.inputs import limits
+from sshmr.worker.inputs.model import InputFile
 
 _END_BYTES = 4096
-_SCAN_BYTES = 16 << 10
-_LF = re.compile(rb"\n")
-_ANY_LINE_END = re.compile(rb"\r\n?|\n")
+_FORMAT_1_DIGEST_LENGTH = 32
+
+
+class OpenFile:
+    """A file that is read by offset. `size` is the planned size, which the file may outgrow."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self.path = path
+        self.size = size
+        # Opening a pipe that has taken the file's place would otherwise wait for a writer.
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def status(self) -> os.stat_result:
+        return os.fstat(self._descriptor)
+
+    def at(self, offset: int, size: int) -> bytes:
+        """Reads `size` bytes, or fewer only where the file ends."""
+        data = b""
+        while len(data) < size:
+            more = os.pread(self._descriptor, size - len(data), offset + len(data))
+            if not more:
+                break
+            data += more
+        return data
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        while start < stop and (chunk := self.at(start, min(limits.BLOCK_BYTES, stop - start))):
+            start += len(chunk)
+            yield chunk
+
+    def ends(self) -> bytes:
+        """The first and the last planned bytes."""
+        if self.size <= 2 * _END_BYTES:
+            return self.at(0, self.size)
+        return self.at(0, _END_BYTES) + self.at(self.size - _END_BYTES, _END_BYTES)
+
+
+def digest_of(ends: bytes) -> str:
+    return hashlib.sha256(ends).hexdigest()[:16]
+
+
+def is_from_format_1(file: InputFile) -> bool:
+    """Whether the file was planned by a release that wrote job records of format 1."""
+    return len(file["ends"]) == _FORMAT_1_DIGEST_LENGTH
 
 
 def check_unchanged(file: InputFile) -> None:
     """Raise BadInput unless the planned bytes can still be read."""
-    with _opened(file):
+    with opened(file):
         pass
 
 
@@ -36,82 +79,14 @@ def changed_files(files: list[InputFile]) -> list[tuple[str, str]]:
     return changed
 
 
-def export(split: Split, input_format: InputFormat) -> Generator[bytes, None, None]:
-    """Yield the bytes that `split` owns, as they are on disk."""
-    file = split["file"]
-    with _opened(file) as handle:
-        position, stop = _owned_range(handle, split, input_format)
-        while position < stop:
-            chunk = read_at(handle, position, min(limits.BLOCK_BYTES, stop - position))
-            if not chunk:
-                raise _changed(file, "truncated")
-            position += len(chunk)
-            yield chunk
-        _verify(handle, file)
-
-
-def open_without_waiting(path: str) -> BinaryIO:
-    """Opening a pipe that has taken a file's place would otherwise wait for a writer."""
-    return open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
-
-
-def read_at(handle: BinaryIO, offset: int, size: int) -> bytes:
-    """Read `size` bytes, or fewer only where the file ends."""
-    data = b""
-    while len(data) < size:
-        more = os.pread(handle.fileno(), size - len(data), offset + len(data))
-        if not more:
-            break
-        data += more
-    return data
-
-
-def digest_of_ends(handle: BinaryIO, size: int) -> str:
-    head = read_at(handle, 0, min(size, _END_BYTES))
-    tail_start = max(len(head), size - _END_BYTES)
-    tail = read_at(handle, tail_start, size - tail_start)
-    return hashlib.blake2b(head + tail, digest_size=16).hexdigest()
-
-
-def _owned_range(handle: BinaryIO, split: Split, input_format: InputFormat) -> tuple[int, int]:
-    start, end = split["start"], split["end"]
-    if input_format["name"] == "whole" or split["file"]["compressed"]:
-        return start, end
-    if input_format["name"] != "raw" and not text.has_ascii_line_ends(input_format["encoding"]):
-        return start, end
-    line_end = _LF if input_format["name"] == "raw" else _ANY_LINE_END
-    first = _next_line_start(handle, line_end, start, give_up_at=end)
-    if first >= end:
-        return end, end
-    # Giving up leaves a line past the limit in the range, so whoever reads it refuses it.
-    return first, _next_line_start(handle, line_end, end, give_up_at=end + limits.LINE_BYTES + 2)
-
-
-def _next_line_start(
-    handle: BinaryIO, line_end: re.Pattern[bytes], offset: int, give_up_at: int
-) -> int:
-    """The first line start at or after `offset`, or else the end of the file."""
-    if offset == 0:
-        return 0
-    position = offset - 1
-    while position < give_up_at:
-        # One byte of overlap keeps a CRLF together.
-        window = read_at(handle, position, _SCAN_BYTES + 1)
-        found = line_end.search(window)
-        if found and found.start() < _SCAN_BYTES:
-            return position + found.end()
-        if len(window) <= _SCAN_BYTES:
-            return max(offset, position + len(window))
-        position += _SCAN_BYTES
-    return position
-
-
 @contextlib.contextmanager
-def _opened(file: InputFile) -> Iterator[BinaryIO]:
+def opened(file: InputFile) -> Iterator[OpenFile]:
+    """Checks the file against the plan, both before and after it is used."""
     try:
-        with _find(file) as handle:
+        with contextlib.closing(_find(file)) as handle:
             _verify(handle, file)
             yield handle
+            _verify(handle, file)
     except OSError as error:
         raise BadInput(
             f"the input cannot be read: {error.strerror or error}",
@@ -120,24 +95,24 @@ def _opened(file: InputFile) -> Iterator[BinaryIO]:
         ) from error
 
 
-def _find(file: InputFile) -> BinaryIO:
+def _find(file: InputFile) -> OpenFile:
     for path in _possible_names(file):
         try:
             status = os.stat(path)
             if status.st_ino != file["inode"] or not stat.S_ISREG(status.st_mode):
                 continue
-            handle = open_without_waiting(path)
+            handle = OpenFile(path, file["size"])
         except (FileNotFoundError, NotADirectoryError):
             continue
-        if os.fstat(handle.fileno()).st_ino == file["inode"]:
+        if handle.status().st_ino == file["inode"]:
             return handle
         handle.close()  # rotated between the two looks
     raise _changed(file, "replaced" if os.path.exists(file["path"]) else "removed")
 
 
 def _possible_names(file: InputFile) -> Iterator[str]:
-    yield file["real_path"]
     yield file["path"]
+    yield file["real_path"]
     try:
         with os.scandir(os.path.dirname(file["real_path"])) as entries:
             neighbours = [entry for entry in entries if not entry.is_symlink()]
@@ -148,15 +123,19 @@ def _possible_names(file: InputFile) -> Iterator[str]:
     yield from (entry.path for entry in neighbours)
 
 
-def _verify(handle: BinaryIO, file: InputFile) -> None:
-    status = os.fstat(handle.fileno())
+def _verify(handle: OpenFile, file: InputFile) -> None:
+    status = handle.status()
     if status.st_size < file["size"]:
         raise _changed(file, "truncated")
     # A write that added nothing went between the ends, where the digest does not look.
     written_inside = (
         status.st_size == file["size"] > 2 * _END_BYTES and status.st_mtime_ns != file["mtime_ns"]
     )
-    if written_inside or digest_of_ends(handle, file["size"]) != file["ends"]:
+    if is_from_format_1(file):  # BLAKE2 is not used any more, since hosts in FIPS mode refuse it
+        digest = hashlib.blake2b(handle.ends(), digest_size=16).hexdigest()
+    else:
+        digest = digest_of(handle.ends())
+    if written_inside or digest != file["ends"]:
         raise _changed(file, "overwritten")
 
 

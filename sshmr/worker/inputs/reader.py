@@ -2,187 +2,136 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from typing import Any, Generator, Iterator, Sequence
+from typing import Any, Callable, Generator, Iterator, Sequence, TypeVar
 
 from sshmr.worker.errors import BadInput, Damaged
-from sshmr.worker.inputs import archives, json_lines, limits, text
+from sshmr.worker.inputs import archives, limits
+from sshmr.worker.inputs.formats import format_for
+from sshmr.worker.inputs.formats.base import Format
 from sshmr.worker.inputs.model import InputFormat, Malformed, MalformedLine, Split
-from sshmr.worker.inputs.planned import export
-from sshmr.worker.shuffle.runs import count_lines
+from sshmr.worker.inputs.planned import is_from_format_1, opened
+
+T = TypeVar("T")
+BAD_RECORDS_LOCATED = 10
+
+
+def _format_of(split: Split, job_format: InputFormat) -> Format:
+    options = split.get("format", job_format)
+    if is_from_format_1(split["file"]):  # finished tasks have cut the file by the rules of then
+        options = {**options, "hadoop_lines": True}
+    return format_for(options)
+
+
+def export(split: Split, input_format: InputFormat) -> Generator[bytes, None, None]:
+    """Yields the stored bytes that a reader of `split` needs, so that they can be uploaded."""
+    file, file_format = split["file"], _format_of(split, input_format)
+    with opened(file) as handle:
+        if file["compression"]:
+            yield from handle.chunks(split["start"], split["end"])
+            return
+        try:
+            yield from file_format.owned_bytes(handle, split["start"], split["end"])
+        except Malformed as error:  # in the file's head, which every split may need
+            place = file["path"] + (f", line {error.line:,}" if error.line else "")
+            raise BadInput(error.message, input=place, next=error.fix) from None
 
 
 class SplitReader:
-    """One pass over one split, by `blocks` or by `batches`.
+    """One pass over one split, by `blocks`, `batches` or `read`.
 
     `copy` names a file that holds what `export` gave for the split, to be read in its place.
     A changed file or a damaged archive may show only at the end, so records count only once the
-    iterator is exhausted.
+    iterator is exhausted. Lines are numbered from 1 within the split.
     """
 
     def __init__(self, split: Split, input_format: InputFormat, copy: str | None = None) -> None:
+        self.split = split
+        self.format = _format_of(split, input_format)
+        self.copy = copy
         self.bytes_read = 0
         self.records = 0
-        self._split = split
-        self._format = input_format
-        self._copy = copy
-        self._lines_read = 0
-        self._batch_lines: Sequence[int] = ()  # where each record of the current batch starts
+        self.lines = 0  # read so far, whether or not they were records
+        self.batch_lines: Sequence[int] = ()  # where each record of the current batch starts
+        self.skipped: collections.Counter[str] = collections.Counter()  # by kind
+        self.bad_records: list[tuple[int, str]] = []  # the first ones' lines, with the reasons
 
     def blocks(self) -> Generator[bytes, None, None]:
-        """Yield whole LF-ended lines, or for `whole` the file's bytes."""
-        name = self._format["name"]
-        with self._content() as chunks:
-            if name == "whole":
-                self.records = 1
-                yield from _within_whole_limit(chunks)
-            elif name == "csv":
-                from sshmr.worker.inputs.tables import Table, as_tab_separated
-
-                for rows, numbers in Table(
-                    self._table(chunks), self._format["delimiter"]
-                ).batches():
-                    self._advance(numbers)
-                    yield as_tab_separated(rows)
-            elif name == "jsonl":
-                for lines, _ in self._json(chunks):
-                    yield "\n".join([*lines, ""]).encode()
-            else:
-                for block in self._lines(chunks):
-                    self._advance_lines(count_lines(block))
-                    yield block
+        """Yields what a command reads: LF-ended lines, one for each record, or a file's bytes."""
+        return self.read(self.format.blocks)
 
     def batches(self) -> Generator[list[Any], None, None]:
-        """Yield the records of one block at a time."""
-        name = self._format["name"]
-        with self._content() as chunks:
-            if name == "whole":
-                content = self._whole_text(chunks)
-                self.records = 1
-                yield [content]
-            elif name == "csv":
-                from sshmr.worker.inputs.tables import Table
+        """Yields what a Python mapper gets, the records of one block at a time."""
+        return self.read(self.format.batches)
 
-                table = Table(self._table(chunks), self._format["delimiter"])
-                for rows, numbers in table.batches():
-                    self._advance(numbers)
-                    yield table.as_dicts(rows)
-            elif name == "jsonl":
-                for _, values in self._json(chunks):
-                    yield values
-            else:
-                for block in self._lines(chunks):
-                    lines: list[Any] = (
-                        block.split(b"\n")
-                        if name == "raw"
-                        else block.decode("utf-8", "surrogateescape").split("\n")
-                    )
-                    lines.pop()
-                    self._advance_lines(len(lines))
-                    yield lines
+    def read(
+        self, parse: Callable[[SplitReader, Iterator[bytes]], Iterator[T]]
+    ) -> Generator[T, None, None]:
+        """Yields what `parse` makes of the unpacked bytes, and gives any error its place."""
+        file = self.split["file"]
+        stored = chunks = self._stored_bytes()
+        if file["compression"]:
+            chunks = archives.unpack(stored, file["compression"])
+        try:
+            yield from parse(self, chunks)
+        except Malformed as error:
+            place, line = file["path"], error.line
+            if isinstance(error, MalformedLine) and not self.format.whole_file:
+                line = self.lines + 1
+            if line is not None:
+                place += f", {self.name_line(line)}"
+            raise BadInput(error.message, input=place, next=error.fix) from None
+        finally:
+            chunks.close()
+            stored.close()
+        # A line that crosses an edge is counted by the bytes on each side, so that splits add up.
+        self.bytes_read = self.split["end"] - self.split["start"]
+
+    def advance(self, lines: Sequence[int]) -> None:
+        """For formats: the next batch has a record at each of these lines."""
+        self.batch_lines = lines
+        self.records += len(lines)
+
+    def advance_lines(self, count: int) -> None:
+        """For formats: the next `count` lines are a batch of one record each."""
+        self.advance(range(self.lines + 1, self.lines + count + 1))
+        self.lines += count
+
+    def reject(self, line: int, message: str, fix: str) -> None:
+        """For formats: a record cannot be parsed. Returns only if it may be skipped."""
+        if not self.format.options.get("skip_bad"):
+            raise Malformed(message, f"{fix}; --skip-bad skips such records", line)
+        self.skipped["bad_records"] += 1
+        if len(self.bad_records) < BAD_RECORDS_LOCATED:
+            self.bad_records.append((line, message))
 
     def locate(self, index: int) -> str:
         """Where the split's record `index` (from 0) starts. It must be in the current batch."""
-        if self._format["name"] == "whole":
+        if self.format.whole_file:
             return "the whole file"
-        position = index - (self.records - len(self._batch_lines))
-        if not 0 <= position < len(self._batch_lines):
-            return f"record {index + 1:,} after byte {self._split['start']:,}"
-        return self._name_line(self._batch_lines[position])
+        position = index - (self.records - len(self.batch_lines))
+        if not 0 <= position < len(self.batch_lines):
+            return f"record {index + 1:,} after byte {self.split['start']:,}"
+        return self.name_line(self.batch_lines[position])
 
-    @contextlib.contextmanager
-    def _content(self) -> Iterator[Iterator[bytes]]:
-        """The unpacked bytes. Leaving closes the file and gives any error its place."""
-        file = self._split["file"]
-        with contextlib.ExitStack() as stack:
-            chunks = stack.enter_context(contextlib.closing(self._stored_bytes()))
-            if file["compression"]:
-                unpacked = archives.unpack(chunks, file["compression"])
-                chunks = stack.enter_context(contextlib.closing(unpacked))
-            try:
-                yield chunks
-            except Malformed as error:
-                place, line = file["path"], error.line
-                if isinstance(error, MalformedLine) and self._format["name"] != "whole":
-                    line = self._lines_read + 1
-                if line is not None:
-                    place += f", {self._name_line(line)}"
-                raise BadInput(error.message, input=place, next=error.fix) from None
+    def name_line(self, line: int) -> str:
+        """Names a line of the split by its number in the file, which takes reading up to it."""
+        start = self.split["start"]
+        if start == 0:
+            return f"line {line:,}"
+        if self.copy is None:
+            with contextlib.suppress(BadInput), opened(self.split["file"]) as handle:
+                return f"line {line + self.format.lines_before(handle, start):,}"
+        return f"line {line:,} after byte {start:,}"
 
     def _stored_bytes(self) -> Generator[bytes, None, None]:
-        # A line that crosses an edge is counted by the bytes on each side, so that splits add up.
-        planned = self._split["end"] - self._split["start"]
-        source = _read_copy(self._copy) if self._copy else export(self._split, self._format)
+        planned = self.split["end"] - self.split["start"]
+        source = _read_copy(self.copy) if self.copy else export(self.split, self.format.options)
         with contextlib.closing(source):
             for chunk in source:
                 self.bytes_read = min(planned, self.bytes_read + len(chunk))
                 yield chunk
-        self.bytes_read = planned
-
-    def _text(self, chunks: Iterator[bytes], limit: int) -> Iterator[bytes]:
-        utf8 = text.as_utf8(chunks, self._format["encoding"], self._split["start"] == 0)
-        return text.whole_lines(utf8, cr_ends_line=True, limit=limit)
-
-    def _lines(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        if self._format["name"] == "raw":
-            return text.whole_lines(chunks, cr_ends_line=False, limit=limits.LINE_BYTES)
-        return map(text.with_lf_endings, self._text(chunks, limits.LINE_BYTES))
-
-    def _table(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        return map(text.without_boms, self._text(chunks, limits.ROW_BYTES))
-
-    def _json(self, chunks: Iterator[bytes]) -> Iterator[tuple[list[str], list[Any]]]:
-        for block in map(text.without_boms, self._lines(chunks)):
-            lines, values, numbers = json_lines.parse(block, self._lines_read)
-            self._lines_read += count_lines(block)
-            if lines:
-                self._advance(numbers)
-                yield lines, values
-
-    def _whole_text(self, chunks: Iterator[bytes]) -> str:
-        content = b"".join(_within_whole_limit(chunks))
-        encoding = self._format["encoding"]
-        codec = text.codec_name(encoding)
-        if encoding is None or codec != "utf-8":  # naming UTF-8 lets any binary file through
-            problem = text.encoding_objection(content[: limits.HEAD_BYTES], encoding)
-            if problem:
-                raise problem
-        try:
-            return content.decode(codec, "surrogateescape" if codec == "utf-8" else "strict")
-        except UnicodeError as error:
-            raise text.undecodable(codec, error) from None
-
-    def _advance(self, lines: Sequence[int]) -> None:
-        self._batch_lines = lines
-        self.records += len(lines)
-
-    def _advance_lines(self, count: int) -> None:
-        self._advance(range(self._lines_read + 1, self._lines_read + count + 1))
-        self._lines_read += count
-
-    def _name_line(self, line: int) -> str:
-        start = self._split["start"]
-        if start == 0:
-            return f"line {line:,}"
-        if self._copy is None:
-            earlier = SplitReader({**self._split, "start": 0, "end": start}, self._format)
-            with contextlib.suppress(BadInput), earlier._content() as chunks:
-                line += sum(map(count_lines, earlier._lines(chunks)))
-                return f"line {line:,}"
-        return f"line {line:,} after byte {start:,}"
-
-
-def _within_whole_limit(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    size = 0
-    for chunk in chunks:
-        size += len(chunk)
-        if size > limits.WHOLE_BYTES:
-            raise Malformed(
-                f"the file holds more than {limits.WHOLE_BYTES // limits.MIB} MiB, "
-                "the limit of --format whole",
-                "read it with --format lines or raw, or cut it into smaller files",
-            )
-        yield chunk
 
 
 def _read_copy(path: str) -> Generator[bytes, None, None]:

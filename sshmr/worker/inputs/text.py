@@ -1,4 +1,4 @@
-"""Turns a stream of bytes into blocks of whole UTF-8 lines."""
+"""Turns a stream of bytes into UTF-8, and refuses files that are not text."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def objection(head: bytes, encoding: str | None) -> Malformed | None:
         if signature.match(head):
             return Malformed(
                 f"the file is not text: it is {kind}",
-                "unpack or export it first, or hand it to the mapper with --format whole",
+                "unpack or export it first, or hand it to the mapper with --format bytes or path",
             )
     return encoding_objection(head, encoding)
 
@@ -94,7 +94,7 @@ def _reads_as(head: bytes, wide_codec: str) -> bool:
 def as_utf8(chunks: Iterator[bytes], encoding: str | None, starts_file: bool) -> Iterator[bytes]:
     """Yield the text as UTF-8 without a BOM. UTF-8 input passes through unchecked."""
     if starts_file:
-        head, chunks = _peek(chunks, limits.HEAD_BYTES)
+        head, chunks = peek(chunks, limits.HEAD_BYTES)
         problem = objection(head, encoding)
         if problem:
             raise problem
@@ -106,7 +106,7 @@ def as_utf8(chunks: Iterator[bytes], encoding: str | None, starts_file: bool) ->
     yield from chunks
 
 
-def _peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     """The first `size` bytes, and the whole stream again with all of them in its first chunk."""
     taken = b""
     for chunk in chunks:
@@ -140,34 +140,6 @@ def undecodable(codec: str, error: UnicodeError) -> MalformedLine:
     return MalformedLine(f"the text is not valid {codec} ({getattr(error, 'reason', error)})", fix)
 
 
-def whole_lines(chunks: Iterable[bytes], cr_ends_line: bool, limit: int) -> Iterator[bytes]:
-    """Regroup `chunks` so that no line and no CRLF is cut. The last line gains an LF."""
-    line_end = re.compile(rb"[\r\n]" if cr_ends_line else rb"\n")
-    held: list[bytes] = []
-    unfinished = 0  # length of the line that has not ended yet
-    for chunk in chunks:
-        if unfinished + len(chunk) > limit:
-            first = line_end.search(chunk)
-            if unfinished + (first.start() if first else len(chunk)) > limit:
-                raise MalformedLine(
-                    f"a line is longer than {limit // limits.MIB} MiB",
-                    "check that the file is text, or read it in one piece with --format whole",
-                )
-        cut = chunk.rfind(b"\n") + 1
-        if cr_ends_line:
-            cut = chunk.rfind(b"\r", cut, -1) + 1 or cut  # a final CR may be half of a CRLF
-        if cut or (cr_ends_line and chunk and held and held[-1].endswith(b"\r")):
-            block = b"".join([*held, memoryview(chunk)[:cut]])
-            held, unfinished = [], 0
-            yield block
-        if cut < len(chunk):
-            held.append(chunk[cut:])
-            ended = cr_ends_line and chunk.endswith(b"\r")
-            unfinished = 0 if ended else unfinished + len(chunk) - cut
-    if held:
-        yield b"".join([*held, b"\n"])
-
-
 def without_boms(block: bytes) -> bytes:
     """Files that were joined keep their BOMs, so any line may start with one."""
     if 0xEF in block and codecs.BOM_UTF8 in block:  # the search for one byte is far quicker
@@ -175,22 +147,9 @@ def without_boms(block: bytes) -> bytes:
     return block
 
 
-def with_lf_endings(block: bytes) -> bytes:
-    if b"\r" in block:
-        return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return block
-
-
-def decode_strictly(block: bytes, lines_before: int) -> str:
-    try:
-        return block.decode()
-    except UnicodeDecodeError as error:
-        raise Malformed(
-            f"the text is not UTF-8: it has the byte 0x{block[error.start]:02x}",
-            "name the file's encoding, such as --encoding cp1252",
-            line_at(block, error.start, lines_before),
-        ) from None
-
-
-def line_at(block: bytes, offset: int, lines_before: int) -> int:
-    return lines_before + with_lf_endings(block[:offset]).count(b"\n") + 1
+def not_utf8(error: UnicodeDecodeError) -> tuple[str, str]:
+    """What is wrong with a record, and the fix."""
+    return (
+        f"the text is not UTF-8: it has the byte 0x{error.object[error.start]:02x}",
+        "name the file's encoding, such as --encoding cp1252",
+    )

@@ -63,7 +63,10 @@ class Source:
             split, copy = reading["split"], reading["copy"]
             stored = self._context.workspace.path(copy) if copy else None
             self.reading, self._cut = reading, 0
-            self._reader = reader = SplitReader(split, self._context.job["input_format"], stored)
+            input_format = self._context.job["input_format"]
+            if self._context.job["hadoop"]:
+                input_format = {**input_format, "hadoop_lines": True}
+            self._reader = reader = SplitReader(split, input_format, stored)
             start, length = split["start"], split["end"] - split["start"]
             for name, value in (("file", self._name()), ("start", start), ("length", length)):
                 os.environ[f"mapreduce_map_input_{name}"] = str(value)
@@ -80,7 +83,7 @@ class Source:
             yield item
 
     def _blocks(self, reader: SplitReader) -> Iterator[bytes]:
-        whole = self._context.job["input_format"]["name"] == "whole"
+        whole = reader.format.whole_file
         for block in self._metered(reader, reader.blocks()):
             if self._limit is not None and reader.records >= self._limit and not whole:
                 lines = split_lines(block)
@@ -89,8 +92,8 @@ class Source:
             yield block
 
     def _lines(self, reader: SplitReader) -> Iterator[bytes]:
-        whole = self._context.job["input_format"]["name"] == "whole"
-        return whole_lines(self._blocks(reader)) if whole else self._blocks(reader)
+        blocks = self._blocks(reader)
+        return whole_lines(blocks) if reader.format.whole_file else blocks
 
     def _records(self) -> Iterator[Iterator[Pair]]:
         for reader in self._readers():

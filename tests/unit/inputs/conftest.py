@@ -11,9 +11,9 @@ from sshmr.worker.inputs import SplitReader, export, list_files
 class Planned:
     """One file, planned as a job would plan it."""
 
-    def __init__(self, path: Path, name="lines", encoding=None, delimiter=None):
+    def __init__(self, path: Path, name="lines", encoding=None, **options):
         self.path = path
-        self.format = {"name": name, "encoding": encoding, "delimiter": delimiter}
+        self.format = {"name": name, "encoding": encoding, **options}
         (self.file,) = list_files([str(path)], "/", self.format)["files"]
 
     def split(self, start=0, end=None):

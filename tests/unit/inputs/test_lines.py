@@ -10,28 +10,34 @@ import zlib
 import pytest
 
 from sshmr.worker.errors import Damaged, Refusal
-from sshmr.worker.inputs import SplitReader, limits, planned
+from sshmr.worker.inputs import SplitReader, limits
 
 BOM = b"\xef\xbb\xbf"
 
 
-def expected_lines(content, name):
+def expected_lines(content, name, hadoop=False):
     if name == "raw":
         return [line.removesuffix(b"\n") for line in io.BytesIO(content)]
-    return content.removeprefix(BOM).splitlines()
+    content = content.removeprefix(BOM)
+    if hadoop:
+        return content.splitlines()
+    content = content.replace(b"\r\n" if b"\n" in content else b"\r", b"\n")
+    lines = [line.lstrip(b"\0") for line in io.BytesIO(content)]
+    return [line.removesuffix(b"\n") for line in lines if line]
 
 
-@pytest.mark.parametrize("name", ["lines", "raw"])
+@pytest.mark.parametrize(("name", "hadoop"), [("lines", False), ("lines", True), ("raw", False)])
 @pytest.mark.parametrize("block_bytes", [1, 2, 3, 1000])
-def test_splits_at_every_offset_give_each_line_once(plan, monkeypatch, name, block_bytes):
+def test_splits_at_every_offset_give_each_line_once(plan, monkeypatch, name, hadoop, block_bytes):
     monkeypatch.setattr(limits, "BLOCK_BYTES", block_bytes)
     monkeypatch.setattr(limits, "HEAD_BYTES", 4)
-    monkeypatch.setattr(planned, "_SCAN_BYTES", block_bytes)
+    monkeypatch.setattr(limits, "SCAN_BYTES", block_bytes)
     rng = random.Random(block_bytes)
-    parts = [b"a", b"bc", b"\n", b"\r", b"\r\n", BOM, "é\u2028".encode(), b"\xe9", b"\x0c"]
+    parts = [b"a", b"bc", b"\n", b"\r", b"\r\n", BOM, "é\u2028".encode(), b"\xe9", b"\x0c", b"\0"]
     for _ in range(40):
         content = b"".join(rng.choices(parts, k=rng.randrange(12)))
-        source, lines = plan(content, name), expected_lines(content, name)
+        source = plan(content, name, None if name == "raw" else "utf-8", hadoop_lines=hadoop)
+        lines = expected_lines(content, name, hadoop)
         assert source.file["splittable"]
         objects = lines if name == "raw" else [x.decode(errors="surrogateescape") for x in lines]
         for cut in range(len(content) + 1):
@@ -65,14 +71,14 @@ def test_bytes_pass_through(plan, content):
     assert plan(content).piped() == content
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r%\n"])
 def test_locate_names_the_line_of_the_file(plan, ending):
     source = plan("".join(f"{number}{ending}" for number in range(1, 100_001)))
     reader = source.reader(10_001)
     batches = 0
     for batch in reader.batches():
-        assert reader.locate(reader.records - len(batch)) == f"line {int(batch[0]):,}"
-        assert reader.locate(reader.records - 1) == f"line {int(batch[-1]):,}"
+        assert reader.locate(reader.records - len(batch)) == f"line {int(batch[0].split()[0]):,}"
+        assert reader.locate(reader.records - 1) == f"line {int(batch[-1].split()[0]):,}"
         batches += 1
     assert batches > 1
     uploaded = source.uploaded_reader(10_001)
@@ -86,11 +92,12 @@ def test_the_line_limit_is_exact(plan, monkeypatch, ending, block_bytes):
     monkeypatch.setattr(limits, "LINE_BYTES", 100)
     monkeypatch.setattr(limits, "HEAD_BYTES", 4)
     monkeypatch.setattr(limits, "BLOCK_BYTES", block_bytes)
-    monkeypatch.setattr(planned, "_SCAN_BYTES", 8)
+    monkeypatch.setattr(limits, "SCAN_BYTES", 8)
     lines = ["a", "x" * 100, "y" * 100, "b"]
     assert plan(ending.join(lines)).records() == lines
     assert plan(ending.join(["a", "x" * 101, "b"])).refusal().startswith("data, line 2: a line is")
-    assert plan(ending.join(["a", "b", "x" * 999])).refusal(1, 9).startswith("data, line 3: a line")
+    source = plan(ending.join(["a", "b", "x" * 999]), hadoop_lines=True)
+    assert source.refusal(1, 9).startswith("data, line 3: a line")
 
 
 @pytest.mark.parametrize("text", ["one\r\ntwo\r\n", "жил\nщи\n", "上海\n北京\n", "word"])

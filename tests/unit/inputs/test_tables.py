@@ -27,7 +27,7 @@ AS_SAVED = {
     "empty rows": "\n,,\n" + CLEAN.replace("\n", "\n,,\n \n"),
     "title": "Staff\n" + CLEAN,
     "padded titles": "Staff list,,\nMay,,\n,,\n" + CLEAN,
-    "title with commas": "Staff list, Berlin\n" + CLEAN,
+    "title with commas": "Staff list, Berlin\n\n" + CLEAN,
     "title above semicolons": "Staff, May 2024\n\n" + SEMICOLONS,
     "facts above": "Report\nExported,2024-05-01\n\n" + CLEAN,
     "trailing separators": CLEAN.replace("\n", ",,\n"),
@@ -43,7 +43,6 @@ AS_SAVED = {
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_saved_forms_give_the_clean_result(plan, form):
     source = plan(AS_SAVED[form], "csv")
-    assert not source.file["splittable"]
     assert source.records() == ROWS
     assert source.piped() == "Zoë\t0E8\ta, b\nBob\t007\t\n".encode()
 
@@ -75,8 +74,8 @@ def test_unusual_tables(plan, content, rows):
     ("content", "message"),
     [
         ("a,b\n1,2\n3\n", "line 3: the header on line 1 has 2 columns, but this row has 1"),
-        ("a,b\n1,2,3\n4,5,6\n", "line 2: the header on line 1 has 2 columns, but this row has 3"),
-        ("a,b\nx,y,z\nu,v,w\n", "line 2: the header on line 1 has 2 columns"),
+        ("a,b\n1,2,3\n4,5,6\n", "line 1: cannot tell whether"),
+        ("a,b\nx,y,z\nu,v,w\n", "line 1: cannot tell whether"),
         ('a,b\n1,2\n3,"x\n4,y\n', "line 3: a quote is never closed"),
         ('a,b\n1,"x\n2,"y"\n', "line 2: a quote is misplaced"),
         ("a,b,a\n1,2,3\n", "line 1: 2 columns are named 'a'"),
@@ -86,17 +85,18 @@ def test_unusual_tables(plan, content, rows):
         ("Email address\na@x;b@x\nc@x;d@x\n", "line 1: cannot tell whether"),
         ("Full name,\nann,red\nbob,blue\n", "line 1: cannot tell whether"),
         ("name,,\nann,,\nbob,left,moved\ncy,,\n", "line 1: cannot tell whether"),
-        ("May,\nname,n\nx,1\nJune,\nname,n\ny,2\n", "line 4: cannot tell whether"),
+        ("May,\nname,n\nx,1\nJune,\nname,n\ny,2\n", "line 5: cannot tell whether"),
         ("name\nDoe, Jane\nRoe, Rick\n", "line 1: cannot tell whether"),
         ("Exported,2024-05-01\n\nname,n\nx,1\n", "line 1: cannot tell whether"),
         ("Report,Sales\n\nname,n\nx,1\ny,2\n", "line 1: cannot tell whether"),
         ("Report:,Sales\nOwner:,Ann\n\nname,n\nx,1\n", "line 1: cannot tell whether"),
         ("Sales, May\nname,n\nx,1\n", "line 1: cannot tell whether"),
-        ("First name, Last name\nJane,Doe\nRick,Roe\n", "line 1: cannot tell whether"),
+        ("name\nSmith,John\nDoe,Jane\n", "line 1: cannot tell whether"),
+        ("name,,\nalice,red,cat\nbob,blue,dog\n", "--header-line"),
         ("price\r\r\n1,5\r\r\n2,5\r\r\n", "line 1: cannot tell whether"),
-        ("Who,,Size,\nfirst,last,w,h\nJ,D,1,2\n", "line 2: column 4 has a value, but no name"),
+        ("Who,,Size,\nfirst,last,w,h\nJ,D,1,2\n", "line 1: cannot tell whether"),
         (b"a,b\r\n1,caf\xe9\r\n", "line 2: the text is not UTF-8"),
-        (b"a,b\n1,2\n\0\0\0", "line 3: the table holds a NUL"),
+        (b"a,b\n1,2\n3,\0\0\0", "line 3: the table holds a NUL"),
         (CLEAN.encode("utf-16"), "use --encoding utf-16"),
     ],
 )

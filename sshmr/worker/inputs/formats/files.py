@@ -1,0 +1,78 @@
+"""The formats `whole`, `bytes` and `path`, in which each file is one record."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Iterator
+
+from sshmr.worker.inputs import limits, text
+from sshmr.worker.inputs.formats.base import Format
+from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.inputs.planned import opened
+
+if TYPE_CHECKING:
+    from sshmr.worker.inputs.reader import SplitReader
+
+
+class Bytes(Format):
+    unpacks = False
+    whole_file = True
+
+    def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        reader.advance([1])
+        return chunks
+
+    def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
+        self._check_size(reader.split["end"])
+        yield [b"".join(self.blocks(reader, chunks))]
+
+    def _check_size(self, size: int) -> None:
+        if size > limits.WHOLE_BYTES:
+            raise Malformed(
+                f"the file holds more than {limits.WHOLE_BYTES // limits.MIB} MiB, "
+                f"the limit of --format {self.options['name']}",
+                "read it with --format lines or raw, or have the mapper open it with --format path",
+            )
+
+
+class Whole(Bytes):
+    takes = ("encoding",)
+    unpacks = True
+
+    def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        size = 0
+        for chunk in super().blocks(reader, chunks):
+            size += len(chunk)
+            self._check_size(size)
+            yield chunk
+
+    def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
+        yield [self._decode(b"".join(self.blocks(reader, chunks)))]
+
+    def _decode(self, content: bytes) -> str:
+        is_utf8 = self.codec == "utf-8"
+        if self.encoding is None or not is_utf8:  # naming UTF-8 lets any binary file through
+            problem = text.encoding_objection(content[: limits.HEAD_BYTES], self.encoding)
+            if problem:
+                raise problem
+        try:
+            return content.decode(self.codec, "surrogateescape" if is_utf8 else "strict")
+        except UnicodeError as error:
+            raise text.undecodable(self.codec, error) from None
+
+
+class Path(Format):
+    unpacks = False
+    whole_file = True
+    by_argument = True
+
+    def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for (path,) in self.batches(reader, chunks):
+            yield path.encode("utf-8", "surrogateescape")
+
+    def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
+        reader.advance([1])
+        if reader.copy:
+            yield [reader.copy]
+            return
+        with opened(reader.split["file"]) as file:  # checked again once the mapper is done with it
+            yield [file.path]

@@ -1,0 +1,140 @@
+"""The format `jsonl`: one JSON value on each line that is not blank."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import TYPE_CHECKING, Any, Callable, Iterator
+
+from sshmr.worker.inputs import limits, text
+from sshmr.worker.inputs.formats.lines import TextFormat
+from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.shuffle.runs import count_lines, split_lines
+
+if TYPE_CHECKING:
+    from sshmr.worker.inputs.reader import SplitReader
+
+PIECE_BYTES = 1 << 20  # parsed values can take thirty times the memory of their text
+_MARK = int.from_bytes(os.urandom(7), "big")  # a number that no file holds
+_OPENING = bytes.maketrans(b"{", b"[")
+_CLOSING = bytes.maketrans(b"[{", b"]}")
+_NOT_OPENING_OR_LF = bytes(set(range(256)) - set(b"[{\n"))
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{}]"))
+
+
+class JsonLines(TextFormat):
+    def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        return (block for block, _ in self._parsed(reader, chunks, _check_in_pieces))
+
+    def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
+        return (values for _, values in self._parsed(reader, chunks, _parse))
+
+    def _parsed(
+        self, reader: SplitReader, chunks: Iterator[bytes], parse: Callable[[bytes], Any]
+    ) -> Iterator[tuple[bytes, list[Any]]]:
+        """The lines of each block that are records, and their values."""
+        for block in map(text.without_boms, self.line_blocks(reader, chunks)):
+            if values := _parse_together(block):
+                reader.advance_lines(len(values))
+                yield block, values
+                continue
+            lines, numbers = [], []
+            for line in split_lines(block):
+                reader.lines += 1
+                try:
+                    if not line.isspace():
+                        values.append(parse(line))
+                        lines.append(line)
+                        numbers.append(reader.lines)
+                except _TooDeep:
+                    raise Malformed(
+                        f"a JSON value is nested more than {limits.JSON_DEPTH} levels deep",
+                        "read the file with --format lines and parse it in the mapper",
+                        reader.lines,
+                    ) from None
+                except ValueError as error:
+                    _reject(reader, line, error)
+            if lines:
+                reader.advance(numbers)
+                yield b"".join(lines), values
+
+
+class _TooDeep(Exception):
+    pass
+
+
+def _reject(reader: SplitReader, line: bytes, error: ValueError) -> None:
+    if isinstance(error, UnicodeDecodeError):
+        reader.reject(reader.lines, *text.not_utf8(error))
+        return
+    cause = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        cause = error.msg if len(line) > PIECE_BYTES else f"{error.msg}: column {error.pos + 1}"
+    start = line[:80].decode(errors="replace").rstrip("\n")
+    reader.reject(
+        reader.lines,
+        f"a line is not JSON ({cause}): {start!r}",
+        "put one whole value on each line, or read a JSON document with --format whole",
+    )
+
+
+def _parse_together(block: bytes) -> list[Any]:
+    """The value of every line, by one call to the parser, or none if any line needs a look.
+
+    A mark follows each line. If they alternate with the values, each line held exactly one.
+    """
+    if len(block) > PIECE_BYTES or _may_be_too_deep(block):
+        return []
+    try:
+        items: list[Any] = json.loads("[" + block.decode().replace("\n", f",{_MARK},") + "0]")
+    except (ValueError, RecursionError):
+        return []
+    count = count_lines(block)
+    return items[:-1:2] if items[1::2] == [_MARK] * count and len(items) % 2 else []
+
+
+def _may_be_too_deep(lines: bytes) -> bool:
+    return b"[" * (limits.JSON_DEPTH + 1) in lines.translate(_OPENING, _NOT_OPENING_OR_LF)
+
+
+def _parse(line: bytes) -> Any:
+    if len(line) > limits.JSON_DEPTH and _may_be_too_deep(line):
+        for _ in _pieces(line):
+            pass
+    return json.loads(line.decode())
+
+
+def _check_in_pieces(line: bytes) -> None:
+    """Checks a line of any length, without holding all of its values at once."""
+    if len(line) <= PIECE_BYTES:
+        _parse(line)
+        return
+    opening = b""
+    for piece, brackets in _pieces(line):
+        json.loads((opening + piece + brackets[::-1].translate(_CLOSING)).decode())
+        # The next piece starts with a comma, so the 0 stands for all that came before it.
+        opening = brackets.replace(b"{", b'{"":') + b"0"
+
+
+def _pieces(line: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Cuts a line before commas outside strings. Gives each piece, and the brackets left open."""
+    masked = line.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    brackets = bytearray()
+    start = 0
+    while start < len(line):
+        end = masked.find(b",", start + PIECE_BYTES)
+        quotes = masked.count(b'"', start, max(start, end))
+        while end >= 0 and quotes % 2:
+            previous, end = end, masked.find(b",", masked.find(b'"', end) % len(line))
+            quotes += masked.count(b'"', previous, max(previous, end))
+        end = len(line) if end < 0 else end
+        outside_strings = b"".join(masked[start:end].split(b'"')[::2])
+        for bracket in outside_strings.translate(None, _NOT_BRACKETS):
+            if bracket not in b"[{":
+                del brackets[-1:]
+            elif len(brackets) < limits.JSON_DEPTH:
+                brackets.append(bracket)
+            else:
+                raise _TooDeep
+        yield line[start:end], bytes(brackets) if end < len(line) else b""
+        start = end

@@ -1,0 +1,207 @@
+"""The formats `lines` and `raw`. A record is a line, or several lines under --record-start."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import TYPE_CHECKING, Any, Iterator
+
+from sshmr.worker.codec.escaping import escape
+from sshmr.worker.errors import Refusal
+from sshmr.worker.inputs import limits, line_ends, text
+from sshmr.worker.inputs.formats.base import Format
+from sshmr.worker.inputs.model import InputFormat, Malformed
+from sshmr.worker.inputs.planned import OpenFile
+from sshmr.worker.shuffle.runs import count_lines
+
+if TYPE_CHECKING:
+    from sshmr.worker.inputs.reader import SplitReader
+
+_POSIX_CLASS = re.compile(r"\[:([a-z]+):\](?=[^\[]*\]|\[:)")
+_POSIX_CLASSES = {
+    "alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "blank": r" \t", "digit": "0-9", "lower": "a-z",
+    "punct": r"!-/:-@\[-`{-~", "space": r"\s", "upper": "A-Z", "xdigit": "0-9a-fA-F",
+}  # fmt: skip
+
+
+class TextFormat(Format):
+    """A format whose files are lines of text, read as Unix tools read them."""
+
+    takes: tuple[str, ...] = ("encoding",)
+
+    @property
+    def cr_ends_line(self) -> bool:
+        """Whether any CR does. Otherwise that holds only in a file that has no LF."""
+        return self.options.get("hadoop_lines", False)
+
+    def is_splittable(self, head: bytes) -> bool:
+        # Only the first split sees the head, so a file that it refuses must have no others.
+        return text.has_ascii_line_ends(self.codec) and not text.objection(head, self.encoding)
+
+    def seek_record(self, file: OpenFile, offset: int) -> Iterator[int]:
+        if not text.has_ascii_line_ends(self.codec):
+            return super().seek_record(file, offset)
+        return line_ends.seek_line(file, offset, self.cr_ends_line)
+
+    def counted_lines(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        return line_ends.with_lf_endings(chunks, self.cr_ends_line)
+
+    def line_blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """Blocks of whole UTF-8 lines that end with LF. The caller counts them."""
+        starts_file = reader.split["start"] == 0
+        chunks = text.as_utf8(chunks, self.encoding, starts_file)
+        only_cr = False
+        if not self.cr_ends_line:
+            chunks = line_ends.without_leading_nuls(chunks, reader.skipped)
+            if starts_file:  # any other split follows an LF
+                only_cr, chunks = line_ends.has_only_cr_endings(chunks)
+        chunks = line_ends.with_lf_endings(chunks, self.cr_ends_line or only_cr)
+        if only_cr:
+            chunks = line_ends.without_leading_nuls(chunks, reader.skipped)
+        return line_ends.whole_lines(chunks, limits.LINE_BYTES)
+
+
+class Lines(TextFormat):
+    takes: tuple[str, ...] = ("encoding", "record_start")
+
+    def __init__(self, options: InputFormat) -> None:
+        super().__init__(options)
+        pattern = options.get("record_start")
+        self._record_start = None if pattern is None else _compile(pattern)
+
+    def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        if self._record_start:
+            for records in self._multiline(reader, chunks, self._record_start):
+                yield _encode("\n".join([*map(_as_one_line, records), ""]))
+            return
+        for block in self.line_blocks(reader, chunks):
+            reader.advance_lines(count_lines(block))
+            yield block
+
+    def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
+        if self._record_start:
+            yield from self._multiline(reader, chunks, self._record_start)
+            return
+        for block in self.line_blocks(reader, chunks):
+            lines = _split(block)
+            reader.advance_lines(len(lines))
+            yield lines
+
+    def _multiline(
+        self, reader: SplitReader, chunks: Iterator[bytes], record_start: re.Pattern[str]
+    ) -> Iterator[list[str]]:
+        held: list[str] = []  # the last record so far, in pieces of whole lines
+        held_line, held_size = 1, 0
+        for block in self.line_blocks(reader, chunks):
+            lines = _split(block)
+            first_line = reader.lines + 1
+            reader.lines += len(lines)
+            starts = list(itertools.compress(itertools.count(), map(record_start.search, lines)))
+            edges = [0, *starts, len(lines)]
+            rest, *records = ["\n".join(lines[a:b]) for a, b in zip(edges, edges[1:])]
+            if edges[1]:
+                held.append(rest)
+                held_size += len(rest) + 1
+            if held_size > limits.LINE_BYTES + 1:
+                raise Malformed(
+                    f"a record is longer than {limits.LINE_BYTES // limits.MIB} MiB",
+                    "check that --record-start matches the first line of each record",
+                    held_line,
+                )
+            if not starts:
+                continue
+            numbers = [first_line + start for start in starts]
+            if held:
+                records.insert(0, "\n".join(held))
+                numbers.insert(0, held_line)
+            held, held_line = [records.pop()], numbers.pop()
+            held_size = len(held[0]) + 1
+            if records:
+                reader.advance(numbers)
+                yield records
+        if held:
+            reader.advance([held_line])
+            yield ["\n".join(held)]
+
+    def seek_record(self, file: OpenFile, offset: int) -> Iterator[int]:
+        position = offset
+        for position in super().seek_record(file, offset):
+            yield position
+        if not self._record_start or not text.has_ascii_line_ends(self.codec):
+            return
+        for line, end in _lines_from(file, position):
+            if self._record_start.search(self._as_read(line)):
+                return
+            yield end
+
+    def _as_read(self, line: bytes) -> str:
+        """One stored line, as `line_blocks` would give it."""
+        ending = 2 if line.endswith(b"\r\n") else line.endswith(b"\n")
+        errors = "surrogateescape" if self.codec == "utf-8" else "replace"
+        return line[: len(line) - ending].lstrip(b"\0").decode(self.codec, errors)
+
+
+class Raw(Lines):
+    takes: tuple[str, ...] = ("record_start",)
+    cr_ends_line = False
+
+    def is_splittable(self, head: bytes) -> bool:
+        return True
+
+    def line_blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        return line_ends.whole_lines(chunks, limits.LINE_BYTES)
+
+    def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
+        if self._record_start:
+            for records in super().batches(reader, chunks):
+                yield list(map(_encode, records))
+            return
+        for block in self.blocks(reader, chunks):
+            yield block.split(b"\n")[:-1]
+
+    def _as_read(self, line: bytes) -> str:
+        return line.rstrip(b"\n").decode("utf-8", "surrogateescape")
+
+
+def _lines_from(file: OpenFile, position: int) -> Iterator[tuple[bytes, int]]:
+    """Each stored line with the offset of its end. A long run of leading NULs is shortened."""
+    line = bytearray()
+    while window := file.at(position, limits.SCAN_BYTES):
+        *ended, rest = window.split(b"\n")
+        for piece in ended:
+            position += len(piece) + 1
+            yield bytes(line) + piece + b"\n", position
+            line.clear()
+        position += len(rest)
+        if len(line) <= limits.LINE_BYTES:  # whoever owns a longer line refuses it
+            line += rest
+        if line[:2] == b"\0\0":
+            line[:] = b"\0" + line.lstrip(b"\0")
+    if line:
+        yield bytes(line), position
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    """Python's syntax, and the classes such as [[:digit:]] that it would silently misread."""
+    try:
+        return re.compile(_POSIX_CLASS.sub(lambda found: _POSIX_CLASSES[found[1]], pattern))
+    except (re.error, KeyError) as error:
+        raise Refusal(
+            f"--record-start is not a regular expression that sshmr knows: {error}",
+            next=r"write it as for Python's re module, such as '^\d{4}-\d\d-\d\d'",
+        ) from None
+
+
+def _split(block: bytes) -> list[str]:
+    lines = block.decode("utf-8", "surrogateescape").split("\n")
+    lines.pop()
+    return lines
+
+
+def _encode(record: str) -> bytes:
+    return record.encode("utf-8", "surrogateescape")
+
+
+def _as_one_line(record: str) -> str:
+    """Tabs stay, so that a command finds the same fields as without --record-start."""
+    return "\t".join(map(escape, record.split("\t"))) if "\t" in record else escape(record)

@@ -1,0 +1,212 @@
+"""Finds a table's separator and header from its first rows, or says why they cannot be told.
+
+The header is the first row that is as wide as the table. The rows above it are titles, which are
+skipped only on plain evidence: an empty row below them or, for titles of one cell, a header of
+words over a column of numbers or dates. Anything else is refused, and --header-line settles it.
+"""
+
+from __future__ import annotations
+
+import collections
+import csv
+import itertools
+import re
+from typing import Iterator, NamedTuple
+
+from sshmr.worker.inputs import limits
+from sshmr.worker.inputs.model import Malformed
+
+SAMPLE_LINES = 200
+
+_TITLE_ROWS = 10  # how far down a second candidate for the header is looked for
+_SEPARATORS = ",;\t|"
+_DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]+', re.IGNORECASE)
+_NUMBER_OR_DATE = re.compile(r"\s*[-+$€£]?\.?\d[\d.,:/ TZeE+%-]*")
+_YEAR = re.compile(r"\s*(19|20)\d\d")
+
+
+class Layout(NamedTuple):
+    separator: str
+    spaced: bool  # written as "a, b, c"
+    titles: list[list[str]]  # the rows above the header that are not empty
+    header: list[str]  # its cells as written; none in an empty file
+    header_line: int
+    lines: int  # up to the end of the header
+    width: int
+
+    @property
+    def columns(self) -> list[str]:
+        return [name.strip() for name in self.header[: self.width]]
+
+
+class _Row(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+    after_gap: bool  # an empty row comes before it
+
+
+def find_layout(lines: Iterator[str], separator: str | None, header_line: int | None) -> Layout:
+    """Takes the lines that it needs. With `header_line`, those above it are not parsed."""
+    sample = _sample(lines, (header_line or 1) - 1)
+    declared = _DECLARATION.fullmatch(sample[0]) if sample and header_line != 1 else None
+    if declared:
+        separator = separator or declared[1]
+    above = sample[: header_line - 1 if header_line else bool(declared)]
+    is_empty = not "".join(sample).strip()
+    sample[: len(above)] = ["\n"] * len(above)
+    separator = separator or _find_separator(sample)
+    rows, _ = _parse(sample, separator, strict=False)
+    if header_line and not is_empty and (not rows or rows[0].line != header_line):
+        raise Malformed(
+            f"--header-line names line {header_line:,}, which is empty or past the end of the file",
+            "count the lines from 1, with the empty ones",
+        )
+    if not rows:
+        return Layout(separator, False, [], [], 0, len(sample), 0)
+    index = 0 if header_line else _header_index(rows)
+    header = rows[index]
+    titles = [row.cells for line in above for row in _parse([line], separator, strict=False)[0]]
+    titles += [row.cells for row in rows[:index]]
+    spaced = separator != " " and _is_spaced(header.cells)
+    cells = next(
+        csv.reader(sample[header.line - 1 :], delimiter=separator, skipinitialspace=spaced)
+    )
+    # A column without a name counts if it has values.
+    width = min(len(cells), max(filled_width(row.cells) for row in rows[index:]))
+    if not header_line:
+        width = filled_width(cells)
+    return Layout(separator, spaced, titles, cells, header.line, header.last_line, width)
+
+
+def filled_width(cells: list[str]) -> int:
+    """The number of cells, less the empty ones at the end."""
+    width = len(cells)
+    while width and not cells[width - 1].strip(" \t"):
+        width -= 1
+    return width
+
+
+def _sample(lines: Iterator[str], skipped: int) -> list[str]:
+    sample = list(itertools.islice(lines, skipped))
+    size = filled = 0
+    for line in lines:
+        sample.append(line)
+        size += len(line)
+        filled += bool(line.strip(_SEPARATORS + ' "\r\n'))
+        if filled >= SAMPLE_LINES or (size >= limits.MIB and filled):
+            break
+    return sample
+
+
+def _parse(lines: list[str], separator: str, strict: bool) -> tuple[list[_Row], bool]:
+    """The rows that are not empty, and whether broken quoting ended them early."""
+    reader = csv.reader(lines, delimiter=separator, strict=strict)
+    rows: list[_Row] = []
+    line, after_gap = 1, False
+    try:
+        for cells in reader:
+            filled = filled_width(cells)
+            if filled:
+                rows.append(_Row(line, reader.line_num, cells, after_gap))
+            line, after_gap = reader.line_num + 1, not filled
+    except csv.Error:
+        return rows, reader.line_num < len(lines)  # the sample may end inside quotes
+    return rows, False
+
+
+def _usual_width(rows: list[_Row]) -> int:
+    counts = collections.Counter(len(row.cells) for row in rows)
+    # Rows of one cell count half, since titles may outnumber the rows of a short table.
+    return max(counts, key=lambda width: (counts[width] * min(width, 2), width))
+
+
+def _find_separator(lines: list[str]) -> str:
+    """The one separator that gives the most regular table."""
+    content = "".join(lines)
+    misfits = {}
+    for separator in filter(content.__contains__, _SEPARATORS):
+        rows, _ = _parse(lines, separator, strict=False)
+        if rows and max(len(rows[0].cells), _usual_width(rows)) > 1:
+            width = max(2, _usual_width(rows))
+            broken = '"' in content and _parse(lines, separator, strict=True)[1]
+            misfits[separator] = (sum(len(row.cells) != width for row in rows), broken)
+    best = [separator for separator in misfits if misfits[separator] == min(misfits.values())]
+    if len(best) > 1:
+        raise Malformed(
+            f"the table's separator could be {' or '.join(map(repr, best))}",
+            "name it with --delimiter",
+        )
+    return best[0] if best else ","
+
+
+def _header_index(rows: list[_Row]) -> int:
+    if len(rows) > 2 and all(row.after_gap for row in rows[1:]):
+        # In a double-spaced file, an empty row sets nothing apart.
+        rows = [row._replace(after_gap=False) for row in rows]
+    usual = _usual_width(rows)
+    width = max(filled_width(row.cells) for row in rows if len(row.cells) == usual)
+
+    def spans_the_table(cells: list[str]) -> bool:
+        is_centred_title = width > 2 and _has_one_value(cells)
+        return width <= filled_width(cells) <= usual and not is_centred_title
+
+    index = next((n for n, row in enumerate(rows) if spans_the_table(row.cells)), 0)
+    titles, header, body = rows[:index], rows[index], rows[index + 1 :]
+    wide_titles = sum(not _has_one_value(row.cells) for row in titles)
+    if not titles:
+        is_plain = not _has_a_rival(header, body)
+    elif header.after_gap:
+        is_plain = _is_words(header) and wide_titles <= len(body)
+    else:
+        is_plain = not wide_titles and _names_numbers(header, body)
+    if not is_plain:
+        raise Malformed(
+            f"cannot tell whether the row that starts {rows[0].cells[0][:40]!r} "
+            "is a title or the header",
+            "give the header's line with --header-line, or the separator with --delimiter; "
+            "a header needs a name for each column",
+            rows[0].line,
+        )
+    return index
+
+
+def _has_a_rival(first: _Row, body: list[_Row]) -> bool:
+    """Whether the first row could be a title that happens to be as wide as the table."""
+    if len(first.cells) == 1 and len(body) > 1 and body[0].after_gap:
+        return " " in first.cells[0].strip() or _names_numbers(body[0], body[1:])
+    if body and _is_words(body[0]):
+        is_prose = _is_spaced(first.cells) and not _is_spaced(body[0].cells)
+        if is_prose and (body[0].after_gap or _names_numbers(body[0], body[1:])):
+            return True
+        if body[0].after_gap and not _is_words(first):
+            return True
+    return any(
+        row.after_gap and row.cells != first.cells and _names_numbers(row, body[index + 1 :])
+        for index, row in enumerate(body[:_TITLE_ROWS])
+    )
+
+
+def _has_one_value(cells: list[str]) -> bool:
+    return sum(bool(cell.strip()) for cell in cells) == 1
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    later = cells[1 : filled_width(cells)]
+    return bool(later) and all(cell.startswith(" ") for cell in later)
+
+
+def _is_words(row: _Row) -> bool:
+    """Years count as words, since they name columns."""
+    return all(_YEAR.fullmatch(cell) or not _NUMBER_OR_DATE.fullmatch(cell) for cell in row.cells)
+
+
+def _names_numbers(row: _Row, below: list[_Row]) -> bool:
+    """Whether the row is words, one of which heads a column of nothing but numbers or dates."""
+    records = [other.cells for other in below if len(other.cells) >= filled_width(row.cells)]
+    for name, *cells in zip(row.cells, *(cells for cells in records if cells != row.cells)):
+        values = [cell for cell in cells if cell.strip()]
+        is_numeric = values and all(map(_NUMBER_OR_DATE.fullmatch, values))
+        if is_numeric and name.strip() and not _NUMBER_OR_DATE.fullmatch(name):
+            return _is_words(row)
+    return False

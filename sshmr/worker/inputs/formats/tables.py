@@ -1,0 +1,142 @@
+"""The format `csv`: the rows of a table, each as wide as its header."""
+
+from __future__ import annotations
+
+import collections
+import csv
+import functools
+import itertools
+import json
+import re
+from typing import TYPE_CHECKING, Any, Callable, Counter, Iterable, Iterator, Sequence
+
+from sshmr.worker.errors import Refusal
+from sshmr.worker.inputs import limits, line_ends, text
+from sshmr.worker.inputs.formats.lines import TextFormat
+from sshmr.worker.inputs.formats.table_edges import RowFinder
+from sshmr.worker.inputs.formats.table_layout import Layout, find_layout
+from sshmr.worker.inputs.formats.table_rows import RowParser, Rows, split_rows
+from sshmr.worker.inputs.model import InputFormat, Malformed, MalformedLine
+from sshmr.worker.inputs.planned import OpenFile
+
+if TYPE_CHECKING:
+    from sshmr.worker.inputs.reader import SplitReader
+
+# In these, a separator's byte may also be half of another character.
+_DOUBLE_BYTE = re.compile(r"cp9|gb|big5|shift_jis")
+
+
+class Csv(TextFormat):
+    """A split that is not the whole file starts with a line of JSON: the table's layout."""
+
+    takes = ("encoding", "delimiter", "header_line")
+    cr_ends_line = True  # outside quotes, as in every spreadsheet
+
+    def __init__(self, options: InputFormat) -> None:
+        super().__init__(options)
+        separator = options.get("delimiter")
+        if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
+            raise Refusal(
+                f"{separator!r} cannot separate cells", next="give --delimiter one character"
+            )
+        csv.field_size_limit(max(csv.field_size_limit(), 4 * limits.ROW_BYTES))
+
+    def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        return (rows.as_tab_separated() for rows in self.rows(reader, chunks))
+
+    def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
+        for rows in self.rows(reader, chunks):
+            columns = tuple(rows.layout.columns)
+            name, uses = collections.Counter(columns).most_common(1)[0]
+            if uses > 1:
+                raise Malformed(
+                    f"{uses} columns " + (f"are named {name!r}" if name else "have no name"),
+                    "give each column its own name, or use a command, which gets cells by position",
+                    None if reader.split["start"] else rows.layout.header_line,
+                )
+            yield _dict_maker(columns)(rows.cells())
+
+    def rows(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[Rows]:
+        """The records of one block at a time."""
+        layout, blocks = self._open(reader, chunks)
+        return RowParser(reader, layout).parse(blocks)
+
+    def layout(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[Layout]:
+        """Yields the one layout, for `SplitReader.read`. A table without records has one too."""
+        yield self._open(reader, chunks)[0]
+
+    def is_splittable(self, head: bytes) -> bool:
+        # After broken quoting, only a reader that came from the top knows where rows start.
+        is_exact = not self.options.get("skip_bad") and not _DOUBLE_BYTE.match(self.codec)
+        return is_exact and super().is_splittable(head)
+
+    def seek_record(self, file: OpenFile, offset: int) -> Iterator[int]:
+        if not self.is_splittable(file.at(0, limits.HEAD_BYTES)):
+            yield from super().seek_record(file, offset)
+            return
+        layout = self._stored_layout(file)
+        separator = layout.separator.encode(self.codec, "replace")
+        yield RowFinder(file, separator, layout.spaced, layout.lines).row_start(offset)
+
+    def owned_bytes(self, file: OpenFile, start: int, end: int) -> Iterator[bytes]:
+        if (start, end) != (0, file.size):
+            yield json.dumps(self._stored_layout(file)).encode() + b"\n"
+        yield from super().owned_bytes(file, start, end)
+
+    def _stored_layout(self, file: OpenFile) -> Layout:
+        blocks = self._blocks_of(file.chunks(0, file.size), True, collections.Counter())
+        return self._find_layout(blocks)[0]
+
+    def _open(self, reader: SplitReader, chunks: Iterator[bytes]) -> tuple[Layout, Iterator[bytes]]:
+        start, end = reader.split["start"], reader.split["end"]
+        if (start, end) == (0, reader.split["file"]["size"]):
+            return self._find_layout(self._blocks_of(chunks, True, reader.skipped))
+        first = b""
+        for chunk in chunks:
+            first += chunk
+            if b"\n" in chunk:
+                break
+        layout, _, first = first.partition(b"\n")
+        chunks = itertools.chain([first], chunks)
+        return Layout(*json.loads(layout)), self._blocks_of(chunks, start == 0, reader.skipped)
+
+    def _blocks_of(
+        self, chunks: Iterator[bytes], starts_file: bool, skipped: Counter[str]
+    ) -> Iterator[bytes]:
+        """Whole lines of UTF-8, with their own endings."""
+        chunks = text.as_utf8(chunks, self.encoding, starts_file)
+        chunks = line_ends.without_leading_nuls(chunks, skipped, cr_ends_line=True)
+        blocks = line_ends.whole_lines(chunks, limits.ROW_BYTES, cr_ends_line=True)
+        return map(text.without_boms, blocks)
+
+    def _find_layout(self, blocks: Iterator[bytes]) -> tuple[Layout, Iterator[bytes]]:
+        """The layout, and all the blocks again."""
+        taken: list[bytes] = []
+
+        def lines() -> Iterator[str]:
+            count = 0
+            try:
+                for block in blocks:
+                    taken.append(block)
+                    # Before Python 3.11 the csv module stops at a NUL. The parser reports it.
+                    found = split_rows(block.replace(b"\0", b"?"))
+                    count += len(found)
+                    yield from found
+            except MalformedLine as error:
+                raise Malformed(error.message, error.fix, count + 1) from None
+
+        options = self.options
+        layout = find_layout(lines(), options.get("delimiter"), options.get("header_line"))
+        return layout, itertools.chain(taken, blocks)
+
+
+@functools.lru_cache(maxsize=16)
+def _dict_maker(columns: tuple[str, ...]) -> Callable[[Iterable[Sequence[str]]], list[Any]]:
+    """A dict display is three times as fast as dict(zip(...)). Only numbers enter the source."""
+    numbers = range(len(columns))
+    items = ", ".join(f"name{number}: cell{number}" for number in numbers)
+    cells = "".join(f"cell{number}, " for number in numbers)
+    names = {f"name{number}": name for number, name in enumerate(columns)}
+    source = f"lambda rows: [{{{items}}} for {cells} in rows]"
+    maker: Callable[[Iterable[Sequence[str]]], list[Any]] = eval(source, names)
+    return maker

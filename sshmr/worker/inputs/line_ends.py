@@ -1,0 +1,123 @@
+"""Finds where lines end, in a stream of bytes and at any offset of a file."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import Counter, Iterable, Iterator
+
+from sshmr.worker.inputs import limits
+from sshmr.worker.inputs.model import MalformedLine
+from sshmr.worker.inputs.planned import OpenFile
+
+_LF = re.compile(rb"\n")
+_ANY_LINE_END = re.compile(rb"\r\n?|\n")
+_NULS_AFTER_LF = re.compile(rb"\0(?<=\n\0)\0*")
+_NULS_AFTER_ANY_LINE_END = re.compile(rb"\0(?<=[\r\n]\0)\0*")
+
+
+def seek_line(file: OpenFile, offset: int, cr_ends_line: bool) -> Iterator[int]:
+    """Yields rising offsets. The last is the first line start from `offset` on, or the end."""
+    line_end = _ANY_LINE_END if cr_ends_line else _LF
+    position = offset - 1
+    while True:
+        window = file.at(position, limits.SCAN_BYTES + 1)  # the extra byte keeps a CRLF together
+        found = line_end.search(window)
+        if found and found.start() < limits.SCAN_BYTES:
+            yield position + found.end()
+            return
+        if len(window) <= limits.SCAN_BYTES:
+            yield max(offset, position + len(window))
+            return
+        position += limits.SCAN_BYTES
+        yield position
+
+
+def whole_lines(chunks: Iterable[bytes], limit: int, cr_ends_line: bool = False) -> Iterator[bytes]:
+    """Regroups `chunks` so that no line and no CRLF is cut. The last line gains an LF."""
+    held: list[bytes] = []
+    size = 0  # of the line that has not ended yet
+    for chunk in chunks:
+        if size + len(chunk) > limit:
+            first = (_ANY_LINE_END if cr_ends_line else _LF).search(chunk)
+            if size + (first.start() if first else len(chunk)) > limit:
+                raise too_long("line", limit)
+        cut = chunk.rfind(b"\n") + 1
+        if cr_ends_line and not cut:
+            cut = chunk.rfind(b"\r", 0, -1) + 1  # a final CR may be half of a CRLF
+        if cut:
+            whole = not held and cut == len(chunk)
+            block = chunk if whole else b"".join([*held, memoryview(chunk)[:cut]])
+            held, size = [], 0
+            yield block
+        if cut < len(chunk):
+            held.append(chunk[cut:])
+            size += len(chunk) - cut
+    if held:
+        block = b"".join([*held, b"\n"])
+        held.clear()
+        yield block
+
+
+def too_long(what: str, limit: int) -> MalformedLine:
+    return MalformedLine(
+        f"a {what} is longer than {limit // limits.MIB} MiB",
+        "check that the file is text, or read it in one piece with --format whole or path",
+    )
+
+
+def with_lf_endings(chunks: Iterable[bytes], cr_ends_line: bool) -> Iterator[bytes]:
+    held = b""  # a CR that may be half of a CRLF
+    for chunk in chunks:
+        if held or b"\r" in chunk:
+            chunk = held + chunk
+            held = b"\r" if chunk.endswith(b"\r") else b""
+            chunk = chunk[: len(chunk) - len(held)].replace(b"\r\n", b"\n")
+            if cr_ends_line:
+                chunk = chunk.replace(b"\r", b"\n")
+        yield chunk
+    if held:
+        yield b"\n" if cr_ends_line else held
+
+
+def has_only_cr_endings(chunks: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
+    """Looks ahead for an LF, and returns the answer with the whole stream again."""
+    taken = []
+    size = 0
+    for chunk in chunks:
+        taken.append(chunk)
+        if b"\n" in chunk:
+            return False, itertools.chain(_draining(taken), chunks)
+        size += len(chunk)
+        if size > limits.LINE_BYTES:
+            break
+    return True, itertools.chain(_draining(taken), map(_refuse_lf, chunks))
+
+
+def _draining(chunks: list[bytes]) -> Iterator[bytes]:
+    chunks.reverse()
+    while chunks:
+        yield chunks.pop()
+
+
+def _refuse_lf(chunk: bytes) -> bytes:
+    if b"\n" in chunk:  # so the CRs were data, and all that came before was one line
+        raise too_long("line", limits.LINE_BYTES)
+    return chunk
+
+
+def without_leading_nuls(
+    chunks: Iterable[bytes], skipped: Counter[str], cr_ends_line: bool = False
+) -> Iterator[bytes]:
+    """Drops the NULs that a crash or logrotate's copytruncate leaves in front of a line."""
+    nuls = _NULS_AFTER_ANY_LINE_END if cr_ends_line else _NULS_AFTER_LF
+    before = b"\n"
+    for chunk in chunks:
+        if b"\0" in chunk:
+            kept = nuls.sub(b"", before + chunk)[1:]
+            if len(kept) < len(chunk):
+                skipped["nul_bytes"] += len(chunk) - len(kept)
+            chunk = kept
+        if chunk:
+            before = chunk[-1:]
+            yield chunk
