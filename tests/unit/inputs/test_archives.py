@@ -13,10 +13,11 @@ import pytest
 from sshmr.worker.inputs import limits
 
 
-def zstd_compress(content):
+def zstd_compress(content, *options):
     if not shutil.which("zstd"):
         pytest.skip("needs the zstd program")
-    return subprocess.run(["zstd", "-c"], input=content, capture_output=True, check=True).stdout
+    command = ["zstd", "-c", *options]
+    return subprocess.run(command, input=content, capture_output=True, check=True).stdout
 
 
 COMPRESSORS = {
@@ -60,8 +61,17 @@ def test_damage_and_trailing_garbage_are_errors(plan, compress, suffix):
         assert "cut short or damaged" in plan(content, file=f"a.{suffix}").refusal()
 
 
-def test_xz_may_be_padded(plan):
-    assert plan((lzma.compress(b"a\n") + bytes(8)) * 2).records() == ["a", "a"]
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz"])
+def test_zeros_may_follow_a_member(plan, compress, suffix):
+    assert plan((compress(b"a\n") + bytes(100_000)) * 2).records() == ["a", "a"]
+    assert "damaged" in plan(compress(b"a\n") + bytes(8) + b"x").refusal()
+    assert "damaged" in plan(bytes(8), file=f"a.{suffix}").refusal()
+
+
+def test_the_zstd_window_limit_is_named(plan):
+    assert plan(zstd_compress(b"a\n", "--long=27")).records() == ["a"]
+    refusal = plan(zstd_compress(b"a\n", "--long=31")).refusal()
+    assert "needs a window of 2,048 MiB, and the limit is 128 MiB" in refusal
 
 
 def test_names_do_not_make_an_archive(plan, suffix):

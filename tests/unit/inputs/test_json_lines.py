@@ -1,8 +1,12 @@
+import contextlib
 import json
+import random
+import tracemalloc
 
 import pytest
 
 from sshmr.worker.inputs import limits
+from sshmr.worker.inputs.formats import json_lines
 
 
 def test_values_at_every_split(plan):
@@ -32,3 +36,49 @@ def test_only_real_nesting_counts_towards_the_limit(plan):
     for line in deepest, json.dumps([[]] * 999), json.dumps(["\\", '"' + "[" * 999]):
         assert plan(line, "jsonl").records() == [json.loads(line)]
     assert "nested more than" in plan(f"[{deepest}]", "jsonl").refusal()
+
+
+@pytest.mark.parametrize("content", ["[1\n2]\n3,4\n", '"a\nb"\n', "1],[2\n", '{"a":\n1}\n'])
+def test_lines_that_are_json_only_together_are_refused(plan, content):
+    assert "line 1: a line is not JSON" in plan(content, "jsonl").refusal()
+
+
+def test_bad_lines_are_skipped_on_request(plan):
+    content = b'starting up\n{"a": 1}\n"caf\xe9"\n\0\0\0{"a": 2}\n{"a":'
+    assert "--skip-bad" in plan(content, "jsonl").refusal()
+    source = plan(content, "jsonl", skip_bad=True)
+    assert source.records() == [{"a": 1}, {"a": 2}]
+    reader = source.reader()
+    assert b"".join(reader.blocks()) == b'{"a": 1}\n{"a": 2}\n'
+    assert [line for line, _ in reader.bad_records] == [1, 3, 5]
+    assert reader.skipped == {"bad_records": 3, "nul_bytes": 3}
+
+
+def test_a_check_in_pieces_agrees_with_the_parser(plan, monkeypatch):
+    monkeypatch.setattr(json_lines, "PIECE_BYTES", 1)
+    rng = random.Random(0)
+    valid = json.dumps({"a,": [1, {"b": '\\",]', "c": [[], {}]}, "é"], "d": [None, [2, 3]]})
+    lines = [valid]
+    for _ in range(3000):
+        place = rng.randrange(len(valid))
+        change = rng.choice(["", *'[]{},:"\\0'])
+        lines.append(valid[:place] + change + valid[place + rng.randrange(4) :])
+    expected = []
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            json.loads(line)
+            expected.append(line)
+    assert 100 < len(expected) < 2000
+    assert plan("\n".join(lines), "jsonl", skip_bad=True).piped().decode().splitlines() == expected
+
+
+def test_a_long_line_for_a_command_takes_a_few_times_its_size(plan, monkeypatch):
+    monkeypatch.setattr(json_lines, "PIECE_BYTES", 10_000)
+    source = plan(json.dumps([{"a": [n]} for n in range(100_000)]), "jsonl")
+    tracemalloc.start()
+    try:
+        assert len(source.piped()) == source.file["size"] + 1
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * source.file["size"]

@@ -165,3 +165,21 @@ def test_the_whole_limit_counts_unpacked_bytes(plan, monkeypatch):
     monkeypatch.setattr(limits, "WHOLE_BYTES", 1000)
     assert plan(b"a" * 1000, "whole").records() == ["a" * 1000]
     assert "the limit of --format whole" in plan(gzip.compress(b"a" * 1001), "whole").refusal()
+
+
+def test_a_lone_cr_is_data_unless_the_file_has_no_lf(plan):
+    assert plan("INFO 10%\r50%\r100%\nWARN x\r\n").records() == ["INFO 10%\r50%\r100%", "WARN x"]
+    progress = "1%\r" * 200_000
+    for content in progress.encode(), gzip.compress(progress.encode()):
+        assert plan(content).records() == ["1%"] * 200_000
+    assert plan(progress + "done\n").records() == [progress + "done"]
+
+
+def test_nuls_that_start_a_line_are_counted_and_hit_no_limit(plan, monkeypatch):
+    monkeypatch.setattr(limits, "LINE_BYTES", 1000)
+    nuls = b"\0" * 600_000
+    source = plan(nuls + b"a 1\n" + nuls + b"x\0y\n" + nuls)
+    edges = itertools.pairwise(range(0, source.file["size"] + 1, source.file["size"] // 8))
+    readers = [source.reader(*edge) for edge in edges]
+    assert b"".join(block for reader in readers for block in reader.blocks()) == b"a 1\nx\0y\n"
+    assert sum(reader.skipped["nul_bytes"] for reader in readers) == 3 * len(nuls)

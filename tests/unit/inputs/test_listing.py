@@ -146,3 +146,22 @@ def test_a_network_file_is_the_same_wherever_it_is_mounted(identity):
     assert one == identity("B", other, "/my logs/a", 77)
     assert one != identity("B", other, "/my logs/a", 77, inode=8)
     assert one != identity("B", other, "/my logs/.snapshot/a", 77)
+
+
+def test_a_missing_folder_is_told_from_one_without_a_match(base):
+    patterns = ["d/*.gz", "d/gone.log", "*/gone/*", "gone/*/a.log", "d/gone/a.log", "gone/"]
+    assert list_files(patterns, str(base), LINES)["missing_folders"] == {
+        "gone/*/a.log": f"{base}/gone",
+        "gone/": f"{base}/gone",
+        "d/gone/a.log": f"{base}/d/gone",
+    }
+
+
+def test_older_files_are_counted_and_never_opened(base, monkeypatch):
+    os.utime(base / "a.log", (0, 999))
+    os.utime(base / "b.txt", (0, 1000))
+    opened, real_open = [], os.open
+    monkeypatch.setattr(os, "open", lambda *args: opened.append(args[0]) or real_open(*args))
+    listing = list_files(["a.*", "b.*"], str(base), LINES, modified_since=1000)
+    assert (names(listing, base), listing["older"], listing["unmatched"]) == (["b.txt"], 1, [])
+    assert opened == [f"{base}/b.txt"]

@@ -1,3 +1,4 @@
+import hashlib
 import os
 
 import pytest
@@ -97,3 +98,17 @@ def test_a_change_while_reading_is_an_error(plan, change, how):
     change(source.path)
     with pytest.raises(BadInput, match=how):
         list(blocks)
+
+
+def test_a_host_in_fips_mode_can_plan_and_read(plan, monkeypatch):
+    monkeypatch.delattr(hashlib, "blake2b")
+    monkeypatch.delattr(hashlib, "md5")
+    assert plan("a\n").records() == ["a"]
+
+
+def test_a_file_from_a_plan_of_format_1_is_checked_and_cut_as_it_was_then(plan):
+    source = plan(b"a\rb\nc\n")
+    source.file["ends"] = hashlib.blake2b(b"a\rb\nc\n", digest_size=16).hexdigest()
+    assert source.records(1) == ["b", "c"]
+    source.path.write_bytes(b"a\rb\nX\n")
+    assert "overwritten" in source.refusal()

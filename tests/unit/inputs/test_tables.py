@@ -1,10 +1,12 @@
 import csv
 import gzip
 import io
+import itertools
 import random
 
 import pytest
 
+from sshmr.worker.codec.escaping import escape
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import limits
 
@@ -158,3 +160,54 @@ def test_large_cells_are_read_and_endless_rows_refused(plan, monkeypatch):
     assert "line 2: a line is longer than 1 MiB" in plan("a,b\n" + "x" * 2**21, "csv").refusal()
     wide = ("2," + "y" * 20_000 + "\n") * 300
     assert len(plan("a,b\n" + wide, "csv").records()) == 300
+
+
+def test_the_header_line_settles_doubt(plan):
+    source = plan('Report,"Sales\n\nname;n\nx;1\n', "csv", header_line=3)
+    assert source.records() == [{"name": "x", "n": "1"}]
+    unnamed = plan("name,,\nalice,red,cat\nbob,blue,dog\n", "csv", header_line=1)
+    assert unnamed.piped() == b"alice\tred\tcat\nbob\tblue\tdog\n"
+    for line in 2, 9:
+        assert "empty or past the end" in plan("T\n\na\n1\n", "csv", header_line=line).refusal()
+    assert plan("", "csv", header_line=3).records() == []
+
+
+def test_every_row_that_is_skipped_is_counted(plan):
+    reader = plan("Staff,\n\nname,n\nx,1\n,\nStaff,\nname,n\n\0\0y,2\n", "csv").reader()
+    assert b"".join(reader.blocks()) == b"x\t1\ny\t2\n"
+    assert reader.skipped == dict(title_rows=2, empty_rows=1, repeated_headers=1, nul_bytes=2)
+
+
+@pytest.mark.parametrize("bad", [b"3", b"3,4,5", b'3,"half', b'3,"x"y', b"3,caf\xe9", b"3,\0"])
+@pytest.mark.parametrize("rest", [b"", b'\n5,6\n7,"a\nb"\n'])
+def test_a_bad_row_is_skipped_alone(plan, bad, rest):
+    content = b"a,b\n1,2\n" + bad + rest
+    assert "line 3" in (refusal := plan(content, "csv").refusal()) and "--skip-bad" in refusal
+    reader = plan(content, "csv", skip_bad=True).reader()
+    assert b"".join(reader.blocks()) == b"1\t2\n" + (b"5\t6\n7\ta\\nb\n" if rest else b"")
+    assert [line for line, _ in reader.bad_records] == [3]
+    assert reader.skipped == {"bad_records": 1}
+
+
+def test_column_names_are_never_code(plan):
+    assert plan("'}]+x,cell0\n1,2\n", "csv").records() == [{"'}]+x": "1", "cell0": "2"}]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("separator", ",\t")
+def test_whole_blocks_give_what_single_rows_would(plan, separator, quoting):
+    rng = random.Random(quoting)
+    for _ in range(150):
+        alphabet = rng.sample(["a", "é", " ", ",", "\t", '"', "\n", "\r\n", "\\", "n"], 4)
+        rows = [
+            ["".join(rng.choices(alphabet, k=rng.randrange(4))) + end for end in ("", "k", "")]
+            for _ in range(rng.randint(1, 3))
+        ]
+        written = io.StringIO()
+        csv.writer(written, delimiter=separator, quoting=quoting).writerows(["xyz", *rows])
+        source = plan(written.getvalue(), "csv", delimiter=separator, header_line=1)
+        assert source.records() == [dict(zip("xyz", row, strict=True)) for row in rows]
+        assert source.piped().decode() == "".join("\t".join(map(escape, r)) + "\n" for r in rows)
+        heights = [1 + "".join(row).count("\n") for row in rows[:-1]]
+        next((reader := source.reader()).batches())
+        assert list(reader.batch_lines) == list(itertools.accumulate(heights, initial=2))

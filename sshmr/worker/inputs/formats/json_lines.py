@@ -111,6 +111,8 @@ def _check_in_pieces(line: bytes) -> None:
         return
     opening = b""
     for piece, brackets in _pieces(line):
+        if brackets and piece.rstrip().endswith((b"[", b"{")):
+            raise ValueError("a comma follows an opening bracket")
         json.loads((opening + piece + brackets[::-1].translate(_CLOSING)).decode())
         # The next piece starts with a comma, so the 0 stands for all that came before it.
         opening = brackets.replace(b"{", b'{"":') + b"0"

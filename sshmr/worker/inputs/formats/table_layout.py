@@ -11,7 +11,7 @@ import collections
 import csv
 import itertools
 import re
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from sshmr.worker.inputs import limits
 from sshmr.worker.inputs.model import Malformed
@@ -43,6 +43,7 @@ class _Row(NamedTuple):
     line: int
     last_line: int
     cells: list[str]
+    spaced: bool
     after_gap: bool  # an empty row comes before it
 
 
@@ -66,17 +67,16 @@ def find_layout(lines: Iterator[str], separator: str | None, header_line: int | 
         return Layout(separator, False, [], [], 0, len(sample), 0)
     index = 0 if header_line else _header_index(rows)
     header = rows[index]
-    titles = [row.cells for line in above for row in _parse([line], separator, strict=False)[0]]
-    titles += [row.cells for row in rows[:index]]
-    spaced = separator != " " and _is_spaced(header.cells)
-    cells = next(
-        csv.reader(sample[header.line - 1 :], delimiter=separator, skipinitialspace=spaced)
-    )
+    dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": header.spaced}
+    above += sample[len(above) : header.line - 1]
+    titles = [cells for line in above for cells in csv.reader([line], **dialect)]
+    cells = next(csv.reader(sample[header.line - 1 :], **dialect))
     # A column without a name counts if it has values.
     width = min(len(cells), max(filled_width(row.cells) for row in rows[index:]))
     if not header_line:
         width = filled_width(cells)
-    return Layout(separator, spaced, titles, cells, header.line, header.last_line, width)
+    titles = list(filter(filled_width, titles))
+    return Layout(separator, header.spaced, titles, cells, header.line, header.last_line, width)
 
 
 def filled_width(cells: list[str]) -> int:
@@ -101,14 +101,17 @@ def _sample(lines: Iterator[str], skipped: int) -> list[str]:
 
 def _parse(lines: list[str], separator: str, strict: bool) -> tuple[list[_Row], bool]:
     """The rows that are not empty, and whether broken quoting ended them early."""
-    reader = csv.reader(lines, delimiter=separator, strict=strict)
+    reader = csv.reader(
+        lines, delimiter=separator, strict=strict, skipinitialspace=separator != " "
+    )
     rows: list[_Row] = []
     line, after_gap = 1, False
     try:
         for cells in reader:
             filled = filled_width(cells)
             if filled:
-                rows.append(_Row(line, reader.line_num, cells, after_gap))
+                spaced = _is_spaced(lines[line - 1], separator)
+                rows.append(_Row(line, reader.line_num, cells, spaced, after_gap))
             line, after_gap = reader.line_num + 1, not filled
     except csv.Error:
         return rows, reader.line_num < len(lines)  # the sample may end inside quotes
@@ -176,7 +179,7 @@ def _has_a_rival(first: _Row, body: list[_Row]) -> bool:
     if len(first.cells) == 1 and len(body) > 1 and body[0].after_gap:
         return " " in first.cells[0].strip() or _names_numbers(body[0], body[1:])
     if body and _is_words(body[0]):
-        is_prose = _is_spaced(first.cells) and not _is_spaced(body[0].cells)
+        is_prose = first.spaced and not body[0].spaced
         if is_prose and (body[0].after_gap or _names_numbers(body[0], body[1:])):
             return True
         if body[0].after_gap and not _is_words(first):
@@ -191,7 +194,10 @@ def _has_one_value(cells: list[str]) -> bool:
     return sum(bool(cell.strip()) for cell in cells) == 1
 
 
-def _is_spaced(cells: list[str]) -> bool:
+def _is_spaced(line: str, separator: str) -> bool:
+    if separator == " " or f"{separator} " not in line:
+        return False
+    cells = re.sub('"[^"]*"', '""', line).rstrip("\r\n").split(separator)
     later = cells[1 : filled_width(cells)]
     return bool(later) and all(cell.startswith(" ") for cell in later)
 

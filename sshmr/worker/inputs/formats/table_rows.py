@@ -1,7 +1,7 @@
 """Parses the rows of a table whose layout is known.
 
-A block is taken by the quickest of three ways that is exact for it: as it stands if it has no
-quotes, by one call to the csv module if all its rows are regular, or else row by row.
+Most blocks are regular: every row is a record, of the right width, with ordinary quoting. That is
+checked on the whole block at once, with no Python code per row. Other blocks go row by row.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-import operator
 import re
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
@@ -17,10 +16,12 @@ from sshmr.worker.codec.escaping import escape
 from sshmr.worker.inputs import limits, text
 from sshmr.worker.inputs.formats.table_layout import Layout, filled_width
 from sshmr.worker.inputs.model import Malformed, MalformedLine
+from sshmr.worker.shuffle.runs import count_lines
 
 if TYPE_CHECKING:
     from sshmr.worker.inputs.reader import SplitReader
 
+_STRAY_QUOTE = re.compile(rb'"(?:x|(?<=x"))')
 _NUL = "the table holds a NUL byte", "check the file for damage, or name its --encoding"
 _QUOTING_FIX = 'put a cell with quotes inside "…", and double each quote in it'
 
@@ -31,31 +32,36 @@ def split_rows(block: bytes) -> list[str]:
 
 
 class Rows:
-    """A batch of records: either `plain` LF-ended lines that have no quotes, or `parsed` cells."""
+    """A batch of records: either `text`, their checked lines as stored, or `parsed` cells."""
 
-    def __init__(self, layout: Layout, plain: bytes = b"", parsed: Sequence[list[str]] = ()):
+    def __init__(self, layout: Layout, text: bytes = b"", parsed: Sequence[list[str]] = ()) -> None:
         self.layout = layout
-        self.plain = plain
+        self.text = text
         self.parsed = parsed
 
     def cells(self) -> Iterable[Sequence[str]]:
-        if not self.plain:
-            return self.parsed
         separator = self.layout.separator
-        cells = self.plain[:-1].decode().replace("\n", separator).split(separator)
+        if not self.text:
+            return self.parsed
+        if b'"' in self.text:
+            return csv.reader(split_rows(self.text), delimiter=separator)
+        cells = _with_lf(self.text)[:-1].decode().replace("\n", separator).split(separator)
         return zip(*[iter(cells)] * self.layout.width)
 
     def as_tab_separated(self) -> bytes:
         separator = self.layout.separator.encode()
-        needs_escapes = b"\\" in self.plain or (separator != b"\t" and b"\t" in self.plain)
-        if self.plain and not needs_escapes:
-            return self.plain.replace(separator, b"\t")
-        rows = list(self.cells())
-        joined = "\n".join(map("\t".join, rows))
-        separators = len(rows) * self.layout.width - 1
-        if "\\" in joined or "\r" in joined or joined.count("\t") + joined.count("\n") > separators:
-            joined = "\n".join(["\t".join(map(escape, row)) for row in rows])
-        return f"{joined}\n".encode()
+        stretches = self.text.split(b'"') if b'"' in self.text else [self.text]
+        outside = b'"'.join(stretches[::2])
+        if not outside or b"\\" in outside or (separator != b"\t" and b"\t" in outside):
+            return "".join(["\t".join(map(escape, row)) + "\n" for row in self.cells()]).encode()
+        outside = _with_lf(outside).replace(separator, b"\t")
+        if len(stretches) == 1:
+            return outside
+        stretches[1::2] = escape(b'"'.join(stretches[1::2]).decode()).encode().split(b'"')
+        stretches[::2] = outside.split(b'"')
+        if b'""' in outside:  # two quoted stretches that touch stand for a quote
+            stretches[2::2] = [stretch or b'"' for stretch in stretches[2::2]]
+        return b"".join(stretches)
 
 
 class RowParser:
@@ -70,11 +76,14 @@ class RowParser:
         # In a table of one column, a value may well equal the header.
         self._header = layout.header[: layout.width] if layout.width > 1 else None
         separator = layout.separator.encode()
-        self._may_be_plain = len(separator) == 1 and not layout.spaced
+        self._may_be_regular = len(separator) == 1 and not layout.spaced
         self._row_shape = separator * (layout.width - 1) + b"\n"
-        self._content_bytes = bytes(set(range(256)) - set(self._row_shape) - set(b'\0\r"'))
-        header = re.escape(separator.join(map(_encode, self._header or [])))
-        self._no_record = re.compile(rb"\n(?:[ \t%s]*|%s)\n" % (re.escape(separator), header))
+        self._not_shape = bytes(set(range(256)) - set(self._row_shape))
+        kinds = {**dict.fromkeys(separator + b"\n", ord(",")), ord('"'): ord('"')}
+        self._byte_kinds = bytes(kinds.get(byte, ord("x")) for byte in range(256))
+        names = [re.escape(_encode(name.replace('"', '""'))) for name in self._header or []]
+        header = re.escape(separator).join(b'"?%s"?' % name for name in names)
+        self._no_record = re.compile(rb'\n(?:[ \t"%s]*|%s)\n' % (re.escape(separator), header))
         # Joined files repeat their titles. Those that are padded to the table's width pass for
         # records until the header follows, so that many records are held back.
         self._padded_titles = [title for title in layout.titles if len(title) >= layout.width]
@@ -131,9 +140,8 @@ class RowParser:
     def _parse_block(self, block: bytes, is_last: bool) -> tuple[list[Rows], bytes]:
         """The block's batch if it has records, and the unfinished row at its end."""
         is_readable = not _unreadable(block)
-        may_hurry = is_readable and not self._padded_titles
-        if may_hurry and (rows := self._as_plain(block) or self._as_regular(block)):
-            return [rows], b""
+        if is_readable and self._take_if_regular(block):
+            return [Rows(self._layout, text=block)], b""
         lines = split_rows(block)
         records, taken = self._row_by_row(lines, is_readable, is_last)
         self._reader.lines += taken
@@ -143,31 +151,31 @@ class RowParser:
         self._reader.advance([line for line, _ in records])
         return [Rows(self._layout, parsed=[cells for _, cells in records])], rest
 
-    def _as_plain(self, block: bytes) -> Rows | None:
-        if not self._may_be_plain or b'"' in block:
-            return None
-        if b"\r" in block:
-            block = block.replace(b"\r\n", b"\n")
-        shapes = block.translate(None, self._content_bytes)
+    def _take_if_regular(self, block: bytes) -> bool:
+        block = _with_lf(block)
+        if not block or not self._may_be_regular or self._padded_titles or b"\r" in block:
+            return False
+        outline = block  # with one quote in place of each quoted stretch
+        if b'"' in block:
+            stretches = block.split(b'"')
+            outline = b'"'.join(stretches[::2])
+            kinds = outline.translate(self._byte_kinds)
+            if len(stretches) % 2 == 0 or _STRAY_QUOTE.search(kinds):
+                return False
+        shapes = outline.translate(None, self._not_shape)
         count = len(shapes) // len(self._row_shape)
         if shapes != self._row_shape * count or self._no_record.search(b"\n" + block):
-            return None
-        self._reader.advance_lines(count)
-        return Rows(self._layout, plain=block)
-
-    def _as_regular(self, block: bytes) -> Rows | None:
-        lines = split_rows(block)
-        try:
-            rows = list(csv.reader(lines, **self._dialect))
-        except csv.Error:
-            return None
-        if len(rows) != len(lines) or set(map(len, rows)) != {self._layout.width}:
-            return None
-        has_first_cells = all(map(str.strip, map(operator.itemgetter(0), rows)))
-        if self._header in rows or not (has_first_cells or all(map(filled_width, rows))):
-            return None
-        self._reader.advance_lines(len(rows))
-        return Rows(self._layout, parsed=rows)
+            return False
+        reader = self._reader
+        if outline is block or count == count_lines(block):
+            reader.advance_lines(count)
+            return True
+        lines = block.split(b"\n")[:-1]
+        quotes = itertools.accumulate(map(bytes.count, lines, itertools.repeat(b'"')), initial=0)
+        numbered = zip(range(reader.lines + 1, reader.lines + len(lines) + 1), quotes)
+        reader.advance([line for line, quotes_before in numbered if quotes_before % 2 == 0])
+        reader.lines += len(lines)
+        return True
 
     def _row_by_row(
         self, lines: list[str], is_readable: bool, is_last: bool
@@ -260,6 +268,10 @@ class RowParser:
                     line,
                 )
             return
+
+
+def _with_lf(block: bytes) -> bytes:
+    return block.replace(b"\r\n", b"\n") if b"\r" in block else block
 
 
 def _encode(content: str) -> bytes:
