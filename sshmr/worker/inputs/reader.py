@@ -56,6 +56,7 @@ class SplitReader:
         self.batch_lines: Sequence[int] = ()  # where each record of the current batch starts
         self.skipped: collections.Counter[str] = collections.Counter()  # by kind
         self.bad_records: list[tuple[int, str]] = []  # the first ones' lines, with the reasons
+        self.doubts: list[tuple[int, str]] = []  # lines read as records that may be something else
 
     def blocks(self) -> Generator[bytes, None, None]:
         """Yields what a command reads: LF-ended lines, one for each record, or a file's bytes."""

@@ -54,6 +54,7 @@ def test_saved_forms_give_the_clean_result(plan, form):
     [
         ("", []),
         ("a,b\n", []),
+        ("name,\nann,\nbob,\n", [{"name": "ann"}, {"name": "bob"}]),
         ("name\nx\n\ny;z\nw\n", [{"name": "x"}, {"name": "y;z"}, {"name": "w"}]),
         (",value\n0,x\n", [{"": "0", "value": "x"}]),
         ("a;b\n1,5;2,5\n", [{"a": "1,5", "b": "2,5"}]),
@@ -82,6 +83,8 @@ def test_unusual_tables(plan, content, rows):
         ('a,b\n1,"x\n2,"y"\n', "line 2: a quote is misplaced"),
         ("a,b,a\n1,2,3\n", "line 1: 2 columns are named 'a'"),
         ("a,b;c\n1,2;3\n", "could be ',' or ';'; name it with --delimiter"),
+        ("name\na\nb\nc\nd,e\n", "line 5: the header on line 1 has 1 column, but this row has 2"),
+        ("# Exported today\nname\nann\n", "line 1: cannot tell whether"),
         ("price\n1,5\n2,5\n", "line 1: cannot tell whether"),
         ("tags\nred;big\nblue;small\n", "line 1: cannot tell whether"),
         ("Email address\na@x;b@x\nc@x;d@x\n", "line 1: cannot tell whether"),
@@ -175,7 +178,12 @@ def test_the_header_line_settles_doubt(plan):
 def test_every_row_that_is_skipped_is_counted(plan):
     reader = plan("Staff,\n\nname,n\nx,1\n,\nStaff,\nname,n\n\0\0y,2\n", "csv").reader()
     assert b"".join(reader.blocks()) == b"x\t1\ny\t2\n"
-    assert reader.skipped == dict(title_rows=2, empty_rows=1, repeated_headers=1, nul_bytes=2)
+    assert reader.skipped == {
+        "title_rows": 2,
+        "empty_rows": 1,
+        "repeated_headers": 1,
+        "nul_bytes": 2,
+    }
 
 
 @pytest.mark.parametrize("bad", [b"3", b"3,4,5", b'3,"half', b'3,"x"y', b"3,caf\xe9", b"3,\0"])
@@ -211,3 +219,11 @@ def test_whole_blocks_give_what_single_rows_would(plan, separator, quoting):
         heights = [1 + "".join(row).count("\n") for row in rows[:-1]]
         next((reader := source.reader()).batches())
         assert list(reader.batch_lines) == list(itertools.accumulate(heights, initial=2))
+
+
+def test_units_and_totals_are_records_and_are_pointed_out(plan):
+    reader = plan("fruit,weight\n,kg\napple,1\npear,2\nTotal,3\n", "csv").reader()
+    assert len(next(batches := reader.batches())) == 4 and not list(batches)
+    assert [line for line, _ in reader.doubts] == [2, 5]
+    list((reader := plan("firm,n\nTotal,1\nShell,2\nBP,3\n", "csv").reader()).batches())
+    assert reader.doubts == []

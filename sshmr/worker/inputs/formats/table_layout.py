@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     header_line: int
     lines: int  # up to the end of the header
     width: int
+    subheader_line: int = 0  # of a first record that may be units, or more of the header
 
     @property
     def columns(self) -> list[str]:
@@ -71,12 +72,15 @@ def find_layout(lines: Iterator[str], separator: str | None, header_line: int | 
     above += sample[len(above) : header.line - 1]
     titles = [cells for line in above for cells in csv.reader([line], **dialect)]
     cells = next(csv.reader(sample[header.line - 1 :], **dialect))
-    # A column without a name counts if it has values.
-    width = min(len(cells), max(filled_width(row.cells) for row in rows[index:]))
-    if not header_line:
-        width = filled_width(cells)
+    width = filled_width(cells)
+    if header_line:  # then a column without a name counts too, if it has values
+        width = min(len(cells), max(filled_width(row.cells) for row in rows))
     titles = list(filter(filled_width, titles))
-    return Layout(separator, header.spaced, titles, cells, header.line, header.last_line, width)
+    layout = Layout(separator, header.spaced, titles, cells, header.line, header.last_line, width)
+    body = rows[index + 1 :]
+    if len(body) > 2 and _names_numbers(body[0], body[1:]):
+        return layout._replace(subheader_line=body[0].line)
+    return layout
 
 
 def filled_width(cells: list[str]) -> int:
@@ -176,6 +180,8 @@ def _header_index(rows: list[_Row]) -> int:
 
 def _has_a_rival(first: _Row, body: list[_Row]) -> bool:
     """Whether the first row could be a title that happens to be as wide as the table."""
+    if len(first.cells) == 1 and first.cells[0].startswith(("# ", "```")):
+        return True
     if len(first.cells) == 1 and len(body) > 1 and body[0].after_gap:
         return " " in first.cells[0].strip() or _names_numbers(body[0], body[1:])
     if body and _is_words(body[0]):

@@ -78,7 +78,7 @@ class RowParser:
         separator = layout.separator.encode()
         self._may_be_regular = len(separator) == 1 and not layout.spaced
         self._row_shape = separator * (layout.width - 1) + b"\n"
-        self._not_shape = bytes(set(range(256)) - set(self._row_shape))
+        self._not_shape = bytes(set(range(256)) - set(separator + b"\n"))
         kinds = {**dict.fromkeys(separator + b"\n", ord(",")), ord('"'): ord('"')}
         self._byte_kinds = bytes(kinds.get(byte, ord("x")) for byte in range(256))
         names = [re.escape(_encode(name.replace('"', '""'))) for name in self._header or []]

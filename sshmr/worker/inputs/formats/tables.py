@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # In these, a separator's byte may also be half of another character.
 _DOUBLE_BYTE = re.compile(r"cp9|gb|big5|shift_jis")
+_TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 
 
 class Csv(TextFormat):
@@ -59,7 +60,13 @@ class Csv(TextFormat):
     def rows(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[Rows]:
         """The records of one block at a time."""
         layout, blocks = self._open(reader, chunks)
-        return RowParser(reader, layout).parse(blocks)
+        if layout.subheader_line and reader.split["start"] == 0:
+            reader.doubts.append((layout.subheader_line, "may be units or a second header"))
+        rows = None
+        for rows in RowParser(reader, layout).parse(blocks):
+            yield rows
+        if rows and reader.split["end"] == reader.split["file"]["size"] and _ends_in_total(rows):
+            reader.doubts.append((reader.batch_lines[-1], "may be a row of totals"))
 
     def layout(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[Layout]:
         """Yields the one layout, for `SplitReader.read`. A table without records has one too."""
@@ -128,6 +135,13 @@ class Csv(TextFormat):
         options = self.options
         layout = find_layout(lines(), options.get("delimiter"), options.get("header_line"))
         return layout, itertools.chain(taken, blocks)
+
+
+def _ends_in_total(rows: Rows) -> bool:
+    if rows.text and b"total" not in rows.text[-limits.HEAD_BYTES :].lower():
+        return False
+    *_, last = rows.cells()
+    return bool(_TOTAL.fullmatch(next(filter(str.strip, last), "")))
 
 
 @functools.lru_cache(maxsize=16)
