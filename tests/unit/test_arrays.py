@@ -136,6 +136,7 @@ assert not {"numpy", "pandas"} & set(sys.modules)"""
 
 TEXT = st.text(st.sampled_from("a'1s\n\x0b\x0c é\ud83d"), max_size=2) | st.text("as'", max_size=2)
 ATOMS = [st.integers(), st.floats(allow_nan=False), TEXT, st.text("as'"), st.binary(max_size=1)]
+ATOMS.append(st.decimals(-99, 99, places=2))
 ATOMS.append(st.one_of(*ATOMS, st.none(), st.booleans(), st.just(())))
 SHAPES = st.recursive(
     st.sampled_from(ATOMS),

@@ -11,7 +11,7 @@ import io
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import nullcontext
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -23,6 +23,7 @@ from sshmr.errors import UsageError
 from sshmr.job.pickling.modules import is_own
 from sshmr.job.pickling.pickler import Pickler
 from sshmr.job.pickling.sources import behaviour
+from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.jobapi import Step
 from sshmr.worker.spec import PICKLED_STEPS
 from sshmr.worker.unpickling.randomness import draw
@@ -132,16 +133,44 @@ def items_of(data: Iterable[Any]) -> Iterable[Any]:
 
 
 def store_data(folder: Path, data: Mapping[Any, Any] | Iterable[Any], classes: list[type]) -> None:
-    """Writes the pairs as files of pickles, at least one."""
-    pairs = iter(data.items() if isinstance(data, Mapping) else enumerate(items_of(data)))
+    """Writes the pairs as files, at least one. Each is a series of pickled keys and values."""
+    keys = iter(data.keys()) if isinstance(data, Mapping) else None
+    items = data.values() if isinstance(data, Mapping) else items_of(data)
+    take, position, batch = _taker(items), 0, 1
     folder.mkdir()
     for number in itertools.count():
-        most = len(data) // FILES + 1 if isinstance(data, Sized) else 2 ** min(number // 32, 20)
-        with open(folder / f"{number:08}", "xb") as batch:
-            for pair in itertools.islice(pairs, most):
-                _dump(pickler := Pickler(batch, is_code=False), "an item of the input", pair)
-                classes += [kind for kind in pickler.classes if kind not in classes]
-                if batch.tell() > FILE_BYTES:
+        left = len(items) // FILES + 1 if isinstance(items, Sized) else 2 ** min(number // 32, 20)
+        with open(folder / f"{number:08}", "xb") as file:
+            while left and file.tell() < FILE_BYTES:
+                values = take(position, min(batch, left))
+                if not (count := len(values)):
                     break
-            if not batch.tell():
+                positions = range(position, position + count)
+                labels = positions if keys is None else list(itertools.islice(keys, count))
+                size = file.write(dump_data((labels, values), classes))
+                position, left = position + count, left - count
+                batch = max(1, min(4 * batch, count * FILE_BYTES // (4 * size)))
+            if not file.tell():
                 return
+
+
+def _taker(items: Any) -> Callable[[int, int], Sized]:
+    """A function from a position and a count to at most so many of the next items."""
+    if type(items) in (list, tuple, range) or type_name(items) == "numpy.ndarray":
+        return lambda position, count: items[position : position + count]
+    iterator = iter(items)
+    if type(items) in (set, frozenset, type({}.values())):
+        return lambda position, count: list(itertools.islice(iterator, count))
+    return lambda position, count: _take_from_iterator(iterator, count)
+
+
+def _take_from_iterator(items: Iterator[Any], count: int) -> list[Any]:
+    """Copies a flat collection, and stops at any other item that the iterator could change."""
+    taken: list[Any] = []
+    for item in itertools.islice(items, count):
+        kind = type(item)
+        parts = item.values() if kind is dict else item if kind in (tuple, list) else (item,)
+        if not _ATOMS.issuperset(map(type, parts)):
+            return [*taken, item]
+        taken.append(item.copy() if kind is dict or kind is list else item)
+    return taken

@@ -11,14 +11,15 @@ from contextlib import suppress
 from itertools import chain, repeat
 from typing import Any, Sequence
 
-from sshmr.worker.codec.keys import decode_key, encode_key, exact_key
-from sshmr.worker.codec.tokens import CONTROLS, SEPARATOR
+from sshmr.worker.codec.keys import decode_key, encode_int, encode_key, exact_key
+from sshmr.worker.codec.tokens import CONTROLS, SEPARATOR, type_name
 from sshmr.worker.codec.values import MALFORMED, decode_value, encode_value
 from sshmr.worker.errors import Damaged
 
 FEW = 8  # no quicker at once than one by one
 WIDEST = 32  # positions of a tuple
 DEEPEST = 3
+_DECIMAL = b"m1"  # and then its digits as a string
 
 
 def common_type(items: Sequence[Any]) -> type | None:
@@ -26,7 +27,7 @@ def common_type(items: Sequence[Any]) -> type | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
-def _positions(rows: Sequence[Any], depth: int) -> list[Sequence[Any]] | None:
+def positions_of(rows: Sequence[Any], depth: int = 0) -> list[Sequence[Any]] | None:
     """Tuples or lists of one length, as one list per position."""
     width = len(rows[0])
     if depth == DEEPEST or not 0 < width <= WIDEST or len(set(map(len, rows))) > 1:
@@ -61,9 +62,12 @@ def encode_values(values: Sequence[Any], depth: int = 0) -> list[bytes]:
             tokens = (b"%d " * len(values) % tuple(values)).split()
     elif kind is float:
         tokens = (b"f%r " * len(values) % tuple(values)).split()
+    elif kind and type_name(values[0]) == "decimal.Decimal":
+        tokens = (f"{_DECIMAL.decode()}\v'%s\n" * len(values) % tuple(values)).encode().split(b"\n")
+        tokens.pop()
     elif kind is str or kind is bytes:
         tokens = _tagged(b"'" if kind is str else b"b", values)
-    elif (kind is tuple or kind is list) and (positions := _positions(values, depth)):
+    elif (kind is tuple or kind is list) and (positions := positions_of(values, depth)):
         head = b"%c%d" % (b"(" if kind is tuple else b"[", len(positions))
         parts = [encode_values(position, depth + 1) for position in positions]
         tokens = list(map(SEPARATOR.join, zip(repeat(head), *parts)))
@@ -82,7 +86,7 @@ def _decode_alike(tokens: Sequence[bytes]) -> list[Any] | None:
     tag, count = tokens[0][:1], len(tokens)
     if tag.isdigit() or tag == b"-":
         return list(map(int, tokens))
-    if tag in (b"(", b"["):
+    if tag in (b"(", b"[", b"m"):
         step = tokens[0].count(SEPARATOR) + 1
         flat = SEPARATOR.join(tokens).split(SEPARATOR)
         if len(flat) != count * step:
@@ -100,6 +104,10 @@ def _decode_alike(tokens: Sequence[bytes]) -> list[Any] | None:
 def _decode_next(positions: list[list[bytes]]) -> list[Any]:
     """Takes the tokens of one item of every row from the end of `positions`."""
     tokens = positions.pop()
+    if tokens[0] == _DECIMAL and tokens.count(_DECIMAL) == len(tokens):
+        from decimal import Decimal
+
+        return list(map(Decimal, decode_values(positions.pop())))
     if (tag := tokens[0][:1]) not in (b"(", b"["):
         return decode_values(tokens)
     if tokens.count(tokens[0]) != len(tokens) or not (width := int(tokens[0][1:])):
@@ -113,7 +121,9 @@ def encode_keys(keys: Sequence[Any], depth: int = 0) -> list[bytes]:
     tokens = None
     if kind is str or kind is bytes:
         tokens = _tagged(b"s" if kind is str else b"b", keys)
-    elif kind is tuple and (positions := _positions(keys, depth)):
+    elif kind is int:
+        tokens = list(map(encode_int, keys))
+    elif kind is tuple and (positions := positions_of(keys, depth)):
         first, *parts = [encode_keys(position, depth + 1) for position in positions]
         tokens = list(map(SEPARATOR.join, zip(map(b"t".__add__, first), *parts, repeat(b""))))
     return tokens or list(map(encode_key, keys))

@@ -62,7 +62,7 @@ def encode_key(key: Any) -> bytes:
     if kind is str and key.isprintable():
         return _STR + key.encode()  # type: ignore[no-any-return]
     if kind is int:
-        return _encode_int(key)
+        return encode_int(key)
     if kind is bytes:
         return _BYTES + escape(key)
     return _encode(key, 0)
@@ -73,6 +73,8 @@ def decode_key(data: bytes) -> Any:
     try:
         if data[:1] == _STR and 0x0C not in data:
             return data[1:].decode("utf-8", "surrogatepass")
+        if data[:1] == _POSITIVE and len(data) - 2 <= (digits := data[1] - _EXPONENT_ZERO) <= 40:
+            return int(data[2:].ljust(digits, b"0"))
         if data[0] in _CONTAINERS:
             return _decode_container(data)
         return _decode_atom(data)
@@ -117,6 +119,12 @@ def key_prefix(data: bytes, count: int) -> bytes:
     return data[:end]
 
 
+def prefix_finder(count: int) -> Callable[[bytes], bytes]:
+    """A function from a shuffled line to its `key_prefix`, quick for a flat tuple."""
+    flat = re.compile(b"%s(?:[^%s\v\t][^\v\t]*\v){%d}" % (_TUPLE, _CONTAINERS, count)).match
+    return lambda line: m[0] if (m := flat(line)) else key_prefix(line[: line.find(9)], count)
+
+
 def _encode(key: Any, depth: int) -> bytes:
     encode_atom = _ATOM_ENCODERS.get(type(key))
     if encode_atom is not None:
@@ -138,7 +146,7 @@ def _encode_str(key: str) -> bytes:
     return _STR + (key.encode() if key.isprintable() else escape_text(key))
 
 
-def _encode_int(key: int) -> bytes:
+def encode_int(key: int) -> bytes:
     if 0 < key < 10**40:
         digits = b"%d" % key
         return _POSITIVE_HEADS[len(digits)] + digits.rstrip(b"0")
@@ -186,7 +194,7 @@ def _encode_rare(key: Any) -> bytes:
     if isinstance(key, bytes):
         return _BYTES + escape(key)
     if isinstance(key, int):
-        return _encode_int(int.__int__(key))
+        return encode_int(int.__int__(key))
     if isinstance(key, float):
         return _encode_float(float.__float__(key))
 
@@ -309,8 +317,8 @@ _POSITIVE_HEADS = [_POSITIVE + _encode_exponent(exponent) for exponent in range(
 _CONSTANTS = {_NONE: None, _ZERO: 0, _INFINITY: math.inf, _MINUS_INFINITY: -math.inf}
 _ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
     str: _encode_str,
-    int: _encode_int,
-    bool: _encode_int,
+    int: encode_int,
+    bool: encode_int,
     float: _encode_float,
     bytes: lambda key: _BYTES + escape(key),
     type(None): lambda key: _NONE,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import struct
-from typing import BinaryIO, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import BinaryIO, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from sshmr.worker.errors import Damaged
 
@@ -66,26 +66,37 @@ def _digest(text: bytes, numbers: bytes) -> bytes:
 
 def read_blocks(run: Run) -> Iterator[tuple[bytes, bytes]]:
     """Yields each block's lines, and its counts as text."""
-    damaged = Damaged("a partition file is missing or damaged", file=run.path)
-    digest, left = hashlib.sha256(), run.size
+    return read_from_one_file([run])
+
+
+def read_from_one_file(runs: Sequence[Run]) -> Iterator[tuple[bytes, bytes]]:
+    """The blocks of one run after another."""
+    if not runs:
+        return
     try:
-        with open(run.path, "rb") as file:
-            file.seek(run.offset)
-            while left > 0:
-                header = file.read(_HEADER.size)
-                text_size, numbers_size, expected = _HEADER.unpack(header)
-                left -= _HEADER.size + text_size + numbers_size
-                if left < 0 or text_size > run.widest:
-                    raise damaged
-                text, numbers = file.read(text_size), file.read(numbers_size)
-                if _digest(text, numbers) != expected:
-                    raise damaged
-                digest.update(header)
-                yield text, numbers
-    except (OSError, struct.error):
-        raise damaged from None
+        with open(runs[0].path, "rb") as file:
+            for run in runs:
+                yield from _checked_blocks(file, run)
+    except (OSError, ValueError, struct.error):
+        raise Damaged("a partition file is missing or damaged", file=runs[0].path) from None
+
+
+def _checked_blocks(file: BinaryIO, run: Run) -> Iterator[tuple[bytes, bytes]]:
+    digest, left = hashlib.sha256(), run.size
+    file.seek(run.offset)
+    while left > 0:
+        header = file.read(_HEADER.size)
+        text_size, numbers_size, expected = _HEADER.unpack(header)
+        left -= _HEADER.size + text_size + numbers_size
+        if left < 0 or text_size > run.widest:
+            raise ValueError("a block is too long")
+        text, numbers = file.read(text_size), file.read(numbers_size)
+        if _digest(text, numbers) != expected:
+            raise ValueError("a block fails its checksum")
+        digest.update(header)
+        yield text, numbers
     if digest.hexdigest() != run.digest:
-        raise damaged
+        raise ValueError("the blocks are not the run's")
 
 
 def read_batches(run: Run) -> Iterator[Batch]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from itertools import chain, repeat
 from typing import Any, Iterable, Iterator
@@ -13,6 +12,7 @@ from sshmr.worker.operators.streams import Pair, Pairs, Stream, Text, whole_line
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import split_lines
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.unpickling import read_pairs
 
 
 class Source:
@@ -107,11 +107,6 @@ class Source:
                     break
 
     def _unpickle(self, reader: SplitReader) -> Iterator[Pair]:
-        import pickle  # from the coordinator, whose code this process already runs
-
-        content = io.BytesIO(b"".join(self._metered(reader, reader.blocks())))
-        pairs: list[Pair] = []
-        while content.tell() < len(content.getbuffer()) and len(pairs) != self._limit:
-            pairs.append(pickle.load(content))
-        reader.records = len(pairs)
-        return self._context.watch(pairs)
+        keys, values = read_pairs(b"".join(self._metered(reader, reader.blocks())))
+        reader.records = len(values := values[: self._limit])
+        return zip(keys, self._context.watch(values))
