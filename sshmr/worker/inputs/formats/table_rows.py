@@ -7,6 +7,7 @@ checked on the whole block at once, with no Python code per row. Other blocks go
 from __future__ import annotations
 
 import csv
+import functools
 import io
 import itertools
 import re
@@ -64,6 +65,33 @@ class Rows:
         return b"".join(stretches)
 
 
+class _BlockCheck:
+    def __init__(self, separator: bytes, header: tuple[str, ...]) -> None:
+        self._row_shape = separator * (len(header) - 1) + b"\n"
+        self._not_shape = bytes(set(range(256)) - set(separator + b"\n"))
+        kinds = {**dict.fromkeys(separator + b"\n", ord(",")), ord('"'): ord('"')}
+        self._byte_kinds = bytes(kinds.get(byte, ord("x")) for byte in range(256))
+        names = [re.escape(_encode(name.replace('"', '""'))) for name in header]
+        again = re.escape(separator).join(b'"?%s"?' % name for name in names)
+        self._no_record = re.compile(rb'\n(?:[ \t"%s]*|%s)\n' % (re.escape(separator), again))
+
+    def count_rows(self, block: bytes) -> int:
+        """The number of rows in a regular block, or else 0."""
+        outline = block  # with one quote in place of each quoted stretch
+        if b'"' in block:
+            stretches = block.split(b'"')
+            outline = b'"'.join(stretches[::2])
+            if len(stretches) % 2 == 0 or _STRAY_QUOTE.search(outline.translate(self._byte_kinds)):
+                return 0
+        shapes = outline.translate(None, self._not_shape)
+        count = len(shapes) // len(self._row_shape)
+        is_regular = shapes == self._row_shape * count and not self._no_record.search(b"\n" + block)
+        return count if is_regular else 0
+
+
+_block_check = functools.lru_cache(maxsize=16)(_BlockCheck)
+
+
 class RowParser:
     def __init__(self, reader: SplitReader, layout: Layout) -> None:
         self._reader = reader
@@ -75,15 +103,6 @@ class RowParser:
         }
         # In a table of one column, a value may well equal the header.
         self._header = layout.header[: layout.width] if layout.width > 1 else None
-        separator = layout.separator.encode()
-        self._may_be_regular = len(separator) == 1 and not layout.spaced
-        self._row_shape = separator * (layout.width - 1) + b"\n"
-        self._not_shape = bytes(set(range(256)) - set(separator + b"\n"))
-        kinds = {**dict.fromkeys(separator + b"\n", ord(",")), ord('"'): ord('"')}
-        self._byte_kinds = bytes(kinds.get(byte, ord("x")) for byte in range(256))
-        names = [re.escape(_encode(name.replace('"', '""'))) for name in self._header or []]
-        header = re.escape(separator).join(b'"?%s"?' % name for name in names)
-        self._no_record = re.compile(rb'\n(?:[ \t"%s]*|%s)\n' % (re.escape(separator), header))
         # Joined files repeat their titles. Those that are padded to the table's width pass for
         # records until the header follows, so that many records are held back.
         self._padded_titles = [title for title in layout.titles if len(title) >= layout.width]
@@ -152,22 +171,14 @@ class RowParser:
         return [Rows(self._layout, parsed=[cells for _, cells in records])], rest
 
     def _take_if_regular(self, block: bytes) -> bool:
-        block = _with_lf(block)
-        if not block or not self._may_be_regular or self._padded_titles or b"\r" in block:
+        reader, layout = self._reader, self._layout
+        block, separator = _with_lf(block), layout.separator.encode()
+        if len(separator) > 1 or layout.spaced or self._padded_titles or b"\r" in block:
             return False
-        outline = block  # with one quote in place of each quoted stretch
-        if b'"' in block:
-            stretches = block.split(b'"')
-            outline = b'"'.join(stretches[::2])
-            kinds = outline.translate(self._byte_kinds)
-            if len(stretches) % 2 == 0 or _STRAY_QUOTE.search(kinds):
-                return False
-        shapes = outline.translate(None, self._not_shape)
-        count = len(shapes) // len(self._row_shape)
-        if shapes != self._row_shape * count or self._no_record.search(b"\n" + block):
+        count = _block_check(separator, tuple(layout.header[: layout.width])).count_rows(block)
+        if not count:
             return False
-        reader = self._reader
-        if outline is block or count == count_lines(block):
+        if count == count_lines(block):
             reader.advance_lines(count)
             return True
         lines = block.split(b"\n")[:-1]
