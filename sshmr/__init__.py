@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from sshmr.worker.jobapi import Step, count
 
 if TYPE_CHECKING:
-    from sshmr.api import Result, map_reduce, run
+    from sshmr.api import Client, Result, connect, map_reduce, run
     from sshmr.errors import HostError, Interrupted, JobFailed, SshmrError, UsageError
 
 __all__ = [
+    "Client",
     "HostError",
     "Interrupted",
     "JobFailed",
@@ -19,6 +20,7 @@ __all__ = [
     "SshmrError",
     "Step",
     "UsageError",
+    "connect",
     "count",
     "map_reduce",
     "run",
@@ -29,5 +31,6 @@ def __getattr__(name: str) -> object:
     # This file also runs on hosts, which have the worker and nothing else.
     if name not in __all__:
         raise AttributeError(f"module 'sshmr' has no attribute {name!r}")
-    module = "sshmr.api" if name in ("Result", "map_reduce", "run") else "sshmr.errors"
-    return getattr(import_module(module), name)
+    return getattr(import_module("sshmr.errors"), name, None) or getattr(
+        import_module("sshmr.api"), name
+    )

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from sshmr.coordinator import client as coordinator
 from sshmr.coordinator import lifecycle
 from sshmr.errors import JobFailed, UsageError
-from sshmr.inventory import choose_cluster
+from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job import pickling
-from sshmr.job.options import Format, make_job, path_list
+from sshmr.job.flags import INPUT, OUTPUT, paths
+from sshmr.job.options import job_flags, make_job
 from sshmr.store.record import JobRecord
 from sshmr.worker.codec.keys import encode_key
 from sshmr.worker.codec.values import decode_value, shipped_classes
@@ -22,8 +23,9 @@ from sshmr.worker.errors import Refusal
 from sshmr.worker.jobapi import PARTS, Part, Step
 
 PathLike = str | os.PathLike[str]
-Paths = PathLike | Sequence[PathLike]
 Pair = tuple[Any, Any]
+
+_NOT_FOR_DATA = [name for name, flag in job_flags().items() if flag.heading in (INPUT, OUTPUT)]
 
 
 @dataclass(frozen=True)
@@ -39,42 +41,14 @@ class Result:
 def run(
     job: PathLike | Step | Sequence[Step] | None = None,
     *,
-    input: Paths = (),
-    shared_input: Paths = (),
-    upload: Paths = (),
     cluster: PathLike | None = None,
     hosts: str | Sequence[str] | None = None,
-    output: PathLike | None = None,
-    mapper: Part = None,
-    combiner: Part = None,
-    reducer: Part = None,
-    reducers: int | None = None,
-    aggregate: str | None = None,
-    top: int | None = None,
-    key_fields: int | None = None,
-    partition_fields: int | None = None,
-    total_order: bool | None = None,
-    format: Format | None = None,
-    encoding: str | None = None,
-    delimiter: str | None = None,
-    output_format: Literal["tsv", "jsonl"] | None = None,
-    keep_remote: bool = False,
-    file: Paths = (),
-    env: Mapping[str, str] | None = None,
-    ok_exit: Sequence[int] = (),
-    slots: int | None = None,
-    memory: int | str | None = None,
-    retries: int | None = None,
-    task_timeout: float | None = None,
-    host_timeout: float | None = None,
-    allow_partial: bool = False,
-    speculate: bool = False,
-    incremental: bool = False,
-    ignore_names: bool = False,
     spark: str | None = None,
+    **options: Any,
 ) -> Result:
     """Runs a job file, steps, or functions and commands. The options are those of `sshmr run`."""
-    return _run(JobRecord.create(), **locals())
+    with Client(_cluster(cluster, hosts, spark)) as client:
+        return client._run(JobRecord.create(), job, options, spark=spark)
 
 
 def map_reduce(
@@ -82,96 +56,133 @@ def map_reduce(
     mapper: Part = None,
     reducer: Part = None,
     *,
-    combiner: Part = None,
     cluster: PathLike | None = None,
     hosts: str | Sequence[str] | None = None,
-    reducers: int | None = None,
-    file: Paths = (),
-    slots: int | None = None,
-    memory: int | str | None = None,
+    **options: Any,
 ) -> list[Pair]:
     """Maps each item of `data`, keyed by its key or position. Returns the pairs in key order."""
-    options = {name: value for name, value in locals().items() if name not in PARTS}
-    if callable(data) and not isinstance(data, Iterable):
-        raise UsageError("the data comes first", next="call map_reduce(data, mapper, reducer)")
-    record = JobRecord.create()
-    try:
-        pairs = _run(record, Step(mapper, reducer, combiner), **options).pairs or []
-    except JobFailed as error:
-        _forget(error, record.id)
-        raise
-    finally:
-        record.remove()  # with the data gone, there is nothing to resume or look up
-    with suppress(Refusal):  # a reducer may yield keys that have no order
-        pairs = sorted(pairs, key=lambda pair: encode_key(pair[0]))
-    return pairs
+    with Client(_cluster(cluster, hosts)) as client:
+        return client.map_reduce(data, mapper, reducer, **options)
 
 
-def _forget(error: JobFailed, job_id: str) -> None:
-    """Takes out the advice to run commands that need the job's record."""
-    advice = error.details.pop("next", "").splitlines()
-    if kept := [line for line in advice if not re.search(rf"sshmr \w+ {job_id}", line)]:
-        error.details["next"] = "\n".join(kept)
+def connect(
+    *, cluster: PathLike | None = None, hosts: str | Sequence[str] | None = None, **options: Any
+) -> Client:
+    """A client that keeps its logins and workers over many jobs. Options apply to each of them."""
+    return Client(_cluster(cluster, hosts), options)
 
 
-def _run(
-    record: JobRecord,
-    job: PathLike | Step | Sequence[Step] | None,
-    cluster: PathLike | None,
-    hosts: str | Sequence[str] | None,
-    spark: str | None = None,
-    **options: Any,
-) -> Result:
-    in_memory = "data" in options
-    classes: list[type] = []
-    try:
-        if not isinstance(cluster, str | os.PathLike | None):
-            raise UsageError("cluster= is the path of an inventory", next="list hosts as hosts=")
-        names = hosts if isinstance(hosts, str | None) else ",".join(hosts)
-        where = choose_cluster(cluster, names, spark)
-        if options.get("output") in (None, "-"):
-            if options.get("output_format"):
-                raise UsageError("output_format= needs output=", next="or use the result's pairs")
-            options["output_format"] = "pairs"
-        options |= _code(record, job, options, classes)
-        what = make_job(**options)
-    except BaseException:
-        record.remove()
-        raise
-    pairs: list[Pair] = []
+def _cluster(
+    cluster: PathLike | None, hosts: str | Sequence[str] | None, spark: str | None = None
+) -> Cluster:
+    if not isinstance(cluster, str | os.PathLike | None):
+        raise UsageError("cluster= is the path of an inventory", next="list hosts as hosts=")
+    return choose_cluster(
+        cluster, hosts if isinstance(hosts, str | None) else ",".join(hosts), spark
+    )
 
-    def consume(blocks: Iterator[bytes]) -> None:
-        before = shipped_classes.set(classes)
+
+class Client(coordinator.Client):
+    """Runs jobs on one cluster, from any number of threads. `sshmr.connect` makes one."""
+
+    def __init__(self, cluster: Cluster, defaults: Mapping[str, Any] | None = None) -> None:
+        _check_keywords(defaults or {})
+        super().__init__(cluster, lasting=defaults is not None)
+        self._defaults = dict(defaults or {})
+
+    def run(self, job: PathLike | Step | Sequence[Step] | None = None, **options: Any) -> Result:
+        """As `sshmr.run`."""
+        return self._run(JobRecord.create(), job, options)
+
+    def map_reduce(
+        self,
+        data: Mapping[Any, Any] | Iterable[Any],
+        mapper: Part = None,
+        reducer: Part = None,
+        *,
+        combiner: Part = None,
+        **options: Any,
+    ) -> list[Pair]:
+        """As `sshmr.map_reduce`."""
+        if callable(data) and not isinstance(data, Iterable):
+            raise UsageError("the data comes first", next="call map_reduce(data, mapper, reducer)")
+        for name in _NOT_FOR_DATA:
+            if options.get(name):
+                raise UsageError(f"{name}= has no meaning for data in memory", next="use run")
+        record = JobRecord.create()
         try:
-            for block in blocks:
-                pairs.extend(map(decode_value, block[:-1].split(b"\n")))
-        except Refusal as error:
-            raise JobFailed(error.message, next="yield plain values, or import it here") from None
+            pairs = self._run(record, Step(mapper, reducer, combiner), options, data).pairs or []
         finally:
-            shipped_classes.reset(before)
+            record.remove()  # with the data gone, there is nothing to resume or look up
+        if not options.get("top"):
+            with suppress(Refusal):  # a reducer may yield keys that have no order
+                pairs.sort(key=lambda pair: encode_key(pair[0]))
+        return pairs
 
-    if spark is None:
-        manifest = lifecycle.start(record, what, where, consume, resumable=not in_memory)
-    else:
-        from sshmr.spark import run_on_spark
+    def _run(
+        self,
+        record: JobRecord,
+        job: PathLike | Step | Sequence[Step] | None,
+        options: dict[str, Any],
+        data: Mapping[Any, Any] | Iterable[Any] | None = None,
+        spark: str | None = None,
+    ) -> Result:
+        classes: list[type] = []
+        try:
+            _check_keywords(options)
+            options = self._defaults | options
+            if options.get("output") in (None, "-"):
+                if options.get("output_format"):
+                    raise UsageError(
+                        "output_format= needs output=", next="or use the result's pairs"
+                    )
+                options["output_format"] = "pairs"
+            options |= _code(record, job, options, data, classes)
+            what = make_job(**options)
+        except BaseException:
+            record.remove()
+            raise
+        pairs: list[Pair] = []
 
-        manifest = run_on_spark(record, what, spark, consume)
-    output = Path(what.output) if what.output else None
-    complete, counters = manifest["complete"], manifest["counters"]
-    return Result(record.id, complete, counters, output, None if output else pairs, manifest)
+        def consume(blocks: Iterator[bytes]) -> None:
+            before = shipped_classes.set(classes)
+            try:
+                for block in blocks:
+                    pairs.extend(map(decode_value, block[:-1].split(b"\n")))
+            except Refusal as error:
+                advice = "yield plain values, or import it here"
+                raise JobFailed(error.message, next=advice) from None
+            finally:
+                shipped_classes.reset(before)
+
+        if spark is None:
+            manifest = lifecycle.start(self, record, what, consume)
+        else:
+            from sshmr.spark import run_on_spark
+
+            manifest = run_on_spark(record, what, spark, consume)
+        output = Path(what.output) if what.output else None
+        complete, counters = manifest["complete"], manifest["counters"]
+        return Result(record.id, complete, counters, output, None if output else pairs, manifest)
+
+
+def _check_keywords(options: Mapping[str, object]) -> None:
+    for name in options.keys() - job_flags().keys():
+        raise TypeError(f"sshmr has no option {name!r}")
 
 
 def _code(
     record: JobRecord,
     job: PathLike | Step | Sequence[Step] | None,
     options: dict[str, Any],
+    data: Mapping[Any, Any] | Iterable[Any] | None,
     classes: list[type],
 ) -> dict[str, Any]:
-    """The options that carry the job's code. Takes functions and data out of `options`."""
+    """The options that carry the job's code. Takes functions out of `options`."""
     if any(callable(options.get(name)) for name in PARTS):
         if job is not None:
             raise UsageError("give either a job, or its mapper, combiner and reducer")
-        job = Step(**{name: options.pop(name) for name in PARTS})
+        job = Step(**{name: options.pop(name, None) for name in PARTS})
     if job is None or isinstance(job, str | os.PathLike):
         return {"script": job}
     steps: list[Any] = [job] if isinstance(job, Step) or callable(job) else list(job)
@@ -180,10 +191,12 @@ def _code(
             "a job is a path, a sshmr.Step or a list of them",
             next="give functions as mapper= and reducer=",
         )
-    with pickling.pickling(steps):
-        code: dict[str, Any] = {}
-        if "data" in options:
-            pickling.store_data(folder := record.folder / "input", options.pop("data"), classes)
-            code = {"upload": folder, "format": "whole", "in_memory": True}
-        code |= pickling.store_steps(record.folder, steps, classes)
-    return {**code, "file": [*path_list("file", options["file"]), *pickling.support_files()]}
+    code: dict[str, Any] = {}
+    if data is not None:
+        pickling.store_data(folder := record.folder / "input", data, classes)
+        code = {"upload": folder, "format": "whole", "in_memory": True, "resumable": False}
+    code |= pickling.store_steps(record.folder, steps, classes)
+    return {
+        **code,
+        "file": [*paths("--file", options.get("file") or ()), *pickling.support_files()],
+    }

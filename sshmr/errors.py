@@ -25,6 +25,11 @@ class SshmrError(Exception):
         self.message = message
         self.details = {label: text for label, text in details.items() if text}
 
+    def advise(self, *lines: str) -> None:
+        """Adds to `next`, which stays the last detail."""
+        if advice := "\n".join(filter(None, [self.details.pop("next", ""), *lines])):
+            self.details["next"] = advice
+
     def __str__(self) -> str:
         return labelled(self.message, list(self.details.items()))
 
@@ -52,7 +57,14 @@ class LoginCutShort(HostError):
 
 
 class JobFailed(SshmrError):
-    """The job could not give its exact answer."""
+    """The job could not give its exact answer.
+
+    Whoever raises it says what to fix. The commands that continue or inspect the job are added
+    where the job ends, since only there is it known what was kept.
+    """
+
+    task: str | None = None  # the one that failed, where that was the cause
+    resume_when = ""  # what a resume has to wait for, as in "once it is back"
 
 
 class UnreadableInput(JobFailed):

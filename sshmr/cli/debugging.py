@@ -44,7 +44,7 @@ def logs(job_id: str | None, host: str | None, task: str | None) -> None:
     history = list(record.history())
     for field, wanted in (("host", host), ("task", task)):
         if wanted is not None:
-            history = [entry for entry in history if entry.get(field) == wanted]
+            history = [entry for entry in history if getattr(entry, field, None) == wanted]
             if not history:
                 raise UsageError(
                     f"nothing in the job {record.id} ran with the {field} {wanted}",
@@ -78,18 +78,19 @@ def rerun(job_id: str, task: str, cluster: str | None) -> None:
     from sshmr.coordinator.commands import rerun as rerunning
     from sshmr.coordinator.explain import on_hosts
     from sshmr.store.record import JobRecord
-    from sshmr.transport.link import CallFailed
+    from sshmr.transport.session import CallFailed
 
     def announce(host: str, changed: bool) -> None:
         news = ", with the files that have changed since the job began" * changed
         say(f"running {task}{on_hosts([host])}{news}")
 
-    update_hosts(record := JobRecord.find(job_id), cluster)
+    update_hosts([record := JobRecord.find(job_id)], cluster)
     outcome = rerunning.rerun(record, task, announce)
     if outcome.log:
         say(outcome.log.rstrip("\n"))
     if isinstance(outcome, CallFailed):
-        raise JobFailed(outcome.fault.message + on_hosts([outcome.host]), **outcome.fault.details)
+        problem = outcome.problem
+        raise JobFailed(problem.message + on_hosts([problem.host]), **problem.details)
     records, written, _ = outcome.result["produced"]
     say(f"{task} succeeded; its {counted(records, 'record')} ({size(written)}) went nowhere")
 

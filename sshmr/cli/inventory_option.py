@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sshmr.cli.conventions import paths
-from sshmr.errors import SshmrError, UsageError
+from sshmr.errors import HostError, UsageError
 
 if TYPE_CHECKING:
     from sshmr.store.record import JobRecord
@@ -19,29 +19,29 @@ inventory_option = click.option(
 )
 
 
-def update_hosts(record: JobRecord, inventory: str | None, must_match: bool = True) -> None:
+def update_hosts(records: list[JobRecord], inventory: str | None, must_match: bool = True) -> None:
     from sshmr.inventory import fold_hosts, load_inventory
 
     if inventory is None:
         return
-    if cluster := record.request.cluster.reached_as_in(load_inventory(inventory)):
-        with record.locked():
-            record.change_cluster(cluster)
-    elif must_match:
-        names = fold_hosts([host.name for host in record.request.cluster.hosts])
-        raise UsageError(f"{inventory} names none of the job's hosts", hosts=names)
+    newer = load_inventory(inventory)
+    for record in records:
+        if cluster := record.request.cluster.reached_as_in(newer):
+            with record.locked():
+                record.change_cluster(cluster)
+        elif must_match:
+            names = fold_hosts([host.name for host in record.request.cluster.hosts])
+            raise UsageError(f"{inventory} names none of the job's hosts", hosts=names)
 
 
 @contextmanager
 def advising_on_inventory() -> Iterator[None]:
-    """Advice to edit the inventory would otherwise lead nowhere."""
+    """Mending a host often means editing the inventory, which alone would change nothing."""
     try:
         yield
-    except SshmrError as error:
-        if "in the inventory" in str(error):
-            hint = (
-                "a job keeps a copy of its inventory: give the corrected one with -c "
-                "(folders cannot change)"
-            )
-            error.details["next"] = f"{error.details.pop('next', '')}\n{hint}".strip()
+    except HostError as error:
+        error.advise(
+            "a job keeps a copy of its inventory: give the corrected one with -c "
+            "(folders cannot change)"
+        )
         raise

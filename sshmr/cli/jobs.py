@@ -20,7 +20,6 @@ from sshmr.errors import SshmrError, UsageError
 from sshmr.wording import counted, duration, one_line
 
 if TYPE_CHECKING:
-    from sshmr.inventory import Host
     from sshmr.store.record import JobRecord
 
 RESUME_EXAMPLES = """
@@ -49,11 +48,11 @@ def resume(
     from sshmr.store.record import JobRecord
 
     record = JobRecord.find(job_id) if job_id else _latest_unfinished()
-    update_hosts(record, cluster)
+    update_hosts([record], cluster)
     if not quiet and record.status().resumable:
         say(f"resuming {record.id}: {_what(_entry(record))}")
-    turn = partial(lifecycle.resume, record, allow_partial=allow_partial)
-    return watch(record, turn, quiet, verbose)
+    run = partial(lifecycle.resume, record, allow_partial=allow_partial)
+    return watch(record, run, quiet, verbose)
 
 
 def _latest_unfinished() -> JobRecord:
@@ -159,37 +158,19 @@ def clean(job_id: str | None, cluster: str | None) -> None:
     Without JOB_ID, that of every job which is not running. A job that was cleaned cannot be
     resumed. Its logs and its report stay.
     """
-    from msgspec.structs import replace
-
-    from sshmr.coordinator import lifecycle
-    from sshmr.coordinator.explain import folded, on_hosts
+    from sshmr.coordinator.commands.clean import clean_jobs
+    from sshmr.coordinator.explain import on_hosts
     from sshmr.store.record import JobRecord
 
     records = [JobRecord.find(job_id)] if job_id else list(_readable_records(checks=True))
-    emptied: set[Host] = set()  # a host has one cache, whichever jobs filled it
-    failed: dict[Host, SshmrError] = {}
-    worked = False
-    for record in records:
-        if (status := record.status()).has_leftovers:
-            update_hosts(record, cluster, must_match=bool(job_id))
-        hosts = record.request.cluster.hosts
-        if status.cached and emptied.issuperset(hosts):
-            record.save("status", status := replace(status, cached=False))
-        if not (status.has_leftovers or (job_id and status.state == "running")):
-            continue
-        only_cached = status.cached and not (status.resumable or status.unclean)
-        if only_cached and emptied.union(failed).issuperset(hosts):
-            continue  # another try would only wait for the same hosts again
-        worked, errors = True, lifecycle.clean(record)
-        failed |= {host: errors[host.name] for host in hosts if host.name in errors}
-        if folders := [name for name in status.unclean if name not in errors]:
-            say(f"{record.id}: removed its work folder{on_hosts(folders)}")
-        elif status.resumable and not errors:
-            say(f"{record.id}: removed what it kept for a resume")
-        if status.cached and (caches := [host for host in hosts if host.name not in errors]):
-            emptied.update(caches)
-            say(f"emptied the cache of --incremental{on_hosts(host.name for host in caches)}")
-    if failed:
-        raise folded({host.name: error for host, error in failed.items()})
-    if not worked:
+    update_hosts([r for r in records if r.status().has_leftovers], cluster, bool(job_id))
+    cleaned = None
+    for cleaned in clean_jobs(records, named=bool(job_id)):
+        if cleaned.folders:
+            say(f"{cleaned.job_id}: removed its work folder{on_hosts(cleaned.folders)}")
+        elif cleaned.given_up:
+            say(f"{cleaned.job_id}: removed what it kept for a resume")
+        if cleaned.caches:
+            say(f"emptied the cache{on_hosts(cleaned.caches)}")
+    if not cleaned:
         say("nothing to clean")

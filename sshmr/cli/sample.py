@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 
 from sshmr.cli.terminal import say, write_lines
-from sshmr.coordinator.commands.sample import Rehearsal, View, rehearse
+from sshmr.coordinator.commands.sample import Rehearsal, rehearse
 from sshmr.coordinator.explain import barren_hosts, listed, tail
 from sshmr.errors import labelled
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.options import Job
 from sshmr.job.plan import Plan
 from sshmr.wording import counted, one_line, size
-from sshmr.worker.task.sample import SHOWN_RECORDS
+from sshmr.worker.task.sample import SHOWN_RECORDS, ViewReport
 
 SHOWN_FILES = 5
 
-Stage = list[tuple[str, View]]  # one point of the job, on each host that got there
+Stage = list[tuple[str, ViewReport]]  # one point of the job, on each host that got there
 
 
 def show_sample(job: Job, cluster: Cluster, limit: int, quiet: bool) -> int:
@@ -39,19 +39,19 @@ def show_sample(job: Job, cluster: Cluster, limit: int, quiet: bool) -> int:
 
 
 def _records(stage: Stage) -> int:
-    return sum(view.records for _, view in stage)
+    return sum(view["records"] for _, view in stage)
 
 
 def _finished(stage: Stage) -> bool:
-    return all(view.finished for _, view in stage)
+    return all(view["finished"] for _, view in stage)
 
 
 def _without_repeats(stages: list[Stage]) -> Iterator[Stage]:
     """Leaves out the stages that a failure kept from starting, and output that was just shown."""
     before: list[list[str]] | None = None
     for stage in stages:
-        shown = [view.shown for _, view in stage]
-        repeat = stage[0][1].name == "output" and shown == before
+        shown = [view["shown"] for _, view in stage]
+        repeat = stage[0][1]["name"] == "output" and shown == before
         if not repeat and (_records(stage) or _finished(stage)):
             yield stage
         before = shown
@@ -59,11 +59,11 @@ def _without_repeats(stages: list[Stage]) -> Iterator[Stage]:
 
 def _stage_lines(stage: Stage) -> Iterator[str]:
     first = stage[0][1]
-    amount = counted(_records(stage), "key" if first.name == "grouped" else "record")
-    details = [amount, first.detail, "" if _finished(stage) else "before the failure"]
-    yield f"{first.name}: {' '.join(filter(None, details))}"
+    amount = counted(_records(stage), "key" if first["name"] == "grouped" else "record")
+    details = [amount, first["detail"], "" if _finished(stage) else "before the failure"]
+    yield f"{first['name']}: {' '.join(filter(None, details))}"
     # Each host's first record, then each one's second, so that an odd host shows.
-    turns = zip_longest(*([(host, text) for text in view.shown] for host, view in stage))
+    turns = zip_longest(*([(host, text) for text in view["shown"]] for host, view in stage))
     hosts = [host for host, _ in stage]
     picked = list(islice(filter(None, chain(*turns)), SHOWN_RECORDS))
     indent = max((len(host) + 2 for host, _ in picked), default=0) * (len(stage) > 1)
@@ -93,7 +93,7 @@ def _full_job(plan: Plan) -> Iterator[str]:
 
 def _notes(stages: list[Stage], job: Job) -> Iterator[tuple[str, str]]:
     for before, stage in zip([None, *stages], stages, strict=False):
-        name, tabbed = stage[0][1].name, [view.tabbed for _, view in stage]
+        name, tabbed = stage[0][1]["name"], [view["tabbed"] for _, view in stage]
         if not _finished(stage):
             return
         if not _records(stage):

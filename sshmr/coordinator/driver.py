@@ -9,57 +9,70 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from sshmr.coordinator import explain
-from sshmr.coordinator.fleet import Background, Fleet, Node, as_error, on_each, understood
+from sshmr.coordinator.attempts import call_task, finished
+from sshmr.coordinator.concurrency import Background
+from sshmr.coordinator.fleet import Fleet, Node, as_error, on_each
+from sshmr.coordinator.output.collect import collect
 from sshmr.coordinator.output.parts import PartStore
-from sshmr.coordinator.planning.splits import stage_input
 from sshmr.coordinator.shuffle.transfer import Transfers
-from sshmr.errors import HostError, HostUnreachable, SshmrError
+from sshmr.coordinator.watcher import Watcher
+from sshmr.errors import HostUnreachable, SshmrError
 from sshmr.job.payload import Payload
 from sshmr.job.plan import Plan
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
+from sshmr.store import history
 from sshmr.store.record import JobRecord
-from sshmr.transport.link import CallFailed, LinkDown, Reply
+from sshmr.transport.link import LinkDown
+from sshmr.transport.session import CallFailed
+from sshmr.worker.runtime import cleanup
+from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.clock import WakingClock
 from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.shuffle.shards import merge_early
 
 TICK_SECONDS = 0.1
 EARLY_MERGE_RUNS = 150  # fewer are merged in the reduce's one pass, and an early merge only costs
-
-Notes = dict[str, Any]
+HELD_BYTES = 16 << 20  # of small outputs that came with their replies
 
 
 class Driver:
     def __init__(
-        self, record: JobRecord, fleet: Fleet, payload: Payload, plan: Plan, parts: PartStore
+        self, record: JobRecord, fleet: Fleet, payload: Payload, plan: Plan, watcher: Watcher
     ) -> None:
         job = fleet.job
         rules = m.Policy(
-            job.retries, job.host_timeout, job.allow_partial, job.speculate, job.keep_remote
+            job.retries,
+            job.host_timeout,
+            job.allow_partial,
+            job.speculate,
+            job.keep_remote,
+            fleet.cluster.shuffle,
         )
         self.scheduler = Scheduler(plan.work(), rules, record.facts(repair=True))
         self.plan = plan
         self.progress: dict[str, int] = {}  # bytes done by each running attempt
         self.reasons: dict[str, str] = {}  # why hosts are unreachable
-        self.failure: m.Abort | None = None
+        self.abort: m.Abort | None = None
         self._clock = WakingClock()  # a closed laptop must not use up --host-timeout
-        self._record, self._fleet, self._payload, self._parts = record, fleet, payload, parts
+        self._record, self._fleet, self._payload, self._watcher = record, fleet, payload, watcher
+        self._parts = PartStore(record)
         self._background = Background()
         self._transfers = Transfers(fleet, self._background)
         self._work: dict[str, asyncio.Task[None]] = {}
+        self._held: dict[str, bytes] = {}  # by attempt
+        self._held_bytes = 0
         self._loose_runs: Counter[tuple[str, int]] = Counter()
         self._merging: set[str] = set()
         self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def run(
-        self, absent: Mapping[str, SshmrError], on_tick: Callable[[Driver], None]
-    ) -> None:
+    async def run(self, absent: Mapping[str, SshmrError]) -> None:
         """Returns when every part is collected. `absent` hosts could not be reached at first."""
-        lost_parts = await self._parts.missing(self.scheduler.ledger)
+        lost_parts = []
         if self.scheduler.ledger.epoch:
+            lost_parts = await asyncio.to_thread(self._parts.missing, self.scheduler.ledger)
             present = (self._fleet.nodes[name] for name in self.plan.slots if name not in absent)
             await on_each(present, self._sweep)
         try:
@@ -72,9 +85,8 @@ class Driver:
                         self._spawn(name, partial(self._regain, node))
                 else:
                     self._on_connected(node)
-            self._warm_up_routes()
             while not self._outcome.done():
-                on_tick(self)
+                self._watcher.tick(self)
                 self._merge_early()
                 await asyncio.wait([self._outcome], timeout=TICK_SECONDS)
                 self._post(m.Tick(self._clock.now()))
@@ -95,7 +107,6 @@ class Driver:
                 self._outcome.set_exception(error)
 
     def _obey(self, commands: Iterable[m.Command]) -> None:
-        nodes = self._fleet.nodes
         for command in commands:
             match command:
                 case m.RunMap() | m.RunReduce():
@@ -108,19 +119,18 @@ class Driver:
                     self._cancel(name)
                 case m.Abandon(host=name):
                     self._cancel(name)
-                    self._record.remember("host", host=name, state="lost", time=time.time())
+                    self._remember(history.HostEvent(name, "lost", time.time()))
                 case m.DropShard():
                     self._record.flush(durably=True)  # invariant 9
-                    paths = [f"shards/{command.shard}"]
-                    self._background.start(
-                        nodes[command.host].link.call("task.prepare.discard", paths=paths)
-                    )
+                    discard = Request(cleanup.discard, [f"shards/{command.shard}"])
+                    self._background.start(self._fleet.nodes[command.host].session.call(discard))
                 case m.Finish():
                     self._outcome.set_result(None)
                 case m.Abort():
-                    self.failure = command
-                    failure = explain.job_failure(command, self.plan, self._record.id, self.reasons)
-                    self._outcome.set_exception(failure)
+                    self.abort = command
+                    self._outcome.set_exception(
+                        explain.job_failure(command, self.plan, self.reasons)
+                    )
                 case _:
                     self._record.write(command)
                     if isinstance(command, m.Began):
@@ -132,7 +142,7 @@ class Driver:
             try:
                 await work()
             except LinkDown:
-                pass  # the scheduler has heard of it from the link
+                pass  # the scheduler has heard of it from the session
             except Exception as error:
                 if not self._outcome.done():
                     self._outcome.set_exception(error)
@@ -148,23 +158,27 @@ class Driver:
         if name in self._work:
             self._work[name].cancel()
 
+    def _remember(self, event: history.HistoryEvent) -> None:
+        self._record.remember(event)
+        self._watcher.event(event)
+
     # Hosts
 
     def _on_connected(self, node: Node) -> None:
-        node.link.on_down = partial(self._on_disconnected, node)
+        node.session.on_down = partial(self._on_disconnected, node)
         self.reasons.pop(node.name, None)
-        self._record.remember("host", host=node.name, state="up", time=time.time())
-        self._post(m.HostUp(node.name, node.session, node.disk))
-        if node.link.reason:
+        self._remember(history.HostEvent(node.name, "up", time.time()))
+        self._post(m.HostUp(node.name, node.sessions, node.disk))
+        if node.session.reason:
             self._on_disconnected(node)
 
     def _on_disconnected(self, node: Node) -> None:
         if self._outcome.done():
             return
-        self.reasons[node.name] = reason = node.link.reason or ""
-        self._record.remember("host", host=node.name, state="down", time=time.time(), reason=reason)
+        self.reasons[node.name] = reason = node.session.reason or ""
+        self._remember(history.HostEvent(node.name, "down", time.time(), reason))
         self._spawn(node.name, partial(self._regain, node))
-        self._post(m.HostDown(node.name, node.session))
+        self._post(m.HostDown(node.name, node.sessions))
 
     async def _regain(self, node: Node) -> None:
         try:
@@ -183,109 +197,113 @@ class Driver:
         boxes = (exchange.outboxes.get(node.name) for exchange in ledger.exchanges)
         wins = [won for box in boxes if box for won in box.log]
         wins += (task.winner for task in ledger.parts() if task.winner)
+        outputs = [won.attempt for won in wins if won.host == node.name]
+        shards = [shard.id for shard in ledger.shards.values() if shard.host == node.name]
         self._record.flush(durably=True)  # invariant 9
-        with suppress(LinkDown, CallFailed):  # _on_connected looks at the link
-            await node.link.call(
-                "runtime.cleanup.sweep",
-                outputs=[won.attempt for won in wins if won.host == node.name],
-                shards=[shard.id for shard in ledger.shards.values() if shard.host == node.name],
-            )
-
-    def _warm_up_routes(self) -> None:
-        ledger, nodes = self.scheduler.ledger, self._fleet.nodes
-        sources = [name for name, host in self.scheduler.hosts.items() if host.running]
-        targets = list(dict.fromkeys(shard.host for shard in ledger.shards.values()))
-        for step in range(len(targets)):
-            for rank, source in enumerate(sources, 1):
-                self._transfers.warm_up(nodes[source], nodes[targets[(rank + step) % len(targets)]])
+        with suppress(LinkDown, CallFailed):  # _on_connected looks at the session
+            await node.session.call(Request(cleanup.sweep, outputs, shards), timeout=0)
 
     # Tasks and transfers
 
     async def _recorded(
         self,
-        kind: str,
-        notes: Notes,
+        entry: history.TimedEvent,
         work: Awaitable[m.Event],
-        failed: Callable[[m.Problem], m.Event],
+        failed: Callable[[str, m.Problem], m.Event],
     ) -> None:
         """Awaits an attempt or a transfer, writes it into the history, and tells the scheduler."""
-        notes.update(start=time.time(), outcome="cancelled")
+        entry.start, entry.epoch = time.time(), self.scheduler.ledger.epoch
+        entry.outcome = "cancelled"
         try:
             event = await work
-            notes["outcome"] = "done"
+            entry.outcome = "done"
         except CallFailed as failure:
-            fault = failure.fault
-            details = {**fault.details, "stderr": explain.tail(failure.log)}
-            problem = m.Problem(
-                failure.host, fault.kind, fault.message, details, fault.file, fault.attempt
-            )
-            notes.update(outcome="failed", problem=problem, log=failure.log)
-            event = failed(problem)
-        except HostError as error:
-            problem = m.Problem(notes["host"], "error", error.message, error.details)
-            notes.update(outcome="failed", problem=problem)
-            event = failed(problem)
+            entry.outcome, entry.log = "failed", failure.log
+            entry.problem = explain.with_stderr(failure.problem, failure.log)
+            event = failed(entry.id, entry.problem)
         finally:
-            self._record.remember(kind, **notes, end=time.time())
+            entry.end = time.time()
+            self._remember(entry)
         self._post(event)
 
     async def _run_task(self, order: m.RunMap | m.RunReduce) -> None:
         stage = order.stage if isinstance(order, m.RunReduce) else 0
-        notes: Notes = {"id": order.attempt, "task": order.task, "stage": stage, "host": order.host}
+        entry = history.AttemptEvent(
+            id=order.attempt, host=order.host, task=order.task, stage=stage
+        )
+        session = self._fleet.nodes[order.host].session
+        tidy = Request(cleanup.discard_attempt, order.attempt)
 
         def on_progress(progress: Json) -> None:
             if isinstance(done := progress.get("done"), int):
                 self.progress[order.attempt] = done
 
         async def attempt() -> m.Event:
-            link = self._fleet.nodes[order.host].link
-            tidy = partial(link.call, "runtime.cleanup.of_attempt", attempt=order.attempt)
+            on_message, small = partial(self._watcher.message, order), self._wants_content(order)
             try:
-                reply = await call_task(self._fleet, self.plan, order, on_progress)
+                reply = await call_task(
+                    self._fleet, self.plan, order, on_progress, on_message, small
+                )
             except asyncio.CancelledError:
-                self._background.start(tidy())
+                self._background.start(session.call(tidy))
                 raise
-            except CallFailed as failure:
-                if failure.fault.file not in (order.files if isinstance(order, m.RunMap) else ()):
-                    failure.fault.file = None  # or a host could have another's file left out
+            except CallFailed:
                 with suppress(CallFailed):
-                    await tidy()  # before the retry, which may need the space
+                    await session.call(tidy)  # before the retry, which may need the space
                 raise
-            report = {**reply.result, "counters": reply.counters}
-            produced = understood(report.pop("produced", None), m.Tally)
-            consumed = understood(report.pop("consumed", []), m.Tally)
-            notes["log"] = reply.log
-            return m.TaskFinished(order.attempt, produced, consumed, report)
+            if (content := reply.result.pop("content", None)) is not None and small:
+                self._held[order.attempt] = content
+                self._held_bytes += len(content)
+            entry.log = reply.log
+            return finished(order.attempt, reply.result)
 
         try:
-            await self._recorded("attempt", notes, attempt(), partial(m.TaskFailed, order.attempt))
+            await self._recorded(entry, attempt(), m.TaskFailed)
         finally:
             self.progress.pop(order.attempt, None)
 
+    def _wants_content(self, order: m.RunMap | m.RunReduce) -> bool:
+        """Whether a small output would be of use here, on its way to the result or to one host."""
+        if self._held_bytes > HELD_BYTES:
+            return False
+        if (sink := self.scheduler.ledger.tasks[order.task].sink) is None:
+            return not self._fleet.job.keep_remote
+        hosts = {shard.host for shard in sink.shards.values()} or set(self.plan.slots)
+        gathered = len(sink.shards) <= 1 and hosts != {order.host}
+        return gathered and self._fleet.cluster.shuffle != "direct"
+
+    def _take_held(self, attempt: str) -> bytes | None:
+        content = self._held.pop(attempt, None)
+        self._held_bytes -= len(content or b"")
+        return content
+
     async def _ship(self, order: m.Ship) -> None:
-        notes: Notes = {"id": order.transfer, "source": order.source, "host": order.destination}
+        entry = history.CopyEvent(id=order.transfer, source=order.source, host=order.destination)
+        # Each is used at most once, so a copy that is made again comes from the host's disk.
+        taken = ((output.attempt, self._take_held(output.attempt)) for output in order.outputs)
+        held = {attempt: content for attempt, content in taken if content and order.whole}
 
         async def ship() -> m.Event:
-            receipt = await self._transfers.ship(order, notes)
+            receipt = await self._transfers.ship(order, entry, held)
+            records = {p: receipt["records"].get(p, 0) for p in order.partitions}
+            if order.mergeable:
+                runs = receipt["runs"]
+                self._loose_runs.update(
+                    {(order.shard, p): runs.get(p, 0) for p in order.partitions}
+                )
+            return m.Shipped(order.transfer, records)
 
-            def by_partition(name: str) -> dict[int, int]:
-                counts = understood(receipt.get(name), dict[str, int])
-                return {p: counts[str(p)] for p in order.partitions if str(p) in counts}
-
-            self._loose_runs.update({(order.shard, p): n for p, n in by_partition("runs").items()})
-            return m.Shipped(order.transfer, by_partition("records"))
-
-        await self._recorded("copy", notes, ship(), partial(m.TransferFailed, order.transfer))
+        await self._recorded(entry, ship(), m.TransferFailed)
 
     async def _collect(self, order: m.Collect) -> None:
-        notes: Notes = {"id": order.transfer, "task": order.task, "host": order.host}
+        entry = history.CollectEvent(id=order.transfer, task=order.task, host=order.host)
 
-        async def collect() -> m.Event:
-            await self._parts.collect(self._fleet.nodes[order.host], order)
-            notes["bytes"] = order.produced.size
+        async def fetch() -> m.Event:
+            await collect(self._fleet, self._parts, order, self._take_held(order.attempt))
+            entry.bytes = order.produced.size
             return m.PartCollected(order.transfer)
 
-        await self._recorded("collect", notes, collect(), partial(m.TransferFailed, order.transfer))
+        await self._recorded(entry, fetch(), m.TransferFailed)
 
     def _merge_early(self) -> None:
         """An idle slot merges what has arrived, where the reduce would need a second pass."""
@@ -298,41 +316,11 @@ class Driver:
                 self._background.start(self._merge(shard.host, key, self._loose_runs.pop(key)))
 
     async def _merge(self, host: str, key: tuple[str, int], loose: int) -> None:
-        began, name = time.time(), f"{os.urandom(8).hex()}.merged"
+        began, request = time.time(), Request(merge_early, *key, f"{os.urandom(8).hex()}.merged")
         try:
-            reply = await self._fleet.nodes[host].link.call(
-                "shuffle.shards.merge_early", shard=key[0], partition=key[1], name=name
-            )
-            if (merged := reply.result["runs"]) > 1:  # or another try would do no better
+            merged = await self._fleet.nodes[host].session.call(request)
+            if merged > 1:  # or another try would do no better
                 self._loose_runs[key] += loose - merged
-                self._record.remember("merge", host=host, start=began, end=time.time())
+                self._remember(history.MergeEvent(host=host, start=began, end=time.time()))
         finally:
             self._merging.discard(host)
-
-
-async def call_task(
-    fleet: Fleet, plan: Plan, order: m.RunMap | m.RunReduce, on_progress: Callable[[Json], None]
-) -> Reply:
-    """Runs one attempt on its host."""
-    node = fleet.nodes[order.host]
-    link = node.link
-    stage = order.stage if isinstance(order, m.RunReduce) else 0
-    common: dict[str, Any] = {
-        "task": order.task,
-        "attempt": order.attempt,
-        "target": plan.target(stage),
-        "timeout": fleet.job.task_timeout,
-        "on_progress": on_progress,
-    }
-    if isinstance(order, m.RunReduce):
-        source = {name: getattr(order, name) for name in ("shard", "partition", "pieces", "ranges")}
-        return await link.call("task.tasks.run_reduce", stage=stage, **source, **common)
-    wanted = set(order.files)
-    ranges = [part for part in plan.maps[order.index] if part.file in wanted]
-    readings = await stage_input(fleet, node, order.attempt, plan.files, ranges)
-    reply = await link.call("task.tasks.run_map", index=order.index, readings=readings, **common)
-    if key := reply.result.pop("cache_key", None):
-        # Not by the task itself, which never sees the counters that its commands report.
-        result = {**reply.result, "counters": reply.counters}
-        await link.call("task.cache.store", key=key, attempt=order.attempt, result=result)
-    return reply

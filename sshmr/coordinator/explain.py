@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
+from msgspec.structs import replace
+
+from sshmr.coordinator.fleet import Fleet
 from sshmr.errors import HostError, JobFailed, SshmrError, UsageError
 from sshmr.inventory import LOCAL, fold_hosts
 from sshmr.job.plan import Plan
-from sshmr.scheduler.messages import Abort
+from sshmr.scheduler.messages import Abort, Problem
 
 LISTED_LINES = 20
 STDERR_LINES = 12
@@ -44,50 +48,61 @@ def folded(errors: Mapping[str, SshmrError]) -> SshmrError:
     return kind("\n".join([*map(str, merged[:-1]), merged[-1].message]), **merged[-1].details)
 
 
-def job_failure(failure: Abort, plan: Plan, job_id: str, reasons: Mapping[str, str]) -> JobFailed:
+def job_failure(abort: Abort, plan: Plan, reasons: Mapping[str, str]) -> JobFailed:
     """`reasons` says why each unreachable host is so."""
-    hosts = fold_hosts(dict.fromkeys(failure.hosts))
-    why = listed(f"{host}: {reasons[host]}" for host in failure.hosts if host in reasons)
-    resume = f"sshmr resume {job_id}"
-    match failure.cause:
+    hosts = fold_hosts(dict.fromkeys(abort.hosts))
+    why = listed(f"{host}: {reasons[host]}" for host in abort.hosts if host in reasons)
+    match abort.cause:
         case "lost-input":
-            views = (view for number in failure.files for view in plan.files[number].views.items())
-            return JobFailed(
+            views = (view for number in abort.files for view in plan.files[number].views.items())
+            error = JobFailed(
                 f"lost {hosts}, and no other host has this input",
                 input=listed(f"{host}: {view['path']}" for host, view in views),
                 cause=why,
-                next=f"{resume}, once it is back; with --allow-partial it goes without",
             )
+            error.resume_when = "once it is back; with --allow-partial it goes without"
         case "no-hosts":
-            return JobFailed(
-                f"lost every host: {hosts}", cause=why, next=f"{resume}, once they are back"
-            )
+            error = JobFailed(f"lost every host: {hosts}", cause=why)
+            error.resume_when = "once they are back"
         case "mismatch":
-            return JobFailed(
+            error = JobFailed(
                 "the reducers did not read what the mappers wrote, so nothing was published",
                 next="check the hosts' disks and memory, and run the job anew",
             )
-    last = failure.problems[-1]
-    details = dict(last.details)
-    advice = [details.pop("next", "")]
-    if failure.cause == "transfer":
-        message = last.message + on_hosts([last.host])
-        details["copy"] = " to ".join(failure.hosts) if len(failure.hosts) > 1 else ""
-        advice.append(resume)
-    else:
-        attempts = len(failure.problems)
-        message = last.message + on_hosts(failure.hosts)
-        if len(failure.hosts) > 1:
-            details = {"host": last.host, **details}
-        if attempts > 1:
-            message += f" ({attempts} attempts{' at one task' * (len(failure.hosts) > 1)})"
-        if last.kind == "disk-full":
-            advice.append(resume)
-        else:
-            if failure.task and can_rerun(plan, job_id):
-                details["rerun"] = rerun_command(job_id, failure.task)
-            advice.append(f"sshmr logs {job_id}")
-    return JobFailed(message, **details, next="\n".join(filter(None, advice)))
+        case "transfer":
+            last = abort.problems[-1]
+            copy = " to ".join(abort.hosts) if len(abort.hosts) > 1 else ""
+            error = JobFailed(last.message + on_hosts([last.host]), **last.details, copy=copy)
+        case "task":
+            error = _task_failure(abort)
+    error.advise()
+    return error
+
+
+def _task_failure(abort: Abort) -> JobFailed:
+    last, attempts, several = abort.problems[-1], len(abort.problems), len(abort.hosts) > 1
+    message = last.message + on_hosts(abort.hosts)
+    if attempts > 1:
+        message += f" ({attempts} attempts{' at one task' if several else ''})"
+    error = JobFailed(message, **{"host": last.host if several else "", **last.details})
+    if last.kind != "disk-full":
+        error.task = abort.task
+    return error
+
+
+def with_stderr(problem: Problem, log: str) -> Problem:
+    return replace(problem, details={**problem.details, "stderr": tail(log)})
+
+
+def record_deleted(folder: Path, fleet: Fleet) -> JobFailed:
+    left = (fleet.nodes[name] for name in fleet.unclean)
+    folders = listed(f"{node.name}: {node.root}" for node in left if node.root)
+    return JobFailed(
+        "the job's record was deleted while it ran",
+        record=str(folder),
+        left=folders,
+        next="remove those folders by hand, and run it again" if folders else "run it again",
+    )
 
 
 def on_hosts(hosts: Iterable[str]) -> str:

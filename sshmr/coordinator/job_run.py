@@ -1,152 +1,120 @@
-"""One coordinator's turn at a job: connect, plan, run, publish, and leave the hosts."""
+"""One run of a job, the first or a resume: connect, plan, run, publish, and leave the hosts."""
 
 from __future__ import annotations
 
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from sshmr.coordinator import explain
+from sshmr.coordinator.client import Client
 from sshmr.coordinator.driver import Driver
 from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet, Node, on_each
-from sshmr.coordinator.loop import run_loop, to_the_end
-from sshmr.coordinator.output.manifest import build_manifest, winners_of
-from sshmr.coordinator.output.parts import PartStore, check_output_is_free, remove_staging
+from sshmr.coordinator.output.collect import remote_path
+from sshmr.coordinator.output.manifest import build_manifest, final_state, winners_of
+from sshmr.coordinator.output.parts import (
+    PartStore,
+    check_output_is_free,
+    remove_local_data,
+    remove_staging,
+)
 from sshmr.coordinator.output.results import joined
-from sshmr.coordinator.planning import discovery
+from sshmr.coordinator.planning.discovery import Discovery, Planner
 from sshmr.coordinator.planning.splits import check_unchanged
+from sshmr.coordinator.watcher import StopJob, Watcher
 from sshmr.errors import HostUnreachable, Interrupted, JobFailed, SshmrError, UsageError
 from sshmr.job.payload import Payload
 from sshmr.job.plan import Plan
 from sshmr.scheduler.ledger import Ledger
-from sshmr.store.record import JobRecord, Request, State, Status
+from sshmr.store.history import AttemptEvent
+from sshmr.store.record import JobRecord, State, Status
 from sshmr.worker.runtime.protocol import Json
 
 Consumer = Callable[[Iterator[bytes]], None]
+PlannerFactory = Callable[[Fleet, JobRecord], Planner]
 
-
-class Watcher:
-    """Sees a job as it runs, from the thread of its loop. This one shows nothing."""
-
-    def phase(self, name: str) -> None:
-        """One of "connecting", "planning", "running" and "cleaning"."""
-
-    def tick(self, driver: Driver) -> None:
-        """Ten times a second while tasks run."""
-
-
-def remove_local_data(record: JobRecord) -> None:
-    remove_staging(record)
-    shutil.rmtree(record.folder / "input", ignore_errors=True)
-    (record.folder / "stdin").unlink(missing_ok=True)
-
-
-def final_state(manifest: Json) -> State:
-    return "done" if manifest["complete"] else "partial"
+CHEAP_SECONDS = 5  # work that is quicker to redo than to come back and clean up after
 
 
 class JobRun:
     def __init__(
         self,
+        client: Client,
         record: JobRecord,
-        request: Request,
         payload: Payload,
-        watcher: Watcher | None,
-        may_resume: bool = True,
+        watcher: Watcher | None = None,
+        planner: PlannerFactory = Discovery,
         earlier: Status | None = None,
     ) -> None:
-        """`earlier` says how the last turn ended, where there was one."""
-        self._record, self._payload, self._job = record, payload, request.job
+        """`earlier` says how the last run ended, where there was one."""
+        self._record, self._payload, self._job = record, payload, record.request.job
         self._watcher = watcher or Watcher()
-        self._may_resume, self._resumed = may_resume, earlier is not None
-        self._fleet = Fleet(record.id, request)
-        self._parts = PartStore(record, self._fleet)
+        self._resumed = earlier is not None
+        self._fleet = Fleet(client, record.id, record.request)
+        self._planner = planner(self._fleet, record)
+        self._parts = PartStore(record)
         self._plan = record.plan()
         self._driver: Driver | None = None
         self._published = self._parts.recover()
-        self._unclean = tuple(self._fleet.nodes)
+        self._stopped = False
         for name in earlier.unclean if earlier else ():
             self._fleet.nodes[name].visited = True
 
     def finish(self, consume: Consumer) -> Json:
-        record = self._record
+        """Returns the manifest. Without -o, `consume` gets the result."""
         try:
-            record.save("status", Status("running"))
-            manifest = run_loop(self._run_and_release)
+            if self._resumed:
+                self._record.save("status", Status("running"))
+            manifest = self._run_on_hosts()
             if self._job.output is None and self._driver:
-                record.save("manifest", manifest)
+                self._record.save("manifest", manifest)
                 winners = winners_of(self._driver.scheduler.ledger.parts())
-                orders = {won.report["order"] for won in winners}
+                orders = {won.report.get("order") for won in winners}
                 consume(joined([self._parts.path(won) for won in winners], orders))
         except BaseException as error:
-            interrupted, keep = isinstance(error, KeyboardInterrupt), self._worth_resuming()
-            with suppress(JobFailed):  # a record that cannot be written reads as interrupted
-                if self._published:
-                    self._end(final_state(self._published), None, keep=False)
-                elif interrupted:
-                    self._end("interrupted", None, keep)
-                else:
-                    self._end("failed", str(error), keep)
-            if interrupted:
-                raise Interrupted(record.id if keep else None, self._published) from None
-            raise
-        self._end(final_state(manifest), None, keep=False)
+            raise self._end_early(error) from None
+        self._end(final_state(manifest), None, resumable=False)
         return manifest
 
-    def _worth_resuming(self) -> bool:
-        """Once planned, a job is kept unless a resume could neither save work nor end otherwise."""
-        if self._published or not self._may_resume or (self._plan is None and not self._resumed):
-            return False
-        failure = self._driver.failure if self._driver else None
-        if self._driver is None or failure is None:
-            return True
-        if failure.cause == "task" and failure.problems[-1].kind != "disk-full":
-            return any(task.version for task in self._driver.scheduler.ledger.tasks.values())
-        return failure.cause != "mismatch"  # the journal would lead to the same sums again
+    def _run_on_hosts(self) -> Json:
+        async def work() -> Json:
+            try:
+                return await self._run()
+            except BaseException as error:
+                self._stopped = isinstance(error, StopJob)
+                self._fleet.keeps_folders = self._is_resumable() and not self._is_cheap()
+                raise
+            finally:
+                self._fleet.keeps_parts = bool(self._published)
+                self._watcher.phase("cleaning")
 
-    def _end(self, state: State, error: str | None, keep: bool) -> None:
-        cached = self._job.incremental and self._plan is not None
-        self._record.save("status", Status(state, time.time(), error, keep, self._unclean, cached))
-        if not keep:
-            remove_local_data(self._record)
-
-    async def _run_and_release(self) -> Json:
-        manifest = None
-
-        async def release() -> None:
-            remove = manifest is not None or not self._worth_resuming()
-            self._unclean = await self._fleet.release(remove, remove_kept=not self._published)
-
-        try:
-            manifest = await self._run()
-            return manifest
-        finally:
-            self._watcher.phase("cleaning")
-            await to_the_end(release())
+        return self._fleet.run(work)
 
     async def _run(self) -> Json:
         self._watcher.phase("connecting")
-        nodes = self._fleet.nodes
-        wanted = [nodes[name] for name in (self._plan.slots if self._plan else nodes)]
+        fleet = self._fleet
+        wanted = [fleet.nodes[name] for name in (self._plan.slots if self._plan else fleet.nodes)]
         if self._published:
-            await on_each(wanted, self._fleet.attach)  # only to remove the job's folders
+            await on_each(wanted, fleet.attach)  # only to remove the job's folders
             return self._published
         check_output_is_free(self._job.output)
         self._parts.open()
-        _, absent = await on_each(wanted, lambda node: self._fleet.enlist(node, self._payload))
+        listing = [] if self._plan else [self._planner.list_host]
+        _, absent = await on_each(wanted, lambda node: fleet.enlist(node, self._payload, *listing))
         self._watcher.phase("planning")
         plan = await self._settle_plan([node for node in wanted if node.name not in absent], absent)
-        self._driver = driver = Driver(self._record, self._fleet, self._payload, plan, self._parts)
+        self._driver = driver = Driver(self._record, fleet, self._payload, plan, self._watcher)
         self._watcher.phase("running")
-        await driver.run(absent, self._watcher.tick)
+        await driver.run(absent)
         ledger = driver.scheduler.ledger
-        locate = self._parts.remote_path if self._job.keep_remote else None
+        locate = (lambda won: remote_path(fleet, won)) if self._job.keep_remote else None
         manifest = build_manifest(self._record, plan, ledger, locate)
         if self._job.output:
             self._parts.publish(winners_of(ledger.parts()), manifest)
             self._published = manifest
-            self._end(final_state(manifest), None, keep=False)  # leaving the hosts may take long
+            # Already now, since leaving the hosts may take long.
+            self._end(final_state(manifest), None, resumable=False)
         return manifest
 
     async def _settle_plan(self, present: list[Node], absent: dict[str, SshmrError]) -> Plan:
@@ -163,8 +131,75 @@ class JobRun:
             return self._plan
         if absent and not (self._job.allow_partial and present):
             raise folded(absent)
-        stdin = str(self._record.folder / "stdin")
-        plan = await discovery.Discovery(self._fleet, present, absent).plan(stdin)
+        plan = await self._planner.plan(present, absent)
         self._record.save("plan", plan)
         self._plan = plan
         return plan
+
+    # How it ends
+
+    def _is_resumable(self) -> bool:
+        """Once planned, a job is kept unless a resume could neither save work nor end otherwise."""
+        if self._published or self._stopped or not self._job.resumable:
+            return False
+        if (self._plan is None and not self._resumed) or not self._record.folder.exists():
+            return False
+        if self._driver is None or (abort := self._driver.abort) is None:
+            return True
+        if abort.cause == "task" and (kind := abort.problems[-1].kind) != "disk-full":
+            tasks = self._driver.scheduler.ledger.tasks.values()
+            return kind != "refused" and any(task.version for task in tasks)
+        return abort.cause != "mismatch"  # the journal would lead to the same sums again
+
+    def _is_cheap(self) -> bool:
+        """Whether a task of a one-liner failed so early that the hosts had better keep nothing."""
+        abort = self._driver.abort if self._driver else None
+        if self._job.script or not abort or abort.cause != "task":
+            return False
+        attempts = (event for event in self._record.history() if isinstance(event, AttemptEvent))
+        seconds = sum(event.end - event.start for event in attempts if event.outcome == "done")
+        assert self._plan
+        return seconds < CHEAP_SECONDS * min(4, sum(self._plan.slots.values()))
+
+    def _end(self, state: State, error: str | None, resumable: bool) -> None:
+        cached = self._job.incremental and self._plan is not None
+        status = Status(state, time.time(), error, resumable, self._fleet.unclean, cached)
+        self._record.save("status", status)
+        if not resumable:
+            remove_local_data(self._record)
+        elif self._is_cheap():
+            remove_staging(self._record)
+
+    def _end_early(self, error: BaseException) -> BaseException:
+        """Records how the job ended, and returns what the caller is to get."""
+        interrupted, resumable = isinstance(error, KeyboardInterrupt), self._is_resumable()
+        if not self._record.folder.exists() and not interrupted:
+            remove_staging(self._record)
+            return explain.record_deleted(self._record.folder, self._fleet)
+        if isinstance(error, JobFailed):
+            self._advise(error, resumable)
+        with suppress(JobFailed):  # a record that cannot be written reads as interrupted
+            if self._published:
+                self._end(final_state(self._published), None, resumable=False)
+            elif interrupted or self._stopped:
+                self._end("stopped" if self._stopped else "interrupted", None, resumable)
+            else:
+                self._end("failed", str(error), resumable)
+        if interrupted:
+            return Interrupted(self._record.id if resumable else None, self._published)
+        return error
+
+    def _advise(self, error: JobFailed, resumable: bool) -> None:
+        job_id, kept = self._record.id, resumable and not self._is_cheap()
+        if error.task and self._plan and not self._job.in_memory:
+            assert self._driver
+            is_map = self._driver.scheduler.ledger.tasks[error.task].spec is not None
+            if explain.can_rerun(self._plan, job_id) and (is_map or kept):
+                error.details["rerun"] = explain.rerun_command(job_id, error.task)
+            error.advise(f"sshmr logs {job_id}")
+        if kept:
+            when = f", {error.resume_when}" if error.resume_when else " tries what is unfinished"
+            error.advise(
+                f"sshmr resume {job_id}{when}",
+                f"sshmr clean {job_id} removes the work kept for that",
+            )

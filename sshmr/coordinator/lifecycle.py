@@ -1,4 +1,4 @@
-"""What can be done with a job: start it, resume it, and clean up after it."""
+"""The two ways to run a job: start a new one, or resume one from its record."""
 
 from __future__ import annotations
 
@@ -8,24 +8,24 @@ import time
 
 from msgspec.structs import replace
 
-from sshmr.coordinator.fleet import Fleet, Node, on_each
-from sshmr.coordinator.job_run import Consumer, JobRun, Watcher, final_state, remove_local_data
-from sshmr.coordinator.loop import run_loop
-from sshmr.coordinator.output.parts import PartStore, check_output_is_free
-from sshmr.errors import HostError, SshmrError, UsageError
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.job_run import Consumer, JobRun, PlannerFactory
+from sshmr.coordinator.output.parts import check_output_is_free
+from sshmr.coordinator.planning.discovery import Discovery
+from sshmr.coordinator.watcher import Watcher
+from sshmr.errors import UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
 from sshmr.job.payload import Payload
-from sshmr.store.record import FORMAT, JobRecord, Request
+from sshmr.store.record import FORMAT, JobRecord, JobRequest
 from sshmr.worker.runtime.protocol import Json
-
-__all__ = ["Consumer", "Watcher", "clean", "resume", "start", "submit"]
 
 
 def submit(record: JobRecord, job: Job, cluster: Cluster) -> Payload:
     """Checks what can be checked here, and writes the request into a new record."""
+    record.durable = job.resumable or bool(job.output)
     try:
-        if not (
+        if job.program == "steps" and not (
             job.input or job.shared_input or job.upload or any(h.inputs for h in cluster.hosts)
         ):
             raise UsageError(
@@ -38,7 +38,8 @@ def submit(record: JobRecord, job: Job, cluster: Cluster) -> Payload:
             # A retry has to read it again.
             with record.writing(), open(record.folder / "stdin", "xb") as spool:
                 shutil.copyfileobj(sys.stdin.buffer, spool)
-        record.save("job", Request(FORMAT, time.time(), job, cluster, payload.digest))
+        record.request = JobRequest(FORMAT, time.time(), job, cluster, payload.digest)
+        record.save("job", record.request)
     except BaseException:
         record.remove()
         raise
@@ -47,17 +48,19 @@ def submit(record: JobRecord, job: Job, cluster: Cluster) -> Payload:
 
 
 def start(
+    client: Client,
     record: JobRecord,
     job: Job,
-    cluster: Cluster,
     consume: Consumer,
     watcher: Watcher | None = None,
-    resumable: bool = True,
+    planner: PlannerFactory = Discovery,
 ) -> Json:
     """Runs a new job and returns its manifest. Without -o, `consume` gets the result."""
+    if client.lasting:
+        job = replace(job, resumable=False)
     with record.locked():
-        payload = submit(record, job, cluster)
-        return JobRun(record, record.request, payload, watcher, resumable).finish(consume)
+        payload = submit(record, job, client.cluster)
+        return JobRun(client, record, payload, watcher, planner).finish(consume)
 
 
 def resume(
@@ -83,40 +86,6 @@ def resume(
                 next=f"restore it, or run the job anew and sshmr clean {record.id}",
             )
         if allow_partial:
-            request = replace(request, job=replace(request.job, allow_partial=True))
-        return JobRun(record, request, payload, watcher, earlier=status).finish(consume)
-
-
-def clean(record: JobRecord) -> dict[str, SshmrError]:
-    """Removes what a job left on its hosts. Returns the errors of those it could not clean."""
-    with record.locked():
-        status = record.last_status()
-        fleet = Fleet(record.id, record.request)
-        nodes = [fleet.nodes[name] for name in (fleet.nodes if status.cached else status.unclean)]
-        if status.resumable and (manifest := PartStore(record, fleet).recover()):
-            # It was killed while publishing, and the output may name parts kept on the hosts.
-            status = replace(status, state=final_state(manifest))
-        finished = status.state in ("done", "partial")
-        # First, so that a job that is half removed is never resumed.
-        status = replace(status, resumable=False, ended=status.ended or time.time())
-        record.save("status", status)
-        remove_local_data(record)
-
-        async def enter(node: Node) -> None:
-            await fleet.attach(node)
-            if status.cached:
-                await node.link.call("task.cache.clear")
-
-        async def visit() -> dict[str, SshmrError]:
-            for node in nodes:
-                node.visited = True
-            try:
-                _, errors = await on_each(nodes, enter)
-            finally:
-                left = await fleet.release(remove=True, remove_kept=not finished)
-                record.save(
-                    "status", replace(status, unclean=left, cached=status.cached and bool(left))
-                )
-            return {name: errors.get(name, HostError("the folder is still there")) for name in left}
-
-        return run_loop(visit)
+            record.request = replace(request, job=replace(request.job, allow_partial=True))
+        with Client(request.cluster) as client:
+            return JobRun(client, record, payload, watcher, earlier=status).finish(consume)

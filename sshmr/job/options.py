@@ -1,18 +1,22 @@
-"""What to run: the options of `sshmr run`, checked, in a form that a job's record can hold."""
+"""What to run: the options of `sshmr run`, checked, in a form that a job's record can hold.
 
-from __future__ import annotations
+Each option is declared once, as a field of `Job` with a `Flag`. The command line and the
+library's keywords derive from that, and a field of the same name in `JobSpec` reaches the tasks.
+"""
 
+import functools
 import hashlib
 import json
 import os
-import re
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast, get_args, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
 
 from sshmr.errors import UsageError
+from sshmr.inventory import Host
+from sshmr.job import flags
+from sshmr.job.flags import INPUT, KEYS, LIMITS, OUTPUT, WORK, Flag
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import InputFormat
 from sshmr.worker.inputs.text import codec_name
@@ -20,103 +24,203 @@ from sshmr.worker.jobapi import Step
 from sshmr.worker.spec import HadoopRules, JobSpec
 
 Positive = Annotated[int, Meta(ge=1)]
+Natural = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0)]
+Strings = tuple[str, ...]
 Format = Literal["lines", "raw", "csv", "jsonl", "whole"]
 
+FORMATS = get_args(Format)
+AGGREGATES = ("count", "sum", "min", "max", "mean", "distinct")
 MIN_MEMORY = 16 << 20
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", re.IGNORECASE)
 
 
 class Job(Struct, frozen=True, forbid_unknown_fields=True):
-    script: str | None = None  # a job file, or the library's pickled steps
-    mapper: str | None = None
-    combiner: str | None = None
-    reducer: str | None = None
-    reducers: int | None = None
-    aggregate: str | None = None
-    key_fields: Positive | None = None
-    partition_fields: Positive | None = None
-    total_order: bool | None = None
-    top: Annotated[int, Meta(ge=1, le=1 << 60)] | None = None
+    input: Annotated[
+        Strings, Flag(INPUT, "Each host's own files. Repeatable.", "GLOB", "-i", parse=flags.paths)
+    ] = ()
+    shared_input: Annotated[
+        Strings,
+        Flag(INPUT, "Files that several hosts see. Each is read once.", "GLOB", parse=flags.paths),
+    ] = ()
+    upload: Annotated[
+        Strings, Flag(INPUT, "Files on this machine, or - for stdin.", "GLOB", parse=flags.paths)
+    ] = ()
+    format: Annotated[
+        Format,
+        Flag(
+            INPUT,
+            f"What a record is: {', '.join(FORMATS)}. Default: lines.",
+            "NAME",
+            choices=FORMATS,
+        ),
+    ] = "lines"
+    encoding: Annotated[
+        str | None, Flag(INPUT, "The input's encoding. Default: UTF-8.", "NAME")
+    ] = None
+    delimiter: Annotated[
+        str | None,
+        Flag(INPUT, "A CSV's separator, where it cannot be told.", "CHAR", parse=flags.delimiter),
+    ] = None
+    incremental: Annotated[bool, Flag(INPUT, "Maps only files that are new or have changed.")] = (
+        False
+    )
+    ignore_names: Annotated[
+        bool,
+        Flag(
+            INPUT, "Withholds file names from the mapper, so that --incremental survives rotation."
+        ),
+    ] = False
 
-    input: tuple[str, ...] = ()
-    shared_input: tuple[str, ...] = ()
-    upload: tuple[str, ...] = ()
-    format: Format = "lines"
-    encoding: str | None = None
-    delimiter: str | None = None
+    mapper: Annotated[
+        str | None, Flag(WORK, "A shell command that prints key<TAB>value lines.", "CMD")
+    ] = None
+    combiner: Annotated[
+        str | None, Flag(WORK, "Reduces a map's output before the shuffle.", "CMD")
+    ] = None
+    reducer: Annotated[
+        str | None, Flag(WORK, "A shell command that reads lines sorted by key.", "CMD")
+    ] = None
+    aggregate: Annotated[
+        str | None,
+        Flag(
+            WORK,
+            f"A built-in combiner and reducer: {', '.join(AGGREGATES)}.",
+            "NAME",
+            choices=AGGREGATES,
+        ),
+    ] = None
+    top: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 60)] | None,
+        Flag(WORK, "Only the N results with the largest values.", "N"),
+    ] = None
+    file: Annotated[
+        Strings,
+        Flag(WORK, "Ships a file or folder to each task.", "PATH", parse=flags.absolute_paths),
+    ] = ()
+    env: Annotated[
+        dict[str, str],
+        Flag(WORK, "Sets a variable for each task.", "NAME=VALUE", parse=flags.variables),
+    ] = {}
+    ok_exit: Annotated[
+        tuple[int, ...],
+        Flag(WORK, "Exit statuses that count as success.", "CODES", parse=flags.statuses),
+    ] = ()
+
+    reducers: Annotated[
+        Natural | None, Flag(KEYS, "Exactly N partitions and parts; 0 is map-only.", "N", "-n")
+    ] = None
+    key_fields: Annotated[
+        Positive | None, Flag(KEYS, "The key is the first N fields. Default: 1.", "N")
+    ] = None
+    partition_fields: Annotated[
+        Positive | None, Flag(KEYS, "Partitions on the key's first N fields.", "N")
+    ] = None
+    total_order: Annotated[bool | None, Flag(KEYS, "The parts join in sorted order.")] = None
+
+    output: Annotated[
+        str | None,
+        Flag(
+            OUTPUT,
+            "A new folder for the parts. Default: stdout.",
+            "DIR",
+            "-o",
+            parse=flags.output_folder,
+        ),
+    ] = None
+    output_format: Annotated[
+        Literal["tsv", "jsonl", "pairs"],
+        Flag(
+            OUTPUT,
+            "How pairs are written: tsv, jsonl. Default: tsv.",
+            "NAME",
+            choices=("tsv", "jsonl"),
+        ),
+    ] = "tsv"
+    keep_remote: Annotated[bool, Flag(OUTPUT, "Leaves the parts on the hosts.")] = False
+
+    slots: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        Flag(LIMITS, "Tasks at once per host. Default: its cores.", "N"),
+    ] = None
+    memory: Annotated[
+        int, Flag(LIMITS, "sshmr's memory per slot. Default: 256M.", "SIZE", parse=flags.size)
+    ] = 256 << 20
+    retries: Annotated[Natural, Flag(LIMITS, "Attempts after the first. Default: 2.", "N")] = 2
+    task_timeout: Annotated[
+        Seconds,
+        Flag(LIMITS, "Time a task may go without progress; 0 is for ever. Default: 600.", "S"),
+    ] = 600
+    host_timeout: Annotated[
+        Seconds, Flag(LIMITS, "How long to wait for a lost host. Default: 120.", "S")
+    ] = 120
+    allow_partial: Annotated[
+        bool, Flag(LIMITS, "Finishes without unreadable files or lost hosts, and exits with 3.")
+    ] = False
+    speculate: Annotated[bool, Flag(LIMITS, "Starts backup copies of slow tasks.")] = False
+
+    # What the front ends set, and users do not.
+    program: str = "steps"  # the kind of its tasks
+    script: str | None = None  # a job file, or the library's pickled steps
+    resumable: bool = True
     in_memory: bool = False
     directory: str = "."  # the base of relative paths on this machine
-
-    output: str | None = None
-    output_format: Literal["tsv", "jsonl", "pairs"] = "tsv"
-    keep_remote: bool = False
-
-    file: tuple[str, ...] = ()
     named_files: dict[str, str] = {}  # paths, by the names that tasks see
-    env: dict[str, str] = {}
-    ok_exit: tuple[Annotated[int, Meta(ge=0, le=255)], ...] = ()
-    python_path: tuple[str, ...] = ()  # for a worker on this machine
+    python_path: Strings = ()  # for a worker on this machine
     python_version: tuple[int, int] | None = None  # which pickled functions need
-
-    slots: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    memory: int = 256 << 20
-    retries: Annotated[int, Meta(ge=0)] = 2
-    task_timeout: Seconds = 600
-    host_timeout: Seconds = 120
-    allow_partial: bool = False
-    speculate: bool = False
-    incremental: bool = False
-    ignore_names: bool = False
-
     hadoop: HadoopRules | None = None
 
     @property
     def input_format(self) -> InputFormat:
         return {"name": self.format, "encoding": self.encoding, "delimiter": self.delimiter}
 
-    def spec(self, job_id: str, code: str, local: bool) -> JobSpec:
-        """`code` is a digest of the job's files and the worker's."""
-        spec: JobSpec = {
-            "id": job_id,
+    def spec(self, job_id: str, code: str, host: Host, folder: str) -> JobSpec:
+        """What one host is told. `code` is a digest of the job's files and the worker's."""
+        spec = {name: getattr(self, name, None) for name in JobSpec.__annotations__}
+        spec |= {
             "script": os.path.basename(self.script) if self.script else None,
             "options": {name: getattr(self, name) for name in Step._fields},
-            "top": self.top,
-            "input_format": self.input_format,
-            "in_memory": self.in_memory,
-            "ignore_names": self.ignore_names,
-            "output_format": self.output_format,
-            "merge_parts": self.output is None,
-            "env": self.env,
-            "ok_exit": list(self.ok_exit),
-            "memory": self.memory,
-            "cache_key": None,
-            "python_path": list(self.python_path) if local else [],
-            "hadoop": self.hadoop,
+            "python_path": self.python_path if host.is_local else (),
+            "host": host.name,
+            "memory": None,
         }
-        if self.incremental:
-            decisive = json.dumps(
-                [code, {**spec, "id": None, "memory": None, "merge_parts": None}], sort_keys=True
-            )
-            spec["cache_key"] = hashlib.sha256(decisive.encode()).hexdigest()
-        return spec
+        if self.incremental:  # before the fields that cannot change a map's output
+            spec["cache_key"] = _digest(code, spec)
+        spec |= {
+            "id": job_id,
+            "work_dir": host.work_dir,
+            "folder": folder,
+            "ephemeral": not self.resumable,
+            "slot_key": _digest(self.env, spec["python_path"]),
+            "memory": self.memory,
+            "merge_parts": self.output is None,
+        }
+        return cast(JobSpec, spec)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+@functools.cache
+def job_flags() -> dict[str, Flag]:
+    """The options that users can give, by their fields' names."""
+    return {
+        name: mark
+        for name, annotation in get_type_hints(Job, include_extras=True).items()
+        for mark in getattr(annotation, "__metadata__", ())
+        if isinstance(mark, Flag)
+    }
 
 
 def make_job(**options: Any) -> Job:
     """Takes the options as users give them, with None for those left out."""
     given = {name: value for name, value in options.items() if value is not None}
-    for name in ("input", "shared_input", "upload", "file"):
-        given[name] = path_list(name, given.get(name))
     given["directory"] = current_folder()
-    given["file"] = list(map(_absolute, given["file"]))
-    if given.get("output") == "-":
-        del given["output"]
-    for name in given.keys() & {"script", "output"}:
-        given[name] = _absolute(_path(name, given[name]))
-    if isinstance(given.get("memory"), str):
-        given["memory"] = _parse_size(given["memory"])
-    if given.get("delimiter") in ("\\t", "tab"):
-        given["delimiter"] = "\t"
+    for name, flag in job_flags().items():
+        if flag.parse and name in given:
+            given[name] = flag.parse(flag.spelling(name), given[name])
+    if "script" in given:
+        given["script"] = flags.absolute_path("the job file", given["script"])
     try:
         job = msgspec.convert(given, Job)
     except msgspec.ValidationError as error:
@@ -125,41 +229,11 @@ def make_job(**options: Any) -> Job:
     return job
 
 
-def path_list(option: str, paths: Any) -> list[str]:
-    """From no path, one, or several."""
-    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
-    return [_path(option, path) for path in (paths if several else [paths] * (paths is not None))]
-
-
 def current_folder() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:
         raise UsageError("the current folder has been removed", next="cd to another") from None
-
-
-def _path(option: str, path: Any) -> str:
-    label = "the job file" if option == "script" else "--" + option.replace("_", "-")
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(
-            f"{label} must be a path, not {type(path).__name__}",
-            next="sshmr.map_reduce takes data that is in memory",
-        )
-    if path == "":  # which would stand for the current folder
-        raise UsageError(f"{label} is empty", next="look for an unset variable")
-    return os.fsdecode(path)
-
-
-def _absolute(path: str) -> str:
-    """No shell has expanded the ~ in output="~/out", nor in --output=~/out."""
-    return os.path.abspath(os.path.expanduser(path))
-
-
-def _parse_size(text: str) -> int:
-    match = _SIZE.fullmatch(text.strip())
-    if not match:
-        raise UsageError(f"{text!r} is not a size", next="write --memory 512M or --memory 2G")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2].lower() or " "))
 
 
 def _check(job: Job) -> None:

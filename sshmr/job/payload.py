@@ -6,6 +6,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 from sshmr.errors import UsageError
@@ -38,6 +39,11 @@ class Payload:
         for chunk in self.chunks():
             digest.update(chunk)
         self.digest = digest.hexdigest()
+
+    @cached_property
+    def content(self) -> bytes:
+        """Read once for all hosts, where it is small."""
+        return b"".join(self.chunks())
 
     def chunks(self) -> Iterator[bytes]:
         for file in self.files:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from sshmr.errors import BadInputPath, UsageError
 from sshmr.inventory import fold_hosts
 from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Work
+from sshmr.worker.task.program import ShuffleShape, Target
 
 COORDINATOR = ""  # stands for the host of an uploaded file
 
@@ -63,6 +64,7 @@ class Plan(Struct, frozen=True):
     without_inputs: list[str] = []  # hosts that have none, in a job that reads the inventory's
     omitted: list[Omission] = []
     sticky: bool = False  # each task prefers the same host in every run, whose cache has it
+    settings: Any = None  # what the job's planner tells its program
 
     def work(self) -> Work:
         maps = (
@@ -76,7 +78,7 @@ class Plan(Struct, frozen=True):
         )
         return Work(self.slots, tuple(maps), tuple(self.shuffles))
 
-    def target(self, stage: int) -> dict[str, Any] | None:
+    def target(self, stage: int) -> Target | None:
         """How a stage's tasks partition their output, or None where they write parts."""
         if stage == len(self.shuffles):
             return None
@@ -226,19 +228,17 @@ def _pack(
     return tasks
 
 
-def plan_shuffles(
-    wishes: Sequence[tuple[int | None, bool]], slots: Mapping[str, int]
-) -> list[ShuffleSpec]:
-    """`wishes` has each shuffle's reducer count, if fixed, and whether it is a total order."""
+def plan_shuffles(shapes: Sequence[ShuffleShape], slots: Mapping[str, int]) -> list[ShuffleSpec]:
     default = min(sum(slots.values()), MAX_DEFAULT_PARTITIONS)
     shuffles = []
-    for stage, (reducers, total_order) in enumerate(wishes):
-        partitions = reducers or default
-        if total_order and stage and partitions > 1:
+    for stage, shape in enumerate(shapes):
+        partitions, reducer = shape["reducers"] or default, shape["reducer"]
+        if shape["total_order"] and stage and partitions > 1:
             # A later step's keys cannot be sampled beforehand, so they are cut where they meet.
             shuffles.append(ShuffleSpec(1, ranges=partitions))
         else:
-            shuffles.append(ShuffleSpec(partitions, may_split=reducers is None))
+            may_split = shape["reducers"] is None and reducer != "opaque"
+            shuffles.append(ShuffleSpec(partitions, may_split, reducer=reducer))
     return shuffles
 
 

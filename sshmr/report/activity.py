@@ -7,22 +7,38 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
-from typing import Any
+
+from sshmr.store.history import (
+    AttemptEvent,
+    CollectEvent,
+    CopyEvent,
+    HistoryEvent,
+    HostEvent,
+    TimedEvent,
+)
 
 STRAGGLER_RATIO = 2.5  # against the median of its stage
 STRAGGLER_SHARE, STRAGGLER_SECONDS = 0.04, 5.0  # it has to be late by one of these, too
 PAUSE_SHARE = 0.02  # what is left of a pause
 
-Entry = dict[str, Any]
-
 
 @dataclass
 class Span:
+    """An event of the history, flattened for drawing. What does not apply to its kind is empty."""
+
     kind: str  # "map", "reduce", "merge", "copy", "collect" or "down"
     host: str
     start: float
     end: float
-    entry: Entry
+    outcome: str = "done"
+    note: str = ""  # why it failed, why the host was down, or why a copy was relayed
+    attempt: str = ""
+    task: str = ""
+    stage: int = 0
+    source: str = ""
+    route: str = ""
+    bytes: int = 0
+    copies: int = 0  # where one span stands for several
     straggler: bool = False
 
     @property
@@ -30,24 +46,23 @@ class Span:
         return self.end - self.start
 
     @property
-    def outcome(self) -> str:
-        return str(self.entry.get("outcome", "done"))
-
-    @property
     def is_task(self) -> bool:
         return self.kind in ("map", "reduce")
 
 
 class Activity:
-    def __init__(self, history: Sequence[Entry], started: float, ended: float | None) -> None:
-        timed = [entry for entry in history if "start" in entry and "end" in entry]
-        moments = [entry["end"] for entry in timed] + [e["time"] for e in history if "time" in e]
+    def __init__(
+        self, history: Sequence[HistoryEvent], started: float, ended: float | None
+    ) -> None:
+        timed = [event for event in history if not isinstance(event, HostEvent)]
+        changes = [event for event in history if isinstance(event, HostEvent)]
+        moments = [event.end for event in timed] + [event.time for event in changes]
         self._started = started
         self._pauses = _pauses(timed)
         self.seconds = max(0.001, self._clock(max([*moments, ended or started])))
         self.resumes = [self._clock(end) for _, end in self._pauses]
         self.spans = sorted(
-            [*map(self._span, timed), *self._outages(history)], key=lambda span: span.start
+            [*map(self._span, timed), *self._outages(changes)], key=lambda span: span.start
         )
         self.tasks = [span for span in self.spans if span.is_task]
         self._mark_stragglers()
@@ -73,28 +88,37 @@ class Activity:
         skipped = sum(max(0, min(moment, end) - start) for start, end in self._pauses)
         return max(0, moment - self._started - skipped)
 
-    def _span(self, entry: Entry) -> Span:
-        kind = entry["type"]
-        if kind == "attempt":
-            kind = "reduce" if entry["stage"] else "map"
-        start = self._clock(entry["start"])
-        return Span(kind, entry["host"], start, max(start, self._clock(entry["end"])), entry)
+    def _span(self, event: TimedEvent) -> Span:
+        start = self._clock(event.start)
+        span = Span("merge", event.host, start, max(start, self._clock(event.end)), event.outcome)
+        match event:
+            case AttemptEvent():
+                span.kind = "reduce" if event.stage else "map"
+                span.attempt, span.task, span.stage = event.id, event.task, event.stage
+            case CopyEvent():
+                span.kind, span.source, span.bytes = "copy", event.source, event.bytes
+                span.route, span.note = event.route or "", event.obstacle or ""
+            case CollectEvent():
+                span.kind, span.task, span.bytes = "collect", event.task, event.bytes
+        if event.problem:
+            span.note = event.problem.message
+        return span
 
-    def _outages(self, history: Sequence[Entry]) -> Iterator[Span]:
-        away: dict[str, Entry] = {}
-        for entry in history:
-            if entry["type"] == "host" and entry["state"] != "up":
-                away.setdefault(entry["host"], entry)
-            elif entry["type"] == "host" and (left := away.pop(entry["host"], None)):
-                times = self._clock(left["time"]), self._clock(entry["time"])
-                yield Span("down", entry["host"], *times, left)
+    def _outages(self, changes: Sequence[HostEvent]) -> Iterator[Span]:
+        away: dict[str, HostEvent] = {}
+        for event in changes:
+            if event.state != "up":
+                away.setdefault(event.host, event)
+            elif left := away.pop(event.host, None):
+                times = self._clock(left.time), self._clock(event.time)
+                yield Span("down", event.host, *times, note=left.reason)
         for host, left in away.items():
-            yield Span("down", host, self._clock(left["time"]), self.seconds, left)
+            yield Span("down", host, self._clock(left.time), self.seconds, note=left.reason)
 
     def _mark_stragglers(self) -> None:
         stages: dict[int, list[Span]] = defaultdict(list)
         for span in self.tasks:
-            stages[span.entry["stage"]].append(span)
+            stages[span.stage].append(span)
         for spans in stages.values():
             if finished := [span.seconds for span in spans if span.outcome == "done"]:
                 usual = median(finished)
@@ -104,12 +128,12 @@ class Activity:
                     span.straggler = span.seconds > limit
 
 
-def _pauses(timed: Sequence[Entry]) -> list[tuple[float, float]]:
-    """The times between one coordinator's last work and the next one's first."""
-    runs: dict[str, list[float]] = defaultdict(list)
-    for entry in timed:
-        if "id" in entry:  # which ends in the run's number, an x and a serial number
-            runs[entry["id"].rpartition("-")[2].partition("x")[0]] += entry["start"], entry["end"]
+def _pauses(timed: Sequence[TimedEvent]) -> list[tuple[float, float]]:
+    """The times between one run's last work and the next one's first."""
+    runs: dict[int, list[float]] = defaultdict(list)
+    for event in timed:
+        if event.epoch:
+            runs[event.epoch] += event.start, event.end
     bounds = sorted((min(times), max(times)) for times in runs.values())
     margin = PAUSE_SHARE * sum(last - first for first, last in bounds)
     return [(min(first, last + margin), first) for (_, last), (first, _) in pairwise(bounds)]

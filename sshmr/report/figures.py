@@ -67,12 +67,11 @@ class Matrix:
         self.obstacles: dict[str, tuple[set[str], set[str]]] = {}
         for span in activity.spans:
             if span.kind == "copy" and span.outcome == "done":
-                copy = span.entry
-                moved[place[copy["source"]]][place[span.host]][copy["route"]] += copy["bytes"]
-                self.routes[copy["route"]] += copy["bytes"]
-                if copy.get("obstacle"):
-                    sources, targets = self.obstacles.setdefault(copy["obstacle"], (set(), set()))
-                    sources.add(copy["source"])
+                moved[place[span.source]][place[span.host]][span.route] += span.bytes
+                self.routes[span.route] += span.bytes
+                if span.note:
+                    sources, targets = self.obstacles.setdefault(span.note, (set(), set()))
+                    sources.add(span.source)
                     targets.add(span.host)
         self.largest = max((cell.total() for row in moved for cell in row), default=0)
         self.rows = [[self._cell(cell) for cell in row] for row in moved]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from sshmr.coordinator.explain import can_rerun, on_hosts, rerun_command
+from sshmr.store.history import CollectEvent, CopyEvent, HistoryEvent, HostEvent, MergeEvent
 from sshmr.store.record import JobRecord
 
 
@@ -32,29 +32,28 @@ class Log:
         return self.what + on_hosts([self.host]) + outcome
 
 
-def gather_logs(record: JobRecord, history: Iterable[dict[str, Any]]) -> list[Log]:
+def gather_logs(record: JobRecord, history: Iterable[HistoryEvent]) -> list[Log]:
     """Failed ones first, and then by host and task."""
     plan = record.plan()
     repeatable = (
         bool(record.request.cluster.hosts) and plan is not None and can_rerun(plan, record.id)
     )
     logs: dict[str, Log] = {}
-    for entry in history:
-        problem = entry.get("problem") or {}
-        if not (problem or entry.get("log")):
+    for event in history:
+        if isinstance(event, HostEvent | MergeEvent) or not (event.problem or event.log):
             continue
-        kind, task = entry["type"], entry.get("task", "")
-        what = {"attempt": task, "copy": f"a copy from {entry.get('source')}"}
-        details = dict(problem.get("details", {}))
+        rerun = ""
+        if isinstance(event, CopyEvent):
+            what = f"a copy from {event.source}"
+        elif isinstance(event, CollectEvent):
+            what = f"fetching the part of {event.task}"
+        else:
+            what = event.task
+            if repeatable and event.problem:
+                rerun = rerun_command(record.id, event.task)
+        details = dict(event.problem.details if event.problem else {})
         details.pop("stderr", None)  # the log has all of it
-        rerun = rerun_command(record.id, task) if repeatable and kind == "attempt" else ""
-        log = Log(
-            what.get(kind, f"fetching the part of {task}"),
-            entry["host"],
-            problem.get("message", ""),
-            details,
-            entry.get("log", ""),
-            rerun if problem else "",
-        )
+        message = event.problem.message if event.problem else ""
+        log = Log(what, event.host, message, details, event.log, rerun)
         logs.setdefault(repr(log), log).times += 1
     return sorted(logs.values(), key=lambda log: (not log.message, log.host, log.what))

@@ -96,8 +96,8 @@ def _headline(
 ) -> str:
     if status.state == "failed":
         return f"The job failed: {(status.error or 'no reason was kept').splitlines()[0]}."
-    if status.state == "interrupted":
-        return "The job was interrupted."
+    if status.state in ("interrupted", "stopped"):
+        return f"The job was {status.state}."
     if status.state == "running":
         return "The job is still running. Each task appears here once it has ended."
     if not (plan and ledger and activity.tasks):
@@ -107,7 +107,7 @@ def _headline(
 
 def _reading(span: Span, plan: Plan | None, ledger: Ledger | None) -> str:
     """What a task read."""
-    task = ledger.tasks.get(span.entry["task"]) if ledger else None
+    task = ledger.tasks.get(span.task) if ledger else None
     if not (plan and task):
         return ""
     if not task.spec:

@@ -124,26 +124,25 @@ def _bands(spans: Sequence[Span]) -> list[Span]:
             joined.append(span)
             continue
         if band is None or span.start > band.end + reach:
-            joined.append(band := Span("copy", span.host, span.start, 0, {"copies": 0, "bytes": 0}))
+            joined.append(band := Span("copy", span.host, span.start, 0))
         band.end = max(band.end, span.end)
-        band.entry["copies"] += 1
-        band.entry["bytes"] += span.entry.get("bytes", 0)
+        band.copies += 1
+        band.bytes += span.bytes
     return joined
 
 
 def _title(span: Span) -> str:
-    entry = span.entry
     what = {
-        "copy": f"{entry.get('route', 'a')} copy from {entry.get('source')}",
-        "collect": f"fetching the part of {entry.get('task')}",
+        "copy": f"{span.route or 'a'} copy from {span.source}",
+        "collect": f"fetching the part of {span.task}",
         "merge": "an early merge",
-        "down": f"down ({entry.get('reason', 'unreachable')})",
-    }.get(span.kind, entry.get("task"))
-    if "copies" in entry:
-        what = counted(entry["copies"], "transfer")
-    words = [duration(span.seconds), size(entry["bytes"]) if "bytes" in entry else ""]
+        "down": f"down ({span.note or 'unreachable'})",
+    }.get(span.kind, span.task)
+    if span.copies:
+        what = counted(span.copies, "transfer")
+    words = [duration(span.seconds), size(span.bytes) if span.bytes else ""]
     if span.outcome != "done":
-        words.append(entry.get("problem", {}).get("message", span.outcome))
+        words.append(span.note or span.outcome)
     return f"{what}: {', '.join(filter(None, words))}"
 
 

@@ -40,7 +40,7 @@ def verdict(activity: Activity, slots: int, ledger: Ledger, shuffles: list[dict[
         spans = [span for span in activity.tasks if span.kind == cause.split()[1]]
         return f"Most slots stood idle for {share}, {_holdup(spans, moments, slots, shuffles)}."
     away = fold_hosts({span.host for span in activity.spans if span.kind == "down"})
-    relayed = any(span.entry.get("route") == "relay" for span in activity.spans)
+    relayed = any(span.route == "relay" for span in activity.spans)
     route = "by relay through the coordinator" if relayed else "between hosts"
     return {
         "start": f"Connecting and planning took {share}; the work itself was short.",
@@ -62,7 +62,7 @@ def _cause(load: dict[str, float], slots: int) -> str:
 
 
 def _processor_use(kind: str, activity: Activity, ledger: Ledger) -> str:
-    spans = {span.entry["id"]: span for span in activity.tasks if span.kind == kind}
+    spans = {span.attempt: span for span in activity.tasks if span.kind == kind}
     winners = [won for won in winners_of(ledger.tasks.values()) if won.attempt in spans]
     timed = [won for won in winners if "cached" not in won.report]
     seconds = sum(spans[won.attempt].seconds for won in timed)
@@ -84,8 +84,8 @@ def _holdup(
         return bisect_right(moments, span.end) - bisect_left(moments, span.start)
 
     culprit = max(spans, key=cover)
-    task = f"{culprit.entry['task']}{on_hosts([culprit.host])} ({duration(culprit.seconds)})"
-    if stage := culprit.entry["stage"]:
+    task = f"{culprit.task}{on_hosts([culprit.host])} ({duration(culprit.seconds)})"
+    if stage := culprit.stage:
         shuffle = shuffles[stage - 1]
         for heavy in shuffle["heaviest_keys"][:1]:
             share = min(1, heavy["estimated_records"] / max(1, shuffle["emitted"]))
@@ -93,8 +93,8 @@ def _holdup(
             if share >= HEAVY_SHARE and max(sizes) > 1.5 * mean(sizes):
                 key = heavy["key"][:40]
                 return f"waiting for {task}: the key {key!r} has about {share:.0%} of the records"
-    peers = [span for span in spans if span.entry["stage"] == stage]
-    tasks = len({span.entry["task"] for span in peers})
+    peers = [span for span in spans if span.stage == stage]
+    tasks = len({span.task for span in peers})
     if tasks <= BUSY_SHARE * slots:
         return f"with only {counted(tasks, culprit.kind + ' task')} for {counted(slots, 'slot')}"
     if cover(culprit) >= len(moments) / 2:

@@ -49,6 +49,7 @@ class ShuffleSpec(Struct, frozen=True):
     partitions: int
     may_split: bool = False  # cut a partition by key range where it outgrows the others
     ranges: int = 0  # always cut each partition into this many key ranges
+    reducer: str = "command"  # or "function", "built-in" or "opaque"; see ShuffleShape
 
 
 class Work(Struct, frozen=True):
@@ -63,6 +64,7 @@ class Policy(Struct, frozen=True):
     allow_partial: bool = False
     speculate: bool = False
     keep_remote: bool = False  # a collected part stays on its host
+    shuffle: str = "direct"  # or "relay" or "auto", as in the inventory
 
 
 # Events: what happened
@@ -206,7 +208,7 @@ class RunReduce(Message, frozen=True):
     host: str
     stage: int
     shard: str
-    partition: int
+    partitions: tuple[int, ...]
     pieces: tuple[tuple[str, str], ...]  # every producer, with the version to read
     ranges: int  # above 0: do not reduce, but cut the partition into this many key ranges
 
@@ -224,6 +226,10 @@ class Ship(Message, frozen=True):
     shard: str
     partitions: tuple[int, ...]
     outputs: tuple[Output, ...]
+    size: int  # the bytes of those outputs, over all their partitions
+    direct: bool  # by scp if that works, and not over the coordinator's connections
+    whole: bool  # the shard takes every partition
+    mergeable: bool  # merging early may pay
 
 
 class Collect(Message, frozen=True):

@@ -80,8 +80,20 @@ def _ship(state: State, source: HostState, shipment: Shipment) -> None:
     source.sending += 1
     shipment.send_queue.busy.add(shard)
     partitions = tuple([task.partition for task in shard.tasks])
+    outbox, spec = shipment.send_queue.outbox, shard.exchange.spec
     state.commands.append(
-        m.Ship(name, source.name, shard.host, shard.id, partitions, shipment.outputs)
+        m.Ship(
+            name,
+            source.name,
+            shard.host,
+            shard.id,
+            partitions,
+            shipment.outputs,
+            size=outbox.offsets[shipment.cursor] - outbox.offsets[outbox.cursors[shard.id]],
+            direct=state.rules.shuffle != "relay",
+            whole=partitions == tuple(range(spec.partitions)),
+            mergeable=spec.reducer != "opaque",
+        )
     )
 
 

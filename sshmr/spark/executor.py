@@ -19,11 +19,14 @@ from sshmr.spark.sidecar import Kit, Sidecar, start_sidecar
 from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import InputFile, archives, limits
 from sshmr.worker.inputs.identity import Identities
+from sshmr.worker.runtime.calls import Request, outcome_of
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle.outputs import Piece, read_index
 from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.shuffle.shards import ShardStore
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.program import Target
+from sshmr.worker.task.tasks import Attempt, run_map, run_reduce, sample_order
 
 CHUNK_BYTES = 64 << 10  # partitionBy holds up to a thousand at a time
 # The result is dealt out in stripes, since the driver can fetch no less than a whole partition.
@@ -39,7 +42,7 @@ class Order(NamedTuple):
     task: str
     stage: int
     partition: int
-    target: Json | None
+    target: Target | None
     fanout: int  # the partitions that it writes to; 0 for a part of the result
     ranges: int = 0
     readings: tuple[TaskSplit, ...] = ()
@@ -69,7 +72,7 @@ def load_job(kit: Kit) -> Json:
         return sidecar.prepare()
 
 
-def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[str, float]]:
+def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[bytes, float]]:
     """A sample affects balance alone. Where it fails, the maps say why."""
     with start_sidecar(kit) as sidecar:
         try:
@@ -77,8 +80,8 @@ def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[str, 
         except BadInput:
             return []
         sidecar.prepare()
-        reply = sidecar.call("task.tasks.sample_order", name="sample", readings=readings)
-        return list(reply.get("result", {}).get("keys", ()))
+        reply = sidecar.call(Request(sample_order, "sample", readings))
+        return list(reply.get("result", ()))
 
 
 def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Report) -> Iterator[Item]:
@@ -89,7 +92,7 @@ def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Report) -
                 break
             attempt, began = f"{order.task}-{os.urandom(4).hex()}", time.time()
             reply = work(attempt)
-            failure = reply.get("failure", {})
+            failure = reply.get("problem", {})
             if failure.get("kind") in ("damaged", "disk-full"):
                 raise RuntimeError(failure["message"])  # Spark may find a better executor
             retry = failure.get("kind") == "error" and tried < kit.retries
@@ -107,26 +110,36 @@ def _receive(
     sidecar: Sidecar, order: Order, delivered: Iterable[Any]
 ) -> Callable[[str], Json] | None:
     """Stores the task's input. Returns what runs an attempt, unless an earlier task has failed."""
-    args: Json
-    if order.stage:
-        pieces = _spool(sidecar, order.partition, delivered)
-        if pieces is None:
-            return None
-        op = "task.tasks.run_reduce"
-        args = {"stage": order.stage, "shard": "in", "partition": order.partition}
-        args |= {"pieces": pieces, "ranges": order.ranges}
-    else:
-        try:
+    pieces: list[tuple[str, str]] | None = []
+    readings: list[TaskSplit] = []
+    try:
+        if order.stage:
+            pieces = _spool(sidecar, order.partition, delivered)
+        else:
             readings = _stage_input(sidecar, order, delivered)
-        except BadInput as error:
-            failure = {"kind": error.kind, "message": error.message, "details": error.details}
-            return lambda _: {"failure": failure}
-        op, args = "task.tasks.run_map", {"index": order.partition, "readings": readings}
+    except BadInput as error:
+        outcome = outcome_of(error, sidecar.workspace.work_dir)
+        return lambda _: outcome
+    if pieces is None:
+        return None
 
-    def work(attempt: str) -> Json:
-        if "failure" in (prepared := sidecar.prepare()):
+    def work(name: str) -> Json:
+        if "problem" in (prepared := sidecar.prepare()):
             return prepared
-        return sidecar.call(op, task=order.task, attempt=attempt, target=order.target, **args)
+        attempt: Attempt = {
+            "id": name,
+            "task": order.task,
+            "index": order.partition,
+            "target": order.target,
+            "settings": None,
+            "return_small": False,
+        }
+        if not order.stage:
+            return sidecar.call(Request(run_map, attempt, readings))
+        partitions = [order.partition]
+        return sidecar.call(
+            Request(run_reduce, attempt, order.stage, "in", partitions, pieces, order.ranges)
+        )
 
     return work
 

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from sshmr.coordinator import lifecycle
-from sshmr.coordinator.fleet import Fleet
-from sshmr.coordinator.loop import run_loop
+from sshmr.coordinator.job_run import Consumer
 from sshmr.coordinator.output.manifest import build_manifest, winners_of
 from sshmr.coordinator.output.parts import PartStore, remove_staging
 from sshmr.coordinator.output.results import joined
-from sshmr.errors import Interrupted, JobFailed, UsageError
-from sshmr.inventory import Cluster
+from sshmr.errors import Interrupted, UsageError
+from sshmr.inventory import LOCAL, Cluster, Host
 from sshmr.job.options import Job
 from sshmr.job.payload import Payload
 from sshmr.job.plan import Plan, PlannedFile, plan_shuffles
@@ -45,7 +44,7 @@ _REFUSED = {
 }
 
 
-def run_on_spark(record: JobRecord, job: Job, master: str, consume: lifecycle.Consumer) -> Json:
+def run_on_spark(record: JobRecord, job: Job, master: str, consume: Consumer) -> Json:
     """Runs a new job and returns its manifest. Without -o, `consume` gets the result."""
     with record.locked():
         try:
@@ -80,23 +79,20 @@ def _check(job: Job) -> None:
     session.require_pyspark()
 
 
-def _run(record: JobRecord, payload: Payload, master: str, consume: lifecycle.Consumer) -> Json:
+def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) -> Json:
     job, log = record.request.job, record.folder / "spark.log"
     paths = sources.list_paths(job)
-    parts = PartStore(record, Fleet(record.id, record.request))
+    parts = PartStore(record)
     parts.open()
     with session.spark_context(master, f"sshmr {record.id}", log) as context:
         plan, ledger = _compute(context, record, payload, paths, parts)
     for task in ledger.parts():
         ledger.apply(Collected(task.id))
-    if run_loop(lambda: parts.missing(ledger)):
+    if parts.missing(ledger):
         raise unrepeatable()
     manifest, winners = build_manifest(record, plan, ledger, None), winners_of(ledger.parts())
     if job.output:
-        try:
-            parts.publish(winners, manifest)
-        except JobFailed as error:  # whose advice is to resume
-            raise JobFailed(error.message, next="fix that, and run the job again") from None
+        parts.publish(winners, manifest)
     else:
         record.save("manifest", manifest)
         orders = {won.report["order"] for won in winners}
@@ -113,8 +109,11 @@ def _compute(
 ) -> tuple[Plan, Ledger]:
     """Leaves the parts in the staging folder."""
     job = record.request.job
+    host = Host(sources.HOST)
+    if session.is_on_this_machine(context.master or ""):
+        host = Host(sources.HOST, transport=LOCAL)
     kit = Kit(
-        job.spec(record.id, payload.digest, local=session.is_on_this_machine(context.master or "")),
+        job.spec(record.id, payload.digest, host, "job"),
         dict(setting.split("=") for setting in WORKER_ENVIRONMENT),
         [file[:3] for file in payload.files],
         b"".join(payload.chunks()),
@@ -129,7 +128,11 @@ def _compute(
         maps = [ranges for feed in feeds for ranges in feed.maps]
         hosts = {sources.HOST: slots}
         plan = Plan(hosts, files, maps, plan_shuffles(shape["shuffles"], hosts))
-        if plan.shuffles and shape["shuffles"][0][1] and plan.shuffles[0].partitions > 1:
+        if (
+            plan.shuffles
+            and shape["shuffles"][0]["total_order"]
+            and plan.shuffles[0].partitions > 1
+        ):
             plan = replace(plan, boundaries=stages.sample_boundaries(plan, feeds))
         record.save("plan", plan)
         ledger = Ledger(plan.work())
@@ -146,8 +149,5 @@ def _compute(
         except ConnectionError:
             raise  # Spark's
         except OSError as error:
-            raise JobFailed(
-                f"cannot write the result to {parts.folder.parent}: {error.strerror}",
-                next="fix that, and run the job again",
-            ) from None
+            raise parts.cannot_write(error) from None
     return plan, ledger

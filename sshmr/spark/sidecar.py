@@ -16,7 +16,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sshmr.worker.host.prepare import prepare
 from sshmr.worker.runtime import protocol
+from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
@@ -46,22 +48,26 @@ class Sidecar:
         self._process = process
         self._decoder = protocol.Decoder()
 
-    def call(self, op: str, **args: Any) -> Json:
-        """The reply, which has a "result" or a "failure"."""
+    def call(self, request: Request[Any]) -> Json:
+        """The reply, which has a "result" or a "problem"."""
+        return self.exchange({**request.message, "timeout": self.kit.timeout})
+
+    def exchange(self, message: Json) -> Json:
         assert self._process.stdin and self._process.stdout
-        request = {"id": op, "op": op, "args": args, "timeout": self.kit.timeout}
-        self._process.stdin.write(protocol.encode(request))
+        self._process.stdin.write(protocol.encode({**message, "id": 0, "session": 0}))
         self._process.stdin.flush()
         while data := os.read(self._process.stdout.fileno(), 1 << 20):
-            for message, _ in list(self._decoder.feed(data)):
-                if message.get("id") == op and "progress" not in message:
-                    return message
+            for frame in list(self._decoder.feed(data)):
+                if "result" in frame or "problem" in frame:
+                    return frame
+                if "lost" in frame:
+                    raise RuntimeError("the task's folder was removed")
         raise RuntimeError("sshmr's worker ended unexpectedly")
 
     def prepare(self) -> Json:
         """Unpacks the job's files and loads its code. The result is the job's shape."""
         Path(self.workspace.path("uploads", "code")).write_bytes(self.kit.archive)
-        return self.call("task.prepare.prepare", name="code", files=self.kit.files)
+        return self.call(Request(prepare, "code", self.kit.files, None))
 
 
 @contextmanager
@@ -76,8 +82,9 @@ def start_sidecar(kit: Kit) -> Iterator[Sidecar]:
         env={**os.environ, **kit.environment},
         start_new_session=True,
     ) as process:
-        sidecar = Sidecar(kit, process, Workspace(folder, "job"))
-        reply = sidecar.call("open", job=kit.spec, work_dir=folder, name="job", lease=LEASE_SECONDS)
-        if "failure" in reply:
-            raise RuntimeError(f"{folder}: {reply['failure']['message']}")
+        sidecar = Sidecar(kit, process, Workspace(folder, kit.spec["folder"]))
+        job = {**kit.spec, "work_dir": folder}
+        reply = sidecar.exchange({"op": "open", "job": job, "lease": LEASE_SECONDS})
+        if "problem" in reply:
+            raise RuntimeError(f"{folder}: {reply['problem']['message']}")
         yield sidecar

@@ -10,9 +10,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import msgspec
-
 from sshmr.coordinator import explain
+from sshmr.coordinator.attempts import finished
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.plan import Plan, Range
 from sshmr.scheduler import messages as m
@@ -21,9 +20,11 @@ from sshmr.spark import executor
 from sshmr.spark.executor import Order, PartChunk
 from sshmr.spark.sidecar import Kit
 from sshmr.spark.sources import HOST, Feed
+from sshmr.store.history import AttemptEvent
 from sshmr.store.record import JobRecord
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle.kernel import choose_boundaries
+from sshmr.worker.task.program import Shape
 
 if TYPE_CHECKING:
     from pyspark import RDD, SparkContext
@@ -62,17 +63,17 @@ class Stages:
         self._winners: dict[str, m.Won] = {}
         self._problems: dict[str, list[m.Problem]] = defaultdict(list)
 
-    def load_job(self) -> Json:
+    def load_job(self) -> Shape:
         """The job's shape, as an executor loads it."""
         kit = self._kit
         loading = self._context.parallelize([0], 1).map(lambda _: executor.load_job(kit.value))
         [reply] = self._await(loading.collect)
-        if failure := reply.get("failure"):
+        if failure := reply.get("problem"):
             details = {"stderr": explain.tail(reply["log"]), **failure["details"]}
-            if "inventory" in details.get("next", ""):
+            if "module" in details:
                 details["next"] = "ship it with --file, or install it on Spark's executors"
             raise UsageError(failure["message"], **details)
-        shape: Json = reply["result"]
+        shape: Shape = reply["result"]
         return shape
 
     def sample_boundaries(self, plan: Plan, feeds: Sequence[Feed]) -> list[str]:
@@ -83,8 +84,7 @@ class Stages:
         )
         chosen = list(range(0, len(plan.maps), step))
         found = self._await(lambda: self._context.runJob(samples, iter, chosen))
-        keys = ((bytes.fromhex(key), weight) for key, weight in found)
-        return [key.hex() for key in choose_boundaries(keys, plan.shuffles[0].partitions)]
+        return [key.hex() for key in choose_boundaries(found, plan.shuffles[0].partitions)]
 
     def run(self, plan: Plan, feeds: Sequence[Feed], ledger: Ledger) -> RDD[Any]:
         """Runs every task and enters the winners. The result stays in Spark's shuffle files."""
@@ -174,24 +174,29 @@ class Stages:
     def _hear(self, reply: Json) -> None:
         """Of a task that Spark ran twice, the later run counts. The tallies show if that is so."""
         task, log = reply["task"], reply.get("log", "")
-        notes = {name: reply[name] for name in ("id", "task", "start", "end")}
-        notes |= {"stage": self._ledger.tasks[task].stage, "host": HOST, "log": log}
-        if failure := reply.get("failure"):
-            details = {**failure["details"], "stderr": explain.tail(log)}
-            details["executor"] = reply["executor"]
+        event = AttemptEvent(
+            **{name: reply[name] for name in ("id", "task", "start", "end")},
+            stage=self._ledger.tasks[task].stage,
+            host=HOST,
+            log=log,
+        )
+        if failure := reply.get("problem"):
+            details = {**failure["details"], "executor": reply["executor"]}
             problem = m.Problem(HOST, failure["kind"], failure["message"], details)
-            self._record.remember("attempt", **notes, outcome="failed", problem=problem)
-            self._problems[task].append(problem)
-            if not reply["retry"]:
-                # The task goes unnamed, since `sshmr rerun` has no host to run it on.
-                fail = m.Abort("task", None, tuple(self._problems[task]), (HOST,))
-                raise explain.job_failure(fail, self._plan, self._record.id, {})
-            return
-        self._record.remember("attempt", **notes, outcome="done")
-        report = {**reply["result"], "counters": reply["counters"]}
-        produced = msgspec.convert(report.pop("produced"), m.Tally)
-        consumed = msgspec.convert(report.pop("consumed", []), m.Tally)
-        self._winners[task] = m.Won(task, reply["id"], HOST, produced, consumed, report)
+            event.outcome, event.problem = "failed", explain.with_stderr(problem, log)
+            self._problems[task].append(event.problem)
+        self._record.remember(event)
+        if not failure:
+            report = reply["result"]
+            report["counters"] = reply["counters"]
+            done = finished(event.id, report)
+            won = m.Won(task, event.id, HOST, done.produced, done.consumed, done.report)
+            self._winners[task] = won
+        elif not reply["retry"]:
+            abort = m.Abort("task", task, tuple(self._problems[task]), (HOST,))
+            error = explain.job_failure(abort, self._plan, {})
+            error.advise(f"sshmr logs {self._record.id}")
+            raise error
 
 
 def unrepeatable() -> JobFailed:

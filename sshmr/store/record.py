@@ -34,16 +34,18 @@ from sshmr.inventory import Cluster
 from sshmr.job.options import Job
 from sshmr.job.plan import Plan
 from sshmr.scheduler.messages import Fact
+from sshmr.store.history import HistoryEvent, event_from
 
 T = TypeVar("T")
-FORMAT = 1
+FORMAT = 2
 KEPT_SECONDS = 30 * 24 * 3600
 _CHECK_MARK = "check0"  # no job's id has a 0 after its date
+_pruned: dict[Path, float] = {}
 
-State = Literal["running", "done", "partial", "failed", "interrupted"]
+State = Literal["running", "done", "partial", "failed", "interrupted", "stopped"]
 
 
-class Request(Struct, frozen=True):
+class JobRequest(Struct, frozen=True):
     format: int
     started: float
     job: Job
@@ -79,11 +81,12 @@ def _fields(value: Any) -> object:
     return msgspec.to_builtins(value, str_keys=True)
 
 
-def write_durably(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, durably: bool = True) -> None:
     with open(draft := path.with_name(path.name + ".draft"), "wb") as file:
         file.write(content)
         file.flush()
-        os.fsync(file.fileno())
+        if durably:
+            os.fsync(file.fileno())
     draft.rename(path)
 
 
@@ -103,6 +106,7 @@ class JobRecord:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.id = folder.name
+        self.durable = True  # a job that cannot be resumed need not survive a power cut
         self._unwritten = bytearray()  # facts
 
     @classmethod
@@ -145,6 +149,10 @@ class JobRecord:
 
     @classmethod
     def remove_old(cls) -> None:
+        """A process with many jobs does so once an hour, since it looks at every record."""
+        if time.time() - _pruned.get(jobs_folder(), 0) < 3600:
+            return
+        _pruned[jobs_folder()] = time.time()
         for folder in jobs_folder().iterdir():
             with suppress(OSError, UsageError):
                 record = cls(folder)
@@ -181,17 +189,17 @@ class JobRecord:
         try:
             yield
         except OSError as error:
-            resume = f", then sshmr resume {self.id}" * (self.folder / "plan.json").exists()
             raise JobFailed(
                 f"cannot write the job's record: {error.strerror}",
                 folder=str(self.folder),
-                next=f"free some space there{resume}",
+                next="free some space there",
             ) from None
 
     def save(self, name: str, value: object) -> None:
         with self.writing():
-            write_durably(self.folder / f"{name}.json", _encode(value))
-            sync_folder(self.folder)  # or a power cut could keep the journal and lose its plan
+            write_whole(self.folder / f"{name}.json", _encode(value), self.durable)
+            if self.durable:
+                sync_folder(self.folder)  # or a power cut could keep the journal and lose its plan
 
     def withdraw(self, name: str) -> None:
         with self.writing(), suppress(FileNotFoundError):
@@ -213,8 +221,8 @@ class JobRecord:
             raise UsageError(f"the job's record is damaged: {error}", file=str(path)) from None
 
     @cached_property
-    def request(self) -> Request:
-        request = self.load("job", Request)
+    def request(self) -> JobRequest:
+        request = self.load("job", JobRequest)
         assert request
         cluster = self.load("cluster", Cluster) or request.cluster
         return msgspec.structs.replace(request, cluster=cluster)
@@ -235,7 +243,8 @@ class JobRecord:
         if status and status.state != "running":
             return status
         hosts = tuple(host.name for host in self.request.cluster.hosts)
-        resumable, cached = bool(hosts), self.request.job.incremental  # Spark's jobs have no hosts
+        job = self.request.job
+        resumable, cached = bool(hosts) and job.resumable, job.incremental  # Spark's have no hosts
         return Status("interrupted", resumable=resumable, unclean=hosts, cached=cached)
 
     def write(self, fact: Fact) -> None:
@@ -247,7 +256,7 @@ class JobRecord:
             with self.writing():
                 while self._unwritten:
                     del self._unwritten[: self._journal.write(self._unwritten)]
-                if durably:
+                if durably and self.durable:
                     os.fsync(self._journal.fileno())
 
     def facts(self, repair: bool = False) -> list[Fact]:
@@ -265,15 +274,15 @@ class JobRecord:
             self._journal.truncate(intact)
         return facts
 
-    def remember(self, kind: str, **entry: object) -> None:
+    def remember(self, event: HistoryEvent) -> None:
         with suppress(OSError):  # no answer depends on it, and the journal reports a full disk
-            self._history.write(b"\n" + _encode({"type": kind, **entry}))
+            self._history.write(b"\n" + _encode(event))
 
-    def history(self) -> Iterator[dict[str, Any]]:
+    def history(self) -> Iterator[HistoryEvent]:
         with suppress(FileNotFoundError), open(self.folder / "history", "rb") as history:
             for line in history:
                 with suppress(ValueError):  # torn by a crash
-                    yield json.loads(line)
+                    yield event_from(json.loads(line))
 
 
 def _try_lock(file: IO[bytes], kind: int, patience: float) -> bool:

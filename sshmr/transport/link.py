@@ -1,4 +1,4 @@
-"""Calls to one worker over its channel, with heartbeats both ways."""
+"""The frames to and from one worker, with heartbeats both ways. Jobs use it through sessions."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import asyncio
 import itertools
 import queue
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-import msgspec
+from msgspec import Meta, Struct, ValidationError, convert
 
 from sshmr.transport import Channel
 from sshmr.worker.runtime import protocol
@@ -18,35 +18,16 @@ from sshmr.worker.runtime.protocol import Json
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 1.0
-# Small chunks in a bounded window keep bulk data from delaying anything else on the channel.
-CHUNK_BYTES = 1 << 18
-WINDOW_CHUNKS = 8
 
 
-class Fault(msgspec.Struct):
-    kind: str
-    message: str
-    details: dict[str, str] = {}
-    file: int | None = None
-    attempt: str | None = None
-
-
-class Reply(msgspec.Struct):
-    result: Json = {}
-    failure: Fault | None = None
-    log: str = ""
-    counters: dict[str, int] = {}
-    payload: bytes = b""
+class Machine(Struct, frozen=True):
+    python: tuple[int, int, int]
+    cores: Annotated[int, Meta(ge=1, le=1 << 16)]
+    memory: int
 
 
 class LinkDown(Exception):
-    """The worker may be dead, frozen or cut off."""
-
-
-class CallFailed(Exception):
-    def __init__(self, host: str, fault: Fault, log: str = "") -> None:
-        super().__init__(fault.message)
-        self.host, self.fault, self.log = host, fault, log
+    """The worker may be dead, frozen or cut off, or it has lost the job's folder."""
 
 
 async def in_thread(
@@ -81,17 +62,15 @@ async def in_thread(
 
 class Link:
     def __init__(self, name: str, channel: Channel, silence: float) -> None:
-        """The link goes down after `silence` seconds with no byte from the worker."""
         self.name = name
         self.channel = channel
-        self.on_down: Callable[[], None] = lambda: None
+        self.silence = silence  # seconds without a byte from the worker, after which it is down
         self.reason: str | None = None  # why it is down
+        self.machine: Machine | None = None  # known once the worker has started
+        self.ids = itertools.count()  # for calls and sessions
+        self.calls: dict[int, Callable[[Json], None]] = {}  # who gets each call's frames
+        self.sessions: dict[int, Callable[[str], None]] = {}  # who hears why a session has ended
         self._loop = asyncio.get_running_loop()
-        self._ids = map(str, itertools.count())
-        self._hello: asyncio.Future[Json] = self._loop.create_future()
-        self._calls: dict[str, asyncio.Future[Json]] = {"hello": self._hello}
-        self._listeners: dict[str, Callable[[Json], None]] = {}
-        self._window = asyncio.Semaphore(WINDOW_CHUNKS)
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._heard = True
         self._ended: asyncio.Future[None] = self._loop.create_future()
@@ -101,87 +80,11 @@ class Link:
         ]
         for thread in self._threads:
             thread.start()
-        self._watchdog = asyncio.ensure_future(self._watch(silence))
+        self._watchdog = asyncio.ensure_future(self._watch())
 
-    async def hello(self) -> Json:
-        return (await self._await_reply("hello", self._hello)).result
-
-    async def call(
-        self,
-        op: str,
-        payload: bytes = b"",
-        *,
-        timeout: float = 0,
-        on_progress: Callable[[Json], None] | None = None,
-        **args: Any,
-    ) -> Reply:
-        """Raises CallFailed or LinkDown. Cancelling it kills the operation on the host."""
-        if self.reason:
-            raise LinkDown(self.reason)
-        name = next(self._ids)
-        future = self._calls[name] = self._loop.create_future()
-        if on_progress:
-            self._listeners[name] = on_progress
-        request = {"id": name, "op": op, "args": args, "timeout": timeout}
-        self._outgoing.put(protocol.encode(request, payload))
-        return await self._await_reply(name, future)
-
-    async def _await_reply(self, name: str, future: asyncio.Future[Json]) -> Reply:
-        try:
-            reply = msgspec.convert(await future, Reply)
-        except asyncio.CancelledError:
-            self._outgoing.put(protocol.encode({"id": name, "op": "cancel"}))
-            raise
-        except msgspec.ValidationError as error:
-            self.go_down(f"the worker sent a malformed reply: {error}")
-            raise LinkDown(self.reason) from None
-        finally:
-            del self._calls[name]
-            self._listeners.pop(name, None)
-        if reply.failure:
-            raise CallFailed(self.name, reply.failure, reply.log)
-        return reply
-
-    async def download(self, path: str, size: int) -> AsyncGenerator[bytes, None]:
-        """A file of the job's folder. A short or missing one just gives fewer bytes."""
-        ahead: list[asyncio.Future[Reply]] = []
-        offsets = iter(range(0, size, CHUNK_BYTES))
-        try:
-            while True:
-                for offset in itertools.islice(offsets, WINDOW_CHUNKS - len(ahead)):
-                    wanted = min(CHUNK_BYTES, size - offset)
-                    read = self._bulk("read", b"", path=path, offset=offset, size=wanted)
-                    ahead.append(asyncio.ensure_future(read))
-                chunk = (await ahead.pop(0)).payload[:CHUNK_BYTES] if ahead else b""
-                if chunk:
-                    yield chunk
-                if len(chunk) < CHUNK_BYTES:  # the end, whatever size the worker had claimed
-                    return
-        finally:
-            await _abandon(ahead)
-
-    async def upload(self, path: str, chunks: AsyncIterator[bytes]) -> None:
-        behind: list[asyncio.Future[Reply]] = []
-        offset = 0
-        try:
-            async for chunk in chunks:
-                for start in range(0, len(chunk), CHUNK_BYTES):
-                    piece = chunk[start : start + CHUNK_BYTES]
-                    write = self._bulk("write", piece, path=path, offset=offset)
-                    behind.append(asyncio.ensure_future(write))
-                    offset += len(piece)
-                    if len(behind) == WINDOW_CHUNKS:
-                        await behind.pop(0)
-            while behind:
-                await behind.pop(0)
-            if not offset:
-                await self.call("write", path=path, offset=0)
-        finally:
-            await _abandon(behind)
-
-    async def _bulk(self, op: str, payload: bytes, **args: Any) -> Reply:
-        async with self._window:
-            return await self.call(op, payload, **args)
+    def send(self, message: Json) -> None:
+        if not self.reason:
+            self._outgoing.put(protocol.encode(message))
 
     def go_down(self, reason: str) -> None:
         if self.reason:
@@ -189,17 +92,14 @@ class Link:
         self.reason = reason
         self._watchdog.cancel()
         self._outgoing.put(None)
-        self.on_down()
-        for future in self._calls.values():
-            if not future.done():
-                future.set_exception(LinkDown(reason))
+        for end_session in list(self.sessions.values()):
+            end_session(reason)
 
     async def close(self) -> None:
-        """Ends the worker, which first ends its tasks."""
-        self.on_down = lambda: None
+        """Ends the worker. Where a session is still open, this waits for its tasks to end."""
         try:
-            if not self.reason:
-                self._outgoing.put(protocol.encode({"id": "", "op": "exit"}))
+            if self.sessions and not self.reason:
+                self.send({"op": "exit"})
                 await asyncio.wait([self._ended], timeout=3)
         finally:
             self.go_down("the connection was closed")
@@ -210,13 +110,13 @@ class Link:
         for thread in self._threads:
             thread.join(5)
 
-    async def _watch(self, silence: float) -> None:
-        # Counting turns and not seconds, so that a stall of the coordinator blames no host.
+    async def _watch(self) -> None:
+        # This counts its own steps and not seconds, so a stall of the coordinator blames no host.
         quiet = 0.0
-        while quiet < silence:
+        while quiet < self.silence:
             await asyncio.sleep(0.5)
             quiet, self._heard = 0 if self._heard else quiet + 0.5, False
-        self.go_down(f"no answer for {silence:g} s")
+        self.go_down(f"no answer for {self.silence:g} s")
 
     def _read_frames(self) -> None:
         decoder = protocol.Decoder()
@@ -225,35 +125,35 @@ class Link:
             try:
                 while data := self.channel.recv(1 << 20):
                     self._heard = True
-                    if frames := [frame for frame in decoder.feed(data) if frame[0]]:
+                    if frames := list(filter(None, decoder.feed(data))):
                         self._loop.call_soon_threadsafe(self._deliver, frames)
             except protocol.ProtocolError as error:
                 reason = f"the worker's output was garbled: {error}"
             self._loop.call_soon_threadsafe(self._ended.set_result, None)
             self._loop.call_soon_threadsafe(self.go_down, reason)
 
-    def _deliver(self, frames: list[tuple[Json, bytes]]) -> None:
-        for message, payload in frames:
-            name = str(message.get("id"))
-            if "progress" in message:
-                if (listener := self._listeners.get(name)) and type(message["progress"]) is dict:
-                    listener(message["progress"])
-            elif (future := self._calls.get(name)) and not future.done():
-                future.set_result({**message, "payload": payload})
+    def _deliver(self, frames: list[Json]) -> None:
+        for frame in frames:
+            call, lost = frame.get("id"), frame.get("lost")
+            if type(call) is int and call in self.calls:
+                self.calls[call](frame)
+            elif type(lost) is int and lost in self.sessions:
+                self.sessions[lost]("the work folder was lost")
+            elif "machine" in frame:
+                try:
+                    self.machine = convert(frame["machine"], Machine)
+                except ValidationError as error:
+                    self.go_down(f"the worker sent a malformed reply: {error}")
 
     def _write_frames(self) -> None:
         with suppress(OSError):  # the reader sees the end too
             while True:
                 try:
-                    frame = self._outgoing.get(timeout=HEARTBEAT_SECONDS)
+                    frames = [self._outgoing.get(timeout=HEARTBEAT_SECONDS)]
                 except queue.Empty:
-                    frame = protocol.encode({})
-                if frame is None:
+                    frames = [protocol.encode({})]
+                while len(frames) < 8 and not self._outgoing.empty():
+                    frames.append(self._outgoing.get())
+                if None in frames:
                     return
-                self.channel.send(frame)
-
-
-async def _abandon(calls: list[asyncio.Future[Reply]]) -> None:
-    for call in calls:
-        call.cancel()
-    await asyncio.gather(*calls, return_exceptions=True)
+                self.channel.send(b"".join(filter(None, frames)))

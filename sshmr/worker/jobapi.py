@@ -10,6 +10,7 @@ Part = Union[Function, str, None]
 PARTS = ("mapper", "reducer", "combiner")
 
 counters: dict[str, int] = {}
+once_results: dict[object, Any] = {}  # a process that holds any stays for the slot's next task
 
 
 class Step(NamedTuple):

@@ -47,7 +47,16 @@ class HadoopRules(TypedDict):
 
 
 class JobSpec(TypedDict):
+    """A field that is also an option of `Job` is copied from there, under the same name."""
+
     id: str
+    host: str  # its name in the inventory
+    work_dir: str
+    folder: str  # the job's own, within work_dir
+    ephemeral: bool  # nobody will resume it, so the folder goes if the coordinator does
+    slot_key: str  # jobs with equal keys may use each other's task processes
+    program: str
+    python_version: tuple[int, int] | None  # which pickled functions need
     script: str | None  # among the shipped files: a job file, or pickled steps
     options: Json  # fields of a Step, from the command line
     top: int | None

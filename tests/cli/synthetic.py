@@ -9,7 +9,8 @@ from sshmr.job.options import make_job
 from sshmr.job.plan import Plan, PlannedFile, Range
 from sshmr.scheduler import messages as m
 from sshmr.scheduler.ledger import Ledger
-from sshmr.store.record import FORMAT, JobRecord, Request, Status
+from sshmr.store.history import AttemptEvent, CopyEvent, HostEvent
+from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
 
 SLOTS = 4
 FILE_BYTES = 96 << 20
@@ -40,17 +41,17 @@ def large_record(hosts=50, maps=10_000, reduces=200):
         name, start = f"{task}-1x{next(serials)}", max(earliest, heapq.heappop(free[host]))
         heapq.heappush(free[host], start + seconds + 0.05)
         times = {"start": start, "end": start + seconds, "outcome": "done"}
-        record.remember("attempt", id=name, task=task, stage=stage, host=host, **times)
+        record.remember(AttemptEvent(id=name, task=task, stage=stage, host=host, **times))
         usage = {"counters": {"bad lines": chance.randrange(3)}, "cpu": 0.9 * seconds}
         record.write(m.Won(task, name, host, produced, consumed, report | usage))
         return start + seconds
 
     with record.locked():
         cluster = Cluster(tuple(map(Host, names)))
-        record.save("job", Request(FORMAT, started, job, cluster, ""))
+        record.save("job", JobRequest(FORMAT, started, job, cluster, ""))
         record.save("plan", plan)
-        record.remember("host", host=names[2], state="down", time=started + 3, reason="timed out")
-        record.remember("host", host=names[2], state="up", time=started + 40)
+        record.remember(HostEvent(names[2], "down", started + 3, "timed out"))
+        record.remember(HostEvent(names[2], "up", started + 40))
         free[names[2]] = [started + 40] * SLOTS
         mapped = 0
         for number in range(maps):
@@ -64,7 +65,7 @@ def large_record(hosts=50, maps=10_000, reduces=200):
             route = "local" if host == target else "relay" if host == names[-1] else "direct"
             copy = {"source": host, "host": target, "route": route, "bytes": 1 << 20}
             times = {"start": end, "end": end + 0.4, "outcome": "done"}
-            record.remember("copy", id=f"t-1x{next(serials)}", **copy, **times)
+            record.remember(CopyEvent(id=f"t-1x{next(serials)}", **copy, **times))
         for number in range(reduces):
             weight = chance.uniform(0.8, 1.2) * (3 if number == 17 else 1)
             tallies = m.Tally(5000, 90_000), m.Tally(int(450_000 * weight), 50 << 20)

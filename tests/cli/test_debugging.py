@@ -46,7 +46,8 @@ def test_a_failed_map_is_explained_logged_and_reproduced(make_site):
 def test_a_rerun_of_a_reduce_leaves_the_job_resumable(local):
     local.put(0, "a", "k\t1\n")
     reducer = f"cat {local.folder}/cure -"
-    job = ("-i", "in", "--mapper", "echo mapping >&2; cat", "--reducer", reducer, "-n", 1)
+    local.write("job.py", f"mapper = 'echo mapping >&2; cat'\nreducer = {reducer!r}")
+    job = ("job.py", "-i", "in", "-n", 1)
     failed = local.run(*job, "--retries", 0, status=1)
     assert failed.stderr.count("error: the reducer failed\n") == 1
     assert "--ok-exit" not in failed.stderr
@@ -84,7 +85,7 @@ def test_clean_logs_in_once_for_many_incremental_jobs_and_survives_a_damaged_rec
         return site.cluster.servers[0].log.read_text().count("Accepted publickey")
 
     before = logins()
-    assert "emptied the cache of --incremental on node1" in site.sshmr("clean").stderr
+    assert "emptied the cache on node1" in site.sshmr("clean").stderr
     assert "nothing to clean" in site.sshmr("clean").stderr
     assert logins() == before + 1
     assert site.leftovers() == []

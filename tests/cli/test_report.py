@@ -9,6 +9,7 @@ import subprocess
 
 from sshmr.report import render_report
 from sshmr.report.activity import Activity
+from sshmr.store.history import AttemptEvent
 from sshmr.wording import size
 from tests.cli.synthetic import large_record
 from tests.support.tiers import require
@@ -119,10 +120,10 @@ def test_10000_tasks_make_a_modest_page_that_names_the_slow_host():
 
 
 def test_the_pause_before_a_resume_is_left_out():
-    def attempt(name, start, end):
-        return {"type": "attempt", "id": name, "stage": 0, "host": "a", "start": start, "end": end}
+    def attempt(epoch, start, end):
+        return AttemptEvent(task="m0", stage=0, host="a", epoch=epoch, start=start, end=end)
 
-    activity = Activity([attempt("m0-1x1", 100, 110), attempt("m1-2x1", 9000, 9010)], 100, 9010)
+    activity = Activity([attempt(1, 100, 110), attempt(2, 9000, 9010)], 100, 9010)
     assert 20 < activity.seconds < 21
     assert [round(span.seconds, 6) for span in activity.spans] == [10, 10]
     assert abs(sum(activity.load(("map",), 50)) * activity.seconds / 50 - 20) < 1e-6

@@ -75,10 +75,12 @@ def test_killed_coordinator_resumes_with_what_is_missing(rig, number):
 def test_scratch_folder_wiped_under_a_running_worker(rig):
     job = rig.start("--retries", 0)
     for stage in STAGES:
-        held = rig.gates.wait(stage)
+        rig.gates.wait(stage)
+        held = [pid for each in STAGES for pid in rig.gates.held(each)]
         (folder,) = rig.victim.work_dir.iterdir()
         shutil.rmtree(folder.rename(rig.victim.root / "wiped"), ignore_errors=True)
-        wait_for_end_of(held)
+        for pid in held:
+            wait_for_end_of(pid)
         rig.gates.open(stage)
     rig.finish(job)
     assert repeated_tasks(rig.site)

@@ -14,7 +14,8 @@ import pytest
 from sshmr.errors import UsageError
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Won
-from sshmr.store.record import JobRecord
+from sshmr.store.history import AttemptEvent
+from sshmr.store.record import FORMAT, JobRecord
 from tests.faults.gates import JOB, Gates, answer, history, repeated_tasks, wait_for_no_processes
 from tests.support.site import wait_for
 
@@ -35,7 +36,8 @@ def stop_in_reduce(site, *options):
     """A local job whose reducer fails until the returned file exists."""
     site.put(0, "a", "a\nb\na\n")
     mended = site.root / "mended"
-    site.run("-i", "in", "--reducer", f"test -e {mended} && uniq", *options, status=1)
+    script = site.write("job.py", f"reducer = 'test -e {mended} && uniq'")
+    site.run(script, "-i", "in", *options, status=1)
     mended.touch()
     return site.record()
 
@@ -225,6 +227,7 @@ def test_format_1_opens(local, stored):
     digests = [task.winner.produced.digest for task in ledger.parts()]
     assert digests == [part["sha256"] for part in local.manifest()["parts"]]
 
+    assert {e.epoch for e in stored.history() if isinstance(e, AttemptEvent)} == {1, 2}
     assert stored.id in local.sshmr("jobs").stdout.decode()
     assert "not yet" in local.sshmr("logs").stdout.decode()
     local.sshmr("report", "-o", "report.html")
@@ -233,6 +236,6 @@ def test_format_1_opens(local, stored):
 
 def test_later_format_is_refused(stored):
     path = stored.folder / "job.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": FORMAT + 1}))
     with pytest.raises(UsageError, match="newer sshmr"):
         _ = stored.request

@@ -47,7 +47,7 @@ class Machine:
 
     def run_reduce(self, order, salt):
         shard = self.shards.get(order.shard, {})
-        pieces = [shard.get((order.partition, *piece)) for piece in order.pieces]
+        pieces = [shard.get((order.partitions[0], *piece)) for piece in order.pieces]
         if None in pieces:
             raise Trouble(self, "damaged")
         self._check_health()
@@ -59,7 +59,7 @@ class Machine:
                 order.stage, read, lambda key: salt, self.scenario.skewed
             )
             output = self._partition(order.stage, reduced)
-        consumed = self._tally([(order.partition, piece) for piece in pieces])
+        consumed = self._tally([(order.partitions[0], piece) for piece in pieces])
         return m.TaskFinished(order.attempt, self._store(order, output), consumed)
 
     def pack(self, order):

@@ -32,7 +32,9 @@ def simulate(hosts, maps, shared=False, meter=time.process_time):
         m.MapSpec((n,), names if shared else (names[n % hosts],), MAX_TASK_BYTES)
         for n in range(maps)
     )
-    (shuffle,) = plan_shuffles([(None, False)], slots)
+    (shuffle,) = plan_shuffles(
+        [{"reducers": None, "total_order": False, "reducer": "command"}], slots
+    )
     everything = m.Tally(OUTPUT.records * maps, OUTPUT.size * maps)
     rng, due = random.Random(0), defaultdict(list)
     due[0] = [m.HostUp(name, 1, "disk") for name in names]

@@ -38,7 +38,7 @@ def test_a_file_that_is_still_open_cannot_change_what_was_checked(context):
     with open(path, "r+b", buffering=0) as still_open:
         accept()
         still_open.write(bytes(4096))
-    (run,), _ = ShardStore(context.workspace, "s").runs_to_reduce(0, [["m1", "v"]])
+    (run,), _ = ShardStore(context.workspace, "s").runs_to_reduce([0], [["m1", "v"]])
     assert list(runs.read_batches(run)) == [([b"a\n"], None)]
 
 

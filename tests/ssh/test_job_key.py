@@ -1,6 +1,5 @@
 """What the job key can and cannot do on a real sshd, and that it leaves no trace."""
 
-import asyncio
 import os
 import re
 import shutil
@@ -12,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sshmr.coordinator.fleet import Background, Fleet, on_each
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.concurrency import Background
+from sshmr.coordinator.fleet import Fleet, on_each
 from sshmr.coordinator.shuffle import job_key, route_failures
 from sshmr.coordinator.shuffle.routes import Routes
 from sshmr.inventory import load_inventory
 from sshmr.job.options import Job
-from sshmr.store.record import Request
+from sshmr.store.record import JobRequest
 from tests.support.shuffles import HeldJob, count_words, deal_words
 from tests.support.site import wait_for
 from tests.support.sshd import USER
@@ -153,7 +154,8 @@ def test_the_key_expires_whatever_the_users_zone_and_is_renewed_for_a_late_login
     target = site.cluster.servers[2]
     target.options["SetEnv"] = f"HOME={target.home} PATH={target.bin_dir}:/usr/bin TZ=WEST+12"
     target.restart()
-    fleet = Fleet("20270101-abc", Request(1, 0, Job(), load_inventory(site.inventory), ""))
+    client = Client(load_inventory(site.inventory))
+    fleet = Fleet(client, "20270101-abc", JobRequest(1, 0, Job(), client.cluster, ""))
     first, second, third = nodes = fleet.nodes.values()
 
     async def log_in(routes, source):
@@ -174,9 +176,9 @@ def test_the_key_expires_whatever_the_users_zone_and_is_renewed_for_a_late_login
             assert jobs_in(target.authorized_keys) == [b"20270101"]
         finally:
             await background.stop()
-            await fleet.release(remove=True)
 
-    asyncio.run(long_job())
+    with client:
+        fleet.run(long_job)
 
 
 EDIT = """

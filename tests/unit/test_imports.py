@@ -3,12 +3,11 @@
 import ast
 import subprocess
 import sys
-from typing import get_args
+from collections import Counter
 
 import pytest
 
-from sshmr.cli import run
-from sshmr.job.options import Format
+from sshmr.job import options
 from sshmr.worker.operators.aggregates import AGGREGATES
 from tests.support.pythons import oldest_and_newest
 from tests.support.site import REPOSITORY
@@ -57,5 +56,21 @@ def test_every_worker_module_loads(which):
 
 
 def test_the_command_line_offers_what_the_engine_has():
-    assert get_args(Format) == run.FORMATS
-    assert tuple(AGGREGATES) == run.AGGREGATES
+    assert tuple(AGGREGATES) == options.AGGREGATES
+
+
+@pytest.mark.parametrize("package", ["coordinator", "job", "store", "transport", "inventory"])
+def test_the_engine_imports_no_front_end(package):
+    front_ends = ("sshmr.cli", "sshmr.api", "sshmr.streaming", "sshmr.spark", "sshmr.report")
+    assert [name for name in imports_of(package) if name.startswith(front_ends)] == []
+
+
+def test_the_command_line_holds_no_job_logic():
+    """It can neither call a worker nor run anything on the event loop."""
+    barred = ("asyncio", "sshmr.coordinator.fleet", "sshmr.worker.runtime.calls", "subprocess")
+    assert [name for name in imports_of("cli") if name.startswith(barred)] == []
+
+
+def test_no_folder_is_crowded():
+    modules = (REPOSITORY / "sshmr").rglob("[!_]*.py")
+    assert max(Counter(path.parent for path in modules).values()) <= 15

@@ -117,11 +117,11 @@ def test_an_early_merge_is_dropped_whole_when_a_piece_is_superseded(tmp_path):
     arrive("m0", "old")
     arrive("m1", "old")
     with patch.object(Context, "report_progress"):
-        assert merge_early(context, "shard", 0, "early") == {"runs": 2}
+        assert merge_early(context, "shard", 0, "early") == 2
     arrive("m1", "new")
     for version, count in (("old", 1), ("new", 2)):
-        pieces, consumed = shard.runs_to_reduce(0, [("m0", "old"), ("m1", version)])
+        pieces, consumed = shard.runs_to_reduce([0], [("m0", "old"), ("m1", version)])
         assert (len(pieces), consumed[0]) == (count, 2)
         assert merged(tmp_path, pieces) == [b"m0 old\n", f"m1 {version}\n".encode()]
     with pytest.raises(Damaged):
-        shard.runs_to_reduce(0, [("m0", "old"), ("m2", "old")])
+        shard.runs_to_reduce([0], [("m0", "old"), ("m2", "old")])

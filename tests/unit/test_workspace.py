@@ -8,10 +8,10 @@ import pytest
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.hadoop import archives
+from sshmr.worker.host import prepare
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.shuffle.shards import ShardStore
-from sshmr.worker.task import prepare
 from sshmr.worker.task.environment import task_folder
 
 
@@ -23,8 +23,7 @@ def context(tmp_path):
 
 
 def unpack_shipped(context):
-    archive = os.path.join(context.workspace.work_dir, "archive")
-    prepare._unpack(archive, context.workspace.path("files"), [("a/b", 0, False)])
+    prepare._unpack(io.BytesIO(), context.workspace.path("files"), [("a/b", 0, False)])
 
 
 def unpack_archive(context):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sshmr.cli.progress.snapshot import Phase, Snapshot
 from sshmr.inventory import fold_hosts
+from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HistoryEvent, HostEvent
 from sshmr.wording import clock, counted, size
 
 RATE_SECONDS = 10.0
@@ -89,26 +90,34 @@ def plain_line(seconds: float, snapshot: Snapshot, rows: list[Row], failures: in
     return f"{clock(seconds)} {'; '.join(parts)}"
 
 
-def event_line(entry: dict[str, Any], verbose: bool, absent: set[str]) -> str | None:
+def event_line(event: HistoryEvent, verbose: bool, absent: set[str]) -> str | None:
     """Words for an entry of the history. Hosts that go and come back are news at any verbosity."""
-    host = entry.get("host", "")
-    if entry["type"] == "host":
-        if entry["state"] == "up" and host not in absent:
-            return f"{host} is ready" if verbose else None
-        if entry["state"] == "up":
-            absent.remove(host)
-            return f"{host} is back"
-        absent.add(host)
-        if entry["state"] == "lost":
-            return f"gave up waiting for {host}"
-        return f"{host} is down: {entry.get('reason') or 'the connection was lost'}"
-    if not verbose or "outcome" not in entry:
-        return None
-    what = {
-        "attempt": f"{entry.get('task')} on {host}",
-        "copy": f"copy from {entry.get('source')} to {host}",
-    }.get(entry["type"], f"{entry['type']} {entry.get('task')} from {host}")
-    line = f"{what}: {entry['outcome']} after {entry['end'] - entry['start']:.1f} s"
-    extras = [size(entry["bytes"])] if "bytes" in entry else []
-    extras += filter(None, [entry.get("route"), entry.get("problem", {}).get("message")])
-    return ", ".join([line, *extras])
+    host, extras = event.host, []
+    match event:
+        case HostEvent():
+            return _host_line(event, verbose, absent)
+        case AttemptEvent() if verbose:
+            what = f"{event.task} on {host}"
+        case CopyEvent() if verbose:
+            what = f"copy from {event.source} to {host}"
+            extras = [size(event.bytes), event.route] if event.route else []
+        case CollectEvent() if verbose:
+            what, extras = f"collect {event.task} from {host}", [size(event.bytes)]
+        case _:
+            return None
+    if event.problem:
+        extras.append(event.problem.message)
+    return ", ".join([f"{what}: {event.outcome} after {event.end - event.start:.1f} s", *extras])
+
+
+def _host_line(event: HostEvent, verbose: bool, absent: set[str]) -> str | None:
+    host = event.host
+    if event.state == "up" and host not in absent:
+        return f"{host} is ready" if verbose else None
+    if event.state == "up":
+        absent.remove(host)
+        return f"{host} is back"
+    absent.add(host)
+    if event.state == "lost":
+        return f"gave up waiting for {host}"
+    return f"{host} is down: {event.reason or 'the connection was lost'}"

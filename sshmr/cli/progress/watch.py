@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import termios
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sshmr.cli.progress import display
 from sshmr.cli.progress.snapshot import Observer, Snapshot
 from sshmr.cli.summary import conclude
 from sshmr.cli.terminal import say, write_results
 from sshmr.coordinator import lifecycle
+from sshmr.coordinator.client import Client
 from sshmr.coordinator.driver import Driver
-from sshmr.errors import Interrupted, JobFailed
+from sshmr.coordinator.job_run import Consumer, PlannerFactory
+from sshmr.coordinator.planning.discovery import Discovery
+from sshmr.coordinator.watcher import Watcher
+from sshmr.errors import Interrupted
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
+from sshmr.store.history import AttemptEvent, HistoryEvent
 from sshmr.store.record import JobRecord
 from sshmr.wording import clock
 from sshmr.worker.runtime.protocol import Json
@@ -42,21 +46,29 @@ WAITS = {
 }
 
 
-def start_job(job: Job, cluster: Cluster, quiet: bool = False, verbose: bool = False) -> int:
+def start_job(
+    job: Job,
+    cluster: Cluster,
+    quiet: bool = False,
+    verbose: bool = False,
+    planner: PlannerFactory = Discovery,
+) -> int:
     """Runs a new job with its progress, result and summary. Returns the exit status."""
     record = JobRecord.create()
-    return watch(record, partial(lifecycle.start, record, job, cluster), quiet, verbose)
+
+    def run(consume: Consumer, watcher: Watcher) -> Json:
+        with Client(cluster) as client:
+            return lifecycle.start(client, record, job, consume, watcher, planner)
+
+    return watch(record, run, quiet, verbose)
 
 
 def watch(
-    record: JobRecord,
-    turn: Callable[[lifecycle.Consumer, lifecycle.Watcher], Json],
-    quiet: bool,
-    verbose: bool,
+    record: JobRecord, run: Callable[[Consumer, Watcher], Json], quiet: bool, verbose: bool
 ) -> int:
     try:
         with Progress(record, quiet, verbose) as progress:
-            manifest = turn(progress.write_results, progress)
+            manifest = run(progress.write_results, progress)
     except Interrupted as interruption:
         if not interruption.manifest:
             raise
@@ -64,7 +76,7 @@ def watch(
     return conclude(record, manifest, quiet)
 
 
-class Progress(lifecycle.Watcher):
+class Progress(Watcher):
     """Writes from a thread of its own, so that a stopped terminal cannot hold up the job."""
 
     def __init__(self, record: JobRecord, quiet: bool, verbose: bool) -> None:
@@ -73,13 +85,12 @@ class Progress(lifecycle.Watcher):
         self._phase: tuple[str, float] | None = None  # and when it began
         self._observer = Observer()
         self._snapshot: Snapshot | None = None
+        self._events: deque[HistoryEvent] = deque()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._report, name="sshmr-progress", daemon=True)
         # The rest is that thread's alone.
         self._panel: Panel | None = None
         self._rates = display.Rates()
-        self._history = record.folder / "history"
-        self._offset = self._history.stat().st_size if self._history.exists() else 0
         self._absent: set[str] = set()
         self._failures = 0
         self._announced = ""
@@ -90,14 +101,8 @@ class Progress(lifecycle.Watcher):
             self._thread.start()
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._stop()
-        if isinstance(error, JobFailed) and self._phase and self._record.status().resumable:
-            advice = [error.details.pop("next", "")]
-            if "sshmr resume" not in advice[0]:
-                advice.append(f"sshmr resume {self._record.id} tries the unfinished tasks again")
-            advice.append(f"sshmr clean {self._record.id} removes the work kept for that")
-            error.details["next"] = "\n".join(filter(None, advice))
 
     def write_results(self, blocks: Iterator[bytes]) -> None:
         self._stop()  # stdout may be the same terminal
@@ -112,6 +117,10 @@ class Progress(lifecycle.Watcher):
         self._observer.note_finished(driver)
         if not self._snapshot or driver.scheduler.now - self._snapshot.now >= FRAME_SECONDS:
             self._snapshot = self._observer.snapshot(driver, self._record.request.job)
+
+    def event(self, event: HistoryEvent) -> None:
+        if not self._quiet:
+            self._events.append(event)
 
     def _stop(self) -> None:
         self._stopped.set()
@@ -165,19 +174,12 @@ class Progress(lifecycle.Watcher):
             self._panel = None
 
     def _tell_events(self) -> None:
-        for entry in self._new_history():
-            self._failures += entry["type"] == "attempt" and entry["outcome"] == "failed"
-            if line := display.event_line(entry, self._verbose, self._absent):
+        while self._events:
+            event = self._events.popleft()
+            self._failures += isinstance(event, AttemptEvent) and event.outcome == "failed"
+            if line := display.event_line(event, self._verbose, self._absent):
                 tell = self._panel.say if self._panel else say
                 tell(f"{clock(time.monotonic() - self._began)} {line}")
-
-    def _new_history(self) -> Iterator[dict[str, Any]]:
-        with suppress(FileNotFoundError), open(self._history, "rb") as history:
-            history.seek(self._offset)
-            for line in history:
-                self._offset += len(line)
-                with suppress(ValueError):
-                    yield json.loads(line)
 
 
 def _may_draw() -> bool:

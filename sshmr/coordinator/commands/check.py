@@ -8,10 +8,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sshmr.coordinator.commands.visit import run_errand
+from sshmr.coordinator.commands.visit import visit
+from sshmr.coordinator.concurrency import Background, to_the_end
 from sshmr.coordinator.explain import listed
-from sshmr.coordinator.fleet import Background, Fleet, Node, on_each, understood
-from sshmr.coordinator.loop import to_the_end
+from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.route_failures import RouteFailure
 from sshmr.coordinator.shuffle.routes import Routes
@@ -19,11 +19,14 @@ from sshmr.errors import HostError, SshmrError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
 from sshmr.job.plan import Sighting, seen_twice
-from sshmr.store.record import FORMAT, JobRecord, Request
-from sshmr.transport import Connector
+from sshmr.store.record import FORMAT, JobRecord, JobRequest
 from sshmr.transport.bootstrap import NoPython
-from sshmr.transport.link import CallFailed, LinkDown
+from sshmr.transport.link import LinkDown
+from sshmr.transport.session import CallFailed
+from sshmr.worker.host.discovery import list_input
+from sshmr.worker.host.storage import check_space
 from sshmr.worker.inputs import Listing
+from sshmr.worker.runtime.calls import Request, read_file, write_file
 
 PATIENCE_SECONDS = 120  # for a listing, which a dead mount would hold up for ever
 PROBE_BYTES = 4096
@@ -70,13 +73,12 @@ class Findings:
 
 def examine(cluster: Cluster, patterns: Sequence[str], accept_new: bool) -> Findings:
     record = JobRecord.create(check=True)
-    request = Request(FORMAT, time.time(), Job(), cluster, code="")
-    fleet = Fleet(record.id, request, Connector(accept_new))
     wanted = {host.name: patterns or host.inputs for host in cluster.hosts}
     with record.locked():
-        record.save("job", request)
-        findings = run_errand(record, fleet, lambda: _examine(fleet, wanted))
-    for host in (name for name, node in fleet.nodes.items() if node.visited):
+        job = Job(task_timeout=PATIENCE_SECONDS)
+        record.save("job", JobRequest(FORMAT, time.time(), job, cluster, code=""))
+        findings = visit(record, lambda fleet: _examine(fleet, wanted), accept_new)
+    for host in record.last_status().unclean if record.folder.exists() else ():
         lost = HostError("the check could not tidy up", next=f"sshmr clean {record.id}")
         findings.errors.setdefault(host, lost)
     _judge_input(findings, wanted)
@@ -108,20 +110,14 @@ async def _examine_host(
         report.login = True
         raise
     finally:
-        if node.session:
+        if node.sessions and (machine := node.session.link.machine):
             report.login = True
-            report.python = ".".join(map(str, node.machine.python))
-            report.cores, report.memory = node.machine.cores, node.machine.memory
-    space = await node.link.call("task.prepare.check_space", timeout=PATIENCE_SECONDS)
-    report.scratch = understood(space.result.get("free"), int)
+            report.python = ".".join(map(str, machine.python))
+            report.cores, report.memory = machine.cores, machine.memory
+    report.scratch = await node.session.call(Request(check_space))
     if patterns:
-        reply = await node.link.call(
-            "task.prepare.list_input",
-            patterns=patterns,
-            data_dir=node.host.data_dir,
-            timeout=PATIENCE_SECONDS,
-        )
-        findings.listings[node.name] = listing = understood(reply.result, Listing)
+        listing = await node.session.call(Request(list_input, list(patterns), node.host.data_dir))
+        findings.listings[node.name] = listing
         report.input = stock = Stock(
             len(listing["files"]),
             sum(file["size"] for file in listing["files"]),
@@ -163,14 +159,13 @@ async def _try_pairs(routes: Routes, nodes: Sequence[Node]) -> list[PairReport]:
         route, name = routes.between(source, target), f"probe-{source.index}-{target.index}"
         await route.settled.wait()
         try:
-            await source.link.call("write", probe, path=f"outbox/{name}", offset=0)
+            await source.session.call(Request(write_file, f"outbox/{name}", 0, probe), inline=True)
             if not (obstacle := await routes.copy(route, name)):
-                copy = await target.link.call(
-                    "read", path=f"inbox/{name}", offset=0, size=PROBE_BYTES + 1
-                )
-                obstacle = None if copy.payload == probe else route_failures.NOT_WHOLE
+                read = Request(read_file, f"inbox/{name}", 0, PROBE_BYTES + 1)
+                copy = await target.session.call(read, inline=True)
+                obstacle = None if copy == probe else route_failures.NOT_WHOLE
         except CallFailed as failure:
-            obstacle = route_failures.route_failure_of(failure.fault)
+            obstacle = route_failures.route_failure_of(failure.problem)
         except LinkDown:
             obstacle = route_failures.UNREACHABLE
         return PairReport(source.name, target.name, obstacle, tried=not route.presumed)

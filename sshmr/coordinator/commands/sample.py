@@ -9,13 +9,13 @@ from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from sshmr.coordinator import lifecycle
-from sshmr.coordinator.commands.visit import run_errand
+from sshmr.coordinator.commands.visit import visit
+from sshmr.coordinator.concurrency import chunks_in_thread
 from sshmr.coordinator.explain import folded
-from sshmr.coordinator.fleet import Fleet, Node, chunks_in_thread, on_each, understood
+from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.coordinator.planning.discovery import Discovery
 from sshmr.errors import HostError, SshmrError, UsageError
 from sshmr.inventory import Cluster
@@ -23,30 +23,22 @@ from sshmr.job.options import Job
 from sshmr.job.payload import Payload
 from sshmr.job.plan import COORDINATOR, Plan
 from sshmr.store.record import JobRecord
-from sshmr.transport.link import Reply
+from sshmr.transport.session import Reply
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.sample import SampleReport, ViewReport, map_sample, reduce_sample
 
 SPARE_FILES = 20  # beyond one for each record, for files that turn out to hold none
 READ_AHEAD_BYTES = 2 << 20
 
 
-class View(Struct):
-    """See the worker's View."""
-
-    name: str
-    detail: str
-    records: int
-    shown: list[str]
-    tabbed: int | None
-    finished: bool
-
-
 @dataclass
 class Rehearsal:
     plan: Plan
-    mapped: dict[str, list[View]] = field(default_factory=dict)  # by host
-    reduced: list[View] = field(default_factory=list)
+    mapped: dict[str, list[ViewReport]] = field(default_factory=dict)  # by host
+    reduced: list[ViewReport] = field(default_factory=list)
     logs: list[tuple[str, str]] = field(default_factory=list)  # hosts, with their stderr
     counters: Counter[str] = field(default_factory=Counter)
     error: SshmrError | None = None
@@ -57,50 +49,44 @@ def rehearse(job: Job, cluster: Cluster, limit: int) -> Rehearsal:
     record = JobRecord.create()
     with record.locked():
         payload = lifecycle.submit(record, job, cluster)
-        fleet = Fleet(record.id, record.request)
-        stdin = str(record.folder / "stdin")
-        return run_errand(record, fleet, lambda: _rehearse(fleet, payload, stdin, limit))
+        return visit(record, lambda fleet: _rehearse(fleet, record, payload, limit))
 
 
-async def _rehearse(fleet: Fleet, payload: Payload, stdin: str, limit: int) -> Rehearsal:
-    _, absent = await on_each(fleet.nodes.values(), lambda node: fleet.enlist(node, payload))
+async def _rehearse(fleet: Fleet, record: JobRecord, payload: Payload, limit: int) -> Rehearsal:
+    # Comparing copies would read all the input for the sake of a few records.
+    discovery = Discovery(fleet, record, compare_copies=False)
+    _, absent = await on_each(
+        fleet.nodes.values(), lambda node: fleet.enlist(node, payload, discovery.list_host)
+    )
     present = [node for node in fleet.nodes.values() if node.name not in absent]
     misused = any(isinstance(error, UsageError) for error in absent.values())
     if absent and (misused or not (fleet.job.allow_partial and present)):
         raise folded(absent)
-    # Comparing would read all the input for the sake of a few records.
-    rehearsal = Rehearsal(await Discovery(fleet, present, absent).plan(stdin, compare_copies=False))
+    rehearsal = Rehearsal(await discovery.plan(present, absent))
     shares = _share_out(rehearsal.plan, limit)
     reducer = present[0]
     runs: list[list[Any]] = []
 
-    def take(node: Node, reply: Reply, views: list[View]) -> None:
-        views += understood(reply.result["views"], list[View])
+    def take(node: Node, reply: Reply[SampleReport], views: list[ViewReport]) -> None:
+        views += reply.result["views"]
         rehearsal.counters.update(reply.counters)
-        rehearsal.logs += [(node.name, reply.log)] * bool(reply.log)
-        if failure := reply.result.get("failure"):
-            raise HostError(failure["message"], **failure["details"])
+        if reply.log:
+            rehearsal.logs.append((node.name, reply.log))
+        if failure := reply.result["failure"]:
+            raise HostError(failure[0], **failure[1])
 
     async def map_on(node: Node) -> None:
-        readings = await _stage(fleet, node, rehearsal.plan, shares[node.name], limit)
-        reply = await node.link.call(
-            "task.sample.map_sample",
-            name="sample",
-            readings=readings,
-            limit=limit,
-            timeout=fleet.job.task_timeout,
-        )
+        splits = await _stage(fleet, node, rehearsal.plan, shares[node.name], limit)
+        reply = await node.session.run(Request(map_sample, "sample", splits, limit))
         take(node, reply, rehearsal.mapped[node.name])
-        if written := reply.result.get("runs"):
+        if written := reply.result["runs"]:
             path, size = f"inbox/sample-{node.index}", sum(run[1] for run in written)
-            async with aclosing(node.link.download("outbox/sample", size)) as data:
-                await reducer.link.upload(path, data)
+            async with aclosing(node.session.download("outbox/sample", size)) as data:
+                await reducer.session.upload(path, data)
             runs.extend([path, *run] for run in written)
 
     async def reduce_on(node: Node) -> None:
-        reply = await node.link.call(
-            "task.sample.reduce_sample", name="rest", runs=runs, timeout=fleet.job.task_timeout
-        )
+        reply = await node.session.run(Request(reduce_sample, "rest", runs))
         take(node, reply, rehearsal.reduced)
 
     mappers = [node for node in present if node.name in shares] or [reducer]
@@ -124,9 +110,9 @@ def _share_out(plan: Plan, limit: int) -> dict[str, list[int]]:
 
 async def _stage(
     fleet: Fleet, node: Node, plan: Plan, files: list[int], limit: int
-) -> list[dict[str, Any]]:
+) -> list[TaskSplit]:
     """Of an upload, only the start is sent, even where the file cannot be split."""
-    readings: list[dict[str, Any]] = []
+    readings: list[TaskSplit] = []
     for number in files:
         views = plan.files[number].views
         view: Any = views.get(COORDINATOR) or views[node.name]
@@ -135,7 +121,7 @@ async def _stage(
         readings.append({"file": number, "split": split, "copy": copy})
         if copy:
             records, size = await asyncio.to_thread(_measure, split, fleet.job, limit)
-            await node.link.upload(copy, chunks_in_thread(_head(split, fleet.job, size)))
+            await node.session.upload(copy, chunks_in_thread(_head(split, fleet.job, size)))
             if (limit := limit - records) <= 0:
                 break
     return readings

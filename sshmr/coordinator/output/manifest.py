@@ -14,11 +14,16 @@ from sshmr.errors import JobFailed
 from sshmr.job.plan import COORDINATOR, Omission, Plan
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
-from sshmr.store.record import JobRecord
+from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HostEvent
+from sshmr.store.record import JobRecord, State
 from sshmr.worker.runtime.protocol import Json
 
 FORMAT = 1
 HEAVY_KEYS = 5
+
+
+def final_state(manifest: Json) -> State:
+    return "done" if manifest["complete"] else "partial"
 
 
 def winners_of(tasks: Iterable[Task]) -> list[Won]:
@@ -125,23 +130,23 @@ def _activity(record: JobRecord, plan: Plan, ledger: Ledger, started: float) -> 
     copies: dict[tuple[str, str, str], Json] = {}
     spans: dict[str, list[float]] = defaultdict(lambda: [float("inf"), 0.0])
     lost = {host.name: True for host in record.request.cluster.hosts if host.name not in plan.slots}
-    for entry in record.history():
-        phase = entry["type"]
-        if phase == "host":
-            lost[entry["host"]] = entry["state"] == "lost"
+    for event in record.history():
+        if isinstance(event, HostEvent):
+            lost[event.host] = event.state == "lost"
             continue
-        if phase == "attempt":
-            outcomes[entry["outcome"]] += 1
-            phase = "reduce" if entry["stage"] else "map"
-        elif phase == "copy" and entry["outcome"] == "done":
-            pair = {"from": entry["source"], "to": entry["host"], "route": entry["route"]}
-            total = copies.setdefault((*pair.values(),), {**pair, "copies": 0, "bytes": 0})
+        phase = "collect" if isinstance(event, CollectEvent) else "shuffle"
+        if isinstance(event, AttemptEvent):
+            outcomes[event.outcome] += 1
+            phase = "reduce" if event.stage else "map"
+        elif isinstance(event, CopyEvent) and event.route and event.outcome == "done":
+            pair = {"from": event.source, "to": event.host, "route": event.route}
+            blank = {**pair, "copies": 0, "bytes": 0}
+            total = copies.setdefault((event.source, event.host, event.route), blank)
             total["copies"] += 1
-            total["bytes"] += entry["bytes"]
-            if entry.get("obstacle"):
-                total["reason"] = entry["obstacle"]
-        span = spans["shuffle" if phase in ("copy", "merge") else phase]
-        span[:] = min(span[0], entry["start"]), max(span[1], entry["end"])
+            total["bytes"] += event.bytes
+            if event.obstacle:
+                total["reason"] = event.obstacle
+        spans[phase] = [min(spans[phase][0], event.start), max(spans[phase][1], event.end)]
     return {
         "tasks": {
             "maps": len(ledger.maps),

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
+import hashlib
 import json
 import os
 import shutil
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sshmr.coordinator.fleet import Fleet, Node
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.scheduler.ledger import Ledger
-from sshmr.scheduler.messages import Collect, Tally, Won
-from sshmr.store.record import JobRecord, sync_folder, write_durably
-from sshmr.transport.link import CallFailed, Fault
-from sshmr.worker.task.parts import has_digest
+from sshmr.scheduler.messages import Tally, Won
+from sshmr.store.record import JobRecord, sync_folder, write_whole
 
 MANIFEST = "_MANIFEST.json"
 
@@ -48,6 +45,12 @@ def remove_staging(record: JobRecord) -> None:
             os.rmdir(parent)
 
 
+def remove_local_data(record: JobRecord) -> None:
+    remove_staging(record)
+    shutil.rmtree(record.folder / "input", ignore_errors=True)
+    (record.folder / "stdin").unlink(missing_ok=True)
+
+
 def check_output_is_free(output: str | None) -> None:
     if output and os.path.lexists(output):
         raise UsageError(
@@ -55,19 +58,12 @@ def check_output_is_free(output: str | None) -> None:
         )
 
 
-def _is_intact(path: Path, produced: Tally) -> bool:
-    """Checks a part, and has it on disk before the hosts' copies go."""
-    if intact := has_digest(str(path), produced.digest):
-        with open(path, "rb") as part:
-            os.fsync(part.fileno())
-    return intact
-
-
 class PartStore:
-    def __init__(self, record: JobRecord, fleet: Fleet) -> None:
+    """The staging folder, where the parts wait under their attempts' names."""
+
+    def __init__(self, record: JobRecord) -> None:
         self.folder = staging_folder(record)
-        self._job, self._job_id, self._fleet = fleet.job, record.id, fleet
-        self._record = record
+        self._record, self._job = record, record.request.job
 
     def open(self) -> None:
         if new := [str(parent) for parent in self.folder.parents if not os.path.lexists(parent)]:
@@ -83,47 +79,25 @@ class PartStore:
     def path(self, won: Won) -> Path:
         return self.folder / won.attempt
 
-    def remote_path(self, won: Won) -> str:
-        node = self._fleet.nodes[won.host]
-        work_dir = os.path.dirname(node.root) or node.host.work_dir
-        return os.path.join(work_dir, self._fleet.kept_folder(node), won.task)
-
-    async def missing(self, ledger: Ledger) -> list[str]:
+    def missing(self, ledger: Ledger) -> list[str]:
         """The tasks whose parts an earlier run collected, but which are no longer here."""
         if self._job.keep_remote:
             return []  # the scheduler has them checked at the end
         collected = [task.winner for task in ledger.parts() if task.collected and task.winner]
-        return [
-            won.task
-            for won in collected
-            if not await asyncio.to_thread(_is_intact, self.path(won), won.produced)
-        ]
+        return [won.task for won in collected if not self.is_intact(self.path(won), won.produced)]
 
-    async def collect(self, node: Node, order: Collect) -> None:
-        if self._job.keep_remote:
-            await node.link.call(
-                "task.prepare.keep_part",
-                attempt=order.attempt,
-                digest=order.produced.digest,
-                folder=self._fleet.kept_folder(node),
-                name=order.task,
-                timeout=self._job.task_timeout,
-            )
-            return
-        path, remote = self.folder / order.transfer, f"out/{order.attempt}"
+    def is_intact(self, path: Path, produced: Tally) -> bool:
+        """Checks a part. One for -o is then on disk, before the hosts' copies go."""
         try:
-            if not (node.host.is_local and _link(Path(node.root, remote), path)):
-                with open(path, "xb") as part:
-                    async with aclosing(node.link.download(remote, order.produced.size)) as chunks:
-                        async for chunk in chunks:
-                            part.write(chunk)
-            if not await asyncio.to_thread(_is_intact, path, order.produced):
-                raise CallFailed(node.name, Fault("damaged", "a part is missing or damaged"))
-            path.rename(self.folder / order.attempt)
-        except OSError as error:
-            raise self._cannot_write(error) from None
-        finally:
-            path.unlink(missing_ok=True)
+            with open(path, "rb") as part:
+                digest = hashlib.sha256()
+                while chunk := part.read(1 << 20):
+                    digest.update(chunk)
+                if self._job.output:
+                    os.fsync(part.fileno())
+        except FileNotFoundError:
+            return False
+        return digest.hexdigest() == produced.digest
 
     def publish(self, winners: list[Won], manifest: dict[str, Any]) -> None:
         """Invariant 10: the folder appears by one rename, complete."""
@@ -131,17 +105,14 @@ class PartStore:
         output = Path(self._job.output)
         names = {won.attempt: name for name, won in named_parts(self._job, winners).items()}
         if os.path.lexists(output):
-            raise JobFailed(
-                f"{output} appeared while the job ran",
-                next=f"move it away, then sshmr resume {self._job_id}",
-            )
+            raise JobFailed(f"{output} appeared while the job ran", next="move it away")
         try:
             for path in list(self.folder.iterdir()):
                 if path.name not in names:
                     path.unlink()  # from an attempt that was revoked, or an empty part left out
             for attempt, name in names.items() if not self._job.keep_remote else ():
                 (self.folder / attempt).rename(self.folder / name)
-            write_durably(self.folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
+            write_whole(self.folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
             if manifest["complete"]:
                 (self.folder / "_SUCCESS").touch()
             sync_folder(self.folder)
@@ -150,7 +121,7 @@ class PartStore:
             sync_folder(output.parent)
         except OSError as error:
             self.recover()
-            raise self._cannot_write(error) from None
+            raise self.cannot_write(error) from None
 
     def recover(self) -> dict[str, Any] | None:
         """Settles a publishing that was cut short. Returns the manifest if the rename took place.
@@ -164,18 +135,5 @@ class PartStore:
             self._record.withdraw("manifest")  # or the folder's removal would look like the rename
         return self._record.load("manifest", dict)
 
-    def _cannot_write(self, error: OSError) -> JobFailed:
-        return JobFailed(
-            f"cannot write the result to {self.folder.parent}: {error.strerror}",
-            next=f"fix that, then sshmr resume {self._job_id}",
-        )
-
-
-def _link(source: Path, target: Path) -> bool:
-    try:
-        if source.stat().st_nlink > 1:
-            return False  # the cache has it, and an edit to the result must not reach that
-        os.link(source, target)
-    except OSError:  # another file system
-        return False
-    return True
+    def cannot_write(self, error: OSError) -> JobFailed:
+        return JobFailed(f"cannot write the result to {self.folder.parent}: {error.strerror}")

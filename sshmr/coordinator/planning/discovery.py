@@ -7,63 +7,89 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Annotated, Any
+from typing import Any, Protocol
 
-from msgspec import Meta
 from msgspec.structs import replace
 
 from sshmr.coordinator.explain import folded, listed
-from sshmr.coordinator.fleet import Fleet, Node, on_each, understood
+from sshmr.coordinator.fleet import Fleet, Node, as_error, on_each
 from sshmr.coordinator.planning.splits import stage_input
 from sshmr.errors import BadInputPath, SshmrError, UnreadableInput, UsageError
 from sshmr.job import plan as planning
+from sshmr.job.hadoop_splits import plan_splits
 from sshmr.job.plan import COORDINATOR, Omission, Plan, Range, Sighting
-from sshmr.streaming.splits import plan_splits
+from sshmr.store.record import JobRecord
+from sshmr.transport.session import CallFailed
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
-from sshmr.worker.inputs.model import Listing
-from sshmr.worker.shuffle.kernel import choose_boundaries
+from sshmr.worker.host.discovery import HostListing, digest_input, list_input
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.runtime.cleanup import discard_attempt
+from sshmr.worker.task.tasks import sample_order
 
 # A backup starts its task over, so smaller tasks let the others make up for a slow host sooner.
 FINER_FOR_BACKUPS = 3
 
-Hex = Annotated[str, Meta(pattern="^([0-9a-f]{2})*$")]
 
+class Planner(Protocol):
+    """Makes a new job's plan. A program other than steps may bring its own."""
 
-class HostListing(Listing):
-    base: str
-    home: str
+    async def list_host(self, node: Node) -> None:
+        """Runs on each host as soon as it is reached, while its code is being prepared."""
+
+    async def plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
+        """`nodes` are ready for tasks, and the `absent` hosts are not."""
 
 
 class Discovery:
-    def __init__(
-        self, fleet: Fleet, nodes: Sequence[Node], absent: Mapping[str, SshmrError]
-    ) -> None:
-        self._fleet, self._job, self._nodes = fleet, fleet.job, nodes
-        self._omitted = [
-            Omission(name, None, error.message)
-            for name, error in absent.items()
-            if self._job.shared_input or self._own_patterns(fleet.nodes[name])
-        ]
+    """The usual planner: it lists the files that the job's options name, and cuts them up."""
+
+    _nodes: Sequence[Node]
+
+    def __init__(self, fleet: Fleet, record: JobRecord, compare_copies: bool = True) -> None:
+        self._fleet, self._job = fleet, fleet.job
+        self._stdin, self._compare_copies = str(record.folder / "stdin"), compare_copies
+        self._listings: dict[str, list[tuple[Sequence[str], bool, HostListing]]] = {}
+        self._errors: dict[str, SshmrError] = {}
+        self._omitted: list[Omission] = []
         self._matched: set[str] = set()
         self._unmatched: dict[str, list[str]] = defaultdict(list)
         self._unreadable: list[tuple[Omission, str | None]] = []
 
-    async def plan(self, stdin: str, compare_copies: bool = True) -> Plan:
-        listings, errors = await on_each(self._nodes, self._list_host)
-        if errors:
+    async def list_host(self, node: Node) -> None:
+        job = self._job
+        wanted = [(self._own_patterns(node), False), *(((p,), True) for p in job.shared_input)]
+        data_dir = job.directory if node.host.is_local else node.host.data_dir
+        try:
+            self._listings[node.name] = [
+                (some, shared, await node.session.call(Request(list_input, list(some), data_dir)))
+                for some, shared in wanted
+                if some
+            ]
+        except CallFailed as failure:
+            self._errors[node.name] = as_error(failure)
+
+    async def plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
+        self._nodes = nodes
+        if errors := {n.name: self._errors[n.name] for n in nodes if n.name in self._errors}:
             raise folded(errors)
+        self._omitted += (
+            Omission(name, None, error.message)
+            for name, error in absent.items()
+            if self._job.shared_input or self._own_patterns(self._fleet.nodes[name])
+        )
         own: list[Sighting] = []
         shared: list[Sighting] = []
-        for host, found in listings.items():
-            for patterns, is_shared, listing in found:
+        for node in nodes:
+            for patterns, is_shared, listing in self._listings.pop(node.name):
                 (shared if is_shared else own).extend(
-                    self._take(host, patterns, listing, is_shared)
+                    self._take(node.name, patterns, dict(listing), is_shared)
                 )
-        own += await self._list_uploads(stdin)
+        if self._job.upload:
+            own += await self._list_uploads(self._stdin)
         self._check({sighting.name for sighting in shared})
         files = planning.distinct_files(shared, own)
-        if compare_copies:
+        if self._compare_copies:
             await self._compare(list(planning.mere_copies(shared)))
         slots = {node.name: self._fleet.slots(node) for node in self._nodes}
         shape = self._nodes[0].shape
@@ -78,12 +104,12 @@ class Discovery:
         else:
             finer = FINER_FOR_BACKUPS if self._job.speculate else 1
             shares = {name: count * finer for name, count in slots.items()}
-            maps = planning.plan_maps(files, shares, shape.maps_by_command)
+            maps = planning.plan_maps(files, shares, shape["maps_by_command"])
         plan = Plan(
             slots,
             files,
             maps,
-            planning.plan_shuffles(shape.shuffles, slots),
+            planning.plan_shuffles(shape["shuffles"], slots),
             unmatched=dict(self._unmatched),
             without_inputs=[
                 n.name for n in self._fleet.nodes.values() if not self._has_patterns(n)
@@ -91,7 +117,11 @@ class Discovery:
             omitted=self._omitted,
             sticky=self._job.incremental,
         )
-        if shape.shuffles and shape.shuffles[0][1] and plan.shuffles[0].partitions > 1:
+        if (
+            plan.shuffles
+            and shape["shuffles"][0]["total_order"]
+            and plan.shuffles[0].partitions > 1
+        ):
             plan = replace(plan, boundaries=await self._sample_boundaries(plan))
         return plan
 
@@ -102,25 +132,6 @@ class Discovery:
     def _has_patterns(self, node: Node) -> bool:
         job = self._job
         return bool(job.input or job.shared_input or job.upload or node.host.inputs)
-
-    async def _list_host(self, node: Node) -> list[tuple[Sequence[str], bool, dict[str, Any]]]:
-        job = self._job
-        wanted = [
-            (self._own_patterns(node), False),
-            *(((pattern,), True) for pattern in job.shared_input),
-        ]
-        found: list[tuple[Sequence[str], bool, dict[str, Any]]] = []
-        for patterns, is_shared in wanted:
-            if patterns:
-                reply = await node.link.call(
-                    "task.prepare.list_input",
-                    patterns=patterns,
-                    data_dir=job.directory if node.host.is_local else node.host.data_dir,
-                    timeout=job.task_timeout,
-                )
-                understood(reply.result, HostListing)
-                found.append((patterns, is_shared, reply.result))
-        return found
 
     async def _list_uploads(self, stdin: str) -> list[Sighting]:
         patterns = [stdin if pattern == "-" else pattern for pattern in self._job.upload]
@@ -174,18 +185,13 @@ class Discovery:
 
     async def _compare(self, groups: Sequence[Sequence[Sighting]]) -> None:
         """Equal sizes and ends prove little, and the answer must not depend on who reads."""
-        by_host: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        by_host: dict[str, list[Any]] = defaultdict(list)
         for copy in chain(*groups):
             by_host[copy.host].append(copy.file)
 
         async def digest(node: Node) -> dict[str, str]:
-            reply = await node.link.call(
-                "task.prepare.digest_input",
-                files=by_host[node.name],
-                threads=self._fleet.slots(node),
-                timeout=self._job.task_timeout,
-            )
-            return understood(reply.result.get("digests"), dict[str, str])
+            threads = self._fleet.slots(node)
+            return await node.session.call(Request(digest_input, by_host[node.name], threads))
 
         digests, errors = await on_each((n for n in self._nodes if n.name in by_host), digest)
         if errors:
@@ -197,6 +203,8 @@ class Discovery:
                     raise planning.copies_differ(group[0], copy.host)
 
     async def _sample_boundaries(self, plan: Plan) -> list[str]:
+        from sshmr.worker.shuffle.kernel import choose_boundaries
+
         by_host: dict[str, list[Range]] = defaultdict(list)
         for index, part in enumerate(planning.plan_sample(plan.files)):
             hosts = plan.files[part.file].hosts or tuple(plan.slots)
@@ -205,16 +213,10 @@ class Discovery:
         async def sample(node: Node) -> list[tuple[bytes, float]]:
             name = f"sample-{os.urandom(6).hex()}"
             ranges = by_host[node.name]
-            readings = await stage_input(self._fleet, node, name, plan.files, ranges)
-            reply = await node.link.call(
-                "task.tasks.sample_order",
-                name=name,
-                readings=readings,
-                timeout=self._job.task_timeout,
-            )
-            await node.link.call("runtime.cleanup.of_attempt", attempt=name)
-            keys = understood(reply.result.get("keys"), list[tuple[Hex, float]])
-            return [(bytes.fromhex(key), weight) for key, weight in keys]
+            splits = await stage_input(self._fleet, node, name, plan.files, ranges)
+            keys = await node.session.call(Request(sample_order, name, splits))
+            await node.session.call(Request(discard_attempt, name))
+            return keys
 
         # A sample affects balance alone. Where it fails, the maps say why, with their retries.
         samples, _ = await on_each((n for n in self._nodes if n.name in by_host), sample)

@@ -7,46 +7,54 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from sshmr.coordinator.concurrency import chunks_in_thread
 from sshmr.coordinator.explain import listed
-from sshmr.coordinator.fleet import Fleet, Node, chunks_in_thread, on_each, understood
+from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.errors import UsageError
 from sshmr.job.plan import COORDINATOR, PlannedFile, Range
-from sshmr.transport.link import CallFailed, Fault
+from sshmr.scheduler.messages import Problem
+from sshmr.transport.session import CallFailed
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
+from sshmr.worker.host.discovery import check_input
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.spec import TaskSplit
 
 UPLOADS_AT_ONCE = 8
 
 
 async def stage_input(
     fleet: Fleet, node: Node, name: str, files: Sequence[PlannedFile], ranges: Sequence[Range]
-) -> list[dict[str, Any]]:
-    """A task's readings for one host. Uploads are sent first."""
-    readings: list[dict[str, Any]] = []
+) -> list[TaskSplit]:
+    """A task's splits for one host. Uploads are sent first."""
+    task_splits: list[TaskSplit] = []
     for index, (number, start, end) in enumerate(ranges):
         views = files[number].views
         copy = f"uploads/{name}-{index}" if COORDINATOR in views else None
-        split = {"file": views[COORDINATOR if copy else node.name], "start": start, "end": end}
-        readings.append({"file": number, "split": split, "copy": copy})
-    unsent = (reading for reading in readings if reading["copy"])
+        view: Any = views[COORDINATOR if copy else node.name]
+        split: inputs.Split = {"file": view, "start": start, "end": end}
+        task_splits.append({"file": number, "split": split, "copy": copy})
+    uploads = [(task_split, copy) for task_split in task_splits if (copy := task_split["copy"])]
+    unsent = iter(uploads)
 
     async def send() -> None:
-        for reading in unsent:
-            chunks = inputs.export(reading["split"], fleet.job.input_format)
+        for task_split, copy in unsent:
+            chunks = inputs.export(task_split["split"], fleet.job.input_format)
             try:
-                await node.link.upload(reading["copy"], chunks_in_thread(chunks))
+                await node.session.upload(copy, chunks_in_thread(chunks))
             except Failure as error:
-                fault = Fault(error.kind, error.message, error.details, reading["file"])
-                raise CallFailed(node.name, fault) from None
+                number = task_split["file"]
+                problem = Problem(node.name, error.kind, error.message, error.details, number)
+                raise CallFailed(problem) from None
 
-    senders = [asyncio.ensure_future(send()) for _ in range(min(UPLOADS_AT_ONCE, len(readings)))]
+    senders = [asyncio.ensure_future(send()) for _ in range(min(UPLOADS_AT_ONCE, len(uploads)))]
     try:
         await asyncio.gather(*senders)
     finally:
         for sender in senders:
             sender.cancel()
         await asyncio.gather(*senders, return_exceptions=True)  # so that no write comes later
-    return readings
+    return task_splits
 
 
 async def check_unchanged(
@@ -59,10 +67,7 @@ async def check_unchanged(
             by_host[host].append(view)
 
     async def check(node: Node) -> list[tuple[str, str]]:
-        reply = await node.link.call(
-            "task.prepare.check_input", files=by_host[node.name], timeout=fleet.job.task_timeout
-        )
-        return understood(reply.result.get("changed"), list[tuple[str, str]])
+        return await node.session.call(Request(check_input, by_host[node.name]))
 
     changed, _ = await on_each((node for node in nodes if node.name in by_host), check)
     changed["here"] = await asyncio.to_thread(inputs.changed_files, by_host[COORDINATOR])

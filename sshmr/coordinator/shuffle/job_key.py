@@ -6,7 +6,9 @@ import asyncio
 import time
 from collections import defaultdict
 
-from sshmr.transport.link import Link
+from sshmr.transport.session import Session
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.shuffle.job_key import admit, revoke
 
 # Only a new login needs the key, so it is renewed then. What is left of its life is always over
 # an hour, which a change of daylight saving time can take away.
@@ -27,18 +29,18 @@ class JobKey:
         self._public = (
             key.public_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
         ).decode()
-        self._admitted: dict[Link, float] = {}
-        self._turns: dict[Link, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._admitted: dict[Session, float] = {}
+        self._locks: dict[Session, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def admit_at(self, target: Link) -> None:
+    async def admit_at(self, target: Session) -> None:
         """Makes sure that the key can log in there now."""
-        async with self._turns[target]:
+        async with self._locks[target]:
             now = time.time()  # the monotonic clock stops while a laptop sleeps
             if now - self._admitted.get(target, 0) > RENEWAL_SECONDS:
-                await target.call(
-                    "shuffle.job_key.admit",
-                    public_key=self._public,
-                    seconds=LIFETIME_SECONDS,
-                    timeout=EDIT_SECONDS,
-                )
+                request = Request(admit, self._public, LIFETIME_SECONDS)
+                await target.call(request, timeout=EDIT_SECONDS)
                 self._admitted[target] = now
+
+
+async def revoke_at(target: Session) -> None:
+    await target.call(Request(revoke), timeout=EDIT_SECONDS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sshmr.transport.link import Fault
+from sshmr.scheduler.messages import Problem
 
 REASON_CHARACTERS = 300
 
@@ -58,11 +58,11 @@ _BY_CAUSE = {
 }
 
 
-def route_failure_of(fault: Fault) -> RouteFailure:
-    cause = fault.details.get("cause", "")
+def route_failure_of(problem: Problem) -> RouteFailure:
+    cause = problem.details.get("cause", "")
     fix = (
         "make it and the home folder writable, or give the workers keys for each other"
         if cause == "read-only"
         else "try scp between these hosts by hand"
     )
-    return _BY_CAUSE.get(cause, RouteFailure(fault.message[:REASON_CHARACTERS], fix))
+    return _BY_CAUSE.get(cause, RouteFailure(problem.message[:REASON_CHARACTERS], fix))

@@ -9,13 +9,16 @@ from collections import defaultdict
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
-from sshmr.coordinator.fleet import Background, Node
+from sshmr.coordinator.concurrency import Background
+from sshmr.coordinator.fleet import Node
 from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.job_key import JobKey
 from sshmr.coordinator.shuffle.route_failures import RouteFailure, route_failure_of
 from sshmr.inventory import split_address
-from sshmr.transport.link import CallFailed, Link, LinkDown
-from sshmr.worker.shuffle.scp import Peer
+from sshmr.transport.link import LinkDown
+from sshmr.transport.session import CallFailed, Session
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.shuffle.scp import Peer, connect_peer, copy_to_peer
 
 HANDSHAKES_PER_HOST = 4  # in and out; sshd starts to drop connections at ten
 # Hosts behind one NAT share an address, which a third refusal would get banned. And behind a
@@ -29,8 +32,8 @@ _SAFE_PATH = re.compile(r"/[\w./-]+", re.ASCII)  # scp's old protocol hands it t
 class Route:
     """From one worker to another, for as long as both of them live."""
 
-    source: Link
-    target: Link
+    source: Session
+    target: Session
     opened: float
     peer: Peer | None = None
     obstacle: RouteFailure | None = None
@@ -44,7 +47,7 @@ class Routes:
     def __init__(self, background: Background, peer_auth: str) -> None:
         self._background = background
         self._key = JobKey() if peer_auth == "job-key" else None
-        self._routes: dict[tuple[Link, Link], Route] = {}
+        self._routes: dict[tuple[Session, Session], Route] = {}
         self._handshakes: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(HANDSHAKES_PER_HOST)
         )
@@ -52,13 +55,15 @@ class Routes:
         self._refused: dict[str, dict[str, RouteFailure]] = defaultdict(
             dict
         )  # by target and source
-        self._unreached: dict[Link, set[str]] = defaultdict(set)  # forgotten if the target returns
+        self._unreached: dict[Session, set[str]] = defaultdict(
+            set
+        )  # forgotten if the target returns
         self._has_admitted: set[str] = set()
         self._was_admitted: set[str] = set()
 
     def between(self, source: Node, target: Node) -> Route:
         """Starts to open the route if nothing has yet. Wait for `settled` before using it."""
-        ends = source.link, target.link
+        ends = source.session, target.session
         if ends not in self._routes:
             route = self._routes[ends] = Route(*ends, asyncio.get_running_loop().time())
             route.peer, route.obstacle = _describe(target)
@@ -75,17 +80,14 @@ class Routes:
         async with route.turn:
             if route.obstacle:
                 return route.obstacle
+            assert route.peer
+            legacy = self._key is not None  # a forced command cannot confine sftp
+            request = Request(copy_to_peer, route.peer, name, route.flags, legacy)
             try:
-                copied = await route.source.call(
-                    "shuffle.scp.copy_to_peer",
-                    peer=route.peer,
-                    name=name,
-                    flags=route.flags,
-                    legacy=self._key is not None,  # a forced command cannot confine sftp
-                )
+                flags = await route.source.call(request, timeout=0)
             except CallFailed as failure:
-                return route_failure_of(failure.fault)
-            route.flags = ["-O"] if copied.result.get("flags") else []
+                return route_failure_of(failure.problem)
+            route.flags = ["-O"] if flags else []
             return None
 
     async def _keep_open(self, route: Route) -> None:
@@ -114,7 +116,7 @@ class Routes:
                 route.obstacle = route_failures.UNREACHABLE
                 return None
             except CallFailed as failure:
-                self._note_failure(route, route_failure_of(failure.fault))
+                self._note_failure(route, route_failure_of(failure.problem))
                 return None
             self._has_admitted.add(target)
             self._was_admitted.add(source)
@@ -125,13 +127,10 @@ class Routes:
         if self._key:
             await self._key.admit_at(route.target)
         connected = asyncio.Event()
+        assert route.peer
+        request = Request(connect_peer, route.peer, self._key.private if self._key else None)
         connection: asyncio.Future[object] = asyncio.ensure_future(
-            route.source.call(
-                "shuffle.scp.connect_peer",
-                peer=route.peer,
-                job_key=self._key.private if self._key else None,
-                on_progress=lambda _: connected.set(),
-            )
+            route.source.run(request, timeout=0, on_progress=lambda _: connected.set())
         )
         self._background.start(connection)
         connection.add_done_callback(lambda _: connected.set())
@@ -166,7 +165,7 @@ class Routes:
 
 
 def _describe(target: Node) -> tuple[Peer | None, RouteFailure | None]:
-    endpoint = target.link.channel.endpoint
+    endpoint = target.session.link.channel.endpoint
     if endpoint is None or not endpoint.host_keys:
         return None, route_failures.NO_HOST_KEY
     if not _SAFE_PATH.fullmatch(target.root):

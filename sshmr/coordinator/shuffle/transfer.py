@@ -1,145 +1,157 @@
-"""Takes pieces to their shard: by scp where the pair can, and otherwise through this process."""
+"""Takes pieces to their shard: by scp where the scheduler asks for it, or through this process."""
 
 from __future__ import annotations
 
 import asyncio
 import time
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from contextlib import aclosing, suppress
-from typing import Any
 
-from sshmr.coordinator.fleet import Background, Fleet, Node
+from sshmr.coordinator.concurrency import Background
+from sshmr.coordinator.fleet import Fleet, Node
 from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.compression import Compression
 from sshmr.coordinator.shuffle.route_failures import RouteFailure
 from sshmr.coordinator.shuffle.routes import Route, Routes
-from sshmr.scheduler.messages import Ship
-from sshmr.transport.link import CallFailed, Fault
-from sshmr.worker.runtime.protocol import Json
+from sshmr.scheduler.messages import Problem, Ship
+from sshmr.store.history import CopyEvent
+from sshmr.transport.session import CallFailed
+from sshmr.worker.host.storage import check_space
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.runtime.cleanup import discard
+from sshmr.worker.shuffle import bundles
+from sshmr.worker.shuffle.shards import Receipt
 
-ROUTE_PATIENCE_SECONDS = 12  # then small bundles take the relay while the login is still pending
-SMALL_BUNDLE_BYTES = 32 << 20
+ROUTE_PATIENCE_SECONDS = 12  # then a small bundle takes the relay while the login is still pending
+PATIENT_BYTES = 32 << 20  # a larger one waits for the login
+SMALL_BYTES = 1 << 20  # of whole outputs: their bundle fits in one message
 
 
 class Transfers:
     def __init__(self, fleet: Fleet, background: Background) -> None:
         self._fleet = fleet
         self._mode = fleet.cluster.shuffle
-        self._timeout = fleet.job.task_timeout
         self._background = background
         self._routes = Routes(background, fleet.cluster.peer_auth)
         self._sending: Counter[str] = Counter()
         self._compression: dict[str, Compression] = defaultdict(Compression)  # by source
 
-    def warm_up(self, source: Node, target: Node) -> None:
-        """Logs in while the first maps run."""
-        if self._mode != "relay" and source is not target and source.connected and target.connected:
-            self._routes.between(source, target)
+    async def ship(self, order: Ship, event: CopyEvent, held: Mapping[str, bytes]) -> Receipt:
+        """Fills in the event's route and bytes.
 
-    async def ship(self, order: Ship, notes: dict[str, Any]) -> Json:
-        """Returns the receiver's acknowledgement. `notes` gets the route taken and the bytes."""
+        `held` has bundles of exactly these partitions that came with their tasks' replies.
+        """
         source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
-        pieces: dict[str, Any] = {
-            "outputs": [(output.task, output.attempt, output.version) for output in order.outputs],
-            "partitions": order.partitions,
-            "timeout": self._timeout,
-        }
+        outputs = [(output.task, output.attempt, output.version) for output in order.outputs]
+        partitions, small = list(order.partitions), order.size <= SMALL_BYTES
         if source is target:
-            adopted = (
-                await source.link.call("shuffle.bundles.adopt", shard=order.shard, **pieces)
-            ).result
-            notes.update(route="local", bytes=adopted["size"])
-            return adopted
-        name, compress = order.transfer, self._compression[source.name].wanted
+            request = Request(bundles.adopt, order.shard, outputs, partitions)
+            receipt = await source.session.call(request, inline=small)
+            event.route, event.bytes = "local", receipt["size"]
+            return receipt
+        try:
+            if small and not order.direct:
+                return await self._relay_small(order, outputs, event, held)
+            return await self._send_bundle(order, outputs, event)
+        except CallFailed as failure:
+            if failure.problem.kind == "damaged" and failure.problem.host == target.name:
+                await source.session.call(Request(bundles.verify_outputs, outputs, partitions))
+                if self._mode == "auto" and event.route == "direct":
+                    self._routes.between(source, target).obstacle = route_failures.NOT_WHOLE
+            raise
+
+    async def _relay_small(
+        self, order: Ship, outputs: bundles.Outputs, event: CopyEvent, held: Mapping[str, bytes]
+    ) -> Receipt:
+        source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
+        partitions = list(order.partitions)
+        contents: list[tuple[bundles.Outputs, bytes]]
+        contents = [([output], held[output[1]]) for output in outputs if output[1] in held]
+        if rest := [output for output in outputs if output[1] not in held]:
+            pack = Request(bundles.pack_small, rest, partitions)
+            contents.append((rest, await source.session.call(pack, inline=True)))
+        event.route, event.bytes = "relay", sum(len(content) for _, content in contents)
+        accept = Request(bundles.accept_small, order.shard, order.transfer, contents, partitions)
+        return await target.session.call(accept, inline=True)
+
+    async def _send_bundle(
+        self, order: Ship, outputs: bundles.Outputs, event: CopyEvent
+    ) -> Receipt:
+        source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
+        name, partitions = order.transfer, list(order.partitions)
+        compression = self._compression[source.name]
+        event.compressed = compression.wanted
+        route = self._routes.between(source, target) if order.direct else None  # logs in meanwhile
         try:
             began = time.monotonic()
-            packed = (
-                await source.link.call(
-                    "shuffle.bundles.pack", name=name, compress=compress, **pieces
-                )
-            ).result
-            packed["seconds"] = time.monotonic() - began
-            notes.update(bytes=packed["size"], compressed=compress)
-            route = await self._choose_route(source, target, packed["size"])
-            arrived = await self._carry(route, source, target, name, packed, notes)
+            pack = Request(bundles.pack, name, outputs, partitions, event.compressed)
+            packed = await source.session.call(pack)
+            event.bytes, packing = packed["size"], time.monotonic() - began
+            if route:
+                await self._await_login(route, packed["size"])
+            self._sending[source.name] += 1
             try:
-                accepted = await target.link.call(
-                    "shuffle.bundles.accept",
-                    shard=order.shard,
-                    name=arrived,
-                    digest=packed["digest"],
-                    compressed=compress,
+                began = time.monotonic()
+                arrived = await self._carry(route, source, target, name, event)
+                sending, sharing = time.monotonic() - began, self._sending[source.name]
+            finally:
+                self._sending[source.name] -= 1
+            compression.note(packed["plain"], packed["size"], packing, sending, sharing)
+            return await target.session.call(
+                Request(
+                    bundles.accept,
+                    order.shard,
+                    arrived,
+                    packed["digest"],
+                    outputs,
+                    partitions,
+                    compressed=event.compressed,
                     guarded=self._fleet.cluster.peer_auth == "job-key",
-                    **pieces,
                 )
-            except CallFailed as failure:
-                if failure.fault.kind == "damaged":
-                    await source.link.call("shuffle.bundles.verify_outputs", **pieces)
-                    if route and self._mode == "auto" and notes["route"] == "direct":
-                        route.obstacle = route_failures.NOT_WHOLE
-                raise
-            return accepted.result
+            )
         except BaseException:
-            leftovers = [f"inbox/{name}", f"inbox/{name}r"]
-            self._background.start(target.link.call("task.prepare.discard", paths=leftovers))
+            self._discard(target, f"inbox/{name}", f"inbox/{name}r")
             raise
         finally:
-            self._background.start(
-                source.link.call("task.prepare.discard", paths=[f"outbox/{name}"])
-            )
+            self._discard(source, f"outbox/{name}")
 
-    async def _choose_route(self, source: Node, target: Node, size: int) -> Route | None:
-        if self._mode == "relay":
-            return None
-        route = self._routes.between(source, target)
+    def _discard(self, node: Node, *paths: str) -> None:
+        self._background.start(node.session.call(Request(discard, list(paths)), inline=True))
+
+    async def _await_login(self, route: Route, size: int) -> None:
         patience = None
-        if self._mode == "auto" and size < SMALL_BUNDLE_BYTES:
+        if self._mode == "auto" and size < PATIENT_BYTES:
             patience = route.opened + ROUTE_PATIENCE_SECONDS - asyncio.get_running_loop().time()
         with suppress(asyncio.TimeoutError):
             if not route.settled.is_set():
                 await asyncio.wait_for(route.settled.wait(), patience)
-        return route
 
     async def _carry(
-        self,
-        route: Route | None,
-        source: Node,
-        target: Node,
-        name: str,
-        packed: Json,
-        notes: dict[str, Any],
+        self, route: Route | None, source: Node, target: Node, name: str, event: CopyEvent
     ) -> str:
         """Returns the bundle's name in the target's inbox."""
-        began = time.monotonic()
-        self._sending[source.name] += 1
-        try:
-            obstacle = await self._scp(route, name) if route else None
-            arrived = name
-            notes["route"] = "direct" if route and not obstacle else "relay"
-            notes["obstacle"] = obstacle.reason if obstacle else None
-            if notes["route"] == "relay":
-                arrived = f"{name}r"  # invariant 2: a stalled scp may yet write to the first name
-                async with aclosing(source.link.download(f"outbox/{name}", packed["size"])) as data:
-                    await target.link.upload(f"inbox/{arrived}", data)
-            seconds = packed["seconds"], time.monotonic() - began
-            self._compression[source.name].note(
-                packed["plain"], packed["size"], *seconds, self._sending[source.name]
-            )
-            return arrived
-        finally:
-            self._sending[source.name] -= 1
+        failure = await self._scp(route, name) if route else None
+        if route and not failure:
+            event.route = "direct"
+            return name
+        event.route, event.obstacle = "relay", failure.reason if failure else None
+        arrived = f"{name}r"  # invariant 2: a stalled scp may yet write to the first name
+        async with aclosing(source.session.download(f"outbox/{name}", event.bytes)) as data:
+            await target.session.upload(f"inbox/{arrived}", data)
+        return arrived
 
     async def _scp(self, route: Route, name: str) -> RouteFailure | None:
         """Returns what kept the copy from being made."""
-        obstacle = route.obstacle if route.settled.is_set() else route_failures.SLOW_LOGIN
-        if not obstacle and (obstacle := await self._routes.copy(route, name)):
+        failure = route.obstacle if route.settled.is_set() else route_failures.SLOW_LOGIN
+        if not failure and (failure := await self._routes.copy(route, name)):
             # sftp reports a full disk as a bare "Failure", so the target is asked.
-            await route.target.call("task.prepare.check_space")
+            await route.target.call(Request(check_space))
             if self._mode == "auto":
-                route.obstacle = obstacle
-        if obstacle and self._mode == "direct":
+                route.obstacle = failure
+        if failure and self._mode == "direct":
             if route.obstacle:
                 self._routes.forget(route)  # or the retries would only repeat this answer
-            details = {"cause": obstacle.reason, "next": f"{obstacle.fix}; shuffle: auto relays"}
-            raise CallFailed(route.source.name, Fault("error", "scp to a peer failed", details))
-        return obstacle
+            details = {"cause": failure.reason, "next": f"{failure.fix}; shuffle: auto relays"}
+            raise CallFailed(Problem(route.source.name, "error", "scp to a peer failed", details))
+        return failure

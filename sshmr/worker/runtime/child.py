@@ -1,91 +1,99 @@
-"""One operation in a process group of its own, seen from both sides of the fork.
+"""The server's side of a child: a forked process group that runs one operation at a time.
 
-The coordinator names an operation as `module.function` within this package. It takes a Context
-and the request's arguments, and returns a JSON object.
+The two talk over a socket, and the child's stdout and stderr come through a pipe. `slot` is the
+child's own side.
 """
 
 from __future__ import annotations
 
-import errno
 import os
 import signal
-import sys
-import threading
-import traceback
+import socket
 from contextlib import ExitStack, suppress
-from importlib import import_module
 
 from sshmr.worker.errors import Failure, Refusal
-from sshmr.worker.runtime import processes, protocol
+from sshmr.worker.runtime import processes, protocol, slot
+from sshmr.worker.runtime.calls import outcome_of
 from sshmr.worker.runtime.clock import WakingClock
-from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.runtime.tasklog import MAX_COUNTERS, TaskLog
-from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
 
-_READ_BYTES = 1 << 16
-
-
-def describe(error: BaseException, folder: str) -> Json:
-    """An exception as the reply that the coordinator gets."""
-    if isinstance(error, Failure):
-        failure = {"kind": error.kind, "message": error.message, "details": error.details}
-        return {"failure": {**failure, **error.culprit}}
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        details = {"folder": folder, "next": "free some space, or set another work_dir"}
-        return {"failure": {"kind": "disk-full", "message": "the disk is full", "details": details}}
-    trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    return describe(Failure(f"the worker failed: {error}", traceback=trace), folder)
+_READ_BYTES = 1 << 18
+_WRITE_SECONDS = 2  # a child that is stopped must not stop the server
 
 
 class Child:
-    def __init__(
-        self, request: Json, job: JobSpec, workspace: Workspace, clock: WakingClock
-    ) -> None:
-        self.id: str = request["id"]
-        self._timeout: float = request.get("timeout", 0)
-        self._folder = workspace.work_dir
-        self._clock, self._active = clock, clock.now()
+    def __init__(self, request: Json, job: JobSpec, clock: WakingClock) -> None:
+        self._clock = clock
         self._decoder = protocol.Decoder()
-        self._log = TaskLog()
-        self._outcome: Json | None = None
         self._status: int | None = None
-        self.silent = False  # its end of the message pipe has closed
+        self.silent = False  # its end of the socket has closed
+        self._begin(request, job)
         with ExitStack() as undo:  # a host may be out of descriptors or processes
-            self.messages, messages = _pipe(undo)
+            self._socket, theirs = map(undo.enter_context, socket.socketpair())
             self.stderr, stderr = _pipe(undo)
             lifeline, self._lifeline = _pipe(undo)
             self.pid = os.fork()
             undo.pop_all()
         if self.pid == 0:
             try:
-                _isolate(messages, stderr, lifeline)
-                _perform(request, job, workspace, messages)
+                _isolate(theirs.fileno(), stderr, lifeline)
+                slot.serve(request, job, theirs)
             finally:
                 os._exit(0)  # whatever happens, the child never returns to the server's loop
         with suppress(OSError):
             os.setpgid(self.pid, self.pid)  # on both sides, so that no kill can come too early
-        for end in (messages, stderr, lifeline):
-            os.close(end)
+        theirs.close()
+        os.close(stderr)
+        os.close(lifeline)
         os.set_blocking(self.stderr, False)
+        self._socket.settimeout(_WRITE_SECONDS)
+        self.messages = self._socket.fileno()
+
+    def _begin(self, request: Json, job: JobSpec) -> None:
+        self.id: int = request["id"]
+        self.session: int = request["session"]
+        self.job = job
+        self.active = self._clock.now()
+        self.stays = False  # it has finished, and waits for another task
+        self.modules: list[str] = []  # those of the worker's that it had to load
+        self._timeout: float = request.get("timeout", 0)
+        self._log = TaskLog()
+        self._outcome: Json | None = None
+
+    def take(self, request: Json, job: JobSpec) -> bool:
+        """Hands another task to a child that stayed. False if it has gone in the meantime."""
+        self._begin(request, job)
+        return not self.reaped() and self.write({"request": request, "job": job})
+
+    def write(self, message: Json) -> bool:
+        try:
+            self._socket.sendall(protocol.encode(message))
+        except OSError:
+            return False
+        return True
 
     def read_messages(self) -> list[Json]:
-        """Returns the progress messages, and keeps the outcome."""
-        data = os.read(self.messages, _READ_BYTES)
-        self._active = self._clock.now()
+        """Returns what is for the coordinator, and keeps the outcome."""
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except ConnectionResetError:
+            data = b""
+        self.active = self._clock.now()
         self.silent = not data
-        progress = []
-        for message, _ in self._decoder.feed(data):
-            if "progress" in message:
-                progress.append({"id": self.id, **message})
+        forwarded = []
+        for message in self._decoder.feed(data):
+            if "outcome" in message:
+                self._outcome = message["outcome"]
+                self.stays, self.modules = message["stays"], message["modules"]
             else:
-                self._outcome = message
-        return progress
+                forwarded.append({"id": self.id, **message})
+        return forwarded
 
     def read_stderr(self) -> bytes:
         data = os.read(self.stderr, _READ_BYTES)
-        self._active = self._clock.now()
+        self.active = self._clock.now()
         self._log.feed(data)
         return data
 
@@ -99,36 +107,41 @@ class Child:
         """The reply, once there is one. `dead`: it has exited, and all that it sent was read."""
         if self._outcome is None:
             if dead:
-                self._outcome = describe(_death(self._status or 0), self._folder)
-            elif self._timeout and self._clock.now() - self._active > self._timeout:
-                self._outcome = describe(_stall(self._timeout), self._folder)
+                self._fail(_death(self._status or 0))
+            elif self._timeout and self._clock.now() - self.active > self._timeout:
+                self._fail(_stall(self._timeout))
             else:
                 return None
-        processes.kill_group(self.pid)
+        assert self._outcome
+        if not self.stays:
+            processes.kill_group(self.pid)
         with suppress(BlockingIOError):
-            for _ in range(64):  # bounded, since an escaped process may write for ever
+            for _ in range(16):  # bounded, since an escaped process may write for ever
                 if not self.read_stderr():
                     break
         log = self._log.finish()
         counters = self._log.counters
-        for name, value in self._outcome.get("result", {}).pop("counters", {}).items():
+        for name, value in self._outcome.pop("counters", {}).items():
             counters[name] = counters.get(name, 0) + value
         if len(counters) > MAX_COUNTERS:
-            refusal = Refusal(
-                f"a task has over {MAX_COUNTERS:,} counters", next="emit them as keys"
+            counters = {}
+            self._fail(
+                Refusal(f"a task has over {MAX_COUNTERS:,} counters", next="emit them as keys")
             )
-            self._outcome, counters = describe(refusal, self._folder), {}
         if self._log.dropped_matches:
-            refusal = Refusal(
-                "grep took its input for binary, and left out matches", next="use grep -a"
+            self._fail(
+                Refusal("grep took its input for binary, and left out matches", next="use grep -a")
             )
-            self._outcome = describe(refusal, self._folder)
         return {"id": self.id, **self._outcome, "log": log, "counters": counters}
+
+    def _fail(self, failure: Failure) -> None:
+        self._outcome = outcome_of(failure, self.job["work_dir"])
 
     def close(self) -> None:
         processes.kill_group(self.pid)
-        for end in (self.messages, self.stderr, self._lifeline):
-            os.close(end)
+        self._socket.close()
+        os.close(self.stderr)
+        os.close(self._lifeline)
 
 
 def _pipe(undo: ExitStack) -> tuple[int, int]:
@@ -162,28 +175,14 @@ def _isolate(messages: int, stderr: int, lifeline: int) -> None:
     os.dup2(stderr, 2)
     low, high = sorted((messages, lifeline))
     # A copy of the channel or of another task's lifeline would keep it open.
-    highest = max(map(int, os.listdir("/dev/fd")))
-    for start, end in ((3, low), (low + 1, high), (high + 1, highest + 1)):
+    for start, end in ((3, low), (low + 1, high), (high + 1, _descriptor_bound())):
         os.closerange(start, end)
     processes.hold_lifeline(lifeline)
 
 
-def _perform(request: Json, job: JobSpec, workspace: Workspace, messages: int) -> None:
-    pipe, lock = os.fdopen(messages, "wb"), threading.Lock()
-
-    def send(message: Json) -> None:
-        with lock:
-            pipe.write(protocol.encode(message))
-            pipe.flush()
-
-    context = Context(job, workspace, lambda progress: send({"progress": progress}))
+def _descriptor_bound() -> int:
+    """Without fdescfs, FreeBSD lists only 0 to 2 in /dev/fd, so only Linux's list is trusted."""
     try:
-        module, function = request["op"].rsplit(".", 1)
-        operation = getattr(import_module(f"sshmr.worker.{module}"), function)
-        outcome = {"result": operation(context, **request["args"])}
-    except BaseException as error:
-        outcome = describe(error, workspace.work_dir)
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    send(outcome)
+        return max(map(int, os.listdir("/proc/self/fd"))) + 1
+    except OSError:
+        return min(os.sysconf("SC_OPEN_MAX"), 1 << 16)

@@ -1,39 +1,70 @@
-"""Frees the space that killed work holds. A process that is killed cannot tidy up after itself."""
+"""Frees what a job holds on a host. A process that is killed cannot tidy up after itself."""
 
 from __future__ import annotations
 
 import os
+import signal
+import time
 from contextlib import suppress
-from typing import Iterable
 
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.protocol import Json
-from sshmr.worker.task.prepare import discard
+from sshmr.worker.runtime.workspace import remove_tree
 
 
-def of_attempt(context: Context, attempt: str) -> Json:
+def discard(context: Context, paths: list[str]) -> None:
+    """Removes files and folders from the job's folder."""
+    for path in map(context.workspace.path, paths):
+        with suppress(OSError):  # a dying process may still write there; the job's end removes it
+            if os.path.isdir(path):
+                remove_tree(path)
+            else:
+                os.unlink(path)
+
+
+def discard_attempt(context: Context, attempt: str) -> None:
     """Removes all that an attempt which did not win was given or has written."""
     uploads = os.listdir(context.workspace.path("uploads"))
     own = [f"uploads/{name}" for name in uploads if name.startswith(f"{attempt}-")]
     written = [f"out/{name}" for name in _output_files([attempt])]
-    return _remove(context, [f"tasks/{attempt}", *written, *own])
+    discard(context, [f"tasks/{attempt}", *written, *own])
 
 
-def sweep(context: Context, outputs: list[str], shards: list[str]) -> Json:
+def sweep(context: Context, outputs: list[str], shards: list[str]) -> None:
     """After a lost connection or coordinator: keeps these outputs and shards, and no other data."""
     kept = {"out": _output_files(outputs), "shards": shards}
     for folder in ("out", "shards", "tasks", "uploads", "outbox", "inbox"):
         unwanted = set(os.listdir(context.workspace.path(folder))).difference(kept.get(folder, ()))
-        _remove(context, (f"{folder}/{name}" for name in unwanted))
-    return {}
+        discard(context, [f"{folder}/{name}" for name in unwanted])
 
 
 def _output_files(attempts: list[str]) -> list[str]:
     return [attempt + suffix for attempt in attempts for suffix in ("", ".index")]
 
 
-def _remove(context: Context, paths: Iterable[str]) -> Json:
-    for path in paths:
-        with suppress(OSError):  # a dying process may still write there; the job's end removes it
-            discard(context, [path])
-    return {}
+def remove_job(context: Context, kept: str | None) -> None:
+    """Removes the job's folder, and the folder of kept parts where one is named."""
+    context.workspace.remove()
+    if context.job["cache_key"]:
+        from sshmr.worker.task import cache
+
+        cache.trim(context)
+    if kept:
+        remove_tree(os.path.join(context.workspace.work_dir, kept))
+
+
+def kill_orphans() -> None:
+    """Ends the daemons that tasks have left. On Linux, the worker's parent has adopted them."""
+    parent = os.getppid()
+    for _ in range(100):  # again, since the children of one that is killed are adopted in turn
+        try:
+            with open(f"/proc/{parent}/task/{parent}/children") as children:
+                orphans = set(map(int, children.read().split())) - {os.getpid()}
+        except OSError:
+            return
+        # Should the parent have died, its place is taken by a process that is not sshmr's.
+        if not orphans or os.getsid(0) != parent:
+            return
+        for pid in orphans:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.001)

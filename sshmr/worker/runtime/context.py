@@ -1,10 +1,9 @@
-"""What an operation is given, in the process that was forked for it."""
+"""What an operation is given: its job, the job's folder, and ways to reach the coordinator."""
 
 from __future__ import annotations
 
 import operator
 import threading
-import time
 from collections import Counter
 from typing import Any, Callable, Iterator, TypeVar
 
@@ -13,20 +12,33 @@ from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
 
 T = TypeVar("T")
+
 PROGRESS_SECONDS = 0.25
 
 
+def _ignore(_: object) -> None:
+    pass
+
+
 class Context:
-    def __init__(self, job: JobSpec, workspace: Workspace, tell: Callable[[Json], None]) -> None:
+    def __init__(
+        self,
+        job: JobSpec,
+        workspace: Workspace,
+        tell: Callable[[Json], None] = _ignore,
+        send: Callable[[object], None] = _ignore,
+    ) -> None:
         self.job = job
         self.workspace = workspace
-        self.tell = tell  # sends the coordinator a progress message
+        self.tell = tell  # reports progress, which also puts off the timeout
+        self.send = send  # streams a message to the caller, and waits while the caller is behind
         self.scratch = ""  # a folder that goes when the task ends
         self.done = 0  # bytes of the task's input
         self.steps = 0  # grows whenever anything moves
         self.merged = 0  # records of the partition
         self.emitted = 0  # by mappers, before combining
         self.heavy: Counter[str] = Counter()  # estimated records of the commonest keys
+        self.ended = threading.Event()
         self._batch: Iterator[Any] = iter(())
 
     def watch(self, batch: list[T]) -> Iterator[T]:
@@ -40,12 +52,13 @@ class Context:
         return operator.length_hint(self._batch)
 
     def report_progress(self) -> None:
-        threading.Thread(target=self._report_changes, daemon=True).start()
+        """From now on, tells the coordinator whenever the operation has moved."""
+        if self.tell is not _ignore:  # the server itself must start no thread, since it forks
+            threading.Thread(target=self._report_changes, daemon=True).start()
 
     def _report_changes(self) -> None:
         last = (0, 0, 0)
-        while True:
-            time.sleep(PROGRESS_SECONDS)
+        while not self.ended.wait(PROGRESS_SECONDS):
             if (state := (self.done, self.steps, self.unread)) != last:
                 last = state
                 self.tell({"done": self.done})

@@ -1,8 +1,12 @@
-"""The control loop. It runs no user code and opens no input, so it always answers in time."""
+"""The control loop. It runs no user code and opens no input, so it always answers in time.
+
+One worker serves one coordinator, and any number of its jobs. A session is one job's use of the
+worker: it opens the job's folder, and ends when the coordinator closes it or the folder is lost.
+A request runs in a child process, unless the caller marks it as `inline`.
+"""
 
 from __future__ import annotations
 
-import gc
 import os
 import resource
 import selectors
@@ -11,25 +15,28 @@ import time
 from collections import deque
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, Callable
+from typing import Callable, NamedTuple
 
-from sshmr.worker.runtime import machine, processes, protocol
-from sshmr.worker.runtime.child import Child, describe
+from sshmr.worker.runtime import cleanup, machine, processes, protocol
+from sshmr.worker.runtime.calls import operation_of, outcome_of, perform
+from sshmr.worker.runtime.child import Child
 from sshmr.worker.runtime.clock import WakingClock
+from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
 
 HEARTBEAT_SECONDS = 1.0
 FIRST_LEASE_SECONDS = 120.0
-# Loaded once here, and not again in every child.
-PRELOADED = ("task.tasks", "shuffle.bundles", "task.prepare", "runtime.cleanup", "shuffle.scp")
+IDLE_SLOT_SECONDS = 300.0  # after its job has ended
 
 
-class Server:
+class Session(NamedTuple):
     job: JobSpec
     workspace: Workspace
 
+
+class Server:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._incoming, self._outgoing = incoming, outgoing
         self._selector = selectors.PollSelector()
@@ -37,58 +44,67 @@ class Server:
         os.set_blocking(outgoing, False)  # a frozen coordinator must not freeze the lease
         self._decoder = protocol.Decoder()
         self._unsent: deque[memoryview] = deque()
-        self._children: dict[str, Child] = {}
+        self._sessions: dict[int, Session] = {}
+        self._stopped: set[int] = set()  # sessions whose folder may now be removed
+        self._children: dict[int, Child] = {}
+        self._idle: list[Child] = []
         self._dying: list[Child] = []
         self._lease = FIRST_LEASE_SECONDS
         self._clock = WakingClock()  # a host that was paused blames neither tasks nor coordinator
         self._heard = self._spoke = self._renewed = self._clock.now()
-        self._holds_folder = False
-        self._inline: dict[str, Callable[..., tuple[Json, bytes]]] = {
+        self._controls: dict[str, Callable[[Json], None]] = {
             "open": self._open,
-            "read": self._read,
-            "write": self._write,
             "stop": self._stop,
+            "close": self._close,
+            "cancel": self._cancel,
+            "ack": self._acknowledge,
         }
 
-    def serve(self) -> None:
-        self._send({"id": "hello", "result": machine.describe()})
+    def serve(self, first_frames: bytes) -> None:
+        self._send({"machine": machine.describe()})
         with suppress(EOFError, ConnectionError):
+            self._handle(first_frames)
             while self._clock.now() - self._heard < self._lease:
-                self._turn()
-        self._stop()
+                self._poll()
+        for child in [*self._children.values(), *self._idle]:
+            self._end(child)
+        self._await_dying()
+        for number, (job, workspace) in self._sessions.items():
+            if job["ephemeral"] and (number in self._stopped or workspace.renew()):
+                with suppress(OSError):
+                    workspace.remove()
 
-    def _turn(self) -> None:
-        dying = any(child.silent for child in self._children.values())
-        ready = self._selector.select(0.01 if dying else 0.25)
-        for key, _ in ready:
+    def _poll(self) -> None:
+        exiting = any(child.silent for child in self._children.values())
+        for key, _ in self._selector.select(0.01 if exiting else 0.25):
             if self._selector.get_map().get(key.fd) is key:  # an earlier handler may have closed it
                 key.data()
         # Before the look at the pipes: a child may write its outcome and exit between the two.
         ended = {child for child in self._children.values() if child.reaped()}
-        waiting = {key.fd for key, _ in self._selector.select(0)}
+        waiting = {key.fd for key, _ in self._selector.select(0)} if ended else set()
         for child in list(self._children.values()):
-            if reply := child.reply(dead=child in ended and child.messages not in waiting):
-                if "failure" in reply:
-                    self._renew_folder()
-                self._end(child)
-                self._send(reply)
+            dead = child in ended and child.messages not in waiting
+            if child.id in self._children and (reply := child.reply(dead)):
+                self._finish(child, reply)
         self._dying = [child for child in self._dying if not child.reaped()]
-        if self._clock.now() - self._spoke > HEARTBEAT_SECONDS:
+        now = self._clock.now()
+        if now - self._spoke > HEARTBEAT_SECONDS:
             self._send({})
-        if self._clock.now() - self._renewed > HEARTBEAT_SECONDS:
-            self._renew_folder()
+        if now - self._renewed > HEARTBEAT_SECONDS:
+            self._renewed = now
+            for number in list(self._sessions):
+                self._is_open(number)
+            for child in self._spare_slots():
+                if now - child.active > IDLE_SLOT_SECONDS:
+                    self._end(child)
 
-    def _renew_folder(self) -> None:
-        """Without its folder the worker ends, and the next connection reports the loss."""
-        self._renewed = self._clock.now()
-        if self._holds_folder and not self.workspace.renew():
-            raise EOFError
+    # The channel
 
-    def _send(self, message: Json, payload: bytes = b"") -> None:
+    def _send(self, message: Json) -> None:
         self._spoke = self._clock.now()
         if not self._unsent:
             self._selector.register(self._outgoing, selectors.EVENT_WRITE, self._flush)
-        self._unsent.append(memoryview(protocol.encode(message, payload)))
+        self._unsent.append(memoryview(protocol.encode(message)))
 
     def _flush(self) -> None:
         with suppress(BlockingIOError):
@@ -103,35 +119,98 @@ class Server:
             data = os.read(self._incoming, 1 << 20)
             if not data:
                 raise EOFError
-            self._heard = self._clock.now()
-            for request, payload in self._decoder.feed(data):
-                if request:  # an empty one is a heartbeat
-                    self._handle(request, payload)
+            self._handle(data)
 
-    def _handle(self, request: Json, payload: bytes) -> None:
-        name = request["op"]
-        if name == "exit":
-            raise EOFError
+    def _handle(self, data: bytes) -> None:
+        self._heard = self._clock.now()
+        for request in filter(None, self._decoder.feed(data)):  # empty ones are heartbeats
+            if request["op"] == "exit":
+                raise EOFError
+            self._controls.get(request["op"], self._call)(request)
+
+    # Sessions
+
+    def _open(self, request: Json) -> None:
+        job: JobSpec = request["job"]
+        workspace, self._lease = Workspace(job["work_dir"], job["folder"]), request["lease"]
         try:
-            if name == "cancel":
-                if request["id"] in self._children:
-                    self._end(self._children[request["id"]])
-            elif name in self._inline:
-                result, data = self._inline[name](payload, **request["args"])
-                self._send({"id": request["id"], "result": result}, data)
-            else:
-                self._renew_folder()
-                self._start(Child(request, self.job, self.workspace, self._clock))
-        except EOFError:
-            raise
+            opened = {"disk": workspace.open(), "root": workspace.root}
         except Exception as error:
-            self._renew_folder()
-            self._send({"id": request["id"], **describe(error, self.workspace.work_dir)})
+            self._send({"id": request["id"], **outcome_of(error, workspace.work_dir)})
+        else:
+            # A child changes its current folder, so the path must not be relative.
+            job["work_dir"] = workspace.work_dir
+            self._sessions[request["session"]] = Session(job, workspace)
+            self._send({"id": request["id"], "result": opened})
 
-    def _start(self, child: Child) -> None:
+    def _is_open(self, number: int) -> bool:
+        """Renews the session's folder. Without its folder the session ends, and says so."""
+        session = self._sessions.get(number)
+        if session and (number in self._stopped or session.workspace.renew()):
+            return True
+        self._close({"session": number})
+        self._send({"lost": number})
+        return False
+
+    def _stop(self, request: Json) -> None:
+        """Ends the session's work, so that nothing writes to its folder any more."""
+        self._stopped.add(number := request["session"])
+        for child in list(self._children.values()):
+            if child.session == number:
+                self._end(child)
+        self._await_dying()
+        if self._sessions.keys() <= self._stopped:
+            cleanup.kill_orphans()
+
+    def _close(self, request: Json) -> None:
+        self._stop(request)
+        self._stopped.remove(number := request["session"])
+        if session := self._sessions.pop(number, None):
+            session.workspace.close()
+
+    # Requests
+
+    def _call(self, request: Json) -> None:
+        number = request["session"]
+        if not (request.get("inline") and number in self._sessions) and not self._is_open(number):
+            return
+        job, workspace = self._sessions[number]
+        if request.get("inline"):
+            outcome = perform(request, Context(job, workspace))
+        else:
+            try:
+                return self._start(request, job)
+            except OSError as error:
+                outcome = outcome_of(error, workspace.work_dir)
+        if "result" in outcome or self._is_open(number):
+            self._send({"id": request["id"], **outcome})
+
+    def _start(self, request: Json, job: JobSpec) -> None:
+        child = self._reuse_slot(request, job) if request.get("slot") else None
+        if child is None:
+            operation_of(request)  # loaded once here, and not again in every child
+            child = Child(request, job, self._clock)
+            self._watch(child)
+        self._children[child.id] = child
+
+    def _reuse_slot(self, request: Json, job: JobSpec) -> Child | None:
+        for child in sorted(self._idle, key=lambda child: child.job["id"] != job["id"]):
+            if child.job["slot_key"] == job["slot_key"]:
+                if child.take(request, job):
+                    self._idle.remove(child)
+                    return child
+                self._end(child)
+        for child in self._spare_slots():
+            self._end(child)
+        return None
+
+    def _spare_slots(self) -> list[Child]:
+        return [child for child in self._idle if child.session not in self._sessions]
+
+    def _watch(self, child: Child) -> None:
         def on_messages() -> None:
-            for progress in child.read_messages():
-                self._send(progress)
+            for message in child.read_messages():
+                self._send(message)
             if child.silent:
                 self._selector.unregister(child.messages)
 
@@ -139,48 +218,50 @@ class Server:
             if not child.read_stderr():
                 self._selector.unregister(child.stderr)
 
-        self._children[child.id] = child
         self._selector.register(child.messages, selectors.EVENT_READ, on_messages)
         self._selector.register(child.stderr, selectors.EVENT_READ, on_stderr)
+
+    def _finish(self, child: Child, reply: Json) -> None:
+        if child.stays:
+            self._idle.append(self._children.pop(child.id))
+        else:
+            self._end(child)
+        if "result" in reply or self._is_open(child.session):
+            self._send(reply)
+            self._flush()
+        for name in child.modules:  # so that the next child finds them loaded
+            with suppress(ImportError):
+                import_module(name)
+
+    def _cancel(self, request: Json) -> None:
+        if child := self._children.get(request["id"]):
+            self._end(child)
+
+    def _acknowledge(self, request: Json) -> None:
+        if child := self._children.get(request["id"]):
+            child.write({})
 
     def _end(self, child: Child) -> None:
         for pipe in (child.messages, child.stderr):
             with suppress(KeyError):
                 self._selector.unregister(pipe)
         child.close()
-        self._dying.append(self._children.pop(child.id))
+        if child in self._idle:
+            self._idle.remove(child)
+        else:
+            del self._children[child.id]
+        self._dying.append(child)
 
-    def _open(
-        self, _: bytes, job: JobSpec, work_dir: str, name: str, lease: float
-    ) -> tuple[Json, bytes]:
-        self.job, self.workspace, self._lease = job, Workspace(work_dir, name), lease
-        disk, self._holds_folder = self.workspace.open(), True
-        return {"disk": disk, "root": self.workspace.root}, b""
-
-    def _read(self, _: bytes, path: str, offset: int, size: int) -> tuple[Json, bytes]:
-        with suppress(FileNotFoundError), open(self.workspace.path(path), "rb") as file:
-            return {}, os.pread(file.fileno(), size, offset)
-        return {}, b""  # the reader checks size and digest
-
-    def _write(self, data: bytes, path: str, offset: int) -> tuple[Json, bytes]:
-        descriptor = os.open(self.workspace.path(path), os.O_WRONLY | os.O_CREAT, 0o600)
-        with open(descriptor, "wb") as file:
-            file.seek(offset)
-            file.write(data)
-        return {}, b""
-
-    def _stop(self, *_: Any) -> tuple[Json, bytes]:
-        self._holds_folder = False  # its removal may follow
-        for child in list(self._children.values()):
-            self._end(child)
+    def _await_dying(self) -> None:
         deadline = time.monotonic() + 2
         while not all(child.reaped() for child in self._dying) and time.monotonic() < deadline:
-            time.sleep(0.002)
-        return {}, b""
+            time.sleep(0.001)
 
 
 def main() -> None:
     processes.guard_session()
+    # Requests follow the worker's code without a pause, so some may be in stdin's buffer already.
+    first_frames = sys.stdin.buffer.read1(1 << 20)  # type: ignore[union-attr]
     # The protocol moves off descriptors 0 and 1, where anything might read or print.
     incoming, outgoing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -190,8 +271,5 @@ def main() -> None:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
     sys.dont_write_bytecode = True
-    for name in PRELOADED:
-        import_module(f"sshmr.worker.{name}")
-    gc.freeze()  # or each child's first collection would copy every page
-    Server(incoming, outgoing).serve()
+    Server(incoming, outgoing).serve(first_frames)
     os._exit(0)

@@ -59,6 +59,7 @@ class Workspace:
         self.work_dir = os.path.abspath(os.path.expanduser(work_dir))
         self.root = os.path.join(self.work_dir, name)
         self._claim: str | None = None
+        self._lock: int | None = None
 
     def path(self, *names: str) -> str:
         return os.path.join(self.root, *names)
@@ -75,9 +76,10 @@ class Workspace:
                 os.symlink(os.urandom(8).hex(), self.path("disk"))  # atomic, and needs no block
             os.utime(self.root)
             self._take_over()
-            # Held until the worker ends, so that a long job does not expire.
+            # Held until the job leaves the host, so that a long job does not expire.
             with suppress(OSError):
-                fcntl.flock(os.open(self.root, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+                self._lock = os.open(self.root, os.O_RDONLY)
+                fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return os.readlink(self.path("disk"))
         except OSError as error:
             raise Refusal(
@@ -110,6 +112,10 @@ class Workspace:
             return whole and (not self._claim or os.readlink(self.path("worker")) == self._claim)
         except OSError:
             return False
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
 
     def remove(self) -> None:
         remove_tree(self.root)

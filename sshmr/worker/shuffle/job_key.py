@@ -17,7 +17,6 @@ from typing import Iterator
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle.scp import KEY_SUFFIX
 
 STALE_SECONDS = 2 * 24 * 3600  # past its expiry in every time zone
@@ -42,7 +41,7 @@ _LINE = re.compile(
 )
 
 
-def admit(context: Context, public_key: str, seconds: float) -> Json:
+def admit(context: Context, public_key: str, seconds: float) -> None:
     """Adds the job's line, or renews it."""
     job, expiry = context.job["id"], _in_sshd_zone(time.time() + seconds)
     command = _FORCED_COMMAND.replace("JOB", job).replace('"', '\\"')
@@ -52,16 +51,15 @@ def admit(context: Context, public_key: str, seconds: float) -> Json:
         content = _read(path)
         lines = list(_LINE.finditer(content))
         if any(m["key"] == public_key.encode() and m["expiry"].decode() >= expiry for m in lines):
-            return {}  # a host that shares this home was first
+            return  # a host that shares this home was first
         made = max((match["made"] for match in lines), default=b"")
         if not path.exists():
             made = b" made-file" if path.parent.exists() else b" made-folder"
             path.parent.mkdir(0o700, exist_ok=True)
         _replace(path, line.encode() + made + b"\n" + _without(content, job), content)
-    return {}
 
 
-def revoke(context: Context) -> Json:
+def revoke(context: Context) -> None:
     """Removes the job's line and this host's copies of the key. Harmless where there are none."""
     job = context.job["id"]
     for file in Path(context.workspace.path("peers")).glob("*" + KEY_SUFFIX):
@@ -70,7 +68,6 @@ def revoke(context: Context) -> Json:
     with suppress(PermissionError, NotADirectoryError):
         if f"sshmr-job-{job}".encode() in _read(_authorized_keys()) or _lock_file().exists():
             _remove_line(job)
-    return {}
 
 
 def _remove_line(job: str) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import defaultdict
-from typing import Iterable, Mapping, NamedTuple, Sequence
+from typing import BinaryIO, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle.kernel import Partitioner
-from sshmr.worker.shuffle.runs import Batch, Run, write_run
+from sshmr.worker.shuffle.runs import Batch, Run, read_blocks, write_run
 from sshmr.worker.shuffle.sorting import batch_of
 
 
@@ -23,7 +23,7 @@ class Piece(NamedTuple):
     runs: Sequence[Run]
 
 
-def tally(pieces: Iterable[tuple[int, Sequence[Run]]]) -> list[int | str]:
+def tally(pieces: Iterable[tuple[int, Sequence[Run]]]) -> tuple[int, int, str]:
     """Records, bytes and digest. Digests add up, so the senders' sum must equal the readers'."""
     records = size = total = 0
     for partition, runs in pieces:
@@ -32,7 +32,7 @@ def tally(pieces: Iterable[tuple[int, Sequence[Run]]]) -> list[int | str]:
             size += run.size
             label = f"{partition} {run.records} {run.digest}".encode()
             total += int.from_bytes(hashlib.sha256(label).digest(), "big")
-    return [records, size, f"{total % 2**256:064x}"]
+    return records, size, f"{total % 2**256:064x}"
 
 
 def seal(content: object) -> bytes:
@@ -56,6 +56,10 @@ class OutputWriter:
         if (run := write_run(self._file, batches)).records:
             self.runs[partition].append(run)
 
+    def add_bytes(self, partition: int, chunks: Iterable[bytes], records: int) -> None:
+        """Stores a piece that is not sorted lines, such as another program's file."""
+        self.runs[partition].append(_write_bytes(self._file, chunks, records))
+
     def spill(
         self, partitioner: Partitioner, lines: list[bytes], counts: Mapping[bytes, int] | None
     ) -> None:
@@ -63,11 +67,22 @@ class OutputWriter:
             if ordered:
                 self.add_run(partition, [batch_of(ordered, counts)])
 
-    def finish(self) -> list[int | str]:
+    def finish(self) -> tuple[int, int, str]:
         self._file.close()
         with open(self._file.name + ".index", "xb") as index:
             index.write(seal({p: [run[1:] for run in runs] for p, runs in self.runs.items()}))
         return tally(self.runs.items())
+
+
+def _write_bytes(file: BinaryIO, chunks: Iterable[bytes], records: int) -> Run:
+    """Each chunk becomes one block, which `read_bytes` gives back."""
+    batches = (([chunk], None) for chunk in chunks if chunk)
+    return write_run(file, batches)._replace(records=records)
+
+
+def read_bytes(run: Run) -> Iterator[bytes]:
+    """What `add_bytes` stored, checked as it is read."""
+    return (chunk for chunk, _ in read_blocks(run))
 
 
 def read_index(path: str, partitions: Iterable[int] | None = None) -> dict[int, list[Run]]:

@@ -12,7 +12,6 @@ from typing import TypedDict
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.protocol import Json
 
 DROP_PATIENCE_SECONDS = 30  # longer than sshd's first ban, which looks like a MaxStartups drop
 LOGIN_SECONDS = 60
@@ -104,7 +103,7 @@ def _failure(stderr: bytes) -> Failure:
     return Failure((telling or ["the connection closed"])[-1], cause=cause)
 
 
-def connect_peer(context: Context, peer: Peer, job_key: str | None) -> Json:
+def connect_peer(context: Context, peer: Peer, job_key: str | None) -> None:
     """Reports progress once the connection is open, and keeps it until cancelled."""
     os.chdir(context.workspace.path("peers"))
     _program("scp")  # or the login would be for nothing
@@ -124,7 +123,7 @@ def connect_peer(context: Context, peer: Peer, job_key: str | None) -> Json:
         if master.poll() is None:
             context.tell({"connected": True})
             master.communicate()
-            return {}
+            return
         failure = _failure(master.communicate()[1])
         # Only a drop before the login is tried again: failed logins get the address banned.
         if (
@@ -138,7 +137,7 @@ def connect_peer(context: Context, peer: Peer, job_key: str | None) -> Json:
 
 def copy_to_peer(
     context: Context, peer: Peer, name: str, flags: list[str] | None, legacy: bool
-) -> Json:
+) -> list[str]:
     """Sends a file of the outbox. The receiver's check, not scp's status, says that it arrived.
 
     Returns the `flags` that worked, for the next copy. `legacy` rules out the sftp protocol.
@@ -166,7 +165,7 @@ def copy_to_peer(
             copy = scp(flags := [])
     if copy.returncode:
         raise _failure(copy.stderr)
-    return {"flags": flags}
+    return flags or []
 
 
 def _session(command: list[str], patience: float) -> subprocess.CompletedProcess[bytes]:

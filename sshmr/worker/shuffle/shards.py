@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from contextlib import suppress
-from typing import Iterable, Iterator, Sequence, Tuple
+from typing import Iterable, Iterator, Sequence, Tuple, TypedDict
 
 from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.context import Context
@@ -13,10 +13,17 @@ from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.runtime.workspace import Workspace, make_folders
 from sshmr.worker.shuffle.outputs import Piece, seal, tally, unseal
 from sshmr.worker.shuffle.runs import Run
-from sshmr.worker.shuffle.sorting import merge_to_file, widest_merge
 
 PieceName = Tuple[str, str]  # the task and its version
 EARLY_MERGE_SHARE = 0.25  # of a slot's memory, since it runs beside the slots' own tasks
+
+
+class Receipt(TypedDict):
+    """A receiver's word that it has checked and stored some pieces. Counts are by partition."""
+
+    records: dict[int, int]
+    runs: dict[int, int]
+    size: int
 
 
 class ShardStore:
@@ -26,7 +33,7 @@ class ShardStore:
     def path(self, name: str) -> str:
         return os.path.join(self._folder, name)
 
-    def register(self, pieces: Iterable[Piece]) -> Json:
+    def register(self, pieces: Iterable[Piece]) -> Receipt:
         by_partition: dict[int, list[Piece]] = defaultdict(list)
         for piece in pieces:
             by_partition[piece.partition].append(piece)
@@ -62,25 +69,33 @@ class ShardStore:
         return pieces, merged
 
     def runs_to_reduce(
-        self, partition: int, wanted: Sequence[Sequence[str]]
-    ) -> tuple[list[Run], list[int | str]]:
+        self, partitions: Iterable[int], wanted: Sequence[Sequence[str]]
+    ) -> tuple[list[Run], tuple[int, int, str]]:
         """Invariant 6: exactly the pieces listed, whatever else has arrived. Also their tally."""
-        pieces, merged = self.contents(partition)
-        names = {(task, version) for task, version in wanted}
-        if missing := names - pieces.keys():
-            raise Damaged("a partition lost pieces that had arrived", task=min(missing)[0])
-        consumed = tally((partition, pieces[name]) for name in names)
-        runs = []
-        for covered, run in merged:
-            # Invariant 8: a merged run is no use once any of its pieces is superseded.
-            if covered <= names:
-                names -= covered
-                runs.append(run)
-        return runs + [run for name in sorted(names) for run in pieces[name]], consumed
+        runs: list[Run] = []
+        consumed: list[tuple[int, list[Run]]] = []
+        for partition in partitions:
+            pieces, merged = self.contents(partition)
+            names = {(task, version) for task, version in wanted}
+            if missing := names - pieces.keys():
+                raise Damaged("a partition lost pieces that had arrived", task=min(missing)[0])
+            consumed += ((partition, pieces[name]) for name in names)
+            for covered, run in merged:
+                # Invariant 8: a merged run is no use once any of its pieces is superseded.
+                if covered <= names:
+                    names -= covered
+                    runs.append(run)
+            runs += (run for name in sorted(names) for run in pieces[name])
+        return runs, tally(consumed)
 
 
-def merge_early(context: Context, shard: str, partition: int, name: str) -> Json:
-    """Merges the smallest pieces while maps still run, to spare the reduce a second pass."""
+def merge_early(context: Context, shard: str, partition: int, name: str) -> int:
+    """Merges the smallest pieces while maps still run, to spare the reduce a second pass.
+
+    Returns how many runs became one.
+    """
+    from sshmr.worker.shuffle.sorting import merge_to_file, widest_merge
+
     context.report_progress()
     store = ShardStore(context.workspace, shard)
     pieces, merged = store.contents(partition)
@@ -100,4 +115,4 @@ def merge_early(context: Context, shard: str, partition: int, name: str) -> Json
     if len(runs) > 1:
         run = merge_to_file(context, runs, store.path(name))
         store.append(partition, {"merged": chosen, "run": run})
-    return {"runs": len(runs)}
+    return len(runs)

@@ -10,15 +10,16 @@ import shutil
 import sys
 import time
 from contextlib import suppress
+from typing import cast
 
 from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
 from sshmr.worker.shuffle import runs
 from sshmr.worker.shuffle.outputs import read_index, seal, unseal
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.parts import check_part
+from sshmr.worker.task.program import Report
 
 MAX_BYTES = 10 << 30
 MAX_SHARE_OF_SPACE = 0.25
@@ -37,10 +38,8 @@ def _folder(context: Context) -> str:
     return os.path.join(context.workspace.work_dir, f"sshmr-cache-{os.getuid()}")
 
 
-def key_for(context: Context, readings: list[TaskSplit], target: object) -> str | None:
+def key_for(context: Context, readings: list[TaskSplit], target: object) -> str:
     job = context.job
-    if job["cache_key"] is None:
-        return None
     fingerprints = [
         (
             "" if job["ignore_names"] else split["file"]["path"],
@@ -55,7 +54,7 @@ def key_for(context: Context, readings: list[TaskSplit], target: object) -> str 
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def restore(context: Context, key: str, readings: list[TaskSplit], output: str) -> Json | None:
+def restore(context: Context, key: str, readings: list[TaskSplit], output: str) -> Report | None:
     """Gives the attempt an earlier one's output, if that is still whole."""
     claim_private_folder(_folder(context))
     entry = os.path.join(_folder(context), key)
@@ -82,10 +81,10 @@ def restore(context: Context, key: str, readings: list[TaskSplit], output: str) 
         return None
     # Files are numbered anew in each plan.
     read = [(reading["file"], *old[1:]) for reading, old in zip(readings, result["read"])]
-    return {**result, "read": read, "cached": True}
+    return cast(Report, {**result, "read": read, "cached": True})
 
 
-def store(context: Context, key: str, attempt: str, result: Json) -> Json:
+def store(context: Context, key: str, attempt: str, result: Report) -> None:
     """A cache that cannot be written costs time later, and is no reason to fail now."""
     draft = context.workspace.path("tasks", f"{attempt}.cached")
     output = context.workspace.path("out", attempt)
@@ -97,7 +96,6 @@ def store(context: Context, key: str, attempt: str, result: Json) -> Json:
         with open(os.path.join(draft, "result"), "xb") as file:
             file.write(seal(result))
         os.rename(draft, os.path.join(_folder(context), key))
-    return {}
 
 
 def trim(context: Context) -> None:
@@ -115,8 +113,7 @@ def trim(context: Context) -> None:
                 remove_tree(entry.path)
 
 
-def clear(context: Context) -> Json:
+def clear(context: Context) -> None:
     if os.path.lexists(folder := _folder(context)):
         claim_private_folder(folder)
         remove_tree(folder)
-    return {}

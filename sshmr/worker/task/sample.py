@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence, TypedDict, cast
 
-from sshmr.worker import jobapi
 from sshmr.worker.codec.keys import decode_key
 from sshmr.worker.errors import Failure
 from sshmr.worker.operators import streams
@@ -19,7 +18,6 @@ from sshmr.worker.operators.aggregates import TopShuffle
 from sshmr.worker.operators.shuffles import PairShuffle, Shuffle
 from sshmr.worker.operators.streams import Group, Pair, Stream, Text
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle import kernel
 from sshmr.worker.shuffle.outputs import OutputWriter
 from sshmr.worker.shuffle.runs import Run, split_lines
@@ -29,7 +27,7 @@ from sshmr.worker.task.environment import load_stages, task_folder
 from sshmr.worker.task.parts import render
 from sshmr.worker.task.pipeline import Stage, apply_mappers, map_input
 from sshmr.worker.task.source import Source
-from sshmr.worker.task.tasks import BUFFER_SHARE, MERGE_SHARE_BESIDE_BUFFER, blaming
+from sshmr.worker.task.steps import BUFFER_SHARE, MERGE_SHARE_BESIDE_BUFFER, blaming
 
 SHOWN_RECORDS = 10
 SHOWN_VALUES = 6
@@ -38,6 +36,21 @@ SHOWN_CHARACTERS = 400
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = SHOWN_CHARACTERS
 _brief.maxtuple = _brief.maxlist = _brief.maxdict = 20
+
+
+class ViewReport(TypedDict):
+    name: str
+    detail: str
+    records: int
+    shown: list[str]
+    tabbed: int | None
+    finished: bool
+
+
+class SampleReport(TypedDict):
+    views: list[ViewReport]
+    runs: list[tuple[int, int, int, int, str]]  # each one less its path
+    failure: tuple[str, dict[str, str]] | None  # a message and its details
 
 
 class View:
@@ -79,21 +92,23 @@ class View:
 
 
 @contextmanager
-def _viewing(context: Context, name: str, views: list[View], mapping: bool) -> Iterator[Json]:
+def _viewing(
+    context: Context, name: str, views: list[View], mapping: bool
+) -> Iterator[SampleReport]:
     """Fills in the result. What was seen before a failure helps to explain it, so it is kept."""
-    result: Json = {}
+    result: SampleReport = {"views": [], "runs": [], "failure": None}
     with task_folder(context, name, {"task_ismap": str(mapping).lower(), "task_partition": 0}):
         try:
             yield result
         except Failure as failure:
-            result["failure"] = {"message": failure.message, "details": failure.details}
+            result["failure"] = failure.message, failure.details
         else:
             for view in views:  # even those whose stream had no reader, or was read in part
                 view.finished = True
-    result.update(views=list(map(vars, views)), counters=jobapi.counters)
+    result["views"] = [cast(ViewReport, vars(view)) for view in views]
 
 
-def map_sample(context: Context, name: str, readings: list[TaskSplit], limit: int) -> Json:
+def map_sample(context: Context, name: str, readings: list[TaskSplit], limit: int) -> SampleReport:
     """Maps the first `limit` records. Their run is left in the outbox, under `name`."""
     views = [read := View("read")]
     with _viewing(context, name, views, mapping=True) as result:
@@ -112,7 +127,7 @@ def map_sample(context: Context, name: str, readings: list[TaskSplit], limit: in
     return result
 
 
-def reduce_sample(context: Context, name: str, runs: list[list[Any]]) -> Json:
+def reduce_sample(context: Context, name: str, runs: list[list[Any]]) -> SampleReport:
     """Takes all the hosts' runs through the rest of the job."""
     views: list[View] = []
     with _viewing(context, name, views, mapping=False) as result:
@@ -125,7 +140,7 @@ def reduce_sample(context: Context, name: str, runs: list[list[Any]]) -> Json:
                 views += (mapped := _mapper_views(stage))
                 with _sink(context, stage, path, views, result) as write:
                     write(_map(context, stage.mappers, mapped, stream))
-            pending = [Run(path, *run) for run in result.pop("runs", [])]
+            pending, result["runs"] = [Run(path, *run) for run in result["runs"]], []
     return result
 
 
@@ -159,7 +174,7 @@ def _map(context: Context, mappers: Sequence[Any], views: list[View], stream: St
 
 @contextmanager
 def _sink(
-    context: Context, stage: Stage, path: str, views: list[View], result: Json
+    context: Context, stage: Stage, path: str, views: list[View], result: SampleReport
 ) -> Iterator[Any]:
     """Gives a function that takes a stream: into the stage's shuffle, or as the job's output."""
     if stage.writes is None:

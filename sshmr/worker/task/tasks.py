@@ -1,208 +1,122 @@
-"""The tasks: map, reduce, cut a partition into key ranges, and sample for a total order."""
+"""The tasks that the scheduler starts. Each runs the job's program in a folder of its own."""
 
 from __future__ import annotations
 
 import os
 import resource
-from bisect import bisect_right
-from collections import deque
 from contextlib import contextmanager, suppress
-from functools import partial
-from itertools import accumulate
-from typing import Iterator, Sequence, TypedDict
+from typing import Any, Iterator, TypedDict
 
-from sshmr.worker import jobapi
-from sshmr.worker.errors import BadInput, Damaged, Failure
-from sshmr.worker.operators.shuffles import Shuffle
-from sshmr.worker.operators.streams import Stream
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.protocol import Json
-from sshmr.worker.shuffle import kernel
-from sshmr.worker.shuffle.outputs import OutputWriter
-from sshmr.worker.shuffle.runs import Run, read_batches
+from sshmr.worker.shuffle import bundles
 from sshmr.worker.shuffle.shards import ShardStore
-from sshmr.worker.shuffle.sorting import merge_runs
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.task import cache
-from sshmr.worker.task.environment import load_stages, task_folder
-from sshmr.worker.task.parts import write_part
-from sshmr.worker.task.pipeline import Stage, apply_mappers, map_input
-from sshmr.worker.task.source import Source
-from sshmr.worker.task.tracebacks import user_failure
+from sshmr.worker.task.environment import task_folder
+from sshmr.worker.task.program import Output, Report, Target, load_program
 
-# Shares of --memory. The rest is for blocks in passing and for the allocator's slack.
-BUFFER_SHARE = 0.7
-MERGE_SHARE_BESIDE_BUFFER = 0.25
-SAMPLED_RECORDS_PER_SPLIT = 2000
-SAMPLED_KEYS = 4000
+SMALL_OUTPUT_BYTES = 256 << 10  # travels with the task's reply, which saves a round trip
 
 
-class Target(TypedDict):
-    """How a task's output is partitioned."""
-
-    partitions: int
-    boundaries: list[str] | None  # in hex
-
-
-@contextmanager
-def _attempt(context: Context, task: str, attempt: str, index: int) -> Iterator[str]:
-    """Gives the path of the attempt's output, which does not survive a failure."""
-    variables = {
-        "task_id": task,
-        "task_attempt_id": attempt,
-        "task_partition": index,
-        "task_ismap": "true" if task.startswith("m") else "false",
-    }
-    output = context.workspace.path("out", attempt)
-    with task_folder(context, attempt, variables):
-        try:
-            yield output
-        except BaseException:
-            with suppress(FileNotFoundError):
-                os.unlink(output)
-            raise
+class Attempt(TypedDict):
+    id: str
+    task: str
+    index: int  # the map's number, or the reduce's partition
+    target: Target | None
+    settings: Any  # the program's own
+    return_small: bool
 
 
-@contextmanager
-def blaming(stage: Stage, source: Source | None = None) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        failure = user_failure(error, stage.roles(), "reducer" if stage.reads else "mapper")
-        if isinstance(failure, Failure) and source and source.reading:
-            position = source.position(with_line=failure is not error)
-            failure.details = {"input": position, **failure.details}
-            if isinstance(failure, BadInput):
-                failure.culprit["file"] = source.reading["file"]
-        raise failure from None
+def run_map(context: Context, attempt: Attempt, splits: list[TaskSplit]) -> Report:
+    with _running(context, attempt, is_map=True) as (output, usage):
+        key = report = None
+        if context.job["cache_key"]:
+            from sshmr.worker.task import cache
 
-
-def _write(
-    context: Context, stage: Stage, stream: Stream, path: str, target: Target | None, share: float
-) -> Json:
-    if stage.writes is None or target is None:
-        hashed = stage.reads is not None and not stage.reads.step.total_order
-        return write_part(context, stream, path, interleaved=hashed)
-    limits = target["boundaries"]
-    boundaries = None if limits is None else list(map(bytes.fromhex, limits))
-    partitioner = stage.writes.partitioner(target["partitions"], boundaries)
-    writer = OutputWriter(path)
-    stage.writes.write(stream, partial(writer.spill, partitioner), context.job["memory"] * share)
-    heavy = dict(context.heavy.most_common(5))
-    return {"produced": writer.finish(), "emitted": context.emitted, "heavy": heavy}
-
-
-def _usage() -> Json:
-    own, commands = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return {
-        "counters": jobapi.counters,
-        "cpu": round(own.ru_utime + own.ru_stime, 3),
-        "command_cpu": round(commands.ru_utime + commands.ru_stime, 3),
-        "peak_memory": own.ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024),
-    }
-
-
-def run_map(
-    context: Context,
-    task: str,
-    attempt: str,
-    index: int,
-    readings: list[TaskSplit],
-    target: Target | None,
-) -> Json:
-    with _attempt(context, task, attempt, index) as path:
-        key = cache.key_for(context, readings, target)
-        result = cache.restore(context, key, readings, path) if key else None
-        if result is None:
-            stage = load_stages(context)[0]
-            source = Source(context, readings)
-            with blaming(stage, source):
-                stream = map_input(context, stage, source)
-                result = _write(context, stage, stream, path, target, BUFFER_SHARE)
-            result.update(_usage(), read=source.receipts, cache_key=key)
-        for copy in filter(None, (reading["copy"] for reading in readings)):
-            os.unlink(context.workspace.path(copy))
-        return result
+            key = cache.key_for(context, splits, [attempt["target"], attempt["settings"]])
+            report = cache.restore(context, key, splits, output.path)
+        if report is None:
+            report = load_program(context, attempt["settings"]).map(splits, output)
+            usage.add_to(report)
+            report["cache_key"] = key
+        for split in splits:
+            if split["copy"] and not os.path.isabs(split["copy"]):  # or it outlives the job
+                os.unlink(context.workspace.path(split["copy"]))
+        return _with_content(context, attempt, output, report)
 
 
 def run_reduce(
     context: Context,
-    task: str,
-    attempt: str,
+    attempt: Attempt,
     stage: int,
     shard: str,
-    partition: int,
-    pieces: list[list[str]],
-    target: Target | None,
+    partitions: list[int],
+    pieces: list[tuple[str, str]],
     ranges: int,
-) -> Json:
-    with _attempt(context, task, attempt, partition) as path:
-        runs, consumed = ShardStore(context.workspace, shard).runs_to_reduce(partition, pieces)
-        work = load_stages(context)[stage]
-        assert work.reads
+) -> Report:
+    """With `ranges`, it does not reduce, but cuts the partition into that many key ranges."""
+    with _running(context, attempt, is_map=False) as (output, usage):
+        runs, consumed = ShardStore(context.workspace, shard).runs_to_reduce(partitions, pieces)
+        program = load_program(context, attempt["settings"])
         if ranges:
-            result = _cut_into_ranges(context, work.reads, runs, ranges, path)
+            report = program.cut_into_ranges(stage, runs, ranges, output.path)
         else:
-            with blaming(work):
-                result = reduce_runs(context, work, runs, path, target)
-        return {**result, "consumed": consumed, **_usage()}
+            report = program.reduce(stage, partitions, runs, output)
+        report["consumed"] = consumed
+        usage.add_to(report)
+        return report if ranges else _with_content(context, attempt, output, report)
 
 
-def reduce_runs(
-    context: Context, stage: Stage, runs: Sequence[Run], path: str, target: Target | None
-) -> Json:
-    assert stage.reads
-    share = MERGE_SHARE_BESIDE_BUFFER if stage.writes else BUFFER_SHARE
-    batches = merge_runs(context, runs, context.job["memory"] * share)
-    stream = apply_mappers(context, stage.mappers, stage.reads.read(batches))
-    result = _write(context, stage, stream, path, target, BUFFER_SHARE - share)
-    deque(batches, maxlen=0)  # a run's digest is checked at its end
-    if context.merged != sum(run.records for run in runs):
-        # A reducer with a broad `except` can swallow the error that ended the merge.
-        raise Damaged("a partition could not be read to its end")
-    return result
-
-
-def _cut_into_ranges(
-    context: Context, shuffle: Shuffle, runs: Sequence[Run], ranges: int, path: str
-) -> Json:
-    """Nothing is merged: each run is sorted already, and falls into consecutive slices."""
-    boundaries = kernel.choose_boundaries(_sample_keys(context, shuffle, runs), ranges)
-    writer = OutputWriter(path)
-    for run in runs:
-        for partition, batches in kernel.cut_batches(read_batches(run), boundaries):
-            writer.add_run(partition, batches)
-            context.steps += 1
-    return {"produced": writer.finish()}
-
-
-def _sample_keys(
-    context: Context, shuffle: Shuffle, runs: Sequence[Run]
-) -> Iterator[tuple[bytes, float]]:
-    """The boundary at every nth record, weighted by the records that it stands for."""
-    stride = max(1, sum(run.records for run in runs) // SAMPLED_KEYS)
-    due = stride // 2  # records until the next one to take
-    for run in runs:
-        for lines, counts in read_batches(run):
-            context.steps += 1
-            ends = list(accumulate(counts)) if counts else range(1, len(lines) + 1)
-            for record in range(due, ends[-1], stride):
-                yield shuffle.boundary(lines[bisect_right(ends, record)]), stride
-            due = (due - ends[-1]) % stride
-
-
-def sample_order(context: Context, name: str, readings: list[TaskSplit]) -> Json:
+def sample_order(context: Context, name: str, splits: list[TaskSplit]) -> list[tuple[bytes, float]]:
     """Maps a little of the input, and returns weighted keys from which to cut key ranges."""
     with task_folder(context, name, {"task_ismap": "true"}):
-        stage = load_stages(context)[0]
-        assert stage.writes
-        source = Source(context, readings, SAMPLED_RECORDS_PER_SPLIT)
-        writer = OutputWriter(os.path.join(context.scratch, "sample"))
-        spill = partial(writer.spill, kernel.Partitioner(1))
-        with blaming(stage, source):
-            stream = map_input(context, stage, source)
-            stage.writes.write(stream, spill, context.job["memory"] * BUFFER_SHARE)
-        writer.finish()
-        keys = _sample_keys(context, stage.writes, writer.runs[0])
-        # A prefix of a boundary is one too, so long keys cost nothing.
-        return {"keys": [(key[:256].hex(), weight) for key, weight in keys]}
+        return load_program(context).sample_keys(splits)
+
+
+class _Usage:
+    """Counts from its creation, since a process may run several tasks."""
+
+    def __init__(self) -> None:
+        self._before = self._cpu()
+
+    @staticmethod
+    def _cpu() -> list[float]:
+        usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return [usage.ru_utime + usage.ru_stime for usage in usages]
+
+    def add_to(self, report: Report) -> None:
+        own, commands = (round(now - then, 3) for now, then in zip(self._cpu(), self._before))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        report["cpu"], report["command_cpu"] = own, commands
+        report["peak_memory"] = peak * (1 if os.uname().sysname == "Darwin" else 1024)
+
+
+@contextmanager
+def _running(context: Context, attempt: Attempt, is_map: bool) -> Iterator[tuple[Output, _Usage]]:
+    """The attempt's output does not survive a failure."""
+    variables = {
+        "task_id": attempt["task"],
+        "task_attempt_id": attempt["id"],
+        "task_partition": attempt["index"],
+        "task_ismap": "true" if is_map else "false",
+    }
+    path, usage = context.workspace.path("out", attempt["id"]), _Usage()
+    with task_folder(context, attempt["id"], variables):
+        try:
+            yield Output(path, attempt["target"]), usage
+        except BaseException:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            raise
+
+
+def _with_content(context: Context, attempt: Attempt, output: Output, report: Report) -> Report:
+    _, size, digest = report["produced"]
+    if attempt["return_small"] and size <= SMALL_OUTPUT_BYTES:
+        if output.target:
+            outputs = [(attempt["task"], attempt["id"], digest)]
+            partitions = list(range(output.target["partitions"]))
+            report["content"] = bundles.pack_small(context, outputs, partitions)
+        else:
+            with open(output.path, "rb") as part:
+                report["content"] = part.read()
+    return report

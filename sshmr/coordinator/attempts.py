@@ -1,0 +1,72 @@
+"""Runs one attempt on its host."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.planning.splits import stage_input
+from sshmr.job.plan import Plan
+from sshmr.scheduler import messages as m
+from sshmr.transport.session import CallFailed, Reply
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.task.program import Report
+from sshmr.worker.task.tasks import Attempt, run_map, run_reduce
+
+
+async def call_task(
+    fleet: Fleet,
+    plan: Plan,
+    order: m.RunMap | m.RunReduce,
+    on_progress: Callable[[Json], None] | None = None,
+    on_message: Callable[[Any], Awaitable[None]] | None = None,
+    return_small: bool = False,
+) -> Reply[Report]:
+    node = fleet.nodes[order.host]
+    session = node.session
+    attempt: Attempt = {
+        "id": order.attempt,
+        "task": order.task,
+        "index": order.index if isinstance(order, m.RunMap) else order.partitions[0],
+        "target": plan.target(order.stage if isinstance(order, m.RunReduce) else 0),
+        "settings": plan.settings,
+        "return_small": return_small,
+    }
+    files = set(order.files if isinstance(order, m.RunMap) else ())
+    if isinstance(order, m.RunMap):
+        ranges = [part for part in plan.maps[order.index] if part.file in files]
+        splits = await stage_input(fleet, node, order.attempt, plan.files, ranges)
+        request = Request(run_map, attempt, splits)
+    else:
+        partitions, pieces = list(order.partitions), list(order.pieces)
+        request = Request(
+            run_reduce, attempt, order.stage, order.shard, partitions, pieces, order.ranges
+        )
+    try:
+        reply = await session.run(
+            request, slot=True, on_progress=on_progress, on_message=on_message
+        )
+    except CallFailed as failure:
+        if failure.problem.file not in files:  # or a host could have another's file left out
+            failure.problem = replace(failure.problem, file=None)
+        raise
+    report = reply.result
+    report["counters"] = {**report.get("counters", {}), **reply.counters}
+    if key := report.pop("cache_key", None):
+        from sshmr.worker.task import cache
+
+        # Not by the task itself, which never sees the counters that its commands report.
+        stored = report.copy()
+        stored.pop("content", None)
+        await session.call(Request(cache.store, key, order.attempt, stored))
+    return reply
+
+
+def finished(attempt: str, report: Report) -> m.TaskFinished:
+    produced, consumed = m.Tally(*report["produced"]), m.Tally(*report.get("consumed", ()))
+    rest = {name: value for name, value in report.items() if name not in ("produced", "consumed")}
+    return m.TaskFinished(attempt, produced, consumed, rest)

@@ -1,0 +1,93 @@
+"""A client owns the event loop and the connections to a cluster's workers.
+
+Jobs, checks, rehearsals and clean-ups all borrow them in one way: each makes a `Fleet`, which is
+its own view of the hosts, and hands its work to `Fleet.run`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from sshmr.coordinator.concurrency import Background, LoopThread
+from sshmr.errors import UsageError
+from sshmr.inventory import Cluster, Host
+from sshmr.transport import Connector
+from sshmr.transport.bootstrap import start_worker
+from sshmr.transport.link import Link, in_thread
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+T = TypeVar("T")
+
+
+class Client:
+    def __init__(
+        self, cluster: Cluster, *, accept_new: bool = False, lasting: bool = False
+    ) -> None:
+        """A `lasting` client serves many jobs. They leave nothing on the hosts to be resumed."""
+        self.cluster, self.lasting = cluster, lasting
+        self.background = Background()  # what may go on after its job has returned
+        self._connector = Connector(accept_new)
+        self._links: dict[str, Link] = {}
+        self._logins: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._running: set[asyncio.Task[object]] = set()
+        self._loop = LoopThread()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run_on_loop(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Blocks until the work is done. Any thread may call it."""
+
+        async def tracked() -> T:
+            task = asyncio.current_task()
+            assert task
+            self._running.add(task)
+            try:
+                return await work()
+            finally:
+                self._running.remove(task)
+
+        if self._closed:
+            raise UsageError("the client is closed", next="open another with sshmr.connect")
+        return self._loop.run(tracked)
+
+    async def link_to(self, host: Host, silence: float) -> Link:
+        """The host's open link, or else a new one to a new worker."""
+        async with self._logins[host.name]:
+            if link := self._links.get(host.name):
+                if not link.reason:
+                    link.silence = silence
+                    return link
+                await self._links.pop(host.name).close()
+            channel = await in_thread(
+                lambda: start_worker(self._connector, host), lambda late: late.close()
+            )
+            link = self._links[host.name] = Link(host.name, channel, silence)
+            return link
+
+    def close(self) -> None:
+        """Interrupts the jobs that are still running, and ends every worker."""
+        if not self._closed:
+            self._closed = True
+            try:
+                self._loop.run(self._disconnect)
+            finally:
+                self._loop.stop()
+
+    async def _disconnect(self) -> None:
+        try:
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+            await self.background.finish()
+        finally:
+            await asyncio.gather(*(link.close() for link in self._links.values()))

@@ -1,0 +1,96 @@
+"""How an option is declared, and how the values that users give become its stored form."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from sshmr.errors import UsageError
+
+# The headings of --help, in order.
+INPUT = "Input (quote the patterns)"
+WORK = "The job"
+KEYS = "Keys and partitions"
+OUTPUT = "Output"
+LIMITS = "Resources and failures"
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", re.IGNORECASE)
+
+
+class Flag(NamedTuple):
+    """Marks a field of `Job` as an option of the command line and a keyword of the library."""
+
+    heading: str
+    help: str
+    metavar: str | None = None
+    short: str | None = None
+    long: str | None = None  # where it is not the field's name
+    parse: Callable[[str, Any], Any] | None = None  # takes the flag, for messages, and the value
+    choices: Iterable[str] = ()
+
+    def spelling(self, field: str) -> str:
+        return self.long or "--" + field.replace("_", "-")
+
+
+def path(flag: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(
+            f"{flag} must be a path, not {type(value).__name__}",
+            next="sshmr.map_reduce takes data that is in memory",
+        )
+    if value == "":  # which would stand for the current folder
+        raise UsageError(f"{flag} is empty", next="look for an unset variable")
+    return os.fsdecode(value)
+
+
+def absolute_path(flag: str, value: object) -> str:
+    """No shell has expanded the ~ in output="~/out", nor in --output=~/out."""
+    return os.path.abspath(os.path.expanduser(path(flag, value)))
+
+
+def several(_flag: str, value: object) -> list[Any]:
+    """From one value or many."""
+    is_many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    return list(value) if is_many else [value]  # type: ignore[call-overload]
+
+
+def paths(flag: str, value: object) -> list[str]:
+    return [path(flag, one) for one in several(flag, value)]
+
+
+def absolute_paths(flag: str, value: object) -> list[str]:
+    return [absolute_path(flag, one) for one in several(flag, value)]
+
+
+def output_folder(flag: str, value: object) -> str | None:
+    return None if value == "-" else absolute_path(flag, value)
+
+
+def size(flag: str, value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not (match := _SIZE.fullmatch(value.strip())):
+        raise UsageError(f"{value!r} is not a size", next=f"write {flag} 512M or {flag} 2G")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2].lower() or " "))
+
+
+def delimiter(_flag: str, value: object) -> object:
+    return "\t" if value in ("\\t", "tab") else value
+
+
+def variables(flag: str, value: object) -> dict[str, str]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    settings = list(map(str, several(flag, value)))
+    if bare := [setting for setting in settings if "=" not in setting]:
+        raise UsageError(f"{flag} {bare[0]!r} is not NAME=VALUE")
+    return dict(setting.split("=", 1) for setting in settings)
+
+
+def statuses(flag: str, value: object) -> list[int]:
+    words = " ".join(map(str, several(flag, value))).replace(",", " ").split()
+    if not all(word.isdecimal() and len(word) < 4 and int(word) < 256 for word in words):
+        raise UsageError(f"{flag} takes exit statuses from 0 to 255, such as 1 or 1,2")
+    return list(map(int, words))

@@ -1,0 +1,65 @@
+"""Makes a host ready for a job's tasks."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from typing import BinaryIO
+
+from sshmr.worker.errors import Refusal
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.workspace import make_folders, remove_tree
+from sshmr.worker.task.environment import task_folder
+from sshmr.worker.task.program import Shape, load_program
+
+
+def prepare(
+    context: Context, name: str, files: list[tuple[str, int, bool]], content: bytes | None
+) -> Shape:
+    """Unpacks the shipped files and loads the job, so that its faults show before any map.
+
+    `content` is all the files' bytes. Where it is None, they were uploaded under `name`.
+    """
+    job, workspace = context.job, context.workspace
+    _check_python(job["python_version"])
+    workspace.remove_expired()
+    if os.path.lexists(os.path.join(workspace.work_dir, f"sshmr-cache-{os.getuid()}")):
+        from sshmr.worker.task import cache
+
+        cache.trim(context)
+    if os.path.isdir(folder := workspace.path("files")) and os.listdir(folder):
+        remove_tree(folder)
+    make_folders(workspace.root, "files")
+    if content is None:
+        with open(upload := workspace.path("uploads", name), "rb") as source:
+            _unpack(source, folder, files)
+        os.unlink(upload)
+    else:
+        _unpack(io.BytesIO(content), folder, files)
+    if (rules := job["hadoop"]) and rules["archives"]:
+        from sshmr.worker.hadoop.archives import unpack_archives
+
+        unpack_archives(context, rules["archives"])
+    with task_folder(context, name, {}):
+        return load_program(context).shape()
+
+
+def _check_python(needed: tuple[int, int] | None) -> None:
+    if needed and sys.version_info[:2] != tuple(needed):
+        raise Refusal(
+            "functions from Python {}.{} cannot run under Python {}.{}".format(
+                *needed, *sys.version_info[:2]
+            ),
+            next="put them in a job file, which travels as source, or set python in the "
+            "inventory to the same version",
+        )
+
+
+def _unpack(source: BinaryIO, folder: str, files: list[tuple[str, int, bool]]) -> None:
+    for name, size, executable in files:
+        make_folders(folder, os.path.dirname(name))
+        with open(path := os.path.join(folder, name), "xb") as target:
+            while size and (chunk := source.read(min(size, 1 << 20))):
+                size -= target.write(chunk)
+        os.chmod(path, 0o700 if executable else 0o600)

@@ -1,0 +1,82 @@
+"""Calls to a worker, as both ends see them.
+
+An operation is any function of this package that takes a `Context` first. The caller names the
+function itself, so mypy checks the arguments, and the function's return annotation declares the
+reply. Arguments and replies are JSON values, with `bytes` allowed anywhere among them.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Callable, Generic, TypeVar
+
+from sshmr.worker.errors import Failure
+from sshmr.worker.runtime.protocol import Json
+
+if TYPE_CHECKING:
+    from typing import Concatenate, ParamSpec
+
+    from sshmr.worker.runtime.context import Context
+
+    P = ParamSpec("P")
+
+R = TypeVar("R")
+
+
+class Request(Generic[R]):
+    """An operation with its arguments."""
+
+    def __init__(
+        self, operation: Callable[Concatenate[Context, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self.operation: Callable[..., R] = operation
+        self.message: Json = {
+            "op": f"{operation.__module__}:{operation.__name__}",
+            "args": args,
+            "kwargs": kwargs,
+        }
+
+
+def operation_of(request: Json) -> Callable[..., Any]:
+    module, name = request["op"].split(":")
+    operation: Callable[..., Any] = getattr(import_module(module), name)
+    return operation
+
+
+def perform(request: Json, context: Context) -> Json:
+    """Runs a request. The outcome has either a "result" or a "problem"."""
+    try:
+        return {"result": operation_of(request)(context, *request["args"], **request["kwargs"])}
+    except BaseException as error:
+        return outcome_of(error, context.workspace.work_dir)
+
+
+def outcome_of(error: BaseException, work_dir: str) -> Json:
+    if isinstance(error, Failure):
+        problem = {"kind": error.kind, "message": error.message, "details": error.details}
+        return {"problem": {**problem, **error.culprit}}
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        details = {"folder": work_dir, "next": "free some space, or set another work_dir"}
+        return {"problem": {"kind": "disk-full", "message": "the disk is full", "details": details}}
+    import traceback
+
+    trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return outcome_of(Failure(f"the worker failed: {error}", traceback=trace), work_dir)
+
+
+def read_file(context: Context, path: str, offset: int, size: int) -> bytes:
+    """Gives fewer bytes where the file is short or missing, since the reader checks a digest."""
+    try:
+        with open(context.workspace.path(path), "rb") as file:
+            return os.pread(file.fileno(), size, offset)
+    except FileNotFoundError:
+        return b""
+
+
+def write_file(context: Context, path: str, offset: int, data: bytes) -> None:
+    descriptor = os.open(context.workspace.path(path), os.O_WRONLY | os.O_CREAT, 0o600)
+    with open(descriptor, "wb") as file:
+        file.seek(offset)
+        file.write(data)

@@ -1,0 +1,140 @@
+"""A child's own side: it runs an operation, and may stay for the next task.
+
+Most children run one operation and end, so each task starts clean. One that has imported
+packages such as numpy, or holds the result of a `@sshmr.once` function, stays for the next task
+with the same packages and variables. It first forgets all that it can of the task before.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import select
+import socket
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+
+from sshmr.worker import jobapi
+from sshmr.worker.runtime import protocol
+from sshmr.worker.runtime.calls import perform
+from sshmr.worker.runtime.context import PROGRESS_SECONDS, Context
+from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.workspace import Workspace
+from sshmr.worker.spec import JobSpec
+
+WINDOW_BYTES = 1 << 19  # of streamed messages; at most two windows are unacknowledged
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+class _Server:
+    """The connection to the server."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket, self._lock = connection, threading.Lock()
+        self._decoder = protocol.Decoder()
+        self._received: deque[Json] = deque()
+        self._streamed, self._awaits_ack = 0, False
+
+    def write(self, message: Json) -> int:
+        frame = protocol.encode(message)
+        with self._lock:
+            self._socket.sendall(frame)
+        return len(frame)
+
+    def report(self, progress: Json) -> None:
+        self.write({"progress": progress})
+
+    def stream(self, message: object) -> None:
+        self._streamed += self.write({"message": message})
+        if self._streamed >= WINDOW_BYTES:
+            while self._awaits_ack and self._read(PROGRESS_SECONDS) is None:
+                self.report({})  # a slow reader is not a stalled task
+            self._streamed, self._awaits_ack = 0, True
+            self.write({"ack": True})
+
+    def next_task(self) -> tuple[Json, JobSpec]:
+        self._streamed, self._awaits_ack = 0, False
+        while "request" not in (message := self._read(None) or {}):
+            pass
+        return message["request"], message["job"]
+
+    def _read(self, seconds: float | None) -> Json | None:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        while not self._received:
+            if not poller.poll(seconds and seconds * 1000):
+                return None
+            if not (data := self._socket.recv(1 << 20)):
+                raise EOFError
+            self._received += self._decoder.feed(data)
+        return self._received.popleft()
+
+
+def serve(request: Json, job: JobSpec, connection: socket.socket) -> None:
+    gc.freeze()  # or the first collection would copy every page that is shared with the server
+    server, pid = _Server(connection), os.getpid()
+    variables, path, inherited = dict(os.environ), list(sys.path), set(sys.modules)
+    installed: set[str] = set()
+    while True:
+        workspace = Workspace(job["work_dir"], job["folder"])
+        context = Context(job, workspace, server.report, server.stream)
+        outcome = {**perform(request, context), "counters": jobapi.counters}
+        if os.getpid() != pid:
+            return  # the job's code has forked, and this is its copy
+        context.ended.set()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        new = sys.modules.keys() - inherited - installed
+        own = _sort_modules(new, installed, workspace)
+        stays = bool(request.get("slot")) and "result" in outcome and _may_stay(installed, own)
+        ours = [name for name in new if name.startswith("sshmr.")]
+        server.write({"outcome": outcome, "stays": stays, "modules": ours})
+        if not stays:
+            return
+        inherited |= new - own.keys() - installed
+        earlier, (request, job) = job, server.next_task()
+        if job["id"] != earlier["id"]:
+            jobapi.once_results.clear()
+        if not jobapi.once_results:  # whose objects may belong to the job's own modules
+            for name in own:
+                sys.modules.pop(name, None)
+        jobapi.counters.clear()
+        sys.path[:] = path
+        sys.path_importer_cache.clear()
+        if os.environ != variables:
+            os.environ.clear()
+            os.environ.update(variables)
+
+
+def _sort_modules(names: set[str], installed: set[str], workspace: Workspace) -> dict[str, str]:
+    """Adds the modules of packages to `installed`. Returns the job's own, with their files."""
+    own = {}
+    for name in names:
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if not isinstance(file, str) or name.startswith("sshmr."):
+            continue
+        if file.startswith(workspace.root + os.sep):
+            own[name] = file
+        elif {"site-packages", "dist-packages"}.intersection(file.split(os.sep)) or (
+            file.startswith(os.path.join(workspace.work_dir, "sshmr-cache-"))
+        ):
+            installed.add(name)
+        elif not file.startswith(_STANDARD_LIBRARY):
+            own[name] = file
+    return own
+
+
+def _may_stay(installed: set[str], own: dict[str, str]) -> bool:
+    if jobapi.once_results:
+        return True
+    if not installed or any(file.endswith(".so") for file in own.values()):
+        return False  # an extension module cannot be loaded a second time
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return True
+    return False  # what the task left running ends with this process group

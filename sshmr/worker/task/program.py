@@ -1,0 +1,105 @@
+"""A program is what a job's tasks compute. Steps of mappers and reducers are one kind.
+
+The scheduler runs every program alike: maps, then a chain of shuffles, and the last stage writes
+the parts. What passes through a shuffle is opaque to all that ships and counts it.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, Sequence, TypedDict
+
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.spec import TaskSplit
+
+if TYPE_CHECKING:
+    from sshmr.worker.shuffle.runs import Run
+
+# Each kind's module, which has a subclass of Program under the name PROGRAM.
+PROGRAMS = {
+    "steps": "sshmr.worker.task.steps",
+}
+
+
+class ShuffleShape(TypedDict):
+    reducers: int | None  # None leaves the number to the coordinator
+    total_order: bool
+    # What a reduce does with its partition, which says how far the scheduler may rearrange it:
+    # "command" sees exactly one partition, "function" may take long over few bytes, "built-in"
+    # takes time by the byte, and "opaque" does too, over pieces that are not sorted lines.
+    reducer: str
+
+
+class Shape(TypedDict):
+    """The job as a host loaded it. The coordinator never runs the job's code."""
+
+    shuffles: list[ShuffleShape]
+    maps_by_command: bool
+
+
+class Target(TypedDict):
+    """How a task's output is partitioned."""
+
+    partitions: int
+    boundaries: list[str] | None  # of key ranges, in hex
+
+
+class Output(NamedTuple):
+    """Where a task writes: pieces through an OutputWriter, or with no target a part."""
+
+    path: str
+    target: Target | None
+
+
+class Produced(TypedDict):
+    produced: tuple[int, int, str]  # records, bytes and digest
+
+
+class Report(Produced, total=False):
+    """What a task says of its work. The winner's report is kept in the journal."""
+
+    consumed: tuple[int, int, str]
+    read: list[tuple[int, int, int]]  # each split's file, bytes and records
+    emitted: int  # records before combining
+    heavy: dict[str, int]  # estimated records of the commonest keys
+    order: str | None  # how parts can be merged: "ranked", "sorted" or not at all
+    counters: dict[str, int]
+    cached: bool
+    cache_key: str | None
+    cpu: float
+    command_cpu: float
+    peak_memory: int
+    content: bytes  # a small output: the part, or a bundle of all the pieces
+
+
+class Program:
+    """Made anew for each task, inside the task's folder."""
+
+    def __init__(self, context: Context, settings: Any) -> None:
+        """`settings` is what the job's planner stored in the plan, and None before there is one."""
+        self.context, self.settings = context, settings
+
+    def shape(self) -> Shape:
+        return {"shuffles": [], "maps_by_command": False}
+
+    def map(self, splits: list[TaskSplit], output: Output) -> Report:
+        raise NotImplementedError
+
+    def reduce(
+        self, stage: int, partitions: list[int], runs: Sequence[Run], output: Output
+    ) -> Report:
+        """There are several `partitions` where the scheduler has coalesced small ones."""
+        raise NotImplementedError
+
+    def cut_into_ranges(self, stage: int, runs: Sequence[Run], ranges: int, path: str) -> Report:
+        """Spreads one partition over several by key. Opaque pieces are never asked to."""
+        raise NotImplementedError
+
+    def sample_keys(self, splits: list[TaskSplit]) -> list[tuple[bytes, float]]:
+        """Weighted keys from a little of the input, for a job whose first shuffle is ordered."""
+        raise NotImplementedError
+
+
+def load_program(context: Context, settings: Any = None) -> Program:
+    program: Program = import_module(PROGRAMS[context.job["program"]]).PROGRAM(context, settings)
+    return program
