@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 
 def counting(site):
     """Options for a count whose mapper notes what it is given."""
@@ -93,3 +95,14 @@ print(result.pairs[0][0], result.manifest["tasks"]["cached_maps"])"""
         command = [sys.executable, "-c", script]
         printed += subprocess.check_output(command, cwd=local.folder, env=local.env).split()
     assert printed == [b"old", b"0", b"old", b"1", b"newer", b"0"]
+
+
+@pytest.mark.parametrize("option", [(), ("--ignore-names",)])
+def test_an_edit_that_restores_the_modification_time_misses(local, option):
+    ends = "same\n" * 2000
+    path = local.put(0, "a", f"{ends}old\n{ends}")
+    before = path.stat()
+    assert "old" in local.run(*counting(local), *option).table
+    path.write_text(f"{ends}new\n{ends}")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert local.run(*counting(local), *option).table == {"": "1", "new": "1", "same": "4000"}

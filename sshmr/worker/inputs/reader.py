@@ -71,7 +71,7 @@ class SplitReader:
     ) -> Generator[T, None, None]:
         """Yields what `parse` makes of the unpacked bytes, and gives any error its place."""
         file = self.split["file"]
-        stored = chunks = self._stored_bytes()
+        stored = chunks = self.stored_bytes()
         if file["compression"]:
             chunks = archives.unpack(stored, file["compression"])
         try:
@@ -126,7 +126,7 @@ class SplitReader:
                 return f"line {line + self.format.lines_before(handle, start):,}"
         return f"line {line:,} after byte {start:,}"
 
-    def _stored_bytes(self) -> Generator[bytes, None, None]:
+    def stored_bytes(self) -> Generator[bytes, None, None]:
         planned = self.split["end"] - self.split["start"]
         source = _read_copy(self.copy) if self.copy else export(self.split, self.format.options)
         with contextlib.closing(source):

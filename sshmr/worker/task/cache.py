@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import cast
 
 from sshmr.worker.errors import Damaged
+from sshmr.worker.inputs import SplitReader
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
 from sshmr.worker.shuffle import runs
@@ -40,18 +41,40 @@ def _folder(context: Context) -> str:
 
 def key_for(context: Context, readings: list[TaskSplit], target: object) -> str:
     job = context.job
-    fingerprints = [
-        (
-            "" if job["ignore_names"] else split["file"]["path"],
-            *(split["file"][name] for name in ("size", "mtime_ns", "inode", "ends")),
-            split["start"],
-            split["end"],
-        )
-        for split in (reading["split"] for reading in readings)
-    ]
+    fingerprints = [_fingerprint(context, reading) for reading in readings]
     variables = sorted(item for item in os.environ.items() if not _FLEETING.fullmatch(item[0]))
     content = job["cache_key"], sys.version, variables, target, fingerprints
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+    return _digest(content)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def _fingerprint(context: Context, reading: TaskSplit) -> list[object]:
+    """Any edit moves a file's ctime, which unlike its mtime cannot be set back."""
+    split, file = reading["split"], reading["split"]["file"]
+    place = [split["start"], split["end"], split.get("format")]
+    known = [*place, file["size"], file["mtime_ns"], file["inode"], file["ends"]]
+    if not context.job["ignore_names"]:
+        return [*known, file["path"], file.get("ctime_ns")]
+    # A rename moves it too, so the content decides. It is read once for each ctime.
+    claim_private_folder(_folder(context))
+    entry = os.path.join(_folder(context), _digest([*known, file.get("ctime_ns")]))
+    with suppress(FileNotFoundError), open(os.path.join(entry, "content"), "rb") as stored:
+        if saved := unseal(stored.read()):
+            os.utime(entry)
+            return [*known, saved["digest"]]
+    copy = context.workspace.path(reading["copy"]) if reading["copy"] else None
+    digest = hashlib.sha256()
+    for chunk in SplitReader(split, context.job["input_format"], copy).stored_bytes():
+        digest.update(chunk)
+        context.steps += 1
+    with suppress(OSError):
+        os.makedirs(entry, exist_ok=True)
+        with open(os.path.join(entry, "content"), "wb") as stored:
+            stored.write(seal({"digest": digest.hexdigest()}))
+    return [*known, digest.hexdigest()]
 
 
 def restore(context: Context, key: str, readings: list[TaskSplit], output: str) -> Report | None:
