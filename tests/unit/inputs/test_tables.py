@@ -227,3 +227,9 @@ def test_units_and_totals_are_records_and_are_pointed_out(plan):
     assert [line for line, _ in reader.doubts] == [2, 5]
     list((reader := plan("firm,n\nTotal,1\nShell,2\nBP,3\n", "csv").reader()).batches())
     assert reader.doubts == []
+
+
+def test_a_table_without_a_header_at_every_cut(plan):
+    source = plan('"a\nb";1\nc;2\nc;2\n', "csv", header_line=0)
+    for cut in range(source.file["size"]):
+        assert source.piped(0, cut) + source.piped(cut) == b"a\\nb\t1\nc\t2\nc\t2\n"

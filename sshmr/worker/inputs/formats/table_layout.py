@@ -49,7 +49,7 @@ class _Row(NamedTuple):
 
 
 def find_layout(lines: Iterator[str], separator: str | None, header_line: int | None) -> Layout:
-    """Takes the lines that it needs. With `header_line`, those above it are not parsed."""
+    """Takes the lines that it needs. Those above `header_line` are not parsed; 0 is no header."""
     sample = _sample(lines, (header_line or 1) - 1)
     declared = _DECLARATION.fullmatch(sample[0]) if sample and header_line != 1 else None
     if declared:
@@ -66,6 +66,9 @@ def find_layout(lines: Iterator[str], separator: str | None, header_line: int | 
         )
     if not rows:
         return Layout(separator, False, [], [], 0, len(sample), 0)
+    if header_line == 0:
+        width = _usual_width(rows)
+        return Layout(separator, False, [], [""] * width, 0, len(above), width)
     index = 0 if header_line else _header_index(rows)
     header = rows[index]
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": header.spaced}

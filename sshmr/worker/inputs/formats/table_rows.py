@@ -141,7 +141,7 @@ class RowParser:
                 head += lines
                 block = block[sum(map(len, lines)) :]
                 reader.lines = len(head)
-                if len(head) == layout.lines and layout.header:
+                if len(head) == layout.lines and layout.header_line:
                     self._check_header(b"".join(head[layout.header_line - 1 :]))
             if block:
                 yield block
