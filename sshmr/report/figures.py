@@ -44,7 +44,7 @@ def _shuffle_so_far(exchange: Exchange) -> Json:
     senders = winners_of(exchange.producers.values())
     return {
         "sent": {"records": exchange.records, "bytes": sum(won.produced.size for won in senders)},
-        "partitions": [t.shard.records[t.partition] if t.shard else 0 for t in exchange.consumers],
+        "partitions": [task.records for task in exchange.consumers],
         **key_figures(senders),
     }
 

@@ -111,7 +111,7 @@ def _reading(span: Span, plan: Plan | None, ledger: Ledger | None) -> str:
     if not (plan and task):
         return ""
     if not task.spec:
-        return counted(task.shard.records[task.partition], "record") if task.shard else ""
+        return counted(task.records, "record") if task.shard else ""
     ranges = plan.maps[task.order[0]]
     name = plan.files[ranges[0].file].first["path"].rpartition("/")[2]
     more = f" and {len(ranges) - 1:,} more" * (len(ranges) > 1)

@@ -1,9 +1,9 @@
 """What has been decided about a job. Only facts change it, so the journal rebuilds it exactly.
 
-Tasks are joined by exchanges. A task that writes to an exchange is one of its producers, and
-each partition of the exchange has one consumer. A shard is the store, on one host, that
-receives the pieces for some consumers. Each host appends its winning outputs to an outbox and
-keeps one cursor per shard, so there is no table of pieces here.
+Tasks are joined by exchanges. A task that writes to an exchange is one of its producers. Each
+partition of the exchange has one consumer, which may take several. A shard is the store, on one
+host, that receives the pieces for some consumers. Each host appends its winning outputs to an
+outbox and keeps one cursor per shard, so there is no table of pieces here.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from sshmr.scheduler.messages import (
     Began,
+    Coalesced,
     Collected,
     Delivered,
     DiskSeen,
@@ -41,6 +42,7 @@ class Task:
     spec: MapSpec | None = None
     source: Exchange | None = None
     shard: Shard | None = None
+    width: int = 1  # how many neighbouring partitions it reads
     ranges: int = 0
     winner: Won | None = None
     entry: int = 0  # the winner's place in its outbox
@@ -50,6 +52,20 @@ class Task:
     @property
     def partition(self) -> int:
         return self.order[-1]
+
+    @property
+    def partitions(self) -> tuple[int, ...]:
+        return tuple(range(self.partition, self.partition + self.width))
+
+    @property
+    def records(self) -> int:
+        """Those that have arrived for it."""
+        return sum(self.shard.records[p] for p in self.partitions) if self.shard else 0
+
+    @property
+    def weight(self) -> int:
+        """Its share of its stage's work, as far as that is known before it runs."""
+        return self.spec.size if self.spec else self.width
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -105,7 +121,20 @@ class Exchange:
     unfinished: int = 0  # producers without a winner
     logged: int = 0  # entries in all outboxes
     records: int = 0  # from the winners
+    size: int = 0  # their bytes
+    weight: int = 0  # of all producers
+    finished_weight: int = 0
+    placed: int = 0  # consumers that have a shard
     _pieces: tuple[tuple[str, str], ...] | None = None
+
+    @property
+    def is_placed(self) -> bool:
+        return self.placed == len(self.consumers)
+
+    @property
+    def expected_size(self) -> float:
+        """Its bytes in the end, if the other producers are like those that have finished."""
+        return self.size * self.weight / max(1, self.finished_weight)
 
     def pieces(self) -> tuple[tuple[str, str], ...]:
         if self._pieces is None:
@@ -162,6 +191,8 @@ class Ledger:
                 void = [self.tasks[fact.task]]
             case Divided():
                 self._divide(self.tasks[fact.task], fact.ranges)
+            case Coalesced():
+                self._coalesce(self.exchanges[fact.stage - 1], fact.tasks)
             case Collected():
                 self._collect(self.tasks[fact.task])
             case Unverified():
@@ -187,8 +218,17 @@ class Ledger:
         if task.sink:
             task.sink.producers[task.id] = task
             task.sink.unfinished += 1
+            task.sink.weight += task.weight
         else:
             self.outstanding += 1
+
+    def _disconnect(self, task: Task) -> None:
+        if task.sink:
+            del task.sink.producers[task.id]
+            task.sink.unfinished -= 1
+            task.sink.weight -= task.weight
+        else:
+            self.outstanding -= 1
 
     def _win(self, won: Won) -> list[Task]:
         task = self.tasks[won.task]
@@ -203,6 +243,8 @@ class Ledger:
         sink.logged += 1
         sink.unfinished -= 1
         sink.records += won.produced.records
+        sink.size += won.produced.size
+        sink.finished_weight += task.weight
         sink._pieces = None
         return self._readers_of_other_version(task, earlier)
 
@@ -221,6 +263,8 @@ class Ledger:
             task.sink.unfinished += 1
             task.sink.outboxes[task.winner.host].strike(task.entry)  # invariant 3
             task.sink.records -= task.winner.produced.records
+            task.sink.size -= task.winner.produced.size
+            task.sink.finished_weight -= task.weight
         self.uncollected[task.winner.host].pop(task, None)
         task.winner, task.collected = None, False
 
@@ -253,6 +297,8 @@ class Ledger:
                 old.tasks.remove(task)
                 if not old.tasks:
                     del self.shards[old.id], exchange.shards[old.id]
+            else:
+                exchange.placed += 1
             task.shard = shard
 
     def _deliver(self, fact: Delivered) -> None:
@@ -263,14 +309,21 @@ class Ledger:
         for partition, records in fact.records.items():
             shard.records[partition] += records
 
+    def _coalesce(self, exchange: Exchange, count: int) -> None:
+        """The first task of each group stays, under its own id, and reads for the whole group."""
+        tasks, exchange.consumers = exchange.consumers, []
+        for task in tasks:
+            self._disconnect(self.tasks.pop(task.id))
+            self.outstanding -= 1
+        for group in range(count):
+            start, end = (len(tasks) * n // count for n in (group, group + 1))
+            tasks[start].width = end - start
+            self._add(tasks[start])
+
     def _divide(self, task: Task, ranges: int) -> None:
         """The task now only cuts its partition up, and new tasks reduce the ranges."""
         sink = task.sink
-        if sink:
-            del sink.producers[task.id]
-            sink.unfinished -= 1
-        else:
-            self.outstanding -= 1
+        self._disconnect(task)
         task.ranges = ranges
         task.sink = cut = Exchange(ShuffleSpec(ranges))
         self.exchanges.append(cut)

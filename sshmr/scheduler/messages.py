@@ -50,6 +50,7 @@ class ShuffleSpec(Struct, frozen=True):
     may_split: bool = False  # cut a partition by key range where it outgrows the others
     ranges: int = 0  # always cut each partition into this many key ranges
     reducer: str = "command"  # or "function", "built-in" or "opaque"; see ShuffleShape
+    adaptive: bool = False  # its size decides how many hosts and tasks reduce it
 
 
 class Work(Struct, frozen=True):
@@ -118,7 +119,8 @@ Event = (
 )
 
 
-# Facts: commands to write the journal, from which a later scheduler continues
+# Facts: commands to write the journal, from which a later scheduler continues.
+# A fact's tag is stored there, so one that is renamed must keep its tag.
 
 
 class Began(Message, frozen=True):
@@ -161,6 +163,13 @@ class Divided(Message, frozen=True):
     ranges: int
 
 
+class Coalesced(Message, frozen=True):
+    """The stage's partitions are reduced by this many tasks, each taking some neighbours."""
+
+    stage: int
+    tasks: int
+
+
 class Collected(Message, frozen=True):
     task: str
 
@@ -185,6 +194,7 @@ Fact = (
     | Revoked
     | Delivered
     | Divided
+    | Coalesced
     | Collected
     | Unverified
     | Skipped

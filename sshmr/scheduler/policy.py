@@ -33,21 +33,20 @@ def deal(
 
 
 def size_of(task: Task) -> int:
-    if task.spec:
-        return task.spec.size
-    return task.shard.records[task.partition] if task.shard else 0
+    return task.spec.size if task.spec else task.records
 
 
 def ranges_for(task: Task) -> int:
     """How many key ranges to cut a consumer's partition into, or 0 to reduce it whole."""
     assert task.source
     spec, records = task.source.spec, size_of(task)
-    if spec.ranges or not spec.may_split or spec.partitions < 2 or records < SKEW_MIN_RECORDS:
+    peers = len(task.source.consumers) - 1
+    if spec.ranges or not spec.may_split or not peers or records < SKEW_MIN_RECORDS:
         return spec.ranges
-    others = max(1.0, (task.source.records - records) / (spec.partitions - 1))
+    others = max(1.0, (task.source.records - records) / peers)
     if records <= SKEW_RATIO * others:
         return 0
-    return min(math.ceil(records / others), 2 * spec.partitions)
+    return min(math.ceil(records / others), 2 * (peers + 1))
 
 
 class Pace:

@@ -61,7 +61,7 @@ def _run(state: State, task: Task, host: HostState) -> None:
     tries.wants_backup = False
     command: m.Command
     if task.shard:
-        source = task.shard.id, (task.partition,), task.shard.exchange.pieces()
+        source = task.shard.id, task.partitions, task.shard.exchange.pieces()
         command = m.RunReduce(name, task.id, host.name, task.stage, *source, task.ranges)
     else:
         command = m.RunMap(name, task.id, host.name, task.partition, state.ledger.files_of(task))

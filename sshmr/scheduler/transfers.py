@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 
 from sshmr.scheduler import messages as m
+from sshmr.scheduler import placement
 from sshmr.scheduler.in_flight import COPIES_PER_HOST, Collection, HostState, SendQueue, Shipment
 from sshmr.scheduler.ledger import Shard, Task
 from sshmr.scheduler.state import Failed, State
@@ -17,7 +18,9 @@ def pass_on(state: State, task: Task) -> None:
     assert task.winner
     if task.sink is None:
         collect(state, task)
-    elif not task.sink.unfinished:
+        return
+    placement.place_when_due(state, task.sink)
+    if not task.sink.unfinished:
         state.begin_rounds(task.sink)
     else:
         host = state.hosts[task.winner.host]
@@ -79,7 +82,7 @@ def _ship(state: State, source: HostState, shipment: Shipment) -> None:
     source.transfers[name] = state.hosts[shard.host].transfers[name] = shipment
     source.sending += 1
     shipment.send_queue.busy.add(shard)
-    partitions = tuple([task.partition for task in shard.tasks])
+    partitions = tuple(sorted(p for task in shard.tasks for p in task.partitions))
     outbox, spec = shipment.send_queue.outbox, shard.exchange.spec
     state.commands.append(
         m.Ship(
@@ -90,8 +93,8 @@ def _ship(state: State, source: HostState, shipment: Shipment) -> None:
             partitions,
             shipment.outputs,
             size=outbox.offsets[shipment.cursor] - outbox.offsets[outbox.cursors[shard.id]],
-            direct=state.rules.shuffle != "relay",
-            whole=partitions == tuple(range(spec.partitions)),
+            direct=placement.goes_direct(state, outbox, len(partitions)),
+            whole=len(partitions) == spec.partitions,
             mergeable=spec.reducer != "opaque",
         )
     )

@@ -10,7 +10,7 @@ commands, ahead of those that rely on it. A crash may keep any prefix of the fac
 repairs what a prefix leaves half done. Events name an attempt, a transfer or a session, and one
 that names nothing in flight is stale and changes nothing.
 
-The rules for each kind of event are in `tasks`, `transfers` and `hosts`. They change the `State`
+The rules are in `tasks`, `transfers`, `placement` and `hosts`. They change the `State`
 and mark_ready the hosts that may have something new to do. After the event, those hosts start it.
 """
 
@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from sshmr.scheduler import hosts, tasks, transfers
+from sshmr.scheduler import hosts, placement, tasks, transfers
 from sshmr.scheduler import messages as m
 from sshmr.scheduler.state import Failed, State
 
@@ -41,7 +41,7 @@ class Scheduler(State):
             self.begin_rounds(exchange)
             for shard in exchange.shards.values():
                 self.offer(shard)
-            self.place([task for task in exchange.consumers if task.shard is None])
+            placement.place_when_due(self, exchange)
         return self.handle(m.Tick(now))
 
     def handle(self, event: m.Event) -> list[m.Command]:

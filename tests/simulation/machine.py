@@ -47,11 +47,11 @@ class Machine:
 
     def run_reduce(self, order, salt):
         shard = self.shards.get(order.shard, {})
-        pieces = [shard.get((order.partitions[0], *piece)) for piece in order.pieces]
-        if None in pieces:
+        pieces = [(p, shard.get((p, *piece))) for p in order.partitions for piece in order.pieces]
+        if any(piece is None for _, piece in pieces):
             raise Trouble(self, "damaged")
         self._check_health()
-        read = [record for piece in pieces for record in piece]
+        read = [record for _, piece in pieces for record in piece]
         if order.ranges:
             output = records.by_range(read, order.ranges, salt)
         else:
@@ -59,7 +59,7 @@ class Machine:
                 order.stage, read, lambda key: salt, self.scenario.skewed
             )
             output = self._partition(order.stage, reduced)
-        consumed = self._tally([(order.partitions[0], piece) for piece in pieces])
+        consumed = self._tally(pieces)
         return m.TaskFinished(order.attempt, self._store(order, output), consumed)
 
     def pack(self, order):

@@ -30,6 +30,7 @@ class Account:
             task: stage + 1 if stage < len(work.shuffles) else None
             for task, stage in (dict.fromkeys(self.specs, 0) | self.reads).items()
         }
+        self.partitions = {task: (int(task[-5:]),) for task in self.reads}
         self.wins, self.versions, self.disks = {}, {}, {}
         self.shard_of, self.shard_hosts = {}, {}
         self.collected, self.skipped = set(), set()
@@ -76,8 +77,18 @@ class Account:
             case m.Divided(task=task):
                 for index in range(fact.ranges):
                     self.reads[f"{task}.{index}"] = task
+                    self.partitions[f"{task}.{index}"] = (index,)
                     self.writes[f"{task}.{index}"] = self.writes[task]
                 self.writes[task] = task
+            case m.Coalesced():
+                tasks = self.consumers(fact.stage)
+                leaders = {tasks[len(tasks) * n // fact.tasks] for n in range(fact.tasks)}
+                for task in tasks:
+                    if task in leaders:
+                        leader = task
+                    else:
+                        self.partitions[leader] += self.partitions.pop(task)
+                        del self.reads[task], self.writes[task]
             case m.Skipped(files=files):
                 self.skipped.update(files)
                 void = [task for task, spec in self.specs.items() if set(spec.files) & set(files)]
@@ -206,6 +217,7 @@ class Referee:
         self._run(order)
         wins = self.account.pieces(self.account.reads[order.task])
         require(all(wins.values()), "invariant 6: every producer has a winner")
+        require(order.partitions == self.account.partitions[order.task], "no partition is left out")
         require(
             sorted(order.pieces) == sorted((t, won.produced.digest) for t, won in wins.items()),
             "invariant 6: a reduce lists one piece from the winner of every producer",
@@ -222,6 +234,12 @@ class Referee:
 
     def _ship(self, order):
         self._start(order.transfer, order, order.source, order.destination)
+        mode = self.world.rules.shuffle
+        if mode != "auto":
+            require(order.direct == (mode == "direct"), "the inventory's route is taken")
+        elif self.world.scenario.record_bytes != 1 << 20:
+            is_bulk = self.world.scenario.record_bytes > 1 << 20
+            require(order.direct == is_bulk or not order.size, "only bulk data is worth a login")
         for output in order.outputs:
             require(
                 self._is_winner(output.task, output.attempt, order.source),
@@ -231,6 +249,11 @@ class Referee:
                 (order.shard, output.attempt) not in self.world.arrived,
                 "a piece that has arrived is not sent again",
             )
+
+    def _coalesced(self, fact):
+        spec, tasks = self.world.work.shuffles[fact.stage - 1], self.account.consumers(fact.stage)
+        require(spec.adaptive and spec.reducer != "command", "a command keeps its partitions")
+        require(self.account.shard_of.keys().isdisjoint(tasks), "coalescing comes before placing")
 
     def _collect(self, order):
         self._start(order.transfer, order, order.host)
@@ -276,7 +299,8 @@ class Referee:
         running = {order.task for order in self._attempts()}
         return any(
             not (consumer in account.wins or consumer in running)
-            and (account.shard_of[consumer], account.wins[task].attempt) not in self.world.arrived
+            and (account.shard_of.get(consumer), account.wins[task].attempt)
+            not in self.world.arrived
             for consumer in account.consumers(account.writes[task])
         )
 
@@ -359,6 +383,7 @@ CHECKS = {
     m.Abandon: Referee._abandon,
     m.Abort: Referee._fail,
     m.Finish: Referee._finish,
+    m.Coalesced: Referee._coalesced,
     m.Won: Referee._won,
     m.Revoked: Referee._revoked,
     m.Skipped: Referee._skipped,

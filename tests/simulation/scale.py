@@ -39,7 +39,7 @@ def simulate(hosts, maps, shared=False, meter=time.process_time):
     rng, due = random.Random(0), defaultdict(list)
     due[0] = [m.HostUp(name, 1, "disk") for name in names]
     began = meter()
-    scheduler = Scheduler(m.Work(slots, specs, (shuffle,)), m.Policy())
+    scheduler = Scheduler(m.Work(slots, specs, (shuffle,)), m.Policy(shuffle="auto"))
     scheduler.start(0.0)
     spent = meter() - began
     tick = events = attempts = 0

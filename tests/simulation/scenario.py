@@ -52,6 +52,7 @@ def draw(seed):
         host_timeout=HOST_TIMEOUT,
         allow_partial=rng.random() < 0.25,
         speculate=rng.random() < 0.4,
+        shuffle=rng.choice(("auto", "auto", "auto", "direct", "relay")),
     )
     length = len(names) + 3 * len(work.maps) + sum(5 * s.partitions for s in work.shuffles)
     kinds = list(PASSING) if rng.random() < 0.4 else [*PASSING, *LASTING, *["lose_host"] * 4]
@@ -67,7 +68,7 @@ def draw(seed):
         crashes=tuple(rng.randint(1, length) for _ in range(rng.choice((0, 0, 0, 1, 1, 2)))),
         repeatable=rng.random() < 0.2,
         skewed=rng.random() < 0.4,
-        record_bytes=rng.choice((10, 10, 100 << 20)),  # large outputs go in several batches
+        record_bytes=rng.choice((10, 10, 1 << 20, 100 << 20)),  # gathered, or in several batches
         slow_host=rng.choice(names) if rng.random() < (0.8 if rules.speculate else 0.1) else None,
         noisy=rng.random() < 0.7,
     )
@@ -93,6 +94,11 @@ def _draw_shuffles(rng):
     return tuple(
         m.ShuffleSpec(1, ranges=rng.randint(2, 3))
         if stage and rng.random() < 0.25
-        else m.ShuffleSpec(rng.choice((1, 2, 2, 3, 3, 4)), may_split=rng.random() < 0.5)
+        else m.ShuffleSpec(
+            rng.choice((1, 2, 2, 3, 3, 4)),
+            may_split=rng.random() < 0.5,
+            reducer=rng.choice(("command", "function", "built-in")),
+            adaptive=rng.random() < 0.6,
+        )
         for stage in range(rng.choice((0, 1, 1, 1, 1, 1, 2, 2, 2, 3)))
     )

@@ -1,5 +1,6 @@
 """Particular turns of events, and what the scheduler should make of them."""
 
+import pytest
 from msgspec.structs import replace
 
 from sshmr.scheduler import Scheduler
@@ -11,10 +12,10 @@ from tests.simulation.world import World
 HOSTS = ("a", "b", "c")
 
 
-def scenario(own, shuffle, speculate=False, **details):
+def scenario(own, shuffle, speculate=False, route="direct", **details):
     maps = tuple(m.MapSpec((n,), (HOSTS[n % 3],) if own else (), 100) for n in range(6))
     work = m.Work(dict.fromkeys(HOSTS, 1), maps, (shuffle,))
-    rules = m.Policy(host_timeout=HOST_TIMEOUT, speculate=speculate)
+    rules = m.Policy(host_timeout=HOST_TIMEOUT, speculate=speculate, shuffle=route)
     return Scenario(0, work, rules, **{"faults": [], **details})
 
 
@@ -35,6 +36,35 @@ def test_only_a_partition_that_may_be_split_is_split():
     )
     assert not fixed.seen["Divided"]
     assert [fact.task for fact in free.journal if isinstance(fact, m.Divided)] == ["r1-00000"]
+
+
+def adaptive(reducer, record_bytes):
+    """The facts and commands of a job with three partitions, in order."""
+    story, shuffle = [], m.ShuffleSpec(3, reducer=reducer, adaptive=True)
+
+    class Recording(Scheduler):
+        def handle(self, event):
+            story.extend(commands := super().handle(event))
+            return commands
+
+    World(scenario(True, shuffle, route="auto", record_bytes=record_bytes), Recording).play()
+    return story
+
+
+@pytest.mark.parametrize(("reducer", "tasks"), [("built-in", 1), ("function", 1), ("command", 3)])
+def test_a_small_shuffle_goes_to_one_host_without_a_login(reducer, tasks):
+    story = adaptive(reducer, 10)
+    reduces = [order for order in story if isinstance(order, m.RunReduce)]
+    assert (len(reduces), len({order.host for order in reduces})) == (tasks, 1)
+    assert [order.direct for order in story if isinstance(order, m.Ship)] == [False] * 3
+
+
+def test_a_large_shuffle_takes_every_host_and_overlaps_the_maps():
+    story = adaptive("built-in", 100 << 20)
+    kinds = list(map(type, story))
+    assert {order.host for order in story if isinstance(order, m.RunReduce)} == set(HOSTS)
+    assert all(order.direct for order in story if isinstance(order, m.Ship))
+    assert m.RunMap in kinds[kinds.index(m.Ship) :]
 
 
 def test_a_wiped_disk_costs_nothing_once_its_pieces_have_arrived():

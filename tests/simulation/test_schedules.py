@@ -13,7 +13,17 @@ from tests.simulation.world import World
 
 CHUNK = 500
 RARE_TURNS = [
-    *("Abandon", "Cancel", "Divided", "DropShard", "Revoked", "Skipped", "crashed", "stale"),
+    *(
+        "Abandon",
+        "Cancel",
+        "Coalesced",
+        "Divided",
+        "DropShard",
+        "Revoked",
+        "Skipped",
+        "crashed",
+        "stale",
+    ),
     *(f"failed: {cause}" for cause in ("lost-input", "no-hosts", "task", "transfer")),
 ]
 

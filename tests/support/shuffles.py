@@ -2,15 +2,14 @@
 
 from collections import Counter
 
-WORDS = [f"word{number}" for number in range(400)]
-
 
 def deal_words(site):
-    """Returns the right counts."""
-    counts = Counter()
-    for host in range(len(site.cluster.servers)):
-        site.put(host, "words", "".join(f"{word}\n" for word in WORDS[host:]))
-        counts.update(WORDS[host:])
+    """Returns the right counts. The words are so long that each pair's share repays a login."""
+    counts, hosts = Counter(), len(site.cluster.servers)
+    words = [f"word{number}".ljust(3500 * max(4, hosts), "x") for number in range(400)]
+    for host in range(hosts):
+        site.put(host, "words", "".join(f"{word}\n" for word in words[host:]))
+        counts.update(words[host:])
     return {word: str(count) for word, count in counts.items()}
 
 

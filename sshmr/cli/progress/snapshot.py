@@ -121,18 +121,13 @@ def _bytes_per_record(exchange: Exchange) -> float:
 def _partition_bytes(tasks: Sequence[Task]) -> dict[str, int]:
     """Estimated, since the ledger counts a partition in records."""
     widths = {source: _bytes_per_record(source) for source in {t.source for t in tasks} if source}
-    return {
-        task.id: int(task.shard.records[task.partition] * widths[task.source])
-        if task.shard and task.source
-        else 0
-        for task in tasks
-    }
+    return {t.id: int(t.records * widths[t.source]) if t.source else 0 for t in tasks}
 
 
 def _shuffle_phase(name: str, exchange: Exchange) -> Phase:
     shards = exchange.shards.values()
     records = min(exchange.records, sum(shard.records.total() for shard in shards))
-    if all(shard.complete or not shard.wanted for shard in shards):
+    if exchange.is_placed and all(shard.complete or not shard.wanted for shard in shards):
         share, records = 1.0, exchange.records
     else:
         produced = 1 - exchange.unfinished / max(1, len(exchange.producers))

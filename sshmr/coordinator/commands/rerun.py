@@ -89,7 +89,7 @@ def _order(task: Task, host: str, attempt: str) -> RunMap | RunReduce:
         )
     pieces = shard.exchange.pieces()
     return RunReduce(
-        attempt, task.id, shard.host, task.stage, shard.id, (task.partition,), pieces, task.ranges
+        attempt, task.id, shard.host, task.stage, shard.id, task.partitions, pieces, task.ranges
     )
 
 
