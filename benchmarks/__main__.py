@@ -43,7 +43,7 @@ def main(
         cases = [case for case in cases if not case.needs_docker]
     results_file = results_file or cache / f"results-{scale:g}x.json"
     results = _open_results(results_file, scale, adding=runs > 0)
-    workloads = dict.fromkeys(case.workload for case in cases)
+    workloads = dict.fromkeys(case.data or case.workload for case in cases)
     datasets = {name: data.prepare(name, scale, cache) for name in workloads}
 
     sitting = datetime.now(timezone.utc).isoformat(timespec="seconds")
@@ -52,9 +52,9 @@ def main(
     for case in cases * runs:
         if case.name in failed:
             continue
-        click.echo(f"{case.name:24}", nl=False, err=True)
+        click.echo(f"{case.name:40}", nl=False, err=True)
         try:
-            usage = case.run(datasets[case.workload])
+            usage = case.run(datasets[case.data or case.workload])
         except (CommandFailed, WrongAnswer) as error:
             click.echo(f"failed: {error}", err=True)
             failed.append(case.name)

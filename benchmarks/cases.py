@@ -1,17 +1,19 @@
-"""What is measured, and the ratios that sshmr aims for."""
+"""What is measured: each job through each of sshmr's interfaces, and through its peers."""
 
 import os
 import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import answers, hosts
-from benchmarks.data import Dataset
+from benchmarks import answers, hosts, queries
+from benchmarks.data import AGGREGATES, Dataset
 from benchmarks.measure import Usage, measure
+
+Setup = Callable[[Path], AbstractContextManager[dict[str, str]]]
 
 
 @dataclass(frozen=True)
@@ -19,15 +21,17 @@ class Case:
     """A bash script that reads the files in $INPUT and leaves its answer in the folder $OUTPUT.
 
     `setup` surrounds each run and is not timed. It gets the input folder and yields more
-    variables for the script, such as the inventory of hosts that it has started.
+    variables for the script, such as the inventory of hosts that it has started. A script that
+    writes a file named `seconds` has timed a part of itself.
     """
 
     workload: str
     system: str
     script: str
-    setup: Callable[[Path], AbstractContextManager[dict[str, str]]] = lambda _: nullcontext({})
-    has_answer: bool = True
+    setup: Setup = lambda _: nullcontext({})
+    has_answer: bool = True  # or else the script checks its own
     needs_docker: bool = False
+    data: str = ""  # where the input is another workload's
 
     @property
     def is_variant(self) -> bool:
@@ -55,47 +59,33 @@ class Case:
             usage = measure(self.script, env | variables, Path(scratch))
             if self.has_answer:
                 answers.check(output, dataset.answer, ordered=dataset.ordered)
+            if (own := Path(scratch, "seconds")).exists():
+                usage = replace(usage, seconds=round(float(own.read_text()), 4))
         return usage
-
-
-@dataclass(frozen=True)
-class Target:
-    """The time of `system` should be at most `ratio` times that of `peer`."""
-
-    workload: str
-    system: str
-    peer: str
-    ratio: float | None  # None: measured for its own sake
-    plus: tuple[str, str] | None = None  # a case whose time is allowed on top
 
 
 SSHMR = 'sshmr run -i "$INPUT" -o "$OUTPUT"'
 ON_HOSTS = 'sshmr run -c "$CLUSTER" -i in -o "$OUTPUT"'
 SORT = 'LC_ALL=C sort --parallel="$CORES" --buffer-size=1G'
+SSH = 'ssh -F "$SSH_CONFIG"'
+WORDS, LOGS, SALES = (f'"$JOBS/functions/{name}.py"' for name in ("words", "logs", "sales"))
+UNPACKERS = {"gz": "zcat", "bz2": "bzcat", "xz": "xzcat", "zst": "zstdcat"}
 
 
-def _sshmr_awk(workload: str, options: str) -> Case:
-    mapper = f"""--mapper "$AWK -f '$JOBS/{workload}_map.awk'" """
-    return Case(workload, "sshmr-awk", f"{SSHMR} {mapper}{options}")
+def _awk(option: str, program: str) -> str:
+    return f"""{option} "$AWK -f '$JOBS/{program}.awk'" """
 
 
-def _shell(workload: str, system: str, command: str) -> Case:
-    return Case(workload, system, f'mkdir "$OUTPUT"; {command} >"$OUTPUT/part"')
+def _shell(workload: str, system: str, command: str, **more: object) -> Case:
+    return Case(workload, system, f'mkdir "$OUTPUT"; {command} >"$OUTPUT/part"', **more)
 
 
-def _pipeline(workload: str) -> Case:
-    mapper = f'"$AWK" -f "$JOBS/{workload}_map.awk" "$INPUT"/*'
-    return _shell(workload, "pipeline", f'{mapper} | {SORT} | "$AWK" -f "$JOBS/sum_sorted.awk"')
-
-
-def _gnu_parallel(workload: str) -> Case:
-    each = f'parallel -q -j "$CORES" "$AWK" -f "$JOBS/{workload}_totals.awk" ::: "$INPUT"/*'
-    return _shell(workload, "gnu-parallel", f'{each} | "$AWK" -f "$JOBS/sum_unsorted.awk"')
-
-
-def _mrjob(workload: str) -> Case:
-    options = '--no-conf -r local --num-cores "$CORES" --output-dir "$OUTPUT"'
-    return Case(workload, "mrjob", f'python "$JOBS/mrjob_{workload}.py" {options} "$INPUT"')
+def _gnu_parallel(workload: str, reader: str = "") -> Case:
+    awk = f'"$AWK" -f "$JOBS/{workload.partition("-")[0]}_totals.awk"'
+    each = f"parallel -j \"$CORES\" '{reader} {{}} | {awk}'" if reader else ""
+    each = each or f'parallel -q -X -j "$CORES" {awk}'
+    command = f'{each} ::: "$INPUT"/* | "$AWK" -f "$JOBS/sum_unsorted.awk"'
+    return _shell(workload, "gnu-parallel", command)
 
 
 def _programs(workload: str, *systems: str) -> list[Case]:
@@ -105,82 +95,198 @@ def _programs(workload: str, *systems: str) -> list[Case]:
     ]
 
 
-def _on_ssh(workload: str, system: str, job: str) -> Case:
-    return Case(workload, f"{system}-ssh", f"{ON_HOSTS} {job}", hosts.loopback)
+def _query(texts: dict[str, str], workload: str, files: str = "$INPUT/*") -> str:
+    return (texts.get(workload) or texts[workload.partition("-")[0]]).format(files=files)
+
+
+def _duckdb(workload: str, files: str = "$INPUT/*") -> str:
+    query = _query(queries.DUCKDB, workload, files)
+    copy = f"COPY ({query}) TO '$OUTPUT/part' (FORMAT csv, DELIMITER '\t', HEADER false)"
+    return f'mkdir "$OUTPUT"; "$DUCKDB" -no-init -c "SET threads = $CORES; {copy}"'
+
+
+def _sshmr_sql(workload: str, files: str = "$INPUT/*") -> str:
+    return f'sshmr sql "{_query(queries.SSHMR, workload, files)}"'
+
+
+def _sql(workload: str) -> list[Case]:
+    ours = _shell(workload, "sshmr-sql", f"{_sshmr_sql(workload)} | tail -n +2")
+    return [ours, Case(workload, "duckdb", _duckdb(workload))]
+
+
+def _summing(workload: str, *peers: str) -> list[Case]:
+    """The words and the logs, in every way that they can be summed."""
+    mapper, totals = _awk("--mapper", f"{workload}_map"), _awk("--mapper", f"{workload}_totals")
+    pipeline = f'"$AWK" -f "$JOBS/{workload}_map.awk" "$INPUT"/* | {SORT}'
+    streaming = _awk("-mapper", f"{workload}_totals") + _awk("-reducer", "sum_sorted")
+    return [
+        Case(workload, "sshmr-python", f'{SSHMR} "$JOBS/functions/{workload}.py"'),
+        Case(workload, "sshmr-awk", f"{SSHMR} {mapper} --aggregate sum"),
+        Case(workload, "sshmr-awk-totals", f"{SSHMR} {totals} --aggregate sum"),
+        Case(
+            workload,
+            "sshmr-streaming",
+            f'sshmr streaming -input "$INPUT" -output "$OUTPUT" {streaming}',
+        ),
+        *_sql(workload),
+        _shell(workload, "pipeline", f'{pipeline} | "$AWK" -f "$JOBS/sum_sorted.awk"'),
+        _gnu_parallel(workload),
+        *_programs(workload, *peers),
+    ]
+
+
+def _logs_stored_as(workload: str, reader: str = "") -> list[Case]:
+    split = "--split" if workload == "logs-one-file" else ""
+    awk = f"{SSHMR} {_awk('--mapper', 'logs_totals')} --aggregate sum {split}"
+    return [
+        Case(workload, "sshmr-python", f"{SSHMR} {LOGS}"),
+        Case(workload, "sshmr-awk-totals", awk),
+        _sql(workload)[0],
+        _gnu_parallel(workload, reader),
+    ]
+
+
+def _amounts(kind: str) -> list[Case]:
+    workload, awk = f"amounts-{kind}", f'"$AWK" -v kind={kind} -f "$JOBS/amounts.awk" "$INPUT"/*'
+    return [Case(workload, "sshmr", f"{SSHMR} --aggregate {kind}"), _shell(workload, "mawk", awk)]
+
+
+def _function(workload: str, name: str, options: str = "") -> Case:
+    script = f'{SSHMR} "$JOBS/functions/{name}.py" {options}'
+    return Case(workload, f"sshmr-{name.replace('_', '-')}", script)
+
+
+def _unchecked(workload: str, system: str, script: str, setup: Setup = Case.setup) -> Case:
+    data = {"twenty": "day", "needle": "logs-half-gz"}.get(workload, "tiny")
+    return Case(workload, system, script, setup, has_answer=False, data=data)
+
+
+def _library(workload: str, system: str, function: str, setup: Setup = Case.setup) -> Case:
+    return _unchecked(workload, system, f'python "$JOBS/library.py" {function}', setup)
+
+
+def _on_all(command: str) -> str:
+    return f'for host in $HOSTS; do {SSH} -n "$host" "cd $DATA/$host/data; {command}" & done; wait'
 
 
 def _in_docker(workload: str, system: str, script: str, **limits: float) -> Case:
     return Case(workload, system, script, partial(hosts.containers, **limits), needs_docker=True)
 
 
-WORDS, LOGS = '"$JOBS/sshmr_words.py"', '"$JOBS/sshmr_logs.py"'
+def _copy_first(then: str) -> str:
+    copy = 'scp -q -F "$SSH_CONFIG" "$host:/data/in/*" copies'
+    return f"mkdir copies; for host in $HOSTS; do {copy} & done; wait; {then}"
+
+
+PEERS = ("spark-rdd", "spark-sql", "dask-bag", "dask-dataframe")
+TOP_URLS = """sshmr run -c "$CLUSTER" -i in --mapper 'cut -d" " -f7' --aggregate count --top 10"""
+# Every host has the same file, so each count is a multiple of their number.
+TOP_URLS += """ | awk -v n="$(wc -w <<<"$HOSTS")" '$2 % n { exit 1 } END { exit NR != 10 }'"""
+SSH_AWK = _on_all("awk '{ n[\\$7]++ } END { for (u in n) print n[u], u }' in/*")
+SSH_AWK = f"({SSH_AWK}) | awk '{{ n[$2] += $1 }} END {{ for (u in n) print n[u], u }}' | sort -rn"
+TWENTY = partial(hosts.loopback, count=20, copies=True)
+FOUR, FAR = partial(hosts.loopback, count=4), partial(hosts.loopback, round_trip=0.1)
+RARE = "10.200.200.2"
+NEEDLE = f'sshmr grep -c "$CLUSTER" -F {RARE} in >found; test -s found'
+PARALLEL_SLEEPS = """ssh="ssh -F $SSH_CONFIG"; logins=$(printf "2/%s," $HOSTS); export HOME=$PWD
+yes 0.01 | head -2000 | parallel --ssh "$ssh" --sshlogin "${logins%,}" --controlmaster sleep || :"""
 # The environment is part of the cache's key, so the earlier run and the timed one get the same.
 SAME_ENVIRONMENT = 'env -i PATH="$PATH" TMPDIR="$TMPDIR" XDG_STATE_HOME="$TMPDIR"'
 INCREMENTAL = f'{SAME_ENVIRONMENT} sshmr run {LOGS} -i "$FILES" --incremental'
-COPY_FIRST = f"""mkdir copies
-for host in $HOSTS; do scp -q -F "$SSH_CONFIG" "$host:/data/in/*" copies & done; wait
-sshmr run {LOGS} -i copies -o "$OUTPUT" """
-WITHOUT_OVERLAP = ON_HOSTS.replace("sshmr", 'python "$JOBS/sshmr_without_overlap.py"')
-TOTAL_ORDER = "--total-order --slots 1"
+SQL_IN_PLACE = f"""{_sshmr_sql("tiny", "in/0.txt")} -c "$CLUSTER" >/dev/null; mkdir "$OUTPUT"
+TIMEFORMAT=%R; {{ time {_sshmr_sql("logs", "in/*")} -c "$CLUSTER" -q |
+    tail -n +2 >"$OUTPUT/part"; }} 2>seconds"""
+TWICE = "TIMEFORMAT=%R; {0} >/dev/null; {{ time {0} >/dev/null; }} 2>seconds"
+TINY_ON_HOSTS = f'sshmr run -q -c "$CLUSTER" -i in {WORDS}'
 
 CASES = [
-    Case("words", "sshmr-python", f"{SSHMR} {WORDS}"),
-    _sshmr_awk("words", """--reducer "$AWK -f '$JOBS/sum_sorted.awk'" """),
-    _pipeline("words"),
-    _gnu_parallel("words"),
-    *_programs("words", "spark-rdd", "spark-dataframe", "dask-bag", "duckdb-sql"),
-    _mrjob("words"),
-    Case("logs", "sshmr-python", f"{SSHMR} {LOGS}"),
-    _sshmr_awk("logs", "--aggregate sum"),
-    _pipeline("logs"),
-    _gnu_parallel("logs"),
-    *_programs("logs", "spark-rdd", "spark-dataframe", "dask-bag", "duckdb-sql"),
-    _mrjob("logs"),
-    # Dask's bags and mrjob have no total order.
+    *_summing("words", *PEERS),
+    Case("words", "dask-frequencies", 'python "$JOBS/dask_bag.py" words built-in'),
+    *_summing("logs", *PEERS),
+    *(case for end, tool in UNPACKERS.items() for case in _logs_stored_as(f"logs-{end}", tool)),
+    *_logs_stored_as("logs-one-file"),
+    *_logs_stored_as("logs-small-files"),
+    Case("sales-csv", "sshmr-python", f"{SSHMR} {SALES} --format csv"),
+    *_sql("sales-csv"),
+    *_programs("sales-csv", "plain-loop", *PEERS),
+    Case("sales-jsonl", "sshmr-python", f"{SSHMR} {SALES} --format jsonl"),
+    *_sql("sales-jsonl"),
+    *_programs("sales-jsonl", "plain-loop", "spark-rdd", "dask-bag"),
+    *(case for kind in AGGREGATES for case in _amounts(kind)),
+    _function("amounts-sum", "floats", "--aggregate sum"),
+    _function("amounts-sum", "tuples"),
+    _function("amounts-sum", "two_steps"),
+    _function("amounts-min", "secondary_sort", "--key-fields 1"),
+    # Dask's bags have no total order.
     Case("sort", "sshmr", f"{SSHMR} --total-order"),
     _shell("sort", "gnu-sort", f'{SORT} "$INPUT"/*'),
-    _shell("sort", "gnu-parallel", 'LC_ALL=C parsort "$INPUT"/*'),
-    *_programs("sort", "spark-rdd", "spark-dataframe", "duckdb-sql"),
+    Case("sort", "duckdb", _duckdb("sort")),
+    *_programs("sort", "spark-rdd", "spark-sql"),
+    Case("sort", "sshmr-ssh", f"{ON_HOSTS} --total-order", hosts.loopback),
+    Case("words", "sshmr-python-ssh", f"{ON_HOSTS} {WORDS}", hosts.loopback),
     Case("tiny", "sshmr-python", f"{SSHMR} {WORDS}"),
-    _on_ssh("words", "sshmr-python", WORDS),
-    _on_ssh("logs", "sshmr-python", LOGS),
-    _on_ssh("sort", "sshmr", "--total-order"),
-    _on_ssh("tiny", "sshmr-python", WORDS),
-    Case("tiny", "ssh-true", 'ssh -F "$SSH_CONFIG" node1 true', hosts.loopback, has_answer=False),
+    _unchecked("tiny", "sshmr-sql", _sshmr_sql("tiny")),
+    Case("tiny", "sshmr-ssh", f"{ON_HOSTS} {WORDS}", hosts.loopback),
+    _library("tiny", "sshmr-client", "tiny", hosts.loopback),
+    _unchecked("tiny", "ssh-true", f"{SSH} node1 true", hosts.loopback),
+    Case("tiny", "sshmr-ssh-100ms", f"{ON_HOSTS} {WORDS}", FAR),
+    _library("tiny", "sshmr-client-100ms", "tiny", FAR),
+    _unchecked("tiny", "ssh-true-100ms", f"{SSH} node1 true", FAR),
+    _unchecked("tiny", "sshmr-again", TWICE.format(TINY_ON_HOSTS), hosts.loopback),
+    _unchecked(
+        "tiny",
+        "sshmr-again-with-numpy",
+        TWICE.format(f"{TINY_ON_HOSTS} --with numpy"),
+        hosts.loopback,
+    ),
+    _unchecked("twenty", "sshmr", TOP_URLS, TWENTY),
+    _unchecked("twenty", "sshmr-no-trust", TOP_URLS, partial(TWENTY, trust=False)),
+    _library("twenty", "sshmr-client", "top_urls", TWENTY),
+    _unchecked("twenty", "ssh-awk", SSH_AWK, TWENTY),
+    _unchecked("twenty", "sshmr-100-hosts", TOP_URLS, partial(TWENTY, count=100, trust=False)),
+    _unchecked("twenty", "sshmr-200-hosts", TOP_URLS, partial(TWENTY, count=200, trust=False)),
+    _unchecked("needle", "sshmr-grep", NEEDLE, FOUR),
+    _unchecked("needle", "ssh-zgrep", _on_all(f"zgrep -Hn -F {RARE} in/*"), FOUR),
+    _unchecked("needle", "sshmr-limit", 'sshmr grep -c "$CLUSTER" --limit 20 GET in', FOUR),
+    _library("integers", "sshmr", "integers_sshmr"),
+    _library("integers", "dask-bag", "integers_dask"),
+    *(_library("k-means", system, f"k_means_{system}") for system in ("sshmr", "dask", "spark")),
+    _library("short-items", "sshmr", "short_items", partial(hosts.loopback, slots=2)),
+    _unchecked("short-items", "gnu-parallel", PARALLEL_SLEEPS, hosts.loopback),
+    _library("uneven-items", "sshmr", "uneven_items", partial(hosts.loopback, slots=8)),
+    _library("uneven-items", "ideal", "uneven_ideal"),
     Case(
         "logs",
         "sshmr-incremental",
         f'{INCREMENTAL} -o "$OUTPUT"',
         partial(hosts.one_new_file, earlier_run=INCREMENTAL),
     ),
-    Case("logs", "sshmr-incremental-first", f'{INCREMENTAL} -o "$OUTPUT"', hosts.one_new_file),
-    _in_docker("words", "sshmr-1-container", f"{ON_HOSTS} {WORDS}", count=1, cores=0.4),
-    _in_docker("words", "sshmr-4-containers", f"{ON_HOSTS} {WORDS}", cores=0.4),
-    _in_docker("logs", "sshmr-100mbit", f"{ON_HOSTS} {LOGS} --slots 1", megabits=100),
-    _in_docker("logs", "copy-first-100mbit", COPY_FIRST, megabits=100),
-    _in_docker("sort", "sshmr-100mbit", f"{ON_HOSTS} {TOTAL_ORDER}", megabits=100),
+    _in_docker("logs", "sshmr-python-100mbit", f"{ON_HOSTS} {LOGS} --slots 1", megabits=100),
+    _in_docker("logs", "sshmr-sql-100mbit", SQL_IN_PLACE, megabits=100),
     _in_docker(
-        "sort", "sshmr-no-overlap-100mbit", f"{WITHOUT_OVERLAP} {TOTAL_ORDER}", megabits=100
+        "logs", "copy-first-100mbit", _copy_first(_duckdb("logs", "copies/*")), megabits=100
     ),
 ]
 
-TARGETS = [
-    Target("words", "sshmr-python", "spark-rdd", 0.6),
-    Target("words", "sshmr-python", "dask-bag", 0.35),
-    Target("words", "sshmr-python", "mrjob", 0.1),
-    Target("words", "sshmr-python", "pipeline", 1.0),
-    Target("words", "sshmr-awk", "pipeline", 0.75),
-    Target("logs", "sshmr-awk", "pipeline", 0.8),
-    Target("logs", "sshmr-python", "spark-rdd", 0.3),
-    Target("sort", "sshmr", "gnu-sort", 1.3),
-    Target("sort", "sshmr", "spark-rdd", 0.25),
-    Target("words", "sshmr-python-ssh", "sshmr-python", 1.25, plus=("tiny", "sshmr-python-ssh")),
-    Target("logs", "sshmr-python-ssh", "sshmr-python", 1.25, plus=("tiny", "sshmr-python-ssh")),
-    Target("sort", "sshmr-ssh", "sshmr", 2.0),
-    Target("tiny", "sshmr-python-ssh", "ssh-true", 6),
-    Target("words", "sshmr-4-containers", "sshmr-1-container", 0.3),
-    Target("logs", "sshmr-incremental", "sshmr-python", 0.25),
-    Target("logs", "sshmr-incremental", "sshmr-incremental-first", 0.25),
-    Target("logs", "sshmr-100mbit", "copy-first-100mbit", None),
-    Target("sort", "sshmr-100mbit", "sshmr-no-overlap-100mbit", None),
+# Ratios worth a row of their own: a workload, a case, and the peers of which the fastest counts.
+COMPARISONS = [
+    *((w, "sshmr-python", "spark-rdd", "dask-bag") for w in ("words", "logs", "sales-csv")),
+    ("sales-jsonl", "sshmr-python", "spark-rdd", "dask-bag"),
+    *((w, "sshmr-python", "plain-loop") for w in ("sales-csv", "sales-jsonl")),
+    *((w, "sshmr-awk-totals", "gnu-parallel") for w in ("words", "logs")),
+    ("logs", "sshmr-awk", "pipeline"),
+    *((w, "sshmr-sql", "duckdb") for w in ("words", "logs", "sales-csv", "sales-jsonl")),
+    *((w, "sshmr-sql", "spark-sql", "dask-dataframe") for w in ("words", "logs", "sales-csv")),
+    *((w, "sshmr-sql", "gnu-parallel") for w in ("words", "logs-gz")),
+    ("logs", "sshmr-sql-100mbit", "copy-first-100mbit"),
+    *((f"amounts-{kind}", "sshmr", "mawk") for kind in AGGREGATES),
+    ("sort", "sshmr", "gnu-sort"),
+    ("sort", "sshmr-ssh", "sshmr"),
+    *(("twenty", system, "ssh-awk") for system in ("sshmr", "sshmr-no-trust", "sshmr-client")),
+    ("tiny", "sshmr-client", "ssh-true"),
+    ("needle", "sshmr-grep", "ssh-zgrep"),
+    ("integers", "sshmr", "dask-bag"),
+    *(("k-means", "sshmr", peer) for peer in ("dask", "spark")),
+    ("short-items", "sshmr", "gnu-parallel"),
+    ("uneven-items", "sshmr", "ideal"),
 ]

@@ -4,8 +4,11 @@ import json
 import math
 import shutil
 import string
+import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import click
@@ -20,7 +23,10 @@ SEED = 1
 BLOCK_LINES = 100_000
 WORDS_PER_LINE = 10
 VOCABULARY = 200_000
-URLS = 50_000
+URLS = USERS = 50_000
+CITIES = 300
+AGGREGATES = ("sum", "mean", "min", "max", "count", "distinct")
+PACKERS = {"bz2": "bzip2", "xz": "xz -1", "zst": "zstd -q --rm"}
 
 folder_option = click.option(
     "--data",
@@ -39,6 +45,8 @@ class Workload:
     # Yields a block for each size, and has filled in the answer once it is exhausted.
     generate: Callable[[RandomState, list[int], Answer], Iterator[bytes]]
     ordered: bool = False
+    files: int = FILES
+    packers: tuple[str, ...] = ()  # programs that compress the files in turn; "true" leaves one
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,8 @@ class Dataset:
 
 def prepare(name: str, scale: float, cache: Path) -> Dataset:
     workload = WORKLOADS[name]
-    lines_per_file = 1 if name == "tiny" else max(1, round(workload.lines * scale / FILES))
-    folder = cache / f"{name}-{lines_per_file * FILES}"
+    lines_per_file = 1 if name == "tiny" else max(1, round(workload.lines * scale / workload.files))
+    folder = cache / f"{name}-{lines_per_file * workload.files}"
     answer_file = folder.with_suffix(".json")
     if not (answer_file.exists() and folder.exists()):
         answer_file.unlink(missing_ok=True)  # written last, it marks the data as complete
@@ -66,9 +74,13 @@ def _write_files(workload: Workload, lines_per_file: int, folder: Path) -> Answe
     starts = range(0, lines_per_file, BLOCK_LINES)
     sizes = [min(BLOCK_LINES, lines_per_file - start) for start in starts]
     answer = Answer()
-    for index, block in enumerate(workload.generate(RandomState(SEED), sizes * FILES, answer)):
+    for index, block in enumerate(
+        workload.generate(RandomState(SEED), sizes * workload.files, answer)
+    ):
         with (folder / f"{index // len(sizes)}.txt").open("ab") as file:
             file.write(block)
+    for path, packer in zip(sorted(folder.iterdir()), cycle(workload.packers)):
+        subprocess.run([*packer.split(), path], check=True)
     return answer
 
 
@@ -132,9 +144,61 @@ def _records(random: RandomState, sizes: list[int], answer: Answer) -> Iterator[
         yield block
 
 
+def _sales(form: str, random: RandomState, sizes: list[int], answer: Answer) -> Iterator[bytes]:
+    """Counted and summed by city."""
+    row = {
+        "csv": b"%d,user%d,city%d,%d.%02d,2026-01-15T10:%02d:00\n",
+        "jsonl": b'{"id": %d, "user": "user%d", "city": "city%d", "amount": %d.%02d, '
+        b'"time": "2026-01-15T10:%02d:00"}\n',
+    }[form]
+    counts, cents, serial = np.zeros(CITIES, np.int64), np.zeros(CITIES, np.int64), 0
+    for size in sizes:
+        tops = (USERS, CITIES, 1000, 100, 60)
+        _, city, whole, part, _ = columns = [random.randint(0, top, size) for top in tops]
+        np.add.at(counts, city, 1)
+        np.add.at(cents, city, 100 * whole + part)
+        rows = zip(range(serial, serial + size), *(c.tolist() for c in columns), strict=True)
+        header = b"id,user,city,amount,time\n" if form == "csv" and not serial else b""
+        yield header + b"".join([row % values for values in rows])
+        serial += size
+    answer.total = 0
+    totals = enumerate(zip(counts.tolist(), (cents / 100).tolist(), strict=True))
+    answer.add([b"city%d\t%d\t%r" % (city, *total) for city, total in totals if total[0]])
+
+
+def _amounts(kind: str, random: RandomState, sizes: list[int], answer: Answer) -> Iterator[bytes]:
+    """Users with amounts such as 123.45, and one aggregate of each user's."""
+    by_user: dict[int, list[int]] = {}
+    for size in sizes:
+        users, cents = (random.randint(0, top, size).tolist() for top in (USERS, 100_000))
+        for user, amount in zip(users, cents, strict=True):
+            by_user.setdefault(user, []).append(amount)
+        rows = zip(users, cents, strict=True)
+        yield b"".join([b"user%d\t%d.%02d\n" % (user, *divmod(c, 100)) for user, c in rows])
+    fold = {
+        "sum": lambda cents: sum(cents) / 100,
+        "mean": lambda cents: sum(cents) / len(cents) / 100,
+        "min": lambda cents: min(cents) / 100,
+        "max": lambda cents: max(cents) / 100,
+        "count": len,
+        "distinct": lambda cents: len(set(cents)),
+    }[kind]
+    answer.total = 0
+    answer.add([b"user%d\t%r" % (user, fold(cents)) for user, cents in by_user.items()])
+
+
 WORKLOADS = {
     "words": Workload(4_000_000, _words),
     "logs": Workload(3_200_000, _logs),
+    "logs-gz": Workload(3_200_000, _logs, packers=("gzip",)),
+    **{f"logs-{end}": Workload(800_000, _logs, packers=(p,)) for end, p in PACKERS.items()},
+    "logs-half-gz": Workload(3_200_000, _logs, packers=("gzip",) * 4 + ("true",) * 4),
+    "logs-one-file": Workload(3_200_000, _logs, files=1),
+    "logs-small-files": Workload(400_000, _logs, files=4000),
+    "day": Workload(10_000, _logs, files=1),
+    "sales-csv": Workload(2_000_000, partial(_sales, "csv"), files=1),
+    "sales-jsonl": Workload(2_000_000, partial(_sales, "jsonl"), files=1),
+    **{f"amounts-{k}": Workload(2_000_000, partial(_amounts, k), files=1) for k in AGGREGATES},
     "sort": Workload(5_000_000, _records, ordered=True),
     "tiny": Workload(FILES, _words),
 }

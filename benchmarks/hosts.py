@@ -1,15 +1,18 @@
 """Set-ups for the cases that need more than this machine's cores. None of this is timed."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import files
 from pathlib import Path
 
 import yaml
 
+from benchmarks.delay import delayed
 from tests.support.compose import WORKERS, DockerCluster
 from tests.support.sshd import LoopbackCluster
 
@@ -21,6 +24,8 @@ def environment() -> dict[str, str]:
     return inherited | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "JOBS": str(Path(__file__).parent / "jobs"),
+        # The program itself, since the command on the PATH is a Python script that starts it.
+        "DUCKDB": str(max(files("duckdb-cli"), key=lambda file: file.size or 0).locate()),
     }
 
 
@@ -43,29 +48,46 @@ def _variables(inventory: Path) -> dict[str, str]:
 
 
 @contextmanager
-def loopback(data: Path) -> Variables:
-    """Three sshd servers with default algorithms. They share the cores, so each has one slot."""
-    with (
-        tempfile.TemporaryDirectory(dir=data.parent) as root,
-        LoopbackCluster(Path(root), 3, sshd_options={"KexAlgorithms": None}) as cluster,
-    ):
-        for number, path in enumerate(sorted(data.iterdir())):
-            (folder := cluster.servers[number % 3].data_dir / "in").mkdir(exist_ok=True)
-            (folder / path.name).hardlink_to(path)
-        yield _variables(cluster.inventory(slots=1, shuffle="direct"))
+def loopback(
+    data: Path,
+    count: int = 3,
+    slots: int = 1,
+    copies: bool = False,
+    trust: bool = True,
+    round_trip: float = 0,
+) -> Variables:
+    """sshd servers with default algorithms. They share the cores, so each has few slots.
+
+    The files are dealt out among them, or with `copies` each gets a copy of them all.
+    """
+    with ExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=data.parent)))
+        options = {"KexAlgorithms": None}
+        cluster = stack.enter_context(LoopbackCluster(root, count, trust, options))
+        ports = {}
+        for rank, server in enumerate(cluster.servers):
+            (folder := server.data_dir / "in").mkdir()
+            for number, path in enumerate(sorted(data.iterdir())):
+                if copies:
+                    shutil.copy(path, folder)
+                elif number % count == rank:
+                    (folder / path.name).hardlink_to(path)
+            if round_trip:
+                port = stack.enter_context(delayed(server.port, round_trip))
+                ports[server.name] = {"port": port}
+                with cluster.known_hosts.open("a") as file:
+                    file.write(server.known_hosts_line.replace(f":{server.port} ", f":{port} "))
+        yield _variables(cluster.inventory(ports, slots=slots)) | {"DATA": str(cluster.root)}
 
 
 @contextmanager
-def containers(data: Path, count: float = 4, cores: float = 0, megabits: float = 0) -> Variables:
-    workers = WORKERS[: int(count)]
+def containers(data: Path, megabits: float) -> Variables:
+    workers = WORKERS[:4]
     with tempfile.TemporaryDirectory() as state, DockerCluster(state) as cluster:
         for number, path in enumerate(sorted(data.iterdir())):
             cluster.put(workers[number % len(workers)], f"in/{path.name}", path)
-        if cores:
-            cluster.cap_cpu(cores)
-        if megabits:
-            cluster.cap_bandwidth(megabits)
-        yield _variables(cluster.inventory(workers, shuffle="direct"))
+        cluster.cap_bandwidth(megabits)
+        yield _variables(cluster.inventory(workers))
 
 
 @contextmanager

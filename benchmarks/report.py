@@ -3,16 +3,21 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.cases import CASES, TARGETS, Target
+from benchmarks.cases import CASES, COMPARISONS
 from benchmarks.results import Result, Results
 
 ACROSS_SITTINGS = " †"
+CHARTED = ("words", "logs", "sales-csv", "sort")
 
 
 def markdown(results: Results) -> str:
     lines = [f"Medians at scale {results.scale:g}, on {results.machine}.", "", *_times(results)]
-    if targets := list(_targets(results)):
-        lines += ["", *_header("Workload", "Case", "Against", "Ratio", "Target", "Met"), *targets]
+    if ratios := list(_ratios(results)):
+        lines += [
+            "",
+            *_header("Workload", "Case", "Seconds", "Against", "Seconds", "Ratio"),
+            *ratios,
+        ]
     if any(ACROSS_SITTINGS in line for line in lines):
         lines += ["", "† The two times come from different invocations, so the ratio is rough."]
     return "\n".join(lines) + "\n"
@@ -22,7 +27,11 @@ def draw_chart(results: Results, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    panels = {name: _comparable(name, systems) for name, systems in results.workloads.items()}
+    panels = {
+        name: _comparable(name, systems)
+        for name, systems in results.workloads.items()
+        if name in CHARTED
+    }
     panels = {name: systems for name, systems in panels.items() if len(systems) > 1}
     if not panels:
         path.unlink(missing_ok=True)
@@ -60,23 +69,13 @@ def _times(results: Results) -> Iterator[str]:
             yield _row(workload, name, str(len(result.runs)), *figures, ratio)
 
 
-def _targets(results: Results) -> Iterator[str]:
-    for target in TARGETS:
-        systems = results.workloads.get(target.workload, {})
-        if target.system in systems and target.peer in systems:
-            ours, theirs = systems[target.system], systems[target.peer]
-            verdict = _ratio(ours, theirs), *_verdict(results, target, ours, theirs)
-            yield _row(target.workload, target.system, target.peer, *verdict)
-
-
-def _verdict(results: Results, target: Target, ours: Result, theirs: Result) -> tuple[str, str]:
-    if target.ratio is None:
-        return "", ""
-    allowed = target.ratio
-    if target.plus and (extra := results.workloads.get(target.plus[0], {}).get(target.plus[1])):
-        allowed += extra.median.seconds / theirs.median.seconds
-    met = ours.median.seconds <= allowed * theirs.median.seconds
-    return f"≤ {allowed:.3g}", "yes" if met else "no"
+def _ratios(results: Results) -> Iterator[str]:
+    for workload, system, *peers in COMPARISONS:
+        systems = results.workloads.get(workload, {})
+        if system in systems and (known := {p: systems[p] for p in peers if p in systems}):
+            ours, peer = systems[system], _fastest_first(known)[0]
+            times = [f"{result.median.seconds:.3g}" for result in (ours, known[peer])]
+            yield _row(workload, system, times[0], peer, times[1], _ratio(ours, known[peer]))
 
 
 def _comparable(workload: str, systems: dict[str, Result]) -> dict[str, Result]:

@@ -91,7 +91,7 @@ def main(cache: Path) -> None:
         for scale in (0.4, 4):
             workload_row("sort", scale, "--total-order")
         for scale in (0.4, 4):
-            workload_row("logs", scale, JOBS / "sshmr_logs.py")
+            workload_row("logs", scale, JOBS / "functions/logs.py")
 
         (small := scratch / "small").mkdir()
         for number in range(20_000):

@@ -113,8 +113,8 @@ def main(runs, seconds):
     """
     keys = [f"k{number}" for number in range(KEYS)]
     with tempfile.TemporaryDirectory() as folder, LoopbackCluster(Path(folder), HOSTS) as cluster:
-        # By relay, since every pair's ssh and scp on this one machine would compete for its cores.
-        bench = Bench(Site(Path(folder, "site"), cluster, slots=1, shuffle="relay"), runs)
+        # By scp, since so few bytes would otherwise be gathered on one host.
+        bench = Bench(Site(Path(folder, "site"), cluster, slots=1, shuffle="direct"), runs)
         met = [case(bench, keys, seconds) for case in (slow_host, skew)]
     sys.exit(0 if all(met) else 1)
 
