@@ -80,5 +80,6 @@ def test_7_the_records_alone_show_mixed_versions(monkeypatch):
     monkeypatch.setattr(Ledger, "_readers_of_other_version", lambda *_: [])
     monkeypatch.setattr(Exchange, "reconciles", lambda exchange: True)
     monkeypatch.setattr(referee, "require", lambda condition, rule: None)
-    monkeypatch.delitem(referee.CHECKS, m.Revoked)
+    for command in (m.Revoked, m.RunReduce):
+        monkeypatch.delitem(referee.CHECKS, command)
     assert_caught("the result is that of each task run once")
