@@ -14,7 +14,7 @@ from sshmr.coordinator import lifecycle
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job import pickling
-from sshmr.job.flags import INPUT, OUTPUT, paths
+from sshmr.job.flags import INPUT, OUTPUT, paths, several
 from sshmr.job.options import job_flags, make_job
 from sshmr.store.record import JobRecord
 from sshmr.worker.codec.keys import encode_key
@@ -130,7 +130,7 @@ class Client(coordinator.Client):
         classes: list[type] = []
         try:
             _check_keywords(options)
-            options = self._defaults | options
+            options = _with_results_as_input(self._defaults | options)
             if options.get("output") in (None, "-"):
                 if options.get("output_format"):
                     raise UsageError(
@@ -169,6 +169,20 @@ class Client(coordinator.Client):
 def _check_keywords(options: Mapping[str, object]) -> None:
     for name in options.keys() - job_flags().keys():
         raise TypeError(f"sshmr has no option {name!r}")
+
+
+def _with_results_as_input(options: dict[str, Any]) -> dict[str, Any]:
+    """input=result is --from."""
+    given = several("input", options.get("input"))
+    if not (results := [one for one in given if isinstance(one, Result)]):
+        return options
+    if not all(result.output for result in results):
+        raise UsageError(
+            "a result can be input only if its job had output=",
+            next="pass its pairs to map_reduce",
+        )
+    patterns = [one for one in given if not isinstance(one, Result)]
+    return options | {"input": patterns, "earlier": [result.output for result in results]}
 
 
 def _code(

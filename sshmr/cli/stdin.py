@@ -13,9 +13,11 @@ from sshmr.job.options import Job
 def mention_stdin(job: Job, cluster: Cluster) -> None:
     if "-" in job.upload and os.isatty(0):
         say("reading the input from the terminal; Ctrl-D ends it")
-    if job.input or job.shared_input or job.upload:
+    if job.names_input:
         return  # a job in a `while read` loop has a pipe that is not meant for it
     mode = os.fstat(0).st_mode
     if stat.S_ISFIFO(mode) or stat.S_ISREG(mode):
-        instead = "; this job reads the inventory's inputs" * any(h.inputs for h in cluster.hosts)
-        say(f"note: stdin is read only with --upload -{instead}")
+        note = "note: stdin is read only with --upload -"
+        if any(host.inputs for host in cluster.hosts):
+            note += "; this job reads the inventory's inputs"
+        say(note)

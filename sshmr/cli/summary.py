@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import chain
 
 from sshmr.cli.terminal import say
 from sshmr.coordinator.explain import barren_hosts, listed
+from sshmr.coordinator.output.stderr import fold_stderr
 from sshmr.coordinator.shuffle.route_failures import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
+from sshmr.store.history import AttemptEvent
+from sshmr.store.notes import Notes
 from sshmr.store.record import JobRecord
 from sshmr.wording import counted, duration, one_line, size
 from sshmr.worker.runtime.protocol import Json
@@ -27,6 +31,12 @@ def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
     state, seconds = "done" if manifest["complete"] else "PARTIAL", manifest["timings"]["seconds"]
     news = _totals(record, manifest), _shuffle(manifest), _relay_hint(manifest), _notes(manifest)
     rows = [] if quiet else list(chain(*news))
+    notes = record.load("notes", Notes) or Notes()
+    if notes.worth_splitting and not quiet:
+        path = one_line(notes.worth_splitting)
+        advice = "if the mapper treats each line alone, --split shares it out"
+        rows.append(("hint", f"one task read all of {path} while cores were idle; {advice}"))
+    rows += _stderr(record, notes)
     rows += barren_hosts(manifest["unmatched"], manifest["without_inputs"])
     rows += _omissions(record, manifest)
     if seconds >= WORTH_A_REPORT_SECONDS and not quiet:
@@ -38,10 +48,12 @@ def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
 
 def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
     inputs, parts, job = manifest["inputs"], manifest["parts"], record.request.job
+    if job.script and job.file and job.program == "steps":
+        yield "job", job.script  # a word that was meant for --file may have become the job
     records = counted(sum(entry["records"] for entry in inputs), "record")
     read = f"{records}, {size(sum(entry['bytes'] for entry in inputs))}"
     hosts = counted(len({entry["host"] for entry in inputs}), "host")
-    spread = f" on {hosts}" * (len(manifest["hosts"]) > 1)
+    spread = f" on {hosts}" if len(manifest["hosts"]) > 1 else ""
     yield "read", f"{read}, in {counted(manifest['files'], 'file')}{spread}"
     place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
     if job.keep_remote:
@@ -50,6 +62,12 @@ def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
         place = f", from {len(parts)} reducers; -n 1 has one see everything"
     written = sum(part["records"] for part in parts)
     yield "wrote", counted(written, "record") + place
+    if files := manifest.get("output_files"):
+        amount = f"{counted(len(files), 'file')}, {size(sum(file['bytes'] for file in files))}"
+        yield "files", f"{amount}, in {job.output}/files"
+    if job.keep_remote and job.output:
+        words = ("sshmr run", record.request.cluster.named_by, "--from", shlex.quote(job.output))
+        yield "next", " ".join(filter(None, words)) + " ... reads them where they are"
     if not written and job.script and any(entry["records"] for entry in inputs):
         yield "hint", "functions yield their results; --sample 5 shows each stage"
     if manifest["counters"]:
@@ -99,6 +117,14 @@ def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
             "retried",
             f"{counted(tasks['failed_attempts'], 'attempt')}: sshmr logs {manifest['job']}",
         )
+    if (discarded := manifest.get("discarded")) and discarded["tasks"]:
+        names = ", ".join(map(one_line, discarded["examples"]))
+        tasks_named = counted(discarded["tasks"], "task")
+        yield (
+            "discarded",
+            f"files that {tasks_named} left in the current folder, such as {names}\n"
+            "write results to $SSHMR_OUTPUT_DIR, and scratch files to $TMPDIR",
+        )
     if manifest["lost_hosts"]:
         yield "lost", fold_hosts(manifest["lost_hosts"])
     for shuffle in manifest["shuffles"]:
@@ -111,6 +137,14 @@ def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
                 )
 
 
+def _stderr(record: JobRecord, notes: Notes) -> Iterator[tuple[str, str]]:
+    attempts = (event for event in record.history() if isinstance(event, AttemptEvent))
+    logs = {event.task: (event.host, event.log) for event in attempts if event.outcome == "done"}
+    by_task = (logs[task] for task in sorted(logs))
+    if text := fold_stderr([*notes.source_logs, *by_task], f": sshmr logs {record.id}"):
+        yield "stderr", text
+
+
 def _omissions(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
     paths: dict[str, list[str]] = defaultdict(list)
     for entry in manifest["omitted"]:
@@ -120,5 +154,5 @@ def _omissions(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
         lines = (line for cause, found in paths.items() for line in (cause, *sorted(found)))
         yield "without", listed(lines)
     if unclean := record.status().unclean:
-        key = " and the job key" * (record.request.cluster.peer_auth == "job-key")
+        key = " and the job key" if record.request.cluster.peer_auth == "job-key" else ""
         yield "left", f"a work folder{key} on {fold_hosts(unclean)}: sshmr clean {record.id}"

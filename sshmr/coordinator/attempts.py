@@ -8,12 +8,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.output.files import FileStore
 from sshmr.coordinator.planning.splits import stage_input
+from sshmr.errors import JobFailed
 from sshmr.job.plan import Plan
 from sshmr.scheduler import messages as m
-from sshmr.transport.session import CallFailed, Reply
+from sshmr.transport.session import CallFailed, Reply, Session
 from sshmr.worker.runtime.calls import Request
+from sshmr.worker.runtime.cleanup import discard
 from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.task.output_files import PACK_SUFFIX, OutputFile
 from sshmr.worker.task.program import Report
 from sshmr.worker.task.tasks import Attempt, run_map, run_reduce
 
@@ -55,6 +59,8 @@ async def call_task(
             failure.problem = replace(failure.problem, file=None)
         raise
     report = reply.result
+    if "files" in report:
+        await _fetch_files(fleet, session, order, report["files"])
     report["counters"] = {**report.get("counters", {}), **reply.counters}
     if key := report.pop("cache_key", None):
         from sshmr.worker.task import cache
@@ -64,6 +70,22 @@ async def call_task(
         stored.pop("content", None)
         await session.call(Request(cache.store, key, order.attempt, stored))
     return reply
+
+
+async def _fetch_files(
+    fleet: Fleet, session: Session, order: m.RunMap | m.RunReduce, files: list[OutputFile]
+) -> None:
+    if not fleet.job.output:
+        message = "a task left files in SSHMR_OUTPUT_DIR, and the job has no folder for them"
+        details = {"file": files[0]["name"], "next": "name one with -o, or output= in Python"}
+        raise CallFailed(m.Problem(order.host, "refused", message, details))
+    store = FileStore(fleet.job.output, fleet.job_id)
+    try:
+        await store.fetch(session, order.task, order.attempt, files)
+    except OSError as error:
+        message = f"cannot write the output files to {store.folder.parent}: {error.strerror}"
+        raise JobFailed(message) from None
+    await session.call(Request(discard, [f"out/{order.attempt}{PACK_SUFFIX}"]), inline=True)
 
 
 def finished(attempt: str, report: Report) -> m.TaskFinished:

@@ -122,8 +122,8 @@ def barren_hosts(
 
 
 def can_rerun(plan: Plan, job_id: str) -> bool:
-    """Not where the input is a copy in the job's record, of stdin or of the library's pairs."""
-    return not any(f"/{job_id}/" in file.first.get("real_path", "") for file in plan.files)
+    """Not where the input is a copy in the job's record, or a --source command's output."""
+    return not any(job_id in file.first.get("real_path", "") for file in plan.files)
 
 
 def rerun_command(job_id: str, task: str) -> str:

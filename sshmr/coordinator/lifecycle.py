@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import shutil
+import select
 import sys
 import time
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -25,9 +26,7 @@ def submit(record: JobRecord, job: Job, cluster: Cluster) -> Payload:
     """Checks what can be checked here, and writes the request into a new record."""
     record.durable = job.resumable or bool(job.output)
     try:
-        if job.program == "steps" and not (
-            job.input or job.shared_input or job.upload or any(h.inputs for h in cluster.hosts)
-        ):
+        if job.program == "steps" and not (job.names_input or any(h.inputs for h in cluster.hosts)):
             raise UsageError(
                 "the job has no input",
                 next="name the hosts' files with -i, or send some with --upload (- for stdin)",
@@ -37,7 +36,7 @@ def submit(record: JobRecord, job: Job, cluster: Cluster) -> Payload:
         if "-" in job.upload:
             # A retry has to read it again.
             with record.writing(), open(record.folder / "stdin", "xb") as spool:
-                shutil.copyfileobj(sys.stdin.buffer, spool)
+                spool.writelines(_read_stdin())
         record.request = JobRequest(FORMAT, time.time(), job, cluster, payload.digest)
         record.save("job", record.request)
     except BaseException:
@@ -45,6 +44,19 @@ def submit(record: JobRecord, job: Job, cluster: Cluster) -> Payload:
         raise
     JobRecord.remove_old()
     return payload
+
+
+def _read_stdin() -> Iterator[bytes]:
+    stdin = sys.stdin.buffer
+    try:
+        # A non-blocking pipe gives None while its writer pauses, which is not the end.
+        while (chunk := stdin.read(1 << 20)) != b"":
+            if chunk is None:
+                select.select([stdin], [], [])
+            else:
+                yield chunk
+    except OSError as error:
+        raise UsageError(f"cannot read stdin: {error.strerror}") from None
 
 
 def start(

@@ -64,6 +64,12 @@ def absolute_paths(flag: str, value: object) -> list[str]:
     return [absolute_path(flag, one) for one in several(flag, value)]
 
 
+def commands(flag: str, value: object) -> list[str]:
+    if not all(str(one).strip() for one in several(flag, value)):
+        raise UsageError(f"{flag} is empty", next="look for an unset variable")
+    return list(dict.fromkeys(several(flag, value)))
+
+
 def output_folder(flag: str, value: object) -> str | None:
     return None if value == "-" else absolute_path(flag, value)
 

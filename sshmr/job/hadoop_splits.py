@@ -8,16 +8,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from sshmr.job.plan import MIN_COMMAND_SPLIT_BYTES, PlannedFile, Range
+from sshmr.job.plan import PlannedFile, Range
 from sshmr.worker.spec import HadoopRules
 
+MIN_SPLIT_BYTES = 4 << 20  # a program can tell where a split starts, so small files stay whole
 BLOCK_BYTES = 128 << 20  # HDFS's
 SLACK = 1.1  # a split may be this much too long, rather than leave a short one
 
 
 def plan_splits(files: Sequence[PlannedFile], rules: HadoopRules) -> list[list[Range]]:
     share = sum(file.first["size"] for file in files) / rules["maps"]
-    target = max(min(share, BLOCK_BYTES), rules["least_split"], MIN_COMMAND_SPLIT_BYTES)
+    target = max(min(share, BLOCK_BYTES), rules["least_split"], MIN_SPLIT_BYTES)
     tasks = []
     for number, file in enumerate(files):
         size = file.first["size"]

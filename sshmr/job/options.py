@@ -45,6 +45,26 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     upload: Annotated[
         Strings, Flag(INPUT, "Files on this machine, or - for stdin.", "GLOB", parse=flags.paths)
     ] = ()
+    source: Annotated[
+        Strings,
+        Flag(INPUT, "What a command prints on each host. Repeatable.", "CMD", parse=flags.commands),
+    ] = ()
+    earlier: Annotated[
+        Strings,
+        Flag(
+            INPUT,
+            "An earlier job's parts, wherever they are.",
+            "DIR",
+            long="--from",
+            parse=flags.absolute_paths,
+        ),
+    ] = ()
+    split: Annotated[
+        bool, Flag(INPUT, "The command treats each line alone, so files may be cut.")
+    ] = False
+    split_lines: Annotated[
+        Positive | None, Flag(INPUT, "N lines to a task, where each is much work.", "N")
+    ] = None
     format: Annotated[
         Format,
         Flag(
@@ -168,6 +188,11 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     python_path: Strings = ()  # for a worker on this machine
     python_version: tuple[int, int] | None = None  # which pickled functions need
     hadoop: HadoopRules | None = None
+
+    @property
+    def names_input(self) -> bool:
+        """If not, the inventory's inputs are read."""
+        return bool(self.input or self.shared_input or self.upload or self.source or self.earlier)
 
     @property
     def input_format(self) -> InputFormat:

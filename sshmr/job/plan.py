@@ -22,7 +22,7 @@ MAX_TASK_BYTES = 128 << 20
 LARGE_TASK_BYTES = 16 << 20
 REPEATABLE_TASK_BYTES = 32 << 20
 MIN_SPLIT_BYTES = 256 << 10
-MIN_COMMAND_SPLIT_BYTES = 4 << 20  # a command can tell where a split starts, so cut reluctantly
+WORTH_SPLITTING_BYTES = 4 << 20
 FILE_COST_BYTES = 64 << 10  # opening a file, and starting a command on it
 UNPACKED_RATIO = 5
 MAX_DEFAULT_PARTITIONS = 256
@@ -179,9 +179,9 @@ def _weight(file: PlannedFile, part: Range) -> int:
 
 
 def plan_maps(
-    files: Sequence[PlannedFile], slots: Mapping[str, int], by_command: bool
+    files: Sequence[PlannedFile], slots: Mapping[str, int], whole: bool
 ) -> list[list[Range]]:
-    """Invariant 1: the ranges cover each byte of each file once."""
+    """Invariant 1: the ranges cover each byte of each file once. `whole` forbids any cut."""
     by_hosts: dict[tuple[str, ...], list[Range]] = defaultdict(list)
     for number, file in enumerate(files):
         by_hosts[file.hosts].append(Range(number, 0, file.first["size"]))
@@ -195,16 +195,29 @@ def plan_maps(
             4 if per_slot < 2 * LARGE_TASK_BYTES else max(2, math.ceil(per_slot / MAX_TASK_BYTES))
         )
         target = per_slot / waves
-        largest = max(target, MIN_COMMAND_SPLIT_BYTES if by_command else MIN_SPLIT_BYTES)
-        pieces = (piece for whole in ranges for piece in _cut(files[whole.file], whole, largest))
+        largest = math.inf if whole else max(target, MIN_SPLIT_BYTES)
+        pieces = (piece for part in ranges for piece in _cut(files[part.file], part, largest))
         tasks += _pack(files, pieces, target)
     return tasks
 
 
-def plan_repeatable_maps(files: Sequence[PlannedFile]) -> list[list[Range]]:
+def plan_repeatable_maps(files: Sequence[PlannedFile], whole: bool) -> list[list[Range]]:
     """For --incremental: a file's tasks depend on that file alone, so other files may change."""
     wholes = (Range(number, 0, file.first["size"]) for number, file in enumerate(files))
-    return [[part] for w in wholes for part in _cut(files[w.file], w, REPEATABLE_TASK_BYTES)]
+    largest = math.inf if whole else REPEATABLE_TASK_BYTES
+    return [[part] for w in wholes for part in _cut(files[w.file], w, largest)]
+
+
+def worth_splitting(files: Sequence[PlannedFile], slots: Mapping[str, int]) -> str | None:
+    """The path of a file that, read whole, takes much longer than a slot's share of the work."""
+    splittable = (file for file in files if file.first["splittable"])
+    largest = max(splittable, key=lambda file: file.first["size"], default=None)
+    if largest is None or largest.first["size"] <= WORTH_SPLITTING_BYTES:
+        return None
+    beside = (file for file in files if file.hosts == largest.hosts)
+    work = sum(_weight(file, Range(0, 0, file.first["size"])) for file in beside)
+    share = work / sum(slots[host] for host in largest.hosts or slots)
+    return str(largest.first["path"]) if largest.first["size"] > 1.5 * share else None
 
 
 def _cut(file: PlannedFile, whole: Range, largest: float) -> Iterator[Range]:

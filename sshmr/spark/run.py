@@ -13,9 +13,9 @@ from sshmr.coordinator.job_run import Consumer
 from sshmr.coordinator.output.manifest import build_manifest, winners_of
 from sshmr.coordinator.output.parts import PartStore, remove_staging
 from sshmr.coordinator.output.results import joined
-from sshmr.errors import Interrupted, UsageError
+from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.inventory import LOCAL, Cluster, Host
-from sshmr.job.options import Job
+from sshmr.job.options import Job, job_flags
 from sshmr.job.payload import Payload
 from sshmr.job.plan import Plan, PlannedFile, plan_shuffles
 from sshmr.scheduler.ledger import Ledger
@@ -35,6 +35,8 @@ _EVERYWHERE = "use --shared-input, with a path or URL that every executor can re
 _REFUSED = {
     "input": ("Spark chooses where a task runs, so no host has files of its own", _EVERYWHERE),
     "upload": ("executors read the input themselves", _EVERYWHERE),
+    "source": ("Spark chooses where a task runs, so no host has output of its own", _EVERYWHERE),
+    "earlier": ("executors read the input themselves", _EVERYWHERE),
     "keep_remote": ("an executor's files go when it does", "leave it out"),
     "incremental": ("executors keep no cache between jobs", "leave it out"),
     "allow_partial": ("Spark finishes every task or none", "leave it out"),
@@ -72,7 +74,7 @@ def _check(job: Job) -> None:
     defaults = Job()
     for name, (reason, advice) in _REFUSED.items():
         if getattr(job, name) != getattr(defaults, name):
-            option = "-i" if name == "input" else "--" + name.replace("_", "-")
+            option = job_flags()[name].short or job_flags()[name].spelling(name)
             raise UsageError(f"{option} does not go with --spark: {reason}", next=advice)
     if not job.shared_input:
         raise UsageError("the job has no input", next=_EVERYWHERE)
@@ -88,6 +90,11 @@ def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) ->
         plan, ledger = _compute(context, record, payload, paths, parts)
     for task in ledger.parts():
         ledger.apply(Collected(task.id))
+    if any("files" in won.report for won in winners_of(ledger.tasks.values())):
+        raise JobFailed(
+            "tasks left files in SSHMR_OUTPUT_DIR, which a job on Spark cannot collect",
+            next="write them to storage that the executors share, or run without --spark",
+        )
     if parts.missing(ledger):
         raise unrepeatable()
     manifest, winners = build_manifest(record, plan, ledger, None), winners_of(ledger.parts())

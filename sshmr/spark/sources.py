@@ -12,12 +12,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sshmr.coordinator.explain import listed
+from sshmr.coordinator.planning.cutting import check_splittable, keeps_files_whole, tasks_between
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.job.plan import PlannedFile, Range, plan_maps
 from sshmr.spark.session import cause_of
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
+from sshmr.worker.host.line_cuts import cuts_of
 from sshmr.worker.inputs import archives, limits, text
 
 if TYPE_CHECKING:
@@ -67,13 +69,23 @@ def _no_match(pattern: str) -> UsageError:
 def plan_input(
     context: SparkContext, job: Job, paths: list[PlannedFile], slots: int, by_command: bool
 ) -> tuple[list[PlannedFile], list[Feed]]:
-    remote = _list_urls(context, job)
+    uncut = keeps_files_whole(job, by_command)
+    remote = _list_urls(context, job, uncut)
     whole = [file for file in remote if not file.first["splittable"]]
     files = paths + whole
     feeds = []
-    if maps := plan_maps(paths, {HOST: slots}, by_command):
+    maps = plan_maps(paths, {HOST: slots}, uncut)
+    if job.split_lines:
+        if remote:
+            raise UsageError(
+                "--split-lines cannot cut a URL's file", next="mount it, or use --split"
+            )
+        check_splittable(paths)
+        views: list[Any] = [file.first for file in paths]
+        maps = tasks_between(paths, cuts_of(views, job.input_format, job.split_lines))
+    if maps:
         feeds.append(Feed("path", maps, context.parallelize([], len(maps))))
-    for ranges in plan_maps(whole, {HOST: slots}, by_command):
+    for ranges in plan_maps(whole, {HOST: slots}, uncut):
         urls = [_literal(whole[part.file].first["path"]) for part in ranges if part.end]
         rdd = (
             context.binaryFiles(",".join(urls)).coalesce(1) if urls else context.parallelize([], 1)
@@ -109,7 +121,7 @@ def _literal(url: str) -> str:
     return str(place + re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", path).replace(",", r"{\,}"))
 
 
-def _list_urls(context: SparkContext, job: Job) -> list[PlannedFile]:
+def _list_urls(context: SparkContext, job: Job, uncut: bool) -> list[PlannedFile]:
     from py4j.protocol import Py4JJavaError
 
     java: Any = context._jvm
@@ -125,7 +137,8 @@ def _list_urls(context: SparkContext, job: Job) -> list[PlannedFile]:
             for status in found:
                 path, size = status.getPath(), status.getLen()
                 splittable = (
-                    size > job.memory // WHOLE_SHARE
+                    not uncut
+                    and size > job.memory // WHOLE_SHARE
                     and not hadoop.io.compress.CompressionCodecFactory(conf).getCodec(path)
                     and _is_plain_text(_head(system, path), job)
                 )
@@ -172,9 +185,9 @@ def _is_plain_text(head: bytes, job: Job) -> bool:
 def _planned(url: str, size: int, splittable: bool) -> PlannedFile:
     if size > MAX_WHOLE_BYTES and not splittable:
         raise UsageError(
-            "Spark cannot hand over a file of 2 GiB or more, unless it is plain UTF-8 lines",
+            "Spark cannot hand over a file of 2 GiB or more, unless it may cut it at lines",
             input=url,
-            next="cut it into smaller files, or mount it and give its path",
+            next="mount it and give its path; a command over plain UTF-8 lines may take --split",
         )
     # The executor tells a compressed file, once it has the bytes.
     unpacked = {"compressed": False, "compression": None}

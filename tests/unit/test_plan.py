@@ -18,18 +18,18 @@ FILE = st.builds(
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
-@given(st.lists(FILE, max_size=12), st.sampled_from(["function", "command", "repeatable"]))
-def test_tasks_cover_each_byte_once_on_hosts_that_have_it(files, kind):
-    if kind == "repeatable":
-        tasks = plan.plan_repeatable_maps(files)
+@given(st.lists(FILE, max_size=12), st.booleans(), st.booleans())
+def test_tasks_cover_each_byte_once_on_hosts_that_have_it(files, repeatable, whole):
+    if repeatable:
+        tasks = plan.plan_repeatable_maps(files, whole)
     else:
-        tasks = plan.plan_maps(files, SLOTS, by_command=kind == "command")
+        tasks = plan.plan_maps(files, SLOTS, whole)
     assert all(len({files[part.file].hosts for part in task}) == 1 for task in tasks)
     for number, file in enumerate(files):
         parts = sorted(part for task in tasks for part in task if part.file == number)
         assert [part.start for part in parts] == [0, *(part.end for part in parts[:-1])]
         assert parts[-1].end == file.first["size"]
-        assert file.first["splittable"] or len(parts) == 1
+        assert (file.first["splittable"] and not whole) or len(parts) == 1
 
 
 def test_copies_join_through_a_name_or_an_identity():

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 
 import msgspec
 
+from sshmr.coordinator.output.files import FILES
 from sshmr.coordinator.output.parts import named_parts
 from sshmr.errors import JobFailed
 from sshmr.job.plan import COORDINATOR, Omission, Plan
@@ -62,6 +63,7 @@ def build_manifest(
             }
             for name, won in named_parts(record.request.job, winners_of(ledger.parts())).items()
         ],
+        **_files_written(ledger),
         "counters": counters_of(ledger),
         **_activity(record, plan, ledger, started),
     }
@@ -87,6 +89,19 @@ def _inputs(plan: Plan, ledger: Ledger) -> list[Json]:
                 input=f"{file.first['path']}: {read[number]:,} of {file.first['size']:,} bytes",
             )
     return [entries[key] for key in sorted(entries)]
+
+
+def _files_written(ledger: Ledger) -> Json:
+    files, strays = [], []
+    for won in winners_of(ledger.tasks.values()):
+        for file in won.report.get("files", ()):
+            files.append({**file, "name": f"{FILES}/{file['name']}", "host": won.host})
+        if names := won.report.get("strays"):
+            strays.append(names)
+    return {
+        "output_files": sorted(files, key=lambda file: file["name"]),
+        "discarded": {"tasks": len(strays), "examples": strays[0] if strays else []},
+    }
 
 
 def _shuffle(ledger: Ledger, stage: int) -> Json:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sshmr.coordinator.output.files import FILES, FileStore
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.scheduler.ledger import Ledger
@@ -40,6 +41,8 @@ def staging_folder(record: JobRecord) -> Path:
 def remove_staging(record: JobRecord) -> None:
     """With the folders that were made to hold it, unless they now hold something else."""
     shutil.rmtree(staging_folder(record), ignore_errors=True)
+    if output := record.request.job.output:
+        shutil.rmtree(FileStore(output, record.id).folder, ignore_errors=True)
     for parent in (record.load("parents", dict) or {}).get("made", ()):
         with suppress(OSError):
             os.rmdir(parent)
@@ -63,6 +66,7 @@ class PartStore:
 
     def __init__(self, record: JobRecord) -> None:
         self.folder = staging_folder(record)
+        self._files = FileStore(str(self.folder), record.id)
         self._record, self._job = record, record.request.job
 
     def open(self) -> None:
@@ -107,9 +111,11 @@ class PartStore:
         if os.path.lexists(output):
             raise JobFailed(f"{output} appeared while the job ran", next="move it away")
         try:
+            shutil.rmtree(self.folder / FILES, ignore_errors=True)
             for path in list(self.folder.iterdir()):
                 if path.name not in names:
                     path.unlink()  # from an attempt that was revoked, or an empty part left out
+            self._files.place(manifest.get("output_files", ()), self.folder)
             for attempt, name in names.items() if not self._job.keep_remote else ():
                 (self.folder / attempt).rename(self.folder / name)
             write_whole(self.folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")

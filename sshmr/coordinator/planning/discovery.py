@@ -6,29 +6,32 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import chain
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import replace
 
 from sshmr.coordinator.explain import folded, listed
 from sshmr.coordinator.fleet import Fleet, Node, as_error, on_each
+from sshmr.coordinator.planning.cutting import keeps_files_whole, plan_tasks
+from sshmr.coordinator.planning.sources import failure_reason, read_source
 from sshmr.coordinator.planning.splits import stage_input
 from sshmr.errors import BadInputPath, SshmrError, UnreadableInput, UsageError
 from sshmr.job import plan as planning
-from sshmr.job.hadoop_splits import plan_splits
 from sshmr.job.plan import COORDINATOR, Omission, Plan, Range, Sighting
+from sshmr.store.notes import Notes
 from sshmr.store.record import JobRecord
 from sshmr.transport.session import CallFailed
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
-from sshmr.worker.host.discovery import HostListing, digest_input, list_input
+from sshmr.worker.host.discovery import digest_input, list_input
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard_attempt
 from sshmr.worker.task.tasks import sample_order
 
-# A backup starts its task over, so smaller tasks let the others make up for a slow host sooner.
-FINER_FOR_BACKUPS = 3
+if TYPE_CHECKING:
+    from sshmr.coordinator.planning.earlier import EarlierParts
 
 
 class Planner(Protocol):
@@ -47,14 +50,22 @@ class Discovery:
     _nodes: Sequence[Node]
 
     def __init__(self, fleet: Fleet, record: JobRecord, compare_copies: bool = True) -> None:
-        self._fleet, self._job = fleet, fleet.job
+        self.notes = Notes()
+        self._fleet, self._job, self._record = fleet, fleet.job, record
         self._stdin, self._compare_copies = str(record.folder / "stdin"), compare_copies
-        self._listings: dict[str, list[tuple[Sequence[str], bool, HostListing]]] = {}
+        self._listings: dict[str, list[tuple[Sequence[str], bool, inputs.Listing]]] = {}
+        self._sources: dict[str, list[Sighting]] = defaultdict(list)
         self._errors: dict[str, SshmrError] = {}
         self._omitted: list[Omission] = []
         self._matched: set[str] = set()
         self._unmatched: dict[str, list[str]] = defaultdict(list)
         self._unreadable: list[tuple[Omission, str | None]] = []
+
+    @cached_property
+    def _earlier(self) -> EarlierParts:
+        from sshmr.coordinator.planning.earlier import EarlierParts
+
+        return EarlierParts(self._fleet)
 
     async def list_host(self, node: Node) -> None:
         job = self._job
@@ -66,8 +77,25 @@ class Discovery:
                 for some, shared in wanted
                 if some
             ]
+            if self._holds_parts(node):
+                self._listings[node.name].append(((), False, await self._earlier.list_host(node)))
+            self._sources[node.name].clear()
+            for command in job.source:
+                await self._run_source(node, command)
         except CallFailed as failure:
             self._errors[node.name] = as_error(failure)
+
+    async def _run_source(self, node: Node, command: str) -> None:
+        try:
+            reply = await read_source(self._fleet, node, command)
+        except CallFailed as failure:
+            if not self._job.allow_partial:
+                raise
+            self._omitted.append(Omission(node.name, command, failure_reason(failure)))
+        else:
+            self._sources[node.name].append(Sighting(node.name, dict(reply.result)))
+            if reply.log:
+                self.notes.source_logs.append((node.name, reply.log))
 
     async def plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
         self._nodes = nodes
@@ -76,7 +104,7 @@ class Discovery:
         self._omitted += (
             Omission(name, None, error.message)
             for name, error in absent.items()
-            if self._job.shared_input or self._own_patterns(self._fleet.nodes[name])
+            if self._job.shared_input or self._has_own_input(self._fleet.nodes[name])
         )
         own: list[Sighting] = []
         shared: list[Sighting] = []
@@ -85,6 +113,9 @@ class Discovery:
                 (shared if is_shared else own).extend(
                     self._take(node.name, patterns, dict(listing), is_shared)
                 )
+            own += self._sources[node.name]
+        if self._job.earlier:
+            own += self._take(self._here, (), dict(await self._earlier.list_here()))
         if self._job.upload:
             own += await self._list_uploads(self._stdin)
         self._check({sighting.name for sighting in shared})
@@ -97,14 +128,11 @@ class Discovery:
             raise UsageError(
                 f"the job has other steps on {different[0]} than on {self._nodes[0].name}"
             )
-        if self._job.hadoop:
-            maps = plan_splits(files, self._job.hadoop)
-        elif self._job.incremental:
-            maps = planning.plan_repeatable_maps(files)
-        else:
-            finer = FINER_FOR_BACKUPS if self._job.speculate else 1
-            shares = {name: count * finer for name, count in slots.items()}
-            maps = planning.plan_maps(files, shares, shape["maps_by_command"])
+        whole = keeps_files_whole(self._job, shape["maps_by_command"])
+        maps = await plan_tasks(self._fleet, files, slots, whole)
+        self.notes.worth_splitting = planning.worth_splitting(files, slots) if whole else None
+        if self.notes != Notes():
+            self._record.save("notes", self.notes)
         plan = Plan(
             slots,
             files,
@@ -127,11 +155,21 @@ class Discovery:
 
     def _own_patterns(self, node: Node) -> Sequence[str]:
         job = self._job
-        return job.input or (() if job.shared_input or job.upload else node.host.inputs)
+        return job.input or (() if job.names_input else node.host.inputs)
+
+    def _holds_parts(self, node: Node) -> bool:
+        return bool(self._job.earlier) and node.name in self._earlier.digests
+
+    def _has_own_input(self, node: Node) -> bool:
+        return bool(self._own_patterns(node) or self._job.source or self._holds_parts(node))
+
+    @property
+    def _here(self) -> str:
+        """The holder of this machine's files. A worker on it reads them where they are."""
+        return self._nodes[0].name if self._nodes[0].host.is_local else COORDINATOR
 
     def _has_patterns(self, node: Node) -> bool:
-        job = self._job
-        return bool(job.input or job.shared_input or job.upload or node.host.inputs)
+        return bool(self._job.names_input or node.host.inputs)
 
     async def _list_uploads(self, stdin: str) -> list[Sighting]:
         patterns = [stdin if pattern == "-" else pattern for pattern in self._job.upload]
@@ -144,9 +182,7 @@ class Discovery:
         for file in listing["files"]:
             if file["path"] == stdin:
                 file["path"] = "-"
-        # A worker on this machine reads the files where they are.
-        local = self._nodes[0].host.is_local
-        return self._take(self._nodes[0].name if local else COORDINATOR, patterns, dict(listing))
+        return self._take(self._here, patterns, dict(listing))
 
     def _take(
         self, host: str, patterns: Sequence[str], listing: dict[str, Any], shared: bool = False
@@ -179,7 +215,8 @@ class Discovery:
             raise UnreadableInput(
                 "some input cannot be read",
                 input=listed(f"{o.host or 'here'}: {o.path}: {o.reason}" for o in missing),
-                next="fix the path, its permissions or the pattern; --allow-partial goes without",
+                next="fix the path, its permissions or the pattern; --allow-partial goes without\n"
+                "to read root's files, use --source 'sudo -n cat FILE'",
             )
         self._omitted += missing
 

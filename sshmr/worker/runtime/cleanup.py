@@ -38,7 +38,7 @@ def sweep(context: Context, outputs: list[str], shards: list[str]) -> None:
 
 
 def _output_files(attempts: list[str]) -> list[str]:
-    return [attempt + suffix for attempt in attempts for suffix in ("", ".index")]
+    return [attempt + suffix for attempt in attempts for suffix in ("", ".index", ".files")]
 
 
 def remove_job(context: Context, kept: str | None) -> None:

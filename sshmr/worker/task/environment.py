@@ -13,6 +13,7 @@ from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import remove_tree
 from sshmr.worker.task.jobfile import load_steps
+from sshmr.worker.task.output_files import OUTPUT_FOLDER
 from sshmr.worker.task.pipeline import Stage, build_stages
 from sshmr.worker.task.tracebacks import user_failure
 
@@ -33,6 +34,7 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
     folder = context.workspace.path("tasks", name)
     os.mkdir(folder)
     os.mkdir(scratch := os.path.join(folder, ".sshmr-tmp"))
+    os.mkdir(output_folder := os.path.join(folder, OUTPUT_FOLDER))
     for shipped in os.listdir(files):
         os.symlink(os.path.join(files, shipped), os.path.join(folder, shipped))
     os.chdir(folder)
@@ -43,6 +45,8 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
         {f"mapreduce_{name}": str(value) for name, value in variables.items()},
         mapreduce_job_id=job["id"],
         mapreduce_job_local_dir=folder,
+        SSHMR_HOST=job["host"],
+        SSHMR_OUTPUT_DIR=output_folder,
         TMPDIR=scratch,
         PWD=folder,
     )

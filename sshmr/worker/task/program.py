@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Sequence, TypedDict
 
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.output_files import OutputFile
 
 if TYPE_CHECKING:
     from sshmr.worker.shuffle.runs import Run
@@ -64,6 +65,8 @@ class Report(Produced, total=False):
     heavy: dict[str, int]  # estimated records of the commonest keys
     order: str | None  # how parts can be merged: "ranked", "sorted" or not at all
     counters: dict[str, int]
+    files: list[OutputFile]  # from SSHMR_OUTPUT_DIR
+    strays: list[str]  # some of the files that it left in its own folder
     cached: bool
     cache_key: str | None
     cpu: float

@@ -12,6 +12,7 @@ from sshmr.worker.operators.streams import Pair, Pairs, Stream, Text, whole_line
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import split_lines
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.output_files import set_aside
 from sshmr.worker.unpickling import read_pairs
 
 
@@ -39,11 +40,17 @@ class Source:
 
     def through(self, command: str) -> Text:
         """The command starts once per file, so that it can be told the file's name."""
-        outputs = (
-            whole_lines(run_command(self._context, "mapper", command, self._blocks(reader)))
-            for reader in self._readers()
-        )
+        outputs = (whole_lines(self._run(command, reader)) for reader in self._readers())
         return Text(chain.from_iterable(outputs))
+
+    def _run(self, command: str, reader: SplitReader) -> Iterator[bytes]:
+        blocks = self._blocks(reader)
+        if not reader.format.by_argument:
+            yield from run_command(self._context, "mapper", command, blocks)
+            return
+        yield from run_command(self._context, "mapper", command, (), [os.fsdecode(next(blocks))])
+        for _ in blocks:  # which checks that the file has not changed meanwhile
+            pass
 
     def position(self, with_line: bool) -> str:
         if not (self.reading and self._reader) or self._context.job["in_memory"]:
@@ -72,6 +79,7 @@ class Source:
                 os.environ[f"mapreduce_map_input_{name}"] = str(value)
                 os.environ[f"map_input_{name}"] = str(value)
             yield reader
+            set_aside(self._context)
             self.receipts.append((reading["file"], reader.bytes_read, reader.records))
         self.reading = None
 

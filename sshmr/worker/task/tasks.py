@@ -11,6 +11,7 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle import bundles
 from sshmr.worker.shuffle.shards import ShardStore
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task import output_files
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.program import Output, Report, Target, load_program
 
@@ -36,8 +37,9 @@ def run_map(context: Context, attempt: Attempt, splits: list[TaskSplit]) -> Repo
             report = cache.restore(context, key, splits, output.path)
         if report is None:
             report = load_program(context, attempt["settings"]).map(splits, output)
+            _add_files(context, output, report)
             usage.add_to(report)
-            report["cache_key"] = key
+            report["cache_key"] = None if "files" in report else key
         for split in splits:
             if split["copy"] and not os.path.isabs(split["copy"]):  # or it outlives the job
                 os.unlink(context.workspace.path(split["copy"]))
@@ -62,6 +64,7 @@ def run_reduce(
         else:
             report = program.reduce(stage, partitions, runs, output)
         report["consumed"] = consumed
+        _add_files(context, output, report)
         usage.add_to(report)
         return report if ranges else _with_content(context, attempt, output, report)
 
@@ -70,6 +73,13 @@ def sample_order(context: Context, name: str, splits: list[TaskSplit]) -> list[t
     """Maps a little of the input, and returns weighted keys from which to cut key ranges."""
     with task_folder(context, name, {"task_ismap": "true"}):
         return load_program(context).sample_keys(splits)
+
+
+def _add_files(context: Context, output: Output, report: Report) -> None:
+    if files := output_files.pack(context, output.path):
+        report["files"] = files
+    if strays := output_files.strays(context):
+        report["strays"] = strays
 
 
 class _Usage:

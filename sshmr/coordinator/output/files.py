@@ -1,0 +1,116 @@
+"""The files that tasks leave in SSHMR_OUTPUT_DIR, on their way to OUTPUT/files.
+
+An attempt's files are fetched and checked before it may win. So the files of every winner are on
+this machine, whatever becomes of its host, and the scheduler need not know of them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+import shutil
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+from sshmr.errors import JobFailed
+from sshmr.scheduler.messages import Problem
+from sshmr.store.record import sync_folder
+from sshmr.transport.session import CallFailed, Session
+from sshmr.worker.task.output_files import PACK_SUFFIX, OutputFile, same_name
+from sshmr.worker.task.parts import has_digest
+
+FILES = "files"
+
+
+class FileStore:
+    """Holds files by their digests and names, so that attempts that differ do not collide."""
+
+    def __init__(self, output: str, job_id: str) -> None:
+        # Outside the staging folder, so that a publishing that is cut short can be done again.
+        self.folder = Path(output).with_name(f".sshmr-{job_id}-{FILES}")
+        self._from_earlier_run = self.folder.exists()
+
+    async def fetch(
+        self, session: Session, task: str, attempt: str, files: Sequence[OutputFile]
+    ) -> None:
+        def problem(kind: str, message: str, **details: str) -> CallFailed:
+            return CallFailed(Problem(session.name, kind, message, details))
+
+        self.folder.mkdir(exist_ok=True)
+        for name in (file["name"] for file in files):
+            if not _stays_inside(name):
+                raise problem("refused", "an output file's name leads outside", file=name)
+            if self._writer_of(name, task) != task:
+                error = same_name(name)
+                raise problem(error.kind, error.message, **error.details)
+        size, draft, rest = sum(file["bytes"] for file in files), self.folder / attempt, b""
+        async with aclosing(session.download(f"out/{attempt}{PACK_SUFFIX}", size)) as chunks:
+            for file in files:
+                rest, digest = await _save(draft, file["bytes"], rest, chunks)
+                if digest != file["sha256"]:
+                    raise problem("error", "an output file is damaged", file=file["name"])
+                draft.rename(self._path(file["name"], digest))
+        await asyncio.to_thread(_sync, (self._path(f["name"], f["sha256"]) for f in files))
+
+    def place(self, files: Iterable[OutputFile], staging: Path) -> None:
+        """Gives the manifest's files their names in the staging folder."""
+        for file in files:
+            name = file["name"].removeprefix(f"{FILES}/")
+            source = self._path(name, file["sha256"])
+            if self._from_earlier_run and not has_digest(str(source), file["sha256"]):
+                raise JobFailed(
+                    "an output file that was fetched before the resume is missing or damaged",
+                    file=name,
+                    next="run the job anew",
+                )
+            try:
+                _link(source, staging / FILES / name)
+            except (FileExistsError, NotADirectoryError):  # as a and a/b, or a and A on macOS
+                error = same_name(name)
+                raise JobFailed(error.message, **error.details) from None
+        for folder, _, _ in os.walk(staging / FILES):
+            sync_folder(Path(folder))
+
+    def _path(self, name: str, suffix: str) -> Path:
+        return self.folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.{suffix}"
+
+    def _writer_of(self, name: str, task: str) -> str:
+        """The first task that gave this name, which may be the one that gives it now."""
+        with suppress(FileExistsError), open(self._path(name, "task"), "x") as claim:
+            claim.write(task)
+        return self._path(name, "task").read_text() or task
+
+
+def _stays_inside(name: str) -> bool:
+    return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
+
+
+async def _save(
+    path: Path, size: int, rest: bytes, chunks: AsyncIterator[bytes]
+) -> tuple[bytes, str]:
+    """Takes `size` bytes from `rest` and then from `chunks`. Returns the new rest, and a digest."""
+    digest = hashlib.sha256()
+    with open(path, "xb") as file:
+        while size > 0 and (rest := rest or await anext(chunks, b"")):
+            piece, rest = rest[:size], rest[size:]
+            digest.update(piece)
+            size -= file.write(piece)
+    return rest, digest.hexdigest()
+
+
+def _sync(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+
+
+def _link(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without links; if the name is taken, this fails as well
+        with open(source, "rb") as old, open(target, "xb") as new:
+            shutil.copyfileobj(old, new)
+        _sync([target])

@@ -1,0 +1,69 @@
+"""--split-lines: finds the offsets at which to cut a file after every nth record."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from itertools import accumulate, islice
+from typing import Callable, Iterator
+
+from sshmr.worker.errors import BadInput
+from sshmr.worker.inputs import InputFile, InputFormat, SplitReader
+from sshmr.worker.inputs.planned import opened
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.runs import count_lines
+
+MAX_TASKS = 100_000
+
+
+def find_cuts(context: Context, files: list[InputFile], records: int) -> list[list[int]]:
+    def step() -> None:
+        context.steps += 1
+
+    context.report_progress()
+    return cuts_of(files, context.job["input_format"], records, step)
+
+
+def cuts_of(
+    files: list[InputFile],
+    input_format: InputFormat,
+    records: int,
+    step: Callable[[], None] = lambda: None,
+) -> list[list[int]]:
+    """Each file's cuts. It stops looking once there are more than a job may have."""
+    found: list[list[int]] = []
+    room = MAX_TASKS
+    for file in files:
+        cuts: list[int] = []
+        with suppress(BadInput):  # the map that meets the fault reports it
+            lines = _first_lines(file, input_format, records, step)
+            cuts += islice(_offsets(file, lines), room)
+        found.append(cuts)
+        room -= len(cuts)
+    return found
+
+
+def _first_lines(
+    file: InputFile, input_format: InputFormat, records: int, step: Callable[[], None]
+) -> Iterator[int]:
+    """The line at which each task but the first begins. A record may take several lines."""
+    reader = SplitReader({"file": file, "start": 0, "end": file["size"]}, input_format)
+    before, due = 0, records
+    for _ in reader.blocks():
+        step()
+        while due < reader.records:
+            yield reader.batch_lines[due - before]
+            due += records
+        before = reader.records
+
+
+def _offsets(file: InputFile, lines: Iterator[int]) -> Iterator[int]:
+    wanted, line, position = next(lines, None), 1, 0  # `line` is the one that `position` is in
+    with opened(file) as handle:
+        for chunk in handle.chunks(0, file["size"]):
+            last = line + count_lines(chunk)
+            if wanted is not None and wanted <= last:
+                ends = list(accumulate(len(piece) + 1 for piece in chunk.split(b"\n")))
+                while wanted is not None and wanted <= last:
+                    yield position + ends[wanted - line - 1]
+                    wanted = next(lines, None)
+            line, position = last, position + len(chunk)

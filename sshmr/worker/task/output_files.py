@@ -1,0 +1,102 @@
+"""The files that a task leaves in SSHMR_OUTPUT_DIR, and those that it leaves by mistake.
+
+The former are packed end to end into one file, which the coordinator fetches and takes apart.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from contextlib import suppress
+from typing import Iterator, TypedDict
+
+from sshmr.worker.errors import Refusal
+from sshmr.worker.runtime.context import Context
+
+OUTPUT_FOLDER = ".sshmr-files"  # in the task's folder
+PACK_SUFFIX = ".files"  # after the name of the attempt's output
+NAMED_STRAYS = 3
+_SET_ASIDE = ".sshmr-finished"
+
+
+class OutputFile(TypedDict):
+    name: str  # relative to the folder
+    bytes: int
+    sha256: str
+
+
+def set_aside(context: Context) -> None:
+    """Empties the folder after each input file, so that the next cannot overwrite a result."""
+    source, kept = (
+        os.path.join(_task_folder(context), name) for name in (OUTPUT_FOLDER, _SET_ASIDE)
+    )
+    for name in list(_files_in(source)):
+        target = os.path.join(kept, name)
+        with suppress(FileExistsError, NotADirectoryError):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            if not os.path.lexists(target):
+                os.rename(os.path.join(source, name), target)
+                continue
+        raise same_name(name)
+
+
+def same_name(name: str) -> Refusal:
+    return Refusal(
+        "two output files have the same name",
+        file=name,
+        next="name each after its input's whole path, or after $mapreduce_task_id",
+    )
+
+
+def pack(context: Context, output: str) -> list[OutputFile]:
+    set_aside(context)
+    kept = os.path.join(_task_folder(context), _SET_ASIDE)
+    if not (names := sorted(_files_in(kept))):
+        return []
+    files: list[OutputFile] = []
+    with open(output + PACK_SUFFIX, "xb") as packed:
+        for name in names:
+            start, digest = packed.tell(), hashlib.sha256()
+            with open(path := os.path.join(kept, name), "rb") as file:
+                while chunk := file.read(1 << 20):
+                    packed.write(chunk)
+                    digest.update(chunk)
+                    context.steps += 1
+            os.unlink(path)
+            files.append(
+                {"name": name, "bytes": packed.tell() - start, "sha256": digest.hexdigest()}
+            )
+    return files
+
+
+def strays(context: Context) -> list[str]:
+    """What the task wrote into its own folder, which is about to be removed."""
+    with suppress(FileNotFoundError), os.scandir(_task_folder(context)) as entries:
+        own = (entry for entry in entries if not entry.name.startswith(".sshmr-"))
+        return sorted(entry.name for entry in own if not entry.is_symlink())[:NAMED_STRAYS]
+    return []
+
+
+def _task_folder(context: Context) -> str:
+    return os.path.dirname(context.scratch)
+
+
+def _files_in(folder: str, prefix: str = "") -> Iterator[str]:
+    if os.path.islink(folder):
+        raise _not_a_file("SSHMR_OUTPUT_DIR")
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from _files_in(entry.path, f"{prefix}{entry.name}/")
+            elif entry.is_file(follow_symlinks=False):
+                yield prefix + entry.name
+            else:
+                raise _not_a_file(prefix + entry.name)
+
+
+def _not_a_file(name: str) -> Refusal:
+    return Refusal(
+        "SSHMR_OUTPUT_DIR may hold only files and folders",
+        file=name,
+        next="copy a file there, instead of linking to it",
+    )
