@@ -7,11 +7,11 @@ from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.scheduler.ledger import Exchange, Ledger, Outbox
 from tests.simulation import referee
-from tests.simulation.scenario import draw
+from tests.simulation.scenario import Scenario, draw
 from tests.simulation.world import World
 
 
-def assert_caught(rule, make_scheduler=Scheduler):
+def assert_caught(rule, make_scheduler=Scheduler, draw=draw):
     """Some schedule breaks the rule. Others may trip over the missing guard in other ways."""
     broken = set()
     for seed in range(2000):
@@ -80,6 +80,11 @@ def test_7_the_records_alone_show_mixed_versions(monkeypatch):
     monkeypatch.setattr(Ledger, "_readers_of_other_version", lambda *_: [])
     monkeypatch.setattr(Exchange, "reconciles", lambda exchange: True)
     monkeypatch.setattr(referee, "require", lambda condition, rule: None)
-    for command in (m.Revoked, m.RunReduce):
-        monkeypatch.delitem(referee.CHECKS, command)
-    assert_caught("the result is that of each task run once")
+    monkeypatch.delitem(referee.CHECKS, m.Revoked)
+
+    def wipe_during_the_reduces(seed):
+        maps = tuple(m.MapSpec((n,), (), 100) for n in range(3))
+        work = m.Work(dict.fromkeys("abc", 1), maps, (m.ShuffleSpec(3),))
+        return Scenario(seed, work, m.Policy(), [(12 + seed % 8, "wipe", "a")])
+
+    assert_caught("the result is that of each task run once", draw=wipe_during_the_reduces)
