@@ -1,5 +1,6 @@
 """Whole jobs on hosts that are set up in unhelpful ways, against real sshd."""
 
+import json
 import re
 import shutil
 import stat
@@ -7,6 +8,7 @@ import subprocess
 import sys
 
 from sshmr.coordinator.shuffle import route_failures
+from tests.support.pythons import oldest_and_newest
 from tests.support.shuffles import HeldJob, all_direct, count_words, deal_words
 from tests.support.site import wait_for
 from tests.support.sshd import free_port, make_key
@@ -52,6 +54,15 @@ def test_tcsh_fish_and_no_sftp_with_either_kind_of_key(make_site):
             server.authorize(site.cluster.identity_file)
 
 
+def test_settings_that_would_close_stdin_or_detach_ssh(make_site):
+    site = make_site(2, {**DIRECT, "transport": "openssh"})
+    homes = [server.home / ".ssh" / "config" for server in site.cluster.servers]
+    for config in (site.cluster.ssh_config, *homes):
+        habits = "StdinNull yes\nForkAfterAuthentication yes\nRemoteCommand tmux\n"
+        config.write_text(habits + config.read_text())
+    assert count_words(site) == all_direct(site.cluster.names)
+
+
 def test_low_limits_and_one_login_per_pair(make_site):
     site = make_site(4, DIRECT, sshd_options={"MaxStartups": 2, "MaxSessions": 1})
     for number in range(20):
@@ -85,16 +96,35 @@ def test_two_jobs_at_once_in_a_shared_home_and_private_scratch_folders(make_site
     assert site.leftovers() == []
 
 
+def write_old_python(path):
+    """It runs what it is sent like any Python, but claims a version that is hard to come by."""
+    path.unlink(missing_ok=True)
+    path.write_text(
+        f"#!{sys.executable}\nimport sys\nsys.version_info = (3, 6)\n"
+        "code, sys.argv = sys.argv[2], sys.argv[2:]\nexec(code)\n"
+    )
+    path.chmod(0o755)
+    return path
+
+
+def test_a_newer_python_is_found_where_python3_is_old_or_missing(make_site):
+    site = make_site(2, {"shuffle": "relay"})
+    for server in site.cluster.servers:
+        (server.bin_dir / "python3").unlink()
+        (server.bin_dir / "python3.8").symlink_to(oldest_and_newest()[0])
+        (server.bin_dir / "env").symlink_to(shutil.which("env"))
+        server.options.update(SetEnv=f"HOME={server.home} PATH={server.bin_dir}")
+        server.use_own_account(shell="/bin/sh")
+    for name in ("python3", "python3.9"):
+        write_old_python(site.cluster.servers[0].bin_dir / name)
+    hosts = json.loads(site.sshmr("check", "--json").stdout)["hosts"]
+    assert [host["python"][:4] for host in hosts] == ["3.8.", "3.8."]
+
+
 def test_a_missing_or_old_python_is_named_before_any_map(make_site, tmp_path):
     site = make_site(4)
     deal_words(site)
-    # It runs what it is sent like any Python, but claims a version that is hard to come by.
-    old = site.write(
-        tmp_path / "old-python",
-        f"#!{sys.executable}\nimport sys\nsys.version_info = (3, 6)\n"
-        "code, sys.argv = sys.argv[2], sys.argv[2:]\nexec(code)\n",
-    )
-    old.chmod(0o755)
+    old = write_old_python(tmp_path / "old-python")
     absent = {"python": "python3.0"}
     site.configure({"node2": absent, "node3": absent, "node4": {"python": old}})
     stderr = site.run("-i", "in", "--mapper", f"touch {tmp_path}/mapped", status=1).stderr

@@ -105,7 +105,7 @@ REFUSALS = {
     "-mapper -reducer cat": "-mapper needs a value",
     "-mapper python map.py": "map.py",
     '-mapper "awk \'"': "unclosed quote",
-    "-c a.yaml -H b": "-c and -H",
+    "-H @web": "is a group",
 }
 
 

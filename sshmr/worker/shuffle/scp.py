@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-import random
-import re
 import shutil
 import subprocess
 import time
 from typing import TypedDict
 
+from sshmr.worker.backoff import pauses
 from sshmr.worker.errors import Failure
+from sshmr.worker.openssh import diagnose, unattended_options
 from sshmr.worker.runtime.context import Context
 
 DROP_PATIENCE_SECONDS = 30  # longer than sshd's first ban, which looks like a MaxStartups drop
@@ -21,17 +22,12 @@ SESSION_TRIES = 6
 KEY_SUFFIX = ".key"
 _DEFAULT_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
 _OPTIONS = {
-    "BatchMode": "yes",
     "StrictHostKeyChecking": "yes",
     "GlobalKnownHostsFile": os.devnull,
     "UpdateHostKeys": "no",
     "VerifyHostKeyDNS": "no",
     "NoHostAuthenticationForLocalhost": "no",
     "CheckHostIP": "no",
-    "ForwardAgent": "no",
-    "ForwardX11": "no",
-    "ClearAllForwardings": "yes",
-    "PermitLocalCommand": "no",
     "ControlPersist": "no",
     "ConnectTimeout": "10",
     "ServerAliveInterval": "5",
@@ -40,15 +36,14 @@ _OPTIONS = {
     "Ciphers": "aes128-gcm@openssh.com,aes256-gcm@openssh.com,chacha20-poly1305@openssh.com,"
     "aes128-ctr,aes256-ctr",
 }
-# Without this, ssh answers a refused session or a dead master with a login of its own.
-_MASTER_ONLY = ("-oControlMaster=no", "-oProxyCommand=false")
-# What ssh and scp say, by the `cause` that the coordinator is told. The first match counts.
-_CAUSES = {
-    "refused": r"Permission denied \(|Too many authentication failures",
-    "wrong-key": r"Host key verification failed",
-    "unreachable": r"connect to host|Could not resolve|open failed:",
-    "dropped": r"_exchange_identification|timed out during banner exchange",
-    "no-scp": r"scp: (?:[Cc]ommand )?not found|Unknown command:? '?scp",
+# Without these, ssh answers a refused session or a dead master with a login of its own. The
+# master has used the user's configuration, which could only get in a session's way.
+_MASTER_ONLY = ("-F", os.devnull, "-oControlMaster=no", "-oProxyCommand=false", "-oBatchMode=yes")
+_SAME_AS = {
+    "changed-key": "wrong-key",
+    "unknown-key": "wrong-key",
+    "unknown-address": "unreachable",
+    "silent": "dropped",
 }
 
 
@@ -95,12 +90,12 @@ def _program(name: str) -> str:
 
 def _failure(stderr: bytes) -> Failure:
     text = stderr.decode(errors="replace")
-    cause = next((cause for cause, signs in _CAUSES.items() if re.search(signs, text)), "")
+    cause: str = diagnose(text) or ""
     lines = text.strip().splitlines()
     telling = [
         line for line in lines if not line.endswith(("Connection closed", "lost connection"))
     ]
-    return Failure((telling or ["the connection closed"])[-1], cause=cause)
+    return Failure((telling or ["the connection closed"])[-1], cause=_SAME_AS.get(cause, cause))
 
 
 def connect_peer(context: Context, peer: Peer, job_key: str | None) -> None:
@@ -109,11 +104,13 @@ def connect_peer(context: Context, peer: Peer, job_key: str | None) -> None:
     _program("scp")  # or the login would be for nothing
     with open(peer["label"] + ".hosts", "w") as known_hosts:
         known_hosts.writelines(f"peer {key}\n" for key in peer["host_keys"])
-    # Newer clients name a drop before the login only when verbose.
-    command = [_program("ssh"), "-M", "-N", "-oLogLevel=VERBOSE", *_options(peer)]
-    command += [*_identities(peer, job_key), "--", peer["hostname"]]
+    ssh = _program("ssh")
+    arguments = [*_options(peer), *_identities(peer, job_key), "--", peer["hostname"]]
+    configured = subprocess.run([ssh, "-G", *arguments], capture_output=True).stdout
+    overruled = unattended_options(configured.decode(errors="replace").split())
+    command = [ssh, "-M", "-N", *overruled, *arguments]
     began = time.monotonic()
-    pause = 0.1
+    retries = pauses(patience=DROP_PATIENCE_SECONDS)
     while True:
         master = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
         while master.poll() is None and not os.path.exists(peer["label"]):
@@ -126,13 +123,10 @@ def connect_peer(context: Context, peer: Peer, job_key: str | None) -> None:
             return
         failure = _failure(master.communicate()[1])
         # Only a drop before the login is tried again: failed logins get the address banned.
-        if (
-            failure.details["cause"] != "dropped"
-            or time.monotonic() - began > DROP_PATIENCE_SECONDS
-        ):
+        pause = next(retries, None) if failure.details["cause"] == "dropped" else None
+        if pause is None:
             raise failure
-        time.sleep(random.uniform(pause, 2 * pause))
-        pause = min(2 * pause, 2)
+        time.sleep(pause)
 
 
 def copy_to_peer(
@@ -169,7 +163,7 @@ def copy_to_peer(
 
 
 def _session(command: list[str], patience: float) -> subprocess.CompletedProcess[bytes]:
-    for attempt in range(SESSION_TRIES):
+    for pause in itertools.islice(pauses(0.05), SESSION_TRIES):
         try:
             done = subprocess.run(
                 command, stdin=subprocess.DEVNULL, capture_output=True, timeout=patience
@@ -178,5 +172,5 @@ def _session(command: list[str], patience: float) -> subprocess.CompletedProcess
             raise Failure("scp stalled") from None
         if b"Session open refused" not in done.stderr:
             break
-        time.sleep(0.05 * 2**attempt)  # under MaxSessions 1, the last one may still be closing
+        time.sleep(pause)  # under MaxSessions 1, the last one may still be closing
     return done
