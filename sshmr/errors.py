@@ -5,6 +5,8 @@ from __future__ import annotations
 import textwrap
 from typing import Any
 
+NEEDS_UNIX = "sshmr does not run on Windows itself: install it and run it inside WSL"
+
 
 def labelled(heading: str, rows: list[tuple[str, str]]) -> str:
     width = max([6, *(len(label) for label, _ in rows)]) + 4

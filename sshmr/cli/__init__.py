@@ -10,7 +10,7 @@ import click
 
 from sshmr.cli.conventions import Command
 from sshmr.cli.terminal import open_missing_streams, say, say_interrupted
-from sshmr.errors import SshmrError
+from sshmr.errors import NEEDS_UNIX, SshmrError
 
 INTERRUPTED = 130
 # Each command's module, which is imported only when the command is used.
@@ -87,6 +87,8 @@ def _usage_line(error: click.ClickException) -> str:
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit(f"error: {NEEDS_UNIX}")
     open_missing_streams()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # unless nohup has asked to ignore it

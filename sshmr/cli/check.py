@@ -53,6 +53,7 @@ def check(
     else:
         _print_table(findings)
         write_lines("\n" + text for text in _describe_pairs(findings.pairs, where.shuffle))
+        write_lines(f"\nnote: {note}" for note in findings.notes)
         if not input and any(host.inputs for host in where.hosts):
             bare = [host.name for host in where.hosts if not host.inputs]
             write_lines(f"\n{text}" for _, text in barren_hosts({}, bare))
@@ -95,9 +96,9 @@ def _cells(host: HostReport) -> Iterator[str]:
         yield from (host.python, str(host.cores), size(host.memory or 0))
     if host.scratch is not None:
         yield size(host.scratch)
-    if stock := host.input:
-        unreadable = f", {len(stock.unreadable):,} unreadable" if stock.unreadable else ""
-        yield f"{counted(stock.files, 'file')}, {size(stock.bytes)}{unreadable}"
+    if found := host.input:
+        unreadable = f", {len(found.unreadable):,} unreadable" if found.unreadable else ""
+        yield f"{counted(found.files, 'file')}, {size(found.bytes)}{unreadable}"
 
 
 def _describe_pairs(pairs: list[PairReport], shuffle: str) -> Iterator[str]:
@@ -105,7 +106,7 @@ def _describe_pairs(pairs: list[PairReport], shuffle: str) -> Iterator[str]:
         yield "shuffle is relay, so no copy between hosts was tried"
     if direct := [pair for pair in pairs if not pair.obstacle]:
         heading = f"direct scp works for {len(direct):,} of {counted(len(pairs), 'pair')}"
-        yield labelled(heading, [("pairs", _fold_pairs(direct))] * (len(direct) < len(pairs)))
+        yield labelled(heading, [("pairs", _fold_pairs(direct))] if direct != pairs else [])
     for obstacle in dict.fromkeys(pair.obstacle for pair in pairs if pair.obstacle):
         alike = [pair for pair in pairs if pair.obstacle == obstacle]
         fate = "cannot copy" if shuffle == "direct" else "will relay through this machine"
@@ -138,6 +139,7 @@ def _as_json(findings: Findings) -> dict[str, Any]:
             {**dataclasses.asdict(host), "error": errors.get(name)}
             for name, host in findings.hosts.items()
         ],
+        "notes": findings.notes,
         "pairs": [
             {
                 "from": pair.source,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -20,12 +22,14 @@ inventory_option = click.option(
 
 
 def update_hosts(records: list[JobRecord], inventory: str | None, must_match: bool = True) -> None:
-    from sshmr.inventory import fold_hosts, load_inventory
+    from sshmr.inventory import fold_hosts, read_inventory
 
     if inventory is None:
         return
-    newer = load_inventory(inventory)
+    listed = read_inventory(inventory)
     for record in records:
+        newer = listed.only({host.name for host in record.request.cluster.hosts})
+        newer = replace(newer, named_by=shlex.join(["-c", inventory]))
         if cluster := record.request.cluster.reached_as_in(newer):
             with record.locked():
                 record.change_cluster(cluster)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import textwrap
@@ -60,8 +61,11 @@ def read_inventory(path: str) -> Inventory:
     if plugins or os.path.isdir(path):
         from sshmr.inventory.ansible import read_ansible
 
-        return read_ansible(path, plugins)
-    return _Loader(Document(path, data)).inventory()
+        inventory = read_ansible(path, plugins)
+    else:
+        inventory = _Loader(Document(path, data)).inventory()
+    version = hashlib.sha256(data + ascii(inventory.cluster).encode()).hexdigest()
+    return replace(inventory, cluster=replace(inventory.cluster, version=version))
 
 
 def _ansible_plugins(text: str) -> str | None:

@@ -37,6 +37,7 @@ class Cluster:
     shuffle: str = "auto"
     peer_auth: str = "existing"
     named_by: str = field(default="", compare=False)  # the -c or -H, for commands in messages
+    version: str = field(default="", compare=False)  # a digest of the whole inventory
 
     def reached_as_in(self, newer: Cluster) -> Cluster | None:
         """These hosts, with the logins of their namesakes. None where they have none."""

@@ -22,7 +22,6 @@ from sshmr.transport.settings import (
 )
 from sshmr.worker.openssh import diagnose, ended_before_login, unattended_options
 
-FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")  # half the others' CPU
 _LOGGED_IN = "sshmr-logged-in"
 _CHATTER = re.compile(
     r"^(Authenticated to |Transferred: |Bytes per second: |OpenSSH_).*\n?", re.MULTILINE
@@ -61,7 +60,6 @@ def open_openssh(
     with tempfile.TemporaryDirectory(prefix="sshmr-") as folder:
         key_log = Path(folder, "host-key")
         options = _key_logging(settings, key_log) if known_hosts.has_authority else []
-        options += _fast_ciphers(settings)
         channel = _start(settings, known_hosts.accept_new, options, f"echo {_LOGGED_IN}; {command}")
         try:
             if (output := _await_login(channel, settings)) is not None:
@@ -81,11 +79,6 @@ def _start(
     checking = f"-oStrictHostKeyChecking={'accept-new' if accept_new else 'yes'}"
     argv = [*ssh_command(settings, *options, checking), *host_arguments(settings.host), command]
     return _OpenSshChannel(argv, grace=1, env=without_prompts())
-
-
-def _fast_ciphers(settings: Settings) -> list[str]:
-    ciphers = sorted(settings.algorithms("ciphers"), key=lambda name: name not in FAST_CIPHERS)
-    return [f"-oCiphers={','.join(ciphers)}"] if ciphers else []
 
 
 def _await_login(channel: ProcessChannel, settings: Settings) -> str | None:

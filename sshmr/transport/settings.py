@@ -17,6 +17,7 @@ from typing import NamedTuple
 from sshmr.errors import HostError
 from sshmr.inventory import Host
 from sshmr.transport.channel import Endpoint
+from sshmr.worker.openssh import parse_configuration
 
 OLDEST_CLIENT = (7, 6)
 CONNECT_SECONDS = 15
@@ -186,20 +187,12 @@ def resolve(host: Host, timeout: float) -> Settings:
             ssh=result.stderr.strip(),
             next="correct the file that it names",
         )
-    return Settings(host, _options(result.stdout), timeout)
-
-
-def _options(listing: str) -> dict[str, list[str]]:
-    options: dict[str, list[str]] = {}
-    for line in listing.splitlines():
-        option, _, value = line.partition(" ")
-        options.setdefault(option, []).append(value)
-    return options
+    return Settings(host, parse_configuration(result.stdout), timeout)
 
 
 def _default_identities() -> list[str]:
     listing = _ask_once("ssh", "-G", "-T", "-F", os.devnull, "host").stdout
-    return _options(listing).get("identityfile", [])
+    return parse_configuration(listing).get("identityfile", [])
 
 
 def require_recent_client() -> None:

@@ -6,7 +6,7 @@ The coordinator uses this for its logins, and workers for their copies to each o
 from __future__ import annotations
 
 import re
-from typing import Container, Literal
+from typing import Iterable, Literal
 
 Cause = Literal[
     "revoked-key",
@@ -37,6 +37,7 @@ _NEWER = {
     "forkafterauthentication": "no",
     "sessiontype": "default",
 }
+_FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")  # half the others' CPU
 _BEFORE_LOGIN = "exchange_identification"
 # The first match counts. A jump host's failure is followed by the same lines as a drop.
 _SIGNS: dict[Cause, str] = {
@@ -53,10 +54,23 @@ _SIGNS: dict[Cause, str] = {
 }
 
 
-def unattended_options(configured: Container[str]) -> list[str]:
-    """`configured` has the names of the options that `ssh -G` printed."""
+def parse_configuration(listing: str) -> dict[str, list[str]]:
+    """What `ssh -G` printed. An option such as identityfile may have several values."""
+    options: dict[str, list[str]] = {}
+    for line in listing.splitlines():
+        option, _, value = line.partition(" ")
+        options.setdefault(option, []).append(value)
+    return options
+
+
+def unattended_options(configured: dict[str, list[str]]) -> list[str]:
     newer = (f"-o{name}={value}" for name, value in _NEWER.items() if name in configured)
-    return [*_UNATTENDED, *newer]
+    ciphers = (",".join(fastest_first(text.split(","))) for text in configured.get("ciphers", []))
+    return [*_UNATTENDED, *newer, *(f"-oCiphers={text}" for text in ciphers)]
+
+
+def fastest_first(ciphers: Iterable[str]) -> list[str]:
+    return sorted(ciphers, key=lambda cipher: cipher not in _FAST_CIPHERS)
 
 
 def diagnose(stderr: str) -> Cause | None:

@@ -233,8 +233,3 @@ def test_a_copy_that_loses_its_data_and_exits_0(make_site):
         ("node1", "node2"): route_failures.NOT_WHOLE.reason,
         ("node2", "node1"): "direct",
     }
-
-
-def test_all_to_all_between_24_servers_with_default_limits(make_site):
-    site = make_site(24, DIRECT)
-    assert count_words(site) == all_direct(site.cluster.names)

@@ -3,8 +3,13 @@
 import json
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 
+from tests.support.site import SSHMR
 from tests.support.sshd import USER, free_port, make_key
+from tests.support.tiers import require
 
 
 def rows(outcome):
@@ -99,3 +104,49 @@ def test_input_that_a_job_would_refuse(make_site):
         site.configure({"node2": second}, inputs=["in"])
         assert complaint in site.run(status=2).stderr
         assert complaint in site.sshmr("check", status=1).stderr
+
+
+def test_a_noexec_work_folder_is_found_and_named_in_a_job(local):
+    mount = f'mount -t tmpfs -o noexec tmpfs {local.scratch} && exec "$@"'
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    require("mounts", subprocess.run([*private, "true"]).returncode == 0, "allow user namespaces")
+
+    def sshmr(*arguments):
+        command = [*private, *SSHMR, *arguments]
+        done = subprocess.run(command, cwd=local.folder, env=local.env, capture_output=True)
+        return done.returncode, b"mounted noexec" in done.stderr
+
+    local.put(0, "a", "x\n")
+    local.write("map.sh", "#!/bin/sh\ncat\n").chmod(0o755)
+    job = ("run", "-i", "in", "--file", "map.sh", "--retries", "0", "--mapper")
+    assert sshmr("check") == sshmr(*job, "./map.sh") == (1, True)
+    assert sshmr(*job, "sh map.sh") == (0, False)
+
+
+FIPS_PYTHON = """#!{python}
+import hashlib, sys
+def refuse(*arguments, **options):
+    raise ValueError("[digital envelope routines] unsupported")
+hashlib.md5 = hashlib.blake2b = hashlib.blake2s = refuse
+start = sys.argv.index("-c") + 1
+code, sys.argv = sys.argv[start], sys.argv[start:]
+exec(code)
+"""
+
+
+def test_fips_mode_and_an_old_client_are_noted_and_stop_no_job(make_site):
+    """Both are stand-ins: a Python that refuses those digests, and an ssh that claims its age."""
+    site = make_site(2)
+    python = site.write("bin/fips", FIPS_PYTHON.format(python=sys.executable))
+    claim = '[ "$1" = -V ] && echo OpenSSH_7.4p1 >&2 && exit'
+    ssh = site.write("bin/ssh", f'#!/bin/sh\n{claim}\nexec {shutil.which("ssh")} "$@"')
+    for program in (python, ssh):
+        program.chmod(0o755)
+    site.env["PATH"] = f"{ssh.parent}:{site.env['PATH']}"
+    site.configure({"node2": {"python": python}}, shuffle="direct", peer_auth="job-key")
+    found = json.loads(site.sshmr("check", "--json").stdout)
+    assert [host["fips"] for host in found["hosts"]] == [False, True]
+    assert "FIPS mode is on for node2" in found["notes"][0]
+    assert "OpenSSH 7.4, where sshmr needs 7.6" in found["notes"][1]
+    site.put(1, "a", "x\nx\n")
+    assert site.run("-i", "in", "--aggregate", "count").table == {"x": "2"}

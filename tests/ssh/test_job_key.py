@@ -167,7 +167,7 @@ def test_the_key_expires_whatever_the_users_zone_and_is_renewed_for_a_late_login
         background = Background()
         try:
             await on_each(nodes, fleet.attach)
-            routes = Routes(background, "job-key")
+            routes = Routes(background, fleet.cluster)
             with monkeypatch.context() as long_ago:
                 long_ago.setattr(job_key, "LIFETIME_SECONDS", -2 * 3600)
                 assert await log_in(routes, first) == route_failures.JOB_KEY_REFUSED

@@ -4,9 +4,10 @@ from collections import Counter
 
 
 def deal_words(site):
-    """Returns the right counts. The words are so long that each pair's share repays a login."""
+    """Returns the right counts. Where sshmr has the choice, each pair's share repays a login."""
     counts, hosts = Counter(), len(site.cluster.servers)
-    words = [f"word{number}".ljust(3500 * max(4, hosts), "x") for number in range(400)]
+    width = 0 if "shuffle: direct" in site.inventory.read_text() else 3500 * max(4, hosts)
+    words = [f"word{number}".ljust(width, "x") for number in range(400)]
     for host in range(hosts):
         site.put(host, "words", "".join(f"{word}\n" for word in words[host:]))
         counts.update(words[host:])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sshmr.coordinator.commands.visit import visit
@@ -16,24 +16,27 @@ from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.route_failures import RouteFailure
 from sshmr.coordinator.shuffle.routes import Routes
 from sshmr.errors import HostError, SshmrError
-from sshmr.inventory import Cluster
+from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.options import Job
 from sshmr.job.plan import Sighting, seen_twice
 from sshmr.store.record import FORMAT, JobRecord, JobRequest
+from sshmr.store.refusals import Refusals
 from sshmr.transport.bootstrap import NoPython
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed
+from sshmr.transport.settings import require_recent_client
 from sshmr.worker.host.discovery import list_input
-from sshmr.worker.host.storage import check_space
+from sshmr.worker.host.inspection import inspect_host
 from sshmr.worker.inputs import Listing
 from sshmr.worker.runtime.calls import Request, read_file, write_file
 
 PATIENCE_SECONDS = 120  # for a listing, which a dead mount would hold up for ever
 PROBE_BYTES = 4096
+PROBES_PER_HOST = 4
 
 
 @dataclass
-class Stock:
+class InputReport:
     """What a host has of the input."""
 
     files: int
@@ -52,7 +55,9 @@ class HostReport:
     cores: int | None = None
     memory: int | None = None
     scratch: int | None = None
-    input: Stock | None = None
+    noexec: bool | None = None
+    fips: bool | None = None
+    input: InputReport | None = None
 
 
 @dataclass
@@ -69,6 +74,7 @@ class Findings:
     pairs: list[PairReport] = field(default_factory=list)
     errors: dict[str, SshmrError] = field(default_factory=dict)  # by host
     listings: dict[str, Listing] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def examine(cluster: Cluster, patterns: Sequence[str], accept_new: bool) -> Findings:
@@ -82,7 +88,22 @@ def examine(cluster: Cluster, patterns: Sequence[str], accept_new: bool) -> Find
         lost = HostError("the check could not tidy up", next=f"sshmr clean {record.id}")
         findings.errors.setdefault(host, lost)
     _judge_input(findings, wanted)
+    findings.notes = list(_notes(findings, cluster))
     return findings
+
+
+def _notes(findings: Findings, cluster: Cluster) -> Iterator[str]:
+    """What stops only some jobs."""
+    if fips := [host.name for host in findings.hosts.values() if host.fips]:
+        yield (
+            f"FIPS mode is on for {fold_hosts(fips)}: sshmr works there, "
+            "but a job's own code may be refused MD5 and BLAKE2"
+        )
+    if any(findings.hosts[host.name].login and not host.is_local for host in cluster.hosts):
+        try:
+            require_recent_client()
+        except HostError as error:
+            yield f"{error.message} for jump hosts and for logins that paramiko cannot make"
 
 
 async def _examine(fleet: Fleet, patterns: Mapping[str, Sequence[str]]) -> Findings:
@@ -93,8 +114,9 @@ async def _examine(fleet: Fleet, patterns: Mapping[str, Sequence[str]]) -> Findi
     )
     if fleet.cluster.shuffle != "relay":
         usable = [node for node in nodes if findings.hosts[node.name].scratch is not None]
+        Refusals(fleet.cluster).forget()
         try:
-            findings.pairs = await _try_pairs(Routes(background, fleet.cluster.peer_auth), usable)
+            findings.pairs = await _try_pairs(Routes(background, fleet.cluster), usable)
         finally:
             await to_the_end(background.stop())
     return findings
@@ -114,22 +136,30 @@ async def _examine_host(
             report.login = True
             report.python = ".".join(map(str, machine.python))
             report.cores, report.memory = machine.cores, machine.memory
-    report.scratch = await node.session.call(Request(check_space))
+    inspection = await node.session.call(Request(inspect_host))
+    report.scratch, report.noexec = inspection["free"], inspection["noexec"]
+    report.fips = inspection["fips"]
     if patterns:
         listing = await node.session.call(Request(list_input, list(patterns), node.host.data_dir))
         findings.listings[node.name] = listing
-        report.input = stock = Stock(
+        report.input = found = InputReport(
             len(listing["files"]),
             sum(file["size"] for file in listing["files"]),
             listing["unmatched"],
             [(entry["path"], entry["reason"]) for entry in listing["unreadable"]],
         )
-        if stock.unreadable:
+        if found.unreadable:
             raise HostError(
                 "some input cannot be read",
-                input=listed(f"{path}: {reason}" for path, reason in stock.unreadable),
+                input=listed(f"{path}: {reason}" for path, reason in found.unreadable),
                 next="fix the path, its permissions or the pattern",
             )
+    if report.noexec:
+        raise HostError(
+            "the work folder is mounted noexec, so shipped programs and packages cannot run",
+            folder=node.host.work_dir,
+            next="set work_dir in the inventory to a folder on another disk",
+        )
 
 
 def _judge_input(findings: Findings, patterns: Mapping[str, Sequence[str]]) -> None:
@@ -154,10 +184,14 @@ def _judge_input(findings: Findings, patterns: Mapping[str, Sequence[str]]) -> N
 
 async def _try_pairs(routes: Routes, nodes: Sequence[Node]) -> list[PairReport]:
     probe = os.urandom(PROBE_BYTES)
+    turns = {node.name: asyncio.Semaphore(PROBES_PER_HOST) for node in nodes}
+
+    async def in_turn(source: Node, target: Node) -> PairReport:
+        async with turns[source.name]:
+            return await attempt(source, target)
 
     async def attempt(source: Node, target: Node) -> PairReport:
         route, name = routes.between(source, target), f"probe-{source.index}-{target.index}"
-        await route.settled.wait()
         try:
             await source.session.call(Request(write_file, f"outbox/{name}", 0, probe), inline=True)
             if not (obstacle := await routes.copy(route, name)):
@@ -173,7 +207,7 @@ async def _try_pairs(routes: Routes, nodes: Sequence[Node]) -> list[PairReport]:
     # In rounds, so that the hosts do not all start with the same peer.
     return await asyncio.gather(
         *(
-            attempt(source, nodes[(rank + step) % len(nodes)])
+            in_turn(source, nodes[(rank + step) % len(nodes)])
             for step in range(1, len(nodes))
             for rank, source in enumerate(nodes)
         )

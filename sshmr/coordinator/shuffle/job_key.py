@@ -20,9 +20,9 @@ EDIT_SECONDS = 60
 class JobKey:
     def __init__(self) -> None:
         from cryptography.hazmat.primitives import serialization as forms
-        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+        from cryptography.hazmat.primitives.asymmetric import ec
 
-        key = Ed25519PrivateKey.generate()
+        key = ec.generate_private_key(ec.SECP256R1())  # a host in FIPS mode refuses Ed25519
         self.private = key.private_bytes(
             forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption()
         ).decode()

@@ -18,6 +18,9 @@ REFUSED = RouteFailure(
     "the login is refused",
     "set peer_auth: job-key in the inventory, or give the workers keys for each other",
 )
+REFUSED_EARLIER = RouteFailure(
+    "the login was refused in an earlier job, and only sshmr check tries it again", REFUSED.fix
+)
 JOB_KEY_REFUSED = RouteFailure(
     "the job key is refused",
     "it needs OpenSSH 7.7 or later, and an AuthorizedKeysFile that includes .ssh/authorized_keys",
@@ -38,16 +41,21 @@ NOT_WHOLE = RouteFailure(
     "scp did not deliver the file whole",
     "check that peer_address leads to that host, and that scp there is OpenSSH's",
 )
+_WRONG_KEY = RouteFailure(
+    "a server with another host key answers",
+    "set peer_address to where other workers find this very host",
+)
+_DROPPED = RouteFailure(
+    "the peer drops connections", "raise MaxStartups in its sshd, or check peer_address"
+)
 _BY_CAUSE = {
     "refused": REFUSED,
     "unreachable": UNREACHABLE,
-    "wrong-key": RouteFailure(
-        "a server with another host key answers",
-        "set peer_address to where other workers find this very host",
-    ),
-    "dropped": RouteFailure(
-        "the peer drops connections", "raise MaxStartups in its sshd, or check peer_address"
-    ),
+    "unknown-address": UNREACHABLE,
+    "changed-key": _WRONG_KEY,
+    "unknown-key": _WRONG_KEY,
+    "dropped": _DROPPED,
+    "silent": _DROPPED,
     "noisy": RouteFailure(
         "the peer's login script prints, which breaks scp",
         "have it print in interactive shells only",

@@ -1,30 +1,26 @@
-"""Which workers can scp to which. Each pair logs in once, and a refusal is never tried again."""
+"""The connections between workers: opened for a copy, reused, and closed when idle."""
 
 from __future__ import annotations
 
 import asyncio
 import os
 import re
+import time
 from collections import defaultdict
-from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
 from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.fleet import Node
 from sshmr.coordinator.shuffle import route_failures
-from sshmr.coordinator.shuffle.job_key import JobKey
+from sshmr.coordinator.shuffle.peer_logins import Connection, NoLogin, PeerLogins
 from sshmr.coordinator.shuffle.route_failures import RouteFailure, route_failure_of
-from sshmr.inventory import split_address
-from sshmr.transport.link import LinkDown
+from sshmr.inventory import Cluster, split_address
 from sshmr.transport.session import CallFailed, Session
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.shuffle.scp import Peer, connect_peer, copy_to_peer
+from sshmr.worker.shuffle.scp import Peer, copy_to_peer
 
-HANDSHAKES_PER_HOST = 4  # in and out; sshd starts to drop connections at ten
-# Hosts behind one NAT share an address, which a third refusal would get banned. And behind a
-# firewall, every further try would wait out its timeout.
-FAILURES_PER_HOST = 2
-_REFUSALS = (route_failures.REFUSED, route_failures.JOB_KEY_REFUSED)
+CONNECTIONS_PER_HOST = 16  # in each direction
+IDLE_SECONDS = 10
 _SAFE_PATH = re.compile(r"/[\w./-]+", re.ASCII)  # scp's old protocol hands it to a shell
 
 
@@ -34,134 +30,127 @@ class Route:
 
     source: Session
     target: Session
-    opened: float
-    peer: Peer | None = None
-    obstacle: RouteFailure | None = None
+    peer: Peer | None
+    obstacle: RouteFailure | None
     presumed: bool = False  # the obstacle is one that other hosts met
     flags: list[str] | None = None  # which scp needs here
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # sshd may allow only one session
+    opened: float = 0  # when the latest login was asked for, by the loop's clock
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # that login is over
+    connection: Connection | None = None
+    used: float = 0
+    awaits_copy: bool = False
+    copying: asyncio.Lock = field(default_factory=asyncio.Lock)  # sshd may allow only one session
+
+    @property
+    def is_spare(self) -> bool:
+        return bool(self.connection) and not self.awaits_copy and not self.copying.locked()
+
+
+@dataclass
+class _Pool:
+    """The routes into or out of one host that are open or opening."""
+
+    routes: list[Route] = field(default_factory=list)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Routes:
-    def __init__(self, background: Background, peer_auth: str) -> None:
+    def __init__(self, background: Background, cluster: Cluster) -> None:
         self._background = background
-        self._key = JobKey() if peer_auth == "job-key" else None
+        self._logins = PeerLogins(background, cluster)
+        self._legacy = cluster.peer_auth == "job-key"  # a forced command cannot confine sftp
         self._routes: dict[tuple[Session, Session], Route] = {}
-        self._handshakes: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(HANDSHAKES_PER_HOST)
-        )
-        self._first_contact: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._refused: dict[str, dict[str, RouteFailure]] = defaultdict(
-            dict
-        )  # by target and source
-        self._unreached: dict[Session, set[str]] = defaultdict(
-            set
-        )  # forgotten if the target returns
-        self._has_admitted: set[str] = set()
-        self._was_admitted: set[str] = set()
+        self._pools: dict[tuple[str, str], _Pool] = defaultdict(_Pool)
 
     def between(self, source: Node, target: Node) -> Route:
-        """Starts to open the route if nothing has yet. Wait for `settled` before using it."""
+        """Starts to log in for a copy, if the route is closed. `settled` says when that is over."""
         ends = source.session, target.session
         if ends not in self._routes:
-            route = self._routes[ends] = Route(*ends, asyncio.get_running_loop().time())
-            route.peer, route.obstacle = _describe(target)
-            self._background.start(self._keep_open(route))
-        return self._routes[ends]
+            self._routes[ends] = Route(*ends, *_describe(target))
+            self._routes[ends].settled.set()
+        self._open(route := self._routes[ends])
+        return route
 
     def forget(self, route: Route) -> None:
         """Has the next copy open the route anew, unless its login was refused."""
         if self._routes.get((route.source, route.target)) is route:
             del self._routes[route.source, route.target]
+            route.awaits_copy = False
+            self._notify(route)
 
     async def copy(self, route: Route, name: str) -> RouteFailure | None:
-        """Sends a file from outbox to inbox over an open route. Returns what prevented that."""
-        async with route.turn:
-            if route.obstacle:
-                return route.obstacle
-            assert route.peer
-            legacy = self._key is not None  # a forced command cannot confine sftp
-            request = Request(copy_to_peer, route.peer, name, route.flags, legacy)
-            try:
-                flags = await route.source.call(request, timeout=0)
-            except CallFailed as failure:
-                return route_failure_of(failure.problem)
-            route.flags = ["-O"] if flags else []
-            return None
+        """Sends a file from outbox to inbox. Returns what prevented that."""
+        try:
+            async with route.copying:
+                self._open(route)
+                await route.settled.wait()
+                return route.obstacle or await self._copy(route, name)
+        finally:
+            route.used, route.awaits_copy = time.monotonic(), False
+            self._notify(route)
+
+    async def _copy(self, route: Route, name: str) -> RouteFailure | None:
+        assert route.peer
+        request = Request(copy_to_peer, route.peer, name, route.flags, self._legacy)
+        try:
+            flags = await route.source.call(request, timeout=0)
+        except CallFailed as failure:
+            return route_failure_of(failure.problem)
+        route.flags = ["-O"] if flags else []
+        return None
+
+    def _open(self, route: Route) -> None:
+        route.used, route.awaits_copy = time.monotonic(), True
+        if route.settled.is_set() and not route.connection and not route.obstacle:
+            route.settled.clear()
+            route.opened = asyncio.get_running_loop().time()
+            self._background.start(self._keep_open(route))
 
     async def _keep_open(self, route: Route) -> None:
+        assert route.peer
         try:
-            connection = None if route.obstacle else await self._connect(route)
+            await self._take_place(route)
+            login = await self._logins.log_in(route.source, route.target, route.peer)
+            if isinstance(login, NoLogin):
+                route.obstacle, route.presumed = login
+                return self._close(route)
+            route.connection, route.used = login, time.monotonic()
         finally:
             route.settled.set()
-        if connection:
-            await asyncio.wait([connection])
-            self.forget(route)
+        self._notify(route)
+        while route.connection is login:
+            await asyncio.wait([login], timeout=IDLE_SECONDS / 4)
+            is_idle = not route.copying.locked() and time.monotonic() - route.used > IDLE_SECONDS
+            if route.connection is login and (login.done() or is_idle):
+                self._close(route)
 
-    async def _connect(self, route: Route) -> asyncio.Future[object] | None:
-        source, target = route.source.name, route.target.name
-        async with AsyncExitStack() as turn:
-            # One at a time, until the target has let somebody in.
-            await turn.enter_async_context(self._first_contact[target])
-            if target in self._has_admitted:
-                await turn.aclose()
-            if self._is_hopeless(route):
-                return None
-            await turn.enter_async_context(self._handshakes["in", target])
-            await turn.enter_async_context(self._handshakes["out", source])
-            try:
-                connection = await self._log_in(route)
-            except LinkDown:
-                route.obstacle = route_failures.UNREACHABLE
-                return None
-            except CallFailed as failure:
-                self._note_failure(route, route_failure_of(failure.problem))
-                return None
-            self._has_admitted.add(target)
-            self._was_admitted.add(source)
-            return connection
+    async def _take_place(self, route: Route) -> None:
+        """Waits until both hosts have room, and takes it at both at once, so none can deadlock."""
+        pools = self._pools_of(route)
+        while full := [pool for pool in pools if len(pool.routes) >= CONNECTIONS_PER_HOST]:
+            if spare := [other for other in full[0].routes if other.is_spare]:
+                # Copies go round the peers in turn, so the latest is needed last.
+                self._close(max(spare, key=lambda other: other.used))
+            else:
+                full[0].changed.clear()
+                await full[0].changed.wait()
+        for pool in pools:
+            pool.routes.append(route)
 
-    async def _log_in(self, route: Route) -> asyncio.Future[object]:
-        """Returns the call that holds the connection open."""
-        if self._key:
-            await self._key.admit_at(route.target)
-        connected = asyncio.Event()
-        assert route.peer
-        request = Request(connect_peer, route.peer, self._key.private if self._key else None)
-        connection: asyncio.Future[object] = asyncio.ensure_future(
-            route.source.run(request, timeout=0, on_progress=lambda _: connected.set())
-        )
-        self._background.start(connection)
-        connection.add_done_callback(lambda _: connected.set())
-        await connected.wait()
-        if connection.done():
-            connection.result()
-        return connection
+    def _close(self, route: Route) -> None:
+        if route.connection:
+            route.connection.cancel()
+            route.connection = None
+        for pool in self._pools_of(route):
+            pool.routes.remove(route)
+        self._notify(route)
 
-    def _note_failure(self, route: Route, obstacle: RouteFailure) -> None:
-        if obstacle == route_failures.REFUSED and self._key:
-            obstacle = route_failures.JOB_KEY_REFUSED
-        if obstacle in _REFUSALS:
-            self._refused[route.target.name][route.source.name] = obstacle
-        elif obstacle == route_failures.UNREACHABLE:
-            self._unreached[route.target].add(route.source.name)
-        route.obstacle = obstacle
+    def _notify(self, route: Route) -> None:
+        for pool in self._pools_of(route):
+            pool.changed.set()
 
-    def _is_hopeless(self, route: Route) -> bool:
-        """Sets the route's obstacle where earlier logins have shown it."""
-        source, target = route.source.name, route.target.name
-        refused = self._refused[target]
-        route.obstacle = refused.get(source)
-        # With the job key all sources are alike. Otherwise one that got in elsewhere may here.
-        promising = source in self._was_admitted
-        if not route.obstacle and target not in self._has_admitted:
-            if len(refused) >= FAILURES_PER_HOST and (self._key or not promising):
-                route.obstacle = next(iter(refused.values()))
-            elif len(self._unreached[route.target] - {source}) >= FAILURES_PER_HOST:
-                route.obstacle = None if promising else route_failures.UNREACHABLE
-            route.presumed = route.obstacle is not None
-        return route.obstacle is not None
+    def _pools_of(self, route: Route) -> tuple[_Pool, _Pool]:
+        return self._pools["out", route.source.name], self._pools["in", route.target.name]
 
 
 def _describe(target: Node) -> tuple[Peer | None, RouteFailure | None]:

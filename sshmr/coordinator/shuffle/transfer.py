@@ -33,7 +33,7 @@ class Transfers:
         self._fleet = fleet
         self._mode = fleet.cluster.shuffle
         self._background = background
-        self._routes = Routes(background, fleet.cluster.peer_auth)
+        self._routes = Routes(background, fleet.cluster)
         self._sending: Counter[str] = Counter()
         self._compression: dict[str, Compression] = defaultdict(Compression)  # by source
 
@@ -143,7 +143,8 @@ class Transfers:
 
     async def _scp(self, route: Route, name: str) -> RouteFailure | None:
         """Returns what kept the copy from being made."""
-        failure = route.obstacle if route.settled.is_set() else route_failures.SLOW_LOGIN
+        is_slow = self._mode == "auto" and not route.settled.is_set()
+        failure = route_failures.SLOW_LOGIN if is_slow else route.obstacle
         if not failure and (failure := await self._routes.copy(route, name)):
             # sftp reports a full disk as a bare "Failure", so the target is asked.
             await route.target.call(Request(check_space))

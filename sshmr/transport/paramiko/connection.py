@@ -16,11 +16,11 @@ from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.channel import Channel, Endpoint, StderrTail
 from sshmr.transport.known_hosts import KnownHosts
-from sshmr.transport.openssh import FAST_CIPHERS
 from sshmr.transport.paramiko.credentials import Credentials
 from sshmr.transport.paramiko.dial import Wire
 from sshmr.transport.paramiko.login import Login
 from sshmr.transport.settings import Settings
+from sshmr.worker.openssh import fastest_first
 
 IDLE_SECONDS = 5  # paramiko's thread would wake ten times a second for every host
 _SSH_ERRORS = (paramiko.SSHException, OSError, EOFError)
@@ -165,7 +165,7 @@ def _tune(transport: paramiko.Transport, settings: Settings, known_hosts: KnownH
     for ours, theirs in (("ciphers", "ciphers"), ("kex", "kexalgorithms"), ("digests", "macs")):
         if allowed := settings.algorithms(theirs):
             setattr(options, ours, [name for name in getattr(options, ours) if name in allowed])
-    options.ciphers = sorted(options.ciphers, key=lambda cipher: cipher not in FAST_CIPHERS)
+    options.ciphers = fastest_first(options.ciphers)
     # A server has several keys: ask for one that is on file.
     on_file = {key.split()[0] for key in known_hosts.trusted}
     options.key_types = sorted(

@@ -19,6 +19,10 @@ def check_space(context: Context) -> int:
     return shutil.disk_usage(context.workspace.root).free
 
 
+def is_noexec(folder: str) -> bool:
+    return bool(os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0))
+
+
 def keep_part(context: Context, attempt: str, digest: str, folder: str, name: str) -> None:
     """For --keep-remote: makes sure that the part is whole, and outside the job's folder."""
     from sshmr.worker.task.parts import check_part, is_whole

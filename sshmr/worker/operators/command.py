@@ -14,6 +14,7 @@ from typing import Iterable, Iterator, Sequence
 from weakref import WeakSet
 
 from sshmr.worker.errors import Failure
+from sshmr.worker.host.storage import is_noexec
 from sshmr.worker.operators.shell import Shell
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
@@ -182,6 +183,11 @@ def _doubt(shell: Shell, status: int, complained: bool) -> str | None:
 def _hint(command: str, status: int) -> str:
     if script := next((name for name in _SCRIPT.findall(command) if not os.path.exists(name)), ""):
         return f"tasks run in a folder of their own: ship {script} with --file, and call ./{script}"
+    if status == 126 and is_noexec("."):
+        return (
+            "the work folder is mounted noexec: put an interpreter in front of the script, "
+            "or set work_dir in the inventory (TMPDIR for a local job) to another disk"
+        )
     if status == 126:
         return "a script needs execute permission, or an interpreter in front of it"
     if status == 127:

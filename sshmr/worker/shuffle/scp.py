@@ -7,11 +7,12 @@ import os
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 from typing import TypedDict
 
 from sshmr.worker.backoff import pauses
 from sshmr.worker.errors import Failure
-from sshmr.worker.openssh import diagnose, unattended_options
+from sshmr.worker.openssh import diagnose, parse_configuration, unattended_options
 from sshmr.worker.runtime.context import Context
 
 DROP_PATIENCE_SECONDS = 30  # longer than sshd's first ban, which looks like a MaxStartups drop
@@ -33,18 +34,10 @@ _OPTIONS = {
     "ServerAliveInterval": "5",
     "ServerAliveCountMax": "3",
     "Compression": "no",
-    "Ciphers": "aes128-gcm@openssh.com,aes256-gcm@openssh.com,chacha20-poly1305@openssh.com,"
-    "aes128-ctr,aes256-ctr",
 }
 # Without these, ssh answers a refused session or a dead master with a login of its own. The
 # master has used the user's configuration, which could only get in a session's way.
 _MASTER_ONLY = ("-F", os.devnull, "-oControlMaster=no", "-oProxyCommand=false", "-oBatchMode=yes")
-_SAME_AS = {
-    "changed-key": "wrong-key",
-    "unknown-key": "wrong-key",
-    "unknown-address": "unreachable",
-    "silent": "dropped",
-}
 
 
 class Peer(TypedDict):
@@ -90,24 +83,26 @@ def _program(name: str) -> str:
 
 def _failure(stderr: bytes) -> Failure:
     text = stderr.decode(errors="replace")
-    cause: str = diagnose(text) or ""
     lines = text.strip().splitlines()
     telling = [
         line for line in lines if not line.endswith(("Connection closed", "lost connection"))
     ]
-    return Failure((telling or ["the connection closed"])[-1], cause=_SAME_AS.get(cause, cause))
+    return Failure((telling or ["the connection closed"])[-1], cause=diagnose(text) or "")
 
 
 def connect_peer(context: Context, peer: Peer, job_key: str | None) -> None:
     """Reports progress once the connection is open, and keeps it until cancelled."""
     os.chdir(context.workspace.path("peers"))
     _program("scp")  # or the login would be for nothing
+    for stale in (peer["label"], peer["label"] + KEY_SUFFIX):  # from an earlier connection
+        with suppress(FileNotFoundError):
+            os.unlink(stale)
     with open(peer["label"] + ".hosts", "w") as known_hosts:
         known_hosts.writelines(f"peer {key}\n" for key in peer["host_keys"])
     ssh = _program("ssh")
     arguments = [*_options(peer), *_identities(peer, job_key), "--", peer["hostname"]]
     configured = subprocess.run([ssh, "-G", *arguments], capture_output=True).stdout
-    overruled = unattended_options(configured.decode(errors="replace").split())
+    overruled = unattended_options(parse_configuration(configured.decode(errors="replace")))
     command = [ssh, "-M", "-N", *overruled, *arguments]
     began = time.monotonic()
     retries = pauses(patience=DROP_PATIENCE_SECONDS)
@@ -123,7 +118,7 @@ def connect_peer(context: Context, peer: Peer, job_key: str | None) -> None:
             return
         failure = _failure(master.communicate()[1])
         # Only a drop before the login is tried again: failed logins get the address banned.
-        pause = next(retries, None) if failure.details["cause"] == "dropped" else None
+        pause = next(retries, None) if failure.details["cause"] in ("dropped", "silent") else None
         if pause is None:
             raise failure
         time.sleep(pause)

@@ -1,0 +1,110 @@
+"""Paces the logins between workers, and leaves out those that are bound to fail."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+from sshmr.coordinator.concurrency import Background
+from sshmr.coordinator.shuffle import route_failures
+from sshmr.coordinator.shuffle.job_key import JobKey
+from sshmr.coordinator.shuffle.route_failures import RouteFailure, route_failure_of
+from sshmr.inventory import Cluster
+from sshmr.store.refusals import Refusals
+from sshmr.transport.link import LinkDown
+from sshmr.transport.session import CallFailed, Session
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.shuffle.scp import Peer, connect_peer
+
+HANDSHAKES_PER_HOST = 4  # in and out; sshd starts to drop connections at ten
+# Hosts behind one NAT share an address, which a third refusal would get banned. And behind a
+# firewall, every further try would wait out its timeout.
+FAILURES_PER_HOST = 2
+
+Connection = asyncio.Future[object]  # the call that holds it open; cancelling that closes it
+
+
+class NoLogin(NamedTuple):
+    failure: RouteFailure
+    presumed: bool = False  # from what other hosts met
+
+
+class PeerLogins:
+    def __init__(self, background: Background, cluster: Cluster) -> None:
+        self._background = background
+        self._uses_job_key = cluster.peer_auth == "job-key"
+        self._key: JobKey | None = None
+        self._handshakes: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(HANDSHAKES_PER_HOST)
+        )
+        self._first_contact: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._has_admitted: set[str] = set()
+        self._was_admitted: set[str] = set()
+        # Both by target. That it was not reached is forgotten with its session.
+        self._unreached: dict[Session, set[str]] = defaultdict(set)
+        self._refused: dict[str, dict[str, RouteFailure]] = defaultdict(dict)
+        self._stored = Refusals(cluster)
+        for source, target in self._stored.pairs():
+            self._refused[target][source] = route_failures.REFUSED_EARLIER
+
+    async def log_in(self, source: Session, target: Session, peer: Peer) -> Connection | NoLogin:
+        async with AsyncExitStack() as held:
+            # One at a time, until the target has let somebody in.
+            await held.enter_async_context(self._first_contact[target.name])
+            if target.name in self._has_admitted:
+                await held.aclose()
+            if foreseen := self.foreseen_failure(source, target):
+                return foreseen
+            await held.enter_async_context(self._handshakes["in", target.name])
+            await held.enter_async_context(self._handshakes["out", source.name])
+            try:
+                connection = await self._connect(source, target, peer)
+            except LinkDown:
+                return NoLogin(route_failures.UNREACHABLE)
+            except CallFailed as error:
+                return NoLogin(self._note(source, target, route_failure_of(error.problem)))
+            self._has_admitted.add(target.name)
+            self._was_admitted.add(source.name)
+            return connection
+
+    def foreseen_failure(self, source: Session, target: Session) -> NoLogin | None:
+        refused = self._refused[target.name]
+        if source.name in refused:
+            return NoLogin(refused[source.name])
+        if target.name in self._has_admitted:
+            return None
+        # With the job key all sources are alike. Otherwise one that got in elsewhere may here.
+        promising = source.name in self._was_admitted
+        if len(refused) >= FAILURES_PER_HOST and (self._uses_job_key or not promising):
+            return NoLogin(next(iter(refused.values())), presumed=True)
+        if len(self._unreached[target] - {source.name}) >= FAILURES_PER_HOST and not promising:
+            return NoLogin(route_failures.UNREACHABLE, presumed=True)
+        return None
+
+    async def _connect(self, source: Session, target: Session, peer: Peer) -> Connection:
+        if self._uses_job_key:
+            self._key = self._key or JobKey()
+            await self._key.admit_at(target)
+        connected = asyncio.Event()
+        request = Request(connect_peer, peer, self._key.private if self._key else None)
+        connection: Connection = asyncio.ensure_future(
+            source.run(request, timeout=0, on_progress=lambda _: connected.set())
+        )
+        self._background.start(connection)
+        connection.add_done_callback(lambda _: connected.set())
+        await connected.wait()
+        if connection.done():
+            connection.result()
+        return connection
+
+    def _note(self, source: Session, target: Session, failure: RouteFailure) -> RouteFailure:
+        if failure == route_failures.REFUSED:
+            if self._uses_job_key:
+                failure = route_failures.JOB_KEY_REFUSED
+            self._refused[target.name][source.name] = failure
+            self._stored.add(source.name, target.name)
+        elif failure == route_failures.UNREACHABLE:
+            self._unreached[target].add(source.name)
+        return failure

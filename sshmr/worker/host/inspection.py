@@ -1,0 +1,36 @@
+"""What `sshmr check` wants to know about a host."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import suppress
+from typing import TypedDict
+
+from sshmr.worker.host.storage import check_space, is_noexec
+from sshmr.worker.runtime.context import Context
+
+
+class Inspection(TypedDict):
+    free: int
+    noexec: bool
+    fips: bool
+
+
+def inspect_host(context: Context) -> Inspection:
+    hashlib.sha256()  # the one digest that jobs need
+    return {
+        "free": check_space(context),
+        "noexec": is_noexec(context.workspace.root),
+        "fips": _is_in_fips_mode(),
+    }
+
+
+def _is_in_fips_mode() -> bool:
+    try:
+        hashlib.md5()
+        hashlib.blake2b(digest_size=16)
+    except (ValueError, TypeError, AttributeError):
+        return True
+    with suppress(OSError), open("/proc/sys/crypto/fips_enabled") as flag:
+        return flag.read().strip() == "1"
+    return False
