@@ -29,6 +29,7 @@ async def call_task(
     on_progress: Callable[[Json], None] | None = None,
     on_message: Callable[[Any], Awaitable[None]] | None = None,
     return_small: bool = False,
+    keep_files: bool = True,
 ) -> Reply[Report]:
     node = fleet.nodes[order.host]
     session = node.session
@@ -59,8 +60,6 @@ async def call_task(
             failure.problem = replace(failure.problem, file=None)
         raise
     report = reply.result
-    if "files" in report:
-        await _fetch_files(fleet, session, order, report["files"])
     report["counters"] = {**report.get("counters", {}), **reply.counters}
     if key := report.pop("cache_key", None):
         from sshmr.worker.task import cache
@@ -69,6 +68,8 @@ async def call_task(
         stored = report.copy()
         stored.pop("content", None)
         await session.call(Request(cache.store, key, order.attempt, stored))
+    if "files" in report and keep_files:
+        await _fetch_files(fleet, session, order, report["files"])
     return reply
 
 

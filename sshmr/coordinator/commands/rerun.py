@@ -98,7 +98,7 @@ async def _attempt(
 ) -> Reply[Report] | CallFailed:
     await fleet.enlist(node, payload)
     try:
-        return await call_task(fleet, plan, order)
+        return await call_task(fleet, plan, order, keep_files=False)
     except CallFailed as failure:
         return failure
     finally:

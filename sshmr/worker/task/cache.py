@@ -19,6 +19,7 @@ from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
 from sshmr.worker.shuffle import runs
 from sshmr.worker.shuffle.outputs import read_index, seal, unseal
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.output_files import PACK_SUFFIX, check_pack
 from sshmr.worker.task.parts import check_part
 from sshmr.worker.task.program import Report
 
@@ -27,12 +28,12 @@ MAX_SHARE_OF_SPACE = 0.25
 UNUSED_SECONDS = 30 * 24 * 3600
 # Any variable may reach the mapper, so all count but those that name a task, login or terminal.
 _FLEETING = re.compile(
-    r"mapreduce_\w+|TMPDIR|(OLD)?PWD|SHLVL|_"
+    r"mapreduce_\w+|SSHMR_OUTPUT_DIR|TMPDIR|(OLD)?PWD|SHLVL|_"
     r"|SSH_(CLIENT|CONNECTION|TTY|AUTH_SOCK|AGENT_PID|USER_AUTH)|XDG_SESSION_\w+|KRB5CCNAME"
     r"|DBUS_SESSION_BUS_ADDRESS|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
     r"|TMUX(_PANE)?|STY|WINDOWID|GPG_TTY|I?TERM_SESSION_ID|(GNOME_TERMINAL|VSCODE)_\w+"
 )
-_FILES = ("", ".index")
+_FILES = ("", ".index", PACK_SUFFIX)
 
 
 def _folder(context: Context) -> str:
@@ -88,6 +89,9 @@ def restore(context: Context, key: str, readings: list[TaskSplit], output: str) 
             raise Damaged("the cached result is damaged")
         for suffix in _FILES[: 1 if "order" in result else 2]:
             os.link(os.path.join(entry, "output" + suffix), output + suffix)
+        if "files" in result:
+            os.link(os.path.join(entry, "output" + PACK_SUFFIX), output + PACK_SUFFIX)
+            check_pack(context, output, result["files"])
         if "order" in result:
             check_part(context, output, result["produced"][2])
         else:

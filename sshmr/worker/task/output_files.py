@@ -10,7 +10,7 @@ import os
 from contextlib import suppress
 from typing import Iterator, TypedDict
 
-from sshmr.worker.errors import Refusal
+from sshmr.worker.errors import Damaged, Refusal
 from sshmr.worker.runtime.context import Context
 
 OUTPUT_FOLDER = ".sshmr-files"  # in the task's folder
@@ -67,6 +67,18 @@ def pack(context: Context, output: str) -> list[OutputFile]:
                 {"name": name, "bytes": packed.tell() - start, "sha256": digest.hexdigest()}
             )
     return files
+
+
+def check_pack(context: Context, output: str, files: list[OutputFile]) -> None:
+    with open(output + PACK_SUFFIX, "rb") as packed:
+        for file in files:
+            left, digest = file["bytes"], hashlib.sha256()
+            while chunk := packed.read(min(left, 1 << 20)):
+                digest.update(chunk)
+                left -= len(chunk)
+                context.steps += 1
+            if digest.hexdigest() != file["sha256"]:
+                raise Damaged("an output file is damaged", file=file["name"])
 
 
 def strays(context: Context) -> list[str]:

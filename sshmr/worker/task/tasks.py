@@ -39,7 +39,7 @@ def run_map(context: Context, attempt: Attempt, splits: list[TaskSplit]) -> Repo
             report = load_program(context, attempt["settings"]).map(splits, output)
             _add_files(context, output, report)
             usage.add_to(report)
-            report["cache_key"] = None if "files" in report else key
+            report["cache_key"] = key
         for split in splits:
             if split["copy"] and not os.path.isabs(split["copy"]):  # or it outlives the job
                 os.unlink(context.workspace.path(split["copy"]))
