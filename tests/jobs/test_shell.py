@@ -59,3 +59,43 @@ def test_a_job_file_imports_from_pythonpath(local):
     library = local.write("library/mine.py", "N = 7").parent
     job = local.write("job.py", "import mine\ndef mapper(path, line): yield line, mine.N")
     assert local.run(job, "-i", "in", "--env", f"PYTHONPATH={library}").table == {"a": "7"}
+
+
+def test_stderr_is_shown_folded_and_capped_even_when_quiet(make_site):
+    site = make_site(2)
+    for number in range(4):
+        site.put(number % 2, str(number), "a\n")
+    job = ("-i", "in", "-q", "--mapper")
+    done = site.run(*job, r"nosuchtool; printf '\33[2J\n' >&2; echo reporter:status:x >&2")
+    assert "node[1-2]: sh: line 1: nosuchtool: command not found  (4 times)" in done.stderr
+    assert "\\x1b[2J" in done.stderr
+    assert "reporter" not in done.stderr
+    noisy = site.run(*job, "seq 100000 >&2").stderr
+    assert len(noisy.splitlines()) < 20
+    assert "100000" in noisy
+    assert "sshmr logs" in noisy
+    assert site.run(*job, "cat").stderr == ""
+
+
+def test_the_summary_names_a_job_file_that_may_have_been_meant_for_file(local):
+    local.put(0, "a", "a\n")
+    local.write("a.py", "")
+    job = local.write("b.py", "def mapper(path, line): yield line, 1")
+    assert str(job) in local.run("-i", "in", "--file", "a.py", "b.py").stderr
+
+
+def test_computing_is_progress_and_waiting_is_not(local):
+    local.put(0, "a", "a\n")
+    job = ("-i", "in", "--task-timeout", 2, "--retries", 0, "--mapper")
+    busy = "timeout 4 sh -c 'while :; do :; done'; cat"
+    assert local.run(*job, busy).lines == ["a"]
+    assert "no progress" in local.run(*job, "sleep 600", status=1).stderr
+
+
+def test_a_rehearsal_has_the_variables_of_a_real_task(local):
+    local.put(0, "a", "a\n")
+    names = f"env | grep -iE '^(map|sshmr_|tmpdir|lang)' | cut -d= -f1 | sort >{local.root}/$SEEN"
+    for seen, options in [("real", ()), ("rehearsed", ("--sample", 1))]:
+        local.sshmr("run", "-i", "in", "--mapper", names, "--env", f"SEEN={seen}", *options)
+    assert "mapreduce_task_id\n" in (real := (local.root / "real").read_text())
+    assert (local.root / "rehearsed").read_text() == real

@@ -19,6 +19,8 @@ from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.runtime.tasklog import MAX_COUNTERS, TaskLog
 from sshmr.worker.spec import JobSpec
 
+# A task that only waits still wakes a few times a second, and the clock ticks every 10 ms.
+IDLE_CPU_SHARE, IDLE_CPU_SECONDS = 0.01, 0.035
 _READ_BYTES = 1 << 18
 _WRITE_SECONDS = 2  # a child that is stopped must not stop the server
 
@@ -59,6 +61,7 @@ class Child:
         self.stays = False  # it has finished, and waits for another task
         self.modules: list[str] = []  # those of the worker's that it had to load
         self._timeout: float = request.get("timeout", 0)
+        self._cpu_before: float | None = None
         self._log = TaskLog()
         self._outcome: Json | None = None
 
@@ -108,7 +111,7 @@ class Child:
         if self._outcome is None:
             if dead:
                 self._fail(_death(self._status or 0))
-            elif self._timeout and self._clock.now() - self.active > self._timeout:
+            elif self._timeout and self._has_stalled():
                 self._fail(_stall(self._timeout))
             else:
                 return None
@@ -133,6 +136,20 @@ class Child:
                 Refusal("grep took its input for binary, and left out matches", next="use grep -a")
             )
         return {"id": self.id, **self._outcome, "log": log, "counters": counters}
+
+    def _has_stalled(self) -> bool:
+        """Computing is progress too. It is measured over the second half of a silence."""
+        now = self._clock.now()
+        if now - self.active < self._timeout / 2:
+            self._cpu_before = None
+        elif self._cpu_before is None:
+            self._cpu_before = processes.cpu_seconds(self.pid)
+        elif now - self.active > self._timeout:
+            used = processes.cpu_seconds(self.pid) - self._cpu_before
+            if abs(used) < max(IDLE_CPU_SECONDS, IDLE_CPU_SHARE * self._timeout / 2):
+                return True
+            self.active, self._cpu_before = now, None
+        return False
 
     def _fail(self, failure: Failure) -> None:
         self._outcome = outcome_of(failure, self.job["work_dir"])
@@ -165,7 +182,7 @@ def _death(status: int) -> Failure:
 def _stall(timeout: float) -> Failure:
     return Failure(
         f"the task made no progress for {timeout:g} s",
-        hint="reading, writing or a line on stderr is progress; --task-timeout 0 waits for ever",
+        hint="reading, writing and computing are progress; --task-timeout 0 waits for ever",
     )
 
 
