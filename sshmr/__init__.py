@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from sshmr.worker.jobapi import Step, count
+from sshmr.worker.jobapi import Step, count, once
 
 if TYPE_CHECKING:
     from sshmr.api import Client, Result, connect, map_reduce, run
@@ -23,6 +23,7 @@ __all__ = [
     "connect",
     "count",
     "map_reduce",
+    "once",
     "run",
 ]
 

@@ -21,6 +21,8 @@ from sshmr.transport.link import Link, in_thread
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+    from sshmr.job.packages.resolution import Resolution
+
 T = TypeVar("T")
 
 
@@ -31,6 +33,7 @@ class Client:
         """A `lasting` client serves many jobs. They leave nothing on the hosts to be resumed."""
         self.cluster, self.lasting = cluster, lasting
         self.background = Background()  # what may go on after its job has returned
+        self.resolutions: dict[tuple[str, ...], Resolution] = {}  # by requirements
         self._connector = Connector(accept_new)
         self._links: dict[str, Link] = {}
         self._logins: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

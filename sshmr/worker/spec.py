@@ -66,6 +66,7 @@ class JobSpec(TypedDict):
     output_format: str  # "tsv", "jsonl", or "pairs" for the library
     merge_parts: bool  # the coordinator joins the parts in key order
     env: dict[str, str]
+    packages: list[str]
     ok_exit: list[int]
     memory: int
     cache_key: str | None  # for --incremental: covers all but the input and the partitioning

@@ -16,6 +16,7 @@ from sshmr.coordinator.output.parts import PartStore, remove_local_data
 from sshmr.errors import HostError, SshmrError
 from sshmr.inventory import Host
 from sshmr.store.record import JobRecord
+from sshmr.worker.packages import cache as package_cache
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.task import cache
 
@@ -33,16 +34,17 @@ def clean_jobs(records: Iterable[JobRecord], named: bool) -> Iterator[Cleaned]:
     failed: dict[Host, SshmrError] = {}
     for record in records:
         status, hosts = record.status(), record.request.cluster.hosts
-        if status.cached and emptied.issuperset(hosts):
+        # A job's folder keeps its packages in the cache, so that cache is emptied once more.
+        only_cached = status.cached and not (status.resumable or status.unclean)
+        if only_cached and emptied.issuperset(hosts):
             record.save("status", status := replace(status, cached=False))
         if not (status.has_leftovers or (named and status.state == "running")):
             continue
-        only_cached = status.cached and not (status.resumable or status.unclean)
         if only_cached and emptied.union(failed).issuperset(hosts):
             continue  # another try would only wait for the same hosts again
-        errors = _clean(record)
+        errors, in_use = _clean(record)
         failed |= {host: errors[host.name] for host in hosts if host.name in errors}
-        caches = [host for host in hosts if status.cached and host.name not in errors]
+        caches = [host for host in hosts if status.cached and host.name not in {*errors, *in_use}]
         emptied.update(caches)
         folders = [name for name in status.unclean if name not in errors]
         given_up = status.resumable and not errors
@@ -51,8 +53,9 @@ def clean_jobs(records: Iterable[JobRecord], named: bool) -> Iterator[Cleaned]:
         raise folded({host.name: error for host, error in failed.items()})
 
 
-def _clean(record: JobRecord) -> dict[str, SshmrError]:
-    """Returns the errors of the hosts that it could not clean."""
+def _clean(record: JobRecord) -> tuple[dict[str, SshmrError], set[str]]:
+    """Returns the errors of the hosts that it could not clean, and those whose cache is in use."""
+    in_use: set[str] = set()
     with record.locked(), Client(record.request.cluster) as client:
         status = record.last_status()
         fleet = Fleet(client, record.id, record.request)
@@ -70,6 +73,8 @@ def _clean(record: JobRecord) -> dict[str, SshmrError]:
             await fleet.attach(node)
             if status.cached:
                 await node.session.call(Request(cache.clear), timeout=0)
+                if not await node.session.call(Request(package_cache.clear), timeout=0):
+                    in_use.add(node.name)
 
         for node in nodes:
             node.visited = True
@@ -78,6 +83,9 @@ def _clean(record: JobRecord) -> dict[str, SshmrError]:
         finally:
             left = fleet.unclean
             record.save(
-                "status", replace(status, unclean=left, cached=status.cached and bool(left))
+                "status",
+                replace(status, unclean=left, cached=status.cached and bool(left or in_use)),
             )
-        return {name: errors.get(name, HostError("the folder is still there")) for name in left}
+        return {
+            name: errors.get(name, HostError("the folder is still there")) for name in left
+        }, in_use

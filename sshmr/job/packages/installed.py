@@ -33,22 +33,33 @@ def versions() -> dict[str, str]:
     return found
 
 
-def find(requirement: Requirement, target: Target) -> metadata.Distribution | None:
-    """The distribution here that meets the requirement, if it came from a wheel that fits."""
+def find(
+    requirement: Requirement, target: Target, portable: bool = True
+) -> metadata.Distribution | None:
+    """The distribution here that meets the requirement, if any.
+
+    A `portable` one must have come from a wheel that fits the target.
+    """
     try:
         found = metadata.distribution(requirement.name)
         pythons = SpecifierSet(found.metadata.get("Requires-Python") or "")  # type: ignore[attr-defined]
         meets = requirement.specifier.contains(Version(found.version), prereleases=True)
     except (metadata.PackageNotFoundError, InvalidVersion, ValueError):
         return None
+    if not meets or requirement.url:
+        return None
+    if not portable:
+        return found
     # What conda or the system installed may use their libraries, and an editable one has no files.
     from_index = (found.read_text("INSTALLER") or "").lower().startswith(("pip", "uv", "poetry"))
-    from_index &= found.read_text("direct_url.json") is None and requirement.url is None
+    from_index &= found.read_text("direct_url.json") is None
     fits = pythons.contains(target.python_version) and wheel_tags(found) & tags(target)
-    return found if meets and from_index and fits and found.files else None
+    return found if from_index and fits and found.files else None
 
 
-def closure(requirements: Iterable[str], target: Target) -> dict[str, metadata.Distribution] | None:
+def closure(
+    requirements: Iterable[str], target: Target, portable: bool = True
+) -> dict[str, metadata.Distribution] | None:
     """All that the requirements need on the target, or None unless every one of them is here."""
     chosen: dict[str, metadata.Distribution] = {}
     expanded: set[tuple[str, str]] = set()
@@ -62,7 +73,7 @@ def closure(requirements: Iterable[str], target: Target) -> dict[str, metadata.D
         marker = requirement.marker
         if marker and not marker.evaluate({**target.markers, "extra": extra}):
             continue
-        if (found := find(requirement, target)) is None:
+        if (found := find(requirement, target, portable)) is None:
             return None
         chosen[name := canonicalize_name(requirement.name)] = found
         for wanted in ("", *requirement.extras):

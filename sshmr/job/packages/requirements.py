@@ -6,11 +6,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from sshmr.errors import UsageError
+from sshmr.worker.spec import PICKLED_STEPS
 
 _OPENING, _CLOSING = "# /// script", "# ///"
 
@@ -18,6 +21,16 @@ _OPENING, _CLOSING = "# /// script", "# ///"
 class Header(msgspec.Struct, frozen=True, rename="kebab"):
     dependencies: tuple[str, ...] = ()
     requires_python: str = ""
+
+
+def wanted_packages(given: Iterable[object], script: str | None) -> dict[str, Any]:
+    """A job's fields, from its option and its file's header."""
+    header = Header()
+    if script and os.path.basename(script) != PICKLED_STEPS and os.path.isfile(script):
+        with suppress(OSError):  # shipping the file will explain that
+            header = read_header(script)
+    packages = checked([*map(str, given), *header.dependencies])
+    return {"packages": packages, "requires_python": header.requires_python}
 
 
 def checked(requirements: Iterable[str]) -> tuple[str, ...]:

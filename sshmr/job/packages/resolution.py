@@ -31,7 +31,7 @@ def resolve(requirements: Sequence[str], targets: Iterable[Target]) -> Resolutio
     If that fails, as without a network, any earlier choice that covers the targets will do.
     """
     wanted = sorted(set(targets))
-    stem = _digest([requirements, [_stamp(text.partition("file://")[2]) for text in requirements]])
+    stem = requirements_key(requirements)
     path = archives.cache_folder() / f"{stem}-{_digest(wanted)}.json"
     saved = _load(path)
     if saved and saved.circumstances == _circumstances(saved.sets):
@@ -54,6 +54,10 @@ def resolve(requirements: Sequence[str], targets: Iterable[Target]) -> Resolutio
         ) from None
     archives.remove_unused()
     return dict(sets)
+
+
+def requirements_key(requirements: Sequence[str]) -> str:
+    return _digest([(text, _stamp(text.partition("file://")[2])) for text in requirements])
 
 
 def _load(path: Path) -> _Saved | None:

@@ -13,22 +13,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from sshmr.errors import UsageError
 from sshmr.job.packages import archives, installed
 from sshmr.job.packages.archives import Package
-from sshmr.job.packages.targets import Target, tags
+from sshmr.job.packages.targets import NoWheel, Target, tags
 from sshmr.job.packages.uv import NoSolution, Uv
 
 Pins = dict[str, Requirement]
-
-
-class NoWheel(UsageError):
-    """A target cannot have the packages."""
-
-    def __init__(self, target: Target, message: str, **details: str) -> None:
-        advice = "ask for another version, or set another python in the inventory"
-        super().__init__(message, **details, next=advice)
-        self.target = target
 
 
 class Solver:

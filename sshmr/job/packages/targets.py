@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, Struct
 
+from sshmr.errors import UsageError
+
 if TYPE_CHECKING:
     from packaging.tags import Tag
 
@@ -61,6 +63,15 @@ class Target(Struct, frozen=True, order=True):
             "platform_system": (kernel or self.system).capitalize(),
             "platform_machine": self.machine,
         }
+
+
+class NoWheel(UsageError):
+    """A target cannot have the packages."""
+
+    def __init__(self, target: Target, message: str, **details: str) -> None:
+        advice = "ask for another version, or set another python in the inventory"
+        super().__init__(message, **details, next=advice)
+        self.target = target
 
 
 @functools.cache

@@ -8,7 +8,9 @@ import sys
 from contextlib import contextmanager
 from typing import Iterator, Mapping
 
+from sshmr.worker import jobapi
 from sshmr.worker.errors import Refusal
+from sshmr.worker.packages.imports import advice_on_missing, use_packages
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import remove_tree
@@ -25,6 +27,7 @@ _FIRST_MAP = {
     "task_partition": 0,
     "task_ismap": "true",
 }
+_loaded: dict[str, list[jobapi.Step]] = {}  # by the id of the latest job
 
 
 @contextmanager
@@ -55,6 +58,8 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
         os.environ["PATH"] = _search_path(job["env"]["PATH"])
     requested = filter(None, job["env"].get("PYTHONPATH", "").split(os.pathsep))
     _import_from([files, *map(os.path.abspath, requested), *job["python_path"]])
+    if job["packages"]:
+        use_packages(context.workspace.root, sys.path.index(files) + 1)
     processes.lower_priority()
     context.report_progress()
     try:
@@ -106,14 +111,26 @@ def _import_from(folders: list[str]) -> None:
     sys.path[first:first] = [folder for folder in folders if folder not in sys.path[:first]]
 
 
-def load_stages(context: Context) -> list[Stage]:
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Explains a failure of the job's code while it is being loaded."""
     try:
-        steps = load_steps(context.job)
+        yield
     except ModuleNotFoundError as error:
         raise Refusal(
             f"the job needs the module {error.name}, which the host's Python lacks",
-            next="ship it with --file, install it there, or set python in the inventory",
+            module=error.name or "",
+            next=advice_on_missing(error.name or "PACKAGE"),
         ) from None
     except BaseException as error:
-        raise user_failure(error, {}, "job file") from None
-    return build_stages(context, steps)
+        raise user_failure(error, {}, what) from None
+
+
+def load_stages(context: Context) -> list[Stage]:
+    """Loads the job anew for each task, unless `once` has results that belong to the loaded one."""
+    job = context.job
+    if not (jobapi.once_results and job["id"] in _loaded):
+        _loaded.clear()
+        with loading("job file"):
+            _loaded[job["id"]] = load_steps(job)
+    return build_stages(context, _loaded[job["id"]])

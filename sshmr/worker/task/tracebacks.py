@@ -8,6 +8,7 @@ import traceback
 from typing import Mapping
 
 from sshmr.worker.errors import Failure
+from sshmr.worker.packages.imports import advice_on_missing
 
 
 def user_failure(error: BaseException, roles: Mapping[object, str], default: str) -> BaseException:
@@ -23,8 +24,10 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     report.stack[:] = theirs
     # With no frame of theirs, the call itself failed, or what came back was no series of pairs.
     misfit = not theirs and isinstance(error, (TypeError, ValueError))
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
     return Failure(
         f"the {role} failed",
         traceback="".join(report.format()).rstrip()[-8000:],
         hint="mapper(key, value) and reducer(key, values) each `yield key, value`" * misfit,
+        next=advice_on_missing(missing) if missing else "",
     )

@@ -21,13 +21,13 @@ from contextlib import suppress
 from typing import Dict, TypedDict
 
 from sshmr.worker.errors import Damaged, Refusal
+from sshmr.worker.packages.imports import JOB_LINK
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, make_folders, remove_tree
 
 MAX_BYTES = 10 << 30
 MAX_SHARE_OF_SPACE = 0.25
 UNUSED_SECONDS = 30 * 24 * 3600
-JOB_LINK = "packages"  # in the job's folder, to its environment
 _LISTINGS = ".sshmr-files"  # in an entry: each distribution's files and their sizes
 _USERS = ".sshmr-jobs"  # in an entry: links to the folders of the jobs that use it
 
@@ -42,10 +42,6 @@ class Platform(TypedDict):
     system: str  # "glibc", "musl", "macos", or the kernel's name
     release: list[int]  # of glibc or macOS
     machine: str
-
-
-class Lacking(TypedDict):
-    digests: list[str]
 
 
 def describe_platform(context: Context) -> Platform:
@@ -70,20 +66,21 @@ def describe_platform(context: Context) -> Platform:
     }
 
 
-def install(context: Context, digests: list[str], uploads: dict[str, str]) -> Lacking:
+def install(context: Context, digests: list[str], uploads: dict[str, str]) -> list[str]:
     """Gives the job an environment of these distributions, or says which must be sent first.
 
     `uploads` has the paths, within the job's folder, of the archives that have been sent.
     """
     context.report_progress()
     claim_private_folder(cache := _folder(context))
+    make_folders(context.workspace.root, "tasks")
     name = hashlib.sha256(json.dumps([sorted(digests), sys.executable]).encode()).hexdigest()
     entry = os.path.join(cache, name[:32])
     if not _adopt(context, entry, digests):
         draft = context.workspace.path("tasks", f"packages-{os.urandom(8).hex()}")
         try:
             if lacking := _build(context, draft, digests, uploads):
-                return {"digests": lacking}
+                return lacking
             _publish(context, draft, entry, digests)
         finally:
             remove_tree(draft)
@@ -93,11 +90,11 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> La
         os.unlink(context.workspace.path(JOB_LINK))
     os.symlink(entry, context.workspace.path(JOB_LINK))
     trim(context)
-    return {"digests": []}
+    return []
 
 
 def _folder(context: Context) -> str:
-    return os.path.join(context.workspace.work_dir, f"sshmr-packages-{os.getuid()}")
+    return os.path.join(context.workspace.work_dir, f"sshmr-cache-{os.getuid()}-packages")
 
 
 def _adopt(context: Context, entry: str, digests: list[str]) -> bool:
@@ -250,10 +247,10 @@ def trim(context: Context) -> None:
                 _remove(context, entry.path)
 
 
-def clear(context: Context) -> None:
-    """Empties the cache, except for what other jobs are using."""
+def clear(context: Context) -> bool:
+    """Removes the cache. False if some of it has to stay, since another job is using it."""
     if not os.path.lexists(cache := _folder(context)):
-        return
+        return True
     claim_private_folder(cache)
     for entry in list(os.scandir(cache)):
         with suppress(FileNotFoundError):
@@ -262,3 +259,4 @@ def clear(context: Context) -> None:
             _remove(context, entry.path)
     with suppress(OSError):
         os.rmdir(cache)
+    return not os.path.lexists(cache)

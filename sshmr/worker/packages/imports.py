@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import site
 import sys
 from importlib import machinery
 from types import CodeType
+from typing import Any
+
+JOB_LINK = "packages"  # in the job's folder, to its entry in the cache
 
 # Well-known modules whose distribution has another name. Installing the module's own name would
 # fail, or fetch a stranger's package.
@@ -59,23 +63,33 @@ class _CachingLoader(machinery.SourceFileLoader):
             sys.dont_write_bytecode = True
 
 
-def use_environment(folder: str, position: int) -> None:
-    """Puts the environment's modules at `position` in sys.path, and its programs first in PATH."""
-    if folder in sys.path:
-        return
+@functools.lru_cache(None)
+def _cache_bytecode_within(folder: str) -> None:
     make_finder = machinery.FileFinder.path_hook(
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
         (_CachingLoader, machinery.SOURCE_SUFFIXES),
         (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
     )
 
-    def find_within(path: str) -> machinery.FileFinder:
+    def find_within(path: str) -> Any:
         if not (path + os.sep).startswith(folder + os.sep):
             raise ImportError
-        return make_finder(path)  # type: ignore[return-value]
+        return make_finder(path)
 
     sys.path_hooks.insert(0, find_within)
+
+
+def use_packages(job_folder: str, position: int) -> None:
+    """Puts the job's packages at `position` in sys.path, and their programs first in PATH."""
+    if not os.path.islink(link := os.path.join(job_folder, JOB_LINK)):
+        # The job runs on the coordinator alone, whose Python has the packages.
+        return _prepend("PATH", os.path.dirname(sys.executable))
+    _cache_bytecode_within(folder := os.readlink(link))
     sys.path.insert(position, folder)
     site.addsitedir(folder)  # for its .pth files
-    for name, first in ("PATH", os.path.join(folder, "bin")), ("PYTHONPATH", folder):
-        os.environ[name] = os.pathsep.join(filter(None, [first, os.environ.get(name)]))
+    _prepend("PATH", os.path.join(folder, "bin"))
+    _prepend("PYTHONPATH", folder)
+
+
+def _prepend(variable: str, folder: str) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [folder, os.environ.get(variable)]))

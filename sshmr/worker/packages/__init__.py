@@ -1,0 +1,1 @@
+"""The packages that travel with a job, on the host's side."""
