@@ -24,6 +24,14 @@ WORTH_A_REPORT_SECONDS = 10
 BOTTLENECK_SHARE, BOTTLENECK_SECONDS = 0.25, 2
 DOMINANT_SHARE = 0.4
 DOMINANT_MIN_RECORDS = 1000
+SHOWN_RECORDS = 3
+SKIPPED = {
+    "bad_records": "bad record",
+    "empty_rows": "empty row",
+    "nul_bytes": "NUL byte",
+    "repeated_headers": "repeated header",
+    "title_rows": "title row",
+}
 
 
 def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
@@ -55,6 +63,7 @@ def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
     hosts = counted(len({entry["host"] for entry in inputs}), "host")
     spread = f" on {hosts}" if len(manifest["hosts"]) > 1 else ""
     yield "read", f"{read}, in {counted(manifest['files'], 'file')}{spread}"
+    yield from passed_over(manifest)
     place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
     if job.keep_remote:
         place = f", kept on the hosts; {job.output} locates them"
@@ -72,6 +81,24 @@ def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
         yield "hint", "functions yield their results; --sample 5 shows each stage"
     if manifest["counters"]:
         yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
+
+
+def passed_over(manifest: Json) -> Iterator[tuple[str, str]]:
+    def places(name: str) -> Iterator[str]:
+        for entry in manifest[name][:SHOWN_RECORDS]:
+            host = f"{entry['host']}: " if len(manifest["hosts"]) > 1 else ""
+            yield one_line(f"{host}{entry['path']}, line {entry['line']:,}: {entry['reason']}")
+
+    if manifest.get("older_files"):
+        yield "older", f"{counted(manifest['older_files'], 'file')} left out by --modified-since"
+    if skipped := manifest.get("skipped"):
+        counts = (counted(count, SKIPPED[kind]) for kind, count in skipped.items())
+        yield "skipped", "\n".join([", ".join(counts), *places("bad_records")])
+    if manifest.get("doubtful_records"):
+        yield (
+            "check",
+            "\n".join(f"{place}; read as a record" for place in places("doubtful_records")),
+        )
 
 
 def _shuffle(manifest: Json) -> Iterator[tuple[str, str]]:

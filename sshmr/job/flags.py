@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping
+from datetime import date, datetime, timedelta
 from typing import Any, NamedTuple
 
 from sshmr.errors import UsageError
@@ -16,6 +18,8 @@ KEYS = "Keys and partitions"
 OUTPUT = "Output"
 LIMITS = "Resources and failures"
 
+_AGE = re.compile(r"(\d+(?:\.\d+)?) ?([smhdw])")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", re.IGNORECASE)
 
 
@@ -84,6 +88,22 @@ def size(flag: str, value: object) -> object:
 
 def delimiter(_flag: str, value: object) -> object:
     return "\t" if value in ("\\t", "tab") else value
+
+
+def moment(flag: str, value: object) -> float:
+    """Seconds since 1970, from an age, a date or a time. One without a zone is this machine's."""
+    if isinstance(value, timedelta):
+        return time.time() - value.total_seconds()
+    text = value.isoformat() if isinstance(value, date) else str(value).strip()
+    if age := _AGE.fullmatch(text):
+        return time.time() - float(age[1]) * _SECONDS[age[2]]
+    try:
+        return datetime.fromisoformat(re.sub("[zZ]$", "+00:00", text)).timestamp()
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{flag} {text!r} is not an age, a date or a time",
+            next="write 30m, 2h, 3d, 2026-03-02 or 2026-03-02T10:00Z",
+        ) from None
 
 
 def variables(flag: str, value: object) -> dict[str, str]:

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import json
 import os
-from typing import Annotated, Any, Literal, cast, get_args, get_type_hints
+from typing import Annotated, Any, Literal, cast, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,8 +18,7 @@ from sshmr.inventory import Host
 from sshmr.job import flags
 from sshmr.job.flags import INPUT, KEYS, LIMITS, OUTPUT, WORK, Flag
 from sshmr.worker.errors import Refusal
-from sshmr.worker.inputs import InputFormat
-from sshmr.worker.inputs.text import codec_name
+from sshmr.worker.inputs import FORMATS, InputFormat, format_for
 from sshmr.worker.jobapi import Step
 from sshmr.worker.spec import HadoopRules, JobSpec
 
@@ -27,9 +26,7 @@ Positive = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0)]
 Strings = tuple[str, ...]
-Format = Literal["lines", "raw", "csv", "jsonl", "whole"]
 
-FORMATS = get_args(Format)
 AGGREGATES = ("count", "sum", "min", "max", "mean", "distinct")
 MIN_MEMORY = 16 << 20
 
@@ -66,12 +63,12 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
         Positive | None, Flag(INPUT, "N lines to a task, where each is much work.", "N")
     ] = None
     format: Annotated[
-        Format,
+        str,
         Flag(
             INPUT,
             f"What a record is: {', '.join(FORMATS)}. Default: lines.",
             "NAME",
-            choices=FORMATS,
+            choices=tuple(FORMATS),
         ),
     ] = "lines"
     encoding: Annotated[
@@ -80,6 +77,19 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     delimiter: Annotated[
         str | None,
         Flag(INPUT, "A CSV's separator, where it cannot be told.", "CHAR", parse=flags.delimiter),
+    ] = None
+    header_line: Annotated[
+        Positive | None, Flag(INPUT, "The line of a CSV's header, where it cannot be told.", "N")
+    ] = None
+    record_start: Annotated[
+        str | None, Flag(INPUT, "A record runs from a line that matches to the next.", "REGEX")
+    ] = None
+    skip_bad: Annotated[bool, Flag(INPUT, "Skips and counts records that cannot be parsed.")] = (
+        False
+    )
+    modified_since: Annotated[
+        float | None,
+        Flag(INPUT, "Only files changed since 2h, 3d or an ISO date.", "WHEN", parse=flags.moment),
     ] = None
     incremental: Annotated[bool, Flag(INPUT, "Maps only files that are new or have changed.")] = (
         False
@@ -196,7 +206,15 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def input_format(self) -> InputFormat:
-        return {"name": self.format, "encoding": self.encoding, "delimiter": self.delimiter}
+        return {
+            "name": self.format,
+            "encoding": self.encoding,
+            "delimiter": self.delimiter,
+            "header_line": self.header_line,
+            "record_start": self.record_start,
+            "skip_bad": self.skip_bad,
+            "hadoop_lines": self.hadoop is not None,
+        }
 
     def spec(self, job_id: str, code: str, host: Host, folder: str) -> JobSpec:
         """What one host is told. `code` is a digest of the job's files and the worker's."""
@@ -268,12 +286,10 @@ def _check(job: Job) -> None:
         raise UsageError("- is no file of a host's", next="for stdin, use --upload -")
     if job.keep_remote and not job.output:
         raise UsageError("--keep-remote needs -o", next="name a folder for the manifest with -o")
-    if job.delimiter is not None and (job.format != "csv" or len(job.delimiter) != 1):
-        raise UsageError("--delimiter is one character, and goes with --format csv")
-    if job.encoding is not None and job.format == "raw":
-        raise UsageError("--format raw leaves the bytes untouched", next="leave out --encoding")
+    if job.format not in FORMATS:
+        raise UsageError(f"there is no format {job.format!r}", next=f"use {', '.join(FORMATS)}")
     try:
-        codec_name(job.encoding)
+        format_for(job.input_format)
     except Refusal as error:
         raise UsageError(error.message, **error.details) from None
     for name, value in job.env.items():

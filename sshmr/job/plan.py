@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-import os
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
-from sshmr.errors import BadInputPath, UsageError
+from sshmr.errors import BadInputPath
 from sshmr.inventory import fold_hosts
 from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Work
+from sshmr.worker.inputs import InputFormat
+from sshmr.worker.inputs.pages import PagedList
 from sshmr.worker.task.program import ShuffleShape, Target
 
 COORDINATOR = ""  # stands for the host of an uploaded file
@@ -30,6 +31,7 @@ MAX_DEFAULT_PARTITIONS = 256
 
 class PlannedFile(Struct, frozen=True):
     views: dict[str, dict[str, Any]]  # each holder's own InputFile
+    format: InputFormat | None = None  # in place of the job's
 
     @property
     def first(self) -> dict[str, Any]:
@@ -38,6 +40,36 @@ class PlannedFile(Struct, frozen=True):
     @property
     def hosts(self) -> tuple[str, ...]:
         return () if COORDINATOR in self.views else tuple(self.views)
+
+
+class FileTable(Sequence[PlannedFile]):
+    """A plan's files, compressed, since a job may have hundreds of thousands."""
+
+    def __init__(self, files: Iterable[PlannedFile] = ()) -> None:
+        self._rows = PagedList((file.views, file.format) for file in files)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        return PlannedFile(*self._rows[index])
+
+    def __iter__(self) -> Iterator[PlannedFile]:
+        return (PlannedFile(*row) for row in self._rows)
+
+    def stored(self) -> object:
+        """As a job's record holds it: a plain list where that is short."""
+        if not self._rows.pages:
+            return list(self)
+        return {"pages": self._rows.pages, "rest": self._rows.rest}
+
+    @classmethod
+    def from_pages(cls, stored: dict[str, Any]) -> FileTable:
+        table = cls()
+        table._rows = PagedList(stored["rest"], convert(stored["pages"], list[bytes]))
+        return table
 
 
 class Range(NamedTuple):
@@ -56,13 +88,14 @@ class Omission(Struct, frozen=True):
 
 class Plan(Struct, frozen=True):
     slots: dict[str, int]
-    files: list[PlannedFile]
+    files: Sequence[PlannedFile]
     maps: list[list[Range]]
     shuffles: list[ShuffleSpec]
     boundaries: list[str] | None = None  # of the first shuffle's key ranges, in hex
     unmatched: dict[str, list[str]] = {}  # patterns, with the hosts where they matched nothing
     without_inputs: list[str] = []  # hosts that have none, in a job that reads the inventory's
     omitted: list[Omission] = []
+    older_files: int = 0  # left out by --modified-since
     sticky: bool = False  # each task prefers the same host in every run, whose cache has it
     settings: Any = None  # what the job's planner tells its program
 
@@ -97,32 +130,6 @@ class Sighting(NamedTuple):
     name: str | None = None  # for shared input: what other hosts' copies are called
 
 
-def shared_name(path: str, pattern: str, base: str, home: str) -> str:
-    """Hosts with different homes or data folders still agree on a file's place within them."""
-    if os.path.isabs(pattern):
-        return path
-    if pattern.startswith("~"):
-        return "~/" + os.path.relpath(path, home)
-    return os.path.relpath(path, base)
-
-
-def distinct_files(shared: Iterable[Sighting], own: Iterable[Sighting]) -> list[PlannedFile]:
-    """Each file once. `own` ends with the uploads."""
-    groups = _group_copies(shared)
-    files = [_shared_file(group) for group in groups]
-    taken = {sighting.file["identity"] for group in groups for sighting in group}
-    owners: dict[str, Sighting] = {}
-    for sighting in own:
-        if (identity := sighting.file["identity"]) in taken:
-            continue
-        first = owners.setdefault(identity, sighting)
-        if first is sighting:
-            files.append(PlannedFile({sighting.host: sighting.file}))
-        elif sighting.host not in (first.host, COORDINATOR):
-            raise seen_twice(first, sighting.host)
-    return files
-
-
 def seen_twice(first: Sighting, other_host: str) -> BadInputPath:
     return BadInputPath(
         f"{fold_hosts([first.host, other_host])} see the very same file, "
@@ -130,47 +137,6 @@ def seen_twice(first: Sighting, other_host: str) -> BadInputPath:
         file=first.file["path"],
         next="use --shared-input in place of -i, so that each file is read once",
     )
-
-
-def _group_copies(sightings: Iterable[Sighting]) -> list[list[Sighting]]:
-    groups: dict[tuple[str, str | None], list[Sighting]] = {}
-    for sighting in sightings:
-        keys = ("name", sighting.name), ("identity", sighting.file["identity"])
-        by_name, by_identity = map(groups.get, keys)
-        group = by_name or by_identity or []
-        joining = by_identity if by_identity and by_identity is not group else []
-        for member in [*joining, sighting]:
-            group.append(member)
-            groups["name", member.name] = groups["identity", member.file["identity"]] = group
-    return list({id(group): group for group in groups.values()}.values())
-
-
-def _shared_file(group: list[Sighting]) -> PlannedFile:
-    smallest = min(group, key=lambda sighting: sighting.file["size"])
-    views: dict[str, dict[str, Any]] = {}
-    for host, file, _ in group:
-        if (file["size"], file["ends"]) == (smallest.file["size"], smallest.file["ends"]):
-            views.setdefault(host, file)
-        elif file["identity"] != smallest.file["identity"]:  # or else it grew between listings
-            raise copies_differ(smallest, host)
-    return PlannedFile(views)
-
-
-def copies_differ(sighting: Sighting, other_host: str) -> UsageError:
-    return UsageError(
-        f"the shared input {sighting.name} differs between {sighting.host} and {other_host}",
-        next="make the copies equal, or use -i to read each host's own file",
-    )
-
-
-def mere_copies(shared: Iterable[Sighting]) -> Iterator[list[Sighting]]:
-    """The sets of distinct files that the plan takes for one, as they were planned."""
-    for group in _group_copies(shared):
-        copies: dict[str, Sighting] = {}
-        for sighting in sorted(group, key=lambda sighting: sighting.file["size"]):
-            copies.setdefault(sighting.file["identity"], sighting)
-        if len(copies) > 1:
-            yield list(copies.values())
 
 
 def _weight(file: PlannedFile, part: Range) -> int:
@@ -183,13 +149,13 @@ def plan_maps(
 ) -> list[list[Range]]:
     """Invariant 1: the ranges cover each byte of each file once. `whole` forbids any cut."""
     by_hosts: dict[tuple[str, ...], list[Range]] = defaultdict(list)
+    work: Counter[tuple[str, ...]] = Counter()
     for number, file in enumerate(files):
-        by_hosts[file.hosts].append(Range(number, 0, file.first["size"]))
+        by_hosts[file.hosts].append(part := Range(number, 0, file.first["size"]))
+        work[file.hosts] += _weight(file, part)
     tasks = []
     for hosts, ranges in by_hosts.items():
-        per_slot = sum(_weight(files[r.file], r) for r in ranges) / sum(
-            slots[host] for host in hosts or slots
-        )
+        per_slot = work[hosts] / sum(slots[host] for host in hosts or slots)
         # More tasks even out the finish; fewer let a combiner do more.
         waves = (
             4 if per_slot < 2 * LARGE_TASK_BYTES else max(2, math.ceil(per_slot / MAX_TASK_BYTES))
@@ -222,6 +188,9 @@ def worth_splitting(files: Sequence[PlannedFile], slots: Mapping[str, int]) -> s
 
 def _cut(file: PlannedFile, whole: Range, largest: float) -> Iterator[Range]:
     count = max(1, math.ceil(whole.end / largest)) if file.first["splittable"] else 1
+    if count == 1:
+        yield whole
+        return
     for index in range(count):
         yield Range(whole.file, whole.end * index // count, whole.end * (index + 1) // count)
 
@@ -250,8 +219,10 @@ def plan_shuffles(shapes: Sequence[ShuffleShape], slots: Mapping[str, int]) -> l
             # A later step's keys cannot be sampled beforehand, so they are cut where they meet.
             shuffles.append(ShuffleSpec(1, ranges=partitions))
         else:
-            may_split = shape["reducers"] is None and reducer != "opaque"
-            shuffles.append(ShuffleSpec(partitions, may_split, reducer=reducer))
+            is_open = shape["reducers"] is None
+            may_split = is_open and reducer in ("function", "built-in")
+            adaptive = is_open or partitions == 1
+            shuffles.append(ShuffleSpec(partitions, may_split, 0, reducer, adaptive))
     return shuffles
 
 

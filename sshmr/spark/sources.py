@@ -173,12 +173,15 @@ def _head(system: Any, path: Any) -> bytes:
 
 
 def _is_plain_text(head: bytes, job: Job) -> bool:
+    file_format = inputs.format_for(job.input_format)
+    is_decoded = "encoding" in file_format.takes
     return (
-        job.format in ("lines", "raw", "jsonl")
+        file_format.line_by_line
         and text.codec_name(job.encoding) == "utf-8"
         and not archives.recognise(head, "")
         and not text.objection(head, job.encoding)
-        and not (job.format == "raw" and head.startswith(codecs.BOM_UTF8))  # Hadoop drops it
+        and (is_decoded or not head.startswith(codecs.BOM_UTF8))  # Hadoop drops it
+        and (b"\n" in head or b"\r" not in head)  # Spark cuts at LF alone
     )
 
 

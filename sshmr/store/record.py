@@ -6,7 +6,7 @@ plan.json     the input as it was frozen
 parents.json  the folders that were made to hold the output
 journal       the scheduler's facts, one a line, each behind a checksum
 history       every attempt, copy and lost host, for `sshmr logs` and the report
-manifest.json the receipt, from just before the result is published
+manifest.json the receipt, from just before the result is published; gzipped if it is long
 status.json   how the last run ended
 """
 
@@ -19,25 +19,29 @@ import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any, Literal, TypeVar
+from typing import IO, Any, Literal, TypeVar, cast
 
 import msgspec
 import platformdirs
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
-from sshmr.job.plan import Plan
+from sshmr.job.plan import FileTable, Plan
 from sshmr.scheduler.messages import Fact
 from sshmr.store.history import HistoryEvent, event_from
+from sshmr.worker.runtime.protocol import Json
 
 T = TypeVar("T")
 FORMAT = 2
+PLAIN_INPUTS = 10_000
 KEPT_SECONDS = 30 * 24 * 3600
 _CHECK_MARK = "check0"  # no job's id has a 0 after its date
 _pruned: dict[Path, float] = {}
@@ -78,12 +82,26 @@ def _encode(value: object) -> bytes:
 
 
 def _fields(value: Any) -> object:
-    return msgspec.to_builtins(value, str_keys=True)
+    return msgspec.to_builtins(value, str_keys=True, enc_hook=FileTable.stored)
 
 
-def write_whole(path: Path, content: bytes, durably: bool = True) -> None:
+def in_pieces(manifest: Json, indent: int | None = None) -> Iterator[bytes]:
+    """Its JSON, without ever holding all of that for a long list of inputs."""
+    pieces = json.JSONEncoder(indent=indent).iterencode(manifest)
+    while piece := "".join(islice(pieces, 10_000)):
+        yield piece.encode()
+    yield b"\n"
+
+
+def _gzipped(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = zlib.compressobj(1, wbits=31)
+    yield from map(compressor.compress, pieces)
+    yield compressor.flush()
+
+
+def write_whole(path: Path, content: bytes | Iterable[bytes], durably: bool = True) -> None:
     with open(draft := path.with_name(path.name + ".draft"), "wb") as file:
-        file.write(content)
+        file.writelines([content] if isinstance(content, bytes) else content)
         file.flush()
         if durably:
             os.fsync(file.fileno())
@@ -196,8 +214,10 @@ class JobRecord:
             ) from None
 
     def save(self, name: str, value: object) -> None:
+        is_long = isinstance(value, dict) and len(value.get("inputs", ())) > PLAIN_INPUTS
+        content = _gzipped(in_pieces(cast(Json, value))) if is_long else _encode(value)
         with self.writing():
-            write_whole(self.folder / f"{name}.json", _encode(value), self.durable)
+            write_whole(self.folder / f"{name}.json", content, self.durable)
             if self.durable:
                 sync_folder(self.folder)  # or a power cut could keep the journal and lose its plan
 
@@ -209,15 +229,19 @@ class JobRecord:
     def load(self, name: str, kind: type[T]) -> T | None:
         path = self.folder / f"{name}.json"
         try:
-            content = json.loads(path.read_bytes())
+            stored = path.read_bytes()
+            content = json.loads(zlib.decompress(stored, 31) if stored[:1] == b"\x1f" else stored)
             if content.get("format", FORMAT) > FORMAT:
                 raise UsageError(
                     f"the job {self.id} was run by a newer sshmr", next="upgrade sshmr to open it"
                 )
+            if kind is Plan and isinstance(content.get("files"), dict):
+                plan: Any = msgspec.convert({**content, "files": []}, Plan, str_keys=True)
+                return cast(T, replace(plan, files=FileTable.from_pages(content["files"])))
             return msgspec.convert(content, kind, str_keys=True)
         except FileNotFoundError:
             return None
-        except (ValueError, AttributeError, TypeError) as error:
+        except (ValueError, AttributeError, TypeError, zlib.error) as error:
             raise UsageError(f"the job's record is damaged: {error}", file=str(path)) from None
 
     @cached_property
@@ -225,11 +249,11 @@ class JobRecord:
         request = self.load("job", JobRequest)
         assert request
         cluster = self.load("cluster", Cluster) or request.cluster
-        return msgspec.structs.replace(request, cluster=cluster)
+        return replace(request, cluster=cluster)
 
     def change_cluster(self, cluster: Cluster) -> None:
         self.save("cluster", cluster)  # not in job.json, whose time orders the jobs
-        self.request = msgspec.structs.replace(self.request, cluster=cluster)
+        self.request = replace(self.request, cluster=cluster)
 
     def plan(self) -> Plan | None:
         return self.load("plan", Plan)

@@ -73,3 +73,16 @@ def test_a_job_that_publishes_nothing_leaves_no_folders_for_its_output(pair):
     assert list(mine.iterdir()) == []
     pair.run("-i", "in", *output)
     assert (mine / "deep/er/out/_SUCCESS").exists()
+
+
+@pytest.mark.parametrize("pattern", ["~/logs/*.log", "~/logs"])
+def test_a_host_that_lacks_the_folder_and_has_no_other_input(pair, pattern):
+    logs = [server.home / "logs" for server in pair.cluster.servers]
+    pair.write(logs[0] / "a.log", "a\n")
+    refusal = pair.run("-i", pattern, status=1).stderr
+    assert f"node2: {logs[1]}" in refusal and "the folder does not exist" in refusal
+    pair.run("-i", pattern, "--allow-partial", status=3)
+    pair.put(1, "b", "b\n")
+    assert pair.run("-i", pattern, "-i", "in/b").lines == ["a", "b"]
+    logs[1].mkdir()
+    assert pair.run("-i", pattern).lines == ["a"]

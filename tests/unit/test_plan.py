@@ -1,7 +1,12 @@
+import time
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sshmr.errors import BadInputPath
 from sshmr.job import plan
+from sshmr.job.sightings import distinct_files
 
 SLOTS = {"a": 1, "b": 16}
 FILE = st.builds(
@@ -42,4 +47,21 @@ def test_copies_join_through_a_name_or_an_identity():
         seen("b", "x", "2"),
         seen("c", "y", "3"),
     ]
-    assert sorted(file.hosts for file in plan.distinct_files(sightings, [])) == [("a", "b"), ("c",)]
+    assert sorted(file.hosts for file in distinct_files(sightings, [])) == [("a", "b"), ("c",)]
+
+
+def test_a_mounted_file_is_known_while_it_grows_and_on_its_server():
+    def seen(host, identity, size, age):
+        file = {"identity": identity, "inode": 7, "size": size, "ends": "", "path": "a"}
+        return plan.Sighting(host, {**file, "real_path": "/srv/logs/a", "mtime_ns": now - age})
+
+    now, hour = time.time_ns(), 3600 * 10**9
+    client = "network:7:5:1:/logs/a"
+    for pair in (
+        [seen("a", client, 5, 0), seen("b", "network:7:6:2:/logs/a", 6, 0)],
+        [seen("server", "boot:1:7", 5, hour), seen("b", client, 5, hour)],
+    ):
+        with pytest.raises(BadInputPath, match="the very same file"):
+            distinct_files([], pair)
+    others = [seen("a", client, 5, hour), seen("b", "network:7:6:2:/logs/a", 6, hour)]
+    assert len(distinct_files([], others)) == 2

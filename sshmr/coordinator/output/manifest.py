@@ -11,8 +11,8 @@ import msgspec
 
 from sshmr.coordinator.output.files import FILES
 from sshmr.coordinator.output.parts import named_parts
-from sshmr.errors import JobFailed
-from sshmr.job.plan import COORDINATOR, Omission, Plan
+from sshmr.coordinator.output.receipts import inputs_read, passed_over
+from sshmr.job.plan import Omission, Plan
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
 from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HostEvent
@@ -47,7 +47,8 @@ def build_manifest(
         "started": datetime.fromtimestamp(started, timezone.utc).isoformat(timespec="seconds"),
         "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
         "files": len(plan.files) - len(ledger.skipped),
-        "inputs": _inputs(plan, ledger),
+        "inputs": inputs_read(plan, winners_of(ledger.maps), ledger.skipped),
+        **passed_over(plan, winners_of(ledger.maps)),
         "omitted": [msgspec.structs.asdict(omission) for omission in omitted],
         "unmatched": plan.unmatched,
         "without_inputs": plan.without_inputs,
@@ -67,28 +68,6 @@ def build_manifest(
         "counters": counters_of(ledger),
         **_activity(record, plan, ledger, started),
     }
-
-
-def _inputs(plan: Plan, ledger: Ledger) -> list[Json]:
-    """One entry for each file and each host that read some of it."""
-    entries: dict[tuple[int, str], Json] = {}
-    read: Counter[int] = Counter()
-    for won in winners_of(ledger.maps):
-        for number, size, records in won.report["read"]:
-            views = plan.files[number].views
-            view = views.get(won.host) or views[COORDINATOR]
-            blank = {"host": won.host, "path": view["path"], "bytes": 0, "records": 0}
-            entry = entries.setdefault((number, won.host), blank)
-            entry["bytes"] += size
-            entry["records"] += records
-            read[number] += size
-    for number, file in enumerate(plan.files):
-        if read[number] != (0 if number in ledger.skipped else file.first["size"]):
-            raise JobFailed(
-                "a file was not read exactly once, so nothing was published",
-                input=f"{file.first['path']}: {read[number]:,} of {file.first['size']:,} bytes",
-            )
-    return [entries[key] for key in sorted(entries)]
 
 
 def _files_written(ledger: Ledger) -> Json:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import shutil
 from contextlib import suppress
@@ -15,7 +14,7 @@ from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Tally, Won
-from sshmr.store.record import JobRecord, sync_folder, write_whole
+from sshmr.store.record import JobRecord, in_pieces, sync_folder, write_whole
 
 MANIFEST = "_MANIFEST.json"
 
@@ -118,7 +117,7 @@ class PartStore:
             self._files.place(manifest.get("output_files", ()), self.folder)
             for attempt, name in names.items() if not self._job.keep_remote else ():
                 (self.folder / attempt).rename(self.folder / name)
-            write_whole(self.folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
+            write_whole(self.folder / MANIFEST, in_pieces(manifest, indent=1))
             if manifest["complete"]:
                 (self.folder / "_SUCCESS").touch()
             sync_folder(self.folder)

@@ -29,10 +29,13 @@ async def stage_input(
     """A task's splits for one host. Uploads are sent first."""
     task_splits: list[TaskSplit] = []
     for index, (number, start, end) in enumerate(ranges):
-        views = files[number].views
+        file = files[number]
+        views = file.views
         copy = f"uploads/{name}-{index}" if COORDINATOR in views else None
         view: Any = views[COORDINATOR if copy else node.name]
         split: inputs.Split = {"file": view, "start": start, "end": end}
+        if file.format:
+            split["format"] = file.format
         task_splits.append({"file": number, "split": split, "copy": copy})
     uploads = [(task_split, copy) for task_split in task_splits if (copy := task_split["copy"])]
     unsent = iter(uploads)

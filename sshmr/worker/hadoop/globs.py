@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from typing import Iterator
 
-from sshmr.worker import inputs
 from sshmr.worker.inputs.patterns import Search
 
 _INNERMOST_CHOICE = re.compile(r"\{([^{}]*)\}")
@@ -22,11 +20,8 @@ class HadoopSearch(Search):
             found = Search(choice, base)
             self.paths += [path for path in found.paths if _is_visible(path, choice, base)]
             self.unreadable += [e for e in found.unreadable if _is_visible(e["path"], choice, base)]
-            missing.append(found.missing_folder)
-        self.missing_folder = missing[0] if all(missing) else None
-
-
-list_files = functools.partial(inputs.list_files, search=HadoopSearch)
+            missing.append(found.missing)
+        self.missing = missing[0] if all(missing) else None
 
 
 def _choices(pattern: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ import hashlib
 import os
 
 from sshmr.worker import inputs
+from sshmr.worker.inputs.patterns import Search
 from sshmr.worker.runtime.context import Context
 
 
@@ -14,12 +15,23 @@ class HostListing(inputs.Listing):
     home: str
 
 
-def list_input(context: Context, patterns: list[str], data_dir: str | None) -> HostListing:
+def list_input(
+    context: Context,
+    patterns: list[str],
+    data_dir: str | None,
+    input_format: inputs.InputFormat | None = None,
+    modified_since: float | None = None,
+    paged: bool = False,
+) -> HostListing:
+    """The format is the job's unless given."""
     base = os.path.abspath(os.path.expanduser(data_dir or "."))
-    list_files = inputs.list_files
+    search = Search
     if context.job["hadoop"]:
-        from sshmr.worker.hadoop.globs import list_files
-    listing = list_files(patterns, base, context.job["input_format"])
+        from sshmr.worker.hadoop.globs import HadoopSearch
+
+        search = HadoopSearch
+    input_format = input_format or context.job["input_format"]
+    listing = inputs.list_files(patterns, base, input_format, modified_since, search, paged)
     if not os.path.isdir(base):
         # A mistyped or unmounted folder is not a host that happens to have no matching file.
         absolute = [p for p in listing["unmatched"] if os.path.isabs(os.path.expanduser(p))]
@@ -38,11 +50,11 @@ def digest_input(context: Context, files: list[inputs.InputFile], threads: int) 
     """A digest of all the planned bytes of each file, by its identity."""
     from concurrent.futures import ThreadPoolExecutor
 
-    whole: inputs.InputFormat = {"name": "whole", "encoding": None, "delimiter": None}
-
     def digest(file: inputs.InputFile) -> tuple[str, str]:
         found = hashlib.sha256()
-        for chunk in inputs.export({"file": file, "start": 0, "end": file["size"]}, whole):
+        for chunk in inputs.export(
+            {"file": file, "start": 0, "end": file["size"]}, {"name": "bytes"}
+        ):
             found.update(chunk)
             context.steps += 1
         return file["identity"], found.hexdigest()

@@ -48,6 +48,8 @@ def _network_mounts(mountinfo: str) -> list[_Mount]:
         device, root, point = map(_unquote, before.split(" ")[2:5])
         _, colon, exported = _unquote(source_and_options.split(" ")[0]).rpartition(":")
         on_server = (exported.rstrip("/") if colon else "") + root.rstrip("/")
+        if kind.startswith("fuse"):
+            on_server = f"fuse{on_server}"  # its inode numbers may be made up
         major, minor = device.split(":")
         mounts.append(_Mount(os.makedev(int(major), int(minor)), point.rstrip("/"), on_server))
     return sorted(mounts, key=lambda mount: -len(mount.point))
@@ -63,3 +65,8 @@ def _read(path: str) -> str:
             return os.fsdecode(file.read())
     except OSError:
         return ""  # not Linux
+
+
+def path_on_server(identity: str) -> str | None:
+    """Of a file on a network mount."""
+    return identity.split(":", 4)[4] if identity.startswith("network:") else None

@@ -6,13 +6,14 @@ import contextlib
 import functools
 import os
 import stat
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Iterator
 
 from sshmr.worker.inputs import archives, limits
 from sshmr.worker.inputs.formats import format_for
 from sshmr.worker.inputs.formats.base import Format
 from sshmr.worker.inputs.identity import Identities
 from sshmr.worker.inputs.model import InputFile, InputFormat, Listing
+from sshmr.worker.inputs.pages import PagedList
 from sshmr.worker.inputs.patterns import Search, reason_of
 from sshmr.worker.inputs.planned import OpenFile, digest_of
 
@@ -23,51 +24,75 @@ def list_files(
     input_format: InputFormat,
     modified_since: float | None = None,
     search: Callable[[str, str], Search] = Search,
+    paged: bool = False,
 ) -> Listing:
     """Finds the files that `patterns` name, relative ones under `base`.
 
     Files last changed before `modified_since`, in seconds since 1970, are counted but not opened.
+    A `paged` listing has all but its last files in compressed pages.
     """
     file_format = format_for(input_format)
     paths: set[str] = set()
     reasons: dict[str, str] = {}
     unmatched = []
-    missing_folders = {}
+    missing = {}
     for pattern in patterns:
         found = search(pattern, base)
         paths.update(found.paths)
         reasons.update((place["path"], place["reason"]) for place in found.unreadable)
         if not found.paths and not found.unreadable:
             unmatched.append(pattern)
-        if found.missing_folder:
-            missing_folders[pattern] = found.missing_folder
+        if found.missing:
+            missing[pattern] = found.missing
 
     identities = Identities()
     real_folder = functools.lru_cache(maxsize=None)(os.path.realpath)
-    links = set(filter(os.path.islink, paths))
-    files: dict[str, InputFile] = {}
+    files = PagedList()
+    seen: set[object] = set()
     older = set()
-    # A file with several names is listed under the first that is no link.
-    for path in sorted(paths - links) + sorted(links):
+    for path, is_link in _without_needless_links(paths):
         folder, name = os.path.split(path)
-        real = os.path.realpath(path) if path in links else os.path.join(real_folder(folder), name)
+        real = os.path.realpath(path) if is_link else os.path.join(real_folder(folder), name)
         try:
             status = os.stat(path)
             _require_regular(status)  # merely opening a device or a pipe can have effects
             if modified_since is not None and status.st_mtime < modified_since:
                 older.add((status.st_dev, status.st_ino))
-            else:
-                file = _describe(path, real, identities, file_format)
-                files.setdefault(file["identity"], file)
+                continue
+            file = _describe(path, real, identities, file_format)
         except OSError as error:
             reasons[path] = reason_of(error, path)
+            continue
+        # A file that grows on a network mount changes its identity, and two mounts are two devices.
+        names = {file["identity"], status.st_dev << 64 | file["inode"]}
+        if seen.isdisjoint(names):
+            files.append(file)
+        seen.update(names)
     return {
-        "files": sorted(files.values(), key=lambda file: file["path"]),
+        "pages": files.pages if paged else [],
+        "files": files.rest if paged else list(files),
         "unreadable": [{"path": path, "reason": reasons[path]} for path in sorted(reasons)],
         "unmatched": unmatched,
-        "missing_folders": missing_folders,
+        "missing": missing,
         "older": len(older),
     }
+
+
+def _without_needless_links(paths: set[str]) -> Iterator[tuple[str, bool]]:
+    """In order, with whether each is a link. A file goes by its own name if that is here."""
+    links = set(filter(os.path.islink, paths))
+    own_names = set(map(_inode_of, paths - links)) - {None} if links else set()
+    for path in sorted(paths):
+        if path not in links or _inode_of(path) not in own_names:
+            yield path, path in links
+
+
+def _inode_of(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None  # the listing reports it
+    return status.st_dev, status.st_ino
 
 
 def _describe(path: str, real_path: str, identities: Identities, file_format: Format) -> InputFile:

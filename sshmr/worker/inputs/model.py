@@ -42,10 +42,11 @@ class Unreadable(TypedDict):
 
 
 class Listing(TypedDict):
+    pages: list[bytes]  # of a PagedList that goes on with `files`, if the listing is `paged`
     files: list[InputFile]
     unreadable: list[Unreadable]
     unmatched: list[str]
-    missing_folders: dict[str, str]  # by unmatched pattern: its folder, if that does not exist
+    missing: dict[str, str]  # by unmatched pattern: the path before any wildcard, if it is absent
     older: int  # files left out by --modified-since
 
 
@@ -59,6 +60,15 @@ class Split(_SplitOptions):
     file: InputFile
     start: int
     end: int
+
+
+class ReadNotes(TypedDict):
+    """What a task's readers passed over or doubted. A split is named by its index and start."""
+
+    skipped: dict[str, int]  # counts, by kind
+    bad_records: list[tuple[int, int, int, str]]  # the first ones' split, line in it and reason
+    doubts: list[tuple[int, int, int, str]]
+    lines: list[tuple[int, int, int]]  # in each split that is followed by another of its file
 
 
 class Malformed(Exception):

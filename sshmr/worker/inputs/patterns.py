@@ -23,7 +23,7 @@ class Search:
     def __init__(self, pattern: str, base: str) -> None:
         self.paths: list[str] = []
         self.unreadable: list[Unreadable] = []
-        self.missing_folder: str | None = None  # the one before any wildcard, if it is not there
+        self.missing: str | None = None  # the path before any wildcard, if it is absent
         self._walked: set[tuple[int, int]] = set()
         self._folders_only = pattern.endswith("/")
         if not pattern or "\0" in pattern:
@@ -35,10 +35,8 @@ class Search:
         root = "/" if pattern.startswith("/") else base
         self._match(root, parts)
         if not self.paths and not self.unreadable:
-            folders = parts if self._folders_only else parts[:-1]
-            folder = os.path.join(root, *itertools.takewhile(_is_literal, folders))
-            if not os.path.isdir(folder):
-                self.missing_folder = folder
+            fixed = os.path.join(root, *itertools.takewhile(_is_literal, parts))
+            self.missing = None if os.path.exists(fixed) else fixed
 
     def _match(self, path: str, parts: list[str]) -> None:
         status = self._stat(path)

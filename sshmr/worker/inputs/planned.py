@@ -111,8 +111,8 @@ def _find(file: InputFile) -> OpenFile:
 
 
 def _possible_names(file: InputFile) -> Iterator[str]:
-    yield file["path"]
     yield file["real_path"]
+    yield file["path"]
     try:
         with os.scandir(os.path.dirname(file["real_path"])) as entries:
             neighbours = [entry for entry in entries if not entry.is_symlink()]

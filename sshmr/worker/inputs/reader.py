@@ -10,11 +10,11 @@ from sshmr.worker.errors import BadInput, Damaged
 from sshmr.worker.inputs import archives, limits
 from sshmr.worker.inputs.formats import format_for
 from sshmr.worker.inputs.formats.base import Format
-from sshmr.worker.inputs.model import InputFormat, Malformed, MalformedLine, Split
+from sshmr.worker.inputs.model import InputFormat, Malformed, MalformedLine, ReadNotes, Split
 from sshmr.worker.inputs.planned import is_from_format_1, opened
 
 T = TypeVar("T")
-BAD_RECORDS_LOCATED = 10
+LINES_LOCATED = 10
 
 
 def _format_of(split: Split, job_format: InputFormat) -> Format:
@@ -104,8 +104,18 @@ class SplitReader:
         if not self.format.options.get("skip_bad"):
             raise Malformed(message, f"{fix}; --skip-bad skips such records", line)
         self.skipped["bad_records"] += 1
-        if len(self.bad_records) < BAD_RECORDS_LOCATED:
+        if len(self.bad_records) < LINES_LOCATED:
             self.bad_records.append((line, message))
+
+    def add_to(self, notes: ReadNotes, index: int) -> None:
+        """Once it is exhausted. `index` is its place among the task's splits."""
+        start = self.split["start"]
+        for kind, count in self.skipped.items():
+            notes["skipped"][kind] = notes["skipped"].get(kind, 0) + count
+        for kept, found in (notes["bad_records"], self.bad_records), (notes["doubts"], self.doubts):
+            kept += [(index, start, *entry) for entry in found[: LINES_LOCATED - len(kept)]]
+        if self.split["end"] < self.split["file"]["size"]:
+            notes["lines"].append((index, start, self.lines))
 
     def locate(self, index: int) -> str:
         """Where the split's record `index` (from 0) starts. It must be in the current batch."""

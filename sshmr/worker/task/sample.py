@@ -13,6 +13,7 @@ from typing import Any, Iterable, Iterator, Sequence, TypedDict, cast
 
 from sshmr.worker.codec.keys import decode_key
 from sshmr.worker.errors import Failure
+from sshmr.worker.inputs import format_for
 from sshmr.worker.operators import streams
 from sshmr.worker.operators.aggregates import TopShuffle
 from sshmr.worker.operators.shuffles import PairShuffle, Shuffle
@@ -151,7 +152,7 @@ def _read(context: Context, stage: Stage, source: Source, view: View) -> None:
         if not isinstance(stream, Text):
             for _, record in stream.pairs:
                 view.add(_brief.repr(record))
-        elif context.job["input_format"]["name"] == "whole":
+        elif format_for(context.job["input_format"]).whole_file:
             view.add(streams.decode(next(stream.blocks, b"")[: 4 * SHOWN_CHARACTERS]))
         else:
             deque(view.lines(stream.blocks), maxlen=0)

@@ -7,6 +7,7 @@ from itertools import chain, repeat
 from typing import Any, Iterable, Iterator
 
 from sshmr.worker.inputs import SplitReader
+from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.operators.command import run_command
 from sshmr.worker.operators.streams import Pair, Pairs, Stream, Text, whole_lines
 from sshmr.worker.runtime.context import Context
@@ -29,6 +30,7 @@ class Source:
         self._cut = 0  # records of the batch in hand that are past the limit
         self.reading: TaskSplit | None = None  # the one in hand
         self.receipts: list[tuple[int, int, int]] = []  # file, bytes, records
+        self.notes = ReadNotes(skipped={}, bad_records=[], doubts=[], lines=[])
 
     def stream(self, for_function: bool) -> Stream:
         if self._context.job["in_memory"]:
@@ -70,16 +72,14 @@ class Source:
             split, copy = reading["split"], reading["copy"]
             stored = self._context.workspace.path(copy) if copy else None
             self.reading, self._cut = reading, 0
-            input_format = self._context.job["input_format"]
-            if self._context.job["hadoop"]:
-                input_format = {**input_format, "hadoop_lines": True}
-            self._reader = reader = SplitReader(split, input_format, stored)
+            self._reader = reader = SplitReader(split, self._context.job["input_format"], stored)
             start, length = split["start"], split["end"] - split["start"]
             for name, value in (("file", self._name()), ("start", start), ("length", length)):
                 os.environ[f"mapreduce_map_input_{name}"] = str(value)
                 os.environ[f"map_input_{name}"] = str(value)
             yield reader
             set_aside(self._context)
+            reader.add_to(self.notes, len(self.receipts))
             self.receipts.append((reading["file"], reader.bytes_read, reader.records))
         self.reading = None
 

@@ -150,10 +150,11 @@ def test_a_network_file_is_the_same_wherever_it_is_mounted(identity):
 
 def test_a_missing_folder_is_told_from_one_without_a_match(base):
     patterns = ["d/*.gz", "d/gone.log", "*/gone/*", "gone/*/a.log", "d/gone/a.log", "gone/"]
-    assert list_files(patterns, str(base), LINES)["missing_folders"] == {
+    assert list_files(patterns, str(base), LINES)["missing"] == {
+        "d/gone.log": f"{base}/d/gone.log",
         "gone/*/a.log": f"{base}/gone",
+        "d/gone/a.log": f"{base}/d/gone/a.log",
         "gone/": f"{base}/gone",
-        "d/gone/a.log": f"{base}/d/gone",
     }
 
 

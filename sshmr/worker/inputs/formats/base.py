@@ -24,6 +24,7 @@ class Format:
     takes: tuple[str, ...] = ()  # which of _OPTIONS mean something to it
     unpacks = True  # compressed files are unpacked first
     whole_file = False  # a file is one record, so blocks are not lines
+    line_by_line = False  # no line depends on another, so that other systems may cut the file
     by_argument = False  # a command gets the record as $1, and no input
 
     def __init__(self, options: InputFormat) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any, Iterator
 
 from sshmr.worker.inputs import limits, text
@@ -67,12 +68,19 @@ class Path(Format):
 
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
         for (path,) in self.batches(reader, chunks):
-            yield path.encode("utf-8", "surrogateescape")
+            yield os.fsencode(path)
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
         reader.advance([1])
+        planned = reader.split["file"]["path"]
         if reader.copy:
-            yield [reader.copy]
+            import tempfile
+
+            # Programs go by a file's extension, and name their output after it.
+            with tempfile.TemporaryDirectory(dir=os.path.dirname(reader.copy)) as folder:
+                os.link(reader.copy, path := os.path.join(folder, os.path.basename(planned)))
+                yield [path]
             return
         with opened(reader.split["file"]) as file:  # checked again once the mapper is done with it
-            yield [file.path]
+            is_still_there = os.path.exists(planned) and os.path.samefile(planned, file.path)
+            yield [planned if is_still_there else file.path]

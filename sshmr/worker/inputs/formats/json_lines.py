@@ -23,6 +23,8 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{}]"))
 
 
 class JsonLines(TextFormat):
+    line_by_line = True
+
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
         return (block for block, _ in self._parsed(reader, chunks, _check_in_pieces))
 

@@ -68,6 +68,7 @@ class Lines(TextFormat):
         super().__init__(options)
         pattern = options.get("record_start")
         self._record_start = None if pattern is None else _compile(pattern)
+        self.line_by_line = pattern is None
 
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
         if self._record_start:

@@ -1,0 +1,70 @@
+"""The manifest's account of the input, from the reports of the maps that counted."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Sequence
+from itertools import groupby
+
+from sshmr.errors import JobFailed
+from sshmr.job.plan import COORDINATOR, Plan, PlannedFile
+from sshmr.scheduler.messages import Won
+from sshmr.worker.inputs.reader import LINES_LOCATED
+from sshmr.worker.runtime.protocol import Json
+
+
+def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> list[Json]:
+    """One entry for each file and each host that read some of it."""
+    reads = [(n, won.host, size, count) for won in maps for n, size, count in won.report["read"]]
+    reads.sort(reverse=True)
+    entries = []
+    for number, file in enumerate(plan.files):
+        own = []
+        while reads and reads[-1][0] == number:
+            own.append(reads.pop())
+        read, planned = sum(size for _, _, size, _ in own), file.first["size"]
+        if read != (0 if number in skipped else planned):
+            raise JobFailed(
+                "a file was not read exactly once, so nothing was published",
+                input=f"{file.first['path']}: {read:,} of {planned:,} bytes",
+            )
+        for host, group in groupby(own, key=lambda entry: entry[1]):
+            _, _, sizes, counts = zip(*group, strict=True)
+            path = _path_on(file, host)
+            entries.append(
+                {"host": host, "path": path, "bytes": sum(sizes), "records": sum(counts)}
+            )
+    return entries
+
+
+def passed_over(plan: Plan, maps: Sequence[Won]) -> Json:
+    """What was left out on purpose, and the records that may be none."""
+    noted = [(won, won.report["read_notes"]) for won in maps if "read_notes" in won.report]
+    skipped: Counter[str] = Counter()
+    lines: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by file: starts and line counts
+    for won, notes in noted:
+        skipped.update(notes["skipped"])
+        for index, start, count in notes["lines"]:
+            lines[won.report["read"][index][0]].append((start, count))
+
+    def first(kind: str) -> Iterator[Json]:
+        found = (
+            (won.report["read"][index][0], start, line, reason, won.host)
+            for won, notes in noted
+            for index, start, line, reason in notes[kind]
+        )
+        for number, start, line, reason, host in sorted(found)[:LINES_LOCATED]:
+            line += sum(count for earlier, count in lines[number] if earlier < start)
+            path = _path_on(plan.files[number], host)
+            yield {"host": host, "path": path, "line": line, "reason": reason}
+
+    return {
+        "older_files": plan.older_files,
+        "skipped": dict(sorted(skipped.items())),
+        "bad_records": list(first("bad_records")),
+        "doubtful_records": list(first("doubts")),
+    }
+
+
+def _path_on(file: PlannedFile, host: str) -> str:
+    return str((file.views.get(host) or file.views[COORDINATOR])["path"])

@@ -1,0 +1,248 @@
+"""Asks the hosts which files they hold, and checks that none is missing or seen twice."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from sshmr.coordinator.explain import folded, listed
+from sshmr.coordinator.fleet import Fleet, Node, as_error, on_each
+from sshmr.coordinator.planning.sources import failure_reason, read_source
+from sshmr.errors import BadInputPath, SshmrError, UnreadableInput, UsageError
+from sshmr.job import sightings
+from sshmr.job.options import Job
+from sshmr.job.plan import COORDINATOR, FileTable, Omission, Sighting
+from sshmr.store.notes import Notes
+from sshmr.store.record import JobRecord
+from sshmr.transport.session import CallFailed
+from sshmr.worker import inputs
+from sshmr.worker.errors import Failure
+from sshmr.worker.host.discovery import digest_input, list_input
+from sshmr.worker.inputs.pages import PagedList
+from sshmr.worker.runtime.calls import Request
+
+if TYPE_CHECKING:
+    from sshmr.coordinator.planning.earlier import EarlierParts
+
+
+class FileSearch:
+    """Finds the input that `job` names. A program with several inputs makes one for each."""
+
+    _nodes: Sequence[Node]
+
+    def __init__(self, fleet: Fleet, record: JobRecord, job: Job) -> None:
+        self.notes = Notes()
+        self.omitted: list[Omission] = []
+        self.unmatched: dict[str, list[str]] = defaultdict(list)
+        self._fleet, self._job = fleet, job
+        self._stdin = str(record.folder / "stdin")
+        self._listings: dict[str, list[tuple[Sequence[str], bool, inputs.Listing]]] = {}
+        self._sources: dict[str, list[Sighting]] = defaultdict(list)
+        self._errors: dict[str, SshmrError] = {}
+        self._matched: set[str] = set()
+        self._unreadable: list[tuple[Omission, str | None]] = []
+        self._older: Counter[tuple[str | None, tuple[str, ...]]] = Counter()
+
+    @property
+    def older_files(self) -> int:
+        return self._older.total()
+
+    @property
+    def without_inputs(self) -> list[str]:
+        nodes = self._fleet.nodes.values()
+        return [node.name for node in nodes if not (self._job.names_input or node.host.inputs)]
+
+    @cached_property
+    def _earlier(self) -> EarlierParts:
+        from sshmr.coordinator.planning.earlier import EarlierParts
+
+        return EarlierParts(self._fleet)
+
+    async def list_host(self, node: Node) -> None:
+        job = self._job
+        wanted = [(self._own_patterns(node), False), *(((p,), True) for p in job.shared_input)]
+        data_dir = job.directory if node.host.is_local else node.host.data_dir
+        listings = self._listings[node.name] = []
+        try:
+            for patterns, is_shared in wanted:
+                if patterns:
+                    options = job.input_format, job.modified_since
+                    request = Request(list_input, list(patterns), data_dir, *options, paged=True)
+                    listings.append((patterns, is_shared, await node.session.call(request)))
+            if self._holds_parts(node):
+                listings.append(((), False, await self._earlier.list_host(node)))
+            self._sources[node.name].clear()
+            for command in job.source:
+                await self._run_source(node, command)
+        except CallFailed as failure:
+            self._errors[node.name] = as_error(failure)
+
+    async def _run_source(self, node: Node, command: str) -> None:
+        try:
+            reply = await read_source(self._fleet, node, command, self._job.input_format)
+        except CallFailed as failure:
+            if not self._job.allow_partial:
+                raise
+            self.omitted.append(Omission(node.name, command, failure_reason(failure)))
+        else:
+            self._sources[node.name].append(Sighting(node.name, dict(reply.result)))
+            if reply.log:
+                self.notes.source_logs.append((node.name, reply.log))
+
+    async def files(
+        self, nodes: Sequence[Node], absent: Mapping[str, SshmrError], compare_copies: bool = True
+    ) -> FileTable:
+        """`nodes` have been listed, and the `absent` hosts have not."""
+        self._nodes = nodes
+        if errors := {n.name: self._errors[n.name] for n in nodes if n.name in self._errors}:
+            raise folded(errors)
+        self.omitted += (
+            Omission(name, None, error.message)
+            for name, error in absent.items()
+            if self._job.shared_input or self._has_own_input(self._fleet.nodes[name])
+        )
+        own: list[Iterator[Sighting]] = []
+        shared: list[Sighting] = []
+        for node in nodes:
+            for patterns, is_shared, listing in self._listings[node.name]:
+                found = self._take(node.name, patterns, dict(listing), is_shared)
+                if is_shared:
+                    shared += found
+                else:
+                    own.append(found)
+            own.append(iter(self._sources[node.name]))
+        if self._job.earlier:
+            own.append(self._take(self._here, (), dict(await self._earlier.list_here())))
+        if self._job.upload:
+            own.append(await self._list_uploads())
+        self._check_patterns()
+        self._note_missing_folders()
+        self._check_readable({sighting.name for sighting in shared})
+        self._listings.clear()
+        files = sightings.distinct_files(shared, chain(*own))
+        if compare_copies:
+            await self._compare(list(sightings.mere_copies(shared)))
+        return files
+
+    def _own_patterns(self, node: Node) -> Sequence[str]:
+        job = self._job
+        return job.input or (() if job.names_input else node.host.inputs)
+
+    def _holds_parts(self, node: Node) -> bool:
+        return bool(self._job.earlier) and node.name in self._earlier.digests
+
+    def _has_own_input(self, node: Node) -> bool:
+        return bool(self._own_patterns(node) or self._job.source or self._holds_parts(node))
+
+    @property
+    def _here(self) -> str:
+        """The holder of this machine's files. A worker on it reads them where they are."""
+        return self._nodes[0].name if self._nodes[0].host.is_local else COORDINATOR
+
+    async def _list_uploads(self) -> Iterator[Sighting]:
+        job, stdin = self._job, self._stdin
+        patterns = [stdin if pattern == "-" else pattern for pattern in job.upload]
+        try:
+            listing = await asyncio.to_thread(
+                inputs.list_files,
+                patterns,
+                job.directory,
+                job.input_format,
+                job.modified_since,
+                paged=True,
+            )
+        except Failure as error:
+            raise UsageError(error.message, **error.details) from None
+        return (
+            Sighting(host, {**file, "path": "-"} if file["path"] == stdin else file)
+            for host, file, _ in self._take(self._here, patterns, dict(listing))
+        )
+
+    def _take(
+        self, host: str, patterns: Sequence[str], listing: dict[str, Any], shared: bool = False
+    ) -> Iterator[Sighting]:
+        def name(path: str) -> str | None:
+            if not shared:
+                return None
+            return sightings.shared_name(path, patterns[0], listing["base"], listing["home"])
+
+        self._matched.update(set(patterns).difference(listing["unmatched"]))
+        for pattern in listing["unmatched"]:
+            self.unmatched[pattern].append(host)
+        for entry in listing["unreadable"]:
+            omission = Omission(host, entry["path"], entry["reason"])
+            self._unreadable.append((omission, name(entry["path"])))
+        # Hosts that share a pattern count the same files.
+        counted_as = None if shared else host, tuple(patterns)
+        self._older[counted_as] = max(self._older[counted_as], listing["older"])
+        files = PagedList(listing["files"], listing["pages"])
+        return (Sighting(host, file, name(file["path"])) for file in files)
+
+    def _check_patterns(self) -> None:
+        if nowhere := [pattern for pattern in self.unmatched if pattern not in self._matched]:
+            local = self._nodes[0].host.is_local or nowhere[0] in self._job.upload
+            raise BadInputPath(
+                f"no file matches {nowhere[0]}" + ("" if local else " on any host"),
+                next="check the pattern"
+                if local
+                else "quote the pattern, and mind that it is relative to each host's data_dir; "
+                "for files on this machine, use --upload",
+            )
+
+    def _note_missing_folders(self) -> None:
+        """A host that gives nothing because a folder is not there may have lost a mount."""
+        for host, found in self._listings.items():
+            if self._sources[host] or any(
+                x["files"] or x["pages"] or x["older"] for *_, x in found
+            ):
+                continue
+            for _, is_shared, listing in found:
+                for pattern, path in listing["missing"].items():
+                    is_absolute = pattern.startswith(("/", "~"))
+                    if is_absolute and not is_shared and self._is_folder(path, pattern):
+                        reason = "the folder does not exist"
+                        self._unreadable.append((Omission(host, path, reason), None))
+
+    def _is_folder(self, path: str, pattern: str) -> bool:
+        """Where the path is the whole pattern, only the other hosts can tell."""
+        if os.path.basename(path) != os.path.basename(pattern):
+            return True
+        inside = pattern.lstrip("~") + "/"
+        listings = (listing for found in self._listings.values() for _, _, listing in found)
+        files = chain.from_iterable(PagedList(x["files"], x["pages"]) for x in listings)
+        return any(inside in file["path"] for file in files)
+
+    def _check_readable(self, readable_elsewhere: set[str | None]) -> None:
+        missing = [entry for entry, name in self._unreadable if name not in readable_elsewhere]
+        if missing and not self._job.allow_partial:
+            raise UnreadableInput(
+                "some input cannot be read",
+                input=listed(f"{o.host or 'here'}: {o.path}: {o.reason}" for o in missing),
+                next="fix the path, its permissions or the pattern; --allow-partial goes without\n"
+                "to read root's files, use --source 'sudo -n cat FILE'",
+            )
+        self.omitted += missing
+
+    async def _compare(self, groups: Sequence[Sequence[Sighting]]) -> None:
+        """Equal sizes and ends prove little, and the answer must not depend on who reads."""
+        by_host: dict[str, list[Any]] = defaultdict(list)
+        for copy in chain(*groups):
+            by_host[copy.host].append(copy.file)
+
+        async def digest(node: Node) -> dict[str, str]:
+            threads = self._fleet.slots(node)
+            return await node.session.call(Request(digest_input, by_host[node.name], threads))
+
+        digests, errors = await on_each((n for n in self._nodes if n.name in by_host), digest)
+        if errors:
+            raise folded(errors)
+        for group in groups:
+            found = [digests[copy.host].get(copy.file["identity"]) for copy in group]
+            for copy, its_digest in zip(group, found, strict=True):
+                if not its_digest or its_digest != found[0]:
+                    raise sightings.copies_differ(group[0], copy.host)
