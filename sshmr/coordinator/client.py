@@ -7,6 +7,7 @@ its own view of the hosts, and hands its work to `Fleet.run`.
 from __future__ import annotations
 
 import asyncio
+import atexit
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -34,12 +35,15 @@ class Client:
         self.cluster, self.lasting = cluster, lasting
         self.background = Background()  # what may go on after its job has returned
         self.resolutions: dict[tuple[str, ...], Resolution] = {}  # by requirements
+        self.on_close: list[Callable[[], Awaitable[None]]] = []
         self._connector = Connector(accept_new)
         self._links: dict[str, Link] = {}
         self._logins: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._running: set[asyncio.Task[object]] = set()
         self._loop = LoopThread()
         self._closed = False
+        if lasting:
+            atexit.register(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -81,6 +85,7 @@ class Client:
         """Interrupts the jobs that are still running, and ends every worker."""
         if not self._closed:
             self._closed = True
+            atexit.unregister(self.close)
             try:
                 self._loop.run(self._disconnect)
             finally:
@@ -91,6 +96,7 @@ class Client:
             for task in self._running:
                 task.cancel()
             await asyncio.gather(*self._running, return_exceptions=True)
+            await asyncio.gather(*(release() for release in self.on_close))
             await self.background.finish()
         finally:
             await asyncio.gather(*(link.close() for link in self._links.values()))

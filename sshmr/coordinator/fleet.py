@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -101,6 +101,8 @@ class Fleet:
         # What becomes of the job's data when the hosts are released.
         self.keeps_folders = False
         self.keeps_parts = True
+        # For a job over scattered data: gives the paths of the plan's files on a host.
+        self.scattered: Callable[[Node, Sequence[int]], Awaitable[list[str]]] | None = None
         self._code = request.code
         self._silence = min(max(self.job.host_timeout, MIN_SILENCE_SECONDS), MAX_SILENCE_SECONDS)
 

@@ -129,7 +129,8 @@ class JobRun:
             if not self._job.allow_partial:
                 await check_unchanged(self._fleet, present, files)
             return self._plan
-        if absent and not (self._job.allow_partial and present):
+        # Scattered data can be sent again, so a host that is away takes nothing with it.
+        if absent and not (present and (self._job.allow_partial or self._fleet.scattered)):
             raise folded(absent)
         plan = await self._planner.plan(present, absent)
         self._record.save("plan", plan)

@@ -6,6 +6,7 @@ import math
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from msgspec import Struct, convert
@@ -97,6 +98,7 @@ class Plan(Struct, frozen=True):
     omitted: list[Omission] = []
     older_files: int = 0  # left out by --modified-since
     sticky: bool = False  # each task prefers the same host in every run, whose cache has it
+    preferred: list[str] = []  # each map's host, where its input is already there
     settings: Any = None  # what the job's planner tells its program
 
     def work(self) -> Work:
@@ -105,9 +107,9 @@ class Plan(Struct, frozen=True):
                 files=tuple(dict.fromkeys(part.file for part in ranges)),
                 hosts=self.files[ranges[0].file].hosts,
                 size=sum(_weight(self.files[part.file], part) for part in ranges),
-                preferred=self._usual_host(ranges[0]) if self.sticky else None,
+                preferred=self._usual_host(ranges[0]) if self.sticky else preferred,
             )
-            for ranges in self.maps
+            for ranges, preferred in zip_longest(self.maps, self.preferred)
         )
         return Work(self.slots, tuple(maps), tuple(self.shuffles))
 

@@ -143,7 +143,7 @@ def test_work_cut_short_by_a_lost_connection_frees_its_space(rig):
 
 
 def test_large_partition_is_split_with_each_key_whole(make_site):
-    site = make_site(2)
+    site = make_site(2, {"shuffle": "direct"})
     keys = [f"k{n}" for n in range(400)]
     site.put(0, "keys", "".join(f"{key}\n" for key in keys))
     site.run("-i", "in", "-n", 4, "-o", "where")
@@ -151,7 +151,9 @@ def test_large_partition_is_split_with_each_key_whole(make_site):
     counts = {key: 70 if key in crowded else 10 for key in keys}
     site.put(0, "keys", "".join(f"{key}\n" * count for key, count in counts.items()))
 
-    outcome = site.run("-i", "in", "--reducer", "uniq -c | awk '{ print $2 \"\\t\" $1 }'")
+    assert len(site.run("-i", "in", "--reducer", "wc -l").lines) == 4, "a command's are never cut"
+    site.write("job.py", "def reducer(key, values):\n    yield key, sum(1 for _ in values)")
+    outcome = site.run("job.py", "-i", "in")
     assert outcome.table == {key: str(count) for key, count in counts.items()}
     manifest = site.manifest()
     assert manifest["shuffles"][0]["divided"] == 1

@@ -2,6 +2,9 @@
 
 import os
 import stat
+from collections import Counter
+
+import pytest
 
 from tests.support.site import wait_for
 
@@ -26,11 +29,13 @@ def test_maps_run_in_parallel_reduces_too_and_each_runs_once(ssh):
 
 
 def test_copies_overlap_the_maps_and_reduces_wait_for_the_last(ssh):
-    for host, content in enumerate(["early\n", "early\n", "last\n"]):
+    early = "".join(f"early {n:0>200}\n" for n in range(40_000))
+    for host, content in enumerate([early, early, "last\n"]):
         ssh.put(host, "a", content)
     go, reducing = ssh.root / "go", ssh.root / "reducing"
     mapper = f"grep early || {{ until [ -e {go} ]; do sleep 0.05; done; echo last; }}"
-    job = ssh.spawn("run", "-i", "in", "--mapper", mapper, "--reducer", f"touch {reducing}; cat")
+    reducer = f"touch {reducing}; cut -c1-5 | uniq -c | awk '{{ print $2, $1 }}'"
+    job = ssh.spawn("run", "-i", "in", "--mapper", mapper, "--reducer", reducer)
 
     def copied():
         return [copy for copy in ssh.history("copy") if copy["outcome"] == "done"]
@@ -42,7 +47,25 @@ def test_copies_overlap_the_maps_and_reduces_wait_for_the_last(ssh):
     assert {stat.S_IMODE(folder.stat().st_mode) for folder in ssh.leftovers()} == {0o700}
     assert not reducing.exists()
     go.touch()
-    assert ssh.finish(job).lines == ["early", "early", "last"]
+    counts = Counter()
+    for word, count in map(str.split, ssh.finish(job).lines):
+        counts[word] += int(count)
+    assert counts == {"early": 80_000, "last": 1}
+
+
+@pytest.mark.parametrize("trust", [True, False])
+def test_a_small_shuffle_makes_no_peer_login(make_site, trust):
+    site = make_site(4, trust=trust)
+    for host in range(4):
+        site.put(host, "a", "".join(f"k{n}\n" for n in range(100)))
+    expected = {f"k{n}": "4" for n in range(100)}
+    assert site.run("-i", "in", "--aggregate", "count").table == expected
+    assert len(site.manifest()["parts"]) == 1
+    assert site.run("-i", "in", "--aggregate", "count", "-n", 8).table == expected
+    assert sum(map(int, site.run("-i", "in", "--reducer", "wc -l").lines)) == 400
+    parts = site.manifest()["parts"]
+    assert (len(parts), len({part["host"] for part in parts})) == (8, 1)
+    assert [server.logged("Connection from") for server in site.cluster.servers] == [3] * 4
 
 
 def test_a_task_has_its_files_variables_and_counters_and_a_low_priority(site):

@@ -37,6 +37,9 @@ async def stage_input(
         if file.format:
             split["format"] = file.format
         task_splits.append({"file": number, "split": split, "copy": copy})
+    if fleet.scattered:
+        paths = await fleet.scattered(node, [part.file for part in ranges])
+        return [{**split, "copy": path} for split, path in zip(task_splits, paths, strict=True)]
     uploads = [(task_split, copy) for task_split in task_splits if (copy := task_split["copy"])]
     unsent = iter(uploads)
 

@@ -40,3 +40,8 @@ def keep_part(context: Context, attempt: str, digest: str, folder: str, name: st
         os.link(source, path)
     with open(path, "rb") as part:
         os.fsync(part.fileno())
+
+
+def upload_sizes(context: Context) -> dict[str, int]:
+    with os.scandir(context.workspace.path("uploads")) as entries:
+        return {entry.name: entry.stat().st_size for entry in entries}

@@ -1,0 +1,153 @@
+"""Data that a client sends once, and that its hosts keep for many jobs.
+
+It has a folder of its own on each host, which lasts as long as the client. This process keeps a
+copy in a file without a name, from which it sends again whatever a host has lost.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import accumulate, groupby
+from pathlib import Path
+
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.concurrency import chunks_in_thread
+from sshmr.coordinator.fleet import Fleet, Node, on_each
+from sshmr.errors import SshmrError
+from sshmr.job.options import Job
+from sshmr.job.plan import COORDINATOR, Plan, PlannedFile, Range, plan_shuffles
+from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
+from sshmr.transport.link import LinkDown
+from sshmr.worker import inputs
+from sshmr.worker.host.storage import upload_sizes
+from sshmr.worker.runtime.calls import Request
+
+_CHUNK_BYTES = 1 << 20
+
+
+class ScatteredFiles:
+    def __init__(self, client: Client, record: JobRecord, folder: Path) -> None:
+        """Takes over the files in `folder`, and the record, which is for `sshmr clean` to find."""
+        job = Job(resumable=False)
+        request = JobRequest(FORMAT, time.time(), job, client.cluster, code="")
+        self.client, self._record = client, record
+        self._fleet = Fleet(client, record.id, request)
+        self.files = inputs.list_files([str(folder)], "/", {"name": "whole"})["files"]
+        self._offsets = [0, *accumulate(file["size"] for file in self.files)]
+        self._held: dict[str, set[int]] = defaultdict(set)  # the files that each host has
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        with ExitStack() as stack:
+            stack.enter_context(record.locked())
+            record.save("job", request)
+            with record.writing():
+                self._copy = stack.enter_context(tempfile.TemporaryFile(dir=record.folder))
+                for file in self.files:
+                    with open(file["path"], "rb") as source:
+                        shutil.copyfileobj(source, self._copy)
+                self._copy.flush()
+            shutil.rmtree(folder)
+            self._resources = stack.pop_all()
+        client.on_close.append(self._release)
+
+    async def spread(self) -> None:
+        """Sends each host its share. Whatever fails here is made up for by the next job."""
+        nodes = self._fleet.nodes
+        reached, _ = await on_each(nodes.values(), lambda node: self.check(node.name))
+        shares: dict[str, list[int]] = defaultdict(list)
+        for number, host in enumerate(
+            self.homes({h: self._fleet.slots(nodes[h]) for h in reached})
+        ):
+            shares[host].append(number)
+        await on_each(map(nodes.__getitem__, shares), lambda n: self.fetch(n.name, shares[n.name]))
+
+    def homes(self, slots: Mapping[str, int]) -> list[str]:
+        """Where each file is best read: where it is, or else in even stretches by slot."""
+        places = [host for host, count in slots.items() for _ in range(count)]
+        holders = {number: host for host in slots for number in self._held[host]}
+        total = self._offsets[-1] + 1
+        return [
+            holders.get(number) or places[self._offsets[number] * len(places) // total]
+            for number in range(len(self.files) if places else 0)
+        ]
+
+    async def check(self, host: str) -> None:
+        """Finds out what the host still has."""
+        node = self._fleet.nodes[host]
+        async with self._locks[host]:
+            self._held[host] = set()
+            try:
+                sizes = await self._sizes(node)
+            except LinkDown:  # its folder or its worker has gone, unnoticed until now
+                sizes = await self._sizes(node)
+            whole = (n for n, file in enumerate(self.files) if sizes.get(str(n)) == file["size"])
+            self._held[host].update(whole)
+
+    async def _sizes(self, node: Node) -> dict[str, int]:
+        if not node.connected:
+            await self._fleet.attach(node)
+        return await node.session.call(Request(upload_sizes), inline=True)
+
+    async def fetch(self, host: str, numbers: Sequence[int]) -> list[str]:
+        """The files' paths on the host, to which it first sends those that are not there."""
+        node = self._fleet.nodes[host]
+        async with self._locks[host]:
+            for number in sorted(set(numbers) - self._held[host]):
+                await node.session.upload(f"uploads/{number}", chunks_in_thread(self._read(number)))
+                self._held[host].add(number)
+        return [f"{node.root}/uploads/{number}" for number in numbers]
+
+    def _read(self, number: int) -> Iterator[bytes]:
+        start, end = self._offsets[number : number + 2]
+        for offset in range(start, end, _CHUNK_BYTES):
+            yield os.pread(self._copy.fileno(), min(_CHUNK_BYTES, end - offset), offset)
+
+    async def _release(self) -> None:
+        with self._resources:
+            await self._fleet.release()
+            if self._fleet.unclean:
+                self._record.save("status", Status("done", unclean=self._fleet.unclean))
+            else:
+                self._record.remove()
+
+
+class ScatterPlanner:
+    """Plans one job over scattered files, with a task for each slot of the hosts that hold them."""
+
+    def __init__(self, scattered: ScatteredFiles, fleet: Fleet, record: JobRecord) -> None:
+        self._scattered, self._fleet = scattered, fleet
+        self._asked: set[int] = set()
+        fleet.scattered = self._paths_on
+
+    async def list_host(self, node: Node) -> None:
+        await self._scattered.check(node.name)
+
+    async def plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
+        files, slots = self._scattered.files, {n.name: self._fleet.slots(n) for n in nodes}
+        homes = self._scattered.homes(slots)
+        maps, preferred = [], []
+        for host, group in groupby(
+            sorted(range(len(files)), key=homes.__getitem__), homes.__getitem__
+        ):
+            ranges = [Range(number, 0, files[number]["size"]) for number in group]
+            count = min(slots[host], len(ranges))
+            maps += (
+                ranges[len(ranges) * n // count : len(ranges) * (n + 1) // count]
+                for n in range(count)
+            )
+            preferred += [host] * count
+        planned = [PlannedFile({COORDINATOR: file}) for file in files]
+        shuffles = plan_shuffles(nodes[0].shape["shuffles"], slots)
+        return Plan(slots, planned, maps, shuffles, preferred=preferred)
+
+    async def _paths_on(self, node: Node, numbers: Sequence[int]) -> list[str]:
+        if self._asked.intersection(numbers):  # a retry, perhaps because the files have gone
+            await self._scattered.check(node.name)
+        self._asked.update(numbers)
+        return await self._scattered.fetch(node.name, numbers)
