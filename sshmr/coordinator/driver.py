@@ -26,12 +26,13 @@ from sshmr.scheduler import messages as m
 from sshmr.store import history
 from sshmr.store.record import JobRecord
 from sshmr.transport.link import LinkDown
-from sshmr.transport.session import CallFailed
+from sshmr.transport.session import CallFailed, Reply
 from sshmr.worker.runtime import cleanup
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.clock import WakingClock
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle.shards import merge_early
+from sshmr.worker.task.program import Report
 
 TICK_SECONDS = 0.1
 EARLY_MERGE_RUNS = 150  # fewer are merged in the reduce's one pass, and an early merge only costs
@@ -239,11 +240,9 @@ class Driver:
                 self.progress[order.attempt] = done
 
         async def attempt() -> m.Event:
-            on_message, small = partial(self._watcher.message, order), self._wants_content(order)
+            small = self._wants_content(order)
             try:
-                reply = await call_task(
-                    self._fleet, self.plan, order, on_progress, on_message, small
-                )
+                reply = await self._call_task(order, on_progress, small)
             except asyncio.CancelledError:
                 self._background.start(session.call(tidy))
                 raise
@@ -261,6 +260,12 @@ class Driver:
             await self._recorded(entry, attempt(), m.TaskFailed)
         finally:
             self.progress.pop(order.attempt, None)
+
+    async def _call_task(
+        self, order: m.RunMap | m.RunReduce, on_progress: Callable[[Json], None], small: bool
+    ) -> Reply[Report]:
+        on_message = partial(self._watcher.message, order)
+        return await call_task(self._fleet, self.plan, order, on_progress, on_message, small)
 
     def _wants_content(self, order: m.RunMap | m.RunReduce) -> bool:
         """Whether a small output would be of use here, on its way to the result or to one host."""

@@ -14,12 +14,14 @@ from dataclasses import dataclass, field
 
 from sshmr.scheduler.messages import (
     Began,
+    Closed,
     Coalesced,
     Collected,
     Delivered,
     DiskSeen,
     Divided,
     Fact,
+    MapAdded,
     MapSpec,
     Output,
     Placed,
@@ -154,7 +156,9 @@ class Ledger:
         self.disks: dict[str, str] = {}
         self.skipped: dict[int, Skipped] = {}
         self.uncollected: dict[str, dict[Task, None]] = defaultdict(dict)  # parts, by host
-        self.outstanding = 0  # tasks without a winner, plus parts not yet collected
+        self.is_open = work.is_open
+        # Tasks without a winner, plus parts not yet collected, plus one while more maps may come.
+        self.outstanding = int(work.is_open)
         self.exchanges = [Exchange(spec) for spec in work.shuffles]
         sinks = [*self.exchanges, None]
         self.maps = [
@@ -183,6 +187,12 @@ class Ledger:
                 void = self._win(fact)
             case Began():
                 self.epoch = fact.epoch
+            case MapAdded(index=index):
+                spec = MapSpec((), (), 0)
+                self.maps.append(self._add(Task(f"m{index:05}", 0, (index,), None, spec=spec)))
+            case Closed():
+                self.is_open = False
+                self.outstanding -= 1
             case DiskSeen():
                 self._change_disk(fact)
             case Placed():

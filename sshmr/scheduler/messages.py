@@ -57,6 +57,7 @@ class Work(Struct, frozen=True):
     slots: dict[str, int]
     maps: tuple[MapSpec, ...]
     shuffles: tuple[ShuffleSpec, ...]
+    is_open: bool = False  # maps are offered as it goes, until NoMoreMaps; it has no shuffles
 
 
 class Policy(Struct, frozen=True):
@@ -114,8 +115,27 @@ class TransferFailed(Message, frozen=True):
     problem: Problem
 
 
+class MapOffered(Message, frozen=True):
+    """Open work has one more map, which reads no file and may run on any host."""
+
+    index: int
+
+
+class NoMoreMaps(Message, frozen=True):
+    pass
+
+
 Event = (
-    Tick | HostUp | HostDown | TaskFinished | TaskFailed | Shipped | PartCollected | TransferFailed
+    Tick
+    | HostUp
+    | HostDown
+    | TaskFinished
+    | TaskFailed
+    | Shipped
+    | PartCollected
+    | TransferFailed
+    | MapOffered
+    | NoMoreMaps
 )
 
 
@@ -186,8 +206,18 @@ class Skipped(Message, frozen=True):
     reason: str
 
 
+class MapAdded(Message, frozen=True):
+    index: int
+
+
+class Closed(Message, frozen=True):
+    """Open work has all its maps."""
+
+
 Fact = (
     Began
+    | MapAdded
+    | Closed
     | DiskSeen
     | Placed
     | Won

@@ -26,6 +26,13 @@ from sshmr.scheduler.state import Failed, State
 class Scheduler(State):
     ended = False
 
+    @property
+    def wants_map(self) -> bool:
+        """Whether a map that was offered now would start at once."""
+        usable = [host for host in self.hosts.values() if host.state != "lost"]
+        with_space = [host for host in usable if not host.full]
+        return self.ledger.is_open and any(host.has_room for host in with_space or usable)
+
     def start(self, now: float, lost_parts: Iterable[str] = ()) -> list[m.Command]:
         """Begins or resumes the job, with every host down until its `HostUp`.
 
@@ -77,6 +84,11 @@ class Scheduler(State):
                 hosts.on_up(self, self.hosts[event.host], event)
             case m.HostDown():
                 hosts.on_down(self, self.hosts[event.host], event.session)
+            case m.MapOffered() if self.ledger.is_open and event.index == len(self.ledger.maps):
+                self.decide(m.MapAdded(event.index))
+                self.requeue(self.ledger.maps[-1])
+            case m.NoMoreMaps() if self.ledger.is_open:
+                self.decide(m.Closed())
 
     def _settle(self) -> None:
         if self.ledger.outstanding == 0 and self.parts_unverified:

@@ -67,6 +67,9 @@ class Account:
             case m.DiskSeen():
                 self.see_disk(fact.host, fact.disk)
                 self.disks[fact.host] = fact.disk
+            case m.MapAdded(index=index):
+                self.specs[task := f"m{index:05}"] = m.MapSpec((), (), 0)
+                self.writes[task] = None
             case m.Collected():
                 self.collected.add(fact.task)
                 self.confirmed.add(fact.task)
@@ -126,6 +129,10 @@ class Referee:
         match event:
             case m.Tick():
                 return False
+            case m.MapOffered(index=index):
+                return index != len(self.account.specs) or m.Closed() in self.world.journal
+            case m.NoMoreMaps():
+                return m.Closed() in self.world.journal
             case m.HostUp() | m.HostDown():
                 return self._hear_of_host(event)
             case m.TaskFinished(attempt=name) | m.TaskFailed(attempt=name):
@@ -176,7 +183,7 @@ class Referee:
             "invariant 11: the scheduler awaits exactly the work that it started",
         )
         require(
-            self.flying or scheduler.deadlines or scheduler.pauses,
+            self.flying or scheduler.deadlines or scheduler.pauses or scheduler.wants_map,
             "invariant 11: an unfinished job has work in flight or a timer set",
         )
 
