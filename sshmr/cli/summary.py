@@ -136,6 +136,7 @@ def _relay_hint(manifest: Json) -> Iterator[tuple[str, str]]:
 
 
 def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
+    yield from _packages(manifest)
     tasks = manifest["tasks"]
     if tasks["cached_maps"]:
         yield "reused", f"{tasks['cached_maps']:,} of {counted(tasks['maps'], 'map')}"
@@ -170,6 +171,19 @@ def _stderr(record: JobRecord, notes: Notes) -> Iterator[tuple[str, str]]:
     by_task = (logs[task] for task in sorted(logs))
     if text := fold_stderr([*notes.source_logs, *by_task], f": sshmr logs {record.id}"):
         yield "stderr", text
+
+
+def _packages(manifest: Json) -> Iterator[tuple[str, str]]:
+    if not (packages := manifest.get("packages")):
+        return
+    if packages["sent_bytes"]:
+        yield "sent", f"{size(packages['sent_bytes'])} of packages, which the hosts keep"
+    if differing := [
+        f"{name} " + ", ".join(f"{version} on {fold_hosts(on)}" for version, on in hosts.items())
+        for name, hosts in packages["versions"].items()
+        if len(hosts) > 1
+    ]:
+        yield "differ", listed(differing)
 
 
 def _omissions(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:

@@ -17,6 +17,7 @@ from sshmr.errors import UsageError
 from sshmr.inventory import Host
 from sshmr.job import flags
 from sshmr.job.flags import INPUT, KEYS, LIMITS, OUTPUT, WORK, Flag
+from sshmr.job.packages.requirements import wanted_packages
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import FORMATS, InputFormat, format_for
 from sshmr.worker.jobapi import Step
@@ -127,6 +128,16 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
         Strings,
         Flag(WORK, "Ships a file or folder to each task.", "PATH", parse=flags.absolute_paths),
     ] = ()
+    packages: Annotated[
+        Strings,
+        Flag(
+            WORK,
+            "Sends a package, such as numpy or 'pillow>=11', to every host. Repeatable.",
+            "PACKAGE",
+            long="--with",
+            parse=flags.several,
+        ),
+    ] = ()
     env: Annotated[
         dict[str, str],
         Flag(WORK, "Sets a variable for each task.", "NAME=VALUE", parse=flags.variables),
@@ -197,6 +208,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     named_files: dict[str, str] = {}  # paths, by the names that tasks see
     python_path: Strings = ()  # for a worker on this machine
     python_version: tuple[int, int] | None = None  # which pickled functions need
+    requires_python: str = ""  # from the job file's header
     hadoop: HadoopRules | None = None
 
     @property
@@ -233,7 +245,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             "work_dir": host.work_dir,
             "folder": folder,
             "ephemeral": not self.resumable,
-            "slot_key": _digest(self.env, spec["python_path"]),
+            "slot_key": _digest(self.packages, self.env, spec["python_path"]),
             "memory": self.memory,
             "merge_parts": self.output is None,
         }
@@ -264,6 +276,7 @@ def make_job(**options: Any) -> Job:
             given[name] = flag.parse(flag.spelling(name), given[name])
     if "script" in given:
         given["script"] = flags.absolute_path("the job file", given["script"])
+    given |= wanted_packages(given.get("packages", ()), given.get("script"))
     try:
         job = msgspec.convert(given, Job)
     except msgspec.ValidationError as error:

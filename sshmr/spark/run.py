@@ -40,6 +40,10 @@ _REFUSED = {
     "keep_remote": ("an executor's files go when it does", "leave it out"),
     "incremental": ("executors keep no cache between jobs", "leave it out"),
     "allow_partial": ("Spark finishes every task or none", "leave it out"),
+    "packages": (
+        "Spark gives executors packages in its own way, and reads no PEP 723 header",
+        "pack an environment with venv-pack, and set spark.archives and PYSPARK_PYTHON",
+    ),
     "slots": ("Spark decides how many tasks run at once", "set its cores, as in 'local[4]'"),
     "speculate": ("Spark schedules the tasks", "set spark.speculation"),
     "host_timeout": ("Spark watches its own executors", "set spark.network.timeout"),

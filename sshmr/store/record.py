@@ -63,7 +63,7 @@ class Status(Struct, frozen=True):
     error: str | None = None
     resumable: bool = False
     unclean: tuple[str, ...] = ()  # hosts that may still hold the job's folder
-    cached: bool = False  # the hosts' caches may hold its maps
+    cached: bool = False  # the hosts' caches may hold its maps or packages
 
     @property
     def has_leftovers(self) -> bool:
@@ -129,7 +129,7 @@ class JobRecord:
 
     @classmethod
     def create(cls, check: bool = False) -> JobRecord:
-        """A `sshmr check` has a record too, but only for `sshmr clean` to find."""
+        """With `check`, only `sshmr clean` finds it, as for a check or a cache of packages."""
         try:
             jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
             while True:
@@ -268,7 +268,8 @@ class JobRecord:
             return status
         hosts = tuple(host.name for host in self.request.cluster.hosts)
         job = self.request.job
-        resumable, cached = bool(hosts) and job.resumable, job.incremental  # Spark's have no hosts
+        resumable = bool(hosts) and job.resumable  # Spark's have no hosts
+        cached = job.incremental or bool(job.packages)
         return Status("interrupted", resumable=resumable, unclean=hosts, cached=cached)
 
     def write(self, fact: Fact) -> None:
