@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from sshmr.worker.jobapi import Step, count, once
 
 if TYPE_CHECKING:
-    from sshmr.api import Client, Result, connect, map_reduce, run
-    from sshmr.errors import HostError, Interrupted, JobFailed, SshmrError, UsageError
+    from sshmr.api import Client, Result, connect, map, map_reduce, run
+    from sshmr.errors import HostError, Interrupted, ItemFailed, JobFailed, SshmrError, UsageError
 
 __all__ = [
     "Client",
     "HostError",
     "Interrupted",
+    "ItemFailed",
     "JobFailed",
     "Result",
     "SshmrError",
@@ -22,6 +23,7 @@ __all__ = [
     "UsageError",
     "connect",
     "count",
+    "map",
     "map_reduce",
     "once",
     "run",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sshmr.coordinator import client as coordinator
 from sshmr.coordinator import lifecycle
@@ -65,6 +67,31 @@ def map_reduce(
         return client.map_reduce(data, mapper, reducer, **options)
 
 
+def map(
+    function: Callable[[Any], Any],
+    items: Iterable[Any],
+    *,
+    ordered: bool = True,
+    errors: Literal["raise", "return"] = "raise",
+    checkpoint: PathLike | None = None,
+    progress: bool = False,
+    cluster: PathLike | None = None,
+    hosts: str | Sequence[str] | None = None,
+    **options: Any,
+) -> Generator[Any, None, None]:
+    """Yields `function(item)` for each item, in order and as soon as it can.
+
+    Without `ordered` it yields `(item, result)` as they finish. A failure raises `ItemFailed`, or
+    with `errors="return"` is yielded in the result's place. With a `checkpoint` folder, the same
+    call made again computes only what is missing.
+    """
+    from sshmr.sweep.run import Sweep
+
+    _check_keywords(options)
+    sweep = Sweep(function, items, ordered, errors, checkpoint, options)
+    return sweep.results(partial(Client, _cluster(cluster, hosts)), progress)
+
+
 def connect(
     *, cluster: PathLike | None = None, hosts: str | Sequence[str] | None = None, **options: Any
 ) -> Client:
@@ -119,6 +146,33 @@ class Client(coordinator.Client):
                 pairs.sort(key=lambda pair: encode_key(pair[0]))
         return pairs
 
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        items: Iterable[Any],
+        *,
+        ordered: bool = True,
+        errors: Literal["raise", "return"] = "raise",
+        checkpoint: PathLike | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Generator[Any, None, None]:
+        """As `sshmr.map`."""
+        from sshmr.sweep.run import OPTIONS, Sweep
+
+        given = {n: v for n, v in self._with_defaults(options).items() if n in (*OPTIONS, *options)}
+        sweep = Sweep(function, items, ordered, errors, checkpoint, given)
+        return sweep.results(lambda: nullcontext(self), progress)
+
+    def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A job's options replace the client's, but its packages add to them."""
+        _check_keywords(options)
+        merged = {**self._defaults, **options}
+        if shared := self._defaults.get("packages"):
+            own = options.get("packages") or ()
+            merged["packages"] = several("--with", shared) + several("--with", own)
+        return merged
+
     def _run(
         self,
         record: JobRecord,
@@ -129,8 +183,7 @@ class Client(coordinator.Client):
     ) -> Result:
         classes: list[type] = []
         try:
-            _check_keywords(options)
-            options = _with_results_as_input(self._defaults | options)
+            options = _with_results_as_input(self._with_defaults(options))
             if options.get("output") in (None, "-"):
                 if options.get("output_format"):
                     raise UsageError(
@@ -148,7 +201,7 @@ class Client(coordinator.Client):
             before = shipped_classes.set(classes)
             try:
                 for block in blocks:
-                    pairs.extend(map(decode_value, block[:-1].split(b"\n")))
+                    pairs.extend(builtins.map(decode_value, block[:-1].split(b"\n")))
             except Refusal as error:
                 advice = "yield plain values, or import it here"
                 raise JobFailed(error.message, next=advice) from None

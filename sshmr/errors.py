@@ -69,6 +69,19 @@ class JobFailed(SshmrError):
     resume_when = ""  # what a resume has to wait for, as in "once it is back"
 
 
+class ItemFailed(JobFailed):
+    """One item of `sshmr.map` has no result."""
+
+    item: Any = None
+    position: int = 0  # among the items
+    host: str = ""
+
+    @property
+    def traceback(self) -> str:
+        """The remote traceback, where the function raised an exception."""
+        return self.details.get("traceback", "")
+
+
 class UnreadableInput(JobFailed):
     """Found while planning, so no task has run."""
 

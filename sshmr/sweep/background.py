@@ -1,0 +1,75 @@
+"""Runs a sweep's job in a thread, so that it goes on while the caller works on a result."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from sshmr.errors import Interrupted, UsageError
+
+GRACE_SECONDS = 1  # for tasks that have sent all their results, and whose processes may stay
+
+Cancellable = Callable[[Awaitable[None]], Awaitable[None]]
+
+
+class BackgroundJob:
+    """Leaving its block ends the job, and waits for its hosts to be tidied."""
+
+    def __init__(self, run: Callable[[Cancellable], None], on_end: Callable[[], None]) -> None:
+        """`run` blocks, and passes its work on the client's loop through what it is given."""
+        self._run, self._on_end = run, on_end
+        self._error: BaseException | None = None
+        self._stopping = False
+        self._cancel: Callable[[], object] = lambda: None
+        self._ended = threading.Event()
+
+    def __enter__(self) -> None:
+        atexit.register(self._stop)  # a script may end with the generator half read
+        threading.Thread(target=self._serve, name="sshmr-sweep", daemon=True).start()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self._ended.wait(GRACE_SECONDS)
+        finally:
+            self._stop()
+            atexit.unregister(self._stop)
+
+    def error(self) -> BaseException:
+        """Why the job ended before its work was done."""
+        assert self._error
+        if not isinstance(self._error, Interrupted):
+            return self._error
+        return UsageError(
+            "the client was closed before the sweep ended",
+            next="take the results inside the client's with block",
+        )
+
+    def _serve(self) -> None:
+        try:
+            self._run(self._cancellable)
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._ended.set()
+            self._on_end()
+
+    async def _cancellable(self, work: Awaitable[None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._cancel = partial(asyncio.get_running_loop().call_soon_threadsafe, task.cancel)
+        if self._stopping:
+            task.cancel()
+        await task
+
+    def _stop(self) -> None:
+        self._stopping = True
+        with suppress(RuntimeError):  # the loop has closed
+            self._cancel()
+        # The garbage collector may close the generator in a thread that the job needs.
+        if not threading.current_thread().name.startswith("sshmr-"):
+            while not self._ended.wait(0.2):
+                pass

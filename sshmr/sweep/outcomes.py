@@ -1,0 +1,77 @@
+"""Hands a sweep's outcomes from the client's loop to the caller's thread."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sshmr.sweep.checkpoint import Stored
+
+HELD_BYTES = 1 << 30  # of results that the caller has not taken; beyond it, no new items start
+
+
+class Failure(NamedTuple):
+    host: str
+    message: str
+    details: dict[str, str]
+
+
+Outcome = bytes | Stored | Failure  # bytes: an encoded result
+
+
+class Outcomes:
+    def __init__(self, ordered: bool, stops_at_failure: bool) -> None:
+        self._ordered, self._stops_at_failure = ordered, stops_at_failure
+        self._changed = threading.Condition()
+        self._ready: dict[int, Outcome] = {}
+        self._arrivals: deque[int] = deque()  # where any order will do
+        self._next = self._held_bytes = 0
+        self._first_failure: int | None = None
+        self._ended = False
+        self.count = self.failures = 0
+
+    def put(self, outcomes: Iterable[tuple[int, Outcome]]) -> None:
+        with self._changed:
+            for position, outcome in outcomes:
+                self._ready[position] = outcome
+                self.count += 1
+                if not self._ordered:
+                    self._arrivals.append(position)
+                if type(outcome) is bytes:
+                    self._held_bytes += len(outcome)
+                elif type(outcome) is Failure:
+                    self.failures += 1
+                    if self._first_failure is None or position < self._first_failure:
+                        self._first_failure = position
+            self._changed.notify()
+
+    def end(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify()
+
+    def wants(self, position: int) -> bool:
+        """Whether the item should be started now."""
+        if self._stops_at_failure and self._first_failure is not None:
+            return self._ordered and position < self._first_failure
+        return self._held_bytes < HELD_BYTES or (self._ordered and position <= self._next)
+
+    def take(self, seconds: float) -> list[tuple[int, Outcome]] | None:
+        """The outcomes that are due, after a wait of at most `seconds`. None after the last."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_due() or self._ended, seconds)
+            taken: list[tuple[int, Outcome]] = []
+            size = 0
+            while self._is_due() and size < 1 << 20 and len(taken) < 1024:
+                position = self._next if self._ordered else self._arrivals.popleft()
+                self._next += 1
+                taken.append((position, outcome := self._ready.pop(position)))
+                if type(outcome) is bytes:
+                    size += len(outcome)
+            self._held_bytes -= size
+            return None if self._ended and not taken else taken
+
+    def _is_due(self) -> bool:
+        return self._next in self._ready if self._ordered else bool(self._arrivals)

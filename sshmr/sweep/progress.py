@@ -1,0 +1,34 @@
+"""A sweep's progress on stderr, as one line that a terminal or a notebook redraws."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+REDRAW_SECONDS = 0.2
+LOG_SECONDS = 30  # where stderr is a file, which keeps every line
+
+
+@contextmanager
+def progress_bar(total: int, initial: int, shown: bool) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that takes the numbers of finished and of failed items."""
+    if not shown:
+        yield lambda finished, failed: None
+        return
+    from tqdm import tqdm
+
+    redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
+    interval, drawn = REDRAW_SECONDS if redraws else LOG_SECONDS, time.monotonic()
+    with tqdm(total=total, initial=initial, unit="item", smoothing=0) as bar:
+
+        def show(finished: int, failed: int) -> None:
+            nonlocal drawn
+            bar.n = finished
+            bar.postfix = f"{failed:,} failed" if failed else None
+            if time.monotonic() - drawn > interval:
+                drawn = time.monotonic()
+                bar.refresh()
+
+        yield show

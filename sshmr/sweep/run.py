@@ -1,0 +1,179 @@
+"""The caller's side of a sweep: a generator, with the job running behind it."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+import sys
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from sshmr.coordinator import lifecycle
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.explain import folded
+from sshmr.coordinator.fleet import Fleet, on_each
+from sshmr.errors import ItemFailed, UsageError
+from sshmr.job import flags, pickling
+from sshmr.job.options import Job, make_job
+from sshmr.job.packages.resolution import requirements_key
+from sshmr.job.payload import Payload
+from sshmr.store.record import JobRecord, Status
+from sshmr.sweep.background import BackgroundJob, Cancellable
+from sshmr.sweep.batches import Batcher
+from sshmr.sweep.checkpoint import Checkpoint
+from sshmr.sweep.driver import SweepDriver
+from sshmr.sweep.items import Items
+from sshmr.sweep.outcomes import Failure, Outcomes
+from sshmr.sweep.progress import progress_bar
+from sshmr.wording import one_line, printable
+from sshmr.worker import errors as worker_errors
+from sshmr.worker.spec import PICKLED_STEPS
+
+OPTIONS = (
+    *("file", "env", "packages", "slots", "memory", "retries"),
+    *("task_timeout", "host_timeout", "allow_partial", "speculate"),
+)
+WAIT_SECONDS = 0.2  # also lets in a Ctrl-C that the kernel gave to another thread
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 200
+_brief.maxtuple = _brief.maxlist = _brief.maxdict = 20
+
+
+class Sweep:
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        items: Iterable[Any],
+        ordered: bool,
+        errors: str,
+        checkpoint: object,
+        options: Mapping[str, Any],
+    ) -> None:
+        """Checks the call, and takes the function as it is now. Nothing runs yet."""
+        if not callable(function):
+            raise UsageError("the function comes first", next="call map(function, items)")
+        if errors not in ("raise", "return"):
+            raise UsageError(f'errors= is "raise" or "return", not {errors!r}')
+        given = {name: value for name, value in options.items() if value is not None}
+        for name in given.keys() - OPTIONS:
+            raise UsageError(f"{name}= has no meaning for map", next="use run or map_reduce")
+        self._job = make_job(**{"task_timeout": 0, **given}, program="sweep", resumable=False)
+        self._retries_errors = "retries" in given
+        self._ordered, self._raises = ordered, errors == "raise"
+        self._checkpoint = None
+        if checkpoint is not None:
+            folder = Path(flags.absolute_path("checkpoint=", checkpoint))
+            self._checkpoint = Checkpoint(folder, _circumstances(function, self._job))
+        classes: list[type] = []
+        # Captured generators stay put under a checkpoint, or no call would be the same as the last.
+        self._code = pickling.dump_code(function, classes, advance=checkpoint is None)
+        values = items if isinstance(items, range) else list(pickling.items_of(items))
+        self._items = Items(values, classes, self._checkpoint)
+
+    def results(
+        self, client: Callable[[], AbstractContextManager[Client]], progress: bool
+    ) -> Generator[Any, None, None]:
+        items, total = self._items, len(self._items.values)
+        outcomes = Outcomes(self._ordered, self._raises)
+        with ExitStack() as stack:
+            if self._checkpoint:
+                stack.enter_context(closing(self._checkpoint))
+            stored = items.look_up()
+            outcomes.put(stored.items())
+            show = stack.enter_context(progress_bar(total, len(stored), progress))
+            job = None
+            if len(stored) < total:
+                wanted = [n for n in range(total) if n not in stored] if stored else range(total)
+                run = partial(self._run_job, client, Batcher(total, wanted), outcomes)
+                stack.enter_context(job := BackgroundJob(run, outcomes.end))
+            left = total
+            while left:
+                if (taken := outcomes.take(WAIT_SECONDS)) is None:
+                    assert job
+                    raise job.error()
+                left -= len(taken)
+                for position, outcome in taken:
+                    show(outcomes.count, outcomes.failures)
+                    result = self._result(position, outcome)
+                    yield result if self._ordered else (items.values[position], result)
+                show(outcomes.count, outcomes.failures)
+
+    def _result(self, position: int, outcome: Any) -> Any:
+        if not isinstance(outcome, Failure):
+            try:
+                return self._items.decode(position, outcome)
+            except worker_errors.Failure as error:
+                advice = "return plain values, or import their class here"
+                outcome = Failure("", error.message, {"next": advice})
+        item = self._items.values[position]
+        host = f" on {outcome.host}" if outcome.host else ""
+        message = f"the item {_brief.repr(item)} failed{host}: {outcome.message}"
+        details = {one_line(label): printable(text) for label, text in outcome.details.items()}
+        failed = ItemFailed(one_line(message))
+        failed.details = {label: text for label, text in details.items() if text}
+        failed.item, failed.position, failed.host = item, position, outcome.host
+        if self._raises:
+            raise failed
+        return failed
+
+    def _run_job(
+        self,
+        client: Callable[[], AbstractContextManager[Client]],
+        batcher: Batcher,
+        outcomes: Outcomes,
+        cancellable: Cancellable,
+    ) -> None:
+        async def work() -> None:
+            slots = await _enlist(fleet, payload)
+            state = self._items, batcher, outcomes, self._retries_errors
+            await SweepDriver(record, fleet, payload, slots, *state).run({})
+
+        record = JobRecord.create()
+        unclean: tuple[str, ...] = ()
+        try:
+            with record.locked(), client() as borrowed:
+                payload = self._submit(record, borrowed)
+                fleet = Fleet(borrowed, record.id, record.request)
+                try:
+                    fleet.run(lambda: cancellable(work()))
+                finally:
+                    unclean = fleet.unclean
+        finally:
+            if unclean:  # for sshmr clean
+                record.save("status", Status("stopped", time.time(), unclean=unclean))
+            else:
+                record.remove()
+
+    def _submit(self, record: JobRecord, client: Client) -> Payload:
+        with record.writing():
+            (script := record.folder / PICKLED_STEPS).write_bytes(self._code)
+        job = replace(
+            self._job,
+            script=str(script),
+            file=(*self._job.file, *pickling.support_files()),
+            python_path=tuple(map(os.path.abspath, sys.path)),
+        )
+        return lifecycle.submit(record, job, client.cluster)
+
+
+async def _enlist(fleet: Fleet, payload: Payload) -> dict[str, int]:
+    """Returns the slots of the hosts that take part."""
+    _, absent = await on_each(fleet.nodes.values(), lambda node: fleet.enlist(node, payload))
+    slots = {name: fleet.slots(node) for name, node in fleet.nodes.items() if name not in absent}
+    misused = {name: error for name, error in absent.items() if isinstance(error, UsageError)}
+    if misused or (absent and not (fleet.job.allow_partial and slots)):
+        raise folded(misused or absent)
+    return slots
+
+
+def _circumstances(function: Callable[[Any], Any], job: Job) -> str:
+    """A digest of all that a result depends on, besides its item."""
+    shipped = Payload(job).digest, requirements_key(job.packages), sorted(job.env.items())
+    return pickling.fingerprint((function, shipped))

@@ -1,0 +1,162 @@
+"""The program of `sshmr.map`: a task calls the function on a batch of items.
+
+Each outcome goes to the coordinator as one line, in the order of the items. The line is RESULT or
+FAILURE, followed by an encoded value. A batch that takes long gives up the items that it has not
+begun, so that other slots can have them.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any, Callable, TypedDict
+
+from sshmr.worker import jobapi, unpickling
+from sshmr.worker.codec.values import encode_value
+from sshmr.worker.errors import BadInput, Failure, Refusal
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.environment import loading
+from sshmr.worker.task.program import Output, Program, Report
+from sshmr.worker.task.tracebacks import user_failure
+
+RESULT, FAILURE = b"=", b"!"
+QUICK_ITEM_SECONDS = 0.002  # the results of quicker items wait, to share a message
+WAIT_SECONDS = 0.02
+MESSAGE_BYTES = 1 << 18
+
+
+class Batch(TypedDict):
+    """A task's settings."""
+
+    items: bytes | str  # pickled with their positions, or the path of such a file
+    careful: bool  # no result waits
+    patience: float  # the seconds after which it gives items back
+
+
+class Pace(TypedDict):
+    """A message: the task will finish no more than its first `kept` items."""
+
+    kept: int
+    seconds: float
+
+
+class Sweep(Program):
+    def __init__(self, context: Context, settings: Any) -> None:
+        super().__init__(context, settings)
+        self._function = _load_function(context.job["script"] or "")
+
+    def map(self, splits: list[TaskSplit], output: Output) -> Report:
+        batch: Batch = self.settings
+        waiting = deque(self._load_items(batch["items"]))
+        sender = _Sender(self.context, waiting, batch["patience"])
+        quick = 0 if batch["careful"] else QUICK_ITEM_SECONDS
+        try:
+            while waiting:
+                try:
+                    position, item = waiting.popleft()
+                except IndexError:  # the sender has just given it back
+                    break
+                began = time.monotonic()
+                sender.lines.append(line := self._outcome(position, item))
+                if time.monotonic() - began >= quick or len(line) > MESSAGE_BYTES:
+                    sender.flush()
+        finally:
+            sender.close()
+        return {"produced": (0, 0, "0" * 64)}
+
+    def _load_items(self, items: bytes | str) -> list[tuple[int, Any]]:
+        if isinstance(items, str):
+            with open(path := self.context.workspace.path(items), "rb") as upload:
+                items = upload.read()
+            os.unlink(path)
+        try:
+            with loading("loading of the item"):
+                positions, values = unpickling.load_data(io.BytesIO(items))
+        except Refusal:
+            raise
+        except Failure as failure:
+            raise BadInput(failure.message, **failure.details) from None
+        return list(zip(positions, values))
+
+    def _outcome(self, position: int, item: Any) -> bytes:
+        try:
+            unpickling.reseed(str(position))
+            return RESULT + encode_value(self._function(item)) + b"\n"
+        except BaseException as error:
+            failure = user_failure(error, {}, "function")
+            if not isinstance(failure, Failure):
+                raise  # the disk is full, which is the scheduler's business
+            details = {label: text for label, text in failure.details.items() if label != "hint"}
+            message = failure.message if failure is error else _summary(error)
+            return FAILURE + encode_value((message, details)) + b"\n"
+
+
+PROGRAM = Sweep
+
+
+@jobapi.once
+def _functions() -> dict[str, Callable[[Any], Any]]:
+    """Keeps the function, and with it this process, for the slot's next batch."""
+    return {}
+
+
+def _load_function(script: str) -> Callable[[Any], Any]:
+    if script not in (loaded := _functions()):
+        with open(script, "rb") as file, loading("loading of the function"):
+            loaded[script] = unpickling.load_code(file.read())
+    return loaded[script]
+
+
+def _summary(error: BaseException) -> str:
+    text = ""
+    with suppress(Exception):
+        text = str(error).partition("\n")[0][:200]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+class _Sender:
+    """Its thread sends the results that wait, and gives items back, even while an item runs."""
+
+    def __init__(self, context: Context, waiting: deque[tuple[int, Any]], patience: float) -> None:
+        self.lines: deque[bytes] = deque()
+        self._context, self._waiting, self._kept = context, waiting, len(waiting)
+        self._lock, self._closing = threading.Lock(), threading.Event()
+        self._began = time.monotonic()
+        self._thread = threading.Thread(target=self._watch, args=(patience,), daemon=True)
+        self._thread.start()
+
+    def flush(self) -> None:
+        with self._lock:
+            data = b"".join([self.lines.popleft() for _ in range(len(self.lines))])
+            for start in range(0, len(data), MESSAGE_BYTES):
+                self._context.send(data[start : start + MESSAGE_BYTES])
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self.flush()
+        self._send_pace()
+
+    def _watch(self, patience: float) -> None:
+        while not self._closing.wait(WAIT_SECONDS):
+            self.flush()
+            if time.monotonic() - self._began > patience:
+                return self._give_back()
+
+    def _give_back(self) -> None:
+        with suppress(IndexError):
+            while self._kept > 1:  # or a batch that started late would achieve nothing
+                self._waiting.pop()
+                self._kept -= 1
+        self.flush()
+        self._send_pace()
+
+    def _send_pace(self) -> None:
+        pace: Pace = {"kept": self._kept, "seconds": time.monotonic() - self._began}
+        with self._lock:
+            self._context.send(pace)
