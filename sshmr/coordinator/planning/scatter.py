@@ -131,7 +131,8 @@ class ScatterPlanner:
     async def plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
         files, slots = self._scattered.files, {n.name: self._fleet.slots(n) for n in nodes}
         homes = self._scattered.homes(slots)
-        maps, preferred = [], []
+        maps: list[list[Range]] = []
+        preferred: list[str] = []
         for host, group in groupby(
             sorted(range(len(files)), key=homes.__getitem__), homes.__getitem__
         ):
@@ -142,7 +143,7 @@ class ScatterPlanner:
                 for n in range(count)
             )
             preferred += [host] * count
-        planned = [PlannedFile({COORDINATOR: file}) for file in files]
+        planned = [PlannedFile({COORDINATOR: dict(file)}) for file in files]
         shuffles = plan_shuffles(nodes[0].shape["shuffles"], slots)
         return Plan(slots, planned, maps, shuffles, preferred=preferred)
 
