@@ -24,9 +24,7 @@ from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
 
 LEASE_SECONDS = 1e9  # the pipe tells the worker that the task has gone
-_START = (
-    "import sys; sys.path[0] = sys.argv[1]; from sshmr.worker.runtime.server import main; main()"
-)
+_START = "import sys; sys.path[0] = sys.argv[1]; from sshmr.worker.main import main; main()"
 # Spark cancels a task by killing its process, so another one has to remove the folder.
 _THEN_REMOVE = '"$@"; chmod -R u+rwX "$0"; rm -rf "$0"'
 

@@ -38,7 +38,8 @@ _STUB = (
 )
 # Each folder is unpacked, and each module loaded, only if the job imports it.
 _LOADER = """
-import marshal, zlib
+import gc, marshal, zlib
+gc.disable()
 
 class Importer:
     packed = marshal.loads(sys.stdin.buffer.read(%d))
@@ -63,7 +64,7 @@ class Importer:
         exec(code, vars(module))
 
 sys.meta_path.insert(0, Importer())
-__import__("sshmr.worker.runtime.server").worker.runtime.server.main()
+__import__("sshmr.worker.main").worker.main.main()
 """
 _MARSHAL_VERSION = 4  # which every Python reads
 _OTHER_PYTHONS = (
@@ -134,7 +135,7 @@ def start_worker(connector: Connector, host: Host, timeout: float = math.inf) ->
 
 
 def _start(connector: Connector, host: Host, python: Sequence[str], timeout: float) -> Channel:
-    argv = ["env", *WORKER_ENVIRONMENT, *python, "-c", _STUB, _MARKER[::-1]]
+    argv = ["env", *WORKER_ENVIRONMENT, *python, "-Sc", _STUB, _MARKER[::-1]]
     channel = connector.open(host, argv, timeout)
     expired = threading.Event()
 

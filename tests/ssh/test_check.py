@@ -128,7 +128,7 @@ import hashlib, sys
 def refuse(*arguments, **options):
     raise ValueError("[digital envelope routines] unsupported")
 hashlib.md5 = hashlib.blake2b = hashlib.blake2s = refuse
-start = sys.argv.index("-c") + 1
+start = sys.argv.index("-Sc") + 1
 code, sys.argv = sys.argv[start], sys.argv[start:]
 exec(code)
 """

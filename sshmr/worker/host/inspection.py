@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from sshmr.worker.host.storage import check_space, is_noexec
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.machine import load_site
 
 
 class Inspection(TypedDict):
@@ -17,6 +18,7 @@ class Inspection(TypedDict):
 
 
 def inspect_host(context: Context) -> Inspection:
+    load_site()  # as for a Python job
     hashlib.sha256()  # the one digest that jobs need
     return {
         "free": check_space(context),

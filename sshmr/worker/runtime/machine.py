@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 import os
 import sys
@@ -17,6 +18,14 @@ def describe() -> Json:
         "cores": _usable_cores(),
         "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
     }
+
+
+def load_site() -> None:
+    """Makes installed packages importable. Python starts without, which halves its time."""
+    if sys.flags.no_site and not hasattr(builtins, "exit"):  # which site adds
+        import site
+
+        site.main()
 
 
 def _usable_cores() -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import os
 import signal
-import subprocess
 from collections import defaultdict
 from contextlib import suppress
 from typing import Iterator, NamedTuple
@@ -56,13 +55,15 @@ def guard_session() -> None:
     """
     with suppress(PermissionError):
         os.setsid()
-    _adopt_orphans()
+    adopts = _adopt_orphans()
     worker = os.fork()
     if worker == 0:
         return
     with suppress(ChildProcessError):  # where SIGCHLD is ignored, the kernel reaps
         while os.wait()[0] != worker:
             pass
+    if adopts and not _has_children():  # this spares a look at every process of the host
+        os._exit(0)
     killed: set[int] = set()
     # Again until none is new, since a process may fork between the listing and its end.
     while alive := _left_behind() - killed:
@@ -73,12 +74,21 @@ def guard_session() -> None:
     os._exit(0)
 
 
-def _adopt_orphans() -> None:
+def _has_children() -> bool:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+        return True
+    return False
+
+
+def _adopt_orphans() -> bool:
     """On Linux, makes this process the parent of any descendant that loses its own."""
     with suppress(ImportError, OSError, AttributeError):
         import ctypes  # which a Python may be built without
 
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        return not ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    return False
 
 
 def _left_behind() -> set[int]:
@@ -104,6 +114,8 @@ def _processes() -> dict[int, _Process]:
 
 
 def _processes_by_ps() -> dict[int, _Process]:
+    import subprocess
+
     columns = ["-o", "pid=", "-o", "ppid=", "-o", "pgid=", "-o", "time="]
     found = {}
     with suppress(OSError, ValueError):

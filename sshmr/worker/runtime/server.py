@@ -8,16 +8,14 @@ A request runs in a child process, unless the caller marks it as `inline`.
 from __future__ import annotations
 
 import os
-import resource
 import selectors
-import sys
 import time
 from collections import deque
 from contextlib import suppress
 from importlib import import_module
 from typing import Callable, NamedTuple
 
-from sshmr.worker.runtime import cleanup, machine, processes, protocol
+from sshmr.worker.runtime import cleanup, machine, protocol
 from sshmr.worker.runtime.calls import operation_of, outcome_of, perform
 from sshmr.worker.runtime.child import Child
 from sshmr.worker.runtime.clock import WakingClock
@@ -134,6 +132,8 @@ class Server:
         job: JobSpec = request["job"]
         workspace, self._lease = Workspace(job["work_dir"], job["folder"]), request["lease"]
         try:
+            if _runs_python(job):
+                machine.load_site()
             opened = {"disk": workspace.open(), "root": workspace.root}
         except Exception as error:
             self._send({"id": request["id"], **outcome_of(error, workspace.work_dir)})
@@ -258,18 +258,7 @@ class Server:
             time.sleep(0.001)
 
 
-def main() -> None:
-    processes.guard_session()
-    # Requests follow the worker's code without a pause, so some may be in stdin's buffer already.
-    first_frames = sys.stdin.buffer.read1(1 << 20)  # type: ignore[union-attr]
-    # The protocol moves off descriptors 0 and 1, where anything might read or print.
-    incoming, outgoing = os.dup(0), os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    # Each operation takes three descriptors, and there is one for every peer.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
-    sys.dont_write_bytecode = True
-    Server(incoming, outgoing).serve(first_frames)
-    os._exit(0)
+def _runs_python(job: JobSpec) -> bool:
+    """Whether anything but the worker's own code may be imported."""
+    is_plain = job["program"] in ("steps", "grep")
+    return not is_plain or bool(job["script"] or job["in_memory"] or job.get("packages"))
