@@ -16,6 +16,7 @@ INTERRUPTED = 130
 # Each command's module, which is imported only when the command is used.
 COMMANDS = {
     "run": "run",
+    "grep": "grep",
     "streaming": "streaming",
     "check": "check",
     "resume": "jobs",

@@ -33,7 +33,7 @@ def test_the_files_of_maps_and_reduces_arrive(make_site, keep):
     for number, (name, content) in enumerate(files.items()):
         site.put(number % 2, name, content)
     reducer = "mkdir -p $SSHMR_OUTPUT_DIR/a/b && echo r >$SSHMR_OUTPUT_DIR/a/b/c"
-    job = ("-i", "in", "--format", "whole", "--mapper", COPY, "--reducer", reducer, "-n", 1)
+    job = ("-i", "in", "--format", "bytes", "--mapper", COPY, "--reducer", reducer, "-n", 1)
     assert "6 files" in site.run(*job, "-o", "out", *keep).stderr
     assert published(site) == {**files, "a/b/c": b"r\n"}
 

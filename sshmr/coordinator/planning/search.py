@@ -120,7 +120,7 @@ class FileSearch:
             own.append(self._take(self._here, (), dict(await self._earlier.list_here())))
         if self._job.upload:
             own.append(await self._list_uploads())
-        self._check_patterns()
+        self.check_patterns()
         self._note_missing_folders()
         self._check_readable({sighting.name for sighting in shared})
         self._listings.clear()
@@ -128,6 +128,23 @@ class FileSearch:
         if compare_copies:
             await self._compare(list(sightings.mere_copies(shared)))
         return files
+
+    def files_on(self, node: Node) -> list[Any]:
+        """One host's own files, for a caller that cannot wait for the others. `review` follows."""
+        if node.name in self._errors:
+            raise self._errors[node.name]
+        listed_files = (PagedList(x["files"], x["pages"]) for *_, x in self._listings[node.name])
+        return [*chain(*listed_files), *(source.file for source in self._sources[node.name])]
+
+    def review(self, nodes: Sequence[Node]) -> None:
+        """Fills in what was omitted or unmatched on the hosts that were listed."""
+        self._nodes = nodes
+        self._listings = {node.name: self._listings[node.name] for node in nodes}
+        for host, listings in self._listings.items():
+            for patterns, _, listing in listings:
+                self._take(host, patterns, dict(listing))
+        self._note_missing_folders()
+        self._check_readable(set())
 
     def _own_patterns(self, node: Node) -> Sequence[str]:
         job = self._job
@@ -183,7 +200,7 @@ class FileSearch:
         files = PagedList(listing["files"], listing["pages"])
         return (Sighting(host, file, name(file["path"])) for file in files)
 
-    def _check_patterns(self) -> None:
+    def check_patterns(self) -> None:
         if nowhere := [pattern for pattern in self.unmatched if pattern not in self._matched]:
             local = self._nodes[0].host.is_local or nowhere[0] in self._job.upload
             raise BadInputPath(

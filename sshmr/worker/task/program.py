@@ -9,6 +9,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, Sequence, TypedDict
 
+from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import OutputFile
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # Each kind's module, which has a subclass of Program under the name PROGRAM.
 PROGRAMS = {
     "steps": "sshmr.worker.task.steps",
+    "grep": "sshmr.worker.grep.search",
 }
 
 
@@ -61,6 +63,7 @@ class Report(Produced, total=False):
 
     consumed: tuple[int, int, str]
     read: list[tuple[int, int, int]]  # each split's file, bytes and records
+    read_notes: ReadNotes
     emitted: int  # records before combining
     heavy: dict[str, int]  # estimated records of the commonest keys
     order: str | None  # how parts can be merged: "ranked", "sorted" or not at all

@@ -1,0 +1,106 @@
+"""`sshmr grep`."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Any
+
+import click
+
+from sshmr.cli.conventions import Command, Option, paths
+from sshmr.cli.grep.printer import Printer
+from sshmr.cli.grep.receipt import ERROR, conclude, say_unfinished
+from sshmr.cli.job_options import WHERE, host_options, job_options
+from sshmr.coordinator.commands.grep import Receipt, search
+from sshmr.errors import SshmrError, UsageError
+from sshmr.inventory import choose_cluster
+from sshmr.job.options import make_job
+from sshmr.worker.grep.search import Query
+
+EXAMPLES = """
+    # One request's way through twenty servers, archives included
+    sshmr grep -H 'web[01-20]' req-7f3a '/var/log/app/*.log*'
+
+    # The first twenty errors of the last hour
+    sshmr grep -c cluster.yaml -H @web -i error --limit 20 \\
+        --source 'journalctl -u app --since -1h'
+"""
+HOST_TIMEOUT_SECONDS = 15  # shorter than a job's, since somebody is waiting
+
+_pattern = partial(click.option, cls=Option, heading="The pattern", is_flag=True)
+_lines = partial(click.option, cls=Option, heading="Output", metavar="N", type=click.IntRange(0))
+
+
+@click.command(cls=Command, epilog=EXAMPLES, no_args_is_help=True)
+@click.argument("pattern")
+@click.argument("globs", metavar="[GLOB...]", nargs=-1, shell_complete=paths)
+@host_options
+@click.option(
+    "--host-timeout",
+    cls=Option,
+    heading=WHERE,
+    metavar="S",
+    type=click.FloatRange(0),
+    default=HOST_TIMEOUT_SECONDS,
+    help=f"How long to wait for a host. Default: {HOST_TIMEOUT_SECONDS}.",
+)
+@_pattern("-i", "--ignore-case", help="Upper and lower case are the same.")
+@_pattern("-E", "--extended-regexp", help="It is an extended regular expression.")
+@_pattern("-F", "--fixed-strings", help="It is plain text.")
+@_pattern("-w", "--word-regexp", help="It must match whole words.")
+@_pattern("-v", "--invert-match", help="Prints what does not match.")
+@job_options(["source", "modified_since", "record_start"])
+@_lines("-A", "--after-context", help="Also prints N lines after each match.")
+@_lines("-B", "--before-context", help="Also prints N lines before each match.")
+@_lines("-C", "--context", help="Also prints N lines on both sides.")
+@_lines("--limit", type=click.IntRange(1), help="Stops every host after N matches in all.")
+def grep(
+    pattern: str,
+    globs: tuple[str, ...],
+    cluster: str | None,
+    hosts: str | None,
+    ignore_case: bool,
+    extended_regexp: bool,
+    fixed_strings: bool,
+    word_regexp: bool,
+    invert_match: bool,
+    after_context: int | None,
+    before_context: int | None,
+    context: int | None,
+    limit: int | None,
+    **options: Any,
+) -> int:
+    """Search the hosts' files, and print host:file:line:text."""
+    if extended_regexp and fixed_strings:
+        raise UsageError("-E and -F exclude each other")
+    printer = Printer(limit, {after_context, before_context, context} != {None})
+    query: Query = {
+        "pattern": {
+            "text": os.fsencode(pattern),
+            "syntax": "extended" if extended_regexp else "fixed" if fixed_strings else "basic",
+            "ignore_case": ignore_case,
+            "whole_words": word_regexp,
+        },
+        "invert": invert_match,
+        "before": (context or 0) if before_context is None else before_context,
+        "after": (context or 0) if after_context is None else after_context,
+        "highlight": printer.coloured,
+    }
+    receipt = Receipt()
+    try:
+        where = choose_cluster(cluster, hosts)
+        job = make_job(format="raw", input=globs, **options)
+        if not (job.names_input or any(host.inputs for host in where.hosts)):
+            raise UsageError(
+                "there is nothing to search",
+                next="name the hosts' files after the pattern, in quotes, or use --source",
+            )
+        search(job, where, query, printer, receipt)
+        return conclude(receipt, printer.matches, len(where.hosts))
+    except SshmrError as error:
+        error.exit_status = ERROR  # since 1 means that nothing matched
+        raise
+    except KeyboardInterrupt:
+        say_unfinished(receipt)
+        raise

@@ -1,0 +1,106 @@
+"""`sshmr grep` prints what GNU grep prints for the same files."""
+
+import bz2
+import gzip
+import lzma
+import os
+import random
+import re
+import subprocess
+
+import pytest
+
+WORDS = [
+    *(b"error", b"Error", b"errors", b"a.c", b"abc", b"x+y", b"(1)", b"-v", b"$(id)", b"it's"),
+    *("caf\xe9".encode(), "CAF\xc9".encode(), b"caf\xe9", b"\0", b"\xff", b"\r", b"\x1b[31m", b""),
+]
+PACKERS = {"a.log": bytes, "b.gz": gzip.compress, "c.bz2": bz2.compress, "d.xz": lzma.compress}
+SEARCHES = [
+    ["error"],
+    [""],
+    ["-i", "caf\xe9"],
+    [os.fsdecode(b"caf\xe9")],
+    ["-w", "error"],
+    ["-v", "a"],
+    ["^a.c\\|x+y.$"],
+    ["-E", "(abc|x\\+y) [[:upper:]]"],
+    ["-F", "a.c"],
+    ["-F", "$(id)\nit's"],
+    ["-A", "2", "rare"],
+    ["-B", "3", "rare"],
+    ["-C", "0", "rare"],
+    ["-iw", "-C", "2", "-A", "1", "ERROR"],
+    ["-v", "-B1", "-E", "."],
+    ["--", "-v"],
+]
+
+
+def seeded_log(rng, lines):
+    """Long enough to take several blocks, so that context crosses their edges."""
+    pad = b"." * 400
+    rows = [b" ".join(rng.choices(WORDS, k=rng.randrange(4))) for _ in range(lines)]
+    rows = [pad + row if rng.random() < 0.5 else row for row in rows]
+    for index in rng.sample(range(lines), lines // 300):
+        rows[index] += b"rare"
+    return b"\n".join(rows)  # the last line has no LF
+
+
+def by_file(output, separators):
+    lines = output.split(b"\n")[:-1]
+    assert lines.count(b"--") >= separators
+    rows = (line for line in lines if line != b"--")
+    return sorted(rows, key=lambda line: re.match(rb"[^:]*:.*?/\w\.\w+", line)[0])
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    """The same logs, as they are and unpacked."""
+    rng, root = random.Random(15), tmp_path_factory.mktemp("logs")
+    for folder in ("packed", "plain"):
+        (root / folder).mkdir()
+    for name, pack in PACKERS.items():
+        content = seeded_log(rng, 6000 if name in ("a.log", "b.gz") else 300)
+        (root / "plain" / name).write_bytes(content)
+        (root / "packed" / name).write_bytes(pack(content))
+    return root
+
+
+@pytest.mark.parametrize("words", SEARCHES, ids=lambda words: ascii(" ".join(words)))
+def test_each_flag_against_gnu_grep(local, logs, words):
+    files = sorted((logs / "plain").iterdir())
+    gnu = subprocess.run(
+        ["grep", "-aHn", *words, *files], env={"LC_ALL": "C.UTF-8"}, stdout=subprocess.PIPE
+    )
+    expected = gnu.stdout.replace(bytes(logs / "plain"), b"local:" + bytes(logs / "packed"))
+    assert gnu.returncode == 0
+    done = local.sshmr("grep", *words, logs / "packed" / "*")
+    assert by_file(done.stdout, expected.split(b"\n").count(b"--")) == by_file(expected, 0)
+    assert done.stderr == ""
+
+
+TRACES = """\
+banner
+2026 INFO up
+2026 ERROR one
+  at Foo.bar
+  Caused by: Timeout
+2026 INFO fine
+2026 ERROR two
+  at Baz.qux
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        (["Timeout"], ":3 :4 :5"),
+        (["^  at"], ":3 :4 :5 :7 :8"),
+        (["-v", "at "], ":1 :2 :6"),
+        (["-B1", "fine"], "-3 -4 -5 :6"),
+        (["-A1", "--limit", "1", "ERROR"], ":3 :4 :5 -6"),
+    ],
+)
+def test_a_match_prints_its_whole_record(local, words, shown):
+    path, lines = local.put(0, "a", TRACES), TRACES.splitlines()
+    expected = [f"local:{path}{n}{n[0]}{lines[int(n[1:]) - 1]}" for n in shown.split()]
+    assert local.sshmr("grep", "--record-start", "^2026", *words, path).lines == expected
