@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from functools import partial
 
 import pytest
 
@@ -73,10 +74,13 @@ def test_killed_coordinator_resumes_with_what_is_missing(rig, number):
 
 
 def test_scratch_folder_wiped_under_a_running_worker(rig):
+    def held_by_worker(stage):
+        """Not a receiving scp, which sshd starts when a peer's copy finds the inbox gone."""
+        return set(rig.gates.held(stage)).intersection(rig.site.processes(rig.victim))
+
     job = rig.start("--retries", 0)
     for stage in STAGES:
-        rig.gates.wait(stage)
-        held = [pid for each in STAGES for pid in rig.gates.held(each)]
+        held = wait_for(partial(held_by_worker, stage), f"the job to reach its {stage}")
         (folder,) = rig.victim.work_dir.iterdir()
         shutil.rmtree(folder.rename(rig.victim.root / "wiped"), ignore_errors=True)
         for pid in held:
