@@ -23,7 +23,7 @@ from sshmr.spark.sources import HOST, Feed
 from sshmr.store.history import AttemptEvent
 from sshmr.store.record import JobRecord
 from sshmr.worker.runtime.protocol import Json
-from sshmr.worker.shuffle.kernel import choose_boundaries
+from sshmr.worker.shuffle.partitioning import choose_boundaries
 from sshmr.worker.task.program import Shape
 
 if TYPE_CHECKING:

@@ -13,13 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sshmr.worker.errors import Damaged
-from sshmr.worker.operators.streams import leading_fields
+from sshmr.worker.operators.records import leading_fields
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
-from sshmr.worker.shuffle import kernel, runs
+from sshmr.worker.shuffle import runs, sorting
+from sshmr.worker.shuffle.merging import expand, merge_runs
 from sshmr.worker.shuffle.outputs import OutputWriter, Piece, read_index, tally
+from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries
 from sshmr.worker.shuffle.shards import ShardStore, merge_early
-from sshmr.worker.shuffle.sorting import LineBuffer, merge_runs
+from sshmr.worker.shuffle.sorting import LineBuffer
 
 # Bytes on both sides of TAB and LF, and digits, which counts are made of.
 LINE = st.lists(st.sampled_from([b"\0", b"\t", b"\x0b", b"\r", b"1", b":", b"a"]), max_size=4).map(
@@ -46,7 +48,7 @@ def write(path, blocks, partitioner, budget=1000):
 
 
 def merged(folder, pieces, budget=1 << 20):
-    return runs.split_lines(b"".join(kernel.expand(merge_runs(context_in(folder), pieces, budget))))
+    return runs.split_lines(b"".join(expand(merge_runs(context_in(folder), pieces, budget))))
 
 
 @seeded
@@ -54,7 +56,7 @@ def merged(folder, pieces, budget=1 << 20):
 def test_partitions_are_sorted_complete_and_keep_keys_together(blocks, count, fields, budget):
     key_of = leading_fields(fields)
     with tempfile.TemporaryDirectory() as folder:
-        partitioner = kernel.Partitioner(count, None if fields == 1 else key_of)
+        partitioner = Partitioner(count, None if fields == 1 else key_of)
         sent, index = write(Path(folder, "out"), blocks, partitioner, budget)
         partitions = [merged(folder, index[number], budget) for number in range(count)]
     everything = [line for partition in partitions for line in partition]
@@ -70,9 +72,9 @@ def test_partitions_are_sorted_complete_and_keep_keys_together(blocks, count, fi
 @given(BLOCKS, st.lists(LINE, max_size=9), st.integers(1, 5))
 def test_ranges_concatenate_in_order_and_keep_keys_together(blocks, sample, count):
     key_of = leading_fields(1)
-    boundaries = kernel.choose_boundaries([(key_of(line) + b"\t", 1) for line in sample], count)
+    boundaries = choose_boundaries([(key_of(line) + b"\t", 1) for line in sample], count)
     with tempfile.TemporaryDirectory() as folder:
-        _, index = write(Path(folder, "out"), blocks, kernel.Partitioner(count, None, boundaries))
+        _, index = write(Path(folder, "out"), blocks, Partitioner(count, None, boundaries))
         partitions = [merged(folder, index[number]) for number in range(count)]
     everything = sorted(line for block in blocks for line in block)
     assert [line for partition in partitions for line in partition] == everything
@@ -82,18 +84,16 @@ def test_ranges_concatenate_in_order_and_keep_keys_together(blocks, sample, coun
 @pytest.mark.parametrize("prefix", [b"", b"same"], ids=["in piles", "in one piece"])
 def test_a_large_buffer_is_sorted(prefix):
     rng = random.Random(0)
-    lines = [prefix + rng.randbytes(rng.randrange(9)) + b"\n" for _ in range(kernel.PILED_LINES)]
+    lines = [prefix + rng.randbytes(rng.randrange(9)) + b"\n" for _ in range(sorting.PILED_LINES)]
     lines += [prefix + b"\xff\n", prefix + b"\0\n"]
     expected = sorted(lines)
-    assert kernel._first_bytes_vary(lines) == (not prefix)
-    kernel.sort(lines)
+    assert sorting._first_bytes_vary(lines) == (not prefix)
+    sorting.sort(lines)
     assert lines == expected
 
 
 def test_damage_to_any_byte_is_found(tmp_path):
-    _, index = write(
-        tmp_path / "out", [[b"a\n", b"a\n", b"b\n", b"c\n", b"d\n"]], kernel.Partitioner(1)
-    )
+    _, index = write(tmp_path / "out", [[b"a\n", b"a\n", b"b\n", b"c\n", b"d\n"]], Partitioner(1))
     [run] = index[0]
     whole = (tmp_path / "out").read_bytes()
     for position in range(len(whole)):
@@ -111,7 +111,7 @@ def test_an_early_merge_is_dropped_whole_when_a_piece_is_superseded(tmp_path):
 
     def arrive(task, version):
         lines = [[f"{task} {version}\n".encode()]]
-        _, index = write(tmp_path / f"{task}{version}", lines, kernel.Partitioner(1))
+        _, index = write(tmp_path / f"{task}{version}", lines, Partitioner(1))
         shard.register([Piece(task, version, 0, index[0])])
 
     arrive("m0", "old")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sshmr.worker.shuffle import kernel
+from sshmr.worker.shuffle.merging import expand, merge
 
 MERGE_BYTES = 4 << 20
 _RANK = re.compile(rb"^[^\t\n]*\t[0-9a-f]{12}\t", re.MULTILINE)
@@ -29,7 +29,7 @@ def joined(paths: Sequence[Path], orders: set[str | None]) -> Iterator[bytes]:
     """`orders` is what the parts' tasks reported. Parts in no known order follow each other."""
     if len(paths) > 1 and orders in ({"ranked"}, {"sorted"}):
         size = max(4096, min(1 << 18, MERGE_BYTES // len(paths)))
-        blocks = kernel.expand(kernel.merge(_blocks(path, size) for path in paths))
+        blocks = expand(merge(_blocks(path, size) for path in paths))
     else:
         blocks = (block for path in paths for block, _ in _blocks(path, 1 << 20))
     return (_RANK.sub(b"", block) for block in blocks) if "ranked" in orders else blocks

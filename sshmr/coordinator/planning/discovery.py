@@ -81,7 +81,7 @@ class Discovery:
         return plan
 
     async def _sample_boundaries(self, plan: Plan) -> list[str]:
-        from sshmr.worker.shuffle.kernel import choose_boundaries
+        from sshmr.worker.shuffle.partitioning import choose_boundaries
 
         by_host: dict[str, list[Range]] = defaultdict(list)
         for index, part in enumerate(planning.plan_sample(plan.files)):

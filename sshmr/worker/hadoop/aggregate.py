@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Tuple
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.hadoop.lines import KeyValue
-from sshmr.worker.operators.streams import decode
+from sshmr.worker.operators.records import decode
 
 Values = Iterator[Tuple[bytes, int]]  # in order, each with how often it occurs
 _LONG = re.compile(rb" *[-+]?\d{1,1000} *")

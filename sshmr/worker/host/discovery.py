@@ -6,8 +6,8 @@ import hashlib
 import os
 
 from sshmr.worker import inputs
-from sshmr.worker.inputs.patterns import Search
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.task.framework import framework_of
 
 
 class HostListing(inputs.Listing):
@@ -25,12 +25,7 @@ def list_input(
 ) -> HostListing:
     """The format is the job's unless given."""
     base = os.path.abspath(os.path.expanduser(data_dir or "."))
-    search = Search
-    if context.job["hadoop"]:
-        from sshmr.worker.hadoop.globs import HadoopSearch
-
-        search = HadoopSearch
-    input_format = input_format or context.job["input_format"]
+    search, input_format = framework_of(context).search, input_format or context.job["input_format"]
     listing = inputs.list_files(patterns, base, input_format, modified_since, search, paged)
     if not os.path.isdir(base):
         # A mistyped or unmounted folder is not a host that happens to have no matching file.

@@ -11,6 +11,7 @@ from sshmr.worker.errors import Refusal
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import make_folders, remove_tree
 from sshmr.worker.task.environment import task_folder
+from sshmr.worker.task.framework import framework_of
 from sshmr.worker.task.program import Shape, load_program
 
 
@@ -37,10 +38,7 @@ def prepare(
         os.unlink(upload)
     else:
         _unpack(io.BytesIO(content), folder, files)
-    if (rules := job["hadoop"]) and rules["archives"]:
-        from sshmr.worker.hadoop.archives import unpack_archives
-
-        unpack_archives(context, rules["archives"])
+    framework_of(context).prepare_host()
     with task_folder(context, name, {}):
         return load_program(context).shape()
 

@@ -1,4 +1,4 @@
-"""Runs a shell command over a stream of bytes."""
+"""A shell command as a mapper, combiner or reducer."""
 
 from __future__ import annotations
 
@@ -10,15 +10,21 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from typing import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Generator, Iterable, Iterator, Sequence
 from weakref import WeakSet
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.host.storage import is_noexec
+from sshmr.worker.operators.base import Operator
+from sshmr.worker.operators.records import Records, Text, whole_lines
+from sshmr.worker.operators.rendering import as_text
 from sshmr.worker.operators.shell import Shell
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.tasklog import TaskLog
+
+if TYPE_CHECKING:
+    from sshmr.worker.task.source import Source
 
 PIPE_BYTES = 1 << 18
 # Commands read and write 4 KiB at a time. Waking for each costs more than the work on it.
@@ -27,9 +33,7 @@ TRICKLE_PAUSE_SECONDS = 0.0005
 _F_SETPIPE_SZ = 1031  # Linux's; the fcntl module names it only from Python 3.10
 
 _CRASH_STATUSES = frozenset({1, 2})  # of Python, awk, coreutils and the shell itself
-_ONE_MEANS_NO_MATCH = re.compile(r"\b(\w*grep|rg|ag|look)\b")
 _SCRIPT = re.compile(r"(?<!\S)(?:\./)?([\w-]+\.(?:py|sh|awk|pl|rb|js))(?!\S)")
-_SHELL_SYNTAX = re.compile(r"""(^| )'(\|\|?|&&|;|[12]?[<>].*?)'( |$)""")  # as shlex.join quotes it
 
 _running: WeakSet[subprocess.Popen[bytes]] = WeakSet()
 
@@ -44,69 +48,79 @@ def _drop_inputs() -> None:
 os.register_at_fork(after_in_child=_drop_inputs)
 
 
-def run_command(
-    context: Context,
-    role: str,
-    command: str,
-    blocks: Iterable[bytes],
-    arguments: Sequence[str] = (),
-) -> Iterator[bytes]:
-    """Yields the command's output as it comes. Its stderr is the task's own."""
-    feed = iter(blocks)
-    accepted = context.job["ok_exit"]
-    shell = None if context.job["hadoop"] else Shell(command, context.scratch)
-    log = TaskLog() if shell and not _CRASH_STATUSES.isdisjoint(accepted) else None
-    words = shell.words(arguments) if shell else None
-    with _start(context, role, command, words, log) as process:
-        yield from _pump(context, process, feed, log)
-    if shell:
+class Command(Operator):
+    yields_pairs = False
+
+    def __init__(self, context: Context, role: str, text: str) -> None:
+        super().__init__(context, role)
+        self.text = text
+
+    def map_input(self, source: Source) -> Records:
+        return source.through(self)
+
+    def map(self, records: Records) -> Records:
+        return Text(whole_lines(self.run(as_text(records))))
+
+    def reduce_text(self, text: Text) -> Records:
+        return self.map(text)
+
+    def run(self, blocks: Iterable[bytes], arguments: Sequence[str] = ()) -> Iterator[bytes]:
+        """Yields the command's output as it comes. Its stderr is the task's own."""
+        yield from self._execute(feed := iter(blocks), arguments)
+        # A command may stop reading, but the input is still counted and checked to its end.
+        for _ in feed:
+            pass
+
+    def _execute(self, feed: Iterator[bytes], arguments: Sequence[str]) -> Iterator[bytes]:
+        accepted = self.context.job["ok_exit"]
+        shell = Shell(self.text, self.context.scratch)
+        log = None if _CRASH_STATUSES.isdisjoint(accepted) else TaskLog()
+        last_status = yield from self._exchange(shell.words(arguments), feed, log)
         complained = bool(log and log.finish())
-        for status, part in shell.failures(process.returncode):
+        for status, part in shell.failures(last_status):
             if status not in accepted:
-                raise _failure(role, command, status, part, _hint(command, status))
+                raise self._failure(status, part, _hint(self.text, status))
             if doubt := _doubt(shell, status, complained):
-                raise _failure(role, command, status, part, doubt)
-    elif (status := process.returncode) and status not in accepted:
-        raise _failure(role, command, status, None, _hadoop_hint(command, status))
-    # A command may stop reading, but the input is still counted and checked to its end.
-    for _ in feed:
-        pass
+                raise self._failure(status, part, doubt)
 
+    def _exchange(
+        self, words: list[str], feed: Iterator[bytes], log: TaskLog | None
+    ) -> Generator[bytes, None, int]:
+        """Yields the process's output as it comes, and returns its status."""
+        with self._starting():
+            process = subprocess.Popen(
+                words,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE if log else None,
+                bufsize=0,
+                close_fds=False,  # the lifeline has to survive this process
+            )
+        _running.add(process)
+        try:
+            yield from _pump(self.context, process, feed, log)
+        finally:
+            for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+                pipe.close()
+        return process.wait()
 
-@contextmanager
-def _start(
-    context: Context, role: str, command: str, words: list[str] | None, log: TaskLog | None
-) -> Iterator[subprocess.Popen[bytes]]:
-    try:
-        if words is None:
-            from sshmr.worker.hadoop.surroundings import program
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            details = {"command": self.text, "cause": error.strerror or str(error)}
+            if isinstance(error, (FileNotFoundError, PermissionError)):
+                details["hint"] = (
+                    "install the program on the host or ship it, and check its #! line"
+                )
+            raise Failure(f"the {self.role} cannot start", **details) from None
 
-            words = program(context, command)
-        process = subprocess.Popen(
-            words,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE if log else None,
-            bufsize=0,
-            close_fds=False,  # the lifeline has to survive this process
-        )
-    except (FileNotFoundError, PermissionError) as error:
-        raise Failure(
-            f"the {role} cannot start",
-            command=command,
-            cause=error.strerror or str(error),
-            hint="install the program on the host or ship it, and check its #! line",
-        ) from None
-    except OSError as error:
-        cause = error.strerror or str(error)
-        raise Failure(f"the {role} cannot start", command=command, cause=cause) from None
-    _running.add(process)
-    try:
-        yield process
-    finally:
-        for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
-            pipe.close()
-    process.wait()
+    def _failure(self, status: int, part: str | None, hint: str) -> Failure:
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        if part:
+            how = f"`{part}` {how}"
+        return Failure(f"the {self.role} failed", command=self.text, status=how, hint=hint)
 
 
 def _pump(
@@ -161,13 +175,6 @@ def _pump(
             open_pipes.remove(pipe)
 
 
-def _failure(role: str, command: str, status: int, part: str | None, hint: str) -> Failure:
-    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    if part:
-        how = f"`{part}` {how}"
-    return Failure(f"the {role} failed", command=command, status=how, hint=hint)
-
-
 def _doubt(shell: Shell, status: int, complained: bool) -> str | None:
     """Why a status that --ok-exit names may be another command's crash."""
     if status == 1 and shell.has_grep:
@@ -196,13 +203,4 @@ def _hint(command: str, status: int) -> str:
             "ssh reads no ~/.profile; to add a folder, write --env 'PATH=FOLDER:$PATH'\n"
             "or ship the program with --file, and call it as ./NAME"
         )
-    return ""
-
-
-def _hadoop_hint(command: str, status: int) -> str:
-    if _SHELL_SYNTAX.search(command):
-        return "as in Hadoop, no shell runs the command; write sh -c '...' to have one"
-    if status == 1 and _ONE_MEANS_NO_MATCH.search(command):
-        option = "-D stream.non.zero.exit.is.failure=false"
-        return f"if 1 means no match, as it does for grep, add {option}"
     return ""

@@ -9,7 +9,7 @@ from typing import BinaryIO, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.protocol import Json
-from sshmr.worker.shuffle.kernel import Partitioner
+from sshmr.worker.shuffle.partitioning import Partitioner
 from sshmr.worker.shuffle.runs import Batch, Run, read_blocks, write_run
 from sshmr.worker.shuffle.sorting import batch_of
 

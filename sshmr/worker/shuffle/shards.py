@@ -94,7 +94,7 @@ def merge_early(context: Context, shard: str, partition: int, name: str) -> int:
 
     Returns how many runs became one.
     """
-    from sshmr.worker.shuffle.sorting import merge_to_file, widest_merge
+    from sshmr.worker.shuffle.merging import merge_to_file, widest_merge
 
     context.report_progress()
     store = ShardStore(context.workspace, shard)

@@ -14,6 +14,7 @@ from sshmr.worker.packages.imports import advice_on_missing, use_packages
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import remove_tree
+from sshmr.worker.task.framework import framework_of
 from sshmr.worker.task.jobfile import load_steps
 from sshmr.worker.task.output_files import OUTPUT_FOLDER
 from sshmr.worker.task.pipeline import Stage, build_stages
@@ -63,12 +64,7 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
     processes.lower_priority()
     context.report_progress()
     try:
-        if job["hadoop"]:
-            from sshmr.worker.hadoop.surroundings import task_variables
-
-            with task_variables(context, variables):
-                yield
-        else:
+        with framework_of(context).around_task(variables):
             yield
     finally:
         os.chdir("/")

@@ -5,67 +5,59 @@ from __future__ import annotations
 import hashlib
 import zlib
 from contextlib import suppress
-from itertools import starmap
-from typing import Any, Callable, Iterator
+from itertools import count
+from typing import Any, Callable, Iterator, Sequence
 
-from sshmr.worker.codec.values import encode_value
+from sshmr.worker.codec.columns import encode_values
 from sshmr.worker.errors import Damaged
-from sshmr.worker.operators import streams
-from sshmr.worker.operators.streams import Group, Pairs, Stream, Text, to_strict_json
+from sshmr.worker.operators.batches import ordered_batches
+from sshmr.worker.operators.records import Pairs, Records, Text, as_pairs
+from sshmr.worker.operators.rendering import json_lines, tsv_lines
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle.runs import count_lines, split_lines
+from sshmr.worker.task.framework import framework_of
+from sshmr.worker.task.program import Report
 
 _GZIP = 16 + zlib.MAX_WBITS  # zlib's gzip header holds no time, so equal parts have equal digests
 
 
-def _json_line(key: Any, value: Any) -> str:
-    # json would quote a Decimal, and an exact sum is a number.
-    exact = type(value).__name__ == "Decimal" and value.is_finite()
-    return (
-        f'{{"key": {to_strict_json(key)}, "value": {value if exact else to_strict_json(value)}}}\n'
-    )
+def _library_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -> bytes:
+    return b"\n".join([*encode_values(list(zip(keys, values))), b""])
 
 
-def _library_line(key: Any, value: Any) -> str:
-    return streams.decode(encode_value((key, value))) + "\n"
+_WRITERS = {"tsv": tsv_lines, "jsonl": json_lines, "pairs": _library_lines}
 
 
-def _ranked(lines: Iterator[str], group: Group) -> Iterator[str]:
-    """Puts the group and a serial number first, so that the coordinator can merge the parts."""
-    for serial, line in enumerate(lines):
-        yield f"{streams.decode(group.key)}\t{serial:012x}\t{line}"
+def render(records: Records, output_format: str, ranked: bool = False) -> Iterator[bytes]:
+    """`ranked` puts the reduced key and a serial number first, so that parts can be merged."""
+    if isinstance(records, Text) and output_format == "tsv":
+        yield from records.blocks
+        return
+    pairs, serials = as_pairs(records), count()
+    for batch in ordered_batches(pairs):
+        block = _WRITERS[output_format](batch.keys, batch.values, pairs.verbatim)
+        if ranked:
+            fields = zip(batch.reduced_keys, serials, split_lines(block))
+            block = b"".join(map(b"%b\t%012x\t%b".__mod__, fields))
+        yield block
 
 
-def render(stream: Stream, output_format: str, ranked: bool = False) -> Iterator[bytes]:
-    if isinstance(stream, Text) and output_format == "tsv":
-        return stream.blocks
-    line: Callable[[Any, Any], str] = {"jsonl": _json_line, "pairs": _library_line}.get(
-        output_format
-    ) or streams.renderer(isinstance(stream, Pairs) and stream.verbatim)
-    lines: Iterator[str] = starmap(line, streams.as_pairs(stream))
-    if ranked and isinstance(stream, Pairs) and stream.group:
-        lines = _ranked(lines, stream.group)
-    return streams.in_blocks(lines)
-
-
-def write_part(context: Context, stream: Stream, path: str, interleaved: bool) -> Json:
+def write_part(context: Context, records: Records, path: str, interleaved: bool) -> Report:
     """`order` tells the coordinator how parts can be merged: "ranked", "sorted" or not at all."""
     merging = context.job["merge_parts"] and interleaved
-    ranked = merging and isinstance(stream, Pairs) and stream.group is not None
-    in_order = merging and isinstance(stream, Text)
-    records, digest, last = 0, hashlib.sha256(), b""
-    rules = context.job["hadoop"]
-    packer = zlib.compressobj(wbits=_GZIP) if rules and rules["gzip"] else None
+    ranked = merging and isinstance(records, Pairs) and records.current_key is not None
+    in_order = merging and isinstance(records, Text)
+    written, digest, last = 0, hashlib.sha256(), b""
+    packer = zlib.compressobj(wbits=_GZIP) if framework_of(context).compresses_parts else None
     with open(path, "xb") as part:
 
         def store(data: bytes) -> None:
             part.write(data)
             digest.update(data)
 
-        for block in render(stream, context.job["output_format"], ranked):
+        for block in render(records, context.job["output_format"], ranked):
             store(packer.compress(block) if packer else block)
-            records += count_lines(block)
+            written += count_lines(block)
             context.steps += 1
             if in_order:
                 lines = [last, *split_lines(block)]
@@ -74,7 +66,7 @@ def write_part(context: Context, stream: Stream, path: str, interleaved: bool) -
             store(packer.flush())
         size = part.tell()
     order = "ranked" if ranked else "sorted" if in_order else None
-    return {"produced": [records, size, digest.hexdigest()], "order": order}
+    return {"produced": (written, size, digest.hexdigest()), "order": order}
 
 
 def has_digest(path: str, digest: str, on_progress: Callable[[], None] = lambda: None) -> bool:

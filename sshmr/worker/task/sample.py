@@ -7,26 +7,23 @@ import reprlib
 from collections import deque
 from contextlib import contextmanager
 from functools import partial
-from itertools import groupby, islice
-from operator import itemgetter
+from itertools import islice
 from typing import Any, Iterable, Iterator, Sequence, TypedDict, cast
 
-from sshmr.worker.codec.keys import decode_key
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import format_for
-from sshmr.worker.operators import streams
-from sshmr.worker.operators.aggregates import TopShuffle
-from sshmr.worker.operators.shuffles import PairShuffle, Shuffle
-from sshmr.worker.operators.streams import Group, Pair, Stream, Text
+from sshmr.worker.operators.base import Operator, Reduction
+from sshmr.worker.operators.records import Pair, Records, Text, decode
+from sshmr.worker.operators.top import Top
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle import kernel
+from sshmr.worker.shuffle.merging import merge_runs
 from sshmr.worker.shuffle.outputs import OutputWriter
+from sshmr.worker.shuffle.partitioning import Partitioner
 from sshmr.worker.shuffle.runs import Run, split_lines
-from sshmr.worker.shuffle.sorting import merge_runs
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import load_stages, task_folder
 from sshmr.worker.task.parts import render
-from sshmr.worker.task.pipeline import Stage, apply_mappers, map_input
+from sshmr.worker.task.pipeline import Stage, map_input
 from sshmr.worker.task.source import Source
 from sshmr.worker.task.steps import BUFFER_SHARE, MERGE_SHARE_BESIDE_BUFFER, blaming
 
@@ -64,16 +61,16 @@ class View:
         self.tabbed: int | None = None  # lines with a tab, where a command printed them
         self.finished = False
 
-    def watch(self, stream: Stream) -> Stream:
-        if isinstance(stream, Text):
-            return stream._replace(blocks=self.lines(stream.blocks))
-        return stream._replace(pairs=self._pairs(stream.pairs))
+    def watch(self, records: Records) -> Records:
+        if isinstance(records, Text):
+            return records._replace(blocks=self.lines(records.blocks))
+        return records._replace(pairs=self._pairs(records.pairs))
 
     def lines(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
         self.finished = False
         for block in blocks:
             for line in split_lines(block):
-                self.add(streams.decode(line[:-1][: 4 * SHOWN_CHARACTERS]))
+                self.add(decode(line[:-1][: 4 * SHOWN_CHARACTERS]))
                 if self.tabbed is not None:
                     self.tabbed += b"\t" in line
             yield block
@@ -104,7 +101,7 @@ def _viewing(
         except Failure as failure:
             result["failure"] = failure.message, failure.details
         else:
-            for view in views:  # even those whose stream had no reader, or was read in part
+            for view in views:  # even those whose records had no reader, or were read in part
                 view.finished = True
     result["views"] = [cast(ViewReport, vars(view)) for view in views]
 
@@ -122,9 +119,9 @@ def map_sample(context: Context, name: str, readings: list[TaskSplit], limit: in
                     break
                 _read(context, stage, Source(context, [reading], left), read)
                 with blaming(stage, source := Source(context, [reading], left)):
-                    stream = map_input(context, first, source)
-                    stream = mapped[0].watch(stream) if mapped else stream
-                    write(_map(context, stage.mappers[1:], mapped[1:], stream))
+                    records = map_input(context, first, source)
+                    records = mapped[0].watch(records) if mapped else records
+                    write(_map(stage.mappers[1:], mapped[1:], records))
     return result
 
 
@@ -137,88 +134,71 @@ def reduce_sample(context: Context, name: str, runs: list[list[Any]]) -> SampleR
             assert stage.reads
             path = os.path.join(context.scratch, f"stage-{number}")
             with blaming(stage):
-                stream = _reduce(context, stage.reads, pending, views)
+                records = _reduce(context, stage.reads, pending, views)
                 views += (mapped := _mapper_views(stage))
                 with _sink(context, stage, path, views, result) as write:
-                    write(_map(context, stage.mappers, mapped, stream))
+                    write(_map(stage.mappers, mapped, records))
             pending, result["runs"] = [Run(path, *run) for run in result["runs"]], []
     return result
 
 
 def _read(context: Context, stage: Stage, source: Source, view: View) -> None:
     with blaming(stage, source):
-        stream = source.stream(for_function=any(map(callable, stage.mappers[:1])))
+        records = source.records(for_function=any(m.yields_pairs for m in stage.mappers[:1]))
         view.finished = False
-        if not isinstance(stream, Text):
-            for _, record in stream.pairs:
+        if not isinstance(records, Text):
+            for _, record in records.pairs:
                 view.add(_brief.repr(record))
         elif format_for(context.job["input_format"]).whole_file:
-            view.add(streams.decode(next(stream.blocks, b"")[: 4 * SHOWN_CHARACTERS]))
+            view.add(decode(next(records.blocks, b"")[: 4 * SHOWN_CHARACTERS]))
         else:
-            deque(view.lines(stream.blocks), maxlen=0)
+            deque(view.lines(records.blocks), maxlen=0)
         view.finished = True
 
 
 def _mapper_views(stage: Stage) -> list[View]:
     views = [View("mapped") for _ in stage.mappers]
-    keyed = stage.writes and not isinstance(stage.writes, TopShuffle)
-    if views and keyed and isinstance(stage.mappers[-1], str):
+    keyed = stage.writes and not isinstance(stage.writes, Top)
+    if views and keyed and not stage.mappers[-1].yields_pairs:
         views[-1].tabbed = 0
     return views
 
 
-def _map(context: Context, mappers: Sequence[Any], views: list[View], stream: Stream) -> Stream:
+def _map(mappers: Sequence[Operator], views: list[View], records: Records) -> Records:
     for mapper, view in zip(mappers, views):
-        stream = view.watch(apply_mappers(context, [mapper], stream))
-    return stream
+        records = view.watch(mapper.map(records))
+    return records
 
 
 @contextmanager
 def _sink(
     context: Context, stage: Stage, path: str, views: list[View], result: SampleReport
 ) -> Iterator[Any]:
-    """Gives a function that takes a stream: into the stage's shuffle, or as the job's output."""
+    """Gives a function that takes records: into the stage's shuffle, or as the job's output."""
     if stage.writes is None:
         views.append(output := View("output"))
         output_format = context.job["output_format"]
-        yield lambda stream: deque(output.lines(render(stream, output_format)), maxlen=0)
+        yield lambda records: deque(output.lines(render(records, output_format)), maxlen=0)
         return
     writer = OutputWriter(path)
-    spill = partial(writer.spill, kernel.Partitioner(1))
+    spill = partial(writer.spill, Partitioner(1))
     share = BUFFER_SHARE - MERGE_SHARE_BESIDE_BUFFER
     yield partial(stage.writes.write, spill=spill, budget=context.job["memory"] * share)
     writer.finish()
     result["runs"] = [run[1:] for run in writer.runs[0]]
 
 
-def _reduce(context: Context, shuffle: Shuffle, runs: list[Run], views: list[View]) -> Stream:
+def _reduce(context: Context, reduction: Reduction, runs: list[Run], views: list[View]) -> Records:
     merged = partial(merge_runs, context, runs, context.job["memory"] * MERGE_SHARE_BESIDE_BUFFER)
-    if isinstance(shuffle, TopShuffle):
-        return shuffle.read(merged())
-    step = shuffle.step
-    combined = step.combiner or step.aggregate
+    if (groups := reduction.preview(merged())) is None:
+        return reduction.read(merged())
+    combined = reduction.step.combiner or reduction.step.aggregate
     views.append(grouped := View("grouped", "after combining" if combined else ""))
-    groups: Iterable[Pair]
-    if isinstance(shuffle, PairShuffle):
-        groups = shuffle.groups(merged(), Group(), None if step.aggregate else step.key_fields)
-    else:
-        lines = streams.split_text(kernel.expand(merged()), step.key_fields or 1)
-        groups = ((key, map(itemgetter(1), same)) for key, same in groupby(lines, itemgetter(0)))
     for key, values in groups:
-        first = list(islice(values, SHOWN_VALUES))
-        rest = sum(1 for _ in values)
-        if step.aggregate == "distinct":
-            first = list(map(decode_key, first))
-        if step.aggregate or not isinstance(shuffle, PairShuffle):
-            key, first = _as_text(key), list(map(_as_text, first))
-        listed = ", ".join([*map(_brief.repr, first), *[f"and {rest:,} more"] * bool(rest)])
-        grouped.add(f"{_brief.repr(key)}: [{listed}]")
+        listed = list(map(_brief.repr, islice(values, SHOWN_VALUES)))
+        if rest := sum(1 for _ in values):
+            listed.append(f"and {rest:,} more")
+        grouped.add(f"{_brief.repr(key)}: [{', '.join(listed)}]")
     grouped.finished = True
     views.append(reduced := View("reduced"))
-    return reduced.watch(shuffle.read(merged()))
-
-
-def _as_text(item: Any) -> Any:
-    if isinstance(item, tuple):
-        return tuple(map(_as_text, item))
-    return streams.decode(item) if isinstance(item, bytes) else item
+    return reduced.watch(reduction.read(merged()))

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 from itertools import chain, repeat
-from typing import Any, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Iterable, Iterator
 
 from sshmr.worker.inputs import SplitReader
 from sshmr.worker.inputs.model import ReadNotes
-from sshmr.worker.operators.command import run_command
-from sshmr.worker.operators.streams import Pair, Pairs, Stream, Text, whole_lines
+from sshmr.worker.operators.records import Pair, Pairs, Records, Text, whole_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import split_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import set_aside
 from sshmr.worker.unpickling import read_pairs
+
+if TYPE_CHECKING:
+    from sshmr.worker.operators.command import Command
 
 
 class Source:
@@ -32,25 +34,25 @@ class Source:
         self.receipts: list[tuple[int, int, int]] = []  # file, bytes, records
         self.notes = ReadNotes(skipped={}, bad_records=[], doubts=[], lines=[])
 
-    def stream(self, for_function: bool) -> Stream:
+    def records(self, for_function: bool) -> Records:
         if self._context.job["in_memory"]:
             return Pairs(chain.from_iterable(map(self._unpickle, self._readers())))
         if for_function:
             self._by_record = True
-            return Pairs(chain.from_iterable(self._records()))
+            return Pairs(chain.from_iterable(self._batches()))
         return Text(chain.from_iterable(map(self._lines, self._readers())))
 
-    def through(self, command: str) -> Text:
+    def through(self, command: Command) -> Text:
         """The command starts once per file, so that it can be told the file's name."""
         outputs = (whole_lines(self._run(command, reader)) for reader in self._readers())
         return Text(chain.from_iterable(outputs))
 
-    def _run(self, command: str, reader: SplitReader) -> Iterator[bytes]:
+    def _run(self, command: Command, reader: SplitReader) -> Iterator[bytes]:
         blocks = self._blocks(reader)
         if not reader.format.by_argument:
-            yield from run_command(self._context, "mapper", command, blocks)
+            yield from command.run(blocks)
             return
-        yield from run_command(self._context, "mapper", command, (), [os.fsdecode(next(blocks))])
+        yield from command.run((), [os.fsdecode(next(blocks))])
         for _ in blocks:  # which checks that the file has not changed meanwhile
             pass
 
@@ -103,7 +105,7 @@ class Source:
         blocks = self._blocks(reader)
         return whole_lines(blocks) if reader.format.whole_file else blocks
 
-    def _records(self) -> Iterator[Iterator[Pair]]:
+    def _batches(self) -> Iterator[Iterator[Pair]]:
         for reader in self._readers():
             for batch in self._metered(reader, reader.batches()):
                 excess = -1 if self._limit is None else reader.records - self._limit

@@ -8,16 +8,16 @@ from collections import deque
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import Any, Iterator, Sequence, cast
+from typing import Any, Iterator, Sequence
 
 from sshmr.worker.errors import BadInput, Damaged, Failure
-from sshmr.worker.operators.shuffles import Shuffle
-from sshmr.worker.operators.streams import Stream
+from sshmr.worker.operators.base import Reduction
+from sshmr.worker.operators.records import Records
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle import kernel
+from sshmr.worker.shuffle.merging import merge_runs
 from sshmr.worker.shuffle.outputs import OutputWriter
+from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries, cut_batches
 from sshmr.worker.shuffle.runs import Run, read_batches
-from sshmr.worker.shuffle.sorting import merge_runs
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import load_stages
 from sshmr.worker.task.parts import write_part
@@ -41,7 +41,7 @@ class Steps(Program):
     def shape(self) -> Shape:
         return {
             "shuffles": [_shuffle_shape(stage) for stage in self._stages[1:]],
-            "maps_by_command": any(isinstance(m, str) for m in self._stages[0].mappers),
+            "maps_by_command": not all(m.yields_pairs for m in self._stages[0].mappers),
         }
 
     def map(self, splits: list[TaskSplit], output: Output) -> Report:
@@ -61,36 +61,36 @@ class Steps(Program):
         share = MERGE_SHARE_BESIDE_BUFFER if work.writes else BUFFER_SHARE
         with blaming(work):
             batches = merge_runs(context, runs, context.job["memory"] * share)
-            stream = apply_mappers(context, work.mappers, work.reads.read(batches))
-            report = self._write(work, stream, output, BUFFER_SHARE - share)
+            records = apply_mappers(work.mappers, work.reads.read(batches))
+            report = self._write(work, records, output, BUFFER_SHARE - share)
             deque(batches, maxlen=0)  # a run's digest is checked at its end
         if context.merged != sum(run.records for run in runs):
             # A reducer with a broad `except` can swallow the error that ended the merge.
             raise Damaged("a partition could not be read to its end")
         return report
 
-    def _write(self, stage: Stage, stream: Stream, output: Output, share: float) -> Report:
+    def _write(self, stage: Stage, records: Records, output: Output, share: float) -> Report:
         context, (path, target) = self.context, output
         if stage.writes is None or target is None:
             hashed = stage.reads is not None and not stage.reads.step.total_order
-            return cast(Report, write_part(context, stream, path, interleaved=hashed))
+            return write_part(context, records, path, interleaved=hashed)
         limits = target["boundaries"]
         boundaries = None if limits is None else list(map(bytes.fromhex, limits))
         partitioner = stage.writes.partitioner(target["partitions"], boundaries)
         writer = OutputWriter(path)
         spill = partial(writer.spill, partitioner)
-        stage.writes.write(stream, spill, context.job["memory"] * share)
+        stage.writes.write(records, spill, context.job["memory"] * share)
         heavy = dict(context.heavy.most_common(5))
         return {"produced": writer.finish(), "emitted": context.emitted, "heavy": heavy}
 
     def cut_into_ranges(self, stage: int, runs: Sequence[Run], ranges: int, path: str) -> Report:
         """Nothing is merged: each run is sorted already, and falls into consecutive slices."""
-        shuffle = self._stages[stage].reads
-        assert shuffle
-        boundaries = kernel.choose_boundaries(_sample_keys(self.context, shuffle, runs), ranges)
+        reduction = self._stages[stage].reads
+        assert reduction
+        boundaries = choose_boundaries(_sample_keys(self.context, reduction, runs), ranges)
         writer = OutputWriter(path)
         for run in runs:
-            for partition, batches in kernel.cut_batches(read_batches(run), boundaries):
+            for partition, batches in cut_batches(read_batches(run), boundaries):
                 writer.add_run(partition, batches)
                 self.context.steps += 1
         return {"produced": writer.finish()}
@@ -100,10 +100,10 @@ class Steps(Program):
         assert stage.writes
         source = Source(context, splits, SAMPLED_RECORDS_PER_SPLIT)
         writer = OutputWriter(os.path.join(context.scratch, "sample"))
-        spill = partial(writer.spill, kernel.Partitioner(1))
+        spill = partial(writer.spill, Partitioner(1))
         with blaming(stage, source):
-            stream = map_input(context, stage, source)
-            stage.writes.write(stream, spill, context.job["memory"] * BUFFER_SHARE)
+            records = map_input(context, stage, source)
+            stage.writes.write(records, spill, context.job["memory"] * BUFFER_SHARE)
         writer.finish()
         # A prefix of a boundary is one too, so long keys cost nothing.
         keys = _sample_keys(context, stage.writes, writer.runs[0])
@@ -116,9 +116,9 @@ PROGRAM = Steps
 def _shuffle_shape(stage: Stage) -> ShuffleShape:
     assert stage.reads
     step = stage.reads.step
-    parts = [part for part in (step.reducer, *stage.mappers) if part]
+    parts = [part for part in (stage.reads.reducer, *stage.mappers) if part]
     reducer = "function" if parts else "built-in"
-    if any(isinstance(part, str) for part in parts):
+    if not all(part.yields_pairs for part in parts):
         reducer = "command"
     return {"reducers": step.reducers, "total_order": bool(step.total_order), "reducer": reducer}
 
@@ -138,7 +138,7 @@ def blaming(stage: Stage, source: Source | None = None) -> Iterator[None]:
 
 
 def _sample_keys(
-    context: Context, shuffle: Shuffle, runs: Sequence[Run]
+    context: Context, reduction: Reduction, runs: Sequence[Run]
 ) -> Iterator[tuple[bytes, float]]:
     """The boundary at every nth record, weighted by the records that it stands for."""
     stride = max(1, sum(run.records for run in runs) // SAMPLED_KEYS)
@@ -148,5 +148,5 @@ def _sample_keys(
             context.steps += 1
             ends = list(accumulate(counts)) if counts else range(1, len(lines) + 1)
             for record in range(due, ends[-1], stride):
-                yield shuffle.boundary(lines[bisect_right(ends, record)]), stride
+                yield reduction.boundary(lines[bisect_right(ends, record)]), stride
             due = (due - ends[-1]) % stride

@@ -1,10 +1,8 @@
-"""What a program finds around it under Hadoop: how it is started, and its task's variables."""
+"""The variables that Hadoop gives a task."""
 
 from __future__ import annotations
 
 import os
-import shlex
-import shutil
 import zlib
 from contextlib import contextmanager
 from typing import Iterator, Mapping
@@ -21,22 +19,6 @@ _OLD_NAMES = {
     "mapreduce_task_ismap": "mapred_task_is_map",
     "mapreduce_task_output_dir": "mapred_work_output_dir",
 }
-
-
-def program(context: Context, command: str) -> list[str]:
-    """The command's words, for no shell. The task's folder is searched before PATH."""
-    name, *arguments = shlex.split(command)
-    shipped = os.path.realpath(context.workspace.path("files")) + os.sep
-    if os.path.isfile(name) and os.path.realpath(name).startswith(shipped):
-        os.chmod(name, 0o700)
-    if not (path := shutil.which(os.path.join(".", name)) or shutil.which(name)):
-        raise FileNotFoundError(f"there is no program {name}, or it may not be run")
-    if os.access(path, os.R_OK):
-        with open(path, "rb") as file:
-            head = file.read(80)
-        if not head.startswith(b"#!") and b"\0" not in head:
-            return ["/bin/sh", path, *arguments]  # as execvp runs a script
-    return [path, *arguments]
 
 
 @contextmanager

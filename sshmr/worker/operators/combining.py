@@ -1,0 +1,117 @@
+"""Combines pairs before they are encoded, so that encoding costs once per key, not per record."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from itertools import chain, islice, repeat
+from typing import Any, Callable, Iterable, Iterator, Sequence, Tuple
+
+from sshmr.worker.codec.keys import encode_key
+from sshmr.worker.operators.batches import BATCH_BYTES, BATCH_RECORDS, footprint
+
+Columns = Tuple[Sequence[Any], Sequence[Any]]  # keys, and a value for each
+Combine = Callable[[Iterable[Tuple[Any, Iterable[Any]]]], Columns]
+
+ENTRY_BYTES = 100  # in a dict, with room to grow
+LIST_BYTES = 90
+# Values are combined while the processor's cache still holds them, once there are enough per key.
+CHECKED_EVERY = 16 * BATCH_RECORDS
+VALUES_PER_KEY = 32
+COMBINED_AT_ONCE = 1 << 16
+
+
+class KeyBytes:
+    """Tracks the memory that the keys of a growing dict take."""
+
+    def __init__(self, table: dict[Any, Any], per_entry: int = ENTRY_BYTES) -> None:
+        self._table, self._per_entry = table, per_entry
+        self._known = self._size = 0
+
+    def measure(self) -> int:
+        if (new := len(self._table) - self._known) > 0:
+            keys = list(islice(reversed(self._table), new))
+            self._size += footprint(keys) + new * self._per_entry
+            self._known += new
+        return self._size
+
+    def drain(self) -> Iterator[tuple[list[Any], list[Any]]]:
+        """Empties the dict in batches. Each is freed as it is taken."""
+        table = self._table
+        step = max(1, min(BATCH_RECORDS, BATCH_BYTES * len(table) // (self.measure() or 1)))
+        while table:
+            flat = list(
+                chain.from_iterable(map(dict.popitem, repeat(table, min(step, len(table)))))
+            )
+            yield flat[::2], flat[1::2]
+        table.clear()
+        self._known = self._size = 0
+
+
+def explain_unhashable(keys: Iterable[Any]) -> None:
+    deque(map(encode_key, keys), maxlen=0)
+
+
+class CombiningBuffer:
+    def __init__(self, combine: Combine) -> None:
+        self._combine = combine
+        self._groups: dict[Any, list[Any]] = defaultdict(list)
+        self._ones: Counter[Any] = Counter()
+        self._group_keys = KeyBytes(self._groups, ENTRY_BYTES + LIST_BYTES)
+        self._one_keys = KeyBytes(self._ones)
+        self._added = self._held = self._value_bytes = 0
+
+    def add(self, keys: Sequence[Any], values: Sequence[Any], ones: Sequence[Any] = ()) -> None:
+        """`ones` has the keys of more pairs, whose value is 1."""
+        try:
+            self._ones.update(ones)
+            self._hold(keys, values)
+        except TypeError:
+            explain_unhashable(chain(keys, ones))
+            raise
+        before, self._added = self._added, self._added + len(keys) + len(ones)
+        is_due = before // CHECKED_EVERY < self._added // CHECKED_EVERY
+        if is_due and self._held > VALUES_PER_KEY * len(self._groups):
+            self._compact()
+
+    def _hold(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        deque(map(list.append, map(self._groups.__getitem__, keys), values), maxlen=0)
+        self._held += len(values)
+        self._value_bytes += footprint(values)
+
+    def fits(self, budget: float) -> bool:
+        """Combines what it holds if that could make room."""
+        key_bytes = self._group_keys.measure() + self._one_keys.measure()
+        if key_bytes + self._value_bytes <= budget:
+            return True
+        if key_bytes < 0.75 * budget and self._held > len(self._groups):
+            self._compact()
+        return key_bytes + self._value_bytes < 0.75 * budget
+
+    def _compact(self) -> None:
+        groups = self._groups
+        for key in [key for key, values in groups.items() if len(values) > 1]:
+            groups[key] = list(self._combine([(key, groups[key])])[1])
+        values = list(chain.from_iterable(groups.values()))
+        self._held, self._value_bytes = len(values), footprint(values)
+
+    def drain(self) -> Iterator[Columns]:
+        ones = self._ones
+        for keys, lists in self._group_keys.drain():
+            for key, values in zip(keys, lists) if ones else ():
+                if key in ones and ones[key] <= COMBINED_AT_ONCE:
+                    values += repeat(1, ones.pop(key))
+            yield self._combine((key, values) for key, values in zip(keys, lists) if values)
+        for keys, counts in self._one_keys.drain():
+            yield self._combine(_in_slices(keys, counts))
+        self._held = self._value_bytes = 0
+
+
+def _in_slices(keys: list[Any], counts: list[int]) -> Iterable[tuple[Any, Iterable[int]]]:
+    """A counted key may stand for more values than a combiner could hold."""
+    if max(counts) <= COMBINED_AT_ONCE:
+        return zip(keys, map(repeat, repeat(1), counts))
+    return (
+        (key, repeat(1, min(COMBINED_AT_ONCE, count - start)))
+        for key, count in zip(keys, counts)
+        for start in range(0, count, COMBINED_AT_ONCE)
+    )

@@ -1,0 +1,117 @@
+"""A Python function as a mapper, combiner or reducer."""
+
+from __future__ import annotations
+
+import reprlib
+from itertools import chain, starmap
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator
+
+from sshmr.worker import jobapi
+from sshmr.worker.errors import Failure, Refusal
+from sshmr.worker.operators.base import Operator
+from sshmr.worker.operators.batches import IMMUTABLE, snapshot
+from sshmr.worker.operators.groups import GroupedBlock, group_text, join_groups, read_once
+from sshmr.worker.operators.records import (
+    CurrentKey,
+    Pair,
+    Pairs,
+    Records,
+    Text,
+    check_pair,
+    checked_pairs,
+    is_pair,
+)
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.task.tracebacks import user_failure
+
+if TYPE_CHECKING:
+    from sshmr.worker.task.source import Source
+
+_GENERATOR_FLAG = 0x20  # inspect.CO_GENERATOR, from a module that is slow to import
+
+
+class Function(Operator):
+    yields_pairs = True
+
+    def __init__(self, context: Context, role: str, function: jobapi.Function) -> None:
+        super().__init__(context, role)
+        self.code = getattr(function, "__code__", None)
+
+        def returning(key: Any, value: Any) -> Any:
+            result = function(key, value)
+            return result if type(result) is list else _series(role, key, result)
+
+        yields = getattr(self.code, "co_flags", 0) & _GENERATOR_FLAG
+        self._call: Callable[[Any, Any], Any] = function if yields else returning
+
+    def map_input(self, source: Source) -> Records:
+        return self.map(source.records(for_function=True))
+
+    def map(self, records: Records) -> Pairs:
+        return self._call_on_each(checked_pairs(records))
+
+    def reduce_text(self, text: Text) -> Pairs:
+        return self.reduce(group_text(text))
+
+    def reduce(self, blocks: Iterator[GroupedBlock]) -> Pairs:
+        groups = join_groups(self.context, blocks, current := CurrentKey())
+        pairs = self._call_on_each((key, read_once(values)) for key, values in groups)
+        return pairs._replace(current_key=current)
+
+    def _call_on_each(self, arguments: Iterable[Pair]) -> Pairs:
+        """Everything that the function yields, with no Python frame between it and the consumer."""
+        exhausted: list[bool] = []
+
+        def note_end() -> Iterator[Pair]:
+            exhausted.append(True)
+            yield from ()
+
+        def check_end() -> Iterator[Iterable[Pair]]:
+            # The iterators in C take a function's own StopIteration for the end of the input.
+            if not exhausted:
+                raise Failure(f"the {self.role} raised StopIteration", hint="next() found no item")
+            yield from ()
+
+        results = chain(starmap(self._call, chain(arguments, note_end())), check_end())
+        return Pairs(chain.from_iterable(results), unchecked=self.role)
+
+    def combine(self, groups: Iterable[tuple[Any, Iterable[Any]]]) -> tuple[list[Any], list[Any]]:
+        """The keys and the values that the groups come down to."""
+        keys, results = [], []
+        try:
+            for key, values in groups:
+                for pair in self._call(key, read_once(values)):
+                    if type(pair) is not tuple or len(pair) != 2:
+                        check_pair(self.role, pair)
+                    same, value = pair
+                    if same is not key and same != key:
+                        raise changed_key(f"{reprlib.repr(key)} became {reprlib.repr(same)}")
+                    keys.append(key)
+                    results.append(value if type(value) in IMMUTABLE else snapshot(value))
+        except Exception as error:
+            raise user_failure(error, {}, self.role) from None
+        return keys, results
+
+
+def changed_key(change: str) -> Refusal:
+    return Refusal(
+        "the combiner changed a key",
+        key=change,
+        next="a combiner may run any number of times, so it must keep keys as they are",
+    )
+
+
+def _series(role: str, key: Any, result: Any) -> Any:
+    """What a function returned, unless a bare pair or value could pass for a series of pairs."""
+    if result is None:
+        return ()
+    if isinstance(result, dict):
+        raise Refusal(f"the {role} returned a dict", next="return its .items()")
+    is_two = type(result) is tuple and len(result) == 2
+    is_one_pair = is_two and (result[0] is key or not all(map(is_pair, result)))
+    if is_one_pair or isinstance(result, (int, float, str, bytes)):
+        raise Refusal(
+            f"the {role} returned {reprlib.repr(result)}",
+            next="write `yield key, value`, or return a list of such pairs, or None",
+        )
+    return result

@@ -1,0 +1,96 @@
+"""The reduction of Python pairs.
+
+A pair crosses the shuffle as `key TAB value`. Where the key's bytes lose its types, as they must
+for True to meet 1, a third field holds the key exactly.
+"""
+
+from __future__ import annotations
+
+from itertools import chain, repeat
+from typing import Any, Callable, Iterable, Iterator, Sequence
+
+from sshmr.worker.codec import columns
+from sshmr.worker.codec.keys import prefix_finder
+from sshmr.worker.jobapi import Step
+from sshmr.worker.operators.base import Reduction, pair_key_name
+from sshmr.worker.operators.batches import PairBatch, unordered_batches
+from sshmr.worker.operators.combining import Columns, CombiningBuffer
+from sshmr.worker.operators.function import Function
+from sshmr.worker.operators.groups import Groups, group_pairs, join_groups
+from sshmr.worker.operators.records import CurrentKey, Pairs, Records, as_pairs
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.merging import expand
+from sshmr.worker.shuffle.runs import Batch
+from sshmr.worker.shuffle.sorting import LineBuffer, Spill
+
+COMBINING_SHARE = 0.7  # of the budget. The rest is for the lines that it becomes.
+
+
+def encode_pairs(keys: Sequence[Any], values: Sequence[Any]) -> list[bytes]:
+    tokens = columns.encode_values(values)
+    if exact_keys := columns.exact_keys(keys):
+        tokens = [token + b"\t" + key if key else token for token, key in zip(tokens, exact_keys)]
+    return list(map(b"".join, zip(columns.encode_keys(keys), repeat(b"\t"), tokens, repeat(b"\n"))))
+
+
+def write_pairs(batches: Iterable[Columns], spill: Spill, budget: float) -> None:
+    buffer = LineBuffer(budget, spill)
+    for keys, values in batches:
+        buffer.add(encode_pairs(keys, values))
+    buffer.flush()
+
+
+def emitted_batches(reduction: Reduction, pairs: Pairs) -> Iterator[PairBatch]:
+    for batch in unordered_batches(pairs):
+        reduction.note_emitted(batch.keys, pair_key_name)
+        reduction.note_emitted(batch.ones, pair_key_name)
+        yield batch
+
+
+def combined(batches: Iterable[PairBatch], combiner: Function, budget: float) -> Iterator[Columns]:
+    buffer = CombiningBuffer(combiner.combine)
+    for batch in batches:
+        buffer.add(batch.keys, batch.values, batch.ones)
+        if not buffer.fits(budget):
+            yield from buffer.drain()
+    yield from buffer.drain()
+
+
+class PairReduction(Reduction):
+    yields_pairs = True
+    combiner: Function | None
+    reducer: Function | None
+
+    def __init__(
+        self,
+        context: Context,
+        step: Step,
+        combiner: Function | None = None,
+        reducer: Function | None = None,
+    ) -> None:
+        super().__init__(context, step)
+        self.combiner, self.reducer = combiner, reducer
+
+    def partition_key(self) -> Callable[[bytes], bytes] | None:
+        fields = self.step.partition_fields or self.step.key_fields
+        return prefix_finder(fields) if fields else None
+
+    def write(self, records: Records, spill: Spill, budget: float) -> None:
+        batches = emitted_batches(self, as_pairs(records))
+        if self.combiner:
+            fewer = combined(batches, self.combiner, budget * COMBINING_SHARE)
+            write_pairs(fewer, spill, budget * (1 - COMBINING_SHARE))
+        else:
+            halves = (((b.keys, b.values), (b.ones, [1] * len(b.ones))) for b in batches)
+            write_pairs(chain.from_iterable(halves), spill, budget)
+
+    def read(self, batches: Iterator[Batch]) -> Records:
+        if self.reducer:
+            return self.reducer.reduce(group_pairs(expand(batches), self.step.key_fields))
+        groups = join_groups(self.context, group_pairs(expand(batches)), current := CurrentKey())
+        pairs = chain.from_iterable(zip(repeat(key), values) for key, values in groups)
+        return Pairs(pairs, self.verbatim, current)
+
+    def preview(self, batches: Iterator[Batch]) -> Groups | None:
+        blocks = group_pairs(expand(batches), self.step.key_fields)
+        return join_groups(self.context, blocks, CurrentKey())

@@ -1,0 +1,133 @@
+"""The two forms that records take inside a task: lines of text, and Python pairs."""
+
+from __future__ import annotations
+
+import reprlib
+from itertools import chain, repeat
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
+
+from sshmr.worker.errors import Refusal
+from sshmr.worker.inputs.limits import LINE_BYTES, MIB
+from sshmr.worker.shuffle.runs import split_lines
+
+Pair = Tuple[Any, Any]
+BLOCK_BYTES = 1 << 17
+LONG_LINE = 1000  # from here on, searching each line is quicker than scanning the block
+_NOT_SEPARATORS = bytes(set(range(256)) - set(b"\t\n"))
+
+
+class CurrentKey:
+    """The key that is being reduced, as bytes that sort in key order."""
+
+    encoded = b""
+
+
+class Text(NamedTuple):
+    blocks: Iterator[bytes]  # of whole lines
+    key_fields: int = 1
+
+
+class Pairs(NamedTuple):
+    pairs: Iterator[Pair]
+    verbatim: bool = False  # the strings are fields of text lines, and so need no escapes
+    current_key: CurrentKey | None = None  # set where the pairs come from keys in order
+    # The role of the function that yields them. Whoever reads them must check that they are pairs,
+    # since a generator that did only that would cost as much as a simple mapper.
+    unchecked: str = ""
+
+
+Records = Union[Text, Pairs]
+
+
+def decode(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def decode_all(fields: Sequence[bytes]) -> list[str]:
+    return decode(b"\n".join(fields)).split("\n") if fields else []
+
+
+def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Gathers a command's output into blocks that end at LF, and ends its last line."""
+    held: list[bytes] = []
+    size = 0
+    for chunk in chunks:
+        size += len(chunk)
+        if size >= BLOCK_BYTES and (end := chunk.rfind(b"\n") + 1):
+            block, held, size = b"".join([*held, chunk[:end]]), [chunk[end:]], len(chunk) - end
+            yield block
+        else:
+            held.append(chunk)
+        if size > LINE_BYTES + BLOCK_BYTES:
+            raise Refusal(
+                f"a record is longer than the limit of {LINE_BYTES // MIB} MiB",
+                next="end each record with a newline",
+            )
+    if rest := b"".join(held):
+        yield rest if rest.endswith(b"\n") else rest + b"\n"
+
+
+def leading_fields(count: int) -> Callable[[bytes], bytes]:
+    """A function from a line to its first fields. A line with too few is all key."""
+    if count == 1:
+        return lambda line: line[: line.find(9)]
+    return lambda line: b"\t".join(line[:-1].split(b"\t", count)[:count])
+
+
+def split_block(block: bytes, key_fields: int = 1) -> tuple[list[bytes], list[bytes]]:
+    """The key and the value of each line. Where all lines are alike, no Python runs per line."""
+    if b"\t" not in block:
+        keys = block.split(b"\n")
+        keys.pop()
+        return keys, [b""] * len(keys)
+    if block.find(b"\n") < LONG_LINE and block.count(b"\t", 0, block.find(b"\n")) == key_fields:
+        separators, step = block.translate(None, _NOT_SEPARATORS), key_fields + 1
+        if separators == (b"\t" * key_fields + b"\n") * (len(separators) // step):
+            fields = block.replace(b"\n", b"\t").split(b"\t")
+            keys = fields[0:-1:step]
+            if key_fields > 1:
+                columns = (fields[start::step] for start in range(1, key_fields))
+                keys = list(map(b"\t".join, zip(keys, *columns)))
+            return keys, fields[key_fields::step]
+    if key_fields == 1:
+        parts = list(chain.from_iterable(map(bytes.partition, block.split(b"\n"), repeat(b"\t"))))
+        return parts[0:-3:3], parts[2:-3:3]
+    lines = split_lines(block)
+    keys = list(map(leading_fields(key_fields), lines))
+    return keys, [line[len(key) + 1 : -1] for key, line in zip(keys, lines)]
+
+
+def text_keys(keys: Sequence[bytes], fields: int) -> list[Any]:
+    """Lines' keys as a function gets them: strings, or tuples of several fields."""
+    texts = decode_all(keys)
+    return texts if fields == 1 else list(map(tuple, map(str.split, texts, repeat("\t"))))
+
+
+def as_pairs(records: Records) -> Pairs:
+    if isinstance(records, Pairs):
+        return records
+    fields = records.key_fields
+    columns = (split_block(block, fields) for block in records.blocks)
+    pairs = (zip(text_keys(keys, fields), decode_all(values)) for keys, values in columns)
+    return Pairs(chain.from_iterable(pairs), verbatim=True)
+
+
+def checked_pairs(records: Records) -> Iterator[Pair]:
+    pairs, _, _, role = as_pairs(records)
+    if not role:
+        return pairs
+    return (p if type(p) is tuple and len(p) == 2 else check_pair(role, p) for p in pairs)
+
+
+def is_pair(item: object) -> bool:
+    # A string of two characters, or a dict of two keys, would unpack without complaint.
+    return isinstance(item, (tuple, list)) and len(item) == 2
+
+
+def check_pair(role: str, item: Any) -> Pair:
+    if is_pair(item):
+        return item[0], item[1]
+    raise Refusal(
+        f"the {role} gave {reprlib.repr(item)}, which is not a pair",
+        next="write `yield key, value`",
+    )

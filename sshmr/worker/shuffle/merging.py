@@ -1,0 +1,192 @@
+"""Merges sorted runs within a budget of memory, in several passes where they are too many."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from bisect import bisect_right
+from collections import deque
+from itertools import chain, groupby
+from operator import add, attrgetter
+from typing import Iterable, Iterator, Sequence
+
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.runs import (
+    BLOCK_BYTES,
+    Batch,
+    Run,
+    read_blocks,
+    read_from_one_file,
+    split_lines,
+    write_run,
+)
+from sshmr.worker.shuffle.sorting import LINE_OVERHEAD, sort
+
+EXPANDED_BYTES = 1 << 18
+MAX_FAN_IN = 200  # below every system's default limit on open files
+SMALL_RUN_BYTES = 1 << 14  # such a run is read whole, and so keeps no file open
+
+
+class _Cursor:
+    """The unmerged head of one run. A repeated line carries its count after its LF."""
+
+    def __init__(self, blocks: Iterable[tuple[bytes, bytes]]) -> None:
+        self._blocks = iter(blocks)
+        self._low_water = 0
+        self.records: list[bytes] = []
+        self.counted = False
+        self.exhausted = False
+
+    def top_up(self) -> None:
+        # Topping up before the head is empty lets every run advance in each round.
+        if self.exhausted or len(self.records) > self._low_water:
+            return
+        self.take(*next(self._blocks, (b"", b"")))
+
+    def take(self, text: bytes, numbers: bytes) -> None:
+        lines = split_lines(text)
+        self.exhausted = not lines
+        self.counted |= bool(numbers)
+        self._low_water = len(lines) // 2
+        self.records += map(add, lines, numbers.split()) if numbers else lines
+
+
+def merge(runs: Iterable[Iterable[tuple[bytes, bytes]]]) -> Iterator[Batch]:
+    """Merges runs of blocks, holding about a block and a half of each."""
+    return _merge([_Cursor(run) for run in runs])
+
+
+def _open_and_merge(runs: Iterable[Run]) -> Iterator[Batch]:
+    """The small runs become one, since each cursor costs time in every round of the merge."""
+    cursors, small = [], _Cursor(())
+    for _, same_file in groupby(sorted(runs), attrgetter("path")):
+        whole = []
+        for run in same_file:
+            if run.size <= SMALL_RUN_BYTES:
+                whole.append(run)
+            else:
+                cursors.append(_Cursor(read_blocks(run)))
+        for text, numbers in read_from_one_file(whole):
+            small.take(text, numbers)
+    sort(small.records)
+    small.exhausted = True
+    return _merge([*cursors, small])
+
+
+def _merge(cursors: list[_Cursor]) -> Iterator[Batch]:
+    while cursors:
+        for cursor in cursors:
+            cursor.top_up()
+        ends = [_line_of(c.records[-1]) for c in cursors if not c.exhausted]
+        # Counts are digits, so this is above every copy of the lowest last line.
+        limit = min(ends) + b":" if ends else None
+        records: list[bytes] = []
+        for cursor in cursors:
+            taken = len(cursor.records) if limit is None else bisect_right(cursor.records, limit)
+            records += cursor.records[:taken]
+            del cursor.records[:taken]
+        records.sort()  # finds the sorted stretches and merges them in C
+        if records:
+            yield _separate_counts(records) if any(c.counted for c in cursors) else (records, None)
+        cursors = [cursor for cursor in cursors if cursor.records or not cursor.exhausted]
+
+
+def _line_of(record: bytes) -> bytes:
+    return record.rstrip(b"0123456789")
+
+
+def _separate_counts(records: list[bytes]) -> Batch:
+    lines: list[bytes] = []
+    counts: list[int] = []
+    previous = None
+    for record in records:
+        line = record.rstrip(b"0123456789")
+        count = int(record[len(line) :] or 1)
+        if line == previous:
+            counts[-1] += count
+        else:
+            lines.append(line)
+            counts.append(count)
+            previous = line
+    return lines, counts
+
+
+def expand(batches: Iterable[Batch]) -> Iterator[bytes]:
+    """Writes the repeats out, in blocks of bounded size."""
+    return chain.from_iterable(
+        _repeat(lines, counts) if counts else _join(lines) for lines, counts in batches
+    )
+
+
+def _join(lines: list[bytes]) -> Iterator[bytes]:
+    for start in range(0, len(lines), 2048):
+        yield b"".join(lines[start : start + 2048])
+
+
+def _repeat(lines: list[bytes], counts: list[int]) -> Iterator[bytes]:
+    block = bytearray()
+    for line, count in zip(lines, counts):
+        if len(line) * count > EXPANDED_BYTES:
+            if block:
+                yield bytes(block)
+                block.clear()
+            per_block = max(1, EXPANDED_BYTES // len(line))
+            whole_blocks, count = divmod(count, per_block)
+            full = line * per_block
+            yield from (full for _ in range(whole_blocks))
+        block += line * count
+        if len(block) >= EXPANDED_BYTES:
+            yield bytes(block)
+            block.clear()
+    if block:
+        yield bytes(block)
+
+
+def _memory_to_merge(run: Run) -> int:
+    if run.size <= SMALL_RUN_BYTES:  # a count of repeats takes at least two bytes
+        return 2 * run.size + 2 * LINE_OVERHEAD * min(run.records, run.size // 2)
+    return 6 * min(run.size * 2, max(BLOCK_BYTES, run.widest))
+
+
+def widest_merge(runs: Sequence[Run] | deque[Run], budget: float) -> int:
+    """How many of the first runs can be merged at once."""
+    width = files = 0
+    for run in runs:
+        budget -= _memory_to_merge(run)
+        files += run.size > SMALL_RUN_BYTES
+        if (budget < 0 or files > MAX_FAN_IN) and width >= 2:
+            break
+        width += 1
+    return width
+
+
+def merge_to_file(context: Context, runs: Sequence[Run], path: str) -> Run:
+    def batches() -> Iterator[Batch]:
+        for batch in _open_and_merge(runs):
+            context.steps += 1
+            yield batch
+
+    with open(path, "wb") as file:
+        return write_run(file, batches())
+
+
+def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator[Batch]:
+    """The runs' lines in order. Where they are too many, the smallest are merged first."""
+    queue = deque(sorted(runs, key=lambda run: run.size))
+    scratch: set[str] = set()
+    while (width := widest_merge(queue, budget)) < len(queue):
+        # The last pass can be full, so no more is merged twice than has to be.
+        group = [queue.popleft() for _ in range(min(width, len(queue) - width + 1))]
+        descriptor, path = tempfile.mkstemp(".run", dir=context.scratch)
+        os.close(descriptor)
+        queue.append(merge_to_file(context, group, path))
+        scratch.add(path)
+        for run in group:
+            if run.path in scratch:
+                os.unlink(run.path)
+
+    share = sum(run.size for run in runs) / max(1, sum(run.records for run in runs))
+    for lines, counts in _open_and_merge(queue):
+        context.merged += sum(counts) if counts else len(lines)
+        context.done = int(share * context.merged)
+        yield lines, counts
