@@ -6,7 +6,7 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import chunks_in_thread, to_the_end
@@ -22,6 +22,9 @@ from sshmr.worker.host.prepare import prepare
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard, remove_job
 from sshmr.worker.task.program import Shape
+
+if TYPE_CHECKING:
+    from sshmr.coordinator.packages import Packages
 
 T = TypeVar("T")
 Action = Callable[["Node"], Awaitable[object]]
@@ -105,6 +108,11 @@ class Fleet:
         self.scattered: Callable[[Node, Sequence[int]], Awaitable[list[str]]] | None = None
         self._code = request.code
         self._silence = min(max(self.job.host_timeout, MIN_SILENCE_SECONDS), MAX_SILENCE_SECONDS)
+        self.packages: Packages | None = None
+        if self.job.packages or self.job.requires_python:
+            from sshmr.coordinator import packages
+
+            self.packages = packages.Packages(self)
 
     @property
     def unclean(self) -> tuple[str, ...]:
@@ -197,7 +205,16 @@ class Fleet:
             await node.opened.wait()
             node.prepared_disk = node.disk
 
-        await self.attach(node, prepare_host, *actions)
+        if (packages := self.packages) is None:
+            return await self.attach(node, prepare_host, *actions)
+
+        async def install_first(node: Node) -> None:
+            await packages.install(node)
+            for action in (prepare_host, *actions):
+                await action(node)
+
+        with packages.awaiting(node):
+            await self.attach(node, install_first)
 
     async def _prepare(self, node: Node, payload: Payload) -> Shape:
         name, content = f"code-{random.getrandbits(48):x}", None

@@ -110,6 +110,8 @@ class JobRun:
         ledger = driver.scheduler.ledger
         locate = (lambda won: remote_path(fleet, won)) if self._job.keep_remote else None
         manifest = build_manifest(self._record, plan, ledger, locate)
+        if fleet.packages:
+            manifest["packages"] = fleet.packages.receipt()
         if self._job.output:
             self._parts.publish(winners_of(ledger.parts()), manifest)
             self._published = manifest
@@ -164,6 +166,7 @@ class JobRun:
 
     def _end(self, state: State, error: str | None, resumable: bool) -> None:
         cached = self._job.incremental and self._plan is not None
+        cached |= bool(self._fleet.packages and self._fleet.packages.use_cache)
         status = Status(state, time.time(), error, resumable, self._fleet.unclean, cached)
         self._record.save("status", status)
         if not resumable:

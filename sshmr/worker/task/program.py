@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Each kind's module, which has a subclass of Program under the name PROGRAM.
 PROGRAMS = {
     "steps": "sshmr.worker.task.steps",
+    "sweep": "sshmr.worker.task.sweep",
     "grep": "sshmr.worker.grep.search",
 }
 

@@ -1,0 +1,171 @@
+"""Gives each of a job's hosts its packages.
+
+Versions are chosen for all hosts together, so each waits until the others have described their
+platforms or failed to connect. A host is sent only the distributions that its cache lacks.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from sshmr.coordinator.concurrency import chunks_in_thread
+from sshmr.errors import HostError, UsageError
+from sshmr.job.options import Job
+from sshmr.job.packages.archives import Package
+from sshmr.job.packages.resolution import resolve
+from sshmr.job.packages.targets import NoWheel, Target
+from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
+from sshmr.transport.link import in_thread
+from sshmr.transport.session import CHUNK_BYTES, CallFailed
+from sshmr.worker.packages import cache
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.runtime.protocol import Json
+
+if TYPE_CHECKING:
+    from sshmr.coordinator.fleet import Fleet, Node
+
+
+class Packages:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._job = fleet, fleet.job
+        # For the client's life, since its task processes may have imported these versions.
+        self._chosen = fleet.client.resolutions.setdefault(self._job.packages, {})
+        self._targets: dict[str, Target] = {}
+        self._awaited: set[str] = set()
+        self._all_described = asyncio.Event()
+        self._choosing = asyncio.Lock()
+        self._refusal: UsageError | None = None
+        self._sent, self._noted = 0, False
+
+    @contextmanager
+    def awaiting(self, node: Node) -> Iterator[None]:
+        """Holds up the choice of versions while this host connects."""
+        self._awaited.add(node.name)
+        self._all_described.clear()
+        try:
+            yield
+        finally:
+            self._stop_awaiting(node)
+
+    def _stop_awaiting(self, node: Node) -> None:
+        self._awaited.discard(node.name)
+        if not self._awaited:
+            self._all_described.set()
+
+    async def install(self, node: Node) -> None:
+        described = await node.session.call(Request(cache.describe_platform), inline=True)
+        try:
+            target = msgspec.convert(described, Target)
+        except msgspec.ValidationError as error:
+            raise HostError("the worker sent a malformed reply", reply=str(error)) from None
+        self._check_python(target)
+        if not self._job.packages or self._are_importable_here(target):
+            return
+        self._targets[node.name] = target
+        self._stop_awaiting(node)
+        if packages := await self._choose(target):
+            await self._send(node, {package.digest: package for package in packages})
+
+    def _check_python(self, target: Target) -> None:
+        if wanted := self._job.requires_python:
+            from packaging.specifiers import SpecifierSet
+
+            if not SpecifierSet(wanted).contains(target.python_version):
+                raise UsageError(
+                    f"the job file requires Python {wanted}, not {target.python_version}",
+                    next="set python in the inventory, or change requires-python in its header",
+                )
+
+    def _are_importable_here(self, target: Target) -> bool:
+        """A job on this machine alone uses what its own Python has."""
+        hosts = self._fleet.cluster.hosts
+        if not all(host.is_local and host.python == sys.executable for host in hosts):
+            return False
+        if self._job.incremental:  # whose key must change with the packages' contents
+            return False
+        from sshmr.job.packages.installed import closure
+
+        return closure(self._job.packages, target, portable=False) is not None
+
+    async def _choose(self, target: Target) -> list[Package]:
+        if not self._is_chosen(target):
+            await self._all_described.wait()
+        async with self._choosing:
+            if not self._is_chosen(target) and self._refusal is None:
+                targets = [*self._targets.values(), *self._chosen]
+                try:
+                    found = await in_thread(partial(resolve, self._job.packages, targets))
+                    self._chosen.update({t: found[t] for t in targets if not self._is_chosen(t)})
+                except UsageError as error:
+                    self._refusal = error
+        if self._is_chosen(target):
+            return self._chosen[target]
+        assert self._refusal
+        if isinstance(self._refusal, NoWheel) and self._refusal.target != target:
+            raise HostError("the packages were not sent, since another host cannot have them")
+        raise self._refusal
+
+    def _is_chosen(self, target: Target) -> bool:
+        return target in self._chosen and all(p.archive.exists() for p in self._chosen[target])
+
+    async def _send(self, node: Node, packages: dict[str, Package]) -> None:
+        uploads: dict[str, str] = {}
+        try:
+            while lacking := await node.session.call(
+                Request(cache.install, list(packages), uploads), timeout=0
+            ):
+                if not packages.keys() - uploads.keys() >= set(lacking):
+                    raise HostError("the worker asked for packages that it should not need")
+                self._note_cache()
+                for digest in lacking:
+                    uploads[digest] = f"uploads/package-{os.urandom(8).hex()}"
+                    chunks = chunks_in_thread(self._read(packages[digest]))
+                    await node.session.upload(uploads[digest], chunks)
+        except CallFailed as failure:
+            if failure.problem.kind == "damaged":  # so that the next job fetches them anew
+                for digest in uploads:
+                    packages[digest].archive.unlink(missing_ok=True)
+            raise
+
+    def _note_cache(self) -> None:
+        """Leaves a record for `sshmr clean` to find, since a job's own may go when the job ends."""
+        if not self._noted:
+            self._noted, note = True, JobRecord.create(check=True)
+            note.save("status", Status("done", time.time(), cached=True))
+            note.save("job", JobRequest(FORMAT, time.time(), Job(), self._fleet.cluster, ""))
+            os.utime(note.folder / "job.json", (0, 0))  # so that it comes after every real job
+
+    @property
+    def use_cache(self) -> bool:
+        return bool(self._targets)
+
+    def _read(self, package: Package) -> Iterator[bytes]:
+        try:
+            with open(package.archive, "rb") as file:
+                while chunk := file.read(4 * CHUNK_BYTES):
+                    self._sent += len(chunk)
+                    yield chunk
+        except OSError as error:
+            raise HostError(f"cannot read {package.archive}: {error.strerror}") from None
+
+    def receipt(self) -> Json:
+        """For the manifest: the hosts that have each version of each package."""
+        versions: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for name in self._fleet.nodes:
+            if name in self._targets:
+                for package in self._chosen.get(self._targets[name], ()):
+                    versions[package.name][package.version].append(name)
+        return {
+            "versions": {name: dict(hosts) for name, hosts in sorted(versions.items())},
+            "sent_bytes": self._sent,
+        }
