@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from typing import Sequence, TypedDict
 
-from sshmr.worker.operators.command import run_command
 from sshmr.worker.runtime.context import Context
 
 # grep is started for each batch of blocks, since it holds its output back until its input ends.
@@ -66,8 +65,10 @@ class GrepMatcher:
         return [(int(start), int(start) + len(match)) for start, match in found]
 
     def _run(self, rest: str, blocks: Sequence[bytes]) -> list[bytes]:
-        command = f"{self._command} {rest}"
-        output = run_command(self._context, "search", command, blocks, [self._pattern])
+        from sshmr.worker.operators.command import Command  # which a plain word can do without
+
+        command = Command(self._context, "search", f"{self._command} {rest}")
+        output = command.run(blocks, [self._pattern])
         return b"".join(output).split(b"\n")[:-1]
 
 
