@@ -169,7 +169,8 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
         ),
     ] = None
     output_format: Annotated[
-        Literal["tsv", "jsonl", "pairs"],
+        # The flag's choices are those of `run`. The rest are a query's, or a front end's own.
+        Literal["tsv", "jsonl", "pairs", "csv", "parquet", "table", "rows"],
         Flag(
             OUTPUT,
             "How pairs are written: tsv, jsonl. Default: tsv.",

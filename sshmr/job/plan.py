@@ -100,6 +100,8 @@ class Plan(Struct, frozen=True):
     sticky: bool = False  # each task prefers the same host in every run, whose cache has it
     preferred: list[str] = []  # each map's host, where its input is already there
     settings: Any = None  # what the job's planner tells its program
+    job_files: dict[str, bytes] = {}  # made by the planner, and sent to each host once
+    heading: str = ""  # goes before the parts, where they are joined into one stream
 
     def work(self) -> Work:
         maps = (

@@ -17,13 +17,16 @@ def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> lis
     """One entry for each file and each host that read some of it."""
     reads = [(n, won.host, size, count) for won in maps for n, size, count in won.report["read"]]
     reads.sort(reverse=True)
+    # As under a query's LIMIT, where the rest of the input cannot change the result.
+    cut_short = {n for won in maps if "stopped_early" in won.report for n, *_ in won.report["read"]}
     entries = []
     for number, file in enumerate(plan.files):
         own = []
         while reads and reads[-1][0] == number:
             own.append(reads.pop())
         read, planned = sum(size for _, _, size, _ in own), file.first["size"]
-        if read != (0 if number in skipped else planned):
+        is_enough = number in cut_short and read < planned
+        if read != (0 if number in skipped else planned) and not is_enough:
             raise JobFailed(
                 "a file was not read exactly once, so nothing was published",
                 input=f"{file.first['path']}: {read:,} of {planned:,} bytes",

@@ -57,7 +57,7 @@ def find_layout(lines: Iterator[str], separator: str | None, header_line: int | 
     above = sample[: header_line - 1 if header_line else bool(declared)]
     is_empty = not "".join(sample).strip()
     sample[: len(above)] = ["\n"] * len(above)
-    separator = separator or _find_separator(sample)
+    separator = separator or find_separator(sample)
     rows, _ = _parse(sample, separator, strict=False)
     if header_line and not is_empty and (not rows or rows[0].line != header_line):
         raise Malformed(
@@ -131,7 +131,7 @@ def _usual_width(rows: list[_Row]) -> int:
     return max(counts, key=lambda width: (counts[width] * min(width, 2), width))
 
 
-def _find_separator(lines: list[str]) -> str:
+def find_separator(lines: list[str]) -> str:
     """The one separator that gives the most regular table."""
     content = "".join(lines)
     misfits = {}
