@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from sshmr.worker.jobapi import Step, count, once
 
 if TYPE_CHECKING:
-    from sshmr.api import Client, Result, connect, map, map_reduce, run
+    from sshmr.api import Client, Result, Table, connect, map, map_reduce, run, sql
     from sshmr.errors import HostError, Interrupted, ItemFailed, JobFailed, SshmrError, UsageError
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Result",
     "SshmrError",
     "Step",
+    "Table",
     "UsageError",
     "connect",
     "count",
@@ -27,6 +28,7 @@ __all__ = [
     "map_reduce",
     "once",
     "run",
+    "sql",
 ]
 
 

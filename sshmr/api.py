@@ -18,6 +18,7 @@ from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job import pickling
 from sshmr.job.flags import INPUT, OUTPUT, paths, several
 from sshmr.job.options import job_flags, make_job
+from sshmr.query.table import Table as Table
 from sshmr.store.record import JobRecord
 from sshmr.worker.codec.keys import encode_key
 from sshmr.worker.codec.values import decode_value, shipped_classes
@@ -92,6 +93,18 @@ def map(
     return sweep.results(partial(Client, _cluster(cluster, hosts)), progress)
 
 
+def sql(
+    query: str,
+    *,
+    cluster: PathLike | None = None,
+    hosts: str | Sequence[str] | None = None,
+    **options: Any,
+) -> Table:
+    """Answers one SELECT over the hosts' files. The options are those of `sshmr sql`."""
+    with Client(_cluster(cluster, hosts)) as client:
+        return client.sql(query, **options)
+
+
 def connect(
     *, cluster: PathLike | None = None, hosts: str | Sequence[str] | None = None, **options: Any
 ) -> Client:
@@ -163,6 +176,15 @@ class Client(coordinator.Client):
         given = {n: v for n, v in self._with_defaults(options).items() if n in (*OPTIONS, *options)}
         sweep = Sweep(function, items, ordered, errors, checkpoint, given)
         return sweep.results(lambda: nullcontext(self), progress)
+
+    def sql(self, query: str, *, spark: str | None = None, **options: Any) -> Table:
+        """As `sshmr.sql`."""
+        from sshmr.query.job import OPTIONS, fetch, refuse_spark
+
+        refuse_spark(spark)
+        _check_keywords(options)
+        defaults = {name: value for name, value in self._defaults.items() if name in OPTIONS}
+        return fetch(self, query, defaults | options)
 
     def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A job's options replace the client's, but its packages add to them."""

@@ -17,6 +17,7 @@ INTERRUPTED = 130
 COMMANDS = {
     "run": "run",
     "grep": "grep",
+    "sql": "sql",
     "streaming": "streaming",
     "check": "check",
     "resume": "jobs",

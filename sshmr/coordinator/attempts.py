@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.concurrency import chunks_in_thread
+from sshmr.coordinator.fleet import Fleet, Node
 from sshmr.coordinator.output.files import FileStore
 from sshmr.coordinator.planning.splits import stage_input
 from sshmr.errors import JobFailed
@@ -41,6 +42,7 @@ async def call_task(
         "settings": plan.settings,
         "return_small": return_small,
     }
+    await _send_job_files(node, plan)
     files = set(order.files if isinstance(order, m.RunMap) else ())
     if isinstance(order, m.RunMap):
         ranges = [part for part in plan.maps[order.index] if part.file in files]
@@ -87,6 +89,15 @@ async def _fetch_files(
         message = f"cannot write the output files to {store.folder.parent}: {error.strerror}"
         raise JobFailed(message) from None
     await session.call(Request(discard, [f"out/{order.attempt}{PACK_SUFFIX}"]), inline=True)
+
+
+async def _send_job_files(node: Node, plan: Plan) -> None:
+    async with node.sending:
+        if plan.job_files and node.job_files_disk != node.disk:
+            disk = node.disk
+            for name, content in plan.job_files.items():
+                await node.session.upload(f"uploads/{name}", chunks_in_thread(iter([content])))
+            node.job_files_disk = disk
 
 
 def finished(attempt: str, report: Report) -> m.TaskFinished:

@@ -50,6 +50,8 @@ class Node:
         self.sessions = 0  # how many were opened
         self.disk = self.root = ""
         self.prepared_disk: str | None = None
+        self.job_files_disk: str | None = None  # the disk that has the plan's files
+        self.sending = asyncio.Lock()  # held while those are sent
         self.opened = asyncio.Event()  # `machine`, `disk` and `root` are this session's
         self.visited = False  # the job may have a folder there
         self.welcome = False  # a login has worked, and none was refused since

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 
 from sshmr.coordinator import explain
 from sshmr.coordinator.client import Client
@@ -71,7 +72,9 @@ class JobRun:
                 self._record.save("manifest", manifest)
                 winners = winners_of(self._driver.scheduler.ledger.parts())
                 orders = {won.report.get("order") for won in winners}
-                consume(joined([self._parts.path(won) for won in winners], orders))
+                parts = joined([self._parts.path(won) for won in winners], orders)
+                heading = self._plan.heading.encode() if self._plan else b""
+                consume(chain([heading], parts) if heading else parts)
         except BaseException as error:
             raise self._end_early(error) from None
         self._end(final_state(manifest), None, resumable=False)

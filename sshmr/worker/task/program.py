@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # Each kind's module, which has a subclass of Program under the name PROGRAM.
 PROGRAMS = {
+    "sql": "sshmr.worker.sql.program",
     "steps": "sshmr.worker.task.steps",
     "sweep": "sshmr.worker.task.sweep",
     "grep": "sshmr.worker.grep.search",
@@ -65,6 +66,7 @@ class Report(Produced, total=False):
     consumed: tuple[int, int, str]
     read: list[tuple[int, int, int]]  # each split's file, bytes and records
     read_notes: ReadNotes
+    stopped_early: bool  # the result does not depend on what it left unread
     emitted: int  # records before combining
     heavy: dict[str, int]  # estimated records of the commonest keys
     order: str | None  # how parts can be merged: "ranked", "sorted" or not at all
@@ -91,6 +93,10 @@ class Program:
 
     def map(self, splits: list[TaskSplit], output: Output) -> Report:
         raise NotImplementedError
+
+    def cache_key(self, splits: list[TaskSplit]) -> object:
+        """For --incremental: what in the settings decides the output of this map."""
+        return self.settings
 
     def reduce(
         self, stage: int, partitions: list[int], runs: Sequence[Run], output: Output

@@ -30,13 +30,14 @@ class Attempt(TypedDict):
 def run_map(context: Context, attempt: Attempt, splits: list[TaskSplit]) -> Report:
     with _running(context, attempt, is_map=True) as (output, usage):
         key = report = None
+        program = load_program(context, attempt["settings"])
         if context.job["cache_key"]:
             from sshmr.worker.task import cache
 
-            key = cache.key_for(context, splits, [attempt["target"], attempt["settings"]])
+            key = cache.key_for(context, splits, [attempt["target"], program.cache_key(splits)])
             report = cache.restore(context, key, splits, output.path)
         if report is None:
-            report = load_program(context, attempt["settings"]).map(splits, output)
+            report = program.map(splits, output)
             _add_files(context, output, report)
             usage.add_to(report)
             report["cache_key"] = key

@@ -1,0 +1,124 @@
+"""`sshmr sql`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import click
+
+from sshmr.cli.conventions import Command, Option, paths, verbosity
+from sshmr.cli.job_options import host_options, job_options
+from sshmr.cli.progress.watch import watch
+from sshmr.cli.terminal import say, write_lines
+from sshmr.coordinator import lifecycle
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.job_run import Consumer, PlannerFactory
+from sshmr.coordinator.watcher import Watcher
+from sshmr.errors import UsageError
+from sshmr.inventory import choose_cluster
+from sshmr.job.flags import OUTPUT, WORK
+from sshmr.job.options import Job
+from sshmr.query import job as queries
+from sshmr.store.record import JobRecord
+from sshmr.worker.runtime.protocol import Json
+
+EXAMPLES = """
+    # Which URLs failed most in the last hour, on twenty servers?
+    sshmr sql -H 'web[01-20]' "
+      select url, count(*) as hits from read_access_log('/var/log/nginx/access.log*')
+      where status >= 500 and time > now() - interval 1 hour
+      group by url order by hits desc limit 10"
+
+    # Each host's own CSV files, joined with one from this machine
+    sshmr sql -c cluster.yaml -o totals --output-format parquet "
+      select region, sum(amount) from 'sales/*.csv'
+      join read_csv(upload('cities.csv')) using (city) group by all"
+
+    # Tables: read_csv, read_json, read_parquet, read_lines, read_access_log,
+    # read_syslog, read_logfmt and read_regex. Each also has _host and _file.
+"""
+
+
+@click.command(cls=Command, epilog=EXAMPLES, no_args_is_help=True)
+@click.argument("query", required=False)
+@host_options
+@click.option("--spark", hidden=True)
+@click.option(
+    "-f",
+    "--file",
+    "query_file",
+    cls=Option,
+    heading=WORK,
+    type=click.File("rb"),
+    metavar="FILE",
+    shell_complete=paths,
+    help="Reads the query from FILE, or - for stdin.",
+)
+@click.option(
+    "--explain",
+    cls=Option,
+    heading=WORK,
+    is_flag=True,
+    help="Prints the stages and what each ships, and runs nothing.",
+)
+@click.option(
+    "--output-format",
+    cls=Option,
+    heading=OUTPUT,
+    type=click.Choice(queries.FORMATS, case_sensitive=False),
+    metavar="NAME",
+    help=f"{', '.join(queries.FORMATS)}. Default: tsv, or a table on a terminal.",
+)
+@job_options(queries.OPTIONS)
+@verbosity
+def sql(
+    query: str | None,
+    query_file: BinaryIO | None,
+    cluster: str | None,
+    hosts: str | None,
+    spark: str | None,
+    explain: bool,
+    quiet: bool,
+    verbose: bool,
+    **options: Any,
+) -> int:
+    """Answer one SELECT, in DuckDB's dialect, over the hosts' files."""
+    queries.refuse_spark(spark)
+    if (query is None) == (query_file is None):
+        raise UsageError("give either a query or -f FILE", next="put the whole query in quotes")
+    text = query_file.read().decode("utf-8-sig", "surrogateescape") if query_file else query or ""
+    where = choose_cluster(cluster, hosts, None)
+    if sys.stdout.isatty() and options["output"] in (None, "-"):
+        if options["output_format"] == "parquet":
+            raise UsageError(
+                "Parquet is not for a terminal", next="use -o, or redirect it to a file"
+            )
+        options["output_format"] = options["output_format"] or "table"
+    job = queries.make_query_job(**options)
+    if explain:
+        write_lines(queries.explain_query(text, job, where))
+        return 0
+
+    def start(job: Job, planner: PlannerFactory) -> int:
+        record = JobRecord.create()
+
+        def run(consume: Consumer, watcher: Watcher) -> Json:
+            if job.output_format == "table":
+                consume = _as_table(consume)
+            with Client(where) as client:
+                return lifecycle.start(client, record, job, consume, watcher, planner)
+
+        return watch(record, run, quiet, verbose)
+
+    return queries.run_query(text, job, start, lambda why: None if quiet else say(why))[0]
+
+
+def _as_table(consume: Consumer) -> Consumer:
+    from sshmr.cli.sql_table import aligned
+
+    def show(blocks: Iterator[bytes]) -> None:
+        consume(aligned(blocks))
+
+    return show

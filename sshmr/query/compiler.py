@@ -1,0 +1,234 @@
+"""Takes a query from its text to stages, in two halves: before the files are known, and after."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+
+from sshmr.errors import UsageError
+from sshmr.query import results, syntax
+from sshmr.query.binder import Binder, Column, Rejected
+from sshmr.query.planner.carrier import no_rows
+from sshmr.query.planner.functions import is_volatile
+from sshmr.query.planner.queries import plan_statement
+from sshmr.query.planner.relations import Builder, Place, Rewrite, Scan, Undistributable
+from sshmr.query.planner.stages import Layout
+from sshmr.query.syntax import Node
+from sshmr.query.tables.base import InputTable
+from sshmr.query.tables.references import References
+from sshmr.worker.sql.model import Query
+from sshmr.worker.sql.quoting import literal
+from sshmr.worker.sql.sample import Sample, Wish
+
+# Each function that reads the clock, in terms of the job's one time.
+_CLOCK = {
+    "now": "() AS {}",
+    "get_current_timestamp": "() AS {}",
+    "transaction_timestamp": "() AS {}",
+    "current_date": "() AS {}::DATE",
+    "today": "() AS {}::DATE",
+    "current_localtimestamp": "() AS {}::TIMESTAMP",
+    "current_localtime": "() AS {}::TIMESTAMP::TIME",
+    "get_current_time": "() AS {}::TIMETZ",
+    "age": "(a) AS system.main.age({}::DATE::TIMESTAMP, a), (a, b) AS system.main.age(a, b)",
+}
+_ALSO_READ_THE_CLOCK = ("ago", "current_timestamp", "current_time", "localtime", "localtimestamp")
+
+
+class UnknownColumn(UsageError):
+    """A larger sample may yet find it."""
+
+
+class Compiler:
+    def __init__(self, binder: Binder, text: str, skip_bad: bool = False) -> None:
+        self._binder, self._text = binder, text
+        references = References(binder, _one_select(binder, text), skip_bad)
+        self._tree, self.tables = references.query, references.tables
+        self._mentioned = syntax.mentioned_names(self._tree)
+        self.is_volatile = is_volatile(self._tree)
+        self.columns: list[Column] = []
+
+    def wish(self, table: InputTable, budget: int | None, tolerant: bool) -> Wish:
+        """What the hosts should find out about the table."""
+        options = table.options
+        wanted: list[str] | None = None
+        if options.all_varchar or options.columns:
+            wanted = []
+        elif not options.normalize_names and not self._may_use_unnamed_columns():
+            wanted = sorted({*self._mentioned, *(re.sub(r"_\d+$", "", n) for n in self._mentioned)})
+        return Wish(
+            reading=table.reading,
+            spelling=options.spelling,
+            wanted=wanted,
+            budget=budget,
+            cells=table.cells_query(),
+            tolerant=tolerant,
+        )
+
+    def _may_use_unnamed_columns(self) -> bool:
+        nodes = list(syntax.walk(self._tree))
+        aliases = {n["alias"].lower() for n in nodes if syntax.is_table(n, "BASE_TABLE")}
+        return not aliases.isdisjoint(syntax.bare_names(self._tree)) or any(
+            node.get("class") in ("STAR", "POSITIONAL_REFERENCE")
+            or node.get("ref_type") == "NATURAL"
+            or node.get("type") == "PIVOT"
+            or (syntax.is_table(node, "BASE_TABLE") and node["column_name_alias"])
+            for node in nodes
+        )
+
+    def bind(
+        self, samples: Mapping[str, Sequence[Sample]], paths: Mapping[str, Sequence[str]]
+    ) -> None:
+        """Settles the tables' columns, and checks the query against them."""
+        binder = self._binder
+        for table in self.tables:
+            table.settle(binder, samples.get(table.name, ()), paths[table.name], self._mentioned)
+            table.columns = binder.create_view(table.name, no_rows(table.columns))
+        self._bound = _with_columns_hidden(self._tree, {t.name: t for t in self.tables})
+        try:
+            self.columns = binder.describe(binder.render(self._bound))
+        except Rejected as error:
+            raise self._mistake(error) from None
+
+    def _mistake(self, error: Rejected) -> UsageError:
+        message = error.summary
+        for table in self.tables:
+            message = message.replace(table.name, table.label)
+        notes = "\n".join(
+            f"{column} is text, because {note}"
+            for table in self.tables
+            for column, note in table.notes.items()
+            if column.lower() in self._mentioned
+        )
+        if error.fields.get("exception_type") == "Permission":
+            return UsageError(
+                "a query reads files only through sshmr's own tables",
+                next="use read_csv, read_json, read_parquet, read_lines or a table of logs",
+            )
+        known = {column.name.lower() for table in self.tables for column in table.columns}
+        missing = [n for n in self._mentioned - known if f'"{n}"' in message.lower()]
+        if error.fields.get("exception_type") == "Binder" and missing:
+            columns = "\n".join(f"{t.label}: {', '.join(t.visible_names)}" for t in self.tables)
+            if error.fields.get("error_subtype") == "COLUMN_NOT_FOUND":
+                message = f"there is no column {error.fields['name']}"
+            return UnknownColumn(message, columns=columns)
+        first, _, more = message.partition("\n")
+        return UsageError(first, detail="\n".join(more.split("\n")[:6]).strip(), note=notes)
+
+    def compile(
+        self,
+        partitions: int,
+        small: Collection[str],
+        output: results.Output,
+        now: datetime,
+        rewrites: Rewrite = Rewrite.ALL,
+    ) -> Query:
+        """The `small` tables will be on every host."""
+        builder = Builder(self._binder, partitions, rewrites)
+        for table in self.tables:
+            place = Place.ANYWHERE if table.name in small else Place.MAPS
+            builder.relations[table.name] = Scan(table.name, table.columns, place)
+        try:
+            root = plan_statement(builder, self._bound)
+        except Undistributable:
+            raise UsageError("a table has a column whose type cannot be shuffled") from None
+        if output.needs_one_part:
+            root = builder.whole(root)
+        layout = Layout(root, partitions, prune=Rewrite.PRUNE in rewrites)
+        scans = {table.name: builder.relations[table.name] for table in self.tables}
+        names = [column.name for column in self.columns]
+        return Query(
+            prelude=self._prelude(now),
+            tables={t.name: t.compile(layout.columns(scans[t.name])) for t in self.tables},
+            table_starts=[],
+            hostless=[],
+            broadcast={name: layout.as_small_table(scans[name]) for name in small},
+            stages=layout.stages(output.select_list),
+            copy_options=output.copy_options,
+            header=output.header(names) if output.is_folder else "",
+        )
+
+    def _prelude(self, now: datetime) -> str:
+        zone = self._binder.value("current_setting('TimeZone')")
+        prelude = (
+            f"SET VARIABLE host_zone = current_setting('TimeZone'); SET TimeZone = {literal(zone)};"
+        )
+        called = {syntax.function_name(node) for node in syntax.walk(self._tree)} | self._mentioned
+        if not called.isdisjoint([*_CLOCK, *_ALSO_READ_THE_CLOCK]):
+            instant = f"(TIMESTAMPTZ '{now.isoformat()}')"
+            prelude += "".join(
+                f'\nCREATE MACRO "{n}"{m.format(instant)};' for n, m in _CLOCK.items()
+            )
+        return prelude
+
+
+def _one_select(binder: Binder, text: str) -> Node:
+    try:
+        text.encode()
+        statements = binder.parse(text)
+    except UnicodeEncodeError:
+        raise UsageError("the query is not valid UTF-8") from None
+    except Rejected as error:
+        if error.fields.get("error_type") == "not implemented":
+            raise UsageError(
+                "the query must be one SELECT",
+                next="-o and --output-format write the result to files; "
+                "a PIVOT must list its values, as in ON year IN (2025, 2026)",
+            ) from None
+        raise UsageError(
+            error.summary, query=_pointed_at(text, error.fields.get("position"))
+        ) from None
+    if len(statements) != 1:
+        raise UsageError("the query must be one SELECT" if statements else "the query is empty")
+    if any(syntax.is_a(node, "PARAMETER") for node in syntax.walk(statements)):
+        raise UsageError("the query has a parameter, such as $1 or ?", next="write its value")
+    return statements[0]
+
+
+def _pointed_at(text: str, position: str | None) -> str:
+    if position is None:
+        return ""
+    before = text.encode()[: int(position)].decode(errors="ignore")
+    start = before.rfind("\n") + 1
+    line = text[start:].partition("\n")[0].replace("\t", " ")
+    return f"{line}\n{' ' * (len(before) - start)}^"
+
+
+def _with_columns_hidden(query: Node, tables: Mapping[str, InputTable]) -> Node:
+    """Keeps _host and _file out of each * and NATURAL JOIN over a table."""
+
+    def replace(node: Node) -> Node | None:
+        if node.get("type") != "SELECT_NODE":
+            return None
+        node = syntax.rewrite_children(node, replace)
+        hidden = [
+            {"table": leaf["alias"], "column": column}
+            for leaf in syntax.leaves(node["from_table"])
+            if leaf.get("table_name") in tables
+            for column in tables[leaf["table_name"]].hidden
+        ]
+        for part in syntax.walk(node, into_queries=False):
+            if part.get("ref_type") == "NATURAL" and hidden:
+                raise UsageError(
+                    f"NATURAL JOIN would compare {hidden[0]['column']} too", next="join with USING"
+                )
+        joined_on = {
+            c.lower()
+            for n in syntax.walk(node["from_table"], False)
+            for c in n.get("using_columns", ())
+        }
+        for star in syntax.walk(node["select_list"], into_queries=False):
+            if syntax.is_a(star, "STAR") and not star["expr"]:
+                named = {column.lower() for column in star["exclude_list"]} | joined_on
+                named.update(entry["column"].lower() for entry in star["qualified_exclude_list"])
+                star["qualified_exclude_list"] += [
+                    entry
+                    for entry in hidden
+                    if star["relation_name"].lower() in ("", entry["table"].lower())
+                    and entry["column"] not in named
+                ]
+        return node
+
+    hidden: Node = syntax.rewrite(query, replace)
+    return hidden

@@ -1,0 +1,127 @@
+"""A query as a job: its options, and the ways to run it or only to plan it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from sshmr.coordinator import lifecycle
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.commands.visit import visit
+from sshmr.coordinator.explain import folded
+from sshmr.coordinator.fleet import Fleet, on_each
+from sshmr.coordinator.job_run import PlannerFactory
+from sshmr.errors import JobFailed, UsageError
+from sshmr.inventory import Cluster
+from sshmr.job.flags import LIMITS
+from sshmr.job.options import Job, job_flags, make_job
+from sshmr.query import values
+from sshmr.query.binder import Binder
+from sshmr.query.compiler import Compiler
+from sshmr.query.planning import QueryPlanner
+from sshmr.query.table import Table
+from sshmr.store.record import JobRecord
+from sshmr.worker.sql import engine
+from sshmr.worker.sql.model import UNSAMPLED
+
+T = TypeVar("T")
+
+FORMATS = ("tsv", "csv", "jsonl", "parquet")
+OPTIONS = (
+    *("modified_since", "skip_bad", "incremental", "output", "keep_remote"),
+    *(name for name, flag in job_flags().items() if flag.heading == LIMITS),
+)
+
+
+def refuse_spark(master: str | None) -> None:
+    if master is not None:
+        raise UsageError(
+            "a query does not run on Spark: its tasks are DuckDB, which sshmr's own scheduler runs",
+            next="leave out --spark, or use Spark SQL",
+        )
+
+
+def make_query_job(**options: Any) -> Job:
+    version = metadata.version(engine.PACKAGE)
+    # Every host must have the very same DuckDB, or their hashes and states could differ.
+    return make_job(**options, program="sql", packages=[f"{engine.PACKAGE}=={version}"])
+
+
+def _prepared(binder: Binder, text: str, job: Job) -> tuple[Compiler, Job]:
+    compiler = Compiler(binder, text, job.skip_bad)
+    reads_stdin = any("-" in table.sources.upload for table in compiler.tables)
+    return compiler, replace(job, upload=("-",)) if reads_stdin else job
+
+
+def run_query(
+    text: str,
+    job: Job,
+    start: Callable[[Job, PlannerFactory], T],
+    on_restart: Callable[[str], None] = lambda why: None,
+) -> tuple[T, Compiler]:
+    """`start` runs a new job. It is called again if a value proves the first sample too small."""
+    with Binder() as binder:
+        compiler, job = _prepared(binder, text, job)
+        try:
+            return start(job, partial(QueryPlanner, compiler=compiler, thorough=False)), compiler
+        except JobFailed as error:
+            can_repeat = not any(table.sources.are_fleeting for table in compiler.tables)
+            if UNSAMPLED not in error.details or not can_repeat:
+                raise
+            on_restart(
+                f"{error.details['input']}: {error.message}; "
+                "starting again, with the types inferred from every record"
+            )
+        return start(job, partial(QueryPlanner, compiler=compiler, thorough=True)), compiler
+
+
+def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
+    """Runs a query for the library. With `output`, the rows are there, and not in the result."""
+    if not isinstance(text, str):
+        raise UsageError(f"a query is a string, not {type(text).__name__}")
+    for name in options.keys() - {*OPTIONS, "output_format"}:
+        raise UsageError(f"{name}= has no meaning for a query", options=", ".join(OPTIONS))
+    if options.get("output") in (None, "-"):
+        if options.get("output_format"):
+            raise UsageError("output_format= needs output=", next="or use the result's rows")
+        options = {**options, "output_format": "rows"}
+    elif options.get("output_format") not in (None, *FORMATS):
+        raise UsageError(f"output_format= is one of {', '.join(FORMATS)}")
+    rows: list[Any] = []
+
+    def consume(blocks: Iterator[bytes]) -> None:
+        rows.extend(values.parse_json(blocks))
+
+    def start(job: Job, planner: PlannerFactory) -> dict[str, Any]:
+        return lifecycle.start(client, JobRecord.create(), job, consume, None, planner)
+
+    manifest, compiler = run_query(text, make_query_job(**options), start)
+    names, types = map(list, zip(*compiler.columns, strict=True))
+    return Table(names, types, values.typed_rows(rows, types), manifest)
+
+
+def explain_query(text: str, job: Job, cluster: Cluster) -> list[str]:
+    from sshmr.query.explain import explain
+
+    async def plan(fleet: Fleet) -> list[str]:
+        planner = QueryPlanner(fleet, record, compiler, thorough=False)
+        nodes = fleet.nodes.values()
+        _, absent = await on_each(
+            nodes, lambda node: fleet.enlist(node, payload, planner.list_host)
+        )
+        present = [node for node in nodes if node.name not in absent]
+        if absent and not (job.allow_partial and present):
+            raise folded(absent)
+        plan = await planner.plan(present, absent)
+        return list(explain([(one.table, one.files) for one in planner.inputs], plan))
+
+    with Binder() as binder:
+        compiler, job = _prepared(binder, text, job)
+        record = JobRecord.create()
+        with record.locked():
+            payload = lifecycle.submit(record, job, cluster)
+            return visit(record, plan)

@@ -1,0 +1,149 @@
+"""Plans GROUP BY: partial aggregates where the rows are, and the final ones after a shuffle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sshmr.query import syntax
+from sshmr.query.planner import functions
+from sshmr.query.planner.carrier import can_carry, no_rows
+from sshmr.query.planner.relations import Builder, Relation, Rewrite, Term, Undistributable
+from sshmr.query.syntax import Node
+
+
+class Grouping:
+    """Collects a SELECT's keys and aggregates, and then computes them."""
+
+    def __init__(self, builder: Builder, keys: Sequence[Node], sets: list[list[int]]) -> None:
+        self._builder = builder
+        self._names: dict[str, str] = {}  # by fingerprint
+        self._keys: dict[str, Node] = {}
+        self._calls: dict[str, Node] = {}
+        names = [self._name(key, self._keys, "key") for key in keys]
+        self._sets = [list(dict.fromkeys(names[index] for index in one)) for one in sets] or [[]]
+
+    def _name(self, expression: Node, among: dict[str, Node], stem: str) -> str:
+        print_ = syntax.fingerprint(expression)
+        if print_ not in self._names:
+            self._names[print_] = syntax.bare_column(expression) or self._builder.fresh(stem)
+            among[self._names[print_]] = expression
+        return self._names[print_]
+
+    def over_groups(self, expression: Node) -> Node:
+        """The expression in terms of the columns that `compute` gives."""
+
+        def replace(node: Node) -> Node | None:
+            if syntax.is_query(node) or syntax.is_a(node, "CONSTANT"):
+                return node
+            if "class" not in node:
+                return None
+            if node["type"] == "GROUPING_FUNCTION":
+                name = self._name(syntax.rewrite_children(node, replace), self._calls, "value")
+            elif functions.is_aggregate(node):
+                name = self._name(node, self._calls, "value")
+            elif (name := self._names.get(syntax.fingerprint(node), "")) not in self._keys:
+                return None
+            return {**syntax.column(name), "alias": node.get("alias", "")}
+
+        rewritten: Node = syntax.rewrite(expression, replace)
+        return rewritten
+
+    def compute(self, source: Relation) -> Relation:
+        builder = self._builder
+        if functions.has_unnest(list(self._keys.values())):
+            raise Undistributable
+        source = builder.extend(source, {n: builder.term(key) for n, key in self._keys.items()})
+        values = {name: builder.term(call) for name, call in self._calls.items()}
+        source = builder.beside(source, list(values.values()))
+        common = [key for key in self._keys if all(key in one for one in self._sets)]
+        if Rewrite.COMBINE in builder.rewrites and not builder.is_grouped(source, common):
+            source, values = self._combine(source, values) or (source, values)
+        items = {**{key: Term.of(key) for key in self._keys}, **values}
+        items = items or {builder.fresh("value"): Term("count(*)")}
+        return builder.select(builder.grouped(source, common), items, _group_by(self._sets))
+
+    def _combine(
+        self, source: Relation, values: Mapping[str, Term]
+    ) -> tuple[Relation, dict[str, Term]] | None:
+        """The partial results, and the terms that finish them, if every aggregate has such."""
+        builder = self._builder
+        partial, finals = _Partial(builder, source), dict(values)
+        calls = {n: c for n, c in self._calls.items() if c["type"] != "GROUPING_FUNCTION"}
+        types = builder.types_of(source, [values[name] for name in calls])
+        for (name, call), type_name in zip(calls.items(), types, strict=True):
+            if not can_carry(type_name) or not (final := partial.add(call, type_name)):
+                return None
+            finals[name] = Term.format("CAST({} AS {})", final, Term(type_name))
+        keys = [*self._keys, *partial.keys]
+        items = {**{key: Term.of(key) for key in keys}, **partial.values}
+        if not items:
+            return None
+        return builder.select(
+            builder.extend(source, partial.keys), items, _group_by([keys])
+        ), finals
+
+
+def _group_by(sets: Sequence[Sequence[str]]) -> Term:
+    lists = [Term.join(", ", map(Term.of, keys)) for keys in sets]
+    if len(lists) == 1:
+        return Term.format("GROUP BY {}", lists[0] if lists[0].sql else Term("()"))
+    bracketed = (Term.format("({})", keys) for keys in lists)
+    return Term.format("GROUP BY GROUPING SETS ({})", Term.join(", ", bracketed))
+
+
+@dataclass
+class _Partial:
+    builder: Builder
+    source: Relation
+    keys: dict[str, Term] = field(default_factory=dict)  # the arguments of DISTINCT aggregates
+    values: dict[str, Term] = field(default_factory=dict)
+
+    def add(self, call: Node, type_name: str) -> Term | None:
+        """Returns the term that gives the aggregate's value from the partial results."""
+        builder, function = self.builder, call["function_name"].lower()
+        arguments = syntax.arguments(call)
+        if call["order_bys"]["orders"] or call["export_state"] or functions.is_volatile(call):
+            return None
+        if call["distinct"]:
+            return builder.term(self._over_keys(call))
+        whole = builder.term(call)
+        if function in ("count", "count_star"):
+            return Term.format("coalesce(sum({}), 0)", self._value(whole))
+        if function in ("count_if", "countif"):
+            return Term.format("sum({})", self._value(whole))
+        if function in functions.SELF_COMBINING and len(arguments) == 1:
+            return Term.format(function + "({})", self._value(whole))
+        if function in functions.BY_EXTREME and len(arguments) == 2:
+            if not can_carry(builder.types_of(self.source, [builder.term(arguments[1])])[0]):
+                return None
+            value, by = map(builder.term, arguments)
+            chosen = builder.term(call["filter"]) if call["filter"] else Term("true")
+            template = functions.BY_EXTREME[function] + "({}) FILTER (({}) IS NOT NULL AND {})"
+            extreme = self._value(Term.format(template, by, value, chosen))
+            return Term.format(function + "({}, {})", self._value(whole), extreme)
+        if function in functions.WITH_STATE and type_name in ("DOUBLE", "BIGINT"):
+            # A state travels as text, and regains its type from the same call over no rows.
+            state = self._value(Term.format("CAST({} EXPORT_STATE AS VARCHAR)", whole))
+            used = [column for column in self.source.columns if column.name in whole.uses]
+            like = Term(f"(SELECT {whole.sql} EXPORT_STATE FROM ({no_rows(used)}))")
+            if function in ("approx_count_distinct", "regr_count"):
+                return Term.format(
+                    "coalesce(finalize(combine_aggr(cast_to_type({}, {}))), 0)", state, like
+                )
+            return Term.format("finalize(combine_aggr(cast_to_type({}, {})))", state, like)
+        return None
+
+    def _value(self, term: Term) -> Term:
+        self.values[name := self.builder.fresh("partial")] = term
+        return Term.of(name)
+
+    def _over_keys(self, call: Node) -> Node:
+        def as_key(expression: Node) -> Node:
+            if not syntax.mentioned_names(expression):
+                return expression
+            self.keys[name := self.builder.fresh("distinct")] = self.builder.term(expression)
+            return syntax.column(name)
+
+        arguments = [{**a, "expression": as_key(a["expression"])} for a in call["arguments"]]
+        return {**call, "arguments": arguments, "filter": call["filter"] and as_key(call["filter"])}

@@ -1,0 +1,153 @@
+"""Resolves the names in a SELECT, so that its clauses can be moved to different steps.
+
+Every column of the FROM clause gets a name that no other has, and expressions are rewritten to
+use those. Wherever DuckDB's own choice is not certain, the SELECT is left whole and gathered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sshmr.query import syntax
+from sshmr.query.planner.functions import KEYWORDS, is_aggregate
+from sshmr.query.planner.relations import Undistributable
+from sshmr.query.syntax import Node
+
+
+class Binding(NamedTuple):
+    table: str  # the alias, in lower case
+    name: str
+    unique: str  # what the steps call it
+
+
+@dataclass
+class Scope:
+    visible: list[Binding]  # what * and a name without a table can mean
+    qualified: list[Binding]  # also has each side's own copy of a USING column
+
+    def find(self, name: str) -> Binding | None:
+        return _only([b for b in self.visible if b.name.lower() == name.lower()])
+
+    def find_in(self, table: str, name: str) -> Binding | None:
+        wanted = table.lower(), name.lower()
+        return _only([b for b in self.qualified if (b.table, b.name.lower()) == wanted])
+
+
+def _only(bindings: list[Binding]) -> Binding | None:
+    if len(bindings) > 1:
+        raise Undistributable
+    return bindings[0] if bindings else None
+
+
+# Chooses for a name that is both a column and an alias: True for the alias.
+Preference = Callable[[Binding], bool]
+
+
+@dataclass
+class Resolver:
+    scope: Scope
+    plan_subquery: Callable[[Node], Node]
+
+    def resolve(
+        self,
+        expression: Node,
+        aliases: Mapping[str, Node] | None = None,
+        prefers_alias: Preference | None = None,
+        parameters: frozenset[str] = frozenset(),
+    ) -> Node:
+        """`aliases` are the select list's, already resolved. `parameters` are those of lambdas."""
+
+        def replace(node: Node) -> Node | None:
+            if syntax.is_query(node):
+                return self.plan_subquery(node)
+            if syntax.is_a(node, "COLUMN_REF"):
+                found = self._column(node["column_names"], aliases or {}, prefers_alias, parameters)
+                return {**found, "alias": node.get("alias", "")}
+            if syntax.is_a(node, "LAMBDA") and node["syntax_type"] == "LAMBDA_KEYWORD":
+                inner = parameters | syntax.mentioned_names(node["lhs"])
+                return {**node, "expr": self.resolve(node["expr"], aliases, prefers_alias, inner)}
+            if node.get("class") in ("STAR", "POSITIONAL_REFERENCE"):
+                raise Undistributable
+            if syntax.is_a(node, "FUNCTION") and (call := _as_plain_call(node)):
+                return self.resolve(call, aliases, prefers_alias, parameters)
+            if prefers_alias and is_aggregate(node):  # its arguments are always columns
+                return self.resolve(node, aliases, None, parameters)
+            return None
+
+        resolved: Node = syntax.rewrite(expression, replace)
+        return resolved
+
+    def _column(
+        self,
+        names: list[str],
+        aliases: Mapping[str, Node],
+        prefers_alias: Preference | None,
+        parameters: frozenset[str],
+    ) -> Node:
+        first, *fields = names
+        if first.lower() in parameters:
+            return syntax.column(*names)
+        if fields and (binding := self.scope.find_in(first, fields[0])):
+            found, fields = syntax.column(binding.unique), fields[1:]
+        elif binding := self.scope.find(first):
+            found, alias = syntax.column(binding.unique), aliases.get(first.lower())
+            differs = alias is not None and syntax.bare_column(alias) != binding.unique
+            if alias and differs and prefers_alias and prefers_alias(binding):
+                found = alias
+        elif any(binding.table == first.lower() for binding in self.scope.qualified):
+            raise Undistributable  # the whole row, as a struct
+        elif first.lower() in aliases:
+            found = aliases[first.lower()]
+        elif first.lower() in KEYWORDS:
+            return syntax.column(*names)
+        else:
+            raise Undistributable
+        if parameters & syntax.mentioned_names(found) or (fields and "column_names" not in found):
+            raise Undistributable
+        return syntax.column(*found["column_names"], *fields) if fields else found
+
+    def select_list(self, items: list[Node]) -> Iterator[tuple[str, Node]]:
+        """Each column of the result: the name that ORDER BY knows it by, and its expression."""
+        aliases: dict[str, Node] = {}
+        for item in items:
+            if syntax.is_a(item, "STAR"):
+                yield from self._expand(item)
+                continue
+            resolved = {**self.resolve(item, aliases), "alias": ""}
+            alias = item.get("alias")
+            if alias and aliases.setdefault(alias.lower(), resolved) is not resolved:
+                raise Undistributable
+            yield alias or item.get("column_names", [""])[-1], resolved
+
+    def _expand(self, star: Node) -> Iterator[tuple[str, Node]]:
+        bindings = self.scope.visible
+        if table := star["relation_name"].lower():
+            bindings = [binding for binding in self.scope.qualified if binding.table == table]
+        if star["columns"] or star.get("expr") or star.get("rename_list") or not bindings:
+            raise Undistributable
+        excluded = {("", name.lower()) for name in star.get("exclude_list", ())}
+        for entry in star.get("qualified_exclude_list", ()):
+            excluded.add((entry["table"].lower(), entry["column"].lower()))
+        replaced = {entry["key"].lower(): entry["value"] for entry in star.get("replace_list", ())}
+        for binding in bindings:
+            name = binding.name.lower()
+            if excluded.isdisjoint([("", name), (binding.table, name)]):
+                value = self.resolve(replaced[name]) if name in replaced else None
+                yield binding.name, value or syntax.column(binding.unique)
+
+
+def _as_plain_call(call: Node) -> Node | None:
+    """Spells out a call whose meaning depends on how its columns are named, if it is one."""
+    *receiver, function = call["qualified_name"]["path"]
+    arguments = call["arguments"]
+    if receiver:  # as in url.lower()
+        first = {"name": "", "expression": syntax.column(*receiver)}
+        unqualified = {"schema": "", "catalog": "", "qualified_name": {"path": [function]}}
+        return {**call, **unqualified, "arguments": [first, *arguments]}
+    if function.lower() in ("struct_pack", "struct_insert", "struct_update", "alias"):
+        start = 0 if function.lower() in ("struct_pack", "alias") else 1
+        if not all(argument["name"] for argument in arguments[start:]):
+            raise Undistributable
+    return None

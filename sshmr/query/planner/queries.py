@@ -1,0 +1,138 @@
+"""Plans a query of any kind, and gathers it wherever taking it apart fails."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from sshmr.query import syntax
+from sshmr.query.binder import Column, Rejected
+from sshmr.query.planner.carrier import can_carry
+from sshmr.query.planner.functions import is_volatile
+from sshmr.query.planner.gather import gather
+from sshmr.query.planner.ordering import Modifiers, distinct
+from sshmr.query.planner.relations import Builder, Relation, Rewrite, Term, Undistributable
+from sshmr.query.planner.select import Select
+from sshmr.query.syntax import Node
+
+
+def plan_statement(builder: Builder, query: Node) -> Relation:
+    # A collation changes which values are equal, but shows in no type and survives no shuffle.
+    has_collation = any(syntax.is_a(node, "COLLATE") for node in syntax.walk(query))
+    relation = None
+    if Rewrite.DISTRIBUTE in builder.rewrites and not has_collation:
+        with suppress(Undistributable):
+            relation = _Planner(builder).plan(query)
+    relation = relation or gather(builder, query, None)
+    return relation if relation.is_spread else builder.single(relation)
+
+
+class _Planner:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._planned: dict[str, Relation] = {}  # by their SQL
+
+    def plan(self, query: Node) -> Relation:
+        """Raises Rejected for a subquery that refers to the query around it."""
+        builder = self._builder
+        sql = builder.binder.render(query)
+        if sql in self._planned:
+            return self._planned[sql]
+        columns = builder.binder.describe(f"FROM ({sql})")
+        relation = None
+        if builder.referenced(query):
+            query = self._without_ctes(query)
+            with suppress(Undistributable, Rejected):
+                relation = self._take_apart(query, columns)
+        if relation is None or relation.columns != columns:
+            relation = gather(builder, query, self.plan)
+        if not is_volatile(query):
+            self._planned[sql] = relation
+        return relation
+
+    def _take_apart(self, query: Node, columns: list[Column]) -> Relation:
+        names = [column.name for column in columns]
+        if query["cte_map"]["map"]:
+            raise Undistributable
+        if query["type"] == "SELECT_NODE":
+            return Select(self._builder, self.plan, query).relation(names)
+        if query["type"] == "SET_OPERATION_NODE":
+            modifiers = Modifiers(query, names, names, _refuse_column)
+            return modifiers.apply(self._builder, self._set_operation(query, columns))
+        raise Undistributable
+
+    def _set_operation(self, query: Node, columns: list[Column]) -> Relation:
+        builder, kind = self._builder, query["setop_type"]
+        by_name = kind == "UNION_BY_NAME"
+        sides = [self._conformed(self.plan(child), columns, by_name) for child in query["children"]]
+        places = {side.place for side in sides}
+        is_union = kind.startswith("UNION")
+        if not is_union and builder.partitions > 1 and any(side.is_spread for side in sides):
+            sides = [builder.hashed(side, list(side.terms().values())) for side in sides]
+        elif not is_union or len(places) > 1:
+            sides = [builder.single(side) for side in sides]
+        word = " UNION ALL " if is_union else f" {kind} {'ALL ' if query['setop_all'] else ''}"
+        sql = word.join(f"SELECT * FROM {side.name}" for side in sides)
+        result = builder.query(sql, sides, sides[0].place)
+        return distinct(builder, result) if is_union and not query["setop_all"] else result
+
+    def _conformed(self, side: Relation, columns: list[Column], by_name: bool) -> Relation:
+        own = {name.lower(): name for name in side.names}
+        items = {}
+        for index, (name, type_name) in enumerate(columns):
+            if not can_carry(type_name):
+                raise Undistributable
+            source = own.get(name.lower()) if by_name else side.names[index]
+            value = Term.of(source) if source else Term("NULL")
+            if Column(source or "", type_name) not in side.columns:
+                value = Term.format("CAST({} AS {})", value, Term(type_name))
+            items[name] = value
+        return self._builder.select(side, items)
+
+    def _without_ctes(self, query: Node) -> Node:
+        """Plans each CTE once. One that is recursive, or that must be evaluated once, stays."""
+        builder = self._builder
+        entries = query["cte_map"]["map"]
+        mentions = [node.get("table_name", "").lower() for node in syntax.walk(query)]
+        if is_volatile(entries) and any(mentions.count(e["key"].lower()) > 1 for e in entries):
+            return query
+        kept = []
+        while entries := query["cte_map"]["map"]:
+            cte = entries[0]["value"]
+            query = {**query, "cte_map": {"map": entries[1:]}}
+            relation = None
+            if cte["query_node"]["type"] != "RECURSIVE_CTE_NODE":
+                with suppress(Rejected):  # it uses one that stays
+                    relation = self.plan(cte["query_node"])
+            if relation is None:
+                kept.append(entries[0])
+                continue
+            labels = [*cte["aliases"], *relation.names[len(cte["aliases"]) :]]
+            renamed = dict(zip(labels, relation.terms().values(), strict=False))
+            relation = builder.select(relation, renamed)
+            query = _substitute(query, entries[0]["key"].lower(), relation.name)
+        return {**query, "cte_map": {"map": kept}}
+
+
+def _refuse_column(key: Node) -> str:
+    raise Undistributable
+
+
+def _substitute(query: Node, name: str, replacement: str) -> Node:
+    """Points each reference to the CTE `name` at `replacement`, except where another hides it."""
+
+    def replace(node: Node) -> Node | None:
+        if syntax.is_query(node):
+            return _substitute(node, name, replacement)
+        path = node["qualified_name"]["path"] if syntax.is_table(node, "BASE_TABLE") else ()
+        if [part.lower() for part in path] == [name]:
+            return syntax.table(replacement, node, alias=node["table_name"])
+        return None
+
+    entries = query["cte_map"]["map"]
+    hiding = next((i for i, entry in enumerate(entries) if entry["key"].lower() == name), None)
+    if hiding is None:
+        return syntax.rewrite_children(query, replace)
+    # Those before the one that hides it still see it, and so does that one unless it is recursive.
+    recursive = entries[hiding]["value"]["query_node"]["type"] == "RECURSIVE_CTE_NODE"
+    end = hiding if recursive else hiding + 1
+    return {**query, "cte_map": {"map": syntax.rewrite(entries[:end], replace) + entries[end:]}}

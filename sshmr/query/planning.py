@@ -1,0 +1,217 @@
+"""A query's plan: list the files, settle the schemas, compile, and cut up the work."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from itertools import chain, groupby
+from typing import Any
+
+from msgspec.structs import replace
+
+from sshmr.coordinator.fleet import Fleet, Node
+from sshmr.coordinator.planning.search import FileSearch
+from sshmr.errors import SshmrError
+from sshmr.job.plan import (
+    COORDINATOR,
+    MAX_DEFAULT_PARTITIONS,
+    FileTable,
+    Plan,
+    PlannedFile,
+    Range,
+    plan_repeatable_maps,
+)
+from sshmr.query import cutting, sampling, small_tables
+from sshmr.query.compiler import Compiler, UnknownColumn
+from sshmr.query.results import Output
+from sshmr.query.tables.base import InputTable
+from sshmr.scheduler.messages import ShuffleSpec
+from sshmr.store.notes import Notes
+from sshmr.store.record import JobRecord
+from sshmr.worker.sql.model import Query
+from sshmr.worker.sql.sample import Sample
+
+SAMPLE_BYTES = 1 << 20  # of each table, on each host
+SEARCHED_BYTES = 32 << 20  # for each slot, before a key of JSON or logfmt is called unknown
+
+
+@dataclass
+class Input:
+    """A table with its files. Ranges count the files from the table's first."""
+
+    table: InputTable
+    search: FileSearch
+    files: list[PlannedFile] = field(default_factory=list)
+    maps: list[list[Range]] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+
+    @property
+    def weight(self) -> int:
+        return sum(map(cutting.weight, self.files))
+
+    def has_no_host(self, file: PlannedFile) -> bool:
+        sources = self.table.sources
+        is_own = len(file.hosts) == 1 and bool(sources.input or sources.source)
+        return not is_own
+
+
+class QueryPlanner:
+    def __init__(self, fleet: Fleet, record: JobRecord, compiler: Compiler, thorough: bool) -> None:
+        """`thorough`: the types are inferred from every record."""
+        self._fleet, self._record, self._job = fleet, record, fleet.job
+        self._compiler, self._thorough = compiler, thorough
+        self.inputs = [Input(table, self._search_for(table)) for table in compiler.tables]
+
+    def _search_for(self, table: InputTable) -> FileSearch:
+        options: dict[str, Any] = {**table.input_format(), **table.sources._asdict()}
+        options["format"] = options.pop("name")
+        return FileSearch(self._fleet, self._record, replace(self._job, **options))
+
+    async def list_host(self, node: Node) -> None:
+        for one in self.inputs:
+            await one.search.list_host(node)
+
+    async def plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
+        self._slots = {node.name: self._fleet.slots(node) for node in nodes}
+        for one in self.inputs:
+            await self._look_into(one, await one.search.files(nodes, absent))
+        await self._bind()
+        files = FileTable(chain.from_iterable(one.files for one in self.inputs))
+        maps: dict[str, list[list[Range]]] = {}
+        starts, first = [], 0
+        for one in self.inputs:
+            starts.append((first, one.table.name))
+            maps[one.table.name] = [[r._replace(file=r.file + first) for r in t] for t in one.maps]
+            first += len(one.files)
+        query, job_files = await self._compile(files, maps, starts)
+        output = Output(self._job.output_format, is_folder=bool(self._job.output))
+        names = [column.name for column in self._compiler.columns]
+        searches = [one.search for one in self.inputs]
+        if logs := [log for search in searches for log in search.notes.source_logs]:
+            self._record.save("notes", Notes(source_logs=logs))
+        return Plan(
+            self._slots,
+            files,
+            list(chain.from_iterable(maps.values())),
+            [
+                ShuffleSpec(stage["partitions"], reducer="opaque", adaptive=True)
+                for stage in query["stages"][1:]
+            ],
+            unmatched={p: hosts for search in searches for p, hosts in search.unmatched.items()},
+            omitted=list(dict.fromkeys(o for search in searches for o in search.omitted)),
+            older_files=sum(search.older_files for search in searches),
+            sticky=self._job.incremental,
+            settings=query,
+            job_files=job_files,
+            heading="" if output.is_folder else output.header(names),
+        )
+
+    async def _look_into(self, one: Input, found: Sequence[PlannedFile]) -> None:
+        table, documents = one.table, set()
+        one.files = list(found)
+        if table.needs_sample:
+            groups = sampling.by_holder(one.files)
+            one.samples = await self._sample(one, groups, SAMPLE_BYTES)
+            pairs = zip(groups, one.samples, strict=True)
+            documents = {group[n].file for group, sample in pairs for n in sample["documents"]}
+        for number, file in enumerate(one.files):
+            # A range of an uploaded Parquet file would arrive without the footer.
+            is_whole = number in documents or (
+                table.kind == "parquet" and COORDINATOR in file.views
+            )
+            view: Any = file.first
+            cut = table.can_cut(view) and not is_whole
+            views = {host: {**view, "splittable": cut} for host, view in file.views.items()}
+            one.files[number] = PlannedFile(views, table.input_format())
+        if self._job.incremental:
+            one.maps = plan_repeatable_maps(one.files, whole=False)
+        else:
+            one.maps = cutting.plan_maps(one.files, self._slots)
+        # What a command prints cannot be had again, if the sample should prove too small.
+        if self._thorough or table.options.sample_size == -1 or table.sources.are_fleeting:
+            await self._sample_everything(one)
+
+    async def _sample(
+        self, one: Input, groups: Sequence[Sequence[Range]], budget: int | None
+    ) -> list[Sample]:
+        wish = self._compiler.wish(one.table, budget, tolerant=self._job.allow_partial)
+        return await sampling.take_samples(self._fleet, wish, one.files, groups)
+
+    async def _sample_everything(self, one: Input) -> None:
+        if not all(sample["whole"] for sample in one.samples):
+            one.samples = await self._sample(one, one.maps, None)
+
+    async def _bind(self) -> None:
+        def bind() -> None:
+            samples = {one.table.name: one.samples for one in self.inputs}
+            paths = {one.table.name: [f.first["path"] for f in one.files] for one in self.inputs}
+            self._compiler.bind(samples, paths)
+
+        try:
+            await asyncio.to_thread(bind)
+        except UnknownColumn:
+            limit = SEARCHED_BYTES * sum(self._slots.values())
+            for one in self.inputs:
+                if one.table.kind in ("json", "logfmt") and one.weight <= limit:
+                    await self._sample_everything(one)
+            await asyncio.to_thread(bind)
+        for one in self.inputs:
+            # Otherwise the maps' SQL would change as the files outgrow the sample.
+            one.table.is_certain &= not self._job.incremental
+
+    async def _compile(
+        self,
+        files: Sequence[PlannedFile],
+        maps: Mapping[str, list[list[Range]]],
+        starts: list[tuple[int, str]],
+    ) -> tuple[Query, dict[str, bytes]]:
+        job, now = self._job, datetime.now(timezone.utc)
+        weights = {one.table.name: one.weight for one in self.inputs}
+        partitions = job.reducers or cutting.partitions_for(sum(weights.values()), self._slots)
+        if job.incremental and not job.reducers:  # or the cache would be lost as the input grows
+            partitions = min(sum(self._slots.values()), MAX_DEFAULT_PARTITIONS)
+        output = Output(job.output_format, is_folder=bool(job.output))
+
+        async def compile_with(small: Sequence[str]) -> Query:
+            query = await asyncio.to_thread(self._compiler.compile, partitions, small, output, now)
+            return {**query, "table_starts": starts, "hostless": self._hostless()}
+
+        # Each task would draw other random values for its copy.
+        small = [] if self._compiler.is_volatile else small_tables.choose(weights, len(self._slots))
+        query = await compile_with(small)
+        if worthwhile := [name for name in small if _is_joined_in_place(query, name)]:
+            query = query if worthwhile == small else await compile_with(worthwhile)
+            host = next(iter(self._slots))
+            readings = (
+                small_tables.read(self._fleet, query, n, files, maps[n], host) for n in worthwhile
+            )
+            job_files: dict[str, bytes] = {}
+            for name, pieces in zip(worthwhile, await asyncio.gather(*readings), strict=True):
+                if pieces is None:
+                    return await compile_with([]), {}
+                named = [
+                    (f"{hashlib.sha256(piece).hexdigest()[:32]}.parquet", piece) for piece in pieces
+                ]
+                query["broadcast"][name]["files"] = [file_name for file_name, _ in named]
+                job_files.update(named)
+            return query, job_files
+        return await compile_with([]) if small else query, {}
+
+    def _hostless(self) -> list[tuple[int, int]]:
+        flags = (one.has_no_host(file) for one in self.inputs for file in one.files)
+        stretches, start = [], 0
+        for has_none, run in groupby(flags):
+            end = start + sum(1 for _ in run)
+            if has_none:
+                stretches.append((start, end))
+            start = end
+        return stretches
+
+
+def _is_joined_in_place(query: Query, table: str) -> bool:
+    """A table that only one task needs may as well come with the shuffle."""
+    statements = (statement for stage in query["stages"] for statement in stage["statements"])
+    return any(table in one["scans"] and not one["single"] for one in statements)

@@ -1,0 +1,67 @@
+"""How tasks write a query's result, in each output format."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sshmr.query import values
+from sshmr.query.binder import Column
+from sshmr.worker.codec.escaping import escape
+from sshmr.worker.sql.quoting import name
+
+_COPY_OPTIONS = {
+    "tsv": "FORMAT csv, HEADER false, DELIMITER '\t', QUOTE '', ESCAPE ''",
+    "table": "FORMAT csv, HEADER false, DELIMITER '\t', QUOTE '', ESCAPE '', NULLSTR 'NULL'",
+    "csv": "FORMAT csv, HEADER false",
+    "jsonl": "FORMAT json",
+    "parquet": "FORMAT parquet",
+    "rows": "FORMAT csv, HEADER false, DELIMITER '\t', QUOTE '', ESCAPE ''",  # for `values`
+}
+_NEVER_ESCAPED = re.compile(
+    r"(U?\w*INT(EGER)?|DOUBLE|FLOAT|BOOLEAN|DATE|TIME[\w ]*|DECIMAL\(\d+,\d+\))"
+)
+_WHOLE_NUMBERS = re.compile(r"""("[^"]*"|'[^']*')|\bU?HUGEINT(?=[,)\[]|$)""")
+
+
+class Output(NamedTuple):
+    format: str
+    is_folder: bool  # each part is a file of its own, rather than a stretch of one stream
+
+    @property
+    def copy_options(self) -> str:
+        return _COPY_OPTIONS[self.format]
+
+    @property
+    def needs_one_part(self) -> bool:
+        return self.format == "parquet" and not self.is_folder
+
+    def header(self, names: Sequence[str]) -> str:
+        if self.format == "csv":
+            csv.writer(line := io.StringIO(), lineterminator="\n").writerow(names)
+            return line.getvalue()
+        return "\t".join(map(escape, names)) + "\n" if self.format in ("tsv", "table") else ""
+
+    def select_list(self, columns: Sequence[Column]) -> str:
+        if self.format == "rows":
+            return values.as_json_row(columns)
+        return ", ".join(f"{self._value(column)} AS {name(column.name)}" for column in columns)
+
+    def _value(self, column: Column) -> str:
+        value = name(column.name)
+        if self.format in ("tsv", "table") and not _NEVER_ESCAPED.fullmatch(column.type):
+            return _escaped(f"{value}::VARCHAR")
+        if self.format == "parquet":  # which would store the HUGEINT of a sum as a double
+            exact = _WHOLE_NUMBERS.sub(lambda match: match[1] or "DECIMAL(38,0)", column.type)
+            return value if exact == column.type else f"{value}::{exact}"
+        return value
+
+
+def _escaped(text: str) -> str:
+    """What `codec.escaping.escape` does."""
+    doubled = rf"regexp_replace({text}, '(\\+)([tnr\t\n\r])|(\\*)(\\)', '\1\1\2\3\3\4', 'g')"
+    escaped = rf"replace(replace(replace({doubled}, chr(9), '\t'), chr(10), '\n'), chr(13), '\r')"
+    return rf"CASE WHEN regexp_matches({text}, '[\\\t\n\r]') THEN {escaped} ELSE {text} END"

@@ -1,0 +1,75 @@
+"""Has the hosts look into a table's files, each into its own."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from sshmr.coordinator.explain import on_hosts
+from sshmr.coordinator.fleet import Fleet, as_error
+from sshmr.errors import HostError, UnreadableInput
+from sshmr.job.plan import COORDINATOR, PlannedFile, Range
+from sshmr.transport.link import LinkDown
+from sshmr.transport.session import CallFailed
+from sshmr.worker.errors import BadInput, Failure
+from sshmr.worker.inputs import Split
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.sql.sample import Sample, Wish, sample, sample_on_host
+
+
+def by_holder(files: Sequence[PlannedFile]) -> list[list[Range]]:
+    """The files of each host, whole."""
+    groups: dict[str, list[Range]] = defaultdict(list)
+    for number, file in enumerate(files):
+        groups[next(iter(file.views))].append(Range(number, 0, file.first["size"]))
+    return list(groups.values())
+
+
+async def take_samples(
+    fleet: Fleet, wish: Wish, files: Sequence[PlannedFile], groups: Sequence[Sequence[Range]]
+) -> list[Sample]:
+    """One for each group of ranges, which must all have the same holder."""
+    slots: dict[str, asyncio.Semaphore] = {}
+
+    async def take(ranges: Sequence[Range]) -> Sample:
+        host = next(iter(files[ranges[0].file].views))
+        views: list[Any] = [files[part.file].views[host] for part in ranges]
+        splits = [
+            Split(file=v, start=r.start, end=r.end) for v, r in zip(views, ranges, strict=True)
+        ]
+        count = 1 if host == COORDINATOR else fleet.slots(fleet.nodes[host])
+        async with slots.setdefault(host, asyncio.Semaphore(count)):
+            if host == COORDINATOR:
+                return await asyncio.to_thread(_sample_here, wish, splits, fleet.job.memory)
+            return await _sample_there(fleet, host, wish, splits)
+
+    pending = [asyncio.ensure_future(take(ranges)) for ranges in groups]
+    try:
+        return [await one for one in pending]
+    finally:
+        for one in pending:
+            one.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+
+
+def _sample_here(wish: Wish, splits: list[Split], memory: int) -> Sample:
+    try:
+        with tempfile.TemporaryDirectory(prefix="sshmr-sample-") as folder:
+            return sample(wish, splits, folder, memory)
+    except Failure as failure:
+        raise UnreadableInput(failure.message, **failure.details) from None
+
+
+async def _sample_there(fleet: Fleet, host: str, wish: Wish, splits: list[Split]) -> Sample:
+    request = Request(sample_on_host, f"sample-{os.urandom(6).hex()}", wish, splits)
+    try:
+        return (await fleet.nodes[host].session.run(request, slot=True)).result
+    except (CallFailed, LinkDown) as failure:
+        is_input = isinstance(failure, CallFailed) and failure.problem.kind == BadInput.kind
+        error = as_error(failure)
+        kind = UnreadableInput if is_input else HostError
+        raise kind(error.message + on_hosts([host]), **error.details) from None

@@ -1,0 +1,42 @@
+"""What `sshmr.sql` returns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Table:
+    """The result of a query."""
+
+    columns: list[str]
+    types: list[str]  # DuckDB's names for them
+    rows: list[tuple[Any, ...]]
+    manifest: dict[str, Any]
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"<sshmr.Table of {len(self.rows):,} rows: {', '.join(self.columns)}>"
+
+    def df(self) -> Any:
+        """As a DataFrame of pandas, which must be installed. Whole numbers stay whole."""
+        import pandas
+
+        def series(index: int) -> Any:
+            cells = [row[index] for row in self.rows]
+            if re.fullmatch(r"U?\w*INT(EGER)?", self.types[index]) and None in cells:
+                fits = all(cell is None or abs(cell) < 2**63 for cell in cells)
+                return pandas.Series(cells, dtype="Int64" if fits else object)
+            return pandas.Series(cells)
+
+        frame = pandas.DataFrame({index: series(index) for index in range(len(self.columns))})
+        frame.columns = self.columns
+        return frame

@@ -1,0 +1,209 @@
+"""What all tables share: columns that come from the file's path, and the frame of their SQL."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from sshmr.errors import UsageError
+from sshmr.query.binder import Binder, Column
+from sshmr.query.planner.carrier import no_rows
+from sshmr.query.tables.options import Options
+from sshmr.worker.inputs import InputFile, InputFormat
+from sshmr.worker.sql.inference import Observer, Shape, merge, new_shape
+from sshmr.worker.sql.model import RAW, Check, Reading, TableScan
+from sshmr.worker.sql.quoting import literal, name
+from sshmr.worker.sql.sample import Sample
+
+HIDDEN = {"_host": "host", "_file": "path"}
+_PARTITION_FOLDER = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
+
+
+class Sources(NamedTuple):
+    """Named as the options of `sshmr run` that mean the same."""
+
+    input: tuple[str, ...] = ()
+    shared_input: tuple[str, ...] = ()
+    upload: tuple[str, ...] = ()
+    source: tuple[str, ...] = ()
+
+    @property
+    def are_fleeting(self) -> bool:
+        """Whether a second job could not read the same input."""
+        return bool(self.source) or "-" in self.upload
+
+    def __str__(self) -> str:
+        forms = ("{}", "shared({})", "upload({})", "source({})")
+        written = [f.format(literal(p)) for f, some in zip(forms, self, strict=True) for p in some]
+        return written[0] if len(written) == 1 else f"[{', '.join(written)}]"
+
+
+@dataclass
+class Parse:
+    """The SQL that parses a table, built in layers. Each layer can use the names of those below."""
+
+    sql: str = f"FROM {RAW}"
+    values: dict[str, str] = field(default_factory=dict)  # by column
+    checks: list[tuple[str, str, Check]] = field(default_factory=list)
+
+    def add(self, **expressions: str) -> None:
+        if expressions:
+            items = ", ".join(f"{sql} AS {label}" for label, sql in expressions.items())
+            self.sql = f"FROM (SELECT *, {items} {self.sql})"
+
+    def skip_blank_lines(self) -> None:
+        self.sql = (
+            f"FROM ({self.sql} WHERE line >= '!' OR trim(line, ' ' || chr(9) || chr(13)) <> '')"
+        )
+
+    def reject(
+        self, condition: str, shown: str, message: str, fix: str, column: str | None = None
+    ) -> None:
+        self.checks.append((condition, shown, Check(message=message, fix=fix, column=column)))
+
+    def reject_line(self, condition: str, message: str, fix: str) -> None:
+        self.reject(condition, "line", message, f"{fix}; --skip-bad skips and counts such lines")
+
+
+class InputTable:
+    kind: ClassVar[str] = "lines"
+    needs_sample: ClassVar[bool] = True
+
+    def __init__(
+        self, name: str, function: str, sources: Sources, options: Options, skip_bad: bool
+    ) -> None:
+        self.name, self.sources, self.options = name, sources, options
+        self.label = f"{function}({sources})"
+        self.skips_bad = skip_bad or options.ignore_errors
+        self.columns: list[Column] = []
+        self.used: Sequence[Column] = ()
+        self.hidden: list[str] = []  # those that * leaves out
+        self.notes: dict[str, str] = {}  # by column: why it is text, where that may surprise
+        self.is_certain = True  # no record can disagree with the sample
+        self._per_file: dict[str, str] = {}  # by column
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(kind=self.kind, format=self.input_format(), dialect=None, names=None)
+
+    @property
+    def visible_names(self) -> list[str]:
+        return [column.name for column in self.columns if column.name not in self.hidden]
+
+    def input_format(self) -> InputFormat:
+        return InputFormat(
+            name="lines",
+            encoding=self.options.encoding,
+            record_start=self.options.record_start,
+            skip_bad=self.skips_bad,
+        )
+
+    def can_cut(self, file: InputFile) -> bool:
+        return file["splittable"]
+
+    def cells_query(self) -> str:
+        """For tables whose sample only DuckDB can take apart."""
+        return ""
+
+    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
+        raise NotImplementedError
+
+    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
+        """Gives `parse` a value for each of the `used` columns."""
+        raise NotImplementedError
+
+    def settle(
+        self, binder: Binder, samples: Sequence[Sample], paths: Sequence[str], mentioned: set[str]
+    ) -> None:
+        """Fixes the columns. `mentioned` has every name in the query, in lower case."""
+        self.is_certain = all(sample["whole"] for sample in samples)
+        self.hidden, self.notes, self._per_file = [], {}, {}
+        self.columns = self.own_columns(binder, samples)
+        if filename := self.options.filename:
+            self._add_per_file("filename" if filename is True else filename, "VARCHAR", "path")
+        self._add_partition_folders(paths)
+        for column, value in {**HIDDEN, "filename": "path"}.items():
+            if column in mentioned and self._add_per_file(column, "VARCHAR", value):
+                self.hidden.append(column)
+        if not self.columns:
+            raise UsageError(
+                f"{self.label} has no columns, since its files hold no records",
+                next="check the pattern, or name the columns with columns = {name: 'TYPE'}",
+            )
+
+    def _add_per_file(self, column: str, type_name: str, value: str) -> bool:
+        if any(known.name.lower() == column.lower() for known in self.columns):
+            return False
+        self.columns.append(Column(column, type_name))
+        self._per_file[column] = value
+        return True
+
+    def _add_partition_folders(self, paths: Sequence[str]) -> None:
+        """As in year=2026/. Like DuckDB, it takes them only if every path has the same keys."""
+        wish = self.options.hive_partitioning
+        if wish is False or (wish is None and self.kind not in ("csv", "json", "parquet")):
+            return
+        found = [dict(_PARTITION_FOLDER.findall(path)) for path in paths]
+        if not found or any(folders.keys() != found[0].keys() for folders in found):
+            return
+        nulls = ["NULL", "__HIVE_DEFAULT_PARTITION__"]
+        observer = Observer({**Options().spelling, "nulls": nulls})
+        for key in sorted(found[0]):
+            observer.texts(shape := new_shape(), (folders[key] for folders in found))
+            types = [kind for kind in shape["fits"] or () if kind in ("bigint", "date")]
+            type_name = types[0].upper() if types else "VARCHAR"
+            pattern = literal(f"^(?:.*/)?{re.escape(key)}=([^/]*)/")
+            text = f"url_decode(regexp_extract(path, {pattern}, 1))"
+            value = f"nullif(nullif({text}, '{nulls[0]}'), '{nulls[1]}')::{type_name}"
+            self._add_per_file(key, type_name, value)
+
+    def variables(self, used: Collection[str]) -> dict[str, str]:
+        """Further lists with an item for each file, which the parsing needs."""
+        return {}
+
+    def compile(self, columns: Sequence[Column]) -> TableScan:
+        """How a map task reads the table, of which the query uses these columns."""
+        parse, self.used = Parse(), columns
+        per_file: dict[str, str] = {}
+        own = [column.name for column in columns if column.name not in self._per_file]
+        self.write_parse(parse, own)
+        for column in columns:
+            if column.name in self._per_file:
+                variable = f"of_file{len(per_file)}"
+                per_file[variable] = self._per_file[column.name]
+                parse.values[column.name] = f"getvariable('{variable}')[file]"
+        items = [f"{parse.values[c.name]} AS v{index}" for index, c in enumerate(columns)]
+        if parse.checks:
+            problem = " ".join(
+                f"WHEN {test} THEN {n}" for n, (test, _, _) in enumerate(parse.checks)
+            )
+            shown = " ".join(
+                f"WHEN {n} THEN left({s}, 200)" for n, (_, s, _) in enumerate(parse.checks)
+            )
+            parse.add(_problem=f"CASE {problem} END")
+            items += [
+                "_problem",
+                f"CASE WHEN _problem IS NOT NULL THEN CASE _problem {shown} END END AS _value",
+            ]
+        named = (f"v{n}::{type_} AS {name(column)}" for n, (column, type_) in enumerate(columns))
+        return TableScan(
+            reading=self.reading,
+            cells=self.cells(),
+            per_file={**per_file, **self.variables(own)},
+            parse=f"SELECT {', '.join([*items, 'file AS _split', 'row AS _row'])} {parse.sql}",
+            checks=[check for _, _, check in parse.checks],
+            items=", ".join(named) or "true",
+            empty=no_rows(columns),
+        )
+
+    def cells(self) -> list[str]:
+        return []
+
+
+def merged_shape(samples: Sequence[Sample]) -> Shape:
+    shape = new_shape()
+    for sample in samples:
+        merge(shape, sample["shape"])
+    return shape

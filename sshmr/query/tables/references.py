@@ -1,0 +1,161 @@
+"""Finds the tables in a query, and gives each a name in place of its function call."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from sshmr.errors import UsageError
+from sshmr.query import syntax
+from sshmr.query.binder import Binder, Rejected
+from sshmr.query.planner.functions import KEYWORDS
+from sshmr.query.syntax import Node
+from sshmr.query.tables.base import InputTable, Sources
+from sshmr.query.tables.logs import AccessLog, Lines, Logfmt, Regex, Syslog
+from sshmr.query.tables.options import parse_options
+from sshmr.query.tables.structured import Csv, Json, Parquet
+
+_KINDS: dict[str, type[InputTable]] = {
+    "read_csv": Csv,
+    "read_json": Json,
+    "read_parquet": Parquet,
+    "read_lines": Lines,
+    "read_access_log": AccessLog,
+    "read_syslog": Syslog,
+    "read_logfmt": Logfmt,
+    "read_regex": Regex,
+}
+_SYNONYMS = {
+    "read_csv_auto": "read_csv",
+    "read_json_auto": "read_json",
+    "read_ndjson": "read_json",
+    "read_ndjson_auto": "read_json",
+    "parquet_scan": "read_parquet",
+}
+_BY_EXTENSION = {
+    **dict.fromkeys(("csv", "tsv"), "read_csv"),
+    **dict.fromkeys(("json", "jsonl", "ndjson"), "read_json"),
+    "parquet": "read_parquet",
+}
+_EXTENSION = re.compile(rf"\.({'|'.join(_BY_EXTENSION)})(\.(gz|bz2|xz|zst))?\*?$", re.IGNORECASE)
+_PLACES = {"shared": "shared_input", "upload": "upload", "source": "source"}
+_TABLES = ", ".join(_KINDS)
+
+
+class References:
+    """`query` names the `tables` as views. Two calls with the same arguments are one table."""
+
+    def __init__(self, binder: Binder, query: Node, skip_bad: bool) -> None:
+        self._binder, self._skip_bad = binder, skip_bad
+        self._ctes = {
+            entry["key"].lower()
+            for node in syntax.walk(query)
+            if syntax.is_query(node)
+            for entry in node["cte_map"]["map"]
+        }
+        self._by_call: dict[str, InputTable] = {}
+        self.query: Node = syntax.rewrite(query, self._replace)
+        self.tables = list(self._by_call.values())
+
+    def _replace(self, node: Node) -> Node | None:
+        if syntax.is_table(node, "TABLE_FUNCTION"):
+            written = node["function"].get("function_name", "").lower()
+            if written in _PLACES:  # as in FROM upload('prices.csv')
+                sources = self._sources(node["function"])
+                pattern = next(pattern for patterns in sources for pattern in patterns)
+                return self._by_extension(node, pattern, sources)
+            if (function := _SYNONYMS.get(written, written)) in _KINDS:
+                if node["with_ordinality"] == "WITH_ORDINALITY":
+                    raise UsageError(
+                        "files have no WITH ORDINALITY", next="use row_number() OVER ()"
+                    )
+                return syntax.table(self._called(function, node["function"]).name, node, written)
+        elif syntax.is_table(node, "BASE_TABLE"):
+            path = ".".join(node["qualified_name"]["path"])
+            if (path.lower() not in self._ctes and re.search(r"[/*]", path)) or _EXTENSION.search(
+                path
+            ):
+                return self._by_extension(node, path, Sources(input=(path,)))
+        return None
+
+    def _by_extension(self, node: Node, pattern: str, sources: Sources) -> Node:
+        found = _EXTENSION.search(pattern)
+        if not found:
+            raise UsageError(
+                f"cannot tell the format of {pattern} from its extension",
+                next=f"name it with one of {_TABLES}",
+            )
+        table = self._table(_BY_EXTENSION[found[1].lower()], sources, {}, None)
+        stem = os.path.basename(pattern).lstrip(".").split(".")[0]
+        return syntax.table(table.name, node, pattern if re.search(r"[*?[]", pattern) else stem)
+
+    def _called(self, function: str, call: Node) -> InputTable:
+        positional: list[Node] = []
+        named: dict[str, Any] = {}
+        for argument in call["arguments"]:
+            name, value = argument["name"], argument["expression"]
+            if not name and value["type"] == "COMPARE_EQUAL" and syntax.bare_column(value["left"]):
+                name, value = value["left"]["column_names"][0], value["right"]
+            if name:
+                named[name] = self._value(value)
+            else:
+                positional.append(value)
+        if len(positional) != (2 if function == "read_regex" else 1):
+            usage = "'GLOB', 'PATTERN'" if function == "read_regex" else "'GLOB'"
+            raise UsageError(f"{function} is called as {function}({usage}, option = value, ...)")
+        pattern = self._texts(positional[1])[0] if positional[1:] else None
+        return self._table(function, self._sources(positional[0]), named, pattern)
+
+    def _table(
+        self, function: str, sources: Sources, named: dict[str, Any], pattern: str | None
+    ) -> InputTable:
+        options = parse_options(function, named)
+        key = repr((function, sources, options, pattern))
+        if key not in self._by_call:
+            name = f"_table{len(self._by_call) + 1}"
+            table = _KINDS[function](name, function, sources, options, self._skip_bad)
+            if isinstance(table, Regex):
+                table.set_pattern(self._binder, pattern or "")
+            self._by_call[key] = table
+        return self._by_call[key]
+
+    def _sources(self, argument: Node) -> Sources:
+        found: dict[str, tuple[str, ...]] = dict.fromkeys(Sources._fields, ())
+        is_list = syntax.function_name(argument) == "list_value"
+        for item in syntax.arguments(argument) if is_list else [argument]:
+            place = _PLACES.get(syntax.function_name(item) or "")
+            for value in syntax.arguments(item) if place else [item]:
+                found[place or "input"] += self._texts(value)
+        patterns = [pattern for patterns in found.values() for pattern in patterns]
+        if not patterns or not all(patterns):
+            raise UsageError("a table's pattern is empty", next="look for an unset variable")
+        for pattern in (*found["input"], *found["shared_input"], *found["upload"]):
+            if re.match(r"\w+://", pattern):
+                raise UsageError(
+                    f"{pattern} is no file", next="hosts fetch nothing from the network"
+                )
+        return Sources(**found)
+
+    def _texts(self, expression: Node) -> tuple[str, ...]:
+        value = self._value(expression)
+        values = value if isinstance(value, list) else [value]
+        if not all(isinstance(text, str) for text in values):
+            raise UsageError(f"a table needs text in quotes where it has {value}")
+        return tuple(values)
+
+    def _value(self, expression: Node) -> Any:
+        def as_text(node: Node) -> Node | None:
+            """As DuckDB does, for columns = {id: INTEGER}."""
+            if syntax.is_a(node, "COLUMN_REF") and node["column_names"][0].lower() not in KEYWORDS:
+                text = {"kind": "STRING", "text": ".".join(node["column_names"])}
+                return {**node, "class": "CONSTANT", "type": "VALUE_CONSTANT", "literal": text}
+            return None
+
+        expression = syntax.rewrite(expression, as_text)
+        if syntax.is_a(expression, "CONSTANT") and expression["literal"]["kind"] == "STRING":
+            return expression["literal"]["text"]
+        try:
+            return self._binder.value(self._binder.render_expression(expression))
+        except Rejected as error:
+            raise UsageError(f"a table's arguments must be constants: {error.summary}") from None

@@ -1,0 +1,314 @@
+"""The tables whose files name their own columns: CSV, JSON and Parquet."""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sshmr.errors import UsageError
+from sshmr.query.binder import Binder, Column, Rejected
+from sshmr.query.tables.base import InputTable, Parse, merged_shape
+from sshmr.query.tables.typed import (
+    Conversion,
+    TextTable,
+    canonical_type,
+    inferred,
+    reject_misfit,
+    unescaped,
+)
+from sshmr.worker.inputs import InputFile, InputFormat
+from sshmr.worker.sql.inference import MOST_FIELDS, Shape, merge, new_shape
+from sshmr.worker.sql.model import RAW, Dialect, Reading
+from sshmr.worker.sql.quoting import literal, name
+from sshmr.worker.sql.records import column_names
+from sshmr.worker.sql.sample import Sample
+
+
+class Csv(TextTable):
+    kind = "csv"
+
+    @property
+    def reading(self) -> Reading:
+        options = self.options
+        names = list(options.columns) if options.columns else options.names
+        return Reading(kind="csv", format=self.input_format(), dialect=self._dialect(), names=names)
+
+    def can_cut(self, file: InputFile) -> bool:
+        return file["splittable"] and not self._dialect()
+
+    def _dialect(self) -> Dialect | None:
+        options = self.options
+        is_usual = options.quote in (None, '"') and options.escape in (None, '"')
+        skips_without_header = options.skip and options.header is False
+        if is_usual and not (options.comment or options.null_padding or skips_without_header):
+            return None
+        return Dialect(
+            delimiter=options.delim or "",
+            quote='"' if options.quote is None else options.quote,
+            escape=options.escape or "",
+            comment=options.comment,
+            header=options.header is not False,
+            skip=options.skip or 0,
+            null_padding=options.null_padding,
+        )
+
+    def input_format(self) -> InputFormat:
+        if self._dialect():
+            return super().input_format()
+        options = self.options
+        header_line = None if options.skip is None else options.skip + 1
+        return InputFormat(
+            name="csv",
+            encoding=options.encoding,
+            delimiter=options.delim,
+            header_line=0 if options.header is False else header_line,
+            skip_bad=self.skips_bad,
+        )
+
+    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
+        shapes: dict[str, Shape] = {}
+        spellings: dict[str, str] = {}
+        for column, shape in merged_shape(samples)["fields"].items():
+            merge(
+                shapes.setdefault(spellings.setdefault(column.lower(), column), new_shape()), shape
+            )
+        if not shapes:
+            shapes = {column: new_shape() for column in self.reading["names"] or ()}
+        if self.options.columns and len(shapes) != len(self.options.columns):
+            raise UsageError(
+                f"{self.label} has {len(shapes)} columns, "
+                f"but its option columns names {len(self.options.columns)}",
+                next="name them all, or give only some of their types with types = {name: 'TYPE'}",
+            )
+        self._cells = list(shapes)
+        if self.options.normalize_names:
+            shapes = dict(
+                zip(column_names(list(map(_normalized, shapes))), shapes.values(), strict=True)
+            )
+        self._positions = {column: index for index, column in enumerate(shapes)}
+        return self.typed_columns(binder, shapes)
+
+    def cells(self) -> list[str]:
+        return self._cells
+
+    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
+        texts = {column: f"c{self._positions[column]}" for column in used}
+        self.convert(
+            parse, {c: unescaped(text) if self.is_text(c) else text for c, text in texts.items()}
+        )
+
+
+def _normalized(column: str) -> str:
+    plain = unicodedata.normalize("NFKD", column).encode("ascii", "ignore").decode().lower()
+    words = "_".join(re.sub(r"[^\w\s]", "", plain).split())
+    return words if words and not words[0].isdigit() else f"_{words}"
+
+
+class Json(InputTable):
+    kind = "json"
+
+    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
+        shape = merged_shape(samples)
+        self._given = {
+            key: canonical_type(binder, written)
+            for key, written in (self.options.columns or {}).items()
+        }
+        self._shapes = shape["fields"]
+        self._has_objects = "object" in shape["kinds"] or bool(self._given)
+        if not self._has_objects:
+            self._keys: dict[str, str] = {}
+            return [Column("json", "JSON")]
+        keys = list(self._given or self._shapes)
+        self._keys = dict(zip(column_names(keys), keys, strict=True))
+        columns = []
+        for column, key in self._keys.items():
+            type_name = self._given.get(key) or self._type(self._shapes[key], is_nested=False)
+            columns.append(Column(column, type_name))
+        return columns
+
+    def _scalar(self, shape: Shape, is_nested: bool) -> Conversion | None:
+        if shape["kinds"] == ["boolean"]:
+            return Conversion("BOOLEAN")
+        if shape["kinds"] not in (["text"], ["number"]):
+            return None
+        conversion = inferred(shape, self.options.spelling)
+        if conversion.type == "VARCHAR" and shape["kinds"] == ["number"]:
+            return None
+        if (
+            is_nested
+            and conversion.form
+            and (conversion.form.format or "DECIMAL" in conversion.type)
+        ):
+            return Conversion("VARCHAR") if shape["kinds"] == ["text"] else None
+        return conversion
+
+    def _structure(self, shape: Shape) -> Any:
+        """As json_transform takes it. Values of mixed kinds stay JSON."""
+        if scalar := self._scalar(shape, is_nested=True):
+            return scalar.type
+        if shape["kinds"] == ["list"]:
+            return [self._structure(shape["fields"][""])]
+        if _is_struct(shape):
+            return {key: self._structure(field) for key, field in shape["fields"].items()}
+        return "JSON"
+
+    def _type(self, shape: Shape, is_nested: bool) -> str:
+        if scalar := self._scalar(shape, is_nested):
+            return scalar.type
+        if shape["kinds"] == ["list"]:
+            return self._type(shape["fields"][""], is_nested=True) + "[]"
+        if _is_struct(shape):
+            fields = (
+                f"{name(k)} {self._type(f, is_nested=True)}" for k, f in shape["fields"].items()
+            )
+            return f"STRUCT({', '.join(fields)})"
+        return "JSON"
+
+    def _scalar_value(self, value: str, shape: Shape, conversion: Conversion) -> str:
+        """NULL where the JSON text `value` is of another kind or form."""
+        text = f"{value}::VARCHAR"
+        if shape["kinds"] == ["boolean"]:
+            return f"CASE {text} WHEN 'true' THEN true WHEN 'false' THEN false END"
+        if shape["kinds"] == ["text"]:
+            inside = (
+                f"CASE WHEN contains({text}, '\\') THEN {value} ->> '$' ELSE trim({text}, '\"') END"
+            )
+            text = f"CASE WHEN starts_with({text}, '\"') THEN {inside} END"
+        return conversion.value(text, self.options.spelling, self.is_certain)
+
+    def _fits(self, value: str, shape: Shape, depth: int) -> str:
+        """Whether a nested JSON value has the shape."""
+        if scalar := self._scalar(shape, is_nested=True):
+            test = f"{self._scalar_value(value, shape, scalar)} IS NOT NULL"
+        elif shape["kinds"] == ["list"]:
+            item = f"item{depth}"
+            misfit = f"NOT {self._fits(item, shape['fields'][''], depth + 1)}"
+            misfits = f"list_filter(json_extract({value}, '$[*]'), lambda {item}: {misfit})"
+            test = f"starts_with({value}::VARCHAR, '[') AND len({misfits}) = 0"
+        elif _is_struct(shape):
+            tests = [f"starts_with({value}::VARCHAR, '{{')", _has_only(value, shape["fields"])]
+            for key, field in shape["fields"].items():
+                tests.append(
+                    self._fits(f"json_extract({value}, {_pointer(key)})", field, depth + 1)
+                )
+            test = " AND ".join(tests)
+        else:
+            test = "true" if shape["kinds"] else "false"
+        return f"(coalesce({value}::VARCHAR, 'null') = 'null' OR {test})"
+
+    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
+        parse.skip_blank_lines()
+        fix = "put one whole value on each line"
+        if not self._has_objects:
+            parse.add(is_json="json_valid(line)")
+            parse.reject_line("NOT is_json", "a line is not JSON", fix)
+            parse.values["json"] = "CASE WHEN is_json THEN line END"
+            return
+        pointers = ", ".join([_pointer(self._keys[column]) for column in used] or ["'/'"])
+        parse.add(found=f"TRY(json_extract(line, [{pointers}]))")
+        is_object = "(starts_with(line, '{') OR regexp_matches(line, '^\\s*\\{'))"
+        parse.reject_line(f"found IS NULL OR NOT {is_object}", "a line is not a JSON object", fix)
+        if not self.is_certain and not self._given and len(used) == len(self._keys):
+            message = "a line has a key that the first lines lack"
+            advice = "give the table sample_size = -1, which finds the keys of every line"
+            parse.reject(f"NOT TRY({_has_only('line', self._shapes)})", "line", message, advice, "")
+        labels = {column: f"j{index}" for index, column in enumerate(used, 1)}
+        present = "CASE WHEN found[{0}]::VARCHAR <> 'null' THEN found[{0}] END".format
+        parse.add(**{label: present(label[1:]) for label in labels.values()})
+        parse.add(**{f"{j}v": self._value(parse, column, j) for column, j in labels.items()})
+        parse.values.update({column: f"{label}v" for column, label in labels.items()})
+
+    def _value(self, parse: Parse, column: str, value: str) -> str:
+        key = self._keys[column]
+        is_lost = f"{value}v IS NULL AND {value} IS NOT NULL"
+        if given := self._given.get(key):
+            conversion = Conversion(given, is_given=True)
+            reject_misfit(parse, is_lost, value, column, conversion)
+            if given == "JSON" or given.endswith("]") or given.startswith(("STRUCT", "MAP")):
+                return f"TRY(json_transform({value}, {literal(json.dumps(given))}))"
+            return conversion.value(f"({value} ->> '$')", self.options.spelling, False)
+        shape = self._shapes[key]
+        if scalar := self._scalar(shape, is_nested=False):
+            reject_misfit(parse, is_lost, value, column, scalar)
+            return self._scalar_value(value, shape, scalar)
+        if not self.is_certain:
+            conversion = Conversion(
+                self._type(shape, is_nested=False), is_unseen=not shape["kinds"]
+            )
+            reject_misfit(parse, f"NOT {self._fits(value, shape, 0)}", value, column, conversion)
+        structure = self._structure(shape)
+        return (
+            value
+            if structure == "JSON"
+            else f"json_transform({value}, {literal(json.dumps(structure))})"
+        )
+
+
+def _is_struct(shape: Shape) -> bool:
+    """A struct's fields need names that differ in more than case."""
+    keys = shape["fields"]
+    is_named = len({key.lower() for key in keys if key}) == len(keys)
+    return shape["kinds"] == ["object"] and 0 < len(keys) <= MOST_FIELDS and is_named
+
+
+def _pointer(key: str) -> str:
+    return literal("/" + key.replace("~", "~0").replace("/", "~1"))
+
+
+def _has_only(value: str, keys: Collection[str]) -> str:
+    return f"list_has_all([{', '.join(map(literal, keys))}]::VARCHAR[], json_keys({value}))"
+
+
+class Parquet(InputTable):
+    kind = "parquet"
+
+    def input_format(self) -> InputFormat:
+        return InputFormat(name="bytes")
+
+    def can_cut(self, file: InputFile) -> bool:
+        return True
+
+    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
+        types: dict[str, dict[str, None]] = {}
+        spellings: dict[str, str] = {}
+        for schema in (schema for sample in samples for schema in sample["parquet"]):
+            for column, type_name in schema.items():
+                types.setdefault(spellings.setdefault(column.lower(), column), {})[type_name] = None
+        self._may_round: set[str] = set()
+        self._own = [Column(c, self._common(binder, c, list(some))) for c, some in types.items()]
+        return list(self._own)
+
+    def _common(self, binder: Binder, column: str, written: list[str]) -> str:
+        types = [canonical_type(binder, type_name) for type_name in written]
+        if len(types) == 1:
+            return types[0]
+        try:
+            union = " UNION ALL ".join(f"SELECT NULL::{type_name}" for type_name in types)
+            common = binder.describe(union)[0].type
+        except Rejected:
+            common = "VARCHAR"
+        if common == "VARCHAR" and {"VARCHAR", '"NULL"'} != set(types):
+            self.notes[column] = f"its files have the types {' and '.join(types)}"
+        if common in ("FLOAT", "DOUBLE") and not set(types) <= {"FLOAT", "DOUBLE", '"NULL"'}:
+            self._may_round.add(column)
+            return "DOUBLE"
+        return common
+
+    def cells(self) -> list[str]:
+        return [f"NULL::{type_name} AS {name(column)}" for column, type_name in self._own]
+
+    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
+        labels = {column: f"p{index}" for index, column in enumerate(used)}
+        items = "".join(f"{name(column)} AS {label}, " for column, label in labels.items())
+        parse.sql = f"FROM (SELECT {items}_split AS file, _row AS row FROM {RAW})"
+        parse.values.update(labels)
+        for column in self._may_round.intersection(used):
+            parse.reject(
+                f"isfinite({labels[column]}) AND abs({labels[column]}) >= {2**53}",
+                f"{labels[column]}::VARCHAR",
+                f"{column} is a DOUBLE in only some files, and this value may be rounded",
+                "read those files as a table of their own",
+            )

@@ -1,0 +1,1 @@
+"""Runs the stages of a compiled query, with DuckDB's program evaluating every expression."""

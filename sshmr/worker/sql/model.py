@@ -1,0 +1,91 @@
+"""A compiled query, as the coordinator sends it to the tasks. It holds only JSON values."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from sshmr.worker.inputs import InputFormat
+
+PARTITION = "_partition"  # the last column of a statement that shuffles by hash
+RAW = "_raw"  # a map's input as DuckDB gets it: `file`, `row`, and `line` or the cells
+PARSED = "_parsed"  # the table's columns, with `_split`, `_row` and `_problem`
+UNSAMPLED = "column"  # the detail of a failure that a larger sample would have prevented
+
+
+class Dialect(TypedDict):
+    """DuckDB's options for a CSV that `--format csv` does not read."""
+
+    delimiter: str
+    quote: str
+    escape: str
+    comment: str
+    header: bool
+    skip: int
+    null_padding: bool
+
+
+class Reading(TypedDict):
+    """How a table's files become records."""
+
+    kind: str  # "csv", "json", "parquet", "logfmt", "regex", or "lines" for all with fixed columns
+    format: InputFormat
+    dialect: Dialect | None
+    names: list[str] | None  # for a CSV: those of its first columns, in place of the header's
+
+
+class Check(TypedDict):
+    """One thing that can be wrong with a record."""
+
+    message: str
+    fix: str
+    column: str | None  # whose type or presence was inferred from a sample that proves too small
+
+
+class TableScan(TypedDict):
+    reading: Reading
+    cells: list[str]  # a CSV's columns as DuckDB gets them; for Parquet, a typed NULL for each
+    per_file: dict[str, str]  # variables: lists of an expression over `path`, `host`, `modified`
+    parse: str  # PARSED, from RAW
+    checks: list[Check]  # by the value of `_problem`
+    items: str  # the select list that gives the table from PARSED
+    empty: str  # the table without rows
+
+
+class Import(TypedDict):
+    """Rows that arrive as Parquet files."""
+
+    items: str  # the select list that restores their names and types
+    empty: str
+
+
+class SmallTable(Import):
+    packing: str  # the select list that wrote its files
+    files: list[str]  # among the job's
+
+
+class Statement(TypedDict):
+    steps: list[tuple[str, str]]  # common table expressions
+    query: str
+    scans: dict[str, int]  # how often it reads each table
+    shuffle: str | None  # what its rows are called after the shuffle; None: they are the result
+    keys: list[str]  # with none, all rows go to partition 0
+    columns: list[str]
+    single: bool  # only the task that has partition 0 runs it
+
+
+class Stage(TypedDict):
+    partitions: int  # of the shuffle before it
+    imports: dict[str, Import]
+    statements: list[Statement]
+    carried: list[str]  # shuffled rows that a later stage needs
+
+
+class Query(TypedDict):
+    prelude: str  # sets the job's time and time zone
+    tables: dict[str, TableScan]
+    table_starts: list[tuple[int, str]]  # each table's first file in the plan
+    hostless: list[tuple[int, int]]  # stretches of the plan's files that are shared or uploaded
+    broadcast: dict[str, SmallTable]
+    stages: list[Stage]
+    copy_options: str  # how parts are written
+    header: str  # starts each part

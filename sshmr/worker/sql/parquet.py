@@ -1,0 +1,104 @@
+"""Parquet files, which DuckDB reads for itself, since it needs only some of their columns.
+
+It knows each by a link with a plain name. A split owns the same share of the file's rows as it
+has of its bytes.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Callable, Sequence
+
+from sshmr.worker.errors import BadInput
+from sshmr.worker.inputs import Split, SplitReader
+from sshmr.worker.inputs.planned import opened
+from sshmr.worker.sql import engine
+
+_MAGIC = b"PAR1"
+
+
+def _link(folder: str, number: int, split: Split, copy: str | None = None) -> str:
+    name, path = f"{number}.parquet", copy
+    if path is None:
+        with opened(split["file"]) as file:
+            path = file.path
+            if file.at(0, 4) != _MAGIC or file.at(max(0, file.size - 4), 4) != _MAGIC:
+                raise unreadable(split, "it does not start and end as such a file does")
+    if os.path.lexists(link := os.path.join(folder, name)):
+        os.unlink(link)
+    os.symlink(os.path.abspath(path), link)
+    return f"'{name}'"
+
+
+def unreadable(split: Split, reason: str) -> BadInput:
+    return BadInput(
+        f"the file cannot be read as Parquet: {reason}",
+        input=split["file"]["path"],
+        next="check the pattern and the file, or skip it with --allow-partial",
+    )
+
+
+def describe(
+    splits: Sequence[Split], folder: str, memory: int, tolerant: bool
+) -> list[dict[str, str]]:
+    """Each file's columns with their types. An empty file has none."""
+    try:
+        links = {n: _link(folder, n, split) for n, split in enumerate(splits) if split["end"]}
+        script = "".join(
+            f"SELECT {number} AS file, column_name, column_type FROM (DESCRIBE FROM {link});\n"
+            for number, link in links.items()
+        )
+        rows = engine.run(script, folder, memory)
+    except (engine.EngineError, BadInput) as error:
+        if len(splits) > 1:  # find the file at fault
+            return [describe([split], folder, memory, tolerant)[0] for split in splits]
+        if tolerant:
+            return [{}]
+        raise (
+            error if isinstance(error, BadInput) else unreadable(splits[0], error.message)
+        ) from None
+    schemas: list[dict[str, str]] = [{} for _ in splits]
+    for row in rows:
+        schemas[row["file"]][row["column_name"]] = row["column_type"]
+    return schemas
+
+
+class Files:
+    """A map task's splits. `setup` prints how many rows each has, and `sql` gives those rows."""
+
+    def __init__(
+        self,
+        readers: Sequence[SplitReader],
+        folder: str,
+        nulls: Sequence[str],
+        on_reading: Callable[[int], None],
+    ) -> None:
+        self._readers, self._on_reading = readers, on_reading
+        self.setup = ""
+        selects = [f"SELECT {', '.join(nulls)}, 0 AS _split, 0::BIGINT AS _row WHERE false"]
+        for number, reader in enumerate(readers, 1):
+            on_reading(number - 1)
+            split = reader.split
+            if not (size := split["file"]["size"]):
+                continue
+            link = _link(folder, number, split, reader.copy)
+            first, end = f"getvariable('first{number}')", f"getvariable('end{number}')"
+            for variable, offset in (("first", split["start"]), ("end", split["end"])):
+                rows = f"(num_rows::HUGEINT * {offset} // {size})::BIGINT"
+                share = f"SELECT {rows} FROM parquet_file_metadata({link})"
+                self.setup += f"SET VARIABLE {variable}{number} = ({share});\n"
+            self.setup += f"SELECT {number} AS split, {end} - {first} AS records;\n"
+            select = f"SELECT *, {number} AS _split, file_row_number + 1 AS _row FROM {link}"
+            if split["end"] - split["start"] < size:
+                select += f" WHERE file_row_number >= {first} AND file_row_number < {end}"
+            selects.append(select)
+        self.sql = " UNION ALL BY NAME ".join(selects)
+
+    def finish(self, counts: dict[int, int]) -> None:
+        for number, reader in enumerate(self._readers, 1):
+            self._on_reading(number - 1)
+            if reader.copy is None:
+                with opened(reader.split["file"]):  # raises if it changed meanwhile
+                    pass
+            reader.bytes_read = reader.split["end"] - reader.split["start"]
+            reader.records = counts.get(number, 0)

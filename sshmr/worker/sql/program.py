@@ -1,0 +1,155 @@
+"""The program `sql`: a stage's files become a shuffle's pieces, and pieces become files again."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+from bisect import bisect_right
+from collections import defaultdict
+from itertools import chain
+from typing import Iterator, Sequence
+
+from sshmr.worker.errors import BadInput
+from sshmr.worker.inputs import SplitReader
+from sshmr.worker.inputs.model import ReadNotes
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.outputs import OutputWriter, read_bytes
+from sshmr.worker.shuffle.runs import Run
+from sshmr.worker.spec import TaskSplit
+from sshmr.worker.sql.model import Query
+from sshmr.worker.sql.stage import Task, Written
+from sshmr.worker.task.environment import task_folder
+from sshmr.worker.task.program import Output, Program, Report
+
+_CHUNK_BYTES = 1 << 18
+
+
+class Sql(Program):
+    settings: Query
+
+    def map(self, splits: list[TaskSplit], output: Output) -> Report:
+        task, written = _run_splits(self.context, self.settings, splits)
+        report = self._store(written, [], output)
+        report["read"], report["read_notes"] = (
+            [],
+            ReadNotes(skipped={}, bad_records=[], doubts=[], lines=[]),
+        )
+        for index, (split, reader) in enumerate(zip(splits, task.readers)):
+            reader.add_to(report["read_notes"], index)
+            report["read"].append((split["file"], reader.bytes_read, reader.records))
+        if task.stopped_early:
+            report["stopped_early"] = True
+        return report
+
+    def cache_key(self, splits: list[TaskSplit]) -> object:
+        """The numbers of the files change from run to run."""
+        query = self.settings
+        unnumbered = {**query, "table_starts": None, "hostless": None}
+        return unnumbered, _table_of(query, splits), _hosts_of(self.context, query, splits)
+
+    def reduce(
+        self, stage: int, partitions: list[int], runs: Sequence[Run], output: Output
+    ) -> Report:
+        work, context = self.settings["stages"][stage], self.context
+        pieces: dict[str, list[str]] = defaultdict(list)
+        carried = []
+        for number, run in enumerate(runs):
+            chunks = read_bytes(run)
+            shuffle, partition = next(chunks).decode().split()
+            path = os.path.join(context.scratch, name := f"in{number}.parquet")
+            with open(path, "xb") as file:
+                for chunk in chunks:
+                    file.write(chunk)
+                    context.steps += 1
+            pieces[shuffle].append(name)
+            if shuffle in work["carried"]:
+                carried.append(Written(shuffle, int(partition), path, run.records))
+        written = _task(context, self.settings).reduce(stage, pieces, is_first=0 in partitions)
+        return self._store(written, carried, output)
+
+    def _store(self, written: list[Written], carried: list[Written], output: Output) -> Report:
+        if output.target is None:
+            return Report(produced=self._write_part(written, output.path))
+        writer = OutputWriter(output.path)
+        for piece in chain(carried, written):
+            label = f"{piece.shuffle} {piece.partition}".encode()
+            writer.add_bytes(
+                piece.partition, chain([label], self._chunks(piece.path)), piece.records
+            )
+        emitted = sum(piece.records for piece in written)
+        return Report(produced=writer.finish(), emitted=emitted, heavy={})
+
+    def _write_part(self, written: list[Written], path: str) -> tuple[int, int, str]:
+        header = self.settings["header"].encode()
+        if len(written) == 1 and not header:
+            shutil.move(written[0].path, path)
+        else:
+            with open(path, "xb") as part:
+                part.write(header)
+                part.writelines(chain.from_iterable(self._chunks(one.path) for one in written))
+        digest = hashlib.sha256()
+        for chunk in self._chunks(path):
+            digest.update(chunk)
+        return sum(one.records for one in written), os.path.getsize(path), digest.hexdigest()
+
+    def _chunks(self, path: str) -> Iterator[bytes]:
+        with open(path, "rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                self.context.steps += 1
+                yield chunk
+
+
+def _task(context: Context, query: Query) -> Task:
+    def on_progress() -> None:
+        context.steps += 1
+        context.done = sum(reader.bytes_read for reader in task.readers)
+
+    for name in {name for table in query["broadcast"].values() for name in table["files"]}:
+        os.symlink(context.workspace.path("uploads", name), os.path.join(context.scratch, name))
+    task = Task(query, context.scratch, context.job["memory"], on_progress)
+    return task
+
+
+def _table_of(query: Query, splits: list[TaskSplit]) -> str:
+    """A task's splits are all of one table. It has none if --allow-partial skipped them."""
+    starts, names = zip(*query["table_starts"])
+    return str(names[bisect_right(starts, splits[0]["file"]) - 1 if splits else 0])
+
+
+def _hosts_of(context: Context, query: Query, splits: list[TaskSplit]) -> list[str | None]:
+    def has_host(number: int) -> bool:
+        return not any(start <= number < end for start, end in query["hostless"])
+
+    return [context.job["host"] if has_host(split["file"]) else None for split in splits]
+
+
+def _run_splits(
+    context: Context, query: Query, splits: list[TaskSplit]
+) -> tuple[Task, list[Written]]:
+    task, name = _task(context, query), _table_of(query, splits)
+    input_format = query["tables"][name]["reading"]["format"]
+
+    def open_readers() -> list[SplitReader]:
+        copies = (split["copy"] and context.workspace.path(split["copy"]) for split in splits)
+        return [SplitReader(s["split"], input_format, copy) for s, copy in zip(splits, copies)]
+
+    try:
+        return task, task.map(name, open_readers, _hosts_of(context, query, splits))
+    except BadInput as failure:
+        if task.reading is not None:
+            failure.culprit["file"] = splits[task.reading]["file"]
+        raise
+
+
+def export_table(
+    context: Context, name: str, query: Query, splits: list[TaskSplit], most: int
+) -> bytes | None:
+    """The one file that the query's map writes, unless it has more than `most` bytes."""
+    with task_folder(context, name, {}):
+        (written,) = _run_splits(context, query, splits)[1]
+        with open(written.path, "rb") as file:
+            return file.read() if os.path.getsize(written.path) <= most else None
+
+
+PROGRAM = Sql

@@ -1,0 +1,178 @@
+"""Looks into a table's files before the query is compiled, to learn their columns and types."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import closing, suppress
+from typing import Any, Callable, Iterator, Sequence, TypedDict
+
+from sshmr.worker.errors import BadInput
+from sshmr.worker.inputs import Split, SplitReader, limits
+from sshmr.worker.inputs.planned import opened
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.sql import engine, feed, parquet, records
+from sshmr.worker.sql.inference import Observer, Shape, Spelling, new_shape
+from sshmr.worker.sql.model import RAW, Reading
+
+LEAST_BYTES = 16 << 10  # of each file
+MOST_COLUMNS = 10_000
+# Python and RE2 read these alike. A value is quoted, or runs to the next space.
+LOGFMT_KEY = r'[^\s="]+'
+LOGFMT_VALUE = r'"(?:[^"\\]|\\.)*"|(?:[^\s"]\S*)?'
+_PAIR = re.compile(f"({LOGFMT_KEY})(?:(=)({LOGFMT_VALUE}))?", re.ASCII)
+LOGFMT_PAIR = f"{LOGFMT_KEY}(?:=(?:{LOGFMT_VALUE}))?"
+LOGFMT_LINE = rf"\s*(?:{LOGFMT_KEY}\s+)*{LOGFMT_KEY}=(?:{LOGFMT_VALUE})(?:\s+{LOGFMT_PAIR})*\s*"
+
+
+class Wish(TypedDict):
+    """What to find out about a table."""
+
+    reading: Reading
+    spelling: Spelling
+    wanted: list[str] | None  # in lower case, the columns whose types matter; None: all
+    budget: int | None  # bytes for all the files; None: every record
+    cells: str  # for read_regex: the query that gives the groups' texts from RAW
+    tolerant: bool  # a file that cannot be read is left for its map to report
+
+
+class Sample(TypedDict):
+    shape: Shape  # its fields are the columns
+    whole: bool  # every record was seen
+    documents: list[int]  # the splits that are JSON, but not one value to a line
+    parquet: list[dict[str, str]]  # each split's columns, with their types
+
+
+def sample(
+    wish: Wish,
+    splits: Sequence[Split],
+    folder: str,
+    memory: int,
+    on_progress: Callable[[], None] = lambda: None,
+) -> Sample:
+    sampler = _Sampler(wish, folder, memory, on_progress)
+    if wish["reading"]["kind"] == "parquet":
+        sampler.result["parquet"] = parquet.describe(splits, folder, memory, wish["tolerant"])
+    else:
+        sampler.take_all(splits)
+    return sampler.result
+
+
+def sample_on_host(context: Context, name: str, wish: Wish, splits: list[Split]) -> Sample:
+    from sshmr.worker.task.environment import task_folder
+
+    def on_progress() -> None:
+        context.steps += 1
+
+    with task_folder(context, name, {}):
+        return sample(wish, splits, context.scratch, context.job["memory"], on_progress)
+
+
+class _Sampler:
+    def __init__(
+        self, wish: Wish, folder: str, memory: int, on_progress: Callable[[], None]
+    ) -> None:
+        self._on_progress = on_progress
+        self._wish, self._folder, self._memory = wish, folder, memory
+        self._reading, self._observer = wish["reading"], Observer(wish["spelling"])
+        self.result = Sample(shape=new_shape(), whole=True, documents=[], parquet=[])
+        self._fields = self.result["shape"]["fields"]
+        self._lines: list[bytes] = []  # for read_regex
+
+    def take_all(self, splits: Sequence[Split]) -> None:
+        left = self._wish["budget"]
+        for index, split in enumerate(splits):
+            # What small files leave over goes to the later ones.
+            share = None if left is None else max(LEAST_BYTES, left // (len(splits) - index))
+            try:
+                taken = self._take(index, split, share)
+            except BadInput:
+                if not self._wish["tolerant"]:
+                    raise
+            else:
+                left = None if left is None else left - taken
+        self._match_lines()
+
+    def _take(self, index: int, split: Split, share: int | None) -> int:
+        reader = SplitReader(split, self._reading["format"])
+        blocks: Iterator[tuple[list[str], bytes]]
+        if self._reading["kind"] == "csv":
+            blocks = records.csv_blocks(reader, self._reading)
+        else:
+            blocks = (([], block) for block in records.text_blocks(reader, self._reading))
+        if self._reading["kind"] == "json" and split["file"]["splittable"] and not split["start"]:
+            with opened(split["file"]) as file:
+                if records.is_json_document(file.at(0, limits.BLOCK_BYTES)):
+                    self.result["documents"].append(index)
+        taken = 0
+        with closing(blocks):  # type: ignore[type-var]
+            for names, block in blocks:
+                end = len(block)
+                if share is not None and taken + end > share:
+                    end = block.find(b"\n", share - taken) + 1
+                self._observe(names, block[:end])
+                self._on_progress()
+                taken += end
+                if end < len(block) or (share is not None and taken > share):
+                    self.result["whole"] = False
+                    break
+        return taken
+
+    def _field(self, name: str) -> Shape | None:
+        """None for a column whose type does not matter."""
+        wanted = self._wish["wanted"]
+        if name not in self._fields and len(self._fields) >= MOST_COLUMNS:
+            return None
+        field = self._fields.setdefault(name, new_shape())
+        return field if wanted is None or name.lower() in wanted else None
+
+    def _observe(self, names: list[str], block: bytes) -> None:
+        kind = self._reading["kind"]
+        if kind == "csv":
+            cells = block.decode().replace("\n", "\t").split("\t")[:-1]
+            for index, name in enumerate(names):
+                if field := self._field(name):
+                    self._observer.texts(field, cells[index :: len(names)])
+        elif kind == "json":
+            self._observe_json(block)
+        elif kind == "logfmt":
+            self._observe_logfmt(block)
+        else:
+            self._lines.append(block)
+            if sum(map(len, self._lines)) > 8 * limits.MIB:
+                self._match_lines()
+
+    def _observe_json(self, block: bytes) -> None:
+        values: list[Any] = []
+        for line in block.decode().split("\n"):
+            with suppress(ValueError, RecursionError):  # its map reports it
+                values.append(json.loads(line))
+        shape = self.result["shape"]
+        objects = [value for value in values if isinstance(value, dict)]
+        self._observer.objects(shape, objects, self._wish["wanted"], MOST_COLUMNS)
+        for kind, count in (("object", len(objects)), ("list", len(values) - len(objects))):
+            if count and kind not in shape["kinds"]:
+                shape["kinds"].append(kind)
+
+    def _observe_logfmt(self, block: bytes) -> None:
+        columns: dict[str, set[str]] = {}
+        for line in filter(re.compile(LOGFMT_LINE, re.ASCII).fullmatch, block.decode().split("\n")):
+            for key, equals, value in _PAIR.findall(line):
+                text = value[1:-1] if value.startswith('"') else value
+                columns.setdefault(key, set()).add(text if equals else "true")
+        for key, values in columns.items():
+            if field := self._field(key):
+                self._observer.texts(field, values)
+
+    def _match_lines(self) -> None:
+        """Only DuckDB knows what the query's pattern means."""
+        if not self._lines:
+            return
+        longest = max(map(len, self._lines))
+        script = f"WITH {RAW} AS ({feed.raw_sql(None, False, longest)}) {self._wish['cells']};"
+        blocks = [feed.FIRST_LINE, *map(feed.escape_line_block, self._lines)]
+        for row in engine.run(script, self._folder, self._memory + 4 * longest, blocks):
+            for name, values in row.items():
+                if field := self._field(name):
+                    self._observer.texts(field, values or ())
+        self._lines = []

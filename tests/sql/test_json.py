@@ -1,0 +1,99 @@
+"""JSON and Parquet tables."""
+
+import gzip
+import json
+from datetime import date
+from decimal import Decimal
+
+import duckdb
+import pytest
+
+from sshmr.worker.errors import BadInput, Refusal
+
+RECORDS = [
+    {"id": 2**53 + 1, "s": 'a"\\\né', "day": "2026-01-02", "o": {"x": 1, "l": [1.5]}, "mixed": 1},
+    {"s": "7", "a/b~": True, "o": {"l": [], "y": {"z": "w"}}, "mixed": "1", "id": None},
+]
+ROWS = [
+    (2**53 + 1, 'a"\\\né', date(2026, 1, 2), {"x": 1, "l": [1.5], "y": None}, "1", None),
+    (None, "7", None, {"x": None, "l": [], "y": {"z": "w"}}, '"1"', True),
+]
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+        json.dumps(RECORDS * 3000),
+        json.dumps(RECORDS * 3000, indent=1),
+        "".join(json.dumps(record, indent=2) + "\n" for record in RECORDS),
+        gzip.compress(LINES.encode() * 3000),
+    ],
+    ids=["lines", "array", "indented array", "indented values", "gzip"],
+)
+def test_every_layout_gives_the_same_rows(ask, content):
+    rows = ask("from read_json('t')", {"t": content}, cuts=3, budget=1)
+    assert rows == ROWS * (len(rows) // 2)
+    assert len(rows) in (2, 6000)
+
+
+@pytest.mark.parametrize(
+    "late",
+    [{"id": 1.5}, {"id": "1"}, {"s": 1}, {"new": 1}, {"o": {"x": 0.5}}, {"o": {"new": 1}},
+     {"o": {"l": ["1"]}}, {"o": [1]}],
+    ids=str,
+)  # fmt: skip
+def test_a_value_past_the_sample_is_never_changed_or_dropped(ask, late):
+    with pytest.raises(Refusal) as caught:
+        ask("from 't.json'", {"t.json": LINES * 500 + json.dumps(late)}, budget=1)
+    assert caught.value.details["input"].endswith("line 1,001")
+
+
+def test_lines_that_are_not_objects(ask):
+    files = {"t.json": b'{"a": "\xff"}\nbanner\n\n[1]\n{"a": "x"}\n{"a": "cut'}
+    with pytest.raises(BadInput, match="not a JSON object") as caught:
+        ask("select count(*) from 't.json'", files)
+    assert caught.value.details["input"].endswith("line 2")
+    assert ask("from 't.json'", skip_bad=True) == [("\\xff",), ("x",)]
+    assert ask.last.readers[0].skipped["bad_records"] == 3
+
+
+def test_a_cut_array_is_refused(ask):
+    with pytest.raises(BadInput, match="never closed"):
+        ask("from 't.json'", {"t.json": '[{"a": 1},\n{"a": 2}'})
+
+
+def test_given_columns(ask):
+    query = (
+        "from read_json('t', columns = {id: 'decimal(20,1)', o: 'struct(x int)', absent: 'date'})"
+    )
+    assert ask(query, {"t": LINES}) == [
+        (Decimal(2**53 + 1), {"x": 1}, None),
+        (None, {"x": None}, None),
+    ]
+
+
+def write_parquet(folder, **queries):
+    for name, query in queries.items():
+        duckdb.execute(f"COPY ({query}) TO '{folder}/{name}.parquet' (ROW_GROUP_SIZE 2048)")
+
+
+def test_parquet_files_are_cut_by_rows_and_matched_by_name(ask, tmp_path):
+    write_parquet(
+        tmp_path, a="select range as n from range(10000)", b="select 'x' as s, 0.5::double as N"
+    )
+    rows = ask(
+        "select count(*), count(distinct n), sum(n), max(s) from '*.parquet'", cuts=7, tasks=2
+    )
+    assert rows == [(10_001, 10_001, 49_995_000.5, "x")]
+    assert sum(reader.records for reader in ask.last.readers) == 10_001
+
+
+def test_parquet_that_would_be_rounded_or_is_damaged(ask, tmp_path):
+    write_parquet(tmp_path, a="select 9007199254740993 as n", b="select 0.5::double as n")
+    with pytest.raises(BadInput, match="may be rounded"):
+        ask("from '*.parquet'")
+    with pytest.raises(BadInput, match="cannot be read as Parquet") as caught:
+        ask("from '*.parquet'", {"c.parquet": "PAR1 this is no table PAR1"})
+    assert caught.value.details["input"].endswith("c.parquet")

@@ -1,0 +1,146 @@
+"""Every plan gives what one DuckDB gives over all the rows."""
+
+import random
+
+import pytest
+
+from sshmr.query.planner import functions
+from sshmr.query.planner.relations import Rewrite
+from tests.sql.chain import Chain, assert_same_rows
+from tests.sql.generator import Generator, over_files, over_views, write_tables
+
+# What DuckDB's dialect allows, and random queries would not find.
+QUERIES = """
+select k + 1 as j, j * 2 as m, count(*) from {a} where j > 2 group by j having m < 12
+select k % 2 as k, sum(id) as id from {a} group by k having id > 3000 and k > 1
+select -id as id, k from {a} order by id + 0 limit 5
+select lower(s) as s, count(*) as n from {a} group by 1 order by lower(s), n
+select k as id, id as k from {a} order by id, k limit 9
+select id, s from {a} order by d, id limit 4
+select o.x, o.y.upper(), count(*) from {a} group by o
+select o.*, unnest(o), columns('^[kd]$') from {a} where k = 1
+select t, t.k, struct_pack(s, t.id), #2 from {c} t
+select max(columns(*)) from {a}
+select * exclude (l, o) rename (k as j) from {c}
+select * from {b} x full join {c} y using (id, k)
+select * from {b} x right join {c} y using (id) join {a} z using (id)
+select * from (select id, k from {b}) natural join (select id, s from {c})
+select x.id, y.id, z.id from {c} x, {c} y, {b} z where x.k = z.id and y.k = z.k
+select x.id, y.id from {b} x asof left join {c} y on x.k = y.k and x.id >= y.id
+select x.id, y.id from (from {c} order by id) x positional join (from {b} order by id desc) y
+select id, n from {c} x, lateral (select count(*) as n from {b} y where y.k = x.k) where id > 2
+select w, i, count(*) from {a}, unnest(string_split(s, 'b')) with ordinality u(w, i) group by all
+select count(*) from (select unnest(l), id from {a})
+select k, s, grouping(k, s), count(*), avg(d), count(distinct f) from {a} group by cube (k, s)
+select count(*), sum(big), avg(d), count_if(k > 1), approx_count_distinct(s) from {a} where id < 0
+select k, first(id), last(id), list(id), string_agg(s), mode(k), histogram(s) from {a} group by k
+select geomean(id + 1), wavg(f, id), percentile_cont(0.3) within group (order by d) from {a}
+select 1 from {a} having count(*) > 5
+select 'x' as c, count(*) from {a} where id < 0 group by all
+select sum(sum(big)) over w, lag(k) over w from {a} group by k window w as (order by k)
+select id from {a} qualify row_number() over (partition by k order by d, id) = 2
+select distinct on (k) k, id from {a} order by k, d desc, id
+select s collate nocase = 'b', count(distinct s collate nocase) from {a} group by all
+select union_value(n := k) as u, 'a'::enum('b', 'a'), null, (k, s), count(*) from {a} group by all
+select k::bit, to_months(k), (at_::timetz)::varchar, sum(big)::bignum + 1 > 0 from {a} group by all
+select k, d from {c} union all by name select s, id as k from {c} union all select 1, 2, 'x'
+select k from {a} except select 1.0 union select 9.5 order by 1
+with t(p, q) as (select id, k from {a}), u as (with t as (from t where q = 1) from t) from u
+with recursive r(n) as (select 1 union select id from {c}, r where id = n + 1) from r
+with t as (select random() as r, id from {c}) select count(*) from t x join t y using (r)
+select count(distinct u) from (select uuid() as u from range(1)), {a}
+select count(*) from (from {a} using sample 10 rows)
+select k, count(*) from {a} join (values (1, 'x'), (2, 'y')) v(k, name) using (k) group by k
+select n, count(id) from range(9) t(n) left join {a} on k = n group by n
+select id, (select max(id) from {b}), k = any (select k from {c}), k > all (select 2) from {c}
+select id from {a} order by id limit (select count(*) from {c}) offset 2
+from (select k, s, id from {a}) pivot (sum(id) for s in ('a', 'b'))
+unpivot (select id, k, f from {c}) on k, f
+select column_name, max, null_percentage from (summarize select id, s from {a})
+select column_name, column_type from (describe from {a})
+select count(distinct now()), max(current_date = today()), e'a\\r\\nb' from {a}
+select * from (select id, id, k as id from {c}) where id_1 > 3
+select 42
+""".strip().split("\n")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+    return folder, write_tables(1, [folder])
+
+
+def check(data, query, is_ordered, plans):
+    folder, database = data
+    expected = database.execute(over_views(query)).fetchall()
+    with Chain(over_files(query), folder) as chain:
+        for plan in plans:
+            assert_same_rows(chain.rows(**plan), expected, is_ordered, f"{query}\n{plan}")
+    if "(select" not in query.lower():  # or a column is named after the subquery's text
+        assert chain.columns == [column[0] for column in database.description]
+
+
+@pytest.mark.parametrize("query", QUERIES)
+def test_the_dialect(data, query):
+    check(data, query, "order by" in query.rpartition(")")[2], [{}])
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_random_queries_with_each_rewrite_on_and_off(data, seed):
+    query, is_ordered = Generator(seed).query()
+    each = [rewrite for rewrite in Rewrite if rewrite.value.bit_count() == 1]
+    tables = [f"_table{n + 1}" for n in range(sum(f"{{{t}}}" in query for t in "abc"))]
+    small = random.Random(seed).sample(tables, seed % 2)
+    without_one = {
+        "rewrites": Rewrite.ALL ^ each[seed % len(each)],
+        "partitions": 1 + seed % 4 // 2,
+    }
+    check(data, query, is_ordered, [{"small": small}, without_one])
+
+
+def test_the_planner_knows_every_aggregate_and_volatile_function(data):
+    database = data[1]
+
+    def named(condition):
+        query = f"select function_name from duckdb_functions() where internal and {condition}"
+        return {name for (name,) in database.execute(query).fetchall()}
+
+    def macros_over(names):
+        calls = "|".join(names)
+        return named(rf"""function_type = 'macro' and macro_definition ~ '.*\b({calls})"?\(.*'""")
+
+    windows = "row_number rank dense_rank rank_dense percent_rank cume_dist ntile lag lead fill"
+    windows += " first_value last_value nth_value"
+    assert named("function_type = 'aggregate'") - set(windows.split()) <= functions.AGGREGATES
+    assert macros_over(functions.AGGREGATES) <= functions.AGGREGATES
+    assert macros_over(functions.UNNESTING) <= functions.UNNESTING
+    assert (
+        named("stability = 'VOLATILE'") | macros_over(functions.VOLATILE - {"error"})
+        <= functions.VOLATILE
+    )
+
+
+def shipped(data, query, **plan):
+    """What each stage ships: the columns, and the keys by which they are shuffled."""
+    with Chain(over_files(query), data[0]) as chain:
+        stages = chain.compile(**plan)["stages"]
+    return [
+        [(len(one["columns"]), one["keys"]) for one in stage["statements"] if one["shuffle"]]
+        for stage in stages
+    ], " ".join(sql for one in stages[0]["statements"] for _, sql in one["steps"])
+
+
+def test_the_work_happens_where_the_data_is(data):
+    assert shipped(data, "select id + 1 from {a} where k = 1")[0] == [[]]
+    ships, on_maps = shipped(data, "select s, avg(d) from {a} where k = 1 group by s order by 2")
+    assert ships == [[(2, ['"s"'])], [(2, [])], []]
+    assert "WHERE" in on_maps and "GROUP BY" in on_maps
+    assert "LIMIT 7" in shipped(data, "from {a} order by d limit 5 offset 2")[1]
+    join = "select x.s from {a} x join {c} y on x.big = y.id where y.d > 0"
+    assert shipped(data, join)[0] == [[(2, ['"big"']), (1, ['"y.id"'])], []]
+    assert shipped(data, join, small=["_table2"])[0] == [[]]
+    ships, on_maps = shipped(data, "select id from {a} qualify rank() over (partition by k) <= 3")
+    assert ships == [[(2, ['"k"'])], []]
+    assert "QUALIFY" in on_maps
+    correlated = "select id from {a} x where k = 1 and exists (from {c} y where y.s = x.s)"
+    assert "WHERE" in shipped(data, correlated)[1]
