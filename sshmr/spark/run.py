@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from sshmr.coordinator import lifecycle
 from sshmr.coordinator.job_run import Consumer
 from sshmr.coordinator.output.manifest import build_manifest, winners_of
 from sshmr.coordinator.output.parts import PartStore, remove_staging
 from sshmr.coordinator.output.results import joined
+from sshmr.coordinator.submission import submit
 from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.inventory import LOCAL, Cluster, Host
 from sshmr.job.options import Job, job_flags
@@ -58,7 +58,7 @@ def run_on_spark(record: JobRecord, job: Job, master: str, consume: Consumer) ->
         except UsageError:
             record.remove()
             raise
-        payload = lifecycle.submit(record, job, Cluster(()))
+        payload = submit(record, job, Cluster(()))
         record.save("status", Status("running"))
         try:
             manifest = _run(record, payload, master, consume)

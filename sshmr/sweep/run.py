@@ -14,10 +14,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sshmr.coordinator import lifecycle
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet, on_each
+from sshmr.coordinator.submission import submit
 from sshmr.errors import ItemFailed, UsageError
 from sshmr.job import flags, pickling
 from sshmr.job.options import Job, make_job
@@ -160,7 +160,7 @@ class Sweep:
             file=(*self._job.file, *pickling.support_files()),
             python_path=tuple(map(os.path.abspath, sys.path)),
         )
-        return lifecycle.submit(record, job, client.cluster)
+        return submit(record, job, client.cluster)
 
 
 async def _enlist(fleet: Fleet, payload: Payload) -> dict[str, int]:

@@ -18,12 +18,12 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from sshmr.coordinator import lifecycle
 from sshmr.coordinator.commands.visit import visit
 from sshmr.coordinator.explain import tail
 from sshmr.coordinator.fleet import Fleet, Node, as_error
 from sshmr.coordinator.planning.search import FileSearch
 from sshmr.coordinator.planning.sources import failure_reason
+from sshmr.coordinator.submission import submit
 from sshmr.errors import HostError, HostUnreachable, SshmrError, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
@@ -69,7 +69,7 @@ def search(job: Job, cluster: Cluster, query: Query, audience: Audience, receipt
     job = replace(job, program="grep", resumable=False, allow_partial=True)
     record = JobRecord.create()
     with record.locked():
-        payload = lifecycle.submit(record, job, cluster)
+        payload = submit(record, job, cluster)
 
         async def work(fleet: Fleet) -> None:
             files = FileSearch(fleet, record, job)

@@ -11,12 +11,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sshmr.coordinator import lifecycle
 from sshmr.coordinator.commands.visit import visit
 from sshmr.coordinator.concurrency import chunks_in_thread
 from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.coordinator.planning.discovery import Discovery
+from sshmr.coordinator.submission import submit
 from sshmr.errors import HostError, SshmrError, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
@@ -48,7 +48,7 @@ def rehearse(job: Job, cluster: Cluster, limit: int) -> Rehearsal:
     job = replace(job, output=None, keep_remote=False, incremental=False)
     record = JobRecord.create()
     with record.locked():
-        payload = lifecycle.submit(record, job, cluster)
+        payload = submit(record, job, cluster)
         return visit(record, lambda fleet: _rehearse(fleet, record, payload, limit))
 
 

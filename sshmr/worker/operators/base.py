@@ -19,7 +19,7 @@ from sshmr.worker.shuffle.runs import Batch
 from sshmr.worker.shuffle.sorting import Spill
 
 if TYPE_CHECKING:
-    from sshmr.worker.task.source import Source
+    from sshmr.worker.task.task_input import TaskInput
 
 SAMPLED_PER_BATCH = 32
 HEAVY_KEYS_KEPT = 200
@@ -34,7 +34,7 @@ class Operator:
         self.context = context
         self.role = role  # "mapper", "combiner" or "reducer"
 
-    def map_input(self, source: Source) -> Records:
+    def map_input(self, task_input: TaskInput) -> Records:
         """As the first mapper of a job."""
         raise NotImplementedError
 

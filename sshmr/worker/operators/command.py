@@ -24,7 +24,7 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.tasklog import TaskLog
 
 if TYPE_CHECKING:
-    from sshmr.worker.task.source import Source
+    from sshmr.worker.task.task_input import TaskInput
 
 PIPE_BYTES = 1 << 18
 # Commands read and write 4 KiB at a time. Waking for each costs more than the work on it.
@@ -55,8 +55,8 @@ class Command(Operator):
         super().__init__(context, role)
         self.text = text
 
-    def map_input(self, source: Source) -> Records:
-        return source.through(self)
+    def map_input(self, task_input: TaskInput) -> Records:
+        return task_input.through(self)
 
     def map(self, records: Records) -> Records:
         return Text(whole_lines(self.run(as_text(records))))

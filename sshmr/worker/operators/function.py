@@ -25,7 +25,7 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.task.tracebacks import user_failure
 
 if TYPE_CHECKING:
-    from sshmr.worker.task.source import Source
+    from sshmr.worker.task.task_input import TaskInput
 
 _GENERATOR_FLAG = 0x20  # inspect.CO_GENERATOR, from a module that is slow to import
 
@@ -44,8 +44,8 @@ class Function(Operator):
         yields = getattr(self.code, "co_flags", 0) & _GENERATOR_FLAG
         self._call: Callable[[Any, Any], Any] = function if yields else returning
 
-    def map_input(self, source: Source) -> Records:
-        return self.map(source.records(for_function=True))
+    def map_input(self, task_input: TaskInput) -> Records:
+        return self.map(task_input.records(for_function=True))
 
     def map(self, records: Records) -> Pairs:
         return self._call_on_each(checked_pairs(records))

@@ -8,17 +8,12 @@ import sys
 from contextlib import contextmanager
 from typing import Iterator, Mapping
 
-from sshmr.worker import jobapi
-from sshmr.worker.errors import Refusal
-from sshmr.worker.packages.imports import advice_on_missing, use_packages
+from sshmr.worker.packages.imports import use_packages
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import remove_tree
 from sshmr.worker.task.framework import framework_of
-from sshmr.worker.task.jobfile import load_steps
 from sshmr.worker.task.output_files import OUTPUT_FOLDER
-from sshmr.worker.task.pipeline import Stage, build_stages
-from sshmr.worker.task.tracebacks import user_failure
 
 _HOST_PATH = os.environ.get("PATH", os.defpath)
 # What the job's code sees where it runs outside a real task, as in a rehearsal.
@@ -28,7 +23,6 @@ _FIRST_MAP = {
     "task_partition": 0,
     "task_ismap": "true",
 }
-_loaded: dict[str, list[jobapi.Step]] = {}  # by the id of the latest job
 
 
 @contextmanager
@@ -105,28 +99,3 @@ def _import_from(folders: list[str]) -> None:
     installed = [index for index, path in enumerate(sys.path) if path.endswith("-packages")]
     first = min(installed, default=len(sys.path))
     sys.path[first:first] = [folder for folder in folders if folder not in sys.path[:first]]
-
-
-@contextmanager
-def loading(what: str) -> Iterator[None]:
-    """Explains a failure of the job's code while it is being loaded."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise Refusal(
-            f"the job needs the module {error.name}, which the host's Python lacks",
-            module=error.name or "",
-            next=advice_on_missing(error.name or "PACKAGE"),
-        ) from None
-    except BaseException as error:
-        raise user_failure(error, {}, what) from None
-
-
-def load_stages(context: Context) -> list[Stage]:
-    """Loads the job anew for each task, unless `once` has results that belong to the loaded one."""
-    job = context.job
-    if not (jobapi.once_results and job["id"] in _loaded):
-        _loaded.clear()
-        with loading("job file"):
-            _loaded[job["id"]] = load_steps(job)
-    return build_stages(context, _loaded[job["id"]])

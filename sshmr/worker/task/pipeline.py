@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
+from sshmr.worker import jobapi
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.base import Operator, Reduction
 from sshmr.worker.operators.records import Records
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.task.framework import framework_of
-from sshmr.worker.task.source import Source
+from sshmr.worker.task.jobfile import load_steps
+from sshmr.worker.task.task_input import TaskInput
+from sshmr.worker.task.tracebacks import loading
+
+_loaded: dict[str, list[Step]] = {}  # by the id of the latest job
 
 
 class Stage(NamedTuple):
@@ -22,6 +27,16 @@ class Stage(NamedTuple):
         operators = [self.writes and self.writes.combiner, *self.mappers]
         operators.append(self.reads and self.reads.reducer)
         return {operator.code: operator.role for operator in operators if operator}
+
+
+def load_stages(context: Context) -> list[Stage]:
+    """Loads the job anew for each task, unless `once` has results that belong to the loaded one."""
+    job = context.job
+    if not (jobapi.once_results and job["id"] in _loaded):
+        _loaded.clear()
+        with loading("job file"):
+            _loaded[job["id"]] = load_steps(job)
+    return build_stages(context, _loaded[job["id"]])
 
 
 def build_stages(context: Context, steps: list[Step]) -> list[Stage]:
@@ -61,11 +76,11 @@ def _consumer(later_steps: list[Step], output_format: str) -> str:
     return "python" if output_format == "pairs" else "text"
 
 
-def map_input(context: Context, stage: Stage, source: Source) -> Records:
+def map_input(context: Context, stage: Stage, task_input: TaskInput) -> Records:
     if stage.mappers and not context.job["in_memory"]:
-        records = apply_mappers(stage.mappers[1:], stage.mappers[0].map_input(source))
+        records = apply_mappers(stage.mappers[1:], stage.mappers[0].map_input(task_input))
     else:
-        records = apply_mappers(stage.mappers, source.records(for_function=False))
+        records = apply_mappers(stage.mappers, task_input.records(for_function=False))
     return records if stage.writes else framework_of(context).map_only_output(records)
 
 

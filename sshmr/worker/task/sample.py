@@ -21,11 +21,11 @@ from sshmr.worker.shuffle.outputs import OutputWriter
 from sshmr.worker.shuffle.partitioning import Partitioner
 from sshmr.worker.shuffle.runs import Run, split_lines
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.task.environment import load_stages, task_folder
+from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.parts import render
-from sshmr.worker.task.pipeline import Stage, map_input
-from sshmr.worker.task.source import Source
+from sshmr.worker.task.pipeline import Stage, load_stages, map_input
 from sshmr.worker.task.steps import BUFFER_SHARE, MERGE_SHARE_BESIDE_BUFFER, blaming
+from sshmr.worker.task.task_input import TaskInput
 
 SHOWN_RECORDS = 10
 SHOWN_VALUES = 6
@@ -117,9 +117,9 @@ def map_sample(context: Context, name: str, readings: list[TaskSplit], limit: in
             for reading in readings:
                 if (left := limit - read.records) <= 0:
                     break
-                _read(context, stage, Source(context, [reading], left), read)
-                with blaming(stage, source := Source(context, [reading], left)):
-                    records = map_input(context, first, source)
+                _read(context, stage, TaskInput(context, [reading], left), read)
+                with blaming(stage, task_input := TaskInput(context, [reading], left)):
+                    records = map_input(context, first, task_input)
                     records = mapped[0].watch(records) if mapped else records
                     write(_map(stage.mappers[1:], mapped[1:], records))
     return result
@@ -142,9 +142,9 @@ def reduce_sample(context: Context, name: str, runs: list[list[Any]]) -> SampleR
     return result
 
 
-def _read(context: Context, stage: Stage, source: Source, view: View) -> None:
-    with blaming(stage, source):
-        records = source.records(for_function=any(m.yields_pairs for m in stage.mappers[:1]))
+def _read(context: Context, stage: Stage, task_input: TaskInput, view: View) -> None:
+    with blaming(stage, task_input):
+        records = task_input.records(for_function=any(m.yields_pairs for m in stage.mappers[:1]))
         view.finished = False
         if not isinstance(records, Text):
             for _, record in records.pairs:

@@ -19,11 +19,10 @@ from sshmr.worker.shuffle.outputs import OutputWriter
 from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries, cut_batches
 from sshmr.worker.shuffle.runs import Run, read_batches
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.task.environment import load_stages
 from sshmr.worker.task.parts import write_part
-from sshmr.worker.task.pipeline import Stage, apply_mappers, map_input
+from sshmr.worker.task.pipeline import Stage, apply_mappers, load_stages, map_input
 from sshmr.worker.task.program import Output, Program, Report, Shape, ShuffleShape
-from sshmr.worker.task.source import Source
+from sshmr.worker.task.task_input import TaskInput
 from sshmr.worker.task.tracebacks import user_failure
 
 # Shares of --memory. The rest is for blocks in passing and for the allocator's slack.
@@ -45,12 +44,12 @@ class Steps(Program):
         }
 
     def map(self, splits: list[TaskSplit], output: Output) -> Report:
-        stage, source = self._stages[0], Source(self.context, splits)
-        with blaming(stage, source):
+        stage, task_input = self._stages[0], TaskInput(self.context, splits)
+        with blaming(stage, task_input):
             report = self._write(
-                stage, map_input(self.context, stage, source), output, BUFFER_SHARE
+                stage, map_input(self.context, stage, task_input), output, BUFFER_SHARE
             )
-        report["read"] = source.receipts
+        report["read"] = task_input.receipts
         return report
 
     def reduce(
@@ -98,11 +97,11 @@ class Steps(Program):
     def sample_keys(self, splits: list[TaskSplit]) -> list[tuple[bytes, float]]:
         context, stage = self.context, self._stages[0]
         assert stage.writes
-        source = Source(context, splits, SAMPLED_RECORDS_PER_SPLIT)
+        task_input = TaskInput(context, splits, SAMPLED_RECORDS_PER_SPLIT)
         writer = OutputWriter(os.path.join(context.scratch, "sample"))
         spill = partial(writer.spill, Partitioner(1))
-        with blaming(stage, source):
-            records = map_input(context, stage, source)
+        with blaming(stage, task_input):
+            records = map_input(context, stage, task_input)
             stage.writes.write(records, spill, context.job["memory"] * BUFFER_SHARE)
         writer.finish()
         # A prefix of a boundary is one too, so long keys cost nothing.
@@ -124,16 +123,16 @@ def _shuffle_shape(stage: Stage) -> ShuffleShape:
 
 
 @contextmanager
-def blaming(stage: Stage, source: Source | None = None) -> Iterator[None]:
+def blaming(stage: Stage, task_input: TaskInput | None = None) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         failure = user_failure(error, stage.roles(), "reducer" if stage.reads else "mapper")
-        if isinstance(failure, Failure) and source and source.reading:
-            position = source.position(with_line=failure is not error)
+        if isinstance(failure, Failure) and task_input and task_input.reading:
+            position = task_input.position(with_line=failure is not error)
             failure.details = {"input": position, **failure.details}
             if isinstance(failure, BadInput):
-                failure.culprit["file"] = source.reading["file"]
+                failure.culprit["file"] = task_input.reading["file"]
         raise failure from None
 
 

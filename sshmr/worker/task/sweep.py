@@ -20,9 +20,8 @@ from sshmr.worker.codec.values import encode_value
 from sshmr.worker.errors import BadInput, Failure, Refusal
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.task.environment import loading
 from sshmr.worker.task.program import Output, Program, Report
-from sshmr.worker.task.tracebacks import user_failure
+from sshmr.worker.task.tracebacks import loading, user_failure
 
 RESULT, FAILURE = b"=", b"!"
 QUICK_ITEM_SECONDS = 0.002  # the results of quicker items wait, to share a message

@@ -5,10 +5,26 @@ from __future__ import annotations
 import errno
 import os
 import traceback
-from typing import Mapping
+from contextlib import contextmanager
+from typing import Iterator, Mapping
 
-from sshmr.worker.errors import Failure
+from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.packages.imports import advice_on_missing
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Explains a failure of the job's code while it is being loaded."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Refusal(
+            f"the job needs the module {error.name}, which the host's Python lacks",
+            module=error.name or "",
+            next=advice_on_missing(error.name or "PACKAGE"),
+        ) from None
+    except BaseException as error:
+        raise user_failure(error, {}, what) from None
 
 
 def user_failure(error: BaseException, roles: Mapping[object, str], default: str) -> BaseException:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from sshmr.worker.operators.command import Command
 
 
-class Source:
+class TaskInput:
     def __init__(
         self, context: Context, readings: list[TaskSplit], limit: int | None = None
     ) -> None:
