@@ -71,6 +71,19 @@ def test_a_link_is_refused_and_its_target_left_alone(local, mapper):
     assert path.exists()
 
 
+def test_a_file_that_is_still_being_written_is_never_cut_short(local):
+    local.put(0, "a", "a\n")
+    job = local.write(
+        "job.py",
+        "import os\nlog = open(os.environ['SSHMR_OUTPUT_DIR'] + '/log', 'w')\n"
+        "def mapper(path, line): log.write(line)",
+    )
+    assert "still open" in local.run(job, "-i", "in", "-o", "out", status=1).stderr
+    late = "tee >(exec >$SSHMR_OUTPUT_DIR/late; sleep 0.5; cat)"
+    local.run("-i", "in", "--mapper", late, "-o", "out")
+    assert published(local) == {"late": b"a\n"}
+
+
 def test_no_name_leads_out_of_the_output():
     assert all(map(_stays_inside, ["a", "a/..b", ".hidden"]))
     assert not any(map(_stays_inside, ["", "/a", "../a", "a/../../b", "a/", "a\0"]))

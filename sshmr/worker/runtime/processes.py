@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import signal
+import stat
 from collections import defaultdict
 from contextlib import suppress
 from typing import Iterator, NamedTuple
@@ -106,8 +107,8 @@ def cpu_seconds(leader: int) -> float:
 def _processes() -> dict[int, _Process]:
     found = {}
     for pid in _others():
-        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
-            fields = stat.read().rpartition(b")")[2].split()
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
             ticks = sum(map(int, fields[11:15]))  # its own, and those of children that have ended
             found[pid] = _Process(int(fields[1]), int(fields[2]), ticks / os.sysconf("SC_CLK_TCK"))
     return found
@@ -149,10 +150,22 @@ def only_sleepers_hold(pipe: int) -> bool:
     return programs == {"sleep"}
 
 
-def _open_files(pid: int) -> Iterator[str]:
+def writers_in(folder: str) -> dict[int, str]:
+    """The worker's processes that have a file under the folder open for writing, with the file."""
+    prefix, writers = os.path.realpath(folder) + os.sep, {}
+    for pid in (os.getpid(), *_session_mates()):
+        with suppress(OSError):
+            for path in _open_files(pid, stat.S_IWUSR):
+                if path.startswith(prefix):
+                    writers[pid] = path[len(prefix) :]
+    return writers
+
+
+def _open_files(pid: int, access: int = stat.S_IRUSR | stat.S_IWUSR) -> Iterator[str]:
     for entry in os.listdir(f"/proc/{pid}/fd"):
         with suppress(FileNotFoundError):
-            yield os.readlink(f"/proc/{pid}/fd/{entry}")
+            if os.lstat(link := f"/proc/{pid}/fd/{entry}").st_mode & access:
+                yield os.readlink(link)
 
 
 def _session_mates() -> Iterator[int]:

@@ -5,12 +5,15 @@ The former are packed end to end into one file, which the coordinator fetches an
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import os
+import time
 from contextlib import suppress
 from typing import Iterator, TypedDict
 
 from sshmr.worker.errors import Damaged, Refusal
+from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 
 OUTPUT_FOLDER = ".sshmr-files"  # in the task's folder
@@ -53,6 +56,7 @@ def pack(context: Context, output: str) -> list[OutputFile]:
     kept = os.path.join(_task_folder(context), _SET_ASIDE)
     if not (names := sorted(_files_in(kept))):
         return []
+    _await_writers(kept)
     files: list[OutputFile] = []
     with open(output + PACK_SUFFIX, "xb") as packed:
         for name in names:
@@ -67,6 +71,21 @@ def pack(context: Context, output: str) -> list[OutputFile]:
                 {"name": name, "bytes": packed.tell() - start, "sha256": digest.hexdigest()}
             )
     return files
+
+
+def _await_writers(folder: str) -> None:
+    """The gzip of `tee >(gzip >FILE)` outlasts its command, and an open file holds bytes back."""
+    if os.getpid() in (writers := processes.writers_in(folder)):
+        gc.collect()
+        if name := processes.writers_in(folder).get(os.getpid()):
+            raise Refusal(
+                "an output file was still open when its task ended",
+                file=name,
+                next="close it, as `with open(...)` does",
+            )
+    while writers:
+        time.sleep(0.01)
+        writers = processes.writers_in(folder)
 
 
 def check_pack(context: Context, output: str, files: list[OutputFile]) -> None:
