@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import gc
 import os
 import resource
@@ -11,6 +12,8 @@ from contextlib import suppress
 from sshmr.worker.runtime.processes import guard_session
 
 MAX_DESCRIPTORS = 8192
+PIPE_BYTES = 1 << 18  # at the usual 64 KiB, bulk data wakes the worker far more often
+_F_SETPIPE_SZ = 1031
 
 
 def main() -> None:
@@ -21,6 +24,10 @@ def main() -> None:
     incoming, outgoing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    for pipe in (incoming, outgoing):
+        with suppress(OSError):  # it may be a socket, or the user's pipes may be at their limit
+            if sys.platform == "linux":
+                fcntl.fcntl(pipe, _F_SETPIPE_SZ, PIPE_BYTES)
     # Each operation takes three descriptors.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
