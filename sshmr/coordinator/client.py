@@ -67,7 +67,7 @@ class Client:
             raise UsageError("the client is closed", next="open another with sshmr.connect")
         return self._loop.run(tracked)
 
-    async def link_to(self, host: Host, silence: float) -> Link:
+    async def link_to(self, host: Host, silence: float, timeout: float) -> Link:
         """The host's open link, or else a new one to a new worker."""
         async with self._logins[host.name]:
             if link := self._links.get(host.name):
@@ -76,7 +76,7 @@ class Client:
                     return link
                 await self._links.pop(host.name).close()
             channel = await in_thread(
-                lambda: start_worker(self._connector, host), lambda late: late.close()
+                lambda: start_worker(self._connector, host, timeout), lambda late: late.close()
             )
             link = self._links[host.name] = Link(host.name, channel, silence)
             return link

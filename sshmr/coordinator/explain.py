@@ -48,6 +48,14 @@ def folded(errors: Mapping[str, SshmrError]) -> SshmrError:
     return kind("\n".join([*map(str, merged[:-1]), merged[-1].message]), **merged[-1].details)
 
 
+def absent_hosts(errors: Mapping[str, SshmrError], allow_partial: bool) -> SshmrError:
+    """Why a job cannot start."""
+    error = folded(errors)
+    if isinstance(error, HostError) and not allow_partial and LOCAL not in errors:
+        error.advise("with --allow-partial, a job goes on with the hosts that it can use")
+    return error
+
+
 def job_failure(abort: Abort, plan: Plan, reasons: Mapping[str, str]) -> JobFailed:
     """`reasons` says why each unreachable host is so."""
     hosts = fold_hosts(dict.fromkeys(abort.hosts))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
@@ -18,6 +19,7 @@ from sshmr.transport.bootstrap import NoPython, worker_digest
 from sshmr.transport.failures import UnknownKey
 from sshmr.transport.link import Link, LinkDown, Machine
 from sshmr.transport.session import CallFailed, Session
+from sshmr.worker.backoff import pauses
 from sshmr.worker.host.prepare import prepare
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard, remove_job
@@ -31,9 +33,10 @@ Action = Callable[["Node"], Awaitable[object]]
 
 LOGINS_CUT_SHORT = 2  # fewer than would get the address banned
 LAST_VISIT_SECONDS = 10
-RESTART_PAUSES = (0.25, 0.5, 1.0)  # enough for an sshd to restart, and short for a dead host
+RESTART_SECONDS = 1.5  # enough for an sshd to restart, and short for a dead host
 MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
 SMALL_PAYLOAD_BYTES = 2 << 20  # travels in the request that unpacks it
+BRIEF_SECONDS = 5  # a job this short has written too little for its removal to need a fork
 NEAR_SECONDS = 0.02  # a round trip that nobody notices
 
 
@@ -160,7 +163,7 @@ class Fleet:
 
     async def _link(self, node: Node) -> Link:
         try:
-            link = await self.client.link_to(node.host, self._silence)
+            link = await self.client.link_to(node.host, self._silence, self.job.host_timeout)
         except SshmrError as error:
             node.welcome &= isinstance(error, HostUnreachable)
             if isinstance(error, UnknownKey):
@@ -235,8 +238,8 @@ class Fleet:
 
     async def regain(self, node: Node, payload: Payload) -> None:
         """Tries until the host is back. A login that was refused is not tried again."""
-        pause, cut_short = 0.1, 0
-        while True:
+        cut_short = 0
+        for pause in pauses():
             try:
                 with suppress(HostUnreachable, LinkDown):
                     return await self.enlist(node, payload)
@@ -244,8 +247,7 @@ class Fleet:
                 # A host that is restarting does this, but so may one that refuses the login.
                 if (cut_short := cut_short + 1) > LOGINS_CUT_SHORT:
                     raise
-            await asyncio.sleep(random.uniform(pause, 2 * pause))
-            pause = min(2 * pause, 2)
+            await asyncio.sleep(pause)
 
     async def release(self) -> None:
         """Ends the job's work on every host, and removes what is not to be kept."""
@@ -268,7 +270,7 @@ class Fleet:
                 await self._tidy(node)
 
     async def _revisit(self, node: Node) -> None:
-        for pause in RESTART_PAUSES:
+        for pause in pauses(0.2, 0.5, RESTART_SECONDS):
             with suppress(HostUnreachable, LinkDown):
                 return await self.attach(node)
             await asyncio.sleep(pause)
@@ -287,7 +289,9 @@ class Fleet:
                 await session.call(Request(discard, []), inline=True)  # answered once all has ended
             else:
                 kept = None if self.keeps_parts else self.kept_folder(node)
-                await session.call(Request(remove_job, kept), timeout=0)
+                is_brief = time.monotonic() - session.began < BRIEF_SECONDS
+                inline = is_brief and not self.job.incremental
+                await session.call(Request(remove_job, kept), inline=inline, timeout=0)
                 node.visited = False
         finally:
             session.close()

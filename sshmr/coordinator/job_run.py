@@ -10,7 +10,7 @@ from itertools import chain
 from sshmr.coordinator import explain
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.driver import Driver
-from sshmr.coordinator.explain import folded
+from sshmr.coordinator.explain import absent_hosts, folded
 from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.coordinator.output.collect import remote_path
 from sshmr.coordinator.output.manifest import build_manifest, final_state, winners_of
@@ -126,7 +126,7 @@ class JobRun:
         if misused := {name: e for name, e in absent.items() if isinstance(e, UsageError)}:
             raise folded(misused)
         if not (present or any(isinstance(e, HostUnreachable) for e in absent.values())):
-            raise folded(absent)  # no host would be tried again
+            raise absent_hosts(absent, self._job.allow_partial)  # no host would be tried again
         if self._plan:
             skipped = Ledger(self._plan.work(), self._record.facts()).skipped
             files = [file for n, file in enumerate(self._plan.files) if n not in skipped]
@@ -136,7 +136,7 @@ class JobRun:
             return self._plan
         # Scattered data can be sent again, so a host that is away takes nothing with it.
         if absent and not (present and (self._job.allow_partial or self._fleet.scattered)):
-            raise folded(absent)
+            raise absent_hosts(absent, self._job.allow_partial)
         plan = await self._planner.plan(present, absent)
         self._record.save("plan", plan)
         self._plan = plan

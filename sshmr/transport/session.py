@@ -67,6 +67,7 @@ class Session:
         self.link, self.name = link, link.name
         self.on_down: Callable[[], None] = lambda: None
         self.reason = link.reason  # why it is down
+        self.began = time.monotonic()
         self.round_trip = float("inf")  # the quickest call so far, in seconds
         self._number, self._timeout = next(link.ids), timeout
         self._inboxes: dict[int, asyncio.Queue[Json]] = {}

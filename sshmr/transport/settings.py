@@ -23,7 +23,8 @@ OLDEST_CLIENT = (7, 6)
 CONNECT_SECONDS = 15
 LOGIN_SECONDS = 60
 
-MIN_LOGIN_SECONDS = 5  # a busy host that has answered gets this long, whatever the timeout
+# A busy host gets this long, however short the timeout.
+MIN_CONNECT_SECONDS, MIN_LOGIN_SECONDS = 2, 5
 
 _ASKING = threading.Lock()
 
@@ -64,11 +65,11 @@ class Settings:
     @property
     def connect_seconds(self) -> int:
         usual = int(self.get("connecttimeout") or 0) or CONNECT_SECONDS
-        return math.ceil(min(usual, max(self.timeout, 1)))
+        return math.ceil(min(usual, max(self.timeout, MIN_CONNECT_SECONDS)))
 
     @property
     def login_seconds(self) -> float:
-        return login_seconds(self.timeout)
+        return min(LOGIN_SECONDS, max(self.timeout, MIN_LOGIN_SECONDS))
 
     @property
     def first_server(self) -> str:
@@ -166,10 +167,6 @@ class Settings:
         # The paths come unquoted, so only a space before another path can be a separator.
         paths = re.split(r" (?=[/~])", self.get(option) or "")
         return [os.path.expanduser(path) for path in paths if path]
-
-
-def login_seconds(timeout: float) -> float:
-    return min(LOGIN_SECONDS, max(timeout, MIN_LOGIN_SECONDS))
 
 
 def resolve(host: Host, timeout: float) -> Settings:

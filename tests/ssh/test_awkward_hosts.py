@@ -6,6 +6,7 @@ import shutil
 import stat
 import subprocess
 import sys
+from socket import create_server
 
 from sshmr.coordinator.shuffle import route_failures
 from tests.support.pythons import oldest_and_newest
@@ -233,3 +234,15 @@ def test_a_copy_that_loses_its_data_and_exits_0(make_site):
         ("node1", "node2"): route_failures.NOT_WHOLE.reason,
         ("node2", "node1"): "direct",
     }
+
+
+def test_a_silent_host_is_given_up_after_the_host_timeout(make_site):
+    site = make_site(2)
+    site.put(0, "a", "x\n")
+    config = site.cluster.ssh_config
+    config.write_text(f"ConnectTimeout 9999\n{config.read_text()}")
+    with create_server(("127.0.0.1", 0)) as silent:
+        site.configure({"node2": {"port": silent.getsockname()[1]}})
+        stderr = site.run("-i", "in", "--mapper", "cat", "--host-timeout", 1, status=1).stderr
+    assert "node2: cannot connect: timed out" in stderr
+    assert "--allow-partial" in stderr

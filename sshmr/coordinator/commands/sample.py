@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sshmr.coordinator.commands.visit import visit
 from sshmr.coordinator.concurrency import chunks_in_thread
-from sshmr.coordinator.explain import folded
+from sshmr.coordinator.explain import absent_hosts, folded
 from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.coordinator.planning.discovery import Discovery
 from sshmr.coordinator.submission import submit
@@ -61,7 +61,7 @@ async def _rehearse(fleet: Fleet, record: JobRecord, payload: Payload, limit: in
     present = [node for node in fleet.nodes.values() if node.name not in absent]
     misused = any(isinstance(error, UsageError) for error in absent.values())
     if absent and (misused or not (fleet.job.allow_partial and present)):
-        raise folded(absent)
+        raise absent_hosts(absent, fleet.job.allow_partial)
     rehearsal = Rehearsal(await discovery.plan(present, absent))
     shares = _share_out(rehearsal.plan, limit)
     reducer = present[0]
