@@ -17,7 +17,7 @@ from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.inventory import LOCAL, Cluster, Host
 from sshmr.job.options import Job, job_flags
 from sshmr.job.payload import Payload
-from sshmr.job.plan import Plan, PlannedFile, plan_shuffles
+from sshmr.job.plan import Plan, plan_shuffles
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Collected
 from sshmr.spark import session, sources
@@ -115,7 +115,7 @@ def _compute(
     context: SparkContext,
     record: JobRecord,
     payload: Payload,
-    paths: list[PlannedFile],
+    paths: sources.Found,
     parts: PartStore,
 ) -> tuple[Plan, Ledger]:
     """Leaves the parts in the staging folder."""
@@ -135,10 +135,11 @@ def _compute(
         stages = Stages(stack, context, record, kit)
         shape = stages.load_job()
         slots = context.defaultParallelism  # only now, when some executor has joined
-        files, feeds = sources.plan_input(context, job, paths, slots, shape["maps_by_command"])
+        found, feeds = sources.plan_input(context, job, paths, slots, shape["maps_by_command"])
         maps = [ranges for feed in feeds for ranges in feed.maps]
         hosts = {sources.HOST: slots}
-        plan = Plan(hosts, files, maps, plan_shuffles(shape["shuffles"], hosts))
+        shuffles = plan_shuffles(shape["shuffles"], hosts)
+        plan = Plan(hosts, found.files, maps, shuffles, older_files=found.older)
         if (
             plan.shuffles
             and shape["shuffles"][0]["total_order"]

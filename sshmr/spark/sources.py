@@ -40,12 +40,17 @@ class Feed(NamedTuple):
     rdd: RDD[Any]
 
 
-def list_paths(job: Job) -> list[PlannedFile]:
+class Found(NamedTuple):
+    files: list[PlannedFile]
+    older: int  # left out by --modified-since
+
+
+def list_paths(job: Job) -> Found:
     """Needs no Spark, so that a mistyped pattern is reported at once."""
     patterns = [_FILE_URL.sub("", pattern) for pattern in job.shared_input]
     paths = [pattern for pattern in patterns if not _URL.match(pattern)]
     try:
-        listing = inputs.list_files(paths, job.directory, job.input_format)
+        listing = inputs.list_files(paths, job.directory, job.input_format, job.modified_since)
     except Failure as error:
         raise UsageError(error.message, **error.details) from None
     if listing["unmatched"]:
@@ -56,7 +61,7 @@ def list_paths(job: Job) -> list[PlannedFile]:
             input=listed(f"{entry['path']}: {entry['reason']}" for entry in listing["unreadable"]),
             next="fix the permissions or narrow the pattern",
         )
-    return [PlannedFile({HOST: dict(file)}) for file in listing["files"]]
+    return Found([PlannedFile({HOST: dict(file)}) for file in listing["files"]], listing["older"])
 
 
 def _no_match(pattern: str) -> UsageError:
@@ -67,10 +72,11 @@ def _no_match(pattern: str) -> UsageError:
 
 
 def plan_input(
-    context: SparkContext, job: Job, paths: list[PlannedFile], slots: int, by_command: bool
-) -> tuple[list[PlannedFile], list[Feed]]:
+    context: SparkContext, job: Job, listed_paths: Found, slots: int, by_command: bool
+) -> tuple[Found, list[Feed]]:
     uncut = keeps_files_whole(job, by_command)
-    remote = _list_urls(context, job, uncut)
+    paths = listed_paths.files
+    remote, older = _list_urls(context, job, uncut)
     whole = [file for file in remote if not file.first["splittable"]]
     files = paths + whole
     feeds = []
@@ -94,7 +100,7 @@ def plan_input(
     for file in (file for file in remote if file.first["splittable"]):
         feeds.append(_split_lines(context, file, len(files), job.memory // WHOLE_SHARE))
         files.append(file)
-    return files, feeds
+    return Found(files, listed_paths.older + older), feeds
 
 
 def _split_lines(context: SparkContext, file: PlannedFile, number: int, size: int) -> Feed:
@@ -121,12 +127,13 @@ def _literal(url: str) -> str:
     return str(place + re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", path).replace(",", r"{\,}"))
 
 
-def _list_urls(context: SparkContext, job: Job, uncut: bool) -> list[PlannedFile]:
+def _list_urls(context: SparkContext, job: Job, uncut: bool) -> Found:
     from py4j.protocol import Py4JJavaError
 
     java: Any = context._jvm
     hadoop, conf = java.org.apache.hadoop, context._jsc.hadoopConfiguration()
     files: dict[str, PlannedFile] = {}
+    older = set()
     for url in job.shared_input:
         if not _URL.match(url) or _FILE_URL.match(url):
             continue
@@ -136,6 +143,9 @@ def _list_urls(context: SparkContext, job: Job, uncut: bool) -> list[PlannedFile
             found = list(_files_under(system, system.globStatus(pattern) or ()))
             for status in found:
                 path, size = status.getPath(), status.getLen()
+                if job.modified_since and status.getModificationTime() < 1000 * job.modified_since:
+                    older.add(path.toString())
+                    continue
                 splittable = (
                     not uncut
                     and size > job.memory // WHOLE_SHARE
@@ -151,7 +161,7 @@ def _list_urls(context: SparkContext, job: Job, uncut: bool) -> list[PlannedFile
             ) from None
         if not found:
             raise _no_match(url)
-    return [files[url] for url in sorted(files)]
+    return Found([files[url] for url in sorted(files)], len(older))
 
 
 def _files_under(system: Any, statuses: Any) -> Iterator[Any]:

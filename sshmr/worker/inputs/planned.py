@@ -59,7 +59,7 @@ def digest_of(ends: bytes) -> str:
 
 def is_from_format_1(file: InputFile) -> bool:
     """Whether the file was planned by a release that wrote job records of format 1."""
-    return len(file["ends"]) == _FORMAT_1_DIGEST_LENGTH
+    return len(file.get("ends", "")) == _FORMAT_1_DIGEST_LENGTH
 
 
 def check_unchanged(file: InputFile) -> None:

@@ -49,7 +49,7 @@ class Steps(Program):
             report = self._write(
                 stage, map_input(self.context, stage, task_input), output, BUFFER_SHARE
             )
-        report["read"] = task_input.receipts
+        report["read"], report["read_notes"] = task_input.receipts, task_input.notes
         return report
 
     def reduce(
