@@ -2,43 +2,26 @@
 
 from __future__ import annotations
 
-import builtins
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 from sshmr.coordinator import client as coordinator
-from sshmr.coordinator import lifecycle
-from sshmr.errors import JobFailed, UsageError
+from sshmr.coordinator.commands.visit import log_in
+from sshmr.errors import UsageError
 from sshmr.inventory import Cluster, choose_cluster
-from sshmr.job import pickling
-from sshmr.job.flags import INPUT, OUTPUT, paths, several
+from sshmr.job.flags import INPUT, OUTPUT, several
 from sshmr.job.options import job_flags, make_job
+from sshmr.library.scatter import Scattered
+from sshmr.library.steps import Data, Pair, PathLike, reduce_data, run_steps
+from sshmr.library.steps import Result as Result
 from sshmr.query.table import Table as Table
 from sshmr.store.record import JobRecord
-from sshmr.worker.codec.keys import encode_key
-from sshmr.worker.codec.values import decode_value, shipped_classes
-from sshmr.worker.errors import Refusal
-from sshmr.worker.jobapi import PARTS, Part, Step
-
-PathLike = str | os.PathLike[str]
-Pair = tuple[Any, Any]
+from sshmr.worker.jobapi import Part, Step
 
 _NOT_FOR_DATA = [name for name, flag in job_flags().items() if flag.heading in (INPUT, OUTPUT)]
-
-
-@dataclass(frozen=True)
-class Result:
-    job_id: str
-    complete: bool  # False only with allow_partial
-    counters: dict[str, int]
-    output: Path | None
-    pairs: list[Pair] | None = field(repr=False)  # the result, where there is no output folder
-    manifest: dict[str, Any] = field(repr=False)
 
 
 def run(
@@ -50,12 +33,13 @@ def run(
     **options: Any,
 ) -> Result:
     """Runs a job file, steps, or functions and commands. The options are those of `sshmr run`."""
+    _check_keywords(options)
     with Client(_cluster(cluster, hosts, spark)) as client:
-        return client._run(JobRecord.create(), job, options, spark=spark)
+        return run_steps(client, JobRecord.create(), job, options, spark=spark)
 
 
 def map_reduce(
-    data: Mapping[Any, Any] | Iterable[Any],
+    data: Data,
     mapper: Part = None,
     reducer: Part = None,
     *,
@@ -109,7 +93,13 @@ def connect(
     *, cluster: PathLike | None = None, hosts: str | Sequence[str] | None = None, **options: Any
 ) -> Client:
     """A client that keeps its logins and workers over many jobs. Options apply to each of them."""
-    return Client(_cluster(cluster, hosts), options)
+    client = Client(_cluster(cluster, hosts), options)
+    try:
+        log_in(client, make_job(host_timeout=options.get("host_timeout")))
+    except BaseException:
+        client.close()
+        raise
+    return client
 
 
 def _cluster(
@@ -132,11 +122,12 @@ class Client(coordinator.Client):
 
     def run(self, job: PathLike | Step | Sequence[Step] | None = None, **options: Any) -> Result:
         """As `sshmr.run`."""
-        return self._run(JobRecord.create(), job, options)
+        options = self._with_defaults(options)
+        return run_steps(self, JobRecord.create(), job, options)
 
     def map_reduce(
         self,
-        data: Mapping[Any, Any] | Iterable[Any],
+        data: Data,
         mapper: Part = None,
         reducer: Part = None,
         *,
@@ -149,15 +140,13 @@ class Client(coordinator.Client):
         for name in _NOT_FOR_DATA:
             if options.get(name):
                 raise UsageError(f"{name}= has no meaning for data in memory", next="use run")
-        record = JobRecord.create()
-        try:
-            pairs = self._run(record, Step(mapper, reducer, combiner), options, data).pairs or []
-        finally:
-            record.remove()  # with the data gone, there is nothing to resume or look up
-        if not options.get("top"):
-            with suppress(Refusal):  # a reducer may yield keys that have no order
-                pairs.sort(key=lambda pair: encode_key(pair[0]))
-        return pairs
+        return reduce_data(
+            self, data, Step(mapper, reducer, combiner), self._with_defaults(options)
+        )
+
+    def scatter(self, data: Data) -> Scattered:
+        """Sends the items to the hosts now, so that `map_reduce` can use them again and again."""
+        return Scattered(self, data)
 
     def map(
         self,
@@ -195,97 +184,7 @@ class Client(coordinator.Client):
             merged["packages"] = several("--with", shared) + several("--with", own)
         return merged
 
-    def _run(
-        self,
-        record: JobRecord,
-        job: PathLike | Step | Sequence[Step] | None,
-        options: dict[str, Any],
-        data: Mapping[Any, Any] | Iterable[Any] | None = None,
-        spark: str | None = None,
-    ) -> Result:
-        classes: list[type] = []
-        try:
-            options = _with_results_as_input(self._with_defaults(options))
-            if options.get("output") in (None, "-"):
-                if options.get("output_format"):
-                    raise UsageError(
-                        "output_format= needs output=", next="or use the result's pairs"
-                    )
-                options["output_format"] = "pairs"
-            options |= _code(record, job, options, data, classes)
-            what = make_job(**options)
-        except BaseException:
-            record.remove()
-            raise
-        pairs: list[Pair] = []
-
-        def consume(blocks: Iterator[bytes]) -> None:
-            before = shipped_classes.set(classes)
-            try:
-                for block in blocks:
-                    pairs.extend(builtins.map(decode_value, block[:-1].split(b"\n")))
-            except Refusal as error:
-                advice = "yield plain values, or import it here"
-                raise JobFailed(error.message, next=advice) from None
-            finally:
-                shipped_classes.reset(before)
-
-        if spark is None:
-            manifest = lifecycle.start(self, record, what, consume)
-        else:
-            from sshmr.spark import run_on_spark
-
-            manifest = run_on_spark(record, what, spark, consume)
-        output = Path(what.output) if what.output else None
-        complete, counters = manifest["complete"], manifest["counters"]
-        return Result(record.id, complete, counters, output, None if output else pairs, manifest)
-
 
 def _check_keywords(options: Mapping[str, object]) -> None:
     for name in options.keys() - job_flags().keys():
         raise TypeError(f"sshmr has no option {name!r}")
-
-
-def _with_results_as_input(options: dict[str, Any]) -> dict[str, Any]:
-    """input=result is --from."""
-    given = several("input", options.get("input"))
-    if not (results := [one for one in given if isinstance(one, Result)]):
-        return options
-    if not all(result.output for result in results):
-        raise UsageError(
-            "a result can be input only if its job had output=",
-            next="pass its pairs to map_reduce",
-        )
-    patterns = [one for one in given if not isinstance(one, Result)]
-    return options | {"input": patterns, "earlier": [result.output for result in results]}
-
-
-def _code(
-    record: JobRecord,
-    job: PathLike | Step | Sequence[Step] | None,
-    options: dict[str, Any],
-    data: Mapping[Any, Any] | Iterable[Any] | None,
-    classes: list[type],
-) -> dict[str, Any]:
-    """The options that carry the job's code. Takes functions out of `options`."""
-    if any(callable(options.get(name)) for name in PARTS):
-        if job is not None:
-            raise UsageError("give either a job, or its mapper, combiner and reducer")
-        job = Step(**{name: options.pop(name, None) for name in PARTS})
-    if job is None or isinstance(job, str | os.PathLike):
-        return {"script": job}
-    steps: list[Any] = [job] if isinstance(job, Step) or callable(job) else list(job)
-    if not steps or not all(isinstance(step, Step) for step in steps):
-        raise UsageError(
-            "a job is a path, a sshmr.Step or a list of them",
-            next="give functions as mapper= and reducer=",
-        )
-    code: dict[str, Any] = {}
-    if data is not None:
-        pickling.store_data(folder := record.folder / "input", data, classes)
-        code = {"upload": folder, "format": "whole", "in_memory": True, "resumable": False}
-    code |= pickling.store_steps(record.folder, steps, classes)
-    return {
-        **code,
-        "file": [*paths("--file", options.get("file") or ()), *pickling.support_files()],
-    }

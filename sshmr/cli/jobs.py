@@ -70,11 +70,11 @@ def _latest_unfinished() -> JobRecord:
     return JobRecord.find(None)
 
 
-def _readable_records(checks: bool = False) -> Iterator[JobRecord]:
+def _readable_records(unlisted: bool = False) -> Iterator[JobRecord]:
     """Newest first. One damaged record must not block the work on all the others."""
     from sshmr.store.record import JobRecord
 
-    for record in JobRecord.all(checks):
+    for record in JobRecord.all(unlisted):
         try:
             _ = record.request, record.status()
         except SshmrError as error:
@@ -162,7 +162,7 @@ def clean(job_id: str | None, cluster: str | None) -> None:
     from sshmr.coordinator.explain import on_hosts
     from sshmr.store.record import JobRecord
 
-    records = [JobRecord.find(job_id)] if job_id else list(_readable_records(checks=True))
+    records = [JobRecord.find(job_id)] if job_id else list(_readable_records(unlisted=True))
     update_hosts([r for r in records if r.status().has_leftovers], cluster, bool(job_id))
     cleaned = None
     for cleaned in clean_jobs(records, named=bool(job_id)):

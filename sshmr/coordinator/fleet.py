@@ -146,7 +146,7 @@ class Fleet:
         while True:
             if node.sessions:
                 node.session.close()
-            link = await self._link(node)
+            link = await self.link(node)
             was_open = link.machine is not None
             try:
                 return await self._open(node, link, actions)
@@ -161,7 +161,7 @@ class Fleet:
                 if not (was_open and link.reason):
                     raise
 
-    async def _link(self, node: Node) -> Link:
+    async def link(self, node: Node) -> Link:
         try:
             link = await self.client.link_to(node.host, self._silence, self.job.host_timeout)
         except SshmrError as error:

@@ -140,7 +140,7 @@ class Packages:
     def _note_cache(self) -> None:
         """Leaves a record for `sshmr clean` to find, since a job's own may go when the job ends."""
         if not self._noted:
-            self._noted, note = True, JobRecord.create(check=True)
+            self._noted, note = True, JobRecord.create(listed=False)
             note.save("status", Status("done", time.time(), cached=True))
             note.save("job", JobRequest(FORMAT, time.time(), Job(), self._fleet.cluster, ""))
             os.utime(note.folder / "job.json", (0, 0))  # so that it comes after every real job

@@ -15,6 +15,7 @@ from sshmr.coordinator.commands.visit import visit
 from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet, on_each
 from sshmr.coordinator.job_run import PlannerFactory
+from sshmr.coordinator.submission import submit
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.flags import LIMITS
@@ -123,5 +124,5 @@ def explain_query(text: str, job: Job, cluster: Cluster) -> list[str]:
         compiler, job = _prepared(binder, text, job)
         record = JobRecord.create()
         with record.locked():
-            payload = lifecycle.submit(record, job, cluster)
+            payload = submit(record, job, cluster)
             return visit(record, plan)

@@ -43,7 +43,7 @@ T = TypeVar("T")
 FORMAT = 2
 PLAIN_INPUTS = 10_000
 KEPT_SECONDS = 30 * 24 * 3600
-_CHECK_MARK = "check0"  # no job's id has a 0 after its date
+_UNLISTED_MARK = "check0"  # no job's id has a 0 after its date
 _pruned: dict[Path, float] = {}
 
 State = Literal["running", "done", "partial", "failed", "interrupted", "stopped"]
@@ -128,12 +128,12 @@ class JobRecord:
         self._unwritten = bytearray()  # facts
 
     @classmethod
-    def create(cls, check: bool = False) -> JobRecord:
-        """With `check`, only `sshmr clean` finds it, as for a check or a cache of packages."""
+    def create(cls, listed: bool = True) -> JobRecord:
+        """Unless it is `listed`, only `sshmr clean` finds it, as for a check or scattered data."""
         try:
             jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
             while True:
-                suffix = _CHECK_MARK * check + "".join(
+                suffix = ("" if listed else _UNLISTED_MARK) + "".join(
                     secrets.choice("abcdefghjkmnpqrstuvwxyz23456789") for _ in range(6)
                 )
                 with suppress(FileExistsError):
@@ -146,19 +146,19 @@ class JobRecord:
             ) from None
 
     @classmethod
-    def all(cls, checks: bool = False) -> list[JobRecord]:
+    def all(cls, unlisted: bool = False) -> list[JobRecord]:
         """Newest first."""
         times = {}
         for path in jobs_folder().glob("*/job.json"):
             with suppress(FileNotFoundError):
-                if checks or _CHECK_MARK not in path.parent.name:
+                if unlisted or _UNLISTED_MARK not in path.parent.name:
                     times[path.parent] = path.stat().st_mtime_ns
         return [cls(folder) for folder in sorted(times, key=times.__getitem__, reverse=True)]
 
     @classmethod
     def find(cls, job_id: str | None) -> JobRecord:
         """The job with this id, or the latest."""
-        for record in cls.all(checks=job_id is not None):
+        for record in cls.all(unlisted=job_id is not None):
             if job_id in (None, record.id):
                 return record
         if job_id is None:

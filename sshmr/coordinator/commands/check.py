@@ -78,7 +78,7 @@ class Findings:
 
 
 def examine(cluster: Cluster, patterns: Sequence[str], accept_new: bool) -> Findings:
-    record = JobRecord.create(check=True)
+    record = JobRecord.create(listed=False)
     wanted = {host.name: patterns or host.inputs for host in cluster.hosts}
     with record.locked():
         job = Job(task_timeout=PATIENCE_SECONDS)

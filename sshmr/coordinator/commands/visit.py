@@ -8,8 +8,10 @@ from functools import partial
 from typing import TypeVar
 
 from sshmr.coordinator.client import Client
-from sshmr.coordinator.fleet import Fleet
-from sshmr.store.record import JobRecord, Status
+from sshmr.coordinator.explain import folded
+from sshmr.coordinator.fleet import Fleet, on_each
+from sshmr.job.options import Job
+from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
 
 T = TypeVar("T")
 
@@ -28,3 +30,11 @@ def visit(record: JobRecord, work: Callable[[Fleet], Awaitable[T]], accept_new: 
                 (record.folder / "stdin").unlink(missing_ok=True)
             else:
                 record.remove()
+
+
+def log_in(client: Client, job: Job) -> None:
+    """Starts the workers ahead of the first job. A host that fails is tried again by each job."""
+    fleet = Fleet(client, "", JobRequest(FORMAT, time.time(), job, client.cluster, code=""))
+    reached, errors = client.run_on_loop(lambda: on_each(fleet.nodes.values(), fleet.link))
+    if not reached:
+        raise folded(errors)

@@ -1,0 +1,1 @@
+"""What the library does before and after a job, which `sshmr.api` presents."""

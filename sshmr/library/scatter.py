@@ -1,0 +1,30 @@
+"""`client.scatter`: items that are sent to the hosts once, for many jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.planning.scatter import ScatteredFiles
+from sshmr.errors import UsageError
+from sshmr.job import pickling
+from sshmr.store.record import JobRecord
+
+
+class Scattered:
+    """Stands for the data in `client.map_reduce`, until the client closes."""
+
+    def __init__(self, client: Client, data: Mapping[Any, Any] | Iterable[Any]) -> None:
+        self.classes: list[type] = []
+        record = JobRecord.create(listed=False)
+        try:
+            pickling.store_data(folder := record.folder / "input", data, self.classes)
+            self.files = ScatteredFiles(client, record, folder)
+        except BaseException:
+            record.remove()
+            raise
+        client.run_on_loop(self.files.spread)
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError("scattered data is on the hosts", next="pass it to client.map_reduce")

@@ -1,0 +1,149 @@
+"""Runs a job of steps for the library, and turns its output into Python objects."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sshmr.coordinator import lifecycle
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.job_run import PlannerFactory
+from sshmr.coordinator.planning.discovery import Discovery
+from sshmr.coordinator.planning.scatter import ScatterPlanner
+from sshmr.errors import JobFailed, UsageError
+from sshmr.job import pickling
+from sshmr.job.flags import paths, several
+from sshmr.job.options import make_job
+from sshmr.library.scatter import Scattered
+from sshmr.store.record import JobRecord
+from sshmr.worker.codec.keys import encode_key
+from sshmr.worker.codec.values import decode_value, shipped_classes
+from sshmr.worker.errors import Refusal
+from sshmr.worker.jobapi import PARTS, Step
+
+PathLike = str | os.PathLike[str]
+Pair = tuple[Any, Any]
+Data = Mapping[Any, Any] | Iterable[Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    job_id: str
+    complete: bool  # False only with allow_partial
+    counters: dict[str, int]
+    output: Path | None
+    pairs: list[Pair] | None = field(repr=False)  # the result, where there is no output folder
+    manifest: dict[str, Any] = field(repr=False)
+
+
+def reduce_data(client: Client, data: Data, step: Step, options: dict[str, Any]) -> list[Pair]:
+    """Returns the pairs in key order, or for `top` largest first."""
+    if isinstance(data, Scattered) and data.files.client is not client:
+        raise UsageError("another client scattered this data", next="call that one's map_reduce")
+    record = JobRecord.create()
+    try:
+        pairs = run_steps(client, record, step, options, data).pairs or []
+    finally:
+        record.remove()  # with the data gone, there is nothing to resume or look up
+    if not options.get("top"):
+        with suppress(Refusal):  # a reducer may yield keys that have no order
+            pairs.sort(key=lambda pair: encode_key(pair[0]))
+    return pairs
+
+
+def run_steps(
+    client: Client,
+    record: JobRecord,
+    job: PathLike | Step | Sequence[Step] | None,
+    options: dict[str, Any],
+    data: Data | None = None,
+    spark: str | None = None,
+) -> Result:
+    classes: list[type] = []
+    planner: PlannerFactory = Discovery
+    if isinstance(data, Scattered):
+        classes, planner = list(data.classes), partial(ScatterPlanner, data.files)
+    try:
+        options = _with_results_as_input(options)
+        if options.get("output") in (None, "-"):
+            if options.get("output_format"):
+                raise UsageError("output_format= needs output=", next="or use the result's pairs")
+            options["output_format"] = "pairs"
+        options |= _code(record, job, options, data, classes)
+        what = make_job(**options)
+    except BaseException:
+        record.remove()
+        raise
+    pairs: list[Pair] = []
+
+    def consume(blocks: Iterator[bytes]) -> None:
+        before = shipped_classes.set(classes)
+        try:
+            for block in blocks:
+                pairs.extend(map(decode_value, block[:-1].split(b"\n")))
+        except Refusal as error:
+            raise JobFailed(error.message, next="yield plain values, or import it here") from None
+        finally:
+            shipped_classes.reset(before)
+
+    if spark is None:
+        manifest = lifecycle.start(client, record, what, consume, planner=planner)
+    else:
+        from sshmr.spark import run_on_spark
+
+        manifest = run_on_spark(record, what, spark, consume)
+    output = Path(what.output) if what.output else None
+    complete, counters = manifest["complete"], manifest["counters"]
+    return Result(record.id, complete, counters, output, None if output else pairs, manifest)
+
+
+def _with_results_as_input(options: dict[str, Any]) -> dict[str, Any]:
+    """input=result is --from."""
+    given = several("input", options.get("input"))
+    if not (results := [one for one in given if isinstance(one, Result)]):
+        return options
+    if not all(result.output for result in results):
+        raise UsageError(
+            "a result can be input only if its job had output=",
+            next="pass its pairs to map_reduce",
+        )
+    patterns = [one for one in given if not isinstance(one, Result)]
+    return options | {"input": patterns, "earlier": [result.output for result in results]}
+
+
+def _code(
+    record: JobRecord,
+    job: PathLike | Step | Sequence[Step] | None,
+    options: dict[str, Any],
+    data: Data | None,
+    classes: list[type],
+) -> dict[str, Any]:
+    """The options that carry the job's code. Takes functions out of `options`."""
+    if any(callable(options.get(name)) for name in PARTS):
+        if job is not None:
+            raise UsageError("give either a job, or its mapper, combiner and reducer")
+        job = Step(**{name: options.pop(name, None) for name in PARTS})
+    if job is None or isinstance(job, str | os.PathLike):
+        return {"script": job}
+    steps: list[Any] = [job] if isinstance(job, Step) or callable(job) else list(job)
+    if not steps or not all(isinstance(step, Step) for step in steps):
+        raise UsageError(
+            "a job is a path, a sshmr.Step or a list of them",
+            next="give functions as mapper= and reducer=",
+        )
+    code: dict[str, Any] = {}
+    if data is not None:
+        folder = record.folder / "input"
+        if not isinstance(data, Scattered):
+            pickling.store_data(folder, data, classes)
+        code = {"upload": folder, "format": "whole", "in_memory": True, "resumable": False}
+    code |= pickling.store_steps(record.folder, steps, classes)
+    return {
+        **code,
+        "file": [*paths("--file", options.get("file") or ()), *pickling.support_files()],
+    }

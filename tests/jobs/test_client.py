@@ -1,0 +1,135 @@
+"""`sshmr.connect`: many jobs on one set of logins."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import sshmr
+from tests.faults.gates import wait_for_no_processes
+from tests.support.site import wait_for
+
+
+def by_remainder(_, number):
+    yield number % 3, number
+
+
+def total(key, values):
+    yield key, sum(values)
+
+
+def sums(count):
+    return [(rest, sum(range(rest, count, 3))) for rest in range(3)]
+
+
+def logins(site):
+    return [server.logged("Accepted publickey") for server in site.cluster.servers]
+
+
+@pytest.fixture
+def client(ssh):
+    with sshmr.connect(cluster=ssh.inventory) as opened:
+        yield opened
+    assert ssh.leftovers() == []
+    wait_for_no_processes(ssh)
+
+
+def test_jobs_from_several_threads_share_one_login_per_host(ssh, client):
+    for host in range(3):
+        ssh.put(host, "a", "x\ny\nx\n")
+    with ThreadPoolExecutor(4) as pool:
+        jobs = [pool.submit(client.map_reduce, range(n), by_remainder, total) for n in range(9, 17)]
+        assert client.run(input="in", aggregate="count").pairs == [("x", 6), ("y", 3)]
+    assert [job.result() for job in jobs] == list(map(sums, range(9, 17)))
+    assert logins(ssh) == [1, 1, 1]
+
+
+def test_it_survives_a_failed_job_an_interrupted_one_and_a_reboot(ssh, client):
+    with pytest.raises(sshmr.JobFailed, match="ZeroDivisionError") as failure:
+        client.map_reduce([0], lambda _, n: [(1 / n, 1)], retries=0)
+    assert "resume" not in str(failure.value)
+
+    ssh.put(0, "a", "x\n")
+    begun = ssh.root / "begun"
+
+    def interrupt():
+        wait_for(begun.exists, "the task")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        client.run(input="in", mapper=f"touch {begun}; sleep 1000")
+    wait_for(lambda: not ssh.leftovers(), "the job's folders to go")
+    assert client.map_reduce(range(10), by_remainder, total) == sums(10)
+    assert logins(ssh) == [1, 1, 1]
+
+    ssh.cluster.servers[1].restart()
+    assert client.map_reduce(range(11), by_remainder, total) == sums(11)
+    assert logins(ssh) == [1, 2, 1]
+
+
+def test_jobs_leave_no_daemon_descriptor_or_thread_behind(ssh, client):
+    def holdings():
+        processes = sorted([os.getpid(), *ssh.processes()])
+        return processes, [len(os.listdir(f"/proc/{pid}/fd")) for pid in processes]
+
+    ssh.put(0, "a", "x\n")
+    job = {"input": "in", "mapper": "setsid sleep 1000 >/dev/null 2>&1 & cat", "reducers": 2}
+    client.run(input="in")
+    before, threads = holdings(), threading.active_count()
+    for _ in range(10):
+        assert client.run(**job).pairs == [("x", "")]
+    wait_for(lambda: holdings() == before, "the jobs' processes and files to close", 10)
+    assert threading.active_count() <= threads + 1
+
+
+def test_a_killed_process_leaves_nothing_on_the_hosts(ssh):
+    program = f"""
+import sshmr, time
+client = sshmr.connect(cluster={str(ssh.inventory)!r})
+data = client.scatter(range(100))
+client.map_reduce(data, lambda *_: open({str(ssh.root / "begun")!r}, "w") and time.sleep(1000))
+"""
+    with subprocess.Popen([sys.executable, "-c", program], env=ssh.env) as process:
+        wait_for((ssh.root / "begun").exists, "the task")
+        process.kill()
+    wait_for_no_processes(ssh)
+    assert ssh.leftovers() == []
+
+
+def test_scattered_data_is_sent_once_and_restored_where_it_was_lost(ssh, client):
+    def stored():
+        files = (path for folder in ssh.leftovers() for path in Path(folder).glob("uploads/*"))
+        return {path: path.stat().st_mtime_ns for path in files}
+
+    data = client.scatter(range(1000))
+    before = stored()
+    assert len({path.parent for path in before}) == 3
+    for _ in range(2):
+        assert client.map_reduce(data, by_remainder, total) == sums(1000)
+    assert stored() == before
+
+    min(before).write_bytes(b"")
+    shutil.rmtree(*ssh.cluster.servers[1].work_dir.iterdir())
+    assert client.map_reduce(data, by_remainder, total) == sums(1000)
+
+    ssh.cluster.servers[2].stop()
+    assert client.map_reduce(data, by_remainder, total) == sums(1000)
+    ssh.cluster.servers[2].start()
+    assert client.map_reduce(data, by_remainder, total) == sums(1000)
+
+
+def test_a_closed_client_and_another_clients_data_are_refused():
+    with sshmr.connect() as first, sshmr.connect() as second:
+        data = first.scatter({"a": 1, "b": 2})
+        assert first.map_reduce(data) == [("a", 1), ("b", 2)]
+        with pytest.raises(sshmr.UsageError, match="another client"):
+            second.map_reduce(data)
+    with pytest.raises(sshmr.UsageError, match="closed"):
+        first.map_reduce(range(3))
