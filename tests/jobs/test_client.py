@@ -75,17 +75,23 @@ def test_it_survives_a_failed_job_an_interrupted_one_and_a_reboot(ssh, client):
 
 
 def test_jobs_leave_no_daemon_descriptor_or_thread_behind(ssh, client):
-    def holdings():
-        processes = sorted([os.getpid(), *ssh.processes()])
-        return processes, [len(os.listdir(f"/proc/{pid}/fd")) for pid in processes]
+    def descriptors():
+        return sum(len(list(Path(f"/proc/{pid}/fd").glob("*"))) for pid in ssh.processes())
+
+    def settle():
+        """Each host is left with its worker, and the process that guards it."""
+        wait_for(lambda: not ssh.leftovers() and len(ssh.processes()) == 6, "the jobs to end", 20)
 
     ssh.put(0, "a", "x\n")
-    job = {"input": "in", "mapper": "setsid sleep 1000 >/dev/null 2>&1 & cat", "reducers": 2}
     client.run(input="in")
-    before, threads = holdings(), threading.active_count()
+    settle()
+    there, here, threads = descriptors(), len(os.listdir("/dev/fd")), threading.active_count()
+    job = {"input": "in", "mapper": "setsid sleep 1000 >/dev/null 2>&1 & cat", "reducers": 2}
     for _ in range(10):
         assert client.run(**job).pairs == [("x", "")]
-    wait_for(lambda: holdings() == before, "the jobs' processes and files to close", 10)
+    settle()
+    wait_for(lambda: descriptors() <= there, "the workers' files to close", 10)
+    assert len(os.listdir("/dev/fd")) <= here
     assert threading.active_count() <= threads + 1
 
 
