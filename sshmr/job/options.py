@@ -21,6 +21,7 @@ from sshmr.job.packages.requirements import wanted_packages
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import FORMATS, InputFormat, format_for
 from sshmr.worker.jobapi import Step
+from sshmr.worker.operators.aggregates import AGGREGATES
 from sshmr.worker.spec import HadoopRules, JobSpec
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -28,7 +29,6 @@ Natural = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0)]
 Strings = tuple[str, ...]
 
-AGGREGATES = ("count", "sum", "min", "max", "mean", "distinct")
 MIN_MEMORY = 16 << 20
 
 
@@ -117,7 +117,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             WORK,
             f"A built-in combiner and reducer: {', '.join(AGGREGATES)}.",
             "NAME",
-            choices=AGGREGATES,
+            choices=tuple(AGGREGATES),
         ),
     ] = None
     top: Annotated[

@@ -65,3 +65,11 @@ def mapper(path, line):
     arguments = ("-i", "in", "--aggregate", "mean", "--memory", MEMORY)
     assert local.run(local.write("job.py", job), *arguments).table == {"key": "1"}
     assert peak(local) < allowance
+
+
+def test_top_holds_a_huge_key_only_a_few_times(local, allowance):
+    size = 20 << 20
+    local.put(0, "a", b"k" * size + b"\t2\n" + b"k" * 5000 + b"\t2\nsmall\t1\n")
+    lines = local.run("-i", "in", "--top", 2, "--memory", MEMORY).lines
+    assert [(len(line), line[-3:]) for line in lines] == [(5002, "k\t2"), (size + 2, "k\t2")]
+    assert peak(local) < allowance + 7 * size

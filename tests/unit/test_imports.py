@@ -7,8 +7,6 @@ from collections import Counter
 
 import pytest
 
-from sshmr.job import options
-from sshmr.worker.operators.aggregates import AGGREGATES
 from tests.support.pythons import oldest_and_newest
 from tests.support.site import REPOSITORY
 
@@ -53,10 +51,6 @@ def test_every_worker_module_loads(which):
     subprocess.run(
         [python, "-BW", "error", "-c", f"import {','.join(names)}"], cwd=REPOSITORY, check=True
     )
-
-
-def test_the_command_line_offers_what_the_engine_has():
-    assert tuple(AGGREGATES) == options.AGGREGATES
 
 
 @pytest.mark.parametrize("package", ["coordinator", "job", "store", "transport", "inventory"])

@@ -17,7 +17,7 @@ from sshmr.worker.operators.records import leading_fields
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.shuffle import runs, sorting
-from sshmr.worker.shuffle.merging import expand, merge_runs
+from sshmr.worker.shuffle.merging import expand, merge_runs, widest_merge
 from sshmr.worker.shuffle.outputs import OutputWriter, Piece, read_index, tally
 from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries
 from sshmr.worker.shuffle.shards import ShardStore, merge_early
@@ -90,6 +90,19 @@ def test_a_large_buffer_is_sorted(prefix):
     assert sorting._first_bytes_vary(lines) == (not prefix)
     sorting.sort(lines)
     assert lines == expected
+
+
+@pytest.mark.parametrize("budget", [1 << 16, 1 << 26], ids=["in passes", "at once"])
+def test_thousands_of_small_runs_merge_with_large_ones(tmp_path, budget):
+    rng, writer, everything = random.Random(1), OutputWriter(str(tmp_path / "out")), []
+    for size in [3] * 3000 + [5000] * 3:
+        lines = sorted({b"%d\t1\n" % rng.randrange(9000) for _ in range(size)})
+        counts = [rng.randint(1, 3) for _ in lines] if rng.random() < 0.5 else None
+        writer.add_run(0, [(lines, counts)])
+        everything += runs.split_lines(b"".join(expand([(lines, counts)])))
+    writer.finish()
+    assert merged(tmp_path, writer.runs[0], budget) == sorted(everything)
+    assert (widest_merge(writer.runs[0], budget) == 3003) == (budget > 1 << 20)
 
 
 def test_damage_to_any_byte_is_found(tmp_path):

@@ -12,7 +12,6 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import nullcontext
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -110,10 +109,6 @@ def _stamps() -> bytes:
     own = filter(is_own, list(sys.modules.values()))
     paths = {path for module in own if os.path.isfile(path := vars(module).get("__file__") or "")}
     return ascii([(path, os.stat(path).st_mtime_ns) for path in sorted(paths)]).encode()
-
-
-def pickling(steps: Sequence[Step]) -> nullcontext[None]:
-    return nullcontext()
 
 
 def support_files() -> list[str]:

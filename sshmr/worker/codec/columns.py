@@ -122,7 +122,8 @@ def encode_keys(keys: Sequence[Any], depth: int = 0) -> list[bytes]:
     if kind is str or kind is bytes:
         tokens = _tagged(b"s" if kind is str else b"b", keys)
     elif kind is int:
-        tokens = list(map(encode_int, keys))
+        distinct = set(keys)
+        tokens = list(map(dict(zip(distinct, map(encode_int, distinct))).__getitem__, keys))
     elif kind is tuple and (positions := positions_of(keys, depth)):
         first, *parts = [encode_keys(position, depth + 1) for position in positions]
         tokens = list(map(SEPARATOR.join, zip(map(b"t".__add__, first), *parts, repeat(b""))))

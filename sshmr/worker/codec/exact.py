@@ -10,7 +10,9 @@ import math
 import re
 import reprlib
 from contextlib import suppress
-from decimal import MAX_PREC, Context, Decimal, localcontext
+from decimal import MAX_PREC, Context, Decimal
+from functools import reduce
+from itertools import repeat
 from typing import Any, Sequence, Union
 
 from sshmr.worker.codec import arrays
@@ -26,6 +28,7 @@ _DECIMAL = re.compile(
     r"[-+]?([0-9]{1,4000}(\.[0-9]{0,4000})?|\.[0-9]{1,4000})([eE][-+]?[0-9]{1,3})?"
 )
 _has_long_exponent = re.compile(rb"[eE][-+]?[0-9]{4}").search
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _ONE = Decimal(1)
 
 
@@ -83,6 +86,29 @@ def numbers(keys: Sequence[Any], values: Sequence[Any], option: str) -> Sequence
     return [_number_or_float(key, value, option) for key, value in zip(keys, values)]
 
 
+def fixed_point(values: Sequence[Any]) -> tuple[list[int], int] | None:
+    """Fields that all have the same decimal places, as ints without the point, and the places."""
+    if not values or type(values[0]) is not bytes:
+        return None
+    try:
+        lines = b"\n".join(values) + b"\n"
+        shapes = lines.translate(_DIGITS_AS_ZERO)
+        places = len(values[0].partition(b".")[2])
+        points = shapes.translate(None, b"0+-\n")
+        if points != (b"." * len(values) if places else b"") or b"0" * MAX_DIGITS in shapes:
+            return None
+        if places and shapes.count(b".%b\n" % (b"0" * places)) != len(values):
+            return None
+        whole = list(map(int, lines.replace(b".", b"").split(b"\n")[:-1]))
+    except (TypeError, ValueError):
+        return None
+    return (whole, places) if len(whole) == len(values) else None
+
+
+def from_fixed_point(numbers: list[Any], places: int) -> list[Any]:
+    return list(map(UNBOUNDED.scaleb, numbers, repeat(Decimal(-places)))) if places else numbers
+
+
 def _number_or_float(key: Any, value: Any, option: str) -> Exact | float:
     exact = number(key, value, option)
     is_float = isinstance(value, float) or (arrays.is_scalar(value) and value.dtype.kind == "f")
@@ -108,8 +134,7 @@ def partial_sums(terms: Sequence[Any]) -> list[Any]:
     if kinds == {int}:
         return [sum(terms)]
     if float not in kinds:
-        with localcontext(UNBOUNDED):
-            return [sum(terms)]
+        return [reduce(UNBOUNDED.add, terms)]
     floats = list(terms) if len(kinds) == 1 else [t for t in terms if type(t) is float]
     sums = [] if len(kinds) == 1 else partial_sums([t for t in terms if type(t) is not float])
     if len(floats) == 1:
@@ -154,9 +179,11 @@ def int_or_float(value: Decimal) -> Exact | float:
 
 def simplest(value: Decimal) -> Exact | float:
     """One spelling for each number, so that 1.0 and 1.00 give the same whichever came first."""
+    nearest = float(text := str(value))
+    if len(text) <= 15 and "E" not in text:  # so few digits always survive in a float
+        return int(nearest) if nearest.is_integer() else nearest
     if value == int(value):
         return int(value)
-    nearest = float(value)
     if math.isfinite(nearest) and Decimal(repr(nearest)) == value:
         return nearest
     return value.normalize(UNBOUNDED)

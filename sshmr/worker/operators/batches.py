@@ -43,6 +43,8 @@ class PairBatch(NamedTuple):
 
 def snapshot(value: Any) -> Any:
     """The value as it is now, since a function may change what it has yielded."""
+    if type(value) is tuple and _all_immutable(map(type, value)):
+        return value
     try:
         return _copy(value)
     except RecursionError:

@@ -20,23 +20,23 @@ VALUES_PER_KEY = 32
 COMBINED_AT_ONCE = 1 << 16
 
 
-class KeyBytes:
-    """Tracks the memory that the keys of a growing dict take."""
+class MeasuredDict:
+    """Tracks the memory of a growing dict: its keys, and a fixed amount for each entry."""
 
     def __init__(self, table: dict[Any, Any], per_entry: int = ENTRY_BYTES) -> None:
-        self._table, self._per_entry = table, per_entry
+        self.entries, self._per_entry = table, per_entry
         self._known = self._size = 0
 
     def measure(self) -> int:
-        if (new := len(self._table) - self._known) > 0:
-            keys = list(islice(reversed(self._table), new))
+        if (new := len(self.entries) - self._known) > 0:
+            keys = list(islice(reversed(self.entries), new))
             self._size += footprint(keys) + new * self._per_entry
             self._known += new
         return self._size
 
     def drain(self) -> Iterator[tuple[list[Any], list[Any]]]:
         """Empties the dict in batches. Each is freed as it is taken."""
-        table = self._table
+        table = self.entries
         step = max(1, min(BATCH_RECORDS, BATCH_BYTES * len(table) // (self.measure() or 1)))
         while table:
             flat = list(
@@ -56,8 +56,8 @@ class CombiningBuffer:
         self._combine = combine
         self._groups: dict[Any, list[Any]] = defaultdict(list)
         self._ones: Counter[Any] = Counter()
-        self._group_keys = KeyBytes(self._groups, ENTRY_BYTES + LIST_BYTES)
-        self._one_keys = KeyBytes(self._ones)
+        self._measured_groups = MeasuredDict(self._groups, ENTRY_BYTES + LIST_BYTES)
+        self._measured_ones = MeasuredDict(self._ones)
         self._added = self._held = self._value_bytes = 0
 
     def add(self, keys: Sequence[Any], values: Sequence[Any], ones: Sequence[Any] = ()) -> None:
@@ -80,7 +80,7 @@ class CombiningBuffer:
 
     def fits(self, budget: float) -> bool:
         """Combines what it holds if that could make room."""
-        key_bytes = self._group_keys.measure() + self._one_keys.measure()
+        key_bytes = self._measured_groups.measure() + self._measured_ones.measure()
         if key_bytes + self._value_bytes <= budget:
             return True
         if key_bytes < 0.75 * budget and self._held > len(self._groups):
@@ -96,12 +96,12 @@ class CombiningBuffer:
 
     def drain(self) -> Iterator[Columns]:
         ones = self._ones
-        for keys, lists in self._group_keys.drain():
+        for keys, lists in self._measured_groups.drain():
             for key, values in zip(keys, lists) if ones else ():
                 if key in ones and ones[key] <= COMBINED_AT_ONCE:
                     values += repeat(1, ones.pop(key))
             yield self._combine((key, values) for key, values in zip(keys, lists) if values)
-        for keys, counts in self._one_keys.drain():
+        for keys, counts in self._measured_ones.drain():
             yield self._combine(_in_slices(keys, counts))
         self._held = self._value_bytes = 0
 

@@ -69,7 +69,8 @@ def group_pairs(blocks: Iterable[bytes], key_fields: int | None = None) -> Itera
         if key_fields:
             encoded = [key_prefix(token, key_fields) for token in encoded]
             keys = [key[:key_fields] if isinstance(key, tuple) else key for key in keys]
-        yield GroupedBlock(encoded, keys, edges, columns.decode_values(values))
+        values = columns.decode_values(values)
+        yield GroupedBlock(encoded, keys, edges, values)
 
 
 def join_groups(context: Context, blocks: Iterator[GroupedBlock], current: CurrentKey) -> Groups:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import reprlib
+from contextlib import suppress
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from sshmr.worker.codec.columns import common_type, positions_of
@@ -72,12 +73,13 @@ def _spread(item: Any) -> tuple[Any, ...]:
 
 
 def _fields(items: Sequence[Any], text: Callable[[str], str]) -> Iterable[str]:
-    kind = common_type(items)
-    if kind is str:
+    kinds = set(map(type, items))
+    if kinds == {str}:
         joined = " ".join(items)
         return items if text(joined) == joined else map(text, items)
-    if kind is float or (kind is int and max(map(int.bit_length, items)) < 10_000):
-        return map(repr, items)
+    if kinds <= {int, float}:
+        with suppress(ValueError):  # past Python's limit on digits
+            return list(map(repr, items))
     return [_field(item, text) for item in items]
 
 

@@ -27,6 +27,8 @@ class Run(NamedTuple):
 
 
 def split_lines(block: bytes) -> list[bytes]:
+    if block and block.find(b"\n") == len(block) - 1:
+        return [block]  # one line may be huge, so it is not copied
     return io.BytesIO(block).readlines()  # unlike splitlines, this leaves CR alone
 
 

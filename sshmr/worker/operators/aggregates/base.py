@@ -18,7 +18,7 @@ class Aggregate:
 
     def __init__(self, option: str) -> None:
         self.option = option  # as messages name it
-        self._buffer = CombiningBuffer(self._combine_groups)
+        self.buffer = CombiningBuffer(self._combine_groups)
 
     def states(self, keys: Sequence[Any], values: Sequence[Any]) -> Sequence[Any]:
         """By default each value's number: an int, a Decimal or a float."""
@@ -32,17 +32,16 @@ class Aggregate:
         """The result for one key. Its states may not fit in memory, and equal ones are adjacent."""
         raise NotImplementedError
 
-    # The next three methods hold a task's states. An aggregate can be quicker with a running
-    # result for each key than with a list.
+    # The next three methods hold a task's states until the shuffle.
 
-    def add(self, keys: Sequence[Any], states: Sequence[Any]) -> None:
-        self._buffer.add(keys, states)
+    def add(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        self.buffer.add(keys, self.states(keys, values))
 
     def fits(self, budget: float) -> bool:
-        return self._buffer.fits(budget)
+        return self.buffer.fits(budget)
 
     def drain(self) -> Iterator[Columns]:
-        return self._buffer.drain()
+        return self.buffer.drain()
 
     def _combine_groups(self, groups: Iterable[tuple[Any, Any]]) -> Columns:
         keys: list[Any] = []

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any, Iterator, Sequence
 
 from sshmr.worker.operators.aggregates.base import Aggregate
-from sshmr.worker.operators.combining import Columns, KeyBytes
+from sshmr.worker.operators.combining import Columns, MeasuredDict
 
 
 class Count(Aggregate):
@@ -15,19 +15,16 @@ class Count(Aggregate):
     def __init__(self, option: str) -> None:
         super().__init__(option)
         self._counts: Counter[Any] = Counter()
-        self._keys = KeyBytes(self._counts)
-
-    def states(self, keys: Sequence[Any], values: Sequence[Any]) -> Sequence[Any]:
-        return ()
+        self._measured = MeasuredDict(self._counts)
 
     def finish(self, states: Iterator[int]) -> int:
         return sum(states)
 
-    def add(self, keys: Sequence[Any], states: Sequence[Any]) -> None:
+    def add(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
         self._counts.update(keys)
 
     def fits(self, budget: float) -> bool:
-        return self._keys.measure() <= budget
+        return self._measured.measure() <= budget
 
     def drain(self) -> Iterator[Columns]:
-        return self._keys.drain()
+        return self._measured.drain()

@@ -62,7 +62,7 @@ class AggregateReduction(PairReduction):
     def _from_text(self, text: Text) -> Iterator[Columns]:
         for block in text.blocks:
             keys, values = split_block(block, self._key_fields)
-            if self._aggregate.needs_numbers and not all(map(bytes.strip, values)):
+            if self._aggregate.needs_numbers and (not all(values) or _has_space(values)):
                 # A blank line has neither key nor number, so it adds to nothing.
                 keys, values = split_block(_BLANK_LINE.sub(b"", block), self._key_fields)
             self.note_emitted(keys, text_key_name)
@@ -81,7 +81,7 @@ class AggregateReduction(PairReduction):
         aggregate = self._aggregate
         for keys, values in batches:
             try:
-                aggregate.add(keys, aggregate.states(keys, values))
+                aggregate.add(keys, values)
             except TypeError:
                 explain_unhashable(keys)
                 raise
@@ -125,6 +125,11 @@ class AggregateReduction(PairReduction):
 
     def preview(self, batches: Iterator[Batch]) -> Groups | None:
         return ((key, map(_shown, states)) for key, states in self._groups(batches, CurrentKey()))
+
+
+def _has_space(values: list[bytes]) -> bool:
+    joined = b"".join(values)
+    return any(space in joined for space in b" \t\r\v\f")
 
 
 def _shown(state: Any) -> Any:
