@@ -6,16 +6,17 @@ import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice, zip_longest
 
-from sshmr.cli.terminal import say, write_lines
+from sshmr.cli.terminal import say, write_lines, write_out
 from sshmr.coordinator.commands.sample import Rehearsal, rehearse
 from sshmr.coordinator.explain import barren_hosts, listed, tail
 from sshmr.errors import labelled
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.options import Job
 from sshmr.job.plan import Plan
-from sshmr.wording import counted, one_line, size
+from sshmr.wording import counted, one_line, printable, size
 from sshmr.worker.task.sample import SHOWN_RECORDS, ViewReport
 
 SHOWN_FILES = 5
@@ -23,8 +24,23 @@ SHOWN_FILES = 5
 Stage = list[tuple[str, ViewReport]]  # one point of the job, on each host that got there
 
 
+class _Terminal:
+    def __init__(self, stdin_is_data: bool) -> None:
+        self._stdin_is_data = stdin_is_data
+
+    def write(self, text: str) -> None:
+        write_out(printable(text).encode())
+
+    def read_line(self) -> bytes:
+        # Unbuffered, so that Ctrl-C can end the program while this thread waits.
+        source = "/dev/tty" if self._stdin_is_data else 0
+        with suppress(OSError), open(source, "rb", 0, closefd=self._stdin_is_data) as keyboard:
+            return keyboard.readline()
+        return b""
+
+
 def show_sample(job: Job, cluster: Cluster, limit: int, quiet: bool) -> int:
-    rehearsal = rehearse(job, cluster, limit)
+    rehearsal = rehearse(job, cluster, limit, _Terminal(stdin_is_data="-" in job.upload))
     mapped = ([(host, view) for view in views] for host, views in rehearsal.mapped.items())
     stages: list[Stage] = [list(filter(None, stage)) for stage in zip_longest(*mapped)]
     stages += ([("", view)] for view in rehearsal.reduced)

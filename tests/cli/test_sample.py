@@ -100,3 +100,19 @@ def test_a_failure_comes_with_what_led_to_it(local):
     assert stages(outcome)[1] == ("mapped: 1 record before the failure", ["('n', 1)"])
     assert "numbers, line 2\n" in outcome.stderr
     assert "ValueError: invalid literal" in outcome.stderr
+
+
+def test_breakpoint_opens_a_debugger_in_a_rehearsal_and_says_so_elsewhere(local):
+    local.put(0, "words", "first\n")
+    local.write(
+        "job.py",
+        "def mapper(path, line):\n    breakpoint()\n    yield line, 1\n"
+        "def reducer(word, ones):\n    breakpoint()\n    yield word, sum(ones)\n",
+    )
+    job = ("job.py", "-i", "in")
+    typed = b"p line.upper()\nlist\nc\nprint(word[::-1])\nc\n"
+    shown = rehearse(local, *job, "--sample", 1, stdin=typed).stdout.decode()
+    assert "(Pdb) 'FIRST'" in shown and "(Pdb) tsrif" in shown
+    assert "def mapper" in shown and "reduced: 1 record" in shown
+    assert "BdbQuit" in rehearse(local, *job, "--sample", 1, stdin=b"", status=1).stderr
+    assert "--sample" in local.run(*job, status=1).stderr

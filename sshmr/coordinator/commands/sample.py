@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -23,15 +24,24 @@ from sshmr.job.options import Job
 from sshmr.job.payload import Payload
 from sshmr.job.plan import COORDINATOR, Plan
 from sshmr.store.record import JobRecord
+from sshmr.transport.link import in_thread
 from sshmr.transport.session import Reply
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
+from sshmr.worker.runtime import debugger
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.sample import SampleReport, ViewReport, map_sample, reduce_sample
 
 SPARE_FILES = 20  # beyond one for each record, for files that turn out to hold none
 READ_AHEAD_BYTES = 2 << 20
+
+
+class Terminal(Protocol):
+    def write(self, text: str) -> None: ...
+
+    def read_line(self) -> bytes:
+        """Blocks. Gives nothing at the end of the input."""
 
 
 @dataclass
@@ -44,15 +54,25 @@ class Rehearsal:
     error: SshmrError | None = None
 
 
-def rehearse(job: Job, cluster: Cluster, limit: int) -> Rehearsal:
+def rehearse(job: Job, cluster: Cluster, limit: int, terminal: Terminal) -> Rehearsal:
+    """On this machine, `breakpoint()` in the job's code talks to the terminal."""
+    if _is_local(cluster) and "PYTHONBREAKPOINT" not in {*os.environ, *job.env}:
+        hook = f"{debugger.__name__}.{debugger.set_trace.__name__}"
+        job = replace(job, env={**job.env, "PYTHONBREAKPOINT": hook})
     job = replace(job, output=None, keep_remote=False, incremental=False)
     record = JobRecord.create()
     with record.locked():
         payload = submit(record, job, cluster)
-        return visit(record, lambda fleet: _rehearse(fleet, record, payload, limit))
+        return visit(record, lambda fleet: _rehearse(fleet, record, payload, limit, terminal))
 
 
-async def _rehearse(fleet: Fleet, record: JobRecord, payload: Payload, limit: int) -> Rehearsal:
+def _is_local(cluster: Cluster) -> bool:
+    return [host.is_local for host in cluster.hosts] == [True]
+
+
+async def _rehearse(
+    fleet: Fleet, record: JobRecord, payload: Payload, limit: int, terminal: Terminal
+) -> Rehearsal:
     # Comparing copies would read all the input for the sake of a few records.
     discovery = Discovery(fleet, record, compare_copies=False)
     _, absent = await on_each(
@@ -67,6 +87,16 @@ async def _rehearse(fleet: Fleet, record: JobRecord, payload: Payload, limit: in
     reducer = present[0]
     runs: list[list[Any]] = []
 
+    async def run(node: Node, request: Request[SampleReport]) -> Reply[SampleReport]:
+        async def answer(prompt: debugger.Prompt) -> None:
+            terminal.write(prompt["text"])
+            if prompt["wants_line"]:
+                line = await in_thread(terminal.read_line)
+                await node.session.call(Request(debugger.give_line, line), inline=True)
+
+        on_message = answer if _is_local(fleet.cluster) else None
+        return await node.session.run(request, on_message=on_message)
+
     def take(node: Node, reply: Reply[SampleReport], views: list[ViewReport]) -> None:
         views += reply.result["views"]
         rehearsal.counters.update(reply.counters)
@@ -77,7 +107,7 @@ async def _rehearse(fleet: Fleet, record: JobRecord, payload: Payload, limit: in
 
     async def map_on(node: Node) -> None:
         splits = await _stage(fleet, node, rehearsal.plan, shares[node.name], limit)
-        reply = await node.session.run(Request(map_sample, "sample", splits, limit))
+        reply = await run(node, Request(map_sample, "sample", splits, limit))
         take(node, reply, rehearsal.mapped[node.name])
         if written := reply.result["runs"]:
             path, size = f"inbox/sample-{node.index}", sum(run[1] for run in written)
@@ -86,7 +116,7 @@ async def _rehearse(fleet: Fleet, record: JobRecord, payload: Payload, limit: in
             runs.extend([path, *run] for run in written)
 
     async def reduce_on(node: Node) -> None:
-        reply = await node.session.run(Request(reduce_sample, "rest", runs))
+        reply = await run(node, Request(reduce_sample, "rest", runs))
         take(node, reply, rehearsal.reduced)
 
     mappers = [node for node in present if node.name in shares] or [reducer]

@@ -16,6 +16,7 @@ from sshmr.worker.operators.base import Operator, Reduction
 from sshmr.worker.operators.records import Pair, Records, Text, decode
 from sshmr.worker.operators.top import Top
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.debugger import borrow_terminal
 from sshmr.worker.shuffle.merging import merge_runs
 from sshmr.worker.shuffle.outputs import OutputWriter
 from sshmr.worker.shuffle.partitioning import Partitioner
@@ -95,6 +96,7 @@ def _viewing(
 ) -> Iterator[SampleReport]:
     """Fills in the result. What was seen before a failure helps to explain it, so it is kept."""
     result: SampleReport = {"views": [], "runs": [], "failure": None}
+    borrow_terminal(context)
     with task_folder(context, name, {"task_ismap": str(mapping).lower(), "task_partition": 0}):
         try:
             yield result

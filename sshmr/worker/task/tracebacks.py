@@ -41,9 +41,12 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     # With no frame of theirs, the call itself failed, or what came back was no series of pairs.
     misfit = not theirs and isinstance(error, (TypeError, ValueError))
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    advice = advice_on_missing(missing) if missing else ""
+    if type(error).__module__ == "bdb" and "PYTHONBREAKPOINT" not in os.environ:
+        advice = "breakpoint() works in a rehearsal on this machine: add --sample 5, without hosts"
     return Failure(
         f"the {role} failed",
         traceback="".join(report.format()).rstrip()[-8000:],
         hint="mapper(key, value) and reducer(key, values) each `yield key, value`" * misfit,
-        next=advice_on_missing(missing) if missing else "",
+        next=advice,
     )
