@@ -43,7 +43,7 @@ class Checkpoint:
         self._folder, self._prefix = folder, function[:32]
         self._writing: BinaryIO | None = None
         self._reading: tuple[Path, BinaryIO] | None = None
-        self._classes: Sequence[str] = ()
+        self._classes: list[str] = []
         self._synced = time.monotonic()
 
     def load(self) -> dict[bytes, Stored]:
@@ -65,7 +65,7 @@ class Checkpoint:
             self._reading[1].seek(stored.offset)
             return self._reading[1].read(stored.size)
 
-    def add(self, results: Iterable[tuple[bytes, bytes]], classes: Sequence[str]) -> None:
+    def add(self, results: Iterable[tuple[bytes, bytes]], classes: list[str]) -> None:
         """When it returns, the results will outlive this process."""
         with self._explained():
             if self._writing is None:
@@ -73,7 +73,7 @@ class Checkpoint:
                 self._writing = (self._folder / name).open("xb")
             if classes != self._classes:
                 results = [(_CLASSES, " ".join(classes).encode()), *results]
-                self._classes = list(classes)
+                self._classes = classes
             for key, value in results:
                 checksum = zlib.crc32(value, zlib.crc32(key))
                 self._writing.write(b"%08x\t%b\t%b\n" % (checksum, key, value))

@@ -9,6 +9,7 @@ from sshmr.coordinator.shuffle import route_failures
 from tests.support.compose import DOCKER_DIR, WORKERS, require_engine, run
 from tests.support.shuffles import all_direct, routes
 from tests.support.site import EXAMPLES, Site
+from tests.support.wheels import numpy_wheels, only_from
 
 # A time zone file: no transitions, and one offset of nine hours east.
 UTC_PLUS_9 = struct.pack("!4s16x6llBB4s", b"TZif", 0, 0, 0, 0, 1, 4, 9 * 3600, 0, 0, b"JST")
@@ -45,6 +46,24 @@ def test_word_count_by_direct_scp_with_the_job_key_and_by_relay(docker_cluster, 
     docker_cluster.set_trust(True)
     docker_cluster.isolate_workers()
     assert count_words() == dict.fromkeys(all_direct(WORKERS), route_failures.UNREACHABLE.reason)
+
+
+def test_packages_reach_containers_that_have_no_route_out(docker_cluster, tmp_path):
+    site = Site(tmp_path)
+    site.inventory = docker_cluster.inventory()
+    site.env.update(only_from(numpy_wheels(11), tmp_path / "cache"))
+    docker_cluster.remove_routes_out()
+    for rank, worker in enumerate(WORKERS):
+        docker_cluster.put(worker, "numbers.txt", f"{worker} {rank} 10\n")
+        routes = docker_cluster.shell(worker, "tail -n +2 /proc/net/route | cut -f2").split()
+        assert routes and "00000000" not in routes
+        docker_cluster.shell(worker, "! python3 -c 'import numpy' && ! python3 -m pip")
+    code = "name, *row = line.split(); yield name, numpy.array(row, int).sum()"
+    site.write("job.py", f"import numpy\ndef mapper(_, line): {code}\n")
+    table = site.run("job.py", "-i", "*.txt", "--with", "numpy", "--slots", 1).table
+    assert table == {worker: str(10 + rank) for rank, worker in enumerate(WORKERS)}
+    site.sshmr("clean")
+    assert {docker_cluster.shell(worker, "ls -A /var/tmp") for worker in WORKERS} == {""}
 
 
 def test_up_run_and_down(tmp_path):

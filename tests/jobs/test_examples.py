@@ -1,16 +1,25 @@
 import csv
+import runpy
+import subprocess
+import sys
 
 import networkx
+import numpy
 import pytest
 from networkx.algorithms.link_analysis.pagerank_alg import _pagerank_python
+from PIL import Image
 
 from tests.support import examples
+from tests.support.pythons import oldest_and_newest
 from tests.support.site import EXAMPLES, real_data
+from tests.support.tiers import require
+from tests.support.wheels import numpy_wheels, only_from
 
 
 def test_every_example_is_listed():
     present = {path.name for path in EXAMPLES.iterdir() if path.suffix in (".py", ".c")}
-    assert present == {example.source for example in examples.ALL}
+    tested_below = {"kmeans.py", "sweep.py", "thumbnails.py"}
+    assert present == {example.source for example in examples.ALL} | tested_below
 
 
 @pytest.mark.parametrize("example", examples.ALL, ids=lambda example: example.source)
@@ -18,6 +27,56 @@ def test_example(local, example):
     for host, (name, content) in enumerate(example.files.items()):
         local.put(host, name, content)
     assert local.run(*example.arguments(local.folder), "-i", "in").lines == example.expected
+
+
+def run_script(site, name):
+    command = [sys.executable, EXAMPLES / name, site.inventory]
+    done = subprocess.run(command, cwd=site.folder, env=site.env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [list(map(float, line.split("\t"))) for line in done.stdout.splitlines()]
+
+
+def test_kmeans_on_two_other_pythons_without_numpy_equals_a_local_run(make_site):
+    site, pythons = make_site(2), oldest_and_newest()
+    ask = "import sys, importlib.util as u; print(sys.version_info[1], not u.find_spec('numpy'))"
+    answers = [subprocess.check_output([python, "-c", ask]).split() for python in pythons]
+    minors = {int(minor) for minor, lacks_numpy in answers if lacks_numpy == b"True"}
+    require("three Pythons", len(minors - {sys.version_info[1]}) == 2, "use .ci/install's")
+    servers = site.cluster.servers
+    site.configure({s.name: {"python": p} for s, p in zip(servers, pythons, strict=True)})
+    site.env.update(only_from(numpy_wheels(*minors), site.root / "cache"))
+
+    points = numpy.concatenate(runpy.run_path(EXAMPLES / "kmeans.py")["make_points"]())
+    centres = points[:4]
+    for _ in range(10):
+        labels = numpy.linalg.norm(points[:, None] - centres, axis=2).argmin(axis=1)
+        centres = numpy.array([points[labels == label].mean(axis=0) for label in range(4)])
+    numpy.testing.assert_allclose(run_script(site, "kmeans.py"), centres, rtol=0, atol=1e-9)
+    assert len(site.leftovers()) == 2  # the caches
+    site.sshmr("clean")
+    assert site.leftovers() == []
+
+
+def test_the_sweep_agrees_with_queueing_theory_and_needs_no_host_again(make_site):
+    site = make_site(1)
+    rows = run_script(site, "sweep.py")
+    assert len(rows) == 12
+    for load, _, wait in (row for row in rows if row[1] == 1):
+        assert wait == pytest.approx(load / (2 * (1 - load)), rel=0.25)
+    site.configure(python="/absent")
+    assert run_script(site, "sweep.py") == rows
+
+
+def test_thumbnails(make_site):
+    site = make_site(2, settings={"python": sys._base_executable})  # which pillow is sent to
+    site.env.update(only_from(site.folder, site.root / "cache"))
+    (site.folder / "photos").mkdir()
+    for n in range(1, 5):
+        Image.new("RGBA", (512, 128 * n), "red").save(site.folder / "photos" / f"{n}.png")
+    site.run(EXAMPLES / "thumbnails.py", "--format", "path", "--upload", "photos/*", "-o", "small")
+    made = {path.name: Image.open(path).size for path in site.folder.glob("small/files/*")}
+    assert made == {f"{n}.png.jpg": (128, 32 * n) for n in range(1, 5)}
+    assert "pillow" in site.manifest()["packages"]["versions"]
 
 
 def test_known_answers_of_the_log(site):

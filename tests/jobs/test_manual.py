@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.support.site import REPOSITORY
+from tests.support.wheels import only_from
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("[bd]*/*.md"))]
 TRANSCRIPT = re.compile(r"^\$ (.*<<'END'\n(?s:.*?)\nEND|.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
@@ -41,6 +42,20 @@ def test_the_twenty_servers_example(ssh):
     [command] = [block for block in blocks("README.md", "sh") if "web[01-20]" in block]
     here = command.replace("-H 'web[01-20]'", f"-c {ssh.inventory}").replace("/var/log/nginx", "in")
     assert shell(ssh, here) == "/\t6\n/0\t1\n/1\t1\n/2\t1\n"
+
+
+def test_the_way_from_a_notebook_to_a_data_frame(make_site):
+    site = make_site(2, settings={"python": sys._base_executable})
+    site.env.update(only_from(site.folder, site.root / "cache"))
+    cells = "\n".join(blocks("docs/library.md", "python"))
+    here = cells.replace('hosts="lab[1-8]"', f"cluster={str(site.inventory)!r}")
+    assert here != cells
+    checks = """
+assert walks.to_dict("records") == [walk(setting) for setting in settings]
+pd.testing.assert_frame_equal(means, walks.groupby("drift", as_index=False)["end"].mean())
+"""
+    site.write("notebook.py", here + checks)
+    shell(site, "python notebook.py")
 
 
 def test_the_demo(local):

@@ -1,14 +1,18 @@
 """Packages that travel with a job, on real sshd. The wheels are made here."""
 
+import importlib
 import os
 import shutil
 import signal
+import subprocess
 import sys
+import tempfile
 
 import pytest
 
+import sshmr
 from tests.support.pythons import oldest_and_newest
-from tests.support.site import wait_for
+from tests.support.site import SSHMR, wait_for
 from tests.support.wheels import build_wheel, only_from
 
 JOB = """
@@ -158,3 +162,32 @@ def test_a_missing_import_suggests_its_package(local, code):
     local.write("job.py", code)
     local.put(0, "a", "x\n")
     assert "--with opencv-python-headless" in local.run("job.py", "-i", "in", status=None).stderr
+
+
+def test_a_clients_packages_serve_all_its_jobs(tmp_path, monkeypatch):
+    for name, value in only_from(tmp_path / "wheels", tmp_path / "cache").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    build_wheel(tmp_path / "wheels", "alpha")
+    for version in ("1.0", "2.0"):
+        build_wheel(tmp_path / "wheels", "beta", version)
+
+    def version_of(name):
+        return importlib.import_module(name).VERSION
+
+    with sshmr.connect(packages="alpha", slots=1) as client:
+        assert client.map_reduce(["alpha"], lambda _, n: [(n, version_of(n))]) == [("alpha", "1.0")]
+        for beta in ("1.0", "2.0"):
+            found = client.map(version_of, ["alpha", "beta"], packages=[f"beta=={beta}"])
+            assert list(found) == ["1.0", beta]
+        with pytest.raises(sshmr.ItemFailed, match="--with beta"):
+            list(client.map(version_of, ["beta"]))
+    assert len(list(tmp_path.glob("sshmr-cache-*"))) == 1
+    subprocess.run([*SSHMR, "clean"], check=True)
+    assert list(tmp_path.glob("sshmr-*")) == []
+
+
+def test_spark_is_refused_with_its_own_way():
+    with pytest.raises(sshmr.UsageError, match=r"(?s)--with does not go.*spark\.archives"):
+        sshmr.run(spark="local", shared_input=__file__, packages=["numpy"])

@@ -127,6 +127,11 @@ class DockerCluster:
             peers = (address for peer, address in addresses.items() if peer != worker)
             self._configure_network(worker, *(f"ip rule add to {to} {action}" for to in peers))
 
+    def remove_routes_out(self):
+        """Leaves each worker its own network alone, over which the coordinator logs in."""
+        for worker in WORKERS:
+            self._configure_network(worker, "ip route del default")
+
     def disconnect(self, worker):
         """Drops all that the worker sends. As with a pulled cable, no connection is reset."""
         self._configure_network(worker, "ip rule add priority 1 blackhole")

@@ -1,7 +1,19 @@
-"""Small wheels made on the spot, so that tests of packages need no index."""
+"""Wheels made on the spot or fetched beforehand, so that tests of packages need no index."""
 
 import os
 import zipfile
+from pathlib import Path
+
+from tests.support.tiers import require
+
+_FETCHED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sshmr-ci", "wheels")
+
+
+def numpy_wheels(*minors):
+    """The folder in which .ci/install has left numpy for these versions of Python 3."""
+    present = all(list(_FETCHED.glob(f"numpy-*-cp3{minor}-*")) for minor in minors)
+    require("numpy wheels", present, "run .ci/install, and test with its Pythons")
+    return _FETCHED
 
 
 def build_wheel(
