@@ -189,6 +189,11 @@ class Server:
         child = self._reuse_slot(request, job) if request.get("slot") else None
         if child is None:
             operation_of(request)  # loaded once here, and not again in every child
+            if request.get("slot"):
+                from sshmr.worker.task.program import preload_program
+
+                with suppress(ImportError):  # the child reports it
+                    preload_program(job)
             child = Child(request, job, self._clock)
             self._watch(child)
         self._children[child.id] = child

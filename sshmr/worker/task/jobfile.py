@@ -8,13 +8,10 @@ import sys
 import types
 from typing import Any
 
-from sshmr.worker import unpickling
 from sshmr.worker.errors import Refusal
 from sshmr.worker.jobapi import PARTS, Step
 from sshmr.worker.operators.aggregates import AGGREGATES
 from sshmr.worker.spec import PICKLED_STEPS, JobSpec
-from sshmr.worker.unpickling import randomness
-from sshmr.worker.unpickling.pools import JOB_MODULE, allow_pools
 
 MAX_REDUCERS = 10_000
 _NEAR_MISSES = {
@@ -57,6 +54,10 @@ def _reduces(step: Step) -> bool:
 
 
 def _declared_steps(script: str) -> list[Step]:
+    from sshmr.worker import unpickling  # which a job of commands does without
+    from sshmr.worker.unpickling import randomness
+    from sshmr.worker.unpickling.pools import JOB_MODULE, allow_pools
+
     with open(script, "rb") as file:
         content = file.read()
     steps: Any
@@ -90,7 +91,7 @@ def _check_names(script: str, names: dict[str, Any]) -> None:
     defined = {
         name: value
         for name, value in names.items()
-        if isinstance(value, types.FunctionType) and value.__module__ == JOB_MODULE
+        if isinstance(value, types.FunctionType) and value.__module__ == names["__name__"]
     }
     called = {name for function in defined.values() for name in function.__code__.co_names}
     parts = [names[part] for part in PARTS if part in names]

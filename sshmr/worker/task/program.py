@@ -7,11 +7,11 @@ the parts. What passes through a shuffle is opaque to all that ships and counts 
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, Sequence, TypedDict
+from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence, TypedDict
 
 from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.spec import TaskSplit
+from sshmr.worker.spec import JobSpec, TaskSplit
 from sshmr.worker.task.output_files import OutputFile
 
 if TYPE_CHECKING:
@@ -88,6 +88,11 @@ class Program:
         """`settings` is what the job's planner stored in the plan, and None before there is one."""
         self.context, self.settings = context, settings
 
+    @staticmethod
+    def likely_modules(job: JobSpec) -> Iterable[str]:
+        """Those that its tasks will probably import. A wrong guess only costs time."""
+        return ()
+
     def shape(self) -> Shape:
         return {"shuffles": [], "maps_by_command": False}
 
@@ -116,3 +121,9 @@ class Program:
 def load_program(context: Context, settings: Any = None) -> Program:
     program: Program = import_module(PROGRAMS[context.job["program"]]).PROGRAM(context, settings)
     return program
+
+
+def preload_program(job: JobSpec) -> None:
+    """For the server, before it forks. Otherwise the first child and then it would both import."""
+    for name in import_module(PROGRAMS[job["program"]]).PROGRAM.likely_modules(job):
+        import_module(name)

@@ -11,6 +11,8 @@ from itertools import accumulate
 from typing import Any, Iterator, Sequence
 
 from sshmr.worker.errors import BadInput, Damaged, Failure
+from sshmr.worker.jobapi import PARTS
+from sshmr.worker.operators.aggregates import AGGREGATES
 from sshmr.worker.operators.base import Reduction
 from sshmr.worker.operators.records import Records
 from sshmr.worker.runtime.context import Context
@@ -18,7 +20,7 @@ from sshmr.worker.shuffle.merging import merge_runs
 from sshmr.worker.shuffle.outputs import OutputWriter
 from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries, cut_batches
 from sshmr.worker.shuffle.runs import Run, read_batches
-from sshmr.worker.spec import TaskSplit
+from sshmr.worker.spec import JobSpec, TaskSplit
 from sshmr.worker.task.parts import write_part
 from sshmr.worker.task.pipeline import Stage, apply_mappers, load_stages, map_input
 from sshmr.worker.task.program import Output, Program, Report, Shape, ShuffleShape
@@ -36,6 +38,21 @@ class Steps(Program):
     def __init__(self, context: Context, settings: Any) -> None:
         super().__init__(context, settings)
         self._stages = load_stages(context)
+
+    @staticmethod
+    def likely_modules(job: JobSpec) -> Iterator[str]:
+        options, operators = job["options"], "sshmr.worker.operators"
+        if job["script"]:
+            yield from ("sshmr.worker.unpickling.pools", f"{operators}.text")
+        if any(options[part] for part in PARTS):
+            yield f"{operators}.command"
+        if kind := AGGREGATES.get(options["aggregate"]):
+            yield f"{operators}.aggregates.reduction"
+            yield f"{operators}.aggregates.{kind.partition('.')[0]}"
+        elif options["reducers"] != 0:
+            yield f"{operators}.text"
+        if job["top"]:
+            yield f"{operators}.top"
 
     def shape(self) -> Shape:
         return {

@@ -13,7 +13,6 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import split_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import set_aside
-from sshmr.worker.unpickling import read_pairs
 
 if TYPE_CHECKING:
     from sshmr.worker.operators.command import Command
@@ -117,6 +116,8 @@ class TaskInput:
                     break
 
     def _unpickle(self, reader: SplitReader) -> Iterator[Pair]:
+        from sshmr.worker.unpickling import read_pairs
+
         keys, values = read_pairs(b"".join(self._metered(reader, reader.blocks())))
         reader.records = len(values := values[: self._limit])
         return zip(keys, self._context.watch(values))
