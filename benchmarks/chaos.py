@@ -42,6 +42,22 @@ def total(key, counts):
 steps = [sshmr.Step(salted, total), sshmr.Step(lambda key, count: [(key[0], count)], total)]
 """
 
+# Its arguments are the inventory and the files.
+CLIENT = """
+import sys, sshmr
+def words(_, text):
+    return ((word, 1) for word in text.split())
+def total(word, counts):
+    yield word, sum(counts)
+with sshmr.connect(cluster=sys.argv[1]) as client:
+    texts = client.scatter([open(path).read() for path in sys.argv[2:]])
+    print("ready", file=sys.stderr, flush=True)
+    first, *others = (client.map_reduce(texts, words, total) for _ in range(4))
+assert all(other == first for other in others)
+for word, count in first:
+    print(word, count, sep="\\t")
+"""
+
 
 def workloads(site):
     """Each one's options and its sorted answer."""
@@ -127,15 +143,39 @@ def run_job(site, arguments, answer, fault, moment, rng):
     parts = (path.read_text() for path in site.folder.glob("out/part-*"))
     lines = sorted(("".join(parts) if "-o" in arguments else stdout).splitlines())
     flaws = ["failed jobs"] if status else ["wrong answers"] if lines != answer else []
+    if fault in SIGNALS and remains(site) == ["folders left"]:
+        finish(site.spawn("clean"))  # the coordinator was killed during the last tidying
+    return flaws + remains(site), stderr
+
+
+def run_client(site, answer, fault, rng):
+    """A struck host must cost the client nothing, and a struck client must leave nothing."""
+    command = [sys.executable, "-c", CLIENT, site.inventory, *site.folder.glob("all/*")]
+    job = subprocess.Popen(command, env=site.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    job.stderr.readline()
+    time.sleep(rng.uniform(0, 0.2))
+    while not (struck := job.poll() is None and strike(site, job, fault, rng)):
+        if job.poll() is not None:
+            break
+    try:
+        status, stdout, stderr = finish(job)
+    except subprocess.TimeoutExpired:
+        return ["hangs"], ""
+    if not (struck or status):
+        return None
+    flaws = []
+    if not (status and fault in SIGNALS):
+        wrong = sorted(stdout.splitlines()) != answer
+        flaws = ["failed jobs"] if status else ["wrong answers"] if wrong else []
+    return flaws + remains(site), stderr
+
+
+def remains(site):
     try:
         gates.wait_for_no_processes(site)
     except AssertionError:
-        flaws.append("processes left")
-    if fault in SIGNALS and site.leftovers():
-        finish(site.spawn("clean"))  # the coordinator was killed during the last tidying
-    if site.leftovers():
-        flaws.append("folders left")
-    return flaws, stderr
+        return ["processes left"]
+    return ["folders left"] if site.leftovers() else []
 
 
 def reset(site):
@@ -167,7 +207,12 @@ def run_jobs(site, seeds, faults):
         shuffle = rng.choice(["auto", "direct", "relay"][: 2 if fault == "command" else 3])
         site.configure(slots=1, shuffle=shuffle, transport=rng.choice(["paramiko", "openssh"]))
         moment = rng.randint(1, lengths[name])
-        while (outcome := run_job(site, arguments, answer, fault, moment, rng)) is None:
+        outcome = None
+        if fault != "command" and rng.random() < 1 / 3:
+            name = "client"
+            while (outcome := run_client(site, jobs["steps"][1], fault, rng)) is None:
+                reset(site)
+        while not outcome and not (outcome := run_job(site, arguments, answer, fault, moment, rng)):
             reset(site)
             moment = rng.randint(1, moment)
         flaws, said = outcome

@@ -133,7 +133,7 @@ def _logs(random: RandomState, sizes: list[int], answer: Answer) -> Iterator[byt
     _add_totals(answer, urls, totals)
 
 
-def _records(random: RandomState, sizes: list[int], answer: Answer) -> Iterator[bytes]:
+def records(random: RandomState, sizes: list[int], answer: Answer) -> Iterator[bytes]:
     alphabet = np.frombuffer((string.ascii_letters + string.digits).encode(), np.uint8)
     for size in sizes:
         records = alphabet[random.randint(0, len(alphabet), (size, 100), np.uint8)]
@@ -199,6 +199,6 @@ WORKLOADS = {
     "sales-csv": Workload(2_000_000, partial(_sales, "csv"), files=1),
     "sales-jsonl": Workload(2_000_000, partial(_sales, "jsonl"), files=1),
     **{f"amounts-{k}": Workload(2_000_000, partial(_amounts, k), files=1) for k in AGGREGATES},
-    "sort": Workload(5_000_000, _records, ordered=True),
+    "sort": Workload(5_000_000, records, ordered=True),
     "tiny": Workload(FILES, _words),
 }
