@@ -37,7 +37,12 @@ SKIPPED = {
 def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
     """Prints the summary and returns the exit status. What is missing is said even when quiet."""
     state, seconds = "done" if manifest["complete"] else "PARTIAL", manifest["timings"]["seconds"]
-    news = _totals(record, manifest), _shuffle(manifest), _relay_hint(manifest), _notes(manifest)
+    news = (
+        _totals(record, manifest),
+        _shuffle(manifest),
+        _relay_hint(manifest),
+        _notes(record, manifest),
+    )
     rows = [] if quiet else list(chain(*news))
     notes = record.load("notes", Notes) or Notes()
     if notes.worth_splitting and not quiet:
@@ -135,7 +140,7 @@ def _relay_hint(manifest: Json) -> Iterator[tuple[str, str]]:
             yield "hint", f"the relay was the bottleneck; for direct copies, {REFUSED.fix}"
 
 
-def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
+def _notes(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
     yield from _packages(manifest)
     tasks = manifest["tasks"]
     if tasks["cached_maps"]:
@@ -153,6 +158,9 @@ def _notes(manifest: Json) -> Iterator[tuple[str, str]]:
             f"files that {tasks_named} left in the current folder, such as {names}\n"
             "write results to $SSHMR_OUTPUT_DIR, and scratch files to $TMPDIR",
         )
+    if record.request.job.reducers is None and _reduced_slowly_on_one_host(manifest):
+        slots = sum(host["slots"] for host in manifest["hosts"])
+        yield "hint", f"one host did all the reducing; -n {slots} spreads it over every slot"
     if manifest["lost_hosts"]:
         yield "lost", fold_hosts(manifest["lost_hosts"])
     for shuffle in manifest["shuffles"]:
@@ -184,6 +192,13 @@ def _packages(manifest: Json) -> Iterator[tuple[str, str]]:
         if len(hosts) > 1
     ]:
         yield "differ", listed(differing)
+
+
+def _reduced_slowly_on_one_host(manifest: Json) -> bool:
+    reducing = manifest["timings"].get("reduce", {"start": 0, "end": 0})
+    if len(manifest["hosts"]) < 2 or reducing["end"] - reducing["start"] < WORTH_A_REPORT_SECONDS:
+        return False
+    return len({copy["to"] for copy in manifest["transfers"]}) == 1
 
 
 def _omissions(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
