@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,7 @@ def __getattr__(name: str) -> object:
     # This file also runs on hosts, which have the worker and nothing else.
     if name not in __all__:
         raise AttributeError(f"module 'sshmr' has no attribute {name!r}")
-    return getattr(import_module("sshmr.errors"), name, None) or getattr(
-        import_module("sshmr.api"), name
-    )
+    errors = import_module("sshmr.errors")
+    if sys.platform == "win32":
+        raise ImportError(errors.NEEDS_UNIX)
+    return getattr(errors, name, None) or getattr(import_module("sshmr.api"), name)

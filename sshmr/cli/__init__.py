@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 from importlib import import_module
@@ -91,6 +92,7 @@ def _usage_line(error: click.ClickException) -> str:
 def main() -> None:
     if sys.platform == "win32":
         sys.exit(f"error: {NEEDS_UNIX}")
+    gc.set_threshold(100_000)  # imports make many objects and no garbage
     open_missing_streams()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # unless nohup has asked to ignore it
@@ -109,4 +111,5 @@ def main() -> None:
     except click.Abort as abort:
         say_interrupted(abort.__cause__)
         status = INTERRUPTED
+    gc.freeze()  # or Python would search them all for garbage on its way out
     sys.exit(status)

@@ -32,7 +32,9 @@ _UNLIMITED_WIDTH = 10_000
     """,
 )
 @click.option("-c", "--cluster", metavar="FILE", shell_complete=paths, help="The inventory.")
-@click.option("-H", "--hosts", metavar="LIST", help="Host names and ranges, such as 'web[01-20]'.")
+@click.option(
+    "-H", "--hosts", metavar="LIST", help="Hosts such as 'web[01-20]'; with -c, also @GROUP."
+)
 @click.option("-i", "--input", multiple=True, metavar="GLOB", help="Counts each host's matches.")
 @click.option("--accept-new", is_flag=True, help="Records unknown host keys, never changed ones.")
 @click.option("--json", "as_json", is_flag=True, help="Prints the findings as JSON.")

@@ -23,7 +23,7 @@ def host_options(command: F) -> F:
 
     cluster = option("-c", "--cluster", metavar="FILE", shell_complete=paths, help="The inventory.")
     hosts = option(
-        "-H", "--hosts", metavar="LIST", help="Host names and ranges, such as 'web[01-20]'."
+        "-H", "--hosts", metavar="LIST", help="Hosts such as 'web[01-20]'; with -c, also @GROUP."
     )
     return cluster(hosts(command))
 

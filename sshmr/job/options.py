@@ -193,7 +193,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
         Flag(LIMITS, "Time a task may go without progress; 0 is for ever. Default: 600.", "S"),
     ] = 600
     host_timeout: Annotated[
-        Seconds, Flag(LIMITS, "How long to wait for a lost host. Default: 120.", "S")
+        Seconds, Flag(LIMITS, "How long to wait for a host. Default: 120.", "S")
     ] = 120
     allow_partial: Annotated[
         bool, Flag(LIMITS, "Finishes without unreadable files or lost hosts, and exits with 3.")

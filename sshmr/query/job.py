@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sshmr.coordinator import lifecycle
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.commands.visit import visit
-from sshmr.coordinator.explain import folded
+from sshmr.coordinator.explain import absent_hosts
 from sshmr.coordinator.fleet import Fleet, on_each
 from sshmr.coordinator.job_run import PlannerFactory
 from sshmr.coordinator.submission import submit
@@ -116,7 +116,7 @@ def explain_query(text: str, job: Job, cluster: Cluster) -> list[str]:
         )
         present = [node for node in nodes if node.name not in absent]
         if absent and not (job.allow_partial and present):
-            raise folded(absent)
+            raise absent_hosts(absent, job.allow_partial)
         plan = await planner.plan(present, absent)
         return list(explain([(one.table, one.files) for one in planner.inputs], plan))
 

@@ -35,7 +35,7 @@ def test_a_hard_limit_that_is_too_low_is_named(many_names):
     assert "ulimit" in check_under(many_names, 40, 40, 1).stderr
 
 
-@pytest.mark.parametrize("use", ["from sshmr.cli import main; main()"])
+@pytest.mark.parametrize("use", ["from sshmr.cli import main; main()", "sshmr.run"])
 def test_windows_is_told_to_use_wsl(use):
     """A stand-in, with Windows' name and without the modules that it lacks."""
     code = (

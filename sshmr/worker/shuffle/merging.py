@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from bisect import bisect_right
 from collections import deque
 from itertools import chain, groupby
@@ -177,6 +176,8 @@ def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator
     while (width := widest_merge(queue, budget)) < len(queue):
         # The last pass can be full, so no more is merged twice than has to be.
         group = [queue.popleft() for _ in range(min(width, len(queue) - width + 1))]
+        import tempfile
+
         descriptor, path = tempfile.mkstemp(".run", dir=context.scratch)
         os.close(descriptor)
         queue.append(merge_to_file(context, group, path))

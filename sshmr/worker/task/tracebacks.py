@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import traceback
 from contextlib import contextmanager
 from typing import Iterator, Mapping
 
@@ -32,6 +31,8 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
     if isinstance(error, Failure) or full:
         return error
+    import traceback
+
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     role = next((roles[frame.f_code] for frame in frames if frame.f_code in roles), default)
     report = traceback.TracebackException.from_exception(error)
