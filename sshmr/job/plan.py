@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, convert
 
-from sshmr.errors import BadInputPath
-from sshmr.inventory import fold_hosts
 from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Work
 from sshmr.worker.inputs import InputFormat
 from sshmr.worker.inputs.pages import PagedList
@@ -126,21 +124,6 @@ class Plan(Struct, frozen=True):
         file = self.files[part.file]
         hosts = file.hosts or tuple(self.slots)
         return hosts[zlib.crc32(f"{file.first['ends']} {part.start}".encode()) % len(hosts)]
-
-
-class Sighting(NamedTuple):
-    host: str
-    file: dict[str, Any]
-    name: str | None = None  # for shared input: what other hosts' copies are called
-
-
-def seen_twice(first: Sighting, other_host: str) -> BadInputPath:
-    return BadInputPath(
-        f"{fold_hosts([first.host, other_host])} see the very same file, "
-        "which would be counted twice",
-        file=first.file["path"],
-        next="use --shared-input in place of -i, so that each file is read once",
-    )
 
 
 def _weight(file: PlannedFile, part: Range) -> int:

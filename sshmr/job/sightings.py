@@ -5,13 +5,20 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from sshmr.errors import UsageError
-from sshmr.job.plan import COORDINATOR, FileTable, PlannedFile, Sighting, seen_twice
+from sshmr.errors import BadInputPath, UsageError
+from sshmr.inventory import fold_hosts
+from sshmr.job.plan import COORDINATOR, FileTable, PlannedFile
 from sshmr.worker.inputs.identity import path_on_server
 
 GROWING_SECONDS = 600  # a file that was written this recently may differ between two listings
+
+
+class Sighting(NamedTuple):
+    host: str
+    file: dict[str, Any]
+    name: str | None = None  # for shared input: what other hosts' copies are called
 
 
 def shared_name(path: str, pattern: str, base: str, home: str) -> str:
@@ -61,6 +68,15 @@ def _is_served_as(file: dict[str, Any], mounted: dict[str, Any]) -> bool:
         return False
     is_growing = max(file["mtime_ns"], mounted["mtime_ns"]) / 1e9 > time.time() - GROWING_SECONDS
     return is_growing or all(file[name] == mounted[name] for name in ("size", "mtime_ns", "ends"))
+
+
+def seen_twice(first: Sighting, other_host: str) -> BadInputPath:
+    return BadInputPath(
+        f"{fold_hosts([first.host, other_host])} see the very same file, "
+        "which would be counted twice",
+        file=first.file["path"],
+        next="use --shared-input in place of -i, so that each file is read once",
+    )
 
 
 def _group_copies(sightings: Iterable[Sighting]) -> list[list[Sighting]]:

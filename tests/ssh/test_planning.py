@@ -81,6 +81,7 @@ def test_a_host_that_lacks_the_folder_and_has_no_other_input(pair, pattern):
     pair.write(logs[0] / "a.log", "a\n")
     refusal = pair.run("-i", pattern, status=1).stderr
     assert f"node2: {logs[1]}" in refusal and "the folder does not exist" in refusal
+    assert "the folder does not exist" in pair.sshmr("check", "-i", pattern, status=1).stderr
     pair.run("-i", pattern, "--allow-partial", status=3)
     pair.put(1, "b", "b\n")
     assert pair.run("-i", pattern, "-i", "in/b").lines == ["a", "b"]

@@ -12,13 +12,14 @@ from sshmr.coordinator.commands.visit import visit
 from sshmr.coordinator.concurrency import Background, to_the_end
 from sshmr.coordinator.explain import listed
 from sshmr.coordinator.fleet import Fleet, Node, on_each
+from sshmr.coordinator.planning.search import NO_FOLDER, missing_folders
 from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.route_failures import RouteFailure
 from sshmr.coordinator.shuffle.routes import Routes
 from sshmr.errors import HostError, SshmrError
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.options import Job
-from sshmr.job.plan import Sighting, seen_twice
+from sshmr.job.sightings import Sighting, seen_twice
 from sshmr.store.record import FORMAT, JobRecord, JobRequest
 from sshmr.store.refusals import Refusals
 from sshmr.transport.bootstrap import NoPython
@@ -176,6 +177,10 @@ def _judge_input(findings: Findings, patterns: Mapping[str, Sequence[str]]) -> N
                 next="quote the pattern, and mind that it is relative to each host's data_dir",
             )
             findings.errors.setdefault(host, error)
+        if not listings[host]["files"]:
+            for path in missing_folders(listings[host], list(listings.values())):
+                error = HostError(NO_FOLDER, folder=path, next="mount it, or leave the host out")
+                findings.errors.setdefault(host, error)
         for file in listings[host]["files"]:
             first = owners.setdefault(file["identity"], Sighting(host, dict(file)))
             if first.host != host and host not in findings.errors:

@@ -163,7 +163,7 @@ def _measure(split: inputs.Split, job: Job, limit: int) -> tuple[int, int]:
     # The host meets the same fault, and reports it as the job would.
     with suppress(Failure), closing(reader.blocks()) as blocks:
         for _ in blocks:
-            if reader.records >= limit and job.format != "whole":
+            if reader.records >= limit and not reader.format.whole_file:
                 break
     return reader.records, reader.bytes_read
 

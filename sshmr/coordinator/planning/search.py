@@ -16,7 +16,8 @@ from sshmr.coordinator.planning.sources import failure_reason, read_source
 from sshmr.errors import BadInputPath, SshmrError, UnreadableInput, UsageError
 from sshmr.job import sightings
 from sshmr.job.options import Job
-from sshmr.job.plan import COORDINATOR, FileTable, Omission, Sighting
+from sshmr.job.plan import COORDINATOR, FileTable, Omission
+from sshmr.job.sightings import Sighting
 from sshmr.store.notes import Notes
 from sshmr.store.record import JobRecord
 from sshmr.transport.session import CallFailed
@@ -28,6 +29,8 @@ from sshmr.worker.runtime.calls import Request
 
 if TYPE_CHECKING:
     from sshmr.coordinator.planning.earlier import EarlierParts
+
+NO_FOLDER = "the folder does not exist"
 
 
 class FileSearch:
@@ -212,27 +215,13 @@ class FileSearch:
             )
 
     def _note_missing_folders(self) -> None:
-        """A host that gives nothing because a folder is not there may have lost a mount."""
+        listings = [listing for found in self._listings.values() for _, _, listing in found]
         for host, found in self._listings.items():
-            if self._sources[host] or any(
-                x["files"] or x["pages"] or x["older"] for *_, x in found
-            ):
+            if self._sources[host] or any(_has_files(listing) for _, _, listing in found):
                 continue
             for _, is_shared, listing in found:
-                for pattern, path in listing["missing"].items():
-                    is_absolute = pattern.startswith(("/", "~"))
-                    if is_absolute and not is_shared and self._is_folder(path, pattern):
-                        reason = "the folder does not exist"
-                        self._unreadable.append((Omission(host, path, reason), None))
-
-    def _is_folder(self, path: str, pattern: str) -> bool:
-        """Where the path is the whole pattern, only the other hosts can tell."""
-        if os.path.basename(path) != os.path.basename(pattern):
-            return True
-        inside = pattern.lstrip("~") + "/"
-        listings = (listing for found in self._listings.values() for _, _, listing in found)
-        files = chain.from_iterable(PagedList(x["files"], x["pages"]) for x in listings)
-        return any(inside in file["path"] for file in files)
+                for path in () if is_shared else missing_folders(listing, listings):
+                    self._unreadable.append((Omission(host, path, NO_FOLDER), None))
 
     def _check_readable(self, readable_elsewhere: set[str | None]) -> None:
         missing = [entry for entry, name in self._unreadable if name not in readable_elsewhere]
@@ -263,3 +252,20 @@ class FileSearch:
             for copy, its_digest in zip(group, found, strict=True):
                 if not its_digest or its_digest != found[0]:
                     raise sightings.copies_differ(group[0], copy.host)
+
+
+def missing_folders(listing: inputs.Listing, others: Sequence[inputs.Listing]) -> Iterator[str]:
+    """Of absolute patterns, for a host that has no input. It may have lost a mount."""
+    for pattern, path in listing["missing"].items():
+        # Where the missing path is the whole pattern, only other hosts can show it to be a folder.
+        inside = pattern.lstrip("~") + "/"
+        files = chain.from_iterable(PagedList(other["files"], other["pages"]) for other in others)
+        if pattern.startswith(("/", "~")) and (
+            os.path.basename(path) != os.path.basename(pattern)
+            or any(inside in file["path"] for file in files)
+        ):
+            yield path
+
+
+def _has_files(listing: inputs.Listing) -> bool:
+    return bool(listing["files"] or listing["pages"] or listing["older"])

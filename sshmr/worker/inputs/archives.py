@@ -12,7 +12,7 @@ from typing import Callable, Generator, Iterable, Iterator, Protocol
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import limits
 from sshmr.worker.inputs.model import Malformed
-from sshmr.worker.inputs.text import peek
+from sshmr.worker.inputs.text import in_pieces, peek
 
 _SIGNATURES = {
     "gzip": re.compile(rb"\x1f\x8b"),
@@ -137,7 +137,7 @@ def _unpack_members(
     # bz2.open and lzma.open take a damaged later member for trailing garbage, and ignore it.
     member = None
     padding_allowed = False  # zeros after a member, as tapes and block devices leave them
-    for data in _in_small_pieces(chunks):
+    for data in in_pieces(chunks, _FEED_BYTES):
         while data or (member is not None and not member.needs_input):
             if member is None:
                 if padding_allowed and data[0] == 0:
@@ -155,12 +155,6 @@ def _unpack_members(
                 padding_allowed = name != "zstd"
     if member is not None:
         raise _damaged(name, "it ends in the middle of the data")
-
-
-def _in_small_pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    for chunk in chunks:
-        for offset in range(0, len(chunk), _FEED_BYTES):
-            yield chunk[offset : offset + _FEED_BYTES]
 
 
 def _unpack_with_zstd_program(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:

@@ -3,6 +3,7 @@
 MIB = 1 << 20
 
 BLOCK_BYTES = 256 << 10
+PARSED_BYTES = 32 << 10  # parsed at a time, so that the objects stay in the processor's cache
 SCAN_BYTES = 16 << 10  # read at a time in search of a split's edge
 HEAD_BYTES = 4096  # enough to recognise an archive or a wide encoding
 

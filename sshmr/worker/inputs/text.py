@@ -116,6 +116,12 @@ def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     return taken[:size], itertools.chain([taken], chunks)
 
 
+def in_pieces(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    for chunk in chunks:
+        for offset in range(0, len(chunk), size):
+            yield chunk[offset : offset + size]
+
+
 def _transcode(chunks: Iterable[bytes], codec: str) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(codec)()
     try:
