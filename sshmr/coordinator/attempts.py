@@ -66,10 +66,10 @@ async def call_task(
     if key := report.pop("cache_key", None):
         from sshmr.worker.task import cache
 
-        # Not by the task itself, which never sees the counters that its commands report.
+        # Not by the task itself, which never sees what its commands write to stderr.
         stored = report.copy()
         stored.pop("content", None)
-        await session.call(Request(cache.store, key, order.attempt, stored))
+        await session.call(Request(cache.store, key, order.attempt, stored, reply.log))
     if "files" in report and keep_files:
         await _fetch_files(fleet, session, order, report["files"])
     return reply

@@ -27,5 +27,6 @@ def describe_work(job: Job) -> str:
 
 def describe_input(job: Job) -> str:
     options = {"-i": job.input, "--shared-input": job.shared_input, "--upload": job.upload}
+    options |= {"--source": job.source, "--from": job.earlier}
     words = (word for name, found in options.items() for glob in found for word in (name, glob))
     return "" if job.in_memory else shlex.join(words)

@@ -4,6 +4,7 @@ import gzip
 import os
 import pty
 import signal
+import socket
 
 from tests.support.site import wait_for
 from tests.support.sshd import free_port
@@ -53,6 +54,16 @@ def test_a_slow_or_dead_host_holds_back_no_other(ssh):
     rest = ssh.finish(search, status=3)
     assert [line[:6] for line in rest.lines] == ["node2:"]
     assert "node3" in rest.stderr
+
+
+def test_a_host_that_stops_answering_is_given_up(make_site):
+    site = make_site(2)
+    site.put(0, "a", "hit\n")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        site.configure({"node2": {"port": silent.getsockname()[1]}})
+        done = grep(site, "hit", "in/*", "--host-timeout", 8, status=3)
+    assert len(done.lines) == 1
+    assert "node2" in done.stderr
 
 
 def test_limit_head_and_ctrl_c_do_not_wait_for_any_host(make_site):

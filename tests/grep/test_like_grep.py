@@ -78,6 +78,13 @@ def test_each_flag_against_gnu_grep(local, logs, words):
     assert done.stderr == ""
 
 
+def test_the_hole_that_copytruncate_leaves_hits_no_limit(local):
+    with open(path := local.put(0, "a", "x\n"), "r+b") as log:
+        log.seek(80 << 20)
+        log.write(b"x\nhit\n")
+    assert local.sshmr("grep", "hit", path).lines == [f"local:{path}:3:hit"]
+
+
 TRACES = """\
 banner
 2026 INFO up

@@ -77,6 +77,14 @@ def test_stderr_is_shown_folded_and_capped_even_when_quiet(make_site):
     assert site.run(*job, "cat").stderr == ""
 
 
+def test_a_reused_map_repeats_its_stderr(local):
+    local.put(0, "a", "a\n")
+    for _ in range(2):
+        done = local.run("-i", "in", "--incremental", "--mapper", "nosuchtool; true")
+        assert "nosuchtool: command not found" in done.stderr
+    assert local.manifest()["tasks"]["cached_maps"] == 1
+
+
 def test_the_summary_names_a_job_file_that_may_have_been_meant_for_file(local):
     local.put(0, "a", "a\n")
     local.write("a.py", "")

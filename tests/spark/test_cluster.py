@@ -90,10 +90,10 @@ def test_urls_give_the_records_that_paths_do(spark, tmp_path):
     source = write(spark.store / "mixed", files)
     beside = write(tmp_path / "in", {"beside": "one\n"})
     mapper = 'cut -d" " -f1 | sed "s/^/${mapreduce_map_input_file##*\\/} /"'
-    job = {"mapper": mapper, "aggregate": "count", "memory": "16M"}
+    job = {"mapper": mapper, "aggregate": "count", "memory": "16M", "split": True}
     result = spark.run(**job, shared_input=["viewfs://test/store/mix*", beside])
     assert result.pairs == sshmr.run(**job, shared_input=[source, beside]).pairs
-    assert len(result.pairs) == 13
+    assert len(result.pairs) == 12
     read = {entry["path"]: entry["records"] for entry in result.manifest["inputs"]}
     assert read["viewfs://test/store/mixed/large"] == 9001
 
@@ -105,6 +105,17 @@ def test_urls_give_the_records_that_paths_do(spark, tmp_path):
         spark.run(shared_input="viewfs://test/store/absent")
     with pytest.raises(sshmr.UsageError, match='No FileSystem for scheme "nosuch"'):
         spark.run(shared_input="nosuch:///file")
+
+
+def test_a_command_sees_whole_files_unless_they_may_be_cut(spark, tmp_path):
+    source = write(spark.store / "whole", {"a": ("x" * 999 + "\n") * 9000})
+    job = {"mapper": "wc -l", "reducers": 0, "memory": "16M"}
+    for place in (source, "viewfs://test/store/whole"):
+        assert spark.run(**job, shared_input=place).pairs == [("9000", "")]
+    by_lines = spark.run(**job, shared_input=source, split_lines=5000)
+    assert by_lines.pairs == [("5000", ""), ("4000", "")]
+    with pytest.raises(sshmr.JobFailed, match="cannot collect"):
+        spark.run(mapper="touch $SSHMR_OUTPUT_DIR/a", shared_input=source, output=tmp_path / "out")
 
 
 def test_a_failure_shows_the_users_own_words(spark, tmp_path):
@@ -121,7 +132,7 @@ def test_a_failure_shows_the_users_own_words(spark, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["in", "job.py", "state"]
     record = JobRecord.find(None)
     assert record.status().state == "failed"
-    assert [entry["log"] for entry in record.history()] == ["saw 1\nsaw x\n"] * 3
+    assert [entry.log for entry in record.history()] == ["saw 1\nsaw x\n"] * 3
 
     job.write_text("import msgspec\n")
     with pytest.raises(sshmr.UsageError, match=r"(?s)module msgspec.*on Spark's executors"):

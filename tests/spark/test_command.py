@@ -34,7 +34,7 @@ def test_a_job_from_the_command_line(local, java_environment):
     job = ("--shared-input", "in", "--mapper", mapper, "--aggregate", "count", "-n", "3")
     outcome = local.sshmr("run", *job, "--spark", "local[2]", "--quiet")
     assert outcome.lines == [f"{n}\t10" for n in range(10)]
-    assert outcome.stderr == ""
+    assert outcome.stderr.endswith("\n  stderr  spark: from the mapper\n")
     assert local.leftovers() == []
     wait_for(lambda: not processes_with(f"={local.scratch}\0"), "Spark's processes to end")
     assert not (local.record() / "parts").exists()
@@ -59,6 +59,8 @@ print(*concurrent.futures.ThreadPoolExecutor().map(run, ["cat", "tr a b"]))"""
     [
         ({"input": "a"}, "-i does not go with --spark: Spark chooses where a task runs"),
         ({"upload": "a"}, "--upload does not go"),
+        ({"source": "cat a"}, "--source does not go"),
+        ({"earlier": "out"}, "--from does not go"),
         ({"keep_remote": True, "output": "out"}, "--keep-remote does not go"),
         ({"incremental": True}, "--incremental does not go"),
         ({"allow_partial": True}, "--allow-partial does not go"),

@@ -48,6 +48,8 @@ SUCCESSES = [
     "cat >f && grep absent f | wc -l && grep a f | wc -l",
     "grep absent",
     "grep -c absent",
+    "exec grep absent",
+    "exec grep a; echo never",
     "LC_ALL=C grep absent 2>/dev/null | cut -f1",
     "cat | timeout 9 grep absent",
     "grep a | grep -v a | sort",

@@ -9,7 +9,7 @@ import os
 import re
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Iterator, NamedTuple, Sequence, TypedDict
+from typing import Callable, Iterator, NamedTuple, Sequence, TypedDict, TypeVar
 
 from sshmr.worker.errors import BadInput
 from sshmr.worker.grep.matching import Pattern, matcher_for
@@ -20,8 +20,12 @@ from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.program import Output, Program, Report
 
+T = TypeVar("T")
+_Parser = Callable[[SplitReader, Iterator[bytes]], Iterator[T]]
+
 # Why a line is shown. CONTINUED is a later line of a record that matched.
 MATCH, CONTINUED, BEFORE, AFTER = "mcba"
+KEPT_NUL_BYTES = 4 << 20
 _UTF16 = re.compile(rb"\xff\xfe(?:[^\0]\0){4}|\xfe\xff(?:\0[^\0]){4}")
 
 
@@ -132,11 +136,11 @@ class _FileSearch:
         input_format = self._context.job["input_format"]
         reader = SplitReader({"file": file, "start": 0, "end": file["size"]}, input_format)
         if input_format.get("record_start"):
-            for records in reader.batches():
+            for records in reader.read(_without_holes(reader.format.batches)):
                 block = b"\n".join([*records, b""])
                 yield block, records, count_lines(block)
         else:
-            for block in reader.blocks():
+            for block in reader.read(_without_holes(reader.format.blocks)):
                 yield block, None, len(reader.batch_lines)
 
     def _select(self, batch: _Batch) -> None:
@@ -194,6 +198,19 @@ class _FileSearch:
             "spans": self._matcher.spans(text) if highlight else [],
         }
         self._context.send({"found": found})
+
+
+def _without_holes(parse: _Parser[T]) -> _Parser[T]:
+    """Shortens the run of NULs that copytruncate leaves, which may be past any limit on a line."""
+
+    def shortened(chunks: Iterator[bytes]) -> Iterator[bytes]:
+        nuls = 0
+        for chunk in chunks:
+            nuls = 0 if chunk.strip(b"\0") else nuls + len(chunk)
+            if nuls <= KEPT_NUL_BYTES:
+                yield chunk
+
+    return lambda reader, chunks: parse(reader, shortened(chunks))
 
 
 def _last_lines(batch: _Batch, count: int) -> _Batch:

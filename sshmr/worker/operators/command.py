@@ -79,7 +79,7 @@ class Command(Operator):
         complained = bool(log and log.finish())
         for status, part in shell.failures(last_status):
             if status not in accepted:
-                raise self._failure(status, part, _hint(self.text, status))
+                raise self._failure(status, part, _hint(self.text, shell, status))
             if doubt := _doubt(shell, status, complained):
                 raise self._failure(status, part, doubt)
 
@@ -187,9 +187,11 @@ def _doubt(shell: Shell, status: int, complained: bool) -> str | None:
     return None
 
 
-def _hint(command: str, status: int) -> str:
+def _hint(command: str, shell: Shell, status: int) -> str:
     if script := next((name for name in _SCRIPT.findall(command) if not os.path.exists(name)), ""):
         return f"tasks run in a folder of their own: ship {script} with --file, and call ./{script}"
+    if status == 1 and "grep" in command and not shell.has_grep:
+        return 'if this is "no match" from a grep that another program started, add --ok-exit 1'
     if status == 126 and is_noexec("."):
         return (
             "the work folder is mounted noexec: put an interpreter in front of the script, "

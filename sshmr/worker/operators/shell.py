@@ -27,7 +27,9 @@ _CUT_SHORT = 128 + signal.SIGPIPE
 # be recorded must not be lost, so the shell is killed instead.
 _WRAPPERS = (
     '__ended() { echo "$1 $2" >>%s || kill -s KILL $$; return "$2"; }; '
-    '__grep() { __number=$1; shift; "$@" && __ended "$__number" 0 || __ended "$__number" $?; }; '
+    "__grep() { __number=$1; shift; "
+    'if [ "$1" = exec ]; then shift; __grep "$__number" "$@"; exit; fi; '
+    '"$@" && __ended "$__number" 0 || __ended "$__number" $?; }; '
     '__at_exit() { trap "__ended $1 \\$?" EXIT; return "$2"; }; '
 )
 # One odd byte in a log makes grep take it for a binary file, drop the matches, and exit 0.

@@ -16,6 +16,7 @@ _REDIRECTION = r"(?:\d+|\{\w+\})?(<<<|<<-?|[<>]&|<>|>[>|]|[<>](?!\())|&>>?"
 _ASSIGNMENT = r"\w+(?:\[.*\])?\+?="
 # A grep, after any programs that only start it and pass its status on.
 _GREP = (
+    r"(?:exec )?"
     r"(?:(?:command|env|nice|ionice|stdbuf|timeout|busybox)(?: (?:-\S*|\d\S*|\w+=\S*))* )*"
     r"(?:/\S*/|\\)?(?:(?:z|bz|xz|lz|zstd)?[ef]?grep|pcre2?grep|ugrep|rg|ag|look)(?: |\Z)"
 )

@@ -106,12 +106,13 @@ def restore(context: Context, key: str, readings: list[TaskSplit], output: str) 
             with suppress(FileNotFoundError):
                 os.unlink(output + suffix)
         return None
+    sys.stderr.write(result.pop("log"))  # a warning holds for as long as the output is used
     # Files are numbered anew in each plan.
     read = [(reading["file"], *old[1:]) for reading, old in zip(readings, result["read"])]
     return cast(Report, {**result, "read": read, "cached": True})
 
 
-def store(context: Context, key: str, attempt: str, result: Report) -> None:
+def store(context: Context, key: str, attempt: str, result: Report, log: str) -> None:
     """A cache that cannot be written costs time later, and is no reason to fail now."""
     draft = context.workspace.path("tasks", f"{attempt}.cached")
     output = context.workspace.path("out", attempt)
@@ -121,7 +122,7 @@ def store(context: Context, key: str, attempt: str, result: Report) -> None:
             with suppress(FileNotFoundError):
                 os.link(output + suffix, os.path.join(draft, "output" + suffix))
         with open(os.path.join(draft, "result"), "xb") as file:
-            file.write(seal(result))
+            file.write(seal({**result, "log": log}))
         os.rename(draft, os.path.join(_folder(context), key))
 
 
