@@ -118,10 +118,8 @@ def test_output_formats(local):
     lines = sql(local, "-f", "q.sql", "--output-format", "jsonl").lines
     assert list(map(json.loads, lines)) == [{"n": 2**53 + 1, "s": 'a,"b'}, {"n": 0, "s": None}]
     sql(local, "-f", "q.sql", "--output-format", "parquet", "-o", "out")
-    assert duckdb.sql(f"from read_parquet('{local.folder}/out/part-*')").fetchone() == (
-        2**53 + 1,
-        'a,"b',
-    )
+    parts = duckdb.sql(f"from read_parquet('{local.folder}/out/part-*')")
+    assert parts.fetchall() == [(2**53 + 1, 'a,"b'), (0, None)]
     assert (local.folder / "out" / "_SUCCESS").exists()
     assert sql(local, "select n from 't.csv' where false").stdout == b"n\n"
 
@@ -163,10 +161,9 @@ def test_incremental_maps_only_what_is_new(local):
 def test_the_library(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = sshmr.sql(
-        """select 1.10 as d, date '2026-01-02' as day, interval 90 minute as span, '\\xff'::blob
-        as b,
-        map([1], [{t: timestamptz '2026-01-02 03:04:05.5+01'}]) as m,
-        unnest([1, null])::int as n"""
+        """select 1.10 as d, date '2026-01-02' as day, interval 90 minute as span,
+        '\\xff'::blob as b, map([1], [{t: timestamptz '2026-01-02 03:04:05.5+01'}]) as m,
+        unnest([1, null]) as n"""
     )
     stamp = datetime(2026, 1, 2, 2, 4, 5, 500_000, timezone.utc)
     row = Decimal("1.10"), date(2026, 1, 2), timedelta(minutes=90), b"\xff", {1: {"t": stamp}}

@@ -43,10 +43,14 @@ class AccessLog(InputTable):
 
     needs_sample = False
     _STAMP = r"\d\d/[A-Z][a-z][a-z]/\d{4}:\d\d:\d\d:\d\d [-+]\d{4}"
-    _USUAL = (
-        rf'^[^ "]+ [^ "]+ [^ "]+ \[{_STAMP}\] "[A-Z]+ [^ "\\]+ HTTP/[^ "\\]+" \d{{3}} '
-        r"(?:\d{1,18}|-)(?: |$)"
-    )
+    # Tests on the words cost a third of what a pattern does.
+    _USUAL = """strlen(word[4]) = 21 AND starts_with(word[4], '[')
+        AND strlen(word[5]) = 6 AND suffix(word[5], ']')
+        AND (word[6] = '"GET' OR word[6] IN ('"POST', '"HEAD', '"PUT', '"DELETE', '"OPTIONS'))
+        AND (word[8] = 'HTTP/1.1"' OR word[8] IN ('HTTP/2.0"', 'HTTP/1.0"', 'HTTP/3.0"'))
+        AND strlen(word[9]) = 3 AND code >= 100
+        AND (size >= 0 AND NOT contains(word[10], '.') OR word[10] = '-')
+        AND NOT contains(word[7], '\\')"""
     _QUOTED = r"((?:\\.|.)*?)"
     # A user's name may have spaces, but a line with further fields in front must not pass.
     _ANY = (
@@ -64,10 +68,12 @@ class AccessLog(InputTable):
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         parse.skip_blank_lines()
-        parse.add(usual=f"regexp_matches(line, {literal(self._USUAL)})")
+        parse.add(word="string_split(line, ' ')")
+        parse.add(code="TRY_CAST(word[9] AS INTEGER)", size="TRY_CAST(word[10] AS BIGINT)")
+        parse.add(usual=f"CASE WHEN {' '.join(self._USUAL.split())} THEN true ELSE false END")
         fields = ("client", "who", "stamp", "request", "status", "bytes", "tail")
         any_line = _groups("line", self._ANY, fields)
-        parse.add(word="string_split(line, ' ')", g=f"CASE WHEN NOT usual THEN {any_line} END")
+        parse.add(g=f"CASE WHEN NOT usual THEN {any_line} END")
         parse.reject_line(
             "g.client = ''", "a line is not in the common or combined log format", _OTHER_FORMAT
         )
@@ -76,17 +82,19 @@ class AccessLog(InputTable):
             "client": ("word[1]", "g.client"),
             "user": ("word[3]", "g.who[strpos(g.who, ' ') + 1 :]"),
             "time": ("word[4] || ' ' || word[5]", "'[' || g.stamp || ']'"),
-            "method": ("ltrim(word[6], '\"')", f"nullif({request}.method, '')"),
+            "method": ("word[6][2:]", f"nullif({request}.method, '')"),
             "url": ("word[7]", f"nullif({_without_backslashes(f'{request}.url')}, '')"),
-            "protocol": ("rtrim(word[8], '\"')", f"nullif({request}.protocol, '')"),
-            "status": ("word[9]", "g.status"),
-            "bytes": ("word[10]", "g.bytes"),
+            "protocol": ("word[8][:8]", f"nullif({request}.protocol, '')"),
+            "status": ("code", "TRY_CAST(g.status AS INTEGER)"),
+            "bytes": ("size", "TRY_CAST(g.bytes AS BIGINT)"),
         }
         values = {c: f"CASE WHEN usual THEN {a} ELSE {b} END" for c, (a, b) in texts.items()}
         if not {"referrer", "agent", "rest"}.isdisjoint(used):
             values.update(self._tail(parse))
         parse.add(**{f"{column}_text": values[column] for column in used})
-        parse.values.update({column: f"nullif({column}_text, '-')" for column in used})
+        for column in used:
+            is_number = column in ("status", "bytes")
+            parse.values[column] = f"{column}_text" if is_number else f"nullif({column}_text, '-')"
         if "time" in used:
             parse.add(instant="try_strptime(time_text, '[%d/%b/%Y:%H:%M:%S %z]')")
             parse.values["time"] = "instant"
@@ -96,7 +104,8 @@ class AccessLog(InputTable):
         parse.add(quoted="string_split(line, '\"')")
         parse.add(
             simple="usual AND len(quoted) = 7 AND quoted[5] = ' ' AND quoted[7] = '' "
-            "AND strlen(quoted[3]) = strlen(word[10]) + 6 AND NOT contains(line, '\\')"
+            "AND quoted[3] = concat(' ', word[9], ' ', word[10], ' ') "
+            "AND NOT contains(line, '\\')"
         )
         tail = "CASE WHEN usual THEN array_to_string([''] || word[11:], ' ') ELSE g.tail END"
         groups = _groups(tail, self._TAIL, ("referrer", "agent", "rest"))

@@ -110,6 +110,9 @@ class References:
     def _table(
         self, function: str, sources: Sources, named: dict[str, Any], pattern: str | None
     ) -> InputTable:
+        for path in (*sources.input, *sources.shared_input, *sources.upload):
+            if re.match(r"\w+://", path):
+                raise UsageError(f"{path} is no file", next="hosts fetch nothing from the network")
         options = parse_options(function, named)
         key = repr((function, sources, options, pattern))
         if key not in self._by_call:
@@ -130,11 +133,6 @@ class References:
         patterns = [pattern for patterns in found.values() for pattern in patterns]
         if not patterns or not all(patterns):
             raise UsageError("a table's pattern is empty", next="look for an unset variable")
-        for pattern in (*found["input"], *found["shared_input"], *found["upload"]):
-            if re.match(r"\w+://", pattern):
-                raise UsageError(
-                    f"{pattern} is no file", next="hosts fetch nothing from the network"
-                )
         return Sources(**found)
 
     def _texts(self, expression: Node) -> tuple[str, ...]:

@@ -173,10 +173,13 @@ class Json(InputTable):
         if shape["kinds"] == ["boolean"]:
             return f"CASE {text} WHEN 'true' THEN true WHEN 'false' THEN false END"
         if shape["kinds"] == ["text"]:
-            inside = (
-                f"CASE WHEN contains({text}, '\\') THEN {value} ->> '$' ELSE trim({text}, '\"') END"
-            )
+            bare = f"replace({text}, '\"', '')"
+            inside = f"CASE WHEN contains({text}, '\\') THEN {value} ->> '$' ELSE {bare} END"
             text = f"CASE WHEN starts_with({text}, '\"') THEN {inside} END"
+        elif conversion.type == "DOUBLE":  # only a whole number is still as it was written
+            is_exact = f"strlen({text}) <= 15 OR regexp_matches({text}, '[.e]')"
+            number = f"TRY_CAST({text} AS DOUBLE)"
+            return f"CASE WHEN {is_exact} OR abs({number}) < {2**53} THEN {number} END"
         return conversion.value(text, self.options.spelling, self.is_certain)
 
     def _fits(self, value: str, shape: Shape, depth: int) -> str:

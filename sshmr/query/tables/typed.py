@@ -35,21 +35,28 @@ class Conversion(NamedTuple):
             value = f"try_strptime(trim({text}), {literal(self.form.format)})::{self.type}"
         elif self.is_given and (written := _given_format(self.type, spelling)):
             value = f"try_strptime(trim({text}), {literal(written)})::{self.type}"
-        tests = []
+        test = None
         if self.form and not is_certain:
-            tests.append(f"regexp_full_match({text}, {literal(f' *(?:{self.form.pattern}) *')})")
-            if self.type == "DOUBLE":
-                tests.append(f"(strlen({text}) <= 15 OR {_is_exact_double(text, value)})")
-            elif self.type.startswith("DECIMAL"):
-                scale = self.type[:-1].split(",")[1]
-                tests.append(f"NOT regexp_matches({text}, '\\.\\d{{{scale}}}\\d*[1-9]')")
+            test = self._has_form(text, value, self.form)
+        elif self.is_given and self.type.startswith("DECIMAL"):
+            test = f"{value} = coalesce(TRY_CAST({text} AS DECIMAL(38, 18)), {value})"
         elif self.is_given and _EXACT.fullmatch(self.type):  # a cast would round 1.5 to 2
-            tests.append(
-                f"({value})::DOUBLE = TRY_CAST({text} AS DOUBLE)"
-                if "DEC" not in self.type
-                else f"{value} = coalesce(TRY_CAST({text} AS DECIMAL(38, 18)), {value})"
-            )
-        return f"CASE WHEN {' AND '.join(tests)} THEN {value} END" if tests else value
+            test = f"{value}::DOUBLE = TRY_CAST({text} AS DOUBLE)"
+        return f"CASE WHEN {test} THEN {value} END" if test else value
+
+    def _has_form(self, text: str, value: str, form: Form) -> str:
+        """A pattern costs more than the parsing, so the usual numbers are passed without one."""
+        test = f"regexp_full_match({text}, {literal(f' *(?:{form.pattern}) *')})"
+        is_plain = f"{text} >= '1' AND strlen({text}) <= 15"
+        if self.type == "BIGINT":
+            return f"{value}::VARCHAR = {text} OR {test}"
+        if self.type == "DOUBLE":
+            test = f"{test} AND (strlen({text}) <= 15 OR {_is_exact_double(text, value)})"
+            return f"CASE WHEN {is_plain} AND contains({text}, '.') THEN true ELSE {test} END"
+        if self.type.startswith("DECIMAL"):
+            scale = self.type[:-1].split(",")[1]
+            return f"{test} AND NOT regexp_matches({text}, '\\.\\d{{{scale}}}\\d*[1-9]')"
+        return test
 
 
 def _given_format(type_name: str, spelling: Spelling) -> str | None:
@@ -74,7 +81,7 @@ def _is_exact_double(text: str, value: str) -> str:
 
     printed = (f"{value}::VARCHAR", f"printf('%.15e', {value})", f"printf('%.16e', {value})")
     same = f"({text} = {printed[0]} OR {digits(text)} IN ({', '.join(map(digits, printed))}))"
-    return f"CASE WHEN {text} ILIKE '%e%' THEN true ELSE {same} AND abs({value}) <= {2**53} END"
+    return f"CASE WHEN {text} ILIKE '%e%' THEN true ELSE {same} AND abs({value}) < {2**53} END"
 
 
 def inferred(shape: Shape, spelling: Spelling) -> Conversion:

@@ -13,9 +13,10 @@ from sshmr.worker.sql.model import TableScan
 FIRST_LINE = b"-\n"
 USUAL_BLOCK_BYTES = 2 << 20
 # A line is a cell of a CSV whose separator is \x01. These bytes cannot stand in such a cell.
+# In a block that has any, each line is escaped, and starts with \x02 to say so.
 _ESCAPES = ((b"\x02", b"\x02c"), (b"\x01", b"\x02b"), (b"\r", b"\x02a"))
 _RESTORED = (
-    "replace(replace(replace(line, chr(2) || 'a', chr(13)), chr(2) || 'b', chr(1)), "
+    "replace(replace(replace(line[2:], chr(2) || 'a', chr(13)), chr(2) || 'b', chr(1)), "
     "chr(2) || 'c', chr(2))"
 )
 
@@ -36,7 +37,7 @@ def raw_sql(cells: int | None, numbered_files: bool, longest: int) -> str:
     )
     items = "*"
     if cells is None:
-        line = f"CASE WHEN contains(line, chr(2)) THEN {_RESTORED} ELSE line END AS line"
+        line = f"CASE WHEN starts_with(line, chr(2)) THEN {_RESTORED} ELSE line END AS line"
         items, options = f"* REPLACE ({line})", f"{options}, force_not_null = ['line']"
     if numbered_files:
         columns = f"file: 'INTEGER', {columns}"
@@ -45,10 +46,11 @@ def raw_sql(cells: int | None, numbered_files: bool, longest: int) -> str:
 
 
 def escape_line_block(block: bytes) -> bytes:
+    if not any(byte in block for byte, _ in _ESCAPES):
+        return block
     for byte, escaped in _ESCAPES:
-        if byte in block:
-            block = block.replace(byte, escaped)
-    return block
+        block = block.replace(byte, escaped)
+    return b"\x02" + block.replace(b"\n", b"\n\x02")[:-1]
 
 
 class _Batch(NamedTuple):

@@ -49,7 +49,7 @@ def _is_exact_double(text: str) -> bool:
         return abs(float(text)) != float("inf") or "n" in text.lower()
     value = float(text)
     return Decimal(text) in map(Decimal, (repr(value), f"{value:.15e}", f"{value:.16e}")) and (
-        abs(value) <= 2**53
+        abs(value) < 2**53
     )
 
 
