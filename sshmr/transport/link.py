@@ -17,7 +17,7 @@ from sshmr.worker.runtime import protocol
 from sshmr.worker.runtime.protocol import Json
 
 T = TypeVar("T")
-HEARTBEAT_SECONDS = 1.0
+HEARTBEATS_PER_SILENCE = 5
 
 
 class Machine(Struct, frozen=True):
@@ -114,8 +114,8 @@ class Link:
         # This counts its own steps and not seconds, so a stall of the coordinator blames no host.
         quiet = 0.0
         while quiet < self.silence:
-            await asyncio.sleep(0.5)
-            quiet, self._heard = 0 if self._heard else quiet + 0.5, False
+            await asyncio.sleep(1)
+            quiet, self._heard = 0 if self._heard else quiet + 1, False
         self.go_down(f"no answer for {self.silence:g} s")
 
     def _read_frames(self) -> None:
@@ -149,7 +149,7 @@ class Link:
         with suppress(OSError):  # the reader sees the end too
             while True:
                 try:
-                    frames = [self._outgoing.get(timeout=HEARTBEAT_SECONDS)]
+                    frames = [self._outgoing.get(timeout=self.silence / HEARTBEATS_PER_SILENCE)]
                 except queue.Empty:
                     frames = [protocol.encode({})]
                 while len(frames) < 8 and not self._outgoing.empty():

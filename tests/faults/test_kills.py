@@ -76,7 +76,8 @@ def test_killed_coordinator_resumes_with_what_is_missing(rig, number):
 def test_scratch_folder_wiped_under_a_running_worker(rig):
     def held_by_worker(stage):
         """Not a receiving scp, which sshd starts when a peer's copy finds the inbox gone."""
-        return set(rig.gates.held(stage)).intersection(rig.site.processes(rig.victim))
+        is_back = any(rig.victim.work_dir.iterdir())  # then the wiped session's tasks have ended
+        return is_back and set(rig.gates.held(stage)).intersection(rig.site.processes(rig.victim))
 
     job = rig.start("--retries", 0)
     for stage in STAGES:

@@ -1,4 +1,4 @@
-"""Time as a process lives it. One that was stopped must not blame others for the gap."""
+"""A monotonic clock that leaves out suspensions, so that they cause no timeouts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ LONGEST_STEP_SECONDS = 1.0
 
 
 class WakingClock:
-    """Read it several times a second. A longer gap between readings counts as one second."""
+    """Read it at least once a second. A longer gap between readings counts as one second."""
 
     def __init__(self) -> None:
         self._read = time.monotonic()

@@ -18,13 +18,14 @@ from typing import Callable, NamedTuple
 from sshmr.worker.runtime import cleanup, machine, protocol
 from sshmr.worker.runtime.calls import operation_of, outcome_of, perform
 from sshmr.worker.runtime.child import Child
-from sshmr.worker.runtime.clock import WakingClock
+from sshmr.worker.runtime.clock import LONGEST_STEP_SECONDS, WakingClock
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
 
-HEARTBEAT_SECONDS = 1.0
+LONGEST_HEARTBEAT_SECONDS = 3.0
+RENEW_SECONDS = 1.0
 FIRST_LEASE_SECONDS = 120.0
 IDLE_SLOT_SECONDS = 300.0  # after its job has ended
 
@@ -74,7 +75,8 @@ class Server:
 
     def _poll(self) -> None:
         exiting = any(child.silent for child in self._children.values())
-        for key, _ in self._selector.select(0.01 if exiting else 0.25):
+        step = 0.25 if self._children or self._dying else LONGEST_STEP_SECONDS
+        for key, _ in self._selector.select(0.01 if exiting else step):
             if self._selector.get_map().get(key.fd) is key:  # an earlier handler may have closed it
                 key.data()
         # Before the look at the pipes: a child may write its outcome and exit between the two.
@@ -86,9 +88,11 @@ class Server:
                 self._finish(child, reply)
         self._dying = [child for child in self._dying if not child.reaped()]
         now = self._clock.now()
-        if now - self._spoke > HEARTBEAT_SECONDS:
+        # No more often than is needed, since the coordinator hears hundreds of hosts.
+        heartbeat = min(self._lease / 10, LONGEST_HEARTBEAT_SECONDS)
+        if now - self._spoke > heartbeat:
             self._send({})
-        if now - self._renewed > HEARTBEAT_SECONDS:
+        if now - self._renewed > (RENEW_SECONDS if self._children else heartbeat):
             self._renewed = now
             for number in list(self._sessions):
                 self._is_open(number)
