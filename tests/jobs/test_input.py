@@ -109,3 +109,12 @@ def test_a_job_of_many_files_keeps_a_small_record(local):
     paths = [file.first["path"] for file in record.plan().files]
     assert paths == [entry["path"] for entry in record.load("manifest", dict)["inputs"]]
     assert len(set(paths)) == 10_500
+
+
+def test_small_and_large_uploads_all_arrive(ssh):
+    sizes = [0, 1, 2, 300_000, 3] * 4 + [5] * 600
+    for number, size in enumerate(sizes):
+        ssh.write(f"up/{number:03}", b"x" * size)
+    ssh.write("job.py", "def mapper(path, content):\n    yield path[-3:], len(content)\n")
+    found = ssh.run("job.py", "--upload", "up", "--format", "bytes").table
+    assert found == {f"{number:03}": str(size) for number, size in enumerate(sizes)}

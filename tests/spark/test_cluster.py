@@ -223,3 +223,18 @@ def test_ctrl_c_stops_the_job_and_spares_the_context(spark, tmp_path):
     status = JobRecord.find(None).status()
     assert (status.state, status.resumable) == ("interrupted", False)
     assert spark.context.parallelize([1, 2], 1).sum() == 3
+
+
+@pytest.mark.parametrize("by_url", [False, True])
+def test_older_files_bad_records_and_paths(spark, by_url):
+    (folder := spark.store / f"logs-{by_url}").mkdir()
+    (folder / "new.json").write_text('banner\n{"a": 1}\n')
+    (folder / "old.json").write_text('{"a": 2}\n')
+    os.utime(folder / "old.json", (0, 1))
+    source = f"viewfs://test/store/{folder.name}" if by_url else folder
+    job = {"shared_input": source, "modified_since": "1h", "reducers": 0}
+    manifest = spark.run(**job, format="jsonl", skip_bad=True).manifest
+    assert (manifest["older_files"], manifest["skipped"]) == (1, {"bad_records": 1})
+    assert [entry["records"] for entry in manifest["inputs"]] == [1]
+    named = spark.run(**job, format="path", mapper='basename "$1"; head -n1 "$1"')
+    assert [key for key, _ in named.pairs] == ["new.json", "banner"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sshmr.coordinator.concurrency import chunks_in_thread
@@ -13,14 +13,18 @@ from sshmr.coordinator.fleet import Fleet, Node, on_each
 from sshmr.errors import UsageError
 from sshmr.job.plan import COORDINATOR, PlannedFile, Range
 from sshmr.scheduler.messages import Problem
-from sshmr.transport.session import CallFailed
+from sshmr.transport.session import CHUNK_BYTES, CallFailed
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
 from sshmr.worker.host.discovery import check_input
+from sshmr.worker.host.storage import store_files
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
 
 UPLOADS_AT_ONCE = 8
+FILE_OVERHEAD_BYTES = 1024  # which bounds how many files one call creates
+
+_Upload = tuple[TaskSplit, str]
 
 
 async def stage_input(
@@ -40,27 +44,57 @@ async def stage_input(
     if fleet.scattered:
         paths = await fleet.scattered(node, [part.file for part in ranges])
         return [{**split, "copy": path} for split, path in zip(task_splits, paths, strict=True)]
-    uploads = [(task_split, copy) for task_split in task_splits if (copy := task_split["copy"])]
-    unsent = iter(uploads)
+    await _upload(node, task_splits, fleet.job.input_format)
+    return task_splits
+
+
+async def _upload(
+    node: Node, task_splits: Sequence[TaskSplit], input_format: inputs.InputFormat
+) -> None:
+    def stored_bytes(task_split: TaskSplit) -> Iterator[bytes]:
+        try:
+            yield from inputs.export(task_split["split"], input_format)
+        except Failure as error:
+            number = task_split["file"]
+            problem = Problem(node.name, error.kind, error.message, error.details, number)
+            raise CallFailed(problem) from None
+
+    def contents(batch: list[_Upload]) -> list[tuple[str, bytes]]:
+        return [(copy, b"".join(stored_bytes(task_split))) for task_split, copy in batch]
 
     async def send() -> None:
-        for task_split, copy in unsent:
-            chunks = inputs.export(task_split["split"], fleet.job.input_format)
-            try:
-                await node.session.upload(copy, chunks_in_thread(chunks))
-            except Failure as error:
-                number = task_split["file"]
-                problem = Problem(node.name, error.kind, error.message, error.details, number)
-                raise CallFailed(problem) from None
+        for batch in unsent:
+            if len(batch) == 1:
+                [(task_split, copy)] = batch
+                await node.session.upload(copy, chunks_in_thread(stored_bytes(task_split)))
+            else:
+                request = Request(store_files, await asyncio.to_thread(contents, batch))
+                await node.session.call(request, inline=True)
 
-    senders = [asyncio.ensure_future(send()) for _ in range(min(UPLOADS_AT_ONCE, len(uploads)))]
+    batches = _in_batches(task_splits)
+    unsent = iter(batches)
+    senders = [asyncio.ensure_future(send()) for _ in range(min(UPLOADS_AT_ONCE, len(batches)))]
     try:
         await asyncio.gather(*senders)
     finally:
         for sender in senders:
             sender.cancel()
         await asyncio.gather(*senders, return_exceptions=True)  # so that no write comes later
-    return task_splits
+
+
+def _in_batches(task_splits: Sequence[TaskSplit]) -> list[list[_Upload]]:
+    """Small files share a call, since a round trip for each would take longer than its bytes."""
+    batches: list[list[_Upload]] = []
+    room = 0
+    for task_split in task_splits:
+        if copy := task_split["copy"]:
+            size = task_split["split"]["file"]["size"] + FILE_OVERHEAD_BYTES
+            if size > room:
+                batches.append([])
+                room = CHUNK_BYTES
+            batches[-1].append((task_split, copy))
+            room -= size
+    return batches
 
 
 async def check_unchanged(

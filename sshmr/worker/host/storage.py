@@ -6,6 +6,7 @@ import os
 import shutil
 from contextlib import suppress
 
+from sshmr.worker.runtime.calls import write_file
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder
 
@@ -45,3 +46,8 @@ def keep_part(context: Context, attempt: str, digest: str, folder: str, name: st
 def upload_sizes(context: Context) -> dict[str, int]:
     with os.scandir(context.workspace.path("uploads")) as entries:
         return {entry.name: entry.stat().st_size for entry in entries}
+
+
+def store_files(context: Context, files: list[tuple[str, bytes]]) -> None:
+    for path, content in files:
+        write_file(context, path, 0, content)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import cast
 
 from sshmr.worker.errors import Damaged
-from sshmr.worker.inputs import SplitReader
+from sshmr.worker.inputs import SplitReader, format_for
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
 from sshmr.worker.shuffle import runs
@@ -57,7 +57,8 @@ def _fingerprint(context: Context, reading: TaskSplit) -> list[object]:
     split, file = reading["split"], reading["split"]["file"]
     place = [split["start"], split["end"], split.get("format")]
     known = [*place, file["size"], file["mtime_ns"], file["inode"], file["ends"]]
-    if not context.job["ignore_names"]:
+    sees_path = format_for(context.job["input_format"]).by_argument
+    if sees_path or not context.job["ignore_names"]:
         return [*known, file["path"], file.get("ctime_ns")]
     # A rename moves it too, so the content decides. It is read once for each ctime.
     claim_private_folder(_folder(context))
