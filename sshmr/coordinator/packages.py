@@ -7,13 +7,13 @@ platforms or failed to connect. A host is sent only the distributions that its c
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -33,6 +33,13 @@ from sshmr.worker.runtime.protocol import Json
 
 if TYPE_CHECKING:
     from sshmr.coordinator.fleet import Fleet, Node
+
+
+@functools.cache
+def _are_installed(requirements: tuple[str, ...], target: Target) -> bool:
+    from sshmr.job.packages.installed import closure
+
+    return closure(requirements, target, portable=False) is not None
 
 
 class Packages:
@@ -93,9 +100,7 @@ class Packages:
             return False
         if self._job.incremental:  # whose key must change with the packages' contents
             return False
-        from sshmr.job.packages.installed import closure
-
-        return closure(self._job.packages, target, portable=False) is not None
+        return _are_installed(self._job.packages, target)
 
     async def _choose(self, target: Target) -> list[Package]:
         if not self._is_chosen(target):
@@ -104,7 +109,7 @@ class Packages:
             if not self._is_chosen(target) and self._refusal is None:
                 targets = [*self._targets.values(), *self._chosen]
                 try:
-                    found = await in_thread(partial(resolve, self._job.packages, targets))
+                    found = await in_thread(functools.partial(resolve, self._job.packages, targets))
                     self._chosen.update({t: found[t] for t in targets if not self._is_chosen(t)})
                 except UsageError as error:
                     self._refusal = error

@@ -129,7 +129,8 @@ class SweepDriver(Driver):
             },
             [],
         )
-        await session.run(request, slot=True, on_message=partial(self._receive, attempt))
+        reply = await session.run(request, slot=True, on_message=partial(self._receive, attempt))
+        self._outcomes.strays = self._outcomes.strays or reply.result.get("strays", [])
 
     def _dump(self, attempt: _Attempt) -> bytes:
         """An item that cannot be pickled fails, and the others go without it."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import marshal
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,15 @@ from sshmr.sweep.checkpoint import Checkpoint, Stored, item_keys
 from sshmr.worker.codec.values import decode_value, shipped_classes
 
 _IMMUTABLE = frozenset((int, float, str, bytes, bool, type(None)))
+
+
+def _digest(item: Any) -> str:
+    """Most items are atoms or flat collections of them, for which marshal is ten times as quick."""
+    kind = type(item)
+    parts = (*item, *item.values()) if kind is dict else item if kind in (tuple, list) else (item,)
+    if _IMMUTABLE.issuperset(map(type, parts)):
+        return hashlib.sha256(marshal.dumps(item, 2)).hexdigest()  # later versions record identity
+    return pickling.fingerprint(item)
 
 
 class Items:
@@ -29,7 +40,7 @@ class Items:
         """The results that the checkpoint has, by position."""
         if self._checkpoint is None:
             return {}
-        self._digests = list(map(pickling.fingerprint, self.values))
+        self._digests = list(map(_digest, self.values))
         self._keys = list(item_keys(self._digests))
         found = self._checkpoint.load()
         return {position: found[key] for position, key in enumerate(self._keys) if key in found}
@@ -39,7 +50,7 @@ class Items:
         content = pickling.dump_data((positions, values), self._classes)
         for position, value in zip(positions, values, strict=True) if self._checkpoint else ():
             is_mutable = type(value) not in _IMMUTABLE
-            if is_mutable and pickling.fingerprint(value) != self._digests[position]:
+            if is_mutable and _digest(value) != self._digests[position]:
                 self._keys[position] = None  # the caller has changed it since it was looked up
         return content
 

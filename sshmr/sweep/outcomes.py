@@ -31,6 +31,7 @@ class Outcomes:
         self._first_failure: int | None = None
         self._ended = False
         self.count = self.failures = 0
+        self.strays: list[str] = []  # some files that the function left in its task's folder
 
     def put(self, outcomes: Iterable[tuple[int, Outcome]]) -> None:
         with self._changed:

@@ -6,6 +6,7 @@ import os
 import reprlib
 import sys
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
@@ -59,6 +60,11 @@ class Sweep:
         """Checks the call, and takes the function as it is now. Nothing runs yet."""
         if not callable(function):
             raise UsageError("the function comes first", next="call map(function, items)")
+        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+            raise UsageError(
+                f"map needs an iterable of items, not {type(items).__name__}",
+                next="give a list; scattered data goes to map_reduce",
+            )
         if errors not in ("raise", "return"):
             raise UsageError(f'errors= is "raise" or "return", not {errors!r}')
         given = {name: value for name, value in options.items() if value is not None}
@@ -104,6 +110,12 @@ class Sweep:
                     result = self._result(position, outcome)
                     yield result if self._ordered else (items.values[position], result)
                 show(outcomes.count, outcomes.failures)
+        if outcomes.strays:
+            warnings.warn(
+                f"files such as {outcomes.strays[0]!r} were discarded with their tasks' folders: "
+                "return their contents, or write to an absolute path",
+                stacklevel=2,
+            )
 
     def _result(self, position: int, outcome: Any) -> Any:
         if not isinstance(outcome, Failure):

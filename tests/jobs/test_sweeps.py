@@ -9,7 +9,9 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
+import numpy
 import pytest
 
 import sshmr
@@ -162,6 +164,29 @@ def test_options(tmp_path):
     for wrong in ({"reducers": 2}, {"errors": "ignore"}, {"slots": 0}):
         with pytest.raises(sshmr.UsageError):
             sshmr.map(abs, [1], **wrong)
+
+
+def test_files_that_the_function_writes_are_not_lost_in_silence():
+    def write(folder):
+        Path(os.environ.get(folder, "."), "plot.png").touch()
+
+    with pytest.raises(sshmr.JobFailed, match="return their bytes"):
+        next(sshmr.map(write, ["SSHMR_OUTPUT_DIR"]))
+    with pytest.warns(UserWarning, match=r"plot\.png"):
+        list(sshmr.map(write, ["here"]))
+
+
+def test_a_checkpoint_tells_apart_items_that_are_merely_equal(tmp_path):
+    items = [1, 1.0, True, "1", b"1", (1,), [1], {1: 1}, {1}, [[1]], 0.0, -0.0, numpy.float32(1)]
+    with sshmr.connect(slots=1) as client:
+        for item in items:
+            assert list(client.map(repr, [item], checkpoint=tmp_path)) == [repr(item)]
+    changing = [[1], [2]]
+    results = sshmr.map(lambda item: item[0], changing, checkpoint=tmp_path, slots=1)
+    next(results)
+    changing[1][0] = 3
+    list(results)
+    assert list(sshmr.map(lambda item: item[0], [[1], [2]], checkpoint=tmp_path)) == [1, 2]
 
 
 @dataclasses.dataclass

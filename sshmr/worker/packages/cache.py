@@ -204,18 +204,21 @@ def _publish(context: Context, draft: str, entry: str, digests: list[str]) -> No
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
         if not _adopt(context, entry, digests):
-            _remove(context, entry)
+            _remove(context, entry, even_in_use=True)
 
 
-def _remove(context: Context, entry: str) -> None:
+def _remove(context: Context, entry: str, even_in_use: bool = False) -> None:
     """Takes the entry out of the cache in one step."""
     aside = context.workspace.path("tasks", f"packages-{os.urandom(8).hex()}")
     with suppress(FileNotFoundError):
         os.rename(entry, aside)
+    if not even_in_use and _is_in_use(aside):  # a job has marked it since the caller looked
+        with suppress(OSError):
+            os.rename(aside, entry)
     remove_tree(aside)
 
 
-def _is_in_use(context: Context, entry: str) -> bool:
+def _is_in_use(entry: str) -> bool:
     with suppress(FileNotFoundError):
         for mark in list(os.scandir(os.path.join(entry, _USERS))):
             if os.path.exists(mark.path):
@@ -243,7 +246,7 @@ def trim(context: Context) -> None:
         for entry, size in zip(entries, sizes):
             room -= size
             stale = time.time() - entry.stat().st_mtime > UNUSED_SECONDS
-            if not _is_in_use(context, entry.path) and (room < 0 or stale):
+            if not _is_in_use(entry.path) and (room < 0 or stale):
                 _remove(context, entry.path)
 
 
@@ -255,7 +258,7 @@ def clear(context: Context) -> bool:
     for entry in list(os.scandir(cache)):
         with suppress(FileNotFoundError):
             os.unlink(os.path.join(entry, _USERS, os.path.basename(context.workspace.root)))
-        if not _is_in_use(context, entry.path):
+        if not _is_in_use(entry.path):
             _remove(context, entry.path)
     with suppress(OSError):
         os.rmdir(cache)

@@ -20,6 +20,7 @@ from sshmr.worker.codec.values import encode_value
 from sshmr.worker.errors import BadInput, Failure, Refusal
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.output_files import OUTPUT_FOLDER
 from sshmr.worker.task.program import Output, Program, Report
 from sshmr.worker.task.tracebacks import loading, user_failure
 
@@ -125,11 +126,14 @@ class _Sender:
         self.lines: deque[bytes] = deque()
         self._context, self._waiting, self._kept = context, waiting, len(waiting)
         self._lock, self._closing = threading.Lock(), threading.Event()
+        self._output_folder = os.path.join(os.path.dirname(context.scratch), OUTPUT_FOLDER)
         self._began = time.monotonic()
         self._thread = threading.Thread(target=self._watch, args=(patience,), daemon=True)
         self._thread.start()
 
     def flush(self) -> None:
+        if self._has_output_files():
+            return  # `close` refuses them, and no result may pass for complete before that
         with self._lock:
             data = b"".join([self.lines.popleft() for _ in range(len(self.lines))])
             for start in range(0, len(data), MESSAGE_BYTES):
@@ -139,7 +143,17 @@ class _Sender:
         self._closing.set()
         self._thread.join()
         self.flush()
+        if self._has_output_files():
+            raise Refusal(
+                "map has no output folder for the files in SSHMR_OUTPUT_DIR",
+                next="return their bytes, or use run with output=",
+            )
         self._send_pace()
+
+    def _has_output_files(self) -> bool:
+        with suppress(OSError):
+            return bool(os.listdir(self._output_folder))
+        return False
 
     def _watch(self, patience: float) -> None:
         while not self._closing.wait(WAIT_SECONDS):
