@@ -20,9 +20,10 @@ def describe_work(job: Job) -> str:
     for name in ("mapper", "combiner", "reducer", "aggregate", "top"):
         if (value := getattr(job, name)) is not None:
             words += [f"--{name}", str(value)]
-    return (
-        "map_reduce()" if job.in_memory else " ".join(map(_quoted, words)) or "no mapper or reducer"
-    )
+    if job.in_memory:
+        return "map_reduce()"
+    plain = "no mapper or reducer" if job.program == "steps" else job.program
+    return " ".join(map(_quoted, words)) or plain
 
 
 def describe_input(job: Job) -> str:

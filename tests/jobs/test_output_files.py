@@ -57,6 +57,17 @@ def test_two_files_of_one_name_are_an_error(local, count):
     assert (os.listdir(local.folder), local.leftovers()) == (["in"], [])
 
 
+def test_a_function_cannot_overwrite_its_result_for_another_file(local):
+    for number in range(40):
+        local.put(0, f"{number:02}/photo", b"\0")
+    source = """import os
+def mapper(path, content):
+    if path.endswith(("00/photo", "01/photo")):
+        open(os.environ["SSHMR_OUTPUT_DIR"] + "/photo", "wb").write(content)"""
+    job = (local.write("job.py", source), "-i", "in", "--format", "bytes", "--slots", 1)
+    assert "the same name" in local.run(*job, "-o", "out", status=1).stderr
+
+
 @pytest.mark.parametrize(
     "mapper",
     [

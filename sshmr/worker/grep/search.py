@@ -25,6 +25,7 @@ _Parser = Callable[[SplitReader, Iterator[bytes]], Iterator[T]]
 
 # Why a line is shown. CONTINUED is a later line of a record that matched.
 MATCH, CONTINUED, BEFORE, AFTER = "mcba"
+BATCH_LINES = 200_000  # bounds the memory for those that are shown
 KEPT_NUL_BYTES = 4 << 20
 _UTF16 = re.compile(rb"\xff\xfe(?:[^\0]\0){4}|\xfe\xff(?:\0[^\0]){4}")
 
@@ -123,7 +124,7 @@ class _FileSearch:
                 batch.blocks.append(block)
                 size, line = size + len(block), line + lines
                 self._context.steps += 1
-                if size >= wanted:
+                if size >= wanted or line - batch.first_line >= BATCH_LINES:
                     yield batch
                     wanted = min(2 * size, self._matcher.batch_bytes)
                     batch, size = _Batch(line, [], None), 0

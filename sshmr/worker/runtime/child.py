@@ -20,7 +20,7 @@ from sshmr.worker.runtime.tasklog import MAX_COUNTERS, TaskLog
 from sshmr.worker.spec import JobSpec
 
 # A task that only waits still wakes a few times a second, and the clock ticks every 10 ms.
-IDLE_CPU_SHARE, IDLE_CPU_SECONDS = 0.01, 0.035
+IDLE_CPU_SHARE, IDLE_CPU_SECONDS = 0.05, 0.035
 _READ_BYTES = 1 << 18
 _WRITE_SECONDS = 2  # a child that is stopped must not stop the server
 
@@ -61,7 +61,7 @@ class Child:
         self.stays = False  # it has finished, and waits for another task
         self.modules: list[str] = []  # those of the worker's that it had to load
         self._timeout: float = request.get("timeout", 0)
-        self._cpu_before: float | None = None
+        self._halfway: processes.Activity | None = None
         self._log = TaskLog()
         self._outcome: Json | None = None
 
@@ -141,14 +141,16 @@ class Child:
         """Computing is progress too. It is measured over the second half of a silence."""
         now = self._clock.now()
         if now - self.active < self._timeout / 2:
-            self._cpu_before = None
-        elif self._cpu_before is None:
-            self._cpu_before = processes.cpu_seconds(self.pid)
+            self._halfway = None
+        elif self._halfway is None:
+            self._halfway = processes.activity_of(self.pid)
         elif now - self.active > self._timeout:
-            used = processes.cpu_seconds(self.pid) - self._cpu_before
-            if abs(used) < max(IDLE_CPU_SECONDS, IDLE_CPU_SHARE * self._timeout / 2):
+            cpu, runnable = processes.activity_of(self.pid)
+            idle = max(IDLE_CPU_SECONDS, IDLE_CPU_SHARE * self._timeout / 2)
+            # On a busy host, a task of low priority mostly waits for a core.
+            if abs(cpu - self._halfway.cpu) < idle and not runnable & self._halfway.runnable:
                 return True
-            self.active, self._cpu_before = now, None
+            self.active, self._halfway = now, None
         return False
 
     def _fail(self, failure: Failure) -> None:

@@ -18,6 +18,12 @@ class _Process(NamedTuple):
     parent: int
     group: int
     cpu: float  # seconds
+    runnable: bool
+
+
+class Activity(NamedTuple):
+    cpu: float  # seconds
+    runnable: set[int]  # the processes that have a core or wait for one
 
 
 def lower_priority() -> None:
@@ -97,11 +103,13 @@ def _left_behind() -> set[int]:
     return {*family, *(_session_mates() if os.getsid(0) == os.getpid() else ())}
 
 
-def cpu_seconds(leader: int) -> float:
-    """The CPU time of a process, its group and its descendants."""
+def activity_of(leader: int) -> Activity:
+    """That of a process, its group and its descendants."""
     processes = _processes() if os.path.exists("/proc/self/stat") else _processes_by_ps()
     group = (pid for pid, process in processes.items() if process.group == leader)
-    return sum(processes[pid].cpu for pid in {*group, *_descendants(leader, processes)})
+    family = {*group, *_descendants(leader, processes)}
+    cpu = sum(processes[pid].cpu for pid in family)
+    return Activity(cpu, {pid for pid in family if processes[pid].runnable})
 
 
 def _processes() -> dict[int, _Process]:
@@ -110,21 +118,22 @@ def _processes() -> dict[int, _Process]:
         with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
             ticks = sum(map(int, fields[11:15]))  # its own, and those of children that have ended
-            found[pid] = _Process(int(fields[1]), int(fields[2]), ticks / os.sysconf("SC_CLK_TCK"))
+            cpu = ticks / os.sysconf("SC_CLK_TCK")
+            found[pid] = _Process(int(fields[1]), int(fields[2]), cpu, fields[0] == b"R")
     return found
 
 
 def _processes_by_ps() -> dict[int, _Process]:
     import subprocess
 
-    columns = ["-o", "pid=", "-o", "ppid=", "-o", "pgid=", "-o", "time="]
+    columns = ["-o", "pid=", "-o", "ppid=", "-o", "pgid=", "-o", "time=", "-o", "state="]
     found = {}
     with suppress(OSError, ValueError):
         listing = subprocess.run(["ps", "-A", *columns], capture_output=True).stdout
-        for pid, parent, group, clock in map(bytes.split, listing.splitlines()):
+        for pid, parent, group, clock, state in map(bytes.split, listing.splitlines()):
             parts = reversed(clock.replace(b"-", b":").split(b":"))
             cpu = sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400)))
-            found[int(pid)] = _Process(int(parent), int(group), cpu)
+            found[int(pid)] = _Process(int(parent), int(group), cpu, state.startswith(b"R"))
     return found
 
 
