@@ -12,7 +12,7 @@ from typing import Callable, Generator, Iterable, Iterator, Protocol
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import limits
 from sshmr.worker.inputs.model import Malformed
-from sshmr.worker.inputs.text import in_pieces, peek
+from sshmr.worker.inputs.text import in_slices, peek
 
 _SIGNATURES = {
     "gzip": re.compile(rb"\x1f\x8b"),
@@ -137,7 +137,7 @@ def _unpack_members(
     # bz2.open and lzma.open take a damaged later member for trailing garbage, and ignore it.
     member = None
     padding_allowed = False  # zeros after a member, as tapes and block devices leave them
-    for data in in_pieces(chunks, _FEED_BYTES):
+    for data in in_slices(chunks, _FEED_BYTES):
         while data or (member is not None and not member.needs_input):
             if member is None:
                 if padding_allowed and data[0] == 0:

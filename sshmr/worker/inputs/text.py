@@ -116,7 +116,7 @@ def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     return taken[:size], itertools.chain([taken], chunks)
 
 
-def in_pieces(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+def in_slices(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
     for chunk in chunks:
         for offset in range(0, len(chunk), size):
             yield chunk[offset : offset + size]

@@ -35,7 +35,7 @@ class JsonLines(TextFormat):
         self, reader: SplitReader, chunks: Iterator[bytes], parse: Callable[[bytes], Any]
     ) -> Iterator[tuple[bytes, list[Any]]]:
         """The lines of each block that are records, and their values."""
-        chunks = text.in_pieces(chunks, limits.PARSED_BYTES)
+        chunks = text.in_slices(chunks, limits.PARSED_BYTES)
         for block in map(text.without_boms, self.line_blocks(reader, chunks)):
             if values := _parse_together(block):
                 reader.advance_lines(len(values))

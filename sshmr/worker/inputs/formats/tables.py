@@ -46,7 +46,7 @@ class Csv(TextFormat):
         return (rows.as_tab_separated() for rows in self.rows(reader, chunks))
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
-        for rows in self.rows(reader, text.in_pieces(chunks, limits.PARSED_BYTES)):
+        for rows in self.rows(reader, text.in_slices(chunks, limits.PARSED_BYTES)):
             columns = tuple(rows.layout.columns)
             name, uses = collections.Counter(columns).most_common(1)[0]
             if uses > 1:
