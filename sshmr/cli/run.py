@@ -8,7 +8,7 @@ import click
 
 from sshmr.cli.conventions import Command, Option, paths, verbosity
 from sshmr.cli.job_options import WHERE, host_options, job_options
-from sshmr.cli.stdin import mention_stdin
+from sshmr.cli.terminal import mention_stdin
 from sshmr.errors import UsageError
 from sshmr.inventory import choose_cluster
 from sshmr.job.flags import WORK

@@ -75,7 +75,7 @@ def streaming(context: click.Context, /, words: list[str]) -> int:
             return 0 if words else BAD_CONFIGURATION
 
         from sshmr.cli.progress.watch import start_job
-        from sshmr.cli.stdin import mention_stdin
+        from sshmr.cli.terminal import mention_stdin
         from sshmr.inventory import choose_cluster
         from sshmr.streaming.translation import translate
 

@@ -1,16 +1,21 @@
-"""Writing to stdout and stderr."""
+"""The standard streams."""
 
 from __future__ import annotations
 
 import os
 import select
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from sshmr.errors import Interrupted, JobFailed
 from sshmr.wording import printable
+
+if TYPE_CHECKING:
+    from sshmr.inventory import Cluster
+    from sshmr.job.options import Job
 
 
 def open_missing_streams() -> None:
@@ -31,6 +36,20 @@ def say(text: str) -> None:
 def say_interrupted(interruption: BaseException | None) -> None:
     job_id = interruption.job_id if isinstance(interruption, Interrupted) else None
     say(f"interrupted; to continue: sshmr resume {job_id}" if job_id else "interrupted")
+
+
+def mention_stdin(job: Job, cluster: Cluster) -> None:
+    """Says so where a job does not do with stdin what its user may expect."""
+    if "-" in job.upload and os.isatty(0):
+        say("reading the input from the terminal; Ctrl-D ends it")
+    if job.names_input:
+        return  # a job in a `while read` loop has a pipe that is not meant for it
+    mode = os.fstat(0).st_mode
+    if stat.S_ISFIFO(mode) or stat.S_ISREG(mode):
+        note = "note: stdin is read only with --upload -"
+        if any(host.inputs for host in cluster.hosts):
+            note += "; this job reads the inventory's inputs"
+        say(note)
 
 
 def write_out(data: bytes, retry: str = "") -> bool:
