@@ -21,8 +21,8 @@ from sshmr.job.flags import paths, several
 from sshmr.job.options import make_job
 from sshmr.library.scatter import Scattered
 from sshmr.store.record import JobRecord
-from sshmr.worker.codec.keys import encode_key
-from sshmr.worker.codec.values import decode_value, shipped_classes
+from sshmr.worker.codec.columns import decode_values, encode_keys
+from sshmr.worker.codec.values import shipped_classes
 from sshmr.worker.errors import Refusal
 from sshmr.worker.jobapi import PARTS, Step
 
@@ -52,7 +52,8 @@ def reduce_data(client: Client, data: Data, step: Step, options: dict[str, Any])
         record.remove()  # with the data gone, there is nothing to resume or look up
     if not options.get("top"):
         with suppress(Refusal):  # a reducer may yield keys that have no order
-            pairs.sort(key=lambda pair: encode_key(pair[0]))
+            order = encode_keys([key for key, _ in pairs])
+            pairs = [pairs[index] for index in sorted(range(len(pairs)), key=order.__getitem__)]
     return pairs
 
 
@@ -85,7 +86,7 @@ def run_steps(
         before = shipped_classes.set(classes)
         try:
             for block in blocks:
-                pairs.extend(map(decode_value, block[:-1].split(b"\n")))
+                pairs.extend(decode_values(block[:-1].split(b"\n")))
         except Refusal as error:
             raise JobFailed(error.message, next="yield plain values, or import it here") from None
         finally:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sshmr.worker.shuffle.merging import expand, merge
+from sshmr.worker.shuffle.runs import split_lines
 
 MERGE_BYTES = 4 << 20
-_RANK = re.compile(rb"^[^\t\n]*\t[0-9a-f]{12}\t", re.MULTILINE)
 
 
 def _blocks(path: Path, size: int) -> Iterator[tuple[bytes, bytes]]:
@@ -32,4 +31,9 @@ def joined(paths: Sequence[Path], orders: set[str | None]) -> Iterator[bytes]:
         blocks = expand(merge(_blocks(path, size) for path in paths))
     else:
         blocks = (block for path in paths for block, _ in _blocks(path, 1 << 20))
-    return (_RANK.sub(b"", block) for block in blocks) if "ranked" in orders else blocks
+    return map(_without_ranks, blocks) if "ranked" in orders else blocks
+
+
+def _without_ranks(block: bytes) -> bytes:
+    """A rank is the first two fields of a line."""
+    return b"".join([line.split(b"\t", 2)[2] for line in split_lines(block)])
