@@ -21,6 +21,7 @@ SEARCHES = [
     ["-i", "caf\xe9"],
     [os.fsdecode(b"caf\xe9")],
     ["-w", "error"],
+    ["-iw", "-B1", "k.*UNIQUE$"],
     ["-v", "a"],
     ["^a.c\\|x+y.$"],
     ["-E", "(abc|x\\+y) [[:upper:]]"],
@@ -42,6 +43,7 @@ def seeded_log(rng, lines):
     rows = [pad + row if rng.random() < 0.5 else row for row in rows]
     for index in rng.sample(range(lines), lines // 300):
         rows[index] += b"rare"
+    rows[-9] = "\N{KELVIN SIGN} unique\nK unique".encode()
     return b"\n".join(rows)  # the last line has no LF
 
 
@@ -60,6 +62,8 @@ def logs(tmp_path_factory):
         (root / folder).mkdir()
     for name, pack in PACKERS.items():
         content = seeded_log(rng, 6000 if name in ("a.log", "b.gz") else 300)
+        if name == "a.log":  # blocks of plain ASCII, which a search may pass over
+            content = (b"-" * 999 + b"\n") * 900 + content
         (root / "plain" / name).write_bytes(content)
         (root / "packed" / name).write_bytes(pack(content))
     return root

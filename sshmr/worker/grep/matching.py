@@ -7,9 +7,10 @@ word needs no other process, and is found here.
 from __future__ import annotations
 
 import re
-from typing import Sequence, TypedDict
+from typing import Iterable, Sequence, TypedDict
 
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.runs import count_lines
 
 # grep is started for each batch of blocks, since it holds its output back until its input ends.
 GREP_BATCH_BYTES = 16 << 20
@@ -49,6 +50,7 @@ class GrepMatcher:
     def __init__(self, context: Context, pattern: Pattern) -> None:
         self._context = context
         self._pattern = pattern["text"].decode(errors="surrogateescape")
+        self._ignore_case, self._needed = pattern["ignore_case"], _needed_text(pattern)
         self._command = "grep" + _OPTIONS[pattern["syntax"]]
         if pattern["ignore_case"]:
             self._command += " -i"
@@ -56,20 +58,39 @@ class GrepMatcher:
             self._command += " -w"
 
     def lines(self, blocks: Sequence[bytes]) -> list[int]:
-        output = self._run('-n -e "$1"', blocks)
-        return [int(line[: line.index(b":")]) - 1 for line in output]
+        wanted = list(map(self._may_match, blocks))
+        if blocks and not any(wanted):
+            return []
+        # Empty lines stand in for a block that cannot match, and keep the numbers true.
+        shown = (b if keep else b"\n" * count_lines(b) for b, keep in zip(blocks, wanted))
+        return [int(line[: line.index(b":")]) - 1 for line in self._run('-n -e "$1"', shown)]
+
+    def _may_match(self, block: bytes) -> bool:
+        if not self._ignore_case:
+            return self._needed in block
+        # Beyond ASCII, the Kelvin sign is a capital k.
+        return not (self._needed and block.isascii()) or self._needed.lower() in block.lower()
 
     def spans(self, text: bytes) -> list[tuple[int, int]]:
         output = self._run('-o -b -e "$1" 2>/dev/null || true', [text])  # BusyBox has no -b
         found = (line.split(b":", 1) for line in output)
         return [(int(start), int(start) + len(match)) for start, match in found]
 
-    def _run(self, rest: str, blocks: Sequence[bytes]) -> list[bytes]:
+    def _run(self, rest: str, blocks: Iterable[bytes]) -> list[bytes]:
         from sshmr.worker.operators.command import Command  # which a plain word can do without
 
         command = Command(self._context, "search", f"{self._command} {rest}")
         output = command.run(blocks, [self._pattern])
         return b"".join(output).split(b"\n")[:-1]
+
+
+def _needed_text(pattern: Pattern) -> bytes:
+    """Some text that every match holds. It is empty for all but the simplest patterns."""
+    text, syntax = pattern["text"], pattern["syntax"]
+    pieces = [text] if syntax == "fixed" else re.split(rb"\.\*|[.^$]", text)
+    if not text.isascii() or any(re.search(_SPECIAL[syntax], piece) for piece in pieces):
+        return b""
+    return max(pieces, key=len)
 
 
 def is_plain_word(pattern: Pattern) -> bool:
