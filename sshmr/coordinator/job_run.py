@@ -95,7 +95,7 @@ class JobRun:
         return self._fleet.run(work)
 
     async def _run(self) -> Json:
-        self._watcher.phase("connecting")
+        self._watcher.phase("installing" if self._job.packages else "connecting")
         fleet = self._fleet
         wanted = [fleet.nodes[name] for name in (self._plan.slots if self._plan else fleet.nodes)]
         if self._published:

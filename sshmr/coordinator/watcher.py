@@ -19,7 +19,7 @@ class Watcher:
     """Is called from the thread of the client's loop, and must not block. This one does nothing."""
 
     def phase(self, name: str) -> None:
-        """One of "connecting", "planning", "running" and "cleaning"."""
+        """One of "connecting" or "installing", then "planning", "running" and "cleaning"."""
 
     def tick(self, driver: Driver) -> None:
         """Before the first task ends, and then ten times a second."""

@@ -305,6 +305,14 @@ def test_once_in_a_job_file(site, log):
     assert 1 <= len(log.take()) <= len(site.work_dirs())
 
 
+def test_once_leaves_a_seeded_job_repeatable():
+    def draws(load):
+        rng = random.Random(1)
+        return sshmr.map_reduce(range(40), lambda k, _: [(k, load() + rng.random())], slots=1)
+
+    assert draws(sshmr.once(lambda: 0)) == draws(lambda: 0)
+
+
 def test_once_in_the_library(log):
     def loader(name):
         return sshmr.once(lambda: log(name) or name)

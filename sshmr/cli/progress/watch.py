@@ -40,6 +40,7 @@ WAIT_NOTICE_SECONDS = 3.0
 FIRST_LINE_SECONDS, LONGEST_SILENCE_SECONDS = 5.0, 60.0
 WAITS = {
     "connecting": "connecting to the hosts",
+    "installing": "connecting to the hosts, and sending the packages that they lack",
     "planning": "listing the input",
     "running": "starting the tasks",
     "cleaning": "leaving the hosts; Ctrl-C stops waiting for them",
@@ -144,7 +145,11 @@ class Progress(Watcher):
         snapshot = self._snapshot if phase == "running" or now - since < LINGER_SECONDS else None
         rows = self._rates.rows(snapshot) if snapshot else []
         # While hosts connect, the terminal is left to password prompts.
-        if phase != "connecting" and seconds > PANEL_AFTER_SECONDS and _may_draw():
+        if (
+            phase not in ("connecting", "installing")
+            and seconds > PANEL_AFTER_SECONDS
+            and _may_draw()
+        ):
             title = f"job {self._record.id}  {clock(seconds)}"
             if snapshot:
                 self._open_panel().show_job(title, snapshot, rows, self._failures)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 import types
@@ -82,7 +81,6 @@ def _declared_steps(script: str) -> list[Step]:
             f"{script} defines no job",
             next="define mapper(key, value), reducer(key, values), or steps = [sshmr.Step(...)]",
         )
-    randomness.reseed(os.environ.get("mapreduce_task_id", ""))  # noqa: SIM112
     return list(steps)
 
 

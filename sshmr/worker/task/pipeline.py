@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple, Sequence
 
 from sshmr.worker import jobapi
@@ -36,6 +37,10 @@ def load_stages(context: Context) -> list[Stage]:
         _loaded.clear()
         with loading("job file"):
             _loaded[job["id"]] = load_steps(job)
+    if job["script"]:
+        from sshmr.worker.unpickling import randomness
+
+        randomness.reseed(os.environ.get("mapreduce_task_id", ""))  # noqa: SIM112
     return build_stages(context, _loaded[job["id"]])
 
 
