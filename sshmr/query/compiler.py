@@ -90,6 +90,18 @@ class Compiler:
             self.columns = binder.describe(binder.render(self._bound))
         except Rejected as error:
             raise self._mistake(error) from None
+        self._refuse_misleading_order()
+
+    def _refuse_misleading_order(self) -> None:
+        """As text, 9,5 is greater than 10,5, and 02/01/2026 is later than 01/02/2027."""
+        ordered = syntax.ordered_names(self._tree)
+        for table in self.tables:
+            for column in table.notes:
+                if column.lower() in ordered & table.unordered:
+                    raise UsageError(
+                        f"{column} would be compared as text, because {table.notes[column]}",
+                        next=f"if that is meant, write {column}::VARCHAR",
+                    )
 
     def _mistake(self, error: Rejected) -> UsageError:
         message = error.summary

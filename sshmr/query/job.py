@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import glob
+import os
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import metadata
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -46,10 +48,17 @@ def refuse_spark(master: str | None) -> None:
         )
 
 
+def _requirement() -> str:
+    """Reads the version from a folder's name, which is much quicker than importlib.metadata."""
+    for folder in sys.path:
+        for found in glob.glob(os.path.join(glob.escape(folder), "duckdb_cli-*.dist-info")):
+            return f"{engine.PACKAGE}=={found.removesuffix('.dist-info').rpartition('-')[2]}"
+    return engine.PACKAGE  # the binder says that it is missing
+
+
 def make_query_job(**options: Any) -> Job:
-    version = metadata.version(engine.PACKAGE)
     # Every host must have the very same DuckDB, or their hashes and states could differ.
-    return make_job(**options, program="sql", packages=[f"{engine.PACKAGE}=={version}"])
+    return make_job(**options, program="sql", packages=[_requirement()])
 
 
 def _prepared(binder: Binder, text: str, job: Job) -> tuple[Compiler, Job]:

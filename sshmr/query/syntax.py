@@ -10,6 +10,11 @@ from typing import Any
 Node = dict[str, Any]
 
 _NO_MEANING = ("query_location", "query_location_length", "alias")
+_EXTREMES = ("min", "max", "median", "quantile", "quantile_disc", "least", "greatest")
+_BY_SIZE = (
+    *(f"COMPARE_{side}THAN{equal}" for side in ("LESS", "GREATER") for equal in ("", "OREQUALTO")),
+    "COMPARE_BETWEEN",
+)
 
 
 def children(tree: Any) -> Iterator[Node]:
@@ -111,6 +116,20 @@ def bare_names(tree: Any) -> set[str]:
         if is_a(node, "FUNCTION"):
             names += node["qualified_name"]["path"][-2:-1]
     return {name.lower() for name in names if name}
+
+
+def ordered_names(tree: Any) -> set[str]:
+    """In lower case, the columns whose own values are sorted, ranked or compared by size."""
+    operands: list[Node] = []
+    for node in walk(tree):
+        operands += (order["expression"] for order in node.get("orders", ()))
+        if node.get("type") in _BY_SIZE:
+            operands += children(node)
+        elif function_name(node) in _EXTREMES:
+            operands += arguments(node)[:1]
+        elif function_name(node) in ("arg_min", "arg_max", "min_by", "max_by"):
+            operands += arguments(node)[1:2]
+    return {node["column_names"][-1].lower() for node in operands if is_a(node, "COLUMN_REF")}
 
 
 def leaves(table: Node) -> Iterator[Node]:

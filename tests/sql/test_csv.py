@@ -129,6 +129,14 @@ def test_text_that_is_used_as_a_number_is_explained(ask):
         ask("select sum(amount) from 't.csv'", {"t.csv": "id;amount\n1;2\n2;1,5\n"})
 
 
+@pytest.mark.parametrize("values", ["9,5 10,5", "1,200 30", "5 N/A 10", "01/02/2027 02/01/2026"])
+def test_such_text_is_not_sorted_unnoticed(ask, values):
+    files = {"t.csv": "id;v\n" + "".join(f"007;{value}\n" for value in values.split())}
+    with pytest.raises(UsageError, match="v would be compared as text"):
+        ask("select max(v) from 't.csv'", files)
+    assert ask("select max(id), max(v::varchar) from 't.csv'") == [("007", max(values.split()))]
+
+
 def test_the_path_gives_columns_and_never_becomes_sql(ask, tmp_path):
     name = 'year=2026/city=S%C3%A3o/it\'s "a"\n;--.csv'
     rows = ask("select *, _file, _host from '*/*/*.csv'", {name: "a\n1\n"})

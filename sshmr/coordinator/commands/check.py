@@ -58,6 +58,7 @@ class HostReport:
     scratch: int | None = None
     noexec: bool | None = None
     fips: bool | None = None
+    no_sql: str | None = None  # why queries cannot run there
     input: InputReport | None = None
 
 
@@ -100,6 +101,9 @@ def _notes(findings: Findings, cluster: Cluster) -> Iterator[str]:
             f"FIPS mode is on for {fold_hosts(fips)}: sshmr works there, "
             "but a job's own code may be refused MD5 and BLAKE2"
         )
+    for reason in dict.fromkeys(host.no_sql for host in findings.hosts.values() if host.no_sql):
+        hosts = fold_hosts(host.name for host in findings.hosts.values() if host.no_sql == reason)
+        yield f"sshmr sql cannot run on {hosts}: {reason}"
     if any(findings.hosts[host.name].login and not host.is_local for host in cluster.hosts):
         try:
             require_recent_client()
@@ -139,7 +143,7 @@ async def _examine_host(
             report.cores, report.memory = machine.cores, machine.memory
     inspection = await node.session.call(Request(inspect_host))
     report.scratch, report.noexec = inspection["free"], inspection["noexec"]
-    report.fips = inspection["fips"]
+    report.fips, report.no_sql = inspection["fips"], inspection["no_sql"]
     if patterns:
         listing = await node.session.call(Request(list_input, list(patterns), node.host.data_dir))
         findings.listings[node.name] = listing

@@ -81,6 +81,7 @@ class InputTable:
         self.used: Sequence[Column] = ()
         self.hidden: list[str] = []  # those that * leaves out
         self.notes: dict[str, str] = {}  # by column: why it is text, where that may surprise
+        self.unordered: set[str] = set()  # in lower case: text that stands for numbers or dates
         self.is_certain = True  # no record can disagree with the sample
         self._per_file: dict[str, str] = {}  # by column
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sshmr.errors import UsageError
 from sshmr.query.binder import Binder, Column, Rejected
 from sshmr.query.tables.base import InputTable, Parse
-from sshmr.worker.sql.inference import NUMBERS, Form, Shape, Spelling, forms_for
+from sshmr.worker.sql.inference import Form, Shape, Spelling, forms_for
 from sshmr.worker.sql.quoting import literal
 
 _EXACT = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL\(.*\)")
@@ -94,18 +94,30 @@ def inferred(shape: Shape, spelling: Spelling) -> Conversion:
     if not fits or (len(fits) > 1 and fits[0].startswith("%d") and fits[1].startswith("%m")):
         return Conversion("VARCHAR")  # 01/02/2026 could be either
     form = known[fits[0]]
+    if form.type == "VARCHAR":
+        return Conversion("VARCHAR")
     return Conversion(f"DECIMAL(38,{shape['scale']})" if fits[0] == "decimal" else form.type, form)
 
 
-def why_text(shape: Shape) -> str | None:
-    if shape["fits"] and not set(shape["fits"]) & set(NUMBERS):
+def _has_doubtful_dates(shape: Shape) -> bool:
+    return any(name.startswith("%") for name in shape["fits"] or ())
+
+
+def _only_looks_like_text(shape: Shape) -> bool:
+    return _has_doubtful_dates(shape) or shape["fits"] == ["adorned"]
+
+
+def why_text(shape: Shape) -> str:
+    if shape["fits"] is None:
+        return "it has no values: give its type with types = {name: 'TYPE'}"
+    if _has_doubtful_dates(shape):
         return "its dates could have the day or the month first: give dateformat = '%d/%m/%Y', say"
     if not shape["oddity"]:
-        return None
+        return "its files write it in different ways"
     note = f"it has the value {shape['oddity']!r}"
     if re.fullmatch(r" *[-+]?[\d.,' ]*[,' ]\d[\d.,]* *", shape["oddity"]):
         return f"{note}: give decimal_separator or thousands"
-    return f"{note}: give nullstr for such values, or use try_cast"
+    return f"{note}: give nullstr or dateformat for such values, or use try_cast"
 
 
 def canonical_type(binder: Binder, written: str) -> str:
@@ -145,7 +157,7 @@ class TextTable(InputTable):
             raise UsageError(
                 f"{self.label} has no column {min(unknown)}", columns=", ".join(shapes)
             )
-        self._conversions = {}
+        self._conversions, self.unordered = {}, set()
         for column, shape in shapes.items():
             if column.lower() in types:
                 conversion = Conversion(
@@ -155,8 +167,10 @@ class TextTable(InputTable):
                 conversion = Conversion("VARCHAR", is_given=True)
             else:
                 conversion = inferred(shape, self.options.spelling)
-                if conversion.type == "VARCHAR" and (note := why_text(shape)):
-                    self.notes[column] = note
+                if conversion.type == "VARCHAR":
+                    self.notes[column] = why_text(shape)
+                    if _only_looks_like_text(shape):
+                        self.unordered.add(column.lower())
             self._conversions[column] = conversion
         return [Column(column, conversion.type) for column, conversion in self._conversions.items()]
 

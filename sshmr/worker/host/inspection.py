@@ -9,12 +9,14 @@ from typing import TypedDict
 from sshmr.worker.host.storage import check_space, is_noexec
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.machine import load_site
+from sshmr.worker.sql.support import obstacle
 
 
 class Inspection(TypedDict):
     free: int
     noexec: bool
     fips: bool
+    no_sql: str | None  # why queries cannot run here
 
 
 def inspect_host(context: Context) -> Inspection:
@@ -24,6 +26,7 @@ def inspect_host(context: Context) -> Inspection:
         "free": check_space(context),
         "noexec": is_noexec(context.workspace.root),
         "fips": _is_in_fips_mode(),
+        "no_sql": obstacle(),
     }
 
 

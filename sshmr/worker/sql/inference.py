@@ -108,6 +108,14 @@ for _mark in "/.-":
             FORMS[_day + _time] = _written(_type, _day_pattern + _time_pattern, _day + _time)
 
 
+_MISSING = r"(?i:n/?a|null|none|-+|\?|#[a-z/0]+[!?]?)"
+_GROUPED = r"(?:0|[1-9]\d*|[1-9]\d{0,2}(?:(?:,\d{3})+|(?:\.\d{3})+,\d+|(?:[' \xa0]\d{3})+))"
+_ADORNED = rf"[-+(\u2212]?[$€£]? ?{_GROUPED}(?:[.,]\d+)? ?[-%$€£)]?".replace(r"\u2212", "\u2212")
+FORMS["missing"] = Form("VARCHAR", _MISSING)
+# Numbers as people write them. They stay text, but must not be sorted as text unnoticed.
+FORMS["adorned"] = Form("VARCHAR", f"{_MISSING}|{_ADORNED}")
+
+
 def forms_for(spelling: Spelling) -> dict[str, Form]:
     """A format that the query gives takes the place of the guesses for its type."""
     forms = dict(FORMS)
@@ -181,7 +189,7 @@ class Observer:
             parts = [text.strip(" +-").partition(".") for text in numbers]
             shape["digits"] = max(shape["digits"], *(len(whole) for whole, _, _ in parts))
             shape["scale"] = max(shape["scale"], *(len(fraction) for _, _, fraction in parts))
-        if not fits:
+        if not shape["oddity"] and set(fits) <= {"missing", "adorned"}:
             odd = (
                 v
                 for v in sorted(values)
@@ -207,7 +215,7 @@ _KINDS = {
     dict: "object",
     list: "list",
 }
-_NOT_IN_QUOTES = ("boolean", *NUMBERS)
+_NOT_IN_QUOTES = ("boolean", "missing", "adorned", *NUMBERS)
 
 
 def _all_fit(form: Form, values: Collection[str]) -> bool:

@@ -27,6 +27,7 @@ _CHUNK_BYTES = 1 << 18
 
 class Sql(Program):
     settings: Query
+    runs_an_engine = True
 
     def map(self, splits: list[TaskSplit], output: Output) -> Report:
         task, written = _run_splits(self.context, self.settings, splits)

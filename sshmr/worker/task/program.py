@@ -84,6 +84,8 @@ class Report(Produced, total=False):
 class Program:
     """Made anew for each task, inside the task's folder."""
 
+    runs_an_engine = False  # as a child process
+
     def __init__(self, context: Context, settings: Any) -> None:
         """`settings` is what the job's planner stored in the plan, and None before there is one."""
         self.context, self.settings = context, settings

@@ -13,7 +13,7 @@ from sshmr.worker.shuffle.shards import ShardStore
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task import output_files
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.program import Output, Report, Target, load_program
+from sshmr.worker.task.program import Output, Program, Report, Target, load_program
 
 SMALL_OUTPUT_BYTES = 256 << 10  # travels with the task's reply, which saves a round trip
 
@@ -39,7 +39,7 @@ def run_map(context: Context, attempt: Attempt, splits: list[TaskSplit]) -> Repo
         if report is None:
             report = program.map(splits, output)
             _add_files(context, output, report)
-            usage.add_to(report)
+            usage.add_to(report, program)
             report["cache_key"] = key
         for split in splits:
             if split["copy"] and not os.path.isabs(split["copy"]):  # or it outlives the job
@@ -66,7 +66,7 @@ def run_reduce(
             report = program.reduce(stage, partitions, runs, output)
         report["consumed"] = consumed
         _add_files(context, output, report)
-        usage.add_to(report)
+        usage.add_to(report, program)
         return report if ranges else _with_content(context, attempt, output, report)
 
 
@@ -94,10 +94,12 @@ class _Usage:
         usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         return [usage.ru_utime + usage.ru_stime for usage in usages]
 
-    def add_to(self, report: Report) -> None:
+    def add_to(self, report: Report, program: Program) -> None:
         own, commands = (round(now - then, 3) for now, then in zip(self._cpu(), self._before))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         report["cpu"], report["command_cpu"] = own, commands
+        if program.runs_an_engine:  # unlike a user's command, that is sshmr's memory
+            peak += resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
         report["peak_memory"] = peak * (1 if os.uname().sysname == "Darwin" else 1024)
 
 
