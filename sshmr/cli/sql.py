@@ -88,7 +88,9 @@ def sql(
     queries.refuse_spark(spark)
     if (query is None) == (query_file is None):
         raise UsageError("give either a query or -f FILE", next="put the whole query in quotes")
-    text = query_file.read().decode("utf-8-sig", "surrogateescape") if query_file else query or ""
+    # In an ASCII locale, the bytes of an argument arrive undecoded.
+    written = query_file.read() if query_file else (query or "").encode(errors="surrogateescape")
+    text = written.decode("utf-8-sig", "surrogateescape")
     where = choose_cluster(cluster, hosts, None)
     if sys.stdout.isatty() and options["output"] in (None, "-"):
         if options["output_format"] == "parquet":

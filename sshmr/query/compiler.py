@@ -13,7 +13,7 @@ from sshmr.query.planner.carrier import no_rows
 from sshmr.query.planner.functions import is_volatile
 from sshmr.query.planner.queries import plan_statement
 from sshmr.query.planner.relations import Builder, Place, Rewrite, Scan, Undistributable
-from sshmr.query.planner.stages import Layout
+from sshmr.query.planner.stages import Layout, Partitions
 from sshmr.query.syntax import Node
 from sshmr.query.tables.base import InputTable
 from sshmr.query.tables.references import References
@@ -130,14 +130,14 @@ class Compiler:
 
     def compile(
         self,
-        partitions: int,
+        partitions: Partitions,
         small: Collection[str],
         output: results.Output,
         now: datetime,
         rewrites: Rewrite = Rewrite.ALL,
     ) -> Query:
         """The `small` tables will be on every host."""
-        builder = Builder(self._binder, partitions, rewrites)
+        builder = Builder(self._binder, partitions.for_rows, rewrites)
         for table in self.tables:
             place = Place.ANYWHERE if table.name in small else Place.MAPS
             builder.relations[table.name] = Scan(table.name, table.columns, place)

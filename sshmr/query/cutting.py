@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from sshmr.job.plan import MAX_DEFAULT_PARTITIONS, UNPACKED_RATIO, PlannedFile, Range
+from sshmr.query.planner.stages import Partitions
 
 LEAST_TASK_BYTES = 8 << 20
 LARGEST_TASK_BYTES = 256 << 20
 PARTITION_BYTES = 32 << 20  # of input; filters and partial aggregates leave much less
-LARGEST_PARTITION_BYTES = 1 << 30
+MOST_PARTITIONS_OF_GROUPS = 64  # each map writes a file for each, however few its groups
 FILE_COST_BYTES = 32 << 10
 
 
@@ -63,7 +64,10 @@ def _shares(file: PlannedFile, number: int, before: int, target: float) -> list[
     ]
 
 
-def partitions_for(total: int, slots: Mapping[str, int]) -> int:
+def partitions_for(total: int, slots: Mapping[str, int], memory: int) -> Partitions:
     """One, where a second stage of reducers would cost more than it saves."""
-    most = max(sum(slots.values()), total // LARGEST_PARTITION_BYTES)
-    return max(1, min(total // PARTITION_BYTES, most, MAX_DEFAULT_PARTITIONS))
+    cores = sum(slots.values())
+    busy = max(1, min(total // min(PARTITION_BYTES, memory // 8), cores))
+    # Lists and exact quantiles cannot spill, so a partition's rows should fit in memory.
+    for_rows = min(max(busy, total // (memory // 4)), MAX_DEFAULT_PARTITIONS)
+    return Partitions(for_rows, for_groups=min(busy, MOST_PARTITIONS_OF_GROUPS))

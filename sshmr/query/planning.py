@@ -17,7 +17,6 @@ from sshmr.coordinator.planning.search import FileSearch
 from sshmr.errors import SshmrError
 from sshmr.job.plan import (
     COORDINATOR,
-    MAX_DEFAULT_PARTITIONS,
     FileTable,
     Plan,
     PlannedFile,
@@ -26,6 +25,7 @@ from sshmr.job.plan import (
 )
 from sshmr.query import cutting, sampling, small_tables
 from sshmr.query.compiler import Compiler, UnknownColumn
+from sshmr.query.planner.stages import Partitions
 from sshmr.query.results import Output
 from sshmr.query.tables.base import InputTable
 from sshmr.scheduler.messages import ShuffleSpec
@@ -170,9 +170,10 @@ class QueryPlanner:
     ) -> tuple[Query, dict[str, bytes]]:
         job, now = self._job, datetime.now(timezone.utc)
         weights = {one.table.name: one.weight for one in self.inputs}
-        partitions = job.reducers or cutting.partitions_for(sum(weights.values()), self._slots)
-        if job.incremental and not job.reducers:  # or the cache would be lost as the input grows
-            partitions = min(sum(self._slots.values()), MAX_DEFAULT_PARTITIONS)
+        partitions = cutting.partitions_for(sum(weights.values()), self._slots, job.memory)
+        if job.incremental:  # or the cache would be lost as the input grows
+            count = min(sum(self._slots.values()), cutting.MOST_PARTITIONS_OF_GROUPS)
+            partitions = Partitions(count, count)
         output = Output(job.output_format, is_folder=bool(job.output))
 
         async def compile_with(small: Sequence[str]) -> Query:

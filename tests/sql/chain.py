@@ -16,6 +16,7 @@ from sshmr.query import values
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
 from sshmr.query.planner.relations import Rewrite
+from sshmr.query.planner.stages import Partitions
 from sshmr.query.results import Output
 from sshmr.query.small_tables import query_to_export
 from sshmr.worker.inputs import SplitReader, list_files
@@ -69,7 +70,9 @@ class Chain:
 
     def compile(self, partitions=3, small=(), rewrites=Rewrite.ALL):
         output, now = Output("rows", False), datetime.now(timezone.utc)
-        return self._compiler.compile(partitions, small, output, now, rewrites)
+        return self._compiler.compile(
+            Partitions(partitions, partitions), small, output, now, rewrites
+        )
 
     def rows(self, partitions=3, small=(), rewrites=Rewrite.ALL):
         query = self.compile(partitions, small, rewrites)

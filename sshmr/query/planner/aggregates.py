@@ -79,9 +79,9 @@ class Grouping:
         items = {**{key: Term.of(key) for key in keys}, **partial.values}
         if not items:
             return None
-        return builder.select(
-            builder.extend(source, partial.keys), items, _group_by([keys])
-        ), finals
+        combined = builder.select(builder.extend(source, partial.keys), items, _group_by([keys]))
+        combined.is_combined = not partial.keys
+        return combined, finals
 
 
 def _group_by(sets: Sequence[Sequence[str]]) -> Term:

@@ -106,4 +106,5 @@ def distinct(
 
     if Rewrite.COMBINE in builder.rewrites and not builder.is_grouped(source, keys):
         source = once(source)
+        source.is_combined = not on
     return once(builder.grouped(source, keys))

@@ -70,6 +70,7 @@ class Relation:
     place: Place
     # Rows that agree in these columns are in the same partition.
     keys: frozenset[str] = field(default=frozenset(), kw_only=True)
+    is_combined: bool = field(default=False, kw_only=True)  # it has partial results, by group
 
     @property
     def names(self) -> list[str]:

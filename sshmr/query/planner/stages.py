@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from sshmr.query.binder import Column
 from sshmr.query.planner import carrier
@@ -48,10 +49,19 @@ def _in_order(root: Relation, stop_at_shuffles: bool = False) -> list[Relation]:
     return list(ordered)
 
 
+class Partitions(NamedTuple):
+    """How many a plan gets, by what it shuffles."""
+
+    for_rows: int
+    for_groups: int  # where every shuffle by key follows a partial aggregate
+
+
 class Layout:
-    def __init__(self, root: Relation, partitions: int, prune: bool) -> None:
-        self._root, self._partitions = root, partitions
-        self._relations = _in_order(root)
+    def __init__(self, root: Relation, partitions: Partitions, prune: bool) -> None:
+        self._root, self._relations = root, _in_order(root)
+        hashed = (r for r in self._relations if isinstance(r, Shuffled) and r.by)
+        only_groups = all(shuffled.source.is_combined for shuffled in hashed)
+        self._partitions = partitions.for_groups if only_groups else partitions.for_rows
         self._needed: dict[Relation, set[str]] = defaultdict(set)
         self._needed[root].update(root.names)
         for relation in reversed(self._relations):

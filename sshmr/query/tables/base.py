@@ -120,7 +120,7 @@ class InputTable:
     ) -> None:
         """Fixes the columns. `mentioned` has every name in the query, in lower case."""
         self.is_certain = all(sample["whole"] for sample in samples)
-        self.hidden, self.notes, self._per_file = [], {}, {}
+        self.hidden, self.notes, self.unordered, self._per_file = [], {}, set(), {}
         self.columns = self.own_columns(binder, samples)
         if filename := self.options.filename:
             self._add_per_file("filename" if filename is True else filename, "VARCHAR", "path")

@@ -127,6 +127,12 @@ class Json(InputTable):
         for column, key in self._keys.items():
             type_name = self._given.get(key) or self._type(self._shapes[key], is_nested=False)
             columns.append(Column(column, type_name))
+            kinds = [] if self._given else self._shapes[key]["kinds"]
+            if len(kinds) > 1:
+                self.notes[column] = f"its JSON values are of several kinds ({', '.join(kinds)})"
+                self.unordered.add(column.lower())
+            elif kinds == ["text"] and type_name == "VARCHAR":
+                self.notes[column] = "its values are in quotes: use try_cast or strptime"
         return columns
 
     def _scalar(self, shape: Shape, is_nested: bool) -> Conversion | None:

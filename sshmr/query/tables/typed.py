@@ -157,7 +157,7 @@ class TextTable(InputTable):
             raise UsageError(
                 f"{self.label} has no column {min(unknown)}", columns=", ".join(shapes)
             )
-        self._conversions, self.unordered = {}, set()
+        self._conversions = {}
         for column, shape in shapes.items():
             if column.lower() in types:
                 conversion = Conversion(

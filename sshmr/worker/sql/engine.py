@@ -19,7 +19,7 @@ SETTINGS = (
     "SET allow_persistent_secrets = false; SET enable_external_file_cache = false;"
 )
 NO_FILES = "SET enable_external_access = false;"
-OVERHEAD_BYTES = 64 << 20  # of the program and the task's Python, beyond DuckDB's own limit
+OVERHEAD_BYTES = 80 << 20  # of the program and the task's Python, beyond DuckDB's own limit
 LEAST_BYTES = 32 << 20  # DuckDB cannot spill with less
 _PIPE_BYTES = 1 << 20
 _F_SETPIPE_SZ = 1031  # Linux's
