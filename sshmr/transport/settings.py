@@ -104,7 +104,7 @@ class Settings:
         """Leaves out the keys that ssh merely tries by default."""
         paths = self.options.get("identityfile", [])
         # ssh lists all its defaults when no key is named, and does not mark them.
-        are_defaults = len(paths) > 3 and paths == _default_identities()
+        are_defaults = len(paths) > 3 and paths == default_options().get("identityfile")
         return [] if are_defaults else self.identity_files
 
     @functools.cached_property
@@ -187,9 +187,8 @@ def resolve(host: Host, timeout: float) -> Settings:
     return Settings(host, parse_configuration(result.stdout), timeout)
 
 
-def _default_identities() -> list[str]:
-    listing = _ask_once("ssh", "-G", "-T", "-F", os.devnull, "host").stdout
-    return parse_configuration(listing).get("identityfile", [])
+def default_options() -> dict[str, list[str]]:
+    return parse_configuration(_ask_once("ssh", "-G", "-T", "-F", os.devnull, "host").stdout)
 
 
 def require_recent_client() -> None:

@@ -17,6 +17,7 @@ from tests.support.sshd import (
     free_port,
     installed_tool,
     make_key,
+    public_key,
 )
 from tests.support.tiers import require
 
@@ -70,6 +71,18 @@ def test_settings_that_only_ssh_honours(site, config):
     assert client_that_logs_in(site, config.format(root=site.root)) == "OpenSSH"
 
 
+def test_a_server_that_takes_only_sha1_signatures(site):
+    site.reconfigure(PubkeyAcceptedAlgorithms="ssh-rsa")
+    site.server.authorize(key := make_key(site.root / "rsa", "rsa"))
+    config = f"IdentityFile {key}\nPubkeyAcceptedAlgorithms ssh-rsa"
+    assert client_that_logs_in(site, config, key=False) == "OpenSSH"
+
+
+def test_no_key_is_offered_where_only_passwords_are_preferred(site):
+    assert "refused" in refusal(site.host("paramiko", "PreferredAuthentications password")).message
+    assert site.server.logged("method publickey") == 0
+
+
 def test_a_key_whose_path_has_a_hash_token(site):
     host = site.host("auto", f"ControlPath {site.root}/%C")
     hashed = settings.resolve(host, 60).get("controlpath")
@@ -87,12 +100,16 @@ def test_the_agent_s_path_is_expanded_where_an_old_client_leaves_that(site):
 def test_the_newest_client_and_its_post_quantum_keys(site, use_client):
     use_client(installed_tool("openssh-newest", "ssh").parent)
     site.server.sshd = installed_tool("openssh-newest", "sshd")
-    site.reconfigure(PubkeyAcceptedAlgorithms="+*mldsa*")
+    host_key = make_key(site.root / "new_host_key", "mldsa44-ed25519")
+    both = {"PubkeyAcceptedAlgorithms": "+*mldsa*", "HostKeyAlgorithms": "+*mldsa*"}
+    site.reconfigure(HostKey=[site.server.host_key, host_key], **both)
     site.server.authorize(key := make_key(site.root / "new", "mldsa44-ed25519"))
     assert (
         client_that_logs_in(site, f"IdentityFile {key}\nPubkeyAcceptedAlgorithms +*mldsa*")
         == "OpenSSH"
     )
+    site.known_hosts.write_text(f"{site.name_on_file} {public_key(host_key)}\n")
+    assert client_that_logs_in(site, "HostKeyAlgorithms +*mldsa*") == "OpenSSH"
 
 
 def test_default_keys_are_those_that_the_client_lists(site, use_client):

@@ -34,6 +34,8 @@ class Login:
             transport.auth_none(self._settings.user)  # sshd does not count this as a failure
         except BadAuthenticationType as refusal:
             self._methods = list(refusal.allowed_types)
+        if preferred := self._settings.algorithms("preferredauthentications"):
+            self._methods = [method for method in self._methods if method in preferred]
         self.started = True
         kerberos = "gssapi-with-mic" in self._methods and self._settings.enabled(
             "gssapiauthentication"
