@@ -1,14 +1,12 @@
 """Choosing hosts from an inventory: sshmr's own, and Ansible's through the real program."""
 
-import importlib.util
 import os
-import sys
 
 import pytest
 
 from sshmr.errors import UsageError
 from sshmr.inventory import Host, choose_cluster, read_inventory
-from tests.support.tiers import require
+from tests.support.ansible import install_ansible_inventory
 
 OURS = """
 hosts: ["web[01-03]", db1, {name: db2, user: dba}]
@@ -66,12 +64,9 @@ def write(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def ansible(write, tmp_path, monkeypatch):
-    require("Ansible", importlib.util.find_spec("ansible"), "pip install ansible-core")
-    program = f'#!/bin/sh\nexec "{sys.executable}" -m ansible inventory "$@"\n'
-    write(program, "ansible-inventory").chmod(0o755)
+def ansible(tmp_path, monkeypatch):
+    install_ansible_inventory(tmp_path)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setenv("ANSIBLE_HOME", str(tmp_path / "ansible"))
 
 
 def names(cluster):

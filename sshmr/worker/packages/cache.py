@@ -21,6 +21,7 @@ from contextlib import suppress
 from typing import Dict, TypedDict
 
 from sshmr.worker.errors import Damaged, Refusal
+from sshmr.worker.host.storage import is_noexec
 from sshmr.worker.packages.imports import JOB_LINK
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, make_folders, remove_tree
@@ -153,7 +154,7 @@ def _unpack(context: Context, path: str, draft: str) -> list[str]:
     import zipfile
     import zlib
 
-    noexec = os.statvfs(draft).f_flag & getattr(os, "ST_NOEXEC", 0)
+    noexec = is_noexec(draft)
     try:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
