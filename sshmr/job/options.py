@@ -219,15 +219,10 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def input_format(self) -> InputFormat:
-        return {
-            "name": self.format,
-            "encoding": self.encoding,
-            "delimiter": self.delimiter,
-            "header_line": self.header_line,
-            "record_start": self.record_start,
-            "skip_bad": self.skip_bad,
-            "hadoop_lines": self.hadoop is not None,
-        }
+        shared = InputFormat.__annotations__.keys() & self.__struct_fields__
+        options = {name: getattr(self, name) for name in sorted(shared)}
+        options |= {"name": self.format, "hadoop_lines": self.hadoop is not None}
+        return cast(InputFormat, options)
 
     def spec(self, job_id: str, code: str, host: Host, folder: str) -> JobSpec:
         """What one host is told. `code` is a digest of the job's files and the worker's."""
