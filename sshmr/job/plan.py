@@ -14,12 +14,13 @@ from msgspec import Struct, convert
 from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Work
 from sshmr.worker.inputs import InputFormat
 from sshmr.worker.inputs.pages import PagedList
-from sshmr.worker.task.program import ShuffleShape, Target
+from sshmr.worker.task.program import DEFAULT_WAVES, ShuffleShape, Target
 
 COORDINATOR = ""  # stands for the host of an uploaded file
 
 MAX_TASK_BYTES = 128 << 20
 LARGE_TASK_BYTES = 16 << 20
+SMALL_SHARE_BYTES = 4 << 20  # of a slot: too little for combining to matter
 REPEATABLE_TASK_BYTES = 32 << 20
 MIN_SPLIT_BYTES = 256 << 10
 WORTH_SPLITTING_BYTES = 4 << 20
@@ -132,7 +133,7 @@ def _weight(file: PlannedFile, part: Range) -> int:
 
 
 def plan_maps(
-    files: Sequence[PlannedFile], slots: Mapping[str, int], whole: bool
+    files: Sequence[PlannedFile], slots: Mapping[str, int], whole: bool, waves: int = DEFAULT_WAVES
 ) -> list[list[Range]]:
     """Invariant 1: the ranges cover each byte of each file once. `whole` forbids any cut."""
     by_hosts: dict[tuple[str, ...], list[Range]] = defaultdict(list)
@@ -143,11 +144,10 @@ def plan_maps(
     tasks = []
     for hosts, ranges in by_hosts.items():
         per_slot = work[hosts] / sum(slots[host] for host in hosts or slots)
-        # More tasks even out the finish; fewer let a combiner do more.
-        waves = (
-            4 if per_slot < 2 * LARGE_TASK_BYTES else max(2, math.ceil(per_slot / MAX_TASK_BYTES))
-        )
-        target = per_slot / waves
+        count = waves if per_slot >= SMALL_SHARE_BYTES else DEFAULT_WAVES
+        if per_slot >= 2 * LARGE_TASK_BYTES:
+            count = max(2, math.ceil(per_slot / MAX_TASK_BYTES))
+        target = per_slot / count
         largest = math.inf if whole else max(target, MIN_SPLIT_BYTES)
         pieces = (piece for part in ranges for piece in _cut(files[part.file], part, largest))
         tasks += _pack(files, pieces, target)

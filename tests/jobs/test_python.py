@@ -96,13 +96,18 @@ def test_generators_in_the_data_and_seeds_in_a_function_are_left_alone():
 def test_a_job_files_generators_differ_between_tasks(local):
     for host in range(4):
         local.put(host, "a", "a\n")
-    job = """import random
+    local.write("noise.py", "import random\nrng = random.Random(3)")
+    source = """import random, noise
 random.seed(1)
 rng = random.Random(2)
-def mapper(path, line): yield from [(random.random(), 1), (rng.random(), 1)]"""
-    first, second = (local.run(local.write("job.py", job), "-i", "in").table for _ in range(2))
-    assert len(first) == 8
+def mapper(path, line): return [(source.random(), 1) for source in (random, rng, noise.rng)]"""
+    job = (local.write("job.py", source), "-i", "in", "--file", "noise.py")
+    first, second = (local.run(*job).table for _ in range(2))
+    assert len(first) == 12
     assert first == second
+    local.run(*job, "--incremental")
+    local.put(0, "0", "a\n")  # which becomes the first task
+    assert len(local.run(*job, "--incremental").table) == 15
 
 
 def test_the_callers_modules_travel_with_their_values(ssh, tmp_path):

@@ -83,6 +83,12 @@ def test_an_int_of_any_size_is_its_digits():
     assert round_trip([-(7**9000)]) == [-(7**9000)]
 
 
+@pytest.mark.parametrize("data", [bytes(range(256)) * 99, b"a\x0cL\n\x0c\x0cJ\t" * 9999], ids=len)
+def test_long_bytes(data):
+    assert not set(encode_value(data)) & set(b"\t\n\r\x0b")
+    assert round_trip([data, data.decode("latin-1")]) == [data, data.decode("latin-1")]
+
+
 def test_special_floats():
     assert repr(round_trip([math.nan, -math.inf, -0.0])) == "[nan, -inf, -0.0]"
 

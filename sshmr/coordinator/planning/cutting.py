@@ -28,7 +28,7 @@ def keeps_files_whole(job: Job, maps_by_command: bool) -> bool:
 
 
 async def plan_tasks(
-    fleet: Fleet, files: Sequence[PlannedFile], slots: Mapping[str, int], whole: bool
+    fleet: Fleet, files: Sequence[PlannedFile], slots: Mapping[str, int], whole: bool, waves: int
 ) -> list[list[Range]]:
     job = fleet.job
     if job.hadoop:
@@ -37,8 +37,10 @@ async def plan_tasks(
         return await _plan_by_lines(fleet, files, job.split_lines)
     if job.incremental:
         return planning.plan_repeatable_maps(files, whole)
-    finer = FINER_FOR_BACKUPS if job.speculate else 1
-    return planning.plan_maps(files, {name: count * finer for name, count in slots.items()}, whole)
+    if job.speculate:
+        finer = {name: count * FINER_FOR_BACKUPS for name, count in slots.items()}
+        return planning.plan_maps(files, finer, whole)
+    return planning.plan_maps(files, slots, whole, waves)
 
 
 async def _plan_by_lines(

@@ -57,7 +57,7 @@ class Discovery:
                 f"the job has other steps on {different[0]} than on {self._nodes[0].name}"
             )
         whole = keeps_files_whole(self._job, shape["maps_by_command"])
-        maps = await plan_tasks(self._fleet, files, slots, whole)
+        maps = await plan_tasks(self._fleet, files, slots, whole, shape["waves"])
         self.notes.worth_splitting = planning.worth_splitting(files, slots) if whole else None
         if self.notes != Notes():
             self._record.save("notes", self.notes)

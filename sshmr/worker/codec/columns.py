@@ -8,10 +8,10 @@ one list per position.
 from __future__ import annotations
 
 from contextlib import suppress
-from itertools import chain, repeat
+from itertools import chain, compress, count, repeat
 from typing import Any, Sequence
 
-from sshmr.worker.codec.keys import decode_key, encode_int, encode_key, exact_key
+from sshmr.worker.codec.keys import decode_key, encode_key, exact_key
 from sshmr.worker.codec.tokens import CONTROLS, SEPARATOR, type_name
 from sshmr.worker.codec.values import MALFORMED, decode_value, encode_value
 from sshmr.worker.errors import Damaged
@@ -46,12 +46,12 @@ def _tagged(tag: bytes, items: Sequence[Any]) -> list[bytes] | None:
     return (tag + joined).split(b"\n") if controls == len(items) - 1 else None
 
 
-def _untagged(tag: bytes, joined: bytes, count: int) -> bytes | None:
+def _untagged(tag: bytes, joined: bytes, tokens: int) -> bytes | None:
     """The reverse, for tokens joined by LF: their bodies, if all have the tag and no escape."""
     if joined[:1] != tag or 0x0C in joined or 0x0B in joined:
         return None
     bodies = joined[1:].replace(b"\n" + tag, b"\n")
-    return bodies if len(joined) - len(bodies) == count else None
+    return bodies if len(joined) - len(bodies) == tokens else None
 
 
 def encode_values(values: Sequence[Any], depth: int = 0) -> list[bytes]:
@@ -83,18 +83,18 @@ def decode_values(tokens: Sequence[bytes]) -> list[Any]:
 
 
 def _decode_alike(tokens: Sequence[bytes]) -> list[Any] | None:
-    tag, count = tokens[0][:1], len(tokens)
+    tag, rows = tokens[0][:1], len(tokens)
     if tag.isdigit() or tag == b"-":
         return list(map(int, tokens))
     if tag in (b"(", b"[", b"m"):
         step = tokens[0].count(SEPARATOR) + 1
         flat = SEPARATOR.join(tokens).split(SEPARATOR)
-        if len(flat) != count * step:
+        if len(flat) != rows * step:
             return None
         positions = [flat[start::step] for start in reversed(range(step))]
-        rows = _decode_next(positions)
-        return None if positions else rows
-    if tag not in b"f'b" or (bodies := _untagged(tag, b"\n".join(tokens), count)) is None:
+        values = _decode_next(positions)
+        return None if positions else values
+    if tag not in b"f'b" or (bodies := _untagged(tag, b"\n".join(tokens), rows)) is None:
         return None
     if tag == b"'":
         return bodies.decode("utf-8", "surrogatepass").split("\n")
@@ -121,9 +121,9 @@ def encode_keys(keys: Sequence[Any], depth: int = 0) -> list[bytes]:
     tokens = None
     if kind is str or kind is bytes:
         tokens = _tagged(b"s" if kind is str else b"b", keys)
-    elif kind is int:
+    elif kind is int or kind is float:
         distinct = set(keys)
-        tokens = list(map(dict(zip(distinct, map(encode_int, distinct))).__getitem__, keys))
+        tokens = list(map(dict(zip(distinct, map(encode_key, distinct))).__getitem__, keys))
     elif kind is tuple and (positions := positions_of(keys, depth)):
         first, *parts = [encode_keys(position, depth + 1) for position in positions]
         tokens = list(map(SEPARATOR.join, zip(map(b"t".__add__, first), *parts, repeat(b""))))
@@ -132,20 +132,37 @@ def encode_keys(keys: Sequence[Any], depth: int = 0) -> list[bytes]:
 
 def exact_keys(keys: Sequence[Any]) -> list[bytes | None] | None:
     """The `exact_key` of each, or None where no key has one."""
-    items = keys
-    if common_type(keys) is tuple:
-        items = list(chain.from_iterable(keys))
-    if {str, int, bytes, type(None)}.issuperset(map(type, items)):
+    doubtful: set[int] = set()
+    for items in (common_type(keys) is tuple and positions_of(keys)) or [keys]:
+        kinds = set(map(type, items))
+        if kinds == {float}:
+            doubtful.update(compress(count(), map(float.is_integer, items)))
+        elif not kinds <= {str, int, bytes, type(None)}:
+            doubtful.update(range(len(keys)))
+    if not doubtful:
         return None
-    exact = list(map(exact_key, keys))
+    exact: list[bytes | None] = [None] * len(keys)
+    for index in doubtful:
+        exact[index] = exact_key(keys[index])
     return exact if any(exact) else None
 
 
 def decode_keys(tokens: Sequence[bytes]) -> list[Any]:
-    tag = tokens[0][:1] if len(tokens) > FEW else None
-    if tag in (b"s", b"b") and (bodies := _untagged(tag, b"\n".join(tokens), len(tokens))):
-        if tag == b"b":
-            return bodies.split(b"\n")
-        with suppress(ValueError):  # decode_key says what is wrong
-            return bodies.decode("utf-8", "surrogatepass").split("\n")
+    if len(tokens) > FEW:
+        with suppress(Damaged, ValueError):  # the tokens differ in kind
+            if (keys := _decode_alike_keys(tokens)) is not None:
+                return keys
     return list(map(decode_key, tokens))
+
+
+def _decode_alike_keys(tokens: Sequence[bytes]) -> list[Any] | None:
+    tag, joined = tokens[0][:1], b"\n".join(tokens)
+    if tag == b"t" and len(set(map(bytes.count, tokens, repeat(SEPARATOR)))) == 1:
+        bodies = joined[1:].replace(SEPARATOR + b"\nt", SEPARATOR)
+        if not (width := tokens[0].count(SEPARATOR)) or b"\n" in bodies:
+            return None
+        flat = bodies.split(SEPARATOR)  # which leaves parts of a nested tuple that fail to decode
+        return list(zip(*(decode_keys(flat[start:-1:width]) for start in range(width))))
+    if tag not in (b"s", b"b") or (plain := _untagged(tag, joined, len(tokens))) is None:
+        return None
+    return plain.split(b"\n") if tag == b"b" else plain.decode("utf-8", "surrogatepass").split("\n")

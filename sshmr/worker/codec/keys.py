@@ -62,7 +62,7 @@ def encode_key(key: Any) -> bytes:
     if kind is str and key.isprintable():
         return _STR + key.encode()  # type: ignore[no-any-return]
     if kind is int:
-        return encode_int(key)
+        return _encode_int(key)
     if kind is bytes:
         return _BYTES + escape(key)
     return _encode(key, 0)
@@ -146,7 +146,7 @@ def _encode_str(key: str) -> bytes:
     return _STR + (key.encode() if key.isprintable() else escape_text(key))
 
 
-def encode_int(key: int) -> bytes:
+def _encode_int(key: int) -> bytes:
     if 0 < key < 10**40:
         digits = b"%d" % key
         return _POSITIVE_HEADS[len(digits)] + digits.rstrip(b"0")
@@ -194,7 +194,7 @@ def _encode_rare(key: Any) -> bytes:
     if isinstance(key, bytes):
         return _BYTES + escape(key)
     if isinstance(key, int):
-        return encode_int(int.__int__(key))
+        return _encode_int(int.__int__(key))
     if isinstance(key, float):
         return _encode_float(float.__float__(key))
 
@@ -317,8 +317,8 @@ _POSITIVE_HEADS = [_POSITIVE + _encode_exponent(exponent) for exponent in range(
 _CONSTANTS = {_NONE: None, _ZERO: 0, _INFINITY: math.inf, _MINUS_INFINITY: -math.inf}
 _ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
     str: _encode_str,
-    int: encode_int,
-    bool: encode_int,
+    int: _encode_int,
+    bool: _encode_int,
     float: _encode_float,
     bytes: lambda key: _BYTES + escape(key),
     type(None): lambda key: _NONE,

@@ -14,7 +14,7 @@ _ESCAPES = {
     bytes([byte]): bytes([0x0C, byte + 0x40]) for byte in sorted(CONTROLS, key=lambda b: b != 0x0C)
 }
 _has_control = re.compile(rb"[\x00-\x0d]").search
-_has_bad_escape = re.compile(rb"\x0c(?![@-M])").search
+_UNESCAPES = {escaped: byte for byte, escaped in _ESCAPES.items()}
 _SHORT = 100  # below this, one search is quicker than one for each control byte
 
 
@@ -28,13 +28,16 @@ def escape(data: bytes) -> bytes:
 
 
 def unescape(token: bytes) -> bytes:
+    """Takes one pass for each kind of escape that the token has."""
     if 0x0C not in token:
         return token
-    if _has_bad_escape(token):
-        raise ValueError("an escape is malformed")
-    for byte, escaped in reversed(_ESCAPES.items()):
-        token = token.replace(escaped, byte)
-    return token
+    at = token.find(0x0C)
+    while at >= 0:
+        escaped = token[at : at + 2]
+        if (byte := _UNESCAPES[escaped]) != b"\x0c":
+            token = token.replace(escaped, byte)
+        at = token.find(0x0C, at + 1)
+    return token.replace(_ESCAPES[b"\x0c"], b"\x0c")
 
 
 def escape_text(text: str) -> bytes:

@@ -10,6 +10,7 @@ module or calls a function that the bytes name.
 from __future__ import annotations
 
 import sys
+from binascii import a2b_base64, b2a_base64
 from collections import Counter, OrderedDict, deque
 from contextvars import ContextVar
 from functools import lru_cache
@@ -18,6 +19,7 @@ from typing import Any, Callable, Container, Iterable, Iterator, Sequence
 
 from sshmr.worker.codec import arrays, frames, times
 from sshmr.worker.codec.tokens import (
+    CONTROLS,
     MAX_DEPTH,
     SEPARATOR,
     escape,
@@ -34,6 +36,7 @@ from sshmr.worker.errors import Damaged, Refusal
 # in no module of the host's and several may share a name.
 shipped_classes: ContextVar[Sequence[type]] = ContextVar("shipped_classes", default=())
 
+LONG_BYTES = 4096
 # What decoding raises on bytes that encoding did not make.
 MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
@@ -226,6 +229,13 @@ def _find_class(module: str | int, name: str) -> Any:
     return found if isinstance(found, type) else None
 
 
+def _encode_bytes(data: bytes) -> bytes:
+    """Long binary data, such as an image, has too many bytes to escape, and goes in base64."""
+    if len(data) > LONG_BYTES and len(set(data[:LONG_BYTES]).intersection(CONTROLS)) > 3:
+        return b"x" + b2a_base64(data, newline=False)
+    return b"b" + escape(data)
+
+
 def _pair_up(parts: list[Any]) -> dict[Any, Any]:
     return dict(zip(parts[::2], parts[1::2]))
 
@@ -234,7 +244,7 @@ _ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
     int: format_int,
     str: lambda text: b"'" + (text.encode() if text.isprintable() else escape_text(text)),
     float: lambda number: b"f%r" % number,
-    bytes: lambda data: b"b" + escape(data),
+    bytes: _encode_bytes,
     bytearray: lambda data: b"a" + escape(bytes(data)),
     bool: lambda truth: b"T" if truth else b"F",
     type(None): lambda _: b"N",
@@ -244,6 +254,7 @@ _ATOM_DECODERS: dict[int, Callable[[bytes], Any]] = {
     ord("'"): lambda token: unescape_text(token[1:]),
     ord("f"): lambda token: float(token[1:]),
     ord("b"): lambda token: unescape(token[1:]),
+    ord("x"): lambda token: a2b_base64(memoryview(token)[1:]),
     ord("a"): lambda token: bytearray(unescape(token[1:])),
     ord("T"): lambda _: True,
     ord("F"): lambda _: False,

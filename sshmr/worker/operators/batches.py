@@ -142,9 +142,9 @@ def unordered_batches(pairs: Pairs) -> Iterator[PairBatch]:
 
 def _take_unordered(pairs: Iterator[Pair], role: str) -> PairBatch:
     keys, values, ones, _ = batch = PairBatch([], [], [], [])
-    one, immutable, all_immutable, kind_of, pair_type = 1, IMMUTABLE, _all_immutable, type, tuple
+    one, immutable, kind_of, tuple_type = 1, IMMUTABLE, type, tuple  # locals are quicker to read
     for pair in pairs:
-        if kind_of(pair) is not pair_type:
+        if kind_of(pair) is not tuple_type:
             check_pair(role, pair)
         try:
             key, value = pair
@@ -154,7 +154,12 @@ def _take_unordered(pairs: Iterator[Pair], role: str) -> PairBatch:
             ones.append(key)
             continue
         kind = kind_of(value)
-        if not (kind in immutable or (kind is pair_type and all_immutable(map(kind_of, value)))):
+        if kind is tuple_type:
+            for item in value:
+                if kind_of(item) not in immutable:
+                    value = snapshot(value)
+                    break
+        elif kind not in immutable:
             value = snapshot(value)
         keys.append(key)
         values.append(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
+from contextlib import contextmanager
 from itertools import chain, islice, repeat
 from typing import Any, Callable, Iterable, Iterator, Sequence, Tuple
 
@@ -47,8 +48,14 @@ class MeasuredDict:
         self._known = self._size = 0
 
 
-def explain_unhashable(keys: Iterable[Any]) -> None:
-    deque(map(encode_key, keys), maxlen=0)
+@contextmanager
+def hashing(keys: Iterable[Any]) -> Iterator[None]:
+    """Turns the TypeError for a key such as a list into the codec's advice."""
+    try:
+        yield
+    except TypeError:
+        deque(map(encode_key, keys), maxlen=0)
+        raise
 
 
 class CombiningBuffer:
@@ -62,12 +69,9 @@ class CombiningBuffer:
 
     def add(self, keys: Sequence[Any], values: Sequence[Any], ones: Sequence[Any] = ()) -> None:
         """`ones` has the keys of more pairs, whose value is 1."""
-        try:
+        with hashing(chain(keys, ones)):
             self._ones.update(ones)
             self._hold(keys, values)
-        except TypeError:
-            explain_unhashable(chain(keys, ones))
-            raise
         before, self._added = self._added, self._added + len(keys) + len(ones)
         is_due = before // CHECKED_EVERY < self._added // CHECKED_EVERY
         if is_due and self._held > VALUES_PER_KEY * len(self._groups):

@@ -6,6 +6,7 @@ for True to meet 1, a third field holds the key exactly.
 
 from __future__ import annotations
 
+from collections import Counter
 from itertools import chain, repeat
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
@@ -14,7 +15,13 @@ from sshmr.worker.codec.keys import prefix_finder
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.base import Reduction, pair_key_name
 from sshmr.worker.operators.batches import PairBatch, unordered_batches
-from sshmr.worker.operators.combining import Columns, CombiningBuffer
+from sshmr.worker.operators.combining import (
+    ENTRY_BYTES,
+    Columns,
+    CombiningBuffer,
+    MeasuredDict,
+    hashing,
+)
 from sshmr.worker.operators.function import Function
 from sshmr.worker.operators.groups import Groups, group_pairs, join_groups
 from sshmr.worker.operators.records import CurrentKey, Pairs, Records, as_pairs
@@ -24,6 +31,7 @@ from sshmr.worker.shuffle.runs import Batch
 from sshmr.worker.shuffle.sorting import LineBuffer, Spill
 
 COMBINING_SHARE = 0.7  # of the budget. The rest is for the lines that it becomes.
+ONES_SHARE = 0.3
 
 
 def encode_pairs(keys: Sequence[Any], values: Sequence[Any]) -> list[bytes]:
@@ -56,6 +64,27 @@ def combined(batches: Iterable[PairBatch], combiner: Function, budget: float) ->
     yield from buffer.drain()
 
 
+def _spilling_ones(batches: Iterable[PairBatch], spill: Spill, budget: float) -> Iterator[Columns]:
+    """Pairs whose value is 1 are counted, and encoded once for each key. Yields the others."""
+    ones: Counter[Any] = Counter()
+    table = MeasuredDict(ones, 2 * ENTRY_BYTES)  # each entry becomes one of a table of lines
+
+    def flush() -> None:
+        lines: dict[bytes, int] = {}
+        for keys, counts in table.drain():
+            for line, count in zip(encode_pairs(keys, [1] * len(keys)), counts):
+                lines[line] = lines.get(line, 0) + count
+        spill(list(lines), lines if lines and max(lines.values()) > 1 else None)
+
+    for batch in batches:
+        with hashing(batch.ones):
+            ones.update(batch.ones)
+        if table.measure() > budget:
+            flush()
+        yield batch.keys, batch.values
+    flush()
+
+
 class PairReduction(Reduction):
     yields_pairs = True
     combiner: Function | None
@@ -81,8 +110,8 @@ class PairReduction(Reduction):
             fewer = combined(batches, self.combiner, budget * COMBINING_SHARE)
             write_pairs(fewer, spill, budget * (1 - COMBINING_SHARE))
         else:
-            halves = (((b.keys, b.values), (b.ones, [1] * len(b.ones))) for b in batches)
-            write_pairs(chain.from_iterable(halves), spill, budget)
+            others = _spilling_ones(batches, spill, budget * ONES_SHARE)
+            write_pairs(others, spill, budget * (1 - ONES_SHARE))
 
     def read(self, batches: Iterator[Batch]) -> Records:
         if self.reducer:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import types
-from typing import Any
+from typing import Any, Iterator
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.jobapi import PARTS, Step
@@ -69,9 +70,11 @@ def _declared_steps(script: str) -> list[Step]:
         allow_pools()
         randomness.forget_generators()
         exec(compile(content, script, "exec", dont_inherit=True), vars(module))
-        # The top level may have seeded them, and it runs in every task.
-        shared = randomness.global_generators().values()
-        randomness.track_generators([*vars(module).values(), *shared])
+        # A top level may have seeded them, and it runs in every task.
+        shipped = os.path.dirname(os.path.realpath(script)) + os.sep
+        for own in [module, *_modules_from(shipped)]:
+            randomness.track_generators(vars(own).values())
+        randomness.track_generators(randomness.global_generators().values())
         parts = {name: vars(module)[name] for name in PARTS if name in vars(module)}
         if "steps" not in vars(module):
             _check_names(script, vars(module))
@@ -82,6 +85,15 @@ def _declared_steps(script: str) -> list[Step]:
             next="define mapper(key, value), reducer(key, values), or steps = [sshmr.Step(...)]",
         )
     return list(steps)
+
+
+def _modules_from(folder: str) -> Iterator[types.ModuleType]:
+    names = {name.partition(".")[0] for name in os.listdir(folder)}
+    for name, module in sorted(sys.modules.items()):
+        if name.partition(".")[0] in names:
+            path = getattr(module, "__file__", None) or ""
+            if os.path.realpath(path).startswith(folder):
+                yield module
 
 
 def _check_names(script: str, names: dict[str, Any]) -> None:

@@ -26,6 +26,9 @@ PROGRAMS = {
 }
 
 
+DEFAULT_WAVES = 4
+
+
 class ShuffleShape(TypedDict):
     reducers: int | None  # None leaves the number to the coordinator
     total_order: bool
@@ -40,6 +43,8 @@ class Shape(TypedDict):
 
     shuffles: list[ShuffleShape]
     maps_by_command: bool
+    # Map tasks for each slot. More even out the finish, and fewer let a combiner do more.
+    waves: int
 
 
 class Target(TypedDict):
@@ -96,7 +101,7 @@ class Program:
         return ()
 
     def shape(self) -> Shape:
-        return {"shuffles": [], "maps_by_command": False}
+        return {"shuffles": [], "maps_by_command": False, "waves": DEFAULT_WAVES}
 
     def map(self, splits: list[TaskSplit], output: Output) -> Report:
         raise NotImplementedError

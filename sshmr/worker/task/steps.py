@@ -23,7 +23,7 @@ from sshmr.worker.shuffle.runs import Run, read_batches
 from sshmr.worker.spec import JobSpec, TaskSplit
 from sshmr.worker.task.parts import write_part
 from sshmr.worker.task.pipeline import Stage, apply_mappers, load_stages, map_input
-from sshmr.worker.task.program import Output, Program, Report, Shape, ShuffleShape
+from sshmr.worker.task.program import DEFAULT_WAVES, Output, Program, Report, Shape, ShuffleShape
 from sshmr.worker.task.task_input import TaskInput
 from sshmr.worker.task.tracebacks import user_failure
 
@@ -58,10 +58,16 @@ class Steps(Program):
         return {
             "shuffles": [_shuffle_shape(stage) for stage in self._stages[1:]],
             "maps_by_command": not all(m.yields_pairs for m in self._stages[0].mappers),
+            "waves": _waves(self._stages[0]),
         }
 
     def map(self, splits: list[TaskSplit], output: Output) -> Report:
         stage, task_input = self._stages[0], TaskInput(self.context, splits)
+        if self.context.job["cache_key"] and self.context.job["script"]:
+            from sshmr.worker.unpickling import reseed
+
+            # A cached task of an earlier run may have had this task's number.
+            reseed(ascii([task_split["split"] for task_split in splits]))
         with blaming(stage, task_input):
             report = self._write(
                 stage, map_input(self.context, stage, task_input), output, BUFFER_SHARE
@@ -127,6 +133,12 @@ class Steps(Program):
 
 
 PROGRAM = Steps
+
+
+def _waves(stage: Stage) -> int:
+    if not (stage.writes and (stage.writes.combiner or stage.writes.step.aggregate)):
+        return DEFAULT_WAVES
+    return 2 if stage.mappers else 1  # with no mapper, equal bytes take equal time
 
 
 def _shuffle_shape(stage: Stage) -> ShuffleShape:

@@ -14,7 +14,7 @@ from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.aggregates import AGGREGATES
 from sshmr.worker.operators.aggregates.base import Aggregate
 from sshmr.worker.operators.base import text_key_name
-from sshmr.worker.operators.combining import Columns, explain_unhashable
+from sshmr.worker.operators.combining import Columns, hashing
 from sshmr.worker.operators.groups import GroupedBlock, Groups, group_pairs, join_groups
 from sshmr.worker.operators.pairs import (
     COMBINING_SHARE,
@@ -80,11 +80,8 @@ class AggregateReduction(PairReduction):
     def _combined(self, batches: Iterator[Columns], budget: float) -> Iterator[Columns]:
         aggregate = self._aggregate
         for keys, values in batches:
-            try:
+            with hashing(keys):
                 aggregate.add(keys, values)
-            except TypeError:
-                explain_unhashable(keys)
-                raise
             if not aggregate.fits(budget):
                 yield from aggregate.drain()
         yield from aggregate.drain()
