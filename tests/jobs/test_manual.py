@@ -26,22 +26,33 @@ def shell(site, command):
     return done.stdout.decode()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_transcripts(local, page):
-    steps = TRANSCRIPT.findall("".join(blocks(page, "console")))
+def test_the_tutorial(local):
+    steps = TRANSCRIPT.findall("".join(blocks("docs/tutorial.md", "console")))
     assert len(steps) >= 2
     for command, printed in steps:
         assert shell(local, command) == printed
 
 
-def test_the_twenty_servers_example(ssh):
+def test_the_twenty_servers_examples(ssh):
     line = '192.0.2.1 - - [02/Jan/2027:03:04:05 +0000] "GET {} HTTP/1.1" 200 1\n'
     for host in range(3):
         ssh.put(host, "access.log", line.format("/") + line.format(f"/{host}"))
         ssh.put(host, "access.log.2.gz", gzip.compress(line.format("/").encode()))
-    [command] = [block for block in blocks("README.md", "sh") if "web[01-20]" in block]
-    here = command.replace("-H 'web[01-20]'", f"-c {ssh.inventory}").replace("/var/log/nginx", "in")
-    assert shell(ssh, here) == "/\t6\n/0\t1\n/1\t1\n/2\t1\n"
+    job, query = (
+        block.replace("-H 'web[01-20]'", f"-c {ssh.inventory}").replace("/var/log/nginx", "in")
+        for block in blocks("README.md", "sh")
+        if "web[01-20]" in block
+    )
+    counts = "/\t6\n/0\t1\n/1\t1\n/2\t1\n"
+    assert shell(ssh, job) == counts
+    assert shell(ssh, query) == "url\thits\tlargest\n" + counts.replace("\n", "\t1\n")
+
+
+def test_the_sweep_in_the_readme(local):
+    [program] = blocks("README.md", "python")
+    check = "assert peaks == [trial(seed) for seed in range(200)]"
+    local.write("sweep.py", program.replace('hosts="lab[1-8]", ', "") + check)
+    shell(local, "python sweep.py")
 
 
 def test_the_way_from_a_notebook_to_a_data_frame(make_site):
