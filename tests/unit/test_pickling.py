@@ -27,7 +27,7 @@ def scaled(n):
     "pkg/inner.py": "M = 10",
 }
 SCRIPT = '''
-import abc, collections, contextlib, dataclasses, enum, functools, pathlib, typing
+import abc, collections, contextlib, dataclasses, enum, functools, os, pathlib, typing
 import xml.etree.ElementTree
 import cfg, pkg.base
 from cfg import scaled
@@ -105,6 +105,24 @@ def managed():
 def changed():
     cfg.K = 8
     return scaled(1)
+PLUGINS = {}
+class Plugin:
+    def __init_subclass__(cls, name=None): PLUGINS[name] = cls
+class Named(type):
+    def __new__(cls, title, bases, namespace, **options):
+        PLUGINS[namespace["label"]] = title
+        return super().__new__(cls, title, bases, namespace, **options)
+class First(Plugin, name="first", metaclass=Named):
+    label = "one"
+class Sized(typing.Protocol):
+    def size(self): ...
+@dataclasses.dataclass(frozen=True, slots=True)
+class Small(Sized):
+    n: "int"
+@functools.singledispatch
+def describe(thing): return "any"
+describe.register(Small, lambda thing: thing.n)
+small, getenv = Small(4), os.environ.get
 box, path, adders = Box(3), pathlib.PurePosixPath("a/b"), [lambda n, i=i: n + i for i in (1, 2)]
 checks = [
     lambda: "é", lambda: 1, lambda: (lambda: 2)(), lambda: [
@@ -116,6 +134,8 @@ checks = [
     lambda: (len({box, Box(3, ["x"])}), isinstance(box, Shape), Scaled(2).n, Scaled(2, 3).n),
     lambda: (fib(60), three(), three.__name__, up(), down(2), path.name),
     lambda: xml.etree.ElementTree.fromstring("<a/>").tag,
+    lambda: (sorted(PLUGINS), PLUGINS["first"] is First, describe(small), describe(1)),
+    lambda: getenv("PYTHONPATH") is not None and getenv.__self__ is os.environ,
     functools.partial(scaled, 3), box.area, lazily, managed, changed,
 ]
 '''

@@ -15,6 +15,7 @@ from sshmr.worker.unpickling.classes import (
     make_class,
     make_enum,
     make_namedtuple,
+    set_fields,
 )
 
 # Python makes these for each class, or they describe its source.
@@ -41,7 +42,7 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
     attributes = {
         name: value
         for name, value in vars(kind).items()
-        if name not in _IMPLIED and not inspect.ismemberdescriptor(value)  # those are slots
+        if name not in _IMPLIED and not _is_generated(value)
     }
     attributes["__qualname__"] = kind.__qualname__
     state = ClassState(attributes, {}, {}, None)
@@ -71,6 +72,13 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
     return *skeleton, state, None, None, fill_class
 
 
+def _is_generated(value: object) -> bool:
+    """Whether it is a slot, or a method that `typing` gives a Protocol."""
+    function = value.__func__ if isinstance(value, classmethod) else value
+    is_from_typing = inspect.isfunction(function) and function.__module__ == "typing"
+    return is_from_typing or inspect.ismemberdescriptor(value)
+
+
 def _is_enum_machinery(name: str, value: object) -> bool:
     if name in ("_missing_", "__module__", "__qualname__", "__doc__"):
         return False
@@ -96,6 +104,9 @@ def _dataclass_state(kind: Any, attributes: dict[str, Any]) -> ClassState:
         for name, value in attributes.items()
         if name not in fields and not _is_dataclass_machinery(name, value)
     }
+    if getattr(kept.get("__setstate__"), "__module__", None) == "dataclasses":
+        kept["__setstate__"] = set_fields
+        del kept["__getstate__"]
     options = {name: getattr(kind.__dataclass_params__, name) for name in _DATACLASS_OPTIONS}
     return ClassState(kept, {}, fields, options)
 

@@ -136,6 +136,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_function(self, function: FunctionType) -> tuple[Any, ...]:
         code, names = function.__code__, function.__globals__
+        if names is vars(functools) and (overloads := vars(function).get("registry")):
+            arguments, register = (overloads[object],), functions.register_overloads
+            return functools.singledispatch, arguments, dict(overloads), None, None, register
         home = sys.modules.get(names.get("__name__", ""))
         used = self._note_code(code, names.get("__package__"))
         global_values = {name: names[name] for name in used if name in names}
@@ -163,8 +166,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES.split()}
         state = global_values, free_values, attributes | vars(function)
-        arguments = code, namespace, cells
-        return functions.make_function, arguments, state, None, None, functions.fill_function
+        skeleton = code, namespace, cells
+        return functions.make_function, skeleton, state, None, None, functions.fill_function
 
     def _note_code(self, code: CodeType, package: str | None) -> list[str]:
         """Returns the globals that the code uses."""
@@ -247,6 +250,10 @@ def _is_importable(thing: Any) -> bool:
 def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
     """For types that pickle refuses, or whose pickles differ between Pythons."""
     kind = type(thing)
+    if thing is os.environ:  # the task's, and never a copy of the caller's secrets
+        return getattr, (os, "environ")
+    if kind is typing.ForwardRef:
+        return kind, (thing.__forward_arg__,)
     if kind is CellType:
         return functions.make_cell, ()
     if kind in _LOCKS:

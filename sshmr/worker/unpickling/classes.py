@@ -6,6 +6,7 @@ them generate it again. A `token` identifies a class in all the pickles of a job
 
 from __future__ import annotations
 
+import functools
 import types
 import typing
 from collections import namedtuple
@@ -13,10 +14,25 @@ from typing import Any, Sequence
 
 from sshmr.worker.unpickling.namespaces import registry
 
+_HOOK = "__init_subclass__"
+
 
 def make_class(token: str, metaclass: type, name: str, bases: tuple[Any, ...]) -> type:
-    if token not in registry.classes:
-        registry.classes[token] = types.new_class(name, bases, {"metaclass": metaclass})
+    """An empty class. The caller's metaclass and `__init_subclass__` do not run a second time."""
+    if token in registry.classes:
+        return registry.classes[token]
+    own = set(registry.classes.values())
+    ancestors = {kind for base in types.resolve_bases(bases) for kind in base.__mro__}
+    hooks = {kind: vars(kind)[_HOOK] for kind in ancestors & own if _HOOK in vars(kind)}
+    create: Any = metaclass
+    if metaclass in own:
+        installed = next(kind for kind in metaclass.__mro__ if kind not in own)
+        create = functools.partial(installed.__new__, metaclass)
+    for kind in hooks:
+        delattr(kind, _HOOK)
+    registry.classes[token] = types.new_class(name, bases, {"metaclass": create})
+    for kind, hook in hooks.items():
+        setattr(kind, _HOOK, hook)
     return registry.classes[token]
 
 
@@ -58,6 +74,14 @@ def fill_class(kind: Any, state: ClassState) -> None:
         for name, (_, options) in state.fields.items():
             setattr(kind, name, field(**options))
         dataclass(**state.dataclass_options)(kind)
+
+
+def set_fields(instance: Any, values: Sequence[Any]) -> None:
+    """The `__setstate__` of a frozen dataclass with slots."""
+    from dataclasses import fields
+
+    for field, value in zip(fields(instance), values):
+        object.__setattr__(instance, field.name, value)
 
 
 def make_alias(origin: Any, arguments: tuple[Any, ...]) -> Any:

@@ -124,6 +124,11 @@ def make_cached(function: FunctionType, options: dict[str, Any]) -> object:
     return functools.lru_cache(**options)(function)
 
 
+def register_overloads(function: Any, overloads: dict[type, Any]) -> None:
+    for kind, overload in overloads.items():
+        function.register(kind, overload)
+
+
 def make_function(
     code: CodeType, namespace: ModuleType | dict[str, Any], cells: dict[str, CellType]
 ) -> FunctionType:
