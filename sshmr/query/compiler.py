@@ -15,7 +15,7 @@ from sshmr.query.planner.queries import plan_statement
 from sshmr.query.planner.relations import Builder, Place, Rewrite, Scan, Undistributable
 from sshmr.query.planner.stages import Layout, Partitions
 from sshmr.query.syntax import Node
-from sshmr.query.tables.base import InputTable
+from sshmr.query.tables.base import HIDDEN, InputTable
 from sshmr.query.tables.references import References
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.quoting import literal
@@ -82,8 +82,12 @@ class Compiler:
     ) -> None:
         """Settles the tables' columns, and checks the query against them."""
         binder = self._binder
+        mentioned = self._mentioned
+        aliases = {node.get("alias", "").lower() for node in syntax.walk(self._tree)}
+        if len(self.tables) > 1 or "filename" in aliases:  # then it means something else
+            mentioned = mentioned - {"filename"}
         for table in self.tables:
-            table.settle(binder, samples.get(table.name, ()), paths[table.name], self._mentioned)
+            table.settle(binder, samples.get(table.name, ()), paths[table.name], mentioned)
             table.columns = binder.create_view(table.name, no_rows(table.columns))
         self._bound = _with_columns_hidden(self._tree, {t.name: t for t in self.tables})
         try:
@@ -118,11 +122,15 @@ class Compiler:
                 "a query reads files only through sshmr's own tables",
                 next="use read_csv, read_json, read_parquet, read_lines or a table of logs",
             )
-        known = {column.name.lower() for table in self.tables for column in table.columns}
+        known = {name.lower() for table in self.tables for name in table.visible_names}
         missing = [n for n in self._mentioned - known if f'"{n}"' in message.lower()]
-        if error.fields.get("exception_type") == "Binder" and missing:
+        is_unknown = error.fields.get("error_subtype") == "COLUMN_NOT_FOUND"
+        if is_unknown and error.fields["name"].lower() in HIDDEN:
+            name = error.fields["name"]
+            return UsageError(f"* leaves out {name}", next=f"in the subquery, select *, {name}")
+        if error.fields.get("exception_type") == "Binder" and set(missing).difference(HIDDEN):
             columns = "\n".join(f"{t.label}: {', '.join(t.visible_names)}" for t in self.tables)
-            if error.fields.get("error_subtype") == "COLUMN_NOT_FOUND":
+            if is_unknown:
                 message = f"there is no column {error.fields['name']}"
             return UnknownColumn(message, columns=columns)
         first, _, more = message.partition("\n")

@@ -68,6 +68,7 @@ def partitions_for(total: int, slots: Mapping[str, int], memory: int) -> Partiti
     """One, where a second stage of reducers would cost more than it saves."""
     cores = sum(slots.values())
     busy = max(1, min(total // min(PARTITION_BYTES, memory // 8), cores))
-    # Lists and exact quantiles cannot spill, so a partition's rows should fit in memory.
-    for_rows = min(max(busy, total // (memory // 4)), MAX_DEFAULT_PARTITIONS)
+    # Rows that may not fit in memory need a shuffle by key, by which a reduce can slice them.
+    least = 2 if total > memory // 32 else 1
+    for_rows = min(max(busy, least, total // memory), MAX_DEFAULT_PARTITIONS)
     return Partitions(for_rows, for_groups=min(busy, MOST_PARTITIONS_OF_GROUPS))

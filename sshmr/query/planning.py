@@ -110,18 +110,16 @@ class QueryPlanner:
         )
 
     async def _look_into(self, one: Input, found: Sequence[PlannedFile]) -> None:
-        table, documents = one.table, set()
+        table, uncut = one.table, set()
         one.files = list(found)
         if table.needs_sample:
             groups = sampling.by_holder(one.files)
             one.samples = await self._sample(one, groups, SAMPLE_BYTES)
             pairs = zip(groups, one.samples, strict=True)
-            documents = {group[n].file for group, sample in pairs for n in sample["documents"]}
+            uncut = {group[n].file for group, sample in pairs for n in sample["uncut"]}
         for number, file in enumerate(one.files):
             # A range of an uploaded Parquet file would arrive without the footer.
-            is_whole = number in documents or (
-                table.kind == "parquet" and COORDINATOR in file.views
-            )
+            is_whole = number in uncut or (table.kind == "parquet" and COORDINATOR in file.views)
             view: Any = file.first
             cut = table.can_cut(view) and not is_whole
             views = {host: {**view, "splittable": cut} for host, view in file.views.items()}
@@ -182,6 +180,9 @@ class QueryPlanner:
 
         # Each task would draw other random values for its copy.
         small = [] if self._compiler.is_volatile else small_tables.choose(weights, len(self._slots))
+        if job.allow_partial:  # a copy could hold rows of a file that the job then goes without
+            sent = {one.table.name for one in self.inputs if not any(f.hosts for f in one.files)}
+            small = [name for name in small if name in sent]
         query = await compile_with(small)
         if worthwhile := [name for name in small if _is_joined_in_place(query, name)]:
             query = query if worthwhile == small else await compile_with(worthwhile)

@@ -5,10 +5,8 @@ It leaves out the scheduler and the transport, so that hundreds of plans can be 
 
 import glob
 import math
-import os
 import shutil
 import tempfile
-from collections import defaultdict
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -20,8 +18,10 @@ from sshmr.query.planner.stages import Partitions
 from sshmr.query.results import Output
 from sshmr.query.small_tables import query_to_export
 from sshmr.worker.inputs import SplitReader, list_files
+from sshmr.worker.sql.mapping import MapTask
+from sshmr.worker.sql.reducing import reduce
 from sshmr.worker.sql.sample import sample
-from sshmr.worker.sql.stage import Task
+from sshmr.worker.sql.statements import Runner
 
 MEMORY = 256 << 20
 
@@ -39,12 +39,12 @@ class Chain:
                 listing = list_files(table.sources.input, str(folder), table.input_format())
                 files = listing["files"]
                 paths[table.name] = [file["path"] for file in files]
-                documents = []
+                uncut = []
                 if table.needs_sample:
                     wholes = [{"file": file, "start": 0, "end": file["size"]} for file in files]
                     with tempfile.TemporaryDirectory() as scratch:
                         found = sample(compiler.wish(table, budget, False), wholes, scratch, MEMORY)
-                    samples[table.name], documents = [found], found["documents"]
+                    samples[table.name], uncut = [found], found["uncut"]
                 self._splits[table.name] = [
                     {
                         "file": file,
@@ -52,7 +52,7 @@ class Chain:
                         "end": file["size"] * (n + 1) // count,
                     }
                     for index, file in enumerate(files)
-                    for count in [cuts if table.can_cut(file) and index not in documents else 1]
+                    for count in [cuts if table.can_cut(file) and index not in uncut else 1]
                     for n in range(count)
                 ]
             compiler.bind(samples, paths)
@@ -80,16 +80,16 @@ class Chain:
             return values.typed_rows(list(values.parse_json(self._run(query, root))), self.types)
 
     def _run(self, query, root):
-        def new_task(query):
+        def runner(query):
             folder = tempfile.mkdtemp(dir=root)
             for path in glob.glob(f"{root}/*.parquet"):
                 shutil.copy(path, folder)
-            return Task(query, folder, MEMORY, lambda: None), folder
+            return Runner(query, folder, MEMORY, lambda: None)
 
         def map_over(query, name, splits):
-            task, input_format = new_task(query)[0], query["tables"][name]["reading"]["format"]
+            task, input_format = MapTask(runner(query)), query["tables"][name]["reading"]["format"]
             readers = lambda: [SplitReader(split, input_format) for split in splits]  # noqa: E731
-            written = task.map(name, readers, ["here"] * len(splits))
+            written = task.run(name, readers, ["here"] * len(splits))
             self.readers += task.readers
             return written
 
@@ -102,19 +102,14 @@ class Chain:
             size = math.ceil(len(splits) / self._tasks)
             for start in range(0, len(splits), size):
                 written += map_over(query, name, splits[start : start + size])
-        for number, stage in enumerate(query["stages"][1:], 1):
+        for stage in query["stages"][1:]:
             arrived, written = written, []
             assert all(piece.partition < stage["partitions"] for piece in arrived)
             # The first task has two partitions, as where the scheduler coalesces them.
             for partitions in [(0, 1), *zip(range(2, stage["partitions"]))]:
-                task, folder = new_task(query)
-                pieces = defaultdict(list)
-                for index, piece in enumerate(p for p in arrived if p.partition in partitions):
-                    os.link(piece.path, f"{folder}/in{index}.parquet")
-                    pieces[piece.shuffle].append(f"in{index}.parquet")
-                    if piece.shuffle in stage["carried"]:
-                        written.append(piece)
-                written += task.reduce(number, pieces, 0 in partitions)
+                pieces = [piece for piece in arrived if piece.partition in partitions]
+                written += (piece for piece in pieces if piece.shuffle in stage["carried"])
+                written += reduce(runner(query), stage, partitions, pieces)
         return [Path(part.path).read_bytes() for part in written]
 
 

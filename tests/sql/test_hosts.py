@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 
+import duckdb
 import pytest
 
 import sshmr
@@ -99,6 +100,15 @@ def test_more_keys_than_fit_in_memory(local):
     assert sql(local, query, "--memory", memory, "--slots", 1).lines[1] == f"{rows}\t{rows}"
     facts = JobRecord(local.record()).facts()
     assert memory / 2 < max(f.report["peak_memory"] for f in facts if isinstance(f, Won)) < memory
+
+
+def test_medians_of_more_groups_than_fit_in_memory(local):
+    """DuckDB cannot spill those, so one task takes its partitions one at a time."""
+    local.write("t.csv", "id,n\n" + "".join(f"{n:030},1\n" for n in range(500_000)))
+    query = "select id, median(n) as m from 't.csv' group by id"
+    sql(local, query, "--memory", "16M", "--slots", 1, "-o", "out", "--output-format", "parquet")
+    totals = duckdb.sql(f"select count(*), sum(m) from read_parquet('{local.folder}/out/part-*')")
+    assert totals.fetchall() == [(500_000, 500_000)]
 
 
 MUSL_PYTHON = """#!{python}

@@ -113,6 +113,6 @@ def test_records_of_several_lines_and_named_groups(ask):
     files = {"log": "12 (a) boom\n\tat C:\\new\n13 (b) fine\n"}
     start = r"record_start := '^\d'"
     assert ask(f"from read_lines('log', {start})", files)[0] == ("12 (a) boom\n\tat C:\\new",)
-    pattern = r"^(?P<n>\d+) [(](\w)\) (?:(?<ok>fine)|(?P<trace>.*))"
+    pattern = r"^(?P<n>\d+) [(](\w)\) (?:(?<ok>fine)|(?P<trace>(?s:.*)))"
     rows = ask(f"from read_regex('log', '{pattern}', {start})")
     assert rows == [(12, None, "boom\n\tat C:\\new"), (13, "fine", None)]

@@ -82,7 +82,8 @@ class Layout:
     def _pass_needs_down(self, relation: Relation) -> None:
         needed = self._needed[relation]
         if isinstance(relation, Shuffled):
-            self._needed[relation.source] |= needed | Term.join("", relation.by).uses
+            needed |= Term.join("", relation.by).uses
+            self._needed[relation.source] |= needed
         elif isinstance(relation, Step):
             needed |= relation.pinned
             terms = [relation.clauses, *self._items(relation).values()]
@@ -124,7 +125,8 @@ class Layout:
 
     def as_import(self, relation: Relation) -> Import:
         columns = self.columns(relation)
-        return Import(items=carrier.unpacking(columns), empty=carrier.no_rows(columns))
+        keys = Term.join(", ", relation.by).sql if isinstance(relation, Shuffled) else ""
+        return Import(items=carrier.unpacking(columns), keys=keys, empty=carrier.no_rows(columns))
 
     def as_small_table(self, scan: Relation) -> SmallTable:
         packing = carrier.packing(self.columns(scan))

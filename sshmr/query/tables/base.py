@@ -125,7 +125,7 @@ class InputTable:
         if filename := self.options.filename:
             self._add_per_file("filename" if filename is True else filename, "VARCHAR", "path")
         self._add_partition_folders(paths)
-        for column, value in {**HIDDEN, "filename": "path"}.items():
+        for column, value in {**HIDDEN, "filename": "path"}.items():  # the last is DuckDB's own
             if column in mentioned and self._add_per_file(column, "VARCHAR", value):
                 self.hidden.append(column)
         if not self.columns:

@@ -250,8 +250,7 @@ class Regex(TextTable):
                 "the pattern of read_regex needs named groups, each with a name of its own",
                 next=r"write each column as a group such as (?P<status>\d+)",
             )
-        # A record of several lines is matched as one text.
-        self._pattern = pattern if self.options.record_start is None else f"(?s){pattern}"
+        self._pattern = pattern
         self._record = "line" if self.options.record_start is None else unescaped("line")
 
     def cells_query(self) -> str:

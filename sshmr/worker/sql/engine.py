@@ -31,10 +31,11 @@ class EngineError(Exception):
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
         self.kind, self.message = kind, message
+        self.is_out_of_memory = kind == "Out of Memory"
 
     def as_failure(self) -> Failure:
         message = self.message.split("\n\n")[0]
-        if self.kind == "Out of Memory":
+        if self.is_out_of_memory:
             return Refusal(
                 "the query needs more memory than --memory gives a task",
                 duckdb=message.split("\n")[0],

@@ -24,6 +24,9 @@ _RESTORED = (
 class LongRecord(Exception):
     """DuckDB's buffer is too small for it, and cannot grow."""
 
+    def __init__(self, size: int) -> None:
+        self.size = size
+
 
 def raw_sql(cells: int | None, numbered_files: bool, longest: int) -> str:
     """The query over DuckDB's stdin, whose lines are that many `cells`, or else are text."""
@@ -88,13 +91,18 @@ class Feed:
                     lines = range(lines[0], lines[-1] + 1)
                 rows += len(lines)
                 self._batches.append(_Batch(rows, reader, lines))
-                if len(block) > self._longest and max(map(len, block.split(b"\n"))) > self._longest:
-                    raise LongRecord
+                self._check_length(block)
                 if self._numbered:
                     block = prefix + block.replace(b"\n", b"\n" + prefix, len(lines) - 1)
                 self._on_reading(number - 1)
                 yield block
         self._open = None
+
+    def _check_length(self, block: bytes) -> None:
+        if len(block) > self._longest:
+            size = max(map(len, block.split(b"\n")))
+            if size > self._longest:
+                raise LongRecord(size)
 
     def stop(self) -> bool:
         """Whether DuckDB left records unread. Those that it did read must be the planned ones."""

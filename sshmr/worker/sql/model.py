@@ -55,6 +55,7 @@ class Import(TypedDict):
     """Rows that arrive as Parquet files."""
 
     items: str  # the select list that restores their names and types
+    keys: str  # by which they were shuffled, if they were
     empty: str
 
 

@@ -7,6 +7,7 @@ has of its bytes.
 from __future__ import annotations
 
 import os
+from itertools import groupby
 from typing import Callable, Sequence
 
 from sshmr.worker.errors import BadInput
@@ -15,6 +16,7 @@ from sshmr.worker.inputs.planned import opened
 from sshmr.worker.sql import engine
 
 _MAGIC = b"PAR1"
+_ROW = "TRY_CAST(file_row_number AS BIGINT) + 1 AS _row"
 
 
 def _link(folder: str, number: int, split: Split, copy: str | None = None) -> str:
@@ -63,6 +65,15 @@ def describe(
     return schemas
 
 
+def hides_rows(schema: dict[str, str]) -> bool:
+    """Whether a column of the file takes the name by which DuckDB numbers its rows."""
+    return "file_row_number" in map(str.lower, schema)
+
+
+def _is_whole(split: Split) -> bool:
+    return split["end"] - split["start"] == split["file"]["size"]
+
+
 class Files:
     """A map task's splits. `setup` prints how many rows each has, and `sql` gives those rows."""
 
@@ -74,25 +85,37 @@ class Files:
         on_reading: Callable[[int], None],
     ) -> None:
         self._readers, self._on_reading = readers, on_reading
-        self.setup = ""
-        selects = [f"SELECT {', '.join(nulls)}, 0 AS _split, 0::BIGINT AS _row WHERE false"]
+        links = {}
         for number, reader in enumerate(readers, 1):
             on_reading(number - 1)
-            split = reader.split
-            if not (size := split["file"]["size"]):
-                continue
-            link = _link(folder, number, split, reader.copy)
-            first, end = f"getvariable('first{number}')", f"getvariable('end{number}')"
-            for variable, offset in (("first", split["start"]), ("end", split["end"])):
-                rows = f"(num_rows::HUGEINT * {offset} // {size})::BIGINT"
-                share = f"SELECT {rows} FROM parquet_file_metadata({link})"
-                self.setup += f"SET VARIABLE {variable}{number} = ({share});\n"
-            self.setup += f"SELECT {number} AS split, {end} - {first} AS records;\n"
-            select = f"SELECT *, {number} AS _split, file_row_number + 1 AS _row FROM {link}"
-            if split["end"] - split["start"] < size:
-                select += f" WHERE file_row_number >= {first} AND file_row_number < {end}"
-            selects.append(select)
+            if reader.split["file"]["size"]:
+                links[number] = _link(folder, number, reader.split, reader.copy)
+        self.setup = ""
+        selects = [f"SELECT {', '.join(nulls)}, 0 AS _split, 0::BIGINT AS _row WHERE false"]
+        for is_whole, group in groupby(links, lambda number: _is_whole(readers[number - 1].split)):
+            if is_whole:
+                selects.append(self._whole({number: links[number] for number in group}))
+            else:
+                selects += (self._share(n, links[n], readers[n - 1].split) for n in group)
         self.sql = " UNION ALL BY NAME ".join(selects)
+
+    def _whole(self, links: dict[int, str]) -> str:
+        files = f"[{', '.join(links.values())}]"
+        number = "parse_filename({}, true)::INTEGER".format
+        counts = f"{number('file_name')} AS split, num_rows AS records"
+        self.setup += f"SELECT {counts} FROM parquet_file_metadata({files});\n"
+        source = f"read_parquet({files}, union_by_name = true, filename = '_link')"
+        return f"SELECT *, {number('_link')} AS _split, {_ROW} FROM {source}"
+
+    def _share(self, number: int, link: str, split: Split) -> str:
+        first, end = f"getvariable('start{number}')", f"getvariable('end{number}')"
+        for edge, offset in (("start", split["start"]), ("end", split["end"])):
+            rows = f"(num_rows::HUGEINT * {offset} // {split['file']['size']})::BIGINT"
+            share = f"SELECT {rows} FROM parquet_file_metadata({link})"
+            self.setup += f"SET VARIABLE {edge}{number} = ({share});\n"
+        self.setup += f"SELECT {number} AS split, {end} - {first} AS records;\n"
+        owned = f"file_row_number >= {first} AND file_row_number < {end}"
+        return f"SELECT *, {number} AS _split, {_ROW} FROM {link} WHERE {owned}"
 
     def finish(self, counts: dict[int, int]) -> None:
         for number, reader in enumerate(self._readers, 1):

@@ -6,9 +6,8 @@ import hashlib
 import os
 import shutil
 from bisect import bisect_right
-from collections import defaultdict
 from itertools import chain
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import SplitReader
@@ -17,8 +16,10 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.outputs import OutputWriter, read_bytes
 from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.sql.mapping import MapTask
 from sshmr.worker.sql.model import Query
-from sshmr.worker.sql.stage import Task, Written
+from sshmr.worker.sql.reducing import reduce
+from sshmr.worker.sql.statements import Runner, Written
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.program import Output, Program, Report
 
@@ -52,22 +53,19 @@ class Sql(Program):
     def reduce(
         self, stage: int, partitions: list[int], runs: Sequence[Run], output: Output
     ) -> Report:
-        work, context = self.settings["stages"][stage], self.context
-        pieces: dict[str, list[str]] = defaultdict(list)
-        carried = []
+        pieces = []
         for number, run in enumerate(runs):
             chunks = read_bytes(run)
             shuffle, partition = next(chunks).decode().split()
-            path = os.path.join(context.scratch, name := f"in{number}.parquet")
-            with open(path, "xb") as file:
+            with open(os.path.join(self.context.scratch, f"in{number}.parquet"), "xb") as file:
                 for chunk in chunks:
                     file.write(chunk)
-                    context.steps += 1
-            pieces[shuffle].append(name)
-            if shuffle in work["carried"]:
-                carried.append(Written(shuffle, int(partition), path, run.records))
-        written = _task(context, self.settings).reduce(stage, pieces, is_first=0 in partitions)
-        return self._store(written, carried, output)
+                    self.context.steps += 1
+            pieces.append(Written(shuffle, int(partition), file.name, run.records))
+        work = self.settings["stages"][stage]
+        written = reduce(_runner(self.context, self.settings), work, partitions, pieces)
+        later = work["carried"]
+        return self._store(written, [piece for piece in pieces if piece.shuffle in later], output)
 
     def _store(self, written: list[Written], carried: list[Written], output: Output) -> Report:
         if output.target is None:
@@ -101,15 +99,17 @@ class Sql(Program):
                 yield chunk
 
 
-def _task(context: Context, query: Query) -> Task:
-    def on_progress() -> None:
+def _runner(
+    context: Context, query: Query, on_progress: Callable[[], None] | None = None
+) -> Runner:
+    def step() -> None:
         context.steps += 1
-        context.done = sum(reader.bytes_read for reader in task.readers)
+        if on_progress:
+            on_progress()
 
     for name in {name for table in query["broadcast"].values() for name in table["files"]}:
         os.symlink(context.workspace.path("uploads", name), os.path.join(context.scratch, name))
-    task = Task(query, context.scratch, context.job["memory"], on_progress)
-    return task
+    return Runner(query, context.scratch, context.job["memory"], step)
 
 
 def _table_of(query: Query, splits: list[TaskSplit]) -> str:
@@ -127,8 +127,13 @@ def _hosts_of(context: Context, query: Query, splits: list[TaskSplit]) -> list[s
 
 def _run_splits(
     context: Context, query: Query, splits: list[TaskSplit]
-) -> tuple[Task, list[Written]]:
-    task, name = _task(context, query), _table_of(query, splits)
+) -> tuple[MapTask, list[Written]]:
+    def count_bytes() -> None:
+        # Summing at every block would take quadratic time over many small files.
+        if context.steps % max(1, len(splits) // 16) == 0:
+            context.done = sum(reader.bytes_read for reader in task.readers)
+
+    task, name = MapTask(_runner(context, query, count_bytes)), _table_of(query, splits)
     input_format = query["tables"][name]["reading"]["format"]
 
     def open_readers() -> list[SplitReader]:
@@ -136,7 +141,7 @@ def _run_splits(
         return [SplitReader(s["split"], input_format, copy) for s, copy in zip(splits, copies)]
 
     try:
-        return task, task.map(name, open_readers, _hosts_of(context, query, splits))
+        return task, task.run(name, open_readers, _hosts_of(context, query, splits))
     except BadInput as failure:
         if task.reading is not None:
             failure.culprit["file"] = splits[task.reading]["file"]

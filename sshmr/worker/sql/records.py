@@ -85,7 +85,7 @@ def _as_valid_json_text(block: bytes) -> bytes:
 def _json_document(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Each item of an array at the top, or each value there, in bounded memory."""
     decode = json.JSONDecoder().raw_decode
-    decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
+    decoder = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
     text, line, tried = "", 1, 0
     expected = "["  # "[": a value or an array; "]": the first item; "v": an item; ",": a comma
     for chunk in itertools.chain(chunks, [b""]):
@@ -127,7 +127,7 @@ def _json_document(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[byt
         tried = len(text)
         if values:
             reader.advance(lines)
-            yield "\n".join([*values, ""]).encode()
+            yield _as_valid_json_text("\n".join([*values, ""]).encode("utf-8", "surrogateescape"))
     if expected != "[":
         raise Malformed("the JSON array is never closed", "check that the file is whole", line)
 

@@ -39,7 +39,7 @@ class Wish(TypedDict):
 class Sample(TypedDict):
     shape: Shape  # its fields are the columns
     whole: bool  # every record was seen
-    documents: list[int]  # the splits that are JSON, but not one value to a line
+    uncut: list[int]  # the splits whose files must be read whole, such as a JSON array
     parquet: list[dict[str, str]]  # each split's columns, with their types
 
 
@@ -52,7 +52,9 @@ def sample(
 ) -> Sample:
     sampler = _Sampler(wish, folder, memory, on_progress)
     if wish["reading"]["kind"] == "parquet":
-        sampler.result["parquet"] = parquet.describe(splits, folder, memory, wish["tolerant"])
+        schemas = parquet.describe(splits, folder, memory, wish["tolerant"])
+        sampler.result["parquet"] = schemas
+        sampler.result["uncut"] = [n for n, one in enumerate(schemas) if parquet.hides_rows(one)]
     else:
         sampler.take_all(splits)
     return sampler.result
@@ -75,7 +77,7 @@ class _Sampler:
         self._on_progress = on_progress
         self._wish, self._folder, self._memory = wish, folder, memory
         self._reading, self._observer = wish["reading"], Observer(wish["spelling"])
-        self.result = Sample(shape=new_shape(), whole=True, documents=[], parquet=[])
+        self.result = Sample(shape=new_shape(), whole=True, uncut=[], parquet=[])
         self._fields = self.result["shape"]["fields"]
         self._lines: list[bytes] = []  # for read_regex
 
@@ -103,7 +105,7 @@ class _Sampler:
         if self._reading["kind"] == "json" and split["file"]["splittable"] and not split["start"]:
             with opened(split["file"]) as file:
                 if records.is_json_document(file.at(0, limits.BLOCK_BYTES)):
-                    self.result["documents"].append(index)
+                    self.result["uncut"].append(index)
         taken = 0
         with closing(blocks):  # type: ignore[type-var]
             for names, block in blocks:

@@ -1,76 +1,47 @@
-"""Runs one task's share of a stage: a script of COPY statements, which write files."""
+"""A map task: its splits become the rows of a table, and bad records are found or counted."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 from sshmr.worker.errors import BadInput, Refusal
-from sshmr.worker.inputs import SplitReader, limits
+from sshmr.worker.inputs import SplitReader
 from sshmr.worker.inputs.reader import LINES_LOCATED
 from sshmr.worker.sql import engine, parquet
 from sshmr.worker.sql.feed import USUAL_BLOCK_BYTES, Feed, LongRecord
 from sshmr.worker.sql.model import (
     PARSED,
-    PARTITION,
     RAW,
     UNSAMPLED,
-    Import,
-    Query,
-    Statement,
     TableScan,
 )
-from sshmr.worker.sql.quoting import literal
+from sshmr.worker.sql.statements import Runner, Written
 
 _BAD_ROW = re.compile(r"sshmr-bad-row (\d+) (\d+) (\d+) (.*)", re.DOTALL)
 _STOP = "error(concat_ws(' ', 'sshmr-bad-row', _split, _row, _problem, coalesce(_value, '')))"
 # These would read a table twice, which a pipe does not allow.
 _TWO_PASSES = "window_self_join, late_materialization, distinct_aggregate_rewrite"
-_PIECES = "FORMAT parquet, WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE 32768, RETURN_STATS"
 
 
-class Written(NamedTuple):
-    shuffle: str | None  # None: the task's part of the result
-    partition: int
-    path: str
-    records: int
-
-
-class Task:
-    def __init__(
-        self, query: Query, folder: str, memory: int, on_progress: Callable[[], None]
-    ) -> None:
-        """The small tables' files are expected in `folder`."""
-        self._query, self._folder, self._memory = query, folder, memory
-        self._on_progress = on_progress
+class MapTask:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._query, self._folder = runner, runner.query, runner.folder
         self.readers: list[SplitReader] = []
         self.stopped_early = False  # as for a LIMIT, the result does not depend on the rest
         self.reading: int | None = None  # which of them is at fault, if the input is
 
-    def reduce(self, stage: int, pieces: Mapping[str, list[str]], is_first: bool) -> list[Written]:
-        """`pieces` are files in the folder. `is_first`: the task has partition 0."""
-        work = self._query["stages"][stage]
-        statements = [one for one in work["statements"] if is_first or not one["single"]]
-        sources = {
-            name: _imported(how, pieces.get(name, [])) for name, how in work["imports"].items()
-        }
-        if not statements:
-            return []
-        try:
-            rows = self._run(self._copies(statements, sources), self._memory)
-        except engine.EngineError as error:
-            raise error.as_failure() from None
-        return self._written(statements, rows)
-
-    def map(
+    def run(
         self, name: str, open_readers: Callable[[], list[SplitReader]], hosts: Sequence[str | None]
     ) -> list[Written]:
-        try:
-            return self._map(name, open_readers(), hosts, USUAL_BLOCK_BYTES)
-        except LongRecord:
-            return self._map(name, open_readers(), hosts, 2 * limits.LINE_BYTES)
+        longest = USUAL_BLOCK_BYTES
+        while True:
+            try:
+                return self._map(name, open_readers(), hosts, longest)
+            except LongRecord as record:
+                longest = 2 * record.size
 
     def _map(
         self, name: str, readers: list[SplitReader], hosts: Sequence[str | None], longest: int
@@ -104,12 +75,12 @@ class Task:
             script += _listing_of_bad_rows(table)
         sources = {other: t["empty"] for other, t in self._query["tables"].items()}
         sources[name] = _checked(table, parsed, skips)
-        script += self._copies(statements, sources)
+        script += self._runner.copies(statements, sources)
         if not statements and not skips:  # the table is only read for the receipt
             script += f"SELECT count(*) FROM ({sources[name]});"
         extra = 0 if longest == USUAL_BLOCK_BYTES else 8 * longest
         try:
-            rows = self._run(script, self._memory + extra, blocks)
+            written, rows = self._runner.run(script, blocks, extra)
         except engine.EngineError as error:
             raise self._explain(error, table, source) from None
         if isinstance(source, Feed):
@@ -117,11 +88,7 @@ class Task:
             self._count_bad_rows(table, source, rows)
         else:
             source.finish({row["split"]: row["records"] for row in rows if "split" in row})
-        return self._written(statements, rows)
-
-    def _run(self, script: str, memory: int, stdin: Iterable[bytes] = ()) -> list[dict[str, Any]]:
-        script = f"{self._query['prelude']}\n{script}"
-        return engine.run(script, self._folder, memory, stdin, self._on_progress)
+        return written
 
     def _per_file_variables(self, table: TableScan, hosts: Sequence[str | None]) -> str:
         if not table["per_file"]:
@@ -138,38 +105,6 @@ class Task:
             f"SET VARIABLE {variable} = (SELECT list({value}) FROM {files});\n"
             for variable, value in table["per_file"].items()
         )
-
-    def _copies(self, statements: Sequence[Statement], sources: Mapping[str, str]) -> str:
-        small = self._query["broadcast"]
-        sources = {**sources, **{n: _imported(how, how["files"]) for n, how in small.items()}}
-        script = ""
-        for index, statement in enumerate(statements):
-            steps = [*sources.items(), *statement["steps"]]
-            named = ",\n".join(f"{name} AS NOT MATERIALIZED ({sql})" for name, sql in steps)
-            options = f"{self._query['copy_options']}, RETURN_FILES"
-            if statement["shuffle"]:
-                options = _PIECES
-                if statement["keys"]:
-                    options += f", PARTITION_BY {PARTITION}, OVERWRITE"
-            query = f"WITH {named}\n{statement['query']}" if steps else statement["query"]
-            script += f"COPY ({query}) TO 'out{index}' ({options});\n"
-        return script
-
-    def _written(
-        self, statements: Sequence[Statement], rows: list[dict[str, Any]]
-    ) -> list[Written]:
-        written = []
-        for row in rows:
-            if "Files" in row:
-                path = os.path.join(self._folder, row["Files"][0])
-                written.append(Written(None, 0, path, int(row["Count"])))
-            elif "filename" in row and int(row["count"]):
-                found = re.match(r"out(\d+)(?:/\w+=(\d+))?", row["filename"])
-                assert found
-                shuffle = statements[int(found[1])]["shuffle"]
-                path = os.path.join(self._folder, row["filename"])
-                written.append(Written(shuffle, int(found[2] or 0), path, int(row["count"])))
-        return written
 
     def _count_bad_rows(self, table: TableScan, feed: Feed, rows: list[dict[str, Any]]) -> None:
         for row in rows:
@@ -206,13 +141,7 @@ class Task:
 
     def _note_reading(self, index: int) -> None:
         self.reading = index
-        self._on_progress()
-
-
-def _imported(how: Import, files: Sequence[str]) -> str:
-    if not files:
-        return how["empty"]
-    return f"SELECT {how['items']} FROM read_parquet([{', '.join(map(literal, files))}])"
+        self._runner.on_progress()
 
 
 def _checked(table: TableScan, parsed: str, skips: bool) -> str:

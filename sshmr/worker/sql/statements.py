@@ -1,0 +1,76 @@
+"""Runs a stage's statements, each as a COPY that writes pieces or a part into the task's folder."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+
+from sshmr.worker.sql import engine
+from sshmr.worker.sql.model import PARTITION, Import, Query, Statement
+from sshmr.worker.sql.quoting import literal
+
+_PIECES = "FORMAT parquet, WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE 32768, RETURN_STATS"
+
+
+class Written(NamedTuple):
+    shuffle: str | None  # None: the task's part of the result
+    partition: int
+    path: str
+    records: int
+
+
+class Runner:
+    def __init__(
+        self, query: Query, folder: str, memory: int, on_progress: Callable[[], None]
+    ) -> None:
+        """The small tables' files are expected in `folder`."""
+        self.query, self.folder, self.on_progress = query, folder, on_progress
+        self._memory = memory
+        self._shuffles: list[str | None] = []  # of each COPY so far
+
+    def copies(self, statements: Sequence[Statement], sources: Mapping[str, str]) -> str:
+        """`sources` has the SQL of the tables or the shuffled rows that the statements read."""
+        small = self.query["broadcast"]
+        sources = {**sources, **{n: imported(how, how["files"]) for n, how in small.items()}}
+        script = ""
+        for statement in statements:
+            steps = [*sources.items(), *statement["steps"]]
+            named = ",\n".join(f"{name} AS NOT MATERIALIZED ({sql})" for name, sql in steps)
+            query = f"WITH {named}\n{statement['query']}" if steps else statement["query"]
+            script += self.copy(query, statement["shuffle"], bool(statement["keys"]))
+        return script
+
+    def copy(self, query: str, shuffle: str | None, is_partitioned: bool = False) -> str:
+        options = _PIECES if shuffle else f"{self.query['copy_options']}, RETURN_FILES"
+        if is_partitioned:
+            options += f", PARTITION_BY {PARTITION}"
+        self._shuffles.append(shuffle)
+        return f"COPY ({query}) TO 'out{len(self._shuffles) - 1}' ({options});\n"
+
+    def run(
+        self, script: str, stdin: Iterable[bytes] = (), more_memory: int = 0
+    ) -> tuple[list[Written], list[dict[str, Any]]]:
+        """The files that the script wrote, and all the rows that it printed."""
+        script = f"{self.query['prelude']}\n{script}"
+        rows = engine.run(script, self.folder, self._memory + more_memory, stdin, self.on_progress)
+        written = []
+        for row in rows:
+            if "Files" in row:
+                path = os.path.join(self.folder, row["Files"][0])
+                written.append(Written(None, 0, path, int(row["Count"])))
+            elif "filename" in row and int(row["count"]):
+                found = re.match(r"out(\d+)(?:/\w+=(\d+))?", row["filename"])
+                assert found
+                shuffle, partition = self._shuffles[int(found[1])], int(found[2] or 0)
+                path = os.path.join(self.folder, row["filename"])
+                written.append(Written(shuffle, partition, path, int(row["count"])))
+        return written, rows
+
+
+def imported(how: Import, files: Sequence[str]) -> str:
+    return f"SELECT {how['items']} FROM {parquet_files(files)}" if files else how["empty"]
+
+
+def parquet_files(files: Sequence[str]) -> str:
+    return f"read_parquet([{', '.join(map(literal, files))}])"
