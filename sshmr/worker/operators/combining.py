@@ -37,14 +37,13 @@ class MeasuredDict:
 
     def drain(self) -> Iterator[tuple[list[Any], list[Any]]]:
         """Empties the dict in batches. Each is freed as it is taken."""
-        table = self.entries
-        step = max(1, min(BATCH_RECORDS, BATCH_BYTES * len(table) // (self.measure() or 1)))
-        while table:
-            flat = list(
-                chain.from_iterable(map(dict.popitem, repeat(table, min(step, len(table)))))
-            )
-            yield flat[::2], flat[1::2]
-        table.clear()
+        count = len(self.entries)
+        step = max(1, min(BATCH_RECORDS, BATCH_BYTES * count // (self.measure() or 1)))
+        keys, values = list(self.entries), list(self.entries.values())
+        self.entries.clear()
+        while keys:
+            yield keys[-step:], values[-step:]
+            del keys[-step:], values[-step:]
         self._known = self._size = 0
 
 

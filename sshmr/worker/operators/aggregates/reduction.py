@@ -36,6 +36,7 @@ from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import Batch
 from sshmr.worker.shuffle.sorting import Spill
 
+PARSED_BYTES = 1 << 15  # so that a block's fields leave the processor's cache to the table
 _BLANK_LINE = re.compile(rb"^[^\S\n]*\n", re.MULTILINE)
 
 
@@ -60,7 +61,7 @@ class AggregateReduction(PairReduction):
         write_pairs(map(self._for_shuffle, states), spill, budget * (1 - COMBINING_SHARE))
 
     def _from_text(self, text: Text) -> Iterator[Columns]:
-        for block in text.blocks:
+        for block in _cut_small(text.blocks):
             keys, values = split_block(block, self._key_fields)
             if self._aggregate.needs_numbers and (not all(values) or _has_space(values)):
                 # A blank line has neither key nor number, so it adds to nothing.
@@ -122,6 +123,15 @@ class AggregateReduction(PairReduction):
 
     def preview(self, batches: Iterator[Batch]) -> Groups | None:
         return ((key, map(_shown, states)) for key, states in self._groups(batches, CurrentKey()))
+
+
+def _cut_small(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    for block in blocks:
+        start = 0
+        while start < len(block):
+            end = block.find(b"\n", start + PARSED_BYTES) + 1 or len(block)
+            yield block[start:end]
+            start = end
 
 
 def _has_space(values: list[bytes]) -> bool:
