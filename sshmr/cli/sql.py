@@ -27,7 +27,8 @@ from sshmr.worker.runtime.protocol import Json
 EXAMPLES = """
     # Which URLs failed most in the last hour, on twenty servers?
     sshmr sql -H 'web[01-20]' "
-      select url, count(*) as hits from read_access_log('/var/log/nginx/access.log*')
+      select url, count(*) as hits
+      from read_access_log('/var/log/nginx/access.log*')
       where status >= 500 and time > now() - interval 1 hour
       group by url order by hits desc limit 10"
 

@@ -40,7 +40,9 @@ def resume(
 ) -> Json:
     with record.locked():
         status = record.last_status()
-        if not status.resumable:
+        # Only the front end that started it knows how to plan another kind of program.
+        lacks_plan = record.request.job.program != "steps" and record.plan() is None
+        if not status.resumable or lacks_plan:
             finished = status.state in ("done", "partial")
             raise UsageError(
                 f"the job {record.id} "

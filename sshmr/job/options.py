@@ -203,6 +203,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     # What the front ends set, and users do not.
     program: str = "steps"  # the kind of its tasks
     script: str | None = None  # a job file, or the library's pickled steps
+    query: str | None = None  # the text of `sshmr sql`
     resumable: bool = True
     in_memory: bool = False
     directory: str = "."  # the base of relative paths on this machine

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import subprocess
+import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from sshmr.worker.sql import engine
 from sshmr.worker.sql.quoting import for_shell, literal, name
 
 _END = "end of reply"
+_SURELY_SHALLOW = 60  # operators and brackets
+_FRAMES = 12_000  # enough for the deepest expression that DuckDB allows
 
 
 class Column(NamedTuple):
@@ -88,6 +91,10 @@ class Binder:
 
     def parse(self, sql: str) -> list[Node]:
         """The tree of each statement."""
+        if (
+            sum(map(sql.count, "+-*/|&(:.")) > _SURELY_SHALLOW
+        ):  # a sum of a hundred columns is a tree 300 levels deep
+            sys.setrecursionlimit(max(sys.getrecursionlimit(), _FRAMES))
         reply = self.value(f"json_serialize_sql({literal(sql)})")
         if reply["error"]:
             raise Rejected(reply["error_message"], reply)

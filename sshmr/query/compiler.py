@@ -108,7 +108,8 @@ class Compiler:
                     )
 
     def _mistake(self, error: Rejected) -> UsageError:
-        message = error.summary
+        message = error.summary.replace("Values list", "the table")  # as DuckDB calls a view
+        is_misuse = error.fields.get("error_subtype") == "NO_MATCHING_FUNCTION"
         for table in self.tables:
             message = message.replace(table.name, table.label)
         notes = "\n".join(
@@ -116,11 +117,17 @@ class Compiler:
             for table in self.tables
             for column, note in table.notes.items()
             if column.lower() in self._mentioned
+            and (is_misuse or column.lower() in table.unordered)
         )
         if error.fields.get("exception_type") == "Permission":
             return UsageError(
                 "a query reads files only through sshmr's own tables",
                 next="use read_csv, read_json, read_parquet, read_lines or a table of logs",
+            )
+        if (error.fields.get("exception_type"), error.fields.get("type")) == ("Catalog", "Table"):
+            return UsageError(
+                f"there is no table {error.fields['name']}",
+                next="name files as 'data/*.csv', or as read_lines('logs/*'), in single quotes",
             )
         known = {name.lower() for table in self.tables for name in table.visible_names}
         missing = [n for n in self._mentioned - known if f'"{n}"' in message.lower()]

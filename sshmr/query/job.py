@@ -64,7 +64,7 @@ def make_query_job(**options: Any) -> Job:
 def _prepared(binder: Binder, text: str, job: Job) -> tuple[Compiler, Job]:
     compiler = Compiler(binder, text, job.skip_bad)
     reads_stdin = any("-" in table.sources.upload for table in compiler.tables)
-    return compiler, replace(job, upload=("-",)) if reads_stdin else job
+    return compiler, replace(job, query=text, upload=("-",) if reads_stdin else ())
 
 
 def run_query(

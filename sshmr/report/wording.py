@@ -22,6 +22,8 @@ def describe_work(job: Job) -> str:
             words += [f"--{name}", str(value)]
     if job.in_memory:
         return "map_reduce()"
+    if job.query is not None:
+        words = ["sql", " ".join(job.query.split())]
     plain = "no mapper or reducer" if job.program == "steps" else job.program
     return " ".join(map(_quoted, words)) or plain
 

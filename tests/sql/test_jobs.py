@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import random
+import re
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 
@@ -15,6 +16,7 @@ import sshmr
 from sshmr.query import cutting
 from tests.sql.chain import assert_same_rows
 from tests.sql.generator import Generator, over_files, over_views, write_tables
+from tests.support.site import REPOSITORY
 
 LINE = '10.0.0.1 - - [02/Mar/2026:10:0{}:01 +0000] "GET /{} HTTP/1.1" {} 5 "-" "curl"\n'
 LOGS = "read_access_log('in')"
@@ -54,6 +56,24 @@ def test_each_hosts_logs_joined_with_a_local_table(ssh):
     assert job_folders(ssh) == []
 
 
+def test_the_recipes_in_the_manual(local):
+    local.put(
+        0,
+        "access.log",
+        (LINE.format(0, "x", 200) + LINE.format(1, "y", 500)).replace("\n", " 0.5\n"),
+    )
+    local.write("owners.csv", "prefix,team\n/x,red\n/,all\n")
+    local.env["TZ"] = "UTC"
+    page = (REPOSITORY / "docs" / "sql.md").read_text().replace("/var/log/nginx", "in/0")
+    recipes = re.findall(r"^```sql\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert [sql(local, recipe).lines[1:] for recipe in recipes] == [
+        ["2026-03-02 10:01:00+00\tlocal\t1"],
+        ["/x\t[0.5, 0.5]", "/y\t[0.5, 0.5]"],
+        ["200\t/x\t1", "500\t/y\t1"],
+        ["all\t10", "red\t5"],
+    ]
+
+
 def test_random_queries_through_the_scheduler(ssh, monkeypatch):
     monkeypatch.setattr(cutting, "PARTITION_BYTES", 1)
     database = write_tables(2, [ssh.data_dir(host) for host in range(3)])
@@ -87,6 +107,7 @@ def test_sources_of_every_kind(ssh, tmp_path):
     [
         ("select 1\nfrom t wher x", "from t wher x\n" + " " * 22 + "^"),
         (f"select staus from {LOGS}", "client, user, time, method, url, protocol, status"),
+        ("from logs", "there is no table logs"),
         ("select 1; select 2", "one SELECT"),
         ("copy (select 1) to 'x'", "one SELECT"),
         ("from read_text('/etc/passwd')", "only through sshmr's own tables"),
