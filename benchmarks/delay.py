@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -22,23 +23,29 @@ async def _relay(
 ) -> None:
     await asyncio.sleep(round_trip)  # TCP's own handshake
     far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-    await asyncio.gather(
-        _pass_on(reader, far_writer, round_trip / 2), _pass_on(far_reader, writer, round_trip / 2)
-    )
+    ways = (reader, far_writer), (far_reader, writer)
+    with suppress(asyncio.CancelledError):
+        await asyncio.gather(*(_pass_on(*way, round_trip / 2) for way in ways))
 
 
 @contextmanager
 def delayed(port: int, round_trip: float) -> Iterator[int]:
     """Yields the port that leads to `port`."""
-    loop = asyncio.new_event_loop()
-    server = loop.run_until_complete(
-        asyncio.start_server(partial(_relay, port, round_trip), "127.0.0.1", 0)
-    )
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
-    try:
-        yield server.sockets[0].getsockname()[1]
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
+    started: Future[tuple[int, Callable[[], object]]] = Future()
+
+    async def serve() -> None:
+        loop, stopped = asyncio.get_running_loop(), asyncio.Event()
+        server = await asyncio.start_server(partial(_relay, port, round_trip), "127.0.0.1", 0)
+        own_port = server.sockets[0].getsockname()[1]
+        started.set_result((own_port, partial(loop.call_soon_threadsafe, stopped.set)))
+        await stopped.wait()
         server.close()
+
+    thread = threading.Thread(target=asyncio.run, args=(serve(),))
+    thread.start()
+    own_port, stop = started.result()
+    try:
+        yield own_port
+    finally:
+        stop()
+        thread.join()

@@ -13,6 +13,7 @@ import psutil
 
 PR_SET_CHILD_SUBREAPER = 36
 SAMPLE_SECONDS = 0.1
+SAMPLING_SHARE = 0.03  # of a core, since a look at hundreds of servers would slow the case
 LINGER_SECONDS = 10
 
 
@@ -44,18 +45,19 @@ class _Sampler(threading.Thread):
 
     def run(self) -> None:
         pause = SAMPLE_SECONDS / 16  # short at first, or a quick command is never seen
-        while not self.done.wait(pause):
+        while not self.done.wait(max(pause, self._cost / SAMPLING_SHARE)):
             self._sample()
             pause = min(2 * pause, SAMPLE_SECONDS)
 
     def _sample(self) -> None:
-        resident = 0
+        resident, began = 0, time.thread_time()
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 times = process.cpu_times()
                 self._cpu[process] = times.user + times.system
                 resident += process.memory_info().rss
         self.peak_bytes = max(self.peak_bytes, resident)
+        self._cost = time.thread_time() - began
 
 
 def measure(script: str, env: dict[str, str], folder: Path) -> Usage:

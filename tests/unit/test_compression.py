@@ -9,6 +9,7 @@ def test_a_fast_link_or_a_small_bundle_starts_nothing():
     link = Compression()
     link.note(10 * MB, 10 * MB, packing=0, sending=1, sharing=4)
     link.note(1000, 1000, packing=0, sending=1, sharing=1)
+    link.note(3 * MB, 3 * MB, packing=0, sending=0.3, sharing=1)
     assert not link.wanted
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 MEASURABLE_BYTES = 2 << 20
+MEASURABLE_SECONDS = 1.0  # a quicker copy is mostly the starting of scp
 SLOW_LINK_BYTES_PER_SECOND = 16 << 20  # well under what zlib's fastest level does on one core
 
 
@@ -16,7 +17,8 @@ class Compression:
         if plain < MEASURABLE_BYTES:
             return
         if self._rate is None:
-            if (rate := sent * sharing / sending) < SLOW_LINK_BYTES_PER_SECOND:
+            rate = sent * sharing / sending
+            if sending >= MEASURABLE_SECONDS and rate < SLOW_LINK_BYTES_PER_SECOND:
                 self._rate, self.wanted = rate, True
         elif self.wanted and sent != plain:
             # A host that is short of CPU looks like a slow link, until it tries this.
