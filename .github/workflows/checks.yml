@@ -14,6 +14,7 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
+        with: { fetch-depth: 0 } # the tests resume jobs that the first release began
       - uses: actions/setup-java@v4
         with: { distribution: temurin, java-version: "17" }
       - id: oldest

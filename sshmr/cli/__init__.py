@@ -9,7 +9,7 @@ from importlib import import_module
 
 import click
 
-from sshmr.cli.conventions import Command
+from sshmr.cli.conventions import Subcommand
 from sshmr.cli.terminal import open_missing_streams, say, say_interrupted
 from sshmr.errors import NEEDS_UNIX, SshmrError
 
@@ -43,7 +43,7 @@ EXAMPLES = """
 """
 
 
-class Commands(click.Group, Command):
+class Commands(click.Group, Subcommand):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

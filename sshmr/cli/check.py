@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sshmr.cli.conventions import Command, paths
+from sshmr.cli.conventions import Subcommand, paths
 from sshmr.cli.terminal import say, write_lines, write_results
 from sshmr.errors import labelled
 from sshmr.wording import counted, printable, size
@@ -25,7 +25,7 @@ _UNLIMITED_WIDTH = 10_000
 
 
 @click.command(
-    cls=Command,
+    cls=Subcommand,
     epilog="""
     sshmr check -H 'web[01-20]' -i '/var/log/nginx/access.log*'
     sshmr check -c cluster.yaml --accept-new
@@ -48,7 +48,7 @@ def check(
 
     where = choose_cluster(cluster, hosts)
     findings = examine(where, input, accept_new)
-    blocked = where.shuffle == "direct" and any(pair.obstacle for pair in findings.pairs)
+    blocked = where.shuffle == "direct" and any(pair.failure for pair in findings.pairs)
     passed = not findings.errors and not blocked
     if as_json:
         write_lines([json.dumps({"ok": passed, **_as_json(findings)}, indent=1)])
@@ -106,16 +106,16 @@ def _cells(host: HostReport) -> Iterator[str]:
 def _describe_pairs(pairs: list[PairReport], shuffle: str) -> Iterator[str]:
     if shuffle == "relay":
         yield "shuffle is relay, so no copy between hosts was tried"
-    if direct := [pair for pair in pairs if not pair.obstacle]:
+    if direct := [pair for pair in pairs if not pair.failure]:
         heading = f"direct scp works for {len(direct):,} of {counted(len(pairs), 'pair')}"
         yield labelled(heading, [("pairs", _fold_pairs(direct))] if direct != pairs else [])
-    for obstacle in dict.fromkeys(pair.obstacle for pair in pairs if pair.obstacle):
-        alike = [pair for pair in pairs if pair.obstacle == obstacle]
+    for failure in dict.fromkeys(pair.failure for pair in pairs if pair.failure):
+        alike = [pair for pair in pairs if pair.failure == failure]
         fate = "cannot copy" if shuffle == "direct" else "will relay through this machine"
-        rows = [("pairs", _fold_pairs(alike)), ("next", obstacle.fix)]
+        rows = [("pairs", _fold_pairs(alike)), ("next", failure.fix)]
         if untried := sum(not pair.tried for pair in alike):
             rows.insert(1, ("note", f"{untried:,} not tried, after two others had failed"))
-        yield labelled(f"{counted(len(alike), 'pair')} {fate}: {obstacle.reason}", rows)
+        yield labelled(f"{counted(len(alike), 'pair')} {fate}: {failure.reason}", rows)
 
 
 def _fold_pairs(pairs: list[PairReport]) -> str:
@@ -146,10 +146,10 @@ def _as_json(findings: Findings) -> dict[str, Any]:
             {
                 "from": pair.source,
                 "to": pair.target,
-                "direct": not pair.obstacle,
+                "direct": not pair.failure,
                 "tried": pair.tried,
-                "reason": pair.obstacle.reason if pair.obstacle else None,
-                "next": pair.obstacle.fix if pair.obstacle else None,
+                "reason": pair.failure.reason if pair.failure else None,
+                "next": pair.failure.fix if pair.failure else None,
             }
             for pair in sorted(findings.pairs, key=lambda pair: (pair.source, pair.target))
         ],

@@ -24,7 +24,7 @@ class Option(click.Option):
         self.heading = heading
 
 
-class Command(click.Command):
+class Subcommand(click.Command):
     """Groups its options by heading, and prints its epilog as examples, with no rewrapping."""
 
     allow_extra_args = True  # to be refused with advice, below

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sshmr.cli.conventions import Command, job_argument, paths
+from sshmr.cli.conventions import Subcommand, job_argument, paths
 from sshmr.cli.inventory_option import advising_on_inventory, inventory_option, update_hosts
 from sshmr.cli.terminal import say, write_lines
 from sshmr.errors import JobFailed, UsageError, labelled
@@ -28,7 +28,7 @@ RERUN_EXAMPLES = """
 """
 
 
-@click.command(cls=Command, epilog=LOGS_EXAMPLES)
+@click.command(cls=Subcommand, epilog=LOGS_EXAMPLES)
 @job_argument()
 @click.option("--host", metavar="NAME", help="Only this host's tasks.")
 @click.option("--task", metavar="TASK", help="Only this task, such as m00012.")
@@ -59,13 +59,14 @@ def logs(job_id: str | None, host: str | None, task: str | None) -> None:
 
 
 def _log_lines(log: Log) -> Iterator[str]:
-    yield labelled(f"== {log.title}" + f": {log.message}" * bool(log.message), log.rows)
+    heading = f"{log.title}: {log.message}" if log.message else log.title
+    yield labelled(f"== {heading}", log.rows)
     if log.stderr:
         yield textwrap.indent(log.stderr.rstrip("\n"), "  | ", lambda line: True)
     yield ""
 
 
-@click.command(cls=Command, epilog=RERUN_EXAMPLES, no_args_is_help=True)
+@click.command(cls=Subcommand, epilog=RERUN_EXAMPLES, no_args_is_help=True)
 @job_argument(required=True)
 @click.argument("task")
 @inventory_option
@@ -95,7 +96,7 @@ def rerun(job_id: str, task: str, cluster: str | None) -> None:
     say(f"{task} succeeded; its {counted(records, 'record')} ({size(written)}) went nowhere")
 
 
-@click.command(cls=Command, epilog="sshmr report -o report.html")
+@click.command(cls=Subcommand, epilog="sshmr report -o report.html")
 @job_argument()
 @click.option(
     "-o",

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sshmr.cli.conventions import Command, job_argument, verbosity
+from sshmr.cli.conventions import Subcommand, job_argument, verbosity
 from sshmr.cli.inventory_option import advising_on_inventory, inventory_option, update_hosts
 from sshmr.cli.terminal import say, write_lines
 from sshmr.errors import SshmrError, UsageError
@@ -30,7 +30,7 @@ JOBS_EXAMPLE = """sshmr jobs --json | jq -r '.[] | select(.resumable).id'"""
 HOSTS_WIDTH = 24
 
 
-@click.command(cls=Command, epilog=RESUME_EXAMPLES)
+@click.command(cls=Subcommand, epilog=RESUME_EXAMPLES)
 @job_argument()
 @inventory_option
 @click.option("--allow-partial", is_flag=True, help="Finishes without what is still missing.")
@@ -83,7 +83,7 @@ def _readable_records(unlisted: bool = False) -> Iterator[JobRecord]:
             yield record
 
 
-@click.command(cls=Command, epilog=JOBS_EXAMPLE)
+@click.command(cls=Subcommand, epilog=JOBS_EXAMPLE)
 @click.option("--json", "as_json", is_flag=True, help="Prints a JSON array.")
 def jobs(as_json: bool) -> None:
     """List past jobs, newest first."""
@@ -131,7 +131,7 @@ def _table(entries: list[dict[str, Any]]) -> Iterator[str]:
     rows = [("JOB", "STATE", "STARTED", "TOOK", "HOSTS", "WHAT")] + [
         (
             entry["id"],
-            entry["state"] + "*" * entry["resumable"],
+            entry["state"] + ("*" if entry["resumable"] else ""),
             datetime.fromisoformat(entry["started"]).astimezone().strftime("%b %d %H:%M"),
             "" if entry["seconds"] is None else duration(entry["seconds"]),
             hosts(entry["hosts"]),
@@ -148,7 +148,7 @@ def _table(entries: list[dict[str, Any]]) -> Iterator[str]:
         yield "* sshmr resume continues it, and sshmr clean removes what it left"
 
 
-@click.command(cls=Command)
+@click.command(cls=Subcommand)
 @job_argument()
 @inventory_option
 @advising_on_inventory()

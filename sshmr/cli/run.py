@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sshmr.cli.conventions import Command, Option, paths, verbosity
+from sshmr.cli.conventions import Option, Subcommand, paths, verbosity
 from sshmr.cli.job_options import WHERE, host_options, job_options
 from sshmr.cli.terminal import mention_stdin
 from sshmr.errors import UsageError
@@ -29,7 +29,7 @@ EXAMPLES = """
 """
 
 
-@click.command(cls=Command, epilog=EXAMPLES, no_args_is_help=True)
+@click.command(cls=Subcommand, epilog=EXAMPLES, no_args_is_help=True)
 @click.argument("script", metavar="[JOB.py]", required=False, shell_complete=paths)
 @host_options
 @click.option(

@@ -21,7 +21,7 @@ from sshmr.worker.task.sample import SHOWN_RECORDS, ViewReport
 
 SHOWN_FILES = 5
 
-Stage = list[tuple[str, ViewReport]]  # one point of the job, on each host that got there
+StageViews = list[tuple[str, ViewReport]]  # one point of the job, on each host that got there
 
 
 class _Terminal:
@@ -42,7 +42,7 @@ class _Terminal:
 def show_sample(job: Job, cluster: Cluster, limit: int, quiet: bool) -> int:
     rehearsal = rehearse(job, cluster, limit, _Terminal(stdin_is_data="-" in job.upload))
     mapped = ([(host, view) for view in views] for host, views in rehearsal.mapped.items())
-    stages: list[Stage] = [list(filter(None, stage)) for stage in zip_longest(*mapped)]
+    stages: list[StageViews] = [list(filter(None, stage)) for stage in zip_longest(*mapped)]
     stages += ([("", view)] for view in rehearsal.reduced)
     write_lines(chain(*map(_stage_lines, _without_repeats(stages)), _full_job(rehearsal.plan)))
     rows = [*_notes(stages, job), *_side_effects(rehearsal)]
@@ -54,15 +54,15 @@ def show_sample(job: Job, cluster: Cluster, limit: int, quiet: bool) -> int:
     return 0
 
 
-def _records(stage: Stage) -> int:
+def _records(stage: StageViews) -> int:
     return sum(view["records"] for _, view in stage)
 
 
-def _finished(stage: Stage) -> bool:
+def _finished(stage: StageViews) -> bool:
     return all(view["finished"] for _, view in stage)
 
 
-def _without_repeats(stages: list[Stage]) -> Iterator[Stage]:
+def _without_repeats(stages: list[StageViews]) -> Iterator[StageViews]:
     """Leaves out the stages that a failure kept from starting, and output that was just shown."""
     before: list[list[str]] | None = None
     for stage in stages:
@@ -73,7 +73,7 @@ def _without_repeats(stages: list[Stage]) -> Iterator[Stage]:
         before = shown
 
 
-def _stage_lines(stage: Stage) -> Iterator[str]:
+def _stage_lines(stage: StageViews) -> Iterator[str]:
     first = stage[0][1]
     amount = counted(_records(stage), "key" if first["name"] == "grouped" else "record")
     details = [amount, first["detail"], "" if _finished(stage) else "before the failure"]
@@ -95,7 +95,7 @@ def _stage_lines(stage: Stage) -> Iterator[str]:
 def _full_job(plan: Plan) -> Iterator[str]:
     total = size(sum(file.first["size"] for file in plan.files))
     tasks = counted(len(plan.maps), "map task")
-    hosts = f" on {counted(len(plan.slots), 'host')}" * (len(plan.slots) > 1)
+    hosts = f" on {counted(len(plan.slots), 'host')}" if len(plan.slots) > 1 else ""
     files = counted(len(plan.files), "file")
     yield f"the full job would read {total} in {files}, as {tasks}{hosts}"
     largest = sorted(plan.files, key=lambda file: -file.first["size"])
@@ -107,7 +107,7 @@ def _full_job(plan: Plan) -> Iterator[str]:
         yield f"  {rest_size:>10}  in {counted(len(rest), 'more file')}"
 
 
-def _notes(stages: list[Stage], job: Job) -> Iterator[tuple[str, str]]:
+def _notes(stages: list[StageViews], job: Job) -> Iterator[tuple[str, str]]:
     for before, stage in zip([None, *stages], stages, strict=False):
         name, tabbed = stage[0][1]["name"], [view["tabbed"] for _, view in stage]
         if not _finished(stage):

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from sshmr.cli.conventions import Command, Option, paths, verbosity
+from sshmr.cli.conventions import Option, Subcommand, paths, verbosity
 from sshmr.cli.job_options import host_options, job_options
 from sshmr.cli.progress.watch import watch
 from sshmr.cli.terminal import say, write_lines
@@ -42,7 +42,7 @@ EXAMPLES = """
 """
 
 
-@click.command(cls=Command, epilog=EXAMPLES, no_args_is_help=True)
+@click.command(cls=Subcommand, epilog=EXAMPLES, no_args_is_help=True)
 @click.argument("query", required=False)
 @host_options
 @click.option("--spark", hidden=True)

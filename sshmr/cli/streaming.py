@@ -6,7 +6,7 @@ import re
 
 import click
 
-from sshmr.cli.conventions import Command
+from sshmr.cli.conventions import Subcommand
 from sshmr.cli.terminal import say, say_interrupted
 from sshmr.errors import BadInputPath, JobFailed, SshmrError, UnreadableInput, UsageError
 
@@ -49,7 +49,7 @@ FLAGS = {
 _RUN_OPTIONS = {"-i": "-input", "-o": "-output"}
 
 
-class HadoopCommand(Command):
+class StreamingSubcommand(Subcommand):
     """Hands over the words as they are, since Hadoop's flags do not follow Click's grammar."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -62,7 +62,7 @@ class HadoopCommand(Command):
                 formatter.write_dl(rows)
 
 
-@click.command(cls=HadoopCommand, epilog=EXAMPLES)
+@click.command(cls=StreamingSubcommand, epilog=EXAMPLES)
 @click.pass_context
 def streaming(context: click.Context, /, words: list[str]) -> int:
     """Run a Hadoop Streaming command line."""

@@ -20,7 +20,7 @@ from sshmr.worker.runtime.cleanup import discard
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.task.output_files import PACK_SUFFIX, OutputFile
 from sshmr.worker.task.program import Report
-from sshmr.worker.task.tasks import Attempt, run_map, run_reduce
+from sshmr.worker.task.tasks import AttemptSpec, run_map, run_reduce
 
 
 async def call_task(
@@ -34,11 +34,11 @@ async def call_task(
 ) -> Reply[Report]:
     node = fleet.nodes[order.host]
     session = node.session
-    attempt: Attempt = {
+    attempt: AttemptSpec = {
         "id": order.attempt,
         "task": order.task,
         "index": order.index if isinstance(order, m.RunMap) else order.partitions[0],
-        "target": plan.target(order.stage if isinstance(order, m.RunReduce) else 0),
+        "partitioning": plan.partitioning(order.stage if isinstance(order, m.RunReduce) else 0),
         "settings": plan.settings,
         "return_small": return_small,
     }

@@ -75,7 +75,7 @@ class Driver:
         if self.scheduler.ledger.epoch:
             lost_parts = await asyncio.to_thread(self._parts.missing, self.scheduler.ledger)
             present = (self._fleet.nodes[name] for name in self.plan.slots if name not in absent)
-            await on_each(present, self._sweep)
+            await on_each(present, self._discard_leftovers)
         try:
             self._obey(self.scheduler.start(self._clock.now(), lost_parts))
             for name in self.plan.slots:
@@ -184,14 +184,14 @@ class Driver:
     async def _regain(self, node: Node) -> None:
         try:
             await self._fleet.regain(node, self._payload)
-            await self._sweep(node)
+            await self._discard_leftovers(node)
         except (SshmrError, CallFailed) as error:
             known = as_error(error) if isinstance(error, CallFailed) else error
             self.reasons[node.name] = known.message
         else:
             self._on_connected(node)
 
-    async def _sweep(self, node: Node) -> None:
+    async def _discard_leftovers(self, node: Node) -> None:
         """Frees what the work that was cut short left behind, before any new work starts."""
         ledger = self.scheduler.ledger
         # Revoked outputs stay too, since a shard on the same host may read them where they are.
@@ -202,7 +202,7 @@ class Driver:
         shards = [shard.id for shard in ledger.shards.values() if shard.host == node.name]
         self._record.flush(durably=True)  # invariant 9
         with suppress(LinkDown, CallFailed):  # _on_connected looks at the session
-            await node.session.call(Request(cleanup.sweep, outputs, shards), timeout=0)
+            await node.session.call(Request(cleanup.keep_only, outputs, shards), timeout=0)
 
     # Tasks and transfers
 

@@ -23,7 +23,7 @@ from sshmr.worker.backoff import pauses
 from sshmr.worker.host.prepare import prepare
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard, remove_job
-from sshmr.worker.task.program import Shape
+from sshmr.worker.task.program import JobShape
 
 if TYPE_CHECKING:
     from sshmr.coordinator.packages import Packages
@@ -44,7 +44,7 @@ class Node:
     """A host, with the job's latest session there."""
 
     session: Session
-    shape: Shape
+    shape: JobShape
 
     def __init__(self, host: Host, index: int) -> None:
         self.host = host
@@ -221,7 +221,7 @@ class Fleet:
         with packages.awaiting(node):
             await self.attach(node, install_first)
 
-    async def _prepare(self, node: Node, payload: Payload) -> Shape:
+    async def _prepare(self, node: Node, payload: Payload) -> JobShape:
         name, content = f"code-{random.getrandbits(48):x}", None
         if sum(file.size for file in payload.files) <= SMALL_PAYLOAD_BYTES:
             content = payload.content

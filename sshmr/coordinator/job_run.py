@@ -29,7 +29,7 @@ from sshmr.job.payload import Payload
 from sshmr.job.plan import Plan
 from sshmr.scheduler.ledger import Ledger
 from sshmr.store.history import AttemptEvent
-from sshmr.store.record import JobRecord, State, Status
+from sshmr.store.record import JobRecord, JobState, Status
 from sshmr.worker.runtime.protocol import Json
 
 Consumer = Callable[[Iterator[bytes]], None]
@@ -167,7 +167,7 @@ class JobRun:
         assert self._plan
         return seconds < CHEAP_SECONDS * min(4, sum(self._plan.slots.values()))
 
-    def _end(self, state: State, error: str | None, resumable: bool) -> None:
+    def _end(self, state: JobState, error: str | None, resumable: bool) -> None:
         cached = self._job.incremental and self._plan is not None
         cached |= bool(self._fleet.packages and self._fleet.packages.use_cache)
         status = Status(state, time.time(), error, resumable, self._fleet.unclean, cached)

@@ -14,7 +14,7 @@ from msgspec import Struct, convert
 from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Work
 from sshmr.worker.inputs import InputFormat
 from sshmr.worker.inputs.pages import PagedList
-from sshmr.worker.task.program import DEFAULT_WAVES, ShuffleShape, Target
+from sshmr.worker.task.program import DEFAULT_WAVES, Partitioning, ShuffleShape
 
 COORDINATOR = ""  # stands for the host of an uploaded file
 
@@ -114,7 +114,7 @@ class Plan(Struct, frozen=True):
         )
         return Work(self.slots, tuple(maps), tuple(self.shuffles))
 
-    def target(self, stage: int) -> Target | None:
+    def partitioning(self, stage: int) -> Partitioning | None:
         """How a stage's tasks partition their output, or None where they write parts."""
         if stage == len(self.shuffles):
             return None

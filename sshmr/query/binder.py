@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from sshmr.errors import JobFailed, UsageError
 from sshmr.query import syntax
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 from sshmr.worker.errors import Refusal
 from sshmr.worker.sql import engine
 from sshmr.worker.sql.quoting import for_shell, literal, name
@@ -89,7 +89,7 @@ class Binder:
     def value(self, expression: str) -> Any:
         return self.rows(f"SELECT to_json({expression}) AS value")[0]["value"]
 
-    def parse(self, sql: str) -> list[Node]:
+    def parse(self, sql: str) -> list[Tree]:
         """The tree of each statement."""
         if (
             sum(map(sql.count, "+-*/|&(:.")) > _SURELY_SHALLOW
@@ -100,12 +100,12 @@ class Binder:
             raise Rejected(reply["error_message"], reply)
         return [statement["node"] for statement in reply["statements"]]
 
-    def render(self, query: Node) -> str:
+    def render(self, query: Tree) -> str:
         tree = json.dumps({"error": False, "statements": [{"node": query}]})
         sql: str = self.value(f"json_deserialize_sql({literal(tree)})")
         return sql
 
-    def render_expression(self, expression: Node) -> str:
+    def render_expression(self, expression: Tree) -> str:
         if syntax.is_a(expression, "COLUMN_REF"):
             return ".".join(map(name, expression["column_names"]))
         return self.render(syntax.select([{**expression, "alias": ""}])).removeprefix("SELECT ")

@@ -13,13 +13,13 @@ from sshmr.query.planner.carrier import no_rows
 from sshmr.query.planner.functions import is_volatile
 from sshmr.query.planner.queries import plan_statement
 from sshmr.query.planner.relations import Builder, Place, Rewrite, Scan, Undistributable
-from sshmr.query.planner.stages import Layout, Partitions
-from sshmr.query.syntax import Node
+from sshmr.query.planner.stages import Partitions, StageBuilder
+from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import HIDDEN, InputTable
 from sshmr.query.tables.references import References
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.quoting import literal
-from sshmr.worker.sql.sample import Sample, Wish
+from sshmr.worker.sql.sample import Sample, SampleSpec
 
 # Each function that reads the clock, in terms of the job's one time.
 _CLOCK = {
@@ -49,7 +49,7 @@ class Compiler:
         self.is_volatile = is_volatile(self._tree)
         self.columns: list[Column] = []
 
-    def wish(self, table: InputTable, budget: int | None, tolerant: bool) -> Wish:
+    def sample_spec(self, table: InputTable, budget: int | None, tolerant: bool) -> SampleSpec:
         """What the hosts should find out about the table."""
         options = table.options
         wanted: list[str] | None = None
@@ -57,7 +57,7 @@ class Compiler:
             wanted = []
         elif not options.normalize_names and not self._may_use_unnamed_columns():
             wanted = sorted({*self._mentioned, *(re.sub(r"_\d+$", "", n) for n in self._mentioned)})
-        return Wish(
+        return SampleSpec(
             reading=table.reading,
             spelling=options.spelling,
             wanted=wanted,
@@ -147,7 +147,7 @@ class Compiler:
         self,
         partitions: Partitions,
         small: Collection[str],
-        output: results.Output,
+        output: results.ResultFormat,
         now: datetime,
         rewrites: Rewrite = Rewrite.ALL,
     ) -> Query:
@@ -162,7 +162,7 @@ class Compiler:
             raise UsageError("a table has a column whose type cannot be shuffled") from None
         if output.needs_one_part:
             root = builder.whole(root)
-        layout = Layout(root, partitions, prune=Rewrite.PRUNE in rewrites)
+        layout = StageBuilder(root, partitions, prune=Rewrite.PRUNE in rewrites)
         scans = {table.name: builder.relations[table.name] for table in self.tables}
         names = [column.name for column in self.columns]
         return Query(
@@ -190,7 +190,7 @@ class Compiler:
         return prelude
 
 
-def _one_select(binder: Binder, text: str) -> Node:
+def _one_select(binder: Binder, text: str) -> Tree:
     try:
         text.encode()
         statements = binder.parse(text)
@@ -222,10 +222,10 @@ def _pointed_at(text: str, position: str | None) -> str:
     return f"{line}\n{' ' * (len(before) - start)}^"
 
 
-def _with_columns_hidden(query: Node, tables: Mapping[str, InputTable]) -> Node:
+def _with_columns_hidden(query: Tree, tables: Mapping[str, InputTable]) -> Tree:
     """Keeps _host and _file out of each * and NATURAL JOIN over a table."""
 
-    def replace(node: Node) -> Node | None:
+    def replace(node: Tree) -> Tree | None:
         if node.get("type") != "SELECT_NODE":
             return None
         node = syntax.rewrite_children(node, replace)
@@ -257,5 +257,5 @@ def _with_columns_hidden(query: Node, tables: Mapping[str, InputTable]) -> Node:
                 ]
         return node
 
-    hidden: Node = syntax.rewrite(query, replace)
+    hidden: Tree = syntax.rewrite(query, replace)
     return hidden

@@ -26,7 +26,7 @@ from sshmr.job.plan import (
 from sshmr.query import cutting, sampling, small_tables
 from sshmr.query.compiler import Compiler, UnknownColumn
 from sshmr.query.planner.stages import Partitions
-from sshmr.query.results import Output
+from sshmr.query.results import ResultFormat
 from sshmr.query.tables.base import InputTable
 from sshmr.scheduler.messages import ShuffleSpec
 from sshmr.store.notes import Notes
@@ -87,7 +87,7 @@ class QueryPlanner:
             maps[one.table.name] = [[r._replace(file=r.file + first) for r in t] for t in one.maps]
             first += len(one.files)
         query, job_files = await self._compile(files, maps, starts)
-        output = Output(self._job.output_format, is_folder=bool(self._job.output))
+        output = ResultFormat(self._job.output_format, is_folder=bool(self._job.output))
         names = [column.name for column in self._compiler.columns]
         searches = [one.search for one in self.inputs]
         if logs := [log for search in searches for log in search.notes.source_logs]:
@@ -135,8 +135,8 @@ class QueryPlanner:
     async def _sample(
         self, one: Input, groups: Sequence[Sequence[Range]], budget: int | None
     ) -> list[Sample]:
-        wish = self._compiler.wish(one.table, budget, tolerant=self._job.allow_partial)
-        return await sampling.take_samples(self._fleet, wish, one.files, groups)
+        spec = self._compiler.sample_spec(one.table, budget, tolerant=self._job.allow_partial)
+        return await sampling.take_samples(self._fleet, spec, one.files, groups)
 
     async def _sample_everything(self, one: Input) -> None:
         if not all(sample["whole"] for sample in one.samples):
@@ -172,7 +172,7 @@ class QueryPlanner:
         if job.incremental:  # or the cache would be lost as the input grows
             count = min(sum(self._slots.values()), cutting.MOST_PARTITIONS_OF_GROUPS)
             partitions = Partitions(count, count)
-        output = Output(job.output_format, is_folder=bool(job.output))
+        output = ResultFormat(job.output_format, is_folder=bool(job.output))
 
         async def compile_with(small: Sequence[str]) -> Query:
             query = await asyncio.to_thread(self._compiler.compile, partitions, small, output, now)

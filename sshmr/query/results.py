@@ -27,7 +27,7 @@ _NEVER_ESCAPED = re.compile(
 _WHOLE_NUMBERS = re.compile(r"""("[^"]*"|'[^']*')|\bU?HUGEINT(?=[,)\[]|$)""")
 
 
-class Output(NamedTuple):
+class ResultFormat(NamedTuple):
     format: str
     is_folder: bool  # each part is a file of its own, rather than a stretch of one stream
 

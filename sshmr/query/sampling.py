@@ -18,7 +18,7 @@ from sshmr.transport.session import CallFailed
 from sshmr.worker.errors import BadInput, Failure
 from sshmr.worker.inputs import Split
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.sql.sample import Sample, Wish, sample, sample_on_host
+from sshmr.worker.sql.sample import Sample, SampleSpec, sample, sample_on_host
 
 
 def by_holder(files: Sequence[PlannedFile]) -> list[list[Range]]:
@@ -30,7 +30,7 @@ def by_holder(files: Sequence[PlannedFile]) -> list[list[Range]]:
 
 
 async def take_samples(
-    fleet: Fleet, wish: Wish, files: Sequence[PlannedFile], groups: Sequence[Sequence[Range]]
+    fleet: Fleet, spec: SampleSpec, files: Sequence[PlannedFile], groups: Sequence[Sequence[Range]]
 ) -> list[Sample]:
     """One for each group of ranges, which must all have the same holder."""
     slots: dict[str, asyncio.Semaphore] = {}
@@ -44,8 +44,8 @@ async def take_samples(
         count = 1 if host == COORDINATOR else fleet.slots(fleet.nodes[host])
         async with slots.setdefault(host, asyncio.Semaphore(count)):
             if host == COORDINATOR:
-                return await asyncio.to_thread(_sample_here, wish, splits, fleet.job.memory)
-            return await _sample_there(fleet, host, wish, splits)
+                return await asyncio.to_thread(_sample_here, spec, splits, fleet.job.memory)
+            return await _sample_there(fleet, host, spec, splits)
 
     pending = [asyncio.ensure_future(take(ranges)) for ranges in groups]
     try:
@@ -56,16 +56,16 @@ async def take_samples(
         await asyncio.gather(*pending, return_exceptions=True)
 
 
-def _sample_here(wish: Wish, splits: list[Split], memory: int) -> Sample:
+def _sample_here(spec: SampleSpec, splits: list[Split], memory: int) -> Sample:
     try:
         with tempfile.TemporaryDirectory(prefix="sshmr-sample-") as folder:
-            return sample(wish, splits, folder, memory)
+            return sample(spec, splits, folder, memory)
     except Failure as failure:
         raise UnreadableInput(failure.message, **failure.details) from None
 
 
-async def _sample_there(fleet: Fleet, host: str, wish: Wish, splits: list[Split]) -> Sample:
-    request = Request(sample_on_host, f"sample-{os.urandom(6).hex()}", wish, splits)
+async def _sample_there(fleet: Fleet, host: str, spec: SampleSpec, splits: list[Split]) -> Sample:
+    request = Request(sample_on_host, f"sample-{os.urandom(6).hex()}", spec, splits)
     try:
         return (await fleet.nodes[host].session.run(request, slot=True)).result
     except (CallFailed, LinkDown) as failure:

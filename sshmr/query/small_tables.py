@@ -15,7 +15,7 @@ from sshmr.job.plan import PlannedFile, Range
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.sql.model import Query, Stage, Statement
+from sshmr.worker.sql.model import Query, SqlStage, Statement
 from sshmr.worker.sql.program import export_table
 
 SMALL_BYTES = 16 << 20
@@ -41,7 +41,7 @@ def query_to_export(query: Query, table: str) -> Query:
         columns=[],
         single=False,
     )
-    stage = Stage(partitions=1, imports={}, statements=[statement], carried=[])
+    stage = SqlStage(partitions=1, imports={}, statements=[statement], carried=[])
     return {**query, "broadcast": {}, "stages": [stage], "copy_options": "FORMAT parquet"}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 # DuckDB defines these trees, and sshmr passes on every field that it does not know.
-Node = dict[str, Any]
+Tree = dict[str, Any]
 
 _NO_MEANING = ("query_location", "query_location_length", "alias")
 _EXTREMES = ("min", "max", "median", "quantile", "quantile_disc", "least", "greatest")
@@ -17,7 +17,7 @@ _BY_SIZE = (
 )
 
 
-def children(tree: Any) -> Iterator[Node]:
+def children(tree: Any) -> Iterator[Tree]:
     for value in tree.values() if isinstance(tree, dict) else tree:
         if isinstance(value, dict):
             yield value
@@ -25,7 +25,7 @@ def children(tree: Any) -> Iterator[Node]:
             yield from children(value)
 
 
-def walk(tree: Any, into_queries: bool = True) -> Iterator[Node]:
+def walk(tree: Any, into_queries: bool = True) -> Iterator[Tree]:
     """The tree's nodes, parents first. `tree` may be a list of trees."""
     pending = [tree] if isinstance(tree, dict) else list(children(tree))[::-1]
     while pending:
@@ -33,7 +33,7 @@ def walk(tree: Any, into_queries: bool = True) -> Iterator[Node]:
         pending += [c for c in children(node) if into_queries or not is_query(c)][::-1]
 
 
-def rewrite(tree: Any, replace: Callable[[Node], Node | None]) -> Any:
+def rewrite(tree: Any, replace: Callable[[Tree], Tree | None]) -> Any:
     """A copy in which `replace` has had its way. Where it returns None, the walk goes deeper."""
     if isinstance(tree, list):
         return [rewrite(item, replace) for item in tree]
@@ -42,14 +42,14 @@ def rewrite(tree: Any, replace: Callable[[Node], Node | None]) -> Any:
     return replace(tree) or rewrite_children(tree, replace)
 
 
-def rewrite_children(node: Node, replace: Callable[[Node], Node | None]) -> Node:
+def rewrite_children(node: Tree, replace: Callable[[Tree], Tree | None]) -> Tree:
     return {key: rewrite(value, replace) for key, value in node.items()}
 
 
 def fingerprint(tree: Any) -> str:
     """Equal for expressions that are written alike."""
 
-    def strip(node: Node) -> Node | None:
+    def strip(node: Tree) -> Tree | None:
         if "class" not in node:
             return None
         return rewrite_children({k: v for k, v in node.items() if k not in _NO_MEANING}, strip)
@@ -57,39 +57,39 @@ def fingerprint(tree: Any) -> str:
     return json.dumps(rewrite(tree, strip), sort_keys=True)
 
 
-def is_query(node: Node) -> bool:
+def is_query(node: Tree) -> bool:
     return "cte_map" in node
 
 
-def is_a(node: Node, expression_class: str) -> bool:
+def is_a(node: Tree, expression_class: str) -> bool:
     return node.get("class") == expression_class
 
 
-def is_table(node: Node, kind: str) -> bool:
+def is_table(node: Tree, kind: str) -> bool:
     return "class" not in node and node.get("type") == kind
 
 
-def function_name(node: Node) -> str | None:
+def function_name(node: Tree) -> str | None:
     return node["function_name"].lower() if is_a(node, "FUNCTION") else None
 
 
-def arguments(call: Node) -> list[Node]:
+def arguments(call: Tree) -> list[Tree]:
     return [argument["expression"] for argument in call["arguments"]]
 
 
-def integer(node: Node | None) -> int | None:
+def integer(node: Tree | None) -> int | None:
     """The value of a whole number that is written as such."""
     if node and is_a(node, "CONSTANT") and node["literal"]["kind"] == "INTEGER":
         return int(node["literal"]["text"])
     return None
 
 
-def bare_column(node: Node) -> str | None:
+def bare_column(node: Tree) -> str | None:
     names = node["column_names"] if is_a(node, "COLUMN_REF") else []
     return names[0] if len(names) == 1 else None
 
 
-def conjuncts(condition: Node | None) -> list[Node]:
+def conjuncts(condition: Tree | None) -> list[Tree]:
     if condition is None:
         return []
     if condition["type"] == "CONJUNCTION_AND":
@@ -120,7 +120,7 @@ def bare_names(tree: Any) -> set[str]:
 
 def ordered_names(tree: Any) -> set[str]:
     """In lower case, the columns whose own values are sorted, ranked or compared by size."""
-    operands: list[Node] = []
+    operands: list[Tree] = []
     for node in walk(tree):
         operands += (order["expression"] for order in node.get("orders", ()))
         if node.get("type") in _BY_SIZE:
@@ -132,7 +132,7 @@ def ordered_names(tree: Any) -> set[str]:
     return {node["column_names"][-1].lower() for node in operands if is_a(node, "COLUMN_REF")}
 
 
-def leaves(table: Node) -> Iterator[Node]:
+def leaves(table: Tree) -> Iterator[Tree]:
     """The tables of a FROM clause, from left to right."""
     if is_table(table, "JOIN"):
         yield from leaves(table["left"])
@@ -141,19 +141,19 @@ def leaves(table: Node) -> Iterator[Node]:
         yield table
 
 
-def column(*names: str) -> Node:
+def column(*names: str) -> Tree:
     return {"class": "COLUMN_REF", "type": "COLUMN_REF", "alias": "", "column_names": list(names)}
 
 
-def equality(left: Node, right: Node) -> Node:
+def equality(left: Tree, right: Tree) -> Tree:
     return {"class": "COMPARISON", "type": "COMPARE_EQUAL", "left": left, "right": right}
 
 
-def star() -> Node:
+def star() -> Tree:
     return {"class": "STAR", "type": "STAR", "relation_name": "", "columns": False}
 
 
-def table(name: str, like: Node | None = None, alias: str = "") -> Node:
+def table(name: str, like: Tree | None = None, alias: str = "") -> Tree:
     """A reference to `name`, with the aliases and the sample of the reference that it replaces."""
     like = like or {}
     return {
@@ -166,7 +166,7 @@ def table(name: str, like: Node | None = None, alias: str = "") -> Node:
     }
 
 
-def select(items: list[Node], source: Node | None = None) -> Node:
+def select(items: list[Tree], source: Tree | None = None) -> Tree:
     return {
         "type": "SELECT_NODE",
         "modifiers": [],

@@ -28,7 +28,8 @@ class Log:
 
     @property
     def title(self) -> str:
-        outcome = ", failed" + f" {self.times} times" * (self.times > 1) if self.message else ""
+        times = f" {self.times} times" if self.times > 1 else ""
+        outcome = f", failed{times}" if self.message else ""
         return self.what + on_hosts([self.host]) + outcome
 
 

@@ -114,5 +114,5 @@ def _reading(span: Span, plan: Plan | None, ledger: Ledger | None) -> str:
         return counted(task.records, "record") if task.shard else ""
     ranges = plan.maps[task.order[0]]
     name = plan.files[ranges[0].file].first["path"].rpartition("/")[2]
-    more = f" and {len(ranges) - 1:,} more" * (len(ranges) > 1)
+    more = f" and {len(ranges) - 1:,} more" if len(ranges) > 1 else ""
     return f"{size(sum(part.end - part.start for part in ranges))} of {name}{more}"

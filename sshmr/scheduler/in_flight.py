@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sshmr.scheduler.ledger import Outbox, Shard, Task
-from sshmr.scheduler.messages import Output, Problem, Won
+from sshmr.scheduler.messages import Problem, TaskOutput, Won
 
 COPIES_PER_HOST = 4  # well within sshd's default MaxSessions
 BATCH_BYTES = 4 << 20  # per shard: enough to be worth a copy of its own
@@ -109,7 +109,7 @@ class Shipment:
     id: str
     send_queue: SendQueue
     shard: Shard
-    outputs: tuple[Output, ...]
+    outputs: tuple[TaskOutput, ...]
     cursor: int
 
 

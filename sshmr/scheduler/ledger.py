@@ -23,12 +23,12 @@ from sshmr.scheduler.messages import (
     Fact,
     MapAdded,
     MapSpec,
-    Output,
     Placed,
     Revoked,
     ShuffleSpec,
     Skipped,
     Tally,
+    TaskOutput,
     Unverified,
     Won,
     Work,
@@ -95,21 +95,21 @@ class Outbox:
     exchange: Exchange
     log: list[Won] = field(default_factory=list)  # revoked winners stay, and are passed over
     # Beside the log, so that a shipment is a slice and costs no work for each of its outputs.
-    standing: list[Output | None] = field(default_factory=list)
+    standing: list[TaskOutput | None] = field(default_factory=list)
     offsets: list[int] = field(default_factory=lambda: [0])  # the bytes before each entry
     cursors: Counter[str] = field(default_factory=Counter)
     wiped: int = 0  # the entries before this were on a disk that the host has lost
 
     def append(self, won: Won) -> int:
         self.log.append(won)
-        self.standing.append(Output(won.task, won.attempt, won.produced.digest))
+        self.standing.append(TaskOutput(won.task, won.attempt, won.produced.digest))
         self.offsets.append(self.offsets[-1] + won.produced.size)
         return len(self.log) - 1
 
     def strike(self, entry: int) -> None:
         self.standing[entry] = None
 
-    def winners(self, start: int, end: int) -> tuple[Output, ...]:
+    def winners(self, start: int, end: int) -> tuple[TaskOutput, ...]:
         return tuple(filter(None, self.standing[start:end]))
 
 

@@ -253,7 +253,7 @@ class RunReduce(Message, frozen=True):
     ranges: int  # above 0: do not reduce, but cut the partition into this many key ranges
 
 
-class Output(Struct, frozen=True, gc=False):
+class TaskOutput(Struct, frozen=True, gc=False):
     task: str
     attempt: str
     version: str
@@ -265,7 +265,7 @@ class Ship(Message, frozen=True):
     destination: str
     shard: str
     partitions: tuple[int, ...]
-    outputs: tuple[Output, ...]
+    outputs: tuple[TaskOutput, ...]
     size: int  # the bytes of those outputs, over all their partitions
     direct: bool  # by scp if that works, and not over the coordinator's connections
     whole: bool  # the shard takes every partition

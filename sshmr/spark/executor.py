@@ -25,8 +25,8 @@ from sshmr.worker.shuffle.outputs import Piece, read_index
 from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.shuffle.shards import ShardStore
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.task.program import Target
-from sshmr.worker.task.tasks import Attempt, run_map, run_reduce, sample_order
+from sshmr.worker.task.program import Partitioning
+from sshmr.worker.task.tasks import AttemptSpec, run_map, run_reduce, sample_order
 
 CHUNK_BYTES = 64 << 10  # partitionBy holds up to a thousand at a time
 # The result is dealt out in stripes, since the driver can fetch no less than a whole partition.
@@ -35,14 +35,14 @@ RESULT_PARTITIONS = 8192
 ABANDONED = None
 
 Item = tuple[int, Any]
-Report = Callable[[Json], None]
+Reporter = Callable[[Json], None]
 
 
 class Order(NamedTuple):
     task: str
     stage: int
     partition: int
-    target: Target | None
+    partitioning: Partitioning | None
     fanout: int  # the partitions that it writes to; 0 for a part of the result
     ranges: int = 0
     readings: tuple[TaskSplit, ...] = ()
@@ -84,7 +84,7 @@ def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[bytes
         return list(reply.get("result", ()))
 
 
-def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Report) -> Iterator[Item]:
+def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Reporter) -> Iterator[Item]:
     with start_sidecar(kit) as sidecar:
         work = _receive(sidecar, order, delivered)
         for tried in range(kit.retries + 1):
@@ -126,11 +126,11 @@ def _receive(
     def work(name: str) -> Json:
         if "problem" in (prepared := sidecar.prepare()):
             return prepared
-        attempt: Attempt = {
+        attempt: AttemptSpec = {
             "id": name,
             "task": order.task,
             "index": order.partition,
-            "target": order.target,
+            "partitioning": order.partitioning,
             "settings": None,
             "return_small": False,
         }

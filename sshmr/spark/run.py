@@ -115,7 +115,7 @@ def _compute(
     context: SparkContext,
     record: JobRecord,
     payload: Payload,
-    paths: sources.Found,
+    paths: sources.FoundFiles,
     parts: PartStore,
 ) -> tuple[Plan, Ledger]:
     """Leaves the parts in the staging folder."""

@@ -32,7 +32,7 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
 _FILE_URL = re.compile(r"^file:(//(localhost)?)?(?=/)")
 
 
-class Feed(NamedTuple):
+class MapInput(NamedTuple):
     """Map tasks, and an RDD with one partition for each."""
 
     delivery: str  # as in executor.Order
@@ -40,12 +40,12 @@ class Feed(NamedTuple):
     rdd: RDD[Any]
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
     files: list[PlannedFile]
     older: int  # left out by --modified-since
 
 
-def list_paths(job: Job) -> Found:
+def list_paths(job: Job) -> FoundFiles:
     """Needs no Spark, so that a mistyped pattern is reported at once."""
     patterns = [_FILE_URL.sub("", pattern) for pattern in job.shared_input]
     paths = [pattern for pattern in patterns if not _URL.match(pattern)]
@@ -61,7 +61,9 @@ def list_paths(job: Job) -> Found:
             input=listed(f"{entry['path']}: {entry['reason']}" for entry in listing["unreadable"]),
             next="fix the permissions or narrow the pattern",
         )
-    return Found([PlannedFile({HOST: dict(file)}) for file in listing["files"]], listing["older"])
+    return FoundFiles(
+        [PlannedFile({HOST: dict(file)}) for file in listing["files"]], listing["older"]
+    )
 
 
 def _no_match(pattern: str) -> UsageError:
@@ -72,8 +74,8 @@ def _no_match(pattern: str) -> UsageError:
 
 
 def plan_input(
-    context: SparkContext, job: Job, listed_paths: Found, slots: int, by_command: bool
-) -> tuple[Found, list[Feed]]:
+    context: SparkContext, job: Job, listed_paths: FoundFiles, slots: int, by_command: bool
+) -> tuple[FoundFiles, list[MapInput]]:
     uncut = keeps_files_whole(job, by_command)
     paths = listed_paths.files
     remote, older = _list_urls(context, job, uncut)
@@ -90,20 +92,22 @@ def plan_input(
         views: list[Any] = [file.first for file in paths]
         maps = tasks_between(paths, cuts_of(views, job.input_format, job.split_lines))
     if maps:
-        feeds.append(Feed("path", maps, context.parallelize([], len(maps))))
+        feeds.append(MapInput("path", maps, context.parallelize([], len(maps))))
     for ranges in plan_maps(whole, {HOST: slots}, uncut):
         urls = [_literal(whole[part.file].first["path"]) for part in ranges if part.end]
         rdd = (
             context.binaryFiles(",".join(urls)).coalesce(1) if urls else context.parallelize([], 1)
         )
-        feeds.append(Feed("files", [[r._replace(file=r.file + len(paths)) for r in ranges]], rdd))
+        feeds.append(
+            MapInput("files", [[r._replace(file=r.file + len(paths)) for r in ranges]], rdd)
+        )
     for file in (file for file in remote if file.first["splittable"]):
         feeds.append(_split_lines(context, file, len(files), job.memory // WHOLE_SHARE))
         files.append(file)
-    return Found(files, listed_paths.older + older), feeds
+    return FoundFiles(files, listed_paths.older + older), feeds
 
 
-def _split_lines(context: SparkContext, file: PlannedFile, number: int, size: int) -> Feed:
+def _split_lines(context: SparkContext, file: PlannedFile, number: int, size: int) -> MapInput:
     rdd: RDD[Any] = context.newAPIHadoopFile(
         _literal(file.first["path"]),
         "org.apache.hadoop.mapreduce.lib.input.TextInputFormat",
@@ -118,7 +122,9 @@ def _split_lines(context: SparkContext, file: PlannedFile, number: int, size: in
     )
     starts = [index * size for index in range(rdd.getNumPartitions())]
     ends = [*starts[1:], file.first["size"]]
-    return Feed("lines", [[Range(number, *edges)] for edges in zip(starts, ends, strict=True)], rdd)
+    return MapInput(
+        "lines", [[Range(number, *edges)] for edges in zip(starts, ends, strict=True)], rdd
+    )
 
 
 def _literal(url: str) -> str:
@@ -127,7 +133,7 @@ def _literal(url: str) -> str:
     return str(place + re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", path).replace(",", r"{\,}"))
 
 
-def _list_urls(context: SparkContext, job: Job, uncut: bool) -> Found:
+def _list_urls(context: SparkContext, job: Job, uncut: bool) -> FoundFiles:
     from py4j.protocol import Py4JJavaError
 
     java: Any = context._jvm
@@ -161,7 +167,7 @@ def _list_urls(context: SparkContext, job: Job, uncut: bool) -> Found:
             ) from None
         if not found:
             raise _no_match(url)
-    return Found([files[url] for url in sorted(files)], len(older))
+    return FoundFiles([files[url] for url in sorted(files)], len(older))
 
 
 def _files_under(system: Any, statuses: Any) -> Iterator[Any]:

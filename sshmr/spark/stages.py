@@ -19,18 +19,18 @@ from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.spark import executor
 from sshmr.spark.executor import Order, PartChunk
 from sshmr.spark.sidecar import Kit
-from sshmr.spark.sources import HOST, Feed
+from sshmr.spark.sources import HOST, MapInput
 from sshmr.store.history import AttemptEvent
 from sshmr.store.record import JobRecord
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle.partitioning import choose_boundaries
-from sshmr.worker.task.program import Shape
+from sshmr.worker.task.program import JobShape
 
 if TYPE_CHECKING:
     from pyspark import RDD, SparkContext
 
 T = TypeVar("T")
-Work = Callable[[Order, Iterable[Any]], Iterable[Any]]
+StageFunction = Callable[[Order, Iterable[Any]], Iterable[Any]]
 TICK_SECONDS = 0.1
 SAMPLED_MAPS = 32
 FETCH_BYTES = 32 << 20
@@ -63,7 +63,7 @@ class Stages:
         self._winners: dict[str, m.Won] = {}
         self._problems: dict[str, list[m.Problem]] = defaultdict(list)
 
-    def load_job(self) -> Shape:
+    def load_job(self) -> JobShape:
         """The job's shape, as an executor loads it."""
         kit = self._kit
         loading = self._context.parallelize([0], 1).map(lambda _: executor.load_job(kit.value))
@@ -73,10 +73,10 @@ class Stages:
             if "module" in details:
                 details["next"] = "ship it with --file, or install it on Spark's executors"
             raise UsageError(failure["message"], **details)
-        shape: Shape = reply["result"]
+        shape: JobShape = reply["result"]
         return shape
 
-    def sample_boundaries(self, plan: Plan, feeds: Sequence[Feed]) -> list[str]:
+    def sample_boundaries(self, plan: Plan, feeds: Sequence[MapInput]) -> list[str]:
         kit, step = self._kit, -(-len(plan.maps) // SAMPLED_MAPS)
         orders = _orders(plan, Ledger(plan.work()).maps)
         samples = self._map(
@@ -86,7 +86,7 @@ class Stages:
         found = self._await(lambda: self._context.runJob(samples, iter, chosen))
         return [key.hex() for key in choose_boundaries(found, plan.shuffles[0].partitions)]
 
-    def run(self, plan: Plan, feeds: Sequence[Feed], ledger: Ledger) -> RDD[Any]:
+    def run(self, plan: Plan, feeds: Sequence[MapInput], ledger: Ledger) -> RDD[Any]:
         """Runs every task and enters the winners. The result stays in Spark's shuffle files."""
         self._plan = plan
         kit, reports = self._kit, self._reports
@@ -135,7 +135,7 @@ class Stages:
         ledger.apply(fact)
 
     def _map(
-        self, plan: Plan, feeds: Sequence[Feed], orders: Sequence[Order], work: Work
+        self, plan: Plan, feeds: Sequence[MapInput], orders: Sequence[Order], work: StageFunction
     ) -> RDD[Any]:
         waiting, outputs = iter(orders), []
         for feed in feeds:
@@ -207,15 +207,17 @@ def unrepeatable() -> JobFailed:
     )
 
 
-def _each(rdd: RDD[Any], orders: Sequence[Order], work: Work) -> RDD[Any]:
+def _each(rdd: RDD[Any], orders: Sequence[Order], work: StageFunction) -> RDD[Any]:
     return rdd.mapPartitionsWithIndex(lambda index, items: work(orders[index], items))
 
 
 def _orders(plan: Plan, tasks: Sequence[Task]) -> list[Order]:
     stage, sink = tasks[0].stage, tasks[0].sink
-    target = plan.target(stage)
+    partitioning = plan.partitioning(stage)
     fanout = len(sink.consumers) if sink else 0
-    return [Order(task.id, stage, task.partition, target, fanout, task.ranges) for task in tasks]
+    return [
+        Order(task.id, stage, task.partition, partitioning, fanout, task.ranges) for task in tasks
+    ]
 
 
 def _readings(plan: Plan, ranges: Sequence[Range]) -> tuple[Any, ...]:

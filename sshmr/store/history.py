@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from sshmr.scheduler.messages import Problem
 
-Route = Literal["local", "direct", "relay"]
+RouteKind = Literal["local", "direct", "relay"]
 
 
 class HostEvent(Struct, tag="host"):
@@ -41,7 +41,7 @@ class CopyEvent(Timed, tag="copy", kw_only=True):
     """`host` is the receiver."""
 
     source: str
-    route: Route | None = None
+    route: RouteKind | None = None
     bytes: int = 0
     compressed: bool = False
     obstacle: str | None = None  # why scp was wanted, and could not be used

@@ -46,7 +46,7 @@ KEPT_SECONDS = 30 * 24 * 3600
 _UNLISTED_MARK = "check0"  # no job's id has a 0 after its date
 _pruned: dict[Path, float] = {}
 
-State = Literal["running", "done", "partial", "failed", "interrupted", "stopped"]
+JobState = Literal["running", "done", "partial", "failed", "interrupted", "stopped"]
 
 
 class JobRequest(Struct, frozen=True):
@@ -58,7 +58,7 @@ class JobRequest(Struct, frozen=True):
 
 
 class Status(Struct, frozen=True):
-    state: State
+    state: JobState
     ended: float | None = None
     error: str | None = None
     resumable: bool = False

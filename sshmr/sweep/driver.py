@@ -25,7 +25,7 @@ from sshmr.scheduler import messages as m
 from sshmr.store.record import JobRecord
 from sshmr.sweep.batches import Batch, Batcher
 from sshmr.sweep.items import Items
-from sshmr.sweep.outcomes import Failure, Outcomes
+from sshmr.sweep.outcomes import ItemProblem, Outcomes
 from sshmr.transport.session import CallFailed, Reply
 from sshmr.worker import errors
 from sshmr.worker.codec.values import decode_value
@@ -48,7 +48,7 @@ class _Attempt:
         self.host, self.batch, self.positions = host, batch, positions
         self.received = 0
         self.partial_line: list[bytes] = []
-        self.to_retry: Failure | None = None
+        self.to_retry: ItemProblem | None = None
 
 
 class SweepDriver(Driver):
@@ -109,7 +109,7 @@ class SweepDriver(Driver):
         session = self._fleet.nodes[order.host].session
         content = self._dump(attempt)
         self._batcher.note_size(len(attempt.positions), len(content))
-        settings: sweep.Batch = {
+        settings: sweep.BatchSpec = {
             "items": content,
             "careful": attempt.batch.careful,
             "patience": 2 * attempt.batch.seconds,
@@ -123,7 +123,7 @@ class SweepDriver(Driver):
                 "id": order.attempt,
                 "task": order.task,
                 "index": order.index,
-                "target": None,
+                "partitioning": None,
                 "settings": settings,
                 "return_small": False,
             },
@@ -141,7 +141,9 @@ class SweepDriver(Driver):
                 try:
                     self._items.dump([position])
                 except UsageError as error:
-                    self._fail(attempt, position, Failure("", error.message, error.details), False)
+                    self._fail(
+                        attempt, position, ItemProblem("", error.message, error.details), False
+                    )
         attempt.positions = self._batcher.open_items(attempt.batch)
         return self._items.dump(attempt.positions)
 
@@ -150,7 +152,7 @@ class SweepDriver(Driver):
             if isinstance(message, bytes):
                 self._receive_lines(attempt, message)
                 return
-            pace = msgspec.convert(message, sweep.Pace)
+            pace = msgspec.convert(message, sweep.Handback)
         except (msgspec.ValidationError, errors.Failure, IndexError):
             raise JobFailed(f"the worker on {attempt.host} sent a malformed result") from None
         self._batcher.note_pace(pace["kept"], pace["seconds"])
@@ -173,7 +175,7 @@ class SweepDriver(Driver):
                 message, details = msgspec.convert(
                     decode_value(line[1:]), tuple[str, dict[str, str]]
                 )
-                failure = Failure(attempt.host, message, details)
+                failure = ItemProblem(attempt.host, message, details)
                 self._fail(attempt, position, failure, self._retries_errors)
             elif self._batcher.settle(position):
                 results.append((position, line[1:]))
@@ -189,10 +191,12 @@ class SweepDriver(Driver):
         elif len(lost) > 1 and not attempt.batch.careful:
             self._batcher.suspect(lost)
         elif lost:
-            failure = Failure(attempt.host, problem.message, problem.details)
+            failure = ItemProblem(attempt.host, problem.message, problem.details)
             self._fail(attempt, lost[0], failure, self._retries_errors or not unloadable)
 
-    def _fail(self, attempt: _Attempt, position: int, failure: Failure, may_retry: bool) -> None:
+    def _fail(
+        self, attempt: _Attempt, position: int, failure: ItemProblem, may_retry: bool
+    ) -> None:
         if may_retry and self._batcher.failures[position] < self._fleet.job.retries:
             self._batcher.failures[position] += 1
             attempt.to_retry = failure

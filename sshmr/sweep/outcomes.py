@@ -12,13 +12,13 @@ from sshmr.sweep.checkpoint import Stored
 HELD_BYTES = 1 << 30  # of results that the caller has not taken; beyond it, no new items start
 
 
-class Failure(NamedTuple):
+class ItemProblem(NamedTuple):
     host: str
     message: str
     details: dict[str, str]
 
 
-Outcome = bytes | Stored | Failure  # bytes: an encoded result
+Outcome = bytes | Stored | ItemProblem  # bytes: an encoded result
 
 
 class Outcomes:
@@ -42,7 +42,7 @@ class Outcomes:
                     self._arrivals.append(position)
                 if type(outcome) is bytes:
                     self._held_bytes += len(outcome)
-                elif type(outcome) is Failure:
+                elif type(outcome) is ItemProblem:
                     self.failures += 1
                     if self._first_failure is None or position < self._first_failure:
                         self._first_failure = position

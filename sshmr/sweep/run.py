@@ -30,7 +30,7 @@ from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Checkpoint
 from sshmr.sweep.driver import SweepDriver
 from sshmr.sweep.items import Items
-from sshmr.sweep.outcomes import Failure, Outcomes
+from sshmr.sweep.outcomes import ItemProblem, Outcomes
 from sshmr.sweep.progress import progress_bar
 from sshmr.wording import one_line, printable
 from sshmr.worker import errors as worker_errors
@@ -118,12 +118,12 @@ class Sweep:
             )
 
     def _result(self, position: int, outcome: Any) -> Any:
-        if not isinstance(outcome, Failure):
+        if not isinstance(outcome, ItemProblem):
             try:
                 return self._items.decode(position, outcome)
             except worker_errors.Failure as error:
                 advice = "return plain values, or import their class here"
-                outcome = Failure("", error.message, {"next": advice})
+                outcome = ItemProblem("", error.message, {"next": advice})
         item = self._items.values[position]
         host = f" on {outcome.host}" if outcome.host else ""
         message = f"the item {_brief.repr(item)} failed{host}: {outcome.message}"

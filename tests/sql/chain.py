@@ -15,7 +15,7 @@ from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
 from sshmr.query.planner.relations import Rewrite
 from sshmr.query.planner.stages import Partitions
-from sshmr.query.results import Output
+from sshmr.query.results import ResultFormat
 from sshmr.query.small_tables import query_to_export
 from sshmr.worker.inputs import SplitReader, list_files
 from sshmr.worker.sql.mapping import MapTask
@@ -43,7 +43,9 @@ class Chain:
                 if table.needs_sample:
                     wholes = [{"file": file, "start": 0, "end": file["size"]} for file in files]
                     with tempfile.TemporaryDirectory() as scratch:
-                        found = sample(compiler.wish(table, budget, False), wholes, scratch, MEMORY)
+                        found = sample(
+                            compiler.sample_spec(table, budget, False), wholes, scratch, MEMORY
+                        )
                     samples[table.name], uncut = [found], found["uncut"]
                 self._splits[table.name] = [
                     {
@@ -69,7 +71,7 @@ class Chain:
         self._binder.__exit__()
 
     def compile(self, partitions=3, small=(), rewrites=Rewrite.ALL):
-        output, now = Output("rows", False), datetime.now(timezone.utc)
+        output, now = ResultFormat("rows", False), datetime.now(timezone.utc)
         return self._compiler.compile(
             Partitions(partitions, partitions), small, output, now, rewrites
         )

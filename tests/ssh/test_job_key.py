@@ -161,7 +161,7 @@ def test_the_key_expires_whatever_the_users_zone_and_is_renewed_for_a_late_login
     async def log_in(routes, source):
         route = routes.between(source, third)
         await route.settled.wait()
-        return route.obstacle
+        return route.failure
 
     async def long_job():
         background = Background()

@@ -69,3 +69,12 @@ def test_the_command_line_holds_no_job_logic():
 def test_no_folder_is_crowded():
     modules = (REPOSITORY / "sshmr").rglob("[!_]*.py")
     assert max(Counter(path.parent for path in modules).values()) <= 15
+
+
+def test_no_two_classes_share_a_name():
+    """A client and a session have a class on each side of the library's or the worker's edge."""
+    sources = (path.read_text() for path in (REPOSITORY / "sshmr").rglob("*.py"))
+    classes = (node for text in sources for node in ast.parse(text).body)
+    names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
+    repeated = {name for name, count in names.items() if count > 1 and not name.startswith("_")}
+    assert repeated == {"Client", "Session"}

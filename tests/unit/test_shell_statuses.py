@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from sshmr.worker.errors import Failure, Refusal
-from sshmr.worker.operators.command import Command
+from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.runtime import processes
 from tests.support.tiers import require
 
@@ -31,7 +31,7 @@ def shell(request, tmp_path, monkeypatch):
 def run(command, ok_exit=()):
     job = {"ok_exit": ok_exit}
     context = SimpleNamespace(job=job, scratch=os.getcwd(), steps=0)
-    return b"".join(Command(context, "mapper", command).run([INPUT]))
+    return b"".join(CommandOperator(context, "mapper", command).run([INPUT]))
 
 
 def at_a_prompt(shell, command):

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from sshmr.cli.conventions import Command, Option, paths
+from sshmr.cli.conventions import Option, Subcommand, paths
 from sshmr.cli.grep.printer import Printer
 from sshmr.cli.grep.receipt import ERROR, conclude, say_unfinished
 from sshmr.cli.job_options import WHERE, host_options, job_options
@@ -16,7 +16,7 @@ from sshmr.coordinator.commands.grep import Receipt, search
 from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import choose_cluster
 from sshmr.job.options import make_job
-from sshmr.worker.grep.search import Query
+from sshmr.worker.grep.search import GrepSpec
 
 EXAMPLES = """
     # One request's way through twenty servers, archives included
@@ -32,7 +32,7 @@ _pattern = partial(click.option, cls=Option, heading="The pattern", is_flag=True
 _lines = partial(click.option, cls=Option, heading="Output", metavar="N", type=click.IntRange(0))
 
 
-@click.command(cls=Command, epilog=EXAMPLES, no_args_is_help=True)
+@click.command(cls=Subcommand, epilog=EXAMPLES, no_args_is_help=True)
 @click.argument("pattern")
 @click.argument("globs", metavar="[GLOB...]", nargs=-1, shell_complete=paths)
 @host_options
@@ -75,7 +75,7 @@ def grep(
     if extended_regexp and fixed_strings:
         raise UsageError("-E and -F exclude each other")
     printer = Printer(limit, {after_context, before_context, context} != {None})
-    query: Query = {
+    query: GrepSpec = {
         "pattern": {
             "text": os.fsencode(pattern),
             "syntax": "extended" if extended_regexp else "fixed" if fixed_strings else "basic",

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from sshmr.cli.terminal import write_out
 from sshmr.wording import one_line, printable
-from sshmr.worker.grep.search import AFTER, CONTINUED, MATCH, Found
+from sshmr.worker.grep.search import AFTER, CONTINUED, MATCH, Matches
 
 # GNU grep's own colours, and one for the host.
 _HOST, _FILE, _NUMBER, _SEPARATOR, _MATCH = "34", "35", "32", "36", "01;31"
@@ -27,7 +27,7 @@ class Printer:
         )
         self._expected: tuple[str, str, int] | None = None  # the line that would go on a group
 
-    def show(self, host: str, path: str, found: Found) -> bool:
+    def show(self, host: str, path: str, found: Matches) -> bool:
         """False: no more is wanted."""
         kinds = self._within_limit(found["kinds"])
         self.matches += kinds.count(MATCH)
@@ -59,7 +59,7 @@ class Printer:
         return kinds[: len(kinds) - len(rest.lstrip(CONTINUED + AFTER))]
 
     def _for_terminal(
-        self, host: str, path: str, found: Found, marks: Iterator[bytes]
+        self, host: str, path: str, found: Matches, marks: Iterator[bytes]
     ) -> Iterator[bytes]:
         paint, spans, start = self._paint, deque(found["spans"]), 0
         place = paint(_HOST, host) + paint(_SEPARATOR, ":") + paint(_FILE, one_line(path))

@@ -66,7 +66,7 @@ class HostReport:
 class PairReport:
     source: str
     target: str
-    obstacle: RouteFailure | None
+    failure: RouteFailure | None
     tried: bool
 
 
@@ -203,15 +203,15 @@ async def _try_pairs(routes: Routes, nodes: Sequence[Node]) -> list[PairReport]:
         route, name = routes.between(source, target), f"probe-{source.index}-{target.index}"
         try:
             await source.session.call(Request(write_file, f"outbox/{name}", 0, probe), inline=True)
-            if not (obstacle := await routes.copy(route, name)):
+            if not (failure := await routes.copy(route, name)):
                 read = Request(read_file, f"inbox/{name}", 0, PROBE_BYTES + 1)
                 copy = await target.session.call(read, inline=True)
-                obstacle = None if copy == probe else route_failures.NOT_WHOLE
-        except CallFailed as failure:
-            obstacle = route_failures.route_failure_of(failure.problem)
+                failure = None if copy == probe else route_failures.NOT_WHOLE
+        except CallFailed as error:
+            failure = route_failures.route_failure_of(error.problem)
         except LinkDown:
-            obstacle = route_failures.UNREACHABLE
-        return PairReport(source.name, target.name, obstacle, tried=not route.presumed)
+            failure = route_failures.UNREACHABLE
+        return PairReport(source.name, target.name, failure, tried=not route.presumed)
 
     # In rounds, so that the hosts do not all start with the same peer.
     return await asyncio.gather(

@@ -33,17 +33,17 @@ from sshmr.store.record import JobRecord
 from sshmr.transport.link import LinkDown, in_thread
 from sshmr.transport.session import CallFailed
 from sshmr.worker.grep.matching import is_plain_word
-from sshmr.worker.grep.search import Found, Message, Query, check_pattern
+from sshmr.worker.grep.search import GrepMessage, GrepSpec, Matches, check_pattern
 from sshmr.worker.inputs import InputFile
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.task.tasks import Attempt, run_map
+from sshmr.worker.task.tasks import AttemptSpec, run_map
 
 TICK_SECONDS = 0.1
 
 
 class Audience(Protocol):
-    def show(self, host: str, path: str, found: Found) -> bool:
+    def show(self, host: str, path: str, found: Matches) -> bool:
         """Returns whether more is wanted. It may block, and the hosts then wait."""
 
     def has_left(self) -> bool: ...
@@ -65,7 +65,9 @@ class Receipt:
     logs: list[tuple[str, str]] = field(default_factory=list)  # hosts, with their stderr
 
 
-def search(job: Job, cluster: Cluster, query: Query, audience: Audience, receipt: Receipt) -> None:
+def search(
+    job: Job, cluster: Cluster, query: GrepSpec, audience: Audience, receipt: Receipt
+) -> None:
     job = replace(job, program="grep", resumable=False, allow_partial=True)
     record = JobRecord.create()
     with record.locked():
@@ -84,7 +86,7 @@ class _Search:
         fleet: Fleet,
         files: FileSearch,
         payload: Payload,
-        query: Query,
+        query: GrepSpec,
         audience: Audience,
         receipt: Receipt,
     ) -> None:
@@ -129,7 +131,7 @@ class _Search:
             self.receipt.errors[node.name] = error
         self.receipt.unfinished.remove(node.name)
 
-    async def show(self, host: str, path: str, found: Found) -> None:
+    async def show(self, host: str, path: str, found: Matches) -> None:
         async with self._turn:
             if self.receipt.stopped or await in_thread(
                 lambda: self._audience.show(host, path, found)
@@ -203,13 +205,13 @@ class _HostSearch:
         for number in numbers:
             self._end(number, reason)
 
-    def _attempt(self, index: int) -> Attempt:
+    def _attempt(self, index: int) -> AttemptSpec:
         task = f"m{index:05}"
         return {
             "id": f"{task}-{next(self._attempts)}",
             "task": task,
             "index": index,
-            "target": None,
+            "partitioning": None,
             "settings": self._whole.query,
             "return_small": False,
         }
@@ -223,7 +225,7 @@ class _HostSearch:
         }
 
     async def _receive(self, raw: object) -> None:
-        message = msgspec.convert(raw, Message)
+        message = msgspec.convert(raw, GrepMessage)
         if ended := message.get("ended"):
             self._end(ended["file"], ended["problem"])
         elif found := _after(message["found"], self._shown.get(message["found"]["file"], 0)):
@@ -242,7 +244,7 @@ class _HostSearch:
         self._receipt.omitted.append(Omission(self._node.name, path, reason))
 
 
-def _after(found: Found, line: int) -> Found | None:
+def _after(found: Matches, line: int) -> Matches | None:
     """Leaves out what an earlier attempt has shown."""
     count = bisect_right(found["numbers"], line)
     if count == len(found["numbers"]):

@@ -16,14 +16,14 @@ from sshmr.job.plan import Omission, Plan
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
 from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HostEvent
-from sshmr.store.record import JobRecord, State
+from sshmr.store.record import JobRecord, JobState
 from sshmr.worker.runtime.protocol import Json
 
 FORMAT = 1
 HEAVY_KEYS = 5
 
 
-def final_state(manifest: Json) -> State:
+def final_state(manifest: Json) -> JobState:
     return "done" if manifest["complete"] else "partial"
 
 

@@ -31,8 +31,8 @@ class Route:
     source: Session
     target: Session
     peer: Peer | None
-    obstacle: RouteFailure | None
-    presumed: bool = False  # the obstacle is one that other hosts met
+    failure: RouteFailure | None
+    presumed: bool = False  # the failure is one that other hosts met
     flags: list[str] | None = None  # which scp needs here
     opened: float = 0  # when the latest login was asked for, by the loop's clock
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # that login is over
@@ -84,7 +84,7 @@ class Routes:
             async with route.copying:
                 self._open(route)
                 await route.settled.wait()
-                return route.obstacle or await self._copy(route, name)
+                return route.failure or await self._copy(route, name)
         finally:
             route.used, route.awaits_copy = time.monotonic(), False
             self._notify(route)
@@ -101,7 +101,7 @@ class Routes:
 
     def _open(self, route: Route) -> None:
         route.used, route.awaits_copy = time.monotonic(), True
-        if route.settled.is_set() and not route.connection and not route.obstacle:
+        if route.settled.is_set() and not route.connection and not route.failure:
             route.settled.clear()
             route.opened = asyncio.get_running_loop().time()
             self._background.start(self._keep_open(route))
@@ -112,7 +112,7 @@ class Routes:
             await self._take_place(route)
             login = await self._logins.log_in(route.source, route.target, route.peer)
             if isinstance(login, NoLogin):
-                route.obstacle, route.presumed = login
+                route.failure, route.presumed = login
                 return self._close(route)
             route.connection, route.used = login, time.monotonic()
         finally:

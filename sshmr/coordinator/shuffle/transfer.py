@@ -21,7 +21,7 @@ from sshmr.worker.host.storage import check_space
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard
 from sshmr.worker.shuffle import bundles
-from sshmr.worker.shuffle.shards import Receipt
+from sshmr.worker.shuffle.shards import Acknowledgement
 
 ROUTE_PATIENCE_SECONDS = 12  # then a small bundle takes the relay while the login is still pending
 PATIENT_BYTES = 32 << 20  # a larger one waits for the login
@@ -37,7 +37,9 @@ class Transfers:
         self._sending: Counter[str] = Counter()
         self._compression: dict[str, Compression] = defaultdict(Compression)  # by source
 
-    async def ship(self, order: Ship, event: CopyEvent, held: Mapping[str, bytes]) -> Receipt:
+    async def ship(
+        self, order: Ship, event: CopyEvent, held: Mapping[str, bytes]
+    ) -> Acknowledgement:
         """Fills in the event's route and bytes.
 
         `held` has bundles of exactly these partitions that came with their tasks' replies.
@@ -58,12 +60,12 @@ class Transfers:
             if failure.problem.kind == "damaged" and failure.problem.host == target.name:
                 await source.session.call(Request(bundles.verify_outputs, outputs, partitions))
                 if self._mode == "auto" and event.route == "direct":
-                    self._routes.between(source, target).obstacle = route_failures.NOT_WHOLE
+                    self._routes.between(source, target).failure = route_failures.NOT_WHOLE
             raise
 
     async def _relay_small(
         self, order: Ship, outputs: bundles.Outputs, event: CopyEvent, held: Mapping[str, bytes]
-    ) -> Receipt:
+    ) -> Acknowledgement:
         source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
         partitions = list(order.partitions)
         contents: list[tuple[bundles.Outputs, bytes]]
@@ -77,7 +79,7 @@ class Transfers:
 
     async def _send_bundle(
         self, order: Ship, outputs: bundles.Outputs, event: CopyEvent
-    ) -> Receipt:
+    ) -> Acknowledgement:
         source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
         name, partitions = order.transfer, list(order.partitions)
         compression = self._compression[source.name]
@@ -144,14 +146,14 @@ class Transfers:
     async def _scp(self, route: Route, name: str) -> RouteFailure | None:
         """Returns what kept the copy from being made."""
         is_slow = self._mode == "auto" and not route.settled.is_set()
-        failure = route_failures.SLOW_LOGIN if is_slow else route.obstacle
+        failure = route_failures.SLOW_LOGIN if is_slow else route.failure
         if not failure and (failure := await self._routes.copy(route, name)):
             # sftp reports a full disk as a bare "Failure", so the target is asked.
             await route.target.call(Request(check_space))
             if self._mode == "auto":
-                route.obstacle = failure
+                route.failure = failure
         if failure and self._mode == "direct":
-            if route.obstacle:
+            if route.failure:
                 self._routes.forget(route)  # or the retries would only repeat this answer
             details = {"cause": failure.reason, "next": f"{failure.fix}; shuffle: auto relays"}
             raise CallFailed(Problem(route.source.name, "error", "scp to a peer failed", details))

@@ -9,31 +9,31 @@ from sshmr.query import syntax
 from sshmr.query.planner import functions
 from sshmr.query.planner.carrier import can_carry, no_rows
 from sshmr.query.planner.relations import Builder, Relation, Rewrite, Term, Undistributable
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 
 
 class Grouping:
     """Collects a SELECT's keys and aggregates, and then computes them."""
 
-    def __init__(self, builder: Builder, keys: Sequence[Node], sets: list[list[int]]) -> None:
+    def __init__(self, builder: Builder, keys: Sequence[Tree], sets: list[list[int]]) -> None:
         self._builder = builder
         self._names: dict[str, str] = {}  # by fingerprint
-        self._keys: dict[str, Node] = {}
-        self._calls: dict[str, Node] = {}
+        self._keys: dict[str, Tree] = {}
+        self._calls: dict[str, Tree] = {}
         names = [self._name(key, self._keys, "key") for key in keys]
         self._sets = [list(dict.fromkeys(names[index] for index in one)) for one in sets] or [[]]
 
-    def _name(self, expression: Node, among: dict[str, Node], stem: str) -> str:
+    def _name(self, expression: Tree, among: dict[str, Tree], stem: str) -> str:
         print_ = syntax.fingerprint(expression)
         if print_ not in self._names:
             self._names[print_] = syntax.bare_column(expression) or self._builder.fresh(stem)
             among[self._names[print_]] = expression
         return self._names[print_]
 
-    def over_groups(self, expression: Node) -> Node:
+    def over_groups(self, expression: Tree) -> Tree:
         """The expression in terms of the columns that `compute` gives."""
 
-        def replace(node: Node) -> Node | None:
+        def replace(node: Tree) -> Tree | None:
             if syntax.is_query(node) or syntax.is_a(node, "CONSTANT"):
                 return node
             if "class" not in node:
@@ -46,7 +46,7 @@ class Grouping:
                 return None
             return {**syntax.column(name), "alias": node.get("alias", "")}
 
-        rewritten: Node = syntax.rewrite(expression, replace)
+        rewritten: Tree = syntax.rewrite(expression, replace)
         return rewritten
 
     def compute(self, source: Relation) -> Relation:
@@ -99,7 +99,7 @@ class _Partial:
     keys: dict[str, Term] = field(default_factory=dict)  # the arguments of DISTINCT aggregates
     values: dict[str, Term] = field(default_factory=dict)
 
-    def add(self, call: Node, type_name: str) -> Term | None:
+    def add(self, call: Tree, type_name: str) -> Term | None:
         """Returns the term that gives the aggregate's value from the partial results."""
         builder, function = self.builder, call["function_name"].lower()
         arguments = syntax.arguments(call)
@@ -138,8 +138,8 @@ class _Partial:
         self.values[name := self.builder.fresh("partial")] = term
         return Term.of(name)
 
-    def _over_keys(self, call: Node) -> Node:
-        def as_key(expression: Node) -> Node:
+    def _over_keys(self, call: Tree) -> Tree:
+        def as_key(expression: Tree) -> Tree:
             if not syntax.mentioned_names(expression):
                 return expression
             self.keys[name := self.builder.fresh("distinct")] = self.builder.term(expression)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sshmr.query.syntax import Node, function_name, walk
+from sshmr.query.syntax import Tree, function_name, walk
 
 
 def _names(text: str) -> frozenset[str]:
@@ -53,7 +53,7 @@ KEYWORDS = _names(
 )
 
 
-def is_aggregate(node: Node) -> bool:
+def is_aggregate(node: Tree) -> bool:
     return function_name(node) in AGGREGATES or node.get("type") == "GROUPING_FUNCTION"
 
 

@@ -9,18 +9,18 @@ from sshmr.query import syntax
 from sshmr.query.binder import Rejected
 from sshmr.query.planner.functions import has_aggregate, is_volatile
 from sshmr.query.planner.relations import Builder, Place, Relation, Rewrite, Term, Undistributable
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 
 
-def gather(builder: Builder, query: Node, plan: Callable[[Node], Relation] | None) -> Relation:
+def gather(builder: Builder, query: Tree, plan: Callable[[Tree], Relation] | None) -> Relation:
     """With `plan`, each subquery that stands alone is planned, and only its result is gathered."""
     if plan and _works_row_by_row(builder, query):
         (source,) = builder.referenced(query)
         return builder.query(builder.binder.render(query), [source], source.place)
     mentioned = syntax.mentioned_names(query)
 
-    def inside(owner: Node) -> Node:
-        def replace(node: Node) -> Node | None:
+    def inside(owner: Tree) -> Tree:
+        def replace(node: Tree) -> Tree | None:
             if syntax.is_query(node):
                 if plan and builder.referenced(node):
                     with suppress(Rejected, Undistributable):  # it refers to the query around it
@@ -41,7 +41,7 @@ def gather(builder: Builder, query: Node, plan: Callable[[Node], Relation] | Non
     return builder.query(builder.binder.render(gathered), inputs, place)
 
 
-def _works_row_by_row(builder: Builder, query: Node) -> bool:
+def _works_row_by_row(builder: Builder, query: Tree) -> bool:
     if query["type"] != "SELECT_NODE" or not syntax.is_table(query["from_table"], "BASE_TABLE"):
         return False
     if query["modifiers"] or query.get("group_sets") or query.get("having") or has_aggregate(query):
@@ -53,7 +53,7 @@ def _works_row_by_row(builder: Builder, query: Node) -> bool:
     return any(relation.is_spread for relation in builder.referenced(query))
 
 
-def _needed(builder: Builder, owner: Node, table: Node, mentioned: set[str]) -> Relation:
+def _needed(builder: Builder, owner: Tree, table: Tree, mentioned: set[str]) -> Relation:
     """The rows and columns of `table` that the SELECT `owner` can see."""
     (relation,) = builder.referenced(table)
     if not relation.is_spread or table["column_name_alias"] or "from_table" not in owner:
@@ -67,7 +67,7 @@ def _needed(builder: Builder, owner: Node, table: Node, mentioned: set[str]) -> 
     return builder.select(relation, {name: Term.of(name) for name in names})
 
 
-def _filtered(builder: Builder, owner: Node, table: Node, mentioned: set[str]) -> Relation:
+def _filtered(builder: Builder, owner: Tree, table: Tree, mentioned: set[str]) -> Relation:
     """The table after those of the SELECT's conditions that concern it alone."""
     (relation,) = builder.referenced(table)
     conditions = [
@@ -84,7 +84,7 @@ def _filtered(builder: Builder, owner: Node, table: Node, mentioned: set[str]) -
     return builder.step([relation], relation.terms(), Term(clauses, uses), relation.place)
 
 
-def _filterable(table: Node) -> Iterator[Node]:
+def _filterable(table: Tree) -> Iterator[Tree]:
     """The tables whose rows reach the WHERE clause as they are."""
     if table.get("sample"):
         return
@@ -97,7 +97,7 @@ def _filterable(table: Node) -> Iterator[Node]:
             yield from _filterable(table["right"])
 
 
-def _stands_alone(builder: Builder, table: Node, condition: Node) -> bool:
+def _stands_alone(builder: Builder, table: Tree, condition: Tree) -> bool:
     classes = {node.get("class") for node in syntax.walk(condition)}
     if is_volatile(condition) or classes & {"SUBQUERY", "STAR", "POSITIONAL_REFERENCE"}:
         return False
@@ -114,7 +114,7 @@ def _stands_alone(builder: Builder, table: Node, condition: Node) -> bool:
     return True
 
 
-def _sees_all_columns(owner: Node, table: Node) -> bool:
+def _sees_all_columns(owner: Tree, table: Tree) -> bool:
     for node in syntax.walk(owner, into_queries=False):
         if (
             node.get("class") in ("STAR", "POSITIONAL_REFERENCE")

@@ -19,7 +19,7 @@ from sshmr.query.planner.relations import (
     Undistributable,
     needs_one_task,
 )
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 from sshmr.worker.sql.quoting import name
 
 # Each kind of join whose result is the union of its results for any parts of that side.
@@ -34,9 +34,9 @@ _FAMILIES = (
 @dataclass
 class Join:
     kind: str
-    left: Tree
-    right: Tree
-    conditions: list[Node]
+    left: JoinTree
+    right: JoinTree
+    conditions: list[Tree]
     merged: dict[str, Term]  # the USING columns of a full join
     asof: bool = False
 
@@ -45,15 +45,15 @@ class Join:
 class Lateral:
     """A table function of the row to its left, such as unnest."""
 
-    left: Tree
+    left: JoinTree
     clause: Term
     names: list[str]
 
 
-Tree = Relation | Join | Lateral
+JoinTree = Relation | Join | Lateral
 
 
-def _columns(tree: Tree) -> set[str]:
+def _columns(tree: JoinTree) -> set[str]:
     if isinstance(tree, Relation):
         return set(tree.names)
     if isinstance(tree, Lateral):
@@ -65,15 +65,15 @@ class FromClause:
     def __init__(
         self,
         builder: Builder,
-        plan: Callable[[Node], Relation],
-        plan_subquery: Callable[[Node], Node],
-        clause: Node,
+        plan: Callable[[Tree], Relation],
+        plan_subquery: Callable[[Tree], Tree],
+        clause: Tree,
     ) -> None:
         self._builder, self._plan, self._plan_subquery = builder, plan, plan_subquery
         self._taken: set[str] = set()  # in lower case
         self._tree, self.scope = self._bind(clause)
 
-    def relation(self, conditions: list[Node]) -> Relation:
+    def relation(self, conditions: list[Tree]) -> Relation:
         return self._build(self._tree, conditions)
 
     def _unique(self, table: str, column: str) -> str:
@@ -82,12 +82,12 @@ class FromClause:
         self._taken.add(unique.lower())
         return unique
 
-    def _bindings(self, leaf: Node, names: Sequence[str]) -> list[Binding]:
+    def _bindings(self, leaf: Tree, names: Sequence[str]) -> list[Binding]:
         default = leaf.get("table_name") or leaf.get("function", {}).get("function_name", "")
         table = (leaf.get("alias") or default).lower()
         return [Binding(table, column, self._unique(table, column)) for column in names]
 
-    def _bind(self, node: Node) -> tuple[Tree, Scope]:
+    def _bind(self, node: Tree) -> tuple[JoinTree, Scope]:
         if node.get("sample"):
             raise Undistributable
         if syntax.is_table(node, "JOIN"):
@@ -100,7 +100,7 @@ class FromClause:
         items = {b.unique: Term.of(old) for b, old in zip(bindings, relation.names, strict=True)}
         return self._builder.select(relation, items), Scope(bindings, bindings)
 
-    def _leaf(self, node: Node) -> Relation:
+    def _leaf(self, node: Tree) -> Relation:
         if syntax.is_table(node, "SUBQUERY"):
             return self._plan(node["subquery"]["node"])
         relations = self._builder.referenced(node)
@@ -110,7 +110,7 @@ class FromClause:
             raise Undistributable
         return self._plan(syntax.select([syntax.star()], node))
 
-    def _bind_join(self, node: Node) -> tuple[Tree, Scope]:
+    def _bind_join(self, node: Tree) -> tuple[JoinTree, Scope]:
         kind, how = node["join_type"], node["ref_type"]
         if node["alias"] or how not in ("REGULAR", "CROSS", "NATURAL", "ASOF"):
             raise Undistributable
@@ -140,7 +140,7 @@ class FromClause:
             both.visible.remove(second)
         return join, outer if kind in ("SEMI", "ANTI") else both
 
-    def _bind_lateral(self, left: Tree, outer: Scope, node: Node) -> tuple[Tree, Scope]:
+    def _bind_lateral(self, left: JoinTree, outer: Scope, node: Tree) -> tuple[JoinTree, Scope]:
         builder = self._builder
         call = Resolver(outer, self._plan_subquery).resolve(node["function"])
         term = builder.term(call)
@@ -156,7 +156,7 @@ class FromClause:
         lateral = Lateral(left, Term.join("", [term, alias]), names)
         return lateral, Scope(outer.visible + bindings, outer.qualified + bindings)
 
-    def _build(self, tree: Tree, conditions: list[Node]) -> Relation:
+    def _build(self, tree: JoinTree, conditions: list[Tree]) -> Relation:
         builder = self._builder
         if isinstance(tree, Relation):
             relation = tree
@@ -170,10 +170,10 @@ class FromClause:
             relation, conditions = self._build_join(tree, conditions)
         return filtered(builder, relation, conditions)
 
-    def _build_join(self, tree: Join, above: list[Node]) -> tuple[Relation, list[Node]]:
-        on: list[Node] = tree.conditions
-        to_left: list[Node] = []
-        to_right: list[Node] = []
+    def _build_join(self, tree: Join, above: list[Tree]) -> tuple[Relation, list[Tree]]:
+        on: list[Tree] = tree.conditions
+        to_left: list[Tree] = []
+        to_right: list[Tree] = []
         if tree.kind == "INNER" and not tree.asof:
             movable, above = self._split(above, tree)
             to_left, on = self._split(on + movable, tree.left)
@@ -188,13 +188,13 @@ class FromClause:
         left, right = self._build(tree.left, to_left), self._build(tree.right, to_right)
         return join(self._builder, Join(tree.kind, left, right, on, tree.merged, tree.asof)), above
 
-    def _split(self, conditions: list[Node], side: Tree) -> tuple[list[Node], list[Node]]:
+    def _split(self, conditions: list[Tree], side: JoinTree) -> tuple[list[Tree], list[Tree]]:
         """The conditions that can be tested on that side alone, and the others."""
         if Rewrite.FILTER not in self._builder.rewrites:
             return [], conditions
         others = self._taken.difference(column.lower() for column in _columns(side))
 
-        def movable(condition: Node) -> bool:
+        def movable(condition: Tree) -> bool:
             return not is_volatile(condition) and others.isdisjoint(
                 syntax.mentioned_names(condition)
             )
@@ -202,7 +202,7 @@ class FromClause:
         return [c for c in conditions if movable(c)], [c for c in conditions if not movable(c)]
 
 
-def filtered(builder: Builder, source: Relation, conditions: list[Node]) -> Relation:
+def filtered(builder: Builder, source: Relation, conditions: list[Tree]) -> Relation:
     """A condition `x IN (subquery)` over a large subquery becomes a join."""
     plain, memberships = [], []
     for condition in conditions:
@@ -253,7 +253,7 @@ def join(builder: Builder, tree: Join) -> Relation:
 
 
 def _hash_keys(
-    builder: Builder, left: Relation, right: Relation, conditions: list[Node]
+    builder: Builder, left: Relation, right: Relation, conditions: list[Tree]
 ) -> list[tuple[Term, Term]]:
     """The two sides of each equality between the relations, cast so that they hash alike."""
     if builder.partitions == 1 or not (left.is_spread or right.is_spread):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from sshmr.query import syntax
 from sshmr.query.planner.functions import KEYWORDS, is_aggregate
 from sshmr.query.planner.relations import Undistributable
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 
 
 class Binding(NamedTuple):
@@ -48,18 +48,18 @@ Preference = Callable[[Binding], bool]
 @dataclass
 class Resolver:
     scope: Scope
-    plan_subquery: Callable[[Node], Node]
+    plan_subquery: Callable[[Tree], Tree]
 
     def resolve(
         self,
-        expression: Node,
-        aliases: Mapping[str, Node] | None = None,
+        expression: Tree,
+        aliases: Mapping[str, Tree] | None = None,
         prefers_alias: Preference | None = None,
         parameters: frozenset[str] = frozenset(),
-    ) -> Node:
+    ) -> Tree:
         """`aliases` are the select list's, already resolved. `parameters` are those of lambdas."""
 
-        def replace(node: Node) -> Node | None:
+        def replace(node: Tree) -> Tree | None:
             if syntax.is_query(node):
                 return self.plan_subquery(node)
             if syntax.is_a(node, "COLUMN_REF"):
@@ -76,16 +76,16 @@ class Resolver:
                 return self.resolve(node, aliases, None, parameters)
             return None
 
-        resolved: Node = syntax.rewrite(expression, replace)
+        resolved: Tree = syntax.rewrite(expression, replace)
         return resolved
 
     def _column(
         self,
         names: list[str],
-        aliases: Mapping[str, Node],
+        aliases: Mapping[str, Tree],
         prefers_alias: Preference | None,
         parameters: frozenset[str],
-    ) -> Node:
+    ) -> Tree:
         first, *fields = names
         if first.lower() in parameters:
             return syntax.column(*names)
@@ -108,9 +108,9 @@ class Resolver:
             raise Undistributable
         return syntax.column(*found["column_names"], *fields) if fields else found
 
-    def select_list(self, items: list[Node]) -> Iterator[tuple[str, Node]]:
+    def select_list(self, items: list[Tree]) -> Iterator[tuple[str, Tree]]:
         """Each column of the result: the name that ORDER BY knows it by, and its expression."""
-        aliases: dict[str, Node] = {}
+        aliases: dict[str, Tree] = {}
         for item in items:
             if syntax.is_a(item, "STAR"):
                 yield from self._expand(item)
@@ -121,7 +121,7 @@ class Resolver:
                 raise Undistributable
             yield alias or item.get("column_names", [""])[-1], resolved
 
-    def _expand(self, star: Node) -> Iterator[tuple[str, Node]]:
+    def _expand(self, star: Tree) -> Iterator[tuple[str, Tree]]:
         bindings = self.scope.visible
         if table := star["relation_name"].lower():
             bindings = [binding for binding in self.scope.qualified if binding.table == table]
@@ -138,7 +138,7 @@ class Resolver:
                 yield binding.name, value or syntax.column(binding.unique)
 
 
-def _as_plain_call(call: Node) -> Node | None:
+def _as_plain_call(call: Tree) -> Tree | None:
     """Spells out a call whose meaning depends on how its columns are named, if it is one."""
     *receiver, function = call["qualified_name"]["path"]
     arguments = call["arguments"]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from sshmr.query import syntax
 from sshmr.query.planner.relations import Builder, Relation, Rewrite, Term, Undistributable
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 from sshmr.worker.sql.quoting import name
 
 _DIRECTIONS = {"ORDER_DEFAULT": "", "ASCENDING": "", "DESCENDING": " DESC"}
@@ -16,17 +16,17 @@ _NULLS = {"ORDER_DEFAULT": "", "NULLS FIRST": " NULLS FIRST", "NULLS LAST": " NU
 class Modifiers:
     def __init__(
         self,
-        query: Node,
+        query: Tree,
         columns: Sequence[str],
         labels: Sequence[str],
-        add_column: Callable[[Node], str],
+        add_column: Callable[[Tree], str],
     ) -> None:
         """The query calls its `columns` by their `labels`. `add_column` names a further one."""
         self._columns, self._labels, self._add_column = columns, labels, add_column
         self._distinct: list[str] | None = None
         self._is_distinct_on = False
         self._order: list[Term] = []
-        self._limit: Node | None = None
+        self._limit: Tree | None = None
         for modifier in query["modifiers"]:
             if self._limit:
                 raise Undistributable
@@ -45,7 +45,7 @@ class Modifiers:
             else:
                 raise Undistributable
 
-    def _find(self, key: Node) -> Sequence[str]:
+    def _find(self, key: Tree) -> Sequence[str]:
         if syntax.is_a(key, "STAR") and key["columns"] and not key["expr"]:  # ORDER BY ALL
             if key["exclude_list"] or key["relation_name"] or key["replace_list"]:
                 raise Undistributable
@@ -76,7 +76,7 @@ class Modifiers:
             source = builder.select(builder.whole(source), None, order)
         return builder.select(source, {column: Term.of(column) for column in self._columns})
 
-    def _limited(self, builder: Builder, source: Relation, order: Term, limit: Node) -> Relation:
+    def _limited(self, builder: Builder, source: Relation, order: Term, limit: Tree) -> Relation:
         count = syntax.integer(limit["limit"])
         skipped = syntax.integer(limit["offset"]) if limit["offset"] else 0
         if count is None or skipped is None or limit["limit_type"] != "ROW_COUNT":

@@ -12,10 +12,10 @@ from sshmr.query.planner.gather import gather
 from sshmr.query.planner.ordering import Modifiers, distinct
 from sshmr.query.planner.relations import Builder, Relation, Rewrite, Term, Undistributable
 from sshmr.query.planner.select import Select
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 
 
-def plan_statement(builder: Builder, query: Node) -> Relation:
+def plan_statement(builder: Builder, query: Tree) -> Relation:
     # A collation changes which values are equal, but shows in no type and survives no shuffle.
     has_collation = any(syntax.is_a(node, "COLLATE") for node in syntax.walk(query))
     relation = None
@@ -31,7 +31,7 @@ class _Planner:
         self._builder = builder
         self._planned: dict[str, Relation] = {}  # by their SQL
 
-    def plan(self, query: Node) -> Relation:
+    def plan(self, query: Tree) -> Relation:
         """Raises Rejected for a subquery that refers to the query around it."""
         builder = self._builder
         sql = builder.binder.render(query)
@@ -49,7 +49,7 @@ class _Planner:
             self._planned[sql] = relation
         return relation
 
-    def _take_apart(self, query: Node, columns: list[Column]) -> Relation:
+    def _take_apart(self, query: Tree, columns: list[Column]) -> Relation:
         names = [column.name for column in columns]
         if query["cte_map"]["map"]:
             raise Undistributable
@@ -60,7 +60,7 @@ class _Planner:
             return modifiers.apply(self._builder, self._set_operation(query, columns))
         raise Undistributable
 
-    def _set_operation(self, query: Node, columns: list[Column]) -> Relation:
+    def _set_operation(self, query: Tree, columns: list[Column]) -> Relation:
         builder, kind = self._builder, query["setop_type"]
         by_name = kind == "UNION_BY_NAME"
         sides = [self._conformed(self.plan(child), columns, by_name) for child in query["children"]]
@@ -88,7 +88,7 @@ class _Planner:
             items[name] = value
         return self._builder.select(side, items)
 
-    def _without_ctes(self, query: Node) -> Node:
+    def _without_ctes(self, query: Tree) -> Tree:
         """Plans each CTE once. One that is recursive, or that must be evaluated once, stays."""
         builder = self._builder
         entries = query["cte_map"]["map"]
@@ -113,14 +113,14 @@ class _Planner:
         return {**query, "cte_map": {"map": kept}}
 
 
-def _refuse_column(key: Node) -> str:
+def _refuse_column(key: Tree) -> str:
     raise Undistributable
 
 
-def _substitute(query: Node, name: str, replacement: str) -> Node:
+def _substitute(query: Tree, name: str, replacement: str) -> Tree:
     """Points each reference to the CTE `name` at `replacement`, except where another hides it."""
 
-    def replace(node: Node) -> Node | None:
+    def replace(node: Tree) -> Tree | None:
         if syntax.is_query(node):
             return _substitute(node, name, replacement)
         path = node["qualified_name"]["path"] if syntax.is_table(node, "BASE_TABLE") else ()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from sshmr.query import syntax
 from sshmr.query.binder import Binder, Column
 from sshmr.query.planner.carrier import can_carry
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 from sshmr.worker.sql.quoting import name
 
 
@@ -98,8 +98,11 @@ class Shuffled(Relation):
 
 
 @dataclass(eq=False)
-class Step(Relation):
-    """SELECT `items` `clauses`. Without items, `clauses` is a whole query, which is not pruned."""
+class Cte(Relation):
+    """A common table expression: SELECT `items` `clauses`.
+
+    Without items, `clauses` is a whole query, which is not pruned.
+    """
 
     inputs: list[Relation]
     items: dict[str, Term] | None
@@ -124,7 +127,7 @@ class Builder:
         names = (n["table_name"] for n in syntax.walk(tree) if syntax.is_table(n, "BASE_TABLE"))
         return [self.relations[name] for name in names if name in self.relations]
 
-    def term(self, expression: Node) -> Term:
+    def term(self, expression: Tree) -> Term:
         nodes = syntax.walk(expression, into_queries=False)
         return Term(
             self.binder.render_expression(expression),
@@ -139,7 +142,7 @@ class Builder:
     def query(self, sql: str, inputs: Sequence[Relation], place: Place) -> Relation:
         view = self.fresh("step")
         columns = self.binder.create_view(view, sql)
-        return self._add(Step(view, columns, place, list(inputs), None, Term(sql)))
+        return self._add(Cte(view, columns, place, list(inputs), None, Term(sql)))
 
     def step(
         self,
@@ -154,7 +157,7 @@ class Builder:
         columns = self.binder.create_view(view, select_sql(items, clauses))
         if [column.name for column in columns] != list(items):
             raise Undistributable  # as where a struct is unnested into several columns
-        step = Step(view, columns, place, list(inputs), dict(items), clauses, frozenset(pinned))
+        step = Cte(view, columns, place, list(inputs), dict(items), clauses, frozenset(pinned))
         step.keys = keys
         return self._add(step)
 

@@ -12,11 +12,11 @@ from sshmr.query.planner.names import Binding, Resolver
 from sshmr.query.planner.ordering import Modifiers
 from sshmr.query.planner.relations import Builder, Relation, Undistributable
 from sshmr.query.planner.windows import Windows
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 
 
 class Select:
-    def __init__(self, builder: Builder, plan: Callable[[Node], Relation], query: Node) -> None:
+    def __init__(self, builder: Builder, plan: Callable[[Tree], Relation], query: Tree) -> None:
         if query.get("sample"):
             raise Undistributable
         self._builder, self._plan, self._query = builder, plan, query
@@ -30,7 +30,7 @@ class Select:
         self._aliases = {label: item for label, item in pairs if label in written}
         self._keys, self._sets = self._group_keys()
 
-    def _plan_subquery(self, query: Node) -> Node:
+    def _plan_subquery(self, query: Tree) -> Tree:
         relation = self._builder.whole(self._plan(query))
         return syntax.select([syntax.star()], syntax.table(relation.name))
 
@@ -41,7 +41,7 @@ class Select:
             raise Undistributable
         outputs = dict(zip(names, self._items, strict=True))
 
-        def add_column(key: Node) -> str:
+        def add_column(key: Tree) -> str:
             resolved = self._resolver.resolve(key, self._aliases, self._in_doubt)
             known = {syntax.fingerprint(item): name for name, item in outputs.items()}
             name = known.get(syntax.fingerprint(resolved)) or builder.fresh("order")
@@ -68,7 +68,7 @@ class Select:
 
     def _conditions(
         self, clause: str, prefers_alias: Callable[[Binding], bool] | None
-    ) -> list[Node]:
+    ) -> list[Tree]:
         parts = syntax.conjuncts(self._query.get(clause))
         return [self._resolver.resolve(part, self._aliases, prefers_alias) for part in parts]
 
@@ -80,7 +80,7 @@ class Select:
     def _in_doubt(self, column: Binding) -> bool:
         raise Undistributable
 
-    def _group_keys(self) -> tuple[list[Node], list[list[int]]]:
+    def _group_keys(self) -> tuple[list[Tree], list[list[int]]]:
         query = self._query
         if query["aggregate_handling"] == "FORCE_AGGREGATES":  # GROUP BY ALL
             keys = [item for item in self._items if self._is_implied_key(item)]
@@ -97,7 +97,7 @@ class Select:
             )
         return keys, query.get("group_sets", [])
 
-    def _is_implied_key(self, item: Node) -> bool:
+    def _is_implied_key(self, item: Tree) -> bool:
         nodes = list(syntax.walk(item, into_queries=False))
         if any(syntax.is_a(node, "WINDOW") or functions.is_aggregate(node) for node in nodes):
             return False

@@ -13,22 +13,22 @@ from typing import NamedTuple
 from sshmr.query.binder import Column
 from sshmr.query.planner import carrier
 from sshmr.query.planner.relations import (
+    Cte,
     Place,
     Relation,
     Scan,
     Shuffled,
-    Step,
     Term,
     select_sql,
 )
-from sshmr.worker.sql.model import PARTITION, Import, SmallTable, Stage, Statement
+from sshmr.worker.sql.model import PARTITION, Import, SmallTable, SqlStage, Statement
 
 
 def _inputs(relation: Relation) -> list[Relation]:
     """Once for each time that it is read."""
     if isinstance(relation, Shuffled):
         return [relation.source]
-    if not isinstance(relation, Step):
+    if not isinstance(relation, Cte):
         return []
     terms = [relation.clauses, *(relation.items or {}).values()]
     return [*relation.inputs, *Term.join("", terms).subqueries]
@@ -56,7 +56,7 @@ class Partitions(NamedTuple):
     for_groups: int  # where every shuffle by key follows a partial aggregate
 
 
-class Layout:
+class StageBuilder:
     def __init__(self, root: Relation, partitions: Partitions, prune: bool) -> None:
         self._root, self._relations = root, _in_order(root)
         hashed = (r for r in self._relations if isinstance(r, Shuffled) and r.by)
@@ -84,7 +84,7 @@ class Layout:
         if isinstance(relation, Shuffled):
             needed |= Term.join("", relation.by).uses
             self._needed[relation.source] |= needed
-        elif isinstance(relation, Step):
+        elif isinstance(relation, Cte):
             needed |= relation.pinned
             terms = [relation.clauses, *self._items(relation).values()]
             uses = Term.join("", terms).uses
@@ -92,16 +92,16 @@ class Layout:
                 is_pruned = relation.items is not None and source in relation.inputs
                 self._needed[source].update(n for n in source.names if n in uses or not is_pruned)
 
-    def _items(self, step: Step) -> dict[str, Term]:
+    def _items(self, step: Cte) -> dict[str, Term]:
         return {
             name: term for name, term in (step.items or {}).items() if name in self._needed[step]
         }
 
-    def stages(self, result: Callable[[Sequence[Column]], str]) -> list[Stage]:
+    def stages(self, result: Callable[[Sequence[Column]], str]) -> list[SqlStage]:
         """`result` gives the select list that writes the parts."""
         root = self._root
         stages = [
-            Stage(partitions=1, imports={}, statements=[], carried=[])
+            SqlStage(partitions=1, imports={}, statements=[], carried=[])
             for _ in range(self.stage_of[root] + 1)
         ]
         writers: list[tuple[Relation, Shuffled | None]] = [
@@ -144,11 +144,11 @@ class Layout:
         relations = _in_order(source, stop_at_shuffles=True)
         reads = Counter([source])
         for relation in reversed(relations):
-            if isinstance(relation, Step):
+            if isinstance(relation, Cte):
                 for read in _inputs(relation):
                     reads[read] += reads[relation]
         return Statement(
-            steps=[(r.name, self._sql(r)) for r in relations if isinstance(r, Step)],
+            steps=[(r.name, self._sql(r)) for r in relations if isinstance(r, Cte)],
             query=f"SELECT {items} FROM {source.name}",
             scans={r.name: reads[r] for r in relations if isinstance(r, Scan)},
             shuffle=shuffled.name if shuffled else None,
@@ -157,7 +157,7 @@ class Layout:
             single=source.place is Place.SINGLE,
         )
 
-    def _sql(self, step: Step) -> str:
+    def _sql(self, step: Cte) -> str:
         return (
             step.clauses.sql if step.items is None else select_sql(self._items(step), step.clauses)
         )

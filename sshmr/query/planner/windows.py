@@ -5,7 +5,7 @@ from __future__ import annotations
 from sshmr.query import syntax
 from sshmr.query.planner.functions import is_volatile
 from sshmr.query.planner.relations import Builder, Relation, Rewrite, Term, Undistributable
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 
 _RANKS = ("row_number", "rank", "dense_rank")
 _AT_MOST = ("COMPARE_LESSTHAN", "COMPARE_LESSTHANOREQUALTO", "COMPARE_EQUAL")
@@ -16,12 +16,12 @@ class Windows:
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._calls: dict[str, tuple[str, Node]] = {}  # with their names, by fingerprint
+        self._calls: dict[str, tuple[str, Tree]] = {}  # with their names, by fingerprint
 
-    def over_windows(self, expression: Node) -> Node:
+    def over_windows(self, expression: Tree) -> Tree:
         """The expression in terms of the columns that `compute` adds."""
 
-        def replace(node: Node) -> Node | None:
+        def replace(node: Tree) -> Tree | None:
             if syntax.is_query(node):
                 return node
             if not syntax.is_a(node, "WINDOW"):
@@ -32,10 +32,10 @@ class Windows:
             name, _ = self._calls.setdefault(syntax.fingerprint(node), named)
             return {**syntax.column(name), "alias": node.get("alias", "")}
 
-        rewritten: Node = syntax.rewrite(expression, replace)
+        rewritten: Tree = syntax.rewrite(expression, replace)
         return rewritten
 
-    def compute(self, source: Relation, qualify: list[Node]) -> Relation:
+    def compute(self, source: Relation, qualify: list[Tree]) -> Relation:
         builder = self._builder
         calls = dict(self._calls.values())
         if not all(call["partitions"] for call in calls.values()):
@@ -63,7 +63,7 @@ class Windows:
             )
         return source
 
-    def _top_rows(self, source: Relation, calls: dict[str, Node], qualify: list[Node]) -> Relation:
+    def _top_rows(self, source: Relation, calls: dict[str, Tree], qualify: list[Tree]) -> Relation:
         """A row that is not among its own task's first n is not among the first n of all."""
         builder = self._builder
         if Rewrite.TOP not in builder.rewrites or len(calls) != 1 or not source.is_spread:

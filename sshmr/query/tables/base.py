@@ -12,7 +12,7 @@ from sshmr.query.binder import Binder, Column
 from sshmr.query.planner.carrier import no_rows
 from sshmr.query.tables.options import Options
 from sshmr.worker.inputs import InputFile, InputFormat
-from sshmr.worker.sql.inference import Observer, Shape, merge, new_shape
+from sshmr.worker.sql.inference import Profile, Profiler, merge, new_profile
 from sshmr.worker.sql.model import RAW, Check, Reading, TableScan
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.sample import Sample
@@ -143,17 +143,17 @@ class InputTable:
 
     def _add_partition_folders(self, paths: Sequence[str]) -> None:
         """As in year=2026/. Like DuckDB, it takes them only if every path has the same keys."""
-        wish = self.options.hive_partitioning
-        if wish is False or (wish is None and self.kind not in ("csv", "json", "parquet")):
+        wanted = self.options.hive_partitioning
+        if wanted is False or (wanted is None and self.kind not in ("csv", "json", "parquet")):
             return
         found = [dict(_PARTITION_FOLDER.findall(path)) for path in paths]
         if not found or any(folders.keys() != found[0].keys() for folders in found):
             return
         nulls = ["NULL", "__HIVE_DEFAULT_PARTITION__"]
-        observer = Observer({**Options().spelling, "nulls": nulls})
+        observer = Profiler({**Options().spelling, "nulls": nulls})
         for key in sorted(found[0]):
-            observer.texts(shape := new_shape(), (folders[key] for folders in found))
-            types = [kind for kind in shape["fits"] or () if kind in ("bigint", "date")]
+            observer.texts(profile := new_profile(), (folders[key] for folders in found))
+            types = [kind for kind in profile["fits"] or () if kind in ("bigint", "date")]
             type_name = types[0].upper() if types else "VARCHAR"
             pattern = literal(f"^(?:.*/)?{re.escape(key)}=([^/]*)/")
             text = f"url_decode(regexp_extract(path, {pattern}, 1))"
@@ -203,8 +203,8 @@ class InputTable:
         return []
 
 
-def merged_shape(samples: Sequence[Sample]) -> Shape:
-    shape = new_shape()
+def merged_profile(samples: Sequence[Sample]) -> Profile:
+    profile = new_profile()
     for sample in samples:
-        merge(shape, sample["shape"])
-    return shape
+        merge(profile, sample["profile"])
+    return profile

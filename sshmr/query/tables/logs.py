@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 
 from sshmr.errors import UsageError
 from sshmr.query.binder import Binder, Column, Rejected
-from sshmr.query.tables.base import InputTable, Parse, merged_shape
+from sshmr.query.tables.base import InputTable, Parse, merged_profile
 from sshmr.query.tables.typed import TextTable, unescaped
-from sshmr.worker.sql.inference import new_shape
+from sshmr.worker.sql.inference import new_profile
 from sshmr.worker.sql.model import RAW
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.records import column_names
@@ -28,7 +28,7 @@ def _without_backslashes(text: str) -> str:
     return rf"""regexp_replace({text}, '\\(["\\])', '\1', 'g')"""
 
 
-class Lines(InputTable):
+class LinesTable(InputTable):
     needs_sample = False
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
@@ -38,8 +38,8 @@ class Lines(InputTable):
         parse.values["line"] = "line" if self.options.record_start is None else unescaped("line")
 
 
-class AccessLog(InputTable):
-    """A line of the usual shape is split at its spaces. Only the others need a pattern's groups."""
+class AccessLogTable(InputTable):
+    """A line of the usual profile is split at its spaces. Only the others need a pattern's groups."""
 
     needs_sample = False
     _STAMP = r"\d\d/[A-Z][a-z][a-z]/\d{4}:\d\d:\d\d:\d\d [-+]\d{4}"
@@ -118,7 +118,7 @@ class AccessLog(InputTable):
         }
 
 
-class Syslog(InputTable):
+class SyslogTable(InputTable):
     needs_sample = False
     _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
     _HEAD = (
@@ -171,14 +171,14 @@ class Syslog(InputTable):
         parse.reject_line("instant IS NULL", "a line's time does not exist", "repair the line")
 
 
-class Logfmt(TextTable):
+class LogfmtTable(TextTable):
     kind = "logfmt"
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        fields = merged_shape(samples)["fields"]
+        fields = merged_profile(samples)["fields"]
         if isinstance(self.options.types, dict):  # which may name keys that the sample lacks
             known = {key.lower() for key in fields}
-            fields.update({k: new_shape() for k in self.options.types if k.lower() not in known})
+            fields.update({k: new_profile() for k in self.options.types if k.lower() not in known})
         self._keys = dict(zip(column_names(list(fields)), fields, strict=True))
         return self.typed_columns(
             binder, {column: fields[key] for column, key in self._keys.items()}
@@ -223,7 +223,7 @@ def _quoted(text: str) -> str:
     return re.sub(r"[!-/:-@\[-^`{-~]", r"\\\g<0>", text)
 
 
-class Regex(TextTable):
+class RegexTable(TextTable):
     kind = "regex"
     # Escapes and classes are passed over, since a bracket inside them opens no group.
     _TOKEN = re.compile(
@@ -259,8 +259,8 @@ class Regex(TextTable):
         return f"SELECT {', '.join(lists)} FROM (SELECT {groups} AS g FROM {RAW})"
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        fields = merged_shape(samples)["fields"]
-        return self.typed_columns(binder, {g: fields.get(g) or new_shape() for g in self._groups})
+        fields = merged_profile(samples)["fields"]
+        return self.typed_columns(binder, {g: fields.get(g) or new_profile() for g in self._groups})
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         parse.add(record=self._record)

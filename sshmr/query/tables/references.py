@@ -10,21 +10,21 @@ from sshmr.errors import UsageError
 from sshmr.query import syntax
 from sshmr.query.binder import Binder, Rejected
 from sshmr.query.planner.functions import KEYWORDS
-from sshmr.query.syntax import Node
+from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import InputTable, Sources
-from sshmr.query.tables.logs import AccessLog, Lines, Logfmt, Regex, Syslog
+from sshmr.query.tables.logs import AccessLogTable, LinesTable, LogfmtTable, RegexTable, SyslogTable
 from sshmr.query.tables.options import parse_options
-from sshmr.query.tables.structured import Csv, Json, Parquet
+from sshmr.query.tables.structured import CsvTable, JsonTable, ParquetTable
 
 _KINDS: dict[str, type[InputTable]] = {
-    "read_csv": Csv,
-    "read_json": Json,
-    "read_parquet": Parquet,
-    "read_lines": Lines,
-    "read_access_log": AccessLog,
-    "read_syslog": Syslog,
-    "read_logfmt": Logfmt,
-    "read_regex": Regex,
+    "read_csv": CsvTable,
+    "read_json": JsonTable,
+    "read_parquet": ParquetTable,
+    "read_lines": LinesTable,
+    "read_access_log": AccessLogTable,
+    "read_syslog": SyslogTable,
+    "read_logfmt": LogfmtTable,
+    "read_regex": RegexTable,
 }
 _SYNONYMS = {
     "read_csv_auto": "read_csv",
@@ -46,7 +46,7 @@ _TABLES = ", ".join(_KINDS)
 class References:
     """`query` names the `tables` as views. Two calls with the same arguments are one table."""
 
-    def __init__(self, binder: Binder, query: Node, skip_bad: bool) -> None:
+    def __init__(self, binder: Binder, query: Tree, skip_bad: bool) -> None:
         self._binder, self._skip_bad = binder, skip_bad
         self._ctes = {
             entry["key"].lower()
@@ -55,10 +55,10 @@ class References:
             for entry in node["cte_map"]["map"]
         }
         self._by_call: dict[str, InputTable] = {}
-        self.query: Node = syntax.rewrite(query, self._replace)
+        self.query: Tree = syntax.rewrite(query, self._replace)
         self.tables = list(self._by_call.values())
 
-    def _replace(self, node: Node) -> Node | None:
+    def _replace(self, node: Tree) -> Tree | None:
         if syntax.is_table(node, "TABLE_FUNCTION"):
             written = node["function"].get("function_name", "").lower()
             if written in _PLACES:  # as in FROM upload('prices.csv')
@@ -79,7 +79,7 @@ class References:
                 return self._by_extension(node, path, Sources(input=(path,)))
         return None
 
-    def _by_extension(self, node: Node, pattern: str, sources: Sources) -> Node:
+    def _by_extension(self, node: Tree, pattern: str, sources: Sources) -> Tree:
         found = _EXTENSION.search(pattern)
         if not found:
             raise UsageError(
@@ -90,8 +90,8 @@ class References:
         stem = os.path.basename(pattern).lstrip(".").split(".")[0]
         return syntax.table(table.name, node, pattern if re.search(r"[*?[]", pattern) else stem)
 
-    def _called(self, function: str, call: Node) -> InputTable:
-        positional: list[Node] = []
+    def _called(self, function: str, call: Tree) -> InputTable:
+        positional: list[Tree] = []
         named: dict[str, Any] = {}
         for argument in call["arguments"]:
             name, value = argument["name"], argument["expression"]
@@ -118,12 +118,12 @@ class References:
         if key not in self._by_call:
             name = f"_table{len(self._by_call) + 1}"
             table = _KINDS[function](name, function, sources, options, self._skip_bad)
-            if isinstance(table, Regex):
+            if isinstance(table, RegexTable):
                 table.set_pattern(self._binder, pattern or "")
             self._by_call[key] = table
         return self._by_call[key]
 
-    def _sources(self, argument: Node) -> Sources:
+    def _sources(self, argument: Tree) -> Sources:
         found: dict[str, tuple[str, ...]] = dict.fromkeys(Sources._fields, ())
         is_list = syntax.function_name(argument) == "list_value"
         for item in syntax.arguments(argument) if is_list else [argument]:
@@ -135,15 +135,15 @@ class References:
             raise UsageError("a table's pattern is empty", next="look for an unset variable")
         return Sources(**found)
 
-    def _texts(self, expression: Node) -> tuple[str, ...]:
+    def _texts(self, expression: Tree) -> tuple[str, ...]:
         value = self._value(expression)
         values = value if isinstance(value, list) else [value]
         if not all(isinstance(text, str) for text in values):
             raise UsageError(f"a table needs text in quotes where it has {value}")
         return tuple(values)
 
-    def _value(self, expression: Node) -> Any:
-        def as_text(node: Node) -> Node | None:
+    def _value(self, expression: Tree) -> Any:
+        def as_text(node: Tree) -> Tree | None:
             """As DuckDB does, for columns = {id: INTEGER}."""
             if syntax.is_a(node, "COLUMN_REF") and node["column_names"][0].lower() not in KEYWORDS:
                 text = {"kind": "STRING", "text": ".".join(node["column_names"])}

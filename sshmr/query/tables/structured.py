@@ -10,7 +10,7 @@ from typing import Any
 
 from sshmr.errors import UsageError
 from sshmr.query.binder import Binder, Column, Rejected
-from sshmr.query.tables.base import InputTable, Parse, merged_shape
+from sshmr.query.tables.base import InputTable, Parse, merged_profile
 from sshmr.query.tables.typed import (
     Conversion,
     TextTable,
@@ -20,14 +20,14 @@ from sshmr.query.tables.typed import (
     unescaped,
 )
 from sshmr.worker.inputs import InputFile, InputFormat
-from sshmr.worker.sql.inference import MOST_FIELDS, Shape, merge, new_shape
+from sshmr.worker.sql.inference import MOST_FIELDS, Profile, merge, new_profile
 from sshmr.worker.sql.model import RAW, Dialect, Reading
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import Sample
 
 
-class Csv(TextTable):
+class CsvTable(TextTable):
     kind = "csv"
 
     @property
@@ -69,27 +69,28 @@ class Csv(TextTable):
         )
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        shapes: dict[str, Shape] = {}
+        profiles: dict[str, Profile] = {}
         spellings: dict[str, str] = {}
-        for column, shape in merged_shape(samples)["fields"].items():
+        for column, profile in merged_profile(samples)["fields"].items():
             merge(
-                shapes.setdefault(spellings.setdefault(column.lower(), column), new_shape()), shape
+                profiles.setdefault(spellings.setdefault(column.lower(), column), new_profile()),
+                profile,
             )
-        if not shapes:
-            shapes = {column: new_shape() for column in self.reading["names"] or ()}
-        if self.options.columns and len(shapes) != len(self.options.columns):
+        if not profiles:
+            profiles = {column: new_profile() for column in self.reading["names"] or ()}
+        if self.options.columns and len(profiles) != len(self.options.columns):
             raise UsageError(
-                f"{self.label} has {len(shapes)} columns, "
+                f"{self.label} has {len(profiles)} columns, "
                 f"but its option columns names {len(self.options.columns)}",
                 next="name them all, or give only some of their types with types = {name: 'TYPE'}",
             )
-        self._cells = list(shapes)
+        self._cells = list(profiles)
         if self.options.normalize_names:
-            shapes = dict(
-                zip(column_names(list(map(_normalized, shapes))), shapes.values(), strict=True)
+            profiles = dict(
+                zip(column_names(list(map(_normalized, profiles))), profiles.values(), strict=True)
             )
-        self._positions = {column: index for index, column in enumerate(shapes)}
-        return self.typed_columns(binder, shapes)
+        self._positions = {column: index for index, column in enumerate(profiles)}
+        return self.typed_columns(binder, profiles)
 
     def cells(self) -> list[str]:
         return self._cells
@@ -107,27 +108,27 @@ def _normalized(column: str) -> str:
     return words if words and not words[0].isdigit() else f"_{words}"
 
 
-class Json(InputTable):
+class JsonTable(InputTable):
     kind = "json"
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        shape = merged_shape(samples)
+        profile = merged_profile(samples)
         self._given = {
             key: canonical_type(binder, written)
             for key, written in (self.options.columns or {}).items()
         }
-        self._shapes = shape["fields"]
-        self._has_objects = "object" in shape["kinds"] or bool(self._given)
+        self._profiles = profile["fields"]
+        self._has_objects = "object" in profile["kinds"] or bool(self._given)
         if not self._has_objects:
             self._keys: dict[str, str] = {}
             return [Column("json", "JSON")]
-        keys = list(self._given or self._shapes)
+        keys = list(self._given or self._profiles)
         self._keys = dict(zip(column_names(keys), keys, strict=True))
         columns = []
         for column, key in self._keys.items():
-            type_name = self._given.get(key) or self._type(self._shapes[key], is_nested=False)
+            type_name = self._given.get(key) or self._type(self._profiles[key], is_nested=False)
             columns.append(Column(column, type_name))
-            kinds = [] if self._given else self._shapes[key]["kinds"]
+            kinds = [] if self._given else self._profiles[key]["kinds"]
             if len(kinds) > 1:
                 self.notes[column] = f"its JSON values are of several kinds ({', '.join(kinds)})"
                 self.unordered.add(column.lower())
@@ -135,50 +136,50 @@ class Json(InputTable):
                 self.notes[column] = "its values are in quotes: use try_cast or strptime"
         return columns
 
-    def _scalar(self, shape: Shape, is_nested: bool) -> Conversion | None:
-        if shape["kinds"] == ["boolean"]:
+    def _scalar(self, profile: Profile, is_nested: bool) -> Conversion | None:
+        if profile["kinds"] == ["boolean"]:
             return Conversion("BOOLEAN")
-        if shape["kinds"] not in (["text"], ["number"]):
+        if profile["kinds"] not in (["text"], ["number"]):
             return None
-        conversion = inferred(shape, self.options.spelling)
-        if conversion.type == "VARCHAR" and shape["kinds"] == ["number"]:
+        conversion = inferred(profile, self.options.spelling)
+        if conversion.type == "VARCHAR" and profile["kinds"] == ["number"]:
             return None
         if (
             is_nested
             and conversion.form
             and (conversion.form.format or "DECIMAL" in conversion.type)
         ):
-            return Conversion("VARCHAR") if shape["kinds"] == ["text"] else None
+            return Conversion("VARCHAR") if profile["kinds"] == ["text"] else None
         return conversion
 
-    def _structure(self, shape: Shape) -> Any:
+    def _structure(self, profile: Profile) -> Any:
         """As json_transform takes it. Values of mixed kinds stay JSON."""
-        if scalar := self._scalar(shape, is_nested=True):
+        if scalar := self._scalar(profile, is_nested=True):
             return scalar.type
-        if shape["kinds"] == ["list"]:
-            return [self._structure(shape["fields"][""])]
-        if _is_struct(shape):
-            return {key: self._structure(field) for key, field in shape["fields"].items()}
+        if profile["kinds"] == ["list"]:
+            return [self._structure(profile["fields"][""])]
+        if _is_struct(profile):
+            return {key: self._structure(field) for key, field in profile["fields"].items()}
         return "JSON"
 
-    def _type(self, shape: Shape, is_nested: bool) -> str:
-        if scalar := self._scalar(shape, is_nested):
+    def _type(self, profile: Profile, is_nested: bool) -> str:
+        if scalar := self._scalar(profile, is_nested):
             return scalar.type
-        if shape["kinds"] == ["list"]:
-            return self._type(shape["fields"][""], is_nested=True) + "[]"
-        if _is_struct(shape):
+        if profile["kinds"] == ["list"]:
+            return self._type(profile["fields"][""], is_nested=True) + "[]"
+        if _is_struct(profile):
             fields = (
-                f"{name(k)} {self._type(f, is_nested=True)}" for k, f in shape["fields"].items()
+                f"{name(k)} {self._type(f, is_nested=True)}" for k, f in profile["fields"].items()
             )
             return f"STRUCT({', '.join(fields)})"
         return "JSON"
 
-    def _scalar_value(self, value: str, shape: Shape, conversion: Conversion) -> str:
+    def _scalar_value(self, value: str, profile: Profile, conversion: Conversion) -> str:
         """NULL where the JSON text `value` is of another kind or form."""
         text = f"{value}::VARCHAR"
-        if shape["kinds"] == ["boolean"]:
+        if profile["kinds"] == ["boolean"]:
             return f"CASE {text} WHEN 'true' THEN true WHEN 'false' THEN false END"
-        if shape["kinds"] == ["text"]:
+        if profile["kinds"] == ["text"]:
             bare = f"replace({text}, '\"', '')"
             inside = f"CASE WHEN contains({text}, '\\') THEN {value} ->> '$' ELSE {bare} END"
             text = f"CASE WHEN starts_with({text}, '\"') THEN {inside} END"
@@ -188,24 +189,24 @@ class Json(InputTable):
             return f"CASE WHEN {is_exact} OR abs({number}) < {2**53} THEN {number} END"
         return conversion.value(text, self.options.spelling, self.is_certain)
 
-    def _fits(self, value: str, shape: Shape, depth: int) -> str:
-        """Whether a nested JSON value has the shape."""
-        if scalar := self._scalar(shape, is_nested=True):
-            test = f"{self._scalar_value(value, shape, scalar)} IS NOT NULL"
-        elif shape["kinds"] == ["list"]:
+    def _fits(self, value: str, profile: Profile, depth: int) -> str:
+        """Whether a nested JSON value has the profile."""
+        if scalar := self._scalar(profile, is_nested=True):
+            test = f"{self._scalar_value(value, profile, scalar)} IS NOT NULL"
+        elif profile["kinds"] == ["list"]:
             item = f"item{depth}"
-            misfit = f"NOT {self._fits(item, shape['fields'][''], depth + 1)}"
+            misfit = f"NOT {self._fits(item, profile['fields'][''], depth + 1)}"
             misfits = f"list_filter(json_extract({value}, '$[*]'), lambda {item}: {misfit})"
             test = f"starts_with({value}::VARCHAR, '[') AND len({misfits}) = 0"
-        elif _is_struct(shape):
-            tests = [f"starts_with({value}::VARCHAR, '{{')", _has_only(value, shape["fields"])]
-            for key, field in shape["fields"].items():
+        elif _is_struct(profile):
+            tests = [f"starts_with({value}::VARCHAR, '{{')", _has_only(value, profile["fields"])]
+            for key, field in profile["fields"].items():
                 tests.append(
                     self._fits(f"json_extract({value}, {_pointer(key)})", field, depth + 1)
                 )
             test = " AND ".join(tests)
         else:
-            test = "true" if shape["kinds"] else "false"
+            test = "true" if profile["kinds"] else "false"
         return f"(coalesce({value}::VARCHAR, 'null') = 'null' OR {test})"
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
@@ -223,7 +224,9 @@ class Json(InputTable):
         if not self.is_certain and not self._given and len(used) == len(self._keys):
             message = "a line has a key that the first lines lack"
             advice = "give the table sample_size = -1, which finds the keys of every line"
-            parse.reject(f"NOT TRY({_has_only('line', self._shapes)})", "line", message, advice, "")
+            parse.reject(
+                f"NOT TRY({_has_only('line', self._profiles)})", "line", message, advice, ""
+            )
         labels = {column: f"j{index}" for index, column in enumerate(used, 1)}
         present = "CASE WHEN found[{0}]::VARCHAR <> 'null' THEN found[{0}] END".format
         parse.add(**{label: present(label[1:]) for label in labels.values()})
@@ -239,16 +242,16 @@ class Json(InputTable):
             if given == "JSON" or given.endswith("]") or given.startswith(("STRUCT", "MAP")):
                 return f"TRY(json_transform({value}, {literal(json.dumps(given))}))"
             return conversion.value(f"({value} ->> '$')", self.options.spelling, False)
-        shape = self._shapes[key]
-        if scalar := self._scalar(shape, is_nested=False):
+        profile = self._profiles[key]
+        if scalar := self._scalar(profile, is_nested=False):
             reject_misfit(parse, is_lost, value, column, scalar)
-            return self._scalar_value(value, shape, scalar)
+            return self._scalar_value(value, profile, scalar)
         if not self.is_certain:
             conversion = Conversion(
-                self._type(shape, is_nested=False), is_unseen=not shape["kinds"]
+                self._type(profile, is_nested=False), is_unseen=not profile["kinds"]
             )
-            reject_misfit(parse, f"NOT {self._fits(value, shape, 0)}", value, column, conversion)
-        structure = self._structure(shape)
+            reject_misfit(parse, f"NOT {self._fits(value, profile, 0)}", value, column, conversion)
+        structure = self._structure(profile)
         return (
             value
             if structure == "JSON"
@@ -256,11 +259,11 @@ class Json(InputTable):
         )
 
 
-def _is_struct(shape: Shape) -> bool:
+def _is_struct(profile: Profile) -> bool:
     """A struct's fields need names that differ in more than case."""
-    keys = shape["fields"]
+    keys = profile["fields"]
     is_named = len({key.lower() for key in keys if key}) == len(keys)
-    return shape["kinds"] == ["object"] and 0 < len(keys) <= MOST_FIELDS and is_named
+    return profile["kinds"] == ["object"] and 0 < len(keys) <= MOST_FIELDS and is_named
 
 
 def _pointer(key: str) -> str:
@@ -271,7 +274,7 @@ def _has_only(value: str, keys: Collection[str]) -> str:
     return f"list_has_all([{', '.join(map(literal, keys))}]::VARCHAR[], json_keys({value}))"
 
 
-class Parquet(InputTable):
+class ParquetTable(InputTable):
     kind = "parquet"
 
     def input_format(self) -> InputFormat:

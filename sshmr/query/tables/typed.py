@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sshmr.errors import UsageError
 from sshmr.query.binder import Binder, Column, Rejected
 from sshmr.query.tables.base import InputTable, Parse
-from sshmr.worker.sql.inference import Form, Shape, Spelling, forms_for
+from sshmr.worker.sql.inference import Form, Profile, Spelling, forms_for
 from sshmr.worker.sql.quoting import literal
 
 _EXACT = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL\(.*\)")
@@ -84,38 +84,40 @@ def _is_exact_double(text: str, value: str) -> str:
     return f"CASE WHEN {text} ILIKE '%e%' THEN true ELSE {same} AND abs({value}) < {2**53} END"
 
 
-def inferred(shape: Shape, spelling: Spelling) -> Conversion:
-    if shape["fits"] is None:
+def inferred(profile: Profile, spelling: Spelling) -> Conversion:
+    if profile["fits"] is None:
         return Conversion("VARCHAR", is_unseen=True)
     known = forms_for(spelling)
-    fits = [name for name in known if name in shape["fits"]]
-    if shape["digits"] + shape["scale"] > 38 and "decimal" in fits:
+    fits = [name for name in known if name in profile["fits"]]
+    if profile["digits"] + profile["scale"] > 38 and "decimal" in fits:
         fits.remove("decimal")
     if not fits or (len(fits) > 1 and fits[0].startswith("%d") and fits[1].startswith("%m")):
         return Conversion("VARCHAR")  # 01/02/2026 could be either
     form = known[fits[0]]
     if form.type == "VARCHAR":
         return Conversion("VARCHAR")
-    return Conversion(f"DECIMAL(38,{shape['scale']})" if fits[0] == "decimal" else form.type, form)
+    return Conversion(
+        f"DECIMAL(38,{profile['scale']})" if fits[0] == "decimal" else form.type, form
+    )
 
 
-def _has_doubtful_dates(shape: Shape) -> bool:
-    return any(name.startswith("%") for name in shape["fits"] or ())
+def _has_doubtful_dates(profile: Profile) -> bool:
+    return any(name.startswith("%") for name in profile["fits"] or ())
 
 
-def _only_looks_like_text(shape: Shape) -> bool:
-    return _has_doubtful_dates(shape) or shape["fits"] == ["adorned"]
+def _only_looks_like_text(profile: Profile) -> bool:
+    return _has_doubtful_dates(profile) or profile["fits"] == ["adorned"]
 
 
-def why_text(shape: Shape) -> str:
-    if shape["fits"] is None:
+def why_text(profile: Profile) -> str:
+    if profile["fits"] is None:
         return "it has no values: give its type with types = {name: 'TYPE'}"
-    if _has_doubtful_dates(shape):
+    if _has_doubtful_dates(profile):
         return "its dates could have the day or the month first: give dateformat = '%d/%m/%Y', say"
-    if not shape["oddity"]:
+    if not profile["oddity"]:
         return "its files write it in different ways"
-    note = f"it has the value {shape['oddity']!r}"
-    if re.fullmatch(r" *[-+]?[\d.,' ]*[,' ]\d[\d.,]* *", shape["oddity"]):
+    note = f"it has the value {profile['oddity']!r}"
+    if re.fullmatch(r" *[-+]?[\d.,' ]*[,' ]\d[\d.,]* *", profile["oddity"]):
         return f"{note}: give decimal_separator or thousands"
     return f"{note}: give nullstr or dateformat for such values, or use try_cast"
 
@@ -148,17 +150,17 @@ class TextTable(InputTable):
 
     _conversions: dict[str, Conversion]
 
-    def typed_columns(self, binder: Binder, shapes: Mapping[str, Shape]) -> list[Column]:
+    def typed_columns(self, binder: Binder, profiles: Mapping[str, Profile]) -> list[Column]:
         given = self.options.columns or self.options.types
         if isinstance(given, list):
-            given = dict(zip(shapes, given, strict=False))
+            given = dict(zip(profiles, given, strict=False))
         types = {column.lower(): written for column, written in given.items()}
-        if unknown := types.keys() - {column.lower() for column in shapes}:
+        if unknown := types.keys() - {column.lower() for column in profiles}:
             raise UsageError(
-                f"{self.label} has no column {min(unknown)}", columns=", ".join(shapes)
+                f"{self.label} has no column {min(unknown)}", columns=", ".join(profiles)
             )
         self._conversions = {}
-        for column, shape in shapes.items():
+        for column, profile in profiles.items():
             if column.lower() in types:
                 conversion = Conversion(
                     canonical_type(binder, types[column.lower()]), is_given=True
@@ -166,10 +168,10 @@ class TextTable(InputTable):
             elif self.options.all_varchar:
                 conversion = Conversion("VARCHAR", is_given=True)
             else:
-                conversion = inferred(shape, self.options.spelling)
+                conversion = inferred(profile, self.options.spelling)
                 if conversion.type == "VARCHAR":
-                    self.notes[column] = why_text(shape)
-                    if _only_looks_like_text(shape):
+                    self.notes[column] = why_text(profile)
+                    if _only_looks_like_text(profile):
                         self.unordered.add(column.lower())
             self._conversions[column] = conversion
         return [Column(column, conversion.type) for column, conversion in self._conversions.items()]

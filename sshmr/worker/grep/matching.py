@@ -77,9 +77,11 @@ class GrepMatcher:
         return [(int(start), int(start) + len(match)) for start, match in found]
 
     def _run(self, rest: str, blocks: Iterable[bytes]) -> list[bytes]:
-        from sshmr.worker.operators.command import Command  # which a plain word can do without
+        from sshmr.worker.operators.command import (
+            CommandOperator,  # which a plain word can do without
+        )
 
-        command = Command(self._context, "search", f"{self._command} {rest}")
+        command = CommandOperator(self._context, "search", f"{self._command} {rest}")
         output = command.run(blocks, [self._pattern])
         return b"".join(output).split(b"\n")[:-1]
 

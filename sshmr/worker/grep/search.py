@@ -18,7 +18,7 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.program import Output, Program, Report
+from sshmr.worker.task.program import Destination, Program, Report
 
 T = TypeVar("T")
 _Parser = Callable[[SplitReader, Iterator[bytes]], Iterator[T]]
@@ -30,7 +30,7 @@ KEPT_NUL_BYTES = 4 << 20
 _UTF16 = re.compile(rb"\xff\xfe(?:[^\0]\0){4}|\xfe\xff(?:\0[^\0]){4}")
 
 
-class Query(TypedDict):
+class GrepSpec(TypedDict):
     pattern: Pattern
     invert: bool
     before: int
@@ -38,7 +38,7 @@ class Query(TypedDict):
     highlight: bool
 
 
-class Found(TypedDict):
+class Matches(TypedDict):
     """Some lines of one file. A file's messages come in the order of its lines."""
 
     file: int
@@ -53,8 +53,8 @@ class Ended(TypedDict):
     problem: str | None  # why it could not be searched to its end
 
 
-class Message(TypedDict, total=False):
-    found: Found
+class GrepMessage(TypedDict, total=False):
+    found: Matches
     ended: Ended
 
 
@@ -76,10 +76,10 @@ def check_pattern(context: Context, pattern: Pattern) -> None:
         matcher_for(context, pattern).lines([])
 
 
-class Grep(Program):
+class GrepProgram(Program):
     """Its settings are a Query. All that it finds goes out as messages, so its parts are empty."""
 
-    def map(self, splits: list[TaskSplit], output: Output) -> Report:
+    def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         for split in splits:
             number, problem = split["file"], None
             try:
@@ -91,11 +91,11 @@ class Grep(Program):
         return {"produced": (0, 0, "")}
 
 
-PROGRAM = Grep
+PROGRAM = GrepProgram
 
 
 class _FileSearch:
-    def __init__(self, context: Context, query: Query, number: int) -> None:
+    def __init__(self, context: Context, query: GrepSpec, number: int) -> None:
         self._context, self._query, self._number = context, query, number
         self._matcher = matcher_for(context, query["pattern"])
         self._unshown: list[_Shown] = []  # the latest records, in case a match follows
@@ -191,7 +191,7 @@ class _FileSearch:
         numbers, kinds, lines = zip(*shown)
         text = b"\n".join([*lines, b""])
         highlight = self._query["highlight"] and not self._query["invert"]
-        found: Found = {
+        found: Matches = {
             "file": self._number,
             "numbers": list(numbers),
             "kinds": "".join(kinds),

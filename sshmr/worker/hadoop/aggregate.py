@@ -14,14 +14,14 @@ from sshmr.worker.errors import Refusal
 from sshmr.worker.hadoop.lines import KeyValue
 from sshmr.worker.operators.records import decode
 
-Values = Iterator[Tuple[bytes, int]]  # in order, each with how often it occurs
+CountedValues = Iterator[Tuple[bytes, int]]  # in order, each with how often it occurs
 _LONG = re.compile(rb" *[-+]?\d{1,1000} *")
 _DOUBLE = re.compile(rb"\s*([-+]?(?:NaN|Infinity|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?))[dDfF]?\s*")
 
 
 class Aggregator(NamedTuple):
-    combine: Callable[[Values], Iterable[bytes]]
-    report: Callable[[Values], bytes]
+    combine: Callable[[CountedValues], Iterable[bytes]]
+    report: Callable[[CountedValues], bytes]
 
 
 def _long(text: bytes) -> int:
@@ -43,11 +43,11 @@ def java_double(number: float) -> bytes:
         return repr(number).encode()
     shortest = Decimal(repr(abs(number)))
     digits = "".join(map(str, shortest.as_tuple().digits)).rstrip("0")
-    sign = "-" * (number < 0)
+    sign = "-" if number < 0 else ""
     return f"{sign}{digits[0]}.{digits[1:] or 0}E{shortest.adjusted()}".encode()
 
 
-def _double_sum(values: Values) -> list[bytes]:
+def _double_sum(values: CountedValues) -> list[bytes]:
     """The sum, then what rounding left out of it, so that combining cannot change the result."""
     numbers = [(_double(text), times) for text, times in values]
     terms: list[float] = []
@@ -62,7 +62,7 @@ def _double_sum(values: Values) -> list[bytes]:
     return [java_double(term) for term in terms if term] or [b"0.0"]
 
 
-def _histogram(values: Values) -> Counter[bytes]:
+def _histogram(values: CountedValues) -> Counter[bytes]:
     counts: Counter[bytes] = Counter()
     for text, times in values:
         item, tab, count = text.rpartition(b"\t")
@@ -70,7 +70,7 @@ def _histogram(values: Values) -> Counter[bytes]:
     return counts
 
 
-def _statistics(values: Values) -> bytes:
+def _statistics(values: CountedValues) -> bytes:
     counts = sorted(_histogram(values).values())
     size = len(counts)
     mean, squares = sum(counts) / size, 0.0
@@ -80,11 +80,11 @@ def _statistics(values: Values) -> bytes:
     return b"\t".join([whole, java_double(mean), java_double(math.sqrt(squares / size))])
 
 
-def _distinct(values: Values) -> Iterator[bytes]:
+def _distinct(values: CountedValues) -> Iterator[bytes]:
     return map(itemgetter(0), groupby(values, itemgetter(0)))
 
 
-def _folding(fold: Callable[[Values], bytes]) -> Aggregator:
+def _folding(fold: Callable[[CountedValues], bytes]) -> Aggregator:
     return Aggregator(lambda values: [fold(values)], fold)
 
 

@@ -8,14 +8,14 @@ import shlex
 import shutil
 from typing import Iterator, Sequence
 
-from sshmr.worker.operators.command import Command
+from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.runtime.context import Context
 
 _ONE_MEANS_NO_MATCH = re.compile(r"\b(\w*grep|rg|ag|look)\b")
 _SHELL_SYNTAX = re.compile(r"""(^| )'(\|\|?|&&|;|[12]?[<>].*?)'( |$)""")  # as shlex.join quotes it
 
 
-class HadoopCommand(Command):
+class HadoopOperator(CommandOperator):
     def _execute(self, feed: Iterator[bytes], arguments: Sequence[str]) -> Iterator[bytes]:
         with self._starting():
             words = _words(self.context, self.text)

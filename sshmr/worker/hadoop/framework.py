@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ContextManager, Mapping
 
-from sshmr.worker.hadoop.command import HadoopCommand
+from sshmr.worker.hadoop.command import HadoopOperator
 from sshmr.worker.hadoop.globs import HadoopSearch
 from sshmr.worker.hadoop.lines import rejoined
 from sshmr.worker.hadoop.reduction import HadoopReduction
@@ -36,7 +36,7 @@ class HadoopFramework(Framework):
         return task_variables(self.context, variables)
 
     def operator(self, role: str, part: Part) -> Operator | None:
-        return HadoopCommand(self.context, role, str(part)) if part else None
+        return HadoopOperator(self.context, role, str(part)) if part else None
 
     def reduction(self, step: Step, of_pairs: bool, consumer: str) -> Reduction:
         combiner = self.operator("combiner", step.combiner)

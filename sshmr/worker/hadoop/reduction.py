@@ -31,7 +31,7 @@ from sshmr.worker.operators.text import TextReduction, strange_key
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.partitioning import Partitioner
-from sshmr.worker.shuffle.runs import BLOCK_LINES, Batch, split_lines
+from sshmr.worker.shuffle.runs import BLOCK_LINES, LineBatch, split_lines
 from sshmr.worker.spec import HadoopRules
 
 _REMEMBERED_TOKENS = 1024
@@ -84,13 +84,13 @@ class HadoopReduction(TextReduction):
     def _key_of(self, line: bytes) -> bytes:
         return unescape(line.split(b"\t", self._tokens + 1)[-2])
 
-    def _text(self, batches: Iterable[Batch], separator: str) -> Iterator[bytes]:
+    def _text(self, batches: Iterable[LineBatch], separator: str) -> Iterator[bytes]:
         for block in expand(batches):
             self.context.steps += 1
             unchanged = separator == "\t" and not self._tokens and 0x0C not in block
             yield block if unchanged else joined(map(self._decode, split_lines(block)), separator)
 
-    def _aggregate(self, batches: Iterable[Batch], final: bool) -> Iterator[list[KeyValue]]:
+    def _aggregate(self, batches: Iterable[LineBatch], final: bool) -> Iterator[list[KeyValue]]:
         counted = (
             zip(map(self._decode, self.context.watch(lines)), counts or repeat(1))
             for lines, counts in batches
@@ -104,13 +104,13 @@ class HadoopReduction(TextReduction):
             return split_lines(block)
         return self._encode(records_of(block, layout))
 
-    def combine(self, batch: Batch, keys: set[bytes]) -> Iterable[list[bytes]]:
+    def combine(self, batch: LineBatch, keys: set[bytes]) -> Iterable[list[bytes]]:
         if self.combiner and not self._rules["aggregate"]:
             return map(self._encode, self._run_combiner(self.combiner, batch, keys))
         return map(self._encode, self._aggregate([batch], final=False))
 
     def _run_combiner(
-        self, combiner: Operator, batch: Batch, keys: set[bytes]
+        self, combiner: Operator, batch: LineBatch, keys: set[bytes]
     ) -> Iterator[list[KeyValue]]:
         # A combiner stands for both sides, so its key may end where either side's does.
         splits = splitter(self._rules["map_output"]), splitter(self._rules["reduce_output"])
@@ -124,11 +124,11 @@ class HadoopReduction(TextReduction):
         for block in self._run(combiner, [batch]):
             yield list(map(parse, split_lines(end_lines_at_cr(block))))
 
-    def _run(self, operator: Operator, batches: Iterable[Batch]) -> Iterator[bytes]:
+    def _run(self, operator: Operator, batches: Iterable[LineBatch]) -> Iterator[bytes]:
         blocks = self._text(batches, self._rules["reduce_input_separator"])
         return as_text(operator.reduce_text(Text(blocks)))
 
-    def read(self, batches: Iterator[Batch]) -> Records:
+    def read(self, batches: Iterator[LineBatch]) -> Records:
         separator = self._rules["output_separator"]
         if self._rules["aggregate"]:
             return Text(joined(some, separator) for some in self._aggregate(batches, final=True))

@@ -9,7 +9,7 @@ from typing import TypedDict
 from sshmr.worker.host.storage import check_space, is_noexec
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.machine import load_site
-from sshmr.worker.sql.support import obstacle
+from sshmr.worker.sql.support import why_unsupported
 
 
 class Inspection(TypedDict):
@@ -26,7 +26,7 @@ def inspect_host(context: Context) -> Inspection:
         "free": check_space(context),
         "noexec": is_noexec(context.workspace.root),
         "fips": _is_in_fips_mode(),
-        "no_sql": obstacle(),
+        "no_sql": why_unsupported(),
     }
 
 

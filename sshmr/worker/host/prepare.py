@@ -12,12 +12,12 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import make_folders, remove_tree
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.framework import framework_of
-from sshmr.worker.task.program import Shape, load_program
+from sshmr.worker.task.program import JobShape, load_program
 
 
 def prepare(
     context: Context, name: str, files: list[tuple[str, int, bool]], content: bytes | None
-) -> Shape:
+) -> JobShape:
     """Unpacks the shipped files and loads the job, so that its faults show before any map.
 
     `content` is all the files' bytes. Where it is None, they were uploaded under `name`.

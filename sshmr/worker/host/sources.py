@@ -7,7 +7,7 @@ import os
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import InputFile, InputFormat, list_files
-from sshmr.worker.operators.command import Command
+from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import make_folders
 from sshmr.worker.task.environment import task_folder
@@ -27,7 +27,7 @@ def run_source(
             os.chdir(base)
             os.environ["PWD"] = base
             with open(draft := os.path.join(context.scratch, ".source"), "xb") as output:
-                output.writelines(Command(context, "source command", command).run(()))
+                output.writelines(CommandOperator(context, "source command", command).run(()))
             os.rename(draft, path)
     (file,) = list_files([name], folder, input_format)["files"]
     return {**file, "path": command}

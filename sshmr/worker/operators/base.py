@@ -15,7 +15,7 @@ from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.records import Records, Text, decode, leading_fields
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.partitioning import Partitioner
-from sshmr.worker.shuffle.runs import Batch
+from sshmr.worker.shuffle.runs import LineBatch
 from sshmr.worker.shuffle.sorting import Spill
 
 if TYPE_CHECKING:
@@ -61,11 +61,11 @@ class Reduction:
         """Runs at the end of each task before the shuffle, within `budget` bytes."""
         raise NotImplementedError
 
-    def read(self, batches: Iterator[Batch]) -> Records:
+    def read(self, batches: Iterator[LineBatch]) -> Records:
         """Runs at the start of each task after the shuffle."""
         raise NotImplementedError
 
-    def preview(self, batches: Iterator[Batch]) -> Iterator[tuple[Any, Iterator[Any]]] | None:
+    def preview(self, batches: Iterator[LineBatch]) -> Iterator[tuple[Any, Iterator[Any]]] | None:
         """For `--sample`: each key with its values, as `read` would meet them."""
         return None
 

@@ -108,7 +108,7 @@ def _contents(item: Any) -> Iterable[Any]:
     return [getattr(item, name, None) for name in getattr(item, "__dataclass_fields__", ())]
 
 
-class _Pace:
+class _BatchSizer:
     """Sizes batches by their records' size and speed, so that memory and progress stay current."""
 
     def __init__(self) -> None:
@@ -133,7 +133,7 @@ class _Pace:
 
 def unordered_batches(pairs: Pairs) -> Iterator[PairBatch]:
     """For a shuffle. The commonest value by far is 1, and it is quicker to count than to keep."""
-    pace, more = _Pace(), True
+    pace, more = _BatchSizer(), True
     while more:
         batch = _take_unordered(islice(pairs.pairs, pace.limit), pairs.unchecked)
         more = pace.has_more(batch)
@@ -168,7 +168,7 @@ def _take_unordered(pairs: Iterator[Pair], role: str) -> PairBatch:
 
 def ordered_batches(pairs: Pairs) -> Iterator[PairBatch]:
     """For output, where a key too may be a list that the function goes on to change."""
-    pace, more, current_key = _Pace(), True, pairs.current_key or CurrentKey()
+    pace, more, current_key = _BatchSizer(), True, pairs.current_key or CurrentKey()
     while more:
         keys, values, _, reduced_keys = batch = PairBatch([], [], [], [])
         for pair in islice(pairs.pairs, pace.limit):

@@ -48,7 +48,7 @@ def _drop_inputs() -> None:
 os.register_at_fork(after_in_child=_drop_inputs)
 
 
-class Command(Operator):
+class CommandOperator(Operator):
     yields_pairs = False
 
     def __init__(self, context: Context, role: str, text: str) -> None:

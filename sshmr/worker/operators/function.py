@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _GENERATOR_FLAG = 0x20  # inspect.CO_GENERATOR, from a module that is slow to import
 
 
-class Function(Operator):
+class FunctionOperator(Operator):
     yields_pairs = True
 
     def __init__(self, context: Context, role: str, function: jobapi.Function) -> None:

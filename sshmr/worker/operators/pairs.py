@@ -22,12 +22,12 @@ from sshmr.worker.operators.combining import (
     MeasuredDict,
     hashing,
 )
-from sshmr.worker.operators.function import Function
+from sshmr.worker.operators.function import FunctionOperator
 from sshmr.worker.operators.groups import Groups, group_pairs, join_groups
 from sshmr.worker.operators.records import CurrentKey, Pairs, Records, as_pairs
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
-from sshmr.worker.shuffle.runs import Batch
+from sshmr.worker.shuffle.runs import LineBatch
 from sshmr.worker.shuffle.sorting import LineBuffer, Spill
 
 COMBINING_SHARE = 0.7  # of the budget. The rest is for the lines that it becomes.
@@ -55,7 +55,9 @@ def emitted_batches(reduction: Reduction, pairs: Pairs) -> Iterator[PairBatch]:
         yield batch
 
 
-def combined(batches: Iterable[PairBatch], combiner: Function, budget: float) -> Iterator[Columns]:
+def combined(
+    batches: Iterable[PairBatch], combiner: FunctionOperator, budget: float
+) -> Iterator[Columns]:
     buffer = CombiningBuffer(combiner.combine)
     for batch in batches:
         buffer.add(batch.keys, batch.values, batch.ones)
@@ -87,15 +89,15 @@ def _spilling_ones(batches: Iterable[PairBatch], spill: Spill, budget: float) ->
 
 class PairReduction(Reduction):
     yields_pairs = True
-    combiner: Function | None
-    reducer: Function | None
+    combiner: FunctionOperator | None
+    reducer: FunctionOperator | None
 
     def __init__(
         self,
         context: Context,
         step: Step,
-        combiner: Function | None = None,
-        reducer: Function | None = None,
+        combiner: FunctionOperator | None = None,
+        reducer: FunctionOperator | None = None,
     ) -> None:
         super().__init__(context, step)
         self.combiner, self.reducer = combiner, reducer
@@ -113,13 +115,13 @@ class PairReduction(Reduction):
             others = _spilling_ones(batches, spill, budget * ONES_SHARE)
             write_pairs(others, spill, budget * (1 - ONES_SHARE))
 
-    def read(self, batches: Iterator[Batch]) -> Records:
+    def read(self, batches: Iterator[LineBatch]) -> Records:
         if self.reducer:
             return self.reducer.reduce(group_pairs(expand(batches), self.step.key_fields))
         groups = join_groups(self.context, group_pairs(expand(batches)), current := CurrentKey())
         pairs = chain.from_iterable(zip(repeat(key), values) for key, values in groups)
         return Pairs(pairs, self.verbatim, current)
 
-    def preview(self, batches: Iterator[Batch]) -> Groups | None:
+    def preview(self, batches: Iterator[LineBatch]) -> Groups | None:
         blocks = group_pairs(expand(batches), self.step.key_fields)
         return join_groups(self.context, blocks, CurrentKey())

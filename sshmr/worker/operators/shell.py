@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import Iterator, NamedTuple, Sequence
 
 from sshmr.worker.errors import Refusal
-from sshmr.worker.operators.shell_syntax import Command, Script, UnknownSyntax
+from sshmr.worker.operators.shell_syntax import Script, ShellCommand, UnknownSyntax
 
 # What a command gives when a later one, such as head, has stopped reading.
 _CUT_SHORT = 128 + signal.SIGPIPE
@@ -80,7 +80,7 @@ class Shell:
         if not (script := self._script):
             return [Exit(status)] if status else []
         failures: dict[Exit, None] = {}
-        harmless: dict[Command, int] = {}  # the statuses that commands last passed on
+        harmless: dict[ShellCommand, int] = {}  # the statuses that commands last passed on
         for command, code in self._recorded(script, status):
             harmless.pop(command, None)
             passed_on = [harmless.pop(decider, None) for decider in command.deciders]
@@ -94,7 +94,7 @@ class Shell:
                 failures[Exit(code, part)] = None
         return list(failures)
 
-    def _recorded(self, script: Script, status: int) -> Iterator[tuple[Command, int]]:
+    def _recorded(self, script: Script, status: int) -> Iterator[tuple[ShellCommand, int]]:
         commands = [*script.piped, *script.greps]
         with suppress(FileNotFoundError), open(self._statuses, "rb") as lines:
             os.unlink(self._statuses)

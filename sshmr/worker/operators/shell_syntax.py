@@ -26,8 +26,8 @@ class UnknownSyntax(Exception):
     """The text is no valid shell, or uses a form that the parser does not know."""
 
 
-class Command:
-    def __init__(self, start: int, end: int, deciders: Sequence[Command] = ()) -> None:
+class ShellCommand:
+    def __init__(self, start: int, end: int, deciders: Sequence[ShellCommand] = ()) -> None:
         self.start, self.end = start, end
         # The commands within whose failure is passed on as this one's, with nothing run after.
         self.deciders = deciders
@@ -39,14 +39,14 @@ class Script:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.piped: list[Command] = []
-        self.greps: list[Command] = []
+        self.piped: list[ShellCommand] = []
+        self.greps: list[ShellCommand] = []
         self._at = 0
-        self._functions: dict[str, Sequence[Command]] = {}
+        self._functions: dict[str, Sequence[ShellCommand]] = {}
         self._here_documents: list[tuple[str, str]] = []  # operator and delimiter
-        self._substituted: Sequence[Command] = ()  # the deciders of the latest $(...)
+        self._substituted: Sequence[ShellCommand] = ()  # the deciders of the latest $(...)
         self._in_backquotes = False
-        self.whole = Command(0, len(text), self._list())
+        self.whole = ShellCommand(0, len(text), self._list())
         self._expect(r"\Z")
 
     def _read(self, pattern: str) -> re.Match[str] | None:
@@ -84,9 +84,9 @@ class Script:
                 if bare != delimiter or not self._expansion(quoted=True):
                     self._at += 1
 
-    def _list(self) -> Sequence[Command]:
+    def _list(self) -> Sequence[ShellCommand]:
         """Like each rule below, returns the deciders of what it has read."""
-        deciders: Sequence[Command] = ()
+        deciders: Sequence[ShellCommand] = ()
         end = f"(?={_LIST_END}|`)" if self._in_backquotes else f"(?={_LIST_END})"
         self._skip_lines()
         while not self._read(end):
@@ -101,7 +101,7 @@ class Script:
             self._skip_lines()
         return deciders
 
-    def _pipeline(self) -> Sequence[Command]:
+    def _pipeline(self) -> Sequence[ShellCommand]:
         self._take(r"time[ \t]+(?=[{(!]|(?:for|while|until|if|case)\s)")
         negated = self._keyword("!")
         commands = [self._command()]
@@ -121,7 +121,7 @@ class Script:
             return last.deciders
         return commands if "pipefail" in self.text else [last]
 
-    def _command(self) -> Command:
+    def _command(self) -> ShellCommand:
         self._read(_BLANKS)
         start = self._at
         if name := self._take(
@@ -129,14 +129,14 @@ class Script:
         ):
             self._skip_lines()
             self._functions[name[1] or name[2]] = self._command().deciders
-            return Command(start, self._at)
+            return ShellCommand(start, self._at)
         if (deciders := self._compound()) is None:
             deciders = self._simple()
         while self._redirection():
             pass
-        return Command(start, self._at, deciders)
+        return ShellCommand(start, self._at, deciders)
 
-    def _compound(self) -> Sequence[Command] | None:
+    def _compound(self) -> Sequence[ShellCommand] | None:
         if self._arithmetic():
             return ()
         if self._take(r"\("):
@@ -162,12 +162,12 @@ class Script:
             return self._until(r"done|\}")
         return None
 
-    def _until(self, closer: str) -> Sequence[Command]:
+    def _until(self, closer: str) -> Sequence[ShellCommand]:
         deciders = self._list()
         self._expect(closer)
         return deciders
 
-    def _branches(self) -> Sequence[Command]:
+    def _branches(self) -> Sequence[ShellCommand]:
         self._until("then")
         deciders = self._list()
         if self._keyword("elif"):
@@ -175,8 +175,8 @@ class Script:
         self._keyword("else")
         return [*deciders, *self._until("fi")]
 
-    def _cases(self) -> Sequence[Command]:
-        deciders: list[Command] = []
+    def _cases(self) -> Sequence[ShellCommand]:
+        deciders: list[ShellCommand] = []
         self._word()
         self._skip_lines()
         self._expect("in")
@@ -191,7 +191,7 @@ class Script:
             self._skip_lines()
         return deciders
 
-    def _simple(self) -> Sequence[Command]:
+    def _simple(self) -> Sequence[ShellCommand]:
         begin, start = self._at, self._at
         words: list[str] = []
         self._substituted = ()
@@ -211,7 +211,7 @@ class Script:
             return self._functions[words[0]]
         if not re.match(_GREP, " ".join(words)):
             return ()
-        self.greps.append(grep := Command(start, self._at))
+        self.greps.append(grep := ShellCommand(start, self._at))
         grep.no_match = 1
         return [grep]
 

@@ -8,14 +8,14 @@ from typing import Callable, Iterable, Iterator, Mapping
 
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.base import Operator, Reduction, text_key_name
-from sshmr.worker.operators.function import Function, changed_key
+from sshmr.worker.operators.function import FunctionOperator, changed_key
 from sshmr.worker.operators.groups import Groups, group_text, join_groups
 from sshmr.worker.operators.pairs import COMBINING_SHARE, combined, emitted_batches
 from sshmr.worker.operators.records import CurrentKey, Pairs, Records, Text, decode, leading_fields
 from sshmr.worker.operators.rendering import as_text, tsv_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
-from sshmr.worker.shuffle.runs import Batch, split_lines
+from sshmr.worker.shuffle.runs import LineBatch, split_lines
 from sshmr.worker.shuffle.sorting import LineBuffer, Spill, batch_of
 
 
@@ -35,7 +35,7 @@ class TextReduction(Reduction):
         return None if fields == 1 else leading_fields(fields)
 
     def write(self, records: Records, spill: Spill, budget: float) -> None:
-        if isinstance(self.combiner, Function) and isinstance(records, Pairs):
+        if isinstance(self.combiner, FunctionOperator) and isinstance(records, Pairs):
             # Combining comes first, while the values still have their types.
             last = LineBuffer(budget * (1 - COMBINING_SHARE), spill)
             batches = emitted_batches(self, records)
@@ -62,7 +62,7 @@ class TextReduction(Reduction):
         for result in self.combine(batch_of(lines, counts), set(map(self.key_of, lines))):
             buffer.add(result)
 
-    def combine(self, batch: Batch, keys: set[bytes]) -> Iterable[list[bytes]]:
+    def combine(self, batch: LineBatch, keys: set[bytes]) -> Iterable[list[bytes]]:
         assert self.combiner
         output = self.combiner.reduce_text(Text(expand([batch]), self._key_fields))
         if isinstance(output, Pairs):
@@ -72,11 +72,11 @@ class TextReduction(Reduction):
                 raise strange_key(min(strangers))
             yield lines
 
-    def read(self, batches: Iterator[Batch]) -> Records:
+    def read(self, batches: Iterator[LineBatch]) -> Records:
         text = Text(expand(batches), self._key_fields)
         return self.reducer.reduce_text(text) if self.reducer else text
 
-    def preview(self, batches: Iterator[Batch]) -> Groups | None:
+    def preview(self, batches: Iterator[LineBatch]) -> Groups | None:
         blocks = group_text(Text(expand(batches), self._key_fields))
         return join_groups(self.context, blocks, CurrentKey())
 

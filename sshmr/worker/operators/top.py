@@ -18,7 +18,7 @@ from sshmr.worker.operators.pairs import write_pairs
 from sshmr.worker.operators.records import Pairs, Records, Text, decode
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
-from sshmr.worker.shuffle.runs import Batch
+from sshmr.worker.shuffle.runs import LineBatch
 from sshmr.worker.shuffle.sorting import Spill
 
 LARGEST_HEAP = 50_000
@@ -65,7 +65,7 @@ class Top(Reduction):
             keys, values, _ = zip(*best[start : start + _AT_ONCE])
             yield keys, values
 
-    def read(self, batches: Iterator[Batch]) -> Records:
+    def read(self, batches: Iterator[LineBatch]) -> Records:
         records = chain.from_iterable(block.values for block in group_pairs(expand(batches)))
         best = islice(records, self._count)
         first = list(islice(best, 1))

@@ -32,7 +32,7 @@ UNUSED_SECONDS = 30 * 24 * 3600
 _LISTINGS = ".sshmr-files"  # in an entry: each distribution's files and their sizes
 _USERS = ".sshmr-jobs"  # in an entry: links to the folders of the jobs that use it
 
-Listing = Dict[str, int]
+FileSizes = Dict[str, int]
 
 
 class Platform(TypedDict):
@@ -114,10 +114,10 @@ def _mark(context: Context, entry: str) -> None:
         os.symlink(root, os.path.join(entry, _USERS, os.path.basename(root)))
 
 
-def _whole_listing(entry: str, digest: str) -> Listing | None:
+def _whole_listing(entry: str, digest: str) -> FileSizes | None:
     """None if any file is gone or cut, since the cleaners of /var/tmp remove files one by one."""
     with suppress(OSError, ValueError), open(os.path.join(entry, _LISTINGS, digest)) as file:
-        listing: Listing = json.load(file)
+        listing: FileSizes = json.load(file)
         if all(os.stat(f"{entry}/{name}").st_size == size for name, size in listing.items()):
             return listing
     return None

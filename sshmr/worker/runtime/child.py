@@ -61,7 +61,7 @@ class Child:
         self.stays = False  # it has finished, and waits for another task
         self.modules: list[str] = []  # those of the worker's that it had to load
         self._timeout: float = request.get("timeout", 0)
-        self._halfway: processes.Activity | None = None
+        self._halfway: processes.CpuUse | None = None
         self._log = TaskLog()
         self._outcome: Json | None = None
 
@@ -143,9 +143,9 @@ class Child:
         if now - self.active < self._timeout / 2:
             self._halfway = None
         elif self._halfway is None:
-            self._halfway = processes.activity_of(self.pid)
+            self._halfway = processes.cpu_use_of(self.pid)
         elif now - self.active > self._timeout:
-            cpu, runnable = processes.activity_of(self.pid)
+            cpu, runnable = processes.cpu_use_of(self.pid)
             idle = max(IDLE_CPU_SECONDS, IDLE_CPU_SHARE * self._timeout / 2)
             # On a busy host, a task of low priority mostly waits for a core.
             if abs(cpu - self._halfway.cpu) < idle and not runnable & self._halfway.runnable:

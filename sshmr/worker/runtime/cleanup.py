@@ -29,7 +29,7 @@ def discard_attempt(context: Context, attempt: str) -> None:
     discard(context, [f"tasks/{attempt}", *written, *own])
 
 
-def sweep(context: Context, outputs: list[str], shards: list[str]) -> None:
+def keep_only(context: Context, outputs: list[str], shards: list[str]) -> None:
     """After a lost connection or coordinator: keeps these outputs and shards, and no other data."""
     kept = {"out": _output_files(outputs), "shards": shards}
     for folder in ("out", "shards", "tasks", "uploads", "outbox", "inbox"):

@@ -21,7 +21,7 @@ class _Process(NamedTuple):
     runnable: bool
 
 
-class Activity(NamedTuple):
+class CpuUse(NamedTuple):
     cpu: float  # seconds
     runnable: set[int]  # the processes that have a core or wait for one
 
@@ -103,13 +103,13 @@ def _left_behind() -> set[int]:
     return {*family, *(_session_mates() if os.getsid(0) == os.getpid() else ())}
 
 
-def activity_of(leader: int) -> Activity:
+def cpu_use_of(leader: int) -> CpuUse:
     """That of a process, its group and its descendants."""
     processes = _processes() if os.path.exists("/proc/self/stat") else _processes_by_ps()
     group = (pid for pid, process in processes.items() if process.group == leader)
     family = {*group, *_descendants(leader, processes)}
     cpu = sum(processes[pid].cpu for pid in family)
-    return Activity(cpu, {pid for pid in family if processes[pid].runnable})
+    return CpuUse(cpu, {pid for pid in family if processes[pid].runnable})
 
 
 def _processes() -> dict[int, _Process]:

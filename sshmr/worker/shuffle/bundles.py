@@ -16,7 +16,7 @@ from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle import runs
 from sshmr.worker.shuffle.outputs import Piece, read_index, seal, unseal
-from sshmr.worker.shuffle.shards import Receipt, ShardStore
+from sshmr.worker.shuffle.shards import Acknowledgement, ShardStore
 
 Outputs = Sequence[Tuple[str, str, str]]  # each one's task, attempt and version
 
@@ -118,7 +118,7 @@ def verify_outputs(context: Context, outputs: Outputs, partitions: list[int]) ->
         pass
 
 
-def adopt(context: Context, shard: str, outputs: Outputs, partitions: list[int]) -> Receipt:
+def adopt(context: Context, shard: str, outputs: Outputs, partitions: list[int]) -> Acknowledgement:
     """A host's own pieces are checked like any others, and stay where they are."""
     context.report_progress()
     pieces = [piece for _, piece in stored_pieces(context, outputs, partitions, verify=True)]
@@ -134,7 +134,7 @@ def accept(
     partitions: list[int],
     compressed: bool,
     guarded: bool,
-) -> Receipt:
+) -> Acknowledgement:
     """Invariant 5: checks every block against the digest that came by way of the coordinator.
 
     `guarded` checks and keeps a copy: a holder of the job key may have the file itself open, and
@@ -156,7 +156,7 @@ def accept_small(
     name: str,
     bundles: list[tuple[Outputs, bytes]],
     partitions: list[int],
-) -> Receipt:
+) -> Acknowledgement:
     """Stores and checks bundles that came in the request itself."""
     store, pieces = ShardStore(context.workspace, shard), []
     for index, (outputs, content) in enumerate(bundles):

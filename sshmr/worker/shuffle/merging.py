@@ -12,7 +12,7 @@ from typing import Iterable, Iterator, Sequence
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import (
     BLOCK_BYTES,
-    Batch,
+    LineBatch,
     Run,
     read_blocks,
     read_from_one_file,
@@ -50,12 +50,12 @@ class _Cursor:
         self.records += map(add, lines, numbers.split()) if numbers else lines
 
 
-def merge(runs: Iterable[Iterable[tuple[bytes, bytes]]]) -> Iterator[Batch]:
+def merge(runs: Iterable[Iterable[tuple[bytes, bytes]]]) -> Iterator[LineBatch]:
     """Merges runs of blocks, holding about a block and a half of each."""
     return _merge([_Cursor(run) for run in runs])
 
 
-def _open_and_merge(runs: Iterable[Run]) -> Iterator[Batch]:
+def _open_and_merge(runs: Iterable[Run]) -> Iterator[LineBatch]:
     """The small runs become one, since each cursor costs time in every round of the merge."""
     cursors, small = [], _Cursor(())
     for _, same_file in groupby(sorted(runs), attrgetter("path")):
@@ -72,7 +72,7 @@ def _open_and_merge(runs: Iterable[Run]) -> Iterator[Batch]:
     return _merge([*cursors, small])
 
 
-def _merge(cursors: list[_Cursor]) -> Iterator[Batch]:
+def _merge(cursors: list[_Cursor]) -> Iterator[LineBatch]:
     while cursors:
         for cursor in cursors:
             cursor.top_up()
@@ -94,7 +94,7 @@ def _line_of(record: bytes) -> bytes:
     return record.rstrip(b"0123456789")
 
 
-def _separate_counts(records: list[bytes]) -> Batch:
+def _separate_counts(records: list[bytes]) -> LineBatch:
     lines: list[bytes] = []
     counts: list[int] = []
     previous = None
@@ -110,7 +110,7 @@ def _separate_counts(records: list[bytes]) -> Batch:
     return lines, counts
 
 
-def expand(batches: Iterable[Batch]) -> Iterator[bytes]:
+def expand(batches: Iterable[LineBatch]) -> Iterator[bytes]:
     """Writes the repeats out, in blocks of bounded size."""
     return chain.from_iterable(
         _repeat(lines, counts) if counts else _join(lines) for lines, counts in batches
@@ -160,7 +160,7 @@ def widest_merge(runs: Sequence[Run] | deque[Run], budget: float) -> int:
 
 
 def merge_to_file(context: Context, runs: Sequence[Run], path: str) -> Run:
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[LineBatch]:
         for batch in _open_and_merge(runs):
             context.steps += 1
             yield batch
@@ -169,7 +169,7 @@ def merge_to_file(context: Context, runs: Sequence[Run], path: str) -> Run:
         return write_run(file, batches())
 
 
-def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator[Batch]:
+def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator[LineBatch]:
     """The runs' lines in order. Where they are too many, the smallest are merged first."""
     queue = deque(sorted(runs, key=lambda run: run.size))
     scratch: set[str] = set()

@@ -10,7 +10,7 @@ from typing import BinaryIO, Iterable, Iterator, Mapping, NamedTuple, Sequence
 from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle.partitioning import Partitioner
-from sshmr.worker.shuffle.runs import Batch, Run, read_blocks, write_run
+from sshmr.worker.shuffle.runs import LineBatch, Run, read_blocks, write_run
 from sshmr.worker.shuffle.sorting import batch_of
 
 
@@ -52,7 +52,7 @@ class OutputWriter:
         self._file = open(path, "xb", buffering=1 << 18)  # noqa: SIM115 (closed by finish)
         self.runs: dict[int, list[Run]] = defaultdict(list)
 
-    def add_run(self, partition: int, batches: Iterable[Batch]) -> None:
+    def add_run(self, partition: int, batches: Iterable[LineBatch]) -> None:
         if (run := write_run(self._file, batches)).records:
             self.runs[partition].append(run)
 

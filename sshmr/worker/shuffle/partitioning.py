@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 from zlib import crc32
 
-from sshmr.worker.shuffle.runs import Batch
+from sshmr.worker.shuffle.runs import LineBatch
 from sshmr.worker.shuffle.sorting import sort
 
 
@@ -42,8 +42,8 @@ def cut(lines: list[bytes], boundaries: Sequence[bytes]) -> Iterator[tuple[int, 
 
 
 def cut_batches(
-    batches: Iterable[Batch], boundaries: Sequence[bytes]
-) -> Iterator[tuple[int, Iterator[Batch]]]:
+    batches: Iterable[LineBatch], boundaries: Sequence[bytes]
+) -> Iterator[tuple[int, Iterator[LineBatch]]]:
     """A sorted stream as one stream per range that it reaches."""
     slices = (
         (index, (lines[low:high], counts and counts[low:high]))

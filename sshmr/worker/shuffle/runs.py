@@ -10,7 +10,7 @@ from typing import BinaryIO, Iterable, Iterator, List, NamedTuple, Optional, Seq
 from sshmr.worker.errors import Damaged
 
 # Lines with their LF, and how often each is repeated (None: once each).
-Batch = Tuple[List[bytes], Optional[List[int]]]
+LineBatch = Tuple[List[bytes], Optional[List[int]]]
 
 BLOCK_LINES = 1024
 BLOCK_BYTES = 1 << 16
@@ -36,7 +36,7 @@ def count_lines(block: bytes) -> int:
     return len(block) - len(block.replace(b"\n", b""))  # unlike count, this skips with memchr
 
 
-def write_run(file: BinaryIO, batches: Iterable[Batch]) -> Run:
+def write_run(file: BinaryIO, batches: Iterable[LineBatch]) -> Run:
     start, records, widest, digest = file.tell(), 0, 0, hashlib.sha256()
     for lines, counts in batches:
         records += sum(counts) if counts else len(lines)
@@ -101,7 +101,7 @@ def _checked_blocks(file: BinaryIO, run: Run) -> Iterator[tuple[bytes, bytes]]:
         raise ValueError("the blocks are not the run's")
 
 
-def read_batches(run: Run) -> Iterator[Batch]:
+def read_batches(run: Run) -> Iterator[LineBatch]:
     for text, numbers in read_blocks(run):
         yield split_lines(text), list(map(int, numbers.split())) or None
 

@@ -18,7 +18,7 @@ PieceName = Tuple[str, str]  # the task and its version
 EARLY_MERGE_SHARE = 0.25  # of a slot's memory, since it runs beside the slots' own tasks
 
 
-class Receipt(TypedDict):
+class Acknowledgement(TypedDict):
     """A receiver's word that it has checked and stored some pieces. Counts are by partition."""
 
     records: dict[int, int]
@@ -33,7 +33,7 @@ class ShardStore:
     def path(self, name: str) -> str:
         return os.path.join(self._folder, name)
 
-    def register(self, pieces: Iterable[Piece]) -> Receipt:
+    def register(self, pieces: Iterable[Piece]) -> Acknowledgement:
         by_partition: dict[int, list[Piece]] = defaultdict(list)
         for piece in pieces:
             by_partition[piece.partition].append(piece)

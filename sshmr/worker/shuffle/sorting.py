@@ -11,7 +11,7 @@ from collections import Counter
 from itertools import islice
 from typing import Callable, Mapping, Optional
 
-from sshmr.worker.shuffle.runs import Batch
+from sshmr.worker.shuffle.runs import LineBatch
 
 LINE_OVERHEAD = sys.getsizeof(b"") + 32  # the object, its padding, and two lists' pointers
 COUNTED_LINE_OVERHEAD = LINE_OVERHEAD + 100  # and a dict entry, with room to grow
@@ -21,7 +21,7 @@ PILED_LINES = 1 << 15
 Spill = Callable[["list[bytes]", Optional[Mapping[bytes, int]]], None]
 
 
-def batch_of(lines: list[bytes], counts: Mapping[bytes, int] | None) -> Batch:
+def batch_of(lines: list[bytes], counts: Mapping[bytes, int] | None) -> LineBatch:
     return lines, list(map(counts.__getitem__, lines)) if counts else None
 
 

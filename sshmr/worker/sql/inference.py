@@ -1,7 +1,7 @@
 """Infers a column's type from its texts, without ever choosing one that would change a value.
 
-A `Shape` sums up the values seen so far. Shapes from different files and hosts merge into the
-shape of all their values. The maps hold every value to the same patterns.
+A `Profile` sums up the values seen so far. Profiles from different files and hosts merge into the
+profile of all their values. The maps hold every value to the same patterns.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ class Spelling(TypedDict):
     timestamp_format: str | None
 
 
-class Shape(TypedDict):
+class Profile(TypedDict):
     kinds: list[str]  # of JSON values: "text", "number", "boolean", "object" and "list"
     fits: list[str] | None  # the forms that hold every value; None until there is one
     scale: int  # the most digits after a number's point
     digits: int  # and before it
     oddity: str | None  # a value that is no number, among numbers or not
-    fields: dict[str, Shape]  # a list's items are under ""
+    fields: dict[str, Profile]  # a list's items are under ""
 
 
 class Form(NamedTuple):
@@ -130,39 +130,41 @@ def forms_for(spelling: Spelling) -> dict[str, Form]:
     return forms
 
 
-def new_shape() -> Shape:
-    return Shape(kinds=[], fits=None, scale=0, digits=0, oddity=None, fields={})
+def new_profile() -> Profile:
+    return Profile(kinds=[], fits=None, scale=0, digits=0, oddity=None, fields={})
 
 
-class Observer:
-    """Adds values to shapes."""
+class Profiler:
+    """Adds values to profiles."""
 
     def __init__(self, spelling: Spelling) -> None:
         self._spelling, self._forms = spelling, forms_for(spelling)
 
-    def texts(self, shape: Shape, values: Iterable[str]) -> None:
-        if shape["fits"] != []:
-            self._narrow(shape, set(values).difference(self._spelling["nulls"]), self._forms)
+    def texts(self, profile: Profile, values: Iterable[str]) -> None:
+        if profile["fits"] != []:
+            self._narrow(profile, set(values).difference(self._spelling["nulls"]), self._forms)
 
-    def json_values(self, shape: Shape, values: Iterable[Any]) -> None:
+    def json_values(self, profile: Profile, values: Iterable[Any]) -> None:
         by_type: dict[type, list[Any]] = {}
         for value in values:
             by_type.setdefault(type(value), []).append(value)
         for value_type, some in by_type.items():
-            if value_type in _KINDS and _KINDS[value_type] not in shape["kinds"]:
-                shape["kinds"].append(_KINDS[value_type])
+            if value_type in _KINDS and _KINDS[value_type] not in profile["kinds"]:
+                profile["kinds"].append(_KINDS[value_type])
             if value_type is str:  # "1" is not 1
-                self._narrow(shape, set(some), [n for n in self._forms if n not in _NOT_IN_QUOTES])
+                self._narrow(
+                    profile, set(some), [n for n in self._forms if n not in _NOT_IN_QUOTES]
+                )
             elif value_type in (int, float):
-                self._narrow(shape, set(map(repr, some)), NUMBERS)
+                self._narrow(profile, set(map(repr, some)), NUMBERS)
             elif value_type is list:
-                items = shape["fields"].setdefault("", new_shape())
+                items = profile["fields"].setdefault("", new_profile())
                 self.json_values(items, (item for value in some for item in value))
             elif value_type is dict:
-                self.objects(shape, some, None, MOST_FIELDS)
+                self.objects(profile, some, None, MOST_FIELDS)
 
     def objects(
-        self, shape: Shape, objects: list[Any], wanted: Collection[str] | None, most: int
+        self, profile: Profile, objects: list[Any], wanted: Collection[str] | None, most: int
     ) -> None:
         """Of a key that is not `wanted`, only the name is kept."""
         columns: dict[str, list[Any]] = {}
@@ -170,33 +172,33 @@ class Observer:
             for key, value in one.items():
                 columns.setdefault(key, []).append(value)
         for key, values in columns.items():
-            if key in shape["fields"] or len(shape["fields"]) <= most:
-                field = shape["fields"].setdefault(key, new_shape())
+            if key in profile["fields"] or len(profile["fields"]) <= most:
+                field = profile["fields"].setdefault(key, new_profile())
                 if wanted is None or key.lower() in wanted:
                     self.json_values(field, values)
 
-    def _narrow(self, shape: Shape, values: set[str], allowed: Collection[str]) -> None:
-        if not values or shape["fits"] == []:
+    def _narrow(self, profile: Profile, values: set[str], allowed: Collection[str]) -> None:
+        if not values or profile["fits"] == []:
             return
         numbers = self._as_plain_numbers(values)
         fits = [
             name
-            for name in (allowed if shape["fits"] is None else shape["fits"])
+            for name in (allowed if profile["fits"] is None else profile["fits"])
             if name in allowed
             and _all_fit(self._forms[name], numbers if name in NUMBERS else values)
         ]
         if "decimal" in fits:
             parts = [text.strip(" +-").partition(".") for text in numbers]
-            shape["digits"] = max(shape["digits"], *(len(whole) for whole, _, _ in parts))
-            shape["scale"] = max(shape["scale"], *(len(fraction) for _, _, fraction in parts))
-        if not shape["oddity"] and set(fits) <= {"missing", "adorned"}:
+            profile["digits"] = max(profile["digits"], *(len(whole) for whole, _, _ in parts))
+            profile["scale"] = max(profile["scale"], *(len(fraction) for _, _, fraction in parts))
+        if not profile["oddity"] and set(fits) <= {"missing", "adorned"}:
             odd = (
                 v
                 for v in sorted(values)
                 if not _all_fit(FORMS["double"], self._as_plain_numbers({v}))
             )
-            shape["oddity"] = next(odd, min(values))[:40]
-        shape["fits"] = fits
+            profile["oddity"] = next(odd, min(values))[:40]
+        profile["fits"] = fits
 
     def _as_plain_numbers(self, values: set[str]) -> set[str]:
         thousands, point = self._spelling["thousands"], self._spelling["decimal_separator"]
@@ -236,7 +238,7 @@ def _may_match(form: Form, value: str) -> bool:
     return value.count(form.format[2]) == 2 and value.count(":") == form.format.count(":")
 
 
-def merge(into: Shape, other: Shape) -> None:
+def merge(into: Profile, other: Profile) -> None:
     into["kinds"] += [kind for kind in other["kinds"] if kind not in into["kinds"]]
     if into["fits"] is None:
         into["fits"] = other["fits"]
@@ -246,4 +248,4 @@ def merge(into: Shape, other: Shape) -> None:
     into["digits"] = max(into["digits"], other["digits"])
     into["oddity"] = into["oddity"] or other["oddity"]
     for key, field in other["fields"].items():
-        merge(into["fields"].setdefault(key, new_shape()), field)
+        merge(into["fields"].setdefault(key, new_profile()), field)

@@ -74,7 +74,7 @@ class Statement(TypedDict):
     single: bool  # only the task that has partition 0 runs it
 
 
-class Stage(TypedDict):
+class SqlStage(TypedDict):
     partitions: int  # of the shuffle before it
     imports: dict[str, Import]
     statements: list[Statement]
@@ -87,6 +87,6 @@ class Query(TypedDict):
     table_starts: list[tuple[int, str]]  # each table's first file in the plan
     hostless: list[tuple[int, int]]  # stretches of the plan's files that are shared or uploaded
     broadcast: dict[str, SmallTable]
-    stages: list[Stage]
+    stages: list[SqlStage]
     copy_options: str  # how parts are written
     header: str  # starts each part

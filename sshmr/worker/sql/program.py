@@ -21,16 +21,16 @@ from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.reducing import reduce
 from sshmr.worker.sql.statements import Runner, Written
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.program import Output, Program, Report
+from sshmr.worker.task.program import Destination, Program, Report
 
 _CHUNK_BYTES = 1 << 18
 
 
-class Sql(Program):
+class SqlProgram(Program):
     settings: Query
     runs_an_engine = True
 
-    def map(self, splits: list[TaskSplit], output: Output) -> Report:
+    def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         task, written = _run_splits(self.context, self.settings, splits)
         report = self._store(written, [], output)
         report["read"], report["read_notes"] = (
@@ -51,7 +51,7 @@ class Sql(Program):
         return unnumbered, _table_of(query, splits), _hosts_of(self.context, query, splits)
 
     def reduce(
-        self, stage: int, partitions: list[int], runs: Sequence[Run], output: Output
+        self, stage: int, partitions: list[int], runs: Sequence[Run], output: Destination
     ) -> Report:
         pieces = []
         for number, run in enumerate(runs):
@@ -67,8 +67,8 @@ class Sql(Program):
         later = work["carried"]
         return self._store(written, [piece for piece in pieces if piece.shuffle in later], output)
 
-    def _store(self, written: list[Written], carried: list[Written], output: Output) -> Report:
-        if output.target is None:
+    def _store(self, written: list[Written], carried: list[Written], output: Destination) -> Report:
+        if output.partitioning is None:
             return Report(produced=self._write_part(written, output.path))
         writer = OutputWriter(output.path)
         for piece in chain(carried, written):
@@ -158,4 +158,4 @@ def export_table(
             return file.read() if os.path.getsize(written.path) <= most else None
 
 
-PROGRAM = Sql
+PROGRAM = SqlProgram

@@ -10,14 +10,14 @@ from collections import defaultdict
 from typing import Sequence
 
 from sshmr.worker.sql.engine import EngineError
-from sshmr.worker.sql.model import Stage, Statement
+from sshmr.worker.sql.model import SqlStage, Statement
 from sshmr.worker.sql.statements import Runner, Written, imported, parquet_files
 
 SLICES = (1, 4, 16, 64)  # of each partition, tried in turn
 
 
 def reduce(
-    runner: Runner, stage: Stage, partitions: list[int], pieces: Sequence[Written]
+    runner: Runner, stage: SqlStage, partitions: list[int], pieces: Sequence[Written]
 ) -> list[Written]:
     statements = [one for one in stage["statements"] if 0 in partitions or not one["single"]]
     spread = [one for one in statements if not one["single"]]
@@ -36,7 +36,10 @@ def reduce(
 
 
 def _in_slices(
-    runner: Runner, stage: Stage, statements: list[Statement], batches: Sequence[Sequence[Written]]
+    runner: Runner,
+    stage: SqlStage,
+    statements: list[Statement],
+    batches: Sequence[Sequence[Written]],
 ) -> list[Written]:
     for slices in SLICES[1 if len(batches) == 1 else 0 : -1]:
         try:
@@ -49,7 +52,7 @@ def _in_slices(
 
 def _run(
     runner: Runner,
-    stage: Stage,
+    stage: SqlStage,
     statements: list[Statement],
     batches: Sequence[Sequence[Written]],
     slices: int,

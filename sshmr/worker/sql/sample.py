@@ -12,7 +12,7 @@ from sshmr.worker.inputs import Split, SplitReader, limits
 from sshmr.worker.inputs.planned import opened
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.sql import engine, feed, parquet, records
-from sshmr.worker.sql.inference import Observer, Shape, Spelling, new_shape
+from sshmr.worker.sql.inference import Profile, Profiler, Spelling, new_profile
 from sshmr.worker.sql.model import RAW, Reading
 
 LEAST_BYTES = 16 << 10  # of each file
@@ -25,7 +25,7 @@ LOGFMT_PAIR = f"{LOGFMT_KEY}(?:=(?:{LOGFMT_VALUE}))?"
 LOGFMT_LINE = rf"\s*(?:{LOGFMT_KEY}\s+)*{LOGFMT_KEY}=(?:{LOGFMT_VALUE})(?:\s+{LOGFMT_PAIR})*\s*"
 
 
-class Wish(TypedDict):
+class SampleSpec(TypedDict):
     """What to find out about a table."""
 
     reading: Reading
@@ -37,22 +37,22 @@ class Wish(TypedDict):
 
 
 class Sample(TypedDict):
-    shape: Shape  # its fields are the columns
+    profile: Profile  # its fields are the columns
     whole: bool  # every record was seen
     uncut: list[int]  # the splits whose files must be read whole, such as a JSON array
     parquet: list[dict[str, str]]  # each split's columns, with their types
 
 
 def sample(
-    wish: Wish,
+    spec: SampleSpec,
     splits: Sequence[Split],
     folder: str,
     memory: int,
     on_progress: Callable[[], None] = lambda: None,
 ) -> Sample:
-    sampler = _Sampler(wish, folder, memory, on_progress)
-    if wish["reading"]["kind"] == "parquet":
-        schemas = parquet.describe(splits, folder, memory, wish["tolerant"])
+    sampler = _Sampler(spec, folder, memory, on_progress)
+    if spec["reading"]["kind"] == "parquet":
+        schemas = parquet.describe(splits, folder, memory, spec["tolerant"])
         sampler.result["parquet"] = schemas
         sampler.result["uncut"] = [n for n, one in enumerate(schemas) if parquet.hides_rows(one)]
     else:
@@ -60,36 +60,36 @@ def sample(
     return sampler.result
 
 
-def sample_on_host(context: Context, name: str, wish: Wish, splits: list[Split]) -> Sample:
+def sample_on_host(context: Context, name: str, spec: SampleSpec, splits: list[Split]) -> Sample:
     from sshmr.worker.task.environment import task_folder
 
     def on_progress() -> None:
         context.steps += 1
 
     with task_folder(context, name, {}):
-        return sample(wish, splits, context.scratch, context.job["memory"], on_progress)
+        return sample(spec, splits, context.scratch, context.job["memory"], on_progress)
 
 
 class _Sampler:
     def __init__(
-        self, wish: Wish, folder: str, memory: int, on_progress: Callable[[], None]
+        self, spec: SampleSpec, folder: str, memory: int, on_progress: Callable[[], None]
     ) -> None:
         self._on_progress = on_progress
-        self._wish, self._folder, self._memory = wish, folder, memory
-        self._reading, self._observer = wish["reading"], Observer(wish["spelling"])
-        self.result = Sample(shape=new_shape(), whole=True, uncut=[], parquet=[])
-        self._fields = self.result["shape"]["fields"]
+        self._spec, self._folder, self._memory = spec, folder, memory
+        self._reading, self._profiler = spec["reading"], Profiler(spec["spelling"])
+        self.result = Sample(profile=new_profile(), whole=True, uncut=[], parquet=[])
+        self._fields = self.result["profile"]["fields"]
         self._lines: list[bytes] = []  # for read_regex
 
     def take_all(self, splits: Sequence[Split]) -> None:
-        left = self._wish["budget"]
+        left = self._spec["budget"]
         for index, split in enumerate(splits):
             # What small files leave over goes to the later ones.
             share = None if left is None else max(LEAST_BYTES, left // (len(splits) - index))
             try:
                 taken = self._take(index, split, share)
             except BadInput:
-                if not self._wish["tolerant"]:
+                if not self._spec["tolerant"]:
                     raise
             else:
                 left = None if left is None else left - taken
@@ -120,12 +120,12 @@ class _Sampler:
                     break
         return taken
 
-    def _field(self, name: str) -> Shape | None:
+    def _field(self, name: str) -> Profile | None:
         """None for a column whose type does not matter."""
-        wanted = self._wish["wanted"]
+        wanted = self._spec["wanted"]
         if name not in self._fields and len(self._fields) >= MOST_COLUMNS:
             return None
-        field = self._fields.setdefault(name, new_shape())
+        field = self._fields.setdefault(name, new_profile())
         return field if wanted is None or name.lower() in wanted else None
 
     def _observe(self, names: list[str], block: bytes) -> None:
@@ -134,7 +134,7 @@ class _Sampler:
             cells = block.decode().replace("\n", "\t").split("\t")[:-1]
             for index, name in enumerate(names):
                 if field := self._field(name):
-                    self._observer.texts(field, cells[index :: len(names)])
+                    self._profiler.texts(field, cells[index :: len(names)])
         elif kind == "json":
             self._observe_json(block)
         elif kind == "logfmt":
@@ -149,12 +149,12 @@ class _Sampler:
         for line in block.decode().split("\n"):
             with suppress(ValueError, RecursionError):  # its map reports it
                 values.append(json.loads(line))
-        shape = self.result["shape"]
+        profile = self.result["profile"]
         objects = [value for value in values if isinstance(value, dict)]
-        self._observer.objects(shape, objects, self._wish["wanted"], MOST_COLUMNS)
+        self._profiler.objects(profile, objects, self._spec["wanted"], MOST_COLUMNS)
         for kind, count in (("object", len(objects)), ("list", len(values) - len(objects))):
-            if count and kind not in shape["kinds"]:
-                shape["kinds"].append(kind)
+            if count and kind not in profile["kinds"]:
+                profile["kinds"].append(kind)
 
     def _observe_logfmt(self, block: bytes) -> None:
         columns: dict[str, set[str]] = {}
@@ -164,17 +164,17 @@ class _Sampler:
                 columns.setdefault(key, set()).add(text if equals else "true")
         for key, values in columns.items():
             if field := self._field(key):
-                self._observer.texts(field, values)
+                self._profiler.texts(field, values)
 
     def _match_lines(self) -> None:
         """Only DuckDB knows what the query's pattern means."""
         if not self._lines:
             return
         longest = max(map(len, self._lines))
-        script = f"WITH {RAW} AS ({feed.raw_sql(None, False, longest)}) {self._wish['cells']};"
+        script = f"WITH {RAW} AS ({feed.raw_sql(None, False, longest)}) {self._spec['cells']};"
         blocks = [feed.FIRST_LINE, *map(feed.escape_line_block, self._lines)]
         for row in engine.run(script, self._folder, self._memory + 4 * longest, blocks):
             for name, values in row.items():
                 if field := self._field(name):
-                    self._observer.texts(field, values or ())
+                    self._profiler.texts(field, values or ())
         self._lines = []

@@ -9,7 +9,7 @@ _MACHINES = ("x86_64", "aarch64", "arm64")
 _OLDEST_GLIBC = (2, 25)
 
 
-def obstacle() -> str | None:
+def why_unsupported() -> str | None:
     system = os.uname()
     if system.sysname not in ("Linux", "Darwin") or system.machine not in _MACHINES:
         return f"DuckDB has no build for {system.sysname} on {system.machine}"

@@ -40,11 +40,11 @@ def _folder(context: Context) -> str:
     return os.path.join(context.workspace.work_dir, f"sshmr-cache-{os.getuid()}")
 
 
-def key_for(context: Context, readings: list[TaskSplit], target: object) -> str:
+def key_for(context: Context, task_splits: list[TaskSplit], partitioning: object) -> str:
     job = context.job
-    fingerprints = [_fingerprint(context, reading) for reading in readings]
+    fingerprints = [_fingerprint(context, task_split) for task_split in task_splits]
     variables = sorted(item for item in os.environ.items() if not _FLEETING.fullmatch(item[0]))
-    content = job["cache_key"], sys.version, variables, target, fingerprints
+    content = job["cache_key"], sys.version, variables, partitioning, fingerprints
     return _digest(content)
 
 
@@ -52,9 +52,9 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _fingerprint(context: Context, reading: TaskSplit) -> list[object]:
+def _fingerprint(context: Context, task_split: TaskSplit) -> list[object]:
     """Any edit moves a file's ctime, which unlike its mtime cannot be set back."""
-    split, file = reading["split"], reading["split"]["file"]
+    split, file = task_split["split"], task_split["split"]["file"]
     place = [split["start"], split["end"], split.get("format")]
     known = [*place, file["size"], file["mtime_ns"], file["inode"], file["ends"]]
     sees_path = format_for(context.job["input_format"]).by_argument
@@ -67,7 +67,7 @@ def _fingerprint(context: Context, reading: TaskSplit) -> list[object]:
         if saved := unseal(stored.read()):
             os.utime(entry)
             return [*known, saved["digest"]]
-    copy = context.workspace.path(reading["copy"]) if reading["copy"] else None
+    copy = context.workspace.path(task_split["copy"]) if task_split["copy"] else None
     digest = hashlib.sha256()
     for chunk in SplitReader(split, context.job["input_format"], copy).stored_bytes():
         digest.update(chunk)
@@ -79,7 +79,7 @@ def _fingerprint(context: Context, reading: TaskSplit) -> list[object]:
     return [*known, digest.hexdigest()]
 
 
-def restore(context: Context, key: str, readings: list[TaskSplit], output: str) -> Report | None:
+def restore(context: Context, key: str, task_splits: list[TaskSplit], output: str) -> Report | None:
     """Gives the attempt an earlier one's output, if that is still whole."""
     claim_private_folder(_folder(context))
     entry = os.path.join(_folder(context), key)
@@ -109,7 +109,7 @@ def restore(context: Context, key: str, readings: list[TaskSplit], output: str) 
         return None
     sys.stderr.write(result.pop("log"))  # a warning holds for as long as the output is used
     # Files are numbered anew in each plan.
-    read = [(reading["file"], *old[1:]) for reading, old in zip(readings, result["read"])]
+    read = [(task_split["file"], *old[1:]) for task_split, old in zip(task_splits, result["read"])]
     return cast(Report, {**result, "read": read, "cached": True})
 
 

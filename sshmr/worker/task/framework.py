@@ -35,12 +35,12 @@ class Framework:
 
     def operator(self, role: str, part: Part) -> Operator | None:
         if isinstance(part, str):
-            from sshmr.worker.operators.command import Command
+            from sshmr.worker.operators.command import CommandOperator
 
-            return Command(self.context, role, part)
-        from sshmr.worker.operators.function import Function
+            return CommandOperator(self.context, role, part)
+        from sshmr.worker.operators.function import FunctionOperator
 
-        return part and Function(self.context, role, part)
+        return part and FunctionOperator(self.context, role, part)
 
     def reduction(self, step: Step, of_pairs: bool, consumer: str) -> Reduction:
         """`consumer` is what reads the step's results: "python", "aggregate" or "text"."""

@@ -38,7 +38,7 @@ class ShuffleShape(TypedDict):
     reducer: str
 
 
-class Shape(TypedDict):
+class JobShape(TypedDict):
     """The job as a host loaded it. The coordinator never runs the job's code."""
 
     shuffles: list[ShuffleShape]
@@ -47,18 +47,18 @@ class Shape(TypedDict):
     waves: int
 
 
-class Target(TypedDict):
+class Partitioning(TypedDict):
     """How a task's output is partitioned."""
 
     partitions: int
     boundaries: list[str] | None  # of key ranges, in hex
 
 
-class Output(NamedTuple):
-    """Where a task writes: pieces through an OutputWriter, or with no target a part."""
+class Destination(NamedTuple):
+    """Where a task writes: pieces through an OutputWriter, or with no partitioning a part."""
 
     path: str
-    target: Target | None
+    partitioning: Partitioning | None
 
 
 class Produced(TypedDict):
@@ -100,10 +100,10 @@ class Program:
         """Those that its tasks will probably import. A wrong guess only costs time."""
         return ()
 
-    def shape(self) -> Shape:
+    def shape(self) -> JobShape:
         return {"shuffles": [], "maps_by_command": False, "waves": DEFAULT_WAVES}
 
-    def map(self, splits: list[TaskSplit], output: Output) -> Report:
+    def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         raise NotImplementedError
 
     def cache_key(self, splits: list[TaskSplit]) -> object:
@@ -111,7 +111,7 @@ class Program:
         return self.settings
 
     def reduce(
-        self, stage: int, partitions: list[int], runs: Sequence[Run], output: Output
+        self, stage: int, partitions: list[int], runs: Sequence[Run], output: Destination
     ) -> Report:
         """There are several `partitions` where the scheduler has coalesced small ones."""
         raise NotImplementedError

@@ -108,7 +108,9 @@ def _viewing(
     result["views"] = [cast(ViewReport, vars(view)) for view in views]
 
 
-def map_sample(context: Context, name: str, readings: list[TaskSplit], limit: int) -> SampleReport:
+def map_sample(
+    context: Context, name: str, task_splits: list[TaskSplit], limit: int
+) -> SampleReport:
     """Maps the first `limit` records. Their run is left in the outbox, under `name`."""
     views = [read := View("read")]
     with _viewing(context, name, views, mapping=True) as result:
@@ -116,11 +118,11 @@ def map_sample(context: Context, name: str, readings: list[TaskSplit], limit: in
         views += (mapped := _mapper_views(stage))
         first = stage._replace(mappers=stage.mappers[:1])
         with _sink(context, stage, context.workspace.path("outbox", name), views, result) as write:
-            for reading in readings:
+            for task_split in task_splits:
                 if (left := limit - read.records) <= 0:
                     break
-                _read(context, stage, TaskInput(context, [reading], left), read)
-                with blaming(stage, task_input := TaskInput(context, [reading], left)):
+                _read(context, stage, TaskInput(context, [task_split], left), read)
+                with blaming(stage, task_input := TaskInput(context, [task_split], left)):
                     records = map_input(context, first, task_input)
                     records = mapped[0].watch(records) if mapped else records
                     write(_map(stage.mappers[1:], mapped[1:], records))

@@ -23,7 +23,14 @@ from sshmr.worker.shuffle.runs import Run, read_batches
 from sshmr.worker.spec import JobSpec, TaskSplit
 from sshmr.worker.task.parts import write_part
 from sshmr.worker.task.pipeline import Stage, apply_mappers, load_stages, map_input
-from sshmr.worker.task.program import DEFAULT_WAVES, Output, Program, Report, Shape, ShuffleShape
+from sshmr.worker.task.program import (
+    DEFAULT_WAVES,
+    Destination,
+    JobShape,
+    Program,
+    Report,
+    ShuffleShape,
+)
 from sshmr.worker.task.task_input import TaskInput
 from sshmr.worker.task.tracebacks import user_failure
 
@@ -34,7 +41,7 @@ SAMPLED_RECORDS_PER_SPLIT = 2000
 SAMPLED_KEYS = 4000
 
 
-class Steps(Program):
+class StepsProgram(Program):
     def __init__(self, context: Context, settings: Any) -> None:
         super().__init__(context, settings)
         self._stages = load_stages(context)
@@ -54,14 +61,14 @@ class Steps(Program):
         if job["top"]:
             yield f"{operators}.top"
 
-    def shape(self) -> Shape:
+    def shape(self) -> JobShape:
         return {
             "shuffles": [_shuffle_shape(stage) for stage in self._stages[1:]],
             "maps_by_command": not all(m.yields_pairs for m in self._stages[0].mappers),
             "waves": _waves(self._stages[0]),
         }
 
-    def map(self, splits: list[TaskSplit], output: Output) -> Report:
+    def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         stage, task_input = self._stages[0], TaskInput(self.context, splits)
         if self.context.job["cache_key"] and self.context.job["script"]:
             from sshmr.worker.unpickling import reseed
@@ -76,7 +83,7 @@ class Steps(Program):
         return report
 
     def reduce(
-        self, stage: int, partitions: list[int], runs: Sequence[Run], output: Output
+        self, stage: int, partitions: list[int], runs: Sequence[Run], output: Destination
     ) -> Report:
         context, work = self.context, self._stages[stage]
         assert work.reads
@@ -91,14 +98,14 @@ class Steps(Program):
             raise Damaged("a partition could not be read to its end")
         return report
 
-    def _write(self, stage: Stage, records: Records, output: Output, share: float) -> Report:
-        context, (path, target) = self.context, output
-        if stage.writes is None or target is None:
+    def _write(self, stage: Stage, records: Records, output: Destination, share: float) -> Report:
+        context, (path, partitioning) = self.context, output
+        if stage.writes is None or partitioning is None:
             hashed = stage.reads is not None and not stage.reads.step.total_order
             return write_part(context, records, path, interleaved=hashed)
-        limits = target["boundaries"]
+        limits = partitioning["boundaries"]
         boundaries = None if limits is None else list(map(bytes.fromhex, limits))
-        partitioner = stage.writes.partitioner(target["partitions"], boundaries)
+        partitioner = stage.writes.partitioner(partitioning["partitions"], boundaries)
         writer = OutputWriter(path)
         spill = partial(writer.spill, partitioner)
         stage.writes.write(records, spill, context.job["memory"] * share)
@@ -132,7 +139,7 @@ class Steps(Program):
         return [(key[:256], weight) for key, weight in keys]
 
 
-PROGRAM = Steps
+PROGRAM = StepsProgram
 
 
 def _waves(stage: Stage) -> int:
@@ -157,11 +164,11 @@ def blaming(stage: Stage, task_input: TaskInput | None = None) -> Iterator[None]
         yield
     except BaseException as error:
         failure = user_failure(error, stage.roles(), "reducer" if stage.reads else "mapper")
-        if isinstance(failure, Failure) and task_input and task_input.reading:
+        if isinstance(failure, Failure) and task_input and task_input.current:
             position = task_input.position(with_line=failure is not error)
             failure.details = {"input": position, **failure.details}
             if isinstance(failure, BadInput):
-                failure.culprit["file"] = task_input.reading["file"]
+                failure.culprit["file"] = task_input.current["file"]
         raise failure from None
 
 

@@ -21,7 +21,7 @@ from sshmr.worker.errors import BadInput, Failure, Refusal
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import OUTPUT_FOLDER
-from sshmr.worker.task.program import Output, Program, Report
+from sshmr.worker.task.program import Destination, Program, Report
 from sshmr.worker.task.tracebacks import loading, user_failure
 
 RESULT, FAILURE = b"=", b"!"
@@ -30,7 +30,7 @@ WAIT_SECONDS = 0.02
 MESSAGE_BYTES = 1 << 18
 
 
-class Batch(TypedDict):
+class BatchSpec(TypedDict):
     """A task's settings."""
 
     items: bytes | str  # pickled with their positions, or the path of such a file
@@ -38,20 +38,20 @@ class Batch(TypedDict):
     patience: float  # the seconds after which it gives items back
 
 
-class Pace(TypedDict):
+class Handback(TypedDict):
     """A message: the task will finish no more than its first `kept` items."""
 
     kept: int
     seconds: float
 
 
-class Sweep(Program):
+class SweepProgram(Program):
     def __init__(self, context: Context, settings: Any) -> None:
         super().__init__(context, settings)
         self._function = _load_function(context.job["script"] or "")
 
-    def map(self, splits: list[TaskSplit], output: Output) -> Report:
-        batch: Batch = self.settings
+    def map(self, splits: list[TaskSplit], output: Destination) -> Report:
+        batch: BatchSpec = self.settings
         waiting = deque(self._load_items(batch["items"]))
         sender = _Sender(self.context, waiting, batch["patience"])
         quick = 0 if batch["careful"] else QUICK_ITEM_SECONDS
@@ -96,7 +96,7 @@ class Sweep(Program):
             return FAILURE + encode_value((message, details)) + b"\n"
 
 
-PROGRAM = Sweep
+PROGRAM = SweepProgram
 
 
 @jobapi.once
@@ -170,6 +170,6 @@ class _Sender:
         self._send_pace()
 
     def _send_pace(self) -> None:
-        pace: Pace = {"kept": self._kept, "seconds": time.monotonic() - self._began}
+        pace: Handback = {"kept": self._kept, "seconds": time.monotonic() - self._began}
         with self._lock:
             self._context.send(pace)

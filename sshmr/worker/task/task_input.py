@@ -15,21 +15,21 @@ from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import set_aside
 
 if TYPE_CHECKING:
-    from sshmr.worker.operators.command import Command
+    from sshmr.worker.operators.command import CommandOperator
 
 
 class TaskInput:
     def __init__(
-        self, context: Context, readings: list[TaskSplit], limit: int | None = None
+        self, context: Context, task_splits: list[TaskSplit], limit: int | None = None
     ) -> None:
         """`limit` caps the records taken from each split, for samples."""
         self._context = context
-        self._readings = readings
+        self._task_splits = task_splits
         self._limit = limit
         self._reader: SplitReader | None = None
         self._by_record = False
         self._cut = 0  # records of the batch in hand that are past the limit
-        self.reading: TaskSplit | None = None  # the one in hand
+        self.current: TaskSplit | None = None  # the one in hand
         self.receipts: list[tuple[int, int, int]] = []  # file, bytes, records
         self.notes = ReadNotes(skipped={}, bad_records=[], doubts=[], lines=[])
 
@@ -41,12 +41,12 @@ class TaskInput:
             return Pairs(chain.from_iterable(self._batches()))
         return Text(chain.from_iterable(map(self._lines, self._readers())))
 
-    def through(self, command: Command) -> Text:
+    def through(self, command: CommandOperator) -> Text:
         """The command starts once per file, so that it can be told the file's name."""
         outputs = (whole_lines(self._run(command, reader)) for reader in self._readers())
         return Text(chain.from_iterable(outputs))
 
-    def _run(self, command: Command, reader: SplitReader) -> Iterator[bytes]:
+    def _run(self, command: CommandOperator, reader: SplitReader) -> Iterator[bytes]:
         blocks = self._blocks(reader)
         if not reader.format.by_argument:
             yield from command.run(blocks)
@@ -56,23 +56,23 @@ class TaskInput:
             pass
 
     def position(self, with_line: bool) -> str:
-        if not (self.reading and self._reader) or self._context.job["in_memory"]:
+        if not (self.current and self._reader) or self._context.job["in_memory"]:
             return ""
-        path = self.reading["split"]["file"]["path"]
+        path = self.current["split"]["file"]["path"]
         if with_line and self._by_record and self._reader.records:
             taken = self._reader.records - self._cut - self._context.unread
             return f"{path}, {self._reader.locate(taken - 1)}"
         return path
 
     def _name(self) -> str:
-        assert self.reading
-        return "" if self._context.job["ignore_names"] else self.reading["split"]["file"]["path"]
+        assert self.current
+        return "" if self._context.job["ignore_names"] else self.current["split"]["file"]["path"]
 
     def _readers(self) -> Iterator[SplitReader]:
-        for reading in self._readings:
-            split, copy = reading["split"], reading["copy"]
+        for task_split in self._task_splits:
+            split, copy = task_split["split"], task_split["copy"]
             stored = self._context.workspace.path(copy) if copy else None
-            self.reading, self._cut = reading, 0
+            self.current, self._cut = task_split, 0
             self._reader = reader = SplitReader(split, self._context.job["input_format"], stored)
             start, length = split["start"], split["end"] - split["start"]
             for name, value in (("file", self._name()), ("start", start), ("length", length)):
@@ -81,8 +81,8 @@ class TaskInput:
             yield reader
             set_aside(self._context)
             reader.add_to(self.notes, len(self.receipts))
-            self.receipts.append((reading["file"], reader.bytes_read, reader.records))
-        self.reading = None
+            self.receipts.append((task_split["file"], reader.bytes_read, reader.records))
+        self.current = None
 
     def _metered(self, reader: SplitReader, items: Iterable[Any]) -> Iterator[Any]:
         before = self._context.done

@@ -13,28 +13,30 @@ from sshmr.worker.shuffle.shards import ShardStore
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task import output_files
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.program import Output, Program, Report, Target, load_program
+from sshmr.worker.task.program import Destination, Partitioning, Program, Report, load_program
 
 SMALL_OUTPUT_BYTES = 256 << 10  # travels with the task's reply, which saves a round trip
 
 
-class Attempt(TypedDict):
+class AttemptSpec(TypedDict):
     id: str
     task: str
     index: int  # the map's number, or the reduce's partition
-    target: Target | None
+    partitioning: Partitioning | None
     settings: Any  # the program's own
     return_small: bool
 
 
-def run_map(context: Context, attempt: Attempt, splits: list[TaskSplit]) -> Report:
+def run_map(context: Context, attempt: AttemptSpec, splits: list[TaskSplit]) -> Report:
     with _running(context, attempt, is_map=True) as (output, usage):
         key = report = None
         program = load_program(context, attempt["settings"])
         if context.job["cache_key"]:
             from sshmr.worker.task import cache
 
-            key = cache.key_for(context, splits, [attempt["target"], program.cache_key(splits)])
+            key = cache.key_for(
+                context, splits, [attempt["partitioning"], program.cache_key(splits)]
+            )
             report = cache.restore(context, key, splits, output.path)
         if report is None:
             report = program.map(splits, output)
@@ -49,7 +51,7 @@ def run_map(context: Context, attempt: Attempt, splits: list[TaskSplit]) -> Repo
 
 def run_reduce(
     context: Context,
-    attempt: Attempt,
+    attempt: AttemptSpec,
     stage: int,
     shard: str,
     partitions: list[int],
@@ -76,7 +78,7 @@ def sample_order(context: Context, name: str, splits: list[TaskSplit]) -> list[t
         return load_program(context).sample_keys(splits)
 
 
-def _add_files(context: Context, output: Output, report: Report) -> None:
+def _add_files(context: Context, output: Destination, report: Report) -> None:
     if files := output_files.pack(context, output.path):
         report["files"] = files
     if strays := output_files.strays(context):
@@ -104,7 +106,9 @@ class _Usage:
 
 
 @contextmanager
-def _running(context: Context, attempt: Attempt, is_map: bool) -> Iterator[tuple[Output, _Usage]]:
+def _running(
+    context: Context, attempt: AttemptSpec, is_map: bool
+) -> Iterator[tuple[Destination, _Usage]]:
     """The attempt's output does not survive a failure."""
     variables = {
         "task_id": attempt["task"],
@@ -115,19 +119,21 @@ def _running(context: Context, attempt: Attempt, is_map: bool) -> Iterator[tuple
     path, usage = context.workspace.path("out", attempt["id"]), _Usage()
     with task_folder(context, attempt["id"], variables):
         try:
-            yield Output(path, attempt["target"]), usage
+            yield Destination(path, attempt["partitioning"]), usage
         except BaseException:
             with suppress(FileNotFoundError):
                 os.unlink(path)
             raise
 
 
-def _with_content(context: Context, attempt: Attempt, output: Output, report: Report) -> Report:
+def _with_content(
+    context: Context, attempt: AttemptSpec, output: Destination, report: Report
+) -> Report:
     _, size, digest = report["produced"]
     if attempt["return_small"] and size <= SMALL_OUTPUT_BYTES:
-        if output.target:
+        if output.partitioning:
             outputs = [(attempt["task"], attempt["id"], digest)]
-            partitions = list(range(output.target["partitions"]))
+            partitions = list(range(output.partitioning["partitions"]))
             report["content"] = bundles.pack_small(context, outputs, partitions)
         else:
             with open(output.path, "rb") as part:

@@ -48,6 +48,8 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     return Failure(
         f"the {role} failed",
         traceback="".join(report.format()).rstrip()[-8000:],
-        hint="mapper(key, value) and reducer(key, values) each `yield key, value`" * misfit,
+        hint="mapper(key, value) and reducer(key, values) each `yield key, value`"
+        if misfit
+        else "",
         next=advice,
     )

@@ -33,7 +33,7 @@ from sshmr.worker.operators.records import (
 )
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
-from sshmr.worker.shuffle.runs import Batch
+from sshmr.worker.shuffle.runs import LineBatch
 from sshmr.worker.shuffle.sorting import Spill
 
 PARSED_BYTES = 1 << 15  # so that a block's fields leave the processor's cache to the table
@@ -104,11 +104,11 @@ class AggregateReduction(PairReduction):
             block.values[:] = [Decimal(s) if type(s) is str else s for s in block.values]
         return block
 
-    def _groups(self, batches: Iterator[Batch], current: CurrentKey) -> Groups:
+    def _groups(self, batches: Iterator[LineBatch], current: CurrentKey) -> Groups:
         blocks = map(self._from_shuffle, group_pairs(expand(batches)))
         return join_groups(self.context, blocks, current)
 
-    def read(self, batches: Iterator[Batch]) -> Records:
+    def read(self, batches: Iterator[LineBatch]) -> Records:
         finish, current = self._aggregate.finish, CurrentKey()
         results = ((key, finish(states)) for key, states in self._groups(batches, current))
         pairs = ((k, self._present(r) if type(r) is Decimal else r) for k, r in results)
@@ -121,7 +121,7 @@ class AggregateReduction(PairReduction):
             return result
         return exact.int_or_float(result) if self._consumer == "python" else str(result)
 
-    def preview(self, batches: Iterator[Batch]) -> Groups | None:
+    def preview(self, batches: Iterator[LineBatch]) -> Groups | None:
         return ((key, map(_shown, states)) for key, states in self._groups(batches, CurrentKey()))
 
 
