@@ -39,7 +39,7 @@ class LinesTable(InputTable):
 
 
 class AccessLogTable(InputTable):
-    """A line of the usual profile is split at its spaces. Only the others need a pattern's groups."""
+    """A line of the usual shape is split at its spaces. Only the others need a pattern's groups."""
 
     needs_sample = False
     _STAMP = r"\d\d/[A-Z][a-z][a-z]/\d{4}:\d\d:\d\d:\d\d [-+]\d{4}"
