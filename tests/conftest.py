@@ -10,6 +10,11 @@ from tests.support.sshd import LoopbackCluster
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """An archive holds the time of its making, and parallel runners must agree on tests' names."""
+    return argname if isinstance(val, bytes) and not val.isascii() else None
+
+
 @pytest.fixture(autouse=True)
 def private_state(tmp_path, monkeypatch):
     """Jobs that a test runs in its own process stay out of the user's records."""

@@ -59,7 +59,7 @@ def in_browser(page, folder):
 
 
 def test_the_figures_are_the_manifests_and_markup_stays_text(make_site, tmp_path):
-    site = make_site(2)
+    site = make_site(2, {"shuffle": "direct"})
     site.put(0, f"{MARKUP}\udcff", "x\n" * 3 + "".join(f"{n}\n" for n in range(40)))
     site.put(1, "b", "x\ny\n")
     site.write("job.py", JOB)

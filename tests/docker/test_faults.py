@@ -81,11 +81,14 @@ def test_full_disk_in_every_stage(containers):
         site.write(f"all/{name}", text)
 
     def fill_during(stage, *source):
-        containers.close(victim, stage)
+        held = "worker1" if stage == "shuffle" else victim  # a copy fills its receiver's disk
+        containers.close(held, stage)
         job = containers.start(*source, per_host={victim: {"work_dir": SMALL_DISK}})
-        containers.wait(victim, stage)
+        containers.wait(held, stage)
+        if held != victim:  # or the bundles that it has sent would make room
+            wait_for(lambda: len(history(site, "copy", source=victim)) >= 3, "its own copies")
         cluster.shell(victim, f"! cat /dev/zero 2>/dev/null >{SMALL_DISK}/filler")
-        containers.open(victim, stage)
+        containers.open(held, stage)
         return job
 
     for stage in STAGES:
@@ -98,7 +101,7 @@ def test_full_disk_in_every_stage(containers):
 
     # A host's own input cannot move.
     failure = site.finish(fill_during("map", "-i", "own"), 1)
-    for words in (f"full on {victim}", SMALL_DISK, f"sshmr resume {site.record().name}"):
+    for words in (f"full on {victim}", SMALL_DISK, "free some space"):
         assert words in failure.stderr
     cluster.shell(victim, f"rm {SMALL_DISK}/filler")
     containers.finish(site.spawn("resume"))

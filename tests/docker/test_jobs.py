@@ -18,7 +18,8 @@ UTC_PLUS_9 = struct.pack("!4s16x6llBB4s", b"TZif", 0, 0, 0, 0, 1, 4, 9 * 3600, 0
 def test_word_count_by_direct_scp_with_the_job_key_and_by_relay(docker_cluster, tmp_path):
     site, counts = Site(tmp_path), Counter()
     for rank, worker in enumerate(WORKERS):
-        words = [first + second for first in "abcdefgh" for second in "stuvwxyz"[rank:]]
+        pairs = [first + second for first in "abcdefgh" for second in "stuvwxyz"[rank:]]
+        words = [pair.ljust(150_000, "x") for pair in pairs]  # enough to repay every login
         docker_cluster.put(worker, "words.txt", " ".join(words))
         counts.update(words)
 

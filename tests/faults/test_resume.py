@@ -130,7 +130,7 @@ def test_allow_partial_drops_the_finished_splits_of_a_removed_file(make_site):
     large = site.put(0, "large", ("x" * 999 + "\n") * 9000)
     gates.close("map")
     mapper = f"mkdir {site.root}/first 2>/dev/null || gate map; cut -c-4"
-    job = site.spawn("run", "-i", "in", "--mapper", mapper, "--aggregate", "count")
+    job = site.spawn("run", "-i", "in", "--split", "--mapper", mapper, "--aggregate", "count")
     gates.wait("map")
     job.send_signal(signal.SIGINT)
     site.finish(job, 130)

@@ -1,6 +1,7 @@
 """Tasks that fail, stall, flood stderr, leave processes behind, or are slow or large."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -175,6 +176,6 @@ def reducer(key, values):
     outcome = local.run(local.write("job.py", source), "-i", "in", "--memory", "16M", "--slots", 2)
     cold = {f"cold{n}": "20" for n in range(0, 500, 100)}
     assert outcome.table == {"hot": "9900", **cold}
-    assert "'hot' has about 99%" in outcome.stderr
+    assert re.search(r"'hot' has about 9\d%", outcome.stderr)  # from a random sample
     wins = [fact for fact in JobRecord(local.record()).facts() if isinstance(fact, Won)]
     assert max(won.report["peak_memory"] for won in wins) < 64 << 20

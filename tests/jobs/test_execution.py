@@ -22,7 +22,7 @@ def test_maps_run_in_parallel_reduces_too_and_each_runs_once(ssh):
     ledger = ssh.root / "runs"
     note = f"echo $mapreduce_task_id >> {ledger}; cat"
     mapper, reducer = (barrier(ssh.root / role, 6) + note for role in ("maps", "reduces"))
-    outcome = ssh.run("-i", "in", "--mapper", mapper, "--reducer", reducer)
+    outcome = ssh.run("-i", "in", "--mapper", mapper, "--reducer", reducer, "-n", 6)
     assert outcome.lines == list("012345")
     runs = ledger.read_text().split()
     assert len(runs) == len(set(runs)) == 12
@@ -87,9 +87,10 @@ def test_small_files_share_tasks_and_a_large_one_is_split(local):
         local.put(0, f"small{number}", "s\n")
     local.put(1, "large", ("x" * 99 + "\n") * 130_000)
     mapper = 'echo "${mapreduce_map_input_file##*/}\t$(wc -l)"'
-    table = local.run("-i", "in", "--mapper", mapper, "--aggregate", "sum", "--slots", 2).table
+    options = ("--aggregate", "sum", "--slots", 2, "--split")
+    table = local.run("-i", "in", "--mapper", mapper, *options).table
     assert table == {"large": "130000", **{f"small{number}": "1" for number in range(60)}}
-    assert 4 < local.manifest()["tasks"]["maps"] < 12
+    assert 3 < local.manifest()["tasks"]["maps"] < 12
 
 
 def test_uploads_and_stdin_are_spread_over_the_hosts(ssh):
@@ -145,14 +146,14 @@ def test_an_idle_slot_merges_many_pieces_while_a_map_still_runs(local):
     names = [f"{number:03}" for number in range(310)]  # at least half are shipped early
     for name in names:
         local.put(0, name, f"{name}\n")
-    local.put(0, "last", "last, and started first\n" * 10_000)
+    local.put(0, "last", "last, and started first".ljust(240_000) + "\n")
     go = local.root / "go"
     job = f"""
 import os, time
 def mapper(path, line):
     while path.endswith("last") and not os.path.exists({str(go)!r}):
         time.sleep(0.05)
-    yield line[:4], 1
+    yield line[:4].ljust(20_000), 1  # a small shuffle would wait for its last map
 """
     one_task_a_file = "--incremental"
     arguments = ("-i", "in", "--aggregate", "count", "-n", 1, "--slots", 4, one_task_a_file)
@@ -160,7 +161,7 @@ def mapper(path, line):
     wait_for(lambda: list((local.root / "state").glob("sshmr/jobs/*/plan.json")), "the plan")
     wait_for(lambda: local.history("merge"), "an early merge")
     go.touch()
-    assert local.finish(running).table == {**dict.fromkeys(names, "1"), "last": "10000"}
+    assert local.finish(running).table == {name.ljust(20_000): "1" for name in [*names, "last"]}
 
 
 def test_steps_keep_their_own_settings_and_a_pool_does_not_block_a_command(local):

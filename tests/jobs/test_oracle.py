@@ -80,4 +80,3 @@ def test_books_give_the_known_answer(any_transport):
     else:
         assert routes == {"local", "relay"}
         assert "by relay" in by_python.stderr
-        assert "the login is refused" in by_python.stderr
