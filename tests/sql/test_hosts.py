@@ -102,6 +102,14 @@ def test_more_keys_than_fit_in_memory(local):
     assert memory / 2 < max(f.report["peak_memory"] for f in facts if isinstance(f, Won)) < memory
 
 
+def test_wide_rows_cross_a_shuffle(local):
+    """A usual row group of them would not fit in memory."""
+    with open(local.folder / "wide", "w") as file:
+        file.writelines(f"{n:02000}\n" for n in range(30_000))
+    query = "select count(*) from (select distinct line from read_lines('wide'))"
+    assert sql(local, query, "--memory", "150M", "--slots", 1).lines[1] == "30000"
+
+
 def test_medians_of_more_groups_than_fit_in_memory(local):
     """DuckDB cannot spill those, so one task takes its partitions one at a time."""
     local.write("t.csv", "id,n\n" + "".join(f"{n:030},1\n" for n in range(500_000)))

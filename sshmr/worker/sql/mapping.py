@@ -18,7 +18,7 @@ from sshmr.worker.sql.model import (
     UNSAMPLED,
     TableScan,
 )
-from sshmr.worker.sql.statements import Runner, Written
+from sshmr.worker.sql.statements import BUFFERS, Runner, Written
 
 _BAD_ROW = re.compile(r"sshmr-bad-row (\d+) (\d+) (\d+) (.*)", re.DOTALL)
 _STOP = "error(concat_ws(' ', 'sshmr-bad-row', _split, _row, _problem, coalesce(_value, '')))"
@@ -36,12 +36,16 @@ class MapTask:
     def run(
         self, name: str, open_readers: Callable[[], list[SplitReader]], hosts: Sequence[str | None]
     ) -> list[Written]:
-        longest = USUAL_BLOCK_BYTES
+        longest, smaller_buffers = USUAL_BLOCK_BYTES, list(BUFFERS[1:])
         while True:
             try:
                 return self._map(name, open_readers(), hosts, longest)
             except LongRecord as record:
                 longest = 2 * record.size
+            except engine.EngineError as error:
+                if not (error.is_out_of_memory and smaller_buffers):
+                    raise error.as_failure() from None
+                self._runner.buffers = smaller_buffers.pop(0)
 
     def _map(
         self, name: str, readers: list[SplitReader], hosts: Sequence[str | None], longest: int
@@ -123,7 +127,7 @@ class MapTask:
     ) -> Exception:
         found = _BAD_ROW.fullmatch(error.message)
         if not found:
-            return error.as_failure()
+            return error
         split, row, problem = map(int, found.groups()[:3])
         if isinstance(source, Feed):
             reader, line = source.locate(row)

@@ -10,7 +10,18 @@ from sshmr.worker.sql import engine
 from sshmr.worker.sql.model import PARTITION, Import, Query, Statement
 from sshmr.worker.sql.quoting import literal
 
-_PIECES = "FORMAT parquet, WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE 32768, RETURN_STATS"
+_PIECES = "FORMAT parquet, WRITE_BLOOM_FILTER false, RETURN_STATS"
+
+
+class Buffers(NamedTuple):
+    """How many rows DuckDB holds while it writes pieces. It cannot spill these."""
+
+    row_group: int
+    before_flush: int
+
+
+# Quickest first. Wide rows need small row groups, and a small --memory early flushes too.
+BUFFERS = (Buffers(32_768, 524_288), Buffers(2048, 524_288), Buffers(2048, 32_768))
 
 
 class Written(NamedTuple):
@@ -26,6 +37,7 @@ class Runner:
     ) -> None:
         """The small tables' files are expected in `folder`."""
         self.query, self.folder, self.on_progress = query, folder, on_progress
+        self.buffers = BUFFERS[0]
         self._memory = memory
         self._shuffles: list[str | None] = []  # of each COPY so far
 
@@ -42,7 +54,8 @@ class Runner:
         return script
 
     def copy(self, query: str, shuffle: str | None, is_partitioned: bool = False) -> str:
-        options = _PIECES if shuffle else f"{self.query['copy_options']}, RETURN_FILES"
+        pieces = f"{_PIECES}, ROW_GROUP_SIZE {self.buffers.row_group}"
+        options = pieces if shuffle else f"{self.query['copy_options']}, RETURN_FILES"
         if is_partitioned:
             options += f", PARTITION_BY {PARTITION}"
         self._shuffles.append(shuffle)
@@ -52,7 +65,8 @@ class Runner:
         self, script: str, stdin: Iterable[bytes] = (), more_memory: int = 0
     ) -> tuple[list[Written], list[dict[str, Any]]]:
         """The files that the script wrote, and all the rows that it printed."""
-        script = f"{self.query['prelude']}\n{script}"
+        flush = f"SET partitioned_write_flush_threshold = {self.buffers.before_flush};"
+        script = f"{self.query['prelude']}{flush}\n{script}"
         rows = engine.run(script, self.folder, self._memory + more_memory, stdin, self.on_progress)
         written = []
         for row in rows:
