@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 from sshmr.errors import JobFailed, UsageError
 from sshmr.query import syntax
@@ -17,7 +18,10 @@ from sshmr.worker.sql.quoting import for_shell, literal, name
 
 _END = "end of reply"
 _SURELY_SHALLOW = 60  # operators and brackets
-_FRAMES = 12_000  # enough for the deepest expression that DuckDB allows
+_DEEPEST_PRINTED = 100  # DuckDB allows 256 levels, and counts the lists between nodes too
+_PRINTABLE_APART = ("FUNCTION", "OPERATOR", "CASE", "CAST", "SUBQUERY")
+_DEEPEST = 400  # printed with its brackets, one of 500 is too deep for DuckDB's own parser
+_FRAMES = 12_000  # enough for that
 
 
 class Column(NamedTuple):
@@ -81,6 +85,8 @@ class Binder:
             if not line:
                 raise JobFailed("DuckDB stopped on this machine", output="".join(lines).strip())
             lines.append(line)
+        if lines and lines[0].startswith("Parser Error"):  # the one error that is not JSON
+            raise Rejected("".join(lines), {})
         rows = [json.loads(line) for line in lines if line.startswith("{")]
         if rows and "exception_type" in rows[-1]:
             raise Rejected(rows[-1]["exception_message"], rows[-1])
@@ -91,18 +97,32 @@ class Binder:
 
     def parse(self, sql: str) -> list[Tree]:
         """The tree of each statement."""
-        if (
-            sum(map(sql.count, "+-*/|&(:.")) > _SURELY_SHALLOW
-        ):  # a sum of a hundred columns is a tree 300 levels deep
+        # A sum of a hundred columns is a tree 300 levels deep.
+        if sum(map(sql.count, "+-*/|&(:.")) > _SURELY_SHALLOW:
             sys.setrecursionlimit(max(sys.getrecursionlimit(), _FRAMES))
         reply = self.value(f"json_serialize_sql({literal(sql)})")
+        if "max_expression_depth" in reply.get("error_message", "") or (
+            syntax.nesting(reply) > _DEEPEST
+        ):
+            raise Rejected(f"an expression is nested more than {_DEEPEST} levels deep", {})
         if reply["error"]:
             raise Rejected(reply["error_message"], reply)
         return [statement["node"] for statement in reply["statements"]]
 
     def render(self, query: Tree) -> str:
-        tree = json.dumps({"error": False, "statements": [{"node": query}]})
+        """DuckDB prints no tree as deep as it parses, so deep expressions are printed apart."""
+        apart: dict[str, str] = {}
+
+        def pruned(node: Tree, depth: int) -> Tree:
+            if depth < _DEEPEST_PRINTED or node.get("class") not in _PRINTABLE_APART:
+                return syntax.rewrite_children(node, lambda child: pruned(child, depth + 1))
+            apart[stand_in := f"part {uuid4()}"] = self.render_expression(node)
+            return {**syntax.column(stand_in), "alias": node["alias"]}
+
+        tree = json.dumps({"error": False, "statements": [{"node": pruned(query, 0)}]})
         sql: str = self.value(f"json_deserialize_sql({literal(tree)})")
+        for stand_in, text in apart.items():
+            sql = sql.replace(name(stand_in), text)
         return sql
 
     def render_expression(self, expression: Tree) -> str:

@@ -33,6 +33,16 @@ def walk(tree: Any, into_queries: bool = True) -> Iterator[Tree]:
         pending += [c for c in children(node) if into_queries or not is_query(c)][::-1]
 
 
+def nesting(tree: Tree) -> int:
+    """How many expressions lie inside one another, at most."""
+    deepest, pending = 0, [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        deepest = max(deepest, depth)
+        pending += [(child, depth + ("class" in child)) for child in children(node)]
+    return deepest
+
+
 def rewrite(tree: Any, replace: Callable[[Tree], Tree | None]) -> Any:
     """A copy in which `replace` has had its way. Where it returns None, the walk goes deeper."""
     if isinstance(tree, list):

@@ -114,6 +114,8 @@ def test_sources_of_every_kind(ssh, tmp_path):
         ("from 'https://example.com/a.csv'", "fetch nothing from the network"),
         ("from 'absent*.csv'", "no file matches absent*.csv"),
         ("from read_csv('in', sepp = ';')", "no option sepp"),
+        pytest.param("select " + "1+" * 500 + "1", "more than 400 levels", id="deep"),
+        pytest.param("select " + "1+" * 3000 + "1", "more than 400 levels", id="deeper"),
     ],
 )
 def test_mistakes_show_before_any_map(local, query, message):

@@ -62,7 +62,7 @@ select count(distinct now()), max(current_date = today()), e'a\\r\\nb' from {a}
 select * from (select id, id, k as id from {c}) where id_1 > 3
 select 42
 """.strip().split("\n")
-QUERIES.append(f"select sum({' + '.join(['k'] * 150)}) as deep from {{a}}")
+QUERIES.append(f"select sum({' + '.join(['k'] * 300)}) as deep from {{a}}")
 
 
 @pytest.fixture(scope="module")
