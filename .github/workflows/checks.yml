@@ -10,28 +10,16 @@ permissions:
 
 jobs:
   checks:
-    runs-on: ubuntu-24.04 # comes with Docker, Compose, Chromium and gcc
+    runs-on: ubuntu-24.04
     timeout-minutes: 30
+    container:
+      image: python:3.11-bookworm
+      # The tests start a Docker engine of their own, whose data cannot lie on an overlay.
+      options: --privileged --init --volume /tmp
     steps:
       - uses: actions/checkout@v4
         with: { fetch-depth: 0 } # the tests resume jobs that the first release began
-      - uses: actions/setup-java@v4
-        with: { distribution: temurin, java-version: "17" }
-      - id: oldest
-        uses: actions/setup-python@v5
-        with: { python-version: "3.8", update-environment: false }
-      - id: newest
-        uses: actions/setup-python@v5
-        with: { python-version: "3.x", check-latest: true, update-environment: false }
-      - uses: actions/setup-python@v5
-        with: { python-version: "3.11", cache: pip }
-      - name: Install
-        run: |
-          sudo apt-get update -qq
-          sudo apt-get install -y -qq --no-install-recommends openssh-server tcsh fish zstd tmux \
-            libnss-wrapper
-          make .venv/installed-dev,spark
-      - run: make lint
-      - run: make test
-        env:
-          SSHMR_TEST_PYTHONS: ${{ steps.oldest.outputs.python-path }}:${{ steps.newest.outputs.python-path }}
+      - uses: mamba-org/setup-micromamba@v2
+        with: { init-shell: none, micromamba-binary-path: /usr/local/bin/micromamba }
+      - run: git config --global --add safe.directory "$PWD"
+      - run: .ci/run
