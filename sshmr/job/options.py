@@ -234,16 +234,19 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             "python_path": self.python_path if host.is_local else (),
             "host": host.name,
             "memory": None,
+            "slots": None,
         }
         if self.incremental:  # before the fields that cannot change a map's output
             spec["cache_key"] = _digest(code, spec)
+        slots = self.slots or host.slots
         spec |= {
             "id": job_id,
             "work_dir": host.work_dir,
             "folder": folder,
             "ephemeral": not self.resumable,
-            "slot_key": _digest(self.packages, self.env, spec["python_path"]),
+            "slot_key": _digest(self.packages, self.env, spec["python_path"], slots),
             "memory": self.memory,
+            "slots": slots,
             "merge_parts": self.output is None,
         }
         return cast(JobSpec, spec)

@@ -69,6 +69,7 @@ class JobSpec(TypedDict):
     packages: list[str]
     ok_exit: list[int]
     memory: int
+    slots: int | None  # on this host; None is one for each core
     cache_key: str | None  # for --incremental: covers all but the input and the partitioning
     python_path: list[str]
     hadoop: HadoopRules | None

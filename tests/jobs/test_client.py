@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import sshmr
+from sshmr.worker.runtime.machine import usable_cores
 from tests.faults.gates import wait_for_no_processes
 from tests.support.site import wait_for
 
@@ -139,3 +140,13 @@ def test_a_closed_client_and_another_clients_data_are_refused():
             second.map_reduce(data)
     with pytest.raises(sshmr.UsageError, match="closed"):
         first.map_reduce(range(3))
+
+
+def test_numeric_libraries_get_a_slots_share_of_the_cores(client):
+    def threads(_, __):
+        yield os.environ["OMP_NUM_THREADS"], None
+
+    cores = usable_cores()
+    assert client.map_reduce([0], threads, slots=1)[0][0] == str(cores)
+    assert client.map_reduce([0], threads, slots=cores + 1)[0][0] == "1"
+    assert client.map_reduce([0], threads, env={"OMP_NUM_THREADS": "77"})[0][0] == "77"

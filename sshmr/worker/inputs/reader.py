@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Any, Callable, Generator, Iterator, Sequence, TypeVar
+from typing import Any, BinaryIO, Callable, Generator, Iterator, Sequence, TypeVar
 
 from sshmr.worker.errors import BadInput, Damaged
 from sshmr.worker.inputs import archives, limits
@@ -145,10 +145,15 @@ class SplitReader:
                 yield chunk
 
 
-def _read_copy(path: str) -> Generator[bytes, None, None]:
+def open_stored(path: str) -> BinaryIO:
+    """Opens input that sshmr itself has written, which needs no watch for changes."""
     try:
-        with open(path, "rb") as copy:
-            yield from iter(lambda: copy.read(limits.BLOCK_BYTES), b"")
+        return open(path, "rb")
     except OSError as error:
         # The user's file is not at fault, so --allow-partial must not skip it.
         raise Damaged(f"the uploaded input {path} cannot be read: {error.strerror}") from error
+
+
+def _read_copy(path: str) -> Generator[bytes, None, None]:
+    with open_stored(path) as copy:
+        yield from iter(lambda: copy.read(limits.BLOCK_BYTES), b"")

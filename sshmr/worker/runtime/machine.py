@@ -15,7 +15,7 @@ from sshmr.worker.runtime.protocol import Json
 def describe() -> Json:
     return {
         "python": list(sys.version_info[:3]),
-        "cores": _usable_cores(),
+        "cores": usable_cores(),
         "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
     }
 
@@ -28,7 +28,7 @@ def load_site() -> None:
         site.main()
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     """Fewer than the machine has, under an affinity mask or a CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *cpu_quotas("/proc/self/cgroup", "/sys/fs/cgroup")])

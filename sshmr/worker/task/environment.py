@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Iterator, Mapping
 
 from sshmr.worker.packages.imports import use_packages
-from sshmr.worker.runtime import processes
+from sshmr.worker.runtime import machine, processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import remove_tree
 from sshmr.worker.task.framework import framework_of
@@ -48,6 +48,9 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
         TMPDIR=scratch,
         PWD=folder,
     )
+    if job["script"]:  # or numpy would start a thread for every core in every slot
+        threads = machine.usable_cores() // job["slots"] if job["slots"] else 1
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
     os.environ.update(job["env"])
     if "PATH" in job["env"]:
         os.environ["PATH"] = _search_path(job["env"]["PATH"])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Iterator
 
 from sshmr.worker.inputs import SplitReader
 from sshmr.worker.inputs.model import ReadNotes
+from sshmr.worker.inputs.reader import open_stored
 from sshmr.worker.operators.records import Pair, Pairs, Records, Text, whole_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import split_lines
@@ -118,6 +119,11 @@ class TaskInput:
     def _unpickle(self, reader: SplitReader) -> Iterator[Pair]:
         from sshmr.worker.unpickling import read_pairs
 
-        keys, values = read_pairs(b"".join(self._metered(reader, reader.blocks())))
+        # Straight from the file, so that an array is copied only once.
+        with open_stored(reader.copy or reader.split["file"]["real_path"]) as file:
+            keys, values = read_pairs(file, reader.split["end"])
+            reader.bytes_read = file.tell()
+        self._context.done += reader.bytes_read
+        self._context.steps += 1
         reader.records = len(values := values[: self._limit])
         return zip(keys, self._context.watch(values))

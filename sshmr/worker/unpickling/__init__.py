@@ -40,12 +40,11 @@ def load_data(file: BinaryIO) -> Any:
     return thing
 
 
-def read_pairs(content: bytes) -> tuple[list[Any], list[Any]]:
+def read_pairs(file: BinaryIO, size: int) -> tuple[list[Any], list[Any]]:
     """The keys and the values in one file of `store_data`."""
-    file = io.BytesIO(content)
     keys: list[Any] = []
     values: list[Any] = []
-    while file.tell() < len(content):
+    while file.tell() < size:
         more_keys, more_values = load_data(file)
         keys.extend(more_keys)
         values.extend(more_values)
