@@ -15,11 +15,12 @@ from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job.flags import INPUT, OUTPUT, several
 from sshmr.job.options import job_flags, make_job
 from sshmr.library.scatter import Scattered
-from sshmr.library.steps import Data, Pair, PathLike, reduce_data, run_steps
+from sshmr.library.steps import Data, PathLike, reduce_data, run_steps
 from sshmr.library.steps import Result as Result
 from sshmr.query.table import Table as Table
 from sshmr.store.record import JobRecord
 from sshmr.worker.jobapi import Part, Step
+from sshmr.worker.operators.records import Pair
 
 _NOT_FOR_DATA = [name for name, flag in job_flags().items() if flag.heading in (INPUT, OUTPUT)]
 

@@ -9,6 +9,7 @@ from itertools import chain
 
 from sshmr.cli.terminal import say
 from sshmr.coordinator.explain import barren_hosts, listed
+from sshmr.coordinator.output.receipts import doubts, located
 from sshmr.coordinator.output.stderr import fold_stderr
 from sshmr.coordinator.shuffle.route_failures import REFUSED
 from sshmr.errors import labelled
@@ -24,7 +25,6 @@ WORTH_A_REPORT_SECONDS = 10
 BOTTLENECK_SHARE, BOTTLENECK_SECONDS = 0.25, 2
 DOMINANT_SHARE = 0.4
 DOMINANT_MIN_RECORDS = 1000
-SHOWN_RECORDS = 3
 SKIPPED = {
     "bad_records": "bad record",
     "empty_rows": "empty row",
@@ -35,7 +35,7 @@ SKIPPED = {
 
 
 def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
-    """Prints the summary and returns the exit status. What is missing is said even when quiet."""
+    """Prints the summary and returns the exit status. Gaps and doubts show even when quiet."""
     state, seconds = "done" if manifest["complete"] else "PARTIAL", manifest["timings"]["seconds"]
     news = (
         _totals(record, manifest),
@@ -49,6 +49,8 @@ def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
         path = one_line(notes.worth_splitting)
         advice = "if the mapper treats each line alone, --split shares it out"
         rows.append(("hint", f"one task read all of {path} while cores were idle; {advice}"))
+    if doubtful := doubts(manifest):
+        rows.append(("check", doubtful))
     rows += _stderr(record, notes)
     rows += barren_hosts(manifest["unmatched"], manifest["without_inputs"])
     rows += _omissions(record, manifest)
@@ -68,7 +70,7 @@ def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
     hosts = counted(len({entry["host"] for entry in inputs}), "host")
     spread = f" on {hosts}" if len(manifest["hosts"]) > 1 else ""
     yield "read", f"{read}, in {counted(manifest['files'], 'file')}{spread}"
-    yield from passed_over(manifest)
+    yield from _passed_over(manifest)
     place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
     if job.keep_remote:
         place = f", kept on the hosts; {job.output} locates them"
@@ -88,22 +90,12 @@ def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
         yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
 
 
-def passed_over(manifest: Json) -> Iterator[tuple[str, str]]:
-    def places(name: str) -> Iterator[str]:
-        for entry in manifest[name][:SHOWN_RECORDS]:
-            host = f"{entry['host']}: " if len(manifest["hosts"]) > 1 else ""
-            yield one_line(f"{host}{entry['path']}, line {entry['line']:,}: {entry['reason']}")
-
+def _passed_over(manifest: Json) -> Iterator[tuple[str, str]]:
     if manifest.get("older_files"):
         yield "older", f"{counted(manifest['older_files'], 'file')} left out by --modified-since"
     if skipped := manifest.get("skipped"):
         counts = (counted(count, SKIPPED[kind]) for kind, count in skipped.items())
-        yield "skipped", "\n".join([", ".join(counts), *places("bad_records")])
-    if manifest.get("doubtful_records"):
-        yield (
-            "check",
-            "\n".join(f"{place}; read as a record" for place in places("doubtful_records")),
-        )
+        yield "skipped", "\n".join([", ".join(counts), *located(manifest, "bad_records")])
 
 
 def _shuffle(manifest: Json) -> Iterator[tuple[str, str]]:

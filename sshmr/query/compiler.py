@@ -139,7 +139,8 @@ class Compiler:
             columns = "\n".join(f"{t.label}: {', '.join(t.visible_names)}" for t in self.tables)
             if is_unknown:
                 message = f"there is no column {error.fields['name']}"
-            return UnknownColumn(message, columns=columns)
+            why = "\n".join(filter(None, (table.columns_note for table in self.tables)))
+            return UnknownColumn(message, columns=columns, note=why)
         first, _, more = message.partition("\n")
         return UsageError(first, detail="\n".join(more.split("\n")[:6]).strip(), note=notes)
 

@@ -17,6 +17,7 @@ from sshmr.coordinator.commands.visit import visit
 from sshmr.coordinator.explain import absent_hosts
 from sshmr.coordinator.fleet import Fleet, on_each
 from sshmr.coordinator.job_run import PlannerFactory
+from sshmr.coordinator.output.receipts import warn_of_doubts
 from sshmr.coordinator.submission import submit
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
@@ -110,6 +111,7 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
         return lifecycle.start(client, JobRecord.create(), job, consume, None, planner)
 
     manifest, compiler = run_query(text, make_query_job(**options), start)
+    warn_of_doubts(manifest)
     names, types = map(list, zip(*compiler.columns, strict=True))
     return Table(names, types, values.typed_rows(rows, types), manifest)
 

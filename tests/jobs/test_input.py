@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+import sshmr
 from sshmr.errors import UsageError
 from sshmr.job.options import make_job
 from sshmr.store.record import JobRecord
@@ -45,6 +46,16 @@ def test_a_doubtful_header_is_settled_and_skipped_rows_are_counted(local):
     assert outcome.lines == ["John\tSmith", "Total\t1"]
     assert "1 empty row, 1 title row" in outcome.stderr
     assert "line 5: may be a row of totals" in outcome.stderr
+
+
+def test_a_row_of_totals_is_never_summed_in_silence(local):
+    table = local.write("a.csv", "city,amount\nOslo,1\nLima,2\nTotal,3\n")
+    doubt = "line 4: may be a row of totals"
+    assert doubt in local.run("-q", "-i", table, "--format", "csv").stderr
+    with pytest.warns(UserWarning, match=doubt):
+        sshmr.run(input=table, format="csv", aggregate="sum")
+    with pytest.warns(UserWarning, match=doubt):
+        sshmr.sql(f"SELECT sum(amount) FROM read_csv('{table}')")
 
 
 @pytest.mark.parametrize("option", ["--shared-input", "--upload"])

@@ -8,6 +8,7 @@ from decimal import Decimal
 import duckdb
 import pytest
 
+from sshmr.errors import UsageError
 from sshmr.worker.errors import BadInput, Refusal
 
 RECORDS = [
@@ -57,6 +58,12 @@ def test_lines_that_are_not_objects(ask):
     assert caught.value.details["input"].endswith("line 2")
     assert ask("from 't.json'", skip_bad=True) == [("\\xff",), ("x",)]
     assert ask.last.readers[0].skipped["bad_records"] == 3
+
+
+def test_a_comment_above_a_document_is_named_as_the_cause(ask):
+    with pytest.raises(UsageError, match="no column s") as caught:
+        ask("select s from 't.json'", {"t.json": "// export\n" + json.dumps(RECORDS, indent=1)})
+    assert "a comment or title above" in caught.value.details["note"]
 
 
 def test_a_cut_array_is_refused(ask):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import groupby
@@ -9,8 +10,11 @@ from itertools import groupby
 from sshmr.errors import JobFailed
 from sshmr.job.plan import COORDINATOR, Plan, PlannedFile
 from sshmr.scheduler.messages import Won
+from sshmr.wording import one_line
 from sshmr.worker.inputs.reader import LINES_LOCATED
 from sshmr.worker.runtime.protocol import Json
+
+SHOWN_RECORDS = 3
 
 
 def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> list[Json]:
@@ -71,3 +75,20 @@ def passed_over(plan: Plan, maps: Sequence[Won]) -> Json:
 
 def _path_on(file: PlannedFile, host: str) -> str:
     return str((file.views.get(host) or file.views[COORDINATOR])["path"])
+
+
+def located(manifest: Json, field: str) -> Iterator[str]:
+    """The first records of that field, each with its place and reason."""
+    for entry in manifest.get(field, [])[:SHOWN_RECORDS]:
+        host = f"{entry['host']}: " if len(manifest["hosts"]) > 1 else ""
+        yield one_line(f"{host}{entry['path']}, line {entry['line']:,}: {entry['reason']}")
+
+
+def doubts(manifest: Json) -> str:
+    return "\n".join(f"{one}; read as a record" for one in located(manifest, "doubtful_records"))
+
+
+def warn_of_doubts(manifest: Json) -> None:
+    """For the library's callers, who see no summary."""
+    if message := doubts(manifest):
+        warnings.warn(message, stacklevel=2)

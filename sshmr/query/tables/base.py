@@ -81,6 +81,7 @@ class InputTable:
         self.used: Sequence[Column] = ()
         self.hidden: list[str] = []  # those that * leaves out
         self.notes: dict[str, str] = {}  # by column: why it is text, where that may surprise
+        self.columns_note = ""  # why the columns are not those that one would expect
         self.unordered: set[str] = set()  # in lower case: text that stands for numbers or dates
         self.is_certain = True  # no record can disagree with the sample
         self._per_file: dict[str, str] = {}  # by column
@@ -121,6 +122,7 @@ class InputTable:
         """Fixes the columns. `mentioned` has every name in the query, in lower case."""
         self.is_certain = all(sample["whole"] for sample in samples)
         self.hidden, self.notes, self.unordered, self._per_file = [], {}, set(), {}
+        self.columns_note = ""
         self.columns = self.own_columns(binder, samples)
         if filename := self.options.filename:
             self._add_per_file("filename" if filename is True else filename, "VARCHAR", "path")

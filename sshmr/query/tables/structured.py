@@ -120,6 +120,10 @@ class JsonTable(InputTable):
         self._profiles = profile["fields"]
         self._has_objects = "object" in profile["kinds"] or bool(self._given)
         if not self._has_objects:
+            self.columns_note = (
+                f"no value in {self.label} is a JSON object; "
+                "look for an empty file, or for a comment or title above the JSON"
+            )
             self._keys: dict[str, str] = {}
             return [Column("json", "JSON")]
         keys = list(self._given or self._profiles)
