@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -61,6 +62,31 @@ def test_retries_are_bounded_and_a_job_that_did_nothing_leaves_nothing(local):
     assert len(history(local, "attempt", outcome="failed")) == 4
     assert local.leftovers() == []
     assert "nothing to resume" in local.sshmr("resume", status=2).stderr
+
+
+def test_a_one_liner_that_fails_early_leaves_nothing_and_can_still_be_resumed(ssh):
+    for host in range(3):
+        ssh.put(host, "a", "a\n")
+    broken = ssh.write("broken", "")
+    reducer = f"[ ! -e {broken} ] && uniq -c"
+    ssh.run("-i", "in", "--mapper", "cat", "--reducer", reducer, "--retries", 0, status=1)
+    assert len(history(ssh, "attempt", outcome="done", stage=0)) == 3
+    assert ssh.leftovers() == []
+    broken.unlink()
+    assert ssh.sshmr("resume").stdout.split() == [b"3", b"a"]
+
+
+def test_a_record_that_is_deleted_during_its_job_is_named_as_the_cause(ssh):
+    ssh.put(0, "a", "a\n")
+    gate = ssh.write("gate", "")
+    mapper = f"echo waiting >{gate}; while [ -e {gate} ]; do sleep 0.1; done; cat"
+    job = ssh.spawn("run", "-i", "in", "--mapper", mapper, "--aggregate", "count")
+    wait_for(gate.read_text, "the mapper")
+    shutil.rmtree(ssh.root / "state")
+    gate.unlink()
+    error = ssh.finish(job, 1).stderr
+    assert "record was deleted" in error and "space" not in error
+    assert all(str(folder) in error for folder in ssh.leftovers())
 
 
 def test_task_that_always_kills_its_worker_ends_the_job(local):
