@@ -89,7 +89,7 @@ def run_steps(
             for block in blocks:
                 pairs.extend(decode_values(block[:-1].split(b"\n")))
         except Refusal as error:
-            raise JobFailed(error.message, next="yield plain values, or import it here") from None
+            raise JobFailed(error.message, **error.details) from None
         finally:
             shipped_classes.reset(before)
 

@@ -122,8 +122,7 @@ class Sweep:
             try:
                 return self._items.decode(position, outcome)
             except worker_errors.Failure as error:
-                advice = "return plain values, or import their class here"
-                outcome = ItemProblem("", error.message, {"next": advice})
+                outcome = ItemProblem("", error.message, error.details)
         item = self._items.values[position]
         host = f" on {outcome.host}" if outcome.host else ""
         message = f"the item {_brief.repr(item)} failed{host}: {outcome.message}"

@@ -50,7 +50,9 @@ def test_the_twenty_servers_examples(ssh):
 
 def test_the_sweep_in_the_readme(local):
     [program] = blocks("README.md", "python")
-    check = "assert peaks == [trial(seed) for seed in range(200)]"
+    # A plain install has no numpy, so the results must not need it.
+    check = "import sys; assert 'numpy' not in sys.modules\n"
+    check += "assert peaks == [trial(seed) for seed in range(200)]"
     local.write("sweep.py", program.replace('hosts="lab[1-8]", ', "") + check)
     shell(local, "python sweep.py")
 

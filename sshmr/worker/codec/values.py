@@ -192,7 +192,7 @@ def _build_instance(parts: list[Any]) -> Any:
     if kind is None:
         raise Refusal(
             f"a value is of type {module}.{name}, which is not loaded where it arrived",
-            next="import or define the class at the top level of the job",
+            next="import or define the class at the top level of the job, and of its caller",
         )
     if hasattr(kind, "__members__"):
         return kind.__members__[fields[0]]
