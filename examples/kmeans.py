@@ -1,4 +1,4 @@
-"""k-means on points that stay on the hosts: python examples/kmeans.py [INVENTORY]"""
+"""k-means with numpy, on points that stay on the hosts: python examples/kmeans.py [INVENTORY]"""
 
 import sys
 

@@ -9,7 +9,7 @@ from itertools import chain
 
 from sshmr.cli.terminal import say
 from sshmr.coordinator.explain import barren_hosts, listed
-from sshmr.coordinator.output.receipts import doubts, located
+from sshmr.coordinator.output.receipts import cautions, located
 from sshmr.coordinator.output.stderr import fold_stderr
 from sshmr.coordinator.shuffle.route_failures import REFUSED
 from sshmr.errors import labelled
@@ -49,8 +49,7 @@ def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
         path = one_line(notes.worth_splitting)
         advice = "if the mapper treats each line alone, --split shares it out"
         rows.append(("hint", f"one task read all of {path} while cores were idle; {advice}"))
-    if doubtful := doubts(manifest):
-        rows.append(("check", doubtful))
+    rows += cautions(manifest)
     rows += _stderr(record, notes)
     rows += barren_hosts(manifest["unmatched"], manifest["without_inputs"])
     rows += _omissions(record, manifest)
@@ -141,14 +140,6 @@ def _notes(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
         yield (
             "retried",
             f"{counted(tasks['failed_attempts'], 'attempt')}: sshmr logs {manifest['job']}",
-        )
-    if (discarded := manifest.get("discarded")) and discarded["tasks"]:
-        names = ", ".join(map(one_line, discarded["examples"]))
-        tasks_named = counted(discarded["tasks"], "task")
-        yield (
-            "discarded",
-            f"files that {tasks_named} left in the current folder, such as {names}\n"
-            "write results to $SSHMR_OUTPUT_DIR, and scratch files to $TMPDIR",
         )
     if record.request.job.reducers is None and _reduced_slowly_on_one_host(manifest):
         slots = sum(host["slots"] for host in manifest["hosts"])

@@ -80,7 +80,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
         Flag(INPUT, "A CSV's separator, where it cannot be told.", "CHAR", parse=flags.delimiter),
     ] = None
     header_line: Annotated[
-        Positive | None, Flag(INPUT, "The line of a CSV's header, where it cannot be told.", "N")
+        Natural | None, Flag(INPUT, "The line of a CSV's header, or 0 if it has none.", "N")
     ] = None
     record_start: Annotated[
         str | None, Flag(INPUT, "A record runs from a line that matches to the next.", "REGEX")
@@ -296,7 +296,7 @@ def _check(job: Job) -> None:
     if job.memory < MIN_MEMORY:
         raise UsageError("--memory must be at least 16M", next="give a unit, as in 256M")
     if "-" in job.input + job.shared_input:
-        raise UsageError("- is no file of a host's", next="for stdin, use --upload -")
+        raise UsageError("- is no file of a host's", next="`sshmr run` reads stdin with --upload -")
     if job.keep_remote and not job.output:
         raise UsageError("--keep-remote needs -o", next="name a folder for the manifest with -o")
     if job.format not in FORMATS:

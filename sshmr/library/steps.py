@@ -13,7 +13,7 @@ from typing import Any
 from sshmr.coordinator import lifecycle
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.job_run import PlannerFactory
-from sshmr.coordinator.output.receipts import warn_of_doubts
+from sshmr.coordinator.output.receipts import warn_of_cautions
 from sshmr.coordinator.planning.discovery import Discovery
 from sshmr.coordinator.planning.scatter import ScatterPlanner
 from sshmr.errors import JobFailed, UsageError
@@ -99,7 +99,7 @@ def run_steps(
         from sshmr.spark import run_on_spark
 
         manifest = run_on_spark(record, what, spark, consume)
-    warn_of_doubts(manifest)
+    warn_of_cautions(manifest)
     output = Path(what.output) if what.output else None
     complete, counters = manifest["complete"], manifest["counters"]
     return Result(record.id, complete, counters, output, None if output else pairs, manifest)

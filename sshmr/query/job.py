@@ -17,7 +17,7 @@ from sshmr.coordinator.commands.visit import visit
 from sshmr.coordinator.explain import absent_hosts
 from sshmr.coordinator.fleet import Fleet, on_each
 from sshmr.coordinator.job_run import PlannerFactory
-from sshmr.coordinator.output.receipts import warn_of_doubts
+from sshmr.coordinator.output.receipts import warn_of_cautions
 from sshmr.coordinator.submission import submit
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
@@ -111,9 +111,10 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
         return lifecycle.start(client, JobRecord.create(), job, consume, None, planner)
 
     manifest, compiler = run_query(text, make_query_job(**options), start)
-    warn_of_doubts(manifest)
+    warn_of_cautions(manifest)
     names, types = map(list, zip(*compiler.columns, strict=True))
-    return Table(names, types, values.typed_rows(rows, types), manifest)
+    typed = values.typed_rows(rows, types) if options.get("output_format") == "rows" else None
+    return Table(names, types, typed, manifest)
 
 
 def explain_query(text: str, job: Job, cluster: Cluster) -> list[str]:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from sshmr.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Table:
@@ -14,8 +16,14 @@ class Table:
 
     columns: list[str]
     types: list[str]  # DuckDB's names for them
-    rows: list[tuple[Any, ...]]
+    _rows: list[tuple[Any, ...]] | None  # None where they went to a folder
     manifest: dict[str, Any]
+
+    @property
+    def rows(self) -> list[tuple[Any, ...]]:
+        if self._rows is None:
+            raise UsageError("the rows are in the output folder", next="or leave out output=")
+        return self._rows
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         return iter(self.rows)
@@ -24,7 +32,8 @@ class Table:
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"<sshmr.Table of {len(self.rows):,} rows: {', '.join(self.columns)}>"
+        size = "in a folder" if self._rows is None else f"of {len(self._rows):,} rows"
+        return f"<sshmr.Table {size}: {', '.join(self.columns)}>"
 
     def df(self) -> Any:
         """As a DataFrame of pandas, which must be installed. Whole numbers stay whole."""

@@ -129,3 +129,10 @@ def test_small_and_large_uploads_all_arrive(ssh):
     ssh.write("job.py", "def mapper(path, content):\n    yield path[-3:], len(content)\n")
     found = ssh.run("job.py", "--upload", "up", "--format", "bytes").table
     assert found == {f"{number:03}": str(size) for number, size in enumerate(sizes)}
+
+
+def test_a_table_without_a_header(local):
+    local.put(0, "a.csv", "web,10\ndb,20\nweb,30\n")
+    job = "-i", "in", "--format", "csv", "--aggregate", "sum"
+    assert "--header-line 0" in local.run(*job, status=1).stderr
+    assert local.run(*job, "--header-line", 0).table == {"db": "20", "web": "40"}

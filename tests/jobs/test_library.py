@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -170,3 +171,15 @@ def test_a_result_of_a_class_that_the_caller_lacks_fails_the_job(tmp_path):
     )
     with pytest.raises(sshmr.JobFailed, match="Kind, which is not loaded"):
         sshmr.run(job, input=tmp_path / "in")
+
+
+def test_files_that_a_task_leaves_are_not_discarded_in_silence():
+    with pytest.warns(UserWarning, match="discarded: .*out.txt"):
+        sshmr.map_reduce([1], lambda key, _: [(key, Path("out.txt").touch())])
+
+
+def test_a_query_with_an_output_folder_does_not_pass_for_an_empty_one(tmp_path):
+    (lines := tmp_path / "lines").write_text("a\n")
+    table = sshmr.sql(f"from read_lines('{lines}')", output=tmp_path / "out")
+    with pytest.raises(sshmr.UsageError, match="in the output folder"):
+        list(table)

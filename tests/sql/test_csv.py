@@ -141,3 +141,15 @@ def test_the_path_gives_columns_and_never_becomes_sql(ask, tmp_path):
     name = 'year=2026/city=S%C3%A3o/it\'s "a"\n;--.csv'
     rows = ask("select *, _file, _host from '*/*/*.csv'", {name: "a\n1\n"})
     assert rows == [(1, "São", 2026, str(tmp_path / name), "here")]
+
+
+@pytest.mark.parametrize("more", ["", ", comment = '#'", ", skip = 0"])
+def test_files_without_a_header_lose_no_row(ask, more):
+    files = {"1.csv": "web,10\ndb,20\n", "2.csv": "k,v\ndb,30\n", "3.csv": "web,40\n"}
+    for names in "columns = {k: 'text', v: 'int'}", "names = ['k', 'v']":
+        query = f"select count(*), sum(v) from read_csv('*.csv', {names}{more})"
+        assert ask(query, files) == [(4, 100)]
+    with pytest.raises(BadInput, match="may be the header or the first record"):
+        ask(f"select count(*) from read_csv('*.csv'{more})")
+    for header, count in ("true", 1), ("false", 2):
+        assert ask(f"select count(*) from read_csv('1.csv', header = {header}{more})") == [(count,)]

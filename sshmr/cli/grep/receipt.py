@@ -34,7 +34,7 @@ def conclude(receipt: Receipt, matches: int, hosts: int) -> int:
             heading += f" on {counted(hosts - len(receipt.errors), 'host')}"
     if receipt.older:
         heading += f", without {counted(receipt.older, 'older file')}"
-    if rows or sys.stderr.isatty():
+    if rows or sys.stderr.isatty() or (receipt.older and not receipt.files):
         say(labelled(heading, rows))
     if gaps:
         return PARTIAL

@@ -10,7 +10,7 @@ from itertools import groupby
 from sshmr.errors import JobFailed
 from sshmr.job.plan import COORDINATOR, Plan, PlannedFile
 from sshmr.scheduler.messages import Won
-from sshmr.wording import one_line
+from sshmr.wording import counted, one_line
 from sshmr.worker.inputs.reader import LINES_LOCATED
 from sshmr.worker.runtime.protocol import Json
 
@@ -84,11 +84,21 @@ def located(manifest: Json, field: str) -> Iterator[str]:
         yield one_line(f"{host}{entry['path']}, line {entry['line']:,}: {entry['reason']}")
 
 
-def doubts(manifest: Json) -> str:
-    return "\n".join(f"{one}; read as a record" for one in located(manifest, "doubtful_records"))
+def cautions(manifest: Json) -> Iterator[tuple[str, str]]:
+    """What may make a complete result other than its user meant, each with a label."""
+    if places := [f"{one}; read as a record" for one in located(manifest, "doubtful_records")]:
+        yield "check", "\n".join(places)
+    if (discarded := manifest.get("discarded")) and discarded["tasks"]:
+        names = ", ".join(map(one_line, discarded["examples"]))
+        tasks = counted(discarded["tasks"], "task")
+        yield (
+            "discarded",
+            f"files that {tasks} left in the current folder, such as {names}\n"
+            "write results to $SSHMR_OUTPUT_DIR, and scratch files to $TMPDIR",
+        )
 
 
-def warn_of_doubts(manifest: Json) -> None:
+def warn_of_cautions(manifest: Json) -> None:
     """For the library's callers, who see no summary."""
-    if message := doubts(manifest):
-        warnings.warn(message, stacklevel=2)
+    for label, text in cautions(manifest):
+        warnings.warn(f"{label}: {text}", stacklevel=2)

@@ -211,7 +211,7 @@ class FileSearch:
                 next="check the pattern"
                 if local
                 else "quote the pattern, and mind that it is relative to each host's data_dir; "
-                "for files on this machine, use --upload",
+                "for files on this machine, `run` has --upload and SQL has upload('GLOB')",
             )
 
     def _note_missing_folders(self) -> None:

@@ -51,6 +51,7 @@ class CsvTable(TextTable):
             escape=options.escape or "",
             comment=options.comment,
             header=options.header is not False,
+            doubtful_header=self._doubtful_header(),
             skip=options.skip or 0,
             null_padding=options.null_padding,
         )
@@ -65,8 +66,15 @@ class CsvTable(TextTable):
             encoding=options.encoding,
             delimiter=options.delim,
             header_line=0 if options.header is False else header_line,
+            doubtful_header=self._doubtful_header(),
             skip_bad=self.skips_bad,
         )
+
+    def _doubtful_header(self) -> str:
+        """Without given names, files that lack a header could not be matched with the others."""
+        if self.options.header:
+            return "header"
+        return "record" if self.options.columns or self.options.names else "error"
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
         profiles: dict[str, Profile] = {}

@@ -27,7 +27,7 @@ def library(name: str) -> Any:
     except ImportError:
         raise Refusal(
             f"a value needs {name}, which is not installed where it arrived",
-            next=f"add --with {name} for the hosts, and install it here for the library's results",
+            next=f"the library's results need {name} on this machine; hosts need --with {name}",
         ) from None
 
 

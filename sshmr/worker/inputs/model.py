@@ -9,6 +9,7 @@ class _FormatOptions(TypedDict, total=False):
     encoding: str | None
     delimiter: str | None
     header_line: int | None
+    doubtful_header: str  # one that looks like a record is a "header", a "record" or an "error"
     record_start: str | None
     skip_bad: bool
     hadoop_lines: bool  # any CR ends a line, and NULs are data

@@ -20,7 +20,7 @@ LINES_LOCATED = 10
 def _format_of(split: Split, job_format: InputFormat) -> Format:
     options = split.get("format", job_format)
     if is_from_format_1(split["file"]):  # finished tasks have cut the file by the rules of then
-        options = {**options, "hadoop_lines": True}
+        options = {**options, "hadoop_lines": True, "doubtful_header": "header"}
     return format_for(options)
 
 

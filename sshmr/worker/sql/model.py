@@ -20,6 +20,7 @@ class Dialect(TypedDict):
     escape: str
     comment: str
     header: bool
+    doubtful_header: str  # as in InputFormat
     skip: int
     null_padding: bool
 

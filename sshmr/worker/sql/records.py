@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import codecs
 import csv
+import functools
 import itertools
 import json
 import re
+from contextlib import suppress
 from typing import Iterator, Sequence
 
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.inputs import SplitReader, limits
 from sshmr.worker.inputs.formats.lines import TextFormat
-from sshmr.worker.inputs.formats.table_layout import SAMPLE_LINES, find_separator
+from sshmr.worker.inputs.formats.table_layout import SAMPLE_LINES, find_separator, is_header
 from sshmr.worker.inputs.formats.tables import Csv
 from sshmr.worker.inputs.model import Malformed
 from sshmr.worker.sql.model import Dialect, Reading
@@ -183,14 +185,17 @@ def _in_dialect(
 
     quote, escaper = dialect["quote"], dialect["escape"]
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
-    parser = csv.reader(
-        wanted(),
+    parse = functools.partial(
+        csv.reader,
         delimiter=delimiter,
         quotechar=quote or None,
         quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
         escapechar=escaper if escaper not in ("", quote) else None,
-        strict=True,
     )
+    parser = parse(wanted(), strict=True)
+    sampled: list[list[str]] = []
+    with suppress(csv.Error):  # the parser reports it with its line
+        sampled.extend(filter(None, parse(sample)))
     header: list[str] | None = None
     rows: list[str] = []
     numbers: list[int] = []
@@ -202,10 +207,12 @@ def _in_dialect(
             reader.reject(number, f"a quote is misplaced ({error})", "check quote and escape")
             continue
         if cells and header is None:
-            header = [cell.strip() for cell in cells] if dialect["header"] else [""] * len(cells)
+            doubt = dialect["doubtful_header"]
+            has_header = dialect["header"] and is_header(cells, sampled[1:], number, doubt)
+            header = [cell.strip() for cell in cells] if has_header else [""] * len(cells)
             header += [""] * (len(names or ()) - len(header))
             yield header, b""
-            if dialect["header"]:
+            if has_header:
                 continue
         if cells and header:
             if dialect["null_padding"]:

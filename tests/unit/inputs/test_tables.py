@@ -66,7 +66,7 @@ def test_saved_forms_give_the_clean_result(plan, form):
             [{"land": "X", "2019": "1", "2020": "2", "2021": "3"}],
         ),
         ("Sales,,\na,b,c\nx,1,\na,b,c\n", [{"a": "x", "b": "1", "c": ""}]),
-        ("land,2019\n\nX,1\n", [{"land": "X", "2019": "1"}]),
+        ("land,2019,2020\n\nX,1,2\n", [{"land": "X", "2019": "1", "2020": "2"}]),
     ],
 )
 def test_unusual_tables(plan, content, rows):
@@ -173,6 +173,23 @@ def test_the_header_line_settles_doubt(plan):
     for line in 2, 9:
         assert "empty or past the end" in plan("T\n\na\n1\n", "csv", header_line=line).refusal()
     assert plan("", "csv", header_line=3).records() == []
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["2026-01-01,web,10\n2026-01-03,db,20\n", "5\n6\n", "a,1.5\n", "2020,x\n2021,y\n",
+     "ann,2000\nbob,150\n", "a,,1\nb,2,3\n"],
+)  # fmt: skip
+def test_a_first_record_is_never_taken_for_the_header_on_a_guess(plan, content):
+    assert "may be the header or the first record" in plan(content, "csv").refusal()
+    records = content.replace(",", "\t").encode()
+    assert plan(content, "csv", header_line=0).piped() == records
+    assert plan(content, "csv", header_line=1).piped() == records.partition(b"\n")[2]
+
+
+@pytest.mark.parametrize("header", ["name,2023,2024", "name,1/22/20,1/23/20", "name,size,2"])
+def test_a_header_may_hold_years_dates_or_some_numbers(plan, header):
+    assert plan(f"{header}\nx,1,2\ny,3,4\n", "csv").piped() == b"x\t1\t2\ny\t3\t4\n"
 
 
 def test_every_row_that_is_skipped_is_counted(plan):

@@ -3,6 +3,7 @@
 The header is the first row that is as wide as the table. The rows above it are titles, which are
 skipped only on plain evidence: an empty row below them or, for titles of one cell, a header of
 words over a column of numbers or dates. Anything else is refused, and --header-line settles it.
+So is a header that looks like a record, since the table may have no header.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _TITLE_ROWS = 10  # how far down a second candidate for the header is looked for
 _SEPARATORS = ",;\t|"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]+', re.IGNORECASE)
 _NUMBER_OR_DATE = re.compile(r"\s*[-+$€£]?\.?\d[\d.,:/ TZeE+%-]*")
+_DATE = re.compile(r"\d([-/.])\d+\1\d|\d:\d")
 _YEAR = re.compile(r"\s*(19|20)\d\d")
 
 
@@ -48,7 +50,9 @@ class _Row(NamedTuple):
     after_gap: bool  # an empty row comes before it
 
 
-def find_layout(lines: Iterator[str], separator: str | None, header_line: int | None) -> Layout:
+def find_layout(
+    lines: Iterator[str], separator: str | None, header_line: int | None, doubtful_header: str
+) -> Layout:
     """Takes the lines that it needs. Those above `header_line` are not parsed; 0 is no header."""
     sample = _sample(lines, (header_line or 1) - 1)
     declared = _DECLARATION.fullmatch(sample[0]) if sample and header_line != 1 else None
@@ -70,7 +74,11 @@ def find_layout(lines: Iterator[str], separator: str | None, header_line: int | 
         width = _usual_width(rows)
         return Layout(separator, False, [], [""] * width, 0, len(above), width)
     index = 0 if header_line else _header_index(rows)
-    header = rows[index]
+    header, body = rows[index], rows[index + 1 :]
+    below = [row.cells for row in body]
+    if index == 0 and not is_header(header.cells, below, header.line, doubtful_header):
+        width = _usual_width(rows)
+        return Layout(separator, False, [], [""] * width, 0, header.line - 1, width)
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": header.spaced}
     above += sample[len(above) : header.line - 1]
     titles = [cells for line in above for cells in csv.reader([line], **dialect)]
@@ -80,10 +88,42 @@ def find_layout(lines: Iterator[str], separator: str | None, header_line: int | 
         width = min(len(cells), max(filled_width(row.cells) for row in rows))
     titles = list(filter(filled_width, titles))
     layout = Layout(separator, header.spaced, titles, cells, header.line, header.last_line, width)
-    body = rows[index + 1 :]
     if len(body) > 2 and _names_numbers(body[0], body[1:]):
         return layout._replace(subheader_line=body[0].line)
     return layout
+
+
+def is_header(row: list[str], below: list[list[str]], line: int, doubtful_header: str) -> bool:
+    if doubtful_header == "header" or not _looks_like_a_record(row, below):
+        return True
+    if doubtful_header == "record":
+        return False
+    raise Malformed(
+        f"the row that starts {row[0][:40]!r} may be the header or the first record",
+        f"if it is the header, give --header-line {line} (in SQL, header = true); "
+        "if the table has none, --header-line 0 (header = false)",
+        line,
+    )
+
+
+def _looks_like_a_record(row: list[str], below: list[list[str]]) -> bool:
+    """Whether it has numbers or dates wherever the rows below have nothing else."""
+    records = [cells for cells in below if len(cells) >= filled_width(row) and cells != row]
+    alike, years = 0, []
+    for name, *cells in zip(row, *records):
+        values = [cell for cell in cells if cell.strip()]
+        if not (name.strip() and all(map(_NUMBER_OR_DATE.fullmatch, values))):
+            continue
+        if not _NUMBER_OR_DATE.fullmatch(name):
+            if values:
+                return False
+        elif values and _DATE.search(name) and not any(map(_DATE.search, values)):
+            return False
+        elif _YEAR.fullmatch(name) and not (values and all(map(_YEAR.fullmatch, values))):
+            years.append(name)
+        else:
+            alike += 1
+    return alike > 0 or len(set(years)) == 1  # several years name columns, and one may be a number
 
 
 def filled_width(cells: list[str]) -> int:

@@ -132,8 +132,9 @@ class Csv(TextFormat):
             except MalformedLine as error:
                 raise Malformed(error.message, error.fix, count + 1) from None
 
-        options = self.options
-        layout = find_layout(lines(), options.get("delimiter"), options.get("header_line"))
+        header_line = self.options.get("header_line")
+        doubtful_header = self.options.get("doubtful_header", "header" if header_line else "error")
+        layout = find_layout(lines(), self.options.get("delimiter"), header_line, doubtful_header)
         return layout, itertools.chain(taken, blocks)
 
 
