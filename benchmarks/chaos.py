@@ -204,7 +204,9 @@ def run_jobs(site, seeds, faults):
         options, answer = jobs[name]
         extras = [*rng.choice([(), ("-o", "out")]), *rng.choice([(), (), ("--speculate",)])]
         arguments = [*options, *rng.choice(sources), *extras]
-        shuffle = rng.choice(["auto", "direct", "relay"][: 2 if fault == "command" else 3])
+        shuffle = rng.choice(["auto", "direct", "relay"])
+        if fault == "command" and name != "commands":
+            shuffle = "direct"  # or there would be no command to kill, not even scp
         site.configure(slots=1, shuffle=shuffle, transport=rng.choice(["paramiko", "openssh"]))
         moment = rng.randint(1, lengths[name])
         outcome = None
@@ -224,7 +226,7 @@ def run_jobs(site, seeds, faults):
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--jobs", type=click.IntRange(1), default=100)
+@click.option("--jobs", type=click.IntRange(1), default=300)
 @click.option(
     "--seed", default=0, help="The first job's. It fixes the choices, but not the timing."
 )
