@@ -119,7 +119,8 @@ def finish(job):
 
 
 def is_done(site):
-    return json.loads((site.record() / "status.json").read_text())["state"] == "done"
+    status = site.record() / "status.json"  # which a job writes when it ends
+    return status.exists() and json.loads(status.read_text())["state"] == "done"
 
 
 def run_job(site, arguments, answer, fault, moment, rng):
