@@ -20,6 +20,7 @@ from sshmr.transport.failures import UnknownKey
 from sshmr.transport.link import Link, LinkDown, Machine
 from sshmr.transport.session import CallFailed, Session
 from sshmr.worker.backoff import pauses
+from sshmr.worker.errors import Failure
 from sshmr.worker.host.prepare import prepare
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard, remove_job
@@ -32,6 +33,7 @@ T = TypeVar("T")
 Action = Callable[["Node"], Awaitable[object]]
 
 LOGINS_CUT_SHORT = 2  # fewer than would get the address banned
+FAILED_RETURNS = 6  # about ten seconds of tries
 LAST_VISIT_SECONDS = 10
 RESTART_SECONDS = 1.5  # enough for an sshd to restart, and short for a dead host
 MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
@@ -221,15 +223,32 @@ class Fleet:
         with packages.awaiting(node):
             await self.attach(node, install_first)
 
+    async def with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
+        """For work that comes before the scheduler, and may be killed as a task may."""
+        for _ in range(self.job.retries):
+            try:
+                return await call()
+            except CallFailed as failure:
+                if failure.problem.kind != Failure.kind:
+                    raise
+        return await call()
+
+    async def ask(self, node: Node, request: Request[T]) -> T:
+        """For a request that only reads, and so can be made again."""
+        return await self.with_retries(lambda: node.session.call(request))
+
     async def _prepare(self, node: Node, payload: Payload) -> JobShape:
-        name, content = f"code-{random.getrandbits(48):x}", None
-        if sum(file.size for file in payload.files) <= SMALL_PAYLOAD_BYTES:
-            content = payload.content
-        else:
-            await node.session.upload(f"uploads/{name}", chunks_in_thread(payload.chunks()))
-        request = Request(prepare, name, [file[:3] for file in payload.files], content)
-        try:
+        async def send() -> JobShape:
+            name, content = f"code-{random.getrandbits(48):x}", None
+            if sum(file.size for file in payload.files) <= SMALL_PAYLOAD_BYTES:
+                content = payload.content
+            else:
+                await node.session.upload(f"uploads/{name}", chunks_in_thread(payload.chunks()))
+            request = Request(prepare, name, [file[:3] for file in payload.files], content)
             return (await node.session.run(request, slot=True)).result
+
+        try:
+            return await self.with_retries(send)
         except CallFailed as failure:
             error = as_error(failure)
             if failure.problem.kind != "disk-full":
@@ -238,7 +257,7 @@ class Fleet:
 
     async def regain(self, node: Node, payload: Payload) -> None:
         """Tries until the host is back. A login that was refused is not tried again."""
-        cut_short = 0
+        cut_short = failures = 0
         for pause in pauses():
             try:
                 with suppress(HostUnreachable, LinkDown):
@@ -246,6 +265,11 @@ class Fleet:
             except LoginCutShort:
                 # A host that is restarting does this, but so may one that refuses the login.
                 if (cut_short := cut_short + 1) > LOGINS_CUT_SHORT:
+                    raise
+            except (CallFailed, SshmrError):
+                # Whatever wiped the job's folder may still be at work. This costs no login.
+                is_logged_in = node.sessions and not node.session.link.reason
+                if not is_logged_in or (failures := failures + 1) > FAILED_RETURNS:
                     raise
             await asyncio.sleep(pause)
 

@@ -65,9 +65,12 @@ def _sample_here(spec: SampleSpec, splits: list[Split], memory: int) -> Sample:
 
 
 async def _sample_there(fleet: Fleet, host: str, spec: SampleSpec, splits: list[Split]) -> Sample:
-    request = Request(sample_on_host, f"sample-{os.urandom(6).hex()}", spec, splits)
-    try:
+    async def take() -> Sample:
+        request = Request(sample_on_host, f"sample-{os.urandom(6).hex()}", spec, splits)
         return (await fleet.nodes[host].session.run(request, slot=True)).result
+
+    try:
+        return await fleet.with_retries(take)
     except (CallFailed, LinkDown) as failure:
         is_input = isinstance(failure, CallFailed) and failure.problem.kind == BadInput.kind
         error = as_error(failure)

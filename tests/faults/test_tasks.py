@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -205,3 +206,33 @@ def reducer(key, values):
     assert re.search(r"'hot' has about 9\d%", outcome.stderr)  # from a random sample
     wins = [fact for fact in JobRecord(local.record()).facts() if isinstance(fact, Won)]
     assert max(won.report["peak_memory"] for won in wins) < 64 << 20
+
+
+def test_a_process_that_is_killed_while_it_loads_the_job_is_replaced(local):
+    local.put(0, "a", "a\n")
+    killed = local.folder / "killed"
+    job = f"""import os
+if not os.path.exists("{killed}"):
+    os.mkdir("{killed}")
+    os.kill(os.getpid(), 9)
+def mapper(path, line):
+    yield line, 1
+"""
+    assert local.run(local.write("job.py", job), "-i", "in").table == {"a": "1"}
+    assert killed.exists()
+
+
+def test_a_host_returns_although_its_folder_could_not_be_made_at_the_first_try(make_site):
+    site = make_site(1)
+    site.put(0, "a", "a\n")
+    gate, work_dir = site.write("gate", ""), site.cluster.servers[0].work_dir
+    mapper = f"[ ! -e {gate} ] || {{ echo waiting >{gate}; sleep 600; }}; cat"
+    job = site.spawn("run", "-i", "in", "--mapper", mapper, "--host-timeout", 30)
+    wait_for(gate.read_text, "the mapper")
+    gate.unlink()
+    work_dir.rename(site.root / "wiped")
+    work_dir.touch()
+    wait_for(lambda: history(site, "host", state="down"), "the loss to be noticed")
+    time.sleep(0.2)  # past the first try, and short of the last
+    work_dir.unlink()
+    assert site.finish(job).lines == ["a"]

@@ -55,7 +55,7 @@ async def _plan_by_lines(
         return [files[number].first for number in numbers[host]]
 
     async def ask(node: Node) -> list[list[int]]:
-        return await node.session.call(Request(find_cuts, views(node.name), lines))
+        return await fleet.ask(node, Request(find_cuts, views(node.name), lines))
 
     found, errors = await on_each((n for n in fleet.nodes.values() if n.name in numbers), ask)
     if errors:

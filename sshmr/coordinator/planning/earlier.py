@@ -52,7 +52,7 @@ class EarlierParts:
             )
 
     async def list_host(self, node: Node) -> Listing:
-        return await node.session.call(Request(list_parts, self.digests[node.name]))
+        return await self._fleet.ask(node, Request(list_parts, self.digests[node.name]))
 
     async def list_here(self) -> Listing:
         digests, input_format = self.digests[COORDINATOR], self._fleet.job.input_format

@@ -76,7 +76,7 @@ class FileSearch:
                 if patterns:
                     options = job.input_format, job.modified_since
                     request = Request(list_input, list(patterns), data_dir, *options, paged=True)
-                    listings.append((patterns, is_shared, await node.session.call(request)))
+                    listings.append((patterns, is_shared, await self._fleet.ask(node, request)))
             if self._holds_parts(node):
                 listings.append(((), False, await self._earlier.list_host(node)))
             self._sources[node.name].clear()
@@ -242,7 +242,7 @@ class FileSearch:
 
         async def digest(node: Node) -> dict[str, str]:
             threads = self._fleet.slots(node)
-            return await node.session.call(Request(digest_input, by_host[node.name], threads))
+            return await self._fleet.ask(node, Request(digest_input, by_host[node.name], threads))
 
         digests, errors = await on_each((n for n in self._nodes if n.name in by_host), digest)
         if errors:

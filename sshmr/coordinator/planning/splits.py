@@ -107,7 +107,7 @@ async def check_unchanged(
             by_host[host].append(view)
 
     async def check(node: Node) -> list[tuple[str, str]]:
-        return await node.session.call(Request(check_input, by_host[node.name]))
+        return await fleet.ask(node, Request(check_input, by_host[node.name]))
 
     changed, _ = await on_each((node for node in nodes if node.name in by_host), check)
     changed["here"] = await asyncio.to_thread(inputs.changed_files, by_host[COORDINATOR])
