@@ -82,6 +82,7 @@ def test_a_job_that_is_stopped_after_publishing_is_done(rig, number):
     # The victim holds no part, so it keeps the coordinator waiting only after the publishing.
     rig.victim.login_script = "gate login"
     rig.victim.restart()
+    rig.gates.wait("login")  # or the job might end before it tries to reconnect
     rig.other_gates.open("reduce")
     wait_for(lambda: len(rig.gates.held("login")) == 2, "the last visit")
     job.send_signal(number)
