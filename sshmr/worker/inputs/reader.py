@@ -145,10 +145,12 @@ class SplitReader:
                 yield chunk
 
 
-def open_stored(path: str) -> BinaryIO:
+@contextlib.contextmanager
+def open_stored(path: str) -> Iterator[BinaryIO]:
     """Opens input that sshmr itself has written, which needs no watch for changes."""
     try:
-        return open(path, "rb")
+        with open(path, "rb") as file:
+            yield file
     except OSError as error:
         # The user's file is not at fault, so --allow-partial must not skip it.
         raise Damaged(f"the uploaded input {path} cannot be read: {error.strerror}") from error
