@@ -12,9 +12,11 @@ from sshmr.query.binder import Binder, Rejected
 from sshmr.query.planner.functions import KEYWORDS
 from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import InputTable, Sources
+from sshmr.query.tables.csv import CsvTable
+from sshmr.query.tables.json import JsonTable
 from sshmr.query.tables.logs import AccessLogTable, LinesTable, LogfmtTable, RegexTable, SyslogTable
 from sshmr.query.tables.options import parse_options
-from sshmr.query.tables.structured import CsvTable, JsonTable, ParquetTable
+from sshmr.query.tables.parquet import ParquetTable
 
 _KINDS: dict[str, type[InputTable]] = {
     "read_csv": CsvTable,

@@ -1,119 +1,23 @@
-"""The tables whose files name their own columns: CSV, JSON and Parquet."""
+"""The table of JSON objects."""
 
 from __future__ import annotations
 
 import json
-import re
-import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sshmr.errors import UsageError
-from sshmr.query.binder import Binder, Column, Rejected
+from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import InputTable, Parse, merged_profile
 from sshmr.query.tables.typed import (
     Conversion,
-    TextTable,
     canonical_type,
     inferred,
     reject_misfit,
-    unescaped,
 )
-from sshmr.worker.inputs import InputFile, InputFormat
-from sshmr.worker.sql.inference import MOST_FIELDS, Profile, merge, new_profile
-from sshmr.worker.sql.model import RAW, Dialect, Reading
+from sshmr.worker.sql.inference import MOST_FIELDS, Profile
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import Sample
-
-
-class CsvTable(TextTable):
-    kind = "csv"
-
-    @property
-    def reading(self) -> Reading:
-        options = self.options
-        names = list(options.columns) if options.columns else options.names
-        return Reading(kind="csv", format=self.input_format(), dialect=self._dialect(), names=names)
-
-    def can_cut(self, file: InputFile) -> bool:
-        return file["splittable"] and not self._dialect()
-
-    def _dialect(self) -> Dialect | None:
-        options = self.options
-        is_usual = options.quote in (None, '"') and options.escape in (None, '"')
-        skips_without_header = options.skip and options.header is False
-        if is_usual and not (options.comment or options.null_padding or skips_without_header):
-            return None
-        return Dialect(
-            delimiter=options.delim or "",
-            quote='"' if options.quote is None else options.quote,
-            escape=options.escape or "",
-            comment=options.comment,
-            header=options.header is not False,
-            doubtful_header=self._doubtful_header(),
-            skip=options.skip or 0,
-            null_padding=options.null_padding,
-        )
-
-    def input_format(self) -> InputFormat:
-        if self._dialect():
-            return super().input_format()
-        options = self.options
-        header_line = None if options.skip is None else options.skip + 1
-        return InputFormat(
-            name="csv",
-            encoding=options.encoding,
-            delimiter=options.delim,
-            header_line=0 if options.header is False else header_line,
-            doubtful_header=self._doubtful_header(),
-            skip_bad=self.skips_bad,
-        )
-
-    def _doubtful_header(self) -> str:
-        """Without given names, files that lack a header could not be matched with the others."""
-        if self.options.header:
-            return "header"
-        return "record" if self.options.columns or self.options.names else "error"
-
-    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        profiles: dict[str, Profile] = {}
-        spellings: dict[str, str] = {}
-        for column, profile in merged_profile(samples)["fields"].items():
-            merge(
-                profiles.setdefault(spellings.setdefault(column.lower(), column), new_profile()),
-                profile,
-            )
-        if not profiles:
-            profiles = {column: new_profile() for column in self.reading["names"] or ()}
-        if self.options.columns and len(profiles) != len(self.options.columns):
-            raise UsageError(
-                f"{self.label} has {len(profiles)} columns, "
-                f"but its option columns names {len(self.options.columns)}",
-                next="name them all, or give only some of their types with types = {name: 'TYPE'}",
-            )
-        self._cells = list(profiles)
-        if self.options.normalize_names:
-            profiles = dict(
-                zip(column_names(list(map(_normalized, profiles))), profiles.values(), strict=True)
-            )
-        self._positions = {column: index for index, column in enumerate(profiles)}
-        return self.typed_columns(binder, profiles)
-
-    def cells(self) -> list[str]:
-        return self._cells
-
-    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
-        texts = {column: f"c{self._positions[column]}" for column in used}
-        self.convert(
-            parse, {c: unescaped(text) if self.is_text(c) else text for c, text in texts.items()}
-        )
-
-
-def _normalized(column: str) -> str:
-    plain = unicodedata.normalize("NFKD", column).encode("ascii", "ignore").decode().lower()
-    words = "_".join(re.sub(r"[^\w\s]", "", plain).split())
-    return words if words and not words[0].isdigit() else f"_{words}"
 
 
 class JsonTable(InputTable):
@@ -284,55 +188,3 @@ def _pointer(key: str) -> str:
 
 def _has_only(value: str, keys: Collection[str]) -> str:
     return f"list_has_all([{', '.join(map(literal, keys))}]::VARCHAR[], json_keys({value}))"
-
-
-class ParquetTable(InputTable):
-    kind = "parquet"
-
-    def input_format(self) -> InputFormat:
-        return InputFormat(name="bytes")
-
-    def can_cut(self, file: InputFile) -> bool:
-        return True
-
-    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        types: dict[str, dict[str, None]] = {}
-        spellings: dict[str, str] = {}
-        for schema in (schema for sample in samples for schema in sample["parquet"]):
-            for column, type_name in schema.items():
-                types.setdefault(spellings.setdefault(column.lower(), column), {})[type_name] = None
-        self._may_round: set[str] = set()
-        self._own = [Column(c, self._common(binder, c, list(some))) for c, some in types.items()]
-        return list(self._own)
-
-    def _common(self, binder: Binder, column: str, written: list[str]) -> str:
-        types = [canonical_type(binder, type_name) for type_name in written]
-        if len(types) == 1:
-            return types[0]
-        try:
-            union = " UNION ALL ".join(f"SELECT NULL::{type_name}" for type_name in types)
-            common = binder.describe(union)[0].type
-        except Rejected:
-            common = "VARCHAR"
-        if common == "VARCHAR" and {"VARCHAR", '"NULL"'} != set(types):
-            self.notes[column] = f"its files have the types {' and '.join(types)}"
-        if common in ("FLOAT", "DOUBLE") and not set(types) <= {"FLOAT", "DOUBLE", '"NULL"'}:
-            self._may_round.add(column)
-            return "DOUBLE"
-        return common
-
-    def cells(self) -> list[str]:
-        return [f"NULL::{type_name} AS {name(column)}" for column, type_name in self._own]
-
-    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
-        labels = {column: f"p{index}" for index, column in enumerate(used)}
-        items = "".join(f"{name(column)} AS {label}, " for column, label in labels.items())
-        parse.sql = f"FROM (SELECT {items}_split AS file, _row AS row FROM {RAW})"
-        parse.values.update(labels)
-        for column in self._may_round.intersection(used):
-            parse.reject(
-                f"isfinite({labels[column]}) AND abs({labels[column]}) >= {2**53}",
-                f"{labels[column]}::VARCHAR",
-                f"{column} is a DOUBLE in only some files, and this value may be rounded",
-                "read those files as a table of their own",
-            )

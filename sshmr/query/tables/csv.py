@@ -1,0 +1,109 @@
+"""The table of CSV files."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+
+from sshmr.errors import UsageError
+from sshmr.query.binder import Binder, Column
+from sshmr.query.tables.base import Parse, merged_profile
+from sshmr.query.tables.typed import (
+    TextTable,
+    unescaped,
+)
+from sshmr.worker.inputs import InputFile, InputFormat
+from sshmr.worker.sql.inference import Profile, merge, new_profile
+from sshmr.worker.sql.model import Dialect, Reading
+from sshmr.worker.sql.records import column_names
+from sshmr.worker.sql.sample import Sample
+
+
+class CsvTable(TextTable):
+    kind = "csv"
+
+    @property
+    def reading(self) -> Reading:
+        options = self.options
+        names = list(options.columns) if options.columns else options.names
+        return Reading(kind="csv", format=self.input_format(), dialect=self._dialect(), names=names)
+
+    def can_cut(self, file: InputFile) -> bool:
+        return file["splittable"] and not self._dialect()
+
+    def _dialect(self) -> Dialect | None:
+        options = self.options
+        is_usual = options.quote in (None, '"') and options.escape in (None, '"')
+        skips_without_header = options.skip and options.header is False
+        if is_usual and not (options.comment or options.null_padding or skips_without_header):
+            return None
+        return Dialect(
+            delimiter=options.delim or "",
+            quote='"' if options.quote is None else options.quote,
+            escape=options.escape or "",
+            comment=options.comment,
+            header=options.header is not False,
+            doubtful_header=self._doubtful_header(),
+            skip=options.skip or 0,
+            null_padding=options.null_padding,
+        )
+
+    def input_format(self) -> InputFormat:
+        if self._dialect():
+            return super().input_format()
+        options = self.options
+        header_line = None if options.skip is None else options.skip + 1
+        return InputFormat(
+            name="csv",
+            encoding=options.encoding,
+            delimiter=options.delim,
+            header_line=0 if options.header is False else header_line,
+            doubtful_header=self._doubtful_header(),
+            skip_bad=self.skips_bad,
+        )
+
+    def _doubtful_header(self) -> str:
+        """Without given names, files that lack a header could not be matched with the others."""
+        if self.options.header:
+            return "header"
+        return "record" if self.options.columns or self.options.names else "error"
+
+    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
+        profiles: dict[str, Profile] = {}
+        spellings: dict[str, str] = {}
+        for column, profile in merged_profile(samples)["fields"].items():
+            merge(
+                profiles.setdefault(spellings.setdefault(column.lower(), column), new_profile()),
+                profile,
+            )
+        if not profiles:
+            profiles = {column: new_profile() for column in self.reading["names"] or ()}
+        if self.options.columns and len(profiles) != len(self.options.columns):
+            raise UsageError(
+                f"{self.label} has {len(profiles)} columns, "
+                f"but its option columns names {len(self.options.columns)}",
+                next="name them all, or give only some of their types with types = {name: 'TYPE'}",
+            )
+        self._cells = list(profiles)
+        if self.options.normalize_names:
+            profiles = dict(
+                zip(column_names(list(map(_normalized, profiles))), profiles.values(), strict=True)
+            )
+        self._positions = {column: index for index, column in enumerate(profiles)}
+        return self.typed_columns(binder, profiles)
+
+    def cells(self) -> list[str]:
+        return self._cells
+
+    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
+        texts = {column: f"c{self._positions[column]}" for column in used}
+        self.convert(
+            parse, {c: unescaped(text) if self.is_text(c) else text for c, text in texts.items()}
+        )
+
+
+def _normalized(column: str) -> str:
+    plain = unicodedata.normalize("NFKD", column).encode("ascii", "ignore").decode().lower()
+    words = "_".join(re.sub(r"[^\w\s]", "", plain).split())
+    return words if words and not words[0].isdigit() else f"_{words}"
