@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -10,15 +9,15 @@ from typing import ClassVar, NamedTuple
 from sshmr.errors import UsageError
 from sshmr.query.binder import Binder, Column
 from sshmr.query.planner.carrier import no_rows
+from sshmr.query.tables import hive
 from sshmr.query.tables.options import Options
 from sshmr.worker.inputs import InputFile, InputFormat
-from sshmr.worker.sql.inference import Profile, Profiler, merge, new_profile
+from sshmr.worker.sql.inference import Profile, merge, new_profile
 from sshmr.worker.sql.model import RAW, Check, Reading, TableScan
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.sample import Sample
 
 HIDDEN = {"_host": "host", "_file": "path"}
-_PARTITION_FOLDER = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
 
 
 class Sources(NamedTuple):
@@ -144,23 +143,10 @@ class InputTable:
         return True
 
     def _add_partition_folders(self, paths: Sequence[str]) -> None:
-        """As in year=2026/. Like DuckDB, it takes them only if every path has the same keys."""
         wanted = self.options.hive_partitioning
-        if wanted is False or (wanted is None and self.kind not in ("csv", "json", "parquet")):
-            return
-        found = [dict(_PARTITION_FOLDER.findall(path)) for path in paths]
-        if not found or any(folders.keys() != found[0].keys() for folders in found):
-            return
-        nulls = ["NULL", "__HIVE_DEFAULT_PARTITION__"]
-        observer = Profiler({**Options().spelling, "nulls": nulls})
-        for key in sorted(found[0]):
-            observer.texts(profile := new_profile(), (folders[key] for folders in found))
-            types = [kind for kind in profile["fits"] or () if kind in ("bigint", "date")]
-            type_name = types[0].upper() if types else "VARCHAR"
-            pattern = literal(f"^(?:.*/)?{re.escape(key)}=([^/]*)/")
-            text = f"url_decode(regexp_extract(path, {pattern}, 1))"
-            value = f"nullif(nullif({text}, '{nulls[0]}'), '{nulls[1]}')::{type_name}"
-            self._add_per_file(key, type_name, value)
+        if wanted or (wanted is None and self.kind in ("csv", "json", "parquet")):
+            for (column, type_name), value in hive.folder_columns(paths).items():
+                self._add_per_file(column, type_name, value)
 
     def variables(self, used: Collection[str]) -> dict[str, str]:
         """Further lists with an item for each file, which the parsing needs."""
