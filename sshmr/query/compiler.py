@@ -100,10 +100,11 @@ class Compiler:
         """As text, 9,5 is greater than 10,5, and 02/01/2026 is later than 01/02/2027."""
         ordered = syntax.ordered_names(self._tree)
         for table in self.tables:
-            for column in table.notes:
-                if column.lower() in ordered & table.unordered:
+            for path, why in table.unordered.items():
+                if path[-1].lower() in ordered:
+                    column = ".".join(path)
                     raise UsageError(
-                        f"{column} would be compared as text, because {table.notes[column]}",
+                        f"{column} would be compared as text, because {why}",
                         next=f"if that is meant, write {column}::VARCHAR",
                     )
 
@@ -116,8 +117,7 @@ class Compiler:
             f"{column} is text, because {note}"
             for table in self.tables
             for column, note in table.notes.items()
-            if column.lower() in self._mentioned
-            and (is_misuse or column.lower() in table.unordered)
+            if column.lower() in self._mentioned and (is_misuse or (column,) in table.unordered)
         )
         if error.fields.get("exception_type") == "Permission":
             return UsageError(

@@ -81,7 +81,9 @@ class InputTable:
         self.hidden: list[str] = []  # those that * leaves out
         self.notes: dict[str, str] = {}  # by column: why it is text, where that may surprise
         self.columns_note = ""  # why the columns are not those that one would expect
-        self.unordered: set[str] = set()  # in lower case: text that stands for numbers or dates
+        # Text that stands for numbers or times, with the reason and advice. A path is the column's
+        # name and then the names of struct fields, with "" for the items of a list.
+        self.unordered: dict[tuple[str, ...], str] = {}
         self.is_certain = True  # no record can disagree with the sample
         self._per_file: dict[str, str] = {}  # by column
 
@@ -120,7 +122,7 @@ class InputTable:
     ) -> None:
         """Fixes the columns. `mentioned` has every name in the query, in lower case."""
         self.is_certain = all(sample["whole"] for sample in samples)
-        self.hidden, self.notes, self.unordered, self._per_file = [], {}, set(), {}
+        self.hidden, self.notes, self.unordered, self._per_file = [], {}, {}, {}
         self.columns_note = ""
         self.columns = self.own_columns(binder, samples)
         if filename := self.options.filename:

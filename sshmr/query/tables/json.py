@@ -47,7 +47,7 @@ class JsonTable(InputTable):
             kinds = [] if self._given else self._profiles[key]["kinds"]
             if len(kinds) > 1:
                 self.notes[column] = f"its JSON values are of several kinds ({', '.join(kinds)})"
-                self.unordered.add(column.lower())
+                self.unordered[(column,)] = self.notes[column]
             elif kinds == ["text"] and type_name == "VARCHAR":
                 self.notes[column] = "its values are in quotes: use try_cast or strptime"
         return columns

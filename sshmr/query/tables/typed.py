@@ -172,7 +172,7 @@ class TextTable(InputTable):
                 if conversion.type == "VARCHAR":
                     self.notes[column] = why_text(profile)
                     if _only_looks_like_text(profile):
-                        self.unordered.add(column.lower())
+                        self.unordered[(column,)] = self.notes[column]
             self._conversions[column] = conversion
         return [Column(column, conversion.type) for column, conversion in self._conversions.items()]
 
