@@ -17,6 +17,7 @@ from sshmr.query.planner.stages import Partitions, StageBuilder
 from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import HIDDEN, InputTable
 from sshmr.query.tables.references import References
+from sshmr.query.tables.zones import zone_of_uploads
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.quoting import literal
 from sshmr.worker.sql.sample import Sample, SampleSpec
@@ -179,9 +180,7 @@ class Compiler:
 
     def _prelude(self, now: datetime) -> str:
         zone = self._binder.value("current_setting('TimeZone')")
-        prelude = (
-            f"SET VARIABLE host_zone = current_setting('TimeZone'); SET TimeZone = {literal(zone)};"
-        )
+        prelude = f"SET TimeZone = {literal(zone)};{zone_of_uploads(self.tables)}"
         called = {syntax.function_name(node) for node in syntax.walk(self._tree)} | self._mentioned
         if not called.isdisjoint([*_CLOCK, *_ALSO_READ_THE_CLOCK]):
             instant = f"(TIMESTAMPTZ '{now.isoformat()}')"

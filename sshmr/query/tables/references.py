@@ -14,7 +14,11 @@ from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import InputTable, Sources
 from sshmr.query.tables.csv import CsvTable
 from sshmr.query.tables.json import JsonTable
-from sshmr.query.tables.logs import AccessLogTable, LinesTable, LogfmtTable, RegexTable, SyslogTable
+from sshmr.query.tables.logs.access import AccessLogTable
+from sshmr.query.tables.logs.lines import LinesTable
+from sshmr.query.tables.logs.logfmt import LogfmtTable
+from sshmr.query.tables.logs.regex import RegexTable
+from sshmr.query.tables.logs.syslog import SyslogTable
 from sshmr.query.tables.options import parse_options
 from sshmr.query.tables.parquet import ParquetTable
 

@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, Sequence
 from sshmr.worker.errors import BadInput, Refusal
 from sshmr.worker.inputs import SplitReader
 from sshmr.worker.inputs.reader import LINES_LOCATED
+from sshmr.worker.logs.zone import zone_for
 from sshmr.worker.sql import engine, parquet
 from sshmr.worker.sql.feed import USUAL_BLOCK_BYTES, Feed, LongRecord
 from sshmr.worker.sql.model import (
@@ -58,6 +59,8 @@ class MapTask:
         ]
         skips = bool(table["reading"]["format"].get("skip_bad")) and bool(table["checks"])
         script = self._per_file_variables(table, hosts)
+        if not any(reader.copy for reader in readers):  # the prelude has the zone of uploads
+            script += zone_for(table["parse"])
         source: Feed | parquet.Files
         blocks: Iterable[bytes]
         if table["reading"]["kind"] == "parquet":

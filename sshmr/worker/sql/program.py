@@ -12,6 +12,7 @@ from typing import Callable, Iterator, Sequence
 from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import SplitReader
 from sshmr.worker.inputs.model import ReadNotes
+from sshmr.worker.logs.zone import zone_for
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.outputs import OutputWriter, read_bytes
 from sshmr.worker.shuffle.runs import Run
@@ -48,7 +49,9 @@ class SqlProgram(Program):
         """The numbers of the files change from run to run."""
         query = self.settings
         unnumbered = {**query, "table_starts": None, "hostless": None}
-        return unnumbered, _table_of(query, splits), _hosts_of(self.context, query, splits)
+        table = _table_of(query, splits)
+        zone = zone_for(query["tables"][table]["parse"])
+        return unnumbered, table, _hosts_of(self.context, query, splits), zone
 
     def reduce(
         self, stage: int, partitions: list[int], runs: Sequence[Run], output: Destination

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 from contextlib import closing, suppress
 from typing import Any, Callable, Iterator, Sequence, TypedDict
 
 from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import Split, SplitReader, limits
 from sshmr.worker.inputs.planned import opened
+from sshmr.worker.logs import logfmt
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.sql import engine, feed, parquet, records
 from sshmr.worker.sql.inference import Profile, Profiler, Spelling, new_profile
@@ -17,12 +17,6 @@ from sshmr.worker.sql.model import RAW, Reading
 
 LEAST_BYTES = 16 << 10  # of each file
 MOST_COLUMNS = 10_000
-# Python and RE2 read these alike. A value is quoted, or runs to the next space.
-LOGFMT_KEY = r'[^\s="]+'
-LOGFMT_VALUE = r'"(?:[^"\\]|\\.)*"|(?:[^\s"]\S*)?'
-_PAIR = re.compile(f"({LOGFMT_KEY})(?:(=)({LOGFMT_VALUE}))?", re.ASCII)
-LOGFMT_PAIR = f"{LOGFMT_KEY}(?:=(?:{LOGFMT_VALUE}))?"
-LOGFMT_LINE = rf"\s*(?:{LOGFMT_KEY}\s+)*{LOGFMT_KEY}=(?:{LOGFMT_VALUE})(?:\s+{LOGFMT_PAIR})*\s*"
 
 
 class SampleSpec(TypedDict):
@@ -157,12 +151,7 @@ class _Sampler:
                 profile["kinds"].append(kind)
 
     def _observe_logfmt(self, block: bytes) -> None:
-        columns: dict[str, set[str]] = {}
-        for line in filter(re.compile(LOGFMT_LINE, re.ASCII).fullmatch, block.decode().split("\n")):
-            for key, equals, value in _PAIR.findall(line):
-                text = value[1:-1] if value.startswith('"') else value
-                columns.setdefault(key, set()).add(text if equals else "true")
-        for key, values in columns.items():
+        for key, values in logfmt.values_by_key(block).items():
             if field := self._field(key):
                 self._profiler.texts(field, values)
 

@@ -1,0 +1,1 @@
+"""The tables of lines, with a file for each format."""
