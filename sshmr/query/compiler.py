@@ -18,6 +18,7 @@ from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import HIDDEN, InputTable
 from sshmr.query.tables.references import References
 from sshmr.query.tables.zones import zone_of_uploads
+from sshmr.query.text_order import refuse_misleading_order
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.quoting import literal
 from sshmr.worker.sql.sample import Sample, SampleSpec
@@ -95,19 +96,7 @@ class Compiler:
             self.columns = binder.describe(binder.render(self._bound))
         except Rejected as error:
             raise self._mistake(error) from None
-        self._refuse_misleading_order()
-
-    def _refuse_misleading_order(self) -> None:
-        """As text, 9,5 is greater than 10,5, and 02/01/2026 is later than 01/02/2027."""
-        ordered = syntax.ordered_names(self._tree)
-        for table in self.tables:
-            for path, why in table.unordered.items():
-                if path[-1].lower() in ordered:
-                    column = ".".join(path)
-                    raise UsageError(
-                        f"{column} would be compared as text, because {why}",
-                        next=f"if that is meant, write {column}::VARCHAR",
-                    )
+        refuse_misleading_order(binder, self._bound, self.tables)
 
     def _mistake(self, error: Rejected) -> UsageError:
         message = error.summary.replace("Values list", "the table")  # as DuckDB calls a view

@@ -10,11 +10,6 @@ from typing import Any
 Tree = dict[str, Any]
 
 _NO_MEANING = ("query_location", "query_location_length", "alias")
-_EXTREMES = ("min", "max", "median", "quantile", "quantile_disc", "least", "greatest")
-_BY_SIZE = (
-    *(f"COMPARE_{side}THAN{equal}" for side in ("LESS", "GREATER") for equal in ("", "OREQUALTO")),
-    "COMPARE_BETWEEN",
-)
 
 
 def children(tree: Any) -> Iterator[Tree]:
@@ -128,20 +123,6 @@ def bare_names(tree: Any) -> set[str]:
     return {name.lower() for name in names if name}
 
 
-def ordered_names(tree: Any) -> set[str]:
-    """In lower case, the columns whose own values are sorted, ranked or compared by size."""
-    operands: list[Tree] = []
-    for node in walk(tree):
-        operands += (order["expression"] for order in node.get("orders", ()))
-        if node.get("type") in _BY_SIZE:
-            operands += children(node)
-        elif function_name(node) in _EXTREMES:
-            operands += arguments(node)[:1]
-        elif function_name(node) in ("arg_min", "arg_max", "min_by", "max_by"):
-            operands += arguments(node)[1:2]
-    return {node["column_names"][-1].lower() for node in operands if is_a(node, "COLUMN_REF")}
-
-
 def leaves(table: Tree) -> Iterator[Tree]:
     """The tables of a FROM clause, from left to right."""
     if is_table(table, "JOIN"):
@@ -153,6 +134,17 @@ def leaves(table: Tree) -> Iterator[Tree]:
 
 def column(*names: str) -> Tree:
     return {"class": "COLUMN_REF", "type": "COLUMN_REF", "alias": "", "column_names": list(names)}
+
+
+def call(function: str, *values: Tree) -> Tree:
+    return {
+        "class": "FUNCTION",
+        "type": "FUNCTION",
+        "function_name": function,
+        "qualified_name": {"path": [function]},
+        "arguments": [{"name": "", "expression": value} for value in values],
+        "order_bys": {"type": "ORDER_MODIFIER", "orders": []},
+    }
 
 
 def equality(left: Tree, right: Tree) -> Tree:

@@ -1,0 +1,78 @@
+"""Text that stands for numbers is never ordered by accident, however the query reaches it."""
+
+import pytest
+
+from sshmr.errors import UsageError
+from tests.sql.chain import Chain
+
+TIMES = "id,ms,name\n1,9,b\n2,100,a\n3,20,d\n4,N/A,c\n"
+ORDERED = """
+select id, ms from T order by 2 desc
+select ms, id from T order by all
+select ms as took from T order by took
+select x from (select ms as x from T) order by x limit 1
+with u(a, b, c) as (from T) select max(b) from u
+select max(nullif(ms, 'N/A')), 1 from T
+select min(coalesce(trim(ms), '0')) from T
+select max(case when id > 1 then ms end) from T
+select max(columns('m.')) from T where id > 0
+select max(#2) from T
+select arg_max(id, ms) from T
+select min_by(id, ms, 2) from T
+select median(ms) from T
+select quantile_disc(ms, 0.5) over () from T
+select greatest(ms, '50') from T
+select list(id order by ms) from T
+select list_sort(list(ms)) from T
+select list_max(list(ms)) from T
+select max(x) from (select unnest([ms]) as x from T)
+select max({a: ms}) from T
+select id from T where ms > '50'
+select id from T where ms not between '1' and '50'
+select id from T a where exists (from T b where b.ms < a.ms)
+select id from T where '50' > all (select ms from T)
+select a.id from T a asof join T b on a.ms >= b.ms
+select rank() over (order by ms) from T
+select distinct on (id) id from T order by id, ms
+select name from T union all select ms from T order by 1
+select x from (select first(ms) as x from T group by id) order by x
+from (unpivot T on ms, name) order by value
+from (summarize from T)
+""".strip().split("\n")
+NOT_ORDERED = """
+select ms, count(*) from T group by ms order by 2, min(id)
+select id from T where ms = '9' or ms <> 'N/A' or ms in ('1') or ms like '1%' order by name
+select max(try_cast(ms as integer)), arg_max(ms, id), max(name), max(len(ms)) from T
+select max(ms::varchar), min(cast(ms as text)), max(ms collate nocase) from T
+select ms::varchar as ms from T group by ms::varchar order by 1
+select name as ms from T order by ms
+select distinct ms from T a join T b using (ms)
+select mode(ms), list_count(list(ms)) from T
+select ms, row_number() over (partition by ms order by id) from T
+from T pivot (count(*) for name in ('a', 'b')) order by id
+from (describe from T)
+""".strip().split("\n")
+
+
+def bind(query, folder):
+    (folder / "t.csv").write_text(TIMES)
+    with Chain(query.replace(" T", " 't.csv'"), folder) as chain:
+        return chain.columns
+
+
+@pytest.mark.parametrize("query", ORDERED)
+def test_an_order_is_refused(query, tmp_path):
+    with pytest.raises(UsageError, match=r"ms would be compared as text.*N/A"):
+        bind(query, tmp_path)
+
+
+@pytest.mark.parametrize("query", NOT_ORDERED)
+def test_any_other_use_is_allowed(query, tmp_path):
+    assert bind(query, tmp_path)
+
+
+def test_the_column_at_fault_is_named(ask):
+    files = {"t.csv": "a,b\n1,2\nN/A,-\n"}
+    with pytest.raises(UsageError, match="b would be compared"):
+        ask("select a, x from 't.csv' t(a, x) order by 2", files)
+    assert ask("select max(a::varchar), max(try_cast(b as int)) from 't.csv'") == [("N/A", 2)]
