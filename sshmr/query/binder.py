@@ -87,7 +87,7 @@ class Binder:
             lines.append(line)
         if lines and lines[0].startswith("Parser Error"):  # the one error that is not JSON
             raise Rejected("".join(lines), {})
-        rows = [json.loads(line) for line in lines if line.startswith("{")]
+        rows = engine.parse_rows(lines)
         if rows and "exception_type" in rows[-1]:
             raise Rejected(rows[-1]["exception_message"], rows[-1])
         return rows

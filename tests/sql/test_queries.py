@@ -60,6 +60,15 @@ select column_name, max, null_percentage from (summarize select id, s from {a})
 select column_name, column_type from (describe from {a})
 select count(distinct now()), max(current_date = today()), e'a\\r\\nb' from {a}
 select * from (select id, id, k as id from {c}) where id_1 > 3
+select x.id, y.id from {b} x join by (type single) {c} y on x.id = y.id
+from (select id from {b}) x join by (type mark) (select k from {c}) y on x.id = y.k
+select y.id from {c} x join by (type right_anti) {b} y on x.id = y.id
+select x.id, y.id from {c} x join {b} y nearest 1 by distance abs(x.id * 7.1 - y.id)
+select t.k from {a} t union select id from {c} order by t.k
+select x.k + 1 from {a} x union all select id from {c} order by x.k + 1 limit 40
+with t as (from {a}) from histogram(t, k)
+with t as (from {a}) select count(*), max(s) from query_table('t')
+with t as (from {c}), u as (with t as (from {b}) from query('select count(*) from t')) from u
 select 42
 """.strip().split("\n")
 QUERIES.append(f"select sum({' + '.join(['k'] * 300)}) as deep from {{a}}")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from sshmr.query import syntax
 from sshmr.query.binder import Column, Rejected
 from sshmr.query.planner.carrier import can_carry
+from sshmr.query.planner.dialect import is_understood
 from sshmr.query.planner.functions import is_volatile
 from sshmr.query.planner.gather import gather
 from sshmr.query.planner.ordering import Modifiers, distinct
@@ -16,11 +17,9 @@ from sshmr.query.syntax import Tree
 
 
 def plan_statement(builder: Builder, query: Tree) -> Relation:
-    # A collation changes which values are equal, but shows in no type and survives no shuffle.
-    has_collation = any(syntax.is_a(node, "COLLATE") for node in syntax.walk(query))
     relation = None
-    if Rewrite.DISTRIBUTE in builder.rewrites and not has_collation:
-        with suppress(Undistributable):
+    if Rewrite.DISTRIBUTE in builder.rewrites and is_understood(query):
+        with suppress(Undistributable, Rejected):
             relation = _Planner(builder).plan(query)
     relation = relation or gather(builder, query, None)
     return relation if relation.is_spread else builder.single(relation)

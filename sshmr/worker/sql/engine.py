@@ -16,7 +16,8 @@ PACKAGE = "duckdb-cli"
 SETTINGS = (
     "SET errors_as_json = true; SET threads = 1; SET enable_progress_bar = false; "
     "SET autoinstall_known_extensions = false; SET autoload_known_extensions = false; "
-    "SET allow_persistent_secrets = false; SET enable_external_file_cache = false;"
+    "SET allow_persistent_secrets = false; SET enable_external_file_cache = false; "
+    "SET enable_logging = false;"  # or warnings are printed among the rows
 )
 NO_FILES = "SET enable_external_access = false;"
 OVERHEAD_BYTES = 80 << 20  # of the program and the task's Python, beyond DuckDB's own limit
@@ -91,7 +92,15 @@ def run(
         stderr.seek(0)
         if status:
             raise _error(status, stderr.read().decode(errors="replace"))
-        return [json.loads(line) for line in stdout if line.startswith(b"{")]
+        return parse_rows(stdout.read().decode(errors="backslashreplace").split("\n"))
+
+
+def parse_rows(lines: Iterable[str]) -> list[dict[str, Any]]:
+    """The rows that DuckDB printed. Other text is an error, since it may hide a row."""
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except json.JSONDecodeError as error:
+        raise Refusal("DuckDB printed something other than rows", output=error.doc[:200]) from None
 
 
 def _feed(process: subprocess.Popen[bytes], blocks: Iterable[bytes]) -> None:
