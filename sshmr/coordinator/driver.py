@@ -58,7 +58,7 @@ class Driver:
         self.reasons: dict[str, str] = {}  # why hosts are unreachable
         self.abort: m.Abort | None = None
         self._clock = WakingClock()  # a closed laptop must not use up --host-timeout
-        self._record, self._fleet, self._payload, self._watcher = record, fleet, payload, watcher
+        self._record, self._fleet, self._watcher = record, fleet, watcher
         self._parts = PartStore(record)
         self._background = Background()
         self._transfers = Transfers(fleet, self._background)
@@ -183,7 +183,7 @@ class Driver:
 
     async def _regain(self, node: Node) -> None:
         try:
-            await self._fleet.regain(node, self._payload)
+            await self._fleet.regain(node)
             await self._discard_leftovers(node)
         except (SshmrError, CallFailed) as error:
             known = as_error(error) if isinstance(error, CallFailed) else error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -59,6 +60,8 @@ class Node:
         self.sending = asyncio.Lock()  # held while those are sent
         self.opened = asyncio.Event()  # `machine`, `disk` and `root` are this session's
         self.visited = False  # the job may have a folder there
+        self.ready = False  # it was set up for the job, and is not being set up again
+        self.returning = asyncio.Lock()  # held while it is waited for, before the scheduler runs
         self.welcome = False  # a login has worked, and none was refused since
 
     @property
@@ -114,6 +117,7 @@ class Fleet:
         # For a job over scattered data: gives the paths of the plan's files on a host.
         self.scattered: Callable[[Node, Sequence[int]], Awaitable[list[str]]] | None = None
         self._code = request.code
+        self._payload: Payload | None = None
         self._silence = min(max(self.job.host_timeout, MIN_SILENCE_SECONDS), MAX_SILENCE_SECONDS)
         self.packages: Packages | None = None
         if self.job.packages or self.job.requires_python:
@@ -201,7 +205,18 @@ class Fleet:
             await asyncio.gather(*others, return_exceptions=True)
 
     async def enlist(self, node: Node, payload: Payload, *actions: Action) -> None:
-        """Makes a host ready to run tasks."""
+        """Makes a host ready to run tasks. One that drops out meanwhile is waited for."""
+        self._payload = payload
+        try:
+            await self._set_up(node, actions)
+        except LinkDown:
+            if not node.session.link.machine:  # it never was up, so a wait is unlikely to help
+                raise
+            await self.regain(node, actions, self.job.host_timeout)
+
+    async def _set_up(self, node: Node, actions: Sequence[Action]) -> None:
+        payload, node.ready = self._payload, False
+        assert payload
 
         async def prepare_host(node: Node) -> None:
             if node.prepared_disk:
@@ -212,30 +227,39 @@ class Fleet:
             await node.opened.wait()
             node.prepared_disk = node.disk
 
-        if (packages := self.packages) is None:
-            return await self.attach(node, prepare_host, *actions)
-
         async def install_first(node: Node) -> None:
-            await packages.install(node)
+            assert self.packages
+            await self.packages.install(node)
             for action in (prepare_host, *actions):
                 await action(node)
 
-        with packages.awaiting(node):
-            await self.attach(node, install_first)
+        if self.packages is None:
+            await self.attach(node, prepare_host, *actions)
+        else:
+            with self.packages.awaiting(node):
+                await self.attach(node, install_first)
+        node.ready = True
 
-    async def with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
-        """For work that comes before the scheduler, and may be killed as a task may."""
+    async def with_retries(self, node: Node, call: Callable[[], Awaitable[T]]) -> T:
+        """For work that comes before the scheduler, and may be killed or cut off as a task may."""
+        was_ready = node.ready  # otherwise `enlist` waits for the host, and starts over
         for _ in range(self.job.retries):
             try:
                 return await call()
             except CallFailed as failure:
                 if failure.problem.kind != Failure.kind:
                     raise
+            except LinkDown:
+                if not was_ready:
+                    raise
+                async with node.returning:
+                    if not node.connected:
+                        await self.regain(node, patience=self.job.host_timeout)
         return await call()
 
     async def ask(self, node: Node, request: Request[T]) -> T:
         """For a request that only reads, and so can be made again."""
-        return await self.with_retries(lambda: node.session.call(request))
+        return await self.with_retries(node, lambda: node.session.call(request))
 
     async def _prepare(self, node: Node, payload: Payload) -> JobShape:
         async def send() -> JobShape:
@@ -248,20 +272,23 @@ class Fleet:
             return (await node.session.run(request, slot=True)).result
 
         try:
-            return await self.with_retries(send)
+            return await self.with_retries(node, send)
         except CallFailed as failure:
             error = as_error(failure)
             if failure.problem.kind != "disk-full":
                 error = UsageError(error.message, **error.details)
             raise error from None
 
-    async def regain(self, node: Node, payload: Payload) -> None:
+    async def regain(
+        self, node: Node, actions: Sequence[Action] = (), patience: float = math.inf
+    ) -> None:
         """Tries until the host is back. A login that was refused is not tried again."""
         cut_short = failures = 0
-        for pause in pauses():
+        reason = node.session.reason if node.sessions else None
+        for pause in pauses(patience=patience):
             try:
                 with suppress(HostUnreachable, LinkDown):
-                    return await self.enlist(node, payload)
+                    return await self._set_up(node, actions)
             except LoginCutShort:
                 # A host that is restarting does this, but so may one that refuses the login.
                 if (cut_short := cut_short + 1) > LOGINS_CUT_SHORT:
@@ -272,6 +299,8 @@ class Fleet:
                 if not is_logged_in or (failures := failures + 1) > FAILED_RETURNS:
                     raise
             await asyncio.sleep(pause)
+        node.welcome = False  # so that nothing waits for it a second time
+        raise LinkDown(reason)
 
     async def release(self) -> None:
         """Ends the job's work on every host, and removes what is not to be kept."""

@@ -70,7 +70,7 @@ async def _sample_there(fleet: Fleet, host: str, spec: SampleSpec, splits: list[
         return (await fleet.nodes[host].session.run(request, slot=True)).result
 
     try:
-        return await fleet.with_retries(take)
+        return await fleet.with_retries(fleet.nodes[host], take)
     except (CallFailed, LinkDown) as failure:
         is_input = isinstance(failure, CallFailed) and failure.problem.kind == BadInput.kind
         error = as_error(failure)

@@ -24,7 +24,7 @@ from sshmr.coordinator.fleet import Fleet, Node, as_error
 from sshmr.coordinator.planning.search import FileSearch
 from sshmr.coordinator.planning.sources import failure_reason
 from sshmr.coordinator.submission import submit
-from sshmr.errors import HostError, HostUnreachable, SshmrError, UsageError
+from sshmr.errors import HostError, SshmrError, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
 from sshmr.job.payload import Payload
@@ -162,12 +162,7 @@ class _HostSearch:
         for _ in range(self._job.retries):
             with suppress(LinkDown):
                 return await self._run_tasks(tasks)
-            lost = node.session.reason
-            try:
-                await asyncio.wait_for(fleet.regain(node, payload), self._job.host_timeout)
-            except asyncio.TimeoutError:
-                node.welcome = False  # so that nothing waits for it a second time
-                raise HostUnreachable(f"the connection was lost ({lost})") from None
+            await fleet.regain(node, patience=self._job.host_timeout)
         await self._run_tasks(tasks)
 
     async def _check_pattern(self, node: Node) -> None:
