@@ -147,6 +147,7 @@ class Client(coordinator.Client):
 
     def scatter(self, data: Data) -> Scattered:
         """Sends the items to the hosts now, so that `map_reduce` can use them again and again."""
+        self.check_usable()
         return Scattered(self, data)
 
     def map(
@@ -171,6 +172,7 @@ class Client(coordinator.Client):
         """As `sshmr.sql`."""
         from sshmr.query.job import OPTIONS, fetch, refuse_spark
 
+        self.check_usable()
         refuse_spark(spark)
         _check_keywords(options)
         defaults = {name: value for name, value in self._defaults.items() if name in OPTIONS}
@@ -178,6 +180,7 @@ class Client(coordinator.Client):
 
     def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A job's options replace the client's, but its packages add to them."""
+        self.check_usable()
         _check_keywords(options)
         merged = {**self._defaults, **options}
         if shared := self._defaults.get("packages"):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import os
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -42,6 +43,7 @@ class Client:
         self._running: set[asyncio.Task[object]] = set()
         self._loop = LoopThread()
         self._closed = False
+        self._pid = os.getpid()
         if lasting:
             atexit.register(self.close)
 
@@ -63,9 +65,17 @@ class Client:
             finally:
                 self._running.remove(task)
 
+        self.check_usable()
+        return self._loop.run(tracked)
+
+    def check_usable(self) -> None:
         if self._closed:
             raise UsageError("the client is closed", next="open another with sshmr.connect")
-        return self._loop.run(tracked)
+        if self._pid != os.getpid():  # a fork copies the connections, but not their threads
+            raise UsageError(
+                "the client belongs to the process that connected, and this is a fork of it",
+                next="call sshmr.connect in this process",
+            )
 
     async def link_to(self, host: Host, silence: float, timeout: float) -> Link:
         """The host's open link, or else a new one to a new worker."""
@@ -82,8 +92,11 @@ class Client:
             return link
 
     def close(self) -> None:
-        """Interrupts the jobs that are still running, and ends every worker."""
-        if not self._closed:
+        """Interrupts the jobs that are still running, and ends every worker.
+
+        In a fork it does nothing, since the workers are still the parent's.
+        """
+        if not self._closed and self._pid == os.getpid():
             self._closed = True
             atexit.unregister(self.close)
             try:

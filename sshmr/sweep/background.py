@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import os
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -26,6 +27,7 @@ class BackgroundJob:
         self._stopping = False
         self._cancel: Callable[[], object] = lambda: None
         self._ended = threading.Event()
+        self._pid = os.getpid()
 
     def __enter__(self) -> None:
         atexit.register(self._stop)  # a script may end with the generator half read
@@ -66,6 +68,8 @@ class BackgroundJob:
         await task
 
     def _stop(self) -> None:
+        if self._pid != os.getpid():  # a fork has no thread to wait for
+            return
         self._stopping = True
         with suppress(RuntimeError):  # the loop has closed
             self._cancel()

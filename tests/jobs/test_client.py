@@ -150,3 +150,32 @@ def test_numeric_libraries_get_a_slots_share_of_the_cores(client):
     assert client.map_reduce([0], threads, slots=1)[0][0] == str(cores)
     assert client.map_reduce([0], threads, slots=cores + 1)[0][0] == "1"
     assert client.map_reduce([0], threads, env={"OMP_NUM_THREADS": "77"})[0][0] == "77"
+
+
+FORKS = """
+import multiprocessing, os, sys
+import sshmr
+
+def refusals(_=None):
+    calls = [lambda: client.map(abs, [1]), lambda: client.sql("from t"), lambda: client.scatter([])]
+    return [str(pytest.raises(sshmr.UsageError, call).value).count("fork") for call in calls]
+
+import pytest
+with sshmr.connect(cluster=sys.argv[1]) as client:
+    begun = client.map(abs, range(-9, 0))
+    first = next(begun)
+    if not (child := os.fork()):
+        sys.exit(0 if refusals() == [1, 1, 1] else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.map(refusals, [0]) == [[1, 1, 1]]
+    print(first + sum(begun), *client.map(abs, [-2]))
+"""
+
+
+def test_a_fork_can_exit_and_cannot_use_the_client(ssh):
+    command = [sys.executable, ssh.write("forks.py", FORKS), ssh.inventory]
+    done = subprocess.run(command, env=ssh.env, capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("45 2\n", "")
+    assert logins(ssh) == [1, 1, 1]
+    assert ssh.leftovers() == []
