@@ -138,7 +138,7 @@ def test_an_accepted_status_hides_no_crash(shell):
     assert run("cat; echo reporter:counter:a,b,1 >&2; exit 1", [1]) == INPUT
     assert run("sh -c 'cat; echo warning >&2; exit 3' | cat", [3]) == INPUT
     assert run("cat; echo warning >&2; exit 2", [2]) == INPUT
-    for command, status in [("cat | cut -f0", 1), ("cut -f0", 1), ("cat | awk '{'", 2)]:
+    for command, status in [("cat | cut -f0", 1), ("cut -f0", 1), ("cat | sort -k0", 2)]:
         with pytest.raises(Failure) as failure:
             run(command, [status])
         assert "nothing on stderr" in failure.value.details["hint"]
