@@ -73,3 +73,10 @@ def test_top_holds_a_huge_key_only_a_few_times(local, allowance):
     lines = local.run("-i", "in", "--top", 2, "--memory", MEMORY).lines
     assert [(len(line), line[-3:]) for line in lines] == [(5002, "k\t2"), (size + 2, "k\t2")]
     assert peak(local) < allowance + 7 * size
+
+
+def test_an_unclosed_quote_costs_no_more_than_the_longest_row(local, allowance):
+    local.put(0, "a", 'key,text\n1,a\n2,b\n3,"open\n' + "4,some text\n" * 1_600_000)
+    job = ("-i", "in", "--format", "csv", "--mapper", "wc -l", "--memory", "128M")
+    assert local.run(*job, "--skip-bad").lines == ["1600002"]
+    assert peak(local) < allowance + (96 << 20)

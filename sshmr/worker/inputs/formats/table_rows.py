@@ -11,6 +11,7 @@ import functools
 import io
 import itertools
 import re
+from collections import deque
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
 from sshmr.worker.codec.escaping import escape
@@ -92,6 +93,10 @@ class _BlockCheck:
 _block_check = functools.lru_cache(maxsize=16)(_BlockCheck)
 
 
+class _OpenQuote(Exception):
+    """Its arguments say why the row cannot end, and the fix."""
+
+
 class RowParser:
     def __init__(self, reader: SplitReader, layout: Layout) -> None:
         self._reader = reader
@@ -108,27 +113,27 @@ class RowParser:
         self._padded_titles = [title for title in layout.titles if len(title) >= layout.width]
         self._held: list[tuple[int, list[str]]] = []
         self._taken = 0
+        self._blocks: Iterator[bytes] = iter(())
+        self._ahead: deque[bytes] = deque()  # blocks that were read in search of a closing quote
 
     def parse(self, blocks: Iterator[bytes]) -> Iterator[Rows]:
-        if self._reader.split["start"] == 0:
-            blocks = self._after_header(blocks)
-        unparsed: list[bytes] = []  # starts with a row whose quote is still open
-        size = tried = 0
-        try:
-            for block in blocks:
-                unparsed.append(block)
-                size += len(block)
-                if size < min(2 * tried, limits.ROW_BYTES):
-                    continue  # parsing a long cell anew for each block would take quadratic time
-                rows, rest = self._parse_block(b"".join(unparsed), is_last=False)
-                unparsed = [rest] if rest else []
-                size = tried = len(rest)
-                yield from rows
-        except MalformedLine as error:
-            line = self._reader.lines + len(split_rows(b"".join(unparsed))) + 1
-            raise Malformed(error.message, error.fix, line) from None
-        if unparsed or self._held:
-            yield from self._parse_block(b"".join(unparsed), is_last=True)[0]
+        blocks = filter(None, blocks)
+        self._blocks = self._after_header(blocks) if self._reader.split["start"] == 0 else blocks
+        while block := self._ahead.popleft() if self._ahead else next(self._blocks, b""):
+            is_readable = not _unreadable(block)
+            if is_readable and self._take_if_regular(block):
+                yield Rows(self._layout, text=block)
+                continue
+            self._row_by_row(split_rows(block), is_readable)
+            yield from self._release(len(self._held) - len(self._padded_titles))
+        yield from self._release(len(self._held))
+
+    def _release(self, count: int) -> Iterator[Rows]:
+        if count > 0:
+            records, self._held = self._held[:count], self._held[count:]
+            self._taken += count
+            self._reader.advance([line for line, _ in records])
+            yield Rows(self._layout, parsed=[cells for _, cells in records])
 
     def _after_header(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
         reader, layout = self._reader, self._layout
@@ -156,20 +161,6 @@ class RowParser:
         if problem:
             raise Malformed(*problem, self._layout.header_line)
 
-    def _parse_block(self, block: bytes, is_last: bool) -> tuple[list[Rows], bytes]:
-        """The block's batch if it has records, and the unfinished row at its end."""
-        is_readable = not _unreadable(block)
-        if is_readable and self._take_if_regular(block):
-            return [Rows(self._layout, text=block)], b""
-        lines = split_rows(block)
-        records, taken = self._row_by_row(lines, is_readable, is_last)
-        self._reader.lines += taken
-        rest = _encode("".join(lines[taken:]))
-        if not records:
-            return [], rest
-        self._reader.advance([line for line, _ in records])
-        return [Rows(self._layout, parsed=[cells for _, cells in records])], rest
-
     def _take_if_regular(self, block: bytes) -> bool:
         reader, layout = self._reader, self._layout
         block, separator = _with_lf(block), layout.separator.encode()
@@ -188,48 +179,64 @@ class RowParser:
         reader.lines += len(lines)
         return True
 
-    def _row_by_row(
-        self, lines: list[str], is_readable: bool, is_last: bool
-    ) -> tuple[list[tuple[int, list[str]]], int]:
-        """The records with their lines, and how many of the lines were taken."""
+    def _row_by_row(self, lines: list[str], is_readable: bool) -> None:
+        """Holds the records that start in these lines. The last may end in a later block."""
         reader, layout = self._reader, self._layout
         records = self._held
         width, header, first_line = layout.width, self._header, reader.lines + 1
         taken = 0
         while taken < len(lines):
-            # The parser goes on to the extra, empty line only if a quote is still open.
-            offset = taken
-            parser = csv.reader(itertools.chain(lines[offset:], [""]), **self._dialect)
+            offset, ahead = taken, self._lines_ahead(first_line + len(lines))
+            parser = csv.reader(itertools.chain(lines[offset:], ahead), **self._dialect)
             try:
                 for cells in parser:
                     line, end = first_line + taken, offset + parser.line_num
-                    if not is_readable and (problem := _unreadable(_encode("".join(cells)))):
+                    is_checked = is_readable and end <= len(lines)
+                    if not is_checked and (problem := _unreadable(_encode("".join(cells)))):
                         reader.reject(line, *problem)
                     elif len(cells) == width and cells[0].strip() and cells != header:
                         records.append((line, cells))
                     else:
                         self._take_unusual(line, cells, records)
                     taken = end
-                    if taken == len(lines):
+                    if taken >= len(lines):
                         break
-            except csv.Error:
+            except (csv.Error, _OpenQuote) as error:
                 problem = "a quote is misplaced", _QUOTING_FIX
-                if offset + parser.line_num > len(lines):
-                    problem = "a quote is never closed", _QUOTING_FIX
-                    if sum(map(len, lines[taken:])) > limits.ROW_BYTES:
-                        message = f"a row is longer than {limits.ROW_BYTES // limits.MIB} MiB"
-                        problem = message, "look for a quote that is never closed"
-                    elif not is_last:
-                        break
-                elif "\0" in lines[offset + parser.line_num - 1]:  # before Python 3.11
+                if isinstance(error, _OpenQuote):
+                    problem = error.args
+                elif "NUL" in str(error):  # before Python 3.11
                     problem = _NUL
                 # Only the row's first line is bad: the quote may have swallowed good ones.
                 reader.reject(first_line + taken, *problem)
                 taken += 1
-        released = len(records) if is_last else max(0, len(records) - len(self._padded_titles))
-        self._held = records[released:]
-        self._taken += released
-        return records[:released], taken
+        reader.lines += taken
+        self._drop_ahead(taken - len(lines))
+
+    def _lines_ahead(self, line: int) -> Iterator[str]:
+        """The lines from `line` on. Their blocks are kept, since the quote may be a stray one."""
+        size = 0
+        for index in itertools.count():
+            if size > limits.ROW_BYTES:
+                message = f"a row is longer than {limits.ROW_BYTES // limits.MIB} MiB"
+                raise _OpenQuote(message, "look for a quote that is never closed")
+            try:
+                if index == len(self._ahead):
+                    self._ahead.append(next(self._blocks))
+            except StopIteration:
+                raise _OpenQuote("a quote is never closed", _QUOTING_FIX) from None
+            except MalformedLine as error:
+                raise Malformed(error.message, error.fix, line) from None
+            lines = split_rows(self._ahead[index])
+            size, line = size + len(self._ahead[index]), line + len(lines)
+            yield from lines
+
+    def _drop_ahead(self, count: int) -> None:
+        while count > 0:
+            lines = self._ahead.popleft().splitlines(keepends=True)
+            if lines[count:]:
+                self._ahead.appendleft(b"".join(lines[count:]))
+            count -= len(lines)
 
     def _take_unusual(
         self, line: int, cells: list[str], records: list[tuple[int, list[str]]]
