@@ -31,6 +31,7 @@ SKIPPED = {
     "nul_bytes": "NUL byte",
     "repeated_headers": "repeated header",
     "title_rows": "title row",
+    "unfinished_lines": "unfinished line",
 }
 
 

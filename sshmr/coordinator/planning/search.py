@@ -179,7 +179,7 @@ class FileSearch:
         except Failure as error:
             raise UsageError(error.message, **error.details) from None
         return (
-            Sighting(host, {**file, "path": "-"} if file["path"] == stdin else file)
+            Sighting(host, {**file, "path": "-", "live": False} if file["path"] == stdin else file)
             for host, file, _ in self._take(self._here, patterns, dict(listing))
         )
 

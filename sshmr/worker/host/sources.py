@@ -30,4 +30,4 @@ def run_source(
                 output.writelines(CommandOperator(context, "source command", command).run(()))
             os.rename(draft, path)
     (file,) = list_files([name], folder, input_format)["files"]
-    return {**file, "path": command}
+    return {**file, "path": command, "live": False}

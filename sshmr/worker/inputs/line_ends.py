@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import Counter, Iterable, Iterator
+from typing import Callable, Counter, Iterable, Iterator
 
 from sshmr.worker.inputs import limits
 from sshmr.worker.inputs.model import MalformedLine
@@ -33,8 +33,16 @@ def seek_line(file: OpenFile, offset: int, cr_ends_line: bool) -> Iterator[int]:
         yield position
 
 
-def whole_lines(chunks: Iterable[bytes], limit: int, cr_ends_line: bool = False) -> Iterator[bytes]:
-    """Regroups `chunks` so that no line and no CRLF is cut. The last line gains an LF."""
+def whole_lines(
+    chunks: Iterable[bytes],
+    limit: int,
+    cr_ends_line: bool = False,
+    keeps_last: Callable[[bytes], bool] = bool,
+) -> Iterator[bytes]:
+    """Regroups `chunks` so that no line and no CRLF is cut.
+
+    A last line without an LF gains one, and is then offered to `keeps_last`.
+    """
     held: list[bytes] = []
     size = 0  # of the line that has not ended yet
     for chunk in chunks:
@@ -56,7 +64,8 @@ def whole_lines(chunks: Iterable[bytes], limit: int, cr_ends_line: bool = False)
     if held:
         block = b"".join([*held, b"\n"])
         held.clear()
-        yield block
+        if keeps_last(block):
+            yield block
 
 
 def too_long(what: str, limit: int) -> MalformedLine:

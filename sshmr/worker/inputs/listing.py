@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import stat
+import time
 from typing import Callable, Iterable, Iterator
 
 from sshmr.worker.inputs import archives, limits
@@ -16,6 +17,8 @@ from sshmr.worker.inputs.model import InputFile, InputFormat, Listing
 from sshmr.worker.inputs.pages import PagedList
 from sshmr.worker.inputs.patterns import Search, reason_of
 from sshmr.worker.inputs.planned import OpenFile, digest_of
+
+LIVE_SECONDS = 300  # a writer with a buffer may pause within a line until it has more to say
 
 
 def list_files(
@@ -120,6 +123,7 @@ def _describe(path: str, real_path: str, identities: Identities, file_format: Fo
         "splittable": compression is None and file_format.is_splittable(head),
         "compressed": compression is not None,
         "compression": compression,
+        "live": compression is None and time.time() - status.st_mtime < LIVE_SECONDS,
     }
 
 

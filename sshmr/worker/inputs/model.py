@@ -21,7 +21,11 @@ class InputFormat(_FormatOptions):
     name: str
 
 
-class InputFile(TypedDict):
+class _FileOptions(TypedDict, total=False):
+    live: bool  # it was written to so lately that its last line may be unfinished
+
+
+class InputFile(_FileOptions):
     """A file as one host saw it at planning. Another host must use its own listing's record."""
 
     path: str

@@ -103,7 +103,11 @@ class SplitReader:
         """For formats: a record cannot be parsed. Returns only if it may be skipped."""
         if not self.format.options.get("skip_bad"):
             raise Malformed(message, f"{fix}; --skip-bad skips such records", line)
-        self.skipped["bad_records"] += 1
+        self.skip("bad_records", line, message)
+
+    def skip(self, kind: str, line: int, message: str) -> None:
+        """For formats: counts a record that is left out, and locates the first ones."""
+        self.skipped[kind] += 1
         if len(self.bad_records) < LINES_LOCATED:
             self.bad_records.append((line, message))
 

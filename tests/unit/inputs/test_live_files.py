@@ -1,5 +1,7 @@
+import gzip
 import hashlib
 import os
+import time
 
 import pytest
 
@@ -112,3 +114,27 @@ def test_a_file_from_a_plan_of_format_1_is_checked_and_cut_as_it_was_then(plan):
     assert source.records(1) == ["b", "c"]
     source.path.write_bytes(b"a\rb\nX\n")
     assert "overwritten" in source.refusal()
+
+
+@pytest.mark.parametrize("unfinished", [b"{", b'{"n": "caf\xc3', b'{"n": [1, ', b"\xef\xbb\xbf["])
+def test_a_json_line_that_is_being_written_is_left_out_and_noted(plan, unfinished):
+    source = plan(b'{"n": 1}\n' + unfinished, "jsonl")
+    for cut in range(source.file["size"] + 1):
+        readers = [source.reader(0, cut), source.uploaded_reader(cut)]
+        assert b"".join(block for each in readers for block in each.blocks()) == b'{"n": 1}\n'
+        assert readers[0].skipped + readers[1].skipped == {"unfinished_lines": 1}
+    list((reader := source.reader()).batches())
+    assert reader.bad_records == [(2, "the line is still being written")]
+
+
+def test_only_an_unfinished_last_line_of_a_live_file_is_left_out(plan):
+    assert plan('1\n{"n": 2}', "jsonl").records() == [1, {"n": 2}]
+    assert "line 2: a line is not JSON" in plan("1\n{\n", "jsonl").refusal()
+    assert "line 2: a line is not JSON" in plan(gzip.compress(b"1\n{"), "jsonl").refusal()
+    source = plan("1\n{", "jsonl")
+    append(source.path, b"}")
+    assert source.records() == [1, {}]
+    source.path.write_text("1\n{")
+    os.utime(source.path, (0, time.time() - 3600))
+    (source.file,) = list_files([str(source.path)], "/", source.format)["files"]
+    assert "line 2: a line is not JSON" in source.refusal()

@@ -36,7 +36,7 @@ class JsonLines(TextFormat):
     ) -> Iterator[tuple[bytes, list[Any]]]:
         """The lines of each block that are records, and their values."""
         chunks = text.in_slices(chunks, limits.PARSED_BYTES)
-        for block in map(text.without_boms, self.line_blocks(reader, chunks)):
+        for block in finished_lines(reader, chunks):
             if values := _parse_together(block):
                 reader.advance_lines(len(values))
                 yield block, values
@@ -60,6 +60,27 @@ class JsonLines(TextFormat):
             if lines:
                 reader.advance(numbers)
                 yield b"".join(lines), values
+
+
+def finished_lines(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Blocks of a JSON log's lines, less a last one that its writer is in the middle of.
+
+    That is a line of a live file that has no LF and does not parse. The reader notes it.
+    """
+
+    def is_finished(line: bytes) -> bool:
+        try:
+            if reader.split["file"].get("live") and not line.isspace():
+                _check_in_pieces(line.decode("utf-8-sig", "replace").encode())
+        except ValueError:
+            reader.skip("unfinished_lines", reader.lines + 1, "the line is still being written")
+            return False
+        except _TooDeep:
+            pass  # whoever parses it says so
+        return True
+
+    assert isinstance(reader.format, TextFormat)
+    return map(text.without_boms, reader.format.line_blocks(reader, chunks, is_finished))
 
 
 class _TooDeep(Exception):

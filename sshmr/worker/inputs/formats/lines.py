@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.errors import Refusal
@@ -46,7 +46,12 @@ class TextFormat(Format):
     def counted_lines(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         return line_ends.with_lf_endings(chunks, self.cr_ends_line)
 
-    def line_blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    def line_blocks(
+        self,
+        reader: SplitReader,
+        chunks: Iterator[bytes],
+        keeps_last: Callable[[bytes], bool] = bool,
+    ) -> Iterator[bytes]:
         """Blocks of whole UTF-8 lines that end with LF. The caller counts them."""
         starts_file = reader.split["start"] == 0
         chunks = text.as_utf8(chunks, self.encoding, starts_file)
@@ -58,7 +63,7 @@ class TextFormat(Format):
         chunks = line_ends.with_lf_endings(chunks, self.cr_ends_line or only_cr)
         if only_cr:
             chunks = line_ends.without_leading_nuls(chunks, reader.skipped)
-        return line_ends.whole_lines(chunks, limits.LINE_BYTES)
+        return line_ends.whole_lines(chunks, limits.LINE_BYTES, keeps_last=keeps_last)
 
 
 class Lines(TextFormat):
@@ -149,7 +154,9 @@ class Raw(Lines):
     def is_splittable(self, head: bytes) -> bool:
         return True
 
-    def line_blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    def line_blocks(
+        self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: object = None
+    ) -> Iterator[bytes]:
         return line_ends.whole_lines(chunks, limits.LINE_BYTES)
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
