@@ -68,7 +68,7 @@ class QueryPlanner:
     def _search_for(self, table: InputTable) -> FileSearch:
         options: dict[str, Any] = {**table.input_format(), **table.sources._asdict()}
         options["format"] = options.pop("name")
-        options.pop("doubtful_header", None)  # which no listing needs
+        options = {k: v for k, v in options.items() if hasattr(self._job, k)}  # a listing's share
         return FileSearch(self._fleet, self._record, replace(self._job, **options))
 
     async def list_host(self, node: Node) -> None:

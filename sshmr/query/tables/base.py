@@ -89,7 +89,7 @@ class InputTable:
 
     @property
     def reading(self) -> Reading:
-        return Reading(kind=self.kind, format=self.input_format(), dialect=None, names=None)
+        return Reading(kind=self.kind, format=self.input_format(), names=None)
 
     @property
     def visible_names(self) -> list[str]:

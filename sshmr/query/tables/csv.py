@@ -14,8 +14,9 @@ from sshmr.query.tables.typed import (
     unescaped,
 )
 from sshmr.worker.inputs import InputFile, InputFormat
+from sshmr.worker.inputs.formats.table_dialect import Dialect
 from sshmr.worker.sql.inference import Profile, merge, new_profile
-from sshmr.worker.sql.model import Dialect, Reading
+from sshmr.worker.sql.model import Reading
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import Sample
 
@@ -25,41 +26,26 @@ class CsvTable(TextTable):
 
     @property
     def reading(self) -> Reading:
-        options = self.options
-        names = list(options.columns) if options.columns else options.names
-        return Reading(kind="csv", format=self.input_format(), dialect=self._dialect(), names=names)
+        return Reading(kind="csv", format=self.input_format(), names=self.options.given_names)
 
     def can_cut(self, file: InputFile) -> bool:
-        return file["splittable"] and not self._dialect()
-
-    def _dialect(self) -> Dialect | None:
-        options = self.options
-        is_usual = options.quote in (None, '"') and options.escape in (None, '"')
-        skips_without_header = options.skip and options.header is False
-        if is_usual and not (options.comment or options.null_padding or skips_without_header):
-            return None
-        return Dialect(
-            delimiter=options.delim or "",
-            quote='"' if options.quote is None else options.quote,
-            escape=options.escape or "",
-            comment=options.comment,
-            header=options.header is not False,
-            doubtful_header=self._doubtful_header(),
-            skip=options.skip or 0,
-            null_padding=options.null_padding,
-        )
+        """Only in the usual dialect can a row's start be found without reading from the top."""
+        return file["splittable"] and Dialect.of(self.input_format()) == Dialect()
 
     def input_format(self) -> InputFormat:
-        if self._dialect():
-            return super().input_format()
         options = self.options
-        header_line = None if options.skip is None else options.skip + 1
         return InputFormat(
             name="csv",
             encoding=options.encoding,
             delimiter=options.delim,
-            header_line=0 if options.header is False else header_line,
+            header_line=0 if options.header is False else None,
             doubtful_header=self._doubtful_header(),
+            quote=options.quote,
+            escape=options.escape,
+            comment=options.comment,
+            skip=options.skip,
+            null_padding=options.null_padding,
+            given_names=len(options.given_names),
             skip_bad=self.skips_bad,
         )
 
@@ -67,7 +53,7 @@ class CsvTable(TextTable):
         """Without given names, files that lack a header could not be matched with the others."""
         if self.options.header:
             return "header"
-        return "record" if self.options.columns or self.options.names else "error"
+        return "record" if self.options.given_names else "error"
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
         profiles: dict[str, Profile] = {}
@@ -78,7 +64,7 @@ class CsvTable(TextTable):
                 profile,
             )
         if not profiles:
-            profiles = {column: new_profile() for column in self.reading["names"] or ()}
+            profiles = {column: new_profile() for column in self.options.given_names}
         if self.options.columns and len(profiles) != len(self.options.columns):
             raise UsageError(
                 f"{self.label} has {len(profiles)} columns, "

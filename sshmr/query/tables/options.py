@@ -63,10 +63,14 @@ class Options(Struct, frozen=True):
     header: bool | None = None
     skip: int | None = None
     delim: str | None = None
-    quote: str | None = None
-    escape: str | None = None
+    quote: str = '"'
+    escape: str = ""
     comment: str = ""
     null_padding: bool = False
+
+    @property
+    def given_names(self) -> list[str]:
+        return list(self.columns or self.names or ())
 
     @property
     def spelling(self) -> Spelling:

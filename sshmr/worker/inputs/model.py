@@ -10,6 +10,12 @@ class _FormatOptions(TypedDict, total=False):
     delimiter: str | None
     header_line: int | None
     doubtful_header: str  # one that looks like a record is a "header", a "record" or an "error"
+    quote: str  # this and the next two make a table's Dialect
+    escape: str
+    comment: str
+    skip: int | None  # the lines above a table's first row, not counting comments
+    null_padding: bool  # a short row ends in empty cells
+    given_names: int  # how many columns a query names. With this, the others need no name
     record_start: str | None
     skip_bad: bool
     hadoop_lines: bool  # any CR ends a line, and NULs are data

@@ -12,25 +12,11 @@ PARSED = "_parsed"  # the table's columns, with `_split`, `_row` and `_problem`
 UNSAMPLED = "column"  # the detail of a failure that a larger sample would have prevented
 
 
-class Dialect(TypedDict):
-    """DuckDB's options for a CSV that `--format csv` does not read."""
-
-    delimiter: str
-    quote: str
-    escape: str
-    comment: str
-    header: bool
-    doubtful_header: str  # as in InputFormat
-    skip: int
-    null_padding: bool
-
-
 class Reading(TypedDict):
     """How a table's files become records."""
 
     kind: str  # "csv", "json", "parquet", "logfmt", "regex", or "lines" for all with fixed columns
     format: InputFormat
-    dialect: Dialect | None
     names: list[str] | None  # for a CSV: those of its first columns, in place of the header's
 
 

@@ -7,10 +7,10 @@ import os
 import shutil
 from bisect import bisect_right
 from itertools import chain
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence, cast
 
 from sshmr.worker.errors import BadInput
-from sshmr.worker.inputs import SplitReader
+from sshmr.worker.inputs import InputFormat, Split, SplitReader
 from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.logs.zone import zone_for
 from sshmr.worker.runtime.context import Context
@@ -137,11 +137,12 @@ def _run_splits(
             context.done = sum(reader.bytes_read for reader in task.readers)
 
     task, name = MapTask(_runner(context, query, count_bytes)), _table_of(query, splits)
-    input_format = query["tables"][name]["reading"]["format"]
+    reading = query["tables"][name]["reading"]
 
     def open_readers() -> list[SplitReader]:
         copies = (split["copy"] and context.workspace.path(split["copy"]) for split in splits)
-        return [SplitReader(s["split"], input_format, copy) for s, copy in zip(splits, copies)]
+        planned = (_migrated(split["split"], reading) for split in splits)
+        return [SplitReader(split, reading["format"], copy) for split, copy in zip(planned, copies)]
 
     try:
         return task, task.run(name, open_readers, _hosts_of(context, query, splits))
@@ -149,6 +150,17 @@ def _run_splits(
         if task.reading is not None:
             failure.culprit["file"] = splits[task.reading]["file"]
         raise
+
+
+def _migrated(split: Split, reading: Mapping[str, Any]) -> Split:
+    """The second release planned some CSV tables as lines, with their options in a `dialect`."""
+    if not (dialect := reading.get("dialect")):
+        return split
+    options = {**reading["format"], **dialect, "name": "csv"}
+    options["delimiter"] = dialect["delimiter"] or None
+    options["header_line"] = None if dialect["header"] else 0
+    options["given_names"] = len(reading["names"] or ())
+    return {**split, "format": cast(InputFormat, options)}
 
 
 def export_table(

@@ -6,24 +6,18 @@ The readers of `inputs` do the reading. A CSV's row becomes its cells, escaped a
 from __future__ import annotations
 
 import codecs
-import csv
-import functools
 import itertools
 import json
 import re
-from contextlib import suppress
 from typing import Iterator, Sequence
 
-from sshmr.worker.codec.escaping import escape
 from sshmr.worker.inputs import SplitReader, limits
 from sshmr.worker.inputs.formats.lines import TextFormat
-from sshmr.worker.inputs.formats.table_layout import SAMPLE_LINES, find_separator, is_header
 from sshmr.worker.inputs.formats.tables import Csv
 from sshmr.worker.inputs.model import Malformed
-from sshmr.worker.sql.model import Dialect, Reading
+from sshmr.worker.sql.model import Reading
 
 _JSON_SPACE = re.compile(r"\s*")
-_BATCH = 1000
 
 
 def text_blocks(reader: SplitReader, reading: Reading) -> Iterator[bytes]:
@@ -136,22 +130,15 @@ def _json_document(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[byt
 
 def csv_blocks(reader: SplitReader, reading: Reading) -> Iterator[tuple[list[str], bytes]]:
     """Each block with the names of its cells. A file without rows gives one empty block."""
-    if reading["dialect"]:
-        dialect = reading["dialect"]
-        blocks = reader.read(
-            lambda _, chunks: _in_dialect(reader, chunks, dialect, reading["names"])
-        )
-    else:
-        blocks = reader.read(_as_usual)
     last: Sequence[str] | None = None
     names: list[str] = []
-    for header, block in blocks:
+    for header, block in reader.read(_csv_rows):
         if header != last:
             last, names = header, column_names(header, reading["names"] or ())
         yield names, block
 
 
-def _as_usual(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[tuple[list[str], bytes]]:
+def _csv_rows(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[tuple[list[str], bytes]]:
     assert isinstance(reader.format, Csv)
     chunks, ahead = itertools.tee(chunks)
     lookahead = SplitReader(reader.split, reader.format.options)
@@ -160,75 +147,6 @@ def _as_usual(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[tuple[li
     yield layout.columns, b""
     for rows in reader.format.rows(reader, chunks):
         yield layout.columns, rows.as_tab_separated()
-
-
-def _in_dialect(
-    reader: SplitReader, chunks: Iterator[bytes], dialect: Dialect, names: list[str] | None
-) -> Iterator[tuple[list[str], bytes]]:
-    assert isinstance(reader.format, TextFormat)
-    blocks = map(_as_valid_utf8, reader.format.line_blocks(reader, chunks))
-    lines = (line + "\n" for block in blocks for line in block.decode().split("\n")[:-1])
-    head = list(itertools.islice(lines, dialect["skip"] + SAMPLE_LINES))
-    sample = [line for line in head[dialect["skip"] :] if line[:1] != dialect["comment"]]
-    delimiter = dialect["delimiter"] or find_separator(sample)
-    number = 0
-    starts_row = True
-
-    def wanted() -> Iterator[str]:
-        nonlocal number, starts_row
-        for line in itertools.chain(head, lines):
-            reader.lines += 1
-            is_comment = starts_row and dialect["comment"] and line.startswith(dialect["comment"])
-            if reader.lines > dialect["skip"] and not is_comment:
-                number, starts_row = reader.lines if starts_row else number, False
-                yield line
-
-    quote, escaper = dialect["quote"], dialect["escape"]
-    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
-    parse = functools.partial(
-        csv.reader,
-        delimiter=delimiter,
-        quotechar=quote or None,
-        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
-        escapechar=escaper if escaper not in ("", quote) else None,
-    )
-    parser = parse(wanted(), strict=True)
-    sampled: list[list[str]] = []
-    with suppress(csv.Error):  # the parser reports it with its line
-        sampled.extend(filter(None, parse(sample)))
-    header: list[str] | None = None
-    rows: list[str] = []
-    numbers: list[int] = []
-    while True:
-        starts_row = True
-        try:
-            cells = next(parser, None)
-        except csv.Error as error:
-            reader.reject(number, f"a quote is misplaced ({error})", "check quote and escape")
-            continue
-        if cells and header is None:
-            doubt = dialect["doubtful_header"]
-            has_header = dialect["header"] and is_header(cells, sampled[1:], number, doubt)
-            header = [cell.strip() for cell in cells] if has_header else [""] * len(cells)
-            header += [""] * (len(names or ()) - len(header))
-            yield header, b""
-            if has_header:
-                continue
-        if cells and header:
-            if dialect["null_padding"]:
-                cells += [""] * (len(header) - len(cells))
-            if len(cells) == len(header):
-                rows.append("\t".join(map(escape, cells)))
-                numbers.append(number)
-            else:
-                message = f"the table has {len(header)} columns, but this row has {len(cells)}"
-                reader.reject(number, message, "check delim and quote, or set null_padding = true")
-        if header and rows and (cells is None or len(rows) == _BATCH):
-            reader.advance(numbers)
-            yield header, "\n".join([*rows, ""]).encode()
-            rows, numbers = [], []
-        if cells is None:
-            return
 
 
 def column_names(header: Sequence[str], given: Sequence[str] = ()) -> list[str]:

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import collections
 import csv
-import itertools
+import functools
 import re
-from typing import Any, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
 from sshmr.worker.inputs import limits
-from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.inputs.formats.table_dialect import Dialect
+from sshmr.worker.inputs.model import InputFormat, Malformed
 
 SAMPLE_LINES = 200
 
@@ -50,59 +51,73 @@ class _Row(NamedTuple):
     after_gap: bool  # an empty row comes before it
 
 
-def find_layout(
-    lines: Iterator[str], separator: str | None, header_line: int | None, doubtful_header: str
-) -> Layout:
-    """Takes the lines that it needs. Those above `header_line` are not parsed; 0 is no header."""
-    sample = _sample(lines, (header_line or 1) - 1)
-    declared = _DECLARATION.fullmatch(sample[0]) if sample and header_line != 1 else None
-    if declared:
+def find_layout(lines: Iterator[str], options: InputFormat) -> Layout:
+    """Takes the lines that it needs. Those that `skip` or `header_line` pass are not parsed."""
+    dialect, separator = Dialect.of(options), options.get("delimiter")
+    header_line = options.get("header_line")  # 0: the table has no header
+    skip = header_line - 1 if header_line else options.get("skip")
+    above, sample = _sample(lines, skip or 0, dialect)
+    if skip != 0 and (declared := _DECLARATION.fullmatch(next(iter(above or sample), ""))):
         separator = separator or declared[1]
-    above = sample[: header_line - 1 if header_line else bool(declared)]
-    is_empty = not "".join(sample).strip()
-    sample[: len(above)] = ["\n"] * len(above)
-    separator = separator or find_separator(sample)
-    rows, _ = _parse(sample, separator, strict=False)
+        above = above or [sample.pop(0)]
+    is_empty = not "".join(above + sample).strip()
+    sample = ["\n"] * len(above) + sample
+    separator = separator or _find_separator(sample, dialect)
+    rows, _ = _parse(sample, separator, dialect, strict=False)
     if header_line and not is_empty and (not rows or rows[0].line != header_line):
         raise Malformed(
-            f"--header-line names line {header_line:,}, which is empty or past the end of the file",
-            "count the lines from 1, with the empty ones",
+            f"line {header_line:,} cannot be the header: it is empty or past the end of the file",
+            "for --header-line, count the lines from 1, with the empty ones",
         )
     if not rows:
         return Layout(separator, False, [], [], 0, len(sample), 0)
-    if header_line == 0:
-        width = _usual_width(rows)
-        return Layout(separator, False, [], [""] * width, 0, len(above), width)
-    index = 0 if header_line else _header_index(rows)
+    index = _header_index(rows, options) if header_line is None and skip is None else 0
     header, body = rows[index], rows[index + 1 :]
-    below = [row.cells for row in body]
-    if index == 0 and not is_header(header.cells, below, header.line, doubtful_header):
-        width = _usual_width(rows)
-        return Layout(separator, False, [], [""] * width, 0, header.line - 1, width)
-    dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": header.spaced}
+    if header_line == 0 or (index == 0 and not _is_header(header, body, options)):
+        width = _table_width(rows, options)
+        width = _fit_to_names(width, width, options)
+        top = len(above) if header_line == 0 else header.line - 1
+        return Layout(separator, False, [], [""] * width, 0, top, width)
+    parse = functools.partial(
+        dialect.reader, separator=separator, spaced=header.spaced, strict=False
+    )
     above += sample[len(above) : header.line - 1]
-    titles = [cells for line in above for cells in csv.reader([line], **dialect)]
-    cells = next(csv.reader(sample[header.line - 1 :], **dialect))
+    titles = list(filter(filled_width, (cells for line in above for cells in parse([line]))))
+    cells = next(parse(sample[header.line - 1 :]))
     width = filled_width(cells)
-    if header_line:  # then a column without a name counts too, if it has values
-        width = min(len(cells), max(filled_width(row.cells) for row in rows))
-    titles = list(filter(filled_width, titles))
+    if header_line or "given_names" in options:  # a column without a name counts if it has values
+        width = max(filled_width(row.cells) for row in rows[index:])
+        width = width if options.get("null_padding") else min(len(cells), width)
+    width = _fit_to_names(width, len(cells), options)
+    cells += [""] * (width - len(cells))
     layout = Layout(separator, header.spaced, titles, cells, header.line, header.last_line, width)
     if len(body) > 2 and _names_numbers(body[0], body[1:]):
         return layout._replace(subheader_line=body[0].line)
     return layout
 
 
-def is_header(row: list[str], below: list[list[str]], line: int, doubtful_header: str) -> bool:
-    if doubtful_header == "header" or not _looks_like_a_record(row, below):
+def _fit_to_names(width: int, cells: int, options: InputFormat) -> int:
+    """The width of a table whose rows have that many `cells`, with each column that is named."""
+    given = options.get("given_names", 0)
+    if given > cells and not options.get("null_padding"):
+        raise Malformed(
+            f"the query names {given} columns, but the table has {cells}",
+            "check names, columns and delim, or give null_padding = true",
+        )
+    return max(width, given)
+
+
+def _is_header(row: _Row, below: list[_Row], options: InputFormat) -> bool:
+    doubtful = options.get("doubtful_header", "header" if options.get("header_line") else "error")
+    if doubtful == "header" or not _looks_like_a_record(row.cells, [one.cells for one in below]):
         return True
-    if doubtful_header == "record":
+    if doubtful == "record":
         return False
     raise Malformed(
-        f"the row that starts {row[0][:40]!r} may be the header or the first record",
-        f"if it is the header, give --header-line {line} (in SQL, header = true); "
-        "if the table has none, --header-line 0 (header = false)",
-        line,
+        f"the row that starts {row.cells[0][:40]!r} may be the header or the first record",
+        f"if it is the header, give --header-line {row.line}; "
+        "if the table has none, --header-line 0",
+        row.line,
     )
 
 
@@ -134,23 +149,30 @@ def filled_width(cells: list[str]) -> int:
     return width
 
 
-def _sample(lines: Iterator[str], skipped: int) -> list[str]:
-    sample = list(itertools.islice(lines, skipped))
+def _sample(lines: Iterator[str], skip: int, dialect: Dialect) -> tuple[list[str], list[str]]:
+    """The lines that are skipped, and the first of the others."""
+    above: list[str] = []
+    sample: list[str] = []
     size = filled = 0
     for line in lines:
-        sample.append(line)
+        (above if skip else sample).append(line)
+        if dialect.is_comment(line):
+            continue
+        if skip:
+            skip -= 1
+            continue
         size += len(line)
         filled += bool(line.strip(_SEPARATORS + ' "\r\n'))
         if filled >= SAMPLE_LINES or (size >= limits.MIB and filled):
             break
-    return sample
+    return above, sample
 
 
-def _parse(lines: list[str], separator: str, strict: bool) -> tuple[list[_Row], bool]:
+def _parse(
+    lines: list[str], separator: str, dialect: Dialect, strict: bool
+) -> tuple[list[_Row], bool]:
     """The rows that are not empty, and whether broken quoting ended them early."""
-    reader = csv.reader(
-        lines, delimiter=separator, strict=strict, skipinitialspace=separator != " "
-    )
+    reader = dialect.reader(lines, separator, separator != " ", strict)
     rows: list[_Row] = []
     line, after_gap = 1, False
     try:
@@ -159,7 +181,8 @@ def _parse(lines: list[str], separator: str, strict: bool) -> tuple[list[_Row], 
             if filled:
                 spaced = _is_spaced(lines[line - 1], separator)
                 rows.append(_Row(line, reader.line_num, cells, spaced, after_gap))
-            line, after_gap = reader.line_num + 1, not filled
+            after_gap = after_gap if dialect.is_comment(lines[line - 1]) else not filled
+            line = reader.line_num + 1
     except csv.Error:
         return rows, reader.line_num < len(lines)  # the sample may end inside quotes
     return rows, False
@@ -171,15 +194,21 @@ def _usual_width(rows: list[_Row]) -> int:
     return max(counts, key=lambda width: (counts[width] * min(width, 2), width))
 
 
-def find_separator(lines: list[str]) -> str:
+def _table_width(rows: list[_Row], options: InputFormat) -> int:
+    if options.get("null_padding"):
+        return max(len(row.cells) for row in rows)
+    return _usual_width(rows)
+
+
+def _find_separator(lines: list[str], dialect: Dialect) -> str:
     """The one separator that gives the most regular table."""
     content = "".join(lines)
     misfits = {}
     for separator in filter(content.__contains__, _SEPARATORS):
-        rows, _ = _parse(lines, separator, strict=False)
+        rows, _ = _parse(lines, separator, dialect, strict=False)
         if rows and max(len(rows[0].cells), _usual_width(rows)) > 1:
             width = max(2, _usual_width(rows))
-            broken = '"' in content and _parse(lines, separator, strict=True)[1]
+            broken = dialect.quote in content and _parse(lines, separator, dialect, strict=True)[1]
             misfits[separator] = (sum(len(row.cells) != width for row in rows), broken)
     best = [separator for separator in misfits if misfits[separator] == min(misfits.values())]
     if len(best) > 1:
@@ -190,11 +219,11 @@ def find_separator(lines: list[str]) -> str:
     return best[0] if best else ","
 
 
-def _header_index(rows: list[_Row]) -> int:
+def _header_index(rows: list[_Row], options: InputFormat) -> int:
     if len(rows) > 2 and all(row.after_gap for row in rows[1:]):
         # In a double-spaced file, an empty row sets nothing apart.
         rows = [row._replace(after_gap=False) for row in rows]
-    usual = _usual_width(rows)
+    usual = _table_width(rows, options)
     width = max(filled_width(row.cells) for row in rows if len(row.cells) == usual)
 
     def spans_the_table(cells: list[str]) -> bool:
@@ -210,15 +239,25 @@ def _header_index(rows: list[_Row]) -> int:
         is_plain = _is_words(header) and wide_titles <= len(body)
     else:
         is_plain = not wide_titles and _names_numbers(header, body)
-    if not is_plain:
-        raise Malformed(
-            f"cannot tell whether the row that starts {rows[0].cells[0][:40]!r} "
-            "is a title or the header",
-            "give the header's line with --header-line, or the separator with --delimiter; "
-            "a header needs a name for each column",
-            rows[0].line,
-        )
-    return index
+    if is_plain:
+        return index
+    may_lack_names = "given_names" in options and len(rows[0].cells) == usual
+    if titles and (options.get("null_padding") or may_lack_names) and not _may_be_title(*rows):
+        return 0
+    raise Malformed(
+        f"cannot tell whether the row that starts {rows[0].cells[0][:40]!r} "
+        "is a title or the header",
+        "give the header's line with --header-line, or the separator with --delimiter; "
+        "a header needs a name for each column",
+        rows[0].line,
+    )
+
+
+def _may_be_title(first: _Row, second: _Row, *below: _Row) -> bool:
+    """For a first row that leaves some columns without a name."""
+    if _has_one_value(first.cells) and len(second.cells) > 1:
+        return _is_words(second)
+    return _names_numbers(second, list(below))
 
 
 def _has_a_rival(first: _Row, body: list[_Row]) -> bool:

@@ -12,10 +12,11 @@ import io
 import itertools
 import re
 from collections import deque
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterable, Iterator, Sequence
 
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.inputs import limits, text
+from sshmr.worker.inputs.formats.table_dialect import Dialect
 from sshmr.worker.inputs.formats.table_layout import Layout, filled_width
 from sshmr.worker.inputs.model import Malformed, MalformedLine
 from sshmr.worker.shuffle.runs import count_lines
@@ -101,11 +102,11 @@ class RowParser:
     def __init__(self, reader: SplitReader, layout: Layout) -> None:
         self._reader = reader
         self._layout = layout
-        self._dialect: dict[str, Any] = {
-            "delimiter": layout.separator,
-            "skipinitialspace": layout.spaced,
-            "strict": True,
-        }
+        self._dialect = Dialect.of(reader.format.options)
+        self._parser = functools.partial(
+            self._dialect.reader, separator=layout.separator, spaced=layout.spaced, strict=True
+        )
+        self._pads = reader.format.options.get("null_padding", False)
         # In a table of one column, a value may well equal the header.
         self._header = layout.header[: layout.width] if layout.width > 1 else None
         # Joined files repeat their titles. Those that are padded to the table's width pass for
@@ -155,7 +156,7 @@ class RowParser:
         """The layout was found leniently, and no option skips a header."""
         problem = _unreadable(header)
         try:
-            list(csv.reader(split_rows(header), **self._dialect))
+            list(self._parser(split_rows(header)))
         except csv.Error:
             problem = problem or ("a quote is misplaced or never closed", _QUOTING_FIX)
         if problem:
@@ -165,6 +166,8 @@ class RowParser:
         reader, layout = self._reader, self._layout
         block, separator = _with_lf(block), layout.separator.encode()
         if len(separator) > 1 or layout.spaced or self._padded_titles or b"\r" in block:
+            return False
+        if self._dialect.matters_in(block):
             return False
         count = _block_check(separator, tuple(layout.header[: layout.width])).count_rows(block)
         if not count:
@@ -187,7 +190,7 @@ class RowParser:
         taken = 0
         while taken < len(lines):
             offset, ahead = taken, self._lines_ahead(first_line + len(lines))
-            parser = csv.reader(itertools.chain(lines[offset:], ahead), **self._dialect)
+            parser = self._parser(itertools.chain(lines[offset:], ahead))
             try:
                 for cells in parser:
                     line, end = first_line + taken, offset + parser.line_num
@@ -196,7 +199,7 @@ class RowParser:
                         reader.reject(line, *problem)
                     elif len(cells) == width and cells[0].strip() and cells != header:
                         records.append((line, cells))
-                    else:
+                    elif not self._dialect.is_comment(lines[taken]):
                         self._take_unusual(line, cells, records)
                     taken = end
                     if taken >= len(lines):
@@ -242,6 +245,8 @@ class RowParser:
         self, line: int, cells: list[str], records: list[tuple[int, list[str]]]
     ) -> None:
         reader, layout = self._reader, self._layout
+        if self._pads and cells and cells not in layout.titles:
+            cells += [""] * (layout.width - len(cells))
         filled = filled_width(cells)
         fits = filled <= layout.width <= len(cells)
         if not filled and not (cells == [""] and layout.width == 1):  # a quoted, empty value
@@ -261,9 +266,10 @@ class RowParser:
                 "name every column, in a header of one row",
             )
         else:
+            top = f"header on line {layout.header_line:,}" if layout.header_line else "table"
             reader.reject(
                 line,
-                f"the header on line {layout.header_line:,} has {layout.width} "
+                f"the {top} has {layout.width} "
                 f"{'column' if layout.width == 1 else 'columns'}, but this row has {len(cells)}",
                 "give each row one cell per column, and quote cells that hold the separator; "
                 "--delimiter and --header-line name another separator or header",

@@ -132,10 +132,7 @@ class Csv(TextFormat):
             except MalformedLine as error:
                 raise Malformed(error.message, error.fix, count + 1) from None
 
-        header_line = self.options.get("header_line")
-        doubtful_header = self.options.get("doubtful_header", "header" if header_line else "error")
-        layout = find_layout(lines(), self.options.get("delimiter"), header_line, doubtful_header)
-        return layout, itertools.chain(taken, blocks)
+        return find_layout(lines(), self.options), itertools.chain(taken, blocks)
 
 
 def _ends_in_total(rows: Rows) -> bool:
