@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from tests.sql.chain import Chain
@@ -15,3 +17,11 @@ def ask(tmp_path):
             return run.last.rows(partitions=1)
 
     return run
+
+
+@pytest.fixture
+def set_zone(monkeypatch):
+    """set_zone(TZ) holds for this process's C library too, and only during the test."""
+    yield lambda zone: monkeypatch.setenv("TZ", zone)
+    monkeypatch.undo()
+    time.tzset()

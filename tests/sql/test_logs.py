@@ -1,7 +1,8 @@
 """The tables of lines, on the oddities that real logs have."""
 
-import os
-from datetime import datetime, timedelta, timezone
+import json
+import random
+from datetime import datetime, timezone
 
 import pytest
 
@@ -15,7 +16,9 @@ ACCESS_LINES = {
     b'"GET /a HTTP/1.1" 200 5': (*GET, 200, 5, None, None, None),
     b'"GET /a HTTP/1.1" 304 - "-" "curl/8 (x; y)"': (*GET, 304, None, None, "curl/8 (x; y)", None),
     b'"GET /a HTTP/1.1" 200 5 "r" "a" 0.3 "x y"': (*GET, 200, 5, "r", "a", '0.3 "x y"'),
-    b'"GET /a HTTP/1.1" 200 5 0.3 "r" "a"': (*GET, 200, 5, None, None, '0.3 "r" "a"'),
+    b'"GET /a HTTP/1.1" 200 5 0.3 "r" "a"': (*GET, 200, 5, "r", "a", "0.3"),
+    b'"GET /a HTTP/1.1" 200 5 t="0 1" "r" 7 "a" 8': (*GET, 200, 5, "r", "a", 't="0 1" 7 8'),
+    b'"GET /a HTTP/1.1" 200 5 0.3 to="b"': (*GET, 200, 5, None, None, '0.3 to="b"'),
     b'"GET /a HTTP/1.1" 200 5 "r" "cut off': (*GET, 200, 5, "r", "cut off", None),
     b'"GET /a HTTP/1.1" 200 5 "r" "say \\"hi\\" \\\\"': (*GET, 200, 5, "r", 'say "hi" \\', None),
     b'"GET /a HTTP/1.1" 200 5 "r" "caf\xe9\x01\r."': (*GET, 200, 5, "r", "caf\\xe9\x01\r.", None),
@@ -59,30 +62,6 @@ def test_a_bad_line_is_found_whatever_the_query_selects(ask):
     assert sum(reader.records for reader in ask.last.readers) == 5010
 
 
-def test_syslog_across_new_year_in_the_hosts_own_zone(ask, tmp_path, monkeypatch):
-    monkeypatch.setenv("TZ", "Asia/Tokyo")
-    (tmp_path / "log").write_text(
-        "Feb 29 12:00:00 db1 -- MARK --\n"
-        "Dec 31 23:59:59 db1 postfix/smtpd[42]: to: x[1]: y\n"
-        "Jan  1 00:00:01 db1 kernel: [ 1.5] up\n"
-        "2026-01-01T00:00:02.5+01:00 db2 cron[7]:\n"
-    )
-    os.utime(tmp_path / "log", (0, datetime(2026, 1, 1, tzinfo=UTC).timestamp()))
-    tokyo = timezone(timedelta(hours=9))
-    assert ask("from read_syslog('log')") == [
-        (datetime(2024, 2, 29, 12, tzinfo=tokyo), "db1", None, None, "-- MARK --"),
-        (
-            datetime(2025, 12, 31, 23, 59, 59, tzinfo=tokyo),
-            "db1",
-            "postfix/smtpd",
-            42,
-            "to: x[1]: y",
-        ),
-        (datetime(2026, 1, 1, 0, 0, 1, tzinfo=tokyo), "db1", "kernel", None, "[ 1.5] up"),
-        (datetime(2025, 12, 31, 23, 0, 2, 500_000, tzinfo=UTC), "db2", "cron", 7, ""),
-    ]
-
-
 def test_logfmt(ask):
     content = (
         'msg="say \\"ms=1\\"\\n" ms=2.5 retry\npanic: no pairs\nxms=9 ms=3 http.url=/a?b=c msg=\n'
@@ -90,6 +69,74 @@ def test_logfmt(ask):
     rows = ask("from read_logfmt('log')", {"log": content}, skip_bad=True)
     assert ask.last.columns == ["msg", "ms", "retry", "xms", "http.url"]
     assert rows == [('say "ms=1"\n', 2.5, True, None, None), (None, 3.0, None, 9, "/a?b=c")]
+
+
+def test_an_access_logs_client_may_be_a_list(ask):
+    line = HEAD + b'"GET /a HTTP/1.1" 200 5\n'
+    files = {"log": b"::1, 10.0.0.2, " + line + line.replace(b"- -", b"ident bob")}
+    rows = ask("select client, user from read_access_log('log')", files)
+    assert rows == [("::1, 10.0.0.2, 10.0.0.1", None), ("10.0.0.1", "bob")]
+
+
+def test_a_change_of_layout_is_refused_but_a_burst_of_odd_headers_is_not(ask):
+    usual = HEAD + b'"GET /a HTTP/1.1" 200 5 "-" "curl/8" "-"\n'
+    odd = HEAD + b'"GET /a HTTP/1.1" 200 5 "10.0.0.9" "-" "curl/8"\n'
+    query = "select count(agent) from read_access_log('log')"
+    assert ask(query, {"log": usual * 10_000 + odd * 5000 + usual}) == [(10_001,)]
+    with pytest.raises(BadInput, match="not the referrer and the agent"):
+        ask(query, {"log": usual * 50_000 + odd * 20_000})
+
+
+LOGFMT_VALUES = {
+    r'"\x1b[31mred\x1b[0m\n"': "\x1b[31mred\x1b[0m\n",
+    r'"\a\b\f\r\t\v\x00\x7f \\x41 \\n \"q\""': '\a\b\f\r\t\v\0\x7f \\x41 \\n "q"',
+    r'"\u00fc \U0001f600 \xc3\xbc \xff\xc3 \xed\xa0\x80"': "ü 😀 ü \\xff\\xc3 \\xed\\xa0\\x80",
+    r'"\ud83d\ude00 \u001b\/"': "😀 \x1b/",
+    r'"\ud83d\ude00 \x1b \ud83d"': "😀 \x1b \\ud83d",
+    r'"C:\data\new \"q\""': r'C:\data\new "q"',
+    r"C:\new": r"C:\new",
+    "'set level=debug now'": "set level=debug now",
+    "'can't set level=debug'": "can't set level=debug",
+    r"""'it\'s "level=debug" \' \n'""": "it's \"level=debug\" ' \n",
+    "\"' level=debug '\"": "' level=debug '",
+    "'tis": "'tis",
+    "'": "'",
+    "''": None,
+    "ü\u00a0": "ü\u00a0",
+    "bad level here": "bad",
+}
+
+
+def test_logfmt_quotes_and_escapes(ask):
+    log = "".join(f"m={value} level=info\nlevel=info\tm={value}\n" for value in LOGFMT_VALUES)
+    rows = ask("select m, level from read_logfmt('log')", {"log": log})
+    assert rows == [(text, "info") for text in LOGFMT_VALUES.values() for _ in range(2)]
+
+
+def test_logfmt_keys_inside_quotes_are_no_columns(ask):
+    assert ask("from read_logfmt('log')", {"log": "m='a b=c d' n=1\n"}) == [("a b=c d", 1)]
+
+
+def test_logfmt_gives_back_any_text(ask):
+    draw = random.Random(1)
+    texts = ["".join(draw.choices("\\\\\"' =xun41k\n\x1b\u00fc😀", k=8)) for _ in range(500)]
+    log = "".join(f"a={json.dumps(text)} b={text!r} k=1 c={text!a}\n" for text in texts)
+    log = log.replace(r"\xfc", r"\u00fc")  # Python alone writes a character so
+    rows = ask("select a, b, c, k from read_logfmt('log')", {"log": log})
+    assert rows == [(text, text, text, 1) for text in texts]
+
+
+def test_logfmt_refuses_a_key_with_two_values(ask):
+    files = {"log": "id=1 level=info id=1\nid=2 m=set level=debug level=error\n"}
+    assert ask("select id from read_logfmt('log')", files) == [(1,), (2,)]
+    with pytest.raises(BadInput, match="the key level different values") as caught:
+        ask("select level from read_logfmt('log')")
+    assert caught.value.details["input"].endswith("line 2")
+
+
+def test_logfmt_refuses_quotes_that_overlap(ask):
+    with pytest.raises(BadInput, match="not made of key=value pairs"):
+        ask("from read_logfmt('log')", {"log": "a=1\na='tis b=2 c=\"dogs' toys\"\n"})
 
 
 def test_lines_are_exact(ask):

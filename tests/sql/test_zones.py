@@ -1,7 +1,6 @@
 """A time without a zone is in the zone that its host's C library has."""
 
 import shutil
-import time
 from datetime import datetime, timedelta, timezone
 from zoneinfo import ZoneInfo
 
@@ -10,13 +9,6 @@ import pytest
 import sshmr
 
 UTC = timezone.utc
-
-
-@pytest.fixture
-def set_zone(monkeypatch):
-    yield lambda zone: monkeypatch.setenv("TZ", zone)
-    monkeypatch.undo()
-    time.tzset()
 
 
 @pytest.mark.parametrize(

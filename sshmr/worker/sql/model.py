@@ -15,7 +15,7 @@ UNSAMPLED = "column"  # the detail of a failure that a larger sample would have 
 class Reading(TypedDict):
     """How a table's files become records."""
 
-    kind: str  # "csv", "json", "parquet", "logfmt", "regex", or "lines" for all with fixed columns
+    kind: str  # "csv", "json", "parquet", "logfmt", "regex", "access", "syslog", or plain "lines"
     format: InputFormat
     names: list[str] | None  # for a CSV: those of its first columns, in place of the header's
 

@@ -15,16 +15,20 @@ from sshmr.worker.inputs import SplitReader, limits
 from sshmr.worker.inputs.formats.lines import TextFormat
 from sshmr.worker.inputs.formats.tables import Csv
 from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.logs.access_layout import with_layout_checked
+from sshmr.worker.logs.years import with_years
 from sshmr.worker.sql.model import Reading
 
 _JSON_SPACE = re.compile(r"\s*")
+_LOG_STEPS = {"access": with_layout_checked, "syslog": with_years}
 
 
 def text_blocks(reader: SplitReader, reading: Reading) -> Iterator[bytes]:
     """For every kind but CSV and Parquet. A byte that is not UTF-8 becomes \\xff, say."""
     if reading["kind"] == "json":
         return reader.read(_json_values)
-    return map(_as_valid_utf8, reader.blocks())
+    blocks = map(_as_valid_utf8, reader.blocks())
+    return _LOG_STEPS[kind](reader, blocks) if (kind := reading["kind"]) in _LOG_STEPS else blocks
 
 
 def _as_valid_utf8(block: bytes) -> bytes:

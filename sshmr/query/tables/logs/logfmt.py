@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
 
 from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import Parse, merged_profile
-from sshmr.query.tables.logs.fields import OTHER_FORMAT, without_backslashes
+from sshmr.query.tables.logs.fields import OTHER_FORMAT, decode_escapes
 from sshmr.query.tables.typed import TextTable
-from sshmr.worker.logs.logfmt import LOGFMT_LINE, LOGFMT_PAIR, LOGFMT_VALUE
+from sshmr.worker.logs.logfmt import PAIR
 from sshmr.worker.sql.inference import new_profile
 from sshmr.worker.sql.quoting import literal
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import Sample
+
+_KEYS = "list_transform(pairs, lambda pair: split_part(pair[:-2], '=', 1))"
+# Single quotes can be paired in several ways, of which only that of `pairs` counts.
+_IS_PAIRS = rf"""(contains(line, '=') AND CASE WHEN contains(line, '=''')
+    THEN regexp_full_match(regexp_replace(line || ' ', {literal(PAIR)}, '', 'g'), '\s*')
+    ELSE regexp_full_match(line || ' ', {literal(f"(?:{PAIR}|[[:space:]])*")}) END)"""
 
 
 class LogfmtTable(TextTable):
@@ -31,38 +36,33 @@ class LogfmtTable(TextTable):
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         parse.skip_blank_lines()
-        parse.reject_line(
-            f"NOT regexp_full_match(line, {literal(LOGFMT_LINE)})",
-            "a line is not made of key=value pairs",
-            OTHER_FORMAT,
-        )
+        parse.add(pairs=f"regexp_extract_all(line || ' ', {literal(PAIR)})")
+        parse.reject_line(f"NOT {_IS_PAIRS}", "a line is not made of key=value pairs", OTHER_FORMAT)
         if not self.is_certain and len(used) == len(self._keys):
-            pair = rf"(?:{'|'.join(map(_quoted, self._keys.values()))})(?:=(?:{LOGFMT_VALUE}))?"
-            known = literal(rf"\s*{pair}(?:\s+{pair})*\s*")
+            known = f"[{', '.join(map(literal, self._keys.values()))}]"
             message = "a line has a key that the first lines lack"
             fix = "give the table sample_size = -1, which finds the keys of every line"
-            parse.reject(f"NOT regexp_full_match(line, {known})", "line", message, fix, "")
-        found = {}
-        for index, column in enumerate(used):
-            key = _quoted(self._keys[column])
-            pattern = rf"^\s*(?:{LOGFMT_PAIR}\s+)*?({key}(?:=(?:{LOGFMT_VALUE}))?)(?:\s|$)"
-            found[f"pair{index}"] = f"regexp_extract(line, {literal(pattern)}, 1)"
-        parse.add(**found)
-        self.convert(
-            parse, {column: self._text(pair) for column, pair in zip(used, found, strict=True)}
-        )
-
-    @staticmethod
-    def _text(pair: str) -> str:
-        value = f"{pair}[strpos({pair}, '=') + 1 :]"
-        inside = without_backslashes(f"{value}[2:-2]")
-        unquoted = f"coalesce(TRY({value} ->> '$'), {inside})"  # Go writes JSON's escapes
-        return (
-            f"nullif(CASE WHEN {pair} = '' THEN '' WHEN NOT contains({pair}, '=') THEN 'true' "
-            f"WHEN starts_with({value}, '\"') THEN {unquoted} ELSE {value} END, '')"
-        )
+            parse.reject(f"NOT list_has_all({known}, {_KEYS})", "line", message, fix, "")
+        keys = [self._keys[column] for column in used]
+        parse.add(**{f"found{n}": _pairs_of(key) for n, key in enumerate(keys)})
+        parse.add(**{f"raw{n}": f"found{n}[1][{len(key) + 2}:-2]" for n, key in enumerate(keys)})
+        parse.add(**{f"inside{n}": f"raw{n}[2:-2]" for n in range(len(keys))})
+        for n, key in enumerate(keys):
+            parse.reject_line(
+                f"CASE WHEN len(found{n}) > 1 THEN list_unique(found{n}) > 1 END",
+                f"a line gives the key {key} different values",
+                "if one is part of a message without quotes, pick the other with read_regex",
+            )
+        self.convert(parse, {column: _text(n, keys[n]) for n, column in enumerate(used)})
 
 
-def _quoted(text: str) -> str:
-    """As a pattern of RE2's, which takes a backslash only before punctuation."""
-    return re.sub(r"[!-/:-@\[-^`{-~]", r"\\\g<0>", text)
+def _pairs_of(key: str) -> str:
+    return f"list_filter(pairs, lambda pair: starts_with(pair, {literal(f'{key}=')}))"
+
+
+def _text(n: int, key: str) -> str:
+    """Returns the value of the query's nth key. A key alone is true, unless it also has a value."""
+    is_alone = f"contains(line, {literal(key)}) AND list_contains({_KEYS}, {literal(key)})"
+    return f"""nullif(CASE WHEN raw{n} IS NULL THEN CASE WHEN {is_alone} THEN 'true' END
+        WHEN starts_with(raw{n}, '"') OR raw{n} LIKE '''%''' THEN {decode_escapes(f"inside{n}")}
+        ELSE raw{n} END, '')"""
