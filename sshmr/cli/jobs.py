@@ -45,6 +45,7 @@ def resume(
     """
     from sshmr.cli.progress.watch import watch
     from sshmr.coordinator import lifecycle
+    from sshmr.query.tables.advice import in_sql_terms
     from sshmr.store.record import JobRecord
 
     record = JobRecord.find(job_id) if job_id else _latest_unfinished()
@@ -52,6 +53,8 @@ def resume(
     if not quiet and record.status().resumable:
         say(f"resuming {record.id}: {_what(_entry(record))}")
     run = partial(lifecycle.resume, record, allow_partial=allow_partial)
+    if record.request.job.program == "sql":
+        run = in_sql_terms()(run)
     return watch(record, run, quiet, verbose)
 
 

@@ -28,6 +28,7 @@ from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
 from sshmr.query.planning import QueryPlanner
 from sshmr.query.table import Table
+from sshmr.query.tables.advice import in_sql_terms
 from sshmr.store.record import JobRecord
 from sshmr.worker.sql import engine
 from sshmr.worker.sql.model import UNSAMPLED
@@ -68,6 +69,7 @@ def _prepared(binder: Binder, text: str, job: Job) -> tuple[Compiler, Job]:
     return compiler, replace(job, query=text, upload=("-",) if reads_stdin else ())
 
 
+@in_sql_terms()
 def run_query(
     text: str,
     job: Job,
@@ -117,6 +119,7 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
     return Table(names, types, typed, manifest)
 
 
+@in_sql_terms()
 def explain_query(text: str, job: Job, cluster: Cluster) -> list[str]:
     from sshmr.query.explain import explain
 

@@ -112,7 +112,7 @@ class QueryPlanner:
 
     async def _look_into(self, one: Input, found: Sequence[PlannedFile]) -> None:
         table, uncut = one.table, set()
-        one.files = list(found)
+        one.files, table.bases = list(found), one.search.bases
         if table.needs_sample:
             groups = sampling.by_holder(one.files)
             one.samples = await self._sample(one, groups, SAMPLE_BYTES)

@@ -40,6 +40,7 @@ class FileSearch:
 
     def __init__(self, fleet: Fleet, record: JobRecord, job: Job) -> None:
         self.notes = Notes()
+        self.bases: set[str] = set()  # where relative patterns started
         self.omitted: list[Omission] = []
         self.unmatched: dict[str, list[str]] = defaultdict(list)
         self._fleet, self._job = fleet, job
@@ -191,6 +192,7 @@ class FileSearch:
                 return None
             return sightings.shared_name(path, patterns[0], listing["base"], listing["home"])
 
+        self.bases.add(listing.get("base", self._job.directory))
         self._matched.update(set(patterns).difference(listing["unmatched"]))
         for pattern in listing["unmatched"]:
             self.unmatched[pattern].append(host)

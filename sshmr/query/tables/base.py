@@ -75,7 +75,8 @@ class InputTable:
     ) -> None:
         self.name, self.sources, self.options = name, sources, options
         self.label = f"{function}({sources})"
-        self.skips_bad = skip_bad or options.ignore_errors
+        self.skips_bad = skip_bad if options.ignore_errors is None else options.ignore_errors
+        self.bases: Collection[str] = ()  # the folders at which its relative patterns start
         self.columns: list[Column] = []
         self.used: Sequence[Column] = ()
         self.hidden: list[str] = []  # those that * leaves out
@@ -125,9 +126,7 @@ class InputTable:
         self.hidden, self.notes, self.unordered, self._per_file = [], {}, {}, {}
         self.columns_note = ""
         self.columns = self.own_columns(binder, samples)
-        if filename := self.options.filename:
-            self._add_per_file("filename" if filename is True else filename, "VARCHAR", "path")
-        self._add_partition_folders(paths)
+        self._add_path_columns(binder, paths)
         for column, value in {**HIDDEN, "filename": "path"}.items():  # the last is DuckDB's own
             if column in mentioned and self._add_per_file(column, "VARCHAR", value):
                 self.hidden.append(column)
@@ -144,11 +143,28 @@ class InputTable:
         self._per_file[column] = value
         return True
 
-    def _add_partition_folders(self, paths: Sequence[str]) -> None:
-        wanted = self.options.hive_partitioning
-        if wanted or (wanted is None and self.kind in ("csv", "json", "parquet")):
-            for (column, type_name), value in hive.folder_columns(paths).items():
-                self._add_per_file(column, type_name, value)
+    def _add_path_columns(self, binder: Binder, paths: Sequence[str]) -> None:
+        """As in DuckDB, a hive folder takes the place of the files' own column of its name."""
+        options, folders = self.options, {}
+        is_data = self.kind in ("csv", "json", "parquet") and not self.sources.source
+        if options.wants_hive or (options.hive_partitioning is None and is_data):
+            is_absolute = any(p.startswith(("/", "~")) for some in self.sources for p in some)
+            folders = hive.folder_columns(binder, options, paths, () if is_absolute else self.bases)
+        if filename := "filename" if options.filename is True else options.filename:
+            if filename.lower() in (column.name.lower() for column in [*self.columns, *folders]):
+                raise UsageError(
+                    f"{self.label} already has a column {filename}",
+                    next="name the new one, as in filename = 'path', or use _file",
+                )
+            self._add_per_file(filename, "VARCHAR", "path")
+        places = {column.name.lower(): n for n, column in enumerate(self.columns)}
+        for (key, type_name), value in folders.items():
+            if not self._add_per_file(key, type_name, value):
+                own = self.columns[places[key.lower()]].name
+                self.columns[places[key.lower()]] = Column(own, type_name)
+                self._per_file[own] = value
+                self.notes.pop(own, None)
+                self.unordered = {p: why for p, why in self.unordered.items() if p[0] != own}
 
     def variables(self, used: Collection[str]) -> dict[str, str]:
         """Further lists with an item for each file, which the parsing needs."""

@@ -9,10 +9,7 @@ from collections.abc import Collection, Sequence
 from sshmr.errors import UsageError
 from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import Parse, merged_profile
-from sshmr.query.tables.typed import (
-    TextTable,
-    unescaped,
-)
+from sshmr.query.tables.typed import TextTable, unescaped
 from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.inputs.formats.table_dialect import Dialect
 from sshmr.worker.sql.inference import Profile, merge, new_profile
@@ -73,9 +70,11 @@ class CsvTable(TextTable):
             )
         self._cells = list(profiles)
         if self.options.normalize_names:
-            profiles = dict(
-                zip(column_names(list(map(_normalized, profiles))), profiles.values(), strict=True)
-            )
+            query = "FROM duckdb_keywords() WHERE keyword_category <> 'column_name'"
+            keywords = {row["keyword_name"] for row in binder.rows(query)}
+            names = [_normalized(column, keywords) for column in profiles]
+            names = column_names(names, self.options.given_names)
+            profiles = dict(zip(names, profiles.values(), strict=True))
         self._positions = {column: index for index, column in enumerate(profiles)}
         return self.typed_columns(binder, profiles)
 
@@ -89,7 +88,7 @@ class CsvTable(TextTable):
         )
 
 
-def _normalized(column: str) -> str:
+def _normalized(column: str, keywords: Collection[str]) -> str:
     plain = unicodedata.normalize("NFKD", column).encode("ascii", "ignore").decode().lower()
     words = "_".join(re.sub(r"[^\w\s]", "", plain).split())
-    return words if words and not words[0].isdigit() else f"_{words}"
+    return words if words and not (words[0].isdigit() or words in keywords) else f"_{words}"

@@ -1,32 +1,84 @@
-"""The columns that come from folders such as year=2026/."""
+"""The columns that come from folders such as year=2026/, by DuckDB's rules.
+
+They count only if every path has the same keys. Of two folders with one key, the first counts.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 
-from sshmr.query.binder import Column
-from sshmr.query.tables.options import Options
-from sshmr.worker.sql.inference import Profiler, new_profile
+from sshmr.errors import UsageError
+from sshmr.query.binder import Binder, Column, Rejected
+from sshmr.query.tables.options import Options, canonical_type
 from sshmr.worker.sql.quoting import literal
 
-_FOLDER = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
+_FOLDER = re.compile(r"(?:^|[/\\])([^/\\=?\n]+)=([^/\\=?\n]*)(?=[/\\])")
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_DATE = r"\d{4}-\d\d?-\d\d?"
+# DuckDB would also take 0x1f for a number, and drop the offset of a time. Those stay text.
+_FORMS = {
+    "BIGINT": r"0|-?[1-9]\d*",
+    "DATE": _DATE,
+    "TIMESTAMP": rf"{_DATE}[ T]\d\d:\d\d(:\d\d(\.\d{{1,6}})?)?Z?",
+}
 
 
-def folder_columns(paths: Sequence[str]) -> dict[Column, str]:
-    """Each column with its SQL over `path`. As in DuckDB, every path must have the same keys."""
-    found = [dict(_FOLDER.findall(path)) for path in paths]
-    if not found or any(folders.keys() != found[0].keys() for folders in found):
-        return {}
-    nulls = ["NULL", "__HIVE_DEFAULT_PARTITION__"]
-    observer = Profiler({**Options().spelling, "nulls": nulls})
-    columns = {}
-    for key in sorted(found[0]):
-        observer.texts(profile := new_profile(), (folders[key] for folders in found))
-        types = [kind for kind in profile["fits"] or () if kind in ("bigint", "date")]
-        type_name = types[0].upper() if types else "VARCHAR"
-        pattern = literal(f"^(?:.*/)?{re.escape(key)}=([^/]*)/")
-        text = f"url_decode(regexp_extract(path, {pattern}, 1))"
-        value = f"nullif(nullif({text}, '{nulls[0]}'), '{nulls[1]}')::{type_name}"
-        columns[Column(key, type_name)] = value
+def folder_columns(
+    binder: Binder, options: Options, paths: Sequence[str], bases: Collection[str]
+) -> dict[Column, str]:
+    """Each column with its SQL over `path`. Folders down to one of the `bases` do not count."""
+    prefixes = sorted((f"{base}/" for base in bases if "=" in base), key=len, reverse=True)
+    start = f"^(?:{'|'.join(map(re.escape, prefixes))})"
+    found = {
+        path: dict(reversed(_FOLDER.findall(re.sub(start, "", path))))
+        for path in dict.fromkeys(path[: path.rfind("/") + 1] for path in paths)
+    }
+    first, keys = next(iter(found.items()), ("", dict.fromkeys(options.hive_types, "")))
+    if odd := [path for path, folders in found.items() if folders.keys() != keys.keys()]:
+        if not options.wants_hive:
+            return {}
+        raise UsageError(
+            f"the hive folders of {first} and of {odd[0]} have different keys",
+            next="read those files as tables of their own, or give hive_partitioning = false",
+        )
+    if unknown := options.hive_types.keys() - keys.keys():
+        raise UsageError(f"hive_types names {min(unknown)}, but no folder is {min(unknown)}=…")
+    columns: dict[Column, str] = {}
+    for key in sorted(keys):
+        if any(column.name.lower() == key.lower() for column in columns):
+            continue
+        texts = {folders[key] for folders in found.values()}
+        type_name = _type(binder, options, key, texts)
+        folder = literal(rf"(?:^|[/\\]){re.escape(key)}=([^/\\=?\n]*)[/\\]")
+        text = f"regexp_extract(regexp_replace(path, {literal(start)}, ''), {folder}, 1)"
+        columns[Column(key, type_name)] = _value(text, type_name)
     return columns
+
+
+def _value(text: str, type_name: str) -> str:
+    is_null = f"{text} = '{_NO_VALUE}'"
+    if type_name != "VARCHAR":
+        is_null += f" OR upper({text}) IN ('NULL', '')"
+    return f"(CASE WHEN NOT ({is_null}) THEN url_decode({text}) END)::{type_name}"
+
+
+def _type(binder: Binder, options: Options, key: str, texts: Collection[str]) -> str:
+    def convert(type_name: str) -> str:
+        listed = ", ".join(map(literal, texts))
+        values = f"list_transform([{listed}]::VARCHAR[], lambda t: {_value('t', type_name)})"
+        binder.value(values)
+        return type_name
+
+    if key in options.hive_types:
+        try:
+            return convert(canonical_type(binder, options.hive_types[key]))
+        except Rejected as error:
+            raise UsageError(f"hive_types does not fit {key}: {error.summary}") from None
+    values = [text for text in texts if text != _NO_VALUE and text.upper() != "NULL"]
+    for type_name, form in _FORMS.items():
+        if options.hive_types_autocast and values and all(re.fullmatch(form, v) for v in values):
+            with suppress(Rejected):  # too large a number, or 30 February
+                return convert(type_name)
+    return "VARCHAR"

@@ -8,9 +8,9 @@ from typing import Any
 
 from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import InputTable, Parse, merged_profile
+from sshmr.query.tables.options import canonical_type
 from sshmr.query.tables.typed import (
     Conversion,
-    canonical_type,
     inferred,
     reject_misfit,
 )

@@ -1,13 +1,18 @@
-"""The options of the table functions, under DuckDB's names."""
+"""The options of the table functions, under DuckDB's names. Each is obeyed or refused."""
 
 from __future__ import annotations
 
-from typing import Any
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from sshmr.errors import UsageError
+from sshmr.query.binder import Binder, Rejected
 from sshmr.worker.sql.inference import Spelling
 
 _SYNONYMS = {
@@ -20,18 +25,17 @@ _SYNONYMS = {
     "date_format": "dateformat",
     "timestamp_format": "timestampformat",
     "null": "nullstr",
+    "maximum_line_size": "max_line_size",
 }
-# sshmr always matches columns by name, recognises archives and line ends, and sizes its buffers.
-_NEEDLESS = """auto_detect union_by_name compression new_line strict_mode parallel buffer_size
-    max_line_size maximum_line_size maximum_object_size maximum_sample_files files_to_sniff
-    format"""
-_FILES = "filename hive_partitioning"
+_FILES = "filename hive_partitioning hive_types hive_types_autocast union_by_name compression"
 _TEXT = f"{_FILES} encoding ignore_errors"
 _TYPES = "types all_varchar sample_size dateformat timestampformat nullstr"
 _TAKES = {
     "read_csv": f"""{_TEXT} {_TYPES} columns names header skip delim quote escape comment
-        null_padding normalize_names decimal_separator thousands""",
-    "read_json": f"{_TEXT} columns sample_size dateformat timestampformat",
+        null_padding normalize_names decimal_separator thousands auto_detect new_line strict_mode
+        parallel buffer_size max_line_size files_to_sniff""",
+    "read_json": f"""{_TEXT} columns sample_size dateformat timestampformat auto_detect format
+        maximum_object_size maximum_sample_files""",
     "read_parquet": _FILES,
     "read_lines": f"{_TEXT} record_start",
     "read_access_log": _TEXT,
@@ -39,17 +43,47 @@ _TAKES = {
     "read_logfmt": f"{_TEXT} {_TYPES}",
     "read_regex": f"{_TEXT} {_TYPES} record_start",
 }
+# These ask for what sshmr does anyway: the values for which that is so, and what it does.
+_ALWAYS = {
+    "union_by_name": ("true|t|1", "columns are always matched by name"),
+    "compression": (
+        "auto|auto_detect|infer|none|uncompressed|gzip|zstd",
+        "archives are recognised by their content",
+    ),
+    "new_line": (r"\\r|\\n|\\r\\n", r"a row ends at \n, \r\n or \r"),
+    "strict_mode": ("true|t|1", "a malformed row is an error, unless ignore_errors skips it"),
+    "format": (
+        "auto|array|newline_delimited|nd|unstructured",
+        "a file has one object on each line, or is one array",
+    ),
+    "parallel": ("true|t|1|false|f|0", "--slots decides how many tasks read at once"),
+    "buffer_size": (r"\d+", "buffers grow as they must"),
+    **dict.fromkeys(
+        ("max_line_size", "maximum_object_size"),
+        (r"[2-9]\d{6}|[1-9]\d{7,}", "no record is refused for so small a size"),
+    ),
+    **dict.fromkeys(("files_to_sniff", "maximum_sample_files"), ("-1", "every file is sampled")),
+}
+_DISTINCT_MARKS = (
+    *combinations(("delim", "quote", "comment"), 2),
+    ("escape", "delim"),
+    ("escape", "comment"),
+    ("thousands", "decimal_separator"),
+)
 
 
 class Options(Struct, frozen=True):
     filename: bool | str = False
     hive_partitioning: bool | None = None
+    hive_types: dict[str, str] = {}
+    hive_types_autocast: bool = True
     encoding: str | None = None
-    ignore_errors: bool = False
+    ignore_errors: bool | None = None  # None: as --skip-bad says
     record_start: str | None = None
 
     columns: dict[str, str] | None = None
     types: dict[str, str] | list[str] = {}
+    auto_detect: bool = True
     all_varchar: bool = False
     sample_size: int | None = None
     dateformat: str | None = None
@@ -61,12 +95,16 @@ class Options(Struct, frozen=True):
     names: list[str] | None = None
     normalize_names: bool = False
     header: bool | None = None
-    skip: int | None = None
+    skip: Annotated[int, Meta(ge=0)] | None = None
     delim: str | None = None
     quote: str = '"'
     escape: str = ""
     comment: str = ""
     null_padding: bool = False
+
+    @property
+    def wants_hive(self) -> bool:
+        return bool(self.hive_partitioning or self.hive_types)
 
     @property
     def given_names(self) -> list[str]:
@@ -84,23 +122,61 @@ class Options(Struct, frozen=True):
         )
 
 
-def parse_options(function: str, given: dict[str, Any]) -> Options:
+def parse_options(function: str, given: Iterable[tuple[str, Any]]) -> Options:
     known = _TAKES[function].split()
     values = {}
-    for written, value in given.items():
+    for written, value in given:
         name = _SYNONYMS.get(written.lower(), written.lower())
-        if name in known:
-            values[name] = "\t" if (name, value) == ("delim", "\\t") else value
-        elif name not in _NEEDLESS.split():
+        if name not in known:
+            listed = ", ".join(sorted(set(known).difference(_ALWAYS)))
+            raise UsageError(f"{function} has no option {written}", options=listed)
+        if name in values or value is None:
+            raise UsageError(f"{function} needs one value for {name}, which is not NULL")
+        if name in _ALWAYS and not re.fullmatch(_ALWAYS[name][0], str(value).lower()):
             raise UsageError(
-                f"{function} has no option {written}", options=", ".join(sorted(known))
+                f"{function} cannot obey {written} = {json.dumps(value)}: {_ALWAYS[name][1]}",
+                next=f"leave out {written}",
             )
+        values[name] = "\t" if (name, value) == ("delim", "\\t") else value
+    if function == "read_csv" and str(values.get("auto_detect")).lower() in ("false", "0"):
+        values = {"header": False, "delim": ",", **values}  # DuckDB's defaults
     try:
         options = msgspec.convert(values, Options, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"bad option of {function}: {error}".replace("`$.", "`")) from None
+    for objection in _objections(options):
+        raise UsageError(f"bad option of {function}: {objection}")
+    return options
+
+
+def _objections(options: Options) -> Iterator[str]:
+    """The values that mean nothing, or that another option would override."""
     for name in ("delim", "quote", "escape", "comment", "decimal_separator", "thousands"):
         value = getattr(options, name)
         if value is not None and (len(value) > 1 or (not value and name.startswith("de"))):
-            raise UsageError(f"the option {name} of {function} must be one character")
-    return options
+            yield f"{name} must be one character"
+    for one, other in _DISTINCT_MARKS:
+        if getattr(options, one) and getattr(options, one) == getattr(options, other):
+            yield f"{one} and {other} are both {getattr(options, one)!r}; give each its own"
+    if options.escape and not options.quote:
+        yield "escape works only inside quotes, so it needs a quote"
+    if options.sample_size is not None and options.sample_size < 1 and options.sample_size != -1:
+        yield "sample_size must be -1 or above 0"
+    if options.columns and (options.names or options.types):
+        yield "columns gives all the names and types; leave out names and types"
+    if not (options.auto_detect or options.columns):
+        yield "auto_detect = false needs columns"
+    if len({name.lower() for name in options.names or ()}) < len(options.names or ()):
+        yield "names has one name twice"
+    if options.hive_types and options.hive_partitioning is False:
+        yield "hive_types needs hive_partitioning"
+
+
+def canonical_type(binder: Binder, written: str) -> str:
+    try:
+        # Only a name goes into the SQL that the hosts run, whatever the option holds.
+        (statement,) = binder.parse(f"SELECT CAST(NULL AS {written})")
+        (column,) = binder.describe(binder.render(statement))
+    except (Rejected, ValueError):
+        raise UsageError(f"{written!r} is not a type of DuckDB's") from None
+    return column.type

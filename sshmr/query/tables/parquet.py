@@ -6,9 +6,7 @@ from collections.abc import Collection, Sequence
 
 from sshmr.query.binder import Binder, Column, Rejected
 from sshmr.query.tables.base import InputTable, Parse
-from sshmr.query.tables.typed import (
-    canonical_type,
-)
+from sshmr.query.tables.options import canonical_type
 from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.sql.model import RAW
 from sshmr.worker.sql.quoting import name

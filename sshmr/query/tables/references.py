@@ -67,54 +67,51 @@ class References:
     def _replace(self, node: Tree) -> Tree | None:
         if syntax.is_table(node, "TABLE_FUNCTION"):
             written = node["function"].get("function_name", "").lower()
+            function = _SYNONYMS.get(written, written)
+            if function not in _KINDS and written not in _PLACES:
+                return None
+            if node["with_ordinality"] == "WITH_ORDINALITY":
+                raise UsageError("files have no WITH ORDINALITY", next="use row_number() OVER ()")
             if written in _PLACES:  # as in FROM upload('prices.csv')
-                sources = self._sources(node["function"])
-                pattern = next(pattern for patterns in sources for pattern in patterns)
-                return self._by_extension(node, pattern, sources)
-            if (function := _SYNONYMS.get(written, written)) in _KINDS:
-                if node["with_ordinality"] == "WITH_ORDINALITY":
-                    raise UsageError(
-                        "files have no WITH ORDINALITY", next="use row_number() OVER ()"
-                    )
-                return syntax.table(self._called(function, node["function"]).name, node, written)
-        elif syntax.is_table(node, "BASE_TABLE"):
+                return self._by_extension(node, self._sources(node["function"]))
+            return syntax.table(self._called(function, node["function"]).name, node, written)
+        if syntax.is_table(node, "BASE_TABLE"):
             path = ".".join(node["qualified_name"]["path"])
             if (path.lower() not in self._ctes and re.search(r"[/*]", path)) or _EXTENSION.search(
                 path
             ):
-                return self._by_extension(node, path, Sources(input=(path,)))
+                return self._by_extension(node, Sources(input=(path,)))
         return None
 
-    def _by_extension(self, node: Tree, pattern: str, sources: Sources) -> Tree:
-        found = _EXTENSION.search(pattern)
-        if not found:
+    def _by_extension(self, node: Tree, sources: Sources) -> Tree:
+        pattern, *_ = patterns = [pattern for patterns in sources for pattern in patterns]
+        found = map(_EXTENSION.search, patterns)
+        function, *others = {one and _BY_EXTENSION[one[1].lower()] for one in found}
+        if others or not function:
             raise UsageError(
-                f"cannot tell the format of {pattern} from its extension",
+                f"cannot tell the format of {', '.join(patterns)} from the extension",
                 next=f"name it with one of {_TABLES}",
             )
-        table = self._table(_BY_EXTENSION[found[1].lower()], sources, {}, None)
+        table = self._table(function, sources, [], "")
         stem = os.path.basename(pattern).lstrip(".").split(".")[0]
         return syntax.table(table.name, node, pattern if re.search(r"[*?[]", pattern) else stem)
 
     def _called(self, function: str, call: Tree) -> InputTable:
         positional: list[Tree] = []
-        named: dict[str, Any] = {}
+        named: list[tuple[str, Any]] = []
         for argument in call["arguments"]:
-            name, value = argument["name"], argument["expression"]
-            if not name and value["type"] == "COMPARE_EQUAL" and syntax.bare_column(value["left"]):
-                name, value = value["left"]["column_names"][0], value["right"]
-            if name:
-                named[name] = self._value(value)
+            if option := _option(argument):
+                named.append((option[0], self._value(option[1])))
             else:
-                positional.append(value)
-        if len(positional) != (2 if function == "read_regex" else 1):
+                positional.append(argument["expression"])
+        patterns = [text for argument in positional[1:] for text in self._texts(argument)]
+        if not positional or len(patterns) != (function == "read_regex"):
             usage = "'GLOB', 'PATTERN'" if function == "read_regex" else "'GLOB'"
             raise UsageError(f"{function} is called as {function}({usage}, option = value, ...)")
-        pattern = self._texts(positional[1])[0] if positional[1:] else None
-        return self._table(function, self._sources(positional[0]), named, pattern)
+        return self._table(function, self._sources(positional[0]), named, "".join(patterns))
 
     def _table(
-        self, function: str, sources: Sources, named: dict[str, Any], pattern: str | None
+        self, function: str, sources: Sources, named: list[tuple[str, Any]], pattern: str
     ) -> InputTable:
         for path in (*sources.input, *sources.shared_input, *sources.upload):
             if re.match(r"\w+://", path):
@@ -125,7 +122,7 @@ class References:
             name = f"_table{len(self._by_call) + 1}"
             table = _KINDS[function](name, function, sources, options, self._skip_bad)
             if isinstance(table, RegexTable):
-                table.set_pattern(self._binder, pattern or "")
+                table.set_pattern(self._binder, pattern)
             self._by_call[key] = table
         return self._by_call[key]
 
@@ -134,6 +131,11 @@ class References:
         is_list = syntax.function_name(argument) == "list_value"
         for item in syntax.arguments(argument) if is_list else [argument]:
             place = _PLACES.get(syntax.function_name(item) or "")
+            if place and any(map(_option, item["arguments"])):
+                raise UsageError(
+                    f"{syntax.function_name(item)} takes no options",
+                    next="give them to the table, as in read_csv(upload('a.csv'), delim = ';')",
+                )
             for value in syntax.arguments(item) if place else [item]:
                 found[place or "input"] += self._texts(value)
         patterns = [pattern for patterns in found.values() for pattern in patterns]
@@ -163,3 +165,11 @@ class References:
             return self._binder.value(self._binder.render_expression(expression))
         except Rejected as error:
             raise UsageError(f"a table's arguments must be constants: {error.summary}") from None
+
+
+def _option(argument: Tree) -> tuple[str, Tree] | None:
+    """The name and value of an argument that is written `name = value` or `name := value`."""
+    name, value = argument["name"], argument["expression"]
+    if not name and value["type"] == "COMPARE_EQUAL" and syntax.bare_column(value["left"]):
+        return value["left"]["column_names"][0], value["right"]
+    return (name, value) if name else None

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from sshmr.errors import UsageError
-from sshmr.query.binder import Binder, Column, Rejected
+from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import InputTable, Parse
+from sshmr.query.tables.options import canonical_type
 from sshmr.worker.sql.inference import Form, Profile, Spelling, forms_for
 from sshmr.worker.sql.quoting import literal
 
@@ -122,16 +123,6 @@ def why_text(profile: Profile) -> str:
     return f"{note}: give nullstr or dateformat for such values, or use try_cast"
 
 
-def canonical_type(binder: Binder, written: str) -> str:
-    try:
-        # Only a name goes into the SQL that the hosts run, whatever the option holds.
-        (statement,) = binder.parse(f"SELECT CAST(NULL AS {written})")
-        (column,) = binder.describe(binder.render(statement))
-    except (Rejected, ValueError):
-        raise UsageError(f"{written!r} is not a type of DuckDB's") from None
-    return column.type
-
-
 def reject_misfit(
     parse: Parse, condition: str, shown: str, column: str, conversion: Conversion
 ) -> None:
@@ -153,6 +144,8 @@ class TextTable(InputTable):
     def typed_columns(self, binder: Binder, profiles: Mapping[str, Profile]) -> list[Column]:
         given = self.options.columns or self.options.types
         if isinstance(given, list):
+            if len(given) > len(profiles) > 0:
+                raise UsageError(f"{self.label} has {len(profiles)} columns, but more types")
             given = dict(zip(profiles, given, strict=False))
         types = {column.lower(): written for column, written in given.items()}
         if unknown := types.keys() - {column.lower() for column in profiles}:

@@ -195,7 +195,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
         return re.compile(_POSIX_CLASS.sub(lambda found: _POSIX_CLASSES[found[1]], pattern))
     except (re.error, KeyError) as error:
         raise Refusal(
-            f"--record-start is not a regular expression that sshmr knows: {error}",
+            f"a record's start is not a regular expression that sshmr knows: {error}",
             next=r"write it as for Python's re module, such as '^\d{4}-\d\d-\d\d'",
         ) from None
 
