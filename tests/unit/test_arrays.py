@@ -1,13 +1,16 @@
 """numpy and pandas in the codec, and the codec of whole columns."""
 
+import dataclasses
 import io
 import pickle
 import subprocess
 import sys
 from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -33,6 +36,10 @@ ARRAYS = [
     np.array([(1, [2.0, 3.0])], [("a", "i4"), ("b", "f8", 2)]),
     np.array([[1, "a"], [None, 2.5]], object),
     np.array(["a", "bc"], "T"),
+    np.array(["a", None], np.dtypes.StringDType(na_object=None)),
+    np.array([["a", np.nan]], np.dtypes.StringDType(na_object=np.nan, coerce=False)),
+    np.ones(2, np.dtype("u1,f8", align=True)),
+    np.ones(2, [(("title", "a"), "i4"), ("b", "u1"), ("c", "f8")])[["c", "a"]],
     *(np.float32(0.1), np.float64(2), np.int8(-3), np.bool_(True), np.str_(""), np.bytes_(b"a")),
     np.datetime64("2026-01-01"),
     np.array([(1, 2.0)], "i4,f8")[0],
@@ -46,6 +53,7 @@ FRAME = pd.DataFrame(
         "nullable": pd.array([1, None], "Int32"),
         "truth": pd.array([True, None], "boolean"),
         "string": pd.array(["a", None], "string"),
+        "stored": pd.array(["a", None], "string[python]"),
         "kind": pd.Categorical(["b", None], ["b", "a"], ordered=True),
         "when": pd.date_range("2026-03-28", periods=2, freq="2D", tz="Europe/Oslo"),
         "month": pd.period_range("2026-01", periods=2, freq="M"),
@@ -84,6 +92,69 @@ def test_a_frame_and_its_columns_come_back_equal(frame):
         pd.testing.assert_frame_equal(back, frame, check_index_type=True)
     for _, column in frame.items():
         pd.testing.assert_series_equal(decode_value(encode_value(column)), column)
+
+
+OFFSETS = [
+    pd.offsets.CustomBusinessDay(holidays=["2026-01-01"]),
+    pd.offsets.CustomBusinessDay(calendar=np.busdaycalendar("1110000", ["2025-12-30"])),
+    pd.offsets.CustomBusinessHour(start="10:00", weekmask="Sun Mon"),
+    pd.DateOffset(months=1, days=2),
+    pd.DateOffset(2),
+    pd.offsets.MonthEnd(-1),
+    pd.offsets.QuarterEnd(startingMonth=2),
+    pd.offsets.Hour(3),
+    pd.offsets.Week(weekday=2),
+]
+
+
+@pytest.mark.parametrize("offset", OFFSETS, ids=repr)
+def test_an_index_keeps_its_frequency(offset):
+    index = pd.date_range("2025-12-29", periods=5, freq=offset, tz="Europe/Oslo")
+    for back, back_offset in round_trips((index, offset)):
+        pd.testing.assert_index_equal(back, index)
+        assert back.freq == back_offset == offset
+        assert list(back.shift(3)) == list(index.shift(3))
+
+
+def test_a_frequency_travels_without_the_name_that_pandas_changes():
+    monthly = pd.date_range("2026", periods=2, freq="ME")
+    for value in (monthly, monthly.to_period(), monthly.to_period()[0]):
+        assert b"'MonthEnd" in encode_value(value).split(b"\x0b")
+
+
+ARROW = [
+    pa.array([1.0, float("nan"), None]),
+    pa.array([1, None], pa.time64("ns")),
+    pa.array([Decimal("1.50")], pa.decimal128(5, 2)),
+    pa.array([[{"a": 1}], None]),
+    pa.array(["a", None]),
+    pa.array(["a", "b", "a"]).dictionary_encode()[1:],
+    pa.array([1], pa.timestamp("ns", "Europe/Oslo")),
+]
+
+
+@pytest.mark.parametrize("array", ARROW, ids=lambda array: str(array.type))
+def test_an_arrow_column_keeps_its_type_and_its_bits(array):
+    column = pd.Series(pd.arrays.ArrowExtensionArray(array))
+    for back in round_trips(column):
+        assert back.dtype == column.dtype
+        assert pa.array(back).to_string() == array.to_string()
+
+
+@dataclasses.dataclass
+class Path(list):
+    name: str
+
+
+class Shift(pd.offsets.BusinessDay):
+    pass
+
+
+def test_what_could_not_be_decoded_is_refused():
+    backwards = pd.date_range("2025-12-29", periods=5, freq=pd.DateOffset(months=1))[::-1]
+    for value in (backwards, Shift(), Path("a"), pd.Series([0], dtype="Sparse[int]")):
+        with pytest.raises(Refusal):
+            encode_value(value)
 
 
 def test_pandas_scalars_keep_their_precision_and_zones():

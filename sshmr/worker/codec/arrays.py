@@ -19,6 +19,7 @@ LARGE_BYTES = 1 << 13
 CHUNK_BYTES = 1 << 17  # fits the processor's cache
 SHIFT = 32
 _FIRST_UNSAFE, _UNSAFE = 9, 5  # TAB to CR
+_STRING_OPTIONS = "na_object", "coerce"
 
 
 def library(name: str) -> Any:
@@ -40,7 +41,8 @@ def is_plain(value: Any) -> bool:
     kind = type(value)
     if kind.__module__ != "numpy" or not (kind.__name__ == "ndarray" or is_scalar(value)):
         return False
-    return bool(value.dtype.kind in "biufcmMSUV" and value.dtype.names is None)
+    dtype = value.dtype  # other packages' numbers, such as bfloat16, have the kind of raw bytes
+    return bool(dtype.kind in "biufcmMSUV" and dtype.names is None and dtype.isbuiltin != 2)
 
 
 def to_python(scalar: Any) -> Any:
@@ -125,10 +127,26 @@ def take_apart(value: Any) -> tuple[Any, ...]:
     if dtype.names is not None:
         array = numpy.asarray(value)
         fields = [array[name] for name in dtype.names]
-        return "record" if is_scalar(value) else "records", array.shape, dtype.names, *fields
+        names = dtype.names
+        if dtype != _record_dtype(names, fields, array.ndim):  # it has gaps or titles
+            offsets = [dtype.fields[name][1] for name in names]
+            titles = [(*dtype.fields[name], None)[2] for name in names]
+            names = {"names": names, "offsets": offsets, "titles": titles}
+            names.update(itemsize=dtype.itemsize, aligned=dtype.isalignedstruct)
+        return "record" if is_scalar(value) else "records", array.shape, names, *fields
+    if dtype.kind == "T" and dtype != numpy.dtype("T"):
+        options = {name: getattr(dtype, name) for name in _STRING_OPTIONS if hasattr(dtype, name)}
+        return "strings", value.shape, options, value.reshape(-1).tolist()
     if dtype.kind in "OT":
         return dtype.kind, value.shape, *value.reshape(-1).tolist()
     raise Refusal(f"an array cannot have the dtype {dtype}", next="convert it with astype()")
+
+
+def _record_dtype(names: Any, fields: Sequence[Any], dimensions: int) -> Any:
+    """`names` are the fields' names, or a dict of them with their layout."""
+    formats = [(field.dtype, field.shape[dimensions:]) for field in fields]
+    layout = names if isinstance(names, dict) else {"names": names}
+    return library("numpy").dtype({**layout, "formats": formats})
 
 
 def build(parts: Sequence[Any]) -> Any:
@@ -139,8 +157,10 @@ def build(parts: Sequence[Any]) -> Any:
         for index, item in enumerate(items):  # one by one, or a list would become a dimension
             array[index] = item
         return array.reshape(shape)
+    if kind == "strings":
+        return numpy.array(items[1], numpy.dtypes.StringDType(**items[0])).reshape(shape)
     names, *fields = items
-    array = numpy.empty(shape, [(n, f.dtype, f.shape[len(shape) :]) for n, f in zip(names, fields)])
-    for name, field in zip(names, fields):
+    array = numpy.zeros(shape, _record_dtype(names, fields, len(shape)))
+    for name, field in zip(array.dtype.names, fields):
         array[name] = field
     return array[()] if kind == "record" else array

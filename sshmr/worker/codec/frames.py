@@ -22,8 +22,7 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
     if kind is pandas.MultiIndex:
         return "levels", list(value.levels), list(value.codes), list(value.names)
     if isinstance(value, pandas.Index):
-        regular = kind in (pandas.DatetimeIndex, pandas.TimedeltaIndex) and value.freq is not None
-        return "index", _data_of(value), value.name, value.freqstr if regular else None
+        return "index", _data_of(value), value.name, _frequency(pandas, value)
     if isinstance(value, pandas.api.extensions.ExtensionArray):
         return _take_array_apart(pandas, value)
     if value is pandas.NaT or value is pandas.NA:
@@ -33,10 +32,37 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
     if kind is pandas.Timedelta:
         return "timedelta", value.to_timedelta64()
     if kind is pandas.Period:
-        return "period", value.ordinal, value.freqstr
+        return "period", value.ordinal, value.freq
     if kind is pandas.Interval:
         return "interval", value.left, value.right, value.closed
+    if isinstance(value, pandas.offsets.BaseOffset):
+        return "offset", kind.__name__, value.n, value.normalize, _offset_options(pandas, value)
     return None
+
+
+def _frequency(pandas: Any, index: Any) -> Any:
+    """The offset itself. Its name leaves out holidays, and differs between versions of pandas."""
+    if type(index) not in (pandas.DatetimeIndex, pandas.TimedeltaIndex) or index.freq is None:
+        return None
+    try:
+        return type(index)(type(index)(index, freq=None), freq=index.freq).freq
+    except ValueError:  # as for every other month's end, where months differ in length
+        raise Refusal(
+            f"an index does not follow its own frequency, {index.freq}",
+            next="set index.freq = None",
+        ) from None
+
+
+def _offset_options(pandas: Any, offset: Any) -> dict[str, Any]:
+    """Leaves out the defaults, which another version of pandas may not know."""
+    kind = type(offset)
+    if kind is not getattr(pandas.offsets, kind.__name__, None):
+        raise Refusal(f"a frequency cannot be a {kind.__name__}", next="use one of pandas.offsets")
+    defaults = kind().kwds
+    options = {name: value for name, value in offset.kwds.items() if value != defaults.get(name)}
+    if calendar := options.get("calendar"):
+        options["calendar"] = calendar.weekmask, calendar.holidays
+    return options
 
 
 def _data_of(column: Any) -> Any:
@@ -63,13 +89,21 @@ def _take_array_apart(pandas: Any, array: Any) -> tuple[Any, ...]:
     if isinstance(dtype, pandas.DatetimeTZDtype):
         return "instants", pandas.DatetimeIndex(array).tz_convert(None).to_numpy(), _zone(dtype.tz)
     if isinstance(dtype, pandas.PeriodDtype):
-        return "periods", array.asi8, dtype.name
+        return "periods", array.asi8, dtype.freq
     if isinstance(dtype, pandas.IntervalDtype):
         return "intervals", array.left, array.right, array.closed
     if type(array).__name__ in ("IntegerArray", "FloatingArray", "BooleanArray"):
         return "masked", array.to_numpy(dtype.numpy_dtype, na_value=0), array.isna()
-    if isinstance(dtype, pandas.StringDtype) or type(dtype).__name__ == "ArrowDtype":
-        return "objects", array.to_numpy(object, na_value=None).tolist(), dtype.name
+    if isinstance(dtype, pandas.StringDtype):
+        is_usual = dtype.name == "str" or dtype.storage == pandas.StringDtype().storage
+        name = dtype.name if is_usual else f"string[{dtype.storage}]"
+        return "objects", array.to_numpy(object, na_value=None).tolist(), name
+    if type(dtype).__name__ == "ArrowDtype":
+        arrow = library("pyarrow")
+        table, sink = arrow.table({"": array.__arrow_array__()}), arrow.BufferOutputStream()
+        with arrow.ipc.new_stream(sink, table.schema) as stream:
+            stream.write_table(table)
+        return "arrow", sink.getvalue().to_pybytes()
     raise Refusal(f"a column cannot have the dtype {dtype}", next="convert it with astype()")
 
 
@@ -78,19 +112,19 @@ def build(parts: Sequence[Any]) -> Any:
 
 
 def _frame(pandas: Any, index: Any, names: Any, attrs: dict[Any, Any], *columns: Any) -> Any:
-    numbered = {n: pandas.Series(data, dtype=data.dtype) for n, data in enumerate(columns)}
+    numbered = {n: pandas.Series(c, dtype=c.dtype, copy=False) for n, c in enumerate(columns)}
     frame = pandas.DataFrame(numbered, index=pandas.RangeIndex(len(index)), copy=False)
     frame.index, frame.columns, frame.attrs = index, names, attrs
     return frame
 
 
 def _series(pandas: Any, index: Any, name: Any, attrs: dict[Any, Any], data: Any) -> Any:
-    series = pandas.Series(data, index, data.dtype, name)
+    series = pandas.Series(data, index, data.dtype, name, copy=False)
     series.attrs = attrs
     return series
 
 
-def _index(pandas: Any, data: Any, name: Any, frequency: str | None) -> Any:
+def _index(pandas: Any, data: Any, name: Any, frequency: Any) -> Any:
     index = pandas.Index(data, data.dtype, name=name, tupleize_cols=False)
     return type(index)(index, freq=frequency) if frequency else index
 
@@ -114,6 +148,27 @@ def _objects(pandas: Any, values: list[Any], dtype: str) -> Any:
     return pandas.array(values, dtype)
 
 
+def _offset(pandas: Any, name: str, n: int, normalize: bool, options: dict[str, Any]) -> Any:
+    if not issubclass(kind := vars(pandas.offsets)[name], pandas.offsets.BaseOffset):
+        raise TypeError("not an offset")
+    if "calendar" in options:
+        options["calendar"] = library("numpy").busdaycalendar(*options["calendar"])
+    return kind(n, normalize, **options)
+
+
+def _periods(pandas: Any, ordinals: Any, frequency: Any) -> Any:
+    return pandas.arrays.PeriodArray(ordinals, dtype=pandas.PeriodDtype(frequency))
+
+
+def _arrow(pandas: Any, stream: bytes) -> Any:
+    arrow = library("pyarrow")
+    if int(arrow.__version__.partition(".")[0]) < 15:  # they unpickle what a stream tells them to
+        raise Refusal("an Arrow column needs pyarrow 15 or later where it arrives")
+    column = arrow.ipc.open_stream(stream).read_all().column(0)
+    column.validate(full=True)
+    return pandas.arrays.ArrowExtensionArray(column)
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "frame": _frame,
     "series": _series,
@@ -129,8 +184,10 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "interval": lambda pandas, *ends: pandas.Interval(*ends),
     "categories": lambda pandas, *coded: pandas.Categorical.from_codes(*coded),
     "instants": lambda pandas, utc, zone: _in_zone(pandas.DatetimeIndex(utc), zone).array,
-    "periods": lambda pandas, ordinals, dtype: pandas.arrays.PeriodArray(ordinals, dtype=dtype),
+    "periods": _periods,
     "intervals": lambda pandas, *ends: pandas.arrays.IntervalArray.from_arrays(*ends),
     "masked": _masked,
     "objects": _objects,
+    "offset": _offset,
+    "arrow": _arrow,
 }

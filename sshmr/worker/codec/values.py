@@ -39,6 +39,8 @@ shipped_classes: ContextVar[Sequence[type]] = ContextVar("shipped_classes", defa
 LONG_BYTES = 4096
 # What decoding raises on bytes that encoding did not make.
 MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
+# A dataclass with such a base has contents besides its fields.
+_BUILT_IN_STATE = BaseException, dict, list, tuple, set, frozenset, str, bytes, int, float
 
 
 def can_ship(kind: type) -> bool:
@@ -172,7 +174,7 @@ def _fields_of(value: Any) -> Iterable[Any] | None:
         return (value.name,) if getattr(value, "name", None) in kind.__members__ else None
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return [*value, *_other_attributes(value, ())]
-    if hasattr(kind, "__dataclass_fields__"):
+    if hasattr(kind, "__dataclass_fields__") and not isinstance(value, _BUILT_IN_STATE):
         names = _dataclass_fields(kind)
         return [*(getattr(value, name) for name in names), *_other_attributes(value, names)]
     return None
