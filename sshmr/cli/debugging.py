@@ -69,15 +69,17 @@ def _log_lines(log: Log) -> Iterator[str]:
 @click.command(cls=Subcommand, epilog=RERUN_EXAMPLES, no_args_is_help=True)
 @job_argument(required=True)
 @click.argument("task")
+@click.option("--env", metavar="NAME=VALUE", multiple=True, help="Sets a variable. Repeatable.")
 @inventory_option
 @advising_on_inventory()
-def rerun(job_id: str, task: str, cluster: str | None) -> None:
+def rerun(job_id: str, task: str, env: tuple[str, ...], cluster: str | None) -> None:
     """Run one task of a past job again, on its host.
 
     It reads the same input with the job's files as they are now. Its output is discarded.
     """
     from sshmr.coordinator.commands import rerun as rerunning
     from sshmr.coordinator.explain import on_hosts
+    from sshmr.job.flags import variables
     from sshmr.store.record import JobRecord
     from sshmr.transport.session import CallFailed
 
@@ -86,7 +88,7 @@ def rerun(job_id: str, task: str, cluster: str | None) -> None:
         say(f"running {task}{on_hosts([host])}{news}")
 
     update_hosts([record := JobRecord.find(job_id)], cluster)
-    outcome = rerunning.rerun(record, task, announce)
+    outcome = rerunning.rerun(record, task, variables("--env", env), announce)
     if outcome.log:
         say(outcome.log.rstrip("\n"))
     if isinstance(outcome, CallFailed):

@@ -22,9 +22,9 @@ from sshmr.coordinator.concurrency import chunks_in_thread
 from sshmr.errors import HostError, UsageError
 from sshmr.job.options import Job
 from sshmr.job.packages.archives import Package
-from sshmr.job.packages.resolution import resolve
+from sshmr.job.packages.resolution import Choice, resolve
 from sshmr.job.packages.targets import NoWheel, Target
-from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
+from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status, jobs_folder
 from sshmr.transport.link import in_thread
 from sshmr.transport.session import CHUNK_BYTES, CallFailed
 from sshmr.worker.packages import cache
@@ -39,14 +39,19 @@ if TYPE_CHECKING:
 def _are_installed(requirements: tuple[str, ...], target: Target) -> bool:
     from sshmr.job.packages.installed import closure
 
-    return closure(requirements, target, portable=False) is not None
+    return not closure(requirements, target)[1]
 
 
 class Packages:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._job = fleet, fleet.job
         # For the client's life, since its task processes may have imported these versions.
-        self._chosen = fleet.client.resolutions.setdefault(self._job.packages, {})
+        wanted = tuple(filter(None, (*self._job.packages, self._job.uv_table)))
+        self._chosen = fleet.client.resolutions.setdefault(wanted, {})
+        # A resume gets the very packages that the job began with, and needs no index or password.
+        self._record = JobRecord(jobs_folder() / fleet.job_id)
+        self._recorded = self._record.load("packages", Choice) or Choice([])
+        self._chosen.update(self._recorded.sets)
         self._targets: dict[str, Target] = {}
         self._awaited: set[str] = set()
         self._all_described = asyncio.Event()
@@ -98,7 +103,8 @@ class Packages:
         hosts = self._fleet.cluster.hosts
         if not all(host.is_local and host.python == sys.executable for host in hosts):
             return False
-        if self._job.incremental:  # whose key must change with the packages' contents
+        # The key of --incremental must change with their contents, and a table names their index.
+        if self._job.incremental or self._job.uv_table:
             return False
         return _are_installed(self._job.packages, target)
 
@@ -109,16 +115,25 @@ class Packages:
             if not self._is_chosen(target) and self._refusal is None:
                 targets = [*self._targets.values(), *self._chosen]
                 try:
-                    found = await in_thread(functools.partial(resolve, self._job.packages, targets))
+                    wanted = self._job.packages, targets, self._job.uv_table
+                    found = await in_thread(functools.partial(resolve, *wanted))
                     self._chosen.update({t: found[t] for t in targets if not self._is_chosen(t)})
                 except UsageError as error:
                     self._refusal = error
         if self._is_chosen(target):
+            self._record_choice()
             return self._chosen[target]
         assert self._refusal
         if isinstance(self._refusal, NoWheel) and self._refusal.target != target:
             raise HostError("the packages were not sent, since another host cannot have them")
         raise self._refusal
+
+    def _record_choice(self) -> None:
+        """A query needs none, since it asks for one exact version."""
+        choice = Choice(list(self._chosen.items()))
+        if self._fleet.job_id and not self._job.query and choice != self._recorded:
+            self._recorded, self._record.durable = choice, self._job.resumable
+            self._record.save("packages", choice)
 
     def _is_chosen(self, target: Target) -> bool:
         return target in self._chosen and all(p.archive.exists() for p in self._chosen[target])

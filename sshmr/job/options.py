@@ -211,6 +211,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     python_path: Strings = ()  # for a worker on this machine
     python_version: tuple[int, int] | None = None  # which pickled functions need
     requires_python: str = ""  # from the job file's header
+    uv_table: str = ""  # the JSON of that header's tool.uv
     hadoop: HadoopRules | None = None
 
     @property
@@ -232,6 +233,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             "script": os.path.basename(self.script) if self.script else None,
             "options": {name: getattr(self, name) for name in Step._fields},
             "python_path": self.python_path if host.is_local else (),
+            "packages": bool(self.packages),  # whose URLs may hold passwords
             "host": host.name,
             "memory": None,
             "slots": None,
@@ -239,12 +241,13 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
         if self.incremental:  # before the fields that cannot change a map's output
             spec["cache_key"] = _digest(code, spec)
         slots = self.slots or host.slots
+        packages = hash((self.packages, self.uv_table))  # salted, so no password can be guessed
         spec |= {
             "id": job_id,
             "work_dir": host.work_dir,
             "folder": folder,
             "ephemeral": not self.resumable,
-            "slot_key": _digest(self.packages, self.env, spec["python_path"], slots),
+            "slot_key": _digest(packages, self.env, spec["python_path"], slots),
             "memory": self.memory,
             "slots": slots,
             "merge_parts": self.output is None,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from sshmr.errors import UsageError
 from sshmr.job.options import Job
+from sshmr.job.packages.requirements import without_header_secrets
 from sshmr.worker.spec import PICKLED_STEPS
 
 
@@ -33,12 +34,15 @@ class Payload:
                 )
         with _reading():
             self.files = [file for name, path in roots.items() for file in _walk(name, path, ())]
-            if job.script and os.path.basename(job.script) != PICKLED_STEPS:
-                _check_syntax(job.script)
+        self._script: bytes | None = None
         digest = hashlib.sha256(repr([file[:3] for file in self.files]).encode())
         for chunk in self.chunks():
             digest.update(chunk)
         self.digest = digest.hexdigest()
+        if job.script and os.path.basename(job.script) != PICKLED_STEPS:
+            with _reading():
+                self._script = without_header_secrets(_checked_script(job.script))
+            self.files[0] = self.files[0]._replace(size=len(self._script))
 
     @cached_property
     def content(self) -> bytes:
@@ -47,6 +51,9 @@ class Payload:
 
     def chunks(self) -> Iterator[bytes]:
         for file in self.files:
+            if self._script is not None and file is self.files[0]:
+                yield self._script
+                continue
             left = file.size
             with _reading(), open(file.path, "rb") as content:
                 while chunk := content.read(1 << 18):
@@ -83,10 +90,10 @@ def _walk(name: str, path: str, above: tuple[str, ...]) -> Iterator[ShippedFile]
     yield ShippedFile(name, size, is_script or os.access(path, os.X_OK), path)
 
 
-def _check_syntax(path: str) -> None:
+def _checked_script(path: str) -> bytes:
     with open(path, "rb") as script:
         try:
-            compile(script.read(), path, "exec", dont_inherit=True)
+            compile(content := script.read(), path, "exec", dont_inherit=True)
         except (SyntaxError, ValueError) as error:
             line = f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
             raise UsageError(
@@ -95,3 +102,4 @@ def _check_syntax(path: str) -> None:
                 code=(getattr(error, "text", None) or "").strip(),
                 next="fix it, or give a program in another language as --mapper with --file",
             ) from None
+    return content

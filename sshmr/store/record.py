@@ -2,6 +2,7 @@
 
 job.json      the format version, the options and the hosts
 cluster.json  the hosts, where a later command gave new ways to reach them
+packages.json the packages that were chosen for each platform
 plan.json     the input as it was frozen
 parents.json  the folders that were made to hold the output
 journal       the scheduler's facts, one a line, each behind a checksum
@@ -34,6 +35,7 @@ from msgspec.structs import replace
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
+from sshmr.job.packages.requirements import without_secrets
 from sshmr.job.plan import FileTable, Plan
 from sshmr.scheduler.messages import Fact
 from sshmr.store.history import HistoryEvent, event_from
@@ -55,6 +57,13 @@ class JobRequest(Struct, frozen=True):
     job: Job
     cluster: Cluster
     code: str  # the digest of the job file and the shipped files
+    forgotten: tuple[str, ...] = ()  # the names in `job.env`, once their values have been removed
+
+    def without_urls(self) -> JobRequest:
+        """As it is stored, since the URL of a package or an index may hold a password."""
+        packages = tuple(map(without_secrets, self.job.packages))
+        table = without_secrets(self.job.uv_table)
+        return replace(self, job=replace(self.job, packages=packages, uv_table=table))
 
 
 class Status(Struct, frozen=True):
@@ -214,12 +223,34 @@ class JobRecord:
             ) from None
 
     def save(self, name: str, value: object) -> None:
+        if isinstance(value, JobRequest):
+            value = value.without_urls()
         is_long = isinstance(value, dict) and len(value.get("inputs", ())) > PLAIN_INPUTS
         content = _gzipped(in_pieces(cast(Json, value))) if is_long else _encode(value)
         with self.writing():
             write_whole(self.folder / f"{name}.json", content, self.durable)
             if self.durable:
                 sync_folder(self.folder)  # or a power cut could keep the journal and lose its plan
+        if isinstance(value, Status) and not self._may_run_again(value):
+            self.forget_secrets()
+
+    def _may_run_again(self, status: Status) -> bool:
+        """Whether it can be resumed, or has failed in a way that `sshmr rerun` is for."""
+        if status.resumable or status.state == "running":
+            return True
+        has_tasks = status.state == "failed" and (self.folder / "plan.json").exists()
+        return has_tasks and bool(self.request.cluster.hosts) and not self.request.job.in_memory
+
+    def forget_secrets(self) -> None:
+        """Removes the values of --env, and any URL that an earlier release has kept."""
+        if (stored := self.load("job", JobRequest)) is None:
+            return
+        names = (*stored.forgotten, *stored.job.env)
+        bare = replace(stored, job=replace(stored.job, env={}), forgotten=names).without_urls()
+        if bare != stored:
+            before = (path := self.folder / "job.json").stat()
+            self.save("job", bare)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # which orders the jobs
 
     def withdraw(self, name: str) -> None:
         with self.writing(), suppress(FileNotFoundError):

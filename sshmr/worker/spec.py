@@ -66,7 +66,7 @@ class JobSpec(TypedDict):
     output_format: str  # "tsv", "jsonl", or "pairs" for the library
     merge_parts: bool  # the coordinator joins the parts in key order
     env: dict[str, str]
-    packages: list[str]
+    packages: bool  # the job has some
     ok_exit: list[int]
     memory: int
     slots: int | None  # on this host; None is one for each core

@@ -11,6 +11,7 @@ import tempfile
 import pytest
 
 import sshmr
+from sshmr.worker.packages.imports import SITE_PACKAGES
 from tests.support.pythons import oldest_and_newest
 from tests.support.site import SSHMR, wait_for
 from tests.support.wheels import build_wheel, only_from
@@ -73,7 +74,7 @@ def test_packages_are_sent_once_and_go_with_clean(site):
     assert sent(site) == 0
 
     for entry in entries(site):  # as a cleaner of /var/tmp does
-        (entry / "alpha" / "__init__.py").unlink()
+        (entry / SITE_PACKAGES / "alpha" / "__init__.py").unlink()
     assert site.run("job.py", "-i", "in", "--with", "alpha").table == dict.fromkeys(hosts, "1.0")
     site.sshmr("clean")
     assert site.leftovers() == []
@@ -100,6 +101,61 @@ def test_two_pythons_share_a_version_or_the_summary_says_how_they_differ(mixed):
 
     mixed.write("new.py", '# /// script\n# requires-python = ">=3.9"\n# ///\n' + JOB)
     assert "requires Python >=3.9" in mixed.run("new.py", "-i", "in", status=2).stderr
+
+
+AS_IN_A_VENV = """
+import importlib.metadata, pathlib, subprocess, sys, sysconfig
+import alpha, hidden
+
+def data():
+    [listed] = [f for f in importlib.metadata.files("alpha") if f.name == "table"]
+    prefixes = sys.prefix, sysconfig.get_path("data"), pathlib.Path(alpha.__file__).parents[4]
+    paths = [listed.locate(), *(pathlib.Path(p, "share/alpha/table") for p in prefixes)]
+    return "".join(path.read_text() for path in paths)
+
+def main():
+    print(data())
+
+def mapper(path, line):
+    commands = ["show"], ["script"], [sys.executable, "-c", "import alpha.cli; alpha.cli.main()"]
+    printed = [subprocess.check_output(command, text=True).strip() for command in commands]
+    yield line, " ".join([data(), *printed])
+"""
+
+
+def test_data_files_and_programs_are_found_as_in_a_venv(mixed):
+    files = {
+        "alpha/cli.py": AS_IN_A_VENV,
+        "alpha.pth": "elsewhere\n",
+        "elsewhere/hidden.py": "",
+        "alpha-1.0.data/data/share/alpha/table": "x",
+        "alpha-1.0.data/scripts/script": "#!python\nimport alpha.cli\nalpha.cli.main()\n",
+    }
+    build_wheel(supply(mixed), "alpha", files=files, programs={"show": "alpha.cli:main"})
+    mixed.write("job.py", AS_IN_A_VENV)
+    outcome = mixed.run("job.py", "-i", "in", "--with", "alpha")
+    assert outcome.table == dict.fromkeys(["host0", "host1"], "xxxx xxxx xxxx xxxx")
+
+
+def test_a_changed_file_in_the_cache_is_sent_again_even_if_its_size_and_time_stay(local):
+    build_wheel(supply(local), "alpha", "1.0.7")
+    command = (
+        "python3 -c 'import alpha, msgspec; print(alpha.VERSION)'"  # msgspec is the host's own
+    )
+    job = ("-i", "in", "--mapper", command, "--with", "alpha")
+    assert local.run(*job).lines == ["1.0.7"]
+    [source] = [entry / SITE_PACKAGES / "alpha" / "__init__.py" for entry in entries(local)]
+
+    [bytecode] = source.parent.glob("__pycache__/*")
+    bytecode.write_bytes(bytecode.read_bytes().replace(b"1.0.7", b"6.6.6"))
+    os.link(source, local.root / "link")  # which moves its ctime, and changes nothing
+    assert (local.run(*job).lines, sent(local)) == (["1.0.7"], 0)
+
+    before = source.stat()
+    source.write_text(source.read_text().replace("1.0.7", "6.6.6"))
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert local.run(*job).lines == ["1.0.7"]
+    assert sent(local) > 0
 
 
 def test_two_jobs_at_once_on_hosts_that_share_a_work_folder(make_site):
@@ -134,7 +190,7 @@ def test_clean_spares_the_packages_of_a_running_job(local):
     local.sshmr("clean")
     job.send_signal(signal.SIGINT)
     local.finish(job, status=130)
-    assert len(list(local.scratch.glob("sshmr-cache-*/*/alpha"))) == 1
+    assert len(list(local.scratch.glob("sshmr-cache-*/*/lib/python/*/alpha"))) == 1
     go.touch()
     local.sshmr("resume")
     local.sshmr("clean")
@@ -148,7 +204,7 @@ def test_the_cache_drops_what_has_not_been_used(local):
     local.run("-i", "in", "--mapper", "cat", "--with", "beta")
     os.utime(*entries(local), (0, 0))
     local.run("job.py", "-i", "in", "--with", "alpha")
-    assert [(entry / "alpha").exists() for entry in entries(local)] == [True]
+    assert [(entry / SITE_PACKAGES / "alpha").exists() for entry in entries(local)] == [True]
 
 
 def test_a_job_on_this_machine_uses_what_is_installed(local):

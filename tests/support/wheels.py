@@ -25,8 +25,12 @@ def build_wheel(
     python=None,
     files=None,
     programs=None,
+    inner_tag=None,
 ):
-    """The module `name` has VERSION and TAG. `programs` maps names to "module:function"."""
+    """The module `name` has VERSION and TAG. `programs` maps names to "module:function".
+
+    `inner_tag` is what the WHEEL file says, where that is not the tag in the file's name.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     info = f"{name}-{version}.dist-info"
     fields = [f"Requires-Dist: {needed}" for needed in requires]
@@ -38,7 +42,7 @@ def build_wheel(
         f"{info}/METADATA": "\n".join(
             ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", *fields, ""]
         ),
-        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {inner_tag or tag}\n",
         f"{info}/entry_points.txt": "\n".join(["[console_scripts]", *entries, ""]),
     }
     members[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*members, f"{info}/RECORD"])

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -5,16 +6,25 @@ import zipfile
 from importlib import metadata
 
 import pytest
+from uv import find_uv_bin
 
 from sshmr.errors import UsageError
 from sshmr.job.packages.requirements import checked, read_header
 from sshmr.job.packages.resolution import resolve
 from sshmr.job.packages.targets import Target
+from sshmr.worker.packages.imports import SITE_PACKAGES
 from tests.support.wheels import build_wheel, only_from
+
+MACHINE = os.uname().machine
+FOR_POWER = "power; platform_machine == 'ppc64le'"
 
 
 def linux(minor, machine="x86_64", system="glibc", release=(2, 36)):
     return Target((3, minor, 1), f"cpython-3{minor}", system, release, machine)
+
+
+def read(package, name):
+    return zipfile.ZipFile(package.archive).read(f"{SITE_PACKAGES}/{name}").decode()
 
 
 def versions(requirements, *targets):
@@ -60,11 +70,20 @@ def test_only_the_package_that_must_differ_does(wheels):
     ("target", "tag"),
     [
         (linux(12), "manylinux_2_28_x86_64"),
-        (linux(12, release=(2, 27)), "manylinux2014_x86_64"),
+        (linux(12, release=(2, 23)), "manylinux2014_x86_64"),
         (linux(12, "aarch64"), "manylinux2014_aarch64"),
         (linux(12, system="musl", release=()), "musllinux_1_2_x86_64"),
         (linux(12, "arm64", "macos", (14, 2)), "macosx_14_0_arm64"),
-        (linux(12, "armv7l"), None),
+        (linux(12, "armv7l"), "manylinux_2_31_armv7l"),
+        (linux(12, "ppc64le"), "manylinux2014_ppc64le"),
+        (linux(12, release=(2, 24)), "manylinux_2_24_x86_64"),
+        (Target((3, 13, 1), "cpython-313t", "glibc", (2, 36), "x86_64"), "cp313t-linux_x86_64"),
+        (Target((3, 12, 1), "cpython-312", "freebsd14", (), "amd64"), None),
+        (linux(12, "armv7l", release=(2, 28)), None),
+        (linux(12, "s390x"), None),
+        (linux(12, "mips64"), None),
+        (linux(12, "i86pc", "sunos5", ()), None),
+        (linux(13), None),
         (linux(12, "arm64", "macos", (13, 0)), None),
         (linux(11), None),
     ],
@@ -76,15 +95,75 @@ def test_each_platform_gets_its_own_wheel_or_a_refusal_by_name(wheels, target, t
         "manylinux2014_aarch64",
         "musllinux_1_2_x86_64",
         "macosx_14_0_arm64",
+        "manylinux_2_24_x86_64",
+        "manylinux_2_31_armv7l",
+        "manylinux2014_ppc64le",
     ):
         build_wheel(wheels, "native", tag=f"cp312-cp312-{platform}")
+    build_wheel(wheels, "native", tag="cp313-cp313t-linux_x86_64")
     build_wheel(wheels, "pure")
     if tag is None:
+        assert versions(["pure"], target) == [{"pure": "1.0"}]
         with pytest.raises(UsageError, match=r"^native.* has no wheel for Python 3\.1"):
             resolve(["native", "pure"], [target])
     else:
         native, _ = resolve(["native", "pure"], [target])[target]
-        assert tag in zipfile.ZipFile(native.archive).read("native/__init__.py").decode()
+        assert tag in read(native, "native/__init__.py")
+
+
+def test_a_version_without_a_wheel_for_the_host_gives_way_to_an_older_one(wheels):
+    build_wheel(wheels, "native", "2.0", "cp38-abi3-manylinux2014_x86_64")
+    build_wheel(wheels, "native", "1.5", "cp313-cp313t-manylinux2014_x86_64")
+    build_wheel(wheels, "native", "1.0", "cp38-abi3-manylinux2014_ppc64le", requires=[FOR_POWER])
+    build_wheel(wheels, "power")
+    free_threaded = Target((3, 13, 1), "cpython-313t", "glibc", (2, 36), "x86_64")
+    assert versions(["native"], free_threaded) == [{"native": "1.5"}]
+    assert versions(["native"], linux(13, "ppc64le")) == [{"native": "1.0", "power": "1.0"}]
+
+
+def install(wheel, monkeypatch, from_index=False):
+    """Installs it beside sshmr, as far as this process can tell."""
+    prefix = wheel.parent.with_name(f"prefix-{wheel.stem}")
+    source = ["-f", wheel.parent, wheel.name.partition("-")[0]] if from_index else [wheel]
+    options = ["--no-deps", "--no-index", "--python", sys.executable, "--prefix", prefix]
+    subprocess.run([find_uv_bin(), "pip", "install", "-q", *options, *source], check=True)
+    monkeypatch.syspath_prepend(folder := next(prefix.glob("lib/*/site-packages")))
+    return folder
+
+
+def test_the_name_of_a_wheel_counts_and_not_the_tag_inside(wheels, monkeypatch):
+    here, other = linux(12, MACHINE, release=(2, 99)), linux(12, "ppc64le")
+    for machine in (MACHINE, "ppc64le"):
+        tag, files = f"py3-none-manylinux2014_{machine}", {"browser/node": f"\x7fELF {machine}"}
+        build_wheel(wheels, "browser", tag=tag, inner_tag="py3-none-any", files=files)
+        build_wheel(wheels, "video", tag=tag, inner_tag="cp36-cp36m-manylinux2010_x86_64")
+    install(next(wheels.glob(f"browser-*{MACHINE}.whl")), monkeypatch, from_index=True)
+    for target, (browser, video) in resolve(["browser", "video"], [here, other]).items():
+        assert read(browser, "browser/node") == f"\x7fELF {target.machine}"
+        assert target.machine in read(video, "video/__init__.py")
+
+
+def test_a_wheel_built_here_or_installed_from_a_file_is_the_one_sent(wheels, monkeypatch):
+    here, other = linux(12, MACHINE, release=(2, 99)), linux(12, "ppc64le")
+    built = build_wheel(wheels / "dist", "mine", tag=f"py3-none-linux_{MACHINE}", requires=["beta"])
+    build_wheel(wheels, "beta")
+    for stranger in ("1.0", "9.0"):
+        build_wheel(wheels, "mine", stranger)
+    assert versions([str(built)], here) == [{"beta": "1.0", "mine": "1.0"}]
+
+    folder = install(built, monkeypatch)
+    _, mine = resolve(["mine"], [here])[here]
+    assert "linux_" in read(mine, "mine/__init__.py")
+    assert not any("direct_url" in name for name in zipfile.ZipFile(mine.archive).namelist())
+    assert versions(["mine>=2"], here) == [{"mine": "9.0"}]
+    for unlike in (other, linux(12, MACHINE, release=(2, 5))):
+        with pytest.raises(UsageError, match="mine was not installed from an index"):
+            resolve(["mine"], [unlike])
+
+    editable = '{"url": "file:///src/mine", "dir_info": {"editable": true}}'
+    (folder / "mine-1.0.dist-info" / "direct_url.json").write_text(editable)
+    with pytest.raises(UsageError, match="mine was not installed from an index"):
+        resolve(["mine==1.0"], [here])
 
 
 def test_a_choice_is_remembered_until_the_source_changes(wheels, monkeypatch):
@@ -103,7 +182,7 @@ def test_a_rebuilt_wheel_is_sent_anew(wheels):
     for content in ("first", "again"):
         path = build_wheel(wheels / "dist", "mine", files={"mine/data": content})
         [package] = resolve(checked([str(path)]), [linux(9)])[linux(9)]
-        assert zipfile.ZipFile(package.archive).read("mine/data").decode() == content
+        assert read(package, "mine/data") == content
 
 
 def test_what_is_installed_here_needs_no_index(wheels):

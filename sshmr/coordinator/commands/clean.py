@@ -34,6 +34,8 @@ def clean_jobs(records: Iterable[JobRecord], named: bool) -> Iterator[Cleaned]:
     failed: dict[Host, SshmrError] = {}
     for record in records:
         status, hosts = record.status(), record.request.cluster.hosts
+        if not (status.resumable or status.state == "running"):
+            record.forget_secrets()
         # A job's folder keeps its packages in the cache, so that cache is emptied once more.
         only_cached = status.cached and not (status.resumable or status.unclean)
         if only_cached and emptied.issuperset(hosts):
@@ -67,6 +69,7 @@ def _clean(record: JobRecord) -> tuple[dict[str, SshmrError], set[str]]:
         # First, so that a job that is half removed is never resumed.
         status = replace(status, resumable=False, ended=status.ended or time.time())
         record.save("status", status)
+        record.forget_secrets()
         remove_local_data(record)
 
         async def enter(node: Node) -> None:

@@ -29,7 +29,9 @@ from sshmr.worker.task.program import Report
 Announcer = Callable[[str, bool], None]
 
 
-def rerun(record: JobRecord, name: str, announce: Announcer) -> Reply[Report] | CallFailed:
+def rerun(
+    record: JobRecord, name: str, env: dict[str, str], announce: Announcer
+) -> Reply[Report] | CallFailed:
     """`name` is a task or an attempt. `announce` hears the host, and whether the code is new."""
     if not record.request.cluster.hosts:
         raise UsageError(
@@ -58,8 +60,14 @@ def rerun(record: JobRecord, name: str, announce: Announcer) -> Reply[Report] | 
                 next="run the job again, or rehearse it with --sample",
             )
         order = _order(task, latest.host, f"{task.id}-rerun{os.urandom(4).hex()}")
+        if lacking := [f"--env {key}=VALUE" for key in record.request.forgotten if key not in env]:
+            raise UsageError(
+                f"the values of --env have been removed from the record of {record.id}",
+                next=f"add {' '.join(lacking)}",
+            )
         # Without its cache, which would answer in the task's place.
-        request = replace(record.request, job=replace(record.request.job, incremental=False))
+        job = replace(record.request.job, incremental=False, env=record.request.job.env | env)
+        request = replace(record.request, job=job)
         payload = Payload(request.job)
         announce(order.host, payload.digest != request.code)
         # Beforehand, so that `sshmr clean` knows of the folder after a SIGKILL too.

@@ -17,6 +17,7 @@ import platformdirs
 from msgspec import Struct
 
 from sshmr.errors import UsageError
+from sshmr.worker.packages.imports import SITE_PACKAGES
 
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
@@ -101,7 +102,7 @@ def _digest(content: Path | bytes) -> bytes:
 
 
 def _members(distribution: Distribution) -> dict[str, Path | bytes]:
-    """The installed files, without anything that tells where or how they were installed."""
+    """The files by their paths in a venv, without what tells where or how they were installed."""
     import csv
 
     members: dict[str, Path | bytes] = {}
@@ -109,11 +110,14 @@ def _members(distribution: Distribution) -> dict[str, Path | bytes]:
     for listed, *_ in filter(
         None, csv.reader((distribution.read_text("RECORD") or "").split("\n"))
     ):
-        name = re.sub(r"^(\.\./)+", "", listed)  # programs and data lie above site-packages
+        # Programs and data lie above site-packages.
+        name = (
+            re.sub(r"^(\.\./)+", "", listed) if listed[:3] == "../" else f"{SITE_PACKAGES}/{listed}"
+        )
         path = Path(str(distribution.locate_file(listed)))
-        if name.endswith(".dist-info/RECORD") and name.count("/") == 1:
+        if listed.endswith(".dist-info/RECORD") and listed.count("/") == 1:
             record = name
-        if "__pycache__" in name or _INSTALLERS_OWN.fullmatch(name):
+        if "__pycache__" in name or _INSTALLERS_OWN.fullmatch(listed):
             continue
         if not path.is_file():
             raise UsageError(
@@ -127,7 +131,9 @@ def _members(distribution: Distribution) -> dict[str, Path | bytes]:
             owner = point.attr.partition(".")[0]
             call = f"import sys\nfrom {point.module} import {owner}\nsys.exit({point.attr}())\n"
             members[f"bin/{point.name}"] = _SHEBANG + call.encode()
-    quoted = (name.replace('"', '""') for name in sorted([*members, record]))
+    quoted = (
+        os.path.relpath(n, SITE_PACKAGES).replace('"', '""') for n in sorted([*members, record])
+    )
     members[record] = "".join(f'"{name}",,\n' for name in quoted).encode()
     return dict(sorted(members.items()))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
@@ -16,11 +17,26 @@ from sshmr.errors import UsageError
 from sshmr.worker.spec import PICKLED_STEPS
 
 _OPENING, _CLOSING = "# /// script", "# ///"
+_HEADER = re.compile(f"{_OPENING}.*(\n#.*)*")
+_URL = re.compile(r'(?<!file)://(?:[^\s"]*@)?(?P<host>[^/?\s"]*)[^\s"]*', re.ASCII)
+_PLACES = ("url", "path", "index-url", "extra-index-url", "find-links")  # keys of tool.uv
+WITHHELD = "/****"
 
 
 class Header(msgspec.Struct, frozen=True, rename="kebab"):
     dependencies: tuple[str, ...] = ()
     requires_python: str = ""
+    tool: dict[str, dict[str, Any]] = {}
+
+
+def without_secrets(text: str) -> str:
+    """Cuts each URL down to its host, since a login, a path and a query may all hold a token."""
+    return _URL.sub(rf"://\g<host>{WITHHELD}", text)
+
+
+def without_header_secrets(script: bytes) -> bytes:
+    text = _HEADER.sub(lambda found: without_secrets(found[0]), script.decode("latin-1"))
+    return text.encode("latin-1")
 
 
 def wanted_packages(given: Iterable[object], script: str | None) -> dict[str, Any]:
@@ -30,7 +46,19 @@ def wanted_packages(given: Iterable[object], script: str | None) -> dict[str, An
         with suppress(OSError):  # shipping the file will explain that
             header = read_header(script)
     packages = checked([*map(str, given), *header.dependencies])
-    return {"packages": packages, "requires_python": header.requires_python}
+    table = _anchored(header.tool.get("uv"), os.path.dirname(script or ""))
+    text = json.dumps(table, default=str, ensure_ascii=False) if table and packages else ""
+    return {"packages": packages, "requires_python": header.requires_python, "uv_table": text}
+
+
+def _anchored(value: Any, folder: str, key: str = "") -> Any:
+    """A copy of a value of `tool.uv`, whose relative paths start at the folder."""
+    if isinstance(value, dict):
+        return {name: _anchored(item, folder, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_anchored(item, folder, key) for item in value]
+    is_path = key in _PLACES and isinstance(value, str) and "://" not in value
+    return os.path.join(folder, value) if is_path else value
 
 
 def checked(requirements: Iterable[str]) -> tuple[str, ...]:
@@ -53,7 +81,8 @@ def _checked(text: str) -> str | None:
         advice = "give one package at a time, as in --with numpy --with 'pillow>=11'"
         if text and path.is_dir():
             advice = "build it as a wheel and give that file, or ship the folder with --file"
-        raise UsageError(f"{text!r} is not a requirement", next=advice) from None
+        shown = "".join(text.partition("://")[:2])  # a broken URL may hold a password anywhere
+        raise UsageError(f"{shown!r} is not a requirement", next=advice) from None
     if requirement.name.endswith(".txt") and path.is_file():
         raise UsageError(f"{text} is a file, not a package", next="give each line as a --with")
     requirement.name = canonicalize_name(requirement.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -13,38 +14,48 @@ from urllib.parse import unquote
 import msgspec
 
 from sshmr.errors import UsageError
-from sshmr.job.packages import archives
+from sshmr.job.packages import archives, settings
 from sshmr.job.packages.archives import Package
+from sshmr.job.packages.requirements import WITHHELD
 from sshmr.job.packages.targets import Target
 
 Resolution = dict[Target, list[Package]]
 
 
-class _Saved(msgspec.Struct):
-    circumstances: str
+class Choice(msgspec.Struct):
     sets: list[tuple[Target, list[Package]]]
+    circumstances: str = ""
+    sources: frozenset[str] = frozenset()  # digests of the settings that may have named an index
 
 
-def resolve(requirements: Sequence[str], targets: Iterable[Target]) -> Resolution:
+def resolve(requirements: Sequence[str], targets: Iterable[Target], table: str = "") -> Resolution:
     """Chooses anew only where the index's settings or the versions installed here have changed.
 
-    If that fails, as without a network, any earlier choice that covers the targets will do.
+    If that fails, as without a network, any earlier choice that covers the targets will do, unless
+    the user may have named another index since. `table` is the JSON of a header's `tool.uv`.
     """
+    if any(WITHHELD in text for text in (*requirements, table)):
+        raise UsageError(
+            "the job's packages must be fetched again, and its record keeps no URLs",
+            next="run the job anew",
+        )
     wanted = sorted(set(targets))
-    stem = requirements_key(requirements)
-    path = archives.cache_folder() / f"{stem}-{_digest(wanted)}.json"
+    sources = frozenset(_digest(source) for source in settings.sources() if source)
+    paths = re.findall(r'"(/.*?)"', table)
+    stem = _digest([requirements_key(requirements), table, *map(_stamp, paths)])
+    path = archives.cache_folder() / f"{stem}-{_digest([wanted, sorted(sources)])}.json"
     saved = _load(path)
     if saved and saved.circumstances == _circumstances(saved.sets):
         return dict(saved.sets)
     from sshmr.job.packages.solver import Solver
 
     try:
-        sets = list(zip(wanted, Solver(requirements, wanted).solve(), strict=True))
+        sets = list(zip(wanted, Solver(requirements, wanted, table).solve(), strict=True))
         with archives.writing(path) as file:
-            file.write(msgspec.json.encode(_Saved(_circumstances(sets), sets)))
+            file.write(msgspec.json.encode(Choice(sets, _circumstances(sets), sources)))
     except UsageError:
         for earlier in filter(None, [saved, *map(_load, path.parent.glob(f"{stem}-*.json"))]):
-            if dict(earlier.sets).keys() >= set(wanted):
+            if dict(earlier.sets).keys() >= set(wanted) and earlier.sources >= sources:
                 return dict(earlier.sets)
         raise
     except OSError as error:
@@ -60,9 +71,9 @@ def requirements_key(requirements: Sequence[str]) -> str:
     return _digest([(text, _stamp(text.partition("file://")[2])) for text in requirements])
 
 
-def _load(path: Path) -> _Saved | None:
+def _load(path: Path) -> Choice | None:
     with suppress(OSError, msgspec.DecodeError):
-        saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
+        saved = msgspec.json.decode(path.read_bytes(), type=Choice)
         for used in (path, *(package.archive for _, set_ in saved.sets for package in set_)):
             os.utime(used)
         return saved

@@ -1,4 +1,4 @@
-"""A host's Python and platform, in the terms of wheel tags, markers and uv."""
+"""A host's Python and platform, in the terms of wheel tags and markers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from packaging.tags import Tag
 
 _OLD_MANYLINUX = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"}
-_UV_GLIBC = (17, 28, *range(31, 41))  # the versions that uv has a name for
 
 Small = Annotated[int, Meta(ge=0, le=999)]
 
@@ -29,24 +28,12 @@ class Target(Struct, frozen=True, order=True):
 
     def __str__(self) -> str:
         system = f"{self.system} {'.'.join(map(str, self.release))}".strip()
-        return f"Python {self.python[0]}.{self.python[1]} on {self.machine} with {system}"
+        flags = self.abi.partition("-")[2].lstrip("0123456789")
+        return f"Python {self.python[0]}.{self.python[1]}{flags} on {self.machine} with {system}"
 
     @property
     def python_version(self) -> str:
         return ".".join(map(str, self.python))
-
-    @property
-    def uv_platform(self) -> str:
-        """The nearest platform that uv knows. Whatever it picks is checked against `tags`."""
-        machine = "aarch64" if self.machine == "arm64" else self.machine
-        if machine in ("x86_64", "aarch64"):
-            if self.system == "macos":
-                return f"{machine}-apple-darwin"
-            if self.system == "musl":
-                return f"{machine}-unknown-linux-musl"
-            known = [minor for minor in _UV_GLIBC if (2, minor) <= self.release]
-            return f"{machine}-manylinux_2_{max(known, default=17)}"
-        return "riscv64-unknown-linux" if machine == "riscv64" else "linux"
 
     @property
     def markers(self) -> dict[str, str]:
@@ -69,18 +56,20 @@ class NoWheel(UsageError):
     """A target cannot have the packages."""
 
     def __init__(self, target: Target, message: str, **details: str) -> None:
-        advice = "ask for another version, or set another python in the inventory"
-        super().__init__(message, **details, next=advice)
+        details.setdefault(
+            "next", "ask for another version, or set another python in the inventory"
+        )
+        super().__init__(message, **details)
         self.target = target
 
 
 @functools.cache
 def tags(target: Target) -> frozenset[Tag]:
-    """The tags of the wheels that are sure to work there."""
+    """The tags of the wheels that pip would take there."""
     from packaging import tags
 
     python, machine = target.python[:2], target.machine
-    platforms = ["any"]
+    platforms = ["any", f"linux_{machine}"]
     if target.system == "glibc" and len(target.release) == 2:
         minors = range(target.release[1] + 1)
         platforms += [f"manylinux_2_{minor}_{machine}" for minor in minors]

@@ -1,10 +1,9 @@
 """The host's cache of packages.
 
-An entry is an environment: one folder that holds several distributions as `pip install --target`
-would lay them out. It is built in the job's folder and moved into the cache by one rename, so no
-job ever sees half of one. A distribution that another entry holds is linked from there and not
-sent again. A job marks the entry that it uses, and nothing removes an entry while the folder of
-such a job exists.
+An entry is a venv of the worker's Python, with several distributions in it. It is built in the
+job's folder and moved into the cache by one rename, so no job ever sees half of one. A distribution
+that another entry holds is linked from there and not sent again. A job marks the entry that it
+uses, and nothing removes an entry while the folder of such a job exists.
 """
 
 from __future__ import annotations
@@ -13,16 +12,16 @@ import errno
 import hashlib
 import json
 import os
-import shlex
 import shutil
 import sys
 import time
+import zlib
 from contextlib import suppress
-from typing import Dict, TypedDict
+from typing import Dict, Iterable, TypedDict
 
 from sshmr.worker.errors import Damaged, Refusal
 from sshmr.worker.host.storage import is_noexec
-from sshmr.worker.packages.imports import JOB_LINK
+from sshmr.worker.packages.imports import JOB_LINK, SITE_PACKAGES
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, make_folders, remove_tree
 
@@ -30,6 +29,7 @@ MAX_BYTES = 10 << 30
 MAX_SHARE_OF_SPACE = 0.25
 UNUSED_SECONDS = 30 * 24 * 3600
 _LISTINGS = ".sshmr-files"  # in an entry: each distribution's files and their sizes
+_CHECKSUMS = ".sshmr-checksums"  # in an entry: one for each distribution, as old as its last check
 _USERS = ".sshmr-jobs"  # in an entry: links to the folders of the jobs that use it
 
 FileSizes = Dict[str, int]
@@ -46,6 +46,10 @@ class Platform(TypedDict):
 
 
 def describe_platform(context: Context) -> Platform:
+    return this_platform()
+
+
+def this_platform() -> Platform:
     system, release, machine = sys.platform, "", os.uname().machine
     if sys.platform == "darwin":
         import platform
@@ -57,7 +61,7 @@ def describe_platform(context: Context) -> Platform:
         except (OSError, ValueError):
             system = "musl"
     if sys.maxsize < 1 << 32:  # a 32-bit Python may run on a 64-bit kernel
-        machine = {"x86_64": "i686", "aarch64": "armv7l"}.get(machine, machine)
+        machine = {"x86_64": "i686", "aarch64": "armv7l", "armv8l": "armv7l"}.get(machine, machine)
     return {
         "python": list(sys.version_info[:3]),
         "abi": f"{sys.implementation.cache_tag}{sys.abiflags}",
@@ -115,20 +119,48 @@ def _mark(context: Context, entry: str) -> None:
 
 
 def _whole_listing(entry: str, digest: str) -> FileSizes | None:
-    """None if any file is gone or cut, since the cleaners of /var/tmp remove files one by one."""
+    """None if any file is gone or changed. The cleaners of /var/tmp remove files one by one.
+
+    Every change moves a file's ctime, so contents are read only where that is past the last check.
+    """
     with suppress(OSError, ValueError), open(os.path.join(entry, _LISTINGS, digest)) as file:
         listing: FileSizes = json.load(file)
-        if all(os.stat(f"{entry}/{name}").st_size == size for name, size in listing.items()):
-            return listing
+        checked = os.stat(path := os.path.join(entry, _CHECKSUMS, digest)).st_mtime_ns
+        if any(os.stat(f"{entry}/{name}").st_ctime_ns >= checked for name in listing):
+            with open(path) as expected:
+                if expected.read() != _checksum(entry, listing):
+                    return None
+            os.utime(path)
+        for folder in {os.path.dirname(name) for name in listing if name.endswith(".py")}:
+            _drop_changed_bytecode(f"{entry}/{folder}/__pycache__")
+        return listing
     return None
+
+
+def _drop_changed_bytecode(folder: str) -> None:
+    """Python renames such a file into place, so one that is newer than its folder was changed."""
+    with suppress(FileNotFoundError):
+        written = os.stat(folder).st_mtime_ns
+        for file in [file for file in os.scandir(folder) if file.stat().st_mtime_ns > written]:
+            os.unlink(file.path)
+
+
+def _checksum(entry: str, names: Iterable[str]) -> str:
+    checksum = 0
+    for name in names:
+        with open(f"{entry}/{name}", "rb") as file:
+            checksum = zlib.crc32(b"%o" % os.fstat(file.fileno()).st_mode, checksum)
+            while chunk := file.read(1 << 20):
+                checksum = zlib.crc32(chunk, checksum)
+    return str(checksum)
 
 
 def _build(context: Context, draft: str, digests: list[str], uploads: dict[str, str]) -> list[str]:
     """Fills the draft. Returns the distributions that are neither uploaded nor in the cache."""
     os.mkdir(draft, 0o700)
-    for folder in (_LISTINGS, _USERS, "bin"):
+    for folder in (_LISTINGS, _CHECKSUMS, _USERS, SITE_PACKAGES):
         make_folders(draft, folder)
-    files = {"python": _write_launchers(draft)}
+    files = {"python": _make_venv(draft)}
     for digest in digests:
         if digest in uploads:
             files[digest] = _unpack(context, context.workspace.path(uploads[digest]), draft)
@@ -137,22 +169,28 @@ def _build(context: Context, draft: str, digests: list[str], uploads: dict[str, 
     for digest, names in files.items():
         with open(os.path.join(draft, _LISTINGS, digest), "x") as file:
             json.dump({name: os.stat(f"{draft}/{name}").st_size for name in names}, file)
+        with open(os.path.join(draft, _CHECKSUMS, digest), "x") as file:
+            file.write(_checksum(draft, names))
     return [digest for digest in digests if digest not in files]
 
 
-def _write_launchers(draft: str) -> list[str]:
+def _make_venv(draft: str) -> list[str]:
     """The wheels were chosen for this Python, so it is the one that a command's `python3` runs."""
-    names = ["bin/python", "bin/python3"]
-    for name in names:
-        with open(path := os.path.join(draft, name), "x") as file:
-            file.write(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
-        os.chmod(path, 0o700)
-    return names
+    import site
+    import venv
+
+    flag = "t" if "t" in sys.abiflags else ""
+    os.symlink("python", f"{draft}/lib/python{sys.version_info[0]}.{sys.version_info[1]}{flag}")
+    venv.create(draft, symlinks=True)
+    # What this Python has comes after, even where it is a venv itself.
+    folders = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+    with open(os.path.join(draft, hosts_own := f"{SITE_PACKAGES}/~host.pth"), "x") as file:
+        file.writelines(f"import site; site.addsitedir({folder!a})\n" for folder in folders)
+    return ["pyvenv.cfg", "bin/python", "bin/python3", hosts_own]
 
 
 def _unpack(context: Context, path: str, draft: str) -> list[str]:
     import zipfile
-    import zlib
 
     noexec = is_noexec(draft)
     try:

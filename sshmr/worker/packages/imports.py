@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 JOB_LINK = "packages"  # in the job's folder, to its entry in the cache
+SITE_PACKAGES = "lib/python/site-packages"  # in an entry, whichever Python it is for
 
 # Well-known modules whose distribution has another name. Installing the module's own name would
 # fail, or fetch a stranger's package.
@@ -84,10 +85,16 @@ def use_packages(job_folder: str, position: int) -> None:
     if not os.path.islink(link := os.path.join(job_folder, JOB_LINK)):
         # The job runs on the coordinator alone, whose Python has the packages.
         return _prepend("PATH", os.path.dirname(sys.executable))
-    _cache_bytecode_within(folder := os.readlink(link))
+    prefix = os.readlink(link)
+    _cache_bytecode_within(folder := os.path.join(prefix, SITE_PACKAGES))
+    # As if the venv's Python had been started, since packages look for their data under its prefix.
+    sys.prefix = sys.exec_prefix = prefix
+    sys.executable = os.path.join(prefix, "bin", "python")
+    if "sysconfig" in sys.modules:
+        sys.modules["sysconfig"].get_config_vars().update(base=prefix, platbase=prefix)
     sys.path.insert(position, folder)
     site.addsitedir(folder)  # for its .pth files
-    _prepend("PATH", os.path.join(folder, "bin"))
+    _prepend("PATH", os.path.join(prefix, "bin"))
     _prepend("PYTHONPATH", folder)
 
 
