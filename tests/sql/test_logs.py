@@ -19,6 +19,8 @@ ACCESS_LINES = {
     b'"GET /a HTTP/1.1" 200 5 0.3 "r" "a"': (*GET, 200, 5, "r", "a", "0.3"),
     b'"GET /a HTTP/1.1" 200 5 t="0 1" "r" 7 "a" 8': (*GET, 200, 5, "r", "a", 't="0 1" 7 8'),
     b'"GET /a HTTP/1.1" 200 5 0.3 to="b"': (*GET, 200, 5, None, None, '0.3 to="b"'),
+    b'"GET /a HTTP/1.1" 200 5 "r"\t"a"\t"x"': (*GET, 200, 5, "r", "a", '"x"'),
+    b'"GET /a HTTP/1.1" 200 5 "r" "a"0.3': (*GET, 200, 5, "r", "a", "0.3"),
     b'"GET /a HTTP/1.1" 200 5 "r" "cut off': (*GET, 200, 5, "r", "cut off", None),
     b'"GET /a HTTP/1.1" 200 5 "r" "say \\"hi\\" \\\\"': (*GET, 200, 5, "r", 'say "hi" \\', None),
     b'"GET /a HTTP/1.1" 200 5 "r" "caf\xe9\x01\r."': (*GET, 200, 5, "r", "caf\\xe9\x01\r.", None),

@@ -85,6 +85,14 @@ def test_a_stamp_with_a_year_dates_the_lines_before_it(ask):
     assert ask(TIMES, {"log": log}) == [(datetime(2020, 12, 30, 1),), (datetime(2021, 1, 2, 1),)]
 
 
+@pytest.mark.parametrize("year", ["0001", "9999"])
+def test_an_absurd_year_leaves_the_lines_around_it_alone(ask, tmp_path, year):
+    line = "Oct  5 01:00:00 a b: c\n"
+    (tmp_path / "log").write_text(f"{line}{year}-12-31T01:00:00Z a b: c\n{line}")
+    os.utime(tmp_path / "log", (0, datetime(2026, 10, 6, tzinfo=UTC).timestamp()))
+    assert ask(TIMES)[::2] == [(datetime(2026, 10, 5, 1),)] * 2
+
+
 def test_a_day_that_does_not_exist(ask):
     with pytest.raises(BadInput, match="time does not exist") as caught:
         ask(TIMES, {"log": "Feb 28 01:00:00 a b: c\nFeb 30 01:00:00 a b: c\n"})

@@ -11,7 +11,7 @@ from typing import Iterator
 from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import SplitReader
 
-_VOTERS = 32
+_VOTERS = 12
 _QUOTED = re.compile(rb' "([^"\\]*(?:\\.[^"\\]*)*)"')
 _AGENT = re.compile(rb"[A-Za-z][\w .-]*/v?\d")
 _REFERRER = re.compile(rb"-?$|[\w-]+://")
@@ -21,8 +21,9 @@ _ADDRESS_OR_NUMBER = re.compile(rb"[\da-f]*[.:][\da-f.:, ]+$|\d+$")
 def with_layout_checked(reader: SplitReader, blocks: Iterator[bytes]) -> Iterator[bytes]:
     lead = 0
     for block in blocks:
-        lines = block.split(b"\n")
-        voters = lines[:: len(lines) // _VOTERS + 1]
+        places = range(0, len(block), len(block) // _VOTERS + 1)
+        starts = sorted({block.rfind(b"\n", 0, place) + 1 for place in places})
+        voters = [block[start : block.find(b"\n", start)] for start in starts]
         # The lead that is kept outweighs a short burst, but not a change of the format.
         lead = min(lead, 4 * _VOTERS) + sum(map(_vote, voters))
         if lead < 0:

@@ -71,9 +71,9 @@ def _dates(days: list[bytes], modified: date) -> list[date | None]:
     boot. That is no sign that a year has passed.
     """
     dates: list[date | None] = []
-    after, leapt_from = modified, None
+    latest, after, leapt_from = modified + _GRACE, modified, None
     for day in reversed(days):
-        found = _last_such(day, min(after + _DISORDER, modified + _GRACE))
+        found = _last_such(day, min(after + _DISORDER, latest))
         if found and abs(after - found) > _GRACE:
             back = leapt_from and _last_such(day, leapt_from + timedelta(days=1))
             if back and leapt_from and leapt_from - back <= _GRACE:
@@ -83,7 +83,7 @@ def _dates(days: list[bytes], modified: date) -> list[date | None]:
         elif found and found.year != after.year:
             leapt_from = None  # the days since the leap have run through New Year, so it was real
         dates.append(found)
-        after = found or after
+        after = min(found or after, latest)
     return dates[::-1]
 
 

@@ -30,8 +30,8 @@ _ANY = rf'^{_CLIENT} {_WHO} \[({_STAMP})\] "{_QUOTED}" (\d{{3}}|-) (\d{{1,18}}|-
 _IS_REQUEST = r"^[A-Z][-A-Z_]* |^[-\w]+ .* HTTP/"
 _REQUEST = r"^([^ ]+) +(.*?) *(?: (HTTP/[^ ]+) *)?$"
 _OTHERS = r'((?: (?:(?:\\.|[^ "\\])+(?:"(?:\\.|[^"\\])*")?)?)*?)'  # as 0.3 or rt="0.3"
-_FIELD = rf'{_OTHERS} "{_QUOTED}(?:"|$)'  # a line that was cut short lacks its last quote
-_TAIL = rf"^(?:{_FIELD}(?:{_FIELD})?)?((?: .*)?)$"
+_FIELD = rf'{_OTHERS}\s"{_QUOTED}(?:"|$)'  # a line that was cut short lacks its last quote
+_TAIL = rf'^(?:{_FIELD}(?:{_FIELD})?)?(\s.*|[^"]*)$'
 _TAIL_COLUMNS = {"referrer", "agent", "rest"}
 
 
@@ -106,5 +106,5 @@ def _tail(parse: Parse) -> dict[str, str]:
     return {
         "referrer": "CASE WHEN simple THEN quoted[4] ELSE t.referrer END",
         "agent": "CASE WHEN simple THEN quoted[6] ELSE t.agent END",
-        "rest": "trim(t.before || t.inside || t.after)",
+        "rest": "trim(t.before || t.inside || t.after, ' ' || chr(9))",
     }
