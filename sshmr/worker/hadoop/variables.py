@@ -34,7 +34,7 @@ def task_variables(context: Context, variables: Mapping[str, object]) -> Iterato
             mapreduce_task_id=f"task_{task}",
             mapreduce_task_attempt_id=f"attempt_{task}_{serial}",
         )
-    os.mkdir(side_files := os.path.join(os.getcwd(), ".sshmr-output"))
+    os.mkdir(side_files := os.path.join(context.scratch, "side-files"))
     os.environ.update(mapreduce_task_output_dir=side_files)
     os.environ.update({old: os.environ.get(new, "") for new, old in _OLD_NAMES.items()})
     yield

@@ -13,7 +13,7 @@ from sshmr.worker.runtime import machine, processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import remove_tree
 from sshmr.worker.task.framework import framework_of
-from sshmr.worker.task.output_files import OUTPUT_FOLDER
+from sshmr.worker.task.output_files import OUTPUT_FOLDER, WORK_FOLDER
 
 _HOST_PATH = os.environ.get("PATH", os.defpath)
 # What the job's code sees where it runs outside a real task, as in a rehearsal.
@@ -27,12 +27,13 @@ _FIRST_MAP = {
 
 @contextmanager
 def task_folder(context: Context, name: str, variables: Mapping[str, object]) -> Iterator[None]:
-    """A fresh folder with the shipped files in it. It goes when the task ends."""
+    """Enters a fresh folder that holds the shipped files alone. It goes when the task ends."""
     job, files = context.job, context.workspace.path("files")
-    folder = context.workspace.path("tasks", name)
-    os.mkdir(folder)
-    os.mkdir(scratch := os.path.join(folder, ".sshmr-tmp"))
-    os.mkdir(output_folder := os.path.join(folder, OUTPUT_FOLDER))
+    os.mkdir(top := context.workspace.path("tasks", name))
+    os.mkdir(folder := os.path.join(top, WORK_FOLDER))
+    os.mkdir(scratch := os.path.join(top, "scratch"))
+    os.mkdir(temporary := os.path.join(top, "tmp"))
+    os.mkdir(output_folder := os.path.join(top, OUTPUT_FOLDER))
     for shipped in os.listdir(files):
         os.symlink(os.path.join(files, shipped), os.path.join(folder, shipped))
     os.chdir(folder)
@@ -45,7 +46,7 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
         mapreduce_job_local_dir=folder,
         SSHMR_HOST=job["host"],
         SSHMR_OUTPUT_DIR=output_folder,
-        TMPDIR=scratch,
+        TMPDIR=temporary,
         PWD=folder,
     )
     if job["script"]:  # or numpy would start a thread for every core in every slot
@@ -65,7 +66,7 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
             yield
     finally:
         os.chdir("/")
-        remove_tree(folder)
+        remove_tree(top)
 
 
 def _use_utf8_locale(requested: Mapping[str, str]) -> None:

@@ -5,6 +5,8 @@ Each method imports what it needs, so that a task loads no operator that its job
 
 from __future__ import annotations
 
+import os
+import shutil
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, ContextManager, Mapping
 
@@ -12,6 +14,7 @@ from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs.patterns import Search
 from sshmr.worker.jobapi import Part, Step
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.spec import PICKLED_STEPS
 
 if TYPE_CHECKING:
     from sshmr.worker.operators.base import Operator, Reduction
@@ -37,6 +40,7 @@ class Framework:
         if isinstance(part, str):
             from sshmr.worker.operators.command import CommandOperator
 
+            _harden_links(self.context.workspace.path("files"))
             return CommandOperator(self.context, role, part)
         from sshmr.worker.operators.function import FunctionOperator
 
@@ -70,6 +74,23 @@ class Framework:
 
     def map_only_output(self, records: Records) -> Records:
         return records
+
+
+def _harden_links(files: str) -> None:
+    """Makes the shipped files plain ones, since `grep -r` and `find` pass over symbolic links."""
+    for name in filter(os.path.islink, os.listdir(files)):
+        os.unlink(name)
+        if os.path.isdir(source := os.path.join(files, name)):
+            shutil.copytree(source, name, copy_function=_link_or_copy)
+        elif name != PICKLED_STEPS:
+            _link_or_copy(source, name)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # not every file system has hard links
+        shutil.copy(source, target)
 
 
 def framework_of(context: Context) -> Framework:

@@ -16,10 +16,10 @@ from sshmr.worker.errors import Damaged, Refusal
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 
-OUTPUT_FOLDER = ".sshmr-files"  # in the task's folder
+WORK_FOLDER, OUTPUT_FOLDER = "work", "output"  # beside a task's scratch folder
 PACK_SUFFIX = ".files"  # after the name of the attempt's output
 NAMED_STRAYS = 3
-_SET_ASIDE = ".sshmr-finished"
+_SET_ASIDE = "finished"
 
 
 class OutputFile(TypedDict):
@@ -102,9 +102,9 @@ def check_pack(context: Context, output: str, files: list[OutputFile]) -> None:
 
 def strays(context: Context) -> list[str]:
     """What the task wrote into its own folder, which is about to be removed."""
-    with suppress(FileNotFoundError), os.scandir(_task_folder(context)) as entries:
-        own = (entry for entry in entries if not entry.name.startswith(".sshmr-"))
-        return sorted(entry.name for entry in own if not entry.is_symlink())[:NAMED_STRAYS]
+    with suppress(FileNotFoundError):
+        found = set(os.listdir(os.path.join(_task_folder(context), WORK_FOLDER)))
+        return sorted(found.difference(os.listdir(context.workspace.path("files"))))[:NAMED_STRAYS]
     return []
 
 

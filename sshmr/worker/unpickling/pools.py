@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 JOB_MODULE = "__job__"
-_FOLDER = ".sshmr-import"
+_FOLDER = "../import"  # beside the task's current folder
 # A host has no sshmr to import, and a helper process has no use for its steps or counters.
 _SSHMR_STAND_IN = """\
 once = lambda function: function
