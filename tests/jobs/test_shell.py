@@ -1,5 +1,6 @@
 """A command means the same on every host as it does in a shell."""
 
+import gzip
 import shutil
 import subprocess
 
@@ -107,3 +108,22 @@ def test_a_rehearsal_has_the_variables_of_a_real_task(local):
         local.sshmr("run", "-i", "in", "--mapper", names, "--env", f"SEEN={seen}", *options)
     assert "mapreduce_task_id\n" in (real := (local.root / "real").read_text())
     assert (local.root / "rehearsed").read_text() == real
+
+
+def test_every_command_may_read_its_input_in_steps(local):
+    numbers = "".join(f"{n:07}\n" for n in range(100_000)).encode()
+    local.put(0, "a", numbers)
+    local.put(0, "b.gz", gzip.compress(numbers))
+    steps = "{ head -n1; cat; }"
+    job = ("--mapper", steps, "--combiner", steps, "--reducer", "head -n1 >/dev/null; wc -l")
+    assert local.run("-i", "in", "--split", "-n", 1, *job).lines == ["199999"]
+    assert local.manifest()["tasks"]["maps"] > 2
+
+
+def test_a_task_sees_what_was_shipped_and_nothing_else(local):
+    local.put(0, "a", "a\n")
+    local.write("side/deep/b", "b\n")
+    local.write("c", "c\n")
+    look = 'ls -A; ls -A "$TMPDIR"; grep -r . | sort; find side -type f'
+    done = local.run("-i", "in", "--file", "side", "--file", "c", "-n", 0, "--mapper", look)
+    assert done.lines == ["c", "side", "c:c", "side/deep/b:b", "side/deep/b"]

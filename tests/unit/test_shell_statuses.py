@@ -3,11 +3,12 @@
 import os
 import shutil
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 
-from sshmr.worker.errors import Failure, Refusal
+from sshmr.worker.errors import Failure
 from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.runtime import processes
 from tests.support.tiers import require
@@ -15,6 +16,8 @@ from tests.support.tiers import require
 INPUT = b"a 1\nb 2\n"
 LONG = "seq 100000"  # more than a pipe holds, so that it dies when its reader leaves
 CRASH = "sh -c 'exit 1'"
+PYTHON = f"{sys.executable} -SIc"
+COUNTS = f"{PYTHON} 'for n in range(10**6): print(n)'"  # which takes a broken pipe for an error
 
 
 @pytest.fixture(params=["bash", "dash", "busybox"])
@@ -35,7 +38,9 @@ def run(command, ok_exit=()):
 
 
 def at_a_prompt(shell, command):
-    return subprocess.run([shell, "-c", command], input=INPUT, stdout=subprocess.PIPE).stdout
+    (file := shell.with_name("input")).write_bytes(INPUT)
+    with file.open() as stdin:
+        return subprocess.run([shell, "-c", command], stdin=stdin, stdout=subprocess.PIPE).stdout
 
 
 SUCCESSES = [
@@ -73,6 +78,29 @@ SUCCESSES = [
     "cat |\n  # why\n  sort -r \\\n  | head -1",
     "awk '{ print $1 | \"sort -r\" }'",
     "trap 'echo bye' EXIT; exec 3>&1 4>&1 5>&1 6>&1 7>&1 8>&1 9>&1; cat | cat",
+    "head -n1 >/dev/null; wc -l",
+    "{ head -n1; sort -r; }",
+    "for n in 1 2; do head -n1; done",
+    "sh -c 'head -n1; echo; cat'",
+    'sed "s/^/$(head -n1)/"',
+    'sed "s/^/`head -n1 \\\\-`/"',
+    "grep -m1 a; cat | tr b c",
+    "cat /dev/stdin /dev/stdin",
+    "wc",
+    f"{PYTHON} 'import os; print(os.lseek(0, 0, os.SEEK_END))'",
+    r"n=`expr \`cat | wc -l\` + 1`; echo $n",
+    r'echo "`echo \"a|b\"`"',
+    r"echo `echo \$(echo 'a|b' | cat)` `echo a\\|b` `echo a | tr a '\n' # c | d`",
+    "shopt -s expand_aliases 2>/dev/null; alias begin='{'\nbegin cat; } | cat",
+    "echo() { printf '<%s>' $1; }; echo a | cat",
+    "for f in /dev/null /dev/null; do grep z <$f; done",
+    "for n in 1 2; do false; echo $? | cat; done",
+    "set -e; for n in 1 2; do ! true; echo $? | cat; done",
+    f"{COUNTS} | head -1",
+    f"set -e; {COUNTS} | cut -c1 | head -2 | sort -r && echo more",
+    f"{COUNTS} | grep -q 5 && echo found",
+    f"for n in 1 2; do true | {COUNTS} 2>/dev/null; done | {{ read -r n; echo $n; }}",
+    f"{LONG} | xargs -n1 echo | head -2",
 ]
 BASH_SUCCESSES = [
     "true | grep x; echo ${PIPESTATUS[*]} $? | cat; echo a b; echo $_ $#",
@@ -82,6 +110,14 @@ BASH_SUCCESSES = [
     "shopt -s lastpipe; cat | read -r first; echo $first",
     "function f { grep absent <<<$'a\\'|'; }; diff <(f | cat) /dev/null",
     "((echo a | cat) | cat)",
+    "f() { grep a | cat; }; export -f f; bash -c f; declare -f f | cat",
+    "a[1|2]=x; echo ${!a[*]} $[1|2]",
+    "sh -c 'echo a >&2' 2>/dev/null |& cat",
+    "(set -x; echo a >/dev/null | cat; :) 2>&1 | sort",
+    'echo "$BASH_EXECUTION_STRING" | cat',
+    "for n in 1 2; do true | grep x; echo ${PIPESTATUS[*]} | cat; done",
+    "sh -c 'echo a; echo b >&2' |& head -2",
+    "coproc { cat | cat; }; echo a",
 ]
 
 
@@ -128,9 +164,27 @@ def test_no_match_excuses_only_the_grep(shell, ok_exit):
         "grep '['",
         "set -e; grep absent; echo never",
         "nosuchtool | cut -f1",
+        "for f in /dev/null absent; do grep z <$f; done",
+        "for f in /dev/null absent; do { grep z | cat; } <$f; done",
+        "for d in . absent; do cd $d && grep z /dev/null; done",
+        "for n in 1 2; do if [ $n = 1 ]; then grep z; else false; fi; done",
+        "f() { grep z; }; f; f <absent",
+        "f() { grep z; }; f; false && f",
     ]:
         with pytest.raises(Failure, match="the mapper failed"):
             run(command, ok_exit)
+
+
+def test_a_crash_is_not_taken_for_being_cut_short(shell):
+    for command in [
+        "false | true",
+        f"{PYTHON} 'print(1); 1 / 0' | head -1",
+        f"{{ {LONG}; exit 1; }} | sort | head -1",
+        f"for n in 0 1; do {{ {LONG}; exit $n; }} | sort | head -1; done",
+        f"{LONG} | xargs -n20000 false | head -2",
+    ]:
+        with pytest.raises(Failure, match="the mapper failed"):
+            run(command)
 
 
 def test_an_accepted_status_hides_no_crash(shell):
@@ -151,9 +205,10 @@ def test_a_failure_names_its_part_of_the_pipeline(shell):
     assert os.environ["PATH"] in failure.value.details["hint"]
 
 
-def test_a_syntax_error_is_refused(shell):
-    with pytest.raises(Refusal, match="syntax error"):
-        run("cat | 'sort")
+def test_a_syntax_error_is_the_shells_to_report(shell, capfd):
+    with pytest.raises(Failure):
+        run("cat | 'sort", [2])
+    assert "sh: " in capfd.readouterr().err
 
 
 def test_ps_and_proc_agree_on_the_family_of_a_process():

@@ -16,7 +16,9 @@ _SHELL_SYNTAX = re.compile(r"""(^| )'(\|\|?|&&|;|[12]?[<>].*?)'( |$)""")  # as s
 
 
 class HadoopOperator(CommandOperator):
-    def _execute(self, feed: Iterator[bytes], arguments: Sequence[str]) -> Iterator[bytes]:
+    def _execute(
+        self, feed: Iterator[bytes], arguments: Sequence[str], file: object
+    ) -> Iterator[bytes]:
         with self._starting():
             words = _words(self.context, self.text)
         status = yield from self._exchange(words, feed, None)

@@ -23,19 +23,19 @@ class OpenFile:
         self.path = path
         self.size = size
         # Opening a pipe that has taken the file's place would otherwise wait for a writer.
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
     def status(self) -> os.stat_result:
-        return os.fstat(self._descriptor)
+        return os.fstat(self.descriptor)
 
     def at(self, offset: int, size: int) -> bytes:
         """Reads `size` bytes, or fewer only where the file ends."""
         data = b""
         while len(data) < size:
-            more = os.pread(self._descriptor, size - len(data), offset + len(data))
+            more = os.pread(self.descriptor, size - len(data), offset + len(data))
             if not more:
                 break
             data += more

@@ -15,10 +15,12 @@ from weakref import WeakSet
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.host.storage import is_noexec
+from sshmr.worker.inputs.model import InputFile
 from sshmr.worker.operators.base import Operator
 from sshmr.worker.operators.records import Records, Text, whole_lines
 from sshmr.worker.operators.rendering import as_text
 from sshmr.worker.operators.shell import Shell
+from sshmr.worker.operators.stdin import stdin_for
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.tasklog import TaskLog
@@ -64,18 +66,26 @@ class CommandOperator(Operator):
     def reduce_text(self, text: Text) -> Records:
         return self.map(text)
 
-    def run(self, blocks: Iterable[bytes], arguments: Sequence[str] = ()) -> Iterator[bytes]:
-        """Yields the command's output as it comes. Its stderr is the task's own."""
-        yield from self._execute(feed := iter(blocks), arguments)
+    def run(
+        self, blocks: Iterable[bytes], arguments: Sequence[str] = (), file: InputFile | None = None
+    ) -> Iterator[bytes]:
+        """Yields the command's output as it comes. Its stderr is the task's own.
+
+        The blocks are all of `file`, if that is given, so the command may read it in their place.
+        """
+        yield from self._execute(feed := iter(blocks), arguments, file)
         # A command may stop reading, but the input is still counted and checked to its end.
         for _ in feed:
             pass
 
-    def _execute(self, feed: Iterator[bytes], arguments: Sequence[str]) -> Iterator[bytes]:
+    def _execute(
+        self, feed: Iterator[bytes], arguments: Sequence[str], file: InputFile | None
+    ) -> Iterator[bytes]:
         accepted = self.context.job["ok_exit"]
         shell = Shell(self.text, self.context.scratch)
         log = None if _CRASH_STATUSES.isdisjoint(accepted) else TaskLog()
-        last_status = yield from self._exchange(shell.words(arguments), feed, log)
+        with stdin_for(self.context, shell.only_reader, feed, file) as stdin:
+            last_status = yield from self._exchange(shell.words(arguments), stdin, log)
         complained = bool(log and log.finish())
         for status, part in shell.failures(last_status):
             if status not in accepted:
@@ -84,13 +94,13 @@ class CommandOperator(Operator):
                 raise self._failure(status, part, doubt)
 
     def _exchange(
-        self, words: list[str], feed: Iterator[bytes], log: TaskLog | None
+        self, words: list[str], feed: int | Iterator[bytes], log: TaskLog | None
     ) -> Generator[bytes, None, int]:
         """Yields the process's output as it comes, and returns its status."""
         with self._starting():
             process = subprocess.Popen(
                 words,
-                stdin=subprocess.PIPE,
+                stdin=feed if isinstance(feed, int) else subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE if log else None,
                 bufsize=0,
@@ -124,28 +134,31 @@ class CommandOperator(Operator):
 
 
 def _pump(
-    context: Context, process: subprocess.Popen[bytes], feed: Iterator[bytes], log: TaskLog | None
+    context: Context,
+    process: subprocess.Popen[bytes],
+    feed: int | Iterator[bytes],
+    log: TaskLog | None,
 ) -> Iterator[bytes]:
-    """`log` gets a copy of the command's stderr."""
-    assert process.stdin and process.stdout
-    stdin, stdout = process.stdin.fileno(), process.stdout.fileno()
+    """`feed` is the file that the command reads, or blocks. `log` gets a copy of its stderr."""
+    assert process.stdout
+    stdin, stdout = process.stdin and process.stdin.fileno(), process.stdout.fileno()
     poller = select.poll()
-    for pipe, event in ((stdin, select.POLLOUT), (stdout, select.POLLIN)):
-        os.set_blocking(pipe, False)
+    open_pipes = set()
+    for stream in filter(None, (process.stdin, process.stdout, process.stderr)):
+        os.set_blocking(pipe := stream.fileno(), False)
         with suppress(OSError):
             fcntl.fcntl(pipe, _F_SETPIPE_SZ, PIPE_BYTES)
-        poller.register(pipe, event)
+        poller.register(pipe, select.POLLOUT if stream is process.stdin else select.POLLIN)
+        open_pipes.add(pipe)
     unwritten = memoryview(b"")
-    open_pipes = {stdin, stdout}
-    if process.stderr:
-        poller.register(process.stderr, select.POLLIN)
-        open_pipes.add(process.stderr.fileno())
-    moved = before = 0
+    moved = before = offset = 0
     while open_pipes:
         if moved > PIPE_BYTES and moved - before < TRICKLE_BYTES:
             time.sleep(TRICKLE_PAUSE_SECONDS)
         before = moved
         ready = poller.poll(200)
+        if isinstance(feed, int) and offset != (offset := os.lseek(feed, 0, os.SEEK_CUR)):
+            context.steps += 1
         # A background process may still write, so the end of the output is what counts.
         exited = not ready and process.poll() is not None
         ended = exited and (stdout not in open_pipes or processes.only_sleepers_hold(stdout))
@@ -159,6 +172,7 @@ def _pump(
                     yield data
                     continue
             elif pipe == stdin:
+                assert process.stdin and not isinstance(feed, int)
                 unwritten = unwritten or memoryview(next(filter(None, feed), b""))
                 with suppress(BrokenPipeError):
                     if unwritten:

@@ -4,6 +4,10 @@ A shell drops the statuses within a pipeline. `pipefail` is no answer: not every
 cannot tell grep's "no match" from a crash, and in `sort | head && b` it keeps b from running. So
 each command of a pipeline, and each grep, is wrapped to append its status to a file. The wrappers
 are plain POSIX and pass every status on, so that bash, dash and BusyBox behave alike.
+
+A command that a later `head` cuts short has not failed, but Python then gives 1 and xargs 125, as
+after a crash. So a `cat` relays their output. If that dies of SIGPIPE before the command has
+ended, the reader had left without seeing the end of its input, and no crash can have misled it.
 """
 
 from __future__ import annotations
@@ -14,11 +18,10 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
+from collections import Counter
 from contextlib import suppress
 from typing import Iterator, NamedTuple, Sequence
 
-from sshmr.worker.errors import Refusal
 from sshmr.worker.operators.shell_syntax import Script, ShellCommand, UnknownSyntax
 
 # What a command gives when a later one, such as head, has stopped reading.
@@ -26,7 +29,7 @@ _CUT_SHORT = 128 + signal.SIGPIPE
 # On one line, so that the shell's messages number the command's own lines. A status that cannot
 # be recorded must not be lost, so the shell is killed instead.
 _WRAPPERS = (
-    '__ended() { echo "$1 $2" >>%s || kill -s KILL $$; return "$2"; }; '
+    '__ended() { command echo "$1 $2" >>%s || kill -s KILL $$; return "$2"; }; '
     "__grep() { __number=$1; shift; "
     'if [ "$1" = exec ]; then shift; __grep "$__number" "$@"; exit; fi; '
     '"$@" && __ended "$__number" 0 || __ended "$__number" $?; }; '
@@ -54,10 +57,9 @@ class Shell:
         self._text = text
         self._program = find_shell()
         self._statuses = os.path.join(scratch, f".statuses-{os.urandom(6).hex()}")
-        try:
-            self._script = _parse(text) if _MAY_NEED_WRAPPERS.search(text) else None
-        except (UnknownSyntax, RecursionError):
-            raise self._refusal() from None
+        script = _parse(text)
+        self.only_reader = script.only_reader if script else ""  # of the command's input
+        self._script = script if _MAY_NEED_WRAPPERS.search(text) else None
 
     @property
     def has_grep(self) -> bool:
@@ -65,7 +67,7 @@ class Shell:
 
     @property
     def has_pipeline(self) -> bool:
-        return bool(self._script and self._script.piped)
+        return bool(self._script.piped) if self._script else "|" in self._text
 
     def words(self, arguments: Sequence[str] = ()) -> list[str]:
         """The program to start, which gives the command `arguments` as $1 and so on."""
@@ -81,56 +83,63 @@ class Shell:
             return [Exit(status)] if status else []
         failures: dict[Exit, None] = {}
         harmless: dict[ShellCommand, int] = {}  # the statuses that commands last passed on
+        ended: Counter[ShellCommand] = Counter()
+        cut_short: dict[ShellCommand, bool] = {}
         for command, code in self._recorded(script, status):
             harmless.pop(command, None)
             passed_on = [harmless.pop(decider, None) for decider in command.deciders]
+            writer, reader = command.outlet or (command, command)
+            is_unheard = ended[reader] > ended[writer] and cut_short[reader]
+            cut_short[command] = is_unheard or (code == _CUT_SHORT and command is not script.whole)
+            ended[command] += 1
             if command.no_match is not None:
                 if code == command.no_match:
                     harmless[command] = 1
-            elif code in passed_on or (code == _CUT_SHORT and command is not script.whole):
+            elif code in passed_on or cut_short[command]:
                 harmless[command] = code
-            elif code:
+            elif code and command.end > command.start:
                 part = None if command is script.whole else script.text[command.start : command.end]
                 failures[Exit(code, part)] = None
         return list(failures)
 
     def _recorded(self, script: Script, status: int) -> Iterator[tuple[ShellCommand, int]]:
-        commands = [*script.piped, *script.greps]
+        commands = _numbered(script)
         with suppress(FileNotFoundError), open(self._statuses, "rb") as lines:
             os.unlink(self._statuses)
             for number, code in map(bytes.split, lines):
                 yield commands[int(number)], int(code)
         yield script.whole, status
 
-    def _refusal(self) -> Refusal:
-        check = subprocess.run([*self._program, "-n", "-c", self._text, "sh"], capture_output=True)
-        if check.returncode:
-            cause = check.stderr.decode(errors="replace").strip()
-            return Refusal("a command has a syntax error", command=self._text, cause=cause)
-        return Refusal(
-            "sshmr cannot follow a command's syntax, so a failure in it could go unnoticed",
-            command=self._text,
-            next="put it in a script that checks its own pipelines, and ship that with --file",
-        )
-
 
 @functools.lru_cache(maxsize=16)
-def _parse(text: str) -> Script:
-    return Script(text)
+def _parse(text: str) -> Script | None:
+    try:
+        return Script(text)
+    except (UnknownSyntax, RecursionError):
+        return None  # so it runs as it is, and only the shell's own status counts
+
+
+def _numbered(script: Script) -> list[ShellCommand]:
+    return [*script.piped, *script.relays, *script.greps, *script.restarts]
 
 
 def _wrapped(script: Script) -> str:
     # `||` would switch `set -e` off within the command, and a trap would overwrite PIPESTATUS.
     by_trap = re.search(r"\bset\s+[-+]", script.text)
     insertions = []  # position, order at that position, text
-    for number, command in enumerate(script.piped):
+    for number, command in enumerate(_numbered(script)):
         if by_trap:
             before, after = f" ( __at_exit {number} $? && :; ( ", " ) )"
         else:
             before, after = " { ( ", f" ) && __ended {number} 0 || __ended {number} $?; }}"
-        insertions += [(command.start, 1, before), (command.end, 0, after)]
-    for number, grep in enumerate(script.greps, len(script.piped)):
-        insertions.append((grep.start, 2, f"__grep {number} "))
+        if command in script.restarts:  # an earlier "no match" excuses nothing from here on
+            insertions.append((command.start, 1, f" __ended {number} $? && :; "))
+        elif command in script.relays:
+            insertions.append((command.start, 2, f"{before}command -p cat{after} |"))
+        elif command in script.piped:
+            insertions += [(command.start, 3, before), (command.end, 0, after)]
+        else:
+            insertions.append((command.start, 4, f"__grep {number} "))
     text = script.text
     for position, _, inserted in sorted(insertions, reverse=True):
         text = text[:position] + inserted + text[position:]

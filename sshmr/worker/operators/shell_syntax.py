@@ -1,7 +1,8 @@
 """Finds the commands in a line of sh or bash whose exit statuses need a closer look.
 
 Those are the commands of a pipeline, whose statuses a shell drops, and the greps, whose status 1
-is an answer. The parser follows the grammar only far enough to tell where each starts and ends.
+is an answer. The parser follows the grammar only far enough to tell where each starts and ends,
+and which of them may read the shell's input. What it is not sure of, it leaves out.
 """
 
 from __future__ import annotations
@@ -20,10 +21,23 @@ _GREP = (
     r"(?:(?:command|env|nice|ionice|stdbuf|timeout|busybox)(?: (?:-\S*|\d\S*|\w+=\S*))* )*"
     r"(?:/\S*/|\\)?(?:(?:z|bz|xz|lz|zstd)?[ef]?grep|pcre2?grep|ugrep|rg|ag|look)(?: |\Z)"
 )
+# These read their input once, from a pipe as from a file, and die of SIGPIPE when cut short.
+FILTER = re.compile(
+    r"(?!.*/(?:dev/(?:stdin|fd)|proc)\b)(?:wc -[lwcm]\Z|(?:/\S*/)?(?:[gmn]?awk|[ef]?grep|z?cat|cut"
+    r"|head|jq|paste|rev|sed|sort|tac|tail|tee|tr|uniq)(?: |\Z))",
+    re.S,
+)
+_NO_READER = re.compile(r"(?:cd|echo|export|printf|seq|set)(?: |\Z)")
+_STOPS_EARLY = re.compile(r"^\S*(?:head|jq|awk.*exit|sed.*[qQ]|grep.* -\S*[lLmq])", re.S)
+# Such texts would show sshmr's wrappers, or be changed by them.
+_SEES_ITSELF = re.compile(
+    r"BASH_(?:COMMAND|EXECUTION_STRING|SUBSHELL)|\balias \S+=|\bset -\w*x.*2>&1|2>[^|]*\|&", re.S
+)
+_SHOWS_FUNCTIONS = re.compile(r"\b(?:declare|export|typeset) -\w*f|\bset -\w*a|(?<!-)\btype ")
 
 
 class UnknownSyntax(Exception):
-    """The text is no valid shell, or uses a form that the parser does not know."""
+    """The text is no valid shell, or uses a form that the parser is not sure of."""
 
 
 class ShellCommand:
@@ -32,22 +46,34 @@ class ShellCommand:
         # The commands within whose failure is passed on as this one's, with nothing run after.
         self.deciders = deciders
         self.no_match: int | None = None  # for a grep: the status that only answers "no"
+        self.words = ""  # of a simple command, without assignments and redirections
+        # The two sides of the pipe that its output goes to. It is the first, or lies within it.
+        self.outlet: tuple[ShellCommand, ShellCommand] | None = None
 
 
 class Script:
-    """`piped` and `greps` list what was found, and `whole` stands for the text itself."""
+    """`whole` stands for the text itself. The lists hold what was found in it."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.piped: list[ShellCommand] = []
         self.greps: list[ShellCommand] = []
-        self._at = 0
+        self.relays: list[ShellCommand] = []  # places for a cat, before a command that may leave
+        self.restarts: list[ShellCommand] = []  # places after which deciders may run once more
+        self._readers: list[str] = []  # the commands that have the shell's own input
+        self._at = self._loops = 0
         self._functions: dict[str, Sequence[ShellCommand]] = {}
         self._here_documents: list[tuple[str, str]] = []  # operator and delimiter
         self._substituted: Sequence[ShellCommand] = ()  # the deciders of the latest $(...)
-        self._in_backquotes = False
         self.whole = ShellCommand(0, len(text), self._list())
-        self._expect(r"\Z")
+        if not self._take(r"\Z") or _SEES_ITSELF.search(text):
+            raise UnknownSyntax(text)
+        self.only_reader = self._readers[0] if len(self._readers) == 1 else ""
+
+    def _forget(self, start: int) -> None:
+        """Leaves the text from there on as it is."""
+        for found in self.piped, self.greps, self.relays, self.restarts:
+            found[:] = [command for command in found if command.start < start]
 
     def _read(self, pattern: str) -> re.Match[str] | None:
         if match := re.compile(pattern, re.S).match(self.text, self._at):
@@ -87,16 +113,20 @@ class Script:
     def _list(self) -> Sequence[ShellCommand]:
         """Like each rule below, returns the deciders of what it has read."""
         deciders: Sequence[ShellCommand] = ()
-        end = f"(?={_LIST_END}|`)" if self._in_backquotes else f"(?={_LIST_END})"
         self._skip_lines()
-        while not self._read(end):
-            deciders = self._pipeline()
+        while not self._read(f"(?={_LIST_END})"):
+            start, deciders = self._at, self._pipeline()
             while operator := self._take(r"&&|\|\|"):
                 self._skip_lines()
                 following = self._pipeline()
                 deciders = [*deciders, *following] if operator[0] == "&&" else following
             if self._take("&"):
                 deciders = ()
+                if re.search(r"\bkill\b", self.text):  # which would reach only a wrapper
+                    self._forget(start)
+            may_repeat = deciders and (self._loops or self._functions)
+            if may_repeat and not re.search(r"PIPESTATUS|\$_", self.text[start : self._at]):
+                self.restarts.append(ShellCommand(start, start, deciders))
             self._take(r";(?![;&])")
             self._skip_lines()
         return deciders
@@ -105,9 +135,12 @@ class Script:
         self._take(r"time[ \t]+(?=[{(!]|(?:for|while|until|if|case)\s)")
         negated = self._keyword("!")
         commands = [self._command()]
+        readers = len(self._readers)
         while self._take(r"\|(?!\|)&?"):
             self._skip_lines()
             commands.append(self._command())
+            self._connect(*commands[-2:])
+        del self._readers[readers:]
         last = commands[-1]
         if len(commands) > 1:
             # With lastpipe, the last command sets the shell's own variables, so it is left alone.
@@ -121,6 +154,15 @@ class Script:
             return last.deciders
         return commands if "pipefail" in self.text else [last]
 
+    def _connect(self, writer: ShellCommand, reader: ShellCommand) -> None:
+        is_plain = FILTER.match(writer.words) or _NO_READER.match(writer.words)
+        may_leave = _STOPS_EARLY.match(reader.words) or not FILTER.match(reader.words)
+        if may_leave and not (is_plain or re.search("PIPESTATUS|pipefail", self.text)):
+            self.relays.append(reader := ShellCommand(reader.start, reader.start))
+        for command in (writer, *self.piped):
+            if writer.start <= command.start < writer.end:
+                command.outlet = command.outlet or (writer, reader)
+
     def _command(self) -> ShellCommand:
         self._read(_BLANKS)
         start = self._at
@@ -129,9 +171,11 @@ class Script:
         ):
             self._skip_lines()
             self._functions[name[1] or name[2]] = self._command().deciders
+            if _SHOWS_FUNCTIONS.search(self.text):
+                self._forget(start)
             return ShellCommand(start, self._at)
         if (deciders := self._compound()) is None:
-            deciders = self._simple()
+            return self._simple()
         while self._redirection():
             pass
         return ShellCommand(start, self._at, deciders)
@@ -154,13 +198,20 @@ class Script:
             return self._cases()
         if self._keyword("while|until"):
             self._until("do")
-            return self._until("done")
+            return self._loop("done")
         if self._keyword("for|select"):
             while not (self._keyword("do") or self._take(r"\{\s")):
                 if not (self._arithmetic() or self._word()):
                     self._expect(r"[;\n]")
-            return self._until(r"done|\}")
+            return self._loop(r"done|\}")
         return None
+
+    def _loop(self, closer: str) -> Sequence[ShellCommand]:
+        self._readers += ["", ""]  # any reader within may be started many times
+        self._loops += 1
+        deciders = self._until(closer)
+        self._loops -= 1
+        return deciders
 
     def _until(self, closer: str) -> Sequence[ShellCommand]:
         deciders = self._list()
@@ -191,7 +242,7 @@ class Script:
             self._skip_lines()
         return deciders
 
-    def _simple(self) -> Sequence[ShellCommand]:
+    def _simple(self) -> ShellCommand:
         begin, start = self._at, self._at
         words: list[str] = []
         self._substituted = ()
@@ -205,15 +256,16 @@ class Script:
                 words.append(word)
         if self._at == begin:
             raise UnknownSyntax(self.text[begin:])
-        if not words:
-            return self._substituted
-        if words[0] in self._functions:
-            return self._functions[words[0]]
-        if not re.match(_GREP, " ".join(words)):
-            return ()
-        self.greps.append(grep := ShellCommand(start, self._at))
-        grep.no_match = 1
-        return [grep]
+        command = ShellCommand(begin, self._at, () if words else self._substituted)
+        command.words = " ".join(words)
+        if words and not _NO_READER.match(command.words):
+            self._readers.append(command.words)
+        if words and words[0] in self._functions:
+            command.deciders = self._functions[words[0]]
+        elif re.match(_GREP, command.words):
+            self.greps.append(grep := ShellCommand(start, self._at))
+            grep.no_match, command.deciders = 1, [grep]
+        return command
 
     def _redirection(self) -> bool:
         if operator := self._take(_REDIRECTION):
@@ -234,6 +286,8 @@ class Script:
             elif not (self._read(r"""[^ \t\n;&|()<>'"`$\\]+""") or self._expansion(quoted=False)):
                 break
         word = self.text[start : self._at]
+        if re.fullmatch(r"""(?:\w+|[^'"]*\$)\[[^\]]*""", word):  # a[1|2]= or $[1|2]
+            raise UnknownSyntax(word)
         self._at = self._at if word else before
         return word
 
@@ -249,13 +303,20 @@ class Script:
             if not self._arithmetic():
                 self._at += 1
                 self._substituted = self._until(r"\)")
-        elif not self._in_backquotes and self._read("`"):
-            self._in_backquotes = True
-            self._substituted = self._until("`")
-            self._in_backquotes = False
+        elif found := self._read(r"`((?:\\.|[^\\`])*)`"):
+            self._backquoted(found)
         else:
             return bool(self._read(r"\\.?|\$\$?"))
         return True
+
+    def _backquoted(self, found: re.Match[str]) -> None:
+        if re.search(r"""\\[$`"\\\n]""", found[1]):  # the shell parses it without the backslashes
+            self._substituted = ()
+            self._readers += ["", ""]
+            return
+        text, self.text, self._at = self.text, self.text[: found.end(1)], found.start(1)
+        self._substituted = self._until(r"\Z")
+        self.text, self._at = text, found.end()
 
     def _enclosed(self, closer: str, quoted: bool = False) -> None:
         while not self._read(re.escape(closer)):
@@ -270,10 +331,11 @@ class Script:
 
     def _arithmetic(self) -> bool:
         """Reads ((...)), unless the two parentheses turn out to open two subshells."""
-        before, piped, greps = self._at, len(self.piped), len(self.greps)
+        before = self._at
         if self._take(r"\(\("):
             self._enclosed(")")
             if self._read(r"\)"):
                 return True
-        self._at, self.piped[piped:], self.greps[greps:] = before, [], []
+            self._forget(before)
+        self._at = before
         return False

@@ -50,7 +50,9 @@ class TaskInput:
     def _run(self, command: CommandOperator, reader: SplitReader) -> Iterator[bytes]:
         blocks = self._blocks(reader)
         if not reader.format.by_argument:
-            yield from command.run(blocks)
+            file, length = reader.split["file"], reader.split["end"] - reader.split["start"]
+            is_whole = length == file["size"] and not reader.copy
+            yield from command.run(blocks, file=file if is_whole else None)
             return
         yield from command.run((), [os.fsdecode(next(blocks))])
         for _ in blocks:  # which checks that the file has not changed meanwhile
