@@ -51,7 +51,7 @@ def test_bad_lines_are_skipped_on_request(plan):
     reader = source.reader()
     assert b"".join(reader.blocks()) == b'{"a": 1}\n{"a": 2}\n'
     assert [line for line, _ in reader.bad_records] == [1, 3, 5]
-    assert reader.skipped == {"bad_records": 2, "nul_bytes": 3, "unfinished_lines": 1}
+    assert reader.skipped == {"bad_records": 3, "nul_bytes": 3}
 
 
 def test_a_check_in_pieces_agrees_with_the_parser(plan, monkeypatch):

@@ -66,11 +66,14 @@ def finished_lines(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[byt
     """Blocks of a JSON log's lines, less a last one that its writer is in the middle of.
 
     That is a line of a live file that has no LF and does not parse. The reader notes it.
+    Under --skip-bad it is a bad record like any other.
     """
+
+    is_live = reader.split["file"].get("live") and not reader.format.options.get("skip_bad")
 
     def is_finished(line: bytes) -> bool:
         try:
-            if reader.split["file"].get("live") and not line.isspace():
+            if is_live and not line.isspace():
                 _check_in_pieces(line.decode("utf-8-sig", "replace").encode())
         except ValueError:
             reader.skip("unfinished_lines", reader.lines + 1, "the line is still being written")
