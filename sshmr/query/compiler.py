@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from sshmr.errors import UsageError
@@ -17,8 +18,11 @@ from sshmr.query.planner.stages import Partitions, StageBuilder
 from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import HIDDEN, InputTable
 from sshmr.query.tables.references import References
+from sshmr.query.tables.schema.guessing import Guesses, bind_by_guessing
+from sshmr.query.tables.schema.instants import needs_host_zones
+from sshmr.query.tables.schema.usage import usage_of
 from sshmr.query.tables.zones import zone_of_uploads
-from sshmr.query.text_order import refuse_misleading_order
+from sshmr.query.text_order import orders_unproven, refuse_misleading_order
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.quoting import literal
 from sshmr.worker.sql.sample import Sample, SampleSpec
@@ -38,16 +42,13 @@ _CLOCK = {
 _ALSO_READ_THE_CLOCK = ("ago", "current_timestamp", "current_time", "localtime", "localtimestamp")
 
 
-class UnknownColumn(UsageError):
-    """A larger sample may yet find it."""
-
-
 class Compiler:
     def __init__(self, binder: Binder, text: str, skip_bad: bool = False) -> None:
         self._binder, self._text = binder, text
         references = References(binder, _one_select(binder, text), skip_bad)
         self._tree, self.tables = references.query, references.tables
-        self._mentioned = syntax.mentioned_names(self._tree)
+        self._usage = usage_of(self._tree)
+        self._mentioned = self._usage.names
         self.is_volatile = is_volatile(self._tree)
         self.columns: list[Column] = []
 
@@ -57,7 +58,7 @@ class Compiler:
         wanted: list[str] | None = None
         if options.all_varchar or options.columns:
             wanted = []
-        elif not options.normalize_names and not self._may_use_unnamed_columns():
+        elif not options.normalize_names and not self._usage.has_unnamed:
             wanted = sorted({*self._mentioned, *(re.sub(r"_\d+$", "", n) for n in self._mentioned)})
         return SampleSpec(
             reading=table.reading,
@@ -68,35 +69,43 @@ class Compiler:
             tolerant=tolerant,
         )
 
-    def _may_use_unnamed_columns(self) -> bool:
-        nodes = list(syntax.walk(self._tree))
-        aliases = {n["alias"].lower() for n in nodes if syntax.is_table(n, "BASE_TABLE")}
-        return not aliases.isdisjoint(syntax.bare_names(self._tree)) or any(
-            node.get("class") in ("STAR", "POSITIONAL_REFERENCE")
-            or node.get("ref_type") == "NATURAL"
-            or node.get("type") == "PIVOT"
-            or (syntax.is_table(node, "BASE_TABLE") and node["column_name_alias"])
-            for node in nodes
-        )
-
     def bind(
         self, samples: Mapping[str, Sequence[Sample]], paths: Mapping[str, Sequence[str]]
     ) -> None:
         """Settles the tables' columns, and checks the query against them."""
-        binder = self._binder
-        mentioned = self._mentioned
+        binder, usage = self._binder, self._usage
         aliases = {node.get("alias", "").lower() for node in syntax.walk(self._tree)}
         if len(self.tables) > 1 or "filename" in aliases:  # then it means something else
-            mentioned = mentioned - {"filename"}
-        for table in self.tables:
-            table.settle(binder, samples.get(table.name, ()), paths[table.name], mentioned)
-            table.columns = binder.create_view(table.name, no_rows(table.columns))
-        self._bound = _with_columns_hidden(self._tree, {t.name: t for t in self.tables})
-        try:
+            usage = replace(usage, names=usage.names - {"filename"})
+
+        def bind_with(guesses: Guesses) -> None:
+            for table in self.tables:
+                its_samples, its_guesses = samples.get(table.name, ()), guesses.get(table, {})
+                table.settle(binder, its_samples, paths[table.name], usage, its_guesses)
+                table.columns = binder.create_view(table.name, no_rows(table.columns))
+            self._bound = _with_columns_hidden(self._tree, {t.name: t for t in self.tables})
             self.columns = binder.describe(binder.render(self._bound))
-        except Rejected as error:
-            raise self._mistake(error) from None
+
+        error = bind_by_guessing(self.tables, bind_with)
+        if error:  # DuckDB does not compare a TIMESTAMP_NS with an instant
+            wants = bool(re.match(r"Cannot (compare|mix) .*TIMESTAMP_NS", error.summary))
+        else:
+            wants = needs_host_zones(binder, self._bound, self.tables, samples, self._reads_clock)
+        if wants:
+            usage = replace(usage, wants_instants=True)
+            error = bind_by_guessing(self.tables, bind_with)
+        if error:
+            raise self._mistake(error)
         refuse_misleading_order(binder, self._bound, self.tables)
+        for table in self.tables:
+            table.orders_unproven = not table.is_certain and orders_unproven(
+                binder, self._bound, table
+            )
+
+    @property
+    def _reads_clock(self) -> bool:
+        called = {syntax.function_name(node) for node in syntax.walk(self._tree)} | self._mentioned
+        return not called.isdisjoint([*_CLOCK, *_ALSO_READ_THE_CLOCK])
 
     def _mistake(self, error: Rejected) -> UsageError:
         message = error.summary.replace("Values list", "the table")  # as DuckDB calls a view
@@ -107,7 +116,8 @@ class Compiler:
             f"{column} is text, because {note}"
             for table in self.tables
             for column, note in table.notes.items()
-            if column.lower() in self._mentioned and (is_misuse or (column,) in table.unordered)
+            if column.lower().rpartition(".")[2] in self._mentioned
+            and (is_misuse or note in table.unordered.values())
         )
         if error.fields.get("exception_type") == "Permission":
             return UsageError(
@@ -130,7 +140,9 @@ class Compiler:
             if is_unknown:
                 message = f"there is no column {error.fields['name']}"
             why = "\n".join(filter(None, (table.columns_note for table in self.tables)))
-            return UnknownColumn(message, columns=columns, note=why)
+            if any(not t.is_certain and t.kind in ("json", "logfmt") for t in self.tables):
+                why += "only the first lines were sampled; sample_size = -1 finds every key"
+            return UsageError(message, columns=columns, note=why)
         first, _, more = message.partition("\n")
         return UsageError(first, detail="\n".join(more.split("\n")[:6]).strip(), note=notes)
 
@@ -170,8 +182,7 @@ class Compiler:
     def _prelude(self, now: datetime) -> str:
         zone = self._binder.value("current_setting('TimeZone')")
         prelude = f"SET TimeZone = {literal(zone)};{zone_of_uploads(self.tables)}"
-        called = {syntax.function_name(node) for node in syntax.walk(self._tree)} | self._mentioned
-        if not called.isdisjoint([*_CLOCK, *_ALSO_READ_THE_CLOCK]):
+        if self._reads_clock:
             instant = f"(TIMESTAMPTZ '{now.isoformat()}')"
             prelude += "".join(
                 f'\nCREATE MACRO "{n}"{m.format(instant)};' for n, m in _CLOCK.items()

@@ -26,7 +26,7 @@ from sshmr.job.options import Job, job_flags, make_job
 from sshmr.query import values
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
-from sshmr.query.planning import QueryPlanner
+from sshmr.query.planning import Input, QueryPlanner
 from sshmr.query.table import Table
 from sshmr.query.tables.advice import in_sql_terms
 from sshmr.store.record import JobRecord
@@ -79,8 +79,15 @@ def run_query(
     """`start` runs a new job. It is called again if a value proves the first sample too small."""
     with Binder() as binder:
         compiler, job = _prepared(binder, text, job)
+        inputs: list[Input] = []
+
+        def first_planner(fleet: Fleet, record: JobRecord) -> QueryPlanner:
+            planner = QueryPlanner(fleet, record, compiler)
+            inputs[:] = planner.inputs
+            return planner
+
         try:
-            return start(job, partial(QueryPlanner, compiler=compiler, thorough=False)), compiler
+            return start(job, first_planner), compiler
         except JobFailed as error:
             can_repeat = not any(table.sources.are_fleeting for table in compiler.tables)
             if UNSAMPLED not in error.details or not can_repeat:
@@ -89,7 +96,7 @@ def run_query(
                 f"{error.details['input']}: {error.message}; "
                 "starting again, with the types inferred from every record"
             )
-        return start(job, partial(QueryPlanner, compiler=compiler, thorough=True)), compiler
+        return start(job, partial(QueryPlanner, compiler=compiler, earlier=inputs)), compiler
 
 
 def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
@@ -124,7 +131,7 @@ def explain_query(text: str, job: Job, cluster: Cluster) -> list[str]:
     from sshmr.query.explain import explain
 
     async def plan(fleet: Fleet) -> list[str]:
-        planner = QueryPlanner(fleet, record, compiler, thorough=False)
+        planner = QueryPlanner(fleet, record, compiler)
         nodes = fleet.nodes.values()
         _, absent = await on_each(
             nodes, lambda node: fleet.enlist(node, payload, planner.list_host)

@@ -12,9 +12,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet, Node
 from sshmr.coordinator.planning.search import FileSearch
-from sshmr.errors import SshmrError
+from sshmr.errors import SshmrError, UsageError
 from sshmr.job.plan import (
     COORDINATOR,
     FileTable,
@@ -24,7 +25,7 @@ from sshmr.job.plan import (
     plan_repeatable_maps,
 )
 from sshmr.query import cutting, sampling, small_tables
-from sshmr.query.compiler import Compiler, UnknownColumn
+from sshmr.query.compiler import Compiler
 from sshmr.query.planner.stages import Partitions
 from sshmr.query.results import ResultFormat
 from sshmr.query.tables.base import InputTable
@@ -35,7 +36,7 @@ from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.sample import Sample
 
 SAMPLE_BYTES = 1 << 20  # of each table, on each host
-SEARCHED_BYTES = 32 << 20  # for each slot, before a key of JSON or logfmt is called unknown
+SEARCHED_BYTES = 32 << 20  # for each slot, that are sampled before a query is refused
 
 
 @dataclass
@@ -52,6 +53,10 @@ class Input:
     def weight(self) -> int:
         return sum(map(cutting.weight, self.files))
 
+    @property
+    def is_sampled_whole(self) -> bool:
+        return all(sample["whole"] for sample in self.samples)
+
     def has_no_host(self, file: PlannedFile) -> bool:
         sources = self.table.sources
         is_own = len(file.hosts) == 1 and bool(sources.input or sources.source)
@@ -59,11 +64,17 @@ class Input:
 
 
 class QueryPlanner:
-    def __init__(self, fleet: Fleet, record: JobRecord, compiler: Compiler, thorough: bool) -> None:
-        """`thorough`: the types are inferred from every record."""
+    def __init__(
+        self, fleet: Fleet, record: JobRecord, compiler: Compiler, earlier: Sequence[Input] = ()
+    ) -> None:
+        """`earlier` has the inputs of a job whose sample proved too small.
+
+        This one then infers the types from every record. It reads the files that were planned for
+        that job, since a new listing would miss any that has been rotated away meanwhile.
+        """
         self._fleet, self._record, self._job = fleet, record, fleet.job
-        self._compiler, self._thorough = compiler, thorough
-        self.inputs = [Input(table, self._search_for(table)) for table in compiler.tables]
+        self._compiler, self._is_repeat = compiler, bool(earlier)
+        self.inputs = [*earlier] or [Input(t, self._search_for(t)) for t in compiler.tables]
 
     def _search_for(self, table: InputTable) -> FileSearch:
         options: dict[str, Any] = {**table.input_format(), **table.sources._asdict()}
@@ -72,13 +83,20 @@ class QueryPlanner:
         return FileSearch(self._fleet, self._record, replace(self._job, **options))
 
     async def list_host(self, node: Node) -> None:
-        for one in self.inputs:
+        for one in () if self._is_repeat else self.inputs:
             await one.search.list_host(node)
 
     async def plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
         self._slots = {node.name: self._fleet.slots(node) for node in nodes}
         for one in self.inputs:
-            await self._look_into(one, await one.search.files(nodes, absent))
+            if not self._is_repeat:
+                await self._look_into(one, await one.search.files(nodes, absent))
+            elif lost := {h: absent[h] for file in one.files for h in file.views if h in absent}:
+                raise folded(lost)
+            # What a command prints cannot be had again, if the sample should prove too small.
+            options, sources = one.table.options, one.table.sources
+            if self._is_repeat or options.sample_size == -1 or sources.are_fleeting:
+                await self._sample_everything(one)
         await self._bind()
         files = FileTable(chain.from_iterable(one.files for one in self.inputs))
         maps: dict[str, list[list[Range]]] = {}
@@ -129,9 +147,6 @@ class QueryPlanner:
             one.maps = plan_repeatable_maps(one.files, whole=False)
         else:
             one.maps = cutting.plan_maps(one.files, self._slots)
-        # What a command prints cannot be had again, if the sample should prove too small.
-        if self._thorough or table.options.sample_size == -1 or table.sources.are_fleeting:
-            await self._sample_everything(one)
 
     async def _sample(
         self, one: Input, groups: Sequence[Sequence[Range]], budget: int | None
@@ -140,7 +155,7 @@ class QueryPlanner:
         return await sampling.take_samples(self._fleet, spec, one.files, groups)
 
     async def _sample_everything(self, one: Input) -> None:
-        if not all(sample["whole"] for sample in one.samples):
+        if not one.is_sampled_whole:
             one.samples = await self._sample(one, one.maps, None)
 
     async def _bind(self) -> None:
@@ -149,14 +164,24 @@ class QueryPlanner:
             paths = {one.table.name: [f.first["path"] for f in one.files] for one in self.inputs}
             self._compiler.bind(samples, paths)
 
-        try:
-            await asyncio.to_thread(bind)
-        except UnknownColumn:
-            limit = SEARCHED_BYTES * sum(self._slots.values())
-            for one in self.inputs:
-                if one.table.kind in ("json", "logfmt") and one.weight <= limit:
-                    await self._sample_everything(one)
-            await asyncio.to_thread(bind)
+        while True:
+            refusal = None
+            try:
+                await asyncio.to_thread(bind)
+            except UsageError as error:  # a later key or value may yet make the query right
+                refusal = error
+            limit = SEARCHED_BYTES * sum(self._slots.values()) if refusal else 0
+            lacking = [
+                one
+                for one in self.inputs
+                if not one.is_sampled_whole and (one.table.is_undecided or one.weight <= limit)
+            ]
+            if not lacking:
+                break
+            for one in lacking:
+                await self._sample_everything(one)
+        if refusal:
+            raise refusal
         for one in self.inputs:
             # Otherwise the maps' SQL would change as the files outgrow the sample.
             one.table.is_certain &= not self._job.incremental

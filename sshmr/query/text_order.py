@@ -62,6 +62,13 @@ def refuse_misleading_order(binder: Binder, query: Tree, tables: Sequence[InputT
                 raise _refusal(suspect)
 
 
+def orders_unproven(binder: Binder, query: Tree, table: InputTable) -> bool:
+    """Whether the query orders text that values past the sample could make misleading."""
+    suspects = [_Suspect(table, path) for path in table.unproven]
+    query = syntax.rewrite(query, _unmark_casts)
+    return bool(suspects) and _MARKER in _ordered_types(binder, query, suspects)
+
+
 def _refusal(suspect: _Suspect) -> UsageError:
     column = ".".join(filter(None, suspect.path))
     return UsageError(

@@ -17,7 +17,7 @@ RECORDS = [
 ]
 ROWS = [
     (2**53 + 1, 'a"\\\né', date(2026, 1, 2), {"x": 1, "l": [1.5], "y": None}, "1", None),
-    (None, "7", None, {"x": None, "l": [], "y": {"z": "w"}}, '"1"', True),
+    (None, "7", None, {"x": None, "l": [], "y": {"z": "w"}}, "1", True),
 ]
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
 

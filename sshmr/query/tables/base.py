@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -11,6 +11,7 @@ from sshmr.query.binder import Binder, Column
 from sshmr.query.planner.carrier import no_rows
 from sshmr.query.tables import hive
 from sshmr.query.tables.options import Options
+from sshmr.query.tables.schema.usage import Usage
 from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.sql.inference import Profile, merge, new_profile
 from sshmr.worker.sql.model import RAW, Check, Reading, TableScan
@@ -18,6 +19,8 @@ from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.sample import Sample
 
 HIDDEN = {"_host": "host", "_file": "path"}
+# For a column without values. Most functions take a NULL, but those of times need a type.
+ANY_TYPE = ("VARCHAR", '"NULL"', "TIMESTAMP WITH TIME ZONE")
 
 
 class Sources(NamedTuple):
@@ -69,6 +72,7 @@ class Parse:
 class InputTable:
     kind: ClassVar[str] = "lines"
     needs_sample: ClassVar[bool] = True
+    usage: Usage
 
     def __init__(
         self, name: str, function: str, sources: Sources, options: Options, skip_bad: bool
@@ -79,13 +83,21 @@ class InputTable:
         self.bases: Collection[str] = ()  # the folders at which its relative patterns start
         self.columns: list[Column] = []
         self.used: Sequence[Column] = ()
+        self._unsettle()
+
+    def _unsettle(self) -> None:
         self.hidden: list[str] = []  # those that * leaves out
         self.notes: dict[str, str] = {}  # by column: why it is text, where that may surprise
         self.columns_note = ""  # why the columns are not those that one would expect
         # Text that stands for numbers or times, with the reason and advice. A path is the column's
         # name and then the names of struct fields, with "" for the items of a list.
         self.unordered: dict[tuple[str, ...], str] = {}
+        self.unproven: list[tuple[str, ...]] = []  # text that later values could make unordered
+        self.orders_unproven = False  # so the maps must look out for such values
+        self.open_types: dict[str, Sequence[str]] = {}  # by column: others that it may be given
         self.is_certain = True  # no record can disagree with the sample
+        self.is_undecided = False  # only the other records can tell what the query means
+        self.is_empty = False  # so it has any column that the query wants
         self._per_file: dict[str, str] = {}  # by column
 
     @property
@@ -119,22 +131,29 @@ class InputTable:
         raise NotImplementedError
 
     def settle(
-        self, binder: Binder, samples: Sequence[Sample], paths: Sequence[str], mentioned: set[str]
+        self,
+        binder: Binder,
+        samples: Sequence[Sample],
+        paths: Sequence[str],
+        usage: Usage,
+        guesses: Mapping[str, str],
     ) -> None:
-        """Fixes the columns. `mentioned` has every name in the query, in lower case."""
-        self.is_certain = all(sample["whole"] for sample in samples)
-        self.hidden, self.notes, self.unordered, self._per_file = [], {}, {}, {}
-        self.columns_note = ""
-        self.columns = self.own_columns(binder, samples)
+        """Fixes the columns. `guesses` has types for those that the samples leave open."""
+        self._unsettle()
+        self.usage, self.is_certain = usage, all(sample["whole"] for sample in samples)
+        own = self.own_columns(binder, samples)
+        self.columns = [Column(column, guesses.get(column, type_)) for column, type_ in own]
+        self.unordered = {p: why for p, why in self.unordered.items() if p[0] not in guesses}
+        self.unproven = [path for path in self.unproven if path[0] not in guesses]
         self._add_path_columns(binder, paths)
+        if not own:
+            self.is_empty, self.is_undecided = True, True
+            for column, type_name in (guesses or {"column0": "VARCHAR"}).items():
+                self._add_per_file(column, type_name, "NULL")
+                self.open_types[column] = ANY_TYPE
         for column, value in {**HIDDEN, "filename": "path"}.items():  # the last is DuckDB's own
-            if column in mentioned and self._add_per_file(column, "VARCHAR", value):
+            if column in usage.names and self._add_per_file(column, "VARCHAR", value):
                 self.hidden.append(column)
-        if not self.columns:
-            raise UsageError(
-                f"{self.label} has no columns, since its files hold no records",
-                next="check the pattern, or name the columns with columns = {name: 'TYPE'}",
-            )
 
     def _add_per_file(self, column: str, type_name: str, value: str) -> bool:
         if any(known.name.lower() == column.lower() for known in self.columns):

@@ -4,23 +4,52 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sshmr.query.binder import Binder, Column
-from sshmr.query.tables.base import InputTable, Parse, merged_profile
+from sshmr.query.tables.base import Parse, merged_profile
 from sshmr.query.tables.options import canonical_type
-from sshmr.query.tables.typed import (
-    Conversion,
-    inferred,
-    reject_misfit,
-)
+from sshmr.query.tables.schema.keys import keys_by_column, reject_new_keys
+from sshmr.query.tables.typed import Conversion, InferredTable, reject_misfit
 from sshmr.worker.sql.inference import MOST_FIELDS, Profile
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import Sample
 
+_READ_BY_DUCKDB = ("BOOLEAN", "BIGINT", "HUGEINT", "DOUBLE", "VARCHAR")
 
-class JsonTable(InputTable):
+
+class _Schema(NamedTuple):
+    """The type of the JSON values at one path. Without a conversion or fields they stay JSON."""
+
+    kinds: list[str]
+    conversion: Conversion | None
+    fields: dict[str, _Schema]  # a list's items are under ""
+
+    @property
+    def type(self) -> str:
+        if "" in self.fields:
+            return self.fields[""].type + "[]"
+        if self.fields:
+            return f"STRUCT({', '.join(f'{name(k)} {f.type}' for k, f in self.fields.items())})"
+        return self.conversion.type if self.conversion else "JSON"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether json_transform gives the values by itself."""
+        is_read = not self.conversion or self.conversion.type in _READ_BY_DUCKDB
+        return is_read and all(field.is_plain for field in self.fields.values())
+
+    @property
+    def structure(self) -> Any:
+        """As json_transform takes it."""
+        if "" in self.fields:
+            return [self.fields[""].structure]
+        fields = {key: field.structure for key, field in self.fields.items()}
+        return fields or (self.type if self.is_plain else "JSON")
+
+
+class JsonTable(InferredTable):
     kind = "json"
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
@@ -29,101 +58,94 @@ class JsonTable(InputTable):
             key: canonical_type(binder, written)
             for key, written in (self.options.columns or {}).items()
         }
-        self._profiles = profile["fields"]
         self._has_objects = "object" in profile["kinds"] or bool(self._given)
         if not self._has_objects:
             self.columns_note = (
                 f"no value in {self.label} is a JSON object; "
-                "look for an empty file, or for a comment or title above the JSON"
+                "look for a comment or title above the JSON"
             )
-            self._keys: dict[str, str] = {}
-            return [Column("json", "JSON")]
-        keys = list(self._given or self._profiles)
-        self._keys = dict(zip(column_names(keys), keys, strict=True))
-        columns = []
-        for column, key in self._keys.items():
-            type_name = self._given.get(key) or self._type(self._profiles[key], is_nested=False)
-            columns.append(Column(column, type_name))
-            kinds = [] if self._given else self._profiles[key]["kinds"]
-            if len(kinds) > 1:
-                self.notes[column] = f"its JSON values are of several kinds ({', '.join(kinds)})"
-                self.unordered[(column,)] = self.notes[column]
-            elif kinds == ["text"] and type_name == "VARCHAR":
-                self.notes[column] = "its values are in quotes: use try_cast or strptime"
-        return columns
+            self.is_undecided = True
+            return [Column("json", "JSON")] if profile["kinds"] else []
+        if self._given:
+            self._keys = dict(zip(column_names(list(self._given)), self._given, strict=True))
+            return [Column(column, self._given[key]) for column, key in self._keys.items()]
+        self._keys = keys_by_column(self, list(profile["fields"]))
+        self._schemas = {c: self._schema((c,), profile["fields"][k]) for c, k in self._keys.items()}
+        return [Column(column, schema.type) for column, schema in self._schemas.items()]
 
-    def _scalar(self, profile: Profile, is_nested: bool) -> Conversion | None:
-        if profile["kinds"] == ["boolean"]:
-            return Conversion("BOOLEAN")
-        if profile["kinds"] not in (["text"], ["number"]):
-            return None
-        conversion = inferred(profile, self.options.spelling)
-        if conversion.type == "VARCHAR" and profile["kinds"] == ["number"]:
-            return None
-        if (
-            is_nested
-            and conversion.form
-            and (conversion.form.format or "DECIMAL" in conversion.type)
-        ):
-            return Conversion("VARCHAR") if profile["kinds"] == ["text"] else None
-        return conversion
+    def _schema(self, path: tuple[str, ...], profile: Profile) -> _Schema:
+        """Where strings stand beside other values, all are text, so that the strings compare."""
+        kinds, fields = profile["kinds"], profile["fields"]
+        if kinds == ["list"] or _is_struct(profile):
+            return _Schema(kinds, None, {k: self._schema((*path, k), f) for k, f in fields.items()})
+        if kinds == ["boolean"]:
+            return _Schema(kinds, Conversion("BOOLEAN"), {})
+        if kinds in ([], ["text"]) or (kinds == ["number"] and profile["fits"]):
+            return _Schema(kinds, self.infer(path, profile), {})
+        if "text" in kinds and path[-1].lower() not in self.usage.taken_apart:
+            return _Schema(kinds, self.infer(path, {**profile, "fits": []}), {})
+        if kinds == ["object"] and not fields:
+            kinds = []  # {} is all that is known to fit
+        why = f"its values stay JSON ({', '.join(profile['kinds'])}): cast what you take from it"
+        self.notes[".".join(filter(None, path))] = self.unordered[path] = why
+        return _Schema(kinds, None, {})
 
-    def _structure(self, profile: Profile) -> Any:
-        """As json_transform takes it. Values of mixed kinds stay JSON."""
-        if scalar := self._scalar(profile, is_nested=True):
-            return scalar.type
-        if profile["kinds"] == ["list"]:
-            return [self._structure(profile["fields"][""])]
-        if _is_struct(profile):
-            return {key: self._structure(field) for key, field in profile["fields"].items()}
-        return "JSON"
-
-    def _type(self, profile: Profile, is_nested: bool) -> str:
-        if scalar := self._scalar(profile, is_nested):
-            return scalar.type
-        if profile["kinds"] == ["list"]:
-            return self._type(profile["fields"][""], is_nested=True) + "[]"
-        if _is_struct(profile):
-            fields = (
-                f"{name(k)} {self._type(f, is_nested=True)}" for k, f in profile["fields"].items()
-            )
-            return f"STRUCT({', '.join(fields)})"
-        return "JSON"
-
-    def _scalar_value(self, value: str, profile: Profile, conversion: Conversion) -> str:
+    def _scalar_value(self, value: str, kinds: list[str], conversion: Conversion) -> str:
         """NULL where the JSON text `value` is of another kind or form."""
         text = f"{value}::VARCHAR"
-        if profile["kinds"] == ["boolean"]:
+        if kinds == ["boolean"]:
             return f"CASE {text} WHEN 'true' THEN true WHEN 'false' THEN false END"
-        if profile["kinds"] == ["text"]:
+        if kinds == ["text"]:
             bare = f"replace({text}, '\"', '')"
             inside = f"CASE WHEN contains({text}, '\\') THEN {value} ->> '$' ELSE {bare} END"
             text = f"CASE WHEN starts_with({text}, '\"') THEN {inside} END"
+        elif kinds != ["number"]:
+            text = f"({value} ->> '$')"
         elif conversion.type == "DOUBLE":  # only a whole number is still as it was written
             is_exact = f"strlen({text}) <= 15 OR regexp_matches({text}, '[.e]')"
             number = f"TRY_CAST({text} AS DOUBLE)"
             return f"CASE WHEN {is_exact} OR abs({number}) < {2**53} THEN {number} END"
-        return conversion.value(text, self.options.spelling, self.is_certain)
+        return conversion.value(text, self)
 
-    def _fits(self, value: str, profile: Profile, depth: int) -> str:
-        """Whether a nested JSON value has the profile."""
-        if scalar := self._scalar(profile, is_nested=True):
-            test = f"{self._scalar_value(value, profile, scalar)} IS NOT NULL"
-        elif profile["kinds"] == ["list"]:
+    def _fits(self, value: str, schema: _Schema, depth: int) -> str:
+        """Whether a nested JSON value leaves the schema as it is."""
+        if schema.conversion:
+            test = f"{self._scalar_value(value, schema.kinds, schema.conversion)} IS NOT NULL"
+        elif "" in schema.fields:
             item = f"item{depth}"
-            misfit = f"NOT {self._fits(item, profile['fields'][''], depth + 1)}"
+            misfit = f"NOT {self._fits(item, schema.fields[''], depth + 1)}"
             misfits = f"list_filter(json_extract({value}, '$[*]'), lambda {item}: {misfit})"
             test = f"starts_with({value}::VARCHAR, '[') AND len({misfits}) = 0"
-        elif _is_struct(profile):
-            tests = [f"starts_with({value}::VARCHAR, '{{')", _has_only(value, profile["fields"])]
-            for key, field in profile["fields"].items():
+        elif schema.fields:
+            keys = f"[{', '.join(map(literal, schema.fields))}]"
+            tests = [
+                f"starts_with({value}::VARCHAR, '{{') AND list_has_all({keys}, json_keys({value}))"
+            ]
+            for key, field in schema.fields.items():
                 tests.append(
                     self._fits(f"json_extract({value}, {_pointer(key)})", field, depth + 1)
                 )
             test = " AND ".join(tests)
+        elif not schema.kinds:
+            test = f"{value}::VARCHAR = '{{}}'"
         else:
-            test = "true" if profile["kinds"] else "false"
+            test = "true" if "text" in schema.kinds else f"json_type({value}) <> 'VARCHAR'"
         return f"(coalesce({value}::VARCHAR, 'null') = 'null' OR {test})"
+
+    def _completed(self, value: str, schema: _Schema, depth: int) -> str:
+        """Converts what json_transform has left as JSON, such as the times in a struct."""
+        if schema.is_plain:
+            return value
+        if schema.conversion:
+            return self._scalar_value(value, schema.kinds, schema.conversion)
+        if "" in schema.fields:
+            item = self._completed(f"item{depth}", schema.fields[""], depth + 1)
+            return f"list_transform({value}, lambda item{depth}: {item})"
+        fields = (
+            f"{name(key)} := {self._completed(f'{value}[{literal(key)}]', field, depth)}"
+            for key, field in schema.fields.items()
+        )
+        return f"CASE WHEN {value} IS NOT NULL THEN struct_pack({', '.join(fields)}) END"
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         parse.skip_blank_lines()
@@ -137,12 +159,9 @@ class JsonTable(InputTable):
         parse.add(found=f"TRY(json_extract(line, [{pointers}]))")
         is_object = "(starts_with(line, '{') OR regexp_matches(line, '^\\s*\\{'))"
         parse.reject_line(f"found IS NULL OR NOT {is_object}", "a line is not a JSON object", fix)
-        if not self.is_certain and not self._given and len(used) == len(self._keys):
-            message = "a line has a key that the first lines lack"
-            advice = "give the table sample_size = -1, which finds the keys of every line"
-            parse.reject(
-                f"NOT TRY({_has_only('line', self._profiles)})", "line", message, advice, ""
-            )
+        if not self._given:
+            absences = {column: f"found[{index}] IS NULL" for index, column in enumerate(used, 1)}
+            reject_new_keys(self, parse, self._keys, absences, "TRY(json_keys(line))")
         labels = {column: f"j{index}" for index, column in enumerate(used, 1)}
         present = "CASE WHEN found[{0}]::VARCHAR <> 'null' THEN found[{0}] END".format
         parse.add(**{label: present(label[1:]) for label in labels.values()})
@@ -157,22 +176,19 @@ class JsonTable(InputTable):
             reject_misfit(parse, is_lost, value, column, conversion)
             if given == "JSON" or given.endswith("]") or given.startswith(("STRUCT", "MAP")):
                 return f"TRY(json_transform({value}, {literal(json.dumps(given))}))"
-            return conversion.value(f"({value} ->> '$')", self.options.spelling, False)
-        profile = self._profiles[key]
-        if scalar := self._scalar(profile, is_nested=False):
-            reject_misfit(parse, is_lost, value, column, scalar)
-            return self._scalar_value(value, profile, scalar)
+            return conversion.value(f"({value} ->> '$')", self)
+        schema = self._schemas[column]
+        if schema.conversion:
+            reject_misfit(parse, is_lost, value, column, schema.conversion)
+            return self._scalar_value(value, schema.kinds, schema.conversion)
         if not self.is_certain:
-            conversion = Conversion(
-                self._type(profile, is_nested=False), is_unseen=not profile["kinds"]
-            )
-            reject_misfit(parse, f"NOT {self._fits(value, profile, 0)}", value, column, conversion)
-        structure = self._structure(profile)
-        return (
-            value
-            if structure == "JSON"
-            else f"json_transform({value}, {literal(json.dumps(structure))})"
-        )
+            misfits = f"NOT {self._fits(value, schema, 0)}"
+            reject_misfit(parse, misfits, value, column, Conversion(schema.type))
+        if not schema.fields:
+            return value
+        read = f"json_transform({value}, {literal(json.dumps(schema.structure))})"
+        parse.add(**{f"{value}t": read})
+        return self._completed(f"{value}t", schema, 0)
 
 
 def _is_struct(profile: Profile) -> bool:
@@ -184,7 +200,3 @@ def _is_struct(profile: Profile) -> bool:
 
 def _pointer(key: str) -> str:
     return literal("/" + key.replace("~", "~0").replace("/", "~1"))
-
-
-def _has_only(value: str, keys: Collection[str]) -> str:
-    return f"list_has_all([{', '.join(map(literal, keys))}]::VARCHAR[], json_keys({value}))"

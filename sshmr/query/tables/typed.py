@@ -8,9 +8,14 @@ from typing import NamedTuple
 
 from sshmr.errors import UsageError
 from sshmr.query.binder import Binder, Column
-from sshmr.query.tables.base import InputTable, Parse
+from sshmr.query.tables.base import ANY_TYPE, InputTable, Parse
 from sshmr.query.tables.options import canonical_type
-from sshmr.worker.sql.inference import Form, Profile, Spelling, forms_for
+from sshmr.query.tables.schema import times
+from sshmr.query.tables.schema.text import misleads, stays_harmless, why_text
+from sshmr.query.tables.zones import in_host_zone
+from sshmr.worker.logs import stamps
+from sshmr.worker.sql.inference import BARE_EXPONENT, PADDED, Form, Profile, Spelling, forms_for
+from sshmr.worker.sql.lookalikes import MOST_WORDS, Examples
 from sshmr.worker.sql.quoting import literal
 
 _EXACT = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL\(.*\)")
@@ -22,28 +27,46 @@ class Conversion(NamedTuple):
     form: Form | None = None  # where it was inferred
     is_given: bool = False
     is_unseen: bool = False  # the sample had no value
+    unlike: str = ""  # a pattern of numbers that the type holds, but that would make it text
+    examples: Examples | None = None  # of text that later values could make unordered
 
-    def value(self, text: str, spelling: Spelling, is_certain: bool) -> str:
+    def value(self, text: str, table: InputTable) -> str:
         """NULL where the text does not hold a value of the type, exactly."""
+        spelling, is_certain = table.options.spelling, table.is_certain
         if self.is_unseen and not is_certain:
             return "NULL"
+        if self.examples and table.orders_unproven and not is_certain:
+            return f"CASE WHEN {stays_harmless(self.examples, text)} THEN {text} END"
         if self.type == "VARCHAR":
             return text
         if _NUMERIC.fullmatch(self.type):
             text = _as_plain_number(text, spelling)
-        value = f"TRY_CAST({text} AS {self.type})"
-        if self.form and self.form.format:
-            value = f"try_strptime(trim({text}), {literal(self.form.format)})::{self.type}"
-        elif self.is_given and (written := _given_format(self.type, spelling)):
-            value = f"try_strptime(trim({text}), {literal(written)})::{self.type}"
+        value = self._read(text, spelling)
         test = None
         if self.form and not is_certain:
             test = self._has_form(text, value, self.form)
+            if self.unlike:
+                test = f"({test}) AND NOT regexp_matches({text}, {literal(self.unlike)})"
         elif self.is_given and self.type.startswith("DECIMAL"):
             test = f"{value} = coalesce(TRY_CAST({text} AS DECIMAL(38, 18)), {value})"
         elif self.is_given and _EXACT.fullmatch(self.type):  # a cast would round 1.5 to 2
             test = f"{value}::DOUBLE = TRY_CAST({text} AS DOUBLE)"
         return f"CASE WHEN {test} THEN {value} END" if test else value
+
+    def _read(self, text: str, spelling: Spelling) -> str:
+        form = self.form
+        if form and "TZ" in self.type and "TZ" not in form.type:
+            return times.as_instant(self._replace(type=form.type)._read(text, spelling), self.type)
+        if form and form.format and not form.holds:
+            return times.read_stamp(text, form)
+        if written := form.format if form else _given_format(self.type, spelling):
+            return f"try_strptime(trim({text}), {literal(written)})::{self.type}"
+        value = f"TRY_CAST({text} AS {self.type})"
+        if self.type == "TIMESTAMP WITH TIME ZONE":  # as a given type is called
+            is_local = f"regexp_full_match({text}, {literal(stamps.strict_iso())})"
+            local = in_host_zone(f"TRY_CAST({text} AS TIMESTAMP)")
+            return f"CASE WHEN {is_local} THEN {local} ELSE {value} END"
+        return value
 
     def _has_form(self, text: str, value: str, form: Form) -> str:
         """A pattern costs more than the parsing, so the usual numbers are passed without one."""
@@ -85,42 +108,38 @@ def _is_exact_double(text: str, value: str) -> str:
     return f"CASE WHEN {text} ILIKE '%e%' THEN true ELSE {same} AND abs({value}) < {2**53} END"
 
 
-def inferred(profile: Profile, spelling: Spelling) -> Conversion:
+def _stamp_formats(profile: Profile, spelling: Spelling) -> list[str]:
+    """Returns those that fit all the values. A format that the query gives rules out its rivals."""
+    fits = [name for name in profile["fits"] or () if name in stamps.FORMATS]
+    given = spelling["timestamp_format"] if "clock" in profile["traits"] else None
+    given = given or spelling["date_format"]
+    return [name for name in fits if not given or name in (given, stamps.ISO) or "%b" in name]
+
+
+def _inferred(profile: Profile, spelling: Spelling) -> Conversion:
     if profile["fits"] is None:
         return Conversion("VARCHAR", is_unseen=True)
     known = forms_for(spelling)
     fits = [name for name in known if name in profile["fits"]]
     if profile["digits"] + profile["scale"] > 38 and "decimal" in fits:
         fits.remove("decimal")
-    if not fits or (len(fits) > 1 and fits[0].startswith("%d") and fits[1].startswith("%m")):
-        return Conversion("VARCHAR")  # 01/02/2026 could be either
-    form = known[fits[0]]
-    if form.type == "VARCHAR":
+    form = known[fits[0]] if fits else None
+    if not form and len(formats := _stamp_formats(profile, spelling)) == 1:
+        form = times.stamp_form(formats[0], profile["traits"])
+    if not form:
         return Conversion("VARCHAR")
     return Conversion(
-        f"DECIMAL(38,{profile['scale']})" if fits[0] == "decimal" else form.type, form
+        f"DECIMAL(38,{profile['scale']})" if form.type == "DECIMAL" else form.type, form
     )
 
 
-def _has_doubtful_dates(profile: Profile) -> bool:
-    return any(name.startswith("%") for name in profile["fits"] or ())
-
-
-def _only_looks_like_text(profile: Profile) -> bool:
-    return _has_doubtful_dates(profile) or profile["fits"] == ["adorned"]
-
-
-def why_text(profile: Profile) -> str:
-    if profile["fits"] is None:
-        return "it has no values: give its type with types = {name: 'TYPE'}"
-    if _has_doubtful_dates(profile):
-        return "its dates could have the day or the month first: give dateformat = '%d/%m/%Y', say"
-    if not profile["oddity"]:
-        return "its files write it in different ways"
-    note = f"it has the value {profile['oddity']!r}"
-    if re.fullmatch(r" *[-+]?[\d.,' ]*[,' ]\d[\d.,]* *", profile["oddity"]):
-        return f"{note}: give decimal_separator or thousands"
-    return f"{note}: give nullstr or dateformat for such values, or use try_cast"
+def _as_logged(conversion: Conversion, traits: Collection[str]) -> Conversion:
+    """Keeps fractions as text unless all have as many places, or none ends in a needless zero."""
+    places = [int(trait.split()[1]) for trait in traits if trait.startswith("places")]
+    if BARE_EXPONENT in traits or (PADDED in traits and len(places) > 1):
+        return Conversion("VARCHAR")
+    odd = rf"\.(?:\d{{1,{places[0] - 1}}}\b|\d{{{places[0] + 1}}})" if PADDED in traits else PADDED
+    return conversion._replace(unlike=f"{odd}|{BARE_EXPONENT}")
 
 
 def reject_misfit(
@@ -136,7 +155,41 @@ def reject_misfit(
         parse.reject(condition, shown, message, fix, column)
 
 
-class TextTable(InputTable):
+class InferredTable(InputTable):
+    """A table whose types come from the profiles of its values."""
+
+    def infer(self, path: tuple[str, ...], profile: Profile) -> Conversion:
+        """Chooses the type at a path, and notes what the compiler must know of it."""
+        if not (self.usage.has_unnamed or path[0].lower() in self.usage.names):
+            return Conversion("VARCHAR")  # it was not sampled, and its values are never seen
+        conversion = _inferred(profile, self.options.spelling)
+        if self.kind in ("logfmt", "regex") and conversion.type.startswith(("DOUBLE", "DECIMAL")):
+            as_number, conversion = conversion, _as_logged(conversion, profile["traits"])
+            if conversion.type == "VARCHAR" and BARE_EXPONENT not in profile["traits"]:
+                self.open_types[path[0]] = [as_number.type]  # for a query that computes with it
+        if conversion.type in ("TIMESTAMP", "TIMESTAMP_NS") and self.usage.wants_instants:
+            return conversion._replace(type=conversion.type.replace("STAMP", "STAMPTZ"))
+        if conversion.is_unseen and len(path) == 1:
+            self.open_types[path[0]] = ANY_TYPE
+        if conversion.type != "VARCHAR" or conversion.is_unseen:
+            return conversion
+        examples, formats = profile["examples"], _stamp_formats(profile, self.options.spelling)
+        why = why_text(examples, self.kind == "json")
+        if len(formats) > 1:
+            self.is_undecided = True
+            why = f"its dates could be {' or '.join(formats)}: give one as dateformat"
+            if self.is_certain and self.usage.has_iso_date and path[-1].lower() in self.usage.names:
+                raise UsageError(f"{path[-1]} cannot be compared with a date, because {why}")
+        self.notes[".".join(filter(None, path))] = why
+        if misleads(examples):
+            self.unordered[path] = why
+        elif len(examples["words"]) <= MOST_WORDS:
+            self.unproven.append(path)
+            return conversion._replace(examples=examples)
+        return conversion
+
+
+class TextTable(InferredTable):
     """A subclass says which text each column has."""
 
     _conversions: dict[str, Conversion]
@@ -148,7 +201,7 @@ class TextTable(InputTable):
                 raise UsageError(f"{self.label} has {len(profiles)} columns, but more types")
             given = dict(zip(profiles, given, strict=False))
         types = {column.lower(): written for column, written in given.items()}
-        if unknown := types.keys() - {column.lower() for column in profiles}:
+        if profiles and (unknown := types.keys() - {column.lower() for column in profiles}):
             raise UsageError(
                 f"{self.label} has no column {min(unknown)}", columns=", ".join(profiles)
             )
@@ -161,11 +214,7 @@ class TextTable(InputTable):
             elif self.options.all_varchar:
                 conversion = Conversion("VARCHAR", is_given=True)
             else:
-                conversion = inferred(profile, self.options.spelling)
-                if conversion.type == "VARCHAR":
-                    self.notes[column] = why_text(profile)
-                    if _only_looks_like_text(profile):
-                        self.unordered[(column,)] = self.notes[column]
+                conversion = self.infer((column,), profile)
             self._conversions[column] = conversion
         return [Column(column, conversion.type) for column, conversion in self._conversions.items()]
 
@@ -182,7 +231,7 @@ class TextTable(InputTable):
         values = {}
         for column, text in labels.items():
             conversion = self._conversions[column]
-            value = parse.values[column] = conversion.value(text, spelling, self.is_certain)
+            value = parse.values[column] = conversion.value(text, self)
             if value != text:
                 values[f"{text}v"], parse.values[column] = value, f"{text}v"
                 reject_misfit(

@@ -11,6 +11,9 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any, Callable, Collection, Iterable, NamedTuple, TypedDict
 
+from sshmr.worker.logs import stamps
+from sshmr.worker.sql import lookalikes
+
 MOST_FIELDS = 200  # objects with more keys than this are maps, not records
 
 
@@ -26,10 +29,11 @@ class Spelling(TypedDict):
 
 class Profile(TypedDict):
     kinds: list[str]  # of JSON values: "text", "number", "boolean", "object" and "list"
-    fits: list[str] | None  # the forms that hold every value; None until there is one
+    fits: list[str] | None  # the forms and stamp formats that hold every value; None: no value yet
+    traits: list[str]  # what some of the values have, as `_number_traits` and `_stamp_traits` say
     scale: int  # the most digits after a number's point
     digits: int  # and before it
-    oddity: str | None  # a value that is no number, among numbers or not
+    examples: lookalikes.Examples
     fields: dict[str, Profile]  # a list's items are under ""
 
 
@@ -54,8 +58,7 @@ def _is_exact_double(text: str) -> bool:
 
 
 def _is_date(text: str) -> object:
-    text = text.strip()
-    return datetime(int(text[:4]), int(text[5:7]), int(text[8:10]))
+    return stamps.date_of(*text.strip().split("-"))
 
 
 def _written(type_name: str, pattern: str, date_format: str) -> Form:
@@ -69,10 +72,8 @@ _WHOLE = r"-?(?:0|[1-9]\d*)"  # 007 and +4930 are codes
 _FIXED = r"(?:-?(?:0|[1-9]\d*)(?:\.\d*)?|[-+]?\.\d+|\+(?:0|[1-9]\d*)\.\d*)"
 _EXPONENT = r"(?:[eE][-+]\d+|e\d+)"
 _FLOAT = rf"{_FIXED}{_EXPONENT}?|{_WHOLE}\.\d+E\d+|[-+]?(?i:nan|inf|infinity)"  # 0E8 is a code
-_DATE = r"\d{4}-\d\d-\d\d"
-_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,%d})?)?"
-_ZONE = r"(?:Z| UTC| ?[-+](?:[01]\d)(?::?[0-5]\d)?)"
-_SECONDS = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,%d})?"
+# In a log, the version 3.10 is not 3.1, and 1234e56 is a commit.
+PADDED, BARE_EXPONENT = r"\.\d+0\b", r"(?:^|[ -])\d+e\d"
 
 # The first that fits is chosen.
 FORMS = {
@@ -81,57 +82,28 @@ FORMS = {
     "hugeint": Form("HUGEINT", r"-?(?:0|[1-9]\d{0,37})"),
     "double": Form("DOUBLE", _FLOAT, None, _is_exact_double),
     "decimal": Form("DECIMAL", _FIXED),
-    "date": Form("DATE", _DATE, None, _is_date),
-    "time": Form("TIME", _CLOCK % 6),
-    "timestamp": Form("TIMESTAMP", f"{_DATE}(?:[ T]{_CLOCK % 6})?", None, _is_date),
-    "timestamp_ns": Form("TIMESTAMP_NS", f"{_DATE}(?:[ T]{_CLOCK % 9})?", None, _is_date),
-    "timestamptz": Form("TIMESTAMPTZ", f"{_DATE}[ T]{_SECONDS % 6}{_ZONE}", None, _is_date),
-    "timestamptz_ns": Form("TIMESTAMPTZ_NS", f"{_DATE}[ T]{_SECONDS % 9}{_ZONE}", None, _is_date),
+    "date": Form("DATE", stamps.strict_iso(clock=False), None, _is_date),
+    "time": Form("TIME", r"(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?"),
 }
 NUMBERS = ("bigint", "hugeint", "double", "decimal")
-for _mark in "/.-":
-    _days = {
-        _mark.join(["%d", "%m", "%Y"]): rf"\d\d?\{_mark}\d\d?\{_mark}\d{{4}}",
-        _mark.join(["%m", "%d", "%Y"]): rf"\d\d?\{_mark}\d\d?\{_mark}\d{{4}}",
-        _mark.join(["%Y", "%m", "%d"]): rf"\d{{4}}\{_mark}\d\d?\{_mark}\d\d?",
-    }
-    _times = {
-        "": "",
-        " %H:%M": r" \d\d?:\d\d",
-        " %H:%M:%S": r" \d\d?:\d\d:\d\d",
-        " %I:%M %p": r" \d\d?:\d\d [AP]M",
-        " %I:%M:%S %p": r" \d\d?:\d\d:\d\d [AP]M",
-    }
-    for _day, _day_pattern in _days.items():
-        for _time, _time_pattern in _times.items():
-            _type = "TIMESTAMP" if _time else "DATE"
-            FORMS[_day + _time] = _written(_type, _day_pattern + _time_pattern, _day + _time)
-
-
-_MISSING = r"(?i:n/?a|null|none|-+|\?|#[a-z/0]+[!?]?)"
-_GROUPED = r"(?:0|[1-9]\d*|[1-9]\d{0,2}(?:(?:,\d{3})+|(?:\.\d{3})+,\d+|(?:[' \xa0]\d{3})+))"
-_ADORNED = rf"[-+(\u2212]?[$€£]? ?{_GROUPED}(?:[.,]\d+)? ?[-%$€£)]?".replace(r"\u2212", "\u2212")
-FORMS["missing"] = Form("VARCHAR", _MISSING)
-# Numbers as people write them. They stay text, but must not be sorted as text unnoticed.
-FORMS["adorned"] = Form("VARCHAR", f"{_MISSING}|{_ADORNED}")
 
 
 def forms_for(spelling: Spelling) -> dict[str, Form]:
-    """A format that the query gives takes the place of the guesses for its type."""
+    """Returns the forms in the order of choice, which starts with the query's own formats."""
     forms = dict(FORMS)
     for type_name, given in (
         ("DATE", spelling["date_format"]),
         ("TIMESTAMP", spelling["timestamp_format"]),
     ):
         if given:
-            forms = {n: f for n, f in forms.items() if not (f.format and f.type == type_name)}
             zoned = "TIMESTAMPTZ" if "%z" in given.lower() else type_name
             forms = {f"given {type_name}": _written(zoned, ".*", given), **forms}
     return forms
 
 
 def new_profile() -> Profile:
-    return Profile(kinds=[], fits=None, scale=0, digits=0, oddity=None, fields={})
+    examples = lookalikes.Examples(amounts=[], words=[], gap=None)
+    return Profile(kinds=[], fits=None, traits=[], scale=0, digits=0, examples=examples, fields={})
 
 
 class Profiler:
@@ -141,7 +113,7 @@ class Profiler:
         self._spelling, self._forms = spelling, forms_for(spelling)
 
     def texts(self, profile: Profile, values: Iterable[str]) -> None:
-        if profile["fits"] != []:
+        if profile["fits"] != [] or len(profile["examples"]["words"]) <= lookalikes.MOST_WORDS:
             self._narrow(profile, set(values).difference(self._spelling["nulls"]), self._forms)
 
     def json_values(self, profile: Profile, values: Iterable[Any]) -> None:
@@ -178,12 +150,13 @@ class Profiler:
                     self.json_values(field, values)
 
     def _narrow(self, profile: Profile, values: set[str], allowed: Collection[str]) -> None:
-        if not values or profile["fits"] == []:
+        if not values:
             return
         numbers = self._as_plain_numbers(values)
+        earlier = profile["fits"]
         fits = [
             name
-            for name in (allowed if profile["fits"] is None else profile["fits"])
+            for name in (allowed if earlier is None else earlier)
             if name in allowed
             and _all_fit(self._forms[name], numbers if name in NUMBERS else values)
         ]
@@ -191,14 +164,14 @@ class Profiler:
             parts = [text.strip(" +-").partition(".") for text in numbers]
             profile["digits"] = max(profile["digits"], *(len(whole) for whole, _, _ in parts))
             profile["scale"] = max(profile["scale"], *(len(fraction) for _, _, fraction in parts))
-        if not profile["oddity"] and set(fits) <= {"missing", "adorned"}:
-            odd = (
-                v
-                for v in sorted(values)
-                if not _all_fit(FORMS["double"], self._as_plain_numbers({v}))
-            )
-            profile["oddity"] = next(odd, min(values))[:40]
-        profile["fits"] = fits
+        traits = _number_traits(numbers) if {"double", "decimal"}.intersection(fits) else set()
+        for name in stamps.formats_of(next(iter(values))) if earlier is None else earlier:
+            if name in stamps.FORMATS and (found := _stamp_traits(name, values)):
+                fits.append(name)
+                traits |= found
+        profile["fits"], profile["traits"] = fits, sorted(traits.union(profile["traits"]))
+        is_amount = fits and "boolean" not in fits
+        (lookalikes.add_amounts if is_amount else lookalikes.add_texts)(profile["examples"], values)
 
     def _as_plain_numbers(self, values: set[str]) -> set[str]:
         thousands, point = self._spelling["thousands"], self._spelling["decimal_separator"]
@@ -217,12 +190,10 @@ _KINDS = {
     dict: "object",
     list: "list",
 }
-_NOT_IN_QUOTES = ("boolean", "missing", "adorned", *NUMBERS)
+_NOT_IN_QUOTES = ("boolean", *NUMBERS)
 
 
 def _all_fit(form: Form, values: Collection[str]) -> bool:
-    if not _may_match(form, next(iter(values))):
-        return False
     if not all(map(re.compile(f" *(?:{form.pattern}) *", re.ASCII).fullmatch, values)):
         return False
     try:
@@ -231,11 +202,37 @@ def _all_fit(form: Form, values: Collection[str]) -> bool:
         return False
 
 
-def _may_match(form: Form, value: str) -> bool:
-    """Spares compiling the patterns of dozens of date formats for every column."""
-    if form.format is None or form.pattern == ".*":
-        return True
-    return value.count(form.format[2]) == 2 and value.count(":") == form.format.count(":")
+def _number_traits(numbers: Collection[str]) -> set[str]:
+    """Returns how many places the numbers have, and PADDED or BARE_EXPONENT if any matches."""
+    text = " ".join(numbers)
+    traits = {f"places {count}" for count in set(map(len, re.findall(r"\.(\d+)", text)))}
+    return traits | {trait for trait in (PADDED, BARE_EXPONENT) if re.search(trait, text)}
+
+
+def _stamp_traits(name: str, values: Collection[str]) -> set[str]:
+    """Returns what decides the type of stamps in this format, or nothing if any does not fit."""
+    match = stamps.matcher(name)
+    if not match(next(iter(values))) or not all(found := list(map(match, values))):
+        return set()
+    try:
+        days = [
+            stamps.date_of(*day) for day in {m.group("year", "month", "day") for m in found if m}
+        ]
+    except ValueError:
+        return set()
+    traits = set() if all(1677 < day.year < 2262 for day in days) else {"far"}
+    # Stamps that differ only in their digits have the same traits.
+    shapes = lookalikes.shape("\n".join(values)).split("\n")
+    for one in filter(None, dict(zip(shapes, found)).values()):
+        is_zoned = bool(one["offset"] or one["zone"])
+        has = {
+            "zone" if is_zoned else "no zone": True,
+            "clock": one["hour"],
+            "nanoseconds": len(one["fraction"] or "") > 6,
+            "not strict": not re.fullmatch(stamps.strict_iso(zone=is_zoned), one[0].strip()),
+        }
+        traits.update(filter(has.get, has))
+    return traits
 
 
 def merge(into: Profile, other: Profile) -> None:
@@ -246,6 +243,7 @@ def merge(into: Profile, other: Profile) -> None:
         into["fits"] = [name for name in into["fits"] if name in other["fits"]]
     into["scale"] = max(into["scale"], other["scale"])
     into["digits"] = max(into["digits"], other["digits"])
-    into["oddity"] = into["oddity"] or other["oddity"]
+    into["traits"] = sorted({*into["traits"], *other["traits"]})
+    lookalikes.merge_examples(into["examples"], other["examples"])
     for key, field in other["fields"].items():
         merge(into["fields"].setdefault(key, new_profile()), field)

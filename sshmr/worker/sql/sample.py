@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from contextlib import closing, suppress
 from typing import Any, Callable, Iterator, Sequence, TypedDict
 
@@ -17,6 +18,7 @@ from sshmr.worker.sql.model import RAW, Reading
 
 LEAST_BYTES = 16 << 10  # of each file
 MOST_COLUMNS = 10_000
+ZONE_PROBES = range(1_300_000_000, 2_100_000_000, 6 * 24 * 3600)  # from 2011 to 2036
 
 
 class SampleSpec(TypedDict):
@@ -35,6 +37,7 @@ class Sample(TypedDict):
     whole: bool  # every record was seen
     uncut: list[int]  # the splits whose files must be read whole, such as a JSON array
     parquet: list[dict[str, str]]  # each split's columns, with their types
+    zone: int  # a checksum of the host's offsets from UTC
 
 
 def sample(
@@ -71,7 +74,8 @@ class _Sampler:
         self._on_progress = on_progress
         self._spec, self._folder, self._memory = spec, folder, memory
         self._reading, self._profiler = spec["reading"], Profiler(spec["spelling"])
-        self.result = Sample(profile=new_profile(), whole=True, uncut=[], parquet=[])
+        zone = sum(time.localtime(probe).tm_gmtoff * probe for probe in ZONE_PROBES)
+        self.result = Sample(profile=new_profile(), whole=True, uncut=[], parquet=[], zone=zone)
         self._fields = self.result["profile"]["fields"]
         self._lines: list[bytes] = []  # for read_regex
 

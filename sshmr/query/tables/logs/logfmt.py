@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import Parse, merged_profile
 from sshmr.query.tables.logs.fields import OTHER_FORMAT, decode_escapes
+from sshmr.query.tables.schema.keys import keys_by_column, reject_new_keys
 from sshmr.query.tables.typed import TextTable
 from sshmr.worker.logs.logfmt import PAIR
 from sshmr.worker.sql.inference import new_profile
 from sshmr.worker.sql.quoting import literal
-from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import Sample
 
 _KEYS = "list_transform(pairs, lambda pair: split_part(pair[:-2], '=', 1))"
@@ -29,7 +29,7 @@ class LogfmtTable(TextTable):
         if isinstance(self.options.types, dict):  # which may name keys that the sample lacks
             known = {key.lower() for key in fields}
             fields.update({k: new_profile() for k in self.options.types if k.lower() not in known})
-        self._keys = dict(zip(column_names(list(fields)), fields, strict=True))
+        self._keys = keys_by_column(self, list(fields))
         return self.typed_columns(
             binder, {column: fields[key] for column, key in self._keys.items()}
         )
@@ -38,15 +38,12 @@ class LogfmtTable(TextTable):
         parse.skip_blank_lines()
         parse.add(pairs=f"regexp_extract_all(line || ' ', {literal(PAIR)})")
         parse.reject_line(f"NOT {_IS_PAIRS}", "a line is not made of key=value pairs", OTHER_FORMAT)
-        if not self.is_certain and len(used) == len(self._keys):
-            known = f"[{', '.join(map(literal, self._keys.values()))}]"
-            message = "a line has a key that the first lines lack"
-            fix = "give the table sample_size = -1, which finds the keys of every line"
-            parse.reject(f"NOT list_has_all({known}, {_KEYS})", "line", message, fix, "")
         keys = [self._keys[column] for column in used]
         parse.add(**{f"found{n}": _pairs_of(key) for n, key in enumerate(keys)})
         parse.add(**{f"raw{n}": f"found{n}[1][{len(key) + 2}:-2]" for n, key in enumerate(keys)})
         parse.add(**{f"inside{n}": f"raw{n}[2:-2]" for n in range(len(keys))})
+        absences = {column: f"raw{n} IS NULL" for n, column in enumerate(used)}
+        reject_new_keys(self, parse, self._keys, absences, _KEYS)
         for n, key in enumerate(keys):
             parse.reject_line(
                 f"CASE WHEN len(found{n}) > 1 THEN list_unique(found{n}) > 1 END",

@@ -1,0 +1,56 @@
+"""Finds columns and types that a query binds with, where the files leave them open.
+
+An empty log has no keys, and a column without values has no type. Any choice then gives the same
+answer, so an alert need not fail when all is well. DuckDB reports one mistake at a time. The search
+tries each choice that changes the report, depth first.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from sshmr.query.binder import Column, Rejected
+from sshmr.query.tables.base import ANY_TYPE, InputTable
+
+_MOST_STEPS = 60
+
+Guesses = dict[InputTable, dict[str, str]]  # types by column
+
+
+def bind_by_guessing(
+    tables: Sequence[InputTable], bind: Callable[[Guesses], None]
+) -> Rejected | None:
+    """Calls `bind` until it succeeds, or returns what it raised with the most guesses."""
+    reports: set[tuple[str, object]] = set()
+    pending: list[Guesses] = [{}]
+    furthest, most = None, -1
+    while pending and len(reports) < _MOST_STEPS:
+        guesses = pending.pop()
+        try:
+            bind(guesses)
+        except Rejected as error:
+            report = error.summary.partition("\n")[0], error.fields.get("position")
+            if report in reports:
+                continue
+            reports.add(report)
+            if (count := sum(map(len, guesses.values()))) > most:
+                furthest, most = error, count
+            pending += [
+                {**guesses, table: {**guesses.get(table, {}), column: type_name}}
+                for table in tables
+                for column, type_name in _choices(table, report[0])
+            ][::-1]
+        else:
+            return None
+    return furthest
+
+
+def _choices(table: InputTable, message: str) -> Iterator[Column]:
+    if table.is_empty:
+        for quoted in re.findall(r'"([^"]+)"', message):
+            if quoted.lower() in table.usage.names and quoted not in table.open_types:
+                yield Column(quoted, ANY_TYPE[0])
+    for column, types in table.open_types.items():
+        if column.lower() in table.usage.names:
+            yield from (Column(column, type_name) for type_name in types)
