@@ -1,0 +1,192 @@
+"""A result's rows as Python values, of the types that DuckDB's own module gives.
+
+A row travels as a JSON array, and so does each nested value. What JSON cannot hold exactly is text
+there, and is parsed here.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import uuid
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from sshmr.query.binder import Column
+from sshmr.query.values import variant
+from sshmr.worker.sql.quoting import literal, name
+
+_TOKEN = re.compile(r"""(?:"[^"]*")+|(?:'[^']*')+|\w+(?: WITH TIME ZONE)?|\S""")
+_INTERVAL = re.compile(r"(-?\d+) (year|month|day)|(-?)(\d+):(\d\d):([\d.]+)")
+_DAYS = {"year": 360, "month": 30, "day": 1}  # as DuckDB compares them
+_EXACT_IN_JSON = re.compile(r"BOOLEAN|FLOAT|DOUBLE|U?(TINY|SMALL|BIG)INT|U?INTEGER")
+
+
+class _Coding(NamedTuple):
+    """How the values of one type travel."""
+
+    write: Callable[[str], str]  # from the SQL of a value to that of its JSON
+    read: Callable[[Any], Any] | None = None  # None: JSON's own value is right
+    can_be_key: bool = True  # of a dict
+
+    def value(self, written: Any) -> Any:
+        return written if written is None or self.read is None else self.read(written)
+
+
+def as_json_row(columns: Sequence[Column]) -> str:
+    cells = (_coding_of(type_name).write(name(column)) for column, type_name in columns)
+    return f"json_array({', '.join(cells)})"
+
+
+def parse_json(blocks: Iterable[bytes]) -> Iterator[list[Any]]:
+    """`blocks` are of whole lines."""
+    for block in blocks:
+        yield from json.loads(b"[%s]" % block[:-1].replace(b"\n", b","))
+
+
+def typed_rows(rows: list[list[Any]], types: Sequence[str]) -> list[tuple[Any, ...]]:
+    for index, type_name in enumerate(types):
+        if (coding := _coding_of(type_name)).read:
+            for row in rows:
+                row[index] = coding.value(row[index])
+    return list(map(tuple, rows))
+
+
+def _coding_of(type_name: str) -> _Coding:
+    return _take_type(_TOKEN.findall(type_name)[::-1])
+
+
+def _take_type(tokens: list[str]) -> _Coding:
+    """Takes one type off the end of `tokens`."""
+    kind = tokens.pop()
+    labels, members = [], []
+    if tokens and tokens[-1] == "(":
+        while tokens.pop() != ")":
+            label = tokens.pop() if kind in ("STRUCT", "UNION") else ""
+            labels.append(label[1:-1].replace('""', '"') if label.startswith('"') else label)
+            members.append(_take_type(tokens))
+    if kind == "STRUCT":
+        coding = _fields(members, lambda values: dict(zip(labels, values, strict=True)))
+    elif kind == "TUPLE":
+        coding = _fields(members, tuple)
+    elif kind == "UNION":
+        coding = _union(labels, members)
+    else:
+        coding = _map(*members) if kind == "MAP" else _scalar(kind)
+    while tokens and tokens[-1] == "[":
+        coding = _items(coding, list if tokens[-2] == "]" else tuple)
+        while tokens.pop() != "]":
+            pass
+    return coding
+
+
+def _scalar(kind: str) -> _Coding:
+    if kind == "VARIANT":
+        return _Coding(_write_variant, _read_variant, can_be_key=False)
+    if _EXACT_IN_JSON.fullmatch(kind):
+        return _Coding(str)
+    text = "st_aswkb({})::VARCHAR" if kind == "GEOMETRY" else "{}::VARCHAR"
+    return _Coding(text.format, _FROM_TEXT.get(re.split("[_ ]", kind)[0]))
+
+
+def _items(item: _Coding, make: Callable[[Iterable[Any]], Any]) -> _Coding:
+    return _Coding(
+        lambda sql: f"list_transform({sql}, lambda item: {item.write('item')})",
+        lambda items: make(map(item.value, items) if item.read else items),
+        can_be_key=False,
+    )
+
+
+def _fields(fields: Sequence[_Coding], make: Callable[[Iterable[Any]], Any]) -> _Coding:
+    def write(sql: str) -> str:
+        each = (field.write(f"struct_extract_at({sql}, {n})") for n, field in enumerate(fields, 1))
+        return f"CASE WHEN {sql} IS NOT NULL THEN json_array({', '.join(each)}) END"
+
+    return _Coding(write, lambda values: make(map(_Coding.value, fields, values)), can_be_key=False)
+
+
+def _map(key: _Coding, value: _Coding) -> _Coding:
+    def as_two_lists(entries: Iterable[Any]) -> dict[str, list[Any]]:
+        pairs = list(entries)
+        return {"key": [pair[0] for pair in pairs], "value": [pair[1] for pair in pairs]}
+
+    entries = _items(_fields([key, value], tuple), dict if key.can_be_key else as_two_lists)
+    return entries._replace(write=lambda sql: entries.write(f"map_entries({sql})"))
+
+
+def _union(labels: Sequence[str], members: Sequence[_Coding]) -> _Coding:
+    def write(sql: str) -> str:
+        cases = (
+            f"WHEN {tag} THEN json_array({n}, {member.write(f'union_extract({sql}, {tag})')})"
+            for n, (tag, member) in enumerate(zip(map(literal, labels), members, strict=True))
+        )
+        return f"CASE union_tag({sql}) {' '.join(cases)} END"
+
+    can_be_key = all(member.can_be_key for member in members)
+    return _Coding(write, lambda tagged: members[tagged[0]].value(tagged[1]), can_be_key)
+
+
+def _write_variant(sql: str) -> str:
+    """SQL cannot walk an object whose keys it does not know, so that travels as Parquet's bytes."""
+    kind = f"variant_typeof({sql})"
+    packed = f"(variant_to_parquet_variant({sql})::STRUCT(metadata BLOB, value BLOB))"
+    return (
+        f"CASE WHEN {kind} ^@ 'OBJECT' OR {kind} ^@ 'ARRAY' "
+        f"THEN json_array('', hex({packed}.metadata), hex({packed}.value)) "
+        f"WHEN {kind} = 'GEOMETRY' THEN json_array({kind}, st_aswkb({sql}::GEOMETRY)::VARCHAR) "
+        f"WHEN {sql} IS NOT NULL THEN json_array({kind}, {sql}::VARCHAR) END"
+    )
+
+
+def _read_variant(written: list[str]) -> Any:
+    kind, *texts = written
+    if not kind:
+        return variant.decode(*map(bytes.fromhex, texts))
+    return _FROM_TEXT.get(re.split(r"[_(\d]", kind)[0], str)(*texts)
+
+
+def _temporal(kind: Any) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        if text.endswith("infinity"):
+            return kind.min if text.startswith("-") else kind.max
+        # Python 3.10 wants six digits after the point, and minutes in an offset.
+        iso = re.sub(r"\.(\d+)", lambda digits: f".{digits[1]:0<6.6}", text)
+        try:
+            return kind.fromisoformat(re.sub(r"(:[\d.]+[-+]\d\d)$", r"\1:00", iso))
+        except ValueError:  # 24:00, or a year that Python lacks
+            return text
+
+    return convert
+
+
+def _interval(text: str) -> timedelta:
+    total = timedelta()
+    for count, unit, sign, hours, minutes, seconds in _INTERVAL.findall(text):
+        if unit:
+            total += timedelta(int(count) * _DAYS[unit])
+        else:
+            micros = int(Decimal(seconds) * 1_000_000)
+            span = timedelta(hours=int(hours), minutes=int(minutes), microseconds=micros)
+            total += -span if sign else span
+    return total
+
+
+# By the first word of a type's name, or of its name inside a VARIANT.
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("HUGEINT", "UHUGEINT", "INT", "UINT"), int),
+    **dict.fromkeys(("TIMESTAMP", "TIMESTAMPTZ"), _temporal(datetime)),
+    **dict.fromkeys(
+        ("BLOB", "GEOMETRY"), lambda text: text.encode().decode("unicode_escape").encode("latin-1")
+    ),
+    "BOOL": "true".__eq__,
+    "DOUBLE": float,
+    "FLOAT": lambda text: array("f", [float(text)])[0],
+    "DECIMAL": Decimal,
+    "DATE": _temporal(date),
+    "TIME": _temporal(time),
+    "INTERVAL": _interval,
+    "UUID": uuid.UUID,
+}
