@@ -12,6 +12,7 @@ import re
 from typing import Iterator, Sequence
 
 from sshmr.worker.inputs import SplitReader, limits
+from sshmr.worker.inputs.formats.json_lines import finished_lines
 from sshmr.worker.inputs.formats.lines import TextFormat
 from sshmr.worker.inputs.formats.tables import Csv
 from sshmr.worker.inputs.model import Malformed
@@ -56,7 +57,6 @@ def _is_json(line: bytes) -> bool:
 
 
 def _json_values(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    from sshmr.worker.inputs.text import without_boms
     from sshmr.worker.shuffle.runs import count_lines
 
     assert isinstance(reader.format, TextFormat)
@@ -66,7 +66,7 @@ def _json_values(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes
         if head and reader.format.codec == "utf-8" and is_json_document(head[0]):
             yield from _json_document(reader, chunks)
             return
-    for block in map(without_boms, reader.format.line_blocks(reader, chunks)):
+    for block in finished_lines(reader, chunks):
         reader.advance_lines(count_lines(block))
         yield _as_valid_json_text(block)
 
