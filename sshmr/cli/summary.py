@@ -9,7 +9,7 @@ from itertools import chain
 
 from sshmr.cli.terminal import say
 from sshmr.coordinator.explain import barren_hosts, listed
-from sshmr.coordinator.output.receipts import cautions, located
+from sshmr.coordinator.output.receipts import cautions, lost_records, skips
 from sshmr.coordinator.output.stderr import fold_stderr
 from sshmr.coordinator.shuffle.route_failures import REFUSED
 from sshmr.errors import labelled
@@ -25,14 +25,6 @@ WORTH_A_REPORT_SECONDS = 10
 BOTTLENECK_SHARE, BOTTLENECK_SECONDS = 0.25, 2
 DOMINANT_SHARE = 0.4
 DOMINANT_MIN_RECORDS = 1000
-SKIPPED = {
-    "bad_records": "bad record",
-    "empty_rows": "empty row",
-    "nul_bytes": "NUL byte",
-    "repeated_headers": "repeated header",
-    "title_rows": "title row",
-    "unfinished_lines": "unfinished line",
-}
 
 
 def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
@@ -78,6 +70,9 @@ def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
         place = f", from {len(parts)} reducers; -n 1 has one see everything"
     written = sum(part["records"] for part in parts)
     yield "wrote", counted(written, "record") + place
+    if formulas := manifest.get("quoted_formulas"):
+        cells = counted(formulas, "cell")
+        yield "quoted", f"{cells} that a spreadsheet would run as a formula, with an apostrophe"
     if files := manifest.get("output_files"):
         amount = f"{counted(len(files), 'file')}, {size(sum(file['bytes'] for file in files))}"
         yield "files", f"{amount}, in {job.output}/files"
@@ -93,9 +88,8 @@ def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
 def _passed_over(manifest: Json) -> Iterator[tuple[str, str]]:
     if manifest.get("older_files"):
         yield "older", f"{counted(manifest['older_files'], 'file')} left out by --modified-since"
-    if skipped := manifest.get("skipped"):
-        counts = (counted(count, SKIPPED[kind]) for kind, count in skipped.items())
-        yield "skipped", "\n".join([", ".join(counts), *located(manifest, "bad_records")])
+    if not lost_records(manifest):  # or it is among the cautions
+        yield from skips(manifest)
 
 
 def _shuffle(manifest: Json) -> Iterator[tuple[str, str]]:

@@ -101,6 +101,7 @@ class Plan(Struct, frozen=True):
     settings: Any = None  # what the job's planner tells its program
     job_files: dict[str, bytes] = {}  # made by the planner, and sent to each host once
     heading: str = ""  # goes before the parts, where they are joined into one stream
+    header_formulas: int = 0  # names in a CSV's header that stand behind an apostrophe
 
     def work(self) -> Work:
         maps = (

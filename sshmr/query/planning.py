@@ -126,6 +126,7 @@ class QueryPlanner:
             settings=query,
             job_files=job_files,
             heading="" if output.is_folder else output.header(names),
+            header_formulas=output.count_formulas(names),
         )
 
     async def _look_into(self, one: Input, found: Sequence[PlannedFile]) -> None:

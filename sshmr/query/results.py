@@ -11,7 +11,8 @@ from typing import NamedTuple
 from sshmr.query import values
 from sshmr.query.binder import Column
 from sshmr.worker.codec.escaping import escape
-from sshmr.worker.sql.quoting import name
+from sshmr.worker.sql.model import FORMULAS
+from sshmr.worker.sql.quoting import literal, name
 
 _COPY_OPTIONS = {
     "tsv": "FORMAT csv, HEADER false, DELIMITER '\t', QUOTE '', ESCAPE ''",
@@ -24,6 +25,10 @@ _COPY_OPTIONS = {
 _NEVER_ESCAPED = re.compile(
     r"(U?\w*INT(EGER)?|DOUBLE|FLOAT|BOOLEAN|DATE|TIME[\w ]*|DECIMAL\(\d+,\d+\))"
 )
+# A spreadsheet runs a cell that starts so, unless it is only a number or a dash. Some take the
+# wide forms of the signs too. Python and RE2 read both patterns alike.
+_FORMULA = "[\\t\\r]|[ \\t\\r\\n]*[-+=@\uff0d\uff0b\uff1d\uff20]"
+_HARMLESS = r" *(-|[-+]([0-9][0-9,.]*|\.[0-9]+)([eE][-+]?[0-9]+)?) *"
 _WHOLE_NUMBERS = re.compile(r"""("[^"]*"|'[^']*')|\bU?HUGEINT(?=[,)\[]|$)""")
 
 
@@ -41,9 +46,13 @@ class ResultFormat(NamedTuple):
 
     def header(self, names: Sequence[str]) -> str:
         if self.format == "csv":
-            csv.writer(line := io.StringIO(), lineterminator="\n").writerow(names)
-            return line.getvalue()
+            cells = ("'" * _is_formula(text) + text for text in names)
+            csv.writer(line := io.StringIO()).writerow(cells)  # its own line end quotes a CR too
+            return line.getvalue().removesuffix("\r\n") + "\n"
         return "\t".join(map(escape, names)) + "\n" if self.format in ("tsv", "table") else ""
+
+    def count_formulas(self, names: Sequence[str]) -> int:
+        return sum(map(_is_formula, names)) if self.format == "csv" else 0
 
     def select_list(self, columns: Sequence[Column]) -> str:
         if self.format == "rows":
@@ -54,10 +63,24 @@ class ResultFormat(NamedTuple):
         value = name(column.name)
         if self.format in ("tsv", "table") and not _NEVER_ESCAPED.fullmatch(column.type):
             return _escaped(f"{value}::VARCHAR")
+        if self.format == "csv" and not _NEVER_ESCAPED.fullmatch(column.type):
+            return value if column.type == "INTERVAL" else _as_no_formula(f"{value}::VARCHAR")
         if self.format == "parquet":  # which would store the HUGEINT of a sum as a double
             exact = _WHOLE_NUMBERS.sub(lambda match: match[1] or "DECIMAL(38,0)", column.type)
             return value if exact == column.type else f"{value}::{exact}"
         return value
+
+
+def _is_formula(text: str) -> bool:
+    return bool(re.match(_FORMULA, text)) and not re.fullmatch(_HARMLESS, text)
+
+
+def _as_no_formula(text: str) -> str:
+    """Puts an apostrophe before a formula, and counts it."""
+    starts_so = f"regexp_matches({text}, {literal(f'^(?:{_FORMULA})')})"
+    is_formula = f"{starts_so} AND NOT regexp_full_match({text}, {literal(_HARMLESS)})"
+    quoted = f"CASE WHEN nextval('{FORMULAS}') > 0 THEN '''' || {text} END"
+    return f"CASE WHEN {is_formula} THEN {quoted} ELSE {text} END"
 
 
 def _escaped(text: str) -> str:

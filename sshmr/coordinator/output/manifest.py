@@ -11,7 +11,7 @@ import msgspec
 
 from sshmr.coordinator.output.files import FILES
 from sshmr.coordinator.output.parts import named_parts
-from sshmr.coordinator.output.receipts import inputs_read, passed_over
+from sshmr.coordinator.output.receipts import inputs_read, passed_over, unparsed_files
 from sshmr.job.plan import Omission, Plan
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
@@ -39,6 +39,8 @@ def build_manifest(
         Omission(fact.host, plan.files[number].first["path"], fact.reason)
         for number, fact in ledger.skipped.items()
     ]
+    omitted += unparsed_files(plan, winners_of(ledger.maps), record.request.job.allow_partial)
+    formulas = sum(won.report.get("formulas", 0) for won in winners_of(ledger.parts()))
     started = record.request.started
     return {
         "format": FORMAT,
@@ -64,6 +66,7 @@ def build_manifest(
             }
             for name, won in named_parts(record.request.job, winners_of(ledger.parts())).items()
         ],
+        "quoted_formulas": plan.header_formulas + formulas,
         **_files_written(ledger),
         "counters": counters_of(ledger),
         **_activity(record, plan, ledger, started),

@@ -7,14 +7,23 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import groupby
 
+from sshmr.coordinator.explain import listed
 from sshmr.errors import JobFailed
-from sshmr.job.plan import COORDINATOR, Plan, PlannedFile
+from sshmr.job.plan import COORDINATOR, Omission, Plan, PlannedFile
 from sshmr.scheduler.messages import Won
 from sshmr.wording import counted, one_line
 from sshmr.worker.inputs.reader import LINES_LOCATED
 from sshmr.worker.runtime.protocol import Json
 
 SHOWN_RECORDS = 3
+SKIPPED = {
+    "bad_records": "bad record",
+    "empty_rows": "empty row",
+    "nul_bytes": "NUL byte",
+    "repeated_headers": "repeated header",
+    "title_rows": "title row",
+    "unfinished_lines": "unfinished line",
+}
 
 
 def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> list[Json]:
@@ -42,6 +51,24 @@ def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> lis
                 {"host": host, "path": path, "bytes": sum(sizes), "records": sum(counts)}
             )
     return entries
+
+
+def unparsed_files(plan: Plan, maps: Sequence[Won], allow_partial: bool) -> list[Omission]:
+    """The files that have only bad records. Those are in another format, not merely flawed."""
+    parsed = {n for won in maps for n, _, records in won.report["read"] if records}
+    found: dict[int, Omission] = {}
+    for won in maps:
+        for index, reason in won.report.get("read_notes", {}).get("only_bad", ()):
+            if (number := won.report["read"][index][0]) not in parsed:
+                path = _path_on(plan.files[number], won.host)
+                found.setdefault(number, Omission(won.host, path, f"no record parses: {reason}"))
+    if found and not allow_partial:
+        raise JobFailed(
+            "a file has only bad records, so it is not skipped",
+            input=listed(one_line(f"{o.host}: {o.path}: {o.reason}") for o in found.values()),
+            next="check the pattern and the files' format; --allow-partial goes without them",
+        )
+    return list(found.values())
 
 
 def passed_over(plan: Plan, maps: Sequence[Won]) -> Json:
@@ -77,16 +104,29 @@ def _path_on(file: PlannedFile, host: str) -> str:
     return str((file.views.get(host) or file.views[COORDINATOR])["path"])
 
 
-def located(manifest: Json, field: str) -> Iterator[str]:
+def _located(manifest: Json, field: str) -> Iterator[str]:
     """The first records of that field, each with its place and reason."""
     for entry in manifest.get(field, [])[:SHOWN_RECORDS]:
         host = f"{entry['host']}: " if len(manifest["hosts"]) > 1 else ""
         yield one_line(f"{host}{entry['path']}, line {entry['line']:,}: {entry['reason']}")
 
 
+def lost_records(manifest: Json) -> bool:
+    """Whether records were skipped, and not just titles, empty rows and the like."""
+    return bool(manifest.get("bad_records"))
+
+
+def skips(manifest: Json) -> Iterator[tuple[str, str]]:
+    if skipped := manifest.get("skipped"):
+        counts = (counted(count, SKIPPED[kind]) for kind, count in skipped.items())
+        yield "skipped", "\n".join([", ".join(counts), *_located(manifest, "bad_records")])
+
+
 def cautions(manifest: Json) -> Iterator[tuple[str, str]]:
     """What may make a complete result other than its user meant, each with a label."""
-    if places := [f"{one}; read as a record" for one in located(manifest, "doubtful_records")]:
+    if lost_records(manifest):
+        yield from skips(manifest)
+    if places := [f"{one}; read as a record" for one in _located(manifest, "doubtful_records")]:
         yield "check", "\n".join(places)
     if (discarded := manifest.get("discarded")) and discarded["tasks"]:
         names = ", ".join(map(one_line, discarded["examples"]))

@@ -15,7 +15,7 @@ from sshmr.worker.inputs.formats.table_dialect import Dialect
 from sshmr.worker.sql.inference import Profile, merge, new_profile
 from sshmr.worker.sql.model import Reading
 from sshmr.worker.sql.records import column_names
-from sshmr.worker.sql.sample import Sample
+from sshmr.worker.sql.sample import MOST_COLUMNS, Sample
 
 
 class CsvTable(TextTable):
@@ -62,6 +62,10 @@ class CsvTable(TextTable):
             )
         if not profiles:
             profiles = {column: new_profile() for column in self.options.given_names}
+        if any(len(sample["profile"]["fields"]) >= MOST_COLUMNS for sample in samples):
+            raise UsageError(
+                f"{self.label} has {MOST_COLUMNS:,} columns or more, which is too many"
+            )
         if self.options.columns and len(profiles) != len(self.options.columns):
             raise UsageError(
                 f"{self.label} has {len(profiles)} columns, "

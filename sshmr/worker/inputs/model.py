@@ -73,7 +73,11 @@ class Split(_SplitOptions):
     end: int
 
 
-class ReadNotes(TypedDict):
+class _RareNotes(TypedDict, total=False):
+    only_bad: list[tuple[int, str]]  # splits with no record but bad ones, and the first's reason
+
+
+class ReadNotes(_RareNotes):
     """What a task's readers passed over or doubted. A split is named by its index and start."""
 
     skipped: dict[str, int]  # counts, by kind

@@ -118,6 +118,8 @@ class SplitReader:
             notes["skipped"][kind] = notes["skipped"].get(kind, 0) + count
         for kept, found in (notes["bad_records"], self.bad_records), (notes["doubts"], self.doubts):
             kept += [(index, start, *entry) for entry in found[: LINES_LOCATED - len(kept)]]
+        if self.skipped["bad_records"] and not self.records:
+            notes.setdefault("only_bad", []).append((index, self.bad_records[0][1]))
         if self.split["end"] < self.split["file"]["size"]:
             notes["lines"].append((index, start, self.lines))
 

@@ -29,7 +29,7 @@ _TWO_PASSES = "window_self_join, late_materialization, distinct_aggregate_rewrit
 
 class MapTask:
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._query, self._folder = runner, runner.query, runner.folder
+        self.runner, self._query, self._folder = runner, runner.query, runner.folder
         self.readers: list[SplitReader] = []
         self.stopped_early = False  # as for a LIMIT, the result does not depend on the rest
         self.reading: int | None = None  # which of them is at fault, if the input is
@@ -46,7 +46,7 @@ class MapTask:
             except engine.EngineError as error:
                 if not (error.is_out_of_memory and smaller_buffers):
                     raise error.as_failure() from None
-                self._runner.buffers = smaller_buffers.pop(0)
+                self.runner.buffers = smaller_buffers.pop(0)
 
     def _map(
         self, name: str, readers: list[SplitReader], hosts: Sequence[str | None], longest: int
@@ -82,13 +82,15 @@ class MapTask:
             script += _listing_of_bad_rows(table)
         sources = {other: t["empty"] for other, t in self._query["tables"].items()}
         sources[name] = _checked(table, parsed, skips)
-        script += self._runner.copies(statements, sources)
+        script += self.runner.copies(statements, sources)
         if not statements and not skips:  # the table is only read for the receipt
             script += f"SELECT count(*) FROM ({sources[name]});"
         extra = 0 if longest == USUAL_BLOCK_BYTES else 8 * longest
         try:
-            written, rows = self._runner.run(script, blocks, extra)
+            written, rows = self.runner.run(script, blocks, extra)
         except engine.EngineError as error:
+            if isinstance(source, parquet.Files):
+                source.links.check()
             raise self._explain(error, table, source) from None
         if isinstance(source, Feed):
             self.stopped_early = source.stop()
@@ -148,7 +150,7 @@ class MapTask:
 
     def _note_reading(self, index: int) -> None:
         self.reading = index
-        self._runner.on_progress()
+        self.runner.on_progress()
 
 
 def _checked(table: TableScan, parsed: str, skips: bool) -> str:

@@ -9,6 +9,7 @@ from sshmr.worker.inputs import InputFormat
 PARTITION = "_partition"  # the last column of a statement that shuffles by hash
 RAW = "_raw"  # a map's input as DuckDB gets it: `file`, `row`, and `line` or the cells
 PARSED = "_parsed"  # the table's columns, with `_split`, `_row` and `_problem`
+FORMULAS = "_formulas"  # a sequence that counts the cells which a CSV result quotes as formulas
 UNSAMPLED = "column"  # the detail of a failure that a larger sample would have prevented
 
 

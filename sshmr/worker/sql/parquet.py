@@ -7,10 +7,11 @@ has of its bytes.
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from itertools import groupby
 from typing import Callable, Sequence
 
-from sshmr.worker.errors import BadInput
+from sshmr.worker.errors import BadInput, Failure
 from sshmr.worker.inputs import Split, SplitReader
 from sshmr.worker.inputs.planned import opened
 from sshmr.worker.sql import engine
@@ -19,17 +20,43 @@ _MAGIC = b"PAR1"
 _ROW = "TRY_CAST(file_row_number AS BIGINT) + 1 AS _row"
 
 
-def _link(folder: str, number: int, split: Split, copy: str | None = None) -> str:
-    name, path = f"{number}.parquet", copy
-    if path is None:
-        with opened(split["file"]) as file:
-            path = file.path
-            if file.at(0, 4) != _MAGIC or file.at(max(0, file.size - 4), 4) != _MAGIC:
-                raise unreadable(split, "it does not start and end as such a file does")
-    if os.path.lexists(link := os.path.join(folder, name)):
-        os.unlink(link)
-    os.symlink(os.path.abspath(path), link)
-    return f"'{name}'"
+class Links:
+    """Notices if a link led DuckDB to another file than the planned one, even for a moment.
+
+    A rename changes a file's ctime, so one that was rotated away and back shows too.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._targets: list[tuple[str, os.stat_result, Split]] = []
+
+    def add(self, number: int, split: Split, copy: str | None = None) -> str:
+        """The new link's name, as SQL."""
+        name, path = f"{number}.parquet", copy
+        if path is None:
+            with opened(split["file"]) as file:
+                path, status = file.path, file.status()
+                end = max(0, file.size - 4)
+                if file.at(0, 4) != _MAGIC or file.at(end, 5) != _MAGIC:
+                    raise unreadable(split, "it does not start and end as such a file does")
+            self._targets.append((path, status, split))
+        if os.path.lexists(link := os.path.join(self._folder, name)):
+            os.unlink(link)
+        os.symlink(os.path.abspath(path), link)
+        return f"'{name}'"
+
+    def check(self) -> None:
+        """Another attempt follows a file that was only renamed, and refuses a changed one."""
+        for path, before, split in self._targets:
+            with suppress(OSError):
+                now = os.stat(path)
+                if (now.st_ino, now.st_ctime_ns) == (before.st_ino, before.st_ctime_ns):
+                    continue
+            raise Failure(
+                "the file was renamed or changed while it was read",
+                input=split["file"]["path"],
+                next="run the query again",
+            )
 
 
 def unreadable(split: Split, reason: str) -> BadInput:
@@ -44,13 +71,17 @@ def describe(
     splits: Sequence[Split], folder: str, memory: int, tolerant: bool
 ) -> list[dict[str, str]]:
     """Each file's columns with their types. An empty file has none."""
+    watched = Links(folder)
     try:
-        links = {n: _link(folder, n, split) for n, split in enumerate(splits) if split["end"]}
+        links = {n: watched.add(n, split) for n, split in enumerate(splits) if split["end"]}
         script = "".join(
             f"SELECT {number} AS file, column_name, column_type FROM (DESCRIBE FROM {link});\n"
             for number, link in links.items()
         )
-        rows = engine.run(script, folder, memory)
+        try:
+            rows = engine.run(script, folder, memory)
+        finally:
+            watched.check()
     except (engine.EngineError, BadInput) as error:
         if len(splits) > 1:  # find the file at fault
             return [describe([split], folder, memory, tolerant)[0] for split in splits]
@@ -84,12 +115,12 @@ class Files:
         nulls: Sequence[str],
         on_reading: Callable[[int], None],
     ) -> None:
-        self._readers, self._on_reading = readers, on_reading
-        links = {}
+        self._readers = readers
+        self.links, links = Links(folder), {}
         for number, reader in enumerate(readers, 1):
             on_reading(number - 1)
             if reader.split["file"]["size"]:
-                links[number] = _link(folder, number, reader.split, reader.copy)
+                links[number] = self.links.add(number, reader.split, reader.copy)
         self.setup = ""
         selects = [f"SELECT {', '.join(nulls)}, 0 AS _split, 0::BIGINT AS _row WHERE false"]
         for is_whole, group in groupby(links, lambda number: _is_whole(readers[number - 1].split)):
@@ -118,10 +149,7 @@ class Files:
         return f"SELECT *, {number} AS _split, {_ROW} FROM {link} WHERE {owned}"
 
     def finish(self, counts: dict[int, int]) -> None:
+        self.links.check()
         for number, reader in enumerate(self._readers, 1):
-            self._on_reading(number - 1)
-            if reader.copy is None:
-                with opened(reader.split["file"]):  # raises if it changed meanwhile
-                    pass
             reader.bytes_read = reader.split["end"] - reader.split["start"]
             reader.records = counts.get(number, 0)

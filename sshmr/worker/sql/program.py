@@ -33,7 +33,7 @@ class SqlProgram(Program):
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         task, written = _run_splits(self.context, self.settings, splits)
-        report = self._store(written, [], output)
+        report = self._store(task.runner, written, [], output)
         report["read"], report["read_notes"] = (
             [],
             ReadNotes(skipped={}, bad_records=[], doubts=[], lines=[]),
@@ -66,13 +66,15 @@ class SqlProgram(Program):
                     self.context.steps += 1
             pieces.append(Written(shuffle, int(partition), file.name, run.records))
         work = self.settings["stages"][stage]
-        written = reduce(_runner(self.context, self.settings), work, partitions, pieces)
-        later = work["carried"]
-        return self._store(written, [piece for piece in pieces if piece.shuffle in later], output)
+        runner = _runner(self.context, self.settings)
+        carried = [piece for piece in pieces if piece.shuffle in work["carried"]]
+        return self._store(runner, reduce(runner, work, partitions, pieces), carried, output)
 
-    def _store(self, written: list[Written], carried: list[Written], output: Destination) -> Report:
+    def _store(
+        self, runner: Runner, written: list[Written], carried: list[Written], output: Destination
+    ) -> Report:
         if output.partitioning is None:
-            return Report(produced=self._write_part(written, output.path))
+            return Report(produced=self._write_part(written, output.path), formulas=runner.formulas)
         writer = OutputWriter(output.path)
         for piece in chain(carried, written):
             label = f"{piece.shuffle} {piece.partition}".encode()

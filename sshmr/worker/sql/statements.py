@@ -7,10 +7,12 @@ import re
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from sshmr.worker.sql import engine
-from sshmr.worker.sql.model import PARTITION, Import, Query, Statement
+from sshmr.worker.sql.model import FORMULAS, PARTITION, Import, Query, Statement
 from sshmr.worker.sql.quoting import literal
 
 _PIECES = "FORMAT parquet, WRITE_BLOOM_FILTER false, RETURN_STATS"
+# DuckDB reserves blocks for each column of each operator, mostly unused, and cannot spill those.
+_USUAL_COLUMNS, _COLUMN_BYTES = 100, 512 << 10
 
 
 class Buffers(NamedTuple):
@@ -38,7 +40,8 @@ class Runner:
         """The small tables' files are expected in `folder`."""
         self.query, self.folder, self.on_progress = query, folder, on_progress
         self.buffers = BUFFERS[0]
-        self._memory = memory
+        self.formulas = 0  # in what the scripts that succeeded wrote
+        self._memory = memory + _COLUMN_BYTES * max(0, _widest(query) - _USUAL_COLUMNS)
         self._shuffles: list[str | None] = []  # of each COPY so far
 
     def copies(self, statements: Sequence[Statement], sources: Mapping[str, str]) -> str:
@@ -66,10 +69,14 @@ class Runner:
     ) -> tuple[list[Written], list[dict[str, Any]]]:
         """The files that the script wrote, and all the rows that it printed."""
         flush = f"SET partitioned_write_flush_threshold = {self.buffers.before_flush};"
+        if FORMULAS in script:
+            count = f"SELECT nextval('{FORMULAS}') - 1 AS formulas;"
+            script = f"CREATE SEQUENCE {FORMULAS};\n{script}{count}"
         script = f"{self.query['prelude']}{flush}\n{script}"
         rows = engine.run(script, self.folder, self._memory + more_memory, stdin, self.on_progress)
         written = []
         for row in rows:
+            self.formulas += row.get("formulas", 0)
             if "Files" in row:
                 path = os.path.join(self.folder, row["Files"][0])
                 written.append(Written(None, 0, path, int(row["Count"])))
@@ -80,6 +87,13 @@ class Runner:
                 path = os.path.join(self.folder, row["filename"])
                 written.append(Written(shuffle, partition, path, int(row["count"])))
         return written, rows
+
+
+def _widest(query: Query) -> int:
+    """The most columns that the query reads from one table, or writes in one statement."""
+    read = (table["items"].count(" AS ") for table in query["tables"].values())
+    written = (len(one["columns"]) for stage in query["stages"] for one in stage["statements"])
+    return max([*read, *written], default=0)
 
 
 def imported(how: Import, files: Sequence[str]) -> str:

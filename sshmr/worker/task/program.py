@@ -75,6 +75,7 @@ class Report(Produced, total=False):
     emitted: int  # records before combining
     heavy: dict[str, int]  # estimated records of the commonest keys
     order: str | None  # how parts can be merged: "ranked", "sorted" or not at all
+    formulas: int  # cells of a CSV part that stand behind an apostrophe
     counters: dict[str, int]
     files: list[OutputFile]  # from SSHMR_OUTPUT_DIR
     strays: list[str]  # some of the files that it left in its own folder
