@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import stat
 import time
-from typing import Callable, Iterable, Iterator
+from typing import Callable, Iterable
 
 from sshmr.worker.inputs import archives, limits
 from sshmr.worker.inputs.formats import format_for
@@ -17,8 +18,11 @@ from sshmr.worker.inputs.model import InputFile, InputFormat, Listing
 from sshmr.worker.inputs.pages import PagedList
 from sshmr.worker.inputs.patterns import Search, reason_of
 from sshmr.worker.inputs.planned import OpenFile, digest_of
+from sshmr.worker.inputs.rotation import is_unfinished_copy
 
 LIVE_SECONDS = 300  # a writer with a buffer may pause within a line until it has more to say
+SETTLING_SECONDS = 5
+_ROTATING = "it was being rotated, copied or replaced all the time that its folder was listed"
 
 
 def list_files(
@@ -33,14 +37,37 @@ def list_files(
 
     Files last changed before `modified_since`, in seconds since 1970, are counted but not opened.
     A `paged` listing has all but its last files in compressed pages.
+
+    A rotation meanwhile would hide a file or show it twice, so a listing counts only if a second
+    look finds the same files by the same names.
     """
-    file_format = format_for(input_format)
+    patterns, deadline = list(patterns), time.monotonic() + SETTLING_SECONDS
+    file_format, before = format_for(input_format), None
+    for tries in itertools.count(1):
+        searches = {pattern: search(pattern, base) for pattern in patterns}
+        listing, inodes = _list_once(searches, file_format, modified_since, paged)
+        after = {path: _inode_of(path) for each in patterns for path in search(each, base).paths}
+        moved = {path for path, _ in inodes.items() ^ after.items()}
+        if before is not None and before.items() <= inodes.items() <= after.items():
+            moved.clear()  # new files keep arriving, but none has changed its name
+        is_settled = not moved and all(x["reason"] != _ROTATING for x in listing["unreadable"])
+        if is_settled or (tries > 2 and time.monotonic() > deadline):
+            break
+        before = after
+        time.sleep(0.02)
+    listing["unreadable"] += [{"path": path, "reason": _ROTATING} for path in sorted(moved)]
+    return listing
+
+
+def _list_once(
+    searches: dict[str, Search], file_format: Format, modified_since: float | None, paged: bool
+) -> tuple[Listing, dict[str, int | None]]:
+    """Also returns the inode that each path had."""
     paths: set[str] = set()
     reasons: dict[str, str] = {}
     unmatched = []
     missing = {}
-    for pattern in patterns:
-        found = search(pattern, base)
+    for pattern, found in searches.items():
         paths.update(found.paths)
         reasons.update((place["path"], place["reason"]) for place in found.unreadable)
         if not found.paths and not found.unreadable:
@@ -53,16 +80,24 @@ def list_files(
     files = PagedList()
     seen: set[object] = set()
     older = set()
-    for path, is_link in _without_needless_links(paths):
+    inodes: dict[str, int | None] = dict.fromkeys(paths)
+    links = set(filter(os.path.islink, paths))
+    own_names = set(map(_inode_of, paths - links)) if links else set()
+    for path in sorted(paths):
         folder, name = os.path.split(path)
-        real = os.path.realpath(path) if is_link else os.path.join(real_folder(folder), name)
+        real = os.path.realpath(path) if path in links else os.path.join(real_folder(folder), name)
         try:
             status = os.stat(path)
+            inodes[path] = inode = status.st_dev << 64 | status.st_ino
+            if path in links and inode in own_names:
+                continue  # a file goes by its own name if that is here
             _require_regular(status)  # merely opening a device or a pipe can have effects
             if modified_since is not None and status.st_mtime < modified_since:
-                older.add((status.st_dev, status.st_ino))
+                older.add(inode)
                 continue
             file = _describe(path, real, identities, file_format)
+            if is_unfinished_copy(file, paths):
+                raise OSError(_ROTATING)
         except OSError as error:
             reasons[path] = reason_of(error, path)
             continue
@@ -78,24 +113,15 @@ def list_files(
         "unmatched": unmatched,
         "missing": missing,
         "older": len(older),
-    }
+    }, inodes
 
 
-def _without_needless_links(paths: set[str]) -> Iterator[tuple[str, bool]]:
-    """In order, with whether each is a link. A file goes by its own name if that is here."""
-    links = set(filter(os.path.islink, paths))
-    own_names = set(map(_inode_of, paths - links)) - {None} if links else set()
-    for path in sorted(paths):
-        if path not in links or _inode_of(path) not in own_names:
-            yield path, path in links
-
-
-def _inode_of(path: str) -> tuple[int, int] | None:
+def _inode_of(path: str) -> int | None:
     try:
         status = os.stat(path)
     except OSError:
         return None  # the listing reports it
-    return status.st_dev, status.st_ino
+    return status.st_dev << 64 | status.st_ino
 
 
 def _describe(path: str, real_path: str, identities: Identities, file_format: Format) -> InputFile:

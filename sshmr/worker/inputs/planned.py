@@ -113,14 +113,15 @@ def _find(file: InputFile) -> OpenFile:
 def _possible_names(file: InputFile) -> Iterator[str]:
     yield file["real_path"]
     yield file["path"]
-    try:
-        with os.scandir(os.path.dirname(file["real_path"])) as entries:
-            neighbours = [entry for entry in entries if not entry.is_symlink()]
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    # A folder's own inode numbers are free to read, but layered file systems report others.
-    neighbours.sort(key=lambda entry: entry.inode() != file["inode"])
-    yield from (entry.path for entry in neighbours)
+    for _ in range(3):  # the file may be renamed again during a search
+        try:
+            with os.scandir(os.path.dirname(file["real_path"])) as entries:
+                neighbours = [entry for entry in entries if not entry.is_symlink()]
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        # A folder's own inode numbers are free to read, but layered file systems report others.
+        neighbours.sort(key=lambda entry: entry.inode() != file["inode"])
+        yield from (entry.path for entry in neighbours)
 
 
 def _verify(handle: OpenFile, file: InputFile) -> None:
