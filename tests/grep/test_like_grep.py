@@ -6,9 +6,13 @@ import lzma
 import os
 import random
 import re
+import shutil
 import subprocess
 
 import pytest
+
+from sshmr.cli.grep.perlisms import refuse_perlisms
+from sshmr.errors import UsageError
 
 WORDS = [
     *(b"error", b"Error", b"errors", b"a.c", b"abc", b"x+y", b"(1)", b"-v", b"$(id)", b"it's"),
@@ -33,6 +37,7 @@ SEARCHES = [
     ["-iw", "-C", "2", "-A", "1", "ERROR"],
     ["-v", "-B1", "-E", "."],
     ["--", "-v"],
+    ["-E", "\x01|^[^[:print:]] . ."],
 ]
 
 
@@ -115,3 +120,30 @@ def test_a_match_prints_its_whole_record(local, words, shown):
     path, lines = local.put(0, "a", TRACES), TRACES.splitlines()
     expected = [f"local:{path}{n}{n[0]}{lines[int(n[1:]) - 1]}" for n in shown.split()]
     assert local.sshmr("grep", "--record-start", "^2026", *words, path).lines == expected
+
+
+def test_a_folder_stands_for_all_its_files(local):
+    names = [".b", ".d/e", "_a", "c"]
+    for name in names:
+        local.write(f"logs/{name}", "x\n")
+    expected = [f"local:{local.folder}/logs/{name}:1:x" for name in names]
+    assert sorted(local.sshmr("grep", "x", "logs").lines) == expected
+
+
+def test_a_grep_that_ends_lines_at_a_nul_still_finds_the_right_one(local):
+    """BusyBox's does so without EXTRA_COMPAT, which Alpine leaves out and Debian does not."""
+    script = f"#!/bin/sh\ntr '\\0' '\\n' | {shutil.which('grep')} \"$@\"\n"
+    (grep := local.write("bin/grep", script)).chmod(0o755)
+    local.env["PATH"] = f"{grep.parent}:{local.env['PATH']}"
+    path = local.put(0, "a", "a\0b\nhit\0it\nmiss\nend\n")
+    assert local.sshmr("grep", "-E", "^hi+t.it$", path).lines == [f"local:{path}:2:hit\0it"]
+
+
+def test_perls_forms_are_refused_with_what_to_write(local):
+    assert "[0-9]" in local.sshmr("grep", "-E", r"5\d\d", "in", status=2).stderr
+    for pattern in r"a\tb", r"[\d.]+", r"[^\s]", r"\x41", r"\p{L}", "(?i)a", "a(?=b)", r"\\\d":
+        with pytest.raises(UsageError, match="Perl"):
+            refuse_perlisms(pattern, extended=True)
+    for pattern in r"\\d", r"\w+\s\b\<\.\/(a)\1", r"[\]d", r"[\\d]", r"\(?", "[(?]", r"[]\.]":
+        refuse_perlisms(pattern, extended=True)
+    refuse_perlisms("(?)", extended=False)

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from sshmr.cli.conventions import Option, Subcommand, paths
+from sshmr.cli.grep.perlisms import refuse_perlisms
 from sshmr.cli.grep.printer import Printer
 from sshmr.cli.grep.receipt import ERROR, conclude, say_unfinished
 from sshmr.cli.job_options import WHERE, host_options, job_options
@@ -74,6 +75,8 @@ def grep(
     """Search the hosts' files, and print host:file:line:text."""
     if extended_regexp and fixed_strings:
         raise UsageError("-E and -F exclude each other")
+    if not fixed_strings:
+        refuse_perlisms(pattern, extended_regexp)
     printer = Printer(limit, {after_context, before_context, context} != {None})
     query: GrepSpec = {
         "pattern": {

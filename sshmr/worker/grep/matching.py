@@ -81,6 +81,12 @@ class GrepMatcher:
             CommandOperator,  # which a plain word can do without
         )
 
+        # Some builds of BusyBox end a line at a NUL. Only a pattern that names the next control
+        # character can tell the two apart, and it gets an option that BusyBox refuses.
+        if "\x01" in self._pattern:
+            rest = f"--binary-files=text {rest}"
+        else:
+            blocks = (block.replace(b"\0", b"\x01") for block in blocks)
         command = CommandOperator(self._context, "search", f"{self._command} {rest}")
         output = command.run(blocks, [self._pattern])
         return b"".join(output).split(b"\n")[:-1]

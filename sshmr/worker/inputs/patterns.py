@@ -20,6 +20,8 @@ def reason_of(error: OSError, path: str) -> str:
 class Search:
     """The paths that one pattern names, and the places where it could not look."""
 
+    hidden: tuple[str, ...] = (".", "_")  # how names start that a folder does not stand for
+
     def __init__(self, pattern: str, base: str) -> None:
         self.paths: list[str] = []
         self.unreadable: list[Unreadable] = []
@@ -47,7 +49,7 @@ class Search:
                 self.paths.append(path)
             return
         if not parts or parts == ["**"]:
-            for _, others in self._walk(path, (".", "_"), self._walked):
+            for _, others in self._walk(path, self.hidden, self._walked):
                 self.paths += others
             return
         part, rest = parts[0], parts[1:]
@@ -108,6 +110,12 @@ class Search:
             if not absent or os.path.islink(path):
                 self.unreadable.append({"path": path, "reason": reason_of(error, path)})
             return None
+
+
+class GrepSearch(Search):
+    """As for `grep -r`, a folder stands for every file in it."""
+
+    hidden = ()
 
 
 def _is_literal(part: str) -> bool:

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, ContextManager, Mapping
 
 from sshmr.worker.errors import Refusal
-from sshmr.worker.inputs.patterns import Search
+from sshmr.worker.inputs.patterns import GrepSearch, Search
 from sshmr.worker.jobapi import Part, Step
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.spec import PICKLED_STEPS
@@ -24,11 +24,13 @@ if TYPE_CHECKING:
 class Framework:
     """sshmr's own rules. `HadoopFramework` overrides them."""
 
-    search = Search  # what a pattern of input files matches
+    search: type[Search] = Search  # what a pattern of input files matches
     compresses_parts = False
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        if context.job["program"] == "grep":
+            self.search = GrepSearch
 
     def prepare_host(self) -> None:
         """Runs once on each host, when the job's files have arrived."""
