@@ -18,6 +18,7 @@ _IN_SQL = {
         "names = [...] names a column that the header does not"
     ),
     r"--encoding ((?:utf|cp)[\w-]+)": r"encoding = '\1'",
+    r"its --encoding": "its encoding",
     r"--encoding": "the option encoding",
     r"--record-start": "record_start",
     r", or hand it to the mapper with --format .*": ", or read Parquet with read_parquet",
