@@ -1,26 +1,41 @@
 """The results of a sweep on disk, from which the same call continues.
 
-Each call appends to a file of its own, whose name starts with a digest of the function and all
-else that every result depends on. A line is `CHECKSUM KEY VALUE`, with tabs between. The key is a
-digest of the item, with a count that tells equal items apart. A line that a crash has cut, or the
-disk has damaged, fails its checksum, and that item is computed again.
+Each call appends to a file of its own, named `v2-CALL-PACKAGES-TIME.results`: the format, a digest
+of the function and all that it is given besides its item, and one of the packages' versions. A line
+is `CHECKSUM KEY VALUE`, with tabs between. A result's key is a digest of its item, with a count
+that tells equal items apart. A line that a crash has cut, or the disk has damaged, fails its
+checksum, and that item is computed again.
+
+Two other kinds of line hold for all results after them, whose checksums start from theirs:
+
+- `classes` has the digests of the classes to which values refer by position.
+- `code` has the digest and the name of each file of this machine that a task has loaded. The
+  results after it are ignored once such a file differs.
+
+Format 1 has no mark in its files' names, no `code` lines, and checksums that start from 0.
 """
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import json
 import os
+import sys
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from sshmr.errors import JobFailed
+from sshmr.worker.codec.ranges import BLOCK_BYTES, FileRange
 
+FORMAT = 2
 SYNC_SECONDS = 1.0
-_CLASSES = b"classes"  # a key: the digests of the classes that later values refer to by position
+_CLASSES, _CODE = b"classes", b"code"
 
 
 class Stored(NamedTuple):
@@ -39,44 +54,107 @@ def item_keys(digests: Iterable[str]) -> Iterator[bytes]:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, function: str) -> None:
-        self._folder, self._prefix = folder, function[:32]
+    def __init__(self, folder: Path, call: str) -> None:
+        self.folder, self._call = folder, f"v{FORMAT}-{call[:32]}"
+        self._prefix = ""
         self._writing: BinaryIO | None = None
         self._reading: tuple[Path, BinaryIO] | None = None
         self._classes: list[str] = []
+        self._code: set[str] = set()
+        self._digest_of = functools.cache(_digest_of_code)
+        self._start = 0  # of the next checksum
         self._synced = time.monotonic()
 
-    def load(self) -> dict[bytes, Stored]:
+    @property
+    def is_new(self) -> bool:
+        return not any(self.folder.glob(f"{self._call}-*.results"))
+
+    def load(self, packages: str) -> dict[bytes, Stored]:
+        """The results that hold under this digest of versions, which later ones will also have."""
+        self._prefix = f"{self._call}-{packages[:16]}"
+        with self._explained():
+            self.folder.mkdir(parents=True, exist_ok=True)
+        return self.load_files(sorted(self.folder.glob(f"{self._prefix}-*.results")), FORMAT)
+
+    def load_files(self, paths: Iterable[Path], version: int) -> dict[bytes, Stored]:
         found: dict[bytes, Stored] = {}
         with self._explained():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            for path in sorted(self._folder.glob(f"{self._prefix}-*.results")):
+            for path in paths:
                 with open(path, "rb") as file:
-                    for key, stored in _entries(path, file):
+                    for key, stored in self._entries(path, file, version):
                         found.setdefault(key, stored)
         return found
 
-    def read(self, stored: Stored) -> bytes:
-        with self._explained():
-            if self._reading is None or self._reading[0] != stored.path:
-                if self._reading:
-                    self._reading[1].close()
-                self._reading = stored.path, stored.path.open("rb")
-            self._reading[1].seek(stored.offset)
-            return self._reading[1].read(stored.size)
+    def _entries(self, path: Path, file: BinaryIO, version: int) -> Iterator[tuple[bytes, Stored]]:
+        classes: Sequence[str] = ()
+        start = end = 0
+        while block := file.readline(BLOCK_BYTES):
+            checksum, _, rest = block.partition(b"\t")
+            key, _, value = rest.partition(b"\t")
+            end, size, found = end + len(block), len(value), zlib.crc32(key, start)
+            while not block.endswith(b"\n") and (block := file.readline(BLOCK_BYTES)):
+                found, value = zlib.crc32(value, found), block
+                end, size = end + len(block), size + len(block)
+            found = zlib.crc32(value[:-1], found)
+            is_whole = checksum == b"%08x" % found and value.endswith(b"\n")
+            if key not in (_CLASSES, _CODE):
+                if is_whole:
+                    yield key, Stored(path, end - size, size - 1, classes)
+                continue
+            value = FileRange(file, end - size, size)[:-1]
+            if not is_whole or (key == _CODE and not self._is_unchanged(json.loads(value))):
+                return
+            classes = value.decode().split() if key == _CLASSES else classes
+            start = found if version > 1 else 0
 
-    def add(self, results: Iterable[tuple[bytes, bytes]], classes: list[str]) -> None:
+    def _is_unchanged(self, code: Mapping[str, str]) -> bool:
+        return all(digest and self._digest_of(name) == digest for name, digest in code.items())
+
+    def read(self, stored: Stored) -> FileRange:
+        """Its bytes are there until the next call."""
+        if self._reading is None or self._reading[0] != stored.path:
+            if self._reading:
+                self._reading[1].close()
+            with self._explained():
+                self._reading = stored.path, stored.path.open("rb")
+        return FileRange(self._reading[1], stored.offset, stored.size)
+
+    def add_code(self, files: Mapping[str, bool]) -> None:
+        """Takes what a task has loaded, and whether each file is still as it was then."""
+        code = {}
+        for path, is_as_loaded in files.items():
+            if (path not in self._code or not is_as_loaded) and os.path.isfile(path):
+                self._code.add(path)
+                name = _name_of_code(path)
+                code[name] = _digest_of_code(name) if is_as_loaded else ""
+        if code:
+            self._write([(_CODE, json.dumps(code).encode())])
+
+    def add(self, results: Iterable[tuple[bytes, bytes | FileRange]], classes: list[str]) -> None:
         """When it returns, the results will outlive this process."""
+        if classes != self._classes:
+            self._write([(_CLASSES, " ".join(classes).encode())])
+            self._classes = classes
+        self._write(results)
+
+    def _write(self, lines: Iterable[tuple[bytes, bytes | FileRange]]) -> None:
         with self._explained():
             if self._writing is None:
                 name = f"{self._prefix}-{time.time_ns():x}{os.urandom(4).hex()}.results"
-                self._writing = (self._folder / name).open("xb")
-            if classes != self._classes:
-                results = [(_CLASSES, " ".join(classes).encode()), *results]
-                self._classes = classes
-            for key, value in results:
-                checksum = zlib.crc32(value, zlib.crc32(key))
-                self._writing.write(b"%08x\t%b\t%b\n" % (checksum, key, value))
+                self._writing = (self.folder / name).open("xb")
+            for key, value in lines:
+                checksum = zlib.crc32(key, self._start)
+                if isinstance(value, bytes):
+                    checksum = zlib.crc32(value, checksum)
+                    self._writing.write(b"%08x\t%b\t%b\n" % (checksum, key, value))
+                else:
+                    for block in value.blocks():
+                        checksum = zlib.crc32(block, checksum)
+                    self._writing.write(b"%08x\t%b\t" % (checksum, key))
+                    self._writing.writelines(value.blocks())
+                    self._writing.write(b"\n")
+                if key in (_CLASSES, _CODE):
+                    self._start = checksum
             self._writing.flush()
             if time.monotonic() - self._synced > SYNC_SECONDS:
                 os.fsync(self._writing.fileno())
@@ -95,22 +173,24 @@ class Checkpoint:
             yield
         except OSError as error:
             raise JobFailed(
-                f"cannot keep a checkpoint in {self._folder}: {error.strerror}",
+                f"cannot keep a checkpoint in {self.folder}: {error.strerror}",
                 next="checkpoint= names a folder that you can write to",
             ) from None
 
 
-def _entries(path: Path, file: BinaryIO) -> Iterator[tuple[bytes, Stored]]:
-    end = 0
-    classes: Sequence[str] = ()
-    for line in file:
-        end += len(line)
-        checksum, _, rest = line[:-1].partition(b"\t")
-        key, _, value = rest.partition(b"\t")
-        if checksum != b"%08x" % zlib.crc32(value, zlib.crc32(key)) or line[-1:] != b"\n":
-            if key == _CLASSES:
-                return
-        elif key == _CLASSES:
-            classes = value.decode().split()
-        else:
-            yield key, Stored(path, end - 1 - len(value), len(value), classes)
+def _name_of_code(path: str) -> str:
+    """The file's place under `sys.path` where it has one, which a moved project or venv keeps."""
+    folders = (os.path.join(os.path.abspath(folder), "") for folder in sys.path)
+    names = (path.removeprefix(folder) for folder in folders if path.startswith(folder))
+    return min((name for name in names if _find_code(name) == path), key=len, default=path)
+
+
+def _find_code(name: str) -> str:
+    paths = (os.path.join(os.path.abspath(folder), name) for folder in sys.path)
+    return next(filter(os.path.isfile, paths), "")
+
+
+def _digest_of_code(name: str) -> str:
+    with suppress(OSError):
+        return hashlib.sha256(Path(_find_code(name)).read_bytes()).hexdigest()[:32]
+    return ""

@@ -25,6 +25,7 @@ from sshmr.scheduler import messages as m
 from sshmr.store.record import JobRecord
 from sshmr.sweep.batches import Batch, Batcher
 from sshmr.sweep.items import Items
+from sshmr.sweep.lines import ResultLines
 from sshmr.sweep.outcomes import ItemProblem, Outcomes
 from sshmr.transport.session import CallFailed, Reply
 from sshmr.worker import errors
@@ -36,6 +37,7 @@ from sshmr.worker.task.program import Report
 from sshmr.worker.task.tasks import run_map
 
 INLINE_BYTES = 1 << 20  # of items that travel in the request
+COPY_SPEEDUP = 32  # how much quicker it is to copy what items share than to send it
 
 
 class OpenPlan(Plan, frozen=True):
@@ -47,7 +49,7 @@ class _Attempt:
     def __init__(self, host: str, batch: Batch, positions: list[int]) -> None:
         self.host, self.batch, self.positions = host, batch, positions
         self.received = 0
-        self.partial_line: list[bytes] = []
+        self.lines = ResultLines()
         self.to_retry: ItemProblem | None = None
 
 
@@ -107,10 +109,11 @@ class SweepDriver(Driver):
 
     async def _run_batch(self, order: m.RunMap, attempt: _Attempt) -> None:
         session = self._fleet.nodes[order.host].session
-        content = self._dump(attempt)
-        self._batcher.note_size(len(attempt.positions), len(content))
+        content, copied = self._dump(attempt)
+        self._batcher.note_size(len(attempt.positions), max(len(content), copied // COPY_SPEEDUP))
         settings: sweep.BatchSpec = {
             "items": content,
+            "tells_files": self._items.checkpoint is not None,
             "careful": attempt.batch.careful,
             "patience": 2 * attempt.batch.seconds,
         }
@@ -132,7 +135,7 @@ class SweepDriver(Driver):
         reply = await session.run(request, slot=True, on_message=partial(self._receive, attempt))
         self._outcomes.strays = self._outcomes.strays or reply.result.get("strays", [])
 
-    def _dump(self, attempt: _Attempt) -> bytes:
+    def _dump(self, attempt: _Attempt) -> tuple[bytes, int]:
         """An item that cannot be pickled fails, and the others go without it."""
         try:
             return self._items.dump(attempt.positions)
@@ -152,6 +155,9 @@ class SweepDriver(Driver):
             if isinstance(message, bytes):
                 self._receive_lines(attempt, message)
                 return
+            if self._items.checkpoint and isinstance(message, dict) and "files" in message:
+                self._items.checkpoint.add_code(msgspec.convert(message, sweep.Loaded)["files"])
+                return
             pace = msgspec.convert(message, sweep.Handback)
         except (msgspec.ValidationError, errors.Failure, IndexError):
             raise JobFailed(f"the worker on {attempt.host} sent a malformed result") from None
@@ -162,23 +168,18 @@ class SweepDriver(Driver):
             self._feed()
 
     def _receive_lines(self, attempt: _Attempt, data: bytes) -> None:
-        *lines, rest = data.split(b"\n")
-        if lines:
-            lines[0] = b"".join([*attempt.partial_line, lines[0]])
-            attempt.partial_line.clear()
-        attempt.partial_line.append(rest)
         results = []
-        for line in lines:
+        for line in attempt.lines.feed(data):
             position = attempt.positions[attempt.received]
             attempt.received += 1
-            if not line.startswith(sweep.RESULT):
+            if isinstance(line, bytes) and not line.startswith(sweep.RESULT):
                 message, details = msgspec.convert(
                     decode_value(line[1:]), tuple[str, dict[str, str]]
                 )
                 failure = ItemProblem(attempt.host, message, details)
                 self._fail(attempt, position, failure, self._retries_errors)
             elif self._batcher.settle(position):
-                results.append((position, line[1:]))
+                results.append((position, line[1:] if isinstance(line, bytes) else line))
         self._items.save(results)  # first, so that whatever the caller has seen is on disk
         self._outcomes.put(results)
 

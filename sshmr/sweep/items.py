@@ -5,70 +5,114 @@ from __future__ import annotations
 import functools
 import hashlib
 import marshal
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from sshmr.job import pickling
+from sshmr.job.pickling.items import ATOMS, Freezer, is_large, items_of, may_reuse_items, restore
+from sshmr.sweep import format1
 from sshmr.sweep.checkpoint import Checkpoint, Stored, item_keys
+from sshmr.worker.codec.ranges import FileRange, decode_range
 from sshmr.worker.codec.values import decode_value, shipped_classes
 
-_IMMUTABLE = frozenset((int, float, str, bytes, bool, type(None)))
 
-
-def _digest(item: Any) -> str:
+def _digest(item: Any, fingerprint: Callable[[Any], str]) -> str:
     """Most items are atoms or flat collections of them, for which marshal is ten times as quick."""
     kind = type(item)
     parts = (*item, *item.values()) if kind is dict else item if kind in (tuple, list) else (item,)
-    if _IMMUTABLE.issuperset(map(type, parts)):
+    if ATOMS.issuperset(map(type, parts)):
         return hashlib.sha256(marshal.dumps(item, 2)).hexdigest()  # later versions record identity
-    return pickling.fingerprint(item)
+    return fingerprint(restore(item))
 
 
 class Items:
-    """An item is pickled only when it is sent, since many may share one large object."""
+    """An item of a collection is pickled only when it is sent, and a generator's at once."""
 
     def __init__(
-        self, values: Sequence[Any], classes: list[type], checkpoint: Checkpoint | None
+        self,
+        given: Iterable[Any],
+        classes: list[type],
+        checkpoint: Checkpoint | None,
+        are_seeds: bool,
+        are_returned: bool,
     ) -> None:
-        self.values, self._checkpoint = values, checkpoint
+        """With `are_seeds`, each item's key decides the random numbers that it gets.
+
+        Without `are_returned`, only the snapshot of a generator's large item is kept.
+        """
+        self._originals: Sequence[Any]
+        self._values: Sequence[Any]
+        if may_reuse_items(given := items_of(given)):
+            self._originals, self._values, freezer = [], [], Freezer()
+            for item in given:
+                self._values.append(snapshot := freezer.snapshot(item))
+                self._originals.append(
+                    snapshot if is_large(snapshot) and not are_returned else item
+                )
+        else:
+            self._originals = self._values = given if isinstance(given, range) else list(given)
+        self.checkpoint, self._are_seeds = checkpoint, are_seeds
         self._classes = classes  # results refer to them by position
-        self._digest_of = functools.cache(pickling.fingerprint)  # for classes
-        self._digests: list[str] = []
-        self._keys: list[bytes | None] = []
+        self._digest_of = functools.cache(pickling.fingerprint)  # for classes and functions
+        self._old_digest_of = functools.cache(format1.fingerprint)
+        self._fingerprint = functools.partial(pickling.fingerprint, digest_of=self._digest_of)
+        self._old_files: Sequence[Path] = ()
+        self._keys: list[bytes] = []
+        self._changed: set[int] = set()  # by the caller, since they were looked up
 
-    def look_up(self) -> dict[int, Stored]:
-        """The results that the checkpoint has, by position."""
-        if self._checkpoint is None:
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, position: int) -> Any:
+        """The caller's own object, or a copy where a generator has changed that since."""
+        item, snapshot = self._originals[position], self._values[position]
+        is_unchanged = item is snapshot or snapshot == Freezer().snapshot(item)
+        return restore(item if is_unchanged else snapshot)
+
+    def look_up(self, packages: str, old_files: Sequence[Path]) -> dict[int, Stored]:
+        """The results that the checkpoint has, by position. `old_files` are in format 1."""
+        if self.checkpoint or self._are_seeds:
+            self._keys = self._keys_by(self._fingerprint)
+        if self.checkpoint is None:
             return {}
-        self._digests = list(map(_digest, self.values))
-        self._keys = list(item_keys(self._digests))
-        found = self._checkpoint.load()
-        return {position: found[key] for position, key in enumerate(self._keys) if key in found}
+        self._old_files, stored = old_files, {}
+        if found := self.checkpoint.load_files(old_files, 1):
+            keys = self._keys_by(format1.fingerprint)
+            stored = {position: found[key] for position, key in enumerate(keys) if key in found}
+        found = self.checkpoint.load(packages)
+        return stored | {n: found[key] for n, key in enumerate(self._keys) if key in found}
 
-    def dump(self, positions: list[int]) -> bytes:
-        values = [self.values[position] for position in positions]
-        content = pickling.dump_data((positions, values), self._classes)
-        for position, value in zip(positions, values, strict=True) if self._checkpoint else ():
-            is_mutable = type(value) not in _IMMUTABLE
-            if is_mutable and _digest(value) != self._digests[position]:
-                self._keys[position] = None  # the caller has changed it since it was looked up
-        return content
+    def _keys_by(self, fingerprint: Callable[[Any], str]) -> list[bytes]:
+        return list(item_keys(_digest(value, fingerprint) for value in self._values))
 
-    def save(self, results: list[tuple[int, bytes]]) -> None:
-        if self._checkpoint and results:
-            keyed = ((self._keys[position], result) for position, result in results)
-            classes = list(map(self._digest_of, self._classes))
-            self._checkpoint.add([(key, result) for key, result in keyed if key], classes)
+    def dump(self, positions: list[int]) -> tuple[bytes, int]:
+        """As `pickling.dump_items`."""
+        values = [self._values[position] for position in positions]
+        labels = [self._keys[position] for position in positions] if self._are_seeds else None
+        dumped = pickling.dump_items(labels, values, self._classes)
+        may_change = self.checkpoint and self._values is self._originals
+        for position, value in zip(positions, values, strict=True) if may_change else ():
+            if type(value) not in ATOMS:
+                digest = _digest(value, self._fingerprint)
+                if self._keys[position][:32] != digest[:32].encode():
+                    self._changed.add(position)
+        return dumped
 
-    def decode(self, position: int, result: bytes | Stored) -> Any:
+    def save(self, results: list[tuple[int, bytes | FileRange]]) -> None:
+        if self.checkpoint and results:
+            keyed = [(self._keys[n], result) for n, result in results if n not in self._changed]
+            self.checkpoint.add(keyed, list(map(self._digest_of, self._classes)))
+
+    def decode(self, position: int, result: bytes | FileRange | Stored) -> Any:
         classes = self._classes
         if isinstance(result, Stored):
-            assert self._checkpoint
+            assert self.checkpoint
             classes = self._classes_of(position, result)
-            result = self._checkpoint.read(result)
+            result = self.checkpoint.read(result)
         before = shipped_classes.set(classes)
         try:
-            return decode_value(result)
+            return decode_value(result) if isinstance(result, bytes) else decode_range(result)
         finally:
             shipped_classes.reset(before)
 
@@ -76,8 +120,12 @@ class Items:
         """An earlier call may have met the classes in another order, and others besides."""
         if not stored.classes:
             return []
-        found = list(self._classes)
-        if type(item := self.values[position]) not in _IMMUTABLE:
-            pickling.dump_data(item, found)
-        by_digest = {self._digest_of(kind): kind for kind in found}
+        digest_of = self._old_digest_of if stored.path in self._old_files else self._digest_of
+        by_digest = {digest_of(kind): kind for kind in self._classes}
+        if (
+            not by_digest.keys() >= set(stored.classes)
+            and type(self._values[position]) not in ATOMS
+        ):
+            pickling.dump_data(restore(self._values[position]), found := list(self._classes))
+            by_digest = {digest_of(kind): kind for kind in found}
         return [by_digest.get(digest, type(None)) for digest in stored.classes]

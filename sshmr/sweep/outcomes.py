@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sshmr.sweep.checkpoint import Stored
+from sshmr.worker.codec.ranges import FileRange
 
 HELD_BYTES = 1 << 30  # of results that the caller has not taken; beyond it, no new items start
 
@@ -18,7 +19,7 @@ class ItemProblem(NamedTuple):
     details: dict[str, str]
 
 
-Outcome = bytes | Stored | ItemProblem  # bytes: an encoded result
+Outcome = bytes | FileRange | Stored | ItemProblem  # the first two: an encoded result
 
 
 class Outcomes:
@@ -40,7 +41,7 @@ class Outcomes:
                 self.count += 1
                 if not self._ordered:
                     self._arrivals.append(position)
-                if type(outcome) is bytes:
+                if type(outcome) is bytes or type(outcome) is FileRange:
                     self._held_bytes += len(outcome)
                 elif type(outcome) is ItemProblem:
                     self.failures += 1
@@ -69,7 +70,7 @@ class Outcomes:
                 position = self._next if self._ordered else self._arrivals.popleft()
                 self._next += 1
                 taken.append((position, outcome := self._ready.pop(position)))
-                if type(outcome) is bytes:
+                if type(outcome) is bytes or type(outcome) is FileRange:
                     size += len(outcome)
             self._held_bytes -= size
             return None if self._ended and not taken else taken

@@ -21,10 +21,11 @@ from sshmr.coordinator.fleet import Fleet, on_each
 from sshmr.coordinator.submission import submit
 from sshmr.errors import ItemFailed, UsageError
 from sshmr.job import flags, pickling
-from sshmr.job.options import Job, make_job
+from sshmr.job.options import make_job
 from sshmr.job.packages.resolution import requirements_key
 from sshmr.job.payload import Payload
 from sshmr.store.record import JobRecord, Status
+from sshmr.sweep import format1
 from sshmr.sweep.background import BackgroundJob, Cancellable
 from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Checkpoint
@@ -32,9 +33,11 @@ from sshmr.sweep.driver import SweepDriver
 from sshmr.sweep.items import Items
 from sshmr.sweep.outcomes import ItemProblem, Outcomes
 from sshmr.sweep.progress import progress_bar
+from sshmr.transport.link import in_thread
 from sshmr.wording import one_line, printable
 from sshmr.worker import errors as worker_errors
 from sshmr.worker.spec import PICKLED_STEPS
+from sshmr.worker.unpickling import settings
 
 OPTIONS = (
     *("file", "env", "packages", "slots", "memory", "retries"),
@@ -73,31 +76,56 @@ class Sweep:
         self._job = make_job(**{"task_timeout": 0, **given}, program="sweep", resumable=False)
         self._retries_errors = "retries" in given
         self._ordered, self._raises = ordered, errors == "raise"
-        self._checkpoint = None
+        self._checkpoint: Checkpoint | None = None
+        self._old_files: list[Path] = []  # in format 1, with results that still hold
         if checkpoint is not None:
-            folder = Path(flags.absolute_path("checkpoint=", checkpoint))
-            self._checkpoint = Checkpoint(folder, _circumstances(function, self._job))
+            self._open_checkpoint(Path(flags.absolute_path("checkpoint=", checkpoint)), function)
         classes: list[type] = []
-        # Captured generators stay put under a checkpoint, or no call would be the same as the last.
-        self._code = pickling.dump_code(function, classes, advance=checkpoint is None)
-        values = items if isinstance(items, range) else list(pickling.items_of(items))
-        self._items = Items(values, classes, self._checkpoint)
+        generators: list[Any] = []
+        # Under a checkpoint, an item's random numbers must be the same in each call.
+        self._code = pickling.dump_code(function, classes, generators, advance=checkpoint is None)
+        self._items = Items(items, classes, self._checkpoint, bool(generators), not ordered)
+
+    def _open_checkpoint(self, folder: Path, function: Callable[[Any], Any]) -> None:
+        job, payload, deciding = self._job, Payload(self._job).digest, settings.deciding()
+        given = payload, requirements_key(job.packages), sorted(job.env.items()), deciding
+        self._checkpoint = Checkpoint(folder, pickling.fingerprint((function, given)))
+        if not (old_files := format1.files_in(folder)):
+            return
+        if not job.packages and not deciding:
+            self._old_files = format1.proven(old_files, function, payload, job.env)
+        if not self._old_files and self._checkpoint.is_new:
+            warnings.warn(
+                f"{folder} has results of an earlier sshmr, which did not record enough to prove "
+                "that they are of this code and these packages: the items are computed again, "
+                "and the old files stay",
+                stacklevel=4,
+            )
+
+    def _look_up(self, outcomes: Outcomes, versions: Mapping[str, Iterable[str]]) -> Batcher:
+        """Passes on the stored results, and returns the other items."""
+        packages = pickling.fingerprint({name: sorted(versions[name]) for name in sorted(versions)})
+        stored, total = self._items.look_up(packages, self._old_files), len(self._items)
+        outcomes.put(stored.items())
+        return Batcher(
+            total, [n for n in range(total) if n not in stored] if stored else range(total)
+        )
 
     def results(
         self, client: Callable[[], AbstractContextManager[Client]], progress: bool
     ) -> Generator[Any, None, None]:
-        items, total = self._items, len(self._items.values)
+        items, total = self._items, len(self._items)
         outcomes = Outcomes(self._ordered, self._raises)
         with ExitStack() as stack:
             if self._checkpoint:
                 stack.enter_context(closing(self._checkpoint))
-            stored = items.look_up()
-            outcomes.put(stored.items())
-            show = stack.enter_context(progress_bar(total, len(stored), progress))
+            # The packages' versions, on which stored results depend, are chosen for the hosts.
+            needs_hosts = self._checkpoint and self._job.packages and total
+            batcher = None if needs_hosts else self._look_up(outcomes, {})
+            show = stack.enter_context(progress_bar(total, outcomes.count, progress))
             job = None
-            if len(stored) < total:
-                wanted = [n for n in range(total) if n not in stored] if stored else range(total)
-                run = partial(self._run_job, client, Batcher(total, wanted), outcomes)
+            if batcher is None or batcher.unsettled:
+                run = partial(self._run_job, client, batcher, outcomes)
                 stack.enter_context(job := BackgroundJob(run, outcomes.end))
             left = total
             while left:
@@ -107,8 +135,10 @@ class Sweep:
                 left -= len(taken)
                 for position, outcome in taken:
                     show(outcomes.count, outcomes.failures)
-                    result = self._result(position, outcome)
-                    yield result if self._ordered else (items.values[position], result)
+                    if self._ordered:  # no variable may keep a result while the next is decoded
+                        yield self._result(position, outcome)
+                    else:
+                        yield items[position], self._result(position, outcome)
                 show(outcomes.count, outcomes.failures)
         if outcomes.strays:
             warnings.warn(
@@ -123,7 +153,7 @@ class Sweep:
                 return self._items.decode(position, outcome)
             except worker_errors.Failure as error:
                 outcome = ItemProblem("", error.message, error.details)
-        item = self._items.values[position]
+        item = self._items[position]
         host = f" on {outcome.host}" if outcome.host else ""
         message = f"the item {_brief.repr(item)} failed{host}: {outcome.message}"
         details = {one_line(label): printable(text) for label, text in outcome.details.items()}
@@ -137,13 +167,15 @@ class Sweep:
     def _run_job(
         self,
         client: Callable[[], AbstractContextManager[Client]],
-        batcher: Batcher,
+        batcher: Batcher | None,
         outcomes: Outcomes,
         cancellable: Cancellable,
     ) -> None:
         async def work() -> None:
             slots = await _enlist(fleet, payload)
-            state = self._items, batcher, outcomes, self._retries_errors
+            versions = fleet.packages.receipt()["versions"] if fleet.packages else {}
+            missing = batcher or await in_thread(partial(self._look_up, outcomes, versions))
+            state = self._items, missing, outcomes, self._retries_errors
             await SweepDriver(record, fleet, payload, slots, *state).run({})
 
         record = JobRecord.create()
@@ -182,9 +214,3 @@ async def _enlist(fleet: Fleet, payload: Payload) -> dict[str, int]:
     if misused or (absent and not (fleet.job.allow_partial and slots)):
         raise folded(misused or absent)
     return slots
-
-
-def _circumstances(function: Callable[[Any], Any], job: Job) -> str:
-    """A digest of all that a result depends on, besides its item."""
-    shipped = Payload(job).digest, requirements_key(job.packages), sorted(job.env.items())
-    return pickling.fingerprint((function, shipped))

@@ -219,7 +219,8 @@ def test_a_checkpoint_answers_only_for_the_same_function_and_item(tmp_path, log)
 
 
 def stored(checkpoint):
-    return sum(path.read_bytes().count(b"\n") for path in checkpoint.glob("*"))
+    contents = [path.read_bytes() for path in checkpoint.glob("*")]
+    return sum(content.count(b"\n") - content.count(b"\tcode\t") for content in contents)
 
 
 def test_a_failure_loses_no_result_that_was_waiting_for_its_turn(tmp_path):

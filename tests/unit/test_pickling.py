@@ -189,6 +189,99 @@ def test_code_gives_the_callers_results_under_any_python(run, how):
         assert run(host=python) == expected
 
 
+CLASSES = """
+import abc, collections.abc, dataclasses, enum, inspect, numbers, typing
+import numpy as np
+
+class Coordinate(bytes, enum.Enum):
+    def __new__(cls, value, label):
+        member = bytes.__new__(cls, [value])
+        member._value_, member.label = value, label
+        return member
+    X = 0, "across"
+    ALSO_X = 0, "again"
+    Y = 1, "up"
+class Numbered(enum.Enum):
+    def __new__(cls, *_):
+        member = object.__new__(cls)
+        member._value_ = len(cls.__members__) + 1
+        return member
+    def __init__(self, name, weight): self.weight = weight
+class Metal(Numbered):
+    IRON = "Fe", 56
+    GOLD = "Au", 197
+class Doubled(int, enum.Enum):
+    def __new__(cls, n):
+        member = int.__new__(cls, 2 * n)
+        member._value_ = n + 1
+        return member
+    ONE = 1
+
+class Model(abc.ABC): pass
+@Model.register
+class Duck: pass
+Model.register(range)
+@collections.abc.Sequence.register
+class Row: pass
+numbers.Real.register(Row)
+
+class Base: pass
+class Left(Base): pass
+class Right(Base): pass
+class Deep(Left, Right): pass
+class Shallow(Right): pass
+class Last(Left): pass
+def tree(kind): return [kind.__name__, *map(tree, kind.__subclasses__())]
+
+class Unit: pass
+@dataclasses.dataclass
+class Parent:
+    size: int
+    limit: typing.ClassVar[int] = 3
+@dataclasses.dataclass
+class Child(Parent):
+    unit: typing.Optional["Unit"] = None
+class Options(typing.TypedDict, total=False):
+    rate: float
+def typed(n: int, unit: "Unit", *rest: typing.List[str]) -> typing.Optional[Child]: pass
+def numeric(array: np.ndarray, n: int): pass
+
+checks = [
+    lambda: [(m.name, m.value, m.label, m[:]) for m in Coordinate] + [Coordinate.ALSO_X.name],
+    lambda: ([(m.value, m.weight) for m in Metal], Metal(2) is Metal.GOLD),
+    lambda: (Doubled.ONE + 0, Doubled.ONE.value, Doubled(2).name),
+    lambda: (issubclass(Duck, Model), isinstance(range(0), Model), isinstance([], Model)),
+    lambda: (isinstance(Row(), collections.abc.Sequence), isinstance(Row(), numbers.Number)),
+    lambda: (Last.__name__, Shallow.__name__, tree(Base)),
+    lambda: (list(Parent.__annotations__), list(Child.__annotations__), Options.__annotations__),
+    lambda: typing.get_type_hints(Child)["unit"].__args__[0].__name__,
+    lambda: typing.get_type_hints(typed)["unit"].__name__,
+    lambda: typed.__annotations__["return"] == typing.Optional[Child],
+    lambda: str(inspect.signature(numeric)).replace("'", ""),  # as text, where numpy is missing
+]
+"""
+
+
+def test_classes_keep_what_python_knows_of_them(run):
+    expected = run(CLASSES + SEND + "print([check() for check in checks])")
+    for python in (sys.executable, *oldest_and_newest()):
+        assert run(host=python) == expected
+    show = "from sshmr.job import pickling\nprint(pickling.fingerprint(checks))"
+    edits = [("", ""), ("Model.register(range)", ""), ("Deep", "Deeper"), ("n: int)", "n: str)")]
+    assert len({run(CLASSES.replace(*edit) + show) for edit in edits}) == len(edits)
+
+
+def test_what_only_a_hint_names_need_not_be_on_the_host(run):
+    source = """
+import pandas
+class Table(pandas.DataFrame): pass
+def count(table: Table = (), frame: pandas.DataFrame = ()) -> int: return len(table)
+checks = [count]
+"""
+    run(source + SEND)
+    assert run(host=oldest_and_newest()[0]) == "[0]\n"
+
+
 def test_a_notebook_cell_is_source(run):
     """As IPython does it: each statement is compiled alone, and the text is kept in linecache."""
     cell = "import math\nk = 3\nchecks = [lambda: math.floor(k / 2), lambda: math.ceil(k / 2)]\n"

@@ -6,55 +6,91 @@ source. `sshmr.worker.unpickling` is the other side.
 
 from __future__ import annotations
 
-import hashlib
+import copy
+import functools
 import io
 import itertools
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from sshmr.errors import UsageError
+from sshmr.job.pickling.completions import CompletePickler
+from sshmr.job.pickling.fingerprint import fingerprint as fingerprint
+from sshmr.job.pickling.items import Freezer, freeze_if_shared, is_large, items_of
 from sshmr.job.pickling.modules import is_own
-from sshmr.job.pickling.pickler import Pickler
-from sshmr.job.pickling.sources import behaviour
+from sshmr.job.pickling.pickler import Call, Pickler, is_own_definition
 from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.jobapi import Step
 from sshmr.worker.spec import PICKLED_STEPS
-from sshmr.worker.unpickling.randomness import draw
+from sshmr.worker.unpickling import randomness, settings
 
 FILE_BYTES = 2 << 20
 FILES = 256  # enough to share among the cores, even where each item is slow
-_ATOMS = frozenset((int, float, str, bytes, bool, type(None)))
 
 
-def dump_code(thing: object, classes: list[type], advance: bool = True) -> bytes:
-    """Pickles functions. `classes` collects those whose instances could become results.
+def dump_code(
+    thing: object, classes: list[type], generators: list[Any] | None = None, advance: bool = True
+) -> bytes:
+    """Pickles functions, with the settings of this process.
 
-    Captured random generators advance, as they would if the functions ran here, so that the next
-    job draws other numbers.
+    `classes` collects those whose instances could become results, and `generators` the captured
+    sources of randomness. With `advance`, a later job draws other numbers from those.
     """
-    pickler = Pickler(file := io.BytesIO(), is_code=True)
+    pickler = CompletePickler(file := io.BytesIO(), is_code=True)
     _dump(pickler, "a function", thing, classes)
+    found = pickler.generators
+    jobs = [next(_jobs_with(g, randomness.draw(copy.deepcopy(g)))) if advance else 0 for g in found]
+    pickler.dump(Call(randomness.track_generators, found, jobs))
+    pickler.dump(Call(settings.apply, settings.changed_settings(), list(_warning_filters())))
     classes += [kind for kind in pickler.classes if kind not in classes]
     pickler.dump(tuple(classes))
-    if advance:
-        for generator in pickler.generators:
-            draw(generator)
+    if generators is not None:
+        generators += found
     return file.getvalue()
+
+
+def _warning_filters() -> Iterator[tuple[Any, ...]]:
+    for action, message, kinds, *place in list(warnings.filters):
+        for kind in kinds if isinstance(kinds, tuple) else [kinds]:
+            name = f"{kind.__module__}:{kind.__qualname__}"
+            yield action, message, kind if is_own_definition(kind) else name, *place
+
+
+@functools.lru_cache(4096)
+def _jobs_with(generator: object, next_number: int) -> Iterator[int]:
+    """Counts the jobs that found the generator in one state. It stays there, for what copies it."""
+    return itertools.count()
 
 
 def dump_data(thing: object, classes: list[type]) -> bytes:
     """Pickles input. Random generators in it stay as they are."""
-    pickler = Pickler(file := io.BytesIO(), is_code=False)
+    pickler = CompletePickler(file := io.BytesIO(), is_code=False)
     _dump(pickler, "an item of the input", thing)
     classes += [kind for kind in pickler.classes if kind not in classes]
     pickler.dump(tuple((classes.index(kind), kind) for kind in pickler.classes))
     return file.getvalue()
+
+
+def dump_items(labels: object, values: Sequence[Any], classes: list[type]) -> tuple[bytes, int]:
+    """Pickles the items, so that none shares an object with another when it is loaded.
+
+    Also returns the size of all the copies, which the pickle holds only once where they are equal.
+    """
+    try:
+        frozen = freeze_if_shared(values)
+    except Exception:  # whatever an object's own __reduce__ raises
+        dump_data(values, [])  # which explains it
+        raise
+    if frozen is None:
+        return (content := dump_data((labels, values, False), classes)), len(content)
+    content = dump_data((labels, list(map(tuple, frozen)), True), classes)
+    return content, max(len(content), sum(item.size for item in frozen))
 
 
 def _dump(pickler: Pickler, what: str, thing: object, classes: Sequence[type] = ()) -> None:
@@ -67,32 +103,6 @@ def _dump(pickler: Pickler, what: str, thing: object, classes: Sequence[type] = 
             variable=next((name for name, value in variables if not pickler.can_pickle(value)), ""),
             next="open files, sockets and locks inside the function that uses them",
         ) from None
-
-
-class _Fingerprinter(Pickler):
-    """Leaves out what differs between two runs of one program, or two runs of one notebook cell."""
-
-    def persistent_id(self, thing: object) -> bytes | None:
-        if type(thing) in (set, frozenset):  # their order changes with the hash seed
-            return repr([type(thing), *sorted(map(fingerprint, thing))]).encode()  # type: ignore[call-overload]
-        if type(thing) is str:  # or it would matter which equal strings are one object
-            return b"'" + thing.encode("utf-8", "surrogatepass")
-        return None
-
-    def reduce_code(self, code: CodeType) -> tuple[Any, ...]:
-        return tuple, (repr(behaviour(code)),)
-
-    def class_token(self, kind: type) -> str:
-        return ""
-
-    def describe_module(self, module: ModuleType) -> tuple[str | None, bool, list[str]]:
-        return None, False, []
-
-
-def fingerprint(thing: object) -> str:
-    """A digest of the thing, and of all the code and values that travel with it."""
-    _dump(_Fingerprinter(file := io.BytesIO(), is_code=True), "a function or its input", thing)
-    return hashlib.sha256(file.getbuffer()).hexdigest()
 
 
 def store_steps(folder: Path, steps: Sequence[Step], classes: list[type]) -> dict[str, Any]:
@@ -116,17 +126,6 @@ def support_files() -> list[str]:
     return [os.path.dirname(cloudpickle.__file__)]
 
 
-def items_of(data: Iterable[Any]) -> Iterable[Any]:
-    """The data's items. A DataFrame's are its rows as dicts, where iterating would give names."""
-    pandas = sys.modules.get("pandas")
-    if not (pandas and isinstance(data, pandas.DataFrame)):
-        return data
-    if not data.columns.is_unique:
-        raise UsageError("two columns of the DataFrame have one name", next="rename one")
-    rows: list[dict[Any, Any]] = data.to_dict("records")
-    return rows
-
-
 def store_data(folder: Path, data: Mapping[Any, Any] | Iterable[Any], classes: list[type]) -> None:
     """Writes the pairs as files, at least one. Each is a series of pickled keys and values."""
     keys = iter(data.keys()) if isinstance(data, Mapping) else None
@@ -136,20 +135,22 @@ def store_data(folder: Path, data: Mapping[Any, Any] | Iterable[Any], classes: l
     for number in itertools.count():
         left = len(items) // FILES + 1 if isinstance(items, Sized) else 2 ** min(number // 32, 20)
         with open(folder / f"{number:08}", "xb") as file:
-            while left and file.tell() < FILE_BYTES:
+            held = 0
+            while left and held < FILE_BYTES:
                 values = take(position, min(batch, left))
                 if not (count := len(values)):
                     break
                 positions = range(position, position + count)
                 labels = positions if keys is None else list(itertools.islice(keys, count))
-                size = file.write(dump_data((labels, values), classes))
-                position, left = position + count, left - count
+                content, size = dump_items(labels, values, classes)
+                file.write(content)
+                position, left, held = position + count, left - count, held + size
                 batch = max(1, min(4 * batch, count * FILE_BYTES // (4 * size)))
             if not file.tell():
                 return
 
 
-def _taker(items: Any) -> Callable[[int, int], Sized]:
+def _taker(items: Any) -> Callable[[int, int], Sequence[Any]]:
     """A function from a position and a count to at most so many of the next items."""
     if type(items) in (list, tuple, range) or type_name(items) == "numpy.ndarray":
         return lambda position, count: items[position : position + count]
@@ -160,12 +161,10 @@ def _taker(items: Any) -> Callable[[int, int], Sized]:
 
 
 def _take_from_iterator(items: Iterator[Any], count: int) -> list[Any]:
-    """Copies a flat collection, and stops at any other item that the iterator could change."""
-    taken: list[Any] = []
-    for item in itertools.islice(items, count):
-        kind = type(item)
-        parts = item.values() if kind is dict else item if kind in (tuple, list) else (item,)
-        if not _ATOMS.issuperset(map(type, parts)):
-            return [*taken, item]
-        taken.append(item.copy() if kind is dict or kind is list else item)
+    """Snapshots of the items, which the iterator could change. It stops at a large one."""
+    taken = []
+    for item in map(Freezer().snapshot, itertools.islice(items, count)):
+        taken.append(item)
+        if is_large(item):
+            break
     return taken

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import enum
+import functools
 import inspect
+import re
+import sys
 from collections import Counter, namedtuple
+from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
+from sshmr.job.pickling.modules import is_own
 from sshmr.worker.unpickling.classes import (
     ClassState,
     fill_class,
@@ -21,9 +27,10 @@ from sshmr.worker.unpickling.classes import (
 # Python makes these for each class, or they describe its source.
 _IMPLIED = {"__dict__", "__weakref__", "_abc_impl", "__orig_bases__", "__parameters__"}
 _IMPLIED |= {"__slotnames__", "__firstlineno__", "__static_attributes__", "__type_params__"}
-_IMPLIED |= {"__annotate_func__", "__annotations_cache__", "__classdictcell__"}
+_IMPLIED |= {"__annotate_func__", "__annotations_cache__", "__classdictcell__", "__extra_items__"}
 _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare")
+_AS_STRINGS = 4  # annotationlib.Format.STRING
 
 _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _namesakes: Counter[str] = Counter()
@@ -49,11 +56,14 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
     skeleton: tuple[Any, ...]
     if issubclass(kind, enum.Enum):
         members = kind.__members__
-        values = {name: member.value for name, member in members.items()}
-        skeleton = make_enum, (token, kind.__name__, kind.__bases__, values)
+        skeleton = make_enum, (token, kind.__name__, kind.__bases__, *_enum_members(kind))
         for name, value in list(attributes.items()):
             if name in members or _is_enum_machinery(name, value):
                 del attributes[name]
+        if (boundary := vars(kind).get("_boundary_")) != getattr(
+            kind.__bases__[-1], "_boundary_", None
+        ):
+            attributes["_boundary_"] = boundary
         for name, member in members.items():
             own = {n: v for n, v in vars(member).items() if not _is_enum_machinery(n, v)}
             state.member_attributes[name] = own
@@ -70,6 +80,64 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
         if "__dataclass_fields__" in attributes:
             state = _dataclass_state(kind, attributes)
     return *skeleton, state, None, None, fill_class
+
+
+def _enum_members(kind: Any) -> tuple[Any, ...]:
+    """The last arguments of `make_enum`."""
+    members, data_type = kind.__members__.items(), kind._member_type_
+    makers = [getattr(kind, "__new_member__", None), data_type.__new__]
+    if not any(inspect.isfunction(new) and new.__module__ != "enum" for new in makers):
+        return ({name: member._value_ for name, member in members},)
+    data_type = next(base for base in data_type.__mro__ if base.__module__ == "builtins")
+    if kind._member_type_.__module__ not in ("builtins", kind.__module__) or (
+        data_type is not object and not hasattr(data_type, "__getnewargs__")
+    ):
+        raise TypeError(f"the enum {kind.__name__} has a __new__ that cannot be repeated")
+    arguments = getattr(data_type, "__getnewargs__", lambda _: ())
+    return {name: (member._value_, arguments(member)) for name, member in members}, data_type
+
+
+def hints_of(thing: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The annotations of a class or function, and the types and modules that their text names."""
+    try:
+        hints = inspect.get_annotations(thing)
+    except NameError:  # from Python 3.14 on, they are evaluated only now
+        hints = inspect.get_annotations(thing, format=_AS_STRINGS)  # type: ignore[call-arg]
+    names = getattr(sys.modules.get(thing.__module__), "__dict__", {})
+    words = re.findall(
+        r"\w+", repr([hint for hint in hints.values() if not isinstance(hint, type)])
+    )
+    return hints, {word: names[word] for word in words if _is_hint(names.get(word))}
+
+
+def _is_hint(value: object) -> bool:
+    return isinstance(value, type | ModuleType) or type(value).__module__ in ("typing", "types")
+
+
+def registrations(kind: type) -> list[tuple[type, type]]:
+    """The calls of `ABC.register` in which it took either part."""
+    pairs = [(base(), registered()) for base, registered in _registered(abc.get_cache_token())]
+    own = [(b, r) for b, r in pairs if b and r and (b is kind or r is kind)]
+    return sorted(own, key=repr)
+
+
+@functools.lru_cache(1)
+def _registered(token: object) -> list[tuple[ref[type], ref[type]]]:
+    """Python has no list of them, so this asks each class. `token` changes with every new one."""
+    found, waiting = set[type](), [object]
+    while waiting:
+        waiting += (new := set(type.__subclasses__(waiting.pop())) - found)
+        found |= new
+    bases = [kind for kind in found if isinstance(kind, abc.ABCMeta) and "_abc_impl" in vars(kind)]
+    return [(ref(base), kind) for base in bases for kind in abc._get_dump(base)[0]]  # type: ignore[attr-defined]
+
+
+def own_subclasses(kind: type) -> list[type]:
+    """None for a class such as `ABC` or `Exception`, from which unrelated ones derive."""
+    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return []
+    subclasses: list[type] = type.__subclasses__(kind)
+    return [sub for sub in subclasses if is_own(sys.modules.get(sub.__module__))]
 
 
 def _is_generated(value: object) -> bool:

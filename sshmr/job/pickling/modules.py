@@ -9,11 +9,15 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
+
+# Code with one of these names may reach any attribute of a module.
+_REFLECTION = {"getattr", "hasattr", "vars", "dir", "eval", "__dict__", "getmembers", "attrgetter"}
 
 
 def is_own(module: ModuleType | None) -> bool:
@@ -64,6 +68,7 @@ class Mentions(NamedTuple):
     imports: list[str]  # with leading dots where they are relative
 
 
+@functools.lru_cache(4096)
 def mentions(code: CodeType) -> Mentions:
     found = Mentions([], set(code.co_names), [])
     recent: list[Any] = [None, None]  # the arguments of the last two instructions
@@ -97,3 +102,52 @@ def imported_modules(imports: list[str], package: str | None) -> Iterator[str]:
         except ImportError:  # the code will fail in the same way if it comes to that line
             continue
         yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+
+
+class Reach:
+    """What the code seen so far can get at by name."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()  # all that the code mentions
+        self.imports: dict[str, bool] = {}  # and whether each has been followed
+        self.modules: dict[str, ModuleType] = {}  # those that the code holds or imports
+
+    def note_code(self, code: CodeType, package: str | None) -> list[str]:
+        """Returns the globals that the code uses."""
+        found = mentions(code)
+        self.names |= found.names
+        for name in imported_modules(found.imports, package):
+            self.imports.setdefault(name, False)
+        return found.globals
+
+    def follow_imports(self) -> list[ModuleType | tuple[str, str, bytes]]:
+        """The caller's modules among the new imports: loaded, or as name, path and source."""
+        found = []
+        while pending := [name for name, followed in self.imports.items() if not followed]:
+            self.imports.update(dict.fromkeys(pending, True))
+            found += [module for module in map(self._follow, pending) if module]
+        return found
+
+    def _follow(self, name: str) -> ModuleType | tuple[str, str, bytes] | None:
+        if module := sys.modules.get(name):
+            return self.modules.setdefault(name, module) if is_own(module) else None
+        if not (spec := find_own_module(name)):
+            return None
+        source = Path(spec.origin).read_bytes() if spec.origin else b""
+        path = spec.origin or os.path.join(name, "__init__.py")
+        package = name if spec.submodule_search_locations else name.rpartition(".")[0]
+        with suppress(SyntaxError):  # the host reports it, if the import is reached
+            self.note_code(compile(source, path, "exec", dont_inherit=True), package)
+        return name, path, source
+
+    def attributes(self, module: ModuleType) -> list[tuple[str, Any]]:
+        """The names and values in the module that the code may use."""
+        is_open = travels(module) and module.__name__ != "__main__"
+        everything = is_open and not self.names.isdisjoint(_REFLECTION)
+        items = list(vars(module).items())
+        return [(n, v) for n, v in items if n in self.names or (everything and n[:2] != "__")]
+
+
+def travels(module: ModuleType) -> bool:
+    """Whether a host could not import it."""
+    return is_own(module) or module.__name__ not in sys.modules

@@ -7,7 +7,6 @@ of functions, classes and modules. The pickles call `sshmr.worker.unpickling`.
 
 from __future__ import annotations
 
-import copy
 import functools
 import marshal
 import os
@@ -19,9 +18,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import MAGIC_NUMBER
-from pathlib import Path
-from types import CellType, CodeType, FunctionType, GenericAlias, ModuleType, UnionType
-from typing import Any, BinaryIO
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    GenericAlias,
+    ModuleType,
+    SimpleNamespace,
+    UnionType,
+)
+from typing import Any
 
 import cloudpickle
 
@@ -32,17 +38,13 @@ from sshmr.worker.codec import arrays, frames
 from sshmr.worker.codec.values import can_ship
 from sshmr.worker.errors import Refusal
 from sshmr.worker.unpickling import functions, namespaces, randomness
-from sshmr.worker.unpickling.classes import make_alias, make_union
+from sshmr.worker.unpickling.classes import make_alias, make_reference, make_union
 
 PROTOCOL = 5
 _PYTHON = "{}.{}".format(*sys.version_info), MAGIC_NUMBER
 _LOCKS = {type(threading.Lock()): False, type(threading.RLock()): True}  # is it reentrant?
 _CACHED_FUNCTION = type(functools.cache(len))
-# Code with one of these names may reach any attribute of a module.
-_REFLECTION = {"getattr", "hasattr", "vars", "dir", "eval", "__dict__", "getmembers", "attrgetter"}
 _FUNCTION_ATTRIBUTES = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__"
-
-_mentions = functools.lru_cache(4096)(modules.mentions)
 
 
 class Call:
@@ -55,48 +57,47 @@ class Call:
         return self._call
 
 
-class _Discard:
-    def write(self, data: bytes) -> None:
-        pass
-
-
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: BinaryIO | _Discard, is_code: bool) -> None:
-        super().__init__(file, PROTOCOL)
+    def __init__(self, file: Any, is_code: bool, buffer_callback: Any = None) -> None:
+        super().__init__(file, PROTOCOL, buffer_callback)
         self._is_code = is_code
-        self.classes: list[type] = []  # those whose instances could become a job's values
+        self.seen_classes: dict[type, None] = {}
+        self.definitions: dict[Any, None] = {}  # the classes and functions that it took apart
         self.generators: list[Any] = []  # the sources of randomness that code has captured
         self.captured: list[tuple[str, Any]] = []  # variables by name, to explain a failure
-        self._names: set[str] = set()  # all that the code mentions
-        self._imports: dict[str, None] = {}
-        self._modules: dict[str, ModuleType] = {}  # those that the code holds or imports
+        self.reach = modules.Reach()
         self._namespaces: dict[int, dict[str, Any]] = {}
+
+    @property
+    def classes(self) -> list[type]:
+        """Those whose instances could become a job's values."""
+        return [
+            k for k in self.seen_classes if can_ship(k) and not k.__module__.startswith("sshmr.")
+        ]
 
     def dump_all(self, thing: object, classes: Sequence[type]) -> None:
         """Pickles the thing and the classes, then what their code can reach through modules."""
         self.dump(thing)
         if classes:
             self.dump(list(classes))
-        done: set[str] = set()
-        while calls := self._module_contents(done):
+        done: set[object] = set()
+        while calls := self.further_calls(done):
             self.dump(calls)
-        if self._is_code:
-            self.dump(Call(randomness.track_generators, self.generators))
 
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
         if issubclass(kind, type):
             return self._reduce_class(thing)
         if issubclass(kind, ModuleType):
-            self._modules.setdefault(thing.__name__, thing)
-            return self._module(thing).__reduce__()
+            self.reach.modules.setdefault(thing.__name__, thing)
+            return self.module_call(thing).__reduce__()
         if kind is FunctionType:
             return NotImplemented if _is_importable(thing) else self._reduce_function(thing)
         if kind is CodeType:
             return self.reduce_code(thing)
         if kind is _CACHED_FUNCTION and not _is_importable(thing):
             return functions.make_cached, (thing.__wrapped__, thing.cache_parameters())
-        return _reduce_builtin(thing) or self._reduce_generator(thing) or _reduce_numeric(thing)
+        return reduce_portably(thing) or self.reduce_generator(thing) or NotImplemented
 
     def reduce_code(self, code: CodeType) -> tuple[Any, ...]:
         # After a round trip, the bytes no longer depend on what else refers to the constants.
@@ -113,11 +114,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return vars(module).get("__file__"), "__path__" in vars(module), names
 
     def _reduce_class(self, kind: type) -> Any:
-        if can_ship(kind) and not kind.__module__.startswith("sshmr."):
-            self.classes.append(kind)
-        if kind.__module__ == "builtins" and not kind.__flags__ & 1 << 9:  # no class statement's
+        self.seen_classes[kind] = None
+        if _is_built_in(kind):
             return super().reducer_override(kind)
         if not _is_importable(kind):
+            self.definitions[kind] = None
             self.captured += [(f"{kind.__name__}.{n}", v) for n, v in vars(kind).items()]
             return reduce_class(kind, self.class_token(kind))
         # Private modules come and go: Path is in pathlib._local under Python 3.13 alone.
@@ -126,12 +127,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (public, kind.__name__)
         return NotImplemented
 
-    def _module(self, module: ModuleType) -> Call:
+    def module_call(self, module: Any) -> Call:
         name = module.__name__
-        if name in sys.modules and not modules.is_own(module):
+        if not modules.travels(module):
             return Call(import_module, name)
         parent = sys.modules.get(name.rpartition(".")[0])
-        package = parent and self._module(parent)
+        package = parent and self.module_call(parent)
         return Call(namespaces.own_module, name, package, *self.describe_module(module))
 
     def _reduce_function(self, function: FunctionType) -> tuple[Any, ...]:
@@ -139,12 +140,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if names is vars(functools) and (overloads := vars(function).get("registry")):
             arguments, register = (overloads[object],), functions.register_overloads
             return functools.singledispatch, arguments, dict(overloads), None, None, register
+        self.definitions[function] = None
         home = sys.modules.get(names.get("__name__", ""))
-        used = self._note_code(code, names.get("__package__"))
+        used = self.reach.note_code(code, names.get("__package__"))
         global_values = {name: names[name] for name in used if name in names}
         namespace: object
         if home and vars(home) is names:
-            namespace = self._module(home)
+            namespace = self.module_call(home)
             if not modules.is_own(home):
                 global_values = {}
         else:
@@ -169,72 +171,65 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         skeleton = code, namespace, cells
         return functions.make_function, skeleton, state, None, None, functions.fill_function
 
-    def _note_code(self, code: CodeType, package: str | None) -> list[str]:
-        """Returns the globals that the code uses."""
-        found = _mentions(code)
-        self._names |= found.names
-        self._imports |= dict.fromkeys(modules.imported_modules(found.imports, package))
-        return found.globals
-
-    def _module_contents(self, done: set[str]) -> list[Call]:
+    def further_calls(self, done: set[object]) -> list[Call]:
         """The modules and attributes that the code so far can reach, less those that are `done`."""
-        calls: list[Call] = []
-        while pending := [name for name in self._imports if f"import {name}" not in done]:
-            done.update(f"import {name}" for name in pending)
-            calls += filter(None, map(self._import, pending))
-        for name, module in list(self._modules.items()):
-            own = modules.is_own(module) or name not in sys.modules
-            everything = own and name != "__main__" and not self._names.isdisjoint(_REFLECTION)
-            for attribute, value in list(vars(module).items()):
-                full_name = f"{name}.{attribute}"
-                wanted = attribute in self._names or (everything and attribute[:2] != "__")
-                if not wanted or full_name in done:
+        calls = [
+            Call(namespaces.add_source, *found) if type(found) is tuple else self.module_call(found)
+            for found in self.reach.follow_imports()
+        ]
+        for name, module in list(self.reach.modules.items()):
+            for attribute, value in self.reach.attributes(module):
+                if (full_name := f"{name}.{attribute}") in done:
                     continue
                 done.add(full_name)
-                if own and self.can_pickle(value):
+                if modules.travels(module) and self.can_pickle(value):
                     calls.append(Call(namespaces.set_globals, module, {attribute: value}))
                 elif isinstance(value, ModuleType) and value is sys.modules.get(full_name):
-                    self._modules[full_name] = value
+                    self.reach.modules[full_name] = value
                     calls.append(Call(namespaces.import_submodule, full_name))
         return calls
 
-    def _import(self, name: str) -> Call | None:
-        """Prepares for an import statement inside a function, if the module is the caller's."""
-        if module := sys.modules.get(name):
-            if not modules.is_own(module):
-                return None
-            self._modules.setdefault(name, module)
-            return self._module(module)
-        if not (spec := modules.find_own_module(name)):
-            return None
-        source = Path(spec.origin).read_bytes() if spec.origin else b""
-        path = spec.origin or os.path.join(name, "__init__.py")
-        package = name if spec.submodule_search_locations else name.rpartition(".")[0]
-        with suppress(SyntaxError):  # the host reports it, if the import is reached
-            self._note_code(compile(source, path, "exec", dont_inherit=True), package)
-        return Call(namespaces.add_source, name, path, source)
-
     def can_pickle(self, thing: object) -> bool:
         try:
-            Pickler(_Discard(), self._is_code).dump(thing)
+            Pickler(SimpleNamespace(write=id), self._is_code).dump(thing)
         except Exception:  # whatever an object's own __reduce__ raises
             return False
         return True
 
-    def _reduce_generator(self, thing: Any) -> tuple[Any, ...] | None:
+    def reduce_generator(self, thing: Any) -> tuple[Any, ...] | None:
         source = randomness.source_of_randomness(thing) if self._is_code else None
         if source is None or callable(thing):  # a method is pickled by way of its generator
             return None
         for module, generator in randomness.global_generators().items():
             if thing is generator:
                 return randomness.global_generator, (module,)
+        bits = randomness.bits_of(thing)
         if thing is not source:
-            return type(thing), (source,)
+            return type(thing), (bits,)
         self.generators.append(source)
         if isinstance(source, random.Random):
             return None
-        # It will be seeded anew, and numpy's own pickles do not load under other versions of it.
-        return type(source), (randomness.draw(copy.deepcopy(source)),)
+        # numpy's own pickles do not load under other versions of it.
+        if source is bits:
+            return randomness.make_bits, (type(bits), bits.state)
+        return type(source), (bits,), source.get_state(legacy=False)
+
+
+def is_own_definition(thing: Any) -> bool:
+    """Whether it is a module, class or function that a host could not import."""
+    if isinstance(thing, ModuleType):
+        return modules.travels(thing)
+    if isinstance(thing, type):
+        return not _is_built_in(thing) and not _is_importable(thing)
+    return type(thing) in (FunctionType, _CACHED_FUNCTION) and not _is_importable(thing)
+
+
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__ == "builtins" and not kind.__flags__ & 1 << 9  # no class statement's
+
+
+def reduce_portably(thing: Any) -> tuple[Any, ...] | None:
+    return _reduce_builtin(thing) or _reduce_numeric(thing)
 
 
 def _is_importable(thing: Any) -> bool:
@@ -253,7 +248,8 @@ def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
     if thing is os.environ:  # the task's, and never a copy of the caller's secrets
         return getattr, (os, "environ")
     if kind is typing.ForwardRef:
-        return kind, (thing.__forward_arg__,)
+        # From Python 3.14 on, it lives in a module that earlier ones lack.
+        return kind if kind.__module__ == "typing" else make_reference, (thing.__forward_arg__,)
     if kind is CellType:
         return functions.make_cell, ()
     if kind in _LOCKS:
@@ -273,7 +269,7 @@ def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def _reduce_numeric(thing: Any) -> Any:
+def _reduce_numeric(thing: Any) -> tuple[Any, ...] | None:
     """The pickles of numpy and pandas do not load under older versions, which hosts may have."""
     library = type(thing).__module__.partition(".")[0]
     with suppress(Refusal):  # a type or dtype that only pickle can carry
@@ -283,4 +279,4 @@ def _reduce_numeric(thing: Any) -> Any:
             return arrays.build, (arrays.take_apart(thing),)
         if library == "pandas" and (parts := frames.take_apart(thing)):
             return frames.build, (parts,)
-    return NotImplemented
+    return None

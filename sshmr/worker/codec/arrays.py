@@ -104,21 +104,23 @@ def encode(value: Any) -> bytes:
     return b"".join([b"%c" % LARGE, head, marks, b" ", *shifted])
 
 
-def decode(token: bytes) -> Any:
+def decode(token: Any) -> Any:
+    """The token is bytes, or a `FileRange`."""
     middle = token.index(b" ")
     start = token.index(b" ", middle + 1) + 1
-    sizes = token[middle + 1 : start - 1]
+    tag, sizes = token[:1][0], token[middle + 1 : start - 1]
     shape = tuple(map(int, sizes.split(b","))) if sizes else ()
-    if token[0] == LARGE:
-        numpy, end = library("numpy"), token.index(b" ", start)
-        shifted = numpy.frombuffer(token, "u1", offset=end + 1)
-        bitmap = numpy.frombuffer(a2b_base64(token[start:end]), "u1")
-        buffer = numpy.unpackbits(bitmap, count=len(shifted))
-        buffer *= numpy.uint8(SHIFT)
-        numpy.subtract(shifted, buffer, out=buffer)
+    if tag == LARGE:
+        numpy, body = library("numpy"), token.index(b" ", start) + 1
+        bitmap = numpy.frombuffer(a2b_base64(token[start : body - 1]), "u1")
+        buffer = numpy.unpackbits(bitmap, count=len(token) - body)
+        for at in range(0, len(buffer), CHUNK_BYTES):
+            shifted = numpy.frombuffer(token[body + at : body + at + CHUNK_BYTES], "u1")
+            chunk = buffer[at : at + CHUNK_BYTES]
+            numpy.subtract(shifted, chunk * numpy.uint8(SHIFT), out=chunk)
     else:
         buffer = bytearray(a2b_base64(token[start:]))
-    return from_buffer(token[0] == SCALAR, token[1:middle].decode(), shape, buffer)
+    return from_buffer(tag == SCALAR, token[1:middle].decode(), shape, buffer)
 
 
 def take_apart(value: Any) -> tuple[Any, ...]:

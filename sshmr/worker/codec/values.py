@@ -37,6 +37,7 @@ from sshmr.worker.errors import Damaged, Refusal
 shipped_classes: ContextVar[Sequence[type]] = ContextVar("shipped_classes", default=())
 
 LONG_BYTES = 4096
+DECODED = -1  # in a pair with a value, it stands for a token that was too long to hold
 # What decoding raises on bytes that encoding did not make.
 MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 # A dataclass with such a base has contents besides its fields.
@@ -58,12 +59,18 @@ def decode_value(data: bytes) -> Any:
     try:
         if 0x0B not in data and data[0] in _ATOM_DECODERS:
             return _ATOM_DECODERS[data[0]](data)
-        tokens = iter(data.split(SEPARATOR))
+    except MALFORMED:
+        pass  # the general way reports it
+    return decode_tokens(iter(data.split(SEPARATOR)), data)
+
+
+def decode_tokens(tokens: Iterator[bytes], shown: bytes) -> Any:
+    try:
         (value,) = _decode_all(tokens, 1)
         if next(tokens, None) is not None:
             raise ValueError("too many tokens")
     except MALFORMED as error:
-        raise Damaged(f"a shuffled value is malformed: {data[:80]!r}") from error
+        raise Damaged(f"a shuffled value is malformed: {shown[:80]!r}") from error
     return value
 
 
@@ -261,6 +268,7 @@ _ATOM_DECODERS: dict[int, Callable[[bytes], Any]] = {
     ord("T"): lambda _: True,
     ord("F"): lambda _: False,
     ord("N"): lambda _: None,
+    DECODED: lambda pair: pair[1],
     **dict.fromkeys(arrays.TAGS, arrays.decode),
 }
 _COLLECTION_TAGS: dict[type, bytes] = {tuple: b"(", list: b"[", set: b"S", frozenset: b"Z"}

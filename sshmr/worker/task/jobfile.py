@@ -68,7 +68,7 @@ def _declared_steps(script: str) -> list[Step]:
         module = sys.modules[JOB_MODULE] = types.ModuleType(JOB_MODULE)
         module.__file__ = script
         allow_pools()
-        randomness.forget_generators()
+        unpickling.forget_job()
         exec(compile(content, script, "exec", dont_inherit=True), vars(module))
         # A top level may have seeded them, and it runs in every task.
         shipped = os.path.dirname(os.path.realpath(script)) + os.sep

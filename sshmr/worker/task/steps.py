@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from bisect import bisect_right
 from collections import deque
 from contextlib import contextmanager
@@ -162,6 +163,8 @@ def _shuffle_shape(stage: Stage) -> ShuffleShape:
 def blaming(stage: Stage, task_input: TaskInput | None = None) -> Iterator[None]:
     try:
         yield
+        if randomness := sys.modules.get("sshmr.worker.unpickling.randomness"):
+            randomness.check_generators()  # a job of commands never imports it
     except BaseException as error:
         failure = user_failure(error, stage.roles(), "reducer" if stage.reads else "mapper")
         if isinstance(failure, Failure) and task_input and task_input.current:

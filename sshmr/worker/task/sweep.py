@@ -13,7 +13,8 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Any, Callable, TypedDict
+from itertools import repeat
+from typing import Any, Callable, NamedTuple, TypedDict
 
 from sshmr.worker import jobapi, unpickling
 from sshmr.worker.codec.values import encode_value
@@ -23,6 +24,8 @@ from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import OUTPUT_FOLDER
 from sshmr.worker.task.program import Destination, Program, Report
 from sshmr.worker.task.tracebacks import loading, user_failure
+from sshmr.worker.unpickling import LoadedFiles
+from sshmr.worker.unpickling.items import thaw
 
 RESULT, FAILURE = b"=", b"!"
 QUICK_ITEM_SECONDS = 0.002  # the results of quicker items wait, to share a message
@@ -33,7 +36,10 @@ MESSAGE_BYTES = 1 << 18
 class BatchSpec(TypedDict):
     """A task's settings."""
 
-    items: bytes | str  # pickled with their positions, or the path of such a file
+    items: (
+        bytes | str
+    )  # pickled, with any labels for their random numbers, or the path of such a file
+    tells_files: bool  # of the code that it has loaded
     careful: bool  # no result waits
     patience: float  # the seconds after which it gives items back
 
@@ -45,48 +51,68 @@ class Handback(TypedDict):
     seconds: float
 
 
+class Loaded(TypedDict):
+    """A message: later results may depend on these files. False marks one that has changed."""
+
+    files: dict[str, bool]
+
+
+class _Job(NamedTuple):
+    function: Callable[[Any], Any]
+    files: LoadedFiles
+
+
 class SweepProgram(Program):
     def __init__(self, context: Context, settings: Any) -> None:
         super().__init__(context, settings)
-        self._function = _load_function(context.job["script"] or "")
+        self._function, self._files = _load_job(context)
+        self._are_frozen = False
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         batch: BatchSpec = self.settings
         waiting = deque(self._load_items(batch["items"]))
-        sender = _Sender(self.context, waiting, batch["patience"])
+        files = self._files if batch["tells_files"] else None
+        sender = _Sender(self.context, waiting, batch["patience"], files)
         quick = 0 if batch["careful"] else QUICK_ITEM_SECONDS
         try:
             while waiting:
                 try:
-                    position, item = waiting.popleft()
+                    label, item = waiting.popleft()
                 except IndexError:  # the sender has just given it back
                     break
                 began = time.monotonic()
-                sender.lines.append(line := self._outcome(position, item))
+                sender.lines.append(line := self._outcome(label, item))
                 if time.monotonic() - began >= quick or len(line) > MESSAGE_BYTES:
                     sender.flush()
         finally:
             sender.close()
         return {"produced": (0, 0, "0" * 64)}
 
-    def _load_items(self, items: bytes | str) -> list[tuple[int, Any]]:
+    def _load_items(self, items: bytes | str) -> list[tuple[bytes | None, Any]]:
         if isinstance(items, str):
             with open(path := self.context.workspace.path(items), "rb") as upload:
                 items = upload.read()
             os.unlink(path)
         try:
             with loading("loading of the item"):
-                positions, values = unpickling.load_data(io.BytesIO(items))
+                labels, values, self._are_frozen = unpickling.load_data(io.BytesIO(items))
         except Refusal:
             raise
         except Failure as failure:
             raise BadInput(failure.message, **failure.details) from None
-        return list(zip(positions, values))
+        return list(zip(labels or repeat(None), values))
 
-    def _outcome(self, position: int, item: Any) -> bytes:
+    def _outcome(self, label: bytes | None, item: Any) -> bytes:
         try:
-            unpickling.reseed(str(position))
-            return RESULT + encode_value(self._function(item)) + b"\n"
+            if self._are_frozen:
+                with loading("loading of the item"):
+                    item = thaw(*item)
+            if label:
+                unpickling.reseed(label.decode())
+            result = self._function(item)
+            if label:
+                unpickling.check_generators()
+            return b"%b%b\n" % (RESULT, encode_value(result))
         except BaseException as error:
             failure = user_failure(error, {}, "function")
             if not isinstance(failure, Failure):
@@ -100,16 +126,18 @@ PROGRAM = SweepProgram
 
 
 @jobapi.once
-def _functions() -> dict[str, Callable[[Any], Any]]:
-    """Keeps the function, and with it this process, for the slot's next batch."""
-    return {}
+def _jobs() -> list[_Job]:
+    """Keeps the job, and with it this process, for the slot's next batch."""
+    return []
 
 
-def _load_function(script: str) -> Callable[[Any], Any]:
-    if script not in (loaded := _functions()):
-        with open(script, "rb") as file, loading("loading of the function"):
-            loaded[script] = unpickling.load_code(file.read())
-    return loaded[script]
+def _load_job(context: Context) -> _Job:
+    if not (loaded := _jobs()):
+        workspace = context.workspace
+        files = LoadedFiles(workspace.root, os.path.join(workspace.work_dir, "sshmr-cache-"))
+        with open(context.job["script"] or "", "rb") as file, loading("loading of the function"):
+            loaded.append(_Job(unpickling.load_code(file.read()), files))
+    return loaded[0]
 
 
 def _summary(error: BaseException) -> str:
@@ -122,7 +150,10 @@ def _summary(error: BaseException) -> str:
 class _Sender:
     """Its thread sends the results that wait, and gives items back, even while an item runs."""
 
-    def __init__(self, context: Context, waiting: deque[tuple[int, Any]], patience: float) -> None:
+    def __init__(
+        self, context: Context, waiting: deque[Any], patience: float, files: LoadedFiles | None
+    ) -> None:
+        self._files = files
         self.lines: deque[bytes] = deque()
         self._context, self._waiting, self._kept = context, waiting, len(waiting)
         self._lock, self._closing = threading.Lock(), threading.Event()
@@ -136,6 +167,8 @@ class _Sender:
             return  # `close` refuses them, and no result may pass for complete before that
         with self._lock:
             data = b"".join([self.lines.popleft() for _ in range(len(self.lines))])
+            if self._files and (files := self._files.take_new()):
+                self._context.send(Loaded(files=files))
             for start in range(0, len(data), MESSAGE_BYTES):
                 self._context.send(data[start : start + MESSAGE_BYTES])
 

@@ -8,19 +8,29 @@ from __future__ import annotations
 
 import io
 import pickle
+from itertools import starmap
 from typing import Any, BinaryIO
 
 from sshmr.worker.codec.values import shipped_classes
+from sshmr.worker.unpickling import settings
+from sshmr.worker.unpickling.items import thaw
+from sshmr.worker.unpickling.loaded_files import LoadedFiles
 from sshmr.worker.unpickling.namespaces import registry
-from sshmr.worker.unpickling.randomness import forget_generators, reseed
+from sshmr.worker.unpickling.randomness import check_generators, forget_generators, reseed
 
-__all__ = ["load_code", "load_data", "read_pairs", "reseed"]
+__all__ = ["LoadedFiles", "check_generators", "load_code", "load_data", "read_pairs", "reseed"]
+
+
+def forget_job() -> None:
+    """Undoes what the loading of an earlier job's code did to this process."""
+    forget_generators()
+    settings.reset()
 
 
 def load_code(content: bytes) -> Any:
     """Loads what `dump_code` made. It must come before any data that goes with it."""
     registry.start_job()
-    forget_generators()
+    forget_job()
     thing, classes = _load(io.BytesIO(content))
     shipped_classes.set(list(classes))
     registry.loading_code = False
@@ -45,9 +55,9 @@ def read_pairs(file: BinaryIO, size: int) -> tuple[list[Any], list[Any]]:
     keys: list[Any] = []
     values: list[Any] = []
     while file.tell() < size:
-        more_keys, more_values = load_data(file)
+        more_keys, more_values, are_frozen = load_data(file)
         keys.extend(more_keys)
-        values.extend(more_values)
+        values.extend(starmap(thaw, more_values) if are_frozen else more_values)
     return keys, values
 
 

@@ -10,8 +10,11 @@ import functools
 import types
 import typing
 from collections import namedtuple
+from contextlib import suppress
 from typing import Any, Sequence
 
+from sshmr.worker.errors import Refusal
+from sshmr.worker.unpickling.items import thaw
 from sshmr.worker.unpickling.namespaces import registry
 
 _HOOK = "__init_subclass__"
@@ -42,8 +45,26 @@ def make_namedtuple(token: str, name: str, fields: Sequence[str], defaults: Sequ
     return registry.classes[token]
 
 
-def make_enum(token: str, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+def make_enum(
+    token: str,
+    name: str,
+    bases: tuple[type, ...],
+    members: dict[str, Any],
+    data_type: Any = None,
+) -> type:
+    """With a `data_type`, each member is its value and the arguments that make it as that type.
+
+    That is for an enum with its own `__new__`, whose arguments are no longer known.
+    """
+
+    def new(kind: type, value: Any, arguments: tuple[Any, ...]) -> Any:
+        member = data_type.__new__(kind, *arguments)
+        member._value_ = value
+        return member
+
     def declare(namespace: dict[str, Any]) -> None:
+        if data_type:
+            namespace["__new__"], namespace["__init__"] = new, lambda *_: None
         for member, value in members.items():  # one by one, as an enum's namespace requires
             namespace[member] = value
 
@@ -76,6 +97,28 @@ def fill_class(kind: Any, state: ClassState) -> None:
         dataclass(**state.dataclass_options)(kind)
 
 
+def set_hints(
+    thing: Any, texts: dict[str, str], hints: dict[str, Any], named: dict[str, Any], home: Any
+) -> None:
+    """A hint that this host cannot load stays as its text. `named` is what such texts name."""
+    thing.__annotations__ = {**texts, **_thaw_possible(hints)}
+    for name, value in _thaw_possible(named).items():
+        vars(home).setdefault(name, value)
+
+
+def _thaw_possible(frozen: dict[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, parts in frozen.items():
+        with suppress(ImportError, AttributeError, TypeError, Refusal):
+            values[name] = thaw(*parts)
+    return values
+
+
+def order_subclasses(kinds: Sequence[type]) -> None:
+    for kind in kinds:
+        kind.__bases__ = kind.__bases__  # which makes it the last of their `__subclasses__`
+
+
 def set_fields(instance: Any, values: Sequence[Any]) -> None:
     """The `__setstate__` of a frozen dataclass with slots."""
     from dataclasses import fields
@@ -87,6 +130,10 @@ def set_fields(instance: Any, values: Sequence[Any]) -> None:
 def make_alias(origin: Any, arguments: tuple[Any, ...]) -> Any:
     """A hint such as list[int], which Python 3.8 lacks."""
     return types.GenericAlias(origin, arguments) if hasattr(types, "GenericAlias") else origin
+
+
+def make_reference(text: str) -> Any:
+    return typing.ForwardRef(text)
 
 
 def make_union(arguments: tuple[Any, ...]) -> Any:

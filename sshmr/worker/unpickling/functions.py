@@ -137,6 +137,14 @@ def make_function(
     return FunctionType(code, names, closure=tuple(cells[name] for name in code.co_freevars))
 
 
+def with_closure(function: FunctionType, cells: tuple[CellType, ...]) -> FunctionType:
+    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__dict__"):
+        setattr(copy, name, getattr(function, name))
+    return copy
+
+
 def fill_function(
     function: FunctionType, state: tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
 ) -> None:

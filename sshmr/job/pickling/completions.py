@@ -1,0 +1,66 @@
+"""Sends what Python knows of a class or function besides its attributes.
+
+That is its annotations, the abstract classes with which it is registered, and its subclasses. They
+follow in calls of their own, since each may lead to further classes.
+"""
+
+from __future__ import annotations
+
+import graphlib
+import inspect
+import sys
+from abc import ABCMeta
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from sshmr.job.pickling import classes
+from sshmr.job.pickling.items import Freezer
+from sshmr.job.pickling.pickler import Call, Pickler
+from sshmr.worker.unpickling.classes import order_subclasses, set_hints
+
+# Only for code with one of these names does a class travel that nothing but a hint refers to.
+_HINT_READERS = {"__annotations__", "get_annotations", "get_type_hints", "signature", "fields"}
+
+
+class CompletePickler(Pickler):
+    def further_calls(self, done: set[object]) -> list[Call]:
+        calls = super().further_calls(done)
+        for thing in [thing for thing in self.definitions if thing not in done]:
+            done.add(thing)
+            calls += self._completions(thing)
+        if "__subclasses__" in self.reach.names:
+            calls += self._subclasses(done)
+        return calls
+
+    def _completions(self, thing: Any) -> Iterator[Call]:
+        hints, named = classes.hints_of(thing)
+        if hints:
+            home = sys.modules.get(thing.__module__) if named else None
+            texts = {name: inspect.formatannotation(hint) for name, hint in hints.items()}
+            frozen = self._freeze_each(hints), self._freeze_each(named)
+            yield Call(set_hints, thing, texts, *frozen, home and self.module_call(home))
+        for pair in classes.registrations(thing) if isinstance(thing, type) else ():
+            if self.can_pickle(pair):
+                yield Call(ABCMeta.register, *pair)
+
+    def _freeze_each(self, values: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+        """One by one, since a hint may name a package or a part of `typing` that a host lacks."""
+        frozen, freeze = {}, Freezer().freeze
+        for name, value in values.items():
+            with suppress(Exception):  # whatever an object's own __reduce__ raises
+                hint = freeze(value)
+                others = [thing for thing in hint.definitions if thing not in self.definitions]
+                if not others or (self.reach.names & _HINT_READERS and self.can_pickle(others)):
+                    frozen[name] = tuple(hint)
+        return frozen
+
+    def _subclasses(self, done: set[object]) -> Iterator[Call]:
+        order: graphlib.TopologicalSorter[type] = graphlib.TopologicalSorter()
+        for kind in self.seen_classes:
+            subclasses = classes.own_subclasses(kind)
+            for index, subclass in enumerate(subclasses):
+                order.add(subclass, *subclasses[index - 1 : index])
+        if (in_order := tuple(order.static_order())) and in_order not in done:
+            done.add(in_order)
+            yield Call(order_subclasses, in_order)

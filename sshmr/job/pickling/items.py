@@ -1,0 +1,156 @@
+"""Gives each item of the input a copy of its own, as it was when it was yielded.
+
+Items travel in batches, and one pickle of a batch would keep whatever its items share. So they are
+frozen, each into a pickle of its own, unless they plainly share nothing.
+"""
+
+from __future__ import annotations
+
+import datetime
+import enum
+import gc
+import numbers
+import pathlib
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from sshmr.errors import UsageError
+from sshmr.job.pickling.pickler import Call, Pickler, is_own_definition
+from sshmr.worker.codec.tokens import type_name
+from sshmr.worker.jobapi import Once
+from sshmr.worker.unpickling import functions
+from sshmr.worker.unpickling.items import definition, thaw
+
+ATOMS = frozenset((int, float, str, bytes, bool, type(None)))
+_CONTAINERS = frozenset((tuple, list, dict, set, frozenset))
+_UNCHANGING = type, enum.Enum, numbers.Number, datetime.date, pathlib.PurePath
+
+
+class Frozen(NamedTuple):
+    chunks: list[bytes]  # of the pickle
+    buffers: list[bytes]  # of its arrays
+    definitions: list[Any]  # which many items use, and one pickle carries for them all
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.chunks + self.buffers))
+
+
+class Freezer(Pickler):
+    """Keeps equal chunks and buffers once, since many items may hold one large object."""
+
+    def __init__(self) -> None:
+        file = SimpleNamespace(write=lambda chunk: self._keep(chunk, self._frozen.chunks))
+        super().__init__(file, False, lambda data: self._keep(data.raw(), self._frozen.buffers))
+        self._kept: dict[bytes, bytes] = {}
+
+    def freeze(self, item: Any) -> Frozen:
+        self.memo: dict[int, Any] = {}
+        self._frozen = Frozen([], [], [])
+        self.dump(item)
+        return self._frozen
+
+    def snapshot(self, item: Any) -> Any:
+        """What stands for the item as it is now: itself, a flat copy, or a `Frozen`."""
+        if (kind := type(item)) in ATOMS:
+            return item
+        if kind in _CONTAINERS and ATOMS.issuperset(map(type, gc.get_referents(item))):
+            return kind(item)
+        with suppress(Exception):  # it fails again when it is sent, and is explained there
+            return self.freeze(item)
+        return item
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is CellType:
+            with suppress(ValueError):  # a variable that has no value yet
+                contents = None, {"cell_contents": thing.cell_contents}
+                return functions.make_cell, (), contents
+        if type(thing) is not Once and not is_own_definition(thing):
+            return super().reducer_override(thing)
+        self._frozen.definitions.append(thing)
+        index = len(self._frozen.definitions) - 1
+        if type(thing) is FunctionType and thing.__closure__:
+            return functions.with_closure, (Call(definition, index), thing.__closure__)
+        return definition, (index,)
+
+    def _keep(self, data: Any, parts: list[bytes]) -> None:
+        data = bytes(data)
+        parts.append(self._kept.setdefault(data, data))
+
+
+def restore(snapshot: Any) -> Any:
+    return thaw(*snapshot) if type(snapshot) is Frozen else snapshot
+
+
+def is_large(snapshot: Any) -> bool:
+    return type(snapshot) is Frozen and snapshot.size > 1 << 16
+
+
+def freeze_if_shared(values: Sequence[Any]) -> list[Frozen] | None:
+    """None where one pickle of all the items will do."""
+    if _share_nothing(values):
+        return None
+    freeze = Freezer().freeze
+    return [value if type(value) is Frozen else freeze(value) for value in values]
+
+
+def _share_nothing(values: Sequence[Any]) -> bool:
+    """Walks plain data level by level, and gives up at any other object."""
+    if type_name(values) == "numpy.ndarray" and not values.dtype.hasobject:  # type: ignore[attr-defined]
+        return True
+    if len(values) == 1:
+        return type(values[0]) is not Frozen
+    seen: set[int] = set()
+    while kinds := {kind for kind in set(map(type, values)) if not _is_unchanging(kind)}:
+        if not all(map(_is_plain, kinds)):
+            return False
+        values = [value for value in values if type(value) in kinds]
+        expected = len(seen) + len(values)
+        seen.update(map(id, values))
+        if len(seen) < expected:
+            return False
+        values = gc.get_referents(*values)
+    return True
+
+
+def _is_unchanging(kind: type) -> bool:
+    return kind in ATOMS or issubclass(kind, _UNCHANGING)
+
+
+def _is_plain(kind: type) -> bool:
+    is_record = hasattr(kind, "__dataclass_fields__") or hasattr(kind, "_fields")
+    return kind in _CONTAINERS or (is_record and kind is not Frozen)
+
+
+def may_reuse_items(values: Iterable[Any]) -> bool:
+    """Whether an item could change when the next one is taken, as with a generator."""
+    return type(values) not in (*_CONTAINERS, range) and type_name(values) != "numpy.ndarray"
+
+
+def items_of(data: Iterable[Any]) -> Iterable[Any]:
+    """The data's items. A table's are its rows as dicts, where iterating would give columns."""
+    table: Any = data
+    if _is_instance(data, "polars", "DataFrame"):
+        return list(table.iter_rows(named=True))
+    if _is_instance(data, "pandas", "DataFrame"):
+        names, rows = list(table.columns), partial(table.to_dict, "records")
+    elif _is_instance(data, "pyarrow", "Table") or _is_instance(data, "pyarrow", "RecordBatch"):
+        names, rows = table.column_names, table.to_pylist
+    elif type(data).__name__ in ("DataFrame", "LazyFrame"):
+        raise UsageError(
+            f"the rows of a {type_name(data)} cannot be read",
+            next="give a DataFrame of pandas or polars, an Arrow table, or a list of rows",
+        )
+    else:
+        return data
+    if len(set(names)) < len(names):
+        raise UsageError("two columns of the table have one name", next="rename one")
+    return list(rows())
+
+
+def _is_instance(data: object, module: str, name: str) -> bool:
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,132 @@
+"""The settings of the caller's process that change what code computes, and so hold in its tasks.
+
+The caller reads them, and the job's pickle passes them to `apply`. Only values other
+than the defaults travel, so a task imports no module for a setting that nobody has changed.
+"""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from contextlib import suppress
+from importlib import import_module
+from operator import attrgetter
+from typing import Any, Callable, Dict, NamedTuple, Sequence
+
+Values = Dict[str, object]
+
+
+class Setting(NamedTuple):
+    module: str
+    read: Callable[[Any], Values]  # both are given the module
+    write: Callable[[Any, Values], object]
+    defaults: Values
+
+
+def _read_decimal(decimal: Any) -> Values:
+    context = decimal.getcontext()
+    values = {name: getattr(context, name) for name in SETTINGS["decimal"].defaults}
+    return {**values, "traps": sorted(trap.__name__ for trap, on in context.traps.items() if on)}
+
+
+def _write_decimal(decimal: Any, values: Values) -> None:
+    context = decimal.getcontext()
+    for name, value in values.items():
+        if isinstance(value, list):
+            value = {trap: trap.__name__ in value for trap in context.traps}
+        setattr(context, name, value)
+
+
+SETTINGS = {
+    "decimal": Setting(
+        "decimal",
+        _read_decimal,
+        _write_decimal,
+        {"prec": 28, "rounding": "ROUND_HALF_EVEN", "Emin": -999999, "Emax": 999999, "clamp": 0,
+         "capitals": 1, "traps": ["DivisionByZero", "InvalidOperation", "Overflow"]},
+    ),
+    "numpy errors": Setting(
+        "numpy",
+        lambda numpy: numpy.geterr(),
+        lambda numpy, values: numpy.seterr(**values),
+        {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
+    ),
+    "mpmath": Setting(
+        "mpmath",
+        lambda mpmath: {"prec": mpmath.mp.prec},
+        lambda mpmath, values: setattr(mpmath.mp, "prec", values["prec"]),
+        {"prec": 53},
+    ),
+    "scikit-learn": Setting(
+        "sklearn",
+        lambda sklearn: sklearn.get_config(),
+        lambda sklearn, values: sklearn.set_config(**values),
+        {"assume_finite": False, "transform_output": "default", "enable_metadata_routing": False},
+    ),
+    "numpy printing": Setting(
+        "numpy",
+        lambda numpy: numpy.get_printoptions(),
+        lambda numpy, values: numpy.set_printoptions(**values),
+        {"precision": 8, "threshold": 1000, "linewidth": 75, "suppress": False},
+    ),
+    "recursion": Setting(
+        "sys",
+        lambda sys: {"limit": max(1000, sys.getrecursionlimit())},
+        lambda sys, values: sys.setrecursionlimit(values["limit"]),
+        {"limit": 1000},
+    ),
+}  # fmt: skip
+_INCIDENTAL = "numpy printing", "recursion"
+
+_applied: dict[str, Values] = {}
+_HOST_FILTERS = list(warnings.filters)
+
+
+def changed_settings() -> dict[str, Values]:
+    changed = {}
+    for name, (module, read, _, defaults) in SETTINGS.items():
+        values = read(sys.modules[module]) if sys.modules.get(module) else {}
+        if own := {k: values[k] for k in defaults if values.get(k, defaults[k]) != defaults[k]}:
+            changed[name] = own
+    return changed
+
+
+def deciding() -> list[object]:
+    """For a checkpoint's key: leaves out what a notebook's user changes without a thought."""
+    found: list[object] = [
+        item for item in changed_settings().items() if item[0] not in _INCIDENTAL
+    ]
+    return found + [rule for rule in warnings.filters if rule[0] == "error"]
+
+
+def apply(changed: dict[str, Values], filters: list[tuple[Any, ...]]) -> None:
+    """A filter's category may be given as MODULE:NAME, since the host may lack it."""
+    for name, values in changed.items():
+        with suppress(ImportError):  # then the job does not use the module, or fails where it does
+            SETTINGS[name].write(import_module(SETTINGS[name].module), values)
+            _applied[name] = values
+    own, decides = [], False
+    for action, message, category, *place in reversed(filters):
+        decides |= action == "error"  # any other filter is not worth an import
+        with suppress(ImportError, LookupError, AttributeError):
+            if isinstance(category, str):
+                module, _, name = category.partition(":")
+                category = attrgetter(name)(
+                    import_module(module) if decides else sys.modules[module]
+                )
+            own.append((action, message, category, *place))
+    _set_filters(own[::-1])
+
+
+def reset() -> None:
+    """Undoes `apply`, since a process may stay for another job."""
+    while _applied:
+        name, values = _applied.popitem()
+        module, _, write, defaults = SETTINGS[name]
+        write(import_module(module), {key: defaults[key] for key in values})
+    _set_filters(_HOST_FILTERS)
+
+
+def _set_filters(filters: Sequence[Any]) -> None:
+    warnings.resetwarnings()  # which also forgets what has been shown
+    warnings.filters[:] = filters  # type: ignore[index]
