@@ -1,9 +1,16 @@
-"""Jobs that the first release began, finished or left, opened by today's code."""
+"""Jobs and checkpoints that a release began, finished or left, opened by today's code.
 
+Each release's own code writes them here. These tests stay for as long as the project does.
+"""
+
+import functools
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from collections import Counter
 from decimal import Decimal
 
@@ -13,8 +20,10 @@ from tests.faults import gates
 from tests.faults.gates import JOB, history, repeated_tasks, wait_for_no_processes
 from tests.support.site import REPOSITORY, wait_for
 from tests.support.tiers import require
+from tests.support.wheels import build_wheel
 
-RELEASE = "6796c7a"
+FIRST, SECOND = "6796c7a", "d0ad670"
+RECORD_FORMATS = {FIRST: 1, SECOND: 2}
 FUNCTIONS = """
 import subprocess
 def mapper(path, line):
@@ -27,35 +36,62 @@ def reducer(word, values):
     yield word, (sum(counts), sum(halves))
 combiner = reducer
 """
+STEPS = f"""{FUNCTIONS}
+import sshmr
+steps = [
+    sshmr.Step(mapper, reducer, combiner),
+    sshmr.Step(lambda word, total: [(total[0], 1)], aggregate="sum"),
+]
+"""
 CENTS = "gate map; tr ' ' '\\n' | sed 's/$/\\t0.01/'"
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE, "sshmr"], cwd=REPOSITORY, stdout=-1)
-    require("history", archive.stdout, "clone the repository with all its commits")
-    folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
-    return folder
+def code_of(tmp_path_factory):
+    @functools.cache
+    def unpack(commit):
+        archive = subprocess.run(["git", "archive", commit, "sshmr"], cwd=REPOSITORY, stdout=-1)
+        require("history", archive.stdout, "clone the repository with all its commits")
+        folder = tmp_path_factory.mktemp(commit)
+        subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+        return folder
+
+    return unpack
 
 
-def start_released(site, release, *arguments):
+def start_python(site, code, *arguments):
+    """Starts Python with the sshmr in the folder `code`."""
+    env = {**site.env, "PYTHONPATH": os.pathsep.join([str(code), str(site.folder / "lib")])}
+    return subprocess.Popen(
+        [sys.executable, *arguments], cwd=site.folder, env=env, stdout=-1, stderr=-1
+    )
+
+
+def start_released(site, code, *arguments, command=("run", "-i", "in")):
     site.configure(shuffle="direct", transport="paramiko")
-    start = f"import sys; sys.path.insert(0, {str(release)!r}); from sshmr.cli import main; main()"
-    command = [sys.executable, "-c", start, "run", "-c", site.inventory, "-i", "in", *arguments]
-    return subprocess.Popen(command, cwd=site.folder, env=site.env, stdout=-1, stderr=-1)
+    start = "from sshmr.cli import main; main()"
+    return start_python(site, code, "-c", start, *command, "-c", site.inventory, *arguments)
+
+
+def interrupt(site, old, number, commit):
+    old.send_signal(number)
+    old.communicate()
+    wait_for_no_processes(site)
+    assert json.loads((site.record() / "job.json").read_text())["format"] == RECORD_FORMATS[commit]
 
 
 @pytest.mark.parametrize(
-    ("job", "stage", "number"),
+    ("commit", "job", "stage", "number"),
     [
-        ("commands", "reduce", signal.SIGKILL),
-        ("functions", "map", signal.SIGINT),
-        ("decimals", "map", signal.SIGKILL),
+        (FIRST, "commands", "reduce", signal.SIGKILL),
+        (FIRST, "functions", "map", signal.SIGINT),
+        (FIRST, "decimals", "map", signal.SIGKILL),
+        (SECOND, "commands", "reduce", signal.SIGINT),
+        (SECOND, "steps", "map", signal.SIGKILL),
     ],
 )
 def test_an_interrupted_job_resumes_with_the_work_that_it_had_done(
-    rig, release, job, stage, number
+    rig, code_of, commit, job, stage, number
 ):
     site, counts = rig.site, Counter("".join(rig.files.values()).split())
     options, expected = {
@@ -64,19 +100,20 @@ def test_an_interrupted_job_resumes_with_the_work_that_it_had_done(
             [site.write("job.py", FUNCTIONS)],
             [f"{word}\t{n}\t{n / 2}" for word, n in counts.items()],
         ),
+        "steps": (
+            [site.write("steps.py", STEPS), "-n", "2"],
+            [f"{n}\t{words}" for n, words in Counter(counts.values()).items()],
+        ),
         "decimals": (
             ["--mapper", CENTS, "--aggregate", "sum"],
             [f"{word}\t{Decimal(n) / 100}" for word, n in counts.items()],
         ),
     }[job]
     rig.gates.close(stage)
-    old = start_released(site, release, *options)
+    old = start_released(site, code_of(commit), *options)
     rig.gates.wait(stage)
     wait_for(lambda: history(site, "copy", outcome="done", route="direct"), "the first copy")
-    old.send_signal(number)
-    old.communicate()
-    wait_for_no_processes(site)
-    assert json.loads((site.record() / "job.json").read_text())["format"] == 1
+    interrupt(site, old, number, commit)
 
     rig.gates.open(stage)
     assert sorted(site.sshmr("resume").lines) == sorted(expected)
@@ -84,9 +121,60 @@ def test_an_interrupted_job_resumes_with_the_work_that_it_had_done(
     assert site.leftovers() == []
 
 
-def test_a_finished_job_is_listed_and_has_its_logs_and_report(rig, release):
+LIBRARY = """
+import dataclasses, enum, random, subprocess, sys, sshmr
+class Unit(enum.Enum):
+    WORD = 1
+@dataclasses.dataclass
+class Count:
+    n: int
+    unit: Unit = Unit.WORD
+rng = random.Random(1)
+def mapper(path, line):
+    return [(word, Count(rng.randint(1, 1))) for word in line.split()]
+def reducer(word, counts):
+    if not reducer.__dict__:
+        reducer.waited = subprocess.call(["gate", "reduce"])
+    yield word, sum(count.n * count.unit.value for count in counts)
+sshmr.run(mapper=mapper, reducer=reducer, input="in", output="out", reducers=2, cluster=sys.argv[1])
+"""
+
+
+def test_an_interrupted_job_of_pickled_functions_resumes(rig, code_of):
+    site, counts = rig.site, Counter("".join(rig.files.values()).split())
+    rig.gates.close("reduce")
+    old = start_python(site, code_of(SECOND), site.write("script.py", LIBRARY), site.inventory)
+    rig.gates.wait("reduce")
+    interrupt(site, old, signal.SIGKILL, SECOND)
+    rig.gates.open("reduce")
+    site.sshmr("resume")
+    lines = "".join(part.read_text() for part in site.folder.glob("out/part-*")).splitlines()
+    assert sorted(lines) == sorted(f"{word}\t{n}" for word, n in counts.items())
+
+
+def test_an_interrupted_query_resumes(rig, code_of):
     site = rig.site
-    old = start_released(site, release, "--mapper", "echo a remark >&2; cat", "-o", "out")
+    for host in range(2):
+        site.put(host, "t.csv", "k,n\n" + "".join(f"key{n % 700},{n}\n" for n in range(2000)))
+    query = "select k, sum(n), count(distinct n) from 'in/t.csv' group by k order by k"
+    for gates_of_host in (rig.gates, rig.other_gates):
+        gates_of_host.close("shuffle")
+    old = start_released(site, code_of(SECOND), query, command=["sql"])
+    wait_for(lambda: len(history(site, "attempt", outcome="done")) >= 2, "the maps")
+    wait_for(lambda: rig.gates.held("shuffle") or rig.other_gates.held("shuffle"), "a copy")
+    interrupt(site, old, signal.SIGINT, SECOND)
+    for gates_of_host in (rig.gates, rig.other_gates):
+        gates_of_host.open("shuffle")
+    groups = {f"key{k}": range(k, 2000, 700) for k in range(700)}
+    expected = [f"{key}\t{2 * sum(ns)}\t{len(ns)}" for key, ns in sorted(groups.items())]
+    assert site.sshmr("resume").lines[1:] == expected
+    assert repeated_tasks(site) == []
+
+
+@pytest.mark.parametrize("commit", RECORD_FORMATS)
+def test_a_finished_job_is_listed_and_has_its_logs_and_report(rig, code_of, commit):
+    site = rig.site
+    old = start_released(site, code_of(commit), "--mapper", "echo a remark >&2; cat", "-o", "out")
     old.communicate()
     assert old.returncode == 0
     [entry] = json.loads(site.sshmr("jobs", "--json").stdout)
@@ -94,3 +182,80 @@ def test_a_finished_job_is_listed_and_has_its_logs_and_report(rig, release):
     assert "a remark" in site.sshmr("logs").stdout.decode()
     assert site.sshmr("report", "-o", "-").stdout.count(b'<rect class="map') == 6
     assert sum(map(int, site.run("--from", "out", "--reducer", "wc -l").lines)) == 1800
+
+
+SWEEP = """
+import collections, dataclasses, importlib, math, os.path, random, sys, sshmr
+@dataclasses.dataclass
+class Trial:
+    rate: float
+Score = collections.namedtuple("Score", "item value")
+CALLS, TAGS = os.path.abspath("calls"), {{"a", "b"}}
+{setup}
+def root(n: float) -> float: return math.sqrt(n)
+def score(item):
+    with open(CALLS, "a") as file:
+        file.write("x")
+    return Score(repr(type(item)), [Trial(root(len(TAGS))), {value}])
+items = [1, 1, "a", (1, 2.5), {{"a": [1]}}, Trial(0.5), {{3}}, random.Random(1), 2, 3]
+print(list(sshmr.map(score, items[: int(sys.argv[1])], checkpoint="kept", slots=1, {options})))
+"""
+
+
+def sweep(site, code, items):
+    """Returns the results, the number of calls, and how often the caller was told of old files."""
+    calls = site.write("calls", "")
+    stdout, stderr = (process := start_python(site, code, "sweep.py", str(items))).communicate()
+    assert process.returncode == 0, stderr.decode()
+    return stdout, len(calls.read_text()), stderr.count(b"the old files stay")
+
+
+@pytest.mark.parametrize(
+    ("setup", "value", "options"),
+    [
+        ("", "0", "env={'A': 'b'}, file='helper.py'"),
+        (
+            "import numpy, pandas\n"
+            "DAYS = pandas.Series(numpy.ones(2), pandas.date_range('2026', periods=2))",
+            "DAYS",
+            "",
+        ),
+    ],
+    ids=["plain", "pandas"],
+)
+def test_a_checkpoint_answers_for_a_scripts_function(local, code_of, setup, value, options):
+    local.write("helper.py", "")
+    local.write("sweep.py", SWEEP.format(setup=setup, value=value, options=options))
+    results, calls, _ = sweep(local, code_of(SECOND), 8)
+    assert calls == 8
+    assert sweep(local, REPOSITORY, 8) == (results, 0, 0)
+    grown, calls, told = sweep(local, REPOSITORY, 10)
+    assert (grown.startswith(results[:-2]), calls, told) == (True, 2, 0)
+    assert sweep(local, REPOSITORY, 10) == (grown, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("setup", "value", "options"),
+    [
+        ("", "importlib.import_module('foo').VERSION", ""),
+        ("import foo", "foo.VERSION", ""),
+        ("", "__import__('foo').VERSION", "packages=['foo']"),
+    ],
+    ids=["loaded by name", "installed", "packages"],
+)
+def test_a_checkpoint_that_proves_too_little_is_computed_again(
+    local, code_of, setup, value, options
+):
+    def install(version):
+        with zipfile.ZipFile(build_wheel(local.root / "wheels", "foo", version)) as wheel:
+            shutil.rmtree(local.folder / "lib", ignore_errors=True)
+            wheel.extractall(local.folder / "lib")
+
+    local.write("sweep.py", SWEEP.format(setup=setup, value=value, options=options))
+    install("1.0")
+    results, _, _ = sweep(local, code_of(SECOND), 2)
+    old_files = {path: path.read_bytes() for path in (local.folder / "kept").iterdir()}
+    install("2.0")
+    assert sweep(local, REPOSITORY, 2) == (new := results.replace(b"'1.0'", b"'2.0'"), 2, 1)
+    assert sweep(local, REPOSITORY, 2) == (new, 0, 0)
+    assert new != results and {path: path.read_bytes() for path in old_files} == old_files
