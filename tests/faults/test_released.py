@@ -24,6 +24,7 @@ from tests.support.wheels import build_wheel
 
 FIRST, SECOND = "6796c7a", "d0ad670"
 RECORD_FORMATS = {FIRST: 1, SECOND: 2}
+FIRST_WITH_CHECKPOINTS_2 = "4339d21"
 FUNCTIONS = """
 import subprocess
 def mapper(path, line):
@@ -259,3 +260,14 @@ def test_a_checkpoint_that_proves_too_little_is_computed_again(
     assert sweep(local, REPOSITORY, 2) == (new := results.replace(b"'1.0'", b"'2.0'"), 2, 1)
     assert sweep(local, REPOSITORY, 2) == (new, 0, 0)
     assert new != results and {path: path.read_bytes() for path in old_files} == old_files
+
+
+def test_a_checkpoint_in_format_2_answers_for_a_module_and_the_values_set_in_it(local, code_of):
+    """However modules travel, the key of a checkpoint stays."""
+    local.write("cfg.py", "K = 1\ndef scaled(n): return K * n")
+    script = SWEEP.format(setup="import cfg\ncfg.K = 7", value="cfg.scaled(2)", options="")
+    local.write("sweep.py", script)
+    results, calls, _ = sweep(local, code_of(FIRST_WITH_CHECKPOINTS_2), 10)
+    assert (calls, sweep(local, REPOSITORY, 10)) == (10, (results, 0, 0))
+    local.write("sweep.py", script.replace("= 7", "= 8"))
+    assert sweep(local, REPOSITORY, 10) == (results.replace(b" 14]", b" 16]"), 10, 0)
