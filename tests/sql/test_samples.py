@@ -64,6 +64,7 @@ def sql(client, tmp_path, monkeypatch):
         ("select count(distinct t) from T t", {"err": "boom"}),
         ("select count(*) from (select distinct * from T)", {"err": "boom"}),
         ("select n + 1 as m from T where m = 7", {"M": 7}),
+        ("select n % 2 as odd, count(*) from T group by odd, n", {"odd": 7}),
         ("select (select max(x) from T) from (select 1 as x)", {"x": 7}),
         ("select count(*) from T where level = 'error'", {"Level": "error"}),
         ("select count(*) from T where größe = 1", {"GRÖSSE": 1, "Größe": 1}),

@@ -90,18 +90,11 @@ class JsonTable(InferredTable):
         self.notes[".".join(filter(None, path))] = self.unordered[path] = why
         return _Schema(kinds, None, {})
 
-    def _scalar_value(self, value: str, kinds: list[str], conversion: Conversion) -> str:
-        """NULL where the JSON text `value` is of another kind or form."""
-        text = f"{value}::VARCHAR"
+    def _scalar_value(self, text: str, kinds: list[str], conversion: Conversion) -> str:
+        """NULL where the `_text` of a JSON value is of another kind or form."""
         if kinds == ["boolean"]:
             return f"CASE {text} WHEN 'true' THEN true WHEN 'false' THEN false END"
-        if kinds == ["text"]:
-            bare = f"replace({text}, '\"', '')"
-            inside = f"CASE WHEN contains({text}, '\\') THEN {value} ->> '$' ELSE {bare} END"
-            text = f"CASE WHEN starts_with({text}, '\"') THEN {inside} END"
-        elif kinds != ["number"]:
-            text = f"({value} ->> '$')"
-        elif conversion.type == "DOUBLE":  # only a whole number is still as it was written
+        if conversion.type == "DOUBLE":  # only a whole number is still as it was written
             is_exact = f"strlen({text}) <= 15 OR regexp_matches({text}, '[.e]')"
             number = f"TRY_CAST({text} AS DOUBLE)"
             return f"CASE WHEN {is_exact} OR abs({number}) < {2**53} THEN {number} END"
@@ -110,7 +103,8 @@ class JsonTable(InferredTable):
     def _fits(self, value: str, schema: _Schema, depth: int) -> str:
         """Whether a nested JSON value leaves the schema as it is."""
         if schema.conversion:
-            test = f"{self._scalar_value(value, schema.kinds, schema.conversion)} IS NOT NULL"
+            text = _text(value, schema.kinds)
+            test = f"{self._scalar_value(text, schema.kinds, schema.conversion)} IS NOT NULL"
         elif "" in schema.fields:
             item = f"item{depth}"
             misfit = f"NOT {self._fits(item, schema.fields[''], depth + 1)}"
@@ -137,7 +131,7 @@ class JsonTable(InferredTable):
         if schema.is_plain:
             return value
         if schema.conversion:
-            return self._scalar_value(value, schema.kinds, schema.conversion)
+            return self._scalar_value(_text(value, schema.kinds), schema.kinds, schema.conversion)
         if "" in schema.fields:
             item = self._completed(f"item{depth}", schema.fields[""], depth + 1)
             return f"list_transform({value}, lambda item{depth}: {item})"
@@ -180,7 +174,8 @@ class JsonTable(InferredTable):
         schema = self._schemas[column]
         if schema.conversion:
             reject_misfit(parse, is_lost, value, column, schema.conversion)
-            return self._scalar_value(value, schema.kinds, schema.conversion)
+            parse.add(**{f"{value}t": _text(value, schema.kinds)})
+            return self._scalar_value(f"{value}t", schema.kinds, schema.conversion)
         if not self.is_certain:
             misfits = f"NOT {self._fits(value, schema, 0)}"
             reject_misfit(parse, misfits, value, column, Conversion(schema.type))
@@ -189,6 +184,16 @@ class JsonTable(InferredTable):
         read = f"json_transform({value}, {literal(json.dumps(schema.structure))})"
         parse.add(**{f"{value}t": read})
         return self._completed(f"{value}t", schema, 0)
+
+
+def _text(value: str, kinds: list[str]) -> str:
+    """Returns a JSON value as text. It has no quotes where strings are among the kinds."""
+    text = f"{value}::VARCHAR"
+    if kinds == ["text"]:
+        bare = f"replace({text}, '\"', '')"
+        inside = f"CASE WHEN contains({text}, '\\') THEN {value} ->> '$' ELSE {bare} END"
+        return f"CASE WHEN starts_with({text}, '\"') THEN {inside} END"
+    return f"({value} ->> '$')" if "text" in kinds else text
 
 
 def _is_struct(profile: Profile) -> bool:

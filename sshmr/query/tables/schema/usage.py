@@ -28,7 +28,7 @@ def usage_of(query: Tree) -> Usage:
     nodes = list(syntax.walk(query))
     tables = [node for node in nodes if syntax.is_table(node, "BASE_TABLE")]
     stars = [node for node in nodes if syntax.is_a(node, "STAR")]
-    bare = syntax.bare_names(syntax.rewrite(query, _without_ordered_aliases))
+    bare = syntax.bare_names(syntax.rewrite(query, _without_safe_aliases))
     picks = any(star[field] for star in stars for field in _CHOICES_OF_STAR) or any(
         node.get("ref_type") == "NATURAL" or "show_type" in node for node in nodes
     )
@@ -47,14 +47,23 @@ def usage_of(query: Tree) -> Usage:
     )
 
 
-def _without_ordered_aliases(node: Tree) -> Tree | None:
-    """Drops each ORDER BY alias, where the alias would win over a column."""
+def _without_safe_aliases(node: Tree) -> Tree | None:
+    """Drops the aliases that a new column could not take over.
+
+    In ORDER BY an alias wins. In GROUP BY the column would, but would leave the alias's own
+    expression ungrouped, so that the query had no other answer.
+    """
     if node.get("type") != "SELECT_NODE":
         return None
-    aliases = {item["alias"] for item in node["select_list"]}
-    orders = [order for one in node["modifiers"] for order in one.get("orders", ())]
-    kept = [order for order in orders if syntax.bare_column(order["expression"]) not in aliases]
-    return syntax.rewrite_children({**node, "modifiers": kept}, _without_ordered_aliases)
+    aliases = {item["alias"]: syntax.mentioned_names(item) for item in node["select_list"]}
+    orders = [order["expression"] for one in node["modifiers"] for order in one.get("orders", ())]
+    groups = node["group_expressions"]
+    grouped = syntax.mentioned_names(groups)
+    kept = [order for order in orders if syntax.bare_column(order) not in aliases]
+    kept += (one for one in groups if aliases.get(syntax.bare_column(one), set()) <= grouped)
+    kept += (one for one in node["modifiers"] if "orders" not in one)
+    rest = {**node, "modifiers": kept, "group_expressions": []}
+    return syntax.rewrite_children(rest, _without_safe_aliases)
 
 
 def _taken_apart(nodes: list[Tree]) -> set[str]:
