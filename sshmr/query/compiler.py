@@ -24,7 +24,7 @@ from sshmr.query.tables.schema.usage import usage_of
 from sshmr.query.tables.zones import zone_of_uploads
 from sshmr.query.text_order import orders_unproven, refuse_misleading_order
 from sshmr.worker.sql.model import Query
-from sshmr.worker.sql.quoting import literal
+from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.sample import Sample, SampleSpec
 
 # Each function that reads the clock, in terms of the job's one time.
@@ -47,7 +47,7 @@ class Compiler:
         self._binder, self._text = binder, text
         references = References(binder, _one_select(binder, text), skip_bad)
         self._tree, self.tables = references.query, references.tables
-        self._usage = usage_of(self._tree)
+        self._usage = usage_of(self._tree, len(self.tables))
         self._mentioned = self._usage.names
         self.is_volatile = is_volatile(self._tree)
         self.columns: list[Column] = []
@@ -74,9 +74,6 @@ class Compiler:
     ) -> None:
         """Settles the tables' columns, and checks the query against them."""
         binder, usage = self._binder, self._usage
-        aliases = {node.get("alias", "").lower() for node in syntax.walk(self._tree)}
-        if len(self.tables) > 1 or "filename" in aliases:  # then it means something else
-            usage = replace(usage, names=usage.names - {"filename"})
 
         def bind_with(guesses: Guesses) -> None:
             for table in self.tables:
@@ -96,11 +93,27 @@ class Compiler:
             error = bind_by_guessing(self.tables, bind_with)
         if error:
             raise self._mistake(error)
+        if not all(table.is_certain for table in self.tables) and self._skips_a_scan():
+            for table in self.tables:
+                table.is_undecided = True
         refuse_misleading_order(binder, self._bound, self.tables)
         for table in self.tables:
-            table.orders_unproven = not table.is_certain and orders_unproven(
-                binder, self._bound, table
-            )
+            if not table.is_certain:
+                table.orders_unproven = orders_unproven(binder, self._bound, table)
+
+    def _skips_a_scan(self) -> bool:
+        """Whether DuckDB would answer without reading, so that no map could test the sample.
+
+        It does so for `WHERE user = 'bob'` if there is no such column, since `user` is a constant.
+        """
+        views = []
+        for table in self.tables:
+            items = (f"range::VARCHAR::{type_} AS {name(c)}" for c, type_ in table.columns)
+            rows = f"SELECT {', '.join(items)} FROM range(9) OFFSET 0"
+            views.append(f"{table.name} AS NOT MATERIALIZED ({rows})")
+        sql = literal(f"WITH {', '.join(views)} FROM ({self._binder.render(self._bound)})")
+        plan = f"json_serialize_plan({sql}, optimize := true)"
+        return bool(self._binder.value(f"contains({plan}, '\"LOGICAL_EMPTY_RESULT\"')"))
 
     @property
     def _reads_clock(self) -> bool:
@@ -109,16 +122,16 @@ class Compiler:
 
     def _mistake(self, error: Rejected) -> UsageError:
         message = error.summary.replace("Values list", "the table")  # as DuckDB calls a view
-        is_misuse = error.fields.get("error_subtype") == "NO_MATCHING_FUNCTION"
         for table in self.tables:
             message = message.replace(table.name, table.label)
-        notes = "\n".join(
-            f"{column} is text, because {note}"
+        texts = [
+            (note in table.unordered.values(), f"{column} is text, because {note}")
             for table in self.tables
             for column, note in table.notes.items()
             if column.lower().rpartition(".")[2] in self._mentioned
-            and (is_misuse or note in table.unordered.values())
-        )
+            and re.search("VARCHAR|JSON|not a struct", message)
+        ]
+        notes = "\n".join(note for misleads, note in texts if misleads == max(texts)[0])
         if error.fields.get("exception_type") == "Permission":
             return UsageError(
                 "a query reads files only through sshmr's own tables",
@@ -133,8 +146,8 @@ class Compiler:
         missing = [n for n in self._mentioned - known if f'"{n}"' in message.lower()]
         is_unknown = error.fields.get("error_subtype") == "COLUMN_NOT_FOUND"
         if is_unknown and error.fields["name"].lower() in HIDDEN:
-            name = error.fields["name"]
-            return UsageError(f"* leaves out {name}", next=f"in the subquery, select *, {name}")
+            left = error.fields["name"]
+            return UsageError(f"* leaves out {left}", next=f"in the subquery, select *, {left}")
         if error.fields.get("exception_type") == "Binder" and set(missing).difference(HIDDEN):
             columns = "\n".join(f"{t.label}: {', '.join(t.visible_names)}" for t in self.tables)
             if is_unknown:

@@ -85,9 +85,17 @@ def test_other_late_keys_and_words_cost_no_second_run(ask, kind):
 
 
 @pytest.mark.parametrize("kind", ["json", "logfmt"])
-def test_a_late_key_named_as_a_function_of_duckdbs(sql, kind):
-    records = [{"msg": FILLER}] * 200 + [{"user": "bob"}]
-    assert sql("select count(*) from T where user = 'bob'", kind, records).rows == [(1,)]
+def test_a_filter_that_the_sample_would_make_constant(sql, kind):
+    records = [{"n": 1, "e": None, "o": None, "msg": FILLER}] * 200
+    records.append({"user": "bob", "n": 1.5, "e": "a", "o": 7})
+    for test in (
+        "user = 'bob'",
+        "e is not null",
+        "o > 5",
+        "n = 1.5",
+        "typeof(o) = 'BIGINT' and o = 7",
+    ):
+        assert len(sql(f"select n from T where {test} limit 5", kind, records).rows) == 1, test
 
 
 @pytest.mark.parametrize("kind", ["json", "logfmt"])
@@ -193,6 +201,12 @@ def test_such_text_is_a_number_where_the_query_computes_with_it(ask):
     assert ask("select sum(v) from read_logfmt('t')", {"t": "v=0.50\nv=1.5\n"}) == [(2.0,)]
 
 
+def test_a_column_called_filename_has_its_own_type(ask):
+    assert ask("select max(filename) as filename from 't.csv'", {"t.csv": "filename\n9\n10\n"}) == [
+        (10,)
+    ]
+
+
 ALERTS = {
     "select count(*) from T where level = 'error'": [(0,)],
     "select sum(amount), coalesce(avg(amount), 0) > 5, max(ts) from T": [(None, False, None)],
@@ -206,6 +220,7 @@ ALERTS = {
     ],
     "select count(*) from T join (select 5 as amount) using (amount)": [(0,)],
     "select ts - lag(ts) over (partition by level order by ts) > interval 1 minute from T": [],
+    "select count(*) from T a join (select 1 as k) b on a.amount = b.k where level = 'x'": [(0,)],
     "select count(*) from T": [(0,)],
 }
 

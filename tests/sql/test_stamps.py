@@ -164,6 +164,11 @@ def test_a_later_stamp_that_needs_another_type_is_found(ask, usual, late):
         ask("select max(v) from 't.csv'", files, budget=1)
 
 
+def test_a_given_type_takes_an_offset_after_a_space(ask):
+    files = {"t.csv": "n,t\n1,2026-01-31 19:05:09 +0200\n"}
+    assert ask("from read_csv('t.csv', types = {t: 'timestamptz'})", files) == [(1, INSTANT)]
+
+
 def test_a_date_format_settles_the_order_of_day_and_month(ask):
     files = {"t.csv": "id,day,stamp\n1,01/02/2026,01/02/2026 10:00\n"}
     with pytest.raises(UsageError, match=r"day cannot be compared with a date.*dateformat"):

@@ -151,7 +151,8 @@ class InputTable:
             for column, type_name in (guesses or {"column0": "VARCHAR"}).items():
                 self._add_per_file(column, type_name, "NULL")
                 self.open_types[column] = ANY_TYPE
-        for column, value in {**HIDDEN, "filename": "path"}.items():  # the last is DuckDB's own
+        hidden = {**HIDDEN, "filename": "path"} if usage.may_mean_path else HIDDEN  # as in DuckDB
+        for column, value in hidden.items():
             if column in usage.names and self._add_per_file(column, "VARCHAR", value):
                 self.hidden.append(column)
 

@@ -34,7 +34,7 @@ class Conversion(NamedTuple):
         """NULL where the text does not hold a value of the type, exactly."""
         spelling, is_certain = table.options.spelling, table.is_certain
         if self.is_unseen and not is_certain:
-            return "NULL"
+            return f"CASE WHEN strlen({text}) % 2 = 2 THEN {text} END"  # a NULL that is not folded
         if self.examples and table.orders_unproven and not is_certain:
             return f"CASE WHEN {stays_harmless(self.examples, text)} THEN {text} END"
         if self.type == "VARCHAR":
@@ -65,7 +65,8 @@ class Conversion(NamedTuple):
         if self.type == "TIMESTAMP WITH TIME ZONE":  # as a given type is called
             is_local = f"regexp_full_match({text}, {literal(stamps.strict_iso())})"
             local = in_host_zone(f"TRY_CAST({text} AS TIMESTAMP)")
-            return f"CASE WHEN {is_local} THEN {local} ELSE {value} END"
+            closed = rf"TRY_CAST(regexp_replace({text}, ' ([-+])', '\1') AS TIMESTAMPTZ)"
+            return f"CASE WHEN {is_local} THEN {local} ELSE coalesce({value}, {closed}) END"
         return value
 
     def _has_form(self, text: str, value: str, form: Form) -> str:

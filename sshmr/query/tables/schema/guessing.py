@@ -47,10 +47,9 @@ def bind_by_guessing(
 
 
 def _choices(table: InputTable, message: str) -> Iterator[Column]:
-    if table.is_empty:
-        for quoted in re.findall(r'"([^"]+)"', message):
-            if quoted.lower() in table.usage.names and quoted not in table.open_types:
-                yield Column(quoted, ANY_TYPE[0])
+    missing = [n for n in re.findall(r'"([^"]+)"', message) if n.lower() in table.usage.names]
+    if table.is_empty and missing and missing[-1] not in table.open_types:
+        yield Column(missing[-1], ANY_TYPE[0])
     for column, types in table.open_types.items():
         if column.lower() in table.usage.names:
             yield from (Column(column, type_name) for type_name in types)

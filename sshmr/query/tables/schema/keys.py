@@ -10,7 +10,6 @@ import re
 from collections.abc import Mapping, Sequence
 
 from sshmr.errors import UsageError
-from sshmr.query.planner.functions import KEYWORDS
 from sshmr.query.tables.base import InputTable, Parse
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.records import column_names
@@ -28,9 +27,6 @@ def keys_by_column(table: InputTable, keys: Sequence[str]) -> dict[str, str]:
                 next=f"the second is the column {name(column)}: "
                 f"write coalesce({name(first)}, {name(column)}) for both, or name both",
             )
-    # DuckDB reads `user` as a constant, and might then skip the scan that would find the key.
-    unknown = (table.usage.bare & KEYWORDS).difference(map(str.lower, columns))
-    table.is_undecided |= any(word.endswith(("user", "role")) for word in unknown)
     return columns
 
 

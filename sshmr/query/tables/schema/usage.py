@@ -20,11 +20,12 @@ class Usage:
     taken_apart: set[str]  # that are only used as JSON, as in err.code or err ->> 'code'
     has_unnamed: bool  # it may use columns without naming them, as * does
     picks_unnamed: bool  # it may use a new column while it leaves out a known one
+    may_mean_path: bool  # by `filename`, which is no alias and could be of only one table
     has_iso_date: bool  # among its constants
     wants_instants: bool = False  # a time without a zone is to be put in its host's zone
 
 
-def usage_of(query: Tree) -> Usage:
+def usage_of(query: Tree, table_count: int) -> Usage:
     nodes = list(syntax.walk(query))
     tables = [node for node in nodes if syntax.is_table(node, "BASE_TABLE")]
     stars = [node for node in nodes if syntax.is_a(node, "STAR")]
@@ -43,6 +44,8 @@ def usage_of(query: Tree) -> Usage:
         taken_apart=_taken_apart(nodes),
         has_unnamed=has_unnamed or picks,
         picks_unnamed=picks,
+        may_mean_path=table_count == 1
+        and all(node.get("alias", "").lower() != "filename" for node in nodes),
         has_iso_date=any(re.match(r"\d{4}-\d\d", text) for text in texts),
     )
 
