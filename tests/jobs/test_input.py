@@ -136,3 +136,12 @@ def test_a_table_without_a_header(local):
     job = "-i", "in", "--format", "csv", "--aggregate", "sum"
     assert "--header-line 0" in local.run(*job, status=1).stderr
     assert local.run(*job, "--header-line", 0).table == {"db": "20", "web": "40"}
+
+
+def test_a_json_line_that_is_being_written_is_reported_even_when_quiet(local):
+    local.put(0, "a", content := '{"n": 1}\n{"n":')
+    done = local.run("-i", "in", "--format", "jsonl", "-q")
+    assert done.lines == ['{"n": 1}'] and "1 unfinished line" in done.stderr
+    for finished in ("--upload", "-"), ("--source", "cat in/0/a"):
+        done = local.run(*finished, "--format", "jsonl", stdin=content.encode(), status=1)
+        assert "not JSON" in done.stderr
