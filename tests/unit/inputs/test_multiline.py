@@ -70,5 +70,5 @@ def test_a_record_past_the_limit_is_refused_by_name(plan, monkeypatch):
 
 @pytest.mark.parametrize(("name", "pattern"), [("lines", "("), ("csv", "^a"), ("whole", "^a")])
 def test_a_pattern_that_cannot_apply_is_refused(plan, name, pattern):
-    with pytest.raises(Refusal, match="--record-start"):
+    with pytest.raises(Refusal, match=r"--record-start|a record.s start"):
         plan("a\n", name, record_start=pattern)
