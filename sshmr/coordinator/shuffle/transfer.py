@@ -155,6 +155,7 @@ class Transfers:
         if failure and self._mode == "direct":
             if route.failure:
                 self._routes.forget(route)  # or the retries would only repeat this answer
+            await route.source.call(Request(check_space))  # a full sender cannot even log in
             details = {"cause": failure.reason, "next": f"{failure.fix}; shuffle: auto relays"}
             raise CallFailed(Problem(route.source.name, "error", "scp to a peer failed", details))
         return failure
