@@ -87,6 +87,16 @@ def test_each_flag_against_gnu_grep(local, logs, words):
     assert done.stderr == ""
 
 
+@pytest.mark.parametrize(("limit", "after"), [(1, 2), (700, 3000), (2, 10_000)])
+def test_the_limit_leaves_the_last_match_its_context_even_where_that_matches(
+    local, logs, limit, after
+):
+    words = ["-A", str(after), "a", path := logs / "plain" / "a.log"]
+    gnu = subprocess.check_output(["grep", "-aHn", f"-m{limit}", *words])
+    shown = local.sshmr("grep", "--limit", str(limit), *words).stdout
+    assert shown == gnu.replace(bytes(path), b"local:" + bytes(path))
+
+
 def test_the_hole_that_copytruncate_leaves_hits_no_limit(local):
     with open(path := local.put(0, "a", "x\n"), "r+b") as log:
         log.seek(80 << 20)
@@ -114,6 +124,8 @@ banner
         (["-v", "at "], ":1 :2 :6"),
         (["-B1", "fine"], "-3 -4 -5 :6"),
         (["-A1", "--limit", "1", "ERROR"], ":3 :4 :5 -6"),
+        (["-A2", "--limit", "1", "INFO"], ":2 -3 -4 -5 -6"),
+        (["-A1", "--limit", "1", "2026"], ":2 -3 -4 -5"),
     ],
 )
 def test_a_match_prints_its_whole_record(local, words, shown):

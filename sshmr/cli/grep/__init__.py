@@ -77,7 +77,8 @@ def grep(
         raise UsageError("-E and -F exclude each other")
     if not fixed_strings:
         refuse_perlisms(pattern, extended_regexp)
-    printer = Printer(limit, {after_context, before_context, context} != {None})
+    after = (context or 0) if after_context is None else after_context
+    printer = Printer(limit, after, {after_context, before_context, context} != {None})
     query: GrepSpec = {
         "pattern": {
             "text": os.fsencode(pattern),
@@ -87,7 +88,7 @@ def grep(
         },
         "invert": invert_match,
         "before": (context or 0) if before_context is None else before_context,
-        "after": (context or 0) if after_context is None else after_context,
+        "after": after,
         "highlight": printer.coloured,
     }
     receipt = Receipt()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import select
 import sys
 from collections import deque
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 
 from sshmr.cli.terminal import write_out
 from sshmr.wording import one_line, printable
-from sshmr.worker.grep.search import AFTER, CONTINUED, MATCH, Matches
+from sshmr.worker.grep.search import AFTER, CONTINUED, MATCH, TRAILING, Matches
 
 # GNU grep's own colours, and one for the host.
 _HOST, _FILE, _NUMBER, _SEPARATOR, _MATCH = "34", "35", "32", "36", "01;31"
@@ -18,8 +19,9 @@ _MARKS = {MATCH: b":", CONTINUED: b":"}
 
 
 class Printer:
-    def __init__(self, limit: int | None, separates_groups: bool) -> None:
+    def __init__(self, limit: int | None, after: int, separates_groups: bool) -> None:
         self.matches = 0
+        self._owed = after  # records of context that are to follow the last match of the limit
         self._limit, self._separates_groups = limit, separates_groups
         self._terminal = sys.stdout.isatty()
         self.coloured = (
@@ -28,7 +30,9 @@ class Printer:
         self._expected: tuple[str, str, int] | None = None  # the line that would go on a group
 
     def show(self, host: str, path: str, found: Matches) -> bool:
-        """False: no more is wanted."""
+        """Prints the lines, and tells whether more are wanted."""
+        if self.matches == self._limit and self._expected != (host, path, found["numbers"][0]):
+            return True  # only the last match's context is still awaited
         kinds = self._within_limit(found["kinds"])
         self.matches += kinds.count(MATCH)
         marks = (_MARKS.get(kind, b"-") for kind in kinds)
@@ -43,20 +47,23 @@ class Printer:
                 if self._expected not in (None, (host, path, number)):
                     lines[index] = b"--\n" + lines[index]
                 self._expected = host, path, number + 1
-        return write_out(b"".join(lines)) and self.matches != self._limit
+        awaits_context = self._owed > 0 and found["goes_on"]
+        return write_out(b"".join(lines)) and (self.matches != self._limit or awaits_context)
 
     def has_left(self) -> bool:
-        """As head does. Where matches are rare, the next write would tell much later."""
+        """Tells whether stdout's reader has gone, without waiting for the next match to fail."""
         poller = select.poll()
         poller.register(sys.stdout, 0)
         return any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0))
 
     def _within_limit(self, kinds: str) -> str:
-        """Up to the last match that is wanted, with the rest of its record and its context."""
+        """Cuts the lines after the last wanted match and its context, where nothing is a match."""
         if self._limit is None or kinds.count(MATCH) < self._limit - self.matches:
             return kinds
-        rest = kinds.split(MATCH, self._limit - self.matches)[-1]
-        return kinds[: len(kinds) - len(rest.lstrip(CONTINUED + AFTER))]
+        rest = kinds.split(MATCH, self._limit - self.matches)[-1].lstrip(CONTINUED)
+        records = re.findall(f".[{CONTINUED}{TRAILING}]*", rest)[: self._owed]
+        self._owed -= len(records)
+        return kinds[: len(kinds) - len(rest)] + AFTER * sum(map(len, records))
 
     def _for_terminal(
         self, host: str, path: str, found: Matches, marks: Iterator[bytes]

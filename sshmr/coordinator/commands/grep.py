@@ -247,7 +247,7 @@ def _after(found: Matches, line: int) -> Matches | None:
     text = found["text"].split(b"\n", count)[-1]
     cut = len(found["text"]) - len(text)
     return {
-        "file": found["file"],
+        **found,
         "numbers": found["numbers"][count:],
         "kinds": found["kinds"][count:],
         "text": text,

@@ -23,8 +23,8 @@ from sshmr.worker.task.program import Destination, Program, Report
 T = TypeVar("T")
 _Parser = Callable[[SplitReader, Iterator[bytes]], Iterator[T]]
 
-# Why a line is shown. CONTINUED is a later line of a record that matched.
-MATCH, CONTINUED, BEFORE, AFTER = "mcba"
+# Why a line is shown. The later lines of a record are CONTINUED if it matched, and else TRAILING.
+MATCH, CONTINUED, BEFORE, AFTER, TRAILING = "mcbat"
 BATCH_LINES = 200_000  # bounds the memory for those that are shown
 KEPT_NUL_BYTES = 4 << 20
 _UTF16 = re.compile(rb"\xff\xfe(?:[^\0]\0){4}|\xfe\xff(?:\0[^\0]){4}")
@@ -46,6 +46,7 @@ class Matches(TypedDict):
     kinds: str  # a letter for each line
     text: bytes
     spans: list[tuple[int, int]]  # of the text, to be highlighted
+    goes_on: bool  # the file's next message starts with the next line
 
 
 class Ended(TypedDict):
@@ -106,9 +107,8 @@ class _FileSearch:
         try:
             for batch in self._batches(file):
                 self._select(batch)
-                # A match travels with what follows it, since --limit may end the search there.
-                held = self._query["after"] - self._owed + 1 if self._owed else 0
-                self._send(max(0, len(self._unsent) - held))
+                # While context is owed, a record is held back, so that --limit waits for the rest.
+                self._send(len(self._unsent) - bool(self._owed))
         finally:
             self._send(len(self._unsent))
 
@@ -197,6 +197,7 @@ class _FileSearch:
             "kinds": "".join(kinds),
             "text": text,
             "spans": self._matcher.spans(text) if highlight else [],
+            "goes_on": bool(self._unsent),
         }
         self._context.send({"found": found})
 
@@ -224,5 +225,5 @@ def _last_lines(batch: _Batch, count: int) -> _Batch:
 
 def _lines_of(record: _Shown) -> Iterator[_Shown]:
     for offset, line in enumerate(record.record.split(b"\n")):
-        kind = CONTINUED if offset and record.kind == MATCH else record.kind
-        yield _Shown(record.number + offset, kind, line)
+        later = CONTINUED if record.kind == MATCH else TRAILING
+        yield _Shown(record.number + offset, later if offset else record.kind, line)
