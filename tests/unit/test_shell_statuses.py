@@ -54,6 +54,8 @@ SUCCESSES = [
     "grep absent",
     "grep -c absent",
     "exec grep absent",
+    'G=$(command -v grep); [ -x "$G" ] && "$G" -c a',
+    "command -pv grep; command -V fgrep; type grep | cat",
     "exec grep a; echo never",
     "LC_ALL=C grep absent 2>/dev/null | cut -f1",
     "cat | timeout 9 grep absent",
@@ -124,6 +126,11 @@ BASH_SUCCESSES = [
 def test_a_command_does_what_it_does_at_a_prompt(shell):
     for command in SUCCESSES + (BASH_SUCCESSES if shell.name == "bash" else []):
         assert run(command) == at_a_prompt(shell, command), command
+
+
+def test_grep_reads_text_however_it_is_named(shell):
+    for grep in ("grep a", "eval grep a", "${G:-fgrep} a", "{ type grep >/dev/null && grep a; }"):
+        assert run(rf"printf 'a\0\n' | {grep}").startswith(b"a"), grep
 
 
 def test_a_failure_inside_a_pipeline_is_never_missed(shell):

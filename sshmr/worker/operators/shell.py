@@ -32,11 +32,15 @@ _WRAPPERS = (
     '__ended() { command echo "$1 $2" >>%s || kill -s KILL $$; return "$2"; }; '
     "__grep() { __number=$1; shift; "
     'if [ "$1" = exec ]; then shift; __grep "$__number" "$@"; exit; fi; '
+    'case $1 in grep|[ef]grep) __name=$1; shift; set -- "$__name" -a "$@"; esac; '
     '"$@" && __ended "$__number" 0 || __ended "$__number" $?; }; '
     '__at_exit() { trap "__ended $1 \\$?" EXIT; return "$2"; }; '
 )
-# One odd byte in a log makes grep take it for a binary file, drop the matches, and exit 0.
+# One odd byte in a log makes grep take it for a binary file, drop the matches, and exit 0. `__grep`
+# adds -a where the parser sees a grep. These functions reach `eval grep` and `$GREP` too, but are
+# left out of a text that looks commands up, where they would hide the program's path.
 _GREP_AS_TEXT = "".join(f'{g}() {{ command {g} -a "$@"; }}; ' for g in ("grep", "egrep", "fgrep"))
+_LOOKS_UP = re.compile(r"\bcommand\s+-[-p\s]*[vV]|(?<![\w-])(?:type|hash|declare -[fF]|compgen)\b")
 _MAY_NEED_WRAPPERS = re.compile(r"\||grep|\b(?:rg|ag|look)\b")
 
 
@@ -74,7 +78,11 @@ class Shell:
         text = self._text
         if self._script:
             wrappers = _WRAPPERS % shlex.quote(self._statuses)
-            text = wrappers + _GREP_AS_TEXT + _wrapped(self._script)
+            text = (
+                wrappers
+                + ("" if _LOOKS_UP.search(text) else _GREP_AS_TEXT)
+                + _wrapped(self._script)
+            )
         return [*self._program, "-c", text, "sh", *arguments]
 
     def failures(self, status: int) -> list[Exit]:
