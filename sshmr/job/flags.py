@@ -110,8 +110,9 @@ def variables(flag: str, value: object) -> dict[str, str]:
     if isinstance(value, Mapping):
         return dict(value)
     settings = list(map(str, several(flag, value)))
-    if bare := [setting for setting in settings if "=" not in setting]:
-        raise UsageError(f"{flag} {bare[0]!r} is not NAME=VALUE")
+    for number, setting in enumerate(settings, 1):
+        if not re.match(r"[^\s=]*=", setting):  # which is not shown, as any part may be a secret
+            raise UsageError(f"{flag} number {number} is not NAME=VALUE")
     return dict(setting.split("=", 1) for setting in settings)
 
 

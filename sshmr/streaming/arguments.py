@@ -67,9 +67,9 @@ class Arguments:
 
     def settings(self, flag: str) -> list[tuple[str, str]]:
         pairs = [setting.partition("=") for setting in self.all(flag)]
-        for name, equals, value in pairs:
-            if not (name and equals):
-                raise UsageError(f"-{flag} {name + equals + value!r} is not NAME=VALUE")
+        for number, (name, equals, _) in enumerate(pairs, 1):
+            if not equals or name.split() != [name]:  # not shown, as it may hold a secret
+                raise UsageError(f"-{flag} number {number} is not NAME=VALUE")
         return [(name, value) for name, _, value in pairs]
 
 

@@ -39,6 +39,14 @@ def test_a_usage_error_is_one_line(sshmr, arguments, expected):
     assert expected in stderr
 
 
+@pytest.mark.parametrize("setting", ["K hunter2", "hunter2", "K:hunter2", "K hunter2=="])
+def test_a_mistyped_variable_is_not_echoed(sshmr, setting):
+    for words in (["run", "--env", "A=1", "--env"], ["streaming", "-cmdenv", "A=1", "-cmdenv"]):
+        paths = ["-input", "in", "-output", "out"] if "streaming" in words else []
+        status, _, stderr = sshmr(*words, setting, *paths)
+        assert status and "number 2 is not NAME=VALUE" in stderr and "hunter2" not in stderr
+
+
 def test_spark_takes_no_hosts(sshmr):
     status, _, stderr = sshmr("run", "--spark", "local", "-c", "cluster.yaml")
     assert status == 2
