@@ -23,8 +23,6 @@ from sshmr.transport.link import Link, in_thread
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from sshmr.job.packages.resolution import Resolution
-
 T = TypeVar("T")
 
 
@@ -35,7 +33,6 @@ class Client:
         """A `lasting` client serves many jobs. They leave nothing on the hosts to be resumed."""
         self.cluster, self.lasting = cluster, lasting
         self.background = Background()  # what may go on after its job has returned
-        self.resolutions: dict[tuple[str, ...], Resolution] = {}  # by requirements
         self.on_close: list[Callable[[], Awaitable[None]]] = []
         self._connector = Connector(accept_new)
         self._links: dict[str, Link] = {}

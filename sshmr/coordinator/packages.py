@@ -35,23 +35,13 @@ if TYPE_CHECKING:
     from sshmr.coordinator.fleet import Fleet, Node
 
 
-@functools.cache
-def _are_installed(requirements: tuple[str, ...], target: Target) -> bool:
-    from sshmr.job.packages.installed import closure
-
-    return not closure(requirements, target)[1]
-
-
 class Packages:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._job = fleet, fleet.job
-        # For the client's life, since its task processes may have imported these versions.
-        wanted = tuple(filter(None, (*self._job.packages, self._job.uv_table)))
-        self._chosen = fleet.client.resolutions.setdefault(wanted, {})
         # A resume gets the very packages that the job began with, and needs no index or password.
         self._record = JobRecord(jobs_folder() / fleet.job_id)
         self._recorded = self._record.load("packages", Choice) or Choice([])
-        self._chosen.update(self._recorded.sets)
+        self._chosen = dict(self._recorded.sets)
         self._targets: dict[str, Target] = {}
         self._awaited: set[str] = set()
         self._all_described = asyncio.Event()
@@ -106,7 +96,11 @@ class Packages:
         # The key of --incremental must change with their contents, and a table names their index.
         if self._job.incremental or self._job.uv_table:
             return False
-        return _are_installed(self._job.packages, target)
+        if self._job.query:  # which needs only the DuckDB that planned it
+            return True
+        from sshmr.job.packages.solver import are_installed
+
+        return are_installed(self._job.packages, target)
 
     async def _choose(self, target: Target) -> list[Package]:
         if not self._is_chosen(target):
@@ -177,6 +171,11 @@ class Packages:
                     yield chunk
         except OSError as error:
             raise HostError(f"cannot read {package.archive}: {error.strerror}") from None
+
+    def digests(self) -> dict[str, set[str]]:
+        """Returns the digests of each package's files, of which a version says too little."""
+        chosen = [package for packages in self._chosen.values() for package in packages]
+        return {one.name: {p.digest for p in chosen if p.name == one.name} for one in chosen}
 
     def receipt(self) -> Json:
         """For the manifest: the hosts that have each version of each package."""

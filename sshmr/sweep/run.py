@@ -173,7 +173,7 @@ class Sweep:
     ) -> None:
         async def work() -> None:
             slots = await _enlist(fleet, payload)
-            versions = fleet.packages.receipt()["versions"] if fleet.packages else {}
+            versions = fleet.packages.digests() if fleet.packages else {}
             missing = batcher or await in_thread(partial(self._look_up, outcomes, versions))
             state = self._items, missing, outcomes, self._retries_errors
             await SweepDriver(record, fleet, payload, slots, *state).run({})

@@ -51,6 +51,8 @@ def test_an_upgrade_of_a_package_that_is_sent(make_site, tmp_path):
     assert sweep(2) == (["1.0"] * 2, 0)
     build_wheel(wheels, "foo", "2.0")
     assert sweep(3) == (["2.0"] * 3, 3)
+    build_wheel(wheels, "foo", "2.0", files={"foo/__init__.py": "VERSION = 'rebuilt'"})
+    assert sweep(3) == (["rebuilt"] * 3, 3)
 
 
 @pytest.mark.parametrize(

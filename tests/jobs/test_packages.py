@@ -237,6 +237,10 @@ def test_a_clients_packages_serve_all_its_jobs(tmp_path, monkeypatch):
         for beta in ("1.0", "2.0"):
             found = client.map(version_of, ["alpha", "beta"], packages=[f"beta=={beta}"])
             assert list(found) == ["1.0", beta]
+        for text in ("first", "again"):
+            files = {"mine/__init__.py": f"VERSION = {text!r}"}
+            path = build_wheel(tmp_path / "dist", "mine", files=files)
+            assert list(client.map(version_of, ["mine"], packages=[path])) == [text]
         with pytest.raises(sshmr.ItemFailed, match="--with beta"):
             list(client.map(version_of, ["beta"]))
     assert len(list(tmp_path.glob("sshmr-cache-*"))) == 1

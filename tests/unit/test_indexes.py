@@ -1,5 +1,6 @@
 """Which index a package comes from. A stranger has `corp` 9.0 on the default one."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from sshmr.errors import UsageError
-from sshmr.job.packages.requirements import wanted_packages
+from sshmr.job.packages.requirements import wanted_packages, without_secrets
 from sshmr.job.packages.resolution import resolve
 from sshmr.job.packages.settings import pip_settings
 from sshmr.job.packages.targets import Target
@@ -198,6 +199,7 @@ def test_pips_folders_of_wheels_add_to_those_of_uv(indexes, tmp_path, monkeypatc
         "corp @ http://HOST/corp/corp-7.0-py3-none-any.whl?token=SECRET",
         "corp @ http://HOST/SECRET/corp-7.0-py3-none-any.whl",
         "corp @ http://bob:SECRET@HOST/corp/corp-7.0-cp38-cp38-win32.whl",
+        'corp @ http://bob:a"SECRET@HOST/corp/corp-7.0-py3-none-any.whl',
         "corp @ http://bob:a@SECRET@HOST/corp/corp.whl",
         "http://bob:SECRET@HOST/corp/corp-1.0-py3-none-any.whl",
         "corp @ http://bob:my SECRET@HOST/corp/corp-1.0-py3-none-any.whl",
@@ -207,3 +209,16 @@ def test_no_refusal_shows_a_secret(indexes, text):
     with pytest.raises(UsageError) as refusal:
         chosen(text.replace("SECRET", SECRET).replace("HOST", indexes.private.partition("@")[2]))
     assert SECRET not in str(refusal.value)
+
+
+@pytest.mark.parametrize("odd", [*"\"'@/?#\\:%", " ", "@a/", "\xe9"])
+def test_a_url_is_cut_to_its_host_whatever_its_secrets_hold(odd):
+    token = odd.strip(" @")
+    url = f"https://bob:a{odd}{SECRET}@pypi.example:8443/a{token}{SECRET}.whl"
+    for text in (f"corp @ {url}", json.dumps({"index": [{"url": url}]})):
+        assert without_secrets(text).partition("://")[2] == "pypi.example:8443/****"
+
+
+def test_a_wheel_that_its_server_lacks_is_not_blamed_on_the_host(indexes):
+    with pytest.raises(UsageError, match=r"(?s)^the packages could not be fetched.*404"):
+        chosen(f"corp @ {indexes.public}/corp/corp-7.0-py3-none-any.whl")

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import subprocess
@@ -5,13 +6,16 @@ import sys
 import zipfile
 from importlib import metadata
 
+import msgspec
 import pytest
 from uv import find_uv_bin
 
 from sshmr.errors import UsageError
 from sshmr.job.packages.requirements import checked, read_header
 from sshmr.job.packages.resolution import resolve
+from sshmr.job.packages.solver import are_installed
 from sshmr.job.packages.targets import Target
+from sshmr.worker.packages.cache import describe_platform
 from sshmr.worker.packages.imports import SITE_PACKAGES
 from tests.support.wheels import build_wheel, only_from
 
@@ -178,11 +182,95 @@ def test_a_choice_is_remembered_until_the_source_changes(wheels, monkeypatch):
     assert versions(["alpha"], linux(12)) == [{"alpha": "1.1"}]
 
 
-def test_a_rebuilt_wheel_is_sent_anew(wheels):
+@pytest.mark.parametrize("place", ["path", "variable", "uv.toml", "index", "installed"])
+def test_a_rebuilt_wheel_is_sent_anew(wheels, tmp_path, monkeypatch, place):
+    folder = tmp_path / "my wheels" / "mine"
+    build_wheel(wheels, "top", requires=["mine"])
+    monkeypatch.chdir(wheels)
+    if place == "variable":
+        monkeypatch.setenv("UV_FIND_LINKS", f"{wheels},{folder}")
+    elif place == "index":
+        monkeypatch.setenv("UV_DEFAULT_INDEX", folder.parent.as_uri())
+    elif place == "uv.toml":
+        monkeypatch.delenv("UV_NO_CONFIG")
+        (tmp_path / "uv.toml").write_text('find-links = ["my wheels/mine"]')
     for content in ("first", "again"):
-        path = build_wheel(wheels / "dist", "mine", files={"mine/data": content})
-        [package] = resolve(checked([str(path)]), [linux(9)])[linux(9)]
-        assert read(package, "mine/data") == content
+        path = build_wheel(folder, "mine", files={"mine/data": content})
+        (folder / "index.html").write_text(f'<a href="{path.name}">{path.name}</a>')
+        if place == "installed":
+            install(path, monkeypatch)
+        wanted = {"path": str(path), "installed": "mine"}.get(place, "top")
+        mine, *_ = resolve(checked([wanted]), [linux(9)])[linux(9)]
+        assert read(mine, "mine/data") == content
+
+
+@pytest.mark.parametrize("setting", ["UV_CONSTRAINT", "PIP_CONSTRAINT", "UV_OVERRIDE", "pip.conf"])
+def test_constraints_hold_whatever_is_remembered(wheels, tmp_path, monkeypatch, setting):
+    for version in ("1.0", "2.0"):
+        build_wheel(wheels, "alpha", version)
+    (outer := tmp_path / "outer.txt").write_text("-r inner.txt\n")
+    if setting == "pip.conf":
+        (tmp_path / setting).write_text(f"[install]\nconstraint = {outer}\n")
+        setting, outer = "PIP_CONFIG_FILE", tmp_path / setting
+    monkeypatch.setenv(setting, str(outer))
+    for limit, version in ("alpha<2", "1.0"), ("alpha<3", "2.0"):
+        (tmp_path / "inner.txt").write_text(limit)
+        assert versions(["alpha"], linux(12)) == [{"alpha": version}]
+    (tmp_path / "inner.txt").write_text("alpha<1")
+    with pytest.raises(UsageError, match="has no wheel"):
+        versions(["alpha"], linux(12))
+
+
+def test_constraints_hold_for_what_is_installed(wheels, tmp_path, monkeypatch):
+    build_wheel(wheels, "mdurl", "0.0.1")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(file := tmp_path / "constraints.txt"))
+    here = msgspec.convert(describe_platform(), Target)
+    for limit, version in ("mdurl<99", metadata.version("mdurl")), ("mdurl<0.1", "0.0.1"):
+        file.write_text(limit)
+        assert versions(["mdurl"], here) == [{"mdurl": version}]
+        assert are_installed.__wrapped__(("mdurl",), here) == (version != "0.0.1")
+
+
+def test_pips_other_settings_are_followed_or_refused(wheels, monkeypatch):
+    for version in ("1.0", "2.0rc1"):
+        build_wheel(wheels, "alpha", version)
+    for allowed, version in ("1", "2.0rc1"), ("no", "1.0"):
+        monkeypatch.setenv("PIP_PRE", allowed)
+        assert versions(["alpha"], linux(12)) == [{"alpha": version}]
+    monkeypatch.setenv("PIP_NO_DEPS", "1")
+    with pytest.raises(UsageError, match="cannot follow pip's setting no-deps"):
+        versions(["alpha"], linux(12))
+
+
+def test_a_file_that_several_wheels_hold_is_the_one_that_pip_leaves(wheels, tmp_path):
+    pytest.importorskip("pip")
+    needs = {"a": [], "b": ["c", "a; extra == 'x'"], "c": [], "d": ["b"], "e": ["a"], "f": []}
+    shared = {f"{x}{y}.txt": (x, y) for x, y in itertools.combinations(needs, 2)}
+    for name, requires in needs.items():
+        files = {file: name for file, holders in shared.items() if name in holders}
+        build_wheel(wheels, name, requires=requires, files=files)
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "pip"]
+    subprocess.run([*pip, "d", "e", "f"], check=True)
+    packages = {p.name: p for p in resolve(["d", "e", "f"], [linux(12)])[linux(12)]}
+    for file, holders in shared.items():
+        sent = {read(packages[name], file) for name in holders}
+        assert sent == {(tmp_path / "pip" / file).read_text()}, file
+
+
+def test_builds_of_one_version_agree(wheels, monkeypatch):
+    monkeypatch.setenv("UV_COMPILE_BYTECODE", "1")
+    build_wheel(wheels, "alpha", "1.0+cpu", "py3-none-manylinux2014_x86_64")
+    build_wheel(wheels, "alpha", "1.0", "py3-none-manylinux2014_aarch64")
+    found = versions(["alpha"], linux(12), linux(12, "aarch64"))
+    assert found == [{"alpha": "1.0+cpu"}, {"alpha": "1.0"}]
+
+
+def test_a_refusal_names_the_requirements_that_clash(wheels):
+    for name, requires in ("alpha", ["beta<1"]), ("beta", []), ("gamma", []):
+        build_wheel(wheels, name, requires=requires)
+    build_wheel(wheels, "beta", "0.5")
+    with pytest.raises(UsageError, match=r"^alpha and beta>=1 cannot be had together"):
+        versions(["alpha", "beta>=1", "gamma"], linux(12))
 
 
 def test_what_is_installed_here_needs_no_index(wheels):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import msgspec
 
@@ -17,8 +17,9 @@ from sshmr.errors import UsageError
 from sshmr.worker.spec import PICKLED_STEPS
 
 _OPENING, _CLOSING = "# /// script", "# ///"
-_HEADER = re.compile(f"{_OPENING}.*(\n#.*)*")
-_URL = re.compile(r'(?<!file)://(?:[^\s"]*@)?(?P<host>[^/?\s"]*)[^\s"]*', re.ASCII)
+_HEADER = re.compile(rf"{_OPENING}.*(?:\n#.*)*")
+# A password may hold a quote, an @, and either a blank or a slash.
+_URL = re.compile(r"(?<!file)://(?:[^/\n]*\S@)?(?:\S*@)?(?P<host>[\w.:\[\]-]*)\S*", re.ASCII)
 _PLACES = ("url", "path", "index-url", "extra-index-url", "find-links")  # keys of tool.uv
 WITHHELD = "/****"
 
@@ -26,7 +27,13 @@ WITHHELD = "/****"
 class Header(msgspec.Struct, frozen=True, rename="kebab"):
     dependencies: tuple[str, ...] = ()
     requires_python: str = ""
-    tool: dict[str, dict[str, Any]] = {}
+    tool: dict[str, dict[str, object]] = {}
+
+
+class PackageFields(TypedDict):
+    packages: tuple[str, ...]
+    requires_python: str
+    uv_table: str
 
 
 def without_secrets(text: str) -> str:
@@ -39,8 +46,8 @@ def without_header_secrets(script: bytes) -> bytes:
     return text.encode("latin-1")
 
 
-def wanted_packages(given: Iterable[object], script: str | None) -> dict[str, Any]:
-    """A job's fields, from its option and its file's header."""
+def wanted_packages(given: Iterable[object], script: str | None) -> PackageFields:
+    """Returns a job's fields, from its option and its file's header."""
     header = Header()
     if script and os.path.basename(script) != PICKLED_STEPS and os.path.isfile(script):
         with suppress(OSError):  # shipping the file will explain that
@@ -51,22 +58,24 @@ def wanted_packages(given: Iterable[object], script: str | None) -> dict[str, An
     return {"packages": packages, "requires_python": header.requires_python, "uv_table": text}
 
 
-def _anchored(value: Any, folder: str, key: str = "") -> Any:
-    """A copy of a value of `tool.uv`, whose relative paths start at the folder."""
+def _anchored(value: object, folder: str, key: str = "") -> object:
+    """Returns a copy of a value of `tool.uv`, whose relative paths start at the folder."""
     if isinstance(value, dict):
         return {name: _anchored(item, folder, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_anchored(item, folder, key) for item in value]
     is_path = key in _PLACES and isinstance(value, str) and "://" not in value
-    return os.path.join(folder, value) if is_path else value
+    return os.path.join(folder, str(value)) if is_path else value
 
 
 def checked(requirements: Iterable[str]) -> tuple[str, ...]:
-    """The requirements in one spelling and order. A wheel's path becomes `name @ URL`."""
-    return tuple(sorted({text for text in map(_checked, requirements) if text}))
+    """Returns the requirements in one spelling and order, without sshmr, which hosts have."""
+    spelled = {_spelled(text) for text in requirements}
+    return tuple(sorted(text for text in spelled if not re.match(r"sshmr(?![\w-])", text)))
 
 
-def _checked(text: str) -> str | None:
+def _spelled(text: str) -> str:
+    """Returns the requirement that the text stands for. A path becomes `name @ URL`."""
     from packaging.requirements import InvalidRequirement, Requirement
     from packaging.utils import canonicalize_name
 
@@ -86,32 +95,15 @@ def _checked(text: str) -> str | None:
     if requirement.name.endswith(".txt") and path.is_file():
         raise UsageError(f"{text} is a file, not a package", next="give each line as a --with")
     requirement.name = canonicalize_name(requirement.name)
-    # A header lists sshmr for the sake of `uv run`. Hosts have it already.
-    return None if requirement.name == "sshmr" else str(requirement)
+    return str(requirement)
 
 
 def read_header(path: str) -> Header:
-    """The `script` block of a job file. Its requirements are not checked yet."""
+    """Returns the `script` block of a job file. Its requirements are not checked yet."""
     text = Path(path).read_text("utf-8-sig", errors="replace")
-    if _OPENING not in text:
+    _, *blocks = re.split(rf"(?m)^{_OPENING}[ \t]*$", text)
+    if not blocks:
         return Header()
-    lines = [line.rstrip() for line in text.split("\n")]
-    starts = [number for number, line in enumerate(lines) if line == _OPENING]
-    if not starts:
-        return Header()
-    if len(starts) > 1:
-        raise _bad_header(path, "the file has two such blocks")
-    block: list[str] = []
-    for line in lines[starts[0] + 1 :]:
-        if line == _CLOSING:
-            return _parse(path, "\n".join(block))
-        if not line.startswith("#"):
-            break
-        block.append(re.sub("^# ?", "", line))
-    raise _bad_header(path, f"no line '{_CLOSING}' ends it")
-
-
-def _parse(path: str, text: str) -> Header:
     from packaging.specifiers import SpecifierSet
 
     if sys.version_info >= (3, 11):
@@ -119,16 +111,16 @@ def _parse(path: str, text: str) -> Header:
     else:
         import tomli as tomllib
     try:
-        header = msgspec.convert(tomllib.loads(text), Header)
+        if len(blocks) > 1:
+            raise ValueError("the file has two such blocks")
+        if not (block := re.match(rf"(?m)((?:\n#.*)*?)\n{_CLOSING}[ \t]*$", blocks[0])):
+            raise ValueError(f"no line '{_CLOSING}' ends it")
+        header = msgspec.convert(tomllib.loads(re.sub("(?m)^# ?", "", block[1][1:])), Header)
         SpecifierSet(header.requires_python)
     except (ValueError, msgspec.ValidationError) as error:
-        raise _bad_header(path, str(error).replace("`$.", "`")) from None
+        raise UsageError(
+            f"the job file's '{_OPENING}' header is not valid: {error}".replace("`$.", "`"),
+            file=path,
+            next=f'write it as\n{_OPENING}\n# dependencies = ["numpy"]\n{_CLOSING}',
+        ) from None
     return header
-
-
-def _bad_header(path: str, reason: str) -> UsageError:
-    return UsageError(
-        f"the job file's '{_OPENING}' header is not valid: {reason}",
-        file=path,
-        next=f'write it as\n{_OPENING}\n# dependencies = ["numpy"]\n{_CLOSING}',
-    )

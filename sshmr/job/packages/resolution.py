@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
@@ -19,43 +19,44 @@ from sshmr.job.packages.archives import Package
 from sshmr.job.packages.requirements import WITHHELD
 from sshmr.job.packages.targets import Target
 
-Resolution = dict[Target, list[Package]]
+Sets = list[tuple[Target, list[Package]]]
 
 
 class Choice(msgspec.Struct):
-    sets: list[tuple[Target, list[Package]]]
-    circumstances: str = ""
-    sources: frozenset[str] = frozenset()  # digests of the settings that may have named an index
+    """Each target's packages, with digests of what they were chosen from."""
+
+    sets: Sets
+    sources: frozenset[str] = frozenset()  # the settings, and the wheels on this machine
+    environment: str = ""  # the variables of uv and pip, and what is installed here
 
 
-def resolve(requirements: Sequence[str], targets: Iterable[Target], table: str = "") -> Resolution:
-    """Chooses anew only where the index's settings or the versions installed here have changed.
+def resolve(
+    requirements: Sequence[str], targets: Iterable[Target], table: str = ""
+) -> dict[Target, list[Package]]:
+    """Returns each target's packages, chosen anew only if what they came from has changed.
 
-    If that fails, as without a network, any earlier choice that covers the targets will do, unless
-    the user may have named another index since. `table` is the JSON of a header's `tool.uv`.
+    If that fails, as without a network, an earlier choice that covers the targets will do, unless
+    a source has been added or changed since. `table` is the JSON of a header's `tool.uv`.
     """
-    if any(WITHHELD in text for text in (*requirements, table)):
+    if WITHHELD in (asked := "\n".join([*requirements, table])):
         raise UsageError(
             "the job's packages must be fetched again, and its record keeps no URLs",
             next="run the job anew",
         )
-    wanted = sorted(set(targets))
-    sources = frozenset(_digest(source) for source in settings.sources() if source)
-    paths = re.findall(r'"(/.*?)"', table)
-    stem = _digest([requirements_key(requirements), table, *map(_stamp, paths)])
-    path = archives.cache_folder() / f"{stem}-{_digest([wanted, sorted(sources)])}.json"
-    saved = _load(path)
-    if saved and saved.circumstances == _circumstances(saved.sets):
+    wanted, sources, stem = sorted(set(targets)), {**settings.sources(), "": asked}, _digest(asked)
+    path = archives.cache_folder() / f"{stem}-{_digest([wanted, sorted(sources.items())])}.json"
+    if (saved := _load(path)) and saved == _as_of_now(saved.sets, sources):
         return dict(saved.sets)
     from sshmr.job.packages.solver import Solver
 
     try:
         sets = list(zip(wanted, Solver(requirements, wanted, table).solve(), strict=True))
         with archives.writing(path) as file:
-            file.write(msgspec.json.encode(Choice(sets, _circumstances(sets), sources)))
+            file.write(msgspec.json.encode(_as_of_now(sets, sources)))
     except UsageError:
         for earlier in filter(None, [saved, *map(_load, path.parent.glob(f"{stem}-*.json"))]):
-            if dict(earlier.sets).keys() >= set(wanted) and earlier.sources >= sources:
+            is_sound = earlier.sources >= _as_of_now(earlier.sets, sources).sources
+            if is_sound and dict(earlier.sets).keys() >= set(wanted):
                 return dict(earlier.sets)
         raise
     except OSError as error:
@@ -68,10 +69,11 @@ def resolve(requirements: Sequence[str], targets: Iterable[Target], table: str =
 
 
 def requirements_key(requirements: Sequence[str]) -> str:
-    return _digest([(text, _stamp(text.partition("file://")[2])) for text in requirements])
+    return _digest(list(requirements))
 
 
 def _load(path: Path) -> Choice | None:
+    """Reads a choice whose archives all exist, and marks it and them as used."""
     with suppress(OSError, msgspec.DecodeError):
         saved = msgspec.json.decode(path.read_bytes(), type=Choice)
         for used in (path, *(package.archive for _, set_ in saved.sets for package in set_)):
@@ -80,28 +82,32 @@ def _load(path: Path) -> Choice | None:
     return None
 
 
-def _circumstances(sets: Sequence[tuple[Target, Sequence[Package]]]) -> str:
+def _as_of_now(sets: Sets, sources: Mapping[str, str]) -> Choice:
+    """Returns the choice as it would be saved if it were made now."""
+    names = {package.name for _, packages in sets for package in packages}
+    places = {place for name, text in sources.items() for place in _places(name, text)}
+    indexes = {f"{place}/{name}" for place in filter(os.path.isdir, places) for name in names}
+    wheels = _stamps(places | indexes, names, ".whl")
     variables = sorted(item for item in os.environ.items() if item[0].startswith(("UV_", "PIP_")))
-    links = (value.replace(",", " ").split() for key, value in variables if "FIND_LINKS" in key)
-    names = {package.name.replace("-", "_") for _, packages in sets for package in packages}
-    stamps = [_stamp(link) for group in links for link in group]
-    return _digest([variables, stamps, sorted(_installed(names))])
+    environment = _digest([variables, sorted(_stamps(sys.path, names, ".dist-info"))])
+    return Choice(sets, frozenset(map(_digest, [*sources.items(), *wheels])), environment)
 
 
-def _installed(names: set[str]) -> Iterator[str]:
-    """Reads versions from the names of folders, which is much quicker than importlib.metadata."""
-    for folder in sys.path:
-        with suppress(OSError):
-            for entry in os.listdir(folder):
-                if entry.endswith(".dist-info") and entry.lower().partition("-")[0] in names:
-                    yield entry
+def _places(source: str, text: str) -> Iterator[str]:
+    """Yields all that may be a path in a setting. That of a wheel stands for its folder."""
+    for word in {*re.split(r"""["'\n,]""", text), *text.split()}:
+        path = unquote(word.partition("file://")[2]) or os.path.expanduser(word)
+        yield os.path.join(os.path.dirname(source), re.sub(r"[^/]*\.whl(#.*)?$", "./", path))
 
 
-def _stamp(location: str) -> int | None:
-    """Changes when a local wheel is rebuilt, or a folder of wheels gains one."""
-    with suppress(OSError, ValueError):
-        return os.stat(unquote(location.removeprefix("file://").split(" ;")[0])).st_mtime_ns
-    return None
+def _stamps(folders: Iterable[str], names: set[str], suffix: str) -> Iterator[tuple[str, int, int]]:
+    """Yields the path, time and size of these packages' files or folders that have the suffix."""
+    for folder in folders:
+        with suppress(OSError, ValueError):
+            for entry in list(os.scandir(folder)):
+                name = re.sub("[_.]+", "-", entry.name.partition("-")[0].lower())
+                if entry.name.endswith(suffix) and name in names:
+                    yield os.path.abspath(entry), entry.stat().st_mtime_ns, entry.stat().st_size
 
 
 def _digest(content: object) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import shlex
 import sys
 
@@ -22,15 +23,15 @@ _MACHINES = {"x86_64", "amd64", "i686", "aarch64", "arm64", "armv6l", "armv7l"}
 _MACHINES |= {"ppc64le", "ppc64", "s390x", "riscv64", "loongarch64"}
 _ANSWER = """
 import json, subprocess, sys
-answer = json.loads(subprocess.check_output([sys.executable, *sys.argv[2:]]).splitlines()[-1])
-facts = json.loads(sys.argv[1])
+answer = json.loads(subprocess.check_output([sys.executable, *sys.argv[3:]]).splitlines()[-1])
+facts = json.loads(sys.argv[1]) | {"sys_executable": sys.argv[2]}  # or uv would ask at every run
 assert facts.keys() <= answer.keys(), "sshmr does not know this version of uv"
 print(json.dumps({**answer, **facts, "markers": answer["markers"] | facts["markers"]}))
 """
 
 
 def stand_in(target: Target) -> str:
-    """Returns the program's path."""
+    """Writes the program for the target, and returns its path."""
     major, minor = target.release or (1, 2)  # musl does not tell its version
     system = target.system.rstrip("0123456789")
     name = system if system in _SYSTEMS else _LINUX.get(system, "haiku")
@@ -42,10 +43,10 @@ def stand_in(target: Target) -> str:
         "gil_disabled": "t" in target.abi.partition("-")[2],
     }
     command = shlex.join([sys.executable, "-Ic", _ANSWER, json.dumps(facts)])
-    script = f'#!/bin/sh\nexec {command} "$@"\n'.encode()
+    script = f'#!/bin/sh\nexec {command} "$0" "$@"\n'.encode()
     path = archives.cache_folder() / f"python-{hashlib.sha256(script).hexdigest()[:24]}"
-    if not path.exists():
+    if not path.exists():  # uv remembers the answer until the file's ctime moves
         with archives.writing(path) as file:
             file.write(script)
-    path.chmod(0o700)
+            os.fchmod(file.fileno(), 0o700)
     return str(path)

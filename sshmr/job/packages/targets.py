@@ -1,18 +1,12 @@
-"""A host's Python and platform, in the terms of wheel tags and markers."""
+"""A host's Python and platform, in the terms of requirements' markers."""
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from sshmr.errors import UsageError
-
-if TYPE_CHECKING:
-    from packaging.tags import Tag
-
-_OLD_MANYLINUX = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"}
 
 Small = Annotated[int, Meta(ge=0, le=999)]
 
@@ -61,24 +55,3 @@ class NoWheel(UsageError):
         )
         super().__init__(message, **details)
         self.target = target
-
-
-@functools.cache
-def tags(target: Target) -> frozenset[Tag]:
-    """The tags of the wheels that pip would take there."""
-    from packaging import tags
-
-    python, machine = target.python[:2], target.machine
-    platforms = ["any", f"linux_{machine}"]
-    if target.system == "glibc" and len(target.release) == 2:
-        minors = range(target.release[1] + 1)
-        platforms += [f"manylinux_2_{minor}_{machine}" for minor in minors]
-        platforms += [f"{name}_{machine}" for at, name in _OLD_MANYLINUX.items() if at in minors]
-    elif target.system == "musl":
-        platforms += [f"musllinux_1_{minor}_{machine}" for minor in (1, 2)]
-    elif target.system == "macos" and len(target.release) == 2:
-        platforms += tags.mac_platforms((target.release[0], target.release[1]), machine)
-    found = set(tags.compatible_tags(python, platforms=platforms))
-    if target.abi.startswith("cpython-"):
-        found.update(tags.cpython_tags(python, [target.abi.replace("cpython-", "cp")], platforms))
-    return frozenset(found)

@@ -2,8 +2,8 @@
 
 An entry is a venv of the worker's Python, with several distributions in it. It is built in the
 job's folder and moved into the cache by one rename, so no job ever sees half of one. A distribution
-that another entry holds is linked from there and not sent again. A job marks the entry that it
-uses, and nothing removes an entry while the folder of such a job exists.
+that another entry holds is linked from there and not sent again. A job's folder links to its
+entry, and nothing removes an entry while such a link exists.
 """
 
 from __future__ import annotations
@@ -17,22 +17,20 @@ import sys
 import time
 import zlib
 from contextlib import suppress
-from typing import Dict, Iterable, TypedDict
+from typing import Dict, Tuple, TypedDict
 
 from sshmr.worker.errors import Damaged, Refusal
 from sshmr.worker.host.storage import is_noexec
-from sshmr.worker.packages.imports import JOB_LINK, SITE_PACKAGES
+from sshmr.worker.packages.imports import JOB_LINK, SITE_PACKAGES, entry_of
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, make_folders, remove_tree
 
 MAX_BYTES = 10 << 30
 MAX_SHARE_OF_SPACE = 0.25
 UNUSED_SECONDS = 30 * 24 * 3600
-_LISTINGS = ".sshmr-files"  # in an entry: each distribution's files and their sizes
-_CHECKSUMS = ".sshmr-checksums"  # in an entry: one for each distribution, as old as its last check
-_USERS = ".sshmr-jobs"  # in an entry: links to the folders of the jobs that use it
+_LISTINGS = ".sshmr-listings"  # in an entry: one for each distribution, as old as its last check
 
-FileSizes = Dict[str, int]
+Listing = Dict[str, Tuple[int, int]]  # the size and checksum of each file
 
 
 class Platform(TypedDict):
@@ -45,11 +43,7 @@ class Platform(TypedDict):
     machine: str
 
 
-def describe_platform(context: Context) -> Platform:
-    return this_platform()
-
-
-def this_platform() -> Platform:
+def describe_platform(_: Context | None = None) -> Platform:
     system, release, machine = sys.platform, "", os.uname().machine
     if sys.platform == "darwin":
         import platform
@@ -81,7 +75,9 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> li
     make_folders(context.workspace.root, "tasks")
     name = hashlib.sha256(json.dumps([sorted(digests), sys.executable]).encode()).hexdigest()
     entry = os.path.join(cache, name[:32])
-    if not _adopt(context, entry, digests):
+    os.symlink(entry, link := context.workspace.path("tasks", f"link-{os.urandom(8).hex()}"))
+    os.replace(link, context.workspace.path(JOB_LINK))  # before the check, so that the entry stays
+    if not _is_whole(entry, digests):
         draft = context.workspace.path("tasks", f"packages-{os.urandom(8).hex()}")
         try:
             if lacking := _build(context, draft, digests, uploads):
@@ -91,10 +87,9 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> li
             remove_tree(draft)
     for path in uploads.values():
         os.unlink(context.workspace.path(path))
-    with suppress(FileNotFoundError):
-        os.unlink(context.workspace.path(JOB_LINK))
-    os.symlink(entry, context.workspace.path(JOB_LINK))
-    trim(context)
+    with suppress(FileNotFoundError):  # another job's `_remove` is about to put it back
+        os.utime(entry)
+    _trim(context, MAX_BYTES)
     return []
 
 
@@ -102,35 +97,23 @@ def _folder(context: Context) -> str:
     return os.path.join(context.workspace.work_dir, f"sshmr-cache-{os.getuid()}-packages")
 
 
-def _adopt(context: Context, entry: str, digests: list[str]) -> bool:
-    """Marks the entry as in use, and tells whether it is whole."""
-    try:
-        _mark(context, entry)
-        os.utime(entry)
-    except FileNotFoundError:
-        return False
-    return all(_whole_listing(entry, name) is not None for name in ["python", *digests])
+def _is_whole(entry: str, digests: list[str]) -> bool:
+    return all(_whole_listing(entry, name) for name in ["python", *digests])
 
 
-def _mark(context: Context, entry: str) -> None:
-    root = context.workspace.root
-    with suppress(FileExistsError):
-        os.symlink(root, os.path.join(entry, _USERS, os.path.basename(root)))
-
-
-def _whole_listing(entry: str, digest: str) -> FileSizes | None:
-    """None if any file is gone or changed. The cleaners of /var/tmp remove files one by one.
+def _whole_listing(entry: str, digest: str) -> Listing | None:
+    """Lists a distribution's files, unless one is changed or gone, as /var/tmp's cleaners leave it.
 
     Every change moves a file's ctime, so contents are read only where that is past the last check.
     """
-    with suppress(OSError, ValueError), open(os.path.join(entry, _LISTINGS, digest)) as file:
-        listing: FileSizes = json.load(file)
-        checked = os.stat(path := os.path.join(entry, _CHECKSUMS, digest)).st_mtime_ns
-        if any(os.stat(f"{entry}/{name}").st_ctime_ns >= checked for name in listing):
-            with open(path) as expected:
-                if expected.read() != _checksum(entry, listing):
-                    return None
-            os.utime(path)
+    with suppress(OSError, ValueError), open(path := f"{entry}/{_LISTINGS}/{digest}") as file:
+        listing: Listing = json.load(file)
+        checked = os.stat(path).st_mtime_ns
+        for name, expected in listing.items():
+            is_touched = os.stat(f"{entry}/{name}").st_ctime_ns >= checked
+            if is_touched and _measure(f"{entry}/{name}") != tuple(expected):
+                return None
+        os.utime(path)
         for folder in {os.path.dirname(name) for name in listing if name.endswith(".py")}:
             _drop_changed_bytecode(f"{entry}/{folder}/__pycache__")
         return listing
@@ -138,47 +121,43 @@ def _whole_listing(entry: str, digest: str) -> FileSizes | None:
 
 
 def _drop_changed_bytecode(folder: str) -> None:
-    """Python renames such a file into place, so one that is newer than its folder was changed."""
+    """Removes the files that are newer than the folder, into which Python only renames them."""
     with suppress(FileNotFoundError):
         written = os.stat(folder).st_mtime_ns
         for file in [file for file in os.scandir(folder) if file.stat().st_mtime_ns > written]:
             os.unlink(file.path)
 
 
-def _checksum(entry: str, names: Iterable[str]) -> str:
-    checksum = 0
-    for name in names:
-        with open(f"{entry}/{name}", "rb") as file:
-            checksum = zlib.crc32(b"%o" % os.fstat(file.fileno()).st_mode, checksum)
-            while chunk := file.read(1 << 20):
-                checksum = zlib.crc32(chunk, checksum)
-    return str(checksum)
+def _measure(path: str) -> tuple[int, int]:
+    """Returns the file's size, and a checksum of its mode and content."""
+    with open(path, "rb") as file:
+        checksum = os.stat(path).st_mode
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+        return file.tell(), checksum
 
 
 def _build(context: Context, draft: str, digests: list[str], uploads: dict[str, str]) -> list[str]:
     """Fills the draft. Returns the distributions that are neither uploaded nor in the cache."""
     os.mkdir(draft, 0o700)
-    for folder in (_LISTINGS, _CHECKSUMS, _USERS, SITE_PACKAGES):
-        make_folders(draft, folder)
     files = {"python": _make_venv(draft)}
     for digest in digests:
         if digest in uploads:
             files[digest] = _unpack(context, context.workspace.path(uploads[digest]), draft)
-        elif (linked := _link_from_cache(context, digest, draft)) is not None:
+        elif linked := _link_from_cache(context, digest, draft):
             files[digest] = linked
     for digest, names in files.items():
-        with open(os.path.join(draft, _LISTINGS, digest), "x") as file:
-            json.dump({name: os.stat(f"{draft}/{name}").st_size for name in names}, file)
-        with open(os.path.join(draft, _CHECKSUMS, digest), "x") as file:
-            file.write(_checksum(draft, names))
+        with open(os.path.join(make_folders(draft, _LISTINGS), digest), "x") as file:
+            json.dump({name: _measure(f"{draft}/{name}") for name in names}, file)
     return [digest for digest in digests if digest not in files]
 
 
 def _make_venv(draft: str) -> list[str]:
-    """The wheels were chosen for this Python, so it is the one that a command's `python3` runs."""
+    """Makes a venv of this Python, for which the wheels were chosen, and lists its files."""
     import site
     import venv
 
+    make_folders(draft, SITE_PACKAGES)
     flag = "t" if "t" in sys.abiflags else ""
     os.symlink("python", f"{draft}/lib/python{sys.version_info[0]}.{sys.version_info[1]}{flag}")
     venv.create(draft, symlinks=True)
@@ -212,93 +191,86 @@ def _unpack(context: Context, path: str, draft: str) -> list[str]:
         raise Damaged(f"a package arrived damaged: {error}") from None
 
 
-def _link_from_cache(context: Context, digest: str, draft: str) -> list[str] | None:
-    for entry in os.scandir(_folder(context)):
-        if (listing := _whole_listing(entry.path, digest)) is not None:
-            with suppress(FileNotFoundError):  # another job has just removed that entry
+def _link_from_cache(context: Context, digest: str, draft: str) -> list[str]:
+    """Takes a distribution from an entry that has it, and lists its files."""
+    for entry in list(os.scandir(_folder(context))):
+        with suppress(FileNotFoundError):  # another job has just removed that entry
+            if listing := _whole_listing(entry.path, digest):
                 for name in listing:
                     make_folders(draft, os.path.dirname(name))
-                    _link(os.path.join(entry.path, name), os.path.join(draft, name))
+                    _link(os.path.join(entry, name), os.path.join(draft, name))
                     context.steps += 1
                 return list(listing)
-    return None
+    return []
 
 
 def _link(source: str, target: str) -> None:
-    if not os.path.lexists(target):
-        try:
-            os.link(source, target)
-        except OSError:  # some file systems have no hard links
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no hard links
+        if not os.path.lexists(target):
             shutil.copy2(source, target)
 
 
 def _publish(context: Context, draft: str, entry: str, digests: list[str]) -> None:
-    """Where several jobs or hosts build the same entry, all use that of the first to finish."""
-    _mark(context, draft)
-    while not _adopt(context, entry, digests):
+    """Makes the draft the entry, unless another job or host has been quicker."""
+    while not _is_whole(entry, digests):
         try:
-            os.rename(draft, entry)
-            return
+            return os.rename(draft, entry)
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
-        if not _adopt(context, entry, digests):
+        if not _is_whole(entry, digests):
             _remove(context, entry, even_in_use=True)
 
 
 def _remove(context: Context, entry: str, even_in_use: bool = False) -> None:
     """Takes the entry out of the cache in one step."""
     aside = context.workspace.path("tasks", f"packages-{os.urandom(8).hex()}")
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         os.rename(entry, aside)
-    if not even_in_use and _is_in_use(aside):  # a job has marked it since the caller looked
-        with suppress(OSError):
+        if not even_in_use and _is_in_use(context, entry):  # since the caller looked
             os.rename(aside, entry)
     remove_tree(aside)
 
 
-def _is_in_use(entry: str) -> bool:
-    with suppress(FileNotFoundError):
-        for mark in list(os.scandir(os.path.join(entry, _USERS))):
-            if os.path.exists(mark.path):
-                return True
-            os.unlink(mark.path)
-    return False
+def _is_in_use(context: Context, entry: str) -> bool:
+    """Tells whether any job links to it, by its name, as hosts may mount one disk differently."""
+    top = context.workspace.work_dir
+    used = (entry_of(f"{top}/{job}") for job in os.listdir(top) if job.startswith("sshmr-"))
+    return os.path.basename(entry) in map(os.path.basename, used)
 
 
-def _size(entry: str) -> int:
+def _size(entry: os.DirEntry[str]) -> int:
     total = 0
     with suppress(OSError, ValueError):
         for listing in list(os.scandir(os.path.join(entry, _LISTINGS))):
             with open(listing) as file:
-                total += sum(json.load(file).values())
+                total += sum(size for size, _ in json.load(file).values())
     return total
 
 
-def trim(context: Context) -> None:
+def _trim(context: Context, most_bytes: int) -> None:
     """Drops the entries that were used longest ago, down to the bounds."""
     cache = _folder(context)
     with suppress(OSError):  # another job may be trimming too
         entries = sorted(os.scandir(cache), key=lambda entry: -entry.stat().st_mtime)
-        sizes = [_size(entry.path) for entry in entries]
-        room = min(MAX_BYTES, MAX_SHARE_OF_SPACE * (shutil.disk_usage(cache).free + sum(sizes)))
+        sizes = list(map(_size, entries))
+        room = min(most_bytes, MAX_SHARE_OF_SPACE * (shutil.disk_usage(cache).free + sum(sizes)))
         for entry, size in zip(entries, sizes):
             room -= size
             stale = time.time() - entry.stat().st_mtime > UNUSED_SECONDS
-            if not _is_in_use(entry.path) and (room < 0 or stale):
+            if (room <= 0 or stale) and not _is_in_use(context, entry.path):
                 _remove(context, entry.path)
 
 
 def clear(context: Context) -> bool:
     """Removes the cache. False if some of it has to stay, since another job is using it."""
-    if not os.path.lexists(cache := _folder(context)):
-        return True
-    claim_private_folder(cache)
-    for entry in list(os.scandir(cache)):
+    if os.path.lexists(cache := _folder(context)):
+        claim_private_folder(cache)
         with suppress(FileNotFoundError):
-            os.unlink(os.path.join(entry, _USERS, os.path.basename(context.workspace.root)))
-        if not _is_in_use(entry.path):
-            _remove(context, entry.path)
-    with suppress(OSError):
-        os.rmdir(cache)
+            os.unlink(context.workspace.path(JOB_LINK))
+        _trim(context, 0)
+        with suppress(OSError):
+            os.rmdir(cache)
     return not os.path.lexists(cache)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import site
 import sys
+from contextlib import suppress
 from importlib import machinery
 from types import CodeType
-from typing import Any
 
 JOB_LINK = "packages"  # in the job's folder, to its entry in the cache
 SITE_PACKAGES = "lib/python/site-packages"  # in an entry, whichever Python it is for
@@ -54,45 +53,43 @@ def advice_on_missing(module: str) -> str:
 
 
 class _CachingLoader(machinery.SourceFileLoader):
-    """The worker writes no bytecode on a host. In its own cache it may, for faster imports."""
+    """Writes bytecode within the job's venv, for faster imports, and nowhere else on a host."""
 
     def get_code(self, fullname: str) -> CodeType | None:
-        sys.dont_write_bytecode = False
+        sys.dont_write_bytecode = not self.path.startswith(os.path.join(sys.prefix, SITE_PACKAGES))
         try:
             return super().get_code(fullname)
         finally:
             sys.dont_write_bytecode = True
 
 
-@functools.lru_cache(None)
-def _cache_bytecode_within(folder: str) -> None:
-    make_finder = machinery.FileFinder.path_hook(
-        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-        (_CachingLoader, machinery.SOURCE_SUFFIXES),
-        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
-    )
+_PATH_HOOK = machinery.FileFinder.path_hook(
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (_CachingLoader, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+)
 
-    def find_within(path: str) -> Any:
-        if not (path + os.sep).startswith(folder + os.sep):
-            raise ImportError
-        return make_finder(path)
 
-    sys.path_hooks.insert(0, find_within)
+def entry_of(job_folder: str) -> str:
+    """Returns the path of the venv in the cache that the job uses, or else nothing."""
+    with suppress(OSError):
+        return os.readlink(os.path.join(job_folder, JOB_LINK))
+    return ""
 
 
 def use_packages(job_folder: str, position: int) -> None:
     """Puts the job's packages at `position` in sys.path, and their programs first in PATH."""
-    if not os.path.islink(link := os.path.join(job_folder, JOB_LINK)):
+    if not (prefix := entry_of(job_folder)):
         # The job runs on the coordinator alone, whose Python has the packages.
         return _prepend("PATH", os.path.dirname(sys.executable))
-    prefix = os.readlink(link)
-    _cache_bytecode_within(folder := os.path.join(prefix, SITE_PACKAGES))
+    if _PATH_HOOK not in sys.path_hooks:
+        sys.path_hooks.insert(0, _PATH_HOOK)
     # As if the venv's Python had been started, since packages look for their data under its prefix.
     sys.prefix = sys.exec_prefix = prefix
     sys.executable = os.path.join(prefix, "bin", "python")
     if "sysconfig" in sys.modules:
         sys.modules["sysconfig"].get_config_vars().update(base=prefix, platbase=prefix)
-    sys.path.insert(position, folder)
+    sys.path.insert(position, folder := os.path.join(prefix, SITE_PACKAGES))
     site.addsitedir(folder)  # for its .pth files
     _prepend("PATH", os.path.join(prefix, "bin"))
     _prepend("PYTHONPATH", folder)

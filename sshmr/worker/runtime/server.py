@@ -190,6 +190,11 @@ class Server:
             self._send({"id": request["id"], **outcome})
 
     def _start(self, request: Json, job: JobSpec) -> None:
+        if job.get("packages"):  # a process that has imported one build cannot run another
+            from sshmr.worker.packages.imports import entry_of
+
+            entry = entry_of(self._sessions[request["session"]][1].root)
+            job = {**job, "slot_key": job["slot_key"] + entry}
         child = self._reuse_slot(request, job) if request.get("slot") else None
         if child is None:
             operation_of(request)  # loaded once here, and not again in every child
