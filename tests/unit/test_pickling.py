@@ -282,6 +282,33 @@ checks = [count]
     assert run(host=oldest_and_newest()[0]) == "[0]\n"
 
 
+def test_nothing_else_of_a_functions_lines_travels(run, tmp_path):
+    source = """
+first = "hunter2é"; checks = [lambda: "é", lambda: (1,
+    2)]; last = "hunter2"
+def three(): return 3  # hunter2
+checks.append(three)
+"""
+    run(source + SEND)
+    assert b"hunter2" not in (tmp_path / "code").read_bytes()
+    assert run(host=oldest_and_newest()[0]) == "['é', (1, 2), 3]\n"
+
+
+def test_a_generators_attributes_and_a_threads_values_travel(run):
+    source = """
+import random, threading
+class Weighted(random.Random):
+    def __init__(self, k=1):
+        super().__init__(0)
+        self.k = k
+weighted, local = Weighted(5), threading.local()
+local.k = 3
+checks = [lambda: (weighted.k, local.k)]
+"""
+    run(source + SEND)
+    assert run(host=oldest_and_newest()[0]) == "[(5, 3)]\n"
+
+
 def test_a_notebook_cell_is_source(run):
     """As IPython does it: each statement is compiled alone, and the text is kept in linecache."""
     cell = "import math\nk = 3\nchecks = [lambda: math.floor(k / 2), lambda: math.ceil(k / 2)]\n"

@@ -207,8 +207,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if thing is not source:
             return type(thing), (bits,)
         self.generators.append(source)
-        if isinstance(source, random.Random):
+        if type(source) is random.Random:
             return None
+        if isinstance(source, random.Random):  # whose own pickle would lose the attributes
+            state = random.Random.getstate(source), vars(source)
+            return random.Random.__new__, (type(source),), state, None, None, randomness.fill_random
         # numpy's own pickles do not load under other versions of it.
         if source is bits:
             return randomness.make_bits, (type(bits), bits.state)
@@ -255,7 +258,7 @@ def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
     if kind in _LOCKS:
         return functions.make_lock, (_LOCKS[kind],)
     if kind in (threading.local, random.SystemRandom):
-        return kind, ()
+        return kind, (), vars(thing) or None if kind is threading.local else None
     if kind is functools.cached_property:
         return kind, (thing.func,), {"attrname": thing.attrname}
     if kind is GenericAlias:

@@ -108,9 +108,11 @@ def _parse(text: str) -> _ParsedFile:
 def _cut_out(
     lines: list[str], node: Definition, enclosing_class: str | None, code: CodeType
 ) -> FunctionSource:
-    own = lines[node.lineno - 1 : node.end_lineno]
-    span = None
-    if isinstance(node, ast.Lambda):
-        span = node.col_offset, len("".join(own[:-1]).encode()) + (node.end_col_offset or 0)
+    """Keeps nothing else of its lines, on which a password may stand."""
+    own = [line.encode() for line in lines[node.lineno - 1 : node.end_lineno]]
+    own[-1] = own[-1][: node.end_col_offset]
+    text = b"".join(own)
+    span = (node.col_offset, len(text)) if isinstance(node, ast.Lambda) else None
+    text = b" " * node.col_offset + text[node.col_offset :] if span else text
     lazy = bool(code.co_flags & __future__.annotations.compiler_flag)
-    return FunctionSource("".join(own), node.lineno, span, enclosing_class, lazy)
+    return FunctionSource(text.decode() + "\n", node.lineno, span, enclosing_class, lazy)

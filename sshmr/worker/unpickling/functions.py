@@ -19,7 +19,7 @@ _USE_THE_SAME_PYTHON = "set python in the inventory to a Python {}, or define it
 
 
 class FunctionSource(NamedTuple):
-    lines: str  # the whole lines on which the definition stands
+    lines: str  # the definition, at its place in the line
     first_line: int
     span: tuple[int, int] | None  # of a lambda within the lines, in bytes
     enclosing_class: str | None  # decides what private names such as __x mean
@@ -37,21 +37,15 @@ def compile_function(
 
     node: Any
     if source.span:
-        text = source.lines.encode()[slice(*source.span)].decode()
-        statement = ast.parse(f"({text})").body[0]
+        text = " " * source.span[0] + source.lines.encode()[slice(*source.span)].decode()
+        statement = ast.parse(f"(\n{text})").body[0]
         node, declaration = statement.value, "pass"  # type: ignore[attr-defined]
-        ast.increment_lineno(node, source.first_line - 1)
-        for part in ast.walk(node):  # so that a traceback underlines the right columns
-            for edge in ("", "end_"):
-                if getattr(part, edge + "lineno", None) == source.first_line:
-                    column = getattr(part, edge + "col_offset") + source.span[0] - 1
-                    setattr(part, edge + "col_offset", column)
     else:
         indented = source.lines[0].isspace()
         node = ast.parse(("if 1:\n" if indented else "\n") + source.lines).body[0]
         statement = node = node.body[0] if indented else node
-        ast.increment_lineno(node, source.first_line - 2)
         declaration = "pass" if node.name in free_names else f"global {node.name}"
+    ast.increment_lineno(node, source.first_line - 2)
     # The defaults travel as values. A lambda among them would be taken for the function.
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
 

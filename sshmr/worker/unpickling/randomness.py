@@ -59,6 +59,11 @@ def draw(source: Any) -> int:
     return int.from_bytes(bits_of(source).random_raw(4).astype(">u8").tobytes(), "big")
 
 
+def fill_random(generator: random.Random, state: tuple[Any, dict[str, Any]]) -> None:
+    random.Random.setstate(generator, state[0])
+    vars(generator).update(state[1])
+
+
 def make_bits(kind: type, state: Any) -> Any:
     """A BitGenerator on which `_Stream` can watch for reads of the state."""
     bits = _watchable(kind)()
