@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
 from typing import Any, Literal
 
 from sshmr.coordinator import client as coordinator
-from sshmr.coordinator.commands.visit import log_in
 from sshmr.errors import UsageError
 from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job.flags import INPUT, OUTPUT, several
@@ -35,8 +32,7 @@ def run(
 ) -> Result:
     """Runs a job file, steps, or functions and commands. The options are those of `sshmr run`."""
     _check_keywords(options)
-    with Client(_cluster(cluster, hosts, spark)) as client:
-        return run_steps(client, JobRecord.create(), job, options, spark=spark)
+    return run_steps(_cluster(cluster, hosts, spark), JobRecord.create(), job, options, spark=spark)
 
 
 def map_reduce(
@@ -75,7 +71,7 @@ def map(
 
     _check_keywords(options)
     sweep = Sweep(function, items, ordered, errors, checkpoint, options)
-    return sweep.results(partial(Client, _cluster(cluster, hosts)), progress)
+    return sweep.results(_cluster(cluster, hosts), progress)
 
 
 def sql(
@@ -96,7 +92,7 @@ def connect(
     """A client that keeps its logins and workers over many jobs. Options apply to each of them."""
     client = Client(_cluster(cluster, hosts), options)
     try:
-        log_in(client, make_job(host_timeout=options.get("host_timeout")))
+        client._client.log_in(make_job(host_timeout=options.get("host_timeout")).host_timeout)
     except BaseException:
         client.close()
         raise
@@ -113,18 +109,28 @@ def _cluster(
     )
 
 
-class Client(coordinator.Client):
+class Client:
     """Runs jobs on one cluster, from any number of threads. `sshmr.connect` makes one."""
 
     def __init__(self, cluster: Cluster, defaults: Mapping[str, Any] | None = None) -> None:
         _check_keywords(defaults or {})
-        super().__init__(cluster, lasting=defaults is not None)
+        self._client = coordinator.Client(cluster, lasting=defaults is not None)
         self._defaults = dict(defaults or {})
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Interrupts the jobs that are still running, and ends every worker."""
+        self._client.close()
 
     def run(self, job: PathLike | Step | Sequence[Step] | None = None, **options: Any) -> Result:
         """As `sshmr.run`."""
         options = self._with_defaults(options)
-        return run_steps(self, JobRecord.create(), job, options)
+        return run_steps(self._client, JobRecord.create(), job, options)
 
     def map_reduce(
         self,
@@ -142,13 +148,13 @@ class Client(coordinator.Client):
             if options.get(name):
                 raise UsageError(f"{name}= has no meaning for data in memory", next="use run")
         return reduce_data(
-            self, data, Step(mapper, reducer, combiner), self._with_defaults(options)
+            self._client, data, Step(mapper, reducer, combiner), self._with_defaults(options)
         )
 
     def scatter(self, data: Data) -> Scattered:
         """Sends the items to the hosts now, so that `map_reduce` can use them again and again."""
-        self.check_usable()
-        return Scattered(self, data)
+        self._client.check_usable()
+        return Scattered(self._client, data)
 
     def map(
         self,
@@ -166,21 +172,21 @@ class Client(coordinator.Client):
 
         given = {n: v for n, v in self._with_defaults(options).items() if n in (*OPTIONS, *options)}
         sweep = Sweep(function, items, ordered, errors, checkpoint, given)
-        return sweep.results(lambda: nullcontext(self), progress)
+        return sweep.results(self._client, progress)
 
     def sql(self, query: str, *, spark: str | None = None, **options: Any) -> Table:
         """As `sshmr.sql`."""
         from sshmr.query.job import OPTIONS, fetch, refuse_spark
 
-        self.check_usable()
+        self._client.check_usable()
         refuse_spark(spark)
         _check_keywords(options)
         defaults = {name: value for name, value in self._defaults.items() if name in OPTIONS}
-        return fetch(self, query, defaults | options)
+        return fetch(self._client, query, defaults | options)
 
     def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A job's options replace the client's, but its packages add to them."""
-        self.check_usable()
+        self._client.check_usable()
         _check_keywords(options)
         merged = {**self._defaults, **options}
         if shared := self._defaults.get("packages"):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import textwrap
 from typing import Any
 
+from sshmr.store.manifest import Manifest
+
 NEEDS_UNIX = "sshmr does not run on Windows itself: install it and run it inside WSL"
 
 
@@ -92,7 +94,7 @@ class Interrupted(KeyboardInterrupt):
     `manifest` is set where it came too late, and the output was published.
     """
 
-    def __init__(self, job_id: str | None = None, manifest: dict[str, Any] | None = None) -> None:
+    def __init__(self, job_id: str | None = None, manifest: Manifest | None = None) -> None:
         super().__init__()
         self.job_id = job_id
         self.manifest = manifest

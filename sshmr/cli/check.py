@@ -43,7 +43,7 @@ def check(
 ) -> int:
     """Test every host and the copies between them, and say how to fix what fails."""
     from sshmr.coordinator.commands.check import examine
-    from sshmr.coordinator.explain import barren_hosts, folded
+    from sshmr.coordinator.explain import folded, hosts_without_input
     from sshmr.inventory import choose_cluster
 
     where = choose_cluster(cluster, hosts)
@@ -58,7 +58,7 @@ def check(
         write_lines(f"\nnote: {note}" for note in findings.notes)
         if not input and any(host.inputs for host in where.hosts):
             bare = [host.name for host in where.hosts if not host.inputs]
-            write_lines(f"\n{text}" for _, text in barren_hosts({}, bare))
+            write_lines(f"\n{text}" for _, text in hosts_without_input({}, bare))
     if findings.errors:
         say(f"\nerror: {folded(findings.errors)}")
     if blocked:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from sshmr.cli.conventions import paths
 from sshmr.errors import HostError, UsageError
 
 if TYPE_CHECKING:
+    from sshmr.inventory import Cluster
     from sshmr.store.record import JobRecord
 
 inventory_option = click.option(
@@ -21,21 +22,28 @@ inventory_option = click.option(
 )
 
 
-def update_hosts(records: list[JobRecord], inventory: str | None, must_match: bool = True) -> None:
+def update_hosts(
+    records: list[JobRecord], inventory: str | None, must_match: bool = True
+) -> Callable[[Cluster], Cluster | None]:
+    """Gives the records the inventory's ways to reach their hosts, and returns how for others."""
     from sshmr.inventory import fold_hosts, read_inventory
 
     if inventory is None:
-        return
+        return lambda cluster: None
     listed = read_inventory(inventory)
+
+    def reach(cluster: Cluster) -> Cluster | None:
+        newer = listed.only({host.name for host in cluster.hosts})
+        return cluster.reached_as_in(replace(newer, named_by=shlex.join(["-c", inventory])))
+
     for record in records:
-        newer = listed.only({host.name for host in record.request.cluster.hosts})
-        newer = replace(newer, named_by=shlex.join(["-c", inventory]))
-        if cluster := record.request.cluster.reached_as_in(newer):
+        if cluster := reach(record.request.cluster):
             with record.locked():
                 record.change_cluster(cluster)
         elif must_match:
             names = fold_hosts([host.name for host in record.request.cluster.hosts])
             raise UsageError(f"{inventory} names none of the job's hosts", hosts=names)
+    return reach
 
 
 @contextmanager

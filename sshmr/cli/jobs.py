@@ -7,15 +7,15 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from datetime import datetime, timezone
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from sshmr.cli.conventions import Subcommand, job_argument, verbosity
 from sshmr.cli.inventory_option import advising_on_inventory, inventory_option, update_hosts
-from sshmr.cli.terminal import say, write_lines
+from sshmr.cli.terminal import say, write_lines, write_results
 from sshmr.errors import SshmrError, UsageError
 from sshmr.wording import counted, duration, one_line
 
@@ -44,7 +44,7 @@ def resume(
     Without JOB_ID, the latest one that can be continued.
     """
     from sshmr.cli.progress.watch import watch
-    from sshmr.coordinator import lifecycle
+    from sshmr.coordinator.commands.resume import resumption
     from sshmr.query.tables.advice import in_sql_terms
     from sshmr.store.record import JobRecord
 
@@ -52,10 +52,9 @@ def resume(
     update_hosts([record], cluster)
     if not quiet and record.status().resumable:
         say(f"resuming {record.id}: {_what(_entry(record))}")
-    run = partial(lifecycle.resume, record, allow_partial=allow_partial)
-    if record.request.job.program == "sql":
-        run = in_sql_terms()(run)
-    return watch(record, run, quiet, verbose)
+    program = resumption(record, write_results, allow_partial)
+    with in_sql_terms() if record.request.job.program == "sql" else nullcontext():
+        return watch(record.request.cluster, None, program, quiet, verbose, record)
 
 
 def _latest_unfinished() -> JobRecord:
@@ -166,14 +165,9 @@ def clean(job_id: str | None, cluster: str | None) -> None:
     from sshmr.store.record import JobRecord
 
     records = [JobRecord.find(job_id)] if job_id else list(_readable_records(unlisted=True))
-    update_hosts([r for r in records if r.status().has_leftovers], cluster, bool(job_id))
+    reach = update_hosts([r for r in records if r.status().has_leftovers], cluster, bool(job_id))
     cleaned = None
-    for cleaned in clean_jobs(records, named=bool(job_id)):
-        if cleaned.folders:
-            say(f"{cleaned.job_id}: removed its work folder{on_hosts(cleaned.folders)}")
-        elif cleaned.given_up:
-            say(f"{cleaned.job_id}: removed what it kept for a resume")
-        if cleaned.caches:
-            say(f"emptied the cache{on_hosts(cleaned.caches)}")
+    for cleaned in clean_jobs(records, bool(job_id), reach):
+        say(cleaned.what + (on_hosts(cleaned.hosts) if cleaned.hosts else ""))
     if not cleaned:
         say("nothing to clean")

@@ -11,7 +11,7 @@ from itertools import chain, islice, zip_longest
 
 from sshmr.cli.terminal import say, write_lines, write_out
 from sshmr.coordinator.commands.sample import Rehearsal, rehearse
-from sshmr.coordinator.explain import barren_hosts, listed, tail
+from sshmr.coordinator.explain import hosts_without_input, listed, tail
 from sshmr.errors import labelled
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.options import Job
@@ -133,7 +133,7 @@ def _notes(stages: list[StageViews], job: Job) -> Iterator[tuple[str, str]]:
 
 def _side_effects(rehearsal: Rehearsal) -> Iterator[tuple[str, str]]:
     plan = rehearsal.plan
-    yield from barren_hosts(plan.unmatched, plan.without_inputs)
+    yield from hosts_without_input(plan.unmatched, plan.without_inputs)
     if plan.omitted:
         yield "without", listed(f"{o.host}: {o.path or 'all'}: {o.reason}" for o in plan.omitted)
     if rehearsal.counters:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 import click
@@ -11,18 +12,11 @@ import click
 from sshmr.cli.conventions import Option, Subcommand, paths, verbosity
 from sshmr.cli.job_options import host_options, job_options
 from sshmr.cli.progress.watch import watch
-from sshmr.cli.terminal import say, write_lines
-from sshmr.coordinator import lifecycle
-from sshmr.coordinator.client import Client
-from sshmr.coordinator.job_run import Consumer, PlannerFactory
-from sshmr.coordinator.watcher import Watcher
+from sshmr.cli.terminal import say, write_lines, write_results
 from sshmr.errors import UsageError
 from sshmr.inventory import choose_cluster
 from sshmr.job.flags import OUTPUT, WORK
-from sshmr.job.options import Job
 from sshmr.query import job as queries
-from sshmr.store.record import JobRecord
-from sshmr.worker.runtime.protocol import Json
 
 EXAMPLES = """
     # Which URLs failed most in the last hour, on twenty servers?
@@ -104,24 +98,12 @@ def sql(
         write_lines(queries.explain_query(text, job, where))
         return 0
 
-    def start(job: Job, planner: PlannerFactory) -> int:
-        record = JobRecord.create()
+    def consume(blocks: Iterator[bytes]) -> None:
+        if job.output_format == "table":
+            from sshmr.cli.sql_table import aligned
 
-        def run(consume: Consumer, watcher: Watcher) -> Json:
-            if job.output_format == "table":
-                consume = _as_table(consume)
-            with Client(where) as client:
-                return lifecycle.start(client, record, job, consume, watcher, planner)
+            blocks = aligned(blocks)
+        write_results(blocks)
 
-        return watch(record, run, quiet, verbose)
-
-    return queries.run_query(text, job, start, lambda why: None if quiet else say(why))[0]
-
-
-def _as_table(consume: Consumer) -> Consumer:
-    from sshmr.cli.sql_table import aligned
-
-    def show(blocks: Iterator[bytes]) -> None:
-        consume(aligned(blocks))
-
-    return show
+    start = partial(watch, where, quiet=quiet, verbose=verbose)
+    return queries.run_query(text, job, consume, start, lambda why: None if quiet else say(why))[0]

@@ -8,17 +8,20 @@ from collections.abc import Iterator
 from itertools import chain
 
 from sshmr.cli.terminal import say
-from sshmr.coordinator.explain import barren_hosts, listed
+from sshmr.coordinator.explain import hosts_without_input, listed
 from sshmr.coordinator.output.receipts import cautions, lost_records, skips
 from sshmr.coordinator.output.stderr import fold_stderr
 from sshmr.coordinator.shuffle.route_failures import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
 from sshmr.store.history import AttemptEvent
+from sshmr.store.manifest import (
+    Copies,
+    Manifest,
+)
 from sshmr.store.notes import Notes
 from sshmr.store.record import JobRecord
 from sshmr.wording import counted, duration, one_line, size
-from sshmr.worker.runtime.protocol import Json
 
 PARTIAL = 3
 WORTH_A_REPORT_SECONDS = 10
@@ -27,7 +30,7 @@ DOMINANT_SHARE = 0.4
 DOMINANT_MIN_RECORDS = 1000
 
 
-def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
+def conclude(record: JobRecord, manifest: Manifest, quiet: bool) -> int:
     """Prints the summary and returns the exit status. Gaps and doubts show even when quiet."""
     state, seconds = "done" if manifest["complete"] else "PARTIAL", manifest["timings"]["seconds"]
     news = (
@@ -44,7 +47,7 @@ def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
         rows.append(("hint", f"one task read all of {path} while cores were idle; {advice}"))
     rows += cautions(manifest)
     rows += _stderr(record, notes)
-    rows += barren_hosts(manifest["unmatched"], manifest["without_inputs"])
+    rows += hosts_without_input(manifest["unmatched"], manifest["without_inputs"])
     rows += _omissions(record, manifest)
     if seconds >= WORTH_A_REPORT_SECONDS and not quiet:
         rows.append(("report", f"sshmr report {record.id}"))
@@ -53,7 +56,7 @@ def conclude(record: JobRecord, manifest: Json, quiet: bool) -> int:
     return 0 if manifest["complete"] else PARTIAL
 
 
-def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
+def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     inputs, parts, job = manifest["inputs"], manifest["parts"], record.request.job
     if job.script and job.file and job.program == "steps":
         yield "job", job.script  # a word that was meant for --file may have become the job
@@ -85,21 +88,21 @@ def _totals(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
         yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
 
 
-def _passed_over(manifest: Json) -> Iterator[tuple[str, str]]:
+def _passed_over(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if manifest.get("older_files"):
         yield "older", f"{counted(manifest['older_files'], 'file')} left out by --modified-since"
     if not lost_records(manifest):  # or it is among the cautions
         yield from skips(manifest)
 
 
-def _shuffle(manifest: Json) -> Iterator[tuple[str, str]]:
+def _shuffle(manifest: Manifest) -> Iterator[tuple[str, str]]:
     moved: Counter[str] = Counter()
     for transfer in manifest["transfers"]:
         moved[transfer["route"]] += transfer["bytes"]
     ways = {"direct": "by direct scp", "relay": "by relay through this machine"}
     if routes := [f"{size(moved[route])} {way}" for route, way in ways.items() if route in moved]:
         yield "shuffle", ", ".join(routes)
-    blocked: dict[str, list[Json]] = {}
+    blocked: dict[str, list[Copies]] = {}
     for transfer in manifest["transfers"]:
         if "reason" in transfer:
             blocked.setdefault(transfer["reason"], []).append(transfer)
@@ -115,7 +118,7 @@ def _shuffle(manifest: Json) -> Iterator[tuple[str, str]]:
         )
 
 
-def _relay_hint(manifest: Json) -> Iterator[tuple[str, str]]:
+def _relay_hint(manifest: Manifest) -> Iterator[tuple[str, str]]:
     """The relay held the job up if most bytes took it, and went on long after the last map."""
     moved = [transfer for transfer in manifest["transfers"] if transfer["route"] != "local"]
     refused = sum(t["bytes"] for t in moved if t.get("reason") == REFUSED.reason)
@@ -126,7 +129,7 @@ def _relay_hint(manifest: Json) -> Iterator[tuple[str, str]]:
             yield "hint", f"the relay was the bottleneck; for direct copies, {REFUSED.fix}"
 
 
-def _notes(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
+def _notes(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield from _packages(manifest)
     tasks = manifest["tasks"]
     if tasks["cached_maps"]:
@@ -159,7 +162,7 @@ def _stderr(record: JobRecord, notes: Notes) -> Iterator[tuple[str, str]]:
         yield "stderr", text
 
 
-def _packages(manifest: Json) -> Iterator[tuple[str, str]]:
+def _packages(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if not (packages := manifest.get("packages")):
         return
     if packages["sent_bytes"]:
@@ -172,14 +175,14 @@ def _packages(manifest: Json) -> Iterator[tuple[str, str]]:
         yield "differ", listed(differing)
 
 
-def _reduced_slowly_on_one_host(manifest: Json) -> bool:
+def _reduced_slowly_on_one_host(manifest: Manifest) -> bool:
     reducing = manifest["timings"].get("reduce", {"start": 0, "end": 0})
     if len(manifest["hosts"]) < 2 or reducing["end"] - reducing["start"] < WORTH_A_REPORT_SECONDS:
         return False
     return len({copy["to"] for copy in manifest["transfers"]}) == 1
 
 
-def _omissions(record: JobRecord, manifest: Json) -> Iterator[tuple[str, str]]:
+def _omissions(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     paths: dict[str, list[str]] = defaultdict(list)
     for entry in manifest["omitted"]:
         cause = f"{entry['host'] or 'here'}: {entry['reason']}"

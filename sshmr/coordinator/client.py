@@ -1,7 +1,7 @@
-"""A client owns the event loop and the connections to a cluster's workers.
+"""A client owns the event loop, the connections to a cluster's workers, and their slots.
 
-Jobs, checks, rehearsals and clean-ups all borrow them in one way: each makes a `Fleet`, which is
-its own view of the hosts, and hands its work to `Fleet.run`.
+Jobs, checks, rehearsals and clean-ups all borrow them in one way: `lifecycle.open_job` gives each
+a `Fleet`, which is its own view of the hosts.
 """
 
 from __future__ import annotations
@@ -11,19 +11,25 @@ import atexit
 import os
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from sshmr.coordinator.concurrency import Background, LoopThread
-from sshmr.errors import UsageError
+from sshmr.coordinator.explain import folded
+from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import Cluster, Host
+from sshmr.scheduler.capacity import Capacity
+from sshmr.scheduler.messages import Event
 from sshmr.transport import Connector
 from sshmr.transport.bootstrap import start_worker
+from sshmr.transport.failures import UnknownKey
 from sshmr.transport.link import Link, in_thread
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 T = TypeVar("T")
+MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
 
 
 class Client:
@@ -32,6 +38,8 @@ class Client:
     ) -> None:
         """A `lasting` client serves many jobs. They leave nothing on the hosts to be resumed."""
         self.cluster, self.lasting = cluster, lasting
+        self.capacity = Capacity()
+        self.jobs: dict[str, Callable[[Event], None]] = {}  # how to reach each running scheduler
         self.background = Background()  # what may go on after its job has returned
         self.on_close: list[Callable[[], Awaitable[None]]] = []
         self._connector = Connector(accept_new)
@@ -74,17 +82,35 @@ class Client:
                 next="call sshmr.connect in this process",
             )
 
-    async def link_to(self, host: Host, silence: float, timeout: float) -> Link:
-        """The host's open link, or else a new one to a new worker."""
+    def log_in(self, timeout: float) -> None:
+        """Starts the workers ahead of the first job. Each job tries again a host that fails."""
+        errors: dict[str, SshmrError] = {}
+
+        async def attempt(host: Host) -> None:
+            try:
+                await self.link_to(host, timeout)
+            except SshmrError as error:
+                errors[host.name] = error
+
+        self.run_on_loop(lambda: asyncio.gather(*map(attempt, self.cluster.hosts)))
+        if len(errors) == len(self.cluster.hosts):
+            raise folded({host.name: errors[host.name] for host in self.cluster.hosts})
+
+    async def link_to(self, host: Host, timeout: float) -> Link:
+        """Returns the host's open link, or else a new one to a new worker."""
+        silence = min(max(timeout, MIN_SILENCE_SECONDS), MAX_SILENCE_SECONDS)
         async with self._logins[host.name]:
             if link := self._links.get(host.name):
                 if not link.reason:
                     link.silence = silence
                     return link
                 await self._links.pop(host.name).close()
-            channel = await in_thread(
-                lambda: start_worker(self._connector, host, timeout), lambda late: late.close()
-            )
+            try:
+                start = partial(start_worker, self._connector, host, timeout)
+                channel = await in_thread(start, lambda late: late.close())
+            except UnknownKey as error:
+                error.details["next"] += f" {self.cluster.named_by}"
+                raise
             link = self._links[host.name] = Link(host.name, channel, silence)
             return link
 

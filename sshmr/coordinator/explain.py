@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Node
 from sshmr.errors import HostError, JobFailed, SshmrError, UsageError
 from sshmr.inventory import LOCAL, fold_hosts
-from sshmr.job.plan import Plan
+from sshmr.job.plan import Plan, PlannedFile
 from sshmr.scheduler.messages import Abort, Problem
 
 LISTED_LINES = 20
@@ -48,21 +48,14 @@ def folded(errors: Mapping[str, SshmrError]) -> SshmrError:
     return kind("\n".join([*map(str, merged[:-1]), merged[-1].message]), **merged[-1].details)
 
 
-def absent_hosts(errors: Mapping[str, SshmrError], allow_partial: bool) -> SshmrError:
-    """Why a job cannot start."""
-    error = folded(errors)
-    if isinstance(error, HostError) and not allow_partial and LOCAL not in errors:
-        error.advise("with --allow-partial, a job goes on with the hosts that it can use")
-    return error
-
-
-def job_failure(abort: Abort, plan: Plan, reasons: Mapping[str, str]) -> JobFailed:
-    """`reasons` says why each unreachable host is so."""
+def job_failure(abort: Abort, files: Sequence[PlannedFile], nodes: Mapping[str, Node]) -> JobFailed:
     hosts = fold_hosts(dict.fromkeys(abort.hosts))
-    why = listed(f"{host}: {reasons[host]}" for host in abort.hosts if host in reasons)
+    why = listed(
+        f"{n.name}: {n.error.message}" for n in map(nodes.get, abort.hosts) if n and n.error
+    )
     match abort.cause:
         case "lost-input":
-            views = (view for number in abort.files for view in plan.files[number].views.items())
+            views = (view for number in abort.files for view in files[number].views.items())
             error = JobFailed(
                 f"lost {hosts}, and no other host has this input",
                 input=listed(f"{host}: {view['path']}" for host, view in views),
@@ -102,8 +95,13 @@ def with_stderr(problem: Problem, log: str) -> Problem:
     return replace(problem, details={**problem.details, "stderr": tail(log)})
 
 
-def record_deleted(folder: Path, fleet: Fleet) -> JobFailed:
-    left = (fleet.nodes[name] for name in fleet.unclean)
+def failure_reason(problem: Problem) -> str:
+    """Puts a failure in one line, for a job that goes on without what failed."""
+    causes = problem.message, problem.details.get("status"), problem.details.get("stderr")
+    return ": ".join(filter(None, causes)).replace("\n", " ")
+
+
+def record_deleted(folder: Path, left: Iterable[Node]) -> JobFailed:
     folders = listed(f"{node.name}: {node.root}" for node in left if node.root)
     return JobFailed(
         "the job's record was deleted while it ran",
@@ -119,7 +117,7 @@ def on_hosts(hosts: Iterable[str]) -> str:
     return "" if names == [LOCAL] else f" on {fold_hosts(names)}"
 
 
-def barren_hosts(
+def hosts_without_input(
     unmatched: Mapping[str, Sequence[str]], without_inputs: Sequence[str]
 ) -> Iterator[tuple[str, str]]:
     """Notes on hosts that give no input, which may be meant and may be a slip."""

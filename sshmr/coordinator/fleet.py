@@ -8,17 +8,22 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
+
+from msgspec.structs import replace
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import chunks_in_thread, to_the_end
-from sshmr.errors import HostError, HostUnreachable, LoginCutShort, SshmrError, UsageError
-from sshmr.inventory import Host
+from sshmr.coordinator.explain import folded
+from sshmr.coordinator.nodes import Action, Node, as_error, on_each
+from sshmr.errors import HostUnreachable, LoginCutShort, SshmrError, UsageError
+from sshmr.inventory import LOCAL
 from sshmr.job.payload import Payload
-from sshmr.store.record import JobRequest
+from sshmr.store import caches
+from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import NoPython, worker_digest
-from sshmr.transport.failures import UnknownKey
-from sshmr.transport.link import Link, LinkDown, Machine
+from sshmr.transport.link import Link, LinkDown
 from sshmr.transport.session import CallFailed, Session
 from sshmr.worker.backoff import pauses
 from sshmr.worker.errors import Failure
@@ -31,104 +36,49 @@ if TYPE_CHECKING:
     from sshmr.coordinator.packages import Packages
 
 T = TypeVar("T")
-Action = Callable[["Node"], Awaitable[object]]
 
 LOGINS_CUT_SHORT = 2  # fewer than would get the address banned
 FAILED_RETURNS = 6  # about ten seconds of tries
-LAST_VISIT_SECONDS = 10
+LAST_LOGIN_SECONDS = 10
 RESTART_SECONDS = 1.5  # enough for an sshd to restart, and short for a dead host
-MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
 SMALL_PAYLOAD_BYTES = 2 << 20  # travels in the request that unpacks it
 BRIEF_SECONDS = 5  # a job this short has written too little for its removal to need a fork
 NEAR_SECONDS = 0.02  # a round trip that nobody notices
 
 
-class Node:
-    """A host, with the job's latest session there."""
-
-    session: Session
-    shape: JobShape
-
-    def __init__(self, host: Host, index: int) -> None:
-        self.host = host
-        self.name = host.name
-        self.index = index
-        self.sessions = 0  # how many were opened
-        self.disk = self.root = ""
-        self.prepared_disk: str | None = None
-        self.job_files_disk: str | None = None  # the disk that has the plan's files
-        self.sending = asyncio.Lock()  # held while those are sent
-        self.opened = asyncio.Event()  # `machine`, `disk` and `root` are this session's
-        self.visited = False  # the job may have a folder there
-        self.ready = False  # it was set up for the job, and is not being set up again
-        self.returning = asyncio.Lock()  # held while it is waited for, before the scheduler runs
-        self.welcome = False  # a login has worked, and none was refused since
-
-    @property
-    def machine(self) -> Machine:
-        assert self.session.link.machine
-        return self.session.link.machine
-
-    @property
-    def connected(self) -> bool:
-        return self.sessions > 0 and not self.session.reason
-
-
-def as_error(error: LinkDown | CallFailed) -> SshmrError:
-    if isinstance(error, LinkDown):
-        return HostUnreachable(f"the connection was lost ({error})")
-    problem = error.problem
-    return HostError(problem.message, **{"stderr": error.log[-2000:], **problem.details})
-
-
-async def on_each(
-    nodes: Iterable[Node], action: Callable[[Node], Awaitable[T]]
-) -> tuple[dict[str, T], dict[str, SshmrError]]:
-    """Runs an action on all hosts at once. Returns the results and the errors, by host."""
-    results: dict[str, T] = {}
-    errors: dict[str, SshmrError] = {}
-
-    async def attempt(node: Node) -> None:
-        try:
-            results[node.name] = await action(node)
-        except (LinkDown, CallFailed) as error:
-            errors[node.name] = as_error(error)
-        except SshmrError as error:
-            errors[node.name] = error
-
-    await asyncio.gather(*map(attempt, nodes := list(nodes)))
-    names = [node.name for node in nodes]
-    return (
-        {name: results[name] for name in names if name in results},
-        {name: errors[name] for name in names if name in errors},
-    )
-
-
 class Fleet:
-    def __init__(self, client: Client, job_id: str, request: JobRequest) -> None:
-        self.client = client
-        self.job_id = job_id
-        self.job = request.job
-        self.cluster = request.cluster
-        self.nodes = {host.name: Node(host, i) for i, host in enumerate(request.cluster.hosts)}
+    def __init__(self, client: Client, record: JobRecord, earlier: Status | None = None) -> None:
+        """`earlier` says how the job's last run ended, where there was one."""
+        self.client, self.record, self.job_id = client, record, record.id
+        self.job, self.cluster = record.request.job, record.request.cluster
+        self.nodes = {host.name: Node(host, i) for i, host in enumerate(self.cluster.hosts)}
+        for name in earlier.unclean if earlier else ():
+            self.nodes[name].may_have_folder = True
+        self.status = earlier  # for the record in the end. None: it is kept only for leftovers
         # What becomes of the job's data when the hosts are released.
         self.keeps_folders = False
         self.keeps_parts = True
-        # For a job over scattered data: gives the paths of the plan's files on a host.
-        self.scattered: Callable[[Node, Sequence[int]], Awaitable[list[str]]] | None = None
-        self._code = request.code
-        self._payload: Payload | None = None
-        self._silence = min(max(self.job.host_timeout, MIN_SILENCE_SECONDS), MAX_SILENCE_SECONDS)
+        self.on_set_up: Callable[[], None] = lambda: None
         self.packages: Packages | None = None
         if self.job.packages or self.job.requires_python:
             from sshmr.coordinator import packages
 
-            self.packages = packages.Packages(self)
+            self.packages = packages.Packages(client, record)
+
+    @cached_property
+    def payload(self) -> Payload:
+        return Payload(self.job)
 
     @property
     def unclean(self) -> tuple[str, ...]:
         """The hosts that may still hold the job's folder or key."""
-        return tuple(name for name, node in self.nodes.items() if node.visited)
+        return tuple(name for name, node in self.nodes.items() if node.may_have_folder)
+
+    def save_status(self, status: Status) -> None:
+        self.status = replace(status, unclean=self.unclean)
+        self.record.save("status", self.status)
+        if not status.resumable:
+            self.record.remove_data()
 
     def slots(self, node: Node) -> int:
         return self.job.slots or node.host.slots or node.machine.cores
@@ -152,7 +102,12 @@ class Fleet:
         while True:
             if node.sessions:
                 node.session.close()
-            link = await self.link(node)
+            try:
+                link = await self.client.link_to(node.host, self.job.host_timeout)
+            except SshmrError as error:
+                node.accepts_login &= isinstance(error, HostUnreachable)
+                raise
+            node.accepts_login = True
             was_open = link.machine is not None
             try:
                 return await self._open(node, link, actions)
@@ -167,32 +122,21 @@ class Fleet:
                 if not (was_open and link.reason):
                     raise
 
-    async def link(self, node: Node) -> Link:
-        try:
-            link = await self.client.link_to(node.host, self._silence, self.job.host_timeout)
-        except SshmrError as error:
-            node.welcome &= isinstance(error, HostUnreachable)
-            if isinstance(error, UnknownKey):
-                error.details["next"] += f" {self.cluster.named_by}"
-            raise
-        node.welcome = True
-        return link
-
     async def _open(self, node: Node, link: Link, actions: Iterable[Action]) -> None:
-        code = self._code + worker_digest() if self.job.incremental else ""
+        code = self.record.request.code + worker_digest() if self.job.incremental else ""
         folder = f"sshmr-{self.job_id}-{node.index}"
         spec = self.job.spec(self.job_id, code, node.host, folder)
         node.session = session = Session(link, spec, self.job.task_timeout)
         node.sessions += 1
         node.opened.clear()
-        visited, node.visited = node.visited, True
+        had_folder, node.may_have_folder = node.may_have_folder, True
         others = [asyncio.ensure_future(action(node)) for action in actions]
         try:
             try:
                 opened = await session.opened()
             except (CallFailed, LinkDown) as error:
                 if isinstance(error, CallFailed) or not link.machine:
-                    node.visited = visited
+                    node.may_have_folder = had_folder
                 session.close()
                 raise
             node.disk, node.root = opened.disk, opened.root
@@ -204,26 +148,53 @@ class Fleet:
                 other.cancel()
             await asyncio.gather(*others, return_exceptions=True)
 
-    async def enlist(self, node: Node, payload: Payload, *actions: Action) -> None:
+    async def set_up_all(
+        self,
+        names: Iterable[str],
+        actions: Sequence[Action],
+        may_lack: bool,
+        can_wait: bool = False,
+    ) -> tuple[list[Node], dict[str, SshmrError]]:
+        """Returns the hosts that are ready, and why the others are absent, or raises.
+
+        A job that `may_lack` hosts still needs one, unless it `can_wait` for those that are away.
+        """
+        nodes = [self.nodes[name] for name in names]
+        _, absent = await on_each(nodes, lambda node: self.set_up(node, *actions))
+        self.on_set_up()
+        for name, why in absent.items():
+            self.nodes[name].error = why
+        if misused := {name: e for name, e in absent.items() if isinstance(e, UsageError)}:
+            raise folded(misused)
+        present = [node for node in nodes if node.name not in absent]
+        is_hopeful = can_wait and any(isinstance(e, HostUnreachable) for e in absent.values())
+        if absent and not (may_lack and (present or is_hopeful)):
+            error = folded(absent)
+            if not self.job.allow_partial and LOCAL not in absent:
+                error.advise("with --allow-partial, a job goes on with the hosts that it can use")
+            raise error
+        return present, absent
+
+    async def set_up(self, node: Node, *actions: Action) -> None:
         """Makes a host ready to run tasks. One that drops out meanwhile is waited for."""
-        self._payload = payload
         try:
-            await self._set_up(node, actions)
+            await self._try_to_set_up(node, actions)
         except LinkDown:
             if not node.session.link.machine:  # it never was up, so a wait is unlikely to help
                 raise
             await self.regain(node, actions, self.job.host_timeout)
 
-    async def _set_up(self, node: Node, actions: Sequence[Action]) -> None:
-        payload, node.ready = self._payload, False
-        assert payload
+    async def _try_to_set_up(self, node: Node, actions: Sequence[Action]) -> None:
+        node.is_set_up = False
+        if self.job.incremental:
+            caches.note([node.host])
 
         async def prepare_host(node: Node) -> None:
             if node.prepared_disk:
                 await node.opened.wait()
                 if node.prepared_disk == node.disk:
                     return
-            node.shape = await self._prepare(node, payload)
+            node.shape = await self._prepare(node, self.payload)
             await node.opened.wait()
             node.prepared_disk = node.disk
 
@@ -238,11 +209,11 @@ class Fleet:
         else:
             with self.packages.awaiting(node):
                 await self.attach(node, install_first)
-        node.ready = True
+        node.is_set_up = True
 
     async def with_retries(self, node: Node, call: Callable[[], Awaitable[T]]) -> T:
         """For work that comes before the scheduler, and may be killed or cut off as a task may."""
-        was_ready = node.ready  # otherwise `enlist` waits for the host, and starts over
+        was_ready = node.is_set_up  # otherwise `set_up` waits for the host, and starts over
         for _ in range(self.job.retries):
             try:
                 return await call()
@@ -288,7 +259,7 @@ class Fleet:
         for pause in pauses(patience=patience):
             try:
                 with suppress(HostUnreachable, LinkDown):
-                    return await self._set_up(node, actions)
+                    return await self._try_to_set_up(node, actions)
             except LoginCutShort:
                 # A host that is restarting does this, but so may one that refuses the login.
                 if (cut_short := cut_short + 1) > LOGINS_CUT_SHORT:
@@ -299,7 +270,7 @@ class Fleet:
                 if not is_logged_in or (failures := failures + 1) > FAILED_RETURNS:
                     raise
             await asyncio.sleep(pause)
-        node.welcome = False  # so that nothing waits for it a second time
+        node.accepts_login = False  # so that nothing waits for it a second time
         raise LinkDown(reason)
 
     async def release(self) -> None:
@@ -310,19 +281,19 @@ class Fleet:
         if node.connected and self.client.lasting and node.session.round_trip > NEAR_SECONDS:
             # The caller need not wait: this worker removes the folder even if the link is cut.
             self.client.background.start(self._tidy(node))
-            node.visited = False
+            node.may_have_folder = False
             return
         if node.connected:
             with suppress(LinkDown, CallFailed):
                 return await self._tidy(node)
         # A job does not wait long for a host that is away with its work done.
         needed = not self.keeps_folders or self.cluster.peer_auth == "job-key"
-        if node.visited and node.welcome and needed:
+        if node.may_have_folder and node.accepts_login and needed:
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._revisit(node), LAST_VISIT_SECONDS)
+                await asyncio.wait_for(self._reattach(node), LAST_LOGIN_SECONDS)
                 await self._tidy(node)
 
-    async def _revisit(self, node: Node) -> None:
+    async def _reattach(self, node: Node) -> None:
         for pause in pauses(0.2, 0.5, RESTART_SECONDS):
             with suppress(HostUnreachable, LinkDown):
                 return await self.attach(node)
@@ -345,6 +316,6 @@ class Fleet:
                 is_brief = time.monotonic() - session.began < BRIEF_SECONDS
                 inline = is_brief and not self.job.incremental
                 await session.call(Request(remove_job, kept), inline=inline, timeout=0)
-                node.visited = False
+                node.may_have_folder = False
         finally:
             session.close()

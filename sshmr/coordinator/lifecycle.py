@@ -1,62 +1,123 @@
-"""The two ways to run a job: start a new one, or resume one from its record."""
+"""The one life of a job's record, from its lock to its last status.
+
+Everything that makes a folder on a host goes through `open_job`, so that `sshmr clean` finds that
+folder whatever happens. A check or a sweep keeps its record only as long as that needs it.
+"""
 
 from __future__ import annotations
+
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from sshmr.coordinator.client import Client
-from sshmr.coordinator.job_run import Consumer, JobRun, PlannerFactory
-from sshmr.coordinator.planning.discovery import Discovery
-from sshmr.coordinator.submission import submit
+from sshmr.coordinator.driver import Driver
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.program import Program
 from sshmr.coordinator.watcher import Watcher
-from sshmr.errors import UsageError
+from sshmr.errors import JobFailed, UsageError
+from sshmr.inventory import Cluster
 from sshmr.job.options import Job
 from sshmr.job.payload import Payload
-from sshmr.store.record import JobRecord
-from sshmr.worker.runtime.protocol import Json
+from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
+
+R = TypeVar("R")
+Factory = Callable[[Fleet], Program[R]]
 
 
-def start(
-    client: Client,
-    record: JobRecord,
-    job: Job,
-    consume: Consumer,
+@contextmanager
+def open_job(
+    where: Client | Cluster, job: Job | None = None, record: JobRecord | None = None
+) -> Iterator[Fleet]:
+    """Gives the fleet of a new `job`, or without one, that of the earlier job in `record`.
+
+    For a cluster it makes a client of its own. At the end the record gets `fleet.status`.
+    """
+    record = record or JobRecord.create(listed=False)
+    with record.locked(), ExitStack() as stack:
+        client = where if isinstance(where, Client) else stack.enter_context(Client(where))
+        if job:
+            payload = _submit(client, record, job)
+            fleet = Fleet(client, record)
+            fleet.payload = payload
+        else:
+            fleet = Fleet(client, record, record.last_status())
+        try:
+            yield fleet
+        finally:
+            with suppress(JobFailed):  # a record that cannot be written reads as interrupted
+                if fleet.status or fleet.unclean:
+                    left = Status("failed", time.time(), "it could not remove its work folder")
+                    fleet.save_status(fleet.status or left)
+                else:
+                    record.remove()
+
+
+def run_job(
+    where: Client | Cluster,
+    job: Job | None,
+    make_program: Factory[R],
+    record: JobRecord | None = None,
     watcher: Watcher | None = None,
-    planner: PlannerFactory = Discovery,
-) -> Json:
-    """Runs a new job and returns its manifest. Without -o, `consume` gets the result."""
-    if client.lasting:
+) -> R:
+    """Runs a new job, or without one resumes that in `record`. Returns the program's result."""
+    watcher = watcher or Watcher()
+
+    async def work() -> None:
+        try:
+            await Driver(program, watcher).run()
+            await program.end(None)
+        except BaseException as error:
+            await program.end(error)
+            raise
+        finally:
+            watcher.phase("cleaning")
+
+    with open_job(where, job, record) as fleet:
+        program = make_program(fleet)
+        try:
+            fleet.run(work)
+            watcher.released()
+            return program.result()
+        except BaseException as error:
+            raise program.explain(error) from None
+
+
+def _submit(client: Client, record: JobRecord, job: Job) -> Payload:
+    """Checks what can be checked here, and writes the request into the new record."""
+    if client.lasting or not record.is_listed:
         job = replace(job, resumable=False)
-    with record.locked():
-        payload = submit(record, job, client.cluster)
-        return JobRun(client, record, payload, watcher, planner).finish(consume)
+    record.durable = job.resumable or bool(job.output)
+    try:
+        if job.program == "steps" and record.is_listed and client.cluster.hosts:
+            job.check_input(client.cluster)
+        job.check_output_is_free()
+        payload = Payload(job)
+        if "-" in job.upload:  # a retry has to read it again
+            with record.writing(), open(record.folder / "stdin", "xb") as spool:
+                spool.writelines(_read_stdin())
+        record.request = JobRequest(FORMAT, time.time(), job, client.cluster, payload.digest)
+        record.save("job", record.request)
+    except BaseException:
+        record.remove()
+        raise
+    JobRecord.remove_old()
+    return payload
 
 
-def resume(
-    record: JobRecord,
-    consume: Consumer,
-    watcher: Watcher | None = None,
-    allow_partial: bool = False,
-) -> Json:
-    with record.locked():
-        status = record.last_status()
-        # Only the front end that started it knows how to plan another kind of program.
-        lacks_plan = record.request.job.program != "steps" and record.plan() is None
-        if not status.resumable or lacks_plan:
-            finished = status.state in ("done", "partial")
-            raise UsageError(
-                f"the job {record.id} "
-                + ("has finished" if finished else "left nothing to resume"),
-                next="start it anew with sshmr run",
-            )
-        request = record.request
-        payload = Payload(request.job)
-        if payload.digest != request.code:
-            raise UsageError(
-                "the job file or a shipped file has changed since the job began",
-                next=f"restore it, or run the job anew and sshmr clean {record.id}",
-            )
-        if allow_partial:
-            record.request = replace(request, job=replace(request.job, allow_partial=True))
-        with Client(request.cluster) as client:
-            return JobRun(client, record, payload, watcher, earlier=status).finish(consume)
+def _read_stdin() -> Iterator[bytes]:
+    stdin = sys.stdin.buffer
+    try:
+        # A non-blocking pipe gives None while its writer pauses, which is not the end.
+        while (chunk := stdin.read(1 << 20)) != b"":
+            if chunk is None:
+                select.select([stdin], [], [])
+            else:
+                yield chunk
+    except OSError as error:
+        raise UsageError(f"cannot read stdin: {error.strerror}") from None

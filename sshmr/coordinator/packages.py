@@ -10,36 +10,32 @@ import asyncio
 import functools
 import os
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import chunks_in_thread
+from sshmr.coordinator.nodes import Node
 from sshmr.errors import HostError, UsageError
-from sshmr.job.options import Job
 from sshmr.job.packages.archives import Package
 from sshmr.job.packages.resolution import Choice, resolve
 from sshmr.job.packages.targets import NoWheel, Target
-from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status, jobs_folder
+from sshmr.store import caches
+from sshmr.store.manifest import PackageVersions
+from sshmr.store.record import JobRecord
 from sshmr.transport.link import in_thread
 from sshmr.transport.session import CHUNK_BYTES, CallFailed
 from sshmr.worker.packages import cache
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.runtime.protocol import Json
-
-if TYPE_CHECKING:
-    from sshmr.coordinator.fleet import Fleet, Node
 
 
 class Packages:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._job = fleet, fleet.job
+    def __init__(self, client: Client, record: JobRecord) -> None:
+        self._record, self._job, self._hosts = record, record.request.job, client.cluster.hosts
         # A resume gets the very packages that the job began with, and needs no index or password.
-        self._record = JobRecord(jobs_folder() / fleet.job_id)
         self._recorded = self._record.load("packages", Choice) or Choice([])
         self._chosen = dict(self._recorded.sets)
         self._targets: dict[str, Target] = {}
@@ -47,7 +43,7 @@ class Packages:
         self._all_described = asyncio.Event()
         self._choosing = asyncio.Lock()
         self._refusal: UsageError | None = None
-        self._sent, self._noted = 0, False
+        self._sent = 0
 
     @contextmanager
     def awaiting(self, node: Node) -> Iterator[None]:
@@ -76,6 +72,7 @@ class Packages:
         self._targets[node.name] = target
         self._stop_awaiting(node)
         if packages := await self._choose(target):
+            caches.note([node.host])
             await self._send(node, {package.digest: package for package in packages})
 
     def _check_python(self, target: Target) -> None:
@@ -90,8 +87,7 @@ class Packages:
 
     def _are_importable_here(self, target: Target) -> bool:
         """A job on this machine alone uses what its own Python has."""
-        hosts = self._fleet.cluster.hosts
-        if not all(host.is_local and host.python == sys.executable for host in hosts):
+        if not all(host.is_local and host.python == sys.executable for host in self._hosts):
             return False
         # The key of --incremental must change with their contents, and a table names their index.
         if self._job.incremental or self._job.uv_table:
@@ -125,8 +121,8 @@ class Packages:
     def _record_choice(self) -> None:
         """A query needs none, since it asks for one exact version."""
         choice = Choice(list(self._chosen.items()))
-        if self._fleet.job_id and not self._job.query and choice != self._recorded:
-            self._recorded, self._record.durable = choice, self._job.resumable
+        if not self._job.query and choice != self._recorded:
+            self._recorded = choice
             self._record.save("packages", choice)
 
     def _is_chosen(self, target: Target) -> bool:
@@ -140,7 +136,6 @@ class Packages:
             ):
                 if not packages.keys() - uploads.keys() >= set(lacking):
                     raise HostError("the worker asked for packages that it should not need")
-                self._note_cache()
                 for digest in lacking:
                     uploads[digest] = f"uploads/package-{os.urandom(8).hex()}"
                     chunks = chunks_in_thread(self._read(packages[digest]))
@@ -150,18 +145,6 @@ class Packages:
                 for digest in uploads:
                     packages[digest].archive.unlink(missing_ok=True)
             raise
-
-    def _note_cache(self) -> None:
-        """Leaves a record for `sshmr clean` to find, since a job's own may go when the job ends."""
-        if not self._noted:
-            self._noted, note = True, JobRecord.create(listed=False)
-            note.save("status", Status("done", time.time(), cached=True))
-            note.save("job", JobRequest(FORMAT, time.time(), Job(), self._fleet.cluster, ""))
-            os.utime(note.folder / "job.json", (0, 0))  # so that it comes after every real job
-
-    @property
-    def use_cache(self) -> bool:
-        return bool(self._targets)
 
     def _read(self, package: Package) -> Iterator[bytes]:
         try:
@@ -177,10 +160,10 @@ class Packages:
         chosen = [package for packages in self._chosen.values() for package in packages]
         return {one.name: {p.digest for p in chosen if p.name == one.name} for one in chosen}
 
-    def receipt(self) -> Json:
+    def receipt(self) -> PackageVersions:
         """For the manifest: the hosts that have each version of each package."""
         versions: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for name in self._fleet.nodes:
+        for name in (host.name for host in self._hosts):
             if name in self._targets:
                 for package in self._chosen.get(self._targets[name], ()):
                     versions[package.name][package.version].append(name)

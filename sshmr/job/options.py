@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sshmr.errors import UsageError
-from sshmr.inventory import Host
+from sshmr.inventory import Cluster, Host
 from sshmr.job import flags
 from sshmr.job.flags import INPUT, KEYS, LIMITS, OUTPUT, WORK, Flag
 from sshmr.job.packages.requirements import wanted_packages
@@ -218,6 +218,19 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     def names_input(self) -> bool:
         """If not, the inventory's inputs are read."""
         return bool(self.input or self.shared_input or self.upload or self.source or self.earlier)
+
+    def check_input(self, cluster: Cluster) -> None:
+        if not (self.names_input or any(host.inputs for host in cluster.hosts)):
+            raise UsageError(
+                "the job has no input",
+                next="name the hosts' files with -i, or send some with --upload (- for stdin)",
+            )
+
+    def check_output_is_free(self) -> None:
+        if self.output and os.path.lexists(self.output):
+            raise UsageError(
+                f"{self.output} already exists", next="remove it, or name another folder with -o"
+            )
 
     @property
     def input_format(self) -> InputFormat:

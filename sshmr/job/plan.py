@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 from msgspec import Struct, convert
 
 from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Work
-from sshmr.worker.inputs import InputFormat
+from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.inputs.pages import PagedList
+from sshmr.worker.sql.model import Query
 from sshmr.worker.task.program import DEFAULT_WAVES, Partitioning, ShuffleShape
 
 COORDINATOR = ""  # stands for the host of an uploaded file
@@ -30,11 +31,11 @@ MAX_DEFAULT_PARTITIONS = 256
 
 
 class PlannedFile(Struct, frozen=True):
-    views: dict[str, dict[str, Any]]  # each holder's own InputFile
+    views: dict[str, InputFile]  # as each holder sees it
     format: InputFormat | None = None  # in place of the job's
 
     @property
-    def first(self) -> dict[str, Any]:
+    def first(self) -> InputFile:
         return next(iter(self.views.values()))
 
     @property
@@ -66,7 +67,9 @@ class FileTable(Sequence[PlannedFile]):
         return {"pages": self._rows.pages, "rest": self._rows.rest}
 
     @classmethod
-    def from_pages(cls, stored: dict[str, Any]) -> FileTable:
+    def from_stored(cls, stored: Any) -> FileTable:
+        if isinstance(stored, list):
+            return cls(PlannedFile(**file) for file in stored)
         table = cls()
         table._rows = PagedList(stored["rest"], convert(stored["pages"], list[bytes]))
         return table
@@ -98,7 +101,7 @@ class Plan(Struct, frozen=True):
     older_files: int = 0  # left out by --modified-since
     sticky: bool = False  # each task prefers the same host in every run, whose cache has it
     preferred: list[str] = []  # each map's host, where its input is already there
-    settings: Any = None  # what the job's planner tells its program
+    settings: Query | None = None  # for the worker's program
     job_files: dict[str, bytes] = {}  # made by the planner, and sent to each host once
     heading: str = ""  # goes before the parts, where they are joined into one stream
     header_formulas: int = 0  # names in a CSV's header that stand behind an apostrophe
@@ -108,7 +111,7 @@ class Plan(Struct, frozen=True):
             MapSpec(
                 files=tuple(dict.fromkeys(part.file for part in ranges)),
                 hosts=self.files[ranges[0].file].hosts,
-                size=sum(_weight(self.files[part.file], part) for part in ranges),
+                size=sum(weight(self.files[part.file], part.end - part.start) for part in ranges),
                 preferred=self._usual_host(ranges[0]) if self.sticky else preferred,
             )
             for ranges, preferred in zip_longest(self.maps, self.preferred)
@@ -128,38 +131,67 @@ class Plan(Struct, frozen=True):
         return hosts[zlib.crc32(f"{file.first['ends']} {part.start}".encode()) % len(hosts)]
 
 
-def _weight(file: PlannedFile, part: Range) -> int:
-    ratio = UNPACKED_RATIO if file.first["compressed"] else 1
-    return (part.end - part.start) * ratio + FILE_COST_BYTES
+def weight(file: PlannedFile, size: int | None = None) -> int:
+    """About the bytes of text that the file, or `size` bytes of it, stand for."""
+    is_parquet = file.format is not None and file.format["name"] == "bytes"
+    ratio = UNPACKED_RATIO if file.first["compressed"] or is_parquet else 1
+    return (file.first["size"] if size is None else size) * ratio + FILE_COST_BYTES
+
+
+def in_waves(total: int, slots: int, waves: int = DEFAULT_WAVES) -> int:
+    """How many maps a job of steps gets for so much input."""
+    if total / slots >= 2 * LARGE_TASK_BYTES:
+        return slots * max(2, math.ceil(total / slots / MAX_TASK_BYTES))
+    return slots * (waves if total / slots >= SMALL_SHARE_BYTES else DEFAULT_WAVES)
 
 
 def plan_maps(
-    files: Sequence[PlannedFile], slots: Mapping[str, int], whole: bool, waves: int = DEFAULT_WAVES
+    files: Sequence[PlannedFile],
+    slots: Mapping[str, int],
+    whole: bool = False,
+    count: Callable[[int, int], int] = in_waves,
 ) -> list[list[Range]]:
-    """Invariant 1: the ranges cover each byte of each file once. `whole` forbids any cut."""
-    by_hosts: dict[tuple[str, ...], list[Range]] = defaultdict(list)
-    work: Counter[tuple[str, ...]] = Counter()
+    """Makes tasks of equal weight, in the files' order. `whole` forbids any cut.
+
+    `count` says how many, from the weight of the files that some hosts hold, and their slots.
+    Invariant 1: the ranges cover each byte of each file once.
+    """
+    by_hosts: dict[tuple[str, ...], list[tuple[int, int]]] = defaultdict(list)
     for number, file in enumerate(files):
-        by_hosts[file.hosts].append(part := Range(number, 0, file.first["size"]))
-        work[file.hosts] += _weight(file, part)
-    tasks = []
-    for hosts, ranges in by_hosts.items():
-        per_slot = work[hosts] / sum(slots[host] for host in hosts or slots)
-        count = waves if per_slot >= SMALL_SHARE_BYTES else DEFAULT_WAVES
-        if per_slot >= 2 * LARGE_TASK_BYTES:
-            count = max(2, math.ceil(per_slot / MAX_TASK_BYTES))
-        target = per_slot / count
-        largest = math.inf if whole else max(target, MIN_SPLIT_BYTES)
-        pieces = (piece for part in ranges for piece in _cut(files[part.file], part, largest))
-        tasks += _pack(files, pieces, target)
+        by_hosts[file.hosts].append((number, weight(file)))
+    tasks: list[list[Range]] = []
+    for hosts, weights in by_hosts.items():
+        total = sum(heft for _, heft in weights)
+        target = total / count(total, sum(slots[host] for host in hosts or slots))
+        shares: dict[int, list[Range]] = defaultdict(list)
+        before = 0
+        for number, heft in weights:
+            size, edges = files[number].first["size"], [0, heft]
+            if files[number].first["splittable"] and not whole:
+                edges[1:1] = _cuts(before, heft, max(target, MIN_SPLIT_BYTES))
+            for low, high in pairwise(edges):  # each goes to the task in which its middle falls
+                part = Range(number, size * low // heft, size * high // heft)
+                shares[int((before + (low + high) / 2) / target)].append(part)
+            before += heft
+        tasks += shares.values()
     return tasks
+
+
+def _cuts(before: int, heft: int, step: float) -> Iterator[int]:
+    """Where the multiples of `step` fall within a file, unless too near its ends to be worth it."""
+    margin = max(step / 16, MIN_SPLIT_BYTES / 2)
+    for n in range(math.ceil((before + margin) / step), math.ceil((before + heft - margin) / step)):
+        yield round(n * step - before)
 
 
 def plan_repeatable_maps(files: Sequence[PlannedFile], whole: bool) -> list[list[Range]]:
     """For --incremental: a file's tasks depend on that file alone, so other files may change."""
-    wholes = (Range(number, 0, file.first["size"]) for number, file in enumerate(files))
-    largest = math.inf if whole else REPEATABLE_TASK_BYTES
-    return [[part] for w in wholes for part in _cut(files[w.file], w, largest)]
+    tasks = []
+    for number, file in enumerate(files):
+        size, may_cut = file.first["size"], file.first["splittable"] and not whole
+        count = max(1, math.ceil(size / REPEATABLE_TASK_BYTES)) if may_cut else 1
+        tasks += [[Range(number, size * n // count, size * (n + 1) // count)] for n in range(count)]
+    return tasks
 
 
 def worth_splitting(files: Sequence[PlannedFile], slots: Mapping[str, int]) -> str | None:
@@ -169,33 +201,9 @@ def worth_splitting(files: Sequence[PlannedFile], slots: Mapping[str, int]) -> s
     if largest is None or largest.first["size"] <= WORTH_SPLITTING_BYTES:
         return None
     beside = (file for file in files if file.hosts == largest.hosts)
-    work = sum(_weight(file, Range(0, 0, file.first["size"])) for file in beside)
+    work = sum(map(weight, beside))
     share = work / sum(slots[host] for host in largest.hosts or slots)
     return str(largest.first["path"]) if largest.first["size"] > 1.5 * share else None
-
-
-def _cut(file: PlannedFile, whole: Range, largest: float) -> Iterator[Range]:
-    count = max(1, math.ceil(whole.end / largest)) if file.first["splittable"] else 1
-    if count == 1:
-        yield whole
-        return
-    for index in range(count):
-        yield Range(whole.file, whole.end * index // count, whole.end * (index + 1) // count)
-
-
-def _pack(
-    files: Sequence[PlannedFile], pieces: Iterable[Range], target: float
-) -> list[list[Range]]:
-    tasks: list[list[Range]] = []
-    room = 0.0
-    for piece in pieces:
-        weight = _weight(files[piece.file], piece)
-        if room < weight / 2 or piece.start:
-            tasks.append([])
-            room = target
-        tasks[-1].append(piece)
-        room -= weight
-    return tasks
 
 
 def plan_shuffles(shapes: Sequence[ShuffleShape], slots: Mapping[str, int]) -> list[ShuffleSpec]:

@@ -9,7 +9,6 @@ from sshmr.coordinator.client import Client
 from sshmr.coordinator.planning.scatter import ScatteredFiles
 from sshmr.errors import UsageError
 from sshmr.job import pickling
-from sshmr.store.record import JobRecord
 
 
 class Scattered:
@@ -17,13 +16,9 @@ class Scattered:
 
     def __init__(self, client: Client, data: Mapping[Any, Any] | Iterable[Any]) -> None:
         self.classes: list[type] = []
-        record = JobRecord.create(listed=False)
-        try:
-            pickling.store_data(folder := record.folder / "input", data, self.classes)
-            self.files = ScatteredFiles(client, record, folder)
-        except BaseException:
-            record.remove()
-            raise
+        self.files = ScatteredFiles(
+            client, lambda path: pickling.store_data(path, data, self.classes)
+        )
         client.run_on_loop(self.files.spread)
 
     def __iter__(self) -> NoReturn:

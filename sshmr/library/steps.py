@@ -10,17 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sshmr.coordinator import lifecycle
 from sshmr.coordinator.client import Client
-from sshmr.coordinator.job_run import PlannerFactory
+from sshmr.coordinator.lifecycle import run_job
 from sshmr.coordinator.output.receipts import warn_of_cautions
-from sshmr.coordinator.planning.discovery import Discovery
-from sshmr.coordinator.planning.scatter import ScatterPlanner
+from sshmr.coordinator.planning.scatter import ScatterJob
+from sshmr.coordinator.planning.steps import StepsJob
 from sshmr.errors import JobFailed, UsageError
+from sshmr.inventory import Cluster
 from sshmr.job import pickling
 from sshmr.job.flags import paths, several
 from sshmr.job.options import make_job
 from sshmr.library.scatter import Scattered
+from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
 from sshmr.worker.codec.columns import decode_values, encode_keys
 from sshmr.worker.codec.values import shipped_classes
@@ -39,7 +40,7 @@ class Result:
     counters: dict[str, int]
     output: Path | None
     pairs: list[Pair] | None = field(repr=False)  # the result, where there is no output folder
-    manifest: dict[str, Any] = field(repr=False)
+    manifest: Manifest = field(repr=False)
 
 
 def reduce_data(client: Client, data: Data, step: Step, options: dict[str, Any]) -> list[Pair]:
@@ -59,17 +60,14 @@ def reduce_data(client: Client, data: Data, step: Step, options: dict[str, Any])
 
 
 def run_steps(
-    client: Client,
+    where: Client | Cluster,
     record: JobRecord,
     job: PathLike | Step | Sequence[Step] | None,
     options: dict[str, Any],
     data: Data | None = None,
     spark: str | None = None,
 ) -> Result:
-    classes: list[type] = []
-    planner: PlannerFactory = Discovery
-    if isinstance(data, Scattered):
-        classes, planner = list(data.classes), partial(ScatterPlanner, data.files)
+    classes: list[type] = list(data.classes) if isinstance(data, Scattered) else []
     try:
         options = _with_results_as_input(options)
         if options.get("output") in (None, "-"):
@@ -94,7 +92,8 @@ def run_steps(
             shipped_classes.reset(before)
 
     if spark is None:
-        manifest = lifecycle.start(client, record, what, consume, planner=planner)
+        program = partial(ScatterJob, data.files) if isinstance(data, Scattered) else StepsJob
+        manifest = run_job(where, what, lambda fleet: program(fleet, consume), record)
     else:
         from sshmr.spark import run_on_spark
 

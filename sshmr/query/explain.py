@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from sshmr.job.plan import Plan, PlannedFile
 from sshmr.query.tables.base import InputTable
 from sshmr.wording import counted, size
-from sshmr.worker.sql.model import Query, Statement
+from sshmr.worker.sql.model import Statement
 
 _NEEDLESS_QUOTES = re.compile(r"""('[^']*')|"([a-z_][a-z0-9_]*)"(?!")""")
 
@@ -16,7 +16,8 @@ _NEEDLESS_QUOTES = re.compile(r"""('[^']*')|"([a-z_][a-z0-9_]*)"(?!")""")
 def explain(
     tables: Sequence[tuple[InputTable, Sequence[PlannedFile]]], plan: Plan
 ) -> Iterator[str]:
-    query: Query = plan.settings
+    query = plan.settings
+    assert query
     for table, files in tables:
         total = size(sum(file.first["size"] for file in files))
         yield f"{table.name} = {table.label}: {counted(len(files), 'file')}, {total}"

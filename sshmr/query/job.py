@@ -6,19 +6,15 @@ import glob
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from sshmr.coordinator import lifecycle
 from sshmr.coordinator.client import Client
-from sshmr.coordinator.commands.visit import visit
-from sshmr.coordinator.explain import absent_hosts
-from sshmr.coordinator.fleet import Fleet, on_each
-from sshmr.coordinator.job_run import PlannerFactory
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.lifecycle import open_job, run_job
 from sshmr.coordinator.output.receipts import warn_of_cautions
-from sshmr.coordinator.submission import submit
+from sshmr.coordinator.planned import Consumer
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.flags import LIMITS
@@ -26,9 +22,10 @@ from sshmr.job.options import Job, job_flags, make_job
 from sshmr.query import values
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
-from sshmr.query.planning import Input, QueryPlanner
+from sshmr.query.planning import Input, QueryJob
 from sshmr.query.table import Table
 from sshmr.query.tables.advice import in_sql_terms
+from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
 from sshmr.worker.sql import engine
 from sshmr.worker.sql.model import UNSAMPLED
@@ -73,7 +70,8 @@ def _prepared(binder: Binder, text: str, job: Job) -> tuple[Compiler, Job]:
 def run_query(
     text: str,
     job: Job,
-    start: Callable[[Job, PlannerFactory], T],
+    consume: Consumer,
+    start: Callable[[Job, Callable[[Fleet], QueryJob]], T],
     on_restart: Callable[[str], None] = lambda why: None,
 ) -> tuple[T, Compiler]:
     """`start` runs a new job. It is called again if a value proves the first sample too small."""
@@ -81,22 +79,22 @@ def run_query(
         compiler, job = _prepared(binder, text, job)
         inputs: list[Input] = []
 
-        def first_planner(fleet: Fleet, record: JobRecord) -> QueryPlanner:
-            planner = QueryPlanner(fleet, record, compiler)
-            inputs[:] = planner.inputs
-            return planner
+        def program(fleet: Fleet) -> QueryJob:
+            made = QueryJob(fleet, consume, compiler, earlier=inputs)
+            inputs[:] = made.inputs
+            return made
 
         try:
-            return start(job, first_planner), compiler
+            return start(job, program), compiler
         except JobFailed as error:
-            can_repeat = not any(table.sources.are_fleeting for table in compiler.tables)
+            can_repeat = not any(table.sources.can_be_read_once for table in compiler.tables)
             if UNSAMPLED not in error.details or not can_repeat:
                 raise
             on_restart(
                 f"{error.details['input']}: {error.message}; "
                 "starting again, with the types inferred from every record"
             )
-        return start(job, partial(QueryPlanner, compiler=compiler, earlier=inputs)), compiler
+        return start(job, program), compiler
 
 
 def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
@@ -116,10 +114,10 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
     def consume(blocks: Iterator[bytes]) -> None:
         rows.extend(values.parse_json(blocks))
 
-    def start(job: Job, planner: PlannerFactory) -> dict[str, Any]:
-        return lifecycle.start(client, JobRecord.create(), job, consume, None, planner)
+    def start(job: Job, program: Callable[[Fleet], QueryJob]) -> Manifest:
+        return run_job(client, job, program, JobRecord.create())
 
-    manifest, compiler = run_query(text, make_query_job(**options), start)
+    manifest, compiler = run_query(text, make_query_job(**options), consume, start)
     warn_of_cautions(manifest)
     names, types = map(list, zip(*compiler.columns, strict=True))
     typed = values.typed_rows(rows, types) if options.get("output_format") == "rows" else None
@@ -130,21 +128,9 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
 def explain_query(text: str, job: Job, cluster: Cluster) -> list[str]:
     from sshmr.query.explain import explain
 
-    async def plan(fleet: Fleet) -> list[str]:
-        planner = QueryPlanner(fleet, record, compiler)
-        nodes = fleet.nodes.values()
-        _, absent = await on_each(
-            nodes, lambda node: fleet.enlist(node, payload, planner.list_host)
-        )
-        present = [node for node in nodes if node.name not in absent]
-        if absent and not (job.allow_partial and present):
-            raise absent_hosts(absent, job.allow_partial)
-        plan = await planner.plan(present, absent)
-        return list(explain([(one.table, one.files) for one in planner.inputs], plan))
-
     with Binder() as binder:
         compiler, job = _prepared(binder, text, job)
-        record = JobRecord.create()
-        with record.locked():
-            payload = submit(record, job, cluster)
-            return visit(record, plan)
+        with open_job(cluster, job) as fleet:
+            program = QueryJob(fleet, lambda blocks: None, compiler)
+            plan = fleet.run(program.set_up_and_plan)
+    return list(explain([(one.table, one.files) for one in program.inputs], plan))

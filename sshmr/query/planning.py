@@ -1,4 +1,4 @@
-"""A query's plan: list the files, settle the schemas, compile, and cut up the work."""
+"""The program of a query: list the files, settle the schemas, compile, and cut up the work."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from sshmr.coordinator.explain import folded
-from sshmr.coordinator.fleet import Fleet, Node
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Node
+from sshmr.coordinator.planned import Consumer, PlannedJob
 from sshmr.coordinator.planning.search import FileSearch
 from sshmr.errors import SshmrError, UsageError
 from sshmr.job.plan import (
@@ -22,7 +24,9 @@ from sshmr.job.plan import (
     Plan,
     PlannedFile,
     Range,
+    plan_maps,
     plan_repeatable_maps,
+    weight,
 )
 from sshmr.query import cutting, sampling, small_tables
 from sshmr.query.compiler import Compiler
@@ -31,7 +35,7 @@ from sshmr.query.results import ResultFormat
 from sshmr.query.tables.base import InputTable
 from sshmr.scheduler.messages import ShuffleSpec
 from sshmr.store.notes import Notes
-from sshmr.store.record import JobRecord
+from sshmr.worker.inputs import InputFile
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.sample import Sample
 
@@ -51,7 +55,7 @@ class Input:
 
     @property
     def weight(self) -> int:
-        return sum(map(cutting.weight, self.files))
+        return sum(map(weight, self.files))
 
     @property
     def is_sampled_whole(self) -> bool:
@@ -63,31 +67,31 @@ class Input:
         return not is_own
 
 
-class QueryPlanner:
+class QueryJob(PlannedJob):
     def __init__(
-        self, fleet: Fleet, record: JobRecord, compiler: Compiler, earlier: Sequence[Input] = ()
+        self, fleet: Fleet, consume: Consumer, compiler: Compiler, earlier: Sequence[Input] = ()
     ) -> None:
         """`earlier` has the inputs of a job whose sample proved too small.
 
         This one then infers the types from every record. It reads the files that were planned for
         that job, since a new listing would miss any that has been rotated away meanwhile.
         """
-        self._fleet, self._record, self._job = fleet, record, fleet.job
+        super().__init__(fleet, consume)
         self._compiler, self._is_repeat = compiler, bool(earlier)
         self.inputs = [*earlier] or [Input(t, self._search_for(t)) for t in compiler.tables]
 
     def _search_for(self, table: InputTable) -> FileSearch:
         options: dict[str, Any] = {**table.input_format(), **table.sources._asdict()}
         options["format"] = options.pop("name")
-        options = {k: v for k, v in options.items() if hasattr(self._job, k)}  # a listing's share
-        return FileSearch(self._fleet, self._record, replace(self._job, **options))
+        options = {k: v for k, v in options.items() if hasattr(self.job, k)}  # a listing's share
+        return FileSearch(self.fleet, replace(self.job, **options))
 
     async def list_host(self, node: Node) -> None:
         for one in () if self._is_repeat else self.inputs:
             await one.search.list_host(node)
 
-    async def plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
-        self._slots = {node.name: self._fleet.slots(node) for node in nodes}
+    async def make_plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
+        self._slots = {node.name: self.fleet.slots(node) for node in nodes}
         for one in self.inputs:
             if not self._is_repeat:
                 await self._look_into(one, await one.search.files(nodes, absent))
@@ -95,7 +99,7 @@ class QueryPlanner:
                 raise folded(lost)
             # What a command prints cannot be had again, if the sample should prove too small.
             options, sources = one.table.options, one.table.sources
-            if self._is_repeat or options.sample_size == -1 or sources.are_fleeting:
+            if self._is_repeat or options.sample_size == -1 or sources.can_be_read_once:
                 await self._sample_everything(one)
         await self._bind()
         files = FileTable(chain.from_iterable(one.files for one in self.inputs))
@@ -106,11 +110,11 @@ class QueryPlanner:
             maps[one.table.name] = [[r._replace(file=r.file + first) for r in t] for t in one.maps]
             first += len(one.files)
         query, job_files = await self._compile(files, maps, starts)
-        output = ResultFormat(self._job.output_format, is_folder=bool(self._job.output))
+        output = ResultFormat(self.job.output_format, is_folder=bool(self.job.output))
         names = [column.name for column in self._compiler.columns]
         searches = [one.search for one in self.inputs]
         if logs := [log for search in searches for log in search.notes.source_logs]:
-            self._record.save("notes", Notes(source_logs=logs))
+            self.record.save("notes", Notes(source_logs=logs))
         return Plan(
             self._slots,
             files,
@@ -122,7 +126,7 @@ class QueryPlanner:
             unmatched={p: hosts for search in searches for p, hosts in search.unmatched.items()},
             omitted=list(dict.fromkeys(o for search in searches for o in search.omitted)),
             older_files=sum(search.older_files for search in searches),
-            sticky=self._job.incremental,
+            sticky=self.job.incremental,
             settings=query,
             job_files=job_files,
             heading="" if output.is_folder else output.header(names),
@@ -140,20 +144,21 @@ class QueryPlanner:
         for number, file in enumerate(one.files):
             # A range of an uploaded Parquet file would arrive without the footer.
             is_whole = number in uncut or (table.kind == "parquet" and COORDINATOR in file.views)
-            view: Any = file.first
-            cut = table.can_cut(view) and not is_whole
-            views = {host: {**view, "splittable": cut} for host, view in file.views.items()}
+            cut = table.can_cut(file.first) and not is_whole
+            views: dict[str, InputFile] = {
+                h: {**v, "splittable": cut} for h, v in file.views.items()
+            }
             one.files[number] = PlannedFile(views, table.input_format())
-        if self._job.incremental:
+        if self.job.incremental:
             one.maps = plan_repeatable_maps(one.files, whole=False)
         else:
-            one.maps = cutting.plan_maps(one.files, self._slots)
+            one.maps = plan_maps(one.files, self._slots, count=cutting.count_maps)
 
     async def _sample(
         self, one: Input, groups: Sequence[Sequence[Range]], budget: int | None
     ) -> list[Sample]:
-        spec = self._compiler.sample_spec(one.table, budget, tolerant=self._job.allow_partial)
-        return await sampling.take_samples(self._fleet, spec, one.files, groups)
+        spec = self._compiler.sample_spec(one.table, budget, tolerant=self.job.allow_partial)
+        return await sampling.take_samples(self.fleet, spec, one.files, groups)
 
     async def _sample_everything(self, one: Input) -> None:
         if not one.is_sampled_whole:
@@ -185,7 +190,7 @@ class QueryPlanner:
             raise refusal
         for one in self.inputs:
             # Otherwise the maps' SQL would change as the files outgrow the sample.
-            one.table.is_certain &= not self._job.incremental
+            one.table.is_certain &= not self.job.incremental
 
     async def _compile(
         self,
@@ -193,7 +198,7 @@ class QueryPlanner:
         maps: Mapping[str, list[list[Range]]],
         starts: list[tuple[int, str]],
     ) -> tuple[Query, dict[str, bytes]]:
-        job, now = self._job, datetime.now(timezone.utc)
+        job, now = self.job, datetime.now(timezone.utc)
         weights = {one.table.name: one.weight for one in self.inputs}
         partitions = cutting.partitions_for(sum(weights.values()), self._slots, job.memory)
         if job.incremental:  # or the cache would be lost as the input grows
@@ -215,7 +220,7 @@ class QueryPlanner:
             query = query if worthwhile == small else await compile_with(worthwhile)
             host = next(iter(self._slots))
             readings = (
-                small_tables.read(self._fleet, query, n, files, maps[n], host) for n in worthwhile
+                small_tables.read(self.fleet, query, n, files, maps[n], host) for n in worthwhile
             )
             job_files: dict[str, bytes] = {}
             for name, pieces in zip(worthwhile, await asyncio.gather(*readings), strict=True):

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from sshmr.coordinator.explain import on_hosts
-from sshmr.coordinator.fleet import Fleet, as_error
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import as_error
 from sshmr.errors import HostError, UnreadableInput
 from sshmr.job.plan import COORDINATOR, PlannedFile, Range
 from sshmr.transport.link import LinkDown

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sshmr.errors import UsageError
+from sshmr.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Table:
     columns: list[str]
     types: list[str]  # DuckDB's names for them
     _rows: list[tuple[Any, ...]] | None  # None where they went to a folder
-    manifest: dict[str, Any]
+    manifest: Manifest
 
     @property
     def rows(self) -> list[tuple[Any, ...]]:

@@ -12,19 +12,28 @@ from sshmr.inventory import fold_hosts
 from sshmr.job.plan import Plan
 from sshmr.report.activity import Activity
 from sshmr.scheduler.ledger import Exchange, Ledger
-from sshmr.worker.runtime.protocol import Json
+from sshmr.store.manifest import (
+    Amount,
+    Manifest,
+    ShuffleTotals,
+)
 
 MATRIX_SIDE = 40
 PARTITION_BARS = 256
 
 
-def figures_so_far(plan: Plan | None, ledger: Ledger | None) -> Json:
+def figures_so_far(plan: Plan | None, ledger: Ledger | None) -> Manifest:
     if not (plan and ledger):
         return {"hosts": [], "files": 0, "inputs": [], "shuffles": [], "counters": {}}
     inputs = [
-        {"host": fold_hosts(file.hosts), "path": file.first["path"], "bytes": 0, "records": 0}
-        | {"planned": file.first["size"]}
-        for file in plan.files
+        Amount(
+            host=fold_hosts(f.hosts),
+            path=f.first["path"],
+            bytes=0,
+            records=0,
+            planned=f.first["size"],
+        )
+        for f in plan.files
     ]
     for won in winners_of(ledger.maps):
         for number, size, records in won.report["read"]:
@@ -40,7 +49,7 @@ def figures_so_far(plan: Plan | None, ledger: Ledger | None) -> Json:
     }
 
 
-def _shuffle_so_far(exchange: Exchange) -> Json:
+def _shuffle_so_far(exchange: Exchange) -> ShuffleTotals:
     senders = winners_of(exchange.producers.values())
     return {
         "sent": {"records": exchange.records, "bytes": sum(won.produced.size for won in senders)},

@@ -18,9 +18,11 @@ from sshmr.report.timeline import Timeline
 from sshmr.report.verdict import verdict
 from sshmr.report.wording import describe_input, describe_work
 from sshmr.scheduler.ledger import Ledger
+from sshmr.store.manifest import (
+    Manifest,
+)
 from sshmr.store.record import JobRecord, Status
 from sshmr.wording import counted, duration, one_line, printable, size
-from sshmr.worker.runtime.protocol import Json
 
 LONGEST_TASKS = 5
 
@@ -29,7 +31,7 @@ def render(record: JobRecord, signature: str) -> str:
     request, status, plan = record.request, record.status(), record.plan()
     history = list(record.history())
     ledger = Ledger(plan.work(), record.facts()) if plan else None
-    manifest = record.load("manifest", dict)
+    manifest = record.manifest()
     figures = manifest or figures_so_far(plan, ledger)
     activity = Activity(history, request.started, _end(status, request.started, manifest))
     slots = plan.slots if plan else {}
@@ -84,7 +86,7 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _end(status: Status, started: float, manifest: Json | None) -> float | None:
+def _end(status: Status, started: float, manifest: Manifest | None) -> float | None:
     """Of a job that was cut short, the history's last entry tells best."""
     if manifest:
         return started + float(manifest["timings"]["seconds"])
@@ -92,7 +94,7 @@ def _end(status: Status, started: float, manifest: Json | None) -> float | None:
 
 
 def _headline(
-    status: Status, activity: Activity, plan: Plan | None, ledger: Ledger | None, figures: Json
+    status: Status, activity: Activity, plan: Plan | None, ledger: Ledger | None, figures: Manifest
 ) -> str:
     if status.state == "failed":
         return f"The job failed: {(status.error or 'no reason was kept').splitlines()[0]}."

@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from statistics import mean, median
-from typing import Any
 
 from sshmr.coordinator.explain import on_hosts
 from sshmr.coordinator.output.manifest import winners_of
@@ -13,6 +12,7 @@ from sshmr.inventory import fold_hosts
 from sshmr.report.activity import Activity, Span
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.policy import SLOW_RATIO
+from sshmr.store.manifest import ShuffleTotals
 from sshmr.wording import counted, duration
 
 BINS = 400
@@ -22,7 +22,7 @@ WAITING_SHARE = 0.5  # of a task's time on a processor; below it, something else
 KINDS = ("map", "reduce", "copy", "collect", "down")
 
 
-def verdict(activity: Activity, slots: int, ledger: Ledger, shuffles: list[dict[str, Any]]) -> str:
+def verdict(activity: Activity, slots: int, ledger: Ledger, shuffles: list[ShuffleTotals]) -> str:
     loads = zip(*(activity.load((kind,), BINS) for kind in KINDS), strict=True)
     first = min((span.start for span in activity.tasks), default=activity.seconds)
     begun = BINS * first / activity.seconds
@@ -66,7 +66,8 @@ def _processor_use(kind: str, activity: Activity, ledger: Ledger) -> str:
     winners = [won for won in winners_of(ledger.tasks.values()) if won.attempt in spans]
     timed = [won for won in winners if "cached" not in won.report]
     seconds = sum(spans[won.attempt].seconds for won in timed)
-    own, commands = (sum(w.report.get(name, 0) for w in timed) for name in ("cpu", "command_cpu"))
+    own = sum(won.report.get("cpu", 0) for won in timed)
+    commands = sum(won.report.get("command_cpu", 0) for won in timed)
     if own + commands < WAITING_SHARE * seconds:
         used = (own + commands) / seconds
         return f"but mostly waited: each used only {used:.0%} of a core"
@@ -76,7 +77,7 @@ def _processor_use(kind: str, activity: Activity, ledger: Ledger) -> str:
 
 
 def _holdup(
-    spans: list[Span], moments: list[float], slots: int, shuffles: list[dict[str, Any]]
+    spans: list[Span], moments: list[float], slots: int, shuffles: list[ShuffleTotals]
 ) -> str:
     """What ran at the moments when little else did."""
 

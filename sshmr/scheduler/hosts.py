@@ -16,7 +16,8 @@ MAX_WIPES = 3
 def on_up(state: State, host: HostState, event: m.HostUp) -> None:
     if event.session <= host.session:
         return
-    alone = not _any_is_up(state)
+    host.claim.slots = host.slots or event.slots
+    alone = not _any_is(state, "up")
     on_down(state, host, event.session)
     wiped = state.ledger.disks.get(host.name, event.disk) != event.disk
     host.wipes += wiped
@@ -48,7 +49,7 @@ def on_down(state: State, host: HostState, session: int) -> None:
     if session < host.session:
         return
     host.session = session
-    if host.state != "up":
+    if host.state not in ("joining", "up"):
         return
     host.state = "down"
     host.drops += 1
@@ -59,31 +60,37 @@ def on_down(state: State, host: HostState, session: int) -> None:
         state.cancel(work)
     for task in interrupted:
         state.requeue(task)
+    state.set_waiting(host, False)
     if host.drops > MAX_DROPS:
+        _lose(state, [host])
+
+
+def on_absent(state: State, host: HostState) -> None:
+    if host.state == "joining":
         _lose(state, [host])
 
 
 def on_tick(state: State, now: float) -> None:
     state.now = max(state.now, now)
     overdue = [state.hosts[name] for name, end in state.deadlines.items() if end < state.now]
-    if overdue and _any_is_up(state):
+    if overdue and _any_is(state, "up", "joining"):
         _lose(state, overdue)
     elif overdue and len(overdue) == len(state.deadlines):
         # The fault may well be the coordinator's, so nothing is written off.
         raise Failed(m.Abort("no-hosts", hosts=tuple(state.hosts)))
 
 
-def _any_is_up(state: State) -> bool:
-    return any(host.state == "up" for host in state.hosts.values())
+def _any_is(state: State, *states: str) -> bool:
+    return any(host.state in states for host in state.hosts.values())
 
 
 def _lose(state: State, hosts: Sequence[HostState]) -> None:
     """All at once, so that no work moves between them and a failure lists all their files."""
     for host in hosts:
         host.state = "lost"
-        del state.deadlines[host.name]
+        state.deadlines.pop(host.name, None)
         state.commands.append(m.Abandon(host.name))
-    if all(other.state == "lost" for other in state.hosts.values()):
+    if not _any_is(state, "joining", "up", "down"):
         raise Failed(m.Abort("no-hosts", hosts=tuple(state.hosts)))
     state.give_up_lost_input()
     state.redo_lost([task for host in hosts for task in state.ledger.uncollected[host.name]])
@@ -94,9 +101,7 @@ def _lose(state: State, hosts: Sequence[HostState]) -> None:
             if task.spec and state.needs_attempt(task):
                 state.requeue(task)
         _reopen_outboxes(state, host)
-    state.mark_ready(
-        host for host in state.hosts.values() if host.full
-    )  # now perhaps the last resort
+    state.mark_ready(host for host in state.hosts.values() if host.full)  # as the last resort
 
 
 def _reopen_outboxes(state: State, host: HostState) -> None:

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Literal
 
+from sshmr.scheduler.capacity import Account, Claim
 from sshmr.scheduler.ledger import Outbox, Shard, Task
 from sshmr.scheduler.messages import Problem, TaskOutput, Won
 
@@ -18,9 +19,10 @@ SHIPMENT_BYTES = 128 << 20
 @dataclass(eq=False, slots=True, repr=False)
 class HostState:
     name: str
-    slots: int
     rank: int
-    state: Literal["up", "down", "lost"] = "down"
+    account: Account  # shared with the client's other jobs
+    claim: Claim
+    state: Literal["joining", "up", "down", "lost"]
     session: int = 0
     drops: int = 0  # connections lost since the host last got something done
     wipes: int = 0  # times it came back without the job's folder
@@ -35,8 +37,12 @@ class HostState:
     retired: list[Shard] = field(default_factory=list)  # without tasks, and not yet deleted
 
     @property
+    def slots(self) -> int:
+        return self.claim.slots
+
+    @property
     def has_room(self) -> bool:
-        return self.state == "up" and len(self.running) < self.slots
+        return self.state == "up" and self.account.admits(self.claim)
 
     @property
     def is_idle(self) -> bool:
@@ -44,7 +50,7 @@ class HostState:
 
     @property
     def load(self) -> float:
-        return (len(self.running) + len(self.queue)) / self.slots
+        return (self.account.used + len(self.queue)) / max(1, self.slots)
 
 
 @dataclass(eq=False, slots=True, repr=False)

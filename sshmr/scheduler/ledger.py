@@ -20,6 +20,7 @@ from sshmr.scheduler.messages import (
     Delivered,
     DiskSeen,
     Divided,
+    Dropped,
     Fact,
     MapAdded,
     MapSpec,
@@ -32,6 +33,7 @@ from sshmr.scheduler.messages import (
     Unverified,
     Won,
     Work,
+    map_id,
 )
 
 
@@ -157,12 +159,14 @@ class Ledger:
         self.skipped: dict[int, Skipped] = {}
         self.uncollected: dict[str, dict[Task, None]] = defaultdict(dict)  # parts, by host
         self.is_open = work.is_open
+        self.takes_offers = work.is_open
+        self.offers = 0
         # Tasks without a winner, plus parts not yet collected, plus one while more maps may come.
         self.outstanding = int(work.is_open)
         self.exchanges = [Exchange(spec) for spec in work.shuffles]
         sinks = [*self.exchanges, None]
         self.maps = [
-            self._add(Task(f"m{index:05}", 0, (index,), sinks[0], spec=spec))
+            self._add(Task(map_id(index), 0, (index,), sinks[0], spec=spec))
             for index, spec in enumerate(work.maps)
         ]
         for stage, source in enumerate(self.exchanges, 1):
@@ -187,11 +191,13 @@ class Ledger:
                 void = self._win(fact)
             case Began():
                 self.epoch = fact.epoch
-            case MapAdded(index=index):
-                spec = MapSpec((), (), 0)
-                self.maps.append(self._add(Task(f"m{index:05}", 0, (index,), None, spec=spec)))
+            case MapAdded(index=index, spec=spec):
+                self.offers += 1
+                self.maps.append(self._add(Task(map_id(index), 0, (index,), None, spec=spec)))
+            case Dropped():
+                self._forget(self.tasks[fact.task])
             case Closed():
-                self.is_open = False
+                self.takes_offers = False
                 self.outstanding -= 1
             case DiskSeen():
                 self._change_disk(fact)
@@ -240,9 +246,17 @@ class Ledger:
         else:
             self.outstanding -= 1
 
+    def _forget(self, task: Task) -> None:
+        self._disconnect(self.tasks.pop(task.id))
+        self.maps.remove(task)
+        self.outstanding -= 1
+
     def _win(self, won: Won) -> list[Task]:
         task = self.tasks[won.task]
         earlier, task.version, task.winner = task.version, won.produced.digest, won
+        if self.is_open:
+            self._forget(task)
+            return []
         self.outstanding -= 1
         if (sink := task.sink) is None:
             self.uncollected[won.host][task] = None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from sshmr.worker.task.report import Figures
 
 DIGEST_MODULUS = 2**256
 
@@ -45,6 +47,10 @@ class MapSpec(Struct, frozen=True, gc=False):
     preferred: str | None = None
 
 
+def map_id(index: int) -> str:
+    return f"m{index:05}"
+
+
 class ShuffleSpec(Struct, frozen=True):
     partitions: int
     may_split: bool = False  # cut a partition by key range where it outgrows the others
@@ -54,10 +60,16 @@ class ShuffleSpec(Struct, frozen=True):
 
 
 class Work(Struct, frozen=True):
-    slots: dict[str, int]
-    maps: tuple[MapSpec, ...]
-    shuffles: tuple[ShuffleSpec, ...]
-    is_open: bool = False  # maps are offered as it goes, until NoMoreMaps; it has no shuffles
+    """Closed work has all its tasks from the start.
+
+    Open work is offered its maps as it goes, until NoMoreMaps. It has no shuffle and no parts, and
+    its tasks are forgotten as they end, so it can go on for ever and cannot be resumed.
+    """
+
+    slots: dict[str, int]  # 0 for a host that joins later, with HostUp or HostAbsent
+    maps: tuple[MapSpec, ...] = ()
+    shuffles: tuple[ShuffleSpec, ...] = ()
+    is_open: bool = False
 
 
 class Policy(Struct, frozen=True):
@@ -80,6 +92,13 @@ class HostUp(Message, frozen=True):
     host: str
     session: int  # counts the host's connections from 1
     disk: str  # changes when the job's folder on the host was lost
+    slots: int = 0  # of a host that joins with this
+
+
+class HostAbsent(Message, frozen=True):
+    """A host that was to join cannot."""
+
+    host: str
 
 
 class HostDown(Message, frozen=True):
@@ -91,7 +110,7 @@ class TaskFinished(Message, frozen=True):
     attempt: str
     produced: Tally
     consumed: Tally = Tally()
-    report: dict[str, Any] = {}  # kept for the manifest, and not read here
+    report: Figures = field(default_factory=Figures)  # kept for the manifest, and not read here
 
 
 class TaskFailed(Message, frozen=True):
@@ -115,10 +134,15 @@ class TransferFailed(Message, frozen=True):
     problem: Problem
 
 
-class MapOffered(Message, frozen=True):
-    """Open work has one more map, which reads no file and may run on any host."""
+class SlotFreed(Message, frozen=True):
+    """Another job's Wake has named this one."""
 
-    index: int
+    host: str
+
+
+class MapOffered(Message, frozen=True):
+    index: int  # counts the offers from 0
+    spec: MapSpec = MapSpec((), (), 0)
 
 
 class NoMoreMaps(Message, frozen=True):
@@ -129,6 +153,8 @@ Event = (
     Tick
     | HostUp
     | HostDown
+    | HostAbsent
+    | SlotFreed
     | TaskFinished
     | TaskFailed
     | Shipped
@@ -164,7 +190,7 @@ class Won(Message, frozen=True):
     host: str
     produced: Tally
     consumed: Tally
-    report: dict[str, Any]
+    report: Figures
 
 
 class Revoked(Message, frozen=True):
@@ -208,6 +234,15 @@ class Skipped(Message, frozen=True):
 
 class MapAdded(Message, frozen=True):
     index: int
+    spec: MapSpec
+
+
+class Dropped(Message, frozen=True):
+    """A map of open work cannot be done. The rest of the work goes on."""
+
+    task: str
+    index: int
+    problem: Problem | None  # the last attempt's; None where its hosts were lost
 
 
 class Closed(Message, frozen=True):
@@ -217,6 +252,7 @@ class Closed(Message, frozen=True):
 Fact = (
     Began
     | MapAdded
+    | Dropped
     | Closed
     | DiskSeen
     | Placed
@@ -295,6 +331,13 @@ class Abandon(Message, frozen=True):
     host: str
 
 
+class Wake(Message, frozen=True):
+    """Tell another job of the client that it is its turn on the host."""
+
+    job: str
+    host: str
+
+
 class Finish(Message, frozen=True):
     pass
 
@@ -307,4 +350,5 @@ class Abort(Message, frozen=True):
     files: tuple[int, ...] = ()
 
 
-Command = Fact | RunMap | RunReduce | Ship | Collect | Cancel | DropShard | Abandon | Finish | Abort
+Order = RunMap | RunReduce
+Command = Fact | Order | Ship | Collect | Cancel | DropShard | Abandon | Wake | Finish | Abort

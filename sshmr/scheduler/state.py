@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from sshmr.scheduler import messages as m
 from sshmr.scheduler import policy
+from sshmr.scheduler.capacity import Capacity, Claim
 from sshmr.scheduler.in_flight import (
     Attempt,
     Collection,
     HostState,
+    Pool,
     SendQueue,
     Shipment,
     TaskAttempts,
@@ -26,10 +28,25 @@ class Failed(Exception):
 
 
 class State:
-    def __init__(self, work: m.Work, rules: m.Policy, facts: Iterable[m.Fact] = ()) -> None:
-        self.rules = rules
+    def __init__(
+        self,
+        work: m.Work,
+        rules: m.Policy,
+        facts: Iterable[m.Fact] = (),
+        capacity: Capacity | None = None,
+        job: str = "",
+    ) -> None:
+        """The client's jobs share its `capacity`, and are known there by their `job` ids."""
+        self.rules, self.job = rules, job
         self.ledger = Ledger(work, facts)
-        self.hosts = {n: HostState(n, slots, i) for i, (n, slots) in enumerate(work.slots.items())}
+        accounts = Capacity() if capacity is None else capacity
+        self.hosts = {
+            name: HostState(
+                name, n, accounts[name], Claim(job, slots), "down" if slots else "joining"
+            )
+            for n, (name, slots) in enumerate(work.slots.items())
+        }
+        self.offered = Pool(list(self.hosts.values()), deque())  # maps that any host may take
         self.attempts: dict[str, Attempt] = {}
         self.transfers: dict[str, Shipment | Collection] = {}
         self.deadlines: dict[str, float] = {}  # for hosts that are down
@@ -64,6 +81,7 @@ class State:
         attempt = self.attempts.pop(name, None)
         if attempt:
             del attempt.host.running[name]
+            attempt.host.account.give_back(attempt.host.claim)
             self.tries[attempt.task].running.remove(attempt)
             self.ready[attempt.host] = None
         return attempt
@@ -103,14 +121,24 @@ class State:
         return any(not host.full for host in self.candidates(task))
 
     def needs_attempt(self, task: Task) -> bool:
-        tries = self.tries[task]
-        return task.winner is None and (not tries.running or tries.wants_backup)
+        if task.winner or task.id not in self.ledger.tasks:
+            return False
+        return not self.tries[task].running or self.tries[task].wants_backup
+
+    def set_waiting(self, host: HostState, is_waiting: bool) -> None:
+        """Joins or leaves the host's line, and wakes the job whose turn it is."""
+        if (turn := host.account.set_waiting(host.claim, is_waiting)) not in (None, self.job):
+            self.commands.append(m.Wake(str(turn), host.name))
+
+    def drop(self, task: Task, problem: m.Problem | None) -> None:
+        self.decide(m.Dropped(task.id, task.partition, problem))
+        self.tries.pop(task, None)
 
     def is_awaited(self, shard: Shard) -> bool:
         """Whether the job cannot go on without it. A backup's shard is only a convenience."""
         return any(not (task.winner or self.tries[task].running) for task in shard.tasks)
 
-    def requeue(self, task: Task) -> None:
+    def requeue(self, task: Task, is_urgent: bool = True) -> None:
         if task.shard:
             self.offer(task.shard)
             self.request_missing_outputs(task.shard)  # it was not served while nothing awaited it
@@ -118,7 +146,7 @@ class State:
             tries = self.tries[task]
             failures = Counter([*tries.data_losses, *(problem.host for problem in tries.problems)])
             host = min(hosts, key=lambda h: (h.full, failures[h.name], h.state != "up", h.load))
-            host.queue.appendleft(task)
+            (host.queue.appendleft if is_urgent else host.queue.append)(task)
             self.ready[host] = None
         elif task.spec:
             self.give_up_lost_input()
@@ -188,9 +216,7 @@ class State:
         """Moves what can be moved off a full disk."""
         if not host.full:
             host.full = True
-            self.mark_ready(
-                self.hosts.values()
-            )  # hosts that were full before may be the last resort
+            self.mark_ready(self.hosts.values())  # one that was full may now be the last resort
         others = [h for h in self.hosts.values() if h.state != "lost" and not h.full]
         for shard in self.shards_on(host) if others else ():
             self.place([task for task in shard.tasks if not self.tries[task].running], others)
@@ -202,7 +228,7 @@ class State:
         return send_queue[outbox]
 
     def request_missing_outputs(self, shard: Shard) -> None:
-        """Has every outbox that the shard is behind serve it."""
+        """Queues transfers of the map outputs that this shard lacks."""
         for outbox in shard.exchange.outboxes.values():
             if outbox.cursors[shard.id] < len(outbox.log):
                 self.send_queue(outbox).waiting.append(shard)
@@ -238,6 +264,10 @@ class State:
     def give_up_lost_input(self, finished: Sequence[Task] = ()) -> None:
         """Fails the job, or skips the files, where needed input is on lost hosts alone."""
         needed = [*finished, *(task for task in self.ledger.maps if task.winner is None)]
+        if self.ledger.is_open:
+            for task in filter(self._is_stranded, needed):
+                self.drop(task, None)
+            return
         files: dict[str, set[int]] = defaultdict(set)
         for task in needed:
             if task.spec and self._is_stranded(task):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 
 from sshmr.scheduler import messages as m
-from sshmr.scheduler import policy
+from sshmr.scheduler import policy, transfers
 from sshmr.scheduler.in_flight import Attempt, HostState, Pool
 from sshmr.scheduler.ledger import Task
 from sshmr.scheduler.state import Failed, State
@@ -30,24 +30,47 @@ def queue_maps(state: State) -> None:
                 host.pools.append(pool)
 
 
+def offer_map(state: State, event: m.MapOffered) -> None:
+    state.decide(m.MapAdded(event.index, event.spec))
+    task = state.ledger.maps[-1]
+    if event.spec.hosts:
+        state.requeue(task, is_urgent=False)
+        return
+    state.offered.tasks.append(task)
+    free = [host for host in state.hosts.values() if host.has_room and not host.full]
+    # With no slot free, it waits in every host's line.
+    state.mark_ready([min(free, key=lambda host: host.load)] if free else state.hosts.values())
+
+
 def fill_slots(state: State, host: HostState) -> None:
+    while (queue := _next_queue(state, host)) and host.has_room:
+        _run(state, queue.popleft(), host)
+    state.set_waiting(host, bool(queue))
+
+
+def _next_queue(state: State, host: HostState) -> deque[Task] | None:
+    """The queue whose first task the host is to run next, if it has any to run."""
+    if host.state != "up":
+        return None
     # Queues are not searched when things change, so an entry may be out of date.
-    while host.queue and host.has_room:
-        task = host.queue.popleft()
+    while host.queue:
+        task = host.queue[0]
         shard = task.shard
         ready = shard is None or (shard.host == host.name and shard.complete)
         if not (ready and state.needs_attempt(task)):
-            continue
-        if host.full and task.spec and state.has_space_for(task):
-            state.requeue(task)
+            host.queue.popleft()
+        elif host.full and task.spec and state.has_space_for(task):
+            state.requeue(host.queue.popleft())
         else:
-            _run(state, task, host)
-    for pool in host.pools:
-        if host.full and any(h.state != "lost" and not h.full for h in pool.readers):
-            continue
-        while pool.tasks and host.has_room:
-            if state.needs_attempt(task := pool.tasks.popleft()):
-                _run(state, task, host)
+            return host.queue
+    for pool in (*host.pools, state.offered):
+        while pool.tasks and not state.needs_attempt(pool.tasks[0]):
+            pool.tasks.popleft()
+        if pool.tasks and not (
+            host.full and any(h.state != "lost" and not h.full for h in pool.readers)
+        ):
+            return pool.tasks
+    return None
 
 
 def _run(state: State, task: Task, host: HostState) -> None:
@@ -57,6 +80,7 @@ def _run(state: State, task: Task, host: HostState) -> None:
     name = state.new_id(task.id)
     attempt = Attempt(name, task, host, state.now, task.shard)
     state.attempts[name] = host.running[name] = attempt
+    host.account.take(host.claim)
     tries.running.append(attempt)
     tries.wants_backup = False
     command: m.Command
@@ -88,6 +112,10 @@ def on_finished(state: State, attempt: Attempt, event: m.TaskFinished) -> None:
     state.decide(
         m.Won(task.id, attempt.id, host.name, event.produced, event.consumed, event.report)
     )
+    if state.ledger.is_open:
+        del state.tries[task]
+    else:
+        transfers.pass_on(state, task)
 
 
 def on_failed(state: State, attempt: Attempt, problem: m.Problem) -> None:
@@ -123,6 +151,8 @@ def _retry(state: State, task: Task, problem: m.Problem) -> None:
 
 
 def _give_up(state: State, task: Task, problem: m.Problem) -> None:
+    if state.ledger.is_open:
+        return state.drop(task, problem)
     problems = state.tries[task].problems
     if problem.file is None or not state.rules.allow_partial:
         alike = {

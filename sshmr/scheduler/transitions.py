@@ -10,8 +10,8 @@ commands, ahead of those that rely on it. A crash may keep any prefix of the fac
 repairs what a prefix leaves half done. Events name an attempt, a transfer or a session, and one
 that names nothing in flight is stale and changes nothing.
 
-The rules are in `tasks`, `transfers`, `placement` and `hosts`. They change the `State`
-and mark_ready the hosts that may have something new to do. After the event, those hosts start it.
+The rules are in `tasks`, `transfers`, `placement` and `hosts`. They change the `State`, and note
+which hosts may have something new to do. After the event, those hosts start it.
 """
 
 from __future__ import annotations
@@ -28,10 +28,8 @@ class Scheduler(State):
 
     @property
     def wants_map(self) -> bool:
-        """Whether a map that was offered now would start at once."""
-        usable = [host for host in self.hosts.values() if host.state != "lost"]
-        with_space = [host for host in usable if not host.full]
-        return self.ledger.is_open and any(host.has_room for host in with_space or usable)
+        """Whether all the maps that were offered to any host have started."""
+        return self.ledger.takes_offers and not self.offered.tasks
 
     def start(self, now: float, lost_parts: Iterable[str] = ()) -> list[m.Command]:
         """Begins or resumes the job, with every host down until its `HostUp`.
@@ -40,7 +38,8 @@ class Scheduler(State):
         """
         self.now = now
         self.decide(m.Began(self.ledger.epoch + 1))
-        self.deadlines = dict.fromkeys(self.hosts, now + self.rules.host_timeout)
+        down = (name for name, host in self.hosts.items() if host.state == "down")
+        self.deadlines = dict.fromkeys(down, now + self.rules.host_timeout)
         tasks.queue_maps(self)
         for name in lost_parts:
             self.decide(m.Revoked(name))
@@ -63,6 +62,15 @@ class Scheduler(State):
         commands, self.commands = self.commands, []
         return commands
 
+    def stop(self) -> list[m.Wake]:
+        """Gives the job's slots back, however it has ended. Its tasks must have been cancelled."""
+        self.ended = True
+        for attempt in list(self.attempts):
+            self.end_attempt(attempt)
+        for host in self.hosts.values():
+            self.set_waiting(host, False)
+        return [command for command in self.commands if isinstance(command, m.Wake)]
+
     def _dispatch(self, event: m.Event) -> None:
         match event:
             case m.Shipped() | m.PartCollected() | m.TransferFailed():
@@ -76,7 +84,6 @@ class Scheduler(State):
             case m.TaskFinished():
                 if attempt := self.end_attempt(event.attempt):
                     tasks.on_finished(self, attempt, event)
-                    transfers.pass_on(self, attempt.task)
             case m.TaskFailed():
                 if attempt := self.end_attempt(event.attempt):
                     tasks.on_failed(self, attempt, event.problem)
@@ -84,10 +91,13 @@ class Scheduler(State):
                 hosts.on_up(self, self.hosts[event.host], event)
             case m.HostDown():
                 hosts.on_down(self, self.hosts[event.host], event.session)
-            case m.MapOffered() if self.ledger.is_open and event.index == len(self.ledger.maps):
-                self.decide(m.MapAdded(event.index))
-                self.requeue(self.ledger.maps[-1])
-            case m.NoMoreMaps() if self.ledger.is_open:
+            case m.HostAbsent():
+                hosts.on_absent(self, self.hosts[event.host])
+            case m.SlotFreed():
+                self.mark_ready([self.hosts[event.host]])
+            case m.MapOffered() if self.ledger.takes_offers and event.index == self.ledger.offers:
+                tasks.offer_map(self, event)
+            case m.NoMoreMaps() if self.ledger.takes_offers:
                 self.decide(m.Closed())
 
     def _settle(self) -> None:

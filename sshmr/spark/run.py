@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from sshmr.coordinator.job_run import Consumer
+from sshmr.coordinator.lifecycle import open_job
 from sshmr.coordinator.output.manifest import build_manifest, winners_of
-from sshmr.coordinator.output.parts import PartStore, remove_staging
+from sshmr.coordinator.output.parts import PartStore
 from sshmr.coordinator.output.results import joined
-from sshmr.coordinator.submission import submit
+from sshmr.coordinator.planned import Consumer
 from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.inventory import LOCAL, Cluster, Host
 from sshmr.job.options import Job, job_flags
@@ -23,9 +23,11 @@ from sshmr.scheduler.messages import Collected
 from sshmr.spark import session, sources
 from sshmr.spark.sidecar import Kit
 from sshmr.spark.stages import Stages, unrepeatable
+from sshmr.store.manifest import (
+    Manifest,
+)
 from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import WORKER_ENVIRONMENT
-from sshmr.worker.runtime.protocol import Json
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -50,27 +52,23 @@ _REFUSED = {
 }
 
 
-def run_on_spark(record: JobRecord, job: Job, master: str, consume: Consumer) -> Json:
+def run_on_spark(record: JobRecord, job: Job, master: str, consume: Consumer) -> Manifest:
     """Runs a new job and returns its manifest. Without -o, `consume` gets the result."""
-    with record.locked():
+    try:
+        _check(job)
+    except UsageError:
+        record.remove()
+        raise
+    with open_job(Cluster(()), job, record) as fleet:
         try:
-            _check(job)
-        except UsageError:
-            record.remove()
-            raise
-        payload = submit(record, job, Cluster(()))
-        record.save("status", Status("running"))
-        try:
-            manifest = _run(record, payload, master, consume)
+            manifest = _run(record, fleet.payload, master, consume)
         except KeyboardInterrupt:
-            record.save("status", Status("interrupted", time.time()))
+            fleet.status = Status("interrupted", time.time())
             raise Interrupted() from None
         except BaseException as error:
-            record.save("status", Status("failed", time.time(), str(error)))
+            fleet.status = Status("failed", time.time(), str(error))
             raise
-        finally:
-            remove_staging(record)
-        record.save("status", Status("done", time.time()))
+        fleet.status = Status("done", time.time())
         return manifest
 
 
@@ -85,7 +83,7 @@ def _check(job: Job) -> None:
     session.require_pyspark()
 
 
-def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) -> Json:
+def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) -> Manifest:
     job, log = record.request.job, record.folder / "spark.log"
     paths = sources.list_paths(job)
     parts = PartStore(record)

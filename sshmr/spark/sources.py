@@ -61,9 +61,7 @@ def list_paths(job: Job) -> FoundFiles:
             input=listed(f"{entry['path']}: {entry['reason']}" for entry in listing["unreadable"]),
             next="fix the permissions or narrow the pattern",
         )
-    return FoundFiles(
-        [PlannedFile({HOST: dict(file)}) for file in listing["files"]], listing["older"]
-    )
+    return FoundFiles([PlannedFile({HOST: file}) for file in listing["files"]], listing["older"])
 
 
 def _no_match(pattern: str) -> UsageError:
@@ -210,4 +208,5 @@ def _planned(url: str, size: int, splittable: bool) -> PlannedFile:
         )
     # The executor tells a compressed file, once it has the bytes.
     unpacked = {"compressed": False, "compression": None}
-    return PlannedFile({HOST: {"path": url, "size": size, "splittable": splittable, **unpacked}})
+    view: Any = {"path": url, "size": size, "splittable": splittable, **unpacked}
+    return PlannedFile({HOST: view})

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sshmr.coordinator import explain
-from sshmr.coordinator.attempts import finished
+from sshmr.coordinator.program import finished
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.plan import Plan, Range
 from sshmr.scheduler import messages as m
@@ -194,7 +194,7 @@ class Stages:
             self._winners[task] = won
         elif not reply["retry"]:
             abort = m.Abort("task", task, tuple(self._problems[task]), (HOST,))
-            error = explain.job_failure(abort, self._plan, {})
+            error = explain.job_failure(abort, (), {})
             error.advise(f"sshmr logs {self._record.id}")
             raise error
 

@@ -39,7 +39,7 @@ from sshmr.job.packages.requirements import without_secrets
 from sshmr.job.plan import FileTable, Plan
 from sshmr.scheduler.messages import Fact
 from sshmr.store.history import HistoryEvent, event_from
-from sshmr.worker.runtime.protocol import Json
+from sshmr.store.manifest import Manifest
 
 T = TypeVar("T")
 FORMAT = 2
@@ -72,7 +72,7 @@ class Status(Struct, frozen=True):
     error: str | None = None
     resumable: bool = False
     unclean: tuple[str, ...] = ()  # hosts that may still hold the job's folder
-    cached: bool = False  # the hosts' caches may hold its maps or packages
+    cached: bool = False  # from earlier releases, which had no `caches`: the hosts may hold one
 
     @property
     def has_leftovers(self) -> bool:
@@ -85,7 +85,7 @@ def jobs_folder() -> Path:
     return Path(home, "sshmr", "jobs").absolute()
 
 
-def _encode(value: object) -> bytes:
+def encode(value: object) -> bytes:
     # json, and not msgspec, because file names may hold bytes that are no UTF-8.
     return json.dumps(value, separators=(",", ":"), default=_fields).encode()
 
@@ -94,7 +94,7 @@ def _fields(value: Any) -> object:
     return msgspec.to_builtins(value, str_keys=True, enc_hook=FileTable.stored)
 
 
-def in_pieces(manifest: Json, indent: int | None = None) -> Iterator[bytes]:
+def in_pieces(manifest: Manifest, indent: int | None = None) -> Iterator[bytes]:
     """Its JSON, without ever holding all of that for a long list of inputs."""
     pieces = json.JSONEncoder(indent=indent).iterencode(manifest)
     while piece := "".join(islice(pieces, 10_000)):
@@ -133,6 +133,7 @@ class JobRecord:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.id = folder.name
+        self.is_listed = _UNLISTED_MARK not in self.id
         self.durable = True  # a job that cannot be resumed need not survive a power cut
         self._unwritten = bytearray()  # facts
 
@@ -192,6 +193,31 @@ class JobRecord:
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    @property
+    def staging_folder(self) -> Path:
+        """Where the parts wait: beside the output, so that a rename can publish them."""
+        output = self.request.job.output
+        return Path(output).with_name(f".sshmr-{self.id}") if output else self.folder / "parts"
+
+    @property
+    def files_folder(self) -> Path:
+        """Where tasks' own files wait: apart, so that a publishing cut short can be done again."""
+        return self.staging_folder.with_name(f".sshmr-{self.id}-files")
+
+    def remove_staging(self) -> None:
+        """Removes those two, and the folders that were made for them unless they hold more."""
+        for folder in (self.staging_folder, self.files_folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        for parent in (self.load("parents", dict) or {}).get("made", ()):
+            with suppress(OSError):
+                os.rmdir(parent)
+
+    def remove_data(self) -> None:
+        """Removes all that only a resume would need."""
+        self.remove_staging()
+        shutil.rmtree(self.folder / "input", ignore_errors=True)
+        (self.folder / "stdin").unlink(missing_ok=True)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps out a second coordinator, and opens the record for writing."""
@@ -226,7 +252,7 @@ class JobRecord:
         if isinstance(value, JobRequest):
             value = value.without_urls()
         is_long = isinstance(value, dict) and len(value.get("inputs", ())) > PLAIN_INPUTS
-        content = _gzipped(in_pieces(cast(Json, value))) if is_long else _encode(value)
+        content = _gzipped(in_pieces(cast(Manifest, value))) if is_long else encode(value)
         with self.writing():
             write_whole(self.folder / f"{name}.json", content, self.durable)
             if self.durable:
@@ -266,9 +292,9 @@ class JobRecord:
                 raise UsageError(
                     f"the job {self.id} was run by a newer sshmr", next="upgrade sshmr to open it"
                 )
-            if kind is Plan and isinstance(content.get("files"), dict):
+            if kind is Plan:  # whose files are many, and lack fields on Spark and in format 1
                 plan: Any = msgspec.convert({**content, "files": []}, Plan, str_keys=True)
-                return cast(T, replace(plan, files=FileTable.from_pages(content["files"])))
+                return cast(T, replace(plan, files=FileTable.from_stored(content["files"])))
             return msgspec.convert(content, kind, str_keys=True)
         except FileNotFoundError:
             return None
@@ -289,6 +315,9 @@ class JobRecord:
     def plan(self) -> Plan | None:
         return self.load("plan", Plan)
 
+    def manifest(self) -> Manifest | None:
+        return cast("Manifest | None", self.load("manifest", dict))  # unchecked, as it may be long
+
     def status(self) -> Status:
         return Status("running") if self.is_running() else self.last_status()
 
@@ -304,7 +333,7 @@ class JobRecord:
         return Status("interrupted", resumable=resumable, unclean=hosts, cached=cached)
 
     def write(self, fact: Fact) -> None:
-        text = _encode(fact)
+        text = encode(fact)
         self._unwritten += b"%08x %b\n" % (zlib.crc32(text), text)
 
     def flush(self, durably: bool = False) -> None:
@@ -332,7 +361,7 @@ class JobRecord:
 
     def remember(self, event: HistoryEvent) -> None:
         with suppress(OSError):  # no answer depends on it, and the journal reports a full disk
-            self._history.write(b"\n" + _encode(event))
+            self._history.write(b"\n" + encode(event))
 
     def history(self) -> Iterator[HistoryEvent]:
         with suppress(FileNotFoundError), open(self.folder / "history", "rb") as history:

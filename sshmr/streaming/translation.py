@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from sshmr.coordinator.output.parts import check_output_is_free
 from sshmr.errors import UsageError
 from sshmr.job.options import Job, current_folder, make_job
 from sshmr.streaming.arguments import Arguments
@@ -67,7 +66,7 @@ def translate(arguments: Arguments) -> Translation:
         idle.append("reducer")
     ignored = [*(f"-{flag}" for flag in idle if flag in arguments), *properties.ignored()]
     try:
-        check_output_is_free(job.output)
+        job.check_output_is_free()
     except UsageError as error:
         raise OutputExists(error.message, **error.details) from None
     return Translation(job, ignored)

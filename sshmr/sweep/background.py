@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from sshmr.errors import Interrupted, UsageError
+from sshmr.sweep.outcomes import Outcomes
 
 GRACE_SECONDS = 1  # for tasks that have sent all their results, and whose processes may stay
-
-Cancellable = Callable[[Awaitable[None]], Awaitable[None]]
 
 
 class BackgroundJob:
     """Leaving its block ends the job, and waits for its hosts to be tidied."""
 
-    def __init__(self, run: Callable[[Cancellable], None], on_end: Callable[[], None]) -> None:
-        """`run` blocks, and passes its work on the client's loop through what it is given."""
-        self._run, self._on_end = run, on_end
+    def __init__(self, run: Callable[[], None], outcomes: Outcomes) -> None:
+        self._run, self._outcomes = run, outcomes
         self._error: BaseException | None = None
-        self._stopping = False
-        self._cancel: Callable[[], object] = lambda: None
         self._ended = threading.Event()
         self._pid = os.getpid()
 
@@ -53,26 +47,19 @@ class BackgroundJob:
 
     def _serve(self) -> None:
         try:
-            self._run(self._cancellable)
+            self._run()
         except BaseException as error:
             self._error = error
         finally:
             self._ended.set()
-            self._on_end()
-
-    async def _cancellable(self, work: Awaitable[None]) -> None:
-        task = asyncio.ensure_future(work)
-        self._cancel = partial(asyncio.get_running_loop().call_soon_threadsafe, task.cancel)
-        if self._stopping:
-            task.cancel()
-        await task
+            self._outcomes.end()
 
     def _stop(self) -> None:
         if self._pid != os.getpid():  # a fork has no thread to wait for
             return
-        self._stopping = True
+        self._outcomes.is_abandoned = True
         with suppress(RuntimeError):  # the loop has closed
-            self._cancel()
+            self._outcomes.on_change()
         # The garbage collector may close the generator in a thread that the job needs.
         if not threading.current_thread().name.startswith("sshmr-"):
             while not self._ended.wait(0.2):

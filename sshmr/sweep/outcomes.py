@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sshmr.sweep.checkpoint import Stored
@@ -31,6 +31,8 @@ class Outcomes:
         self._next = self._held_bytes = 0
         self._first_failure: int | None = None
         self._ended = False
+        self.is_abandoned = False  # the caller will take no more
+        self.on_change: Callable[[], object] = lambda: None  # tells the job of that
         self.count = self.failures = 0
         self.strays: list[str] = []  # some files that the function left in its task's folder
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import reprlib
 import sys
-import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,24 +15,23 @@ from typing import Any
 from msgspec.structs import replace
 
 from sshmr.coordinator.client import Client
-from sshmr.coordinator.explain import folded
-from sshmr.coordinator.fleet import Fleet, on_each
-from sshmr.coordinator.submission import submit
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.lifecycle import run_job
 from sshmr.errors import ItemFailed, UsageError
+from sshmr.inventory import Cluster
 from sshmr.job import flags, pickling
 from sshmr.job.options import make_job
 from sshmr.job.packages.resolution import requirements_key
 from sshmr.job.payload import Payload
-from sshmr.store.record import JobRecord, Status
+from sshmr.store.record import JobRecord
 from sshmr.sweep import format1
-from sshmr.sweep.background import BackgroundJob, Cancellable
+from sshmr.sweep.background import BackgroundJob
 from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Checkpoint
-from sshmr.sweep.driver import SweepDriver
 from sshmr.sweep.items import Items
 from sshmr.sweep.outcomes import ItemProblem, Outcomes
+from sshmr.sweep.program import SweepJob
 from sshmr.sweep.progress import progress_bar
-from sshmr.transport.link import in_thread
 from sshmr.wording import one_line, printable
 from sshmr.worker import errors as worker_errors
 from sshmr.worker.spec import PICKLED_STEPS
@@ -111,9 +109,7 @@ class Sweep:
             total, [n for n in range(total) if n not in stored] if stored else range(total)
         )
 
-    def results(
-        self, client: Callable[[], AbstractContextManager[Client]], progress: bool
-    ) -> Generator[Any, None, None]:
+    def results(self, where: Client | Cluster, progress: bool) -> Generator[Any, None, None]:
         items, total = self._items, len(self._items)
         outcomes = Outcomes(self._ordered, self._raises)
         with ExitStack() as stack:
@@ -125,8 +121,8 @@ class Sweep:
             show = stack.enter_context(progress_bar(total, outcomes.count, progress))
             job = None
             if batcher is None or batcher.unsettled:
-                run = partial(self._run_job, client, batcher, outcomes)
-                stack.enter_context(job := BackgroundJob(run, outcomes.end))
+                run = partial(self._run_job, where, batcher, outcomes)
+                stack.enter_context(job := BackgroundJob(run, outcomes))
             left = total
             while left:
                 if (taken := outcomes.take(WAIT_SECONDS)) is None:
@@ -165,36 +161,16 @@ class Sweep:
         return failed
 
     def _run_job(
-        self,
-        client: Callable[[], AbstractContextManager[Client]],
-        batcher: Batcher | None,
-        outcomes: Outcomes,
-        cancellable: Cancellable,
+        self, where: Client | Cluster, batcher: Batcher | None, outcomes: Outcomes
     ) -> None:
-        async def work() -> None:
-            slots = await _enlist(fleet, payload)
+        def look_up(fleet: Fleet) -> Batcher:
             versions = fleet.packages.digests() if fleet.packages else {}
-            missing = batcher or await in_thread(partial(self._look_up, outcomes, versions))
-            state = self._items, missing, outcomes, self._retries_errors
-            await SweepDriver(record, fleet, payload, slots, *state).run({})
+            return batcher or self._look_up(outcomes, versions)
+
+        def program(fleet: Fleet) -> SweepJob:
+            return SweepJob(fleet, self._items, look_up, outcomes, self._retries_errors)
 
         record = JobRecord.create()
-        unclean: tuple[str, ...] = ()
-        try:
-            with record.locked(), client() as borrowed:
-                payload = self._submit(record, borrowed)
-                fleet = Fleet(borrowed, record.id, record.request)
-                try:
-                    fleet.run(lambda: cancellable(work()))
-                finally:
-                    unclean = fleet.unclean
-        finally:
-            if unclean:  # for sshmr clean
-                record.save("status", Status("stopped", time.time(), unclean=unclean))
-            else:
-                record.remove()
-
-    def _submit(self, record: JobRecord, client: Client) -> Payload:
         with record.writing():
             (script := record.folder / PICKLED_STEPS).write_bytes(self._code)
         job = replace(
@@ -203,14 +179,4 @@ class Sweep:
             file=(*self._job.file, *pickling.support_files()),
             python_path=tuple(map(os.path.abspath, sys.path)),
         )
-        return submit(record, job, client.cluster)
-
-
-async def _enlist(fleet: Fleet, payload: Payload) -> dict[str, int]:
-    """Returns the slots of the hosts that take part."""
-    _, absent = await on_each(fleet.nodes.values(), lambda node: fleet.enlist(node, payload))
-    slots = {name: fleet.slots(node) for name, node in fleet.nodes.items() if name not in absent}
-    misused = {name: error for name, error in absent.items() if isinstance(error, UsageError)}
-    if misused or (absent and not (fleet.job.allow_partial and slots)):
-        raise folded(misused or absent)
-    return slots
+        run_job(where, job, program, record)

@@ -45,6 +45,14 @@ class Reply(Generic[R]):
     counters: dict[str, int]
 
 
+@dataclass(frozen=True)
+class Stream(Generic[R]):
+    """Takes the messages that an operation sends. The operation waits while `receive` is behind."""
+
+    kind: Any  # the type against which each is checked
+    receive: Callable[[R], Awaitable[None]]
+
+
 class CallFailed(Exception):
     """The worker is well, and the operation failed."""
 
@@ -95,17 +103,17 @@ class Session:
         inline: bool = False,
         slot: bool = False,
         timeout: float | None = None,
-        on_progress: Callable[[Json], None] | None = None,
-        on_message: Callable[[Any], Awaitable[None]] | None = None,
+        on_progress: Callable[[int], None] | None = None,
+        stream: Stream[Any] | None = None,
     ) -> Reply[R]:
         """Like `call`, with the operation's stderr, counters, progress and messages.
 
         `slot` lets it use a process that stayed from an earlier task, and stay in its turn.
-        The operation waits while `on_message` is behind. Messages are unchecked JSON values.
+        `on_progress` gets the bytes of input that are done.
         """
         timeout = self._timeout if timeout is None else timeout
         call = self._send({**request.message, "inline": inline, "slot": slot, "timeout": timeout})
-        return await self._receive(call, _reply_type(request.operation), on_progress, on_message)
+        return await self._receive(call, _reply_type(request.operation), on_progress, stream)
 
     def stop(self) -> None:
         """Ends the job's work on the host. Later calls find nothing else running."""
@@ -140,8 +148,8 @@ class Session:
         self,
         call: int,
         kind: type[R],
-        on_progress: Callable[[Json], None] | None = None,
-        on_message: Callable[[Any], Awaitable[None]] | None = None,
+        on_progress: Callable[[int], None] | None = None,
+        stream: Stream[Any] | None = None,
     ) -> Reply[R]:
         began, answered = time.monotonic(), False
         try:
@@ -151,9 +159,9 @@ class Session:
                     return self._checked(frame, kind)
                 if "ack" in frame:
                     self.link.send({"op": "ack", "id": call})
-                elif "message" in frame and on_message:
-                    await on_message(frame["message"])
-                elif type(frame.get("progress")) is dict and on_progress:
+                elif "message" in frame and stream:
+                    await stream.receive(self._convert(frame["message"], stream.kind))
+                elif type(frame.get("progress")) is int and on_progress:
                     on_progress(frame["progress"])
             raise LinkDown(self.reason)
         finally:
@@ -163,17 +171,18 @@ class Session:
             self.link.calls.pop(call, None)
 
     def _checked(self, frame: Json, kind: type[R]) -> Reply[R]:
+        reply = self._convert(frame, _Envelope)
+        if reply.problem is None:
+            return Reply(self._convert(reply.result, kind), reply.log, reply.counters)
+        raise CallFailed(self._convert({**reply.problem, "host": self.name}, Problem), reply.log)
+
+    def _convert(self, value: object, kind: type[R]) -> R:
         try:
-            reply = msgspec.convert(frame, _Envelope)
-            if reply.problem is None:
-                result = msgspec.convert(reply.result, kind, str_keys=True)
-                return Reply(result, reply.log, reply.counters)
-            problem = msgspec.convert({**reply.problem, "host": self.name}, Problem)
+            return msgspec.convert(value, kind, str_keys=True)
         except msgspec.ValidationError as error:
             details = {"reply": str(error)}
             problem = Problem(self.name, "error", "the worker sent a malformed reply", details)
             raise CallFailed(problem) from None
-        raise CallFailed(problem, reply.log)
 
     async def download(self, path: str, size: int) -> AsyncGenerator[bytes, None]:
         """A file of the job's folder. A short or missing one just gives fewer bytes."""

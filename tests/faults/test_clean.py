@@ -1,9 +1,18 @@
 """`sshmr clean` after commands other than a job were killed."""
 
+import os
+import signal
+from contextlib import suppress
+
 from tests.faults.gates import JOB, history, wait_for_no_processes
 
 
 def kill_and_clean(site, process):
+    """The workers die too, since they would remove the folders of what cannot be resumed."""
+    process.send_signal(signal.SIGSTOP)
+    for pid in site.processes():
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
     process.kill()
     process.wait()
     wait_for_no_processes(site)
@@ -45,6 +54,4 @@ def test_a_killed_rehearsal(rig):
     rig.gates.close("map")
     rehearsal = rig.site.spawn("run", "-i", "in", *JOB, "--sample", 1)
     rig.gates.wait("map")
-    rehearsal.kill()
-    rig.gates.open("map")
     kill_and_clean(rig.site, rehearsal)

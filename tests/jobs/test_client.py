@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -179,3 +180,22 @@ def test_a_fork_can_exit_and_cannot_use_the_client(ssh):
     assert (done.stdout, done.stderr) == ("45 2\n", "")
     assert logins(ssh) == [1, 1, 1]
     assert ssh.leftovers() == []
+
+
+def test_the_jobs_of_a_client_share_its_slots(make_site):
+    site = make_site(3, {"slots": 1})
+
+    def occupy(_):
+        """Ends once three hosts are busy, or were. Only one task at a time can make its folder."""
+        os.mkdir(lock := site_root / f"lock-{os.environ['SSHMR_HOST']}")
+        (site_root / f"seen-{os.environ['SSHMR_HOST']}").touch()
+        while len(list(site_root.glob("seen-*"))) < 3:
+            time.sleep(0.01)
+        time.sleep(0.05)
+        os.rmdir(lock)
+        return os.environ["SSHMR_HOST"]
+
+    site_root = site.root
+    with sshmr.connect(cluster=site.inventory) as client, ThreadPoolExecutor(6) as pool:
+        hosts = pool.map(lambda item: next(client.map(occupy, [item])), range(6))
+        assert sorted(set(hosts)) == site.cluster.names

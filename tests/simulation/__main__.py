@@ -4,9 +4,10 @@ import argparse
 import sys
 import time
 from collections import Counter
+from functools import partial
 
-from tests.simulation.scenario import draw
-from tests.simulation.world import World
+from tests.simulation.scenario import draw_jobs
+from tests.simulation.world import World, play_together
 
 
 def main():
@@ -16,15 +17,14 @@ def main():
     parser.add_argument("--trace", type=int, metavar="SEED", help="print this schedule's events")
     options = parser.parse_args()
     if options.trace is not None:
-        print(scenario := draw(options.trace))
-        World(scenario, trace=print).play()
+        print(*(jobs := draw_jobs(options.trace)), sep="\n")
+        play_together([World(job, trace=partial(print, f"job{n}")) for n, job in enumerate(jobs)])
         return 0
     seen, failures = Counter(), {}
     for seed in range(options.first, options.first + options.count):
-        scenario = draw(seed)
-        seen["recoverable"] += scenario.recoverable
         try:
-            seen.update(World(scenario).play().seen)
+            for world in play_together(list(map(World, draw_jobs(seed)))):
+                seen.update(world.seen, recoverable=world.scenario.recoverable)
         except Exception as error:
             failures.setdefault(repr(error), []).append(seed)
     for name, count in sorted(seen.items()):

@@ -68,8 +68,10 @@ class Account:
                 self.see_disk(fact.host, fact.disk)
                 self.disks[fact.host] = fact.disk
             case m.MapAdded(index=index):
-                self.specs[task := f"m{index:05}"] = m.MapSpec((), (), 0)
+                self.specs[task := m.map_id(index)] = fact.spec
                 self.writes[task] = None
+            case m.Dropped():
+                del self.writes[fact.task]
             case m.Collected():
                 self.collected.add(fact.task)
                 self.confirmed.add(fact.task)
@@ -109,7 +111,9 @@ class Referee:
         self.flying = {}  # commands whose end the scheduler awaits, by their id
         self.sessions = dict.fromkeys(world.machines, 0)
         self.down = dict.fromkeys(world.machines, world.now)  # since when
+        self.joining = set(world.scenario.joins)
         self.abandoned = set()
+        self.begun = set()  # tasks
         self.cannot_pack = set()
         self.drops, self.wipes, self.copy_failures = Counter(), Counter(), Counter()
         self.data_losses = Counter()  # by task: damaged input or output, and failed collections
@@ -127,8 +131,10 @@ class Referee:
         """Returns whether the event is stale."""
         self.event, self.ended = event, None
         match event:
-            case m.Tick():
+            case m.Tick() | m.SlotFreed():
                 return False
+            case m.HostAbsent():
+                return event.host not in self.joining
             case m.MapOffered(index=index):
                 return index != len(self.account.specs) or m.Closed() in self.world.journal
             case m.NoMoreMaps():
@@ -168,9 +174,10 @@ class Referee:
         if event.session < self.sessions[host] + is_up or host in self.abandoned:
             return True
         self.sessions[host] = event.session
-        if host not in self.down:
+        if host not in self.down or host in self.joining:
             self.drops[host] += 1
             self.down[host] = self.world.now
+        self.joining.discard(host)
         if is_up:
             del self.down[host]
             self.wipes[host] += self.account.disks.get(host, event.disk) != event.disk
@@ -182,10 +189,31 @@ class Referee:
             self.flying.keys() == scheduler.attempts.keys() | scheduler.transfers.keys(),
             "invariant 11: the scheduler awaits exactly the work that it started",
         )
+        is_in_line = any(host.claim in host.account.line for host in scheduler.hosts.values())
+        is_timed = scheduler.deadlines or scheduler.pauses or self.joining
         require(
-            self.flying or scheduler.deadlines or scheduler.pauses or scheduler.wants_map,
+            self.flying or is_timed or is_in_line or scheduler.wants_map,
             "invariant 11: an unfinished job has work in flight or a timer set",
         )
+
+    def check_lines(self):
+        """No slot stays idle while this job has a map that could use it."""
+        world, account, running = self.world, self.account, {o.task for o in self._attempts()}
+        if world.work.is_open and not (
+            world._ending or self.abandoned or any(mc.full for mc in world.machines.values())
+        ):
+            unstarted = account.writes.keys() - account.wins.keys() - running
+            for host in world.machines.keys() - self.down.keys() if unstarted else ():
+                is_idle = not any(job.referee.busy(host) for job in world.jobs.values())
+                is_waking = any(job.wakes[host] or job._ending for job in self._live_jobs())
+                is_wanted = any(not account.specs[task].hosts for task in unstarted - self.begun)
+                require(not (is_idle and is_wanted) or is_waking, "no slot idles beside a map")
+
+    def _live_jobs(self):
+        return [job for job in self.world.jobs.values() if not job.is_over]
+
+    def busy(self, host):
+        return sum(order.host == host for order in self._attempts())
 
     # Commands
 
@@ -210,8 +238,12 @@ class Referee:
         running = self._attempts()
         rivals = [other for other in running if other.task == order.task]
         require(len(rivals) <= self.world.rules.speculate, "only --speculate runs a task twice")
-        busy = sum(other.host == order.host for other in running)
-        require(busy < self.world.work.slots[order.host], "a host runs one task to a slot")
+        host, world = order.host, self.world
+        require(self.busy(host) < world.scenario.slots[host], "a host runs one task to a slot")
+        busy = {job: job.referee.busy(host) for job in world.jobs.values() if job.referee}
+        slots = max(job.scenario.slots[host] for job in busy if busy[job] or job is world)
+        require(sum(busy.values()) < slots, "a client's jobs together never overdraw a host")
+        self.begun.add(order.task)
         self._start(order.attempt, order, order.host)
 
     def _run_map(self, order):
@@ -318,10 +350,13 @@ class Referee:
     def _abandon(self, order):
         host = order.host
         require(
-            self._has_timed_out(host) or self.drops[host] > 10 or self.wipes[host] > 3,
+            host in self.world.absent
+            if host in self.joining
+            else self._has_timed_out(host) or self.drops[host] > 10 or self.wipes[host] > 3,
             "a host is given its time to come back",
         )
         self.abandoned.add(host)
+        self.joining.discard(host)
         self.down[host] = self.world.now
 
     def _stranded(self):
@@ -344,6 +379,10 @@ class Referee:
         if isinstance(self.event, m.TaskFailed) and self._is_beyond_retries(self.ended.task):
             excused.add(self.event.problem.file)
         require(excused.issuperset(fact.files), "only input that cannot be had is skipped")
+
+    def _dropped(self, fact):
+        is_hopeless = self._is_beyond_retries(fact.task) or fact.task in self._stranded()
+        require(is_hopeless, "only a map that cannot be done is dropped")
 
     def _fail(self, order):
         match order.cause:
@@ -370,6 +409,7 @@ class Referee:
         account = self.account
         require(account.wins.keys() == account.writes.keys(), "every task has a winner at the end")
         parts = {task for task, sink in account.writes.items() if sink is None}
+        parts = set() if self.world.work.is_open else parts
         require(account.collected == parts, "invariant 10: every part was verified")
         if self.world.rules.keep_remote:
             require(account.confirmed == parts, "invariant 10: kept parts are checked at the end")
@@ -393,6 +433,7 @@ CHECKS = {
     m.Coalesced: Referee._coalesced,
     m.Won: Referee._won,
     m.Revoked: Referee._revoked,
+    m.Dropped: Referee._dropped,
     m.Skipped: Referee._skipped,
     m.Placed: lambda referee, fact: referee._new_name(fact.shard),
 }

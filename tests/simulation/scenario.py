@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from sshmr.scheduler import messages as m
 from tests.simulation.faults import LASTING, PASSING
@@ -24,12 +24,24 @@ class Scenario:
     record_bytes: int = 10
     slow_host: str | None = None
     noisy: bool = False  # events are delayed, reordered and repeated
+    # For open work.
+    offers: tuple[tuple[float, m.MapSpec], ...] = ()  # each map, and when it is first offered
+    joins: dict[str, float] = field(default_factory=dict)  # when each late host is set up
+    absent: tuple[str, ...] = ()  # those for which that fails
+    late_slots: dict[str, int] = field(default_factory=dict)
+    cancelled_at: float | None = None
+
+    @property
+    def slots(self):
+        return self.work.slots | self.late_slots
 
     @property
     def recoverable(self):
         """Whether the job has to succeed, and in full, with no help from its user."""
         kinds = Counter(kind for _, kind, _ in self.faults)
         lasting = [(kind, host) for _, kind, host in self.faults if kind in LASTING]
+        if self.joins.keys() == self.slots.keys() or (self.joins and lasting):
+            return False  # a passing fault may keep a host from joining
         if lasting:
             (kind, host), *more = lasting
             holders = [spec.hosts for spec in self.work.maps] + [tuple(self.work.slots)]
@@ -42,9 +54,37 @@ class Scenario:
         )
 
 
-def draw(seed):
+def draw_jobs(seed):
+    """A client's jobs: for half of the seeds one closed job, and else up to three of any kind."""
+    rng, first = random.Random(f"client {seed}"), draw(seed)
+    if rng.random() < 0.5:
+        return [first]
+    others = (draw(rng.getrandbits(40), len(first.slots)) for _ in range(rng.choice((0, 1, 1, 2))))
+    return [_opened(rng, job) if rng.random() < 0.6 else job for job in (first, *others)]
+
+
+def _opened(rng, job):
+    names, offers, time = list(job.slots), [], 0.0
+    late = [name for name in names if rng.random() < 0.4]
+    for number in range(rng.choice((0, 1, 3, 8, 20))):
+        time += rng.choice((0, 0, 0, 0.7, 5))
+        is_bound = rng.random() < 0.3
+        offers.append((time, m.MapSpec((number,) * is_bound, (rng.choice(names),) * is_bound, 0)))
+    return replace(
+        job,
+        work=m.Work({n: 0 if n in late else job.slots[n] for n in names}, is_open=True),
+        offers=tuple(offers),
+        joins={name: rng.choice((0, 0.3, 3, 2 * HOST_TIMEOUT)) for name in late},
+        absent=tuple(name for name in late if rng.random() < 0.2),
+        late_slots={name: job.slots[name] for name in late},
+        cancelled_at=rng.uniform(0, 10) if rng.random() < 0.2 else None,
+        crashes=(),
+    )
+
+
+def draw(seed, hosts=None):
     rng = random.Random(seed)
-    names = [f"h{n}" for n in range(rng.choice((1, 2, 2, 3, 3, 3, 4)))]
+    names = [f"h{n}" for n in range(hosts or rng.choice((1, 2, 2, 3, 3, 3, 4)))]
     slots = {name: rng.choice((1, 1, 2)) for name in names}
     work = m.Work(slots, _draw_maps(rng, names), _draw_shuffles(rng))
     rules = m.Policy(

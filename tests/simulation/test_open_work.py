@@ -1,40 +1,48 @@
-"""Work whose maps are offered as it goes, as a sweep's are, in the seeded schedules of faults."""
+"""Open work, and jobs that share a client's slots, in the seeded schedules of faults."""
 
 import random
 from collections import Counter
-from dataclasses import replace
+
+import pytest
 
 from sshmr.scheduler import messages as m
+from sshmr.scheduler.capacity import Account
 from sshmr.sweep.batches import Batcher
-from tests.simulation.referee import require
-from tests.simulation.scenario import draw
-from tests.simulation.world import World
-
-MAPS = 9
+from tests.simulation.referee import Violation
+from tests.simulation.scenario import Scenario, draw_jobs
+from tests.simulation.world import World, play_together
 
 
-class OpenWorld(World):
-    def _handle(self, event):
-        super()._handle(event)
-        while not self._ending and self.scheduler.wants_map:
-            index, started = len(self.scheduler.ledger.maps), self.seen["RunMap"]
-            offer = m.MapOffered(index) if index < MAPS else m.NoMoreMaps()
-            super()._handle(offer)
-            if index < MAPS and not self._ending:
-                require(self.seen["RunMap"] == started + 1, "a map that was wanted starts at once")
-                super()._handle(offer)  # a repeat, which must change nothing
-
-    def _check_result(self):
-        require(len(self.scheduler.ledger.parts()) == MAPS, "open work ends only once it is closed")
+def play(seeds):
+    worlds = (world for seed in seeds for world in play_together([*map(World, draw_jobs(seed))]))
+    return sum((world.seen for world in worlds), Counter())
 
 
-def test_open_work_keeps_every_invariant():
-    seen = Counter()
-    for scenario in map(draw, range(400)):
-        work = m.Work(scenario.work.slots, (), (), is_open=True)
-        seen += OpenWorld(replace(scenario, work=work)).play().seen
-    assert seen["finished"] == 400
-    assert all(seen[turn] for turn in ("crashed", "Abandon", "Revoked", "Cancel", "fill_disk"))
+def test_every_invariant_holds():
+    seen = play(range(600))
+    turns = "MapAdded Dropped Wake Abandon Cancel cancelled crashed fill_disk"
+    assert [turn for turn in turns.split() if not seen[turn]] == []
+
+
+def test_a_host_that_is_overdrawn_is_noticed(monkeypatch):
+    monkeypatch.setattr(Account, "_fits", lambda account, claim: True)
+    with pytest.raises(Violation, match="overdraw"):
+        play(range(600))
+
+
+def test_a_job_that_is_not_woken_is_noticed(monkeypatch):
+    monkeypatch.setattr(World, "_wake", lambda world, order: None)
+    with pytest.raises(Violation, match=r"no slot idles|the job ends"):
+        play(range(600))
+
+
+def test_a_short_job_does_not_wait_for_the_end_of_a_long_one():
+    def job(maps, start):
+        offers = ((start, m.MapSpec((), (), 0)),) * maps
+        return World(Scenario(0, m.Work({"a": 2}, is_open=True), m.Policy(), [], offers=offers))
+
+    long, short = play_together([job(100, 0), job(2, 3)])
+    assert short.now < 8 < 40 < long.now
 
 
 def test_every_item_is_settled_once_however_batches_end():

@@ -2,6 +2,7 @@
 
 When the coordinator dies, the user resumes the job. When the job fails, the user first mends what
 is broken, or goes without a lost host. So every scenario ends with a result to check.
+Open work cannot be resumed, so it is checked however it ends. Several worlds may share one client.
 """
 
 import heapq
@@ -14,6 +15,7 @@ import msgspec
 
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
+from sshmr.scheduler.capacity import Capacity
 from tests.simulation import records
 from tests.simulation.faults import FAULTS
 from tests.simulation.machine import Link, Machine, Trouble
@@ -22,6 +24,19 @@ from tests.simulation.referee import Referee, require
 TICK_SECONDS = 0.5
 SILENCE_SECONDS = 1.0  # until heartbeats find a dead link
 MAX_SECONDS = 2000
+
+
+def play_together(worlds):
+    """Runs the worlds as jobs of one client, on one clock."""
+    capacity, jobs = Capacity(), {f"job{n}": world for n, world in enumerate(worlds)}
+    for name, world in jobs.items():
+        world.name, world.capacity, world.jobs = name, capacity, jobs
+    for world in worlds:
+        world.begin_run()
+    while going := [world for world in worlds if not world.is_over]:
+        min(going, key=lambda world: world.next_time).step()
+    require(not any(a.used or a.line for a in capacity.values()), "every slot is given back")
+    return worlds
 
 
 class World:
@@ -38,42 +53,76 @@ class World:
         self.read_by = {}  # by attempt: the pieces that it read
         self.seen = Counter()  # commands, faults and endings, by name
         self.writes = 0
+        self.is_over = False
+        self.referee = None
+        self.absent = set()  # hosts that could not join
+        self.wakes = Counter()  # by host: those that are on their way to this job
         self._make_scheduler, self._trace = make_scheduler, trace
         self._faults = scenario.faults[::-1]
         self._agenda = []
         self._serial = self._events = self._durable = self._runs = 0
 
     def play(self):
-        while (ending := self._run_coordinator()) != "finished":
-            self._lose_unsynced_facts()
-            if ending.startswith("failed"):
-                require(not self.scenario.recoverable, "a recoverable schedule succeeds")
-                self._mend(ending)
-        self._check_result()
-        return self
+        return play_together([self])[0]
 
     # The coordinator
 
-    def _run_coordinator(self):
+    def begin_run(self):
         self._runs += 1
         self._ending = None
-        self._referee = Referee(self)
-        self.scheduler = self._make_scheduler(self.work, self.rules, self._read_journal())
-        self._obey(self.scheduler.start(self.now, self._referee.lost_parts))
+        self.referee = Referee(self)
+        journal, client = self._read_journal(), (self.capacity, self.name)
+        self.scheduler = self._make_scheduler(self.work, self.rules, journal, *client)
+        self._obey(self.scheduler.start(self.now, self.referee.lost_parts))
         for machine in self.machines.values():
             machine.link.state = "dead"
             machine.link = Link()
-            self._after(0, self._connect, machine)
+            self._after(self.scenario.joins.get(machine.name, 0), self._connect, machine)
         self._after(TICK_SECONDS, self._tick)
-        while not self._ending:
-            self.now, _, run, action, arguments = heapq.heappop(self._agenda)
-            if run in (None, self._runs):
-                action(*arguments)
-            while self._faults and self._faults[-1][0] <= self._events and not self._ending:
-                _, kind, host = self._faults.pop()
-                self._note(kind, host)
-                FAULTS[kind](self, self.machines[host])
-        return self._ending
+        if self.scenario.cancelled_at is not None:
+            self._after(self.scenario.cancelled_at, self.end_run, "cancelled")
+
+    @property
+    def next_time(self):
+        return self.now if self._ending else self._agenda[0][0]
+
+    def step(self):
+        if self._ending:
+            return self._after_run(self._ending)
+        self.now, _, run, action, arguments = heapq.heappop(self._agenda)
+        if run in (None, self._runs):
+            action(*arguments)
+        while self._faults and self._faults[-1][0] <= self._events and not self._ending:
+            _, kind, host = self._faults.pop()
+            self._note(kind, host)
+            FAULTS[kind](self, self.machines[host])
+
+    def _after_run(self, ending):
+        self.referee.flying.clear()
+        self.wakes.clear()
+        for wake in self.scheduler.stop():
+            self._wake(wake)
+        if ending.startswith("failed"):
+            require(not self.scenario.recoverable, "a recoverable schedule succeeds")
+        self.is_over = self.work.is_open or ending == "finished"
+        if self.work.is_open:
+            return self._check_open_work(ending)
+        if ending == "finished":
+            return self._check_result()
+        self._lose_unsynced_facts()
+        if ending.startswith("failed"):
+            self._mend(ending)
+        self.begin_run()
+
+    def _wake(self, order):
+        other = self.jobs[order.job]
+        other.now = max(other.now, self.now)
+        other.wakes[order.host] += 1
+        other._after(0, other._take_turn, order.host)
+
+    def _take_turn(self, host):
+        self.wakes[host] -= 1
+        self._handle(m.SlotFreed(host))
 
     def end_run(self, ending):
         self._note(ending)
@@ -113,6 +162,7 @@ class World:
         require(self.now < MAX_SECONDS, "invariant 11: the job ends")
         self._after(TICK_SECONDS, self._tick)
         self._handle(m.Tick(self.now))
+        self.referee.check_lines()
 
     def _post(self, event):
         delay = 0.0
@@ -123,7 +173,21 @@ class World:
         self._after(delay, self._handle, event)
 
     def _handle(self, event):
-        stale = self._referee.hear(event)
+        self._hand_over(event)
+        offers, ledger = self.scenario.offers, self.scheduler.ledger
+        while not self._ending and self.scheduler.wants_map:
+            if ledger.offers == len(offers):
+                self._hand_over(m.NoMoreMaps())
+            elif offers[ledger.offers][0] <= self.now:
+                self._hand_over(offer := m.MapOffered(ledger.offers, offers[ledger.offers][1]))
+                self._hand_over(offer)  # a repeat, which must change nothing
+            else:
+                break
+
+    def _hand_over(self, event):
+        if self._ending:
+            return
+        stale = self.referee.hear(event)
         commands = self.scheduler.handle(event)
         if self._trace and (commands or not isinstance(event, m.Tick)):
             self._trace(f"{self.now:8.2f} <- {event}")
@@ -131,20 +195,20 @@ class World:
             self.seen["stale"] += 1
             require(not commands, "invariant 4: a stale or repeated event changes nothing")
         else:
-            self._events += not isinstance(event, m.Tick)
+            self._events += not isinstance(event, m.Tick | m.SlotFreed)
         self._obey(commands)
 
     def _obey(self, commands):
         for command in commands:
-            if self._ending:
-                return
+            if self._ending and not isinstance(command, m.Wake):
+                continue
             if self._trace:
                 self._trace(f"{self.now:8.2f}    -> {command}")
             self.seen[type(command).__name__] += 1
-            self._referee.judge(command)
+            self.referee.judge(command)
             self._carry_out(command)
         if not self._ending:
-            self._referee.check_state(self.scheduler)
+            self.referee.check_state(self.scheduler)
 
     def _carry_out(self, command):
         if isinstance(command, m.Fact):
@@ -162,6 +226,8 @@ class World:
             case m.DropShard():
                 self._durable = len(self.journal)
                 self.machines[command.host].shards.pop(command.shard, None)
+            case m.Wake():
+                self._wake(command)
             case m.Finish():
                 self.end_run("finished")
             case m.Abort():
@@ -169,7 +235,7 @@ class World:
 
     def _write(self, fact):
         self.journal.append(fact)
-        self._referee.account.apply(fact)
+        self.referee.account.apply(fact)
         self.writes += 1
         if self.writes in self.scenario.crashes:
             self.end_run("crashed")
@@ -179,7 +245,11 @@ class World:
     # Connections
 
     def _connect(self, machine):
-        if machine.name in self._referee.abandoned or machine.away_until == inf:
+        is_joining = machine.name in self.scenario.joins and not machine.link.session
+        if is_joining and (machine.name in self.scenario.absent or machine.away_until > self.now):
+            self.absent.add(machine.name)
+            return self._post(m.HostAbsent(machine.name))
+        if machine.name in self.referee.abandoned or machine.away_until == inf:
             return
         if machine.away_until > self.now:
             self._after(machine.away_until - self.now + 0.01, self._connect, machine)
@@ -187,7 +257,8 @@ class World:
         if machine.link.session or self._runs > 1:
             self._sweep(machine)
         machine.link = Link(machine.link.session + 1, "up")
-        self._post(m.HostUp(machine.name, machine.link.session, f"disk{machine.disk}"))
+        slots = self.scenario.slots[machine.name]
+        self._post(m.HostUp(machine.name, machine.link.session, f"disk{machine.disk}", slots))
         if machine.after_connecting:
             self._after(0.1, machine.after_connecting, self, machine)
 
@@ -195,7 +266,7 @@ class World:
         """On a reconnection the driver deletes what the journal does not mention."""
         self._durable = len(self.journal)
         won = {fact.attempt for fact in self.journal if isinstance(fact, m.Won)}
-        placed = set(self._referee.account.shard_of.values())
+        placed = set(self.referee.account.shard_of.values())
         machine.outputs = {name: kept for name, kept in machine.outputs.items() if name in won}
         machine.shards = {name: kept for name, kept in machine.shards.items() if name in placed}
 
@@ -224,7 +295,7 @@ class World:
         if any(machine.boots != boots for machine, _, boots in ends):
             return
         heard = all(link.state in ("up", "deaf") for _, link, _ in ends)
-        if (heard and name in self._referee.flying) or self.rng.random() < 0.5:
+        if (heard and name in self.referee.flying) or self.rng.random() < 0.5:
             try:
                 event = work(order)
             except Trouble as trouble:
@@ -264,6 +335,14 @@ class World:
         return m.PartCollected(order.transfer)
 
     # The result
+
+    def _check_open_work(self, ending):
+        ends = Counter(f.task for f in self.journal if isinstance(f, m.Won | m.Dropped))
+        require(set(ends.values()) <= {1}, "a map of open work ends once")
+        if ending == "finished":
+            require(len(ends) == len(self.scenario.offers), "open work ends when all its maps have")
+            kept = self.scheduler.ledger.tasks, self.scheduler.ledger.maps, self.scheduler.tries
+            require(not any(kept), "open work forgets what has ended")
 
     def _check_result(self):
         ledger, scenario = self.scheduler.ledger, self.scenario

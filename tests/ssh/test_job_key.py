@@ -13,12 +13,13 @@ import pytest
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import Background
-from sshmr.coordinator.fleet import Fleet, on_each
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import on_each
 from sshmr.coordinator.shuffle import job_key, route_failures
 from sshmr.coordinator.shuffle.routes import Routes
 from sshmr.inventory import load_inventory
 from sshmr.job.options import Job
-from sshmr.store.record import JobRequest
+from sshmr.store.record import JobRecord, JobRequest
 from tests.support.shuffles import HeldJob, count_words, deal_words
 from tests.support.site import wait_for
 from tests.support.sshd import USER
@@ -155,7 +156,9 @@ def test_the_key_expires_whatever_the_users_zone_and_is_renewed_for_a_late_login
     target.options["SetEnv"] = f"HOME={target.home} PATH={target.bin_dir}:/usr/bin TZ=WEST+12"
     target.restart()
     client = Client(load_inventory(site.inventory))
-    fleet = Fleet(client, "20270101-abc", JobRequest(1, 0, Job(), client.cluster, ""))
+    record = JobRecord(site.root / "20270101-abc")
+    record.request = JobRequest(1, 0, Job(), client.cluster, "")
+    fleet = Fleet(client, record)
     first, second, third = nodes = fleet.nodes.values()
 
     async def log_in(routes, source):

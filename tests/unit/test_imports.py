@@ -40,7 +40,8 @@ def test_the_scheduler_imports_nothing_that_does_io():
         "math",
         "typing",
     }
-    assert {name.split(".")[0] for name in imports_of("scheduler")} - pure == {"msgspec"}
+    others = {name for name in imports_of("scheduler") if name.split(".")[0] not in pure}
+    assert others == {"msgspec", "sshmr.worker.task.report"}  # which holds only types
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["oldest", "newest"])
@@ -72,9 +73,9 @@ def test_no_folder_is_crowded():
 
 
 def test_no_two_classes_share_a_name():
-    """A client and a session have a class on each side of the library's or the worker's edge."""
+    """Three have a class on each side of the library's or the worker's edge."""
     sources = (path.read_text() for path in (REPOSITORY / "sshmr").rglob("*.py"))
     classes = (node for text in sources for node in ast.parse(text).body)
     names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
     repeated = {name for name, count in names.items() if count > 1 and not name.startswith("_")}
-    assert repeated == {"Client", "Session"}
+    assert repeated == {"Client", "Program", "Session"}

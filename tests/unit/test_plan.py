@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sshmr.errors import BadInputPath
 from sshmr.job import plan
-from sshmr.job.sightings import Sighting, distinct_files
+from sshmr.job.listed_files import ListedFile, distinct_files
 
 SLOTS = {"a": 1, "b": 16}
 FILE = st.builds(
@@ -39,21 +39,21 @@ def test_tasks_cover_each_byte_once_on_hosts_that_have_it(files, repeatable, who
 
 def test_copies_join_through_a_name_or_an_identity():
     def seen(host, name, identity):
-        return Sighting(host, {"identity": identity, "size": 1, "ends": "e"}, name)
+        return ListedFile(host, {"identity": identity, "size": 1, "ends": "e"}, name)
 
-    sightings = [
+    listed = [
         seen("a", "x", "1"),
         seen("b", "link", "2"),
         seen("b", "x", "2"),
         seen("c", "y", "3"),
     ]
-    assert sorted(file.hosts for file in distinct_files(sightings, [])) == [("a", "b"), ("c",)]
+    assert sorted(file.hosts for file in distinct_files(listed, [])) == [("a", "b"), ("c",)]
 
 
 def test_a_mounted_file_is_known_while_it_grows_and_on_its_server():
     def seen(host, identity, size, age):
         file = {"identity": identity, "inode": 7, "size": size, "ends": "", "path": "a"}
-        return Sighting(host, {**file, "real_path": "/srv/logs/a", "mtime_ns": now - age})
+        return ListedFile(host, {**file, "real_path": "/srv/logs/a", "mtime_ns": now - age})
 
     now, hour = time.time_ns(), 3600 * 10**9
     client = "network:7:5:1:/logs/a"

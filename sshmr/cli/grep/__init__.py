@@ -13,7 +13,8 @@ from sshmr.cli.grep.perlisms import refuse_perlisms
 from sshmr.cli.grep.printer import Printer
 from sshmr.cli.grep.receipt import ERROR, conclude, say_unfinished
 from sshmr.cli.job_options import WHERE, host_options, job_options
-from sshmr.coordinator.commands.grep import Receipt, search
+from sshmr.coordinator.commands.grep import GrepJob, Receipt
+from sshmr.coordinator.lifecycle import run_job
 from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import choose_cluster
 from sshmr.job.options import make_job
@@ -94,13 +95,13 @@ def grep(
     receipt = Receipt()
     try:
         where = choose_cluster(cluster, hosts)
-        job = make_job(format="raw", input=globs, **options)
+        job = make_job(format="raw", input=globs, program="grep", allow_partial=True, **options)
         if not (job.names_input or any(host.inputs for host in where.hosts)):
             raise UsageError(
                 "there is nothing to search",
                 next="name the hosts' files after the pattern, in quotes, or use --source",
             )
-        search(job, where, query, printer, receipt)
+        run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))
         return conclude(receipt, printer.matches, len(where.hosts))
     except SshmrError as error:
         error.exit_status = ERROR  # since 1 means that nothing matched

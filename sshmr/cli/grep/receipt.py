@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from sshmr.cli.terminal import say
 from sshmr.coordinator.commands.grep import Receipt
-from sshmr.coordinator.explain import barren_hosts, folded, listed
+from sshmr.coordinator.explain import folded, hosts_without_input, listed
 from sshmr.coordinator.output.stderr import fold_stderr
 from sshmr.errors import UsageError, labelled
 from sshmr.inventory import fold_hosts
@@ -22,7 +22,7 @@ def conclude(receipt: Receipt, matches: int, hosts: int) -> int:
     if misused and not (receipt.files or matches):
         raise folded(misused)
     gaps = list(_gaps(receipt))
-    rows = [*gaps, *barren_hosts(receipt.unmatched, receipt.without_inputs)]
+    rows = [*gaps, *hosts_without_input(receipt.unmatched, receipt.without_inputs)]
     if stderr := fold_stderr(receipt.logs):
         rows.append(("stderr", stderr))
     found = f"{matches:,} {'match' if matches == 1 else 'matches'}"

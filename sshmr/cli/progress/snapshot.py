@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sshmr.coordinator.driver import Driver
-from sshmr.job.options import Job
+from sshmr.coordinator.planned import PlannedJob
+from sshmr.scheduler import Scheduler
 from sshmr.scheduler.in_flight import Attempt
 from sshmr.scheduler.ledger import Exchange, Task
 from sshmr.scheduler.policy import Pace
@@ -34,22 +34,20 @@ class Snapshot:
 
 
 class Observer:
-    """Reads the driver, and so belongs to the thread of its loop."""
+    """Reads the scheduler, and so belongs to the thread of its loop."""
 
     def __init__(self) -> None:
         self._pace = Pace()
         self._running: dict[str, Attempt] = {}
         self._map_bytes: dict[str, int] = {}
 
-    def note_finished(self, driver: Driver) -> None:
-        scheduler = driver.scheduler
+    def note_finished(self, scheduler: Scheduler) -> None:
         for attempt in self._running.values():
             if attempt.task.winner and attempt.task.winner.attempt == attempt.id:
                 self._pace.note(attempt.task, scheduler.now - attempt.started)
         self._running = dict(scheduler.attempts)
 
-    def snapshot(self, driver: Driver, job: Job) -> Snapshot:
-        scheduler = driver.scheduler
+    def snapshot(self, program: PlannedJob, scheduler: Scheduler) -> Snapshot:
         counters: Counter[str] = Counter()
         for task in scheduler.ledger.tasks.values():
             if task.winner and task.winner.report["counters"]:
@@ -61,16 +59,16 @@ class Observer:
         ]
         return Snapshot(
             scheduler.now,
-            list(self._phases(driver, job)),
-            dict(self._hosts(driver)),
-            dict(driver.reasons),
+            list(self._phases(program, scheduler)),
+            dict(self._hosts(scheduler)),
+            {name: node.error.message for name, node in program.fleet.nodes.items() if node.error},
             min(deadlines, default=None),
             dict(sorted(counters.items())),
         )
 
-    def _hosts(self, driver: Driver) -> Iterator[tuple[str, str]]:
-        now = driver.scheduler.now
-        for name, host in driver.scheduler.hosts.items():
+    def _hosts(self, scheduler: Scheduler) -> Iterator[tuple[str, str]]:
+        now = scheduler.now
+        for name, host in scheduler.hosts.items():
             ages = ((attempt.task, now - attempt.started) for attempt in host.running.values())
             if host.state != "up":
                 yield name, host.state
@@ -79,17 +77,17 @@ class Observer:
             else:
                 yield name, "busy" if host.running or host.transfers else "idle"
 
-    def _phases(self, driver: Driver, job: Job) -> Iterator[Phase]:
-        ledger, plan = driver.scheduler.ledger, driver.plan
+    def _phases(self, program: PlannedJob, scheduler: Scheduler) -> Iterator[Phase]:
+        ledger, plan = scheduler.ledger, program.plan
         if not self._map_bytes:
             sizes = (sum(part.end - part.start for part in ranges) for ranges in plan.maps)
             self._map_bytes = {t.id: size for t, size in zip(ledger.maps, sizes, strict=True)}
         underway: dict[str, int] = defaultdict(int)
-        for name, attempt in driver.scheduler.attempts.items():
+        for name, attempt in scheduler.attempts.items():
             task = attempt.task.id
-            underway[task] = max(underway[task], driver.progress.get(name, 0))
+            underway[task] = max(underway[task], program.progress.get(name, 0))
         yield _tasks_phase("map", ledger.maps, self._map_bytes, underway)
-        steps = len(plan.shuffles) - bool(job.top)  # whose own shuffle is tiny
+        steps = len(plan.shuffles) - bool(program.job.top)  # whose own shuffle is tiny
         for stage in range(1, len(plan.shuffles) + 1):
             suffix = f" {stage}" if steps > 1 else ""
             if stage <= steps:

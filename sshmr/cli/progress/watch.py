@@ -8,27 +8,27 @@ import termios
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sshmr.cli.progress import display
 from sshmr.cli.progress.snapshot import Observer, Snapshot
 from sshmr.cli.summary import conclude
 from sshmr.cli.terminal import say, write_results
-from sshmr.coordinator import lifecycle
 from sshmr.coordinator.client import Client
-from sshmr.coordinator.driver import Driver
-from sshmr.coordinator.job_run import Consumer, PlannerFactory
-from sshmr.coordinator.planning.discovery import Discovery
+from sshmr.coordinator.lifecycle import Factory, run_job
+from sshmr.coordinator.planned import PlannedJob
+from sshmr.coordinator.planning.steps import StepsJob
+from sshmr.coordinator.program import Program
 from sshmr.coordinator.watcher import Watcher
 from sshmr.errors import Interrupted
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
+from sshmr.scheduler import Scheduler
 from sshmr.store.history import AttemptEvent, HistoryEvent
+from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
 from sshmr.wording import clock
-from sshmr.worker.runtime.protocol import Json
 
 if TYPE_CHECKING:
     from sshmr.cli.progress.panel import Panel
@@ -47,34 +47,28 @@ WAITS = {
 }
 
 
-def start_job(
-    job: Job,
-    cluster: Cluster,
+def watch(
+    where: Client | Cluster,
+    job: Job | None,
+    make_program: Factory[Manifest],
     quiet: bool = False,
     verbose: bool = False,
-    planner: PlannerFactory = Discovery,
+    record: JobRecord | None = None,
 ) -> int:
-    """Runs a new job with its progress, result and summary. Returns the exit status."""
-    record = JobRecord.create()
-
-    def run(consume: Consumer, watcher: Watcher) -> Json:
-        with Client(cluster) as client:
-            return lifecycle.start(client, record, job, consume, watcher, planner)
-
-    return watch(record, run, quiet, verbose)
-
-
-def watch(
-    record: JobRecord, run: Callable[[Consumer, Watcher], Json], quiet: bool, verbose: bool
-) -> int:
+    """As `run_job`, with the job's progress and summary. Returns the exit status."""
+    record = record or JobRecord.create()
     try:
         with Progress(record, quiet, verbose) as progress:
-            manifest = run(progress.write_results, progress)
+            manifest = run_job(where, job, make_program, record, progress)
     except Interrupted as interruption:
         if not interruption.manifest:
             raise
         manifest = interruption.manifest
     return conclude(record, manifest, quiet)
+
+
+def start_job(job: Job, cluster: Cluster, quiet: bool = False, verbose: bool = False) -> int:
+    return watch(cluster, job, lambda fleet: StepsJob(fleet, write_results), quiet, verbose)
 
 
 class Progress(Watcher):
@@ -103,27 +97,24 @@ class Progress(Watcher):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
-
-    def write_results(self, blocks: Iterator[bytes]) -> None:
-        self._stop()  # stdout may be the same terminal
-        write_results(blocks)
+        self.released()
 
     def phase(self, name: str) -> None:
         self._phase = name, time.monotonic()
 
-    def tick(self, driver: Driver) -> None:
-        if self._quiet:
+    def tick(self, program: Program[Any], scheduler: Scheduler) -> None:
+        if self._quiet or not isinstance(program, PlannedJob):
             return
-        self._observer.note_finished(driver)
-        if not self._snapshot or driver.scheduler.now - self._snapshot.now >= FRAME_SECONDS:
-            self._snapshot = self._observer.snapshot(driver, self._record.request.job)
+        self._observer.note_finished(scheduler)
+        if not self._snapshot or scheduler.now - self._snapshot.now >= FRAME_SECONDS:
+            self._snapshot = self._observer.snapshot(program, scheduler)
 
     def event(self, event: HistoryEvent) -> None:
         if not self._quiet:
             self._events.append(event)
 
-    def _stop(self) -> None:
+    def released(self) -> None:
+        """Stops drawing, since the result may go to the same terminal."""
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join()

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import os
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sshmr.coordinator.commands.visit import visit
+from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import Background, to_the_end
 from sshmr.coordinator.explain import listed
-from sshmr.coordinator.fleet import Fleet, Node, on_each
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.lifecycle import open_job
+from sshmr.coordinator.nodes import Node, on_each
 from sshmr.coordinator.planning.search import NO_FOLDER, missing_folders
 from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.route_failures import RouteFailure
 from sshmr.coordinator.shuffle.routes import Routes
 from sshmr.errors import HostError, SshmrError
 from sshmr.inventory import Cluster, fold_hosts
+from sshmr.job.listed_files import ListedFile, seen_twice
 from sshmr.job.options import Job
-from sshmr.job.sightings import Sighting, seen_twice
-from sshmr.store.record import FORMAT, JobRecord, JobRequest
 from sshmr.store.refusals import Refusals
 from sshmr.transport.bootstrap import NoPython
 from sshmr.transport.link import LinkDown
@@ -80,14 +80,12 @@ class Findings:
 
 
 def examine(cluster: Cluster, patterns: Sequence[str], accept_new: bool) -> Findings:
-    record = JobRecord.create(listed=False)
     wanted = {host.name: patterns or host.inputs for host in cluster.hosts}
-    with record.locked():
-        job = Job(task_timeout=PATIENCE_SECONDS)
-        record.save("job", JobRequest(FORMAT, time.time(), job, cluster, code=""))
-        findings = visit(record, lambda fleet: _examine(fleet, wanted), accept_new)
-    for host in record.last_status().unclean if record.folder.exists() else ():
-        lost = HostError("the check could not tidy up", next=f"sshmr clean {record.id}")
+    job = Job(task_timeout=PATIENCE_SECONDS)
+    with Client(cluster, accept_new=accept_new) as client, open_job(client, job) as fleet:
+        findings = fleet.run(lambda: _examine(fleet, wanted))
+    for host in fleet.unclean:
+        lost = HostError("the check could not tidy up", next=f"sshmr clean {fleet.job_id}")
         findings.errors.setdefault(host, lost)
     _judge_input(findings, wanted)
     findings.notes = list(_notes(findings, cluster))
@@ -173,7 +171,7 @@ def _judge_input(findings: Findings, patterns: Mapping[str, Sequence[str]]) -> N
     matched = {
         p for host in listings for p in patterns[host] if p not in listings[host]["unmatched"]
     }
-    owners: dict[str, Sighting] = {}
+    owners: dict[str, ListedFile] = {}
     for host in filter(listings.__contains__, findings.hosts):
         if nowhere := [p for p in patterns[host] if p not in matched]:
             error = HostError(
@@ -186,7 +184,7 @@ def _judge_input(findings: Findings, patterns: Mapping[str, Sequence[str]]) -> N
                 error = HostError(NO_FOLDER, folder=path, next="mount it, or leave the host out")
                 findings.errors.setdefault(host, error)
         for file in listings[host]["files"]:
-            first = owners.setdefault(file["identity"], Sighting(host, dict(file)))
+            first = owners.setdefault(file["identity"], ListedFile(host, file))
             if first.host != host and host not in findings.errors:
                 findings.errors[host] = seen_twice(first, host)
 

@@ -1,45 +1,34 @@
-"""`sshmr grep`: map tasks whose findings are passed on as they come.
+"""The program of `sshmr grep`: open work, whose findings are passed on as they come.
 
-A job's scheduler starts once every host has listed its files. Here no host may wait for another,
-and no task can move, so each host lists, searches and retries by itself.
+No host waits for another. Each joins once it has listed its files, and its maps are offered then.
 """
 
 from __future__ import annotations
 
 import asyncio
-import itertools
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import msgspec
-from msgspec.structs import replace
-
-from sshmr.coordinator.commands.visit import visit
-from sshmr.coordinator.explain import tail
-from sshmr.coordinator.fleet import Fleet, Node, as_error
+from sshmr.coordinator.explain import failure_reason, tail
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Action, Node
 from sshmr.coordinator.planning.search import FileSearch
-from sshmr.coordinator.planning.sources import failure_reason
-from sshmr.coordinator.submission import submit
-from sshmr.errors import HostError, SshmrError, UsageError
-from sshmr.inventory import Cluster
-from sshmr.job.options import Job
-from sshmr.job.payload import Payload
+from sshmr.coordinator.program import Program
+from sshmr.errors import HostUnreachable, SshmrError, UsageError
 from sshmr.job.plan import Omission, PlannedFile, plan_maps
-from sshmr.store.record import JobRecord
-from sshmr.transport.link import LinkDown, in_thread
-from sshmr.transport.session import CallFailed
+from sshmr.scheduler import Scheduler
+from sshmr.scheduler import messages as m
+from sshmr.transport.link import in_thread
+from sshmr.transport.session import CallFailed, Reply, Stream
 from sshmr.worker.grep.matching import is_plain_word
 from sshmr.worker.grep.search import GrepMessage, GrepSpec, Matches, check_pattern
-from sshmr.worker.inputs import InputFile
+from sshmr.worker.inputs import InputFile, Split
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.task.tasks import AttemptSpec, run_map
-
-TICK_SECONDS = 0.1
+from sshmr.worker.task.report import Report
 
 
 class Audience(Protocol):
@@ -51,7 +40,7 @@ class Audience(Protocol):
 
 @dataclass
 class Receipt:
-    """Filled in as the search goes, so that it can be read after an interruption too."""
+    """Filled in however the search ends, so that it can be read after an interruption too."""
 
     unfinished: set[str] = field(default_factory=set)  # hosts
     files: int = 0  # searched to their ends
@@ -65,178 +54,119 @@ class Receipt:
     logs: list[tuple[str, str]] = field(default_factory=list)  # hosts, with their stderr
 
 
-def search(
-    job: Job, cluster: Cluster, query: GrepSpec, audience: Audience, receipt: Receipt
-) -> None:
-    job = replace(job, program="grep", resumable=False, allow_partial=True)
-    record = JobRecord.create()
-    with record.locked():
-        payload = submit(record, job, cluster)
-
-        async def work(fleet: Fleet) -> None:
-            files = FileSearch(fleet, record, job)
-            await _Search(fleet, files, payload, query, audience, receipt).run()
-
-        visit(record, work)
-
-
-class _Search:
-    def __init__(
-        self,
-        fleet: Fleet,
-        files: FileSearch,
-        payload: Payload,
-        query: GrepSpec,
-        audience: Audience,
-        receipt: Receipt,
-    ) -> None:
-        self.fleet, self.payload, self.query, self.receipt = fleet, payload, query, receipt
-        self.files = files
-        self.listed: list[Node] = []
-        self._audience = audience
+class GrepJob(Program[None]):
+    def __init__(self, fleet: Fleet, query: GrepSpec, audience: Audience, receipt: Receipt) -> None:
+        super().__init__(fleet)
+        self._query, self._audience, self._receipt = query, audience, receipt
+        self._search = FileSearch(fleet, fleet.job)
+        self._listed: dict[str, list[InputFile]] = {}  # by host, until their maps are offered
+        self._files: dict[str, dict[int, InputFile]] = {}  # those not yet searched, by host
+        self._shown: dict[tuple[str, int], int] = defaultdict(int)  # each file's last line
+        self._maps: dict[int, m.MapSpec] = {}
         self._turn = asyncio.Lock()
-        self._hosts: list[asyncio.Future[None]] = []
 
-    async def run(self) -> None:
-        self.receipt.unfinished.update(self.fleet.nodes)
-        self._hosts = [asyncio.ensure_future(self._on(node)) for node in self.fleet.nodes.values()]
-        try:
-            running = set(self._hosts)
-            while running and not self.receipt.stopped:
-                done, running = await asyncio.wait(running, timeout=TICK_SECONDS)
-                for host in done:
-                    with suppress(asyncio.CancelledError):
-                        host.result()
-                self.receipt.stopped |= bool(running) and self._audience.has_left()
-        finally:
-            await _cancel(self._hosts)
-            self._note_what_was_listed()
-        if len(self.listed) == len(self._hosts) and not self.receipt.stopped:
-            self.files.check_patterns()
-
-    def _note_what_was_listed(self) -> None:
-        files, receipt = self.files, self.receipt
-        files.review(self.listed)
-        receipt.omitted += files.omitted
-        receipt.unreadable = any(entry.path not in self.fleet.job.source for entry in files.omitted)
-        receipt.unmatched, receipt.without_inputs = files.unmatched, files.without_inputs
-        receipt.older, receipt.logs = files.older_files, files.notes.source_logs
-
-    async def _on(self, node: Node) -> None:
-        try:
-            await _HostSearch(self, node).run()
-        except (LinkDown, CallFailed) as error:
-            self.receipt.errors[node.name] = as_error(error)
-        except (HostError, UsageError) as error:
-            self.receipt.errors[node.name] = error
-        self.receipt.unfinished.remove(node.name)
-
-    async def show(self, host: str, path: str, found: Matches) -> None:
-        async with self._turn:
-            if self.receipt.stopped or await in_thread(
-                lambda: self._audience.show(host, path, found)
-            ):
-                return
-            self.receipt.stopped = True
-        for each in self._hosts:
-            each.cancel()
-
-
-class _HostSearch:
-    def __init__(self, whole: _Search, node: Node) -> None:
-        self._whole, self._node = whole, node
-        self._fleet, self._receipt, self._job = whole.fleet, whole.receipt, whole.fleet.job
-        self._files: list[InputFile] = []
-        self._shown: dict[int, int] = {}  # the last line of each file that was passed on
-        self._ended: set[int] = set()
-        self._attempts = itertools.count()
-
-    async def run(self) -> None:
-        fleet, node, payload = self._fleet, self._node, self._whole.payload
-        await fleet.enlist(node, payload, self._check_pattern, self._whole.files.list_host)
-        self._files = self._whole.files.files_on(node)
-        self._whole.listed.append(node)
-        planned = [PlannedFile({node.name: dict(file)}) for file in self._files]
-        maps = plan_maps(planned, {node.name: fleet.slots(node)}, whole=True)
-        tasks = [[part.file for part in ranges] for ranges in maps]
-        for _ in range(self._job.retries):
-            with suppress(LinkDown):
-                return await self._run_tasks(tasks)
-            await fleet.regain(node, patience=self._job.host_timeout)
-        await self._run_tasks(tasks)
+    @property
+    def set_up_actions(self) -> Sequence[Action]:
+        return self._check_pattern, self._list_host
 
     async def _check_pattern(self, node: Node) -> None:
-        if not is_plain_word(pattern := self._whole.query["pattern"]):
+        if not is_plain_word(pattern := self._query["pattern"]):
             try:
                 await node.session.call(Request(check_pattern, pattern))
             except CallFailed as failure:
                 cause = tail(failure.log) or failure.problem.message
                 raise UsageError("grep does not take the pattern", cause=cause) from None
 
-    async def _run_tasks(self, tasks: Sequence[list[int]]) -> None:
-        waiting = deque(tasks)
+    async def _list_host(self, node: Node) -> None:
+        await self._search.list_host(node)
+        self._listed[node.name] = self._search.files_on(node)
 
-        async def slot() -> None:
-            while waiting:
-                await self._run_task(waiting.popleft())
+    async def begin(self) -> Scheduler:
+        return self.schedule(m.Work(dict.fromkeys(self.fleet.nodes, 0), is_open=True))
 
-        count = min(len(tasks), self._fleet.slots(self._node))
-        slots = [asyncio.ensure_future(slot()) for _ in range(count)]
-        try:
-            await asyncio.gather(*slots)
-        finally:
-            # Not cancelled for a lost link, since a slot may be in the middle of showing a line.
-            await asyncio.gather(*slots, return_exceptions=True)
+    def offers(self, scheduler: Scheduler) -> Iterator[m.MapOffered | m.NoMoreMaps]:
+        for name in [name for name in self._listed if scheduler.hosts[name].state == "up"]:
+            files, slots = self._listed.pop(name), {name: scheduler.hosts[name].slots}
+            self._files[name] = dict(enumerate(files))
+            for ranges in plan_maps([PlannedFile({name: f}) for f in files], slots, whole=True):
+                spec = m.MapSpec(tuple(part.file for part in ranges), (name,), 0)
+                self._maps[index := len(self._maps)] = spec
+                yield m.MapOffered(index, spec)
+        hosts = scheduler.hosts
+        if all(name in self._files or hosts[name].state == "lost" for name in reversed(hosts)):
+            yield m.NoMoreMaps()
 
-    async def _run_task(self, numbers: list[int]) -> None:
-        reason = "the search did not get to its end"
-        for _ in range(self._job.retries + 1):
-            if splits := [self._split(number) for number in numbers if number not in self._ended]:
-                request = Request(run_map, self._attempt(numbers[0]), splits)
-                try:
-                    await self._node.session.run(request, on_message=self._receive)
-                except CallFailed as failure:
-                    reason = failure_reason(failure)
-        for number in numbers:
-            self._end(number, reason)
+    @property
+    def wants_to_stop(self) -> bool:
+        self._receipt.stopped |= self._audience.has_left()
+        return self._receipt.stopped
 
-    def _attempt(self, index: int) -> AttemptSpec:
-        task = f"m{index:05}"
-        return {
-            "id": f"{task}-{next(self._attempts)}",
-            "task": task,
-            "index": index,
-            "partitioning": None,
-            "settings": self._whole.query,
-            "return_small": False,
-        }
+    async def run(self, order: m.Order) -> Reply[Report]:
+        assert isinstance(order, m.RunMap)
+        host, files = order.host, self._files[order.host]
+        splits = [
+            TaskSplit(file=n, split=Split(file=files[n], start=0, end=files[n]["size"]), copy=None)
+            for n in order.files
+            if n in files
+        ]
 
-    def _split(self, number: int) -> TaskSplit:
-        file = self._files[number]
-        return {
-            "file": number,
-            "split": {"file": file, "start": 0, "end": file["size"]},
-            "copy": None,
-        }
+        async def receive(message: GrepMessage) -> None:
+            if ended := message.get("ended"):
+                return self._end_file(host, ended["file"], ended["problem"])
+            number = message["found"]["file"]
+            if found := _after(message["found"], self._shown[host, number]):
+                self._shown[host, number] = found["numbers"][-1]
+                # Shielded, since no later attempt will show these lines.
+                await asyncio.shield(self._show(host, files[number]["path"], found))
 
-    async def _receive(self, raw: object) -> None:
-        message = msgspec.convert(raw, GrepMessage)
-        if ended := message.get("ended"):
-            self._end(ended["file"], ended["problem"])
-        elif found := _after(message["found"], self._shown.get(message["found"]["file"], 0)):
-            self._shown[found["file"]] = found["numbers"][-1]
-            await self._whole.show(self._node.name, self._files[found["file"]]["path"], found)
+        return await self.call_task(order, self._query, splits, Stream(GrepMessage, receive))
 
-    def _end(self, number: int, problem: str | None) -> None:
-        if number not in self._ended:
-            self._ended.add(number)
-            if problem:
-                self._omit(self._files[number]["path"], problem)
+    async def _show(self, host: str, path: str, found: Matches) -> None:
+        async with self._turn:
+            receipt = self._receipt
+            if not (
+                receipt.stopped or await in_thread(lambda: self._audience.show(host, path, found))
+            ):
+                receipt.stopped = True
+                self.on_change()
+
+    def _end_file(self, host: str, number: int, problem: str | None) -> None:
+        if (file := self._files[host].pop(number, None)) and problem:
+            self._receipt.omitted.append(Omission(host, file["path"], problem))
+        elif file:
+            self._receipt.files += 1
+
+    def note(self, commands: Sequence[m.Command]) -> None:
+        for command in commands:
+            if isinstance(command, m.Dropped) and command.problem:
+                spec = self._maps[command.index]
+                for number in spec.files:
+                    self._end_file(spec.hosts[0], number, failure_reason(command.problem))
+
+    def failure(self, abort: m.Abort) -> None:
+        """Every host is lost, and the receipt names them."""
+
+    async def end(self, error: BaseException | None) -> None:
+        receipt, search, nodes = self._receipt, self._search, self.fleet.nodes
+        if not (error or receipt.stopped):
+            await self._turn.acquire()  # for lines that are still being shown
+        for name, node in nodes.items():
+            if self._files.get(name) == {}:
+                continue
+            if node.error or not (error or receipt.stopped):
+                receipt.errors[name] = node.error or HostUnreachable("it kept dropping out")
+                node.accepts_login &= node.connected  # so that nothing waits for it a second time
             else:
-                self._receipt.files += 1
+                receipt.unfinished.add(name)
+        search.review([nodes[name] for name in self._files])
+        receipt.omitted += search.omitted
+        receipt.unreadable = any(entry.path not in self.job.source for entry in search.omitted)
+        receipt.unmatched, receipt.without_inputs = search.unmatched, search.without_inputs
+        receipt.older, receipt.logs = search.older_files, search.notes.source_logs
 
-    def _omit(self, path: str, reason: str) -> None:
-        self._receipt.omitted.append(Omission(self._node.name, path, reason))
+    def result(self) -> None:
+        if len(self._files) == len(self.fleet.nodes) and not self._receipt.stopped:
+            self._search.check_patterns()
 
 
 def _after(found: Matches, line: int) -> Matches | None:
@@ -253,9 +183,3 @@ def _after(found: Matches, line: int) -> Matches | None:
         "text": text,
         "spans": [(start - cut, end - cut) for start, end in found["spans"] if start >= cut],
     }
-
-
-async def _cancel(tasks: Sequence[asyncio.Future[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -10,21 +10,19 @@ from functools import partial
 from msgspec.structs import replace
 
 from sshmr.coordinator import explain
-from sshmr.coordinator.attempts import call_task
-from sshmr.coordinator.client import Client
-from sshmr.coordinator.fleet import Fleet, Node, on_each
+from sshmr.coordinator.lifecycle import open_job
+from sshmr.coordinator.nodes import Node, on_each
+from sshmr.coordinator.planned import PlannedJob
 from sshmr.errors import UsageError
-from sshmr.job.payload import Payload
-from sshmr.job.plan import Plan
 from sshmr.scheduler.ledger import Ledger, Task
-from sshmr.scheduler.messages import RunMap, RunReduce
+from sshmr.scheduler.messages import Order, RunMap, RunReduce
 from sshmr.store.history import AttemptEvent
 from sshmr.store.record import JobRecord
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed, Reply
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard_attempt
-from sshmr.worker.task.program import Report
+from sshmr.worker.task.report import Report
 
 Announcer = Callable[[str, bool], None]
 
@@ -38,7 +36,11 @@ def rerun(
             f"the job {record.id} ran on Spark, whose tasks cannot be run again",
             next="rehearse it without --spark, with --sample",
         )
-    with record.locked():
+    request = record.request
+    # Without its cache, which would answer in the task's place.
+    job = replace(request.job, incremental=False, env=request.job.env | env)
+    record.request = replace(request, job=job)
+    with open_job(request.cluster, None, record) as fleet:
         status, plan = record.last_status(), record.plan()
         attempts = [
             event
@@ -65,28 +67,20 @@ def rerun(
                 f"the values of --env have been removed from the record of {record.id}",
                 next=f"add {' '.join(lacking)}",
             )
-        # Without its cache, which would answer in the task's place.
-        job = replace(record.request.job, incremental=False, env=record.request.job.env | env)
-        request = replace(record.request, job=job)
-        payload = Payload(request.job)
-        announce(order.host, payload.digest != request.code)
-        # Beforehand, so that `sshmr clean` knows of the folder after a SIGKILL too.
-        record.save("status", replace(status, unclean=tuple({*status.unclean, order.host})))
-        with Client(request.cluster) as client:
-            fleet = Fleet(client, record.id, request)
-            fleet.keeps_folders = order.host in status.unclean
-            attempt = partial(_attempt, fleet, payload, plan, order)
-            try:
-                outcomes, errors = fleet.run(lambda: on_each([fleet.nodes[order.host]], attempt))
-            finally:
-                if fleet.keeps_folders or not fleet.unclean:
-                    record.save("status", status)
+        announce(order.host, fleet.payload.digest != request.code)
+        node = fleet.nodes[order.host]
+        fleet.keeps_folders, node.may_have_folder = node.may_have_folder, True
+        fleet.save_status(status)  # so that `sshmr clean` knows of the folder after a SIGKILL too
+        node.may_have_folder = fleet.keeps_folders
+        program = PlannedJob(fleet)
+        program.plan = plan
+        outcomes, errors = fleet.run(lambda: on_each([node], partial(_attempt, program, order)))
         if errors:
             raise explain.folded(errors)
         return outcomes[order.host]
 
 
-def _order(task: Task, host: str, attempt: str) -> RunMap | RunReduce:
+def _order(task: Task, host: str, attempt: str) -> Order:
     if task.spec:
         return RunMap(attempt, task.id, host, task.order[0], task.spec.files)
     shard = task.shard
@@ -101,12 +95,10 @@ def _order(task: Task, host: str, attempt: str) -> RunMap | RunReduce:
     )
 
 
-async def _attempt(
-    fleet: Fleet, payload: Payload, plan: Plan, order: RunMap | RunReduce, node: Node
-) -> Reply[Report] | CallFailed:
-    await fleet.enlist(node, payload)
+async def _attempt(program: PlannedJob, order: Order, node: Node) -> Reply[Report] | CallFailed:
+    await program.fleet.set_up(node)
     try:
-        return await call_task(fleet, plan, order, keep_files=False)
+        return await program.compute(order)
     except CallFailed as failure:
         return failure
     finally:

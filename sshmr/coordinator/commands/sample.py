@@ -12,20 +12,18 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from sshmr.coordinator.commands.visit import visit
 from sshmr.coordinator.concurrency import chunks_in_thread
-from sshmr.coordinator.explain import absent_hosts, folded
-from sshmr.coordinator.fleet import Fleet, Node, on_each
-from sshmr.coordinator.planning.discovery import Discovery
-from sshmr.coordinator.submission import submit
-from sshmr.errors import HostError, SshmrError, UsageError
+from sshmr.coordinator.explain import folded
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.lifecycle import open_job
+from sshmr.coordinator.nodes import Node, on_each
+from sshmr.coordinator.planning.steps import StepsJob
+from sshmr.errors import HostError, SshmrError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
-from sshmr.job.payload import Payload
 from sshmr.job.plan import COORDINATOR, Plan
-from sshmr.store.record import JobRecord
 from sshmr.transport.link import in_thread
-from sshmr.transport.session import Reply
+from sshmr.transport.session import Reply, Stream
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
 from sshmr.worker.runtime import debugger
@@ -60,29 +58,20 @@ def rehearse(job: Job, cluster: Cluster, limit: int, terminal: Terminal) -> Rehe
         hook = f"{debugger.__name__}.{debugger.set_trace.__name__}"
         job = replace(job, env={**job.env, "PYTHONBREAKPOINT": hook})
     job = replace(job, output=None, keep_remote=False, incremental=False)
-    record = JobRecord.create()
-    with record.locked():
-        payload = submit(record, job, cluster)
-        return visit(record, lambda fleet: _rehearse(fleet, record, payload, limit, terminal))
+    job.check_input(cluster)
+    with open_job(cluster, job) as fleet:
+        return fleet.run(lambda: _rehearse(fleet, limit, terminal))
 
 
 def _is_local(cluster: Cluster) -> bool:
     return [host.is_local for host in cluster.hosts] == [True]
 
 
-async def _rehearse(
-    fleet: Fleet, record: JobRecord, payload: Payload, limit: int, terminal: Terminal
-) -> Rehearsal:
-    # Comparing copies would read all the input for the sake of a few records.
-    discovery = Discovery(fleet, record, compare_copies=False)
-    _, absent = await on_each(
-        fleet.nodes.values(), lambda node: fleet.enlist(node, payload, discovery.list_host)
-    )
-    present = [node for node in fleet.nodes.values() if node.name not in absent]
-    misused = any(isinstance(error, UsageError) for error in absent.values())
-    if absent and (misused or not (fleet.job.allow_partial and present)):
-        raise absent_hosts(absent, fleet.job.allow_partial)
-    rehearsal = Rehearsal(await discovery.plan(present, absent))
+async def _rehearse(fleet: Fleet, limit: int, terminal: Terminal) -> Rehearsal:
+    steps = StepsJob(fleet)
+    steps.compares_copies = False  # which would read all the input for the sake of a few records
+    rehearsal = Rehearsal(await steps.set_up_and_plan())
+    present = [fleet.nodes[name] for name in rehearsal.plan.slots]
     shares = _share_out(rehearsal.plan, limit)
     reducer = present[0]
     runs: list[list[Any]] = []
@@ -94,8 +83,8 @@ async def _rehearse(
                 line = await in_thread(terminal.read_line)
                 await node.session.call(Request(debugger.give_line, line), inline=True)
 
-        on_message = answer if _is_local(fleet.cluster) else None
-        return await node.session.run(request, on_message=on_message)
+        stream = Stream(debugger.Prompt, answer) if _is_local(fleet.cluster) else None
+        return await node.session.run(request, stream=stream)
 
     def take(node: Node, reply: Reply[SampleReport], views: list[ViewReport]) -> None:
         views += reply.result["views"]

@@ -7,7 +7,8 @@ import os
 from contextlib import aclosing
 from pathlib import Path
 
-from sshmr.coordinator.fleet import Fleet, Node
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.output.parts import PartStore
 from sshmr.scheduler.messages import Collect, Problem, Won
 from sshmr.transport.session import CallFailed

@@ -15,21 +15,39 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 
 from sshmr.errors import JobFailed
-from sshmr.scheduler.messages import Problem
-from sshmr.store.record import sync_folder
+from sshmr.scheduler.messages import Order, Problem
+from sshmr.store.manifest import Amount
+from sshmr.store.record import JobRecord, sync_folder
 from sshmr.transport.session import CallFailed, Session
-from sshmr.worker.task.output_files import PACK_SUFFIX, OutputFile, same_name
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.runtime.cleanup import discard
+from sshmr.worker.task.output_files import PACK_SUFFIX, same_name
 from sshmr.worker.task.parts import has_digest
+from sshmr.worker.task.report import OutputFile
 
 FILES = "files"
+
+
+async def fetch_files(
+    record: JobRecord, session: Session, order: Order, files: list[OutputFile]
+) -> None:
+    if not record.request.job.output:
+        message = "a task left files in SSHMR_OUTPUT_DIR, and the job has no folder for them"
+        details = {"file": files[0]["name"], "next": "name one with -o, or output= in Python"}
+        raise CallFailed(Problem(order.host, "refused", message, details))
+    try:
+        await FileStore(record).fetch(session, order.task, order.attempt, files)
+    except OSError as error:
+        folder = record.files_folder.parent
+        raise JobFailed(f"cannot write the output files to {folder}: {error.strerror}") from None
+    await session.call(Request(discard, [f"out/{order.attempt}{PACK_SUFFIX}"]), inline=True)
 
 
 class FileStore:
     """Holds files by their digests and names, so that attempts that differ do not collide."""
 
-    def __init__(self, output: str, job_id: str) -> None:
-        # Outside the staging folder, so that a publishing that is cut short can be done again.
-        self.folder = Path(output).with_name(f".sshmr-{job_id}-{FILES}")
+    def __init__(self, record: JobRecord) -> None:
+        self.folder = record.files_folder
         self._from_earlier_run = self.folder.exists()
 
     async def fetch(
@@ -54,7 +72,7 @@ class FileStore:
                 draft.rename(self._path(file["name"], digest))
         await asyncio.to_thread(_sync, (self._path(f["name"], f["sha256"]) for f in files))
 
-    def place(self, files: Iterable[OutputFile], staging: Path) -> None:
+    def place(self, files: Iterable[Amount], staging: Path) -> None:
         """Gives the manifest's files their names in the staging folder."""
         for file in files:
             name = file["name"].removeprefix(f"{FILES}/")

@@ -6,8 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
-
-import msgspec
+from typing import cast
 
 from sshmr.coordinator.output.files import FILES
 from sshmr.coordinator.output.parts import named_parts
@@ -16,14 +15,20 @@ from sshmr.job.plan import Omission, Plan
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
 from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HostEvent
+from sshmr.store.manifest import (
+    Amount,
+    Copies,
+    Manifest,
+    ShuffleTotals,
+    Timings,
+)
 from sshmr.store.record import JobRecord, JobState
-from sshmr.worker.runtime.protocol import Json
 
 FORMAT = 1
 HEAVY_KEYS = 5
 
 
-def final_state(manifest: Json) -> JobState:
+def final_state(manifest: Manifest) -> JobState:
     return "done" if manifest["complete"] else "partial"
 
 
@@ -33,7 +38,7 @@ def winners_of(tasks: Iterable[Task]) -> list[Won]:
 
 def build_manifest(
     record: JobRecord, plan: Plan, ledger: Ledger, locate: Callable[[Won], str] | None
-) -> Json:
+) -> Manifest:
     """`locate` gives the paths of parts that stay on their hosts."""
     omitted = plan.omitted + [
         Omission(fact.host, plan.files[number].first["path"], fact.reason)
@@ -51,7 +56,7 @@ def build_manifest(
         "files": len(plan.files) - len(ledger.skipped),
         "inputs": inputs_read(plan, winners_of(ledger.maps), ledger.skipped),
         **passed_over(plan, winners_of(ledger.maps)),
-        "omitted": [msgspec.structs.asdict(omission) for omission in omitted],
+        "omitted": [{"host": o.host, "path": o.path, "reason": o.reason} for o in omitted],
         "unmatched": plan.unmatched,
         "without_inputs": plan.without_inputs,
         "shuffles": [_shuffle(ledger, stage) for stage in range(len(plan.shuffles))],
@@ -73,11 +78,15 @@ def build_manifest(
     }
 
 
-def _files_written(ledger: Ledger) -> Json:
-    files, strays = [], []
+def _files_written(ledger: Ledger) -> Manifest:
+    files: list[Amount] = []
+    strays = []
     for won in winners_of(ledger.tasks.values()):
         for file in won.report.get("files", ()):
-            files.append({**file, "name": f"{FILES}/{file['name']}", "host": won.host})
+            name = f"{FILES}/{file['name']}"
+            files.append(
+                Amount(name=name, bytes=file["bytes"], sha256=file["sha256"], host=won.host)
+            )
         if names := won.report.get("strays"):
             strays.append(names)
     return {
@@ -86,7 +95,7 @@ def _files_written(ledger: Ledger) -> Json:
     }
 
 
-def _shuffle(ledger: Ledger, stage: int) -> Json:
+def _shuffle(ledger: Ledger, stage: int) -> ShuffleTotals:
     exchange = ledger.exchanges[stage]
     senders, readers = winners_of(exchange.producers.values()), winners_of(exchange.consumers)
     return {
@@ -105,7 +114,7 @@ def counters_of(ledger: Ledger) -> dict[str, int]:
     return dict(sorted(counters.items()))
 
 
-def key_figures(senders: list[Won]) -> Json:
+def key_figures(senders: list[Won]) -> ShuffleTotals:
     heavy: Counter[str] = Counter()
     for won in senders:
         heavy.update(won.report["heavy"])
@@ -117,14 +126,14 @@ def key_figures(senders: list[Won]) -> Json:
     }
 
 
-def _tally(tally: Tally) -> Json:
+def _tally(tally: Tally) -> Amount:
     return {"records": tally.records, "bytes": tally.size, "digest": tally.digest}
 
 
-def _activity(record: JobRecord, plan: Plan, ledger: Ledger, started: float) -> Json:
+def _activity(record: JobRecord, plan: Plan, ledger: Ledger, started: float) -> Manifest:
     """From the history, which covers the runs before a resume too."""
     outcomes: Counter[str] = Counter()
-    copies: dict[tuple[str, str, str], Json] = {}
+    copies: dict[tuple[str, str, str], Copies] = {}
     spans: dict[str, list[float]] = defaultdict(lambda: [float("inf"), 0.0])
     lost = {host.name: True for host in record.request.cluster.hosts if host.name not in plan.slots}
     for event in record.history():
@@ -136,14 +145,18 @@ def _activity(record: JobRecord, plan: Plan, ledger: Ledger, started: float) -> 
             outcomes[event.outcome] += 1
             phase = "reduce" if event.stage else "map"
         elif isinstance(event, CopyEvent) and event.route and event.outcome == "done":
-            pair = {"from": event.source, "to": event.host, "route": event.route}
-            blank = {**pair, "copies": 0, "bytes": 0}
+            pair: Copies = {"from": event.source, "to": event.host, "route": event.route}
+            blank: Copies = {**pair, "copies": 0, "bytes": 0}
             total = copies.setdefault((event.source, event.host, event.route), blank)
             total["copies"] += 1
             total["bytes"] += event.bytes
             if event.obstacle:
                 total["reason"] = event.obstacle
         spans[phase] = [min(spans[phase][0], event.start), max(spans[phase][1], event.end)]
+    phases = {
+        phase: {"start": round(first - started, 3), "end": round(last - started, 3)}
+        for phase, (first, last) in spans.items()
+    }
     return {
         "tasks": {
             "maps": len(ledger.maps),
@@ -154,11 +167,5 @@ def _activity(record: JobRecord, plan: Plan, ledger: Ledger, started: float) -> 
         },
         "lost_hosts": [host for host, gone in lost.items() if gone],
         "transfers": [copies[key] for key in sorted(copies)],
-        "timings": {
-            "seconds": round(time.time() - started, 3),
-            **{
-                phase: {"start": round(first - started, 3), "end": round(last - started, 3)}
-                for phase, (first, last) in spans.items()
-            },
-        },
+        "timings": cast(Timings, {"seconds": round(time.time() - started, 3), **phases}),
     }

@@ -5,15 +5,14 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from sshmr.coordinator.output.files import FILES, FileStore
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Tally, Won
+from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord, in_pieces, sync_folder, write_whole
 
 MANIFEST = "_MANIFEST.json"
@@ -30,42 +29,12 @@ def named_parts(job: Job, winners: list[Won]) -> dict[str, Won]:
     }
 
 
-def staging_folder(record: JobRecord) -> Path:
-    """Beside the output, so that a rename can publish it."""
-    if output := record.request.job.output:
-        return Path(output).with_name(f".sshmr-{record.id}")
-    return record.folder / "parts"
-
-
-def remove_staging(record: JobRecord) -> None:
-    """With the folders that were made to hold it, unless they now hold something else."""
-    shutil.rmtree(staging_folder(record), ignore_errors=True)
-    if output := record.request.job.output:
-        shutil.rmtree(FileStore(output, record.id).folder, ignore_errors=True)
-    for parent in (record.load("parents", dict) or {}).get("made", ()):
-        with suppress(OSError):
-            os.rmdir(parent)
-
-
-def remove_local_data(record: JobRecord) -> None:
-    remove_staging(record)
-    shutil.rmtree(record.folder / "input", ignore_errors=True)
-    (record.folder / "stdin").unlink(missing_ok=True)
-
-
-def check_output_is_free(output: str | None) -> None:
-    if output and os.path.lexists(output):
-        raise UsageError(
-            f"{output} already exists", next="remove it, or name another folder with -o"
-        )
-
-
 class PartStore:
     """The staging folder, where the parts wait under their attempts' names."""
 
     def __init__(self, record: JobRecord) -> None:
-        self.folder = staging_folder(record)
-        self._files = FileStore(str(self.folder), record.id)
+        self.folder = record.staging_folder
+        self._files = FileStore(record)
         self._record, self._job = record, record.request.job
 
     def open(self) -> None:
@@ -102,7 +71,7 @@ class PartStore:
             return False
         return digest.hexdigest() == produced.digest
 
-    def publish(self, winners: list[Won], manifest: dict[str, Any]) -> None:
+    def publish(self, winners: list[Won], manifest: Manifest) -> None:
         """Invariant 10: the folder appears by one rename, complete."""
         assert self._job.output
         output = Path(self._job.output)
@@ -128,7 +97,7 @@ class PartStore:
             self.recover()
             raise self.cannot_write(error) from None
 
-    def recover(self) -> dict[str, Any] | None:
+    def recover(self) -> Manifest | None:
         """Settles a publishing that was cut short. Returns the manifest if the rename took place.
 
         The record gets the manifest just before the rename, which takes the staging folder away.
@@ -138,7 +107,7 @@ class PartStore:
             return None
         if os.path.lexists(self.folder):
             self._record.withdraw("manifest")  # or the folder's removal would look like the rename
-        return self._record.load("manifest", dict)
+        return self._record.manifest()
 
     def cannot_write(self, error: OSError) -> JobFailed:
         return JobFailed(f"cannot write the result to {self.folder.parent}: {error.strerror}")

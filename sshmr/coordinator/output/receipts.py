@@ -6,14 +6,19 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import groupby
+from typing import Literal
 
 from sshmr.coordinator.explain import listed
 from sshmr.errors import JobFailed
 from sshmr.job.plan import COORDINATOR, Omission, Plan, PlannedFile
 from sshmr.scheduler.messages import Won
+from sshmr.store.manifest import (
+    Amount,
+    Located,
+    Manifest,
+)
 from sshmr.wording import counted, one_line
 from sshmr.worker.inputs.reader import LINES_LOCATED
-from sshmr.worker.runtime.protocol import Json
 
 SHOWN_RECORDS = 3
 SKIPPED = {
@@ -26,13 +31,13 @@ SKIPPED = {
 }
 
 
-def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> list[Json]:
+def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> list[Amount]:
     """One entry for each file and each host that read some of it."""
     reads = [(n, won.host, size, count) for won in maps for n, size, count in won.report["read"]]
     reads.sort(reverse=True)
     # As under a query's LIMIT, where the rest of the input cannot change the result.
     cut_short = {n for won in maps if "stopped_early" in won.report for n, *_ in won.report["read"]}
-    entries = []
+    entries: list[Amount] = []
     for number, file in enumerate(plan.files):
         own = []
         while reads and reads[-1][0] == number:
@@ -71,7 +76,7 @@ def unparsed_files(plan: Plan, maps: Sequence[Won], allow_partial: bool) -> list
     return list(found.values())
 
 
-def passed_over(plan: Plan, maps: Sequence[Won]) -> Json:
+def passed_over(plan: Plan, maps: Sequence[Won]) -> Manifest:
     """What was left out on purpose, and the records that may be none."""
     noted = [(won, won.report["read_notes"]) for won in maps if "read_notes" in won.report]
     skipped: Counter[str] = Counter()
@@ -81,7 +86,7 @@ def passed_over(plan: Plan, maps: Sequence[Won]) -> Json:
         for index, start, count in notes["lines"]:
             lines[won.report["read"][index][0]].append((start, count))
 
-    def first(kind: str) -> Iterator[Json]:
+    def first(kind: Literal["bad_records", "doubts"]) -> Iterator[Located]:
         found = (
             (won.report["read"][index][0], start, line, reason, won.host)
             for won, notes in noted
@@ -104,29 +109,33 @@ def _path_on(file: PlannedFile, host: str) -> str:
     return str((file.views.get(host) or file.views[COORDINATOR])["path"])
 
 
-def _located(manifest: Json, field: str) -> Iterator[str]:
-    """The first records of that field, each with its place and reason."""
-    for entry in manifest.get(field, [])[:SHOWN_RECORDS]:
+def _located(manifest: Manifest, records: Sequence[Located]) -> Iterator[str]:
+    """Gives the first of the records, each with its place and reason."""
+    for entry in records[:SHOWN_RECORDS]:
         host = f"{entry['host']}: " if len(manifest["hosts"]) > 1 else ""
         yield one_line(f"{host}{entry['path']}, line {entry['line']:,}: {entry['reason']}")
 
 
-def lost_records(manifest: Json) -> bool:
+def lost_records(manifest: Manifest) -> bool:
     """Whether records were skipped, and not just titles, empty rows and the like."""
     return bool(manifest.get("bad_records"))
 
 
-def skips(manifest: Json) -> Iterator[tuple[str, str]]:
+def skips(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if skipped := manifest.get("skipped"):
         counts = (counted(count, SKIPPED[kind]) for kind, count in skipped.items())
-        yield "skipped", "\n".join([", ".join(counts), *_located(manifest, "bad_records")])
+        yield (
+            "skipped",
+            "\n".join([", ".join(counts), *_located(manifest, manifest["bad_records"])]),
+        )
 
 
-def cautions(manifest: Json) -> Iterator[tuple[str, str]]:
+def cautions(manifest: Manifest) -> Iterator[tuple[str, str]]:
     """What may make a complete result other than its user meant, each with a label."""
     if lost_records(manifest):
         yield from skips(manifest)
-    if places := [f"{one}; read as a record" for one in _located(manifest, "doubtful_records")]:
+    doubts = _located(manifest, manifest.get("doubtful_records", ()))
+    if places := [f"{one}; read as a record" for one in doubts]:
         yield "check", "\n".join(places)
     if (discarded := manifest.get("discarded")) and discarded["tasks"]:
         names = ", ".join(map(one_line, discarded["examples"]))
@@ -138,7 +147,7 @@ def cautions(manifest: Json) -> Iterator[tuple[str, str]]:
         )
 
 
-def warn_of_cautions(manifest: Json) -> None:
+def warn_of_cautions(manifest: Manifest) -> None:
     """For the library's callers, who see no summary."""
     for label, text in cautions(manifest):
         warnings.warn(f"{label}: {text}", stacklevel=2)

@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any
 
 from sshmr.coordinator.explain import folded
-from sshmr.coordinator.fleet import Fleet, Node, on_each
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Node, on_each
 from sshmr.errors import UsageError
 from sshmr.job import plan as planning
 from sshmr.job.hadoop_splits import plan_splits
 from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, PlannedFile, Range
 from sshmr.worker.host.line_cuts import MAX_TASKS, cuts_of, find_cuts
+from sshmr.worker.inputs import InputFile
 from sshmr.worker.runtime.calls import Request
 
 # A backup starts its task over, so smaller tasks let the others make up for a slow host sooner.
@@ -40,7 +42,7 @@ async def plan_tasks(
     if job.speculate:
         finer = {name: count * FINER_FOR_BACKUPS for name, count in slots.items()}
         return planning.plan_maps(files, finer, whole)
-    return planning.plan_maps(files, slots, whole, waves)
+    return planning.plan_maps(files, slots, whole, partial(planning.in_waves, waves=waves))
 
 
 async def _plan_by_lines(
@@ -51,7 +53,7 @@ async def _plan_by_lines(
     for number, file in enumerate(files):
         numbers[next(iter(file.views))].append(number)
 
-    def views(host: str) -> list[Any]:
+    def views(host: str) -> list[InputFile]:
         return [files[number].first for number in numbers[host]]
 
     async def ask(node: Node) -> list[list[int]]:

@@ -10,7 +10,8 @@ from collections import defaultdict
 import msgspec
 from msgspec import Struct
 
-from sshmr.coordinator.fleet import Fleet, Node
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.output.parts import MANIFEST
 from sshmr.errors import UsageError
 from sshmr.inventory import LOCAL, fold_hosts

@@ -10,42 +10,39 @@ import asyncio
 import os
 import shutil
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, groupby
 from pathlib import Path
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import chunks_in_thread
-from sshmr.coordinator.fleet import Fleet, Node, on_each
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.lifecycle import open_job
+from sshmr.coordinator.nodes import Node, on_each
+from sshmr.coordinator.planned import Consumer, PlannedJob
+from sshmr.coordinator.planning.splits import splits_on
 from sshmr.errors import SshmrError
 from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, Plan, PlannedFile, Range, plan_shuffles
-from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
 from sshmr.transport.link import LinkDown
 from sshmr.worker import inputs
 from sshmr.worker.host.storage import upload_sizes
 from sshmr.worker.runtime.calls import Request
+from sshmr.worker.spec import TaskSplit
 
 _CHUNK_BYTES = 1 << 20
 
 
 class ScatteredFiles:
-    def __init__(self, client: Client, record: JobRecord, folder: Path) -> None:
-        """Takes over the files in `folder`, and the record, which is for `sshmr clean` to find."""
-        job = Job(resumable=False)
-        request = JobRequest(FORMAT, time.time(), job, client.cluster, code="")
-        self.client, self._record = client, record
-        self._fleet = Fleet(client, record.id, request)
-        self.files = inputs.list_files([str(folder)], "/", {"name": "whole"})["files"]
-        self._offsets = [0, *accumulate(file["size"] for file in self.files)]
-        self._held: dict[str, set[int]] = defaultdict(set)  # the files that each host has
-        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+    def __init__(self, client: Client, store: Callable[[Path], None]) -> None:
+        """`store` writes the files into the folder that it is given."""
         with ExitStack() as stack:
-            stack.enter_context(record.locked())
-            record.save("job", request)
+            self.client, self._fleet = client, stack.enter_context(open_job(client, Job()))
+            record = self._fleet.record
+            store(folder := record.folder / "input")
+            self.files = inputs.list_files([str(folder)], "/", {"name": "whole"})["files"]
             with record.writing():
                 self._copy = stack.enter_context(tempfile.TemporaryFile(dir=record.folder))
                 for file in self.files:
@@ -54,6 +51,9 @@ class ScatteredFiles:
                 self._copy.flush()
             shutil.rmtree(folder)
             self._resources = stack.pop_all()
+        self._offsets = [0, *accumulate(file["size"] for file in self.files)]
+        self._held: dict[str, set[int]] = defaultdict(set)  # the files that each host has
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         client.on_close.append(self._release)
 
     async def spread(self) -> None:
@@ -111,25 +111,22 @@ class ScatteredFiles:
     async def _release(self) -> None:
         with self._resources:
             await self._fleet.release()
-            if self._fleet.unclean:
-                self._record.save("status", Status("done", unclean=self._fleet.unclean))
-            else:
-                self._record.remove()
 
 
-class ScatterPlanner:
-    """Plans one job over scattered files, with a task for each slot of the hosts that hold them."""
+class ScatterJob(PlannedJob):
+    """Steps over scattered files, with a task for each slot of the hosts that hold them."""
 
-    def __init__(self, scattered: ScatteredFiles, fleet: Fleet, record: JobRecord) -> None:
-        self._scattered, self._fleet = scattered, fleet
+    def __init__(self, scattered: ScatteredFiles, fleet: Fleet, consume: Consumer) -> None:
+        super().__init__(fleet, consume)
+        self._scattered = scattered
         self._asked: set[int] = set()
-        fleet.scattered = self._paths_on
+        self.may_lack_hosts = True  # what a host had can be sent again
 
     async def list_host(self, node: Node) -> None:
         await self._scattered.check(node.name)
 
-    async def plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
-        files, slots = self._scattered.files, {n.name: self._fleet.slots(n) for n in nodes}
+    async def make_plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
+        files, slots = self._scattered.files, {n.name: self.fleet.slots(n) for n in nodes}
         homes = self._scattered.homes(slots)
         maps: list[list[Range]] = []
         preferred: list[str] = []
@@ -143,12 +140,17 @@ class ScatterPlanner:
                 for n in range(count)
             )
             preferred += [host] * count
-        planned = [PlannedFile({COORDINATOR: dict(file)}) for file in files]
+        planned = [PlannedFile({COORDINATOR: file}) for file in files]
         shuffles = plan_shuffles(nodes[0].shape["shuffles"], slots)
         return Plan(slots, planned, maps, shuffles, preferred=preferred)
 
-    async def _paths_on(self, node: Node, numbers: Sequence[int]) -> list[str]:
+    async def stage_input(self, node: Node, name: str, ranges: Sequence[Range]) -> list[TaskSplit]:
+        numbers, splits = (
+            [part.file for part in ranges],
+            splits_on(node, name, self.plan.files, ranges),
+        )
         if self._asked.intersection(numbers):  # a retry, perhaps because the files have gone
             await self._scattered.check(node.name)
         self._asked.update(numbers)
-        return await self._scattered.fetch(node.name, numbers)
+        paths = await self._scattered.fetch(node.name, numbers)
+        return [{**split, "copy": path} for split, path in zip(splits, paths, strict=True)]

@@ -8,18 +8,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from sshmr.coordinator.explain import folded, listed
-from sshmr.coordinator.fleet import Fleet, Node, as_error, on_each
-from sshmr.coordinator.planning.sources import failure_reason, read_source
+from sshmr.coordinator.explain import failure_reason, folded, listed, with_stderr
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Node, as_error, on_each
 from sshmr.errors import BadInputPath, SshmrError, UnreadableInput, UsageError
-from sshmr.job import sightings
+from sshmr.job import listed_files
+from sshmr.job.listed_files import ListedFile
 from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, FileTable, Omission
-from sshmr.job.sightings import Sighting
 from sshmr.store.notes import Notes
-from sshmr.store.record import JobRecord
 from sshmr.transport.session import CallFailed
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
@@ -38,15 +37,15 @@ class FileSearch:
 
     _nodes: Sequence[Node]
 
-    def __init__(self, fleet: Fleet, record: JobRecord, job: Job) -> None:
+    def __init__(self, fleet: Fleet, job: Job) -> None:
         self.notes = Notes()
         self.bases: set[str] = set()  # where relative patterns started
         self.omitted: list[Omission] = []
         self.unmatched: dict[str, list[str]] = defaultdict(list)
         self._fleet, self._job = fleet, job
-        self._stdin = str(record.folder / "stdin")
+        self._stdin = str(fleet.record.folder / "stdin")
         self._listings: dict[str, list[tuple[Sequence[str], bool, inputs.Listing]]] = {}
-        self._sources: dict[str, list[Sighting]] = defaultdict(list)
+        self._sources: dict[str, list[ListedFile]] = defaultdict(list)
         self._errors: dict[str, SshmrError] = {}
         self._matched: set[str] = set()
         self._unreadable: list[tuple[Omission, str | None]] = []
@@ -82,19 +81,27 @@ class FileSearch:
                 listings.append(((), False, await self._earlier.list_host(node)))
             self._sources[node.name].clear()
             for command in job.source:
-                await self._run_source(node, command)
+                await self._run_source(node, command, data_dir)
         except CallFailed as failure:
             self._errors[node.name] = as_error(failure)
 
-    async def _run_source(self, node: Node, command: str) -> None:
+    async def _run_source(self, node: Node, command: str, data_dir: str | None) -> None:
+        """Has the host run a --source command, whose output is then one of its own files."""
+        from sshmr.worker.host.sources import run_source
+
         try:
-            reply = await read_source(self._fleet, node, command, self._job.input_format)
+            request = Request(run_source, command, data_dir, self._job.input_format)
+            reply = await node.session.run(request)
         except CallFailed as failure:
             if not self._job.allow_partial:
                 raise
-            self.omitted.append(Omission(node.name, command, failure_reason(failure)))
+            self.omitted.append(
+                Omission(
+                    node.name, command, failure_reason(with_stderr(failure.problem, failure.log))
+                )
+            )
         else:
-            self._sources[node.name].append(Sighting(node.name, dict(reply.result)))
+            self._sources[node.name].append(ListedFile(node.name, reply.result))
             if reply.log:
                 self.notes.source_logs.append((node.name, reply.log))
 
@@ -110,30 +117,30 @@ class FileSearch:
             for name, error in absent.items()
             if self._job.shared_input or self._has_own_input(self._fleet.nodes[name])
         )
-        own: list[Iterator[Sighting]] = []
-        shared: list[Sighting] = []
+        own: list[Iterator[ListedFile]] = []
+        shared: list[ListedFile] = []
         for node in nodes:
             for patterns, is_shared, listing in self._listings[node.name]:
-                found = self._take(node.name, patterns, dict(listing), is_shared)
+                found = self._take(node.name, patterns, listing, is_shared)
                 if is_shared:
                     shared += found
                 else:
                     own.append(found)
             own.append(iter(self._sources[node.name]))
         if self._job.earlier:
-            own.append(self._take(self._here, (), dict(await self._earlier.list_here())))
+            own.append(self._take(self._here, (), await self._earlier.list_here()))
         if self._job.upload:
             own.append(await self._list_uploads())
         self.check_patterns()
         self._note_missing_folders()
-        self._check_readable({sighting.name for sighting in shared})
+        self._check_readable({entry.name for entry in shared})
         self._listings.clear()
-        files = sightings.distinct_files(shared, chain(*own))
+        files = listed_files.distinct_files(shared, chain(*own))
         if compare_copies:
-            await self._compare(list(sightings.mere_copies(shared)))
+            await self._compare(list(listed_files.mere_copies(shared)))
         return files
 
-    def files_on(self, node: Node) -> list[Any]:
+    def files_on(self, node: Node) -> list[inputs.InputFile]:
         """One host's own files, for a caller that cannot wait for the others. `review` follows."""
         if node.name in self._errors:
             raise self._errors[node.name]
@@ -146,7 +153,7 @@ class FileSearch:
         self._listings = {node.name: self._listings[node.name] for node in nodes}
         for host, listings in self._listings.items():
             for patterns, _, listing in listings:
-                self._take(host, patterns, dict(listing))
+                self._take(host, patterns, listing)
         self._note_missing_folders()
         self._check_readable(set())
 
@@ -165,7 +172,7 @@ class FileSearch:
         """The holder of this machine's files. A worker on it reads them where they are."""
         return self._nodes[0].name if self._nodes[0].host.is_local else COORDINATOR
 
-    async def _list_uploads(self) -> Iterator[Sighting]:
+    async def _list_uploads(self) -> Iterator[ListedFile]:
         job, stdin = self._job, self._stdin
         patterns = [stdin if pattern == "-" else pattern for pattern in job.upload]
         try:
@@ -180,17 +187,19 @@ class FileSearch:
         except Failure as error:
             raise UsageError(error.message, **error.details) from None
         return (
-            Sighting(host, {**file, "path": "-", "live": False} if file["path"] == stdin else file)
-            for host, file, _ in self._take(self._here, patterns, dict(listing))
+            ListedFile(
+                host, {**file, "path": "-", "live": False} if file["path"] == stdin else file
+            )
+            for host, file, _ in self._take(self._here, patterns, listing)
         )
 
     def _take(
-        self, host: str, patterns: Sequence[str], listing: dict[str, Any], shared: bool = False
-    ) -> Iterator[Sighting]:
+        self, host: str, patterns: Sequence[str], listing: inputs.Listing, shared: bool = False
+    ) -> Iterator[ListedFile]:
         def name(path: str) -> str | None:
             if not shared:
                 return None
-            return sightings.shared_name(path, patterns[0], listing["base"], listing["home"])
+            return listed_files.shared_name(path, patterns[0], listing["base"], listing["home"])
 
         self.bases.add(listing.get("base", self._job.directory))
         self._matched.update(set(patterns).difference(listing["unmatched"]))
@@ -203,7 +212,7 @@ class FileSearch:
         counted_as = None if shared else host, tuple(patterns)
         self._older[counted_as] = max(self._older[counted_as], listing["older"])
         files = PagedList(listing["files"], listing["pages"])
-        return (Sighting(host, file, name(file["path"])) for file in files)
+        return (ListedFile(host, file, name(file["path"])) for file in files)
 
     def check_patterns(self) -> None:
         if nowhere := [pattern for pattern in self.unmatched if pattern not in self._matched]:
@@ -236,9 +245,9 @@ class FileSearch:
             )
         self.omitted += missing
 
-    async def _compare(self, groups: Sequence[Sequence[Sighting]]) -> None:
+    async def _compare(self, groups: Sequence[Sequence[ListedFile]]) -> None:
         """Equal sizes and ends prove little, and the answer must not depend on who reads."""
-        by_host: dict[str, list[Any]] = defaultdict(list)
+        by_host: dict[str, list[inputs.InputFile]] = defaultdict(list)
         for copy in chain(*groups):
             by_host[copy.host].append(copy.file)
 
@@ -253,7 +262,7 @@ class FileSearch:
             found = [digests[copy.host].get(copy.file["identity"]) for copy in group]
             for copy, its_digest in zip(group, found, strict=True):
                 if not its_digest or its_digest != found[0]:
-                    raise sightings.copies_differ(group[0], copy.host)
+                    raise listed_files.copies_differ(group[0], copy.host)
 
 
 def missing_folders(listing: inputs.Listing, others: Sequence[inputs.Listing]) -> Iterator[str]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from sshmr.coordinator.concurrency import chunks_in_thread
 from sshmr.coordinator.explain import listed
-from sshmr.coordinator.fleet import Fleet, Node, on_each
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Node, on_each
 from sshmr.errors import UsageError
 from sshmr.job.plan import COORDINATOR, PlannedFile, Range
 from sshmr.scheduler.messages import Problem
@@ -31,20 +32,24 @@ async def stage_input(
     fleet: Fleet, node: Node, name: str, files: Sequence[PlannedFile], ranges: Sequence[Range]
 ) -> list[TaskSplit]:
     """A task's splits for one host. Uploads are sent first."""
+    task_splits = splits_on(node, name, files, ranges)
+    await _upload(node, task_splits, fleet.job.input_format)
+    return task_splits
+
+
+def splits_on(
+    node: Node, name: str, files: Sequence[PlannedFile], ranges: Sequence[Range]
+) -> list[TaskSplit]:
     task_splits: list[TaskSplit] = []
     for index, (number, start, end) in enumerate(ranges):
         file = files[number]
-        views = file.views
-        copy = f"uploads/{name}-{index}" if COORDINATOR in views else None
-        view: Any = views[COORDINATOR if copy else node.name]
-        split: inputs.Split = {"file": view, "start": start, "end": end}
+        copy = f"uploads/{name}-{index}" if COORDINATOR in file.views else None
+        split = inputs.Split(
+            file=file.views[COORDINATOR if copy else node.name], start=start, end=end
+        )
         if file.format:
             split["format"] = file.format
         task_splits.append({"file": number, "split": split, "copy": copy})
-    if fleet.scattered:
-        paths = await fleet.scattered(node, [part.file for part in ranges])
-        return [{**split, "copy": path} for split, path in zip(task_splits, paths, strict=True)]
-    await _upload(node, task_splits, fleet.job.input_format)
     return task_splits
 
 

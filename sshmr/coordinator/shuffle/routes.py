@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from sshmr.coordinator.concurrency import Background
-from sshmr.coordinator.fleet import Node
+from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.peer_logins import Connection, NoLogin, PeerLogins
 from sshmr.coordinator.shuffle.route_failures import RouteFailure, route_failure_of

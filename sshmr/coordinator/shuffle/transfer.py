@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from contextlib import aclosing, suppress
 
 from sshmr.coordinator.concurrency import Background
-from sshmr.coordinator.fleet import Fleet, Node
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.compression import Compression
 from sshmr.coordinator.shuffle.route_failures import RouteFailure

@@ -32,7 +32,7 @@ class Sources(NamedTuple):
     source: tuple[str, ...] = ()
 
     @property
-    def are_fleeting(self) -> bool:
+    def can_be_read_once(self) -> bool:
         """Whether a second job could not read the same input."""
         return bool(self.source) or "-" in self.upload
 

@@ -18,7 +18,8 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.program import Destination, Program, Report
+from sshmr.worker.task.program import Destination, Program
+from sshmr.worker.task.report import Report
 
 T = TypeVar("T")
 _Parser = Callable[[SplitReader, Iterator[bytes]], Iterator[T]]

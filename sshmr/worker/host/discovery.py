@@ -10,11 +10,6 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.task.framework import framework_of
 
 
-class HostListing(inputs.Listing):
-    base: str
-    home: str
-
-
 def list_input(
     context: Context,
     patterns: list[str],
@@ -22,7 +17,7 @@ def list_input(
     input_format: inputs.InputFormat | None = None,
     modified_since: float | None = None,
     paged: bool = False,
-) -> HostListing:
+) -> inputs.Listing:
     """The format is the job's unless given."""
     base = os.path.abspath(os.path.expanduser(data_dir or "."))
     search, input_format = framework_of(context).search, input_format or context.job["input_format"]

@@ -52,7 +52,12 @@ class Unreadable(TypedDict):
     reason: str
 
 
-class Listing(TypedDict):
+class _HostFolders(TypedDict, total=False):
+    base: str  # where relative patterns start
+    home: str
+
+
+class Listing(_HostFolders):
     pages: list[bytes]  # of a PagedList that goes on with `files`, if the listing is `paged`
     files: list[InputFile]
     unreadable: list[Unreadable]

@@ -7,7 +7,6 @@ import threading
 from collections import Counter
 from typing import Any, Callable, Iterator, TypeVar
 
-from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
 
@@ -25,12 +24,12 @@ class Context:
         self,
         job: JobSpec,
         workspace: Workspace,
-        tell: Callable[[Json], None] = _ignore,
+        tell: Callable[[int], None] = _ignore,
         send: Callable[[object], None] = _ignore,
     ) -> None:
         self.job = job
         self.workspace = workspace
-        self.tell = tell  # reports progress, which also puts off the timeout
+        self.tell = tell  # reports the bytes done, which also puts off the timeout
         self.send = send  # streams a message to the caller, and waits while the caller is behind
         self.scratch = ""  # a folder that goes when the task ends
         self.done = 0  # bytes of the task's input
@@ -61,4 +60,4 @@ class Context:
         while not self.ended.wait(PROGRESS_SECONDS):
             if (state := (self.done, self.steps, self.unread)) != last:
                 last = state
-                self.tell({"done": self.done})
+                self.tell(self.done)

@@ -44,14 +44,14 @@ class _Server:
             self._socket.sendall(frame)
         return len(frame)
 
-    def report(self, progress: Json) -> None:
+    def report(self, progress: int | None) -> None:
         self.write({"progress": progress})
 
     def stream(self, message: object) -> None:
         self._streamed += self.write({"message": message})
         if self._streamed >= WINDOW_BYTES:
             while self._awaits_ack and self._read(PROGRESS_SECONDS) is None:
-                self.report({})  # a slow reader is not a stalled task
+                self.report(None)  # a slow reader is not a stalled task
             self._streamed, self._awaits_ack = 0, True
             self.write({"ack": True})
 

@@ -113,7 +113,7 @@ def connect_peer(context: Context, peer: Peer, job_key: str | None) -> None:
                 raise Failure("the login timed out", cause="unreachable")
             time.sleep(0.02)
         if master.poll() is None:
-            context.tell({"connected": True})
+            context.tell(0)
             master.communicate()
             return
         failure = _failure(master.communicate()[1])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from sshmr.worker.inputs import InputFormat
 
@@ -13,7 +13,11 @@ FORMULAS = "_formulas"  # a sequence that counts the cells which a CSV result qu
 UNSAMPLED = "column"  # the detail of a failure that a larger sample would have prevented
 
 
-class Reading(TypedDict):
+class _EarlierReading(TypedDict, total=False):
+    dialect: Any  # in plans of the second release
+
+
+class Reading(_EarlierReading):
     """How a table's files become records."""
 
     kind: str  # "csv", "json", "parquet", "logfmt", "regex", "access", "syslog", or plain "lines"

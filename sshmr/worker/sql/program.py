@@ -22,7 +22,8 @@ from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.reducing import reduce
 from sshmr.worker.sql.statements import Runner, Written
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.program import Destination, Program, Report
+from sshmr.worker.task.program import Destination, Program
+from sshmr.worker.task.report import Report
 
 _CHUNK_BYTES = 1 << 18
 

@@ -21,7 +21,7 @@ from sshmr.worker.shuffle.outputs import read_index, seal, unseal
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import PACK_SUFFIX, check_pack
 from sshmr.worker.task.parts import check_part
-from sshmr.worker.task.program import Report
+from sshmr.worker.task.report import Report
 
 MAX_BYTES = 10 << 30
 MAX_SHARE_OF_SPACE = 0.25

@@ -10,22 +10,17 @@ import hashlib
 import os
 import time
 from contextlib import suppress
-from typing import Iterator, TypedDict
+from typing import Iterator
 
 from sshmr.worker.errors import Damaged, Refusal
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.task.report import OutputFile
 
 WORK_FOLDER, OUTPUT_FOLDER = "work", "output"  # beside a task's scratch folder
 PACK_SUFFIX = ".files"  # after the name of the attempt's output
 NAMED_STRAYS = 3
 _SET_ASIDE = "finished"
-
-
-class OutputFile(TypedDict):
-    name: str  # relative to the folder
-    bytes: int
-    sha256: str
 
 
 def set_aside(context: Context) -> None:

@@ -16,7 +16,7 @@ from sshmr.worker.operators.rendering import json_lines, tsv_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines, split_lines
 from sshmr.worker.task.framework import framework_of
-from sshmr.worker.task.program import Report
+from sshmr.worker.task.report import Report
 
 _GZIP = 16 + zlib.MAX_WBITS  # zlib's gzip header holds no time, so equal parts have equal digests
 

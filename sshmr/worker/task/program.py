@@ -9,10 +9,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence, TypedDict
 
-from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.spec import JobSpec, TaskSplit
-from sshmr.worker.task.output_files import OutputFile
+from sshmr.worker.task.report import Report
 
 if TYPE_CHECKING:
     from sshmr.worker.shuffle.runs import Run
@@ -59,32 +58,6 @@ class Destination(NamedTuple):
 
     path: str
     partitioning: Partitioning | None
-
-
-class Produced(TypedDict):
-    produced: tuple[int, int, str]  # records, bytes and digest
-
-
-class Report(Produced, total=False):
-    """What a task says of its work. The winner's report is kept in the journal."""
-
-    consumed: tuple[int, int, str]
-    read: list[tuple[int, int, int]]  # each split's file, bytes and records
-    read_notes: ReadNotes
-    stopped_early: bool  # the result does not depend on what it left unread
-    emitted: int  # records before combining
-    heavy: dict[str, int]  # estimated records of the commonest keys
-    order: str | None  # how parts can be merged: "ranked", "sorted" or not at all
-    formulas: int  # cells of a CSV part that stand behind an apostrophe
-    counters: dict[str, int]
-    files: list[OutputFile]  # from SSHMR_OUTPUT_DIR
-    strays: list[str]  # some of the files that it left in its own folder
-    cached: bool
-    cache_key: str | None
-    cpu: float
-    command_cpu: float
-    peak_memory: int
-    content: bytes  # a small output: the part, or a bundle of all the pieces
 
 
 class Program:

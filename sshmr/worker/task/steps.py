@@ -29,9 +29,9 @@ from sshmr.worker.task.program import (
     Destination,
     JobShape,
     Program,
-    Report,
     ShuffleShape,
 )
+from sshmr.worker.task.report import Report
 from sshmr.worker.task.task_input import TaskInput
 from sshmr.worker.task.tracebacks import user_failure
 

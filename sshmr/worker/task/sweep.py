@@ -22,7 +22,8 @@ from sshmr.worker.errors import BadInput, Failure, Refusal
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import OUTPUT_FOLDER
-from sshmr.worker.task.program import Destination, Program, Report
+from sshmr.worker.task.program import Destination, Program
+from sshmr.worker.task.report import Report
 from sshmr.worker.task.tracebacks import loading, user_failure
 from sshmr.worker.unpickling import LoadedFiles
 from sshmr.worker.unpickling.items import thaw
@@ -44,17 +45,12 @@ class BatchSpec(TypedDict):
     patience: float  # the seconds after which it gives items back
 
 
-class Handback(TypedDict):
-    """A message: the task will finish no more than its first `kept` items."""
+class BatchNews(TypedDict, total=False):
+    """A message other than results."""
 
-    kept: int
+    kept: int  # the task will finish no more than this many of its items, which took `seconds`
     seconds: float
-
-
-class Loaded(TypedDict):
-    """A message: later results may depend on these files. False marks one that has changed."""
-
-    files: dict[str, bool]
+    files: dict[str, bool]  # later results may depend on these. False marks one that has changed
 
 
 class _Job(NamedTuple):
@@ -168,7 +164,7 @@ class _Sender:
         with self._lock:
             data = b"".join([self.lines.popleft() for _ in range(len(self.lines))])
             if self._files and (files := self._files.take_new()):
-                self._context.send(Loaded(files=files))
+                self._context.send(BatchNews(files=files))
             for start in range(0, len(data), MESSAGE_BYTES):
                 self._context.send(data[start : start + MESSAGE_BYTES])
 
@@ -203,6 +199,6 @@ class _Sender:
         self._send_pace()
 
     def _send_pace(self) -> None:
-        pace: Handback = {"kept": self._kept, "seconds": time.monotonic() - self._began}
+        pace: BatchNews = {"kept": self._kept, "seconds": time.monotonic() - self._began}
         with self._lock:
             self._context.send(pace)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import resource
 from contextlib import contextmanager, suppress
-from typing import Any, Iterator, TypedDict
+from typing import Iterator, TypedDict
 
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle import bundles
@@ -13,7 +13,8 @@ from sshmr.worker.shuffle.shards import ShardStore
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task import output_files
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.program import Destination, Partitioning, Program, Report, load_program
+from sshmr.worker.task.program import Destination, Partitioning, Program, load_program
+from sshmr.worker.task.report import Report
 
 SMALL_OUTPUT_BYTES = 256 << 10  # travels with the task's reply, which saves a round trip
 
@@ -23,7 +24,7 @@ class AttemptSpec(TypedDict):
     task: str
     index: int  # the map's number, or the reduce's partition
     partitioning: Partitioning | None
-    settings: Any  # the program's own
+    settings: object  # the program's own
     return_small: bool
 
 

@@ -1,4 +1,4 @@
-"""Feeds the scheduler a map task for each batch, and takes in what the tasks send.
+"""The program of a sweep: it offers a map for each batch of items, and takes in their results.
 
 The scheduler places the tasks, and deals with lost hosts and full disks. A failure of one item is
 no failure of its task, unless the item is alone there and is to be tried again.
@@ -7,42 +7,31 @@ no failure of its task, unless the item is alone there and is to be tried again.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import msgspec
 
 from sshmr.coordinator import explain
 from sshmr.coordinator.concurrency import chunks_in_thread
-from sshmr.coordinator.driver import Driver
 from sshmr.coordinator.fleet import Fleet
-from sshmr.coordinator.watcher import Watcher
+from sshmr.coordinator.program import Program
 from sshmr.errors import JobFailed, UsageError
-from sshmr.job.payload import Payload
-from sshmr.job.plan import Plan
+from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
-from sshmr.store.record import JobRecord
 from sshmr.sweep.batches import Batch, Batcher
 from sshmr.sweep.items import Items
 from sshmr.sweep.lines import ResultLines
 from sshmr.sweep.outcomes import ItemProblem, Outcomes
-from sshmr.transport.session import CallFailed, Reply
+from sshmr.transport.link import in_thread
+from sshmr.transport.session import CallFailed, Reply, Stream
 from sshmr.worker import errors
 from sshmr.worker.codec.values import decode_value
-from sshmr.worker.runtime.calls import Request
-from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.task import sweep
-from sshmr.worker.task.program import Report
-from sshmr.worker.task.tasks import run_map
+from sshmr.worker.task.report import Report
 
 INLINE_BYTES = 1 << 20  # of items that travel in the request
 COPY_SPEEDUP = 32  # how much quicker it is to copy what items share than to send it
-
-
-class OpenPlan(Plan, frozen=True):
-    def work(self) -> m.Work:
-        return m.Work(self.slots, (), (), is_open=True)
 
 
 class _Attempt:
@@ -53,48 +42,64 @@ class _Attempt:
         self.to_retry: ItemProblem | None = None
 
 
-class SweepDriver(Driver):
+class SweepJob(Program[None]):
+    _batcher: Batcher
+
     def __init__(
         self,
-        record: JobRecord,
         fleet: Fleet,
-        payload: Payload,
-        slots: dict[str, int],
         items: Items,
-        batcher: Batcher,
+        look_up: Callable[[Fleet], Batcher],
         outcomes: Outcomes,
         retries_errors: bool,
     ) -> None:
-        """Without `retries_errors`, only an item that ends or stalls its process is retried."""
-        super().__init__(record, fleet, payload, OpenPlan(slots, [], [], []), Watcher())
-        self._items, self._batcher, self._outcomes = items, batcher, outcomes
+        """`look_up` gives the items that are to be computed, once the packages are chosen.
+
+        Without `retries_errors`, only an item that ends or stalls its process is retried.
+        """
+        super().__init__(fleet)
+        self._items, self._look_up, self._outcomes = items, look_up, outcomes
         self._retries_errors = retries_errors
-        self._batches: list[Batch] = []  # by the number of their task
+        self._batches: dict[str, Batch] = {}  # by their task
         self._began = time.monotonic()
+        outcomes.on_change = lambda: self.on_change()
 
-    def _post(self, event: m.Event) -> None:
-        super()._post(event)
-        self._feed()
+    async def begin(self) -> Scheduler:
+        nodes, _ = await self.fleet.set_up_all(self.fleet.nodes, (), self.job.allow_partial)
+        self._batcher = await in_thread(partial(self._look_up, self.fleet))
+        slots = {node.name: self.fleet.slots(node) for node in nodes}
+        self._slots = sum(slots.values())
+        return self.schedule(m.Work(slots, is_open=True))
 
-    def _feed(self) -> None:
+    def offers(self, scheduler: Scheduler) -> Iterator[m.MapOffered | m.NoMoreMaps]:
         batcher = self._batcher
-        while (position := batcher.next_waiting) is not None and not self._outcome.done():
-            if not (self._outcomes.wants(position) and self.scheduler.wants_map):
+        while (position := batcher.next_waiting) is not None:
+            if not (scheduler.wants_map and self._outcomes.wants(position)):
                 return
-            slots, elapsed = sum(self.plan.slots.values()), time.monotonic() - self._began
-            self._batches.append(batcher.take(slots, elapsed))
-            super()._post(m.MapOffered(len(self._batches) - 1))
+            index, elapsed = scheduler.ledger.offers, time.monotonic() - self._began
+            self._batches[m.map_id(index)] = batcher.take(self._slots, elapsed)
+            yield m.MapOffered(index)
         if not batcher.unsettled:
-            super()._post(m.NoMoreMaps())
+            yield m.NoMoreMaps()
 
-    async def _collect(self, order: m.Collect) -> None:
-        self._post(m.PartCollected(order.transfer))  # the results have all arrived
+    @property
+    def wants_to_stop(self) -> bool:
+        return self._outcomes.is_abandoned
 
-    async def _call_task(
-        self, order: m.RunMap | m.RunReduce, on_progress: Callable[[Json], None], small: bool
-    ) -> Reply[Report]:
-        assert isinstance(order, m.RunMap)
-        batch = self._batches[order.index]
+    def note(self, commands: Sequence[m.Command]) -> None:
+        for command in commands:
+            if isinstance(command, m.Won):
+                del self._batches[command.task]
+            elif isinstance(command, m.Dropped) and (problem := command.problem):
+                raise JobFailed(
+                    problem.message + explain.on_hosts([problem.host]), **problem.details
+                )
+
+    def result(self) -> None:
+        """The outcomes have all been passed on."""
+
+    async def run(self, order: m.Order) -> Reply[Report]:
+        batch = self._batches[order.task]
         attempt = _Attempt(order.host, batch, self._batcher.open_items(batch))
         try:
             await self._run_batch(order, attempt)
@@ -107,8 +112,8 @@ class SweepDriver(Driver):
         self._batcher.give_back(batch, batch.held)
         return Reply({"produced": (0, 0, m.Tally().digest)}, "", {})
 
-    async def _run_batch(self, order: m.RunMap, attempt: _Attempt) -> None:
-        session = self._fleet.nodes[order.host].session
+    async def _run_batch(self, order: m.Order, attempt: _Attempt) -> None:
+        session = self.fleet.nodes[order.host].session
         content, copied = self._dump(attempt)
         self._batcher.note_size(len(attempt.positions), max(len(content), copied // COPY_SPEEDUP))
         settings: sweep.BatchSpec = {
@@ -120,19 +125,8 @@ class SweepDriver(Driver):
         if len(content) > INLINE_BYTES:
             settings["items"] = path = f"uploads/{order.attempt}-items"
             await session.upload(path, chunks_in_thread(iter([content])))
-        request = Request(
-            run_map,
-            {
-                "id": order.attempt,
-                "task": order.task,
-                "index": order.index,
-                "partitioning": None,
-                "settings": settings,
-                "return_small": False,
-            },
-            [],
-        )
-        reply = await session.run(request, slot=True, on_message=partial(self._receive, attempt))
+        stream = Stream(bytes | sweep.BatchNews, partial(self._receive, attempt))
+        reply = await self.call_task(order, settings, stream=stream)
         self._outcomes.strays = self._outcomes.strays or reply.result.get("strays", [])
 
     def _dump(self, attempt: _Attempt) -> tuple[bytes, int]:
@@ -150,22 +144,20 @@ class SweepDriver(Driver):
         attempt.positions = self._batcher.open_items(attempt.batch)
         return self._items.dump(attempt.positions)
 
-    async def _receive(self, attempt: _Attempt, message: Any) -> None:
-        try:
-            if isinstance(message, bytes):
-                self._receive_lines(attempt, message)
-                return
-            if self._items.checkpoint and isinstance(message, dict) and "files" in message:
-                self._items.checkpoint.add_code(msgspec.convert(message, sweep.Loaded)["files"])
-                return
-            pace = msgspec.convert(message, sweep.Handback)
-        except (msgspec.ValidationError, errors.Failure, IndexError):
-            raise JobFailed(f"the worker on {attempt.host} sent a malformed result") from None
-        self._batcher.note_pace(pace["kept"], pace["seconds"])
-        if given_up := attempt.positions[pace["kept"] :]:
-            del attempt.positions[pace["kept"] :]
-            self._batcher.give_back(attempt.batch, given_up)
-            self._feed()
+    async def _receive(self, attempt: _Attempt, message: bytes | sweep.BatchNews) -> None:
+        if isinstance(message, bytes):
+            try:
+                return self._receive_lines(attempt, message)
+            except (msgspec.ValidationError, errors.Failure, IndexError):
+                raise JobFailed(f"the worker on {attempt.host} sent a malformed result") from None
+        if self._items.checkpoint and "files" in message:
+            self._items.checkpoint.add_code(message["files"])
+        if "kept" in message:
+            self._batcher.note_pace(kept := message["kept"], message.get("seconds", 0))
+            if given_up := attempt.positions[kept:]:
+                del attempt.positions[kept:]
+                self._batcher.give_back(attempt.batch, given_up)
+                self.on_change()
 
     def _receive_lines(self, attempt: _Attempt, data: bytes) -> None:
         results = []
@@ -198,7 +190,7 @@ class SweepDriver(Driver):
     def _fail(
         self, attempt: _Attempt, position: int, failure: ItemProblem, may_retry: bool
     ) -> None:
-        if may_retry and self._batcher.failures[position] < self._fleet.job.retries:
+        if may_retry and self._batcher.failures[position] < self.job.retries:
             self._batcher.failures[position] += 1
             attempt.to_retry = failure
         elif self._batcher.settle(position):

@@ -1,0 +1,37 @@
+"""`sshmr resume`: continues a job from its record."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.lifecycle import Factory
+from sshmr.coordinator.planned import Consumer
+from sshmr.coordinator.planning.steps import StepsJob
+from sshmr.errors import UsageError
+from sshmr.store.manifest import Manifest
+from sshmr.store.record import JobRecord, Status
+
+
+def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Factory[Manifest]:
+    """Gives `run_job` the program that continues the job, or says why there is none."""
+    request = record.request
+    if allow_partial:
+        record.request = replace(request, job=replace(request.job, allow_partial=True))
+
+    def checked(fleet: Fleet) -> StepsJob:
+        status = record.last_status()
+        # Only the front end that started it knows how to plan another kind of program.
+        if not status.resumable or (request.job.program != "steps" and record.plan() is None):
+            finished = status.state in ("done", "partial")
+            why = "has finished" if finished else "left nothing to resume"
+            raise UsageError(f"the job {record.id} {why}", next="start it anew with sshmr run")
+        if fleet.payload.digest != request.code:
+            raise UsageError(
+                "the job file or a shipped file has changed since the job began",
+                next=f"restore it, or run the job anew and sshmr clean {record.id}",
+            )
+        record.save("status", Status("running"))
+        return StepsJob(fleet, consume)
+
+    return checked

@@ -1,0 +1,78 @@
+"""A host as one job sees it, and a way to act on many at once."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from sshmr.errors import HostError, HostUnreachable, SshmrError
+from sshmr.inventory import Host
+from sshmr.transport.link import LinkDown, Machine
+from sshmr.transport.session import CallFailed, Session
+from sshmr.worker.task.program import JobShape
+
+T = TypeVar("T")
+HOST_FAULTS = (LinkDown, CallFailed, SshmrError)
+
+
+class Node:
+    """A host, with the job's latest session there."""
+
+    session: Session
+    shape: JobShape
+
+    def __init__(self, host: Host, index: int) -> None:
+        self.host, self.name, self.index = host, host.name, index
+        self.sessions = 0  # how many were opened
+        self.disk = self.root = ""
+        self.error: SshmrError | None = None  # why it cannot be used now
+        self.prepared_disk: str | None = None
+        self.job_files_disk: str | None = None  # the disk that has the plan's files
+        self.sending = asyncio.Lock()  # held while those are sent
+        self.returning = asyncio.Lock()  # held while it is waited for, before the scheduler runs
+        self.opened = asyncio.Event()  # `machine`, `disk` and `root` are this session's
+        self.is_set_up = False
+        self.may_have_folder = False
+        self.accepts_login = False  # one has worked, and none was refused since
+
+    @property
+    def machine(self) -> Machine:
+        assert self.session.link.machine
+        return self.session.link.machine
+
+    @property
+    def connected(self) -> bool:
+        return self.sessions > 0 and not self.session.reason
+
+
+Action = Callable[[Node], Awaitable[object]]
+
+
+def as_error(error: LinkDown | CallFailed | SshmrError) -> SshmrError:
+    if isinstance(error, LinkDown):
+        return HostUnreachable(f"the connection was lost ({error})")
+    if isinstance(error, CallFailed):
+        details = {"stderr": error.log[-2000:], **error.problem.details}
+        return HostError(error.problem.message, **details)
+    return error
+
+
+async def on_each(
+    nodes: Iterable[Node], action: Callable[[Node], Awaitable[T]]
+) -> tuple[dict[str, T], dict[str, SshmrError]]:
+    """Runs an action on all hosts at once. Returns the results and the errors, by host."""
+
+    async def attempt(node: Node) -> T | SshmrError:
+        try:
+            return await action(node)
+        except HOST_FAULTS as error:
+            return as_error(error)
+
+    nodes = list(nodes)
+    names = [node.name for node in nodes]
+    outcomes = list(zip(names, await asyncio.gather(*map(attempt, nodes)), strict=True))
+    return (
+        {name: one for name, one in outcomes if not isinstance(one, SshmrError)},
+        {name: one for name, one in outcomes if isinstance(one, SshmrError)},
+    )

@@ -1,0 +1,251 @@
+"""The program of a job with a plan. It has a journal, parts and a manifest, and can be resumed."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+
+from sshmr.coordinator import explain
+from sshmr.coordinator.concurrency import chunks_in_thread
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.mover import Mover
+from sshmr.coordinator.nodes import Node, on_each
+from sshmr.coordinator.output.collect import remote_path
+from sshmr.coordinator.output.files import fetch_files
+from sshmr.coordinator.output.manifest import build_manifest, final_state, winners_of
+from sshmr.coordinator.output.parts import PartStore
+from sshmr.coordinator.output.results import joined
+from sshmr.coordinator.planning.splits import check_unchanged, stage_input
+from sshmr.coordinator.program import Program
+from sshmr.errors import Interrupted, JobFailed, SshmrError
+from sshmr.job.plan import Plan, Range
+from sshmr.scheduler import Scheduler
+from sshmr.scheduler import messages as m
+from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent
+from sshmr.store.manifest import Manifest
+from sshmr.store.record import JobState, Status
+from sshmr.transport.session import Reply
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.report import Report
+
+Consumer = Callable[[Iterator[bytes]], None]
+
+CHEAP_SECONDS = 5  # work that is quicker to redo than to come back and clean up after
+
+
+class PlannedJob(Program[Manifest]):
+    """A subclass makes the plan. A resume finds it in the record."""
+
+    plan: Plan
+    _scheduler: Scheduler
+
+    def __init__(self, fleet: Fleet, consume: Consumer = lambda blocks: None) -> None:
+        """Without -o, `consume` gets the result."""
+        super().__init__(fleet)
+        self._consume, self._parts = consume, PartStore(fleet.record)
+        self._is_resumed = fleet.status is not None
+        self._stored_plan = self.record.plan() if self._is_resumed else None
+        self._manifest = self._published = self._parts.recover()
+        self._mover: Mover | None = None
+        self._abort: m.Abort | None = None
+        self.may_lack_hosts = self.job.allow_partial
+
+    async def list_host(self, node: Node) -> None:
+        """Runs on each host as soon as it is reached, while its code is being prepared."""
+
+    async def make_plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
+        """`nodes` are ready for tasks, and the `absent` hosts are not."""
+        raise NotImplementedError
+
+    async def set_up_and_plan(self) -> Plan:
+        fleet = self.fleet
+        hosts = await fleet.set_up_all(fleet.nodes, [self.list_host], self.may_lack_hosts)
+        return await self.make_plan(*hosts)
+
+    async def begin(self) -> Scheduler:
+        if self._published:  # only the job's folders are left to remove
+            await on_each(self.fleet.nodes.values(), self.fleet.attach)
+            return self.schedule(m.Work({}))
+        self.job.check_output_is_free()
+        self._parts.open()
+        if self._stored_plan:
+            self.plan = self._stored_plan
+            present, _ = await self.fleet.set_up_all(self.plan.slots, (), True, can_wait=True)
+        else:
+            self.plan, present = await self.set_up_and_plan(), []
+            self.record.save("plan", self.plan)
+            self._stored_plan = self.plan
+        self._scheduler = scheduler = self.schedule(
+            self.plan.work(), self.record.facts(repair=True)
+        )
+        # With --allow-partial, a map that needs a changed file finds it so, and it is skipped.
+        if present and not self.job.allow_partial:
+            skipped = scheduler.ledger.skipped
+            files = [file for n, file in enumerate(self.plan.files) if n not in skipped]
+            await check_unchanged(self.fleet, present, files)
+        self._mover = Mover(self.fleet, self._parts, scheduler)
+        await on_each(present, self._mover.discard_leftovers)
+        return scheduler
+
+    async def lost_parts(self) -> list[str]:
+        if not (self._is_resumed and self._mover):
+            return []
+        return await asyncio.to_thread(self._parts.missing, self._scheduler.ledger)
+
+    async def on_return(self, node: Node) -> None:
+        assert self._mover
+        await self._mover.discard_leftovers(node)
+
+    def note(self, commands: Sequence[m.Command]) -> None:
+        if not self._mover:
+            return
+        for command in commands:
+            if isinstance(command, m.DropShard):
+                self._mover.drop_shard(command)
+            elif isinstance(command, m.Fact):
+                self.record.write(command)
+                if isinstance(command, m.Began):
+                    self.record.flush(durably=True)  # invariant 2
+        self.record.flush()
+        if not commands:  # as at a tick
+            self._mover.merge_early()
+
+    # Tasks and transfers
+
+    async def stage_input(self, node: Node, name: str, ranges: Sequence[Range]) -> list[TaskSplit]:
+        return await stage_input(self.fleet, node, name, self.plan.files, ranges)
+
+    async def compute(self, order: m.Order, return_small: bool = False) -> Reply[Report]:
+        """Sends what the task needs, and runs it."""
+        plan, node, stage, splits = self.plan, self.fleet.nodes[order.host], 0, []
+        async with node.sending:
+            if plan.job_files and (disk := node.disk) != node.job_files_disk:
+                for name, content in plan.job_files.items():
+                    await node.session.upload(f"uploads/{name}", chunks_in_thread(iter([content])))
+                node.job_files_disk = disk
+        if isinstance(order, m.RunMap):
+            files = set(order.files)
+            ranges = [part for part in plan.maps[order.index] if part.file in files]
+            splits = await self.stage_input(node, order.attempt, ranges)
+        else:
+            stage = order.stage
+        partitioning = plan.partitioning(stage)
+        return await self.call_task(order, plan.settings, splits, None, partitioning, return_small)
+
+    async def run(self, order: m.Order) -> Reply[Report]:
+        assert self._mover
+        session = self.fleet.nodes[order.host].session
+        reply = await self.compute(order, wanted := self._mover.wants_content(order))
+        report = reply.result
+        content = report.pop("content", None)
+        if key := report.pop("cache_key", None):
+            from sshmr.worker.task import cache
+
+            # Not by the task itself, which never sees what its commands write to stderr.
+            await session.call(Request(cache.store, key, order.attempt, report, reply.log))
+        if "files" in report:
+            await fetch_files(self.record, session, order, report["files"])
+        if wanted and content is not None:
+            self._mover.hold(order.attempt, content)
+        return reply
+
+    async def transfer(self, order: m.Ship | m.Collect, entry: CopyEvent | CollectEvent) -> m.Event:
+        assert self._mover
+        if isinstance(order, m.Collect):
+            return await self._mover.collect(order, entry)
+        assert isinstance(entry, CopyEvent)
+        return await self._mover.ship(order, entry)
+
+    # How it ends
+
+    def failure(self, abort: m.Abort) -> Exception:
+        self._abort = abort
+        return explain.job_failure(abort, self.plan.files, self.fleet.nodes)
+
+    async def end(self, error: BaseException | None) -> None:
+        fleet = self.fleet
+        fleet.keeps_folders = bool(error) and self._is_resumable() and not self._is_cheap()
+        fleet.keeps_parts = bool(self._published)
+        if not self._mover:
+            return
+        await self._mover.background.stop()
+        if self.record.folder.exists():
+            self.record.flush(durably=True)
+        if error:
+            return
+        ledger = self._scheduler.ledger
+        locate = (lambda won: remote_path(fleet, won)) if self.job.keep_remote else None
+        self._manifest = manifest = build_manifest(self.record, self.plan, ledger, locate)
+        if fleet.packages:
+            manifest["packages"] = fleet.packages.receipt()
+        if self.job.output:
+            self._parts.publish(winners_of(ledger.parts()), manifest)
+            self._published, fleet.keeps_parts = manifest, True
+            # Already now, since leaving the hosts may take long.
+            fleet.save_status(Status(final_state(manifest), time.time()))
+
+    def result(self) -> Manifest:
+        assert self._manifest
+        if self.job.output is None:
+            self.record.save("manifest", self._manifest)
+            winners = winners_of(self._scheduler.ledger.parts())
+            orders = {won.report.get("order") for won in winners}
+            parts = joined([self._parts.path(won) for won in winners], orders)
+            heading = self.plan.heading.encode()
+            self._consume(chain([heading], parts) if heading else parts)
+        self.fleet.save_status(Status(final_state(self._manifest), time.time()))
+        return self._manifest
+
+    def explain(self, error: BaseException) -> BaseException:
+        interrupted, resumable = isinstance(error, KeyboardInterrupt), self._is_resumable()
+        if not self.record.folder.exists() and not interrupted:
+            self.record.remove_staging()
+            left = (self.fleet.nodes[name] for name in self.fleet.unclean)
+            return explain.record_deleted(self.record.folder, left)
+        if isinstance(error, JobFailed):
+            self._advise(error, resumable)
+        if resumable and self._is_cheap():
+            self.record.remove_staging()
+        state: JobState = "interrupted" if interrupted else "failed"
+        state = final_state(self._published) if self._published else state
+        reason = str(error) if state == "failed" else None
+        self.fleet.status = Status(state, time.time(), reason, resumable)
+        if interrupted:
+            return Interrupted(self.record.id if resumable else None, self._published)
+        return error
+
+    def _is_resumable(self) -> bool:
+        """Once planned, a job is kept unless a resume could neither save work nor end otherwise."""
+        if self._published or not self.job.resumable or not self.record.folder.exists():
+            return False
+        if (abort := self._abort) is None:
+            return self._is_resumed or self._stored_plan is not None
+        if abort.cause == "task" and (kind := abort.problems[-1].kind) != "disk-full":
+            tasks = self._scheduler.ledger.tasks.values()
+            return kind != "refused" and any(task.version for task in tasks)
+        return abort.cause != "mismatch"  # the journal would lead to the same sums again
+
+    def _is_cheap(self) -> bool:
+        """Whether a task of a one-liner failed so early that the hosts had better keep nothing."""
+        if self.job.script or not self._abort or self._abort.cause != "task":
+            return False
+        attempts = (event for event in self.record.history() if isinstance(event, AttemptEvent))
+        seconds = sum(event.end - event.start for event in attempts if event.outcome == "done")
+        return seconds < CHEAP_SECONDS * min(4, sum(self.plan.slots.values()))
+
+    def _advise(self, error: JobFailed, resumable: bool) -> None:
+        job_id, kept = self.record.id, resumable and not self._is_cheap()
+        if error.task and not self.job.in_memory:
+            is_map = self._scheduler.ledger.tasks[error.task].spec is not None
+            if explain.can_rerun(self.plan, job_id) and (is_map or kept):
+                error.details["rerun"] = explain.rerun_command(job_id, error.task)
+            error.advise(f"sshmr logs {job_id}")
+        if kept:
+            when = f", {error.resume_when}" if error.resume_when else " tries what is unfinished"
+            error.advise(
+                f"sshmr resume {job_id}{when}",
+                f"sshmr clean {job_id} removes the work kept for that",
+            )
