@@ -33,11 +33,21 @@ __all__ = [
 ]
 
 
+class _Absent(Exception):
+    """Stands in on a host for a name that the top level of a caller's module may import."""
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        raise RuntimeError(f"sshmr.{type(self).__name__} cannot be called inside a task")
+
+
 def __getattr__(name: str) -> object:
     # This file also runs on hosts, which have the worker and nothing else.
     if name not in __all__:
         raise AttributeError(f"module 'sshmr' has no attribute {name!r}")
-    errors = import_module("sshmr.errors")
+    try:
+        errors = import_module("sshmr.errors")
+    except ModuleNotFoundError:
+        return type(name, (_Absent,), {})
     if sys.platform == "win32":
         raise ImportError(errors.NEEDS_UNIX)
     return getattr(errors, name, None) or getattr(import_module("sshmr.api"), name)

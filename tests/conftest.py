@@ -3,8 +3,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.site import Site
-from tests.support.sshd import LoopbackCluster
+from tests.support.site import REPOSITORY, Site
+from tests.support.sshd import LoopbackCluster, hiding
 
 # A script's `pytest &` starts with SIGINT ignored, and every job would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -45,6 +45,22 @@ def make_site(tmp_path):
 def ssh(make_site):
     """Three hosts that trust each other."""
     return make_site()
+
+
+@pytest.fixture
+def make_apart(make_site, tmp_path):
+    """As make_site, with hosts that see neither the site's folder nor the tests."""
+
+    def make(count=3, settings=None):
+        folder = tmp_path / "ssh" / "user"
+        return make_site(count, settings, login_script=hiding(folder, REPOSITORY / "tests"))
+
+    return make
+
+
+@pytest.fixture
+def apart(make_apart):
+    return make_apart()
 
 
 @pytest.fixture(params=["local", "ssh"])

@@ -41,6 +41,8 @@ class Client:
         self.capacity = Capacity()
         self.jobs: dict[str, Callable[[Event], None]] = {}  # how to reach each running scheduler
         self.background = Background()  # what may go on after its job has returned
+        # By digest: sends a host the caller's files if it lacks them, and returns their path.
+        self.projects: dict[str, Callable[[str], Awaitable[str]]] = {}
         self.on_close: list[Callable[[], Awaitable[None]]] = []
         self._connector = Connector(accept_new)
         self._links: dict[str, Link] = {}

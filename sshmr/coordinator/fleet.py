@@ -239,7 +239,9 @@ class Fleet:
                 content = payload.content
             else:
                 await node.session.upload(f"uploads/{name}", chunks_in_thread(payload.chunks()))
-            request = Request(prepare, name, [file[:3] for file in payload.files], content)
+            deliver = self.client.projects.get(self.job.project)
+            project = await deliver(node.name) if deliver else ""
+            request = Request(prepare, name, [file[:3] for file in payload.files], content, project)
             return (await node.session.run(request, slot=True)).result
 
         try:

@@ -209,6 +209,8 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     directory: str = "."  # the base of relative paths on this machine
     named_files: dict[str, str] = {}  # paths, by the names that tasks see
     python_path: Strings = ()  # for a worker on this machine
+    project: str = ""  # the digest of the caller's files, where its client's hosts keep them
+    has_extensions: bool = False  # among its own modules. No process can load one a second time
     python_version: tuple[int, int] | None = None  # which pickled functions need
     requires_python: str = ""  # from the job file's header
     uv_table: str = ""  # the JSON of that header's tool.uv
@@ -255,12 +257,13 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             spec["cache_key"] = _digest(code, spec)
         slots = self.slots or host.slots
         packages = hash((self.packages, self.uv_table))  # salted, so no password can be guessed
+        only_for = job_id if self.has_extensions else None
         spec |= {
             "id": job_id,
             "work_dir": host.work_dir,
             "folder": folder,
             "ephemeral": not self.resumable,
-            "slot_key": _digest(packages, self.env, spec["python_path"], slots),
+            "slot_key": _digest(packages, self.env, spec["python_path"], slots, only_for),
             "memory": self.memory,
             "slots": slots,
             "merge_parts": self.output is None,

@@ -32,7 +32,7 @@ class Payload:
                     f"two shipped files are named {name}",
                     next="rename one, or ship the folders that hold them",
                 )
-        with _reading():
+        with reading():
             self.files = [file for name, path in roots.items() for file in _walk(name, path, ())]
         self._script: bytes | None = None
         digest = hashlib.sha256(repr([file[:3] for file in self.files]).encode())
@@ -40,7 +40,7 @@ class Payload:
             digest.update(chunk)
         self.digest = digest.hexdigest()
         if job.script and os.path.basename(job.script) != PICKLED_STEPS:
-            with _reading():
+            with reading():
                 self._script = without_header_secrets(_checked_script(job.script))
             self.files[0] = self.files[0]._replace(size=len(self._script))
 
@@ -55,7 +55,7 @@ class Payload:
                 yield self._script
                 continue
             left = file.size
-            with _reading(), open(file.path, "rb") as content:
+            with reading(), open(file.path, "rb") as content:
                 while chunk := content.read(1 << 18):
                     left -= len(chunk)
                     yield chunk
@@ -64,7 +64,7 @@ class Payload:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from sshmr.coordinator.client import Client
@@ -16,9 +17,12 @@ class Scattered:
 
     def __init__(self, client: Client, data: Mapping[Any, Any] | Iterable[Any]) -> None:
         self.classes: list[type] = []
-        self.files = ScatteredFiles(
-            client, lambda path: pickling.store_data(path, data, self.classes)
-        )
+        self.definitions: set[Any] = set()  # of the caller's, which are in the data
+
+        def store(folder: Path) -> None:
+            self.definitions = pickling.store_data(folder, data, self.classes)
+
+        self.files = ScatteredFiles(client, store)
         client.run_on_loop(self.files.spread)
 
     def __iter__(self) -> NoReturn:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,10 @@ from sshmr.coordinator.planning.steps import StepsJob
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job import pickling
-from sshmr.job.flags import paths, several
+from sshmr.job.flags import several
 from sshmr.job.options import make_job
 from sshmr.library.scatter import Scattered
+from sshmr.library.shipping import shipped
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
 from sshmr.worker.codec.columns import decode_values, encode_keys
@@ -74,8 +75,15 @@ def run_steps(
             if options.get("output_format"):
                 raise UsageError("output_format= needs output=", next="or use the result's pairs")
             options["output_format"] = "pairs"
-        options |= _code(record, job, options, data, classes)
-        what = make_job(**options)
+        steps = _steps_of(job, options)
+        met = data.definitions if isinstance(data, Scattered) else set()
+        if data is not None:
+            options |= {"upload": record.folder / "input", "format": "whole"}
+            options |= {"in_memory": True, "resumable": False}
+            if not isinstance(data, Scattered):
+                met = pickling.store_data(options["upload"], data, classes)
+        what = make_job(**options, script=None if steps else job)
+        code = pickling.Code(steps, what, classes, met) if steps else None
     except BaseException:
         record.remove()
         raise
@@ -91,13 +99,14 @@ def run_steps(
         finally:
             shipped_classes.reset(before)
 
-    if spark is None:
-        program = partial(ScatterJob, data.files) if isinstance(data, Scattered) else StepsJob
-        manifest = run_job(where, what, lambda fleet: program(fleet, consume), record)
-    else:
-        from sshmr.spark import run_on_spark
+    with shipped(code, where, record) if code else nullcontext(what) as what:
+        if spark is None:
+            program = partial(ScatterJob, data.files) if isinstance(data, Scattered) else StepsJob
+            manifest = run_job(where, what, lambda fleet: program(fleet, consume), record)
+        else:
+            from sshmr.spark import run_on_spark
 
-        manifest = run_on_spark(record, what, spark, consume)
+            manifest = run_on_spark(record, what, spark, consume)
     warn_of_cautions(manifest)
     output = Path(what.output) if what.output else None
     complete, counters = manifest["complete"], manifest["counters"]
@@ -118,34 +127,18 @@ def _with_results_as_input(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"input": patterns, "earlier": [result.output for result in results]}
 
 
-def _code(
-    record: JobRecord,
-    job: PathLike | Step | Sequence[Step] | None,
-    options: dict[str, Any],
-    data: Data | None,
-    classes: list[type],
-) -> dict[str, Any]:
-    """The options that carry the job's code. Takes functions out of `options`."""
+def _steps_of(job: PathLike | Step | Sequence[Step] | None, options: dict[str, Any]) -> list[Step]:
+    """None for a job file or commands. Takes functions out of `options`."""
     if any(callable(options.get(name)) for name in PARTS):
         if job is not None:
             raise UsageError("give either a job, or its mapper, combiner and reducer")
         job = Step(**{name: options.pop(name, None) for name in PARTS})
     if job is None or isinstance(job, str | os.PathLike):
-        return {"script": job}
+        return []
     steps: list[Any] = [job] if isinstance(job, Step) or callable(job) else list(job)
     if not steps or not all(isinstance(step, Step) for step in steps):
         raise UsageError(
             "a job is a path, a sshmr.Step or a list of them",
             next="give functions as mapper= and reducer=",
         )
-    code: dict[str, Any] = {}
-    if data is not None:
-        folder = record.folder / "input"
-        if not isinstance(data, Scattered):
-            pickling.store_data(folder, data, classes)
-        code = {"upload": folder, "format": "whole", "in_memory": True, "resumable": False}
-    code |= pickling.store_steps(record.folder, steps, classes)
-    return {
-        **code,
-        "file": [*paths("--file", options.get("file") or ()), *pickling.support_files()],
-    }
+    return steps

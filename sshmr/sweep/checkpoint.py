@@ -1,8 +1,9 @@
 """The results of a sweep on disk, from which the same call continues.
 
-Each call appends to a file of its own, named `v2-CALL-PACKAGES-TIME.results`: the format, a digest
-of the function and all that it is given besides its item, and one of the packages' versions. A line
-is `CHECKSUM KEY VALUE`, with tabs between. A result's key is a digest of its item, with a count
+Each call appends to a file of its own, named `v2-CALL-SEEDS-PACKAGES-TIME.results`: the format,
+and digests of the function and all that it is given besides its item, of that with the states of
+its random generators, and of the packages' versions. A line is `CHECKSUM KEY VALUE`, with tabs
+between. A result's key is a digest of its item, with a count
 that tells equal items apart. A line that a crash has cut, or the disk has damaged, fails its
 checksum, and that item is computed again.
 
@@ -23,6 +24,7 @@ import json
 import os
 import sys
 import time
+import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -54,8 +56,9 @@ def item_keys(digests: Iterable[str]) -> Iterator[bytes]:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, call: str) -> None:
-        self.folder, self._call = folder, f"v{FORMAT}-{call[:32]}"
+    def __init__(self, folder: Path, call: str, seeds: str) -> None:
+        self.folder, self._call = folder, f"v{FORMAT}-{call[:16]}-{seeds[:32]}"
+        self._began = time.time_ns()
         self._prefix = ""
         self._writing: BinaryIO | None = None
         self._reading: tuple[Path, BinaryIO] | None = None
@@ -68,6 +71,15 @@ class Checkpoint:
     @property
     def is_new(self) -> bool:
         return not any(self.folder.glob(f"{self._call}-*.results"))
+
+    def warn_of_other_seeds(self) -> None:
+        if self.is_new and any(self.folder.glob(f"{self._call.rpartition('-')[0]}-*.results")):
+            warnings.warn(
+                f"{self.folder} has results of this function from another state of its random "
+                "generator, so the items are computed again: to continue after a restart, give "
+                "the generator a fixed seed",
+                stacklevel=5,
+            )
 
     def load(self, packages: str) -> dict[bytes, Stored]:
         """The results that hold under this digest of versions, which later ones will also have."""
@@ -126,7 +138,8 @@ class Checkpoint:
             if (path not in self._code or not is_as_loaded) and os.path.isfile(path):
                 self._code.add(path)
                 name = _name_of_code(path)
-                code[name] = _digest_of_code(name) if is_as_loaded else ""
+                is_same = is_as_loaded and os.stat(path).st_ctime_ns < self._began  # as was sent
+                code[name] = _digest_of_code(name) if is_same else ""
         if code:
             self._write([(_CODE, json.dumps(code).encode())])
 

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import io
 import re
 import sys
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from sshmr.job.pickling import modules
-from sshmr.job.pickling.pickler import Call, Pickler
-from sshmr.job.pickling.sources import behaviour
+from sshmr.job.pickling.fingerprint import Digester
+from sshmr.job.pickling.pickler import Call
+from sshmr.job.pickling.reach import Reach
 from sshmr.worker.unpickling import randomness
 
 _FILE = re.compile(r"(?P<key>[0-9a-f]{32})-(?P<nanoseconds>[0-9a-f]+)[0-9a-f]{8}\.results")
@@ -27,23 +27,20 @@ _LOADERS = {"import_module", "__import__", "exec_module", "load_module", "resolv
 _LOADERS |= {"run_path", "run_module"}
 
 
-class _Format1Pickler(Pickler):
+class _Format1Pickler(Digester):
     def __init__(self, thing: object) -> None:
-        super().__init__(file := io.BytesIO(), is_code=True)
+        super().__init__()
         self.libraries: set[str] = set()  # the top-level modules that it refers to
-        self.dump_all(thing, ())
+        self.dump_all(thing)
         bits = [source for source in self.generators if source is randomness.bits_of(source)]
         self.dump(Call(randomness.track_generators, bits))
-        self.digest = hashlib.sha256(file.getbuffer()).hexdigest()
 
-    def persistent_id(self, thing: Any) -> bytes | None:
+    def persistent_id(self, thing: Any) -> object:
         if type(thing) in (set, frozenset):
             return repr([type(thing), *sorted(map(fingerprint, thing))]).encode()
-        if type(thing) is str:
-            return b"'" + thing.encode("utf-8", "surrogatepass")
         if type(thing).__module__ == "pandas._libs.tslibs.offsets":
             return self.persistent_id(thing.freqstr)
-        return None
+        return super().persistent_id(thing)
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, (type, FunctionType, ModuleType)):
@@ -51,24 +48,15 @@ class _Format1Pickler(Pickler):
         self.libraries.add(type(thing).__module__)
         return super().reducer_override(thing)
 
-    def reduce_code(self, code: CodeType) -> tuple[Any, ...]:
-        return tuple, (repr(behaviour(code)),)
-
     def reduce_generator(self, thing: Any) -> tuple[Any, ...] | None:
         reduced = super().reduce_generator(thing)
         if reduced and reduced[0] is randomness.make_bits:
             return type(thing), (randomness.draw(copy.deepcopy(thing)),)
         return reduced and reduced[:2]
 
-    def class_token(self, kind: type) -> str:
-        return ""
-
-    def describe_module(self, module: ModuleType) -> tuple[str | None, bool, list[str]]:
-        return None, False, []
-
 
 def fingerprint(thing: object) -> str:
-    return _Format1Pickler(thing).digest
+    return _Format1Pickler(thing).digest.hexdigest()
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -80,12 +68,14 @@ def proven(files: list[Path], function: object, payload: str, env: dict[str, str
 
     The key has no versions, so where the function uses an installed package, nothing but sshmr may
     have been installed since. Captured generators were seeded by position, and may have repeated.
+    The top level of the caller's modules did not run.
     """
     found = _Format1Pickler((function, (payload, _NO_PACKAGES, sorted(env.items()))))
     renamed = {value.__name__ for _, value in found.captured if type(value) is FunctionType}
-    if found.generators or _LOADERS & (found.reach.names | renamed):
+    reach = Reach([function])
+    if found.generators or reach.specs or _LOADERS & (reach.names | renamed):
         return []
-    tops = {name.partition(".")[0] for name in (*found.libraries, *found.reach.imports)}
+    tops = {name.partition(".")[0] for name in (*found.libraries, *reach.imports)}
     tops -= {*sys.stdlib_module_names, "sshmr", "cloudpickle"}
     is_own = all(modules.is_own(sys.modules.get(top)) for top in tops)
     installed = 0 if is_own else _latest_installation()
@@ -93,7 +83,7 @@ def proven(files: list[Path], function: object, payload: str, env: dict[str, str
         path
         for path in files
         if (name := _FILE.fullmatch(path.name))
-        and name["key"] == found.digest[:32]
+        and name["key"] == found.digest.hexdigest()[:32]
         and int(name["nanoseconds"], 16) > installed
     ]
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sshmr.job import pickling
-from sshmr.job.pickling.items import ATOMS, Freezer, is_large, items_of, may_reuse_items, restore
+from sshmr.job.pickling.items import Freezer, is_large, items_of, may_reuse_items, restore
+from sshmr.job.pickling.reach import ATOMS
 from sshmr.sweep import format1
 from sshmr.sweep.checkpoint import Checkpoint, Stored, item_keys
 from sshmr.worker.codec.ranges import FileRange, decode_range
@@ -29,31 +30,22 @@ def _digest(item: Any, fingerprint: Callable[[Any], str]) -> str:
 class Items:
     """An item of a collection is pickled only when it is sent, and a generator's at once."""
 
-    def __init__(
-        self,
-        given: Iterable[Any],
-        classes: list[type],
-        checkpoint: Checkpoint | None,
-        are_seeds: bool,
-        are_returned: bool,
-    ) -> None:
-        """With `are_seeds`, each item's key decides the random numbers that it gets.
-
-        Without `are_returned`, only the snapshot of a generator's large item is kept.
-        """
+    def __init__(self, given: Iterable[Any], are_returned: bool) -> None:
+        """Without `are_returned`, only the snapshot of a generator's large item is kept."""
         self._originals: Sequence[Any]
-        self._values: Sequence[Any]
+        self.values: Sequence[Any]
         if may_reuse_items(given := items_of(given)):
-            self._originals, self._values, freezer = [], [], Freezer()
+            self._originals, self.values, freezer = [], [], Freezer()
             for item in given:
-                self._values.append(snapshot := freezer.snapshot(item))
+                self.values.append(snapshot := freezer.snapshot(item))
                 self._originals.append(
                     snapshot if is_large(snapshot) and not are_returned else item
                 )
         else:
-            self._originals = self._values = given if isinstance(given, range) else list(given)
-        self.checkpoint, self._are_seeds = checkpoint, are_seeds
-        self._classes = classes  # results refer to them by position
+            self._originals = self.values = given if isinstance(given, range) else list(given)
+        self.checkpoint: Checkpoint | None = None
+        self.are_seeds = False  # each item's key decides the random numbers that it gets
+        self.classes: list[type] = []  # results refer to them by position
         self._digest_of = functools.cache(pickling.fingerprint)  # for classes and functions
         self._old_digest_of = functools.cache(format1.fingerprint)
         self._fingerprint = functools.partial(pickling.fingerprint, digest_of=self._digest_of)
@@ -62,17 +54,17 @@ class Items:
         self._changed: set[int] = set()  # by the caller, since they were looked up
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self.values)
 
     def __getitem__(self, position: int) -> Any:
         """The caller's own object, or a copy where a generator has changed that since."""
-        item, snapshot = self._originals[position], self._values[position]
+        item, snapshot = self._originals[position], self.values[position]
         is_unchanged = item is snapshot or snapshot == Freezer().snapshot(item)
         return restore(item if is_unchanged else snapshot)
 
     def look_up(self, packages: str, old_files: Sequence[Path]) -> dict[int, Stored]:
         """The results that the checkpoint has, by position. `old_files` are in format 1."""
-        if self.checkpoint or self._are_seeds:
+        if self.checkpoint or self.are_seeds:
             self._keys = self._keys_by(self._fingerprint)
         if self.checkpoint is None:
             return {}
@@ -84,14 +76,14 @@ class Items:
         return stored | {n: found[key] for n, key in enumerate(self._keys) if key in found}
 
     def _keys_by(self, fingerprint: Callable[[Any], str]) -> list[bytes]:
-        return list(item_keys(_digest(value, fingerprint) for value in self._values))
+        return list(item_keys(_digest(value, fingerprint) for value in self.values))
 
     def dump(self, positions: list[int]) -> tuple[bytes, int]:
         """As `pickling.dump_items`."""
-        values = [self._values[position] for position in positions]
-        labels = [self._keys[position] for position in positions] if self._are_seeds else None
-        dumped = pickling.dump_items(labels, values, self._classes)
-        may_change = self.checkpoint and self._values is self._originals
+        values = [self.values[position] for position in positions]
+        labels = [self._keys[position] for position in positions] if self.are_seeds else None
+        dumped = pickling.dump_items(labels, values, self.classes)
+        may_change = self.checkpoint and self.values is self._originals
         for position, value in zip(positions, values, strict=True) if may_change else ():
             if type(value) not in ATOMS:
                 digest = _digest(value, self._fingerprint)
@@ -102,10 +94,10 @@ class Items:
     def save(self, results: list[tuple[int, bytes | FileRange]]) -> None:
         if self.checkpoint and results:
             keyed = [(self._keys[n], result) for n, result in results if n not in self._changed]
-            self.checkpoint.add(keyed, list(map(self._digest_of, self._classes)))
+            self.checkpoint.add(keyed, list(map(self._digest_of, self.classes)))
 
     def decode(self, position: int, result: bytes | FileRange | Stored) -> Any:
-        classes = self._classes
+        classes = self.classes
         if isinstance(result, Stored):
             assert self.checkpoint
             classes = self._classes_of(position, result)
@@ -121,11 +113,8 @@ class Items:
         if not stored.classes:
             return []
         digest_of = self._old_digest_of if stored.path in self._old_files else self._digest_of
-        by_digest = {digest_of(kind): kind for kind in self._classes}
-        if (
-            not by_digest.keys() >= set(stored.classes)
-            and type(self._values[position]) not in ATOMS
-        ):
-            pickling.dump_data(restore(self._values[position]), found := list(self._classes))
+        by_digest = {digest_of(kind): kind for kind in self.classes}
+        if not by_digest.keys() >= set(stored.classes) and type(self.values[position]) not in ATOMS:
+            pickling.dump_data(restore(self.values[position]), found := list(self.classes))
             by_digest = {digest_of(kind): kind for kind in found}
         return [by_digest.get(digest, type(None)) for digest in stored.classes]

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import reprlib
-import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from msgspec.structs import replace
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.fleet import Fleet
@@ -23,6 +19,7 @@ from sshmr.job import flags, pickling
 from sshmr.job.options import make_job
 from sshmr.job.packages.resolution import requirements_key
 from sshmr.job.payload import Payload
+from sshmr.library.shipping import shipped
 from sshmr.store.record import JobRecord
 from sshmr.sweep import format1
 from sshmr.sweep.background import BackgroundJob
@@ -34,7 +31,6 @@ from sshmr.sweep.program import SweepJob
 from sshmr.sweep.progress import progress_bar
 from sshmr.wording import one_line, printable
 from sshmr.worker import errors as worker_errors
-from sshmr.worker.spec import PICKLED_STEPS
 from sshmr.worker.unpickling import settings
 
 OPTIONS = (
@@ -76,18 +72,17 @@ class Sweep:
         self._ordered, self._raises = ordered, errors == "raise"
         self._checkpoint: Checkpoint | None = None
         self._old_files: list[Path] = []  # in format 1, with results that still hold
+        self._items = taken = Items(items, not ordered)
+        self._code = pickling.Code(function, self._job, taken.classes, taken.values)
         if checkpoint is not None:
             self._open_checkpoint(Path(flags.absolute_path("checkpoint=", checkpoint)), function)
-        classes: list[type] = []
-        generators: list[Any] = []
-        # Under a checkpoint, an item's random numbers must be the same in each call.
-        self._code = pickling.dump_code(function, classes, generators, advance=checkpoint is None)
-        self._items = Items(items, classes, self._checkpoint, bool(generators), not ordered)
+        taken.checkpoint, taken.are_seeds = self._checkpoint, bool(self._code.generators)
 
     def _open_checkpoint(self, folder: Path, function: Callable[[Any], Any]) -> None:
-        job, payload, deciding = self._job, Payload(self._job).digest, settings.deciding()
+        job, payload, deciding = self._code.job, Payload(self._job).digest, settings.deciding()
         given = payload, requirements_key(job.packages), sorted(job.env.items()), deciding
-        self._checkpoint = Checkpoint(folder, pickling.fingerprint((function, given)))
+        self._checkpoint = Checkpoint(folder, *pickling.job_fingerprints((function, given)))
+        self._checkpoint.warn_of_other_seeds()
         if not (old_files := format1.files_in(folder)):
             return
         if not job.packages and not deciding:
@@ -170,13 +165,5 @@ class Sweep:
         def program(fleet: Fleet) -> SweepJob:
             return SweepJob(fleet, self._items, look_up, outcomes, self._retries_errors)
 
-        record = JobRecord.create()
-        with record.writing():
-            (script := record.folder / PICKLED_STEPS).write_bytes(self._code)
-        job = replace(
-            self._job,
-            script=str(script),
-            file=(*self._job.file, *pickling.support_files()),
-            python_path=tuple(map(os.path.abspath, sys.path)),
-        )
-        run_job(where, job, program, record)
+        with shipped(self._code, where, record := JobRecord.create()) as job:
+            run_job(where, job, program, record)

@@ -8,6 +8,7 @@ from sshmr.worker.inputs import InputFormat, Split
 from sshmr.worker.runtime.protocol import Json
 
 PICKLED_STEPS = "steps.pickle"
+PROJECT_ARCHIVE = ".project.zip"  # beside them: the caller's own modules and their data
 
 
 class KeyLayout(TypedDict):

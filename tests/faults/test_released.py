@@ -24,7 +24,7 @@ from tests.support.wheels import build_wheel
 
 FIRST, SECOND = "6796c7a", "d0ad670"
 RECORD_FORMATS = {FIRST: 1, SECOND: 2}
-FIRST_WITH_CHECKPOINTS_2 = "4339d21"
+FIRST_WITH_CHECKPOINTS_2 = "HEAD^{/^Import the caller.s modules on the hosts}"
 FUNCTIONS = """
 import subprocess
 def mapper(path, line):
@@ -53,7 +53,7 @@ def code_of(tmp_path_factory):
     def unpack(commit):
         archive = subprocess.run(["git", "archive", commit, "sshmr"], cwd=REPOSITORY, stdout=-1)
         require("history", archive.stdout, "clone the repository with all its commits")
-        folder = tmp_path_factory.mktemp(commit)
+        folder = tmp_path_factory.mktemp("code")
         subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
         return folder
 
@@ -123,7 +123,8 @@ def test_an_interrupted_job_resumes_with_the_work_that_it_had_done(
 
 
 LIBRARY = """
-import dataclasses, enum, random, subprocess, sys, sshmr
+import dataclasses, enum, random, subprocess, sys, sshmr, kit.loaded
+kit.loaded.K = 1
 class Unit(enum.Enum):
     WORD = 1
 @dataclasses.dataclass
@@ -136,7 +137,8 @@ def mapper(path, line):
 def reducer(word, counts):
     if not reducer.__dict__:
         reducer.waited = subprocess.call(["gate", "reduce"])
-    yield word, sum(count.n * count.unit.value for count in counts)
+    from kit import lazy
+    yield word, lazy.one() * sum(count.n * count.unit.value for count in counts)
 sshmr.run(mapper=mapper, reducer=reducer, input="in", output="out", reducers=2, cluster=sys.argv[1])
 """
 
@@ -144,6 +146,9 @@ sshmr.run(mapper=mapper, reducer=reducer, input="in", output="out", reducers=2, 
 def test_an_interrupted_job_of_pickled_functions_resumes(rig, code_of):
     site, counts = rig.site, Counter("".join(rig.files.values()).split())
     rig.gates.close("reduce")
+    site.write("kit/__init__.py", "")
+    site.write("kit/loaded.py", "K = 0")
+    site.write("kit/lazy.py", "from . import loaded\ndef one(): return loaded.K")
     old = start_python(site, code_of(SECOND), site.write("script.py", LIBRARY), site.inventory)
     rig.gates.wait("reduce")
     interrupt(site, old, signal.SIGKILL, SECOND)
@@ -263,7 +268,7 @@ def test_a_checkpoint_that_proves_too_little_is_computed_again(
 
 
 def test_a_checkpoint_in_format_2_answers_for_a_module_and_the_values_set_in_it(local, code_of):
-    """However modules travel, the key of a checkpoint stays."""
+    """A change to how functions are pickled must not change the key."""
     local.write("cfg.py", "K = 1\ndef scaled(n): return K * n")
     script = SWEEP.format(setup="import cfg\ncfg.K = 7", value="cfg.scaled(2)", options="")
     local.write("sweep.py", script)

@@ -87,7 +87,7 @@ def test_code_that_is_edited_while_its_item_runs(local):
 
 def test_damage_costs_its_line_or_all_that_depend_on_it(tmp_path):
     (code := tmp_path / "code.py").touch()
-    writer = Checkpoint(tmp_path, "call")
+    writer = Checkpoint(tmp_path, "call", "seeds")
     writer.load("")
     writer.add([(b"a", b"1"), (b"b", b"x" * (3 << 20))], [])
     writer.add_code({str(code): True})
@@ -104,7 +104,7 @@ def test_damage_costs_its_line_or_all_that_depend_on_it(tmp_path):
         (b"\t3\n", b"\t3", b"ab"),
     ]:
         path.write_bytes(whole.replace(old, new))
-        found = (reader := Checkpoint(tmp_path, "call")).load("")
+        found = (reader := Checkpoint(tmp_path, "call", "seeds")).load("")
         assert b"".join(found) == left
         assert all(set(reader.read(stored)[:]) <= set(b"1x3") for stored in found.values())
         reader.close()

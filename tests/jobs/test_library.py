@@ -16,6 +16,11 @@ from tests.support.site import EXAMPLES
 Point = collections.namedtuple("Point", "x y")
 
 
+@pytest.fixture
+def ssh(apart):
+    return apart
+
+
 def words(name, text):
     for word in text.split():
         yield word, 1

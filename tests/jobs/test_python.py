@@ -110,15 +110,6 @@ def mapper(path, line): return [(source.random(), 1) for source in (random, rng,
     assert len(local.run(*job, "--incremental").table) == 15
 
 
-def test_the_callers_modules_travel_with_their_values(ssh, tmp_path):
-    (tmp_path / "cfg.py").write_text("K = 1\ndef k(): return K")
-    source = f"""import sshmr, cfg
-cfg.K = 7
-for where in ({{}}, {{"cluster": "{ssh.inventory}"}}, {{"file": "cfg.py"}}):
-    print(sshmr.map_reduce([0], lambda k, v: [(cfg.K, cfg.k())], **where))"""
-    assert script(tmp_path, source) == "[(7, 7)]\n" * 3
-
-
 def test_a_changed_mapper_is_never_answered_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     (folder := tmp_path / "r-packages").mkdir()

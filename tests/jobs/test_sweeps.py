@@ -19,6 +19,11 @@ from tests.support.site import wait_for
 
 
 @pytest.fixture
+def ssh(apart):
+    return apart
+
+
+@pytest.fixture
 def where(site, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(site.scratch))
     yield {"cluster": site.inventory} if site.cluster else {"slots": 6}

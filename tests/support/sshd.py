@@ -285,6 +285,15 @@ def _sftp_server() -> str:
     return next((str(program) for program in programs if program.exists()), "internal-sftp")
 
 
+def hiding(*folders: Path) -> str:
+    """A login script after which the folders are empty, as on a machine of its own."""
+    unshare = ["unshare", "-m" if os.getuid() == 0 else "-rm"]
+    is_allowed = shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode
+    require("mount namespaces", is_allowed, "run as root, or allow user namespaces")
+    mounts = "".join(f"mount -t tmpfs none {shlex.quote(str(folder))} && " for folder in folders)
+    return shlex.join(["exec", *unshare, "sh", "-c", mounts + 'exec sh -c "$SSH_ORIGINAL_COMMAND"'])
+
+
 class LoopbackCluster:
     """Servers named node1, node2 and so on, which run inside a `with` block.
 

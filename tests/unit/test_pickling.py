@@ -1,4 +1,4 @@
-"""Pickled code gives the same results under other Pythons, where its modules are absent."""
+"""Pickled code gives the same results under other Pythons."""
 
 import ast
 import os
@@ -20,6 +20,32 @@ class Settings:
 def scaled(n):
     with LOCK:
         return K * n
+""",
+    "enums.py": """
+import enum
+class Coordinate(bytes, enum.Enum):
+    def __new__(cls, value, label):
+        member = bytes.__new__(cls, [value])
+        member._value_, member.label = value, label
+        return member
+    X = 0, "across"
+    ALSO_X = 0, "again"
+    Y = 1, "up"
+class Numbered(enum.Enum):
+    def __new__(cls, *_):
+        member = object.__new__(cls)
+        member._value_ = len(cls.__members__) + 1
+        return member
+    def __init__(self, name, weight): self.weight = weight
+class Metal(Numbered):
+    IRON = "Fe", 56
+    GOLD = "Au", 197
+class Doubled(int, enum.Enum):
+    def __new__(cls, n):
+        member = int.__new__(cls, 2 * n)
+        member._value_ = n + 1
+        return member
+    ONE = 1
 """,
     "pkg/__init__.py": "",
     "pkg/base.py": "N = 1",
@@ -141,14 +167,15 @@ checks = [
 '''
 SEND = """
 from sshmr.job import pickling
-open("code", "wb").write(pickling.dump_code(checks, []))
+from sshmr.job.options import Job
+open("code", "wb").write(pickling.Code(checks, Job(), []).content)
 """
 RECEIVE = """
 import sys
 from sshmr.worker.errors import Refusal
 from sshmr.worker.unpickling import load_code
 try:
-    print([check() for check in load_code(open(sys.argv[1], "rb").read())])
+    print([check() for check in load_code(sys.argv[1])])
 except Refusal as refusal:
     print(refusal)
 """
@@ -193,29 +220,7 @@ CLASSES = """
 import abc, collections.abc, dataclasses, enum, inspect, numbers, typing
 import numpy as np
 
-class Coordinate(bytes, enum.Enum):
-    def __new__(cls, value, label):
-        member = bytes.__new__(cls, [value])
-        member._value_, member.label = value, label
-        return member
-    X = 0, "across"
-    ALSO_X = 0, "again"
-    Y = 1, "up"
-class Numbered(enum.Enum):
-    def __new__(cls, *_):
-        member = object.__new__(cls)
-        member._value_ = len(cls.__members__) + 1
-        return member
-    def __init__(self, name, weight): self.weight = weight
-class Metal(Numbered):
-    IRON = "Fe", 56
-    GOLD = "Au", 197
-class Doubled(int, enum.Enum):
-    def __new__(cls, n):
-        member = int.__new__(cls, 2 * n)
-        member._value_ = n + 1
-        return member
-    ONE = 1
+from enums import Coordinate, Doubled, Metal
 
 class Model(abc.ABC): pass
 @Model.register
@@ -340,8 +345,8 @@ def test_what_another_python_cannot_compile_is_refused_there(run, source, how, r
 
 
 def test_a_value_that_cannot_travel_is_named(run):
-    run("import cfg\nchecks = [lambda: cfg.DB]" + SEND)
-    assert "cfg.DB did not travel" in run(host=sys.executable)
+    run("import cfg\nchecks = [lambda: cfg.DB.execute('select 1').fetchone()]" + SEND)
+    assert run(host=sys.executable) == "[(1,)]\n"  # the host's own
     caught = """
 import sshmr
 from cfg import DB as connection
@@ -349,6 +354,8 @@ try: sshmr.map_reduce([1], lambda k, v: [(k, connection)])
 except sshmr.UsageError as error: print(error.details["variable"])
 """
     assert run(caught) == "connection\n"
+    caught = caught.replace("connection)", "Metal)").replace('details["variable"]', "message")
+    assert "Metal has a __new__, so it must be in a module" in run(MODULES["enums.py"] + caught)
 
 
 def test_a_fingerprint_follows_behaviour_alone(run):

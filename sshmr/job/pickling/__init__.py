@@ -1,83 +1,112 @@
 """Puts the library's functions and in-memory data into files that a job can ship and read.
 
-The caller's own modules travel with the values that they have now, and functions travel with their
-source. `sshmr.worker.unpickling` is the other side.
+A script's functions and classes travel by value, with their source. The caller's other modules
+travel as files, with the values that they have now. `sshmr.worker.unpickling`
+is the other side.
 """
 
 from __future__ import annotations
 
-import copy
 import functools
 import io
 import itertools
-import os
-import sys
+import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from pathlib import Path
+from contextlib import contextmanager
+from pathlib import Path, PurePath
 from typing import Any
 
-import cloudpickle
+from msgspec.structs import replace
 
 from sshmr.errors import UsageError
+from sshmr.job.options import Job
 from sshmr.job.pickling.completions import CompletePickler
 from sshmr.job.pickling.fingerprint import fingerprint as fingerprint
+from sshmr.job.pickling.fingerprint import job_fingerprints as job_fingerprints
 from sshmr.job.pickling.items import Freezer, freeze_if_shared, is_large, items_of
-from sshmr.job.pickling.modules import is_own
-from sshmr.job.pickling.pickler import Call, Pickler, is_own_definition
+from sshmr.job.pickling.pickler import Call, Pickler, is_by_value
+from sshmr.job.pickling.project import Project
+from sshmr.job.pickling.reach import ATOMS, Reach
 from sshmr.worker.codec.tokens import type_name
-from sshmr.worker.jobapi import Step
-from sshmr.worker.spec import PICKLED_STEPS
 from sshmr.worker.unpickling import randomness, settings
 
 FILE_BYTES = 2 << 20
 FILES = 256  # enough to share among the cores, even where each item is slow
 
 
-def dump_code(
-    thing: object, classes: list[type], generators: list[Any] | None = None, advance: bool = True
-) -> bytes:
-    """Pickles functions, with the settings of this process.
+class Code:
+    """Functions as they are now, with the settings and the files of this process that they need."""
 
-    `classes` collects those whose instances could become results, and `generators` the captured
-    sources of randomness. With `advance`, a later job draws other numbers from those.
-    """
-    pickler = CompletePickler(file := io.BytesIO(), is_code=True)
-    _dump(pickler, "a function", thing, classes)
-    found = pickler.generators
-    jobs = [next(_jobs_with(g, randomness.draw(copy.deepcopy(g)))) if advance else 0 for g in found]
-    pickler.dump(Call(randomness.track_generators, found, jobs))
-    pickler.dump(Call(settings.apply, settings.changed_settings(), list(_warning_filters())))
-    classes += [kind for kind in pickler.classes if kind not in classes]
-    pickler.dump(tuple(classes))
-    if generators is not None:
-        generators += found
-    return file.getvalue()
+    def __init__(self, thing: object, job: Job, classes: list[type], data: object = ()) -> None:
+        """`classes` collects those whose instances could become results. The hosts will also need
+        the modules of whatever is in `data`."""
+        reach = Reach([thing], [classes, data])
+        self.project, self.job = (
+            Project(reach, job.file),
+            replace(job, env=reach.variables() | job.env),
+        )
+        pickler = _CodePickler(file := io.BytesIO(), reach, self.project.layout.held)
+        with _explained(pickler, "a function"):
+            pickler.dump_all(pickler.overlays(reach), thing, classes)
+        self.generators = found = pickler.generators
+        jobs = [next(_jobs_with(source, randomness.state_of(source))) for source in found]
+        pickler.dump(Call(randomness.track_generators, found, jobs))
+        pickler.dump(Call(settings.apply, settings.changed_settings(), list(_warning_filters())))
+        classes += [kind for kind in pickler.classes if kind not in classes]
+        pickler.dump(tuple(classes))
+        # Loading ignores the tail, by which --incremental sees an edit to any of the files.
+        self.content = (
+            pickle.dumps(self.project.layout, 5) + file.getvalue() + self.project.digest.encode()
+        )
+
+
+class _CodePickler(CompletePickler):
+    """Marks the values for which a host may have its own: see `Importer.localize`."""
+
+    def __init__(self, file: io.BytesIO, reach: Reach, paths: Mapping[str, str]) -> None:
+        values = (vars(owner)[name] for owner, names in reach.attributes.items() for name in names)
+        self._marked, self._paths = {id(v) for v in values if type(v) not in ATOMS}, paths
+        if self._marked or paths:  # the call for each object would slow down large values
+            self.persistent_id = self._mark
+        super().__init__(file, is_code=True)
+
+    def _mark(self, thing: object) -> object:
+        is_path = self._paths and isinstance(thing, str | PurePath) and str(thing) in self._paths
+        return thing if is_path or id(thing) in self._marked else None
 
 
 def _warning_filters() -> Iterator[tuple[Any, ...]]:
     for action, message, kinds, *place in list(warnings.filters):
         for kind in kinds if isinstance(kinds, tuple) else [kinds]:
             name = f"{kind.__module__}:{kind.__qualname__}"
-            yield action, message, kind if is_own_definition(kind) else name, *place
+            yield action, message, kind if is_by_value(kind) else name, *place
 
 
 @functools.lru_cache(4096)
-def _jobs_with(generator: object, next_number: int) -> Iterator[int]:
+def _jobs_with(generator: object, state: bytes) -> Iterator[int]:
     """Counts the jobs that found the generator in one state. It stays there, for what copies it."""
     return itertools.count()
 
 
-def dump_data(thing: object, classes: list[type]) -> bytes:
-    """Pickles input. Random generators in it stay as they are."""
+def dump_data(thing: object, classes: list[type], met: set[Any] | None = None) -> bytes:
+    """Pickles input. Random generators in it stay as they are.
+
+    `met` collects the caller's classes, functions and modules that are in it.
+    """
     pickler = CompletePickler(file := io.BytesIO(), is_code=False)
-    _dump(pickler, "an item of the input", thing)
+    with _explained(pickler, "an item of the input"):
+        pickler.dump_all(thing)
     classes += [kind for kind in pickler.classes if kind not in classes]
+    if met is not None:
+        met |= pickler.met
     pickler.dump(tuple((classes.index(kind), kind) for kind in pickler.classes))
     return file.getvalue()
 
 
-def dump_items(labels: object, values: Sequence[Any], classes: list[type]) -> tuple[bytes, int]:
+def dump_items(
+    labels: object, values: Sequence[Any], classes: list[type], met: set[Any] | None = None
+) -> tuple[bytes, int]:
     """Pickles the items, so that none shares an object with another when it is loaded.
 
     Also returns the size of all the copies, which the pickle holds only once where they are equal.
@@ -88,14 +117,15 @@ def dump_items(labels: object, values: Sequence[Any], classes: list[type]) -> tu
         dump_data(values, [])  # which explains it
         raise
     if frozen is None:
-        return (content := dump_data((labels, values, False), classes)), len(content)
-    content = dump_data((labels, list(map(tuple, frozen)), True), classes)
+        return (content := dump_data((labels, values, False), classes, met)), len(content)
+    content = dump_data((labels, list(map(tuple, frozen)), True), classes, met)
     return content, max(len(content), sum(item.size for item in frozen))
 
 
-def _dump(pickler: Pickler, what: str, thing: object, classes: Sequence[type] = ()) -> None:
+@contextmanager
+def _explained(pickler: Pickler, what: str) -> Iterator[None]:
     try:
-        pickler.dump_all(thing, classes)
+        yield
     except Exception as error:  # whatever an object's own __reduce__ raises
         variables = reversed(pickler.captured)
         raise UsageError(
@@ -105,32 +135,16 @@ def _dump(pickler: Pickler, what: str, thing: object, classes: Sequence[type] = 
         ) from None
 
 
-def store_steps(folder: Path, steps: Sequence[Step], classes: list[type]) -> dict[str, Any]:
-    """Returns the options of a job that runs these steps. `classes` starts with the data's."""
-    (script := folder / PICKLED_STEPS).write_bytes(dump_code(list(steps), classes) + _stamps())
-    return {"script": script, "python_path": [os.path.abspath(path) for path in sys.path]}
+def store_data(
+    folder: Path, data: Mapping[Any, Any] | Iterable[Any], classes: list[type]
+) -> set[Any]:
+    """Writes the pairs as files, at least one. Each is a series of pickled keys and values.
 
-
-def _stamps() -> bytes:
-    """Loading ignores this tail. It makes an edit to any of the user's modules a change of code.
-
-    A task on this machine can import them by a name that it computes.
+    Returns the caller's classes, functions and modules that are in them.
     """
-    own = filter(is_own, list(sys.modules.values()))
-    paths = {path for module in own if os.path.isfile(path := vars(module).get("__file__") or "")}
-    return ascii([(path, os.stat(path).st_mtime_ns) for path in sorted(paths)]).encode()
-
-
-def support_files() -> list[str]:
-    """What a host needs to load the pickles."""
-    return [os.path.dirname(cloudpickle.__file__)]
-
-
-def store_data(folder: Path, data: Mapping[Any, Any] | Iterable[Any], classes: list[type]) -> None:
-    """Writes the pairs as files, at least one. Each is a series of pickled keys and values."""
     keys = iter(data.keys()) if isinstance(data, Mapping) else None
     items = data.values() if isinstance(data, Mapping) else items_of(data)
-    take, position, batch = _taker(items), 0, 1
+    take, position, batch, met = _taker(items), 0, 1, set[Any]()
     folder.mkdir()
     for number in itertools.count():
         left = len(items) // FILES + 1 if isinstance(items, Sized) else 2 ** min(number // 32, 20)
@@ -142,12 +156,13 @@ def store_data(folder: Path, data: Mapping[Any, Any] | Iterable[Any], classes: l
                     break
                 positions = range(position, position + count)
                 labels = positions if keys is None else list(itertools.islice(keys, count))
-                content, size = dump_items(labels, values, classes)
+                content, size = dump_items(labels, values, classes, met)
                 file.write(content)
                 position, left, held = position + count, left - count, held + size
                 batch = max(1, min(4 * batch, count * FILE_BYTES // (4 * size)))
             if not file.tell():
-                return
+                break
+    return met
 
 
 def _taker(items: Any) -> Callable[[int, int], Sequence[Any]]:

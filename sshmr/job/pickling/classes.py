@@ -30,6 +30,8 @@ _IMPLIED |= {"__slotnames__", "__firstlineno__", "__static_attributes__", "__typ
 _IMPLIED |= {"__annotate_func__", "__annotations_cache__", "__classdictcell__", "__extra_items__"}
 _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare")
+# Only for code with one of these names does a class travel that nothing but a hint refers to.
+HINT_READERS = {"__annotations__", "get_annotations", "get_type_hints", "signature", "fields"}
 _AS_STRINGS = 4  # annotationlib.Format.STRING
 
 _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
@@ -56,7 +58,7 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
     skeleton: tuple[Any, ...]
     if issubclass(kind, enum.Enum):
         members = kind.__members__
-        skeleton = make_enum, (token, kind.__name__, kind.__bases__, *_enum_members(kind))
+        skeleton = make_enum, (token, kind.__name__, kind.__bases__, _enum_values(kind))
         for name, value in list(attributes.items()):
             if name in members or _is_enum_machinery(name, value):
                 del attributes[name]
@@ -82,19 +84,11 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
     return *skeleton, state, None, None, fill_class
 
 
-def _enum_members(kind: Any) -> tuple[Any, ...]:
-    """The last arguments of `make_enum`."""
-    members, data_type = kind.__members__.items(), kind._member_type_
-    makers = [getattr(kind, "__new_member__", None), data_type.__new__]
-    if not any(inspect.isfunction(new) and new.__module__ != "enum" for new in makers):
-        return ({name: member._value_ for name, member in members},)
-    data_type = next(base for base in data_type.__mro__ if base.__module__ == "builtins")
-    if kind._member_type_.__module__ not in ("builtins", kind.__module__) or (
-        data_type is not object and not hasattr(data_type, "__getnewargs__")
-    ):
-        raise TypeError(f"the enum {kind.__name__} has a __new__ that cannot be repeated")
-    arguments = getattr(data_type, "__getnewargs__", lambda _: ())
-    return {name: (member._value_, arguments(member)) for name, member in members}, data_type
+def _enum_values(kind: Any) -> dict[str, Any]:
+    makers = getattr(kind, "__new_member__", None), kind._member_type_.__new__
+    if any(inspect.isfunction(new) and new.__module__ != "enum" for new in makers):
+        raise TypeError(f"the enum {kind.__name__} has a __new__, so it must be in a module")
+    return {name: member._value_ for name, member in kind.__members__.items()}
 
 
 def hints_of(thing: Any) -> tuple[dict[str, Any], dict[str, Any]]:

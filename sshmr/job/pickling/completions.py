@@ -12,24 +12,43 @@ import sys
 from abc import ABCMeta
 from collections.abc import Iterator
 from contextlib import suppress
+from types import FunctionType, ModuleType
 from typing import Any
 
 from sshmr.job.pickling import classes
 from sshmr.job.pickling.items import Freezer
-from sshmr.job.pickling.pickler import Call, Pickler
+from sshmr.job.pickling.pickler import Call, Pickler, is_by_value
+from sshmr.job.pickling.reach import Reach
 from sshmr.worker.unpickling.classes import order_subclasses, set_hints
-
-# Only for code with one of these names does a class travel that nothing but a hint refers to.
-_HINT_READERS = {"__annotations__", "get_annotations", "get_type_hints", "signature", "fields"}
+from sshmr.worker.unpickling.project import overlay
 
 
 class CompletePickler(Pickler):
+    def overlays(self, reach: Reach) -> list[Call]:
+        """Gives the caller's modules and their definitions the values that they have here.
+
+        A host keeps those that cannot be pickled. Each value comes before its other names.
+        """
+        self.names |= reach.names
+        names = [owner.__name__ for owner in reach.attributes if isinstance(owner, ModuleType)]
+        loaded = [sys.modules[name] for name in sorted(names, key=list(sys.modules).index)]
+        inner = (o for o in reach.attributes if not (isinstance(o, ModuleType) or is_by_value(o)))
+        calls = []
+        for owner in [*loaded, *sorted(inner, key=lambda o: (o.__module__, o.__qualname__))]:
+            values = {n: v for n, v in vars(owner).items() if n in reach.attributes[owner]}
+            if type(owner) is FunctionType:
+                values |= {
+                    n: v for n in ("__defaults__", "__kwdefaults__") if (v := getattr(owner, n))
+                }
+            calls += [Call(overlay, owner, n, v) for n, v in values.items() if self.can_pickle(v)]
+        return calls
+
     def further_calls(self, done: set[object]) -> list[Call]:
         calls = super().further_calls(done)
         for thing in [thing for thing in self.definitions if thing not in done]:
             done.add(thing)
             calls += self._completions(thing)
-        if "__subclasses__" in self.reach.names:
+        if "__subclasses__" in self.names:
             calls += self._subclasses(done)
         return calls
 
@@ -50,8 +69,8 @@ class CompletePickler(Pickler):
         for name, value in values.items():
             with suppress(Exception):  # whatever an object's own __reduce__ raises
                 hint = freeze(value)
-                others = [thing for thing in hint.definitions if thing not in self.definitions]
-                if not others or (self.reach.names & _HINT_READERS and self.can_pickle(others)):
+                others = [thing for thing in hint.definitions if thing not in self.met]
+                if not others or (self.names & classes.HINT_READERS and self.can_pickle(others)):
                     frozen[name] = tuple(hint)
         return frozen
 

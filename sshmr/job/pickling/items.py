@@ -19,13 +19,13 @@ from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from sshmr.errors import UsageError
-from sshmr.job.pickling.pickler import Call, Pickler, is_own_definition
+from sshmr.job.pickling.pickler import Call, Pickler, is_by_value, is_callers
+from sshmr.job.pickling.reach import ATOMS
 from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.jobapi import Once
 from sshmr.worker.unpickling import functions
 from sshmr.worker.unpickling.items import definition, thaw
 
-ATOMS = frozenset((int, float, str, bytes, bool, type(None)))
 _CONTAINERS = frozenset((tuple, list, dict, set, frozenset))
 _UNCHANGING = type, enum.Enum, numbers.Number, datetime.date, pathlib.PurePath
 
@@ -69,11 +69,11 @@ class Freezer(Pickler):
             with suppress(ValueError):  # a variable that has no value yet
                 contents = None, {"cell_contents": thing.cell_contents}
                 return functions.make_cell, (), contents
-        if type(thing) is not Once and not is_own_definition(thing):
+        if type(thing) is not Once and not is_callers(thing):
             return super().reducer_override(thing)
         self._frozen.definitions.append(thing)
         index = len(self._frozen.definitions) - 1
-        if type(thing) is FunctionType and thing.__closure__:
+        if type(thing) is FunctionType and thing.__closure__ and is_by_value(thing):
             return functions.with_closure, (Call(definition, index), thing.__closure__)
         return definition, (index,)
 

@@ -1,38 +1,58 @@
-"""Tells the caller's own modules, which travel with a job, from those that hosts import."""
+"""Tells three kinds of module apart, and finds what a piece of code names.
+
+A *script* travels by value. The caller's other modules are *imported* on the hosts from a copy of
+their files. Whatever is installed, the hosts must have.
+"""
 
 from __future__ import annotations
 
+import ast
 import dis
 import functools
 import glob
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import resolve_name
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
+from zipimport import zipimporter
 
-# Code with one of these names may reach any attribute of a module.
-_REFLECTION = {"getattr", "hasattr", "vars", "dir", "eval", "__dict__", "getmembers", "attrgetter"}
+_IMPORTERS = {"import_module", "__import__", "find_spec", "run_module"}
+_IMPORTERS |= {"resolve_name", "iter_modules", "walk_packages"}
+_PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL"}
 
 
 def is_own(module: ModuleType | None) -> bool:
     names = getattr(module, "__dict__", {})
-    if names.get("__name__") == "__main__":
-        return True
     path = names.get("__file__") or next(iter(names.get("__path__") or ()), None)
-    return isinstance(path, str) and _is_own_path(str(names.get("__name__")), path)
+    name = str(names.get("__name__"))
+    return name == "__main__" or (isinstance(path, str) and is_own_path(name, path))
+
+
+def is_script(module: ModuleType) -> bool:
+    """Whether importing it on a host would not give this module, or would start the job again."""
+    if module.__name__ == "__main__" or module.__name__ not in sys.modules:
+        return True
+    spec, is_test = vars(module).get("__spec__"), "@pytest_ar" in vars(module)
+    has_no_file = not spec or isinstance(spec.loader, zipimporter)
+    return is_own(module) and (has_no_file or is_test or getattr(spec, "_initializing", False))
+
+
+def is_imported(module: ModuleType | None) -> bool:
+    return module is not None and is_own(module) and not is_script(module)
 
 
 @functools.cache
-def _is_own_path(name: str, path: str) -> bool:
+def is_own_path(name: str, path: str) -> bool:
     """`path` is a module's file, or the folder of a package without __init__.py."""
     top = name.partition(".")[0]
-    if top == "sshmr" or not (path.endswith(".py") or os.path.isdir(path)):
+    if top == "sshmr" or not (path.endswith((".py", ".so")) or os.path.isdir(path)):
         return False
     place = Path(os.path.abspath(path))
     if {"site-packages", "dist-packages"} & set(place.parts):
@@ -45,19 +65,32 @@ def _is_own_path(name: str, path: str) -> bool:
 
 
 def find_own_module(name: str) -> ModuleSpec | None:
-    """Finds a module of the caller's that has not been loaded, and runs none of its code."""
-    if name.partition(".")[0] in sys.builtin_module_names:
-        return None
-    folders = None
-    if package := name.rpartition(".")[0]:
-        parent = find_own_module(package)
-        folders = parent.submodule_search_locations if parent else None
-        if not folders:
-            return None
-    if not (spec := PathFinder.find_spec(name.rpartition(".")[2], folders)):
-        return None
-    path = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    return spec if _is_own_path(name, path) else None
+    """Finds a module that hosts would import from the caller's files, and runs none of its code."""
+    if name in sys.modules:
+        return sys.modules[name].__spec__ if is_imported(sys.modules[name]) else None
+    package, _, last = name.rpartition(".")
+    if not package:
+        spec = find_spec(name)
+    else:
+        folders = getattr(find_own_module(package), "submodule_search_locations", None)
+        spec = PathFinder.find_spec(last, list(folders)) if folders else None
+    path = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
+    return spec if path and path != script_path() and is_own_path(name, path) else None
+
+
+def script_path() -> str:
+    """In a notebook or at the prompt, a name in the current folder."""
+    return os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or "-")
+
+
+def with_effects() -> Iterator[str]:
+    """The script's modules whose top level changes something else, such as a package's settings."""
+    script, folder = vars(sys.modules["__main__"]), os.path.dirname(script_path()) + os.sep
+    for name, module in list(sys.modules.items()):
+        path = str(getattr(module, "__dict__", {}).get("__file__"))
+        is_the_scripts = path.startswith(folder) or name.partition(".")[0] in script
+        if is_the_scripts and is_imported(module) and read_module(path).has_effects:
+            yield name
 
 
 class Mentions(NamedTuple):
@@ -65,24 +98,30 @@ class Mentions(NamedTuple):
 
     globals: list[str]
     names: set[str]  # of any kind: globals, attributes, and strings that could be either
-    imports: list[str]  # with leading dots where they are relative
+    words: set[str]  # within its strings
+    imports: list[str]  # with leading dots where relative, and "*" for one by a computed name
 
 
 @functools.lru_cache(4096)
 def mentions(code: CodeType) -> Mentions:
-    found = Mentions([], set(code.co_names), [])
-    recent: list[Any] = [None, None]  # the arguments of the last two instructions
-    for instruction in dis.get_instructions(code):
-        value = instruction.argval
-        if instruction.opname.endswith("_GLOBAL") or instruction.opname == "LOAD_NAME":
+    found = Mentions([], set(code.co_names), set(), [])
+    steps: list[Any] = [s for s in dis.get_instructions(code) if s.opname not in _PADDING]
+    for index, step in enumerate(steps):
+        value = step.argval
+        if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME":
             found.globals.append(value)
-        elif instruction.opname == "IMPORT_NAME":
-            level, members = recent
+        if step.opname == "IMPORT_NAME":
+            level, members = (before.argval for before in steps[index - 2 : index])
             module = "." * (level or 0) + value
             joint = "." if value else ""
             found.imports.extend([module, *(module + joint + name for name in members or ())])
-        if instruction.opname != "EXTENDED_ARG":
-            recent = [recent[1], value]
+        elif step.opname.startswith("LOAD") and type(value) is str:
+            if step.opname == "LOAD_CONST":
+                found.words.update(re.findall(r"[\w.-]+", value), re.findall(r"\w+", value))
+            elif value in _IMPORTERS:
+                argument, call = [*steps[index + 1 : index + 3], step][:2]
+                is_literal = argument.opname == "LOAD_CONST" and call.opname.startswith("CALL")
+                found.imports.append(str(argument.argval) if is_literal else "*")
     for constant in code.co_consts:
         if isinstance(constant, str) and constant.isidentifier():
             found.names.add(constant)
@@ -90,6 +129,7 @@ def mentions(code: CodeType) -> Mentions:
             inner = mentions(constant)
             found.globals.extend(inner.globals)
             found.names.update(inner.names)
+            found.words.update(inner.words)
             found.imports.extend(inner.imports)
     return found
 
@@ -97,57 +137,33 @@ def mentions(code: CodeType) -> Mentions:
 def imported_modules(imports: list[str], package: str | None) -> Iterator[str]:
     """The full name of each module that the imports may load, after those of its packages."""
     for name in imports:
-        try:
+        with suppress(ImportError):  # the code will fail in the same way if it comes to that line
             parts = resolve_name(name, package).split(".")
-        except ImportError:  # the code will fail in the same way if it comes to that line
-            continue
-        yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+            yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))
 
 
-class Reach:
-    """What the code seen so far can get at by name."""
-
-    def __init__(self) -> None:
-        self.names: set[str] = set()  # all that the code mentions
-        self.imports: dict[str, bool] = {}  # and whether each has been followed
-        self.modules: dict[str, ModuleType] = {}  # those that the code holds or imports
-
-    def note_code(self, code: CodeType, package: str | None) -> list[str]:
-        """Returns the globals that the code uses."""
-        found = mentions(code)
-        self.names |= found.names
-        for name in imported_modules(found.imports, package):
-            self.imports.setdefault(name, False)
-        return found.globals
-
-    def follow_imports(self) -> list[ModuleType | tuple[str, str, bytes]]:
-        """The caller's modules among the new imports: loaded, or as name, path and source."""
-        found = []
-        while pending := [name for name, followed in self.imports.items() if not followed]:
-            self.imports.update(dict.fromkeys(pending, True))
-            found += [module for module in map(self._follow, pending) if module]
-        return found
-
-    def _follow(self, name: str) -> ModuleType | tuple[str, str, bytes] | None:
-        if module := sys.modules.get(name):
-            return self.modules.setdefault(name, module) if is_own(module) else None
-        if not (spec := find_own_module(name)):
-            return None
-        source = Path(spec.origin).read_bytes() if spec.origin else b""
-        path = spec.origin or os.path.join(name, "__init__.py")
-        package = name if spec.submodule_search_locations else name.rpartition(".")[0]
-        with suppress(SyntaxError):  # the host reports it, if the import is reached
-            self.note_code(compile(source, path, "exec", dont_inherit=True), package)
-        return name, path, source
-
-    def attributes(self, module: ModuleType) -> list[tuple[str, Any]]:
-        """The names and values in the module that the code may use."""
-        is_open = travels(module) and module.__name__ != "__main__"
-        everything = is_open and not self.names.isdisjoint(_REFLECTION)
-        items = list(vars(module).items())
-        return [(n, v) for n, v in items if n in self.names or (everything and n[:2] != "__")]
+class ModuleSource(NamedTuple):
+    mentions: Mentions
+    has_effects: bool
 
 
-def travels(module: ModuleType) -> bool:
-    """Whether a host could not import it."""
-    return is_own(module) or module.__name__ not in sys.modules
+def read_module(path: str | None) -> ModuleSource:
+    with suppress(OSError, SyntaxError, ValueError):  # the host reports it, if it imports the file
+        if path and path.endswith(".py"):
+            return _read_source(Path(path).read_bytes())
+    return _read_source(b"")
+
+
+@functools.lru_cache(4096)
+def _read_source(source: bytes) -> ModuleSource:
+    code = compile(tree := ast.parse(source), "", "exec", dont_inherit=True)
+    return ModuleSource(mentions(code), _has_effects(tree))
+
+
+def _has_effects(node: ast.AST) -> bool:
+    is_guard = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
+    if is_guard or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return False
+    is_store = isinstance(node, ast.Attribute | ast.Subscript) and type(node.ctx) is ast.Store
+    is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+    return is_store or is_call or any(map(_has_effects, ast.iter_child_nodes(node)))

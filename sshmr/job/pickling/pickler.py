@@ -1,8 +1,8 @@
 """Pickles functions, classes and data so that any host can load them.
 
-cloudpickle sends bytecode, which binds a job to one version of Python, and leaves the caller's
-other modules behind. This pickler keeps its handling of Python's built-in types, and replaces that
-of functions, classes and modules. The pickles call `sshmr.worker.unpickling`.
+cloudpickle sends bytecode, which binds a job to one version of Python. This pickler keeps its
+handling of Python's built-in types, and replaces that of the functions, classes and modules that a
+host cannot import. The pickles call `sshmr.worker.unpickling`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ import random
 import sys
 import threading
 import typing
-from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import MAGIC_NUMBER
@@ -63,9 +62,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._is_code = is_code
         self.seen_classes: dict[type, None] = {}
         self.definitions: dict[Any, None] = {}  # the classes and functions that it took apart
+        self.met: set[Any] = set()  # the caller's, whether it took them apart or not
         self.generators: list[Any] = []  # the sources of randomness that code has captured
         self.captured: list[tuple[str, Any]] = []  # variables by name, to explain a failure
-        self.reach = modules.Reach()
+        self.names: set[str] = set()  # that its functions mention
+        self._modules: dict[str, ModuleType] = {}  # that they hold
         self._namespaces: dict[int, dict[str, Any]] = {}
 
     @property
@@ -75,29 +76,31 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             k for k in self.seen_classes if can_ship(k) and not k.__module__.startswith("sshmr.")
         ]
 
-    def dump_all(self, thing: object, classes: Sequence[type]) -> None:
-        """Pickles the thing and the classes, then what their code can reach through modules."""
-        self.dump(thing)
-        if classes:
-            self.dump(list(classes))
+    def dump_all(self, *things: object) -> None:
+        """Pickles the things one after another, and then the calls that complete them."""
+        for thing in things:
+            self.dump(thing)
         done: set[object] = set()
         while calls := self.further_calls(done):
             self.dump(calls)
 
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
+        if is_callers(thing):
+            self.met.add(thing)
         if issubclass(kind, type):
             return self._reduce_class(thing)
         if issubclass(kind, ModuleType):
-            self.reach.modules.setdefault(thing.__name__, thing)
+            self._modules.setdefault(thing.__name__, thing)
             return self.module_call(thing).__reduce__()
         if kind is FunctionType:
-            return NotImplemented if _is_importable(thing) else self._reduce_function(thing)
+            return self._reduce_function(thing) if is_by_value(thing) else NotImplemented
         if kind is CodeType:
             return self.reduce_code(thing)
         if kind is _CACHED_FUNCTION and not _is_importable(thing):
             return functions.make_cached, (thing.__wrapped__, thing.cache_parameters())
-        return reduce_portably(thing) or self.reduce_generator(thing) or NotImplemented
+        reduced = _reduce_builtin(thing) or _reduce_numeric(thing) or self.reduce_generator(thing)
+        return reduced or NotImplemented
 
     def reduce_code(self, code: CodeType) -> tuple[Any, ...]:
         # After a round trip, the bytes no longer depend on what else refers to the constants.
@@ -129,25 +132,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def module_call(self, module: Any) -> Call:
         name = module.__name__
-        if not modules.travels(module):
+        if not modules.is_script(module):
             return Call(import_module, name)
-        parent = sys.modules.get(name.rpartition(".")[0])
-        package = parent and self.module_call(parent)
-        return Call(namespaces.own_module, name, package, *self.describe_module(module))
+        return Call(namespaces.own_module, name, None, *self.describe_module(module))
 
     def _reduce_function(self, function: FunctionType) -> tuple[Any, ...]:
         code, names = function.__code__, function.__globals__
-        if names is vars(functools) and (overloads := vars(function).get("registry")):
+        if overloads := _overloads_of(function):
             arguments, register = (overloads[object],), functions.register_overloads
             return functools.singledispatch, arguments, dict(overloads), None, None, register
         self.definitions[function] = None
         home = sys.modules.get(names.get("__name__", ""))
-        used = self.reach.note_code(code, names.get("__package__"))
-        global_values = {name: names[name] for name in used if name in names}
+        self.names |= (found := modules.mentions(code)).names
+        global_values = {name: names[name] for name in found.globals if name in names}
         namespace: object
         if home and vars(home) is names:
             namespace = self.module_call(home)
-            if not modules.is_own(home):
+            if not modules.is_script(home):
                 global_values = {}
         else:
             namespace = self._namespaces.setdefault(id(names), {"__name__": names.get("__name__")})
@@ -172,20 +173,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return functions.make_function, skeleton, state, None, None, functions.fill_function
 
     def further_calls(self, done: set[object]) -> list[Call]:
-        """The modules and attributes that the code so far can reach, less those that are `done`."""
-        calls = [
-            Call(namespaces.add_source, *found) if type(found) is tuple else self.module_call(found)
-            for found in self.reach.follow_imports()
-        ]
-        for name, module in list(self.reach.modules.items()):
-            for attribute, value in self.reach.attributes(module):
-                if (full_name := f"{name}.{attribute}") in done:
-                    continue
-                done.add(full_name)
-                if modules.travels(module) and self.can_pickle(value):
-                    calls.append(Call(namespaces.set_globals, module, {attribute: value}))
-                elif isinstance(value, ModuleType) and value is sys.modules.get(full_name):
-                    self.reach.modules[full_name] = value
+        """Imports the submodules that the code may reach through their packages, as in os.path."""
+        calls = []
+        for name, module in list(self._modules.items()):
+            for attribute, value in list(vars(module).items()):
+                full_name = f"{name}.{attribute}"
+                is_submodule = value is sys.modules.get(full_name, self)
+                if is_submodule and attribute in self.names and full_name not in done:
+                    done.add(full_name)
+                    self._modules[full_name] = value
                     calls.append(Call(namespaces.import_submodule, full_name))
         return calls
 
@@ -218,27 +214,39 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return type(source), (bits,), source.get_state(legacy=False)
 
 
-def is_own_definition(thing: Any) -> bool:
-    """Whether it is a module, class or function that a host could not import."""
+def is_callers(thing: Any) -> bool:
+    """Whether it is a module, class or function that is not installed."""
+    if not isinstance(thing, (ModuleType, type, FunctionType, _CACHED_FUNCTION)):
+        return False
+    home = thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__)
+    return modules.is_own(home) or is_by_value(thing)
+
+
+def is_by_value(thing: Any) -> bool:
+    """Whether a host could not import the module, class or function."""
     if isinstance(thing, ModuleType):
-        return modules.travels(thing)
+        return modules.is_script(thing)
     if isinstance(thing, type):
         return not _is_built_in(thing) and not _is_importable(thing)
-    return type(thing) in (FunctionType, _CACHED_FUNCTION) and not _is_importable(thing)
+    is_extensible = _overloads_of(thing) and modules.is_own(sys.modules.get(thing.__module__))
+    return bool(is_extensible) or not _is_importable(thing)
+
+
+def _overloads_of(function: Any) -> Any:
+    """Those of a `singledispatch` function, to which any module may have added."""
+    return getattr(function, "__globals__", None) is vars(functools) and vars(function).get(
+        "registry"
+    )
 
 
 def _is_built_in(kind: type) -> bool:
     return kind.__module__ == "builtins" and not kind.__flags__ & 1 << 9  # no class statement's
 
 
-def reduce_portably(thing: Any) -> tuple[Any, ...] | None:
-    return _reduce_builtin(thing) or _reduce_numeric(thing)
-
-
 def _is_importable(thing: Any) -> bool:
     """Whether a host finds the function or class under its name."""
     found: Any = sys.modules.get(thing.__module__)
-    if found is None or modules.is_own(found):
+    if found is None or modules.is_script(found):
         return False
     for name in thing.__qualname__.split("."):
         found = getattr(found, name, None)

@@ -10,17 +10,23 @@ from typing import BinaryIO
 from sshmr.worker.errors import Refusal
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import make_folders, remove_tree
+from sshmr.worker.spec import PROJECT_ARCHIVE
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.framework import framework_of
 from sshmr.worker.task.program import JobShape, load_program
 
 
 def prepare(
-    context: Context, name: str, files: list[tuple[str, int, bool]], content: bytes | None
+    context: Context,
+    name: str,
+    files: list[tuple[str, int, bool]],
+    content: bytes | None,
+    project: str = "",
 ) -> JobShape:
     """Unpacks the shipped files and loads the job, so that its faults show before any map.
 
-    `content` is all the files' bytes. Where it is None, they were uploaded under `name`.
+    `content` is all the files' bytes. Where it is None, they were uploaded under `name`. `project`
+    is the path of an archive of the caller's files that the host keeps for many jobs.
     """
     job, workspace = context.job, context.workspace
     _check_python(job["python_version"])
@@ -38,6 +44,8 @@ def prepare(
         os.unlink(upload)
     else:
         _unpack(io.BytesIO(content), folder, files)
+    if project:
+        os.symlink(project, os.path.join(folder, PROJECT_ARCHIVE))
     framework_of(context).prepare_host()
     with task_folder(context, name, {}):
         return load_program(context).shape()

@@ -52,11 +52,14 @@ def advice_on_missing(module: str) -> str:
     )
 
 
-class _CachingLoader(machinery.SourceFileLoader):
-    """Writes bytecode within the job's venv, for faster imports, and nowhere else on a host."""
+class CachingLoader(machinery.SourceFileLoader):
+    """Writes bytecode for faster imports, but only within sshmr's own folders on a host."""
+
+    folder = ""  # by default, the job's venv
 
     def get_code(self, fullname: str) -> CodeType | None:
-        sys.dont_write_bytecode = not self.path.startswith(os.path.join(sys.prefix, SITE_PACKAGES))
+        own = self.folder or os.path.join(sys.prefix, SITE_PACKAGES)
+        sys.dont_write_bytecode = not self.path.startswith(own)
         try:
             return super().get_code(fullname)
         finally:
@@ -65,7 +68,7 @@ class _CachingLoader(machinery.SourceFileLoader):
 
 _PATH_HOOK = machinery.FileFinder.path_hook(
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-    (_CachingLoader, machinery.SOURCE_SUFFIXES),
+    (CachingLoader, machinery.SOURCE_SUFFIXES),
     (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
 )
 

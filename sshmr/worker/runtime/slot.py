@@ -105,6 +105,8 @@ def serve(request: Json, job: JobSpec, connection: socket.socket) -> None:
         jobapi.counters.clear()
         sys.path[:] = path
         sys.path_importer_cache.clear()
+        if tempfile := sys.modules.get("tempfile"):
+            vars(tempfile)["tempdir"] = None  # it remembers the TMPDIR of the task before
         if os.environ != variables:
             os.environ.clear()
             os.environ.update(variables)

@@ -22,7 +22,7 @@ _NEAR_MISSES = {
 
 def load_steps(job: JobSpec) -> list[Step]:
     """Runs the job file, which is in the current folder."""
-    steps = _declared_steps(job["script"]) if job["script"] else [Step()]
+    steps = _declared_steps(job, job["script"]) if job["script"] else [Step()]
     options = {name: value for name, value in job["options"].items() if value is not None}
     for name in PARTS:
         if name in options and (len(steps) > 1 or getattr(steps[0], name)):
@@ -53,23 +53,17 @@ def _reduces(step: Step) -> bool:
     return bool(step.reducer or step.combiner or step.aggregate or step.total_order)
 
 
-def _declared_steps(script: str) -> list[Step]:
+def _declared_steps(job: JobSpec, script: str) -> list[Step]:
     from sshmr.worker import unpickling  # which a job of commands does without
-    from sshmr.worker.unpickling import randomness
-    from sshmr.worker.unpickling.pools import JOB_MODULE, allow_pools
+    from sshmr.worker.unpickling import pools, randomness
 
-    with open(script, "rb") as file:
-        content = file.read()
     steps: Any
     if script == PICKLED_STEPS:
-        steps = unpickling.load_code(content)
-        allow_pools()
+        steps = unpickling.load_job(job)
     else:
-        module = sys.modules[JOB_MODULE] = types.ModuleType(JOB_MODULE)
-        module.__file__ = script
-        allow_pools()
         unpickling.forget_job()
-        exec(compile(content, script, "exec", dont_inherit=True), vars(module))
+        pools.allow_pools(run_file, os.path.realpath(script))
+        module = run_file(script)
         # A top level may have seeded them, and it runs in every task.
         shipped = os.path.dirname(os.path.realpath(script)) + os.sep
         for own in [module, *_modules_from(shipped)]:
@@ -85,6 +79,14 @@ def _declared_steps(script: str) -> list[Step]:
             next="define mapper(key, value), reducer(key, values), or steps = [sshmr.Step(...)]",
         )
     return list(steps)
+
+
+def run_file(path: str) -> types.ModuleType:
+    module = sys.modules["__job__"] = types.ModuleType("__job__")
+    module.__file__ = path
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec", dont_inherit=True), vars(module))
+    return module
 
 
 def _modules_from(folder: str) -> Iterator[types.ModuleType]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -56,12 +57,13 @@ class BatchNews(TypedDict, total=False):
 class _Job(NamedTuple):
     function: Callable[[Any], Any]
     files: LoadedFiles
+    search_path: list[str]
 
 
 class SweepProgram(Program):
     def __init__(self, context: Context, settings: Any) -> None:
         super().__init__(context, settings)
-        self._function, self._files = _load_job(context)
+        self._function, self._files, _ = _load_job(context)
         self._are_frozen = False
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
@@ -131,8 +133,9 @@ def _load_job(context: Context) -> _Job:
     if not (loaded := _jobs()):
         workspace = context.workspace
         files = LoadedFiles(workspace.root, os.path.join(workspace.work_dir, "sshmr-cache-"))
-        with open(context.job["script"] or "", "rb") as file, loading("loading of the function"):
-            loaded.append(_Job(unpickling.load_code(file.read()), files))
+        with loading("loading of the function"):
+            loaded.append(_Job(unpickling.load_job(context.job), files, sys.path[:]))
+    sys.path[:] = loaded[0].search_path
     return loaded[0]
 
 

@@ -45,26 +45,8 @@ def make_namedtuple(token: str, name: str, fields: Sequence[str], defaults: Sequ
     return registry.classes[token]
 
 
-def make_enum(
-    token: str,
-    name: str,
-    bases: tuple[type, ...],
-    members: dict[str, Any],
-    data_type: Any = None,
-) -> type:
-    """With a `data_type`, each member is its value and the arguments that make it as that type.
-
-    That is for an enum with its own `__new__`, whose arguments are no longer known.
-    """
-
-    def new(kind: type, value: Any, arguments: tuple[Any, ...]) -> Any:
-        member = data_type.__new__(kind, *arguments)
-        member._value_ = value
-        return member
-
+def make_enum(token: str, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
     def declare(namespace: dict[str, Any]) -> None:
-        if data_type:
-            namespace["__new__"], namespace["__init__"] = new, lambda *_: None
         for member, value in members.items():  # one by one, as an enum's namespace requires
             namespace[member] = value
 

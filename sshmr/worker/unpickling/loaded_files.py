@@ -8,6 +8,8 @@ import sys
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
+from sshmr.worker.unpickling.project import importer
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _AT_START = frozenset(sys.modules) | {"__main__"}  # the package imports this before any job's code
 _read_at: dict[str, int] = {}  # for each source, its time of change when it was last loaded
@@ -43,14 +45,14 @@ class LoadedFiles:
         self._modules = _AT_START
 
     def take_new(self) -> dict[str, bool]:
-        """The files since the last call, and whether each is still as it was loaded."""
+        """The files since the last call, by the caller's names, and whether each is as loaded."""
         new = (self._module_files() | _read_at.keys()) - self._told
         self._told |= new
         return {
-            path: path not in _read_at or _read_at[path] == _changed_at(path)
-            for path in sorted(new)
-            if ("-packages" in path or not path.startswith(_STANDARD_LIBRARY))
-            and not os.path.realpath(path).startswith(self._shipped)
+            name: path not in _read_at or _read_at[path] == _changed_at(path)
+            for path, name in sorted((path, path.replace(importer.root, "", 1)) for path in new)
+            if ("-packages" in name or not name.startswith(_STANDARD_LIBRARY))
+            and not os.path.realpath(name).startswith(self._shipped)
         }
 
     def _module_files(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""Stands in for the caller's own modules, which the host does not have."""
+"""Stands in for the caller's script, which travels by value."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import os
 import sys
 from contextlib import suppress
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Sequence
 
 from sshmr.worker.errors import Refusal
+from sshmr.worker.unpickling.project import importer
 
 
 class Registry:
@@ -21,33 +21,14 @@ class Registry:
         self.modules: dict[str, ModuleType] = {}
         self.classes: dict[str, type] = {}
         self.filled: set[type] = set()
-        self.sources: dict[str, tuple[str, bytes]] = {}  # the path and content of each module
         self.loading_code = False
 
     def start_job(self) -> None:
-        for name in (self.modules.keys() | self.sources.keys()) - {"__main__"}:
+        for name in self.modules.keys() - {"__main__"}:
             sys.modules.pop(name, None)
-        for table in (self.modules, self.classes, self.filled, self.sources):
+        for table in (self.modules, self.classes, self.filled):
             table.clear()
         self.loading_code = True
-
-    # The next three methods make this an importer of `sources`.
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self.sources:
-            return None
-        origin = self.sources[name][0]
-        is_package = os.path.basename(origin) == "__init__.py"
-        spec = ModuleSpec(name, self, origin=origin, is_package=is_package)  # type: ignore[arg-type]
-        spec.has_location = True
-        return spec
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        path, source = self.sources[module.__name__]
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
 
 
 registry = Registry()
@@ -76,17 +57,13 @@ def own_module(
     package, _, last = name.rpartition(".")
     vars(module).update(
         __builtins__=builtins,
+        __file__=path,
         __package__=name if is_package else package,
         __getattr__=left_behind,
         __dir__=lambda: [*{*names, *vars(module)}],
     )
-    # Where the module was also shipped as a file, its data files are beside that copy.
-    copies = [os.path.join(folder, *name.split(".")) for folder in sys.path]
-    if is_package:
-        module.__path__ = list(filter(os.path.isdir, copies))
-    if path:
-        suffix = "/__init__.py" if is_package else ".py"
-        module.__file__ = next((c + suffix for c in copies if os.path.isfile(c + suffix)), path)
+    if is_package:  # only in the pickles of earlier releases, as is a parent
+        module.__path__ = [os.path.join(folder, *name.split(".")) for folder in sys.path]
     if parent:
         vars(parent).setdefault(last, module)
     return module
@@ -101,10 +78,11 @@ def set_globals(namespace: ModuleType | dict[str, Any], values: dict[str, Any]) 
 
 
 def add_source(name: str, path: str, source: bytes) -> None:
-    """Makes a module importable that the job's code imports, and the caller had not loaded."""
-    registry.sources[name] = path, source
-    if registry not in sys.meta_path:
-        sys.meta_path.insert(0, registry)
+    """Makes a module importable. Only the pickles of earlier releases call this."""
+    os.makedirs(folder := os.path.join(os.environ["TMPDIR"], name), exist_ok=True)
+    with open(copy := os.path.join(folder, os.path.basename(path)), "wb") as file:
+        file.write(source)
+    importer.layout.modules[name] = copy, [folder] * path.endswith("__init__.py")
 
 
 def import_submodule(name: str) -> None:

@@ -1,31 +1,39 @@
-"""Lets a job use `multiprocessing`, although a fresh Python could not import the job's module.
+"""Lets a job use `multiprocessing`, although a fresh Python has neither the job nor sshmr.
 
-Python 3.14 stopped forking by default, so a task restores that default. For a job file that asks
-for fresh processes, or runs on macOS, the module is also made importable.
+Such a process is given a copy of the worker's modules, and a main script that loads the job.
+Python 3.14 stopped forking by default, so a task restores that default.
 """
 
 from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import MAGIC_NUMBER
+from pathlib import Path
 from types import ModuleType
+from typing import Any, Callable
 
-JOB_MODULE = "__job__"
-_FOLDER = "../import"  # beside the task's current folder
-# A host has no sshmr to import, and a helper process has no use for its steps or counters.
-_SSHMR_STAND_IN = """\
-once = lambda function: function
-Step = count = lambda *arguments, **options: None
+_MAIN = """\
+import sys, {0.__module__} as worker
+worker.{0.__name__}({1!a})
+globals().update(vars(sys.modules["__main__"]), __name__=__name__)
 """
+_main = ""
 
 
-def allow_pools() -> None:
-    """Most jobs never import multiprocessing, which is slow to import, so this waits for it."""
-    if module := sys.modules.get("multiprocessing"):
-        _adapt(module)
-    elif _Hook not in sys.meta_path:
+def allow_pools(load: Callable[[str], object], path: str) -> None:
+    """A fresh process will get the job by calling `load(path)`.
+
+    Most jobs never import multiprocessing, which is slow to import, so this waits for it.
+    """
+    global _main
+    _main = _MAIN.format(load, path)
+    if _Hook not in sys.meta_path:
         sys.meta_path.insert(0, _Hook)
+        if module := sys.modules.get("multiprocessing"):
+            _adapt(module)
 
 
 class _Hook:
@@ -48,11 +56,30 @@ def _adapt(multiprocessing: ModuleType) -> None:
         # Not set_start_method, which the job may want to call, and which works only once.
         default = multiprocessing.context._default_context
         default._default_context = multiprocessing.get_context("fork")
-    task_folder = os.environ["mapreduce_job_local_dir"]  # noqa: SIM112 (Hadoop's name)
-    folder = os.path.join(task_folder, _FOLDER)
-    if (job := sys.modules.get(JOB_MODULE)) and not os.path.exists(folder):
-        os.mkdir(folder)
-        os.symlink(os.path.join(task_folder, job.__file__ or ""), f"{folder}/{JOB_MODULE}.py")
-        with open(f"{folder}/sshmr.py", "x") as file:
-            file.write(_SSHMR_STAND_IN)
-        sys.path.append(folder)
+    spawn: Any = import_module("multiprocessing.spawn")
+    describe = spawn.get_preparation_data
+
+    def describe_with_the_job(name: str) -> dict[str, Any]:
+        if not (folder := Path(os.environ["TMPDIR"], "import")).exists():
+            _prepare_task(folder, multiprocessing)
+        data = {**describe(name), "init_main_from_path": str(folder / "main.py")}
+        data.pop("init_main_from_name", None)
+        return {**data, "sys_path": [*data["sys_path"], str(folder)]}
+
+    spawn.get_preparation_data = describe_with_the_job
+
+
+def _prepare_task(folder: Path, multiprocessing: ModuleType) -> None:
+    files = {**getattr(sys.modules["sshmr"].__loader__, "modules", {}), "main.py": _main}
+    for name, code in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(code, str):
+            (folder / name).write_text(code, "utf-8")
+        else:
+            (folder / f"{name}c").write_bytes(MAGIC_NUMBER + bytes(12) + code)
+    # The fork server's socket went with the last task's folder, and its path must be short.
+    short = f"/proc/{os.getpid()}/cwd/../tmp"
+    config = multiprocessing.current_process()._config
+    config["tempdir"] = short if os.path.isdir(f"{short}/import") else str(folder)
+    if forkserver := sys.modules.get("multiprocessing.forkserver"):
+        forkserver._forkserver.__init__()

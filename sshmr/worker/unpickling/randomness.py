@@ -64,6 +64,11 @@ def fill_random(generator: random.Random, state: tuple[Any, dict[str, Any]]) -> 
     vars(generator).update(state[1])
 
 
+def state_of(source: Any) -> bytes:
+    """Pickled, since the arrays in a state do not compare."""
+    return pickle.dumps(source.state if _is_bit_generator(source) else source.__getstate__())
+
+
 def make_bits(kind: type, state: Any) -> Any:
     """A BitGenerator on which `_Stream` can watch for reads of the state."""
     bits = _watchable(kind)()
@@ -122,10 +127,8 @@ class _Stream:
         return pickle.loads(self._state())
 
     def _state(self) -> bytes:
-        """Pickled, since the arrays in a state do not compare."""
         vars(self._bits).pop("getstate", None)
-        source = self._source
-        return pickle.dumps(source.state if _is_bit_generator(source) else source.__getstate__())
+        return state_of(self._source)
 
 
 def _is_bit_generator(source: Any) -> bool:

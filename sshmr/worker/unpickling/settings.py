@@ -7,11 +7,12 @@ than the defaults travel, so a task imports no module for a setting that nobody 
 from __future__ import annotations
 
 import sys
+import time
 import warnings
 from contextlib import suppress
 from importlib import import_module
 from operator import attrgetter
-from typing import Any, Callable, Dict, NamedTuple, Sequence
+from typing import Any, Callable, Dict, NamedTuple
 
 Values = Dict[str, object]
 
@@ -78,7 +79,6 @@ SETTINGS = {
 }  # fmt: skip
 _INCIDENTAL = "numpy printing", "recursion"
 
-_applied: dict[str, Values] = {}
 _HOST_FILTERS = list(warnings.filters)
 
 
@@ -101,10 +101,12 @@ def deciding() -> list[object]:
 
 def apply(changed: dict[str, Values], filters: list[tuple[Any, ...]]) -> None:
     """A filter's category may be given as MODULE:NAME, since the host may lack it."""
-    for name, values in changed.items():
+    current = changed_settings()
+    for name in current.keys() | changed.keys():
+        module, _, write, defaults = SETTINGS[name]
+        undone = {key: defaults[key] for key in current.get(name, ())}
         with suppress(ImportError):  # then the job does not use the module, or fails where it does
-            SETTINGS[name].write(import_module(SETTINGS[name].module), values)
-            _applied[name] = values
+            write(import_module(module), {**undone, **changed.get(name, {})})
     own, decides = [], False
     for action, message, category, *place in reversed(filters):
         decides |= action == "error"  # any other filter is not worth an import
@@ -115,18 +117,11 @@ def apply(changed: dict[str, Values], filters: list[tuple[Any, ...]]) -> None:
                     import_module(module) if decides else sys.modules[module]
                 )
             own.append((action, message, category, *place))
-    _set_filters(own[::-1])
+    warnings.resetwarnings()  # which also forgets what has been shown
+    warnings.filters[:] = own[::-1]  # type: ignore[index]
 
 
 def reset() -> None:
     """Undoes `apply`, since a process may stay for another job."""
-    while _applied:
-        name, values = _applied.popitem()
-        module, _, write, defaults = SETTINGS[name]
-        write(import_module(module), {key: defaults[key] for key in values})
-    _set_filters(_HOST_FILTERS)
-
-
-def _set_filters(filters: Sequence[Any]) -> None:
-    warnings.resetwarnings()  # which also forgets what has been shown
-    warnings.filters[:] = filters  # type: ignore[index]
+    apply({}, _HOST_FILTERS)
+    time.tzset()
