@@ -129,7 +129,9 @@ def test_allow_partial_drops_the_finished_splits_of_a_removed_file(make_site):
     site.put(0, "small", "kept\n")
     large = site.put(0, "large", ("x" * 999 + "\n") * 9000)
     gates.close("map")
-    mapper = f"mkdir {site.root}/first 2>/dev/null || gate map; cut -c-4"
+    mark = f"{site.root}/first"  # a link to the first task's id
+    is_first = f'ln -s "$mapreduce_task_id" {mark} 2>/dev/null; [ "$(readlink {mark})" ='
+    mapper = f'{is_first} "$mapreduce_task_id" ] || gate map; cut -c-4'
     job = site.spawn("run", "-i", "in", "--split", "--mapper", mapper, "--aggregate", "count")
     gates.wait("map")
     job.send_signal(signal.SIGINT)

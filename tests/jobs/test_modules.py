@@ -152,6 +152,7 @@ def run(site, script, files=None, name="script.py"):
 def test_modules_behave_as_in_a_pool_under_any_python(apart):
     oldest, newest = oldest_and_newest()
     apart.configure({"node2": {"python": oldest}, "node3": {"python": newest}})
+    apart.env["TMPDIR"] = "/tmp"  # a forkserver's socket needs a short path
     printed, _ = run(apart, LIKE_A_POOL, PROJECT, "work/script.py")
     expected = ast.literal_eval(printed)
     assert expected[0] == (7, 14, 9, 2, 3, 4)
