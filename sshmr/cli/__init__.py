@@ -21,12 +21,12 @@ COMMANDS = {
     "sql": "sql",
     "streaming": "streaming",
     "check": "check",
-    "resume": "jobs",
+    "resume": "recovery",
     "jobs": "jobs",
-    "logs": "debugging",
-    "rerun": "debugging",
-    "report": "debugging",
-    "clean": "jobs",
+    "logs": "jobs",
+    "rerun": "recovery",
+    "report": "jobs",
+    "clean": "recovery",
 }
 # What other tools call them, which no spelling comes close to.
 SYNONYMS = {"ls": "jobs", "list": "jobs", "ps": "jobs", "status": "jobs", "help": "--help"}

@@ -3,38 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import json
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 import click
 
-from sshmr.cli.conventions import Subcommand, paths
-from sshmr.cli.terminal import say, write_lines, write_results
+from sshmr.cli.conventions import Subcommand
+from sshmr.cli.options import host_options
+from sshmr.cli.table import aligned
+from sshmr.cli.terminal import say, write_lines
+from sshmr.coordinator.commands.check import Findings, HostReport, PairReport, examine
+from sshmr.coordinator.explain import folded, hosts_without_input, listed
 from sshmr.errors import labelled
-from sshmr.wording import counted, printable, size
+from sshmr.inventory import choose_cluster, fold_hosts
+from sshmr.wording import counted, size
 
-if TYPE_CHECKING:
-    from sshmr.coordinator.commands.check import Findings, HostReport, PairReport
-
-_COLUMNS = ("host", "login", "python", "cores", "memory", "scratch", "input")
-_UNLIMITED_WIDTH = 10_000
-
-
-@click.command(
-    cls=Subcommand,
-    epilog="""
+EXAMPLES = """
     sshmr check -H 'web[01-20]' -i '/var/log/nginx/access.log*'
     sshmr check -c cluster.yaml --accept-new
-    """,
-)
-@click.option("-c", "--cluster", metavar="FILE", shell_complete=paths, help="The inventory.")
-@click.option(
-    "-H", "--hosts", metavar="LIST", help="Hosts such as 'web[01-20]'; with -c, also @GROUP."
-)
+"""
+_COLUMNS = ("host", "login", "python", "cores", "memory", "scratch", "input")
+
+
+@click.command(cls=Subcommand, epilog=EXAMPLES)
+@host_options
 @click.option("-i", "--input", multiple=True, metavar="GLOB", help="Counts each host's matches.")
 @click.option("--accept-new", is_flag=True, help="Records unknown host keys, never changed ones.")
 @click.option("--json", "as_json", is_flag=True, help="Prints the findings as JSON.")
@@ -42,10 +35,6 @@ def check(
     cluster: str | None, hosts: str | None, input: tuple[str, ...], accept_new: bool, as_json: bool
 ) -> int:
     """Test every host and the copies between them, and say how to fix what fails."""
-    from sshmr.coordinator.commands.check import examine
-    from sshmr.coordinator.explain import folded, hosts_without_input
-    from sshmr.inventory import choose_cluster
-
     where = choose_cluster(cluster, hosts)
     findings = examine(where, input, accept_new)
     blocked = where.shuffle == "direct" and any(pair.failure for pair in findings.pairs)
@@ -53,7 +42,8 @@ def check(
     if as_json:
         write_lines([json.dumps({"ok": passed, **_as_json(findings)}, indent=1)])
     else:
-        _print_table(findings)
+        rows = (_cells(host, name in findings.errors) for name, host in findings.hosts.items())
+        write_lines(aligned([_COLUMNS, *rows]))
         write_lines("\n" + text for text in _describe_pairs(findings.pairs, where.shuffle))
         write_lines(f"\nnote: {note}" for note in findings.notes)
         if not input and any(host.inputs for host in where.hosts):
@@ -66,41 +56,17 @@ def check(
     return 0 if passed else 1
 
 
-def _print_table(findings: Findings) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=None, pad_edge=False)
-    for name in _COLUMNS:
-        numeric = name in ("cores", "memory", "scratch")
-        table.add_column(name, justify="right" if numeric else "left", overflow="fold")
-    for host in findings.hosts.values():
-        cells = [Text(printable(cell)) for cell in _cells(host)]
-        if host.name in findings.errors:
-            cells[0].stylize("red")
-            if len(cells) < len(_COLUMNS):
-                cells.append(Text("FAILED", "bold red"))
-        table.add_row(*cells)
-    if sys.stdout.isatty():
-        Console().print(table)
-    else:
-        Console(file=(text := io.StringIO()), width=_UNLIMITED_WIDTH).print(table)
-        write_results(iter([text.getvalue().encode()]), retry="")
-
-
-def _cells(host: HostReport) -> Iterator[str]:
-    """As far as the check got."""
-    yield host.name
-    if host.login:
-        yield "ok"
+def _cells(host: HostReport, failed: bool) -> list[str]:
+    """Returns a host's row of the table, as far as its check got."""
+    cells = [host.name, "ok"] if host.login else [host.name]
     if host.python:
-        yield from (host.python, str(host.cores), size(host.memory or 0))
+        cells += host.python, str(host.cores), size(host.memory or 0)
     if host.scratch is not None:
-        yield size(host.scratch)
+        cells.append(size(host.scratch))
     if found := host.input:
         unreadable = f", {len(found.unreadable):,} unreadable" if found.unreadable else ""
-        yield f"{counted(found.files, 'file')}, {size(found.bytes)}{unreadable}"
+        cells.append(f"{counted(found.files, 'file')}, {size(found.bytes)}{unreadable}")
+    return [*cells, "FAILED"] if failed and len(cells) < len(_COLUMNS) else cells
 
 
 def _describe_pairs(pairs: list[PairReport], shuffle: str) -> Iterator[str]:
@@ -119,10 +85,7 @@ def _describe_pairs(pairs: list[PairReport], shuffle: str) -> Iterator[str]:
 
 
 def _fold_pairs(pairs: list[PairReport]) -> str:
-    """One line for all the sources that have the same targets."""
-    from sshmr.coordinator.explain import listed
-    from sshmr.inventory import fold_hosts
-
+    """Returns one line for all the sources that have the same targets."""
     targets: dict[str, set[str]] = defaultdict(set)
     for pair in pairs:
         targets[pair.source].add(pair.target)
@@ -134,7 +97,7 @@ def _fold_pairs(pairs: list[PairReport]) -> str:
     return listed(sorted(f"{fold_hosts(s)} to {fold_hosts(t)}" for t, s in sources.items()))
 
 
-def _as_json(findings: Findings) -> dict[str, Any]:
+def _as_json(findings: Findings) -> dict[str, object]:
     errors = {name: {"message": e.message, **e.details} for name, e in findings.errors.items()}
     return {
         "hosts": [

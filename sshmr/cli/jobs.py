@@ -1,81 +1,47 @@
-"""The commands that keep track of past jobs: resume, jobs and clean."""
+"""The commands that read past jobs' records, and contact no host: jobs, logs and report."""
 
 from __future__ import annotations
 
 import json
-import shutil
+import os
 import sys
+import textwrap
 import time
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
 
 import click
 
-from sshmr.cli.conventions import Subcommand, job_argument, verbosity
-from sshmr.cli.inventory_option import advising_on_inventory, inventory_option, update_hosts
-from sshmr.cli.terminal import say, write_lines, write_results
-from sshmr.errors import SshmrError, UsageError
-from sshmr.wording import counted, duration, one_line
+from sshmr.cli.conventions import Subcommand
+from sshmr.cli.options import F, option
+from sshmr.cli.table import aligned
+from sshmr.cli.terminal import clipped, say, write_lines, write_results
+from sshmr.errors import SshmrError, UsageError, labelled
+from sshmr.inventory import fold_hosts
+from sshmr.report.wording import describe_input, describe_job, describe_work
+from sshmr.store.record import JobRecord, Status
+from sshmr.wording import counted, duration
 
-if TYPE_CHECKING:
-    from sshmr.store.record import JobRecord
-
-RESUME_EXAMPLES = """
-    sshmr resume
-    sshmr resume 20270102-k3f9qm --allow-partial
-"""
 JOBS_EXAMPLE = """sshmr jobs --json | jq -r '.[] | select(.resumable).id'"""
+LOGS_EXAMPLES = """
+    sshmr logs
+    sshmr logs 20270102-k3f9qm --host web03
+"""
 HOSTS_WIDTH = 24
+OFFERED_JOBS = 30
 
 
-@click.command(cls=Subcommand, epilog=RESUME_EXAMPLES)
-@job_argument()
-@inventory_option
-@click.option("--allow-partial", is_flag=True, help="Finishes without what is still missing.")
-@verbosity
-@advising_on_inventory()
-def resume(
-    job_id: str | None, cluster: str | None, allow_partial: bool, quiet: bool, verbose: bool
-) -> int:
-    """Continue an interrupted or failed job.
+def job_argument(required: bool = False) -> Callable[[F], F]:
+    def complete(_context: object, _parameter: object, typed: str) -> list[str]:
+        ids = [record.id for record in JobRecord.all() if record.id.startswith(typed)]
+        return ids[:OFFERED_JOBS]
 
-    Without JOB_ID, the latest one that can be continued.
-    """
-    from sshmr.cli.progress.watch import watch
-    from sshmr.coordinator.commands.resume import resumption
-    from sshmr.query.tables.advice import in_sql_terms
-    from sshmr.store.record import JobRecord
-
-    record = JobRecord.find(job_id) if job_id else _latest_unfinished()
-    update_hosts([record], cluster)
-    if not quiet and record.status().resumable:
-        say(f"resuming {record.id}: {_what(_entry(record))}")
-    program = resumption(record, write_results, allow_partial)
-    with in_sql_terms() if record.request.job.program == "sql" else nullcontext():
-        return watch(record.request.cluster, None, program, quiet, verbose, record)
+    return click.argument("job_id", required=required, shell_complete=complete)
 
 
-def _latest_unfinished() -> JobRecord:
-    from sshmr.store.record import JobRecord
-
-    for record in _readable_records():
-        status = record.status()
-        if status.state == "running":  # the user means this one, and not one abandoned long ago
-            raise UsageError(
-                f"the job {record.id} is still running",
-                next="wait for it, or name another job; sshmr jobs lists them",
-            )
-        if status.resumable:
-            return record
-    return JobRecord.find(None)
-
-
-def _readable_records(unlisted: bool = False) -> Iterator[JobRecord]:
-    """Newest first. One damaged record must not block the work on all the others."""
-    from sshmr.store.record import JobRecord
-
+def readable_records(unlisted: bool = False) -> Iterator[JobRecord]:
+    """Yields the records, newest first. A damaged one is skipped, so that it blocks no other."""
     for record in JobRecord.all(unlisted):
         try:
             _ = record.request, record.status()
@@ -89,27 +55,32 @@ def _readable_records(unlisted: bool = False) -> Iterator[JobRecord]:
 @click.option("--json", "as_json", is_flag=True, help="Prints a JSON array.")
 def jobs(as_json: bool) -> None:
     """List past jobs, newest first."""
-    entries = list(map(_entry, _readable_records()))
+    found = {record: record.status() for record in readable_records()}
     if as_json:
-        write_lines([json.dumps(entries, indent=2)])
-    elif entries:
-        write_lines(_table(entries))
+        write_lines([json.dumps(list(map(_entry, found, found.values())), indent=2)])
+    elif found:
+        header = ["JOB", "STATE", "STARTED", "TOOK", "HOSTS", "WHAT"]
+        write_lines(map(clipped, aligned([header, *map(_row, found, found.values())])))
+        if any(status.resumable for status in found.values()) and sys.stdout.isatty():
+            write_lines(["* sshmr resume continues it, and sshmr clean removes what it left"])
     else:
         say("no job has been run yet")
 
 
-def _entry(record: JobRecord) -> dict[str, Any]:
-    from sshmr.report.wording import describe_input, describe_work
-
-    request, status = record.request, record.status()
+def _seconds(record: JobRecord, status: Status) -> float | None:
     ended = time.time() if status.state == "running" else status.ended
+    return round(ended - record.request.started, 3) if ended else None
+
+
+def _entry(record: JobRecord, status: Status) -> dict[str, object]:
+    request = record.request
     started = datetime.fromtimestamp(request.started, timezone.utc)
     return {
         "id": record.id,
         "state": status.state,
         "resumable": status.resumable,
         "started": started.isoformat(timespec="seconds"),
-        "seconds": round(ended - request.started, 3) if ended else None,
+        "seconds": _seconds(record, status),
         "hosts": [host.name for host in request.cluster.hosts],
         "job": describe_work(request.job),
         "input": describe_input(request.job),
@@ -119,55 +90,79 @@ def _entry(record: JobRecord) -> dict[str, Any]:
     }
 
 
-def _what(entry: dict[str, Any]) -> str:
-    return one_line(f"{entry['job']} {entry['input']}".strip())
-
-
-def _table(entries: list[dict[str, Any]]) -> Iterator[str]:
-    from sshmr.inventory import fold_hosts
-
-    def hosts(names: list[str]) -> str:
-        text = fold_hosts(names) if names else "Spark"
-        return text if len(text) <= HOSTS_WIDTH else counted(len(names), "host")
-
-    rows = [("JOB", "STATE", "STARTED", "TOOK", "HOSTS", "WHAT")] + [
-        (
-            entry["id"],
-            entry["state"] + ("*" if entry["resumable"] else ""),
-            datetime.fromisoformat(entry["started"]).astimezone().strftime("%b %d %H:%M"),
-            "" if entry["seconds"] is None else duration(entry["seconds"]),
-            hosts(entry["hosts"]),
-            _what(entry),
-        )
-        for entry in entries
+def _row(record: JobRecord, status: Status) -> list[str]:
+    request, seconds = record.request, _seconds(record, status)
+    hosts = fold_hosts(host.name for host in request.cluster.hosts) or "Spark"
+    return [
+        record.id,
+        status.state + ("*" if status.resumable else ""),
+        time.strftime("%b %d %H:%M", time.localtime(request.started)),
+        "" if seconds is None else duration(seconds),
+        hosts if len(hosts) <= HOSTS_WIDTH else counted(len(request.cluster.hosts), "host"),
+        describe_job(request.job),
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    for row in rows:
-        line = "  ".join(map(str.ljust, row, widths)).rstrip()
-        yield line if len(line) <= room else line[: room - 3] + "..."
-    if any(entry["resumable"] for entry in entries) and sys.stdout.isatty():
-        yield "* sshmr resume continues it, and sshmr clean removes what it left"
 
 
-@click.command(cls=Subcommand)
+@click.command(cls=Subcommand, epilog=LOGS_EXAMPLES)
 @job_argument()
-@inventory_option
-@advising_on_inventory()
-def clean(job_id: str | None, cluster: str | None) -> None:
-    """Remove what unfinished jobs and caches left on the hosts.
+@click.option("--host", metavar="NAME", help="Only this host's tasks.")
+@click.option("--task", metavar="TASK", help="Only this task, such as m00012.")
+def logs(job_id: str | None, host: str | None, task: str | None) -> None:
+    """Show the tasks' stderr, failed ones first.
 
-    Without JOB_ID, that of every job which is not running. A job that was cleaned cannot be
-    resumed. Its logs and its report stay.
+    Without JOB_ID, those of the latest job. No host is contacted.
     """
-    from sshmr.coordinator.commands.clean import clean_jobs
-    from sshmr.coordinator.explain import on_hosts
-    from sshmr.store.record import JobRecord
+    from sshmr.report.logs import gather_logs
 
-    records = [JobRecord.find(job_id)] if job_id else list(_readable_records(unlisted=True))
-    reach = update_hosts([r for r in records if r.status().has_leftovers], cluster, bool(job_id))
-    cleaned = None
-    for cleaned in clean_jobs(records, bool(job_id), reach):
-        say(cleaned.what + (on_hosts(cleaned.hosts) if cleaned.hosts else ""))
-    if not cleaned:
-        say("nothing to clean")
+    record = JobRecord.find(job_id)
+    history = list(record.history())
+    for field, wanted in (("host", host), ("task", task)):
+        if wanted is not None:
+            history = [entry for entry in history if getattr(entry, field, None) == wanted]
+            if not history:
+                raise UsageError(
+                    f"nothing in the job {record.id} ran with the {field} {wanted}",
+                    next=f"sshmr logs {record.id} shows every host and task",
+                )
+    found, status = gather_logs(record, history), record.status()
+    for log in found:
+        heading = f"{log.title}: {log.message}" if log.message else log.title
+        stderr = textwrap.indent(log.stderr.rstrip("\n"), "  | ", lambda line: True)
+        write_lines([*filter(None, [labelled(f"== {heading}", log.rows), stderr]), ""])
+    if not found:
+        say(f"no task of the job {record.id} failed or wrote to stderr")
+    if status.error and not any(log.message for log in found):
+        say(f"the job failed: {status.error}")
+
+
+@click.command(cls=Subcommand, epilog="sshmr report -o report.html")
+@job_argument()
+@option(
+    None,
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="The page to write, or - for stdout. Default: sshmr-JOB_ID.html.",
+)
+def report(job_id: str | None, output: str | None) -> None:
+    """Write a job's report, as one HTML file.
+
+    Without JOB_ID, that of the latest job. It may have failed, or still be running.
+    """
+    from sshmr.report.page import SIGNATURE, render_report
+
+    record = JobRecord.find(job_id)
+    page = render_report(record).encode()
+    if output == "-":
+        write_results(iter([page]), retry="")
+        return
+    path, advice = output or f"sshmr-{record.id}.html", "name another file with -o"
+    try:
+        if os.path.isfile(path) and os.path.getsize(path):
+            with open(path, "rb") as old:
+                if SIGNATURE.encode() not in old.read(1000):
+                    raise UsageError(f"{path} exists, and is no report", next=advice)
+        Path(path).write_bytes(page)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}", next=advice) from None
+    say(f"wrote {path}")

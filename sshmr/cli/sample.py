@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice, zip_longest
 
-from sshmr.cli.terminal import say, write_lines, write_out
+from sshmr.cli.terminal import clipped, say, write_lines, write_out
 from sshmr.coordinator.commands.sample import Rehearsal, rehearse
 from sshmr.coordinator.explain import hosts_without_input, listed, tail
 from sshmr.errors import labelled
@@ -83,10 +81,8 @@ def _stage_lines(stage: StageViews) -> Iterator[str]:
     hosts = [host for host, _ in stage]
     picked = list(islice(filter(None, chain(*turns)), SHOWN_RECORDS))
     indent = max((len(host) + 2 for host, _ in picked), default=0) * (len(stage) > 1)
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 400
     for host, text in sorted(picked, key=lambda pair: hosts.index(pair[0])):
-        line = f"  {host.ljust(indent)[:indent]}{one_line(text)}"
-        yield line if len(line) <= width else line[: width - 3] + "..."
+        yield clipped(f"  {host.ljust(indent)[:indent]}{one_line(text)}", otherwise=400)
     if more := _records(stage) - len(picked):
         yield f"  and {more:,} more"
     yield ""

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 import click
 
-from sshmr.cli.conventions import Option, Subcommand, paths, verbosity
-from sshmr.cli.job_options import host_options, job_options
+from sshmr.cli.conventions import Subcommand
+from sshmr.cli.options import host_options, job_options, option, verbosity
 from sshmr.cli.progress.watch import watch
 from sshmr.cli.terminal import say, write_lines, write_results
 from sshmr.errors import UsageError
@@ -40,28 +40,20 @@ EXAMPLES = """
 @click.argument("query", required=False)
 @host_options
 @click.option("--spark", hidden=True)
-@click.option(
+@option(
+    WORK,
     "-f",
     "--file",
-    "query_file",
-    cls=Option,
-    heading=WORK,
     type=click.File("rb"),
     metavar="FILE",
-    shell_complete=paths,
     help="Reads the query from FILE, or - for stdin.",
 )
-@click.option(
-    "--explain",
-    cls=Option,
-    heading=WORK,
-    is_flag=True,
-    help="Prints the stages and what each ships, and runs nothing.",
+@option(
+    WORK, "--explain", is_flag=True, help="Prints the stages and what each ships, and runs nothing."
 )
-@click.option(
+@option(
+    OUTPUT,
     "--output-format",
-    cls=Option,
-    heading=OUTPUT,
     type=click.Choice(queries.FORMATS, case_sensitive=False),
     metavar="NAME",
     help=f"{', '.join(queries.FORMATS)}. Default: tsv, or a table on a terminal.",
@@ -70,7 +62,7 @@ EXAMPLES = """
 @verbosity
 def sql(
     query: str | None,
-    query_file: BinaryIO | None,
+    file: BinaryIO | None,
     cluster: str | None,
     hosts: str | None,
     spark: str | None,
@@ -81,12 +73,12 @@ def sql(
 ) -> int:
     """Answer one SELECT, in DuckDB's dialect, over the hosts' files."""
     queries.refuse_spark(spark)
-    if (query is None) == (query_file is None):
+    if (query is None) == (file is None):
         raise UsageError("give either a query or -f FILE", next="put the whole query in quotes")
     # In an ASCII locale, the bytes of an argument arrive undecoded.
-    written = query_file.read() if query_file else (query or "").encode(errors="surrogateescape")
+    written = file.read() if file else (query or "").encode(errors="surrogateescape")
     text = written.decode("utf-8-sig", "surrogateescape")
-    where = choose_cluster(cluster, hosts, None)
+    where = choose_cluster(cluster, hosts)
     if sys.stdout.isatty() and options["output"] in (None, "-"):
         if options["output_format"] == "parquet":
             raise UsageError(
@@ -98,12 +90,14 @@ def sql(
         write_lines(queries.explain_query(text, job, where))
         return 0
 
-    def consume(blocks: Iterator[bytes]) -> None:
-        if job.output_format == "table":
-            from sshmr.cli.sql_table import aligned
-
-            blocks = aligned(blocks)
-        write_results(blocks)
-
+    consume = _write_table if job.output_format == "table" else write_results
     start = partial(watch, where, quiet=quiet, verbose=verbose)
     return queries.run_query(text, job, consume, start, lambda why: None if quiet else say(why))[0]
+
+
+def _write_table(blocks: Iterator[bytes]) -> None:
+    """Writes whole lines of TSV, the first of which is the header, in aligned columns."""
+    from sshmr.cli.table import aligned
+
+    lines = (line for block in blocks for line in block.decode().split("\n")[:-1])
+    write_lines(aligned((line.split("\t") for line in lines), underline=True))

@@ -7,8 +7,13 @@ import re
 import click
 
 from sshmr.cli.conventions import Subcommand
+from sshmr.cli.progress.watch import start_job
+from sshmr.cli.run import mention_stdin
 from sshmr.cli.terminal import say, say_interrupted
 from sshmr.errors import BadInputPath, JobFailed, SshmrError, UnreadableInput, UsageError
+from sshmr.inventory import choose_cluster
+from sshmr.streaming.arguments import Arguments
+from sshmr.streaming.translation import OutputExists, translate
 
 # Hadoop's exit statuses, where 1 is a job that failed.
 BAD_INPUT, BAD_CONFIGURATION, OUTPUT_EXISTS, LAUNCH_FAILED, INTERRUPTED = 2, 3, 4, 5, 6
@@ -66,19 +71,11 @@ class StreamingSubcommand(Subcommand):
 @click.pass_context
 def streaming(context: click.Context, /, words: list[str]) -> int:
     """Run a Hadoop Streaming command line."""
-    from sshmr.streaming.arguments import Arguments
-
     try:
         arguments = Arguments(words)
         if "help" in arguments or not words:
             click.echo(context.get_help(), err=not words)
             return 0 if words else BAD_CONFIGURATION
-
-        from sshmr.cli.progress.watch import start_job
-        from sshmr.cli.terminal import mention_stdin
-        from sshmr.inventory import choose_cluster
-        from sshmr.streaming.translation import translate
-
         job, ignored = translate(arguments)
         cluster = choose_cluster(arguments.one("cluster"), arguments.one("hosts"))
         if ignored:
@@ -99,8 +96,6 @@ def streaming(context: click.Context, /, words: list[str]) -> int:
 
 
 def _hadoop_status(error: SshmrError) -> int:
-    from sshmr.streaming.translation import OutputExists
-
     if isinstance(error, BadInputPath | UnreadableInput):
         return BAD_INPUT
     if isinstance(error, UsageError):

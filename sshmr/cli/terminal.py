@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import os
 import select
-import stat
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from sshmr.errors import Interrupted, JobFailed
 from sshmr.wording import printable
 
-if TYPE_CHECKING:
-    from sshmr.inventory import Cluster
-    from sshmr.job.options import Job
-
 
 def open_missing_streams() -> None:
-    """A closed stream is None, and print() would then send what is for stderr to stdout."""
+    """Opens /dev/null for each closed stream, or print() would send stderr's text to stdout."""
     # In this order, each takes its own number. Results written to a closed stdout must still fail.
     for name, flags in (("stdin", os.O_RDONLY), ("stdout", os.O_RDONLY), ("stderr", os.O_WRONLY)):
         if getattr(sys, name) is None:
@@ -38,20 +34,6 @@ def say_interrupted(interruption: BaseException | None) -> None:
     say(f"interrupted; to continue: sshmr resume {job_id}" if job_id else "interrupted")
 
 
-def mention_stdin(job: Job, cluster: Cluster) -> None:
-    """Says so where a job does not do with stdin what its user may expect."""
-    if "-" in job.upload and os.isatty(0):
-        say("reading the input from the terminal; Ctrl-D ends it")
-    if job.names_input:
-        return  # a job in a `while read` loop has a pipe that is not meant for it
-    mode = os.fstat(0).st_mode
-    if stat.S_ISFIFO(mode) or stat.S_ISREG(mode):
-        note = "note: stdin is read only with --upload -"
-        if any(host.inputs for host in cluster.hosts):
-            note += "; this job reads the inventory's inputs"
-        say(note)
-
-
 def write_out(data: bytes, retry: str = "") -> bool:
     """Writes every byte to stdout. False: the reader has stopped early, as head does."""
     try:
@@ -64,7 +46,7 @@ def write_out(data: bytes, retry: str = "") -> bool:
 
 
 def write_results(blocks: Iterator[bytes], retry: str = "sshmr resume prints it again") -> None:
-    """Bytes go to a pipe or a file unchanged, and to a terminal as text that is safe to print."""
+    """Writes bytes to a pipe or a file unchanged, and to a terminal as printable text."""
     if sys.stdout.isatty():
         blocks = (printable(block.decode(errors="surrogateescape")).encode() for block in blocks)
     for block in blocks:
@@ -73,12 +55,18 @@ def write_results(blocks: Iterator[bytes], retry: str = "sshmr resume prints it 
 
 
 def write_lines(lines: Iterable[str]) -> None:
-    """What a command was asked to show. It is safe to print, wherever it is sent first."""
+    """Writes lines to stdout as printable text, since a pipe may lead to a terminal too."""
     write_results((printable(line).encode() + b"\n" for line in lines), retry="")
 
 
+def clipped(line: str, otherwise: int = sys.maxsize) -> str:
+    """Cuts a line to the terminal's width, or if stdout is no terminal, to `otherwise`."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else otherwise
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
 def _write_all(stream: TextIO, data: bytes) -> None:
-    """Python's own layers drop the rest of a short write, or give up on a non-blocking pipe."""
+    """Writes past Python's buffers, which lose a short write's rest or fail on a full pipe."""
     stream.flush()
     file = getattr(stream.buffer, "raw", stream.buffer)
     rest = memoryview(data)

@@ -24,10 +24,11 @@ from sshmr.store.manifest import (
 from sshmr.store.record import JobRecord, Status
 from sshmr.wording import counted, duration, one_line, printable, size
 
+SIGNATURE = '<meta name="generator" content="sshmr">'
 LONGEST_TASKS = 5
 
 
-def render(record: JobRecord, signature: str) -> str:
+def render_report(record: JobRecord) -> str:
     request, status, plan = record.request, record.status(), record.plan()
     history = list(record.history())
     ledger = Ledger(plan.work(), record.facts()) if plan else None
@@ -41,7 +42,7 @@ def render(record: JobRecord, signature: str) -> str:
         _environment()
         .get_template("page.html")
         .render(
-            signature=Markup(signature),
+            signature=Markup(SIGNATURE),
             id=record.id,
             status=status,
             job=request.job,

@@ -7,6 +7,7 @@ import re
 import shlex
 
 from sshmr.job.options import Job
+from sshmr.wording import one_line
 
 
 def _quoted(word: str) -> str:
@@ -33,3 +34,7 @@ def describe_input(job: Job) -> str:
     options |= {"--source": job.source, "--from": job.earlier}
     words = (word for name, found in options.items() for glob in found for word in (name, glob))
     return "" if job.in_memory else shlex.join(words)
+
+
+def describe_job(job: Job) -> str:
+    return one_line(f"{describe_work(job)} {describe_input(job)}".strip())

@@ -11,7 +11,7 @@ import subprocess
 
 import pytest
 
-from sshmr.cli.grep.perlisms import refuse_perlisms
+from sshmr.cli.grep import refuse_perlisms
 from sshmr.errors import UsageError
 
 WORDS = [

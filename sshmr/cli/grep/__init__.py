@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 from functools import partial
 from typing import Any
 
 import click
 
-from sshmr.cli.conventions import Option, Subcommand, paths
-from sshmr.cli.grep.perlisms import refuse_perlisms
+from sshmr.cli.conventions import Subcommand
 from sshmr.cli.grep.printer import Printer
 from sshmr.cli.grep.receipt import ERROR, conclude, say_unfinished
-from sshmr.cli.job_options import WHERE, host_options, job_options
+from sshmr.cli.options import WHERE, host_options, job_options, option, paths
 from sshmr.coordinator.commands.grep import GrepJob, Receipt
 from sshmr.coordinator.lifecycle import run_job
 from sshmr.errors import SshmrError, UsageError
@@ -29,19 +29,33 @@ EXAMPLES = """
         --source 'journalctl -u app --since -1h'
 """
 HOST_TIMEOUT_SECONDS = 15  # shorter than a job's, since somebody is waiting
+_TOKEN = re.compile(r"\[\^?\]?(?:\[([:.=]).*?\1\]|[^\]])*\]|\\.|\(\?.?", re.S)
+_INSTEAD = {
+    r"\d": "[0-9]",
+    r"\D": "[^0-9]",
+    r"\s": "[[:space:]]",
+    r"\w": "[[:alnum:]_]",
+    r"\t": "a real tab, as in $'a\\tb'",
+    r"\r": "a real CR, as in $'a\\r'",
+    r"\n": "a pattern for one line; --record-start joins lines",
+    r"\A": "^",
+    r"\z": "$",
+    r"\Z": "$",
+    "(?:": "(",
+    "(?i": "-i",
+}
 
-_pattern = partial(click.option, cls=Option, heading="The pattern", is_flag=True)
-_lines = partial(click.option, cls=Option, heading="Output", metavar="N", type=click.IntRange(0))
+_pattern = partial(option, "The pattern", is_flag=True)
+_lines = partial(option, "Output", metavar="N", type=click.IntRange(0))
 
 
 @click.command(cls=Subcommand, epilog=EXAMPLES, no_args_is_help=True)
 @click.argument("pattern")
 @click.argument("globs", metavar="[GLOB...]", nargs=-1, shell_complete=paths)
 @host_options
-@click.option(
+@option(
+    WHERE,
     "--host-timeout",
-    cls=Option,
-    heading=WHERE,
     metavar="S",
     type=click.FloatRange(0),
     default=HOST_TIMEOUT_SECONDS,
@@ -109,3 +123,20 @@ def grep(
     except KeyboardInterrupt:
         say_unfinished(receipt)
         raise
+
+
+def refuse_perlisms(pattern: str, extended: bool) -> None:
+    """Refuses the parts of Perl's patterns that grep would silently take for something else."""
+    for token in (found[0] for found in _TOKEN.finditer(pattern)):
+        if token.startswith("["):  # where a backslash stands for itself
+            wrong = [each for each in re.findall(r"\\.", token) if each[1] in "dDnrsStwWx"]
+        elif token.startswith("("):
+            wrong = [token] if extended else []
+        else:
+            wrong = re.findall(r"\\(?![bBsSwW])[A-Za-z0]", token)
+        if wrong:
+            place = " within brackets" if token.startswith("[") else ""
+            raise UsageError(
+                f"{wrong[0]}{place} does not mean to grep what it means to Perl",
+                next=f"write {_INSTEAD.get(wrong[0], 'a POSIX pattern, or use -F for plain text')}",
+            )
