@@ -119,7 +119,7 @@ def _receive(
             readings = _stage_input(sidecar, order, delivered)
     except BadInput as error:
         outcome = outcome_of(error, sidecar.workspace.work_dir)
-        return lambda _: outcome
+        return lambda _: dict(outcome)
     if pieces is None:
         return None
 

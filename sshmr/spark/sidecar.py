@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from sshmr.worker.host.prepare import prepare
 from sshmr.worker.runtime import protocol
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.protocol import Frame, Json
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
 
@@ -48,17 +48,17 @@ class Sidecar:
 
     def call(self, request: Request[Any]) -> Json:
         """The reply, which has a "result" or a "problem"."""
-        return self.exchange({**request.message, "timeout": self.kit.timeout})
+        return self.exchange(Frame("call", body=request.call._replace(timeout=self.kit.timeout)))
 
-    def exchange(self, message: Json) -> Json:
+    def exchange(self, request: Frame) -> Json:
         assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(protocol.encode({**message, "id": 0, "session": 0}))
+        self._process.stdin.write(protocol.encode(request))
         self._process.stdin.flush()
         while data := os.read(self._process.stdout.fileno(), 1 << 20):
             for frame in list(self._decoder.feed(data)):
-                if "result" in frame or "problem" in frame:
-                    return frame
-                if "lost" in frame:
+                if frame.kind == "reply":
+                    return dict(frame.body)
+                if frame.kind == "lost":
                     raise RuntimeError("the task's folder was removed")
         raise RuntimeError("sshmr's worker ended unexpectedly")
 
@@ -82,7 +82,7 @@ def start_sidecar(kit: Kit) -> Iterator[Sidecar]:
     ) as process:
         sidecar = Sidecar(kit, process, Workspace(folder, kit.spec["folder"]))
         job = {**kit.spec, "work_dir": folder}
-        reply = sidecar.exchange({"op": "open", "job": job, "lease": LEASE_SECONDS})
+        reply = sidecar.exchange(Frame("open", body=(job, LEASE_SECONDS)))
         if "problem" in reply:
             raise RuntimeError(f"{folder}: {reply['problem']['message']}")
         yield sidecar

@@ -7,16 +7,18 @@ import itertools
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct, ValidationError, convert
 
 from sshmr.transport import Channel
 from sshmr.worker.runtime import protocol
-from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.protocol import Frame
 
 T = TypeVar("T")
+HEARTBEAT = Frame("heartbeat")
 HEARTBEATS_PER_SILENCE = 5
 
 
@@ -33,31 +35,25 @@ class LinkDown(Exception):
 async def in_thread(
     function: Callable[[], T], discard: Callable[[T], object] = lambda _: None
 ) -> T:
-    """Like asyncio.to_thread, but a call that hangs cannot keep the program from exiting."""
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[T] = loop.create_future()
+    """Like asyncio.to_thread, but a call that hangs cannot keep the program from exiting.
 
-    def settle(result: Any, error: Exception | None) -> None:
-        if not future.done():
-            future.set_exception(error) if error else future.set_result(result)
-        elif not error:
-            discard(result)
+    `discard` gets a result that comes after the wait for it was cancelled.
+    """
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
 
     def work() -> None:
-        result: Any = None
-        error = None
         try:
-            result = function()
-        except Exception as caught:
-            error = caught
-        try:
-            loop.call_soon_threadsafe(settle, result, error)
-        except RuntimeError:  # the loop has closed
-            if not error:
-                discard(result)
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
 
     threading.Thread(target=work, name="sshmr-call", daemon=True).start()
-    return await future
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        future.add_done_callback(lambda late: late.exception() or discard(late.result()))
+        raise
 
 
 class Link:
@@ -68,8 +64,7 @@ class Link:
         self.reason: str | None = None  # why it is down
         self.machine: Machine | None = None  # known once the worker has started
         self.ids = itertools.count()  # for calls and sessions
-        self.calls: dict[int, Callable[[Json], None]] = {}  # who gets each call's frames
-        self.sessions: dict[int, Callable[[str], None]] = {}  # who hears why a session has ended
+        self.sessions: dict[int, Callable[[Frame], None]] = {}  # who gets each one's frames
         self._loop = asyncio.get_running_loop()
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._heard = True
@@ -82,9 +77,9 @@ class Link:
             thread.start()
         self._watchdog = asyncio.ensure_future(self._watch())
 
-    def send(self, message: Json) -> None:
+    def send(self, frame: Frame) -> None:
         if not self.reason:
-            self._outgoing.put(protocol.encode(message))
+            self._outgoing.put(protocol.encode(frame))
 
     def go_down(self, reason: str) -> None:
         if self.reason:
@@ -92,14 +87,14 @@ class Link:
         self.reason = reason
         self._watchdog.cancel()
         self._outgoing.put(None)
-        for end_session in list(self.sessions.values()):
-            end_session(reason)
+        for deliver in list(self.sessions.values()):
+            deliver(Frame("lost"))
 
     async def close(self) -> None:
         """Ends the worker. Where a session is still open, this waits for its tasks to end."""
         try:
             if self.sessions and not self.reason:
-                self.send({"op": "exit"})
+                self.send(Frame("exit"))
                 await asyncio.wait([self._ended], timeout=3)
         finally:
             self.go_down("the connection was closed")
@@ -125,25 +120,22 @@ class Link:
             try:
                 while data := self.channel.recv(1 << 20):
                     self._heard = True
-                    if frames := list(filter(None, decoder.feed(data))):
+                    if frames := [frame for frame in decoder.feed(data) if frame != HEARTBEAT]:
                         self._loop.call_soon_threadsafe(self._deliver, frames)
             except protocol.ProtocolError as error:
                 reason = f"the worker's output was garbled: {error}"
             self._loop.call_soon_threadsafe(self._ended.set_result, None)
             self._loop.call_soon_threadsafe(self.go_down, reason)
 
-    def _deliver(self, frames: list[Json]) -> None:
+    def _deliver(self, frames: list[Frame]) -> None:
         for frame in frames:
-            call, lost = frame.get("id"), frame.get("lost")
-            if type(call) is int and call in self.calls:
-                self.calls[call](frame)
-            elif type(lost) is int and lost in self.sessions:
-                self.sessions[lost]("the work folder was lost")
-            elif "machine" in frame:
+            if frame.kind == "machine":
                 try:
-                    self.machine = convert(frame["machine"], Machine)
+                    self.machine = convert(frame.body, Machine)
                 except ValidationError as error:
                     self.go_down(f"the worker sent a malformed reply: {error}")
+            elif deliver := self.sessions.get(frame.session):
+                deliver(frame)
 
     def _write_frames(self) -> None:
         with suppress(OSError):  # the reader sees the end too
@@ -151,7 +143,7 @@ class Link:
                 try:
                     frames = [self._outgoing.get(timeout=self.silence / HEARTBEATS_PER_SILENCE)]
                 except queue.Empty:
-                    frames = [protocol.encode({})]
+                    frames = [protocol.encode(HEARTBEAT)]
                 while len(frames) < 8 and not self._outgoing.empty():
                     frames.append(self._outgoing.get())
                 if None in frames:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import itertools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -16,7 +16,7 @@ from msgspec import Struct
 from sshmr.scheduler.messages import Problem
 from sshmr.transport.link import Link, LinkDown
 from sshmr.worker.runtime.calls import Request, read_file, write_file
-from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.spec import JobSpec
 
 R = TypeVar("R")
@@ -33,7 +33,7 @@ class Opened(Struct, frozen=True):
 
 class _Envelope(Struct):
     result: Any = None
-    problem: Json | None = None
+    problem: dict[str, object] | None = None
     log: str = ""
     counters: dict[str, int] = {}
 
@@ -78,10 +78,10 @@ class Session:
         self.began = time.monotonic()
         self.round_trip = float("inf")  # the quickest call so far, in seconds
         self._number, self._timeout = next(link.ids), timeout
-        self._inboxes: dict[int, asyncio.Queue[Json]] = {}
+        self._inboxes: dict[int, asyncio.Queue[Frame | None]] = {}
         self._window = asyncio.Semaphore(WINDOW_CHUNKS)
-        link.sessions[self._number] = self.go_down
-        self._opening = self._send({"op": "open", "job": job, "lease": 2 * link.silence})
+        link.sessions[self._number] = self._deliver
+        self._opening = self._send("open", (job, 2 * link.silence))
 
     async def opened(self) -> Opened:
         return (await self._receive(self._opening, Opened)).result
@@ -89,7 +89,7 @@ class Session:
     async def call(
         self, request: Request[R], *, inline: bool = False, timeout: float | None = None
     ) -> R:
-        """Raises CallFailed or LinkDown. Cancelling it kills the operation on the host.
+        """Runs an operation, or raises CallFailed or LinkDown. Cancelling this kills it.
 
         `inline` spares the worker a fork, for an operation that is short and opens no input.
         Such calls also take effect in the order in which they were made.
@@ -112,36 +112,40 @@ class Session:
         `on_progress` gets the bytes of input that are done.
         """
         timeout = self._timeout if timeout is None else timeout
-        call = self._send({**request.message, "inline": inline, "slot": slot, "timeout": timeout})
+        call = self._send("call", request.call._replace(timeout=timeout, inline=inline, slot=slot))
         return await self._receive(call, _reply_type(request.operation), on_progress, stream)
 
     def stop(self) -> None:
         """Ends the job's work on the host. Later calls find nothing else running."""
-        self.link.send({"op": "stop", "session": self._number})
+        self.link.send(Frame("stop", self._number))
 
     def close(self) -> None:
-        """Leaves the job's folder as it is."""
+        """Ends the session and its work, and leaves the job's folder as it is."""
         self.on_down = lambda: None
-        self.link.send({"op": "close", "session": self._number})
-        self.go_down("the job has left the host")
+        self.link.send(Frame("close", self._number))
+        self._go_down("the job has left the host")
 
-    def go_down(self, reason: str) -> None:
+    def _go_down(self, reason: str) -> None:
         self.link.sessions.pop(self._number, None)
         if not self.reason:
             self.reason = reason
             self.on_down()
-            for call, inbox in self._inboxes.items():
-                del self.link.calls[call]
-                inbox.put_nowait({})
+            for inbox in self._inboxes.values():
+                inbox.put_nowait(None)
 
-    def _send(self, message: Json) -> int:
+    def _deliver(self, frame: Frame) -> None:
+        if frame.kind == "lost":
+            self._go_down(self.link.reason or "the work folder was lost")
+        elif inbox := self._inboxes.get(frame.call):
+            inbox.put_nowait(frame)
+
+    def _send(self, kind: Literal["open", "call"], body: object) -> int:
         call = next(self.link.ids)
         inbox = self._inboxes[call] = asyncio.Queue()
         if self.reason:
-            inbox.put_nowait({})
+            inbox.put_nowait(None)
         else:
-            self.link.calls[call] = inbox.put_nowait
-            self.link.send({**message, "id": call, "session": self._number})
+            self.link.send(Frame(kind, self._number, call, body))
         return call
 
     async def _receive(
@@ -154,24 +158,23 @@ class Session:
         began, answered = time.monotonic(), False
         try:
             while frame := await self._inboxes[call].get():
-                if answered := "result" in frame or "problem" in frame:
+                if answered := frame.kind == "reply":
                     self.round_trip = min(self.round_trip, time.monotonic() - began)
-                    return self._checked(frame, kind)
-                if "ack" in frame:
-                    self.link.send({"op": "ack", "id": call})
-                elif "message" in frame and stream:
-                    await stream.receive(self._convert(frame["message"], stream.kind))
-                elif type(frame.get("progress")) is int and on_progress:
-                    on_progress(frame["progress"])
+                    return self._checked(frame.body, kind)
+                if frame.kind == "window":
+                    self.link.send(frame._replace(kind="ack"))
+                elif frame.kind == "message" and stream:
+                    await stream.receive(self._convert(frame.body, stream.kind))
+                elif frame.kind == "progress" and on_progress:
+                    on_progress(self._convert(frame.body, int))
             raise LinkDown(self.reason)
         finally:
             if not answered:
-                self.link.send({"op": "cancel", "id": call})
+                self.link.send(Frame("cancel", self._number, call))
             del self._inboxes[call]
-            self.link.calls.pop(call, None)
 
-    def _checked(self, frame: Json, kind: type[R]) -> Reply[R]:
-        reply = self._convert(frame, _Envelope)
+    def _checked(self, outcome: object, kind: type[R]) -> Reply[R]:
+        reply = self._convert(outcome, _Envelope)
         if reply.problem is None:
             return Reply(self._convert(reply.result, kind), reply.log, reply.counters)
         raise CallFailed(self._convert({**reply.problem, "host": self.name}, Problem), reply.log)
@@ -185,47 +188,48 @@ class Session:
             raise CallFailed(problem) from None
 
     async def download(self, path: str, size: int) -> AsyncGenerator[bytes, None]:
-        """A file of the job's folder. A short or missing one just gives fewer bytes."""
-        ahead: list[asyncio.Future[bytes]] = []
-        offsets = iter(range(0, size, CHUNK_BYTES))
-        try:
-            while True:
-                for offset in itertools.islice(offsets, WINDOW_CHUNKS - len(ahead)):
-                    read = Request(read_file, path, offset, min(CHUNK_BYTES, size - offset))
-                    ahead.append(asyncio.ensure_future(self._bulk(read)))
-                chunk = (await ahead.pop(0))[:CHUNK_BYTES] if ahead else b""
+        """Yields a file of the job's folder. A short or missing one just gives fewer bytes."""
+
+        async def reads() -> AsyncIterator[Request[bytes]]:
+            for offset in range(0, size, CHUNK_BYTES):
+                yield Request(read_file, path, offset, min(CHUNK_BYTES, size - offset))
+
+        async with aclosing(self._pipelined(reads())) as chunks:
+            async for chunk in chunks:
                 if chunk:
-                    yield chunk
+                    yield chunk[:CHUNK_BYTES]
                 if len(chunk) < CHUNK_BYTES:  # the end, whatever size the worker had claimed
                     return
-        finally:
-            await _abandon(ahead)
 
     async def upload(self, path: str, chunks: AsyncIterator[bytes]) -> None:
-        behind: list[asyncio.Future[None]] = []
-        offset = 0
-        try:
+        async def writes() -> AsyncIterator[Request[None]]:
+            offset = 0
             async for chunk in chunks:
                 for start in range(0, len(chunk), CHUNK_BYTES):
                     piece = chunk[start : start + CHUNK_BYTES]
-                    write = Request(write_file, path, offset, piece)
-                    behind.append(asyncio.ensure_future(self._bulk(write)))
-                    offset += len(piece)
-                    if len(behind) == WINDOW_CHUNKS:
-                        await behind.pop(0)
-            while behind:
-                await behind.pop(0)
+                    yield Request(write_file, path, offset + start, piece)
+                offset += len(chunk)
             if not offset:
-                await self._bulk(Request(write_file, path, 0, b""))
+                yield Request(write_file, path, 0, b"")
+
+        async for _ in self._pipelined(writes()):
+            pass
+
+    async def _pipelined(self, requests: AsyncIterator[Request[R]]) -> AsyncGenerator[R, None]:
+        """Yields the results in order, with a window of calls under way."""
+        calls: list[asyncio.Future[R]] = []
+        try:
+            async for request in requests:
+                calls.append(asyncio.ensure_future(self._bulk(request)))
+                if len(calls) == WINDOW_CHUNKS:
+                    yield await calls.pop(0)
+            while calls:
+                yield await calls.pop(0)
         finally:
-            await _abandon(behind)
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
 
     async def _bulk(self, request: Request[R]) -> R:
         async with self._window:
             return await self.call(request, inline=True)
-
-
-async def _abandon(calls: list[asyncio.Future[R]]) -> None:
-    for call in calls:
-        call.cancel()
-    await asyncio.gather(*calls, return_exceptions=True)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from sshmr.worker.inputs import InputFormat, Split
-from sshmr.worker.runtime.protocol import Json
 
 PICKLED_STEPS = "steps.pickle"
 PROJECT_ARCHIVE = ".project.zip"  # beside them: the caller's own modules and their data
@@ -59,7 +58,7 @@ class JobSpec(TypedDict):
     program: str
     python_version: tuple[int, int] | None  # which pickled functions need
     script: str | None  # among the shipped files: a job file, or pickled steps
-    options: Json  # fields of a Step, from the command line
+    options: dict[str, Any]  # fields of a Step, from the command line
     top: int | None
     input_format: InputFormat
     in_memory: bool  # each input file is a series of pickled pairs

@@ -6,6 +6,8 @@ import os
 import re
 from typing import NamedTuple
 
+from sshmr.worker.runtime.machine import read_text
+
 _NETWORK_TYPES = re.compile(
     r"nfs4?|cifs|smb3|smbfs|ceph|lustre|gpfs|beegfs|panfs|wekafs|afs|9p|virtiofs|vboxsf|gfs2|ocfs2"
     r"|fuse(\.(?!fuse-overlayfs|mergerfs|bindfs|lxcfs).+)?"
@@ -26,8 +28,8 @@ class Identities:
     """
 
     def __init__(self, proc: str = "/proc") -> None:
-        self._kernel = _read(f"{proc}/sys/kernel/random/boot_id").strip() or os.uname().nodename
-        self._mounts = _network_mounts(_read(f"{proc}/self/mountinfo"))
+        self._kernel = read_text(f"{proc}/sys/kernel/random/boot_id").strip() or os.uname().nodename
+        self._mounts = _network_mounts(read_text(f"{proc}/self/mountinfo"))
 
     def of(self, real_path: str, status: os.stat_result) -> str:
         for mount in self._mounts:
@@ -59,14 +61,6 @@ def _unquote(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
 
 
-def _read(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return os.fsdecode(file.read())
-    except OSError:
-        return ""  # not Linux
-
-
 def path_on_server(identity: str) -> str | None:
-    """Of a file on a network mount."""
+    """Returns the path that a file has on its server, or None if it is on no network mount."""
     return identity.split(":", 4)[4] if identity.startswith("network:") else None

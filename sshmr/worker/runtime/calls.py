@@ -10,19 +10,48 @@ from __future__ import annotations
 import errno
 import os
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Callable, Generic, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Generic,
+    Mapping,
+    NamedTuple,
+    Sequence,
+    TypedDict,
+    TypeVar,
+)
 
 from sshmr.worker.errors import Failure
-from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.context import Context
 
 if TYPE_CHECKING:
     from typing import Concatenate, ParamSpec
 
-    from sshmr.worker.runtime.context import Context
-
     P = ParamSpec("P")
 
 R = TypeVar("R")
+
+
+class Invocation(NamedTuple):
+    """A request as it travels. `Session.run` explains the last three fields."""
+
+    module: str
+    name: str
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    timeout: float = 0
+    inline: bool = False
+    slot: bool = False
+
+
+class Outcome(TypedDict, total=False):
+    """How a call ended: with either a result or a problem."""
+
+    result: Any
+    problem: dict[str, Any]  # the fields of the scheduler's Problem, less the host
+    log: str
+    counters: dict[str, int]
 
 
 class Request(Generic[R]):
@@ -32,28 +61,18 @@ class Request(Generic[R]):
         self, operation: Callable[Concatenate[Context, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> None:
         self.operation: Callable[..., R] = operation
-        self.message: Json = {
-            "op": f"{operation.__module__}:{operation.__name__}",
-            "args": args,
-            "kwargs": kwargs,
-        }
+        self.call = Invocation(operation.__module__, operation.__name__, args, kwargs)
 
 
-def operation_of(request: Json) -> Callable[..., Any]:
-    module, name = request["op"].split(":")
-    operation: Callable[..., Any] = getattr(import_module(module), name)
-    return operation
-
-
-def perform(request: Json, context: Context) -> Json:
-    """Runs a request. The outcome has either a "result" or a "problem"."""
+def perform(call: Invocation, context: Context) -> Outcome:
     try:
-        return {"result": operation_of(request)(context, *request["args"], **request["kwargs"])}
+        operation = getattr(import_module(call.module), call.name)
+        return {"result": operation(context, *call.args, **call.kwargs)}
     except BaseException as error:
         return outcome_of(error, context.workspace.work_dir)
 
 
-def outcome_of(error: BaseException, work_dir: str) -> Json:
+def outcome_of(error: BaseException, work_dir: str) -> Outcome:
     if isinstance(error, Failure):
         problem = {"kind": error.kind, "message": error.message, "details": error.details}
         return {"problem": {**problem, **error.culprit}}
@@ -67,7 +86,7 @@ def outcome_of(error: BaseException, work_dir: str) -> Json:
 
 
 def read_file(context: Context, path: str, offset: int, size: int) -> bytes:
-    """Gives fewer bytes where the file is short or missing, since the reader checks a digest."""
+    """Reads from the job's folder. A short or missing file is no error: a digest will show it."""
     try:
         with open(context.workspace.path(path), "rb") as file:
             return os.pread(file.fileno(), size, offset)

@@ -10,12 +10,13 @@ import os
 import signal
 import socket
 from contextlib import ExitStack, suppress
+from typing import Iterator
 
 from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.runtime import processes, protocol, slot
-from sshmr.worker.runtime.calls import outcome_of
+from sshmr.worker.runtime.calls import Outcome, outcome_of
 from sshmr.worker.runtime.clock import WakingClock
-from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.runtime.tasklog import MAX_COUNTERS, TaskLog
 from sshmr.worker.spec import JobSpec
 
@@ -26,7 +27,7 @@ _WRITE_SECONDS = 2  # a child that is stopped must not stop the server
 
 
 class Child:
-    def __init__(self, request: Json, job: JobSpec, clock: WakingClock) -> None:
+    def __init__(self, request: Frame, job: JobSpec, clock: WakingClock) -> None:
         self._clock = clock
         self._decoder = protocol.Decoder()
         self._status: int | None = None
@@ -41,7 +42,7 @@ class Child:
         if self.pid == 0:
             try:
                 _isolate(theirs.fileno(), stderr, lifeline)
-                slot.serve(request, job, theirs)
+                slot.serve(request.body, job, theirs)
             finally:
                 os._exit(0)  # whatever happens, the child never returns to the server's loop
         with suppress(OSError):
@@ -53,46 +54,49 @@ class Child:
         self._socket.settimeout(_WRITE_SECONDS)
         self.messages = self._socket.fileno()
 
-    def _begin(self, request: Json, job: JobSpec) -> None:
-        self.id: int = request["id"]
-        self.session: int = request["session"]
+    def _begin(self, request: Frame, job: JobSpec) -> None:
+        self.session, self.id = request.session, request.call
         self.job = job
         self.active = self._clock.now()
         self.stays = False  # it has finished, and waits for another task
         self.modules: list[str] = []  # those of the worker's that it had to load
-        self._timeout: float = request.get("timeout", 0)
+        self._timeout: float = request.body.timeout
+        self._windows = 0  # of messages, unacknowledged. With two, the child waits
         self._halfway: processes.CpuUse | None = None
         self._log = TaskLog()
-        self._outcome: Json | None = None
+        self._outcome: Outcome | None = None
 
-    def take(self, request: Json, job: JobSpec) -> bool:
+    def take(self, request: Frame, job: JobSpec) -> bool:
         """Hands another task to a child that stayed. False if it has gone in the meantime."""
         self._begin(request, job)
-        return not self.reaped() and self.write({"request": request, "job": job})
+        return not self.reaped() and self._write(Frame("call", body=(request.body, job)))
 
-    def write(self, message: Json) -> bool:
+    def acknowledge(self, ack: Frame) -> None:
+        self._windows -= 1
+        self.active = self._clock.now()
+        self._write(ack)
+
+    def _write(self, frame: Frame) -> bool:
         try:
-            self._socket.sendall(protocol.encode(message))
+            self._socket.sendall(protocol.encode(frame))
         except OSError:
             return False
         return True
 
-    def read_messages(self) -> list[Json]:
-        """Returns what is for the coordinator, and keeps the outcome."""
+    def read_frames(self) -> Iterator[Frame]:
+        """Yields what is for the coordinator, and keeps the outcome."""
         try:
             data = self._socket.recv(_READ_BYTES)
         except ConnectionResetError:
             data = b""
         self.active = self._clock.now()
         self.silent = not data
-        forwarded = []
-        for message in self._decoder.feed(data):
-            if "outcome" in message:
-                self._outcome = message["outcome"]
-                self.stays, self.modules = message["stays"], message["modules"]
+        for frame in self._decoder.feed(data):
+            self._windows += frame.kind == "window"
+            if frame.kind == "reply":
+                self._outcome, self.stays, self.modules = frame.body
             else:
-                forwarded.append({"id": self.id, **message})
-        return forwarded
+                yield frame._replace(session=self.session, call=self.id)
 
     def read_stderr(self) -> bytes:
         data = os.read(self.stderr, _READ_BYTES)
@@ -106,12 +110,12 @@ class Child:
             self._status = status if pid else None
         return self._status is not None
 
-    def reply(self, dead: bool) -> Json | None:
-        """The reply, once there is one. `dead`: it has exited, and all that it sent was read."""
+    def reply(self, dead: bool) -> Outcome | None:
+        """Returns the outcome, if there is one yet. A `dead` child has nothing left to be read."""
         if self._outcome is None:
             if dead:
                 self._fail(_death(self._status or 0))
-            elif self._timeout and self._has_stalled():
+            elif self._timeout and self._windows < 2 and self._has_stalled():
                 self._fail(_stall(self._timeout))
             else:
                 return None
@@ -135,10 +139,10 @@ class Child:
             self._fail(
                 Refusal("grep took its input for binary, and left out matches", next="use grep -a")
             )
-        return {"id": self.id, **self._outcome, "log": log, "counters": counters}
+        return {**self._outcome, "log": log, "counters": counters}
 
     def _has_stalled(self) -> bool:
-        """Computing is progress too. It is measured over the second half of a silence."""
+        """Whether it was silent for the timeout, and did not compute in the second half of it."""
         now = self._clock.now()
         if now - self.active < self._timeout / 2:
             self._halfway = None
@@ -200,7 +204,7 @@ def _isolate(messages: int, stderr: int, lifeline: int) -> None:
 
 
 def _descriptor_bound() -> int:
-    """Without fdescfs, FreeBSD lists only 0 to 2 in /dev/fd, so only Linux's list is trusted."""
+    """Returns a number above every open descriptor. FreeBSD's /dev/fd may list only 0 to 2."""
     try:
         return max(map(int, os.listdir("/proc/self/fd"))) + 1
     except OSError:

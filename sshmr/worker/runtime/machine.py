@@ -9,10 +9,8 @@ import sys
 from contextlib import suppress
 from typing import Iterator
 
-from sshmr.worker.runtime.protocol import Json
 
-
-def describe() -> Json:
+def describe() -> dict[str, object]:
     return {
         "python": list(sys.version_info[:3]),
         "cores": usable_cores(),
@@ -29,14 +27,14 @@ def load_site() -> None:
 
 
 def usable_cores() -> int:
-    """Fewer than the machine has, under an affinity mask or a CPU quota."""
+    """Counts the cores that an affinity mask and any CPU quota leave to this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *cpu_quotas("/proc/self/cgroup", "/sys/fs/cgroup")])
 
 
 def cpu_quotas(membership: str, mount: str) -> Iterator[int]:
-    """In cores, for this process's cgroup and each above it, such as its user's systemd slice."""
-    for line in _read(membership).splitlines() or ["0::/", "1:cpu:/"]:
+    """Yields the quotas, in cores, of this process's cgroup and of each above it."""
+    for line in read_text(membership).splitlines() or ["0::/", "1:cpu:/"]:
         _, controllers, path = line.split(":", 2)
         if not controllers:
             root, names = mount, ["cpu.max"]
@@ -47,13 +45,15 @@ def cpu_quotas(membership: str, mount: str) -> Iterator[int]:
         steps = path.rstrip("/").split("/")
         for depth in range(len(steps)):
             folder = root + "/".join(steps[: depth + 1])
+            fields = " ".join(read_text(f"{folder}/{name}") for name in names).split()
             with suppress(ValueError):  # no file, or "max"
-                quota, period = map(int, " ".join(_read(f"{folder}/{n}") for n in names).split())
+                quota, period = map(int, fields)
                 if quota > 0:
                     yield math.ceil(quota / period)
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
+    """Reads one of the kernel's files, or gives "" on a system that lacks it."""
     with suppress(OSError), open(path, errors="surrogateescape") as file:
         return file.read()
     return ""

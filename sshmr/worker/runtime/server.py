@@ -10,17 +10,16 @@ from __future__ import annotations
 import os
 import selectors
 import time
-from collections import deque
 from contextlib import suppress
 from importlib import import_module
-from typing import Callable, NamedTuple
+from typing import NamedTuple
 
 from sshmr.worker.runtime import cleanup, machine, protocol
-from sshmr.worker.runtime.calls import operation_of, outcome_of, perform
+from sshmr.worker.runtime.calls import Invocation, Outcome, outcome_of, perform
 from sshmr.worker.runtime.child import Child
 from sshmr.worker.runtime.clock import LONGEST_STEP_SECONDS, WakingClock
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
 
@@ -42,7 +41,7 @@ class Server:
         self._selector.register(incoming, selectors.EVENT_READ, self._receive)
         os.set_blocking(outgoing, False)  # a frozen coordinator must not freeze the lease
         self._decoder = protocol.Decoder()
-        self._unsent: deque[memoryview] = deque()
+        self._unsent = bytearray()
         self._sessions: dict[int, Session] = {}
         self._stopped: set[int] = set()  # sessions whose folder may now be removed
         self._children: dict[int, Child] = {}
@@ -51,16 +50,9 @@ class Server:
         self._lease = FIRST_LEASE_SECONDS
         self._clock = WakingClock()  # a host that was paused blames neither tasks nor coordinator
         self._heard = self._spoke = self._renewed = self._clock.now()
-        self._controls: dict[str, Callable[[Json], None]] = {
-            "open": self._open,
-            "stop": self._stop,
-            "close": self._close,
-            "cancel": self._cancel,
-            "ack": self._acknowledge,
-        }
 
     def serve(self, first_frames: bytes) -> None:
-        self._send({"machine": machine.describe()})
+        self._send(Frame("machine", body=machine.describe()))
         with suppress(EOFError, ConnectionError):
             self._handle(first_frames)
             while self._clock.now() - self._heard < self._lease:
@@ -91,7 +83,7 @@ class Server:
         # No more often than is needed, since the coordinator hears hundreds of hosts.
         heartbeat = min(self._lease / 10, LONGEST_HEARTBEAT_SECONDS)
         if now - self._spoke > heartbeat:
-            self._send({})
+            self._send(Frame("heartbeat"))
         if now - self._renewed > (RENEW_SECONDS if self._children else heartbeat):
             self._renewed = now
             for number in list(self._sessions):
@@ -102,18 +94,16 @@ class Server:
 
     # The channel
 
-    def _send(self, message: Json) -> None:
+    def _send(self, frame: Frame) -> None:
         self._spoke = self._clock.now()
         if not self._unsent:
             self._selector.register(self._outgoing, selectors.EVENT_WRITE, self._flush)
-        self._unsent.append(memoryview(protocol.encode(message)))
+        self._unsent += protocol.encode(frame)
 
     def _flush(self) -> None:
         with suppress(BlockingIOError):
             while self._unsent:
-                self._unsent[0] = self._unsent[0][os.write(self._outgoing, self._unsent[0]) :]
-                if not self._unsent[0]:
-                    self._unsent.popleft()
+                del self._unsent[: os.write(self._outgoing, self._unsent)]
             self._selector.unregister(self._outgoing)
 
     def _receive(self) -> None:
@@ -125,40 +115,51 @@ class Server:
 
     def _handle(self, data: bytes) -> None:
         self._heard = self._clock.now()
-        for request in filter(None, self._decoder.feed(data)):  # empty ones are heartbeats
-            if request["op"] == "exit":
+        for frame in self._decoder.feed(data):
+            child = self._children.get(frame.call)
+            if frame.kind == "call":
+                self._call(frame._replace(body=Invocation(*frame.body)))
+            elif frame.kind == "cancel" and child:
+                self._end(child)
+            elif frame.kind == "ack" and child:
+                child.acknowledge(frame)
+            elif frame.kind == "open":
+                self._send(frame._replace(kind="reply", body=self._open(frame)))
+            elif frame.kind == "stop":
+                self._stop(frame.session)
+            elif frame.kind == "close":
+                self._close(frame.session)
+            elif frame.kind == "exit":
                 raise EOFError
-            self._controls.get(request["op"], self._call)(request)
 
     # Sessions
 
-    def _open(self, request: Json) -> None:
-        job: JobSpec = request["job"]
-        workspace, self._lease = Workspace(job["work_dir"], job["folder"]), request["lease"]
+    def _open(self, request: Frame) -> Outcome:
+        job, self._lease = request.body
+        workspace = Workspace(job["work_dir"], job["folder"])
         try:
             if _runs_python(job):
                 machine.load_site()
-            opened = {"disk": workspace.open(), "root": workspace.root}
+            disk = workspace.open()
         except Exception as error:
-            self._send({"id": request["id"], **outcome_of(error, workspace.work_dir)})
-        else:
-            # A child changes its current folder, so the path must not be relative.
-            job["work_dir"] = workspace.work_dir
-            self._sessions[request["session"]] = Session(job, workspace)
-            self._send({"id": request["id"], "result": opened})
+            return outcome_of(error, workspace.work_dir)
+        # A child changes its current folder, so the path must not be relative.
+        job["work_dir"] = workspace.work_dir
+        self._sessions[request.session] = Session(job, workspace)
+        return {"result": {"disk": disk, "root": workspace.root}}
 
     def _is_open(self, number: int) -> bool:
         """Renews the session's folder. Without its folder the session ends, and says so."""
         session = self._sessions.get(number)
         if session and (number in self._stopped or session.workspace.renew()):
             return True
-        self._close({"session": number})
-        self._send({"lost": number})
+        self._close(number)
+        self._send(Frame("lost", number))
         return False
 
-    def _stop(self, request: Json) -> None:
+    def _stop(self, number: int) -> None:
         """Ends the session's work, so that nothing writes to its folder any more."""
-        self._stopped.add(number := request["session"])
+        self._stopped.add(number)
         for child in list(self._children.values()):
             if child.session == number:
                 self._end(child)
@@ -166,48 +167,37 @@ class Server:
         if self._sessions.keys() <= self._stopped:
             cleanup.kill_orphans()
 
-    def _close(self, request: Json) -> None:
-        self._stop(request)
-        self._stopped.remove(number := request["session"])
+    def _close(self, number: int) -> None:
+        self._stop(number)
+        self._stopped.remove(number)
         if session := self._sessions.pop(number, None):
             session.workspace.close()
 
     # Requests
 
-    def _call(self, request: Json) -> None:
-        number = request["session"]
-        if not (request.get("inline") and number in self._sessions) and not self._is_open(number):
+    def _call(self, request: Frame) -> None:
+        number, call = request.session, request.body
+        if not (call.inline and number in self._sessions) and not self._is_open(number):
             return
         job, workspace = self._sessions[number]
-        if request.get("inline"):
-            outcome = perform(request, Context(job, workspace))
-        else:
-            try:
-                return self._start(request, job)
-            except OSError as error:
-                outcome = outcome_of(error, workspace.work_dir)
-        if "result" in outcome or self._is_open(number):
-            self._send({"id": request["id"], **outcome})
-
-    def _start(self, request: Json, job: JobSpec) -> None:
+        if call.inline:
+            return self._reply(number, request.call, perform(call, Context(job, workspace)))
         if job.get("packages"):  # a process that has imported one build cannot run another
             from sshmr.worker.packages.imports import entry_of
 
-            entry = entry_of(self._sessions[request["session"]][1].root)
-            job = {**job, "slot_key": job["slot_key"] + entry}
-        child = self._reuse_slot(request, job) if request.get("slot") else None
-        if child is None:
-            operation_of(request)  # loaded once here, and not again in every child
-            if request.get("slot"):
-                from sshmr.worker.task.program import preload_program
+            job = {**job, "slot_key": job["slot_key"] + entry_of(workspace.root)}
+        try:
+            child = self._reuse_slot(request, job) if call.slot else None
+            self._children[request.call] = child or self._fork(request, job)
+        except OSError as error:
+            self._reply(number, request.call, outcome_of(error, workspace.work_dir))
 
-                with suppress(ImportError):  # the child reports it
-                    preload_program(job)
-            child = Child(request, job, self._clock)
-            self._watch(child)
-        self._children[child.id] = child
+    def _reply(self, number: int, call: int, outcome: Outcome) -> None:
+        """Sends the outcome, unless the loss of the job's folder explains its problem."""
+        if "result" in outcome or self._is_open(number):
+            self._send(Frame("reply", number, call, outcome))
 
-    def _reuse_slot(self, request: Json, job: JobSpec) -> Child | None:
+    def _reuse_slot(self, request: Frame, job: JobSpec) -> Child | None:
         for child in sorted(self._idle, key=lambda child: child.job["id"] != job["id"]):
             if child.job["slot_key"] == job["slot_key"]:
                 if child.take(request, job):
@@ -221,10 +211,18 @@ class Server:
     def _spare_slots(self) -> list[Child]:
         return [child for child in self._idle if child.session not in self._sessions]
 
-    def _watch(self, child: Child) -> None:
+    def _fork(self, request: Frame, job: JobSpec) -> Child:
+        with suppress(ImportError):  # the child reports it
+            import_module(request.body.module)  # once here, and not again in every child
+            if request.body.slot:
+                from sshmr.worker.task.program import preload_program
+
+                preload_program(job)
+        child = Child(request, job, self._clock)
+
         def on_messages() -> None:
-            for message in child.read_messages():
-                self._send(message)
+            for frame in child.read_frames():
+                self._send(frame)
             if child.silent:
                 self._selector.unregister(child.messages)
 
@@ -234,26 +232,18 @@ class Server:
 
         self._selector.register(child.messages, selectors.EVENT_READ, on_messages)
         self._selector.register(child.stderr, selectors.EVENT_READ, on_stderr)
+        return child
 
-    def _finish(self, child: Child, reply: Json) -> None:
+    def _finish(self, child: Child, reply: Outcome) -> None:
         if child.stays:
             self._idle.append(self._children.pop(child.id))
         else:
             self._end(child)
-        if "result" in reply or self._is_open(child.session):
-            self._send(reply)
-            self._flush()
+        self._reply(child.session, child.id, reply)
+        self._flush()
         for name in child.modules:  # so that the next child finds them loaded
             with suppress(ImportError):
                 import_module(name)
-
-    def _cancel(self, request: Json) -> None:
-        if child := self._children.get(request["id"]):
-            self._end(child)
-
-    def _acknowledge(self, request: Json) -> None:
-        if child := self._children.get(request["id"]):
-            child.write({})
 
     def _end(self, child: Child) -> None:
         for pipe in (child.messages, child.stderr):

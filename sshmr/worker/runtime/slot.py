@@ -9,18 +9,17 @@ from __future__ import annotations
 
 import gc
 import os
-import select
 import socket
 import sys
 import threading
-from collections import deque
 from contextlib import suppress
+from typing import Iterator
 
 from sshmr.worker import jobapi
 from sshmr.worker.runtime import protocol
-from sshmr.worker.runtime.calls import perform
-from sshmr.worker.runtime.context import PROGRESS_SECONDS, Context
-from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime.calls import Invocation, perform
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
 
@@ -34,46 +33,39 @@ class _Server:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._lock = connection, threading.Lock()
-        self._decoder = protocol.Decoder()
-        self._received: deque[Json] = deque()
+        self._incoming = self._read()
         self._streamed, self._awaits_ack = 0, False
 
-    def write(self, message: Json) -> int:
-        frame = protocol.encode(message)
+    def write(self, frame: Frame) -> int:
+        data = protocol.encode(frame)
         with self._lock:
-            self._socket.sendall(frame)
-        return len(frame)
+            self._socket.sendall(data)
+        return len(data)
 
-    def report(self, progress: int | None) -> None:
-        self.write({"progress": progress})
+    def report(self, progress: int) -> None:
+        self.write(Frame("progress", body=progress))
 
     def stream(self, message: object) -> None:
-        self._streamed += self.write({"message": message})
+        self._streamed += self.write(Frame("message", body=message))
         if self._streamed >= WINDOW_BYTES:
-            while self._awaits_ack and self._read(PROGRESS_SECONDS) is None:
-                self.report(None)  # a slow reader is not a stalled task
+            self.write(Frame("window"))
+            if self._awaits_ack:  # for the window before this one
+                next(self._incoming)
             self._streamed, self._awaits_ack = 0, True
-            self.write({"ack": True})
 
-    def next_task(self) -> tuple[Json, JobSpec]:
+    def next_task(self) -> tuple[Invocation, JobSpec]:
         self._streamed, self._awaits_ack = 0, False
-        while "request" not in (message := self._read(None) or {}):
-            pass
-        return message["request"], message["job"]
+        call, job = next(frame.body for frame in self._incoming if frame.kind == "call")
+        return Invocation(*call), job
 
-    def _read(self, seconds: float | None) -> Json | None:
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        while not self._received:
-            if not poller.poll(seconds and seconds * 1000):
-                return None
-            if not (data := self._socket.recv(1 << 20)):
-                raise EOFError
-            self._received += self._decoder.feed(data)
-        return self._received.popleft()
+    def _read(self) -> Iterator[Frame]:
+        decoder = protocol.Decoder()
+        while data := self._socket.recv(1 << 20):
+            yield from decoder.feed(data)
+        raise EOFError
 
 
-def serve(request: Json, job: JobSpec, connection: socket.socket) -> None:
+def serve(call: Invocation, job: JobSpec, connection: socket.socket) -> None:
     gc.freeze()  # or the first collection would copy every page that is shared with the server
     server, pid = _Server(connection), os.getpid()
     variables, path, inherited = dict(os.environ), list(sys.path), set(sys.modules)
@@ -81,7 +73,8 @@ def serve(request: Json, job: JobSpec, connection: socket.socket) -> None:
     while True:
         workspace = Workspace(job["work_dir"], job["folder"])
         context = Context(job, workspace, server.report, server.stream)
-        outcome = {**perform(request, context), "counters": jobapi.counters}
+        outcome = perform(call, context)
+        outcome["counters"] = jobapi.counters
         if os.getpid() != pid:
             return  # the job's code has forked, and this is its copy
         context.ended.set()
@@ -90,13 +83,13 @@ def serve(request: Json, job: JobSpec, connection: socket.socket) -> None:
                 stream.flush()
         new = sys.modules.keys() - inherited - installed
         own = _sort_modules(new, installed, workspace)
-        stays = bool(request.get("slot")) and "result" in outcome and _may_stay(installed, own)
+        stays = call.slot and "result" in outcome and _may_stay(installed, own)
         ours = [name for name in new if name.startswith("sshmr.")]
-        server.write({"outcome": outcome, "stays": stays, "modules": ours})
+        server.write(Frame("reply", body=(outcome, stays, ours)))
         if not stays:
             return
         inherited |= new - own.keys() - installed
-        earlier, (request, job) = job, server.next_task()
+        earlier, (call, job) = job, server.next_task()
         if job["id"] != earlier["id"]:
             jobapi.once_results.clear()
         if not jobapi.once_results:  # whose objects may belong to the job's own modules
