@@ -9,25 +9,16 @@ from dataclasses import replace
 
 from sshmr.errors import UsageError
 from sshmr.inventory.groups import Inventory
-from sshmr.inventory.names import Roster, fold_hosts, parse_hosts, split_address
-from sshmr.inventory.records import LOCAL, Cluster, Host
-
-__all__ = [
-    "LOCAL",
-    "Cluster",
-    "Host",
-    "choose_cluster",
-    "cluster_from_hosts",
-    "fold_hosts",
-    "load_inventory",
-    "local_cluster",
-    "read_inventory",
-    "split_address",
-]
+from sshmr.inventory.names import Roster, parse_hosts
+from sshmr.inventory.names import fold_hosts as fold_hosts
+from sshmr.inventory.names import split_address as split_address
+from sshmr.inventory.records import LOCAL as LOCAL
+from sshmr.inventory.records import Cluster as Cluster
+from sshmr.inventory.records import Host as Host
 
 
 def load_inventory(path: str | os.PathLike[str], hosts: str | None = None) -> Cluster:
-    """All of its hosts, or those in a list such as `@db,web[01-03]`."""
+    """Returns all of its hosts, or those in a list such as `@db,web[01-03]`."""
     inventory = read_inventory(path)
     cluster = inventory.choose() if hosts is None else inventory.choose(hosts)
     options = ["-c", os.path.expanduser(path), *([] if hosts is None else ["-H", hosts])]

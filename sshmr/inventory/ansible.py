@@ -9,14 +9,13 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from msgspec import Struct, convert
 
 from sshmr.errors import UsageError
 from sshmr.inventory.groups import EVERY_HOST, Inventory
-from sshmr.inventory.names import Roster, checked_name, checked_user, parse_port
+from sshmr.inventory.names import Roster, checked_name, parse_setting
 from sshmr.inventory.records import Cluster, Host
 
 # Where a host has both spellings, Ansible takes the later one here.
@@ -56,7 +55,7 @@ class _Group(Struct):
 
 
 def read_ansible(path: str, plugins: str | None) -> Inventory:
-    """`plugins` keeps Ansible from reading a faulty file in a format that it is not in."""
+    """Reads the inventory with `plugins` alone, or a faulty file may pass as another format."""
     listing = _list(path, plugins)
     variables = listing.pop("_meta", {}).get("hostvars", {})
     groups = convert(listing, dict[str, _Group])
@@ -118,21 +117,16 @@ def _list(path: str, plugins: str | None) -> dict[str, Any]:
 
 
 def _unwrapped(value: dict[str, object]) -> object:
-    """Ansible marks the text that came from a script or a plugin."""
+    """Removes the mark that Ansible puts on text from a script or a plugin."""
     return value.get("__ansible_unsafe", value)
 
 
 def _host(name: str, variables: Mapping[str, object]) -> Host:
     for variable, value in variables.items():
         _check_variable(variable, str(value))
-    host = Host(checked_name(name))
-    for variable, key in _HONOURED.items():
-        if variables.get(variable) not in (None, ""):
-            try:
-                host = _with_value(host, key, variables[variable])
-            except UsageError as error:
-                raise UsageError(f"{variable}: {error.message}", **error.details) from None
-    return host
+    given = (variable for variable in _HONOURED if variables.get(variable) not in (None, ""))
+    settings = {_HONOURED[variable]: _setting(variable, variables[variable]) for variable in given}
+    return Host(checked_name(name), **settings)
 
 
 def _check_variable(variable: str, value: str) -> None:
@@ -147,21 +141,16 @@ def _check_variable(variable: str, value: str) -> None:
             raise UsageError(f"sshmr cannot honour {variable}", next=fix)
 
 
-def _with_value(host: Host, key: str, value: object) -> Host:
-    text = str(value)
+def _setting(variable: str, value: object) -> Any:
+    key, text = _HONOURED[variable], str(value)
     if not isinstance(value, str | int) or re.search(r"\{[{%]", text) or not text.isprintable():
         raise UsageError(
-            "the value is a template, is encrypted or is not plain text", next="write it out"
+            f"{variable} is a template, is encrypted or is not plain text", next="write it out"
         )
-    match key:
-        case "address":
-            return replace(host, address=checked_name(text))
-        case "port":
-            return replace(host, port=parse_port(text))
-        case "user":
-            return replace(host, user=checked_user(text))
-        case "identity_file":
-            return replace(host, identity_file=os.path.abspath(os.path.expanduser(text)))
-    if re.fullmatch(r"auto(_legacy)?(_silent)?", text):
-        return host
-    return replace(host, python=text.removeprefix("/usr/bin/env "))
+    if key == "python":
+        is_automatic = re.fullmatch(r"auto(_legacy)?(_silent)?", text)
+        return Host.python if is_automatic else text.removeprefix("/usr/bin/env ")
+    try:
+        return parse_setting(key, text, os.curdir)
+    except UsageError as error:
+        raise UsageError(f"{variable}: {error.message}", **error.details) from None

@@ -114,7 +114,7 @@ class Document:
         return root
 
     def _check_limits(self, data: bytes) -> None:
-        """Works on the flat stream of events, since building the tree recurses."""
+        """Checks the nesting and aliases on the flat events, since building the tree recurses."""
         depth = aliases = 0
         for event in yaml.parse(data, _LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent)
@@ -145,7 +145,7 @@ def items(node: Node) -> list[Node]:
 
 
 def read_bounded(path: str) -> bytes:
-    """One byte more than an inventory may have, at most."""
+    """Reads the file, up to one byte more than an inventory may have."""
     try:
         with open(path, "rb") as file:
             return file.read(MAX_BYTES + 1)

@@ -38,7 +38,7 @@ class Inventory:
         return chosen
 
     def only(self, names: Collection[str]) -> Cluster:
-        """Those of the named hosts that it has, in its own order."""
+        """Returns those of the named hosts that it has, in its own order."""
         hosts = tuple(host for host in self.cluster.hosts if host.name in names)
         for host in hosts:
             if host.name in self.unusable:

@@ -6,39 +6,29 @@ import hashlib
 import os
 import re
 import textwrap
+from collections.abc import Container, Iterable
 from dataclasses import fields, replace
-from typing import Any
+from itertools import product
+from typing import Any, TypeVar
 
 from yaml import MappingNode, Node
 
 from sshmr.errors import UsageError
+from sshmr.inventory.ansible import read_ansible
 from sshmr.inventory.document import HOST_WITH_KEYS, Document, is_null, items, read_bounded
 from sshmr.inventory.groups import EVERY_HOST, Inventory, no_such_group, no_such_host
-from sshmr.inventory.names import (
-    Roster,
-    checked_name,
-    checked_user,
-    list_items,
-    parse_hosts,
-    parse_port,
-    split_address,
-    suggest,
-)
+from sshmr.inventory.names import Roster, list_items, parse_hosts, parse_setting
 from sshmr.inventory.records import Cluster, Host
 
-MAX_SLOTS = 4096
+R = TypeVar("R", Host, Cluster)
+
 MAX_INPUTS = 1000
 MAX_MEMBERS = 200_000
 
 _TOP_KEYS = ("hosts", "groups", "defaults", "shuffle", "peer_auth", "ssh_config")
 _HOST_KEYS = tuple(field.name for field in fields(Host))
 _DEFAULT_KEYS = tuple(key for key in _HOST_KEYS if key != "name")
-_BUILT_IN = {field.name: field.default for field in fields(Host)}
-_CHOICES = {
-    "shuffle": ("auto", "direct", "relay"),
-    "peer_auth": ("existing", "job-key"),
-    "transport": ("auto", "paramiko", "openssh"),
-}
+_BUILT_IN = {field.name: field.default for field in (*fields(Host), *fields(Cluster))}
 _TOP_FIXES = dict.fromkeys(_DEFAULT_KEYS, "move it under `defaults:`, or under a host")
 _HOST_FIXES = {
     **dict.fromkeys(_TOP_KEYS, "it belongs at the top level, with no indent"),
@@ -59,8 +49,6 @@ def read_inventory(path: str) -> Inventory:
     data = b"" if os.path.isdir(path) else read_bounded(path)
     plugins = _ansible_plugins(data.decode("utf-8-sig", "replace"))
     if plugins or os.path.isdir(path):
-        from sshmr.inventory.ansible import read_ansible
-
         inventory = read_ansible(path, plugins)
     else:
         inventory = _Loader(Document(path, data)).inventory()
@@ -69,7 +57,7 @@ def read_inventory(path: str) -> Inventory:
 
 
 def _ansible_plugins(text: str) -> str | None:
-    """Those that read this text, if it is Ansible's."""
+    """Names the plugins of Ansible that read this text, if it is Ansible's."""
     if text.startswith("#!") and not _OUR_KEY.search(text):
         return "script,yaml,ini"
     lines = [line for line in text.splitlines() if line.strip() and line.lstrip()[0] not in "#;"]
@@ -96,9 +84,10 @@ class _Loader:
                 "start with `hosts:`, then a line such as `- web1` for each; or list them with -H",
             )
         top = document.mapping(document.root, _TOP_KEYS, _TOP_FIXES)
-        defaults = self._values({"ssh_config": top["ssh_config"]} if "ssh_config" in top else {})
+        defaults = self._filled(Host(""), _subset(top, ["ssh_config"]))
         if "defaults" in top:
-            defaults |= self._values(document.mapping(top["defaults"], _DEFAULT_KEYS, _HOST_FIXES))
+            nodes = document.mapping(top["defaults"], _DEFAULT_KEYS, _HOST_FIXES)
+            defaults = self._filled(defaults, nodes)
         roster = Roster()
         groups = self._group_entries(top["groups"]) if "groups" in top else {}
         for entry in items(top["hosts"]) if "hosts" in top else []:
@@ -113,12 +102,8 @@ class _Loader:
                 "the inventory lists no hosts",
                 "write `hosts: [web1, web2]`",
             )
-        options: dict[str, Node] = {
-            key: top[key]
-            for key in ("shuffle", "peer_auth")
-            if key in top and not is_null(top[key])
-        }
-        return Inventory(Cluster(roster.hosts(), **self._values(options)), members)
+        cluster = self._filled(Cluster(roster.hosts()), _subset(top, ["shuffle", "peer_auth"]))
+        return Inventory(cluster, members)
 
     def _group_entries(self, node: Node) -> dict[str, Node]:
         document, example = self._document, "under `groups:`, write lines like `web: web[01-20]`"
@@ -135,9 +120,9 @@ class _Loader:
         return groups
 
     def _members(
-        self, groups: dict[str, Node], roster: Roster, defaults: dict[str, Any] | None
+        self, groups: dict[str, Node], roster: Roster, defaults: Host | None
     ) -> dict[str, list[str]]:
-        """With `defaults`, the inventory has no list of hosts, and its groups stand for that."""
+        """Returns each group's members. With `defaults`, it also adds them to the roster."""
         members: dict[str, list[str]] = {name: [] for name in groups}
         count = 0
         for name, node in groups.items():
@@ -159,28 +144,27 @@ class _Loader:
                             )
         return members
 
-    def _hosts(self, entry: Node, defaults: dict[str, Any]) -> list[Host]:
+    def _hosts(self, entry: Node, defaults: Host) -> list[Host]:
         document = self._document
         nodes = self._keys(entry)
         name_node = nodes.pop("name", None) or nodes.get("address")
         if name_node is None:
             raise document.error(entry, "this host has no name", "add `name: web1`")
-        own = self._values(nodes)
+        own = self._filled(defaults, nodes)
         names = document.text(name_node, "a host's name")
         with document.blaming(name_node):
             hosts = parse_hosts(names)
         for key in ("address", "peer_address"):
-            if len(hosts) > 1 and own.get(key):
+            if len(hosts) > 1 and key in nodes and getattr(own, key):
                 raise document.error(
                     nodes[key],
                     f"{len(hosts)} hosts share one {key}",
                     "list them one by one: a name cannot hold a space or a comma",
                 )
-        # A user or port written in the name is more specific than the defaults.
-        return [
-            replace(host, **defaults | self._stated_in_name(host, own, name_node) | own)
-            for host in hosts
-        ]
+        for host, key in product(hosts, nodes.keys() & {"port", "user"}):
+            if getattr(host, key) not in (None, getattr(own, key)):
+                raise document.error(name_node, f"the {key} is given twice", "keep one of them")
+        return [_named_like(own, host, nodes) for host in hosts]
 
     def _keys(self, entry: Node) -> dict[str, Node]:
         if isinstance(entry, MappingNode):
@@ -193,26 +177,18 @@ class _Loader:
             raise self._document.error(entry, f"{found[1]}: needs a space after it", HOST_WITH_KEYS)
         return {"name": entry}
 
-    def _stated_in_name(self, host: Host, own: dict[str, Any], node: Node) -> dict[str, Any]:
-        stated = _stated(host)
-        for key in ("port", "user"):
-            if key in stated and own.get(key, stated[key]) != stated[key]:
-                raise self._document.error(node, f"the {key} is given twice", "keep one of them")
-        return stated
+    def _filled(self, record: R, nodes: dict[str, Node]) -> R:
+        return replace(record, **{key: self._value(key, node) for key, node in nodes.items()})
 
-    def _values(self, nodes: dict[str, Node]) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for key, node in nodes.items():
-            is_home = key in ("data_dir", "work_dir") and node.value == "~"
-            if is_null(node) and not is_home:
-                values[key] = _BUILT_IN[key]
-            elif key == "inputs":
-                values[key] = self._inputs(node)
-            else:
-                text = self._document.text(node, key)
-                with self._document.blaming(node):
-                    values[key] = self._convert(key, text)
-        return values
+    def _value(self, key: str, node: Node) -> Any:
+        is_home = key in ("data_dir", "work_dir") and node.value == "~"
+        if is_null(node) and not is_home:
+            return _BUILT_IN[key]
+        if key == "inputs":
+            return self._inputs(node)
+        text = self._document.text(node, key)
+        with self._document.blaming(node):
+            return parse_setting(key, text, self._folder)
 
     def _inputs(self, node: Node) -> tuple[str, ...]:
         if node not in self._input_lists:  # many hosts may share one list through an alias
@@ -224,55 +200,20 @@ class _Loader:
             self._input_lists[node] = tuple(self._document.text(n, "an input") for n in patterns)
         return self._input_lists[node]
 
-    def _convert(self, key: str, text: str) -> str | int:
-        match key:
-            case "shuffle" | "peer_auth" | "transport":
-                return _choice(key, text)
-            case "identity_file" | "known_hosts" | "ssh_config":
-                return os.path.abspath(os.path.join(self._folder, os.path.expanduser(text)))
-            case "port":
-                return parse_port(text)
-            case "slots":
-                return _slots(text)
-            case "user":
-                return checked_user(text)
-            case "address":
-                return _address(text)
-            case "peer_address":
-                checked_name(split_address(text)[0])
-        return text
+
+def _subset(nodes: dict[str, Node], keys: Iterable[str]) -> dict[str, Node]:
+    return {key: nodes[key] for key in keys if key in nodes}
 
 
-def _stated(host: Host) -> dict[str, Any]:
-    return {key: getattr(host, key) for key in ("address", "port", "user") if getattr(host, key)}
+def _named_like(settings: Host, host: Host, fixed: Container[str] = ()) -> Host:
+    """Adds what the host's name states, such as a user or a port, except for the `fixed` keys."""
+    keys = (key for key in ("name", "address", "port", "user") if key not in fixed)
+    return replace(settings, **{key: getattr(host, key) for key in keys if getattr(host, key)})
 
 
-def _enrol(host: Host, roster: Roster, defaults: dict[str, Any] | None) -> str:
+def _enrol(host: Host, roster: Roster, defaults: Host | None) -> str:
     if host.name not in roster:
         if defaults is None:
             raise no_such_host(host.name, [known.name for known in roster.hosts()])
-        roster.add(replace(host, **defaults | _stated(host)))
+        roster.add(_named_like(defaults, host))
     return host.name
-
-
-def _choice(key: str, text: str) -> str:
-    choice = re.sub(r"[_ ]", "-", text.casefold())
-    if choice not in _CHOICES[key]:
-        raise UsageError(f"{key} cannot be {text!r}", next=suggest(choice, _CHOICES[key], "values"))
-    return choice
-
-
-def _slots(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or not 0 < int(text) <= MAX_SLOTS:
-        raise UsageError(
-            f"slots cannot be {text!r}",
-            next=f"give a number from 1 to {MAX_SLOTS}, or leave it out to use every core",
-        )
-    return int(text)
-
-
-def _address(text: str) -> str:
-    address, port = split_address(text)
-    if port is not None:
-        raise UsageError("an address cannot hold a port", next=f"add `port: {port}` beside it")
-    return checked_name(address)

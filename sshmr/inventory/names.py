@@ -1,12 +1,14 @@
-"""Host names as people type them: ranges, `user@` and `:port`, and folding them back."""
+"""Hosts as people type them: ranges, `user@`, `:port` and settings, and folding names back."""
 
 from __future__ import annotations
 
 import ipaddress
 import itertools
 import math
+import os
 import re
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from sshmr.errors import UsageError
 from sshmr.inventory.records import Host
@@ -14,8 +16,14 @@ from sshmr.inventory.records import Host
 MAX_HOSTS = 10_000
 MAX_NAME_LENGTH = 255
 MAX_SUGGESTIONS = 20
+MAX_SLOTS = 4096
 
 _EXAMPLE = "write hosts like web1, web[01-20], deploy@db:2222 or [2001:db8::7]:2222"
+_CHOICES = {
+    "shuffle": ("auto", "direct", "relay"),
+    "peer_auth": ("existing", "job-key"),
+    "transport": ("auto", "paramiko", "openssh"),
+}
 # Names reach ssh's arguments and ProxyCommand's shell: no leading dash, no shell syntax.
 _NAME = re.compile(r"\w[\w.+-]*")
 _USER = re.compile(r"\w[\w.+@\\-]*")
@@ -83,10 +91,10 @@ def split_address(text: str) -> tuple[str, int | None]:
         address = text
     if address.startswith("[") and address.endswith("]") and _is_ipv6(address[1:-1]):
         address = address[1:-1]
-    return address, parse_port(port) if colon and "]" not in port else None
+    return address, _port(port) if colon and "]" not in port else None
 
 
-def parse_port(text: str) -> int:
+def _port(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", text) or not 0 < int(text) < 65536:
         raise UsageError(f"{text!r} is not a port", next="give a number from 1 to 65535")
     return int(text)
@@ -98,10 +106,39 @@ def checked_name(name: str) -> str:
     return name
 
 
-def checked_user(user: str) -> str:
+def _checked_user(user: str) -> str:
     if not _USER.fullmatch(user):
         raise UsageError(f"{user!r} is not a user name", next="give the login name, like deploy")
     return user
+
+
+def parse_setting(key: str, text: str, folder: str) -> Any:
+    """Checks and converts the value of an inventory's key. Paths here start from `folder`."""
+    match key:
+        case "shuffle" | "peer_auth" | "transport":
+            if (choice := re.sub(r"[_ ]", "-", text.casefold())) in _CHOICES[key]:
+                return choice
+            fix = suggest(choice, _CHOICES[key], "values")
+            raise UsageError(f"{key} cannot be {text!r}", next=fix)
+        case "identity_file" | "known_hosts" | "ssh_config":
+            return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
+        case "port":
+            return _port(text)
+        case "slots":
+            if re.fullmatch(r"[0-9]{1,9}", text) and 0 < int(text) <= MAX_SLOTS:
+                return int(text)
+            fix = f"give a number from 1 to {MAX_SLOTS}, or leave it out to use every core"
+            raise UsageError(f"slots cannot be {text!r}", next=fix)
+        case "user":
+            return _checked_user(text)
+        case "address":
+            address, port = split_address(text)
+            if port is None:
+                return checked_name(address)
+            raise UsageError("an address cannot hold a port", next=f"add `port: {port}` beside it")
+        case "peer_address":
+            checked_name(split_address(text)[0])
+    return text
 
 
 def fold_hosts(names: Iterable[str]) -> str:
@@ -128,7 +165,7 @@ def _parse_item(item: str) -> list[Host]:
     login, at, rest = item.rpartition("@")
     if ":" in login or "://" in rest:
         raise UsageError("a host cannot be a URL or hold a password", next=_EXAMPLE)
-    user = checked_user(login) if at else None
+    user = _checked_user(login) if at else None
     pattern, port = split_address(rest)
     addresses = [checked_name(name) for name in _expand(pattern)]
     if port is None:
@@ -159,7 +196,7 @@ def _expand(pattern: str) -> list[str]:
 
 
 def _range_size(text: str) -> int:
-    """Counts without expanding, so that a slip of the finger cannot fill the memory."""
+    """Counts a range without expanding it, so that a slip of the finger cannot fill the memory."""
     size = 0
     for part in text.split(","):
         span = _SPAN.fullmatch(part)

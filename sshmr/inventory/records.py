@@ -27,6 +27,10 @@ class Host:
     transport: str = "auto"
 
     @property
+    def destination(self) -> str:
+        return self.address or self.name
+
+    @property
     def is_local(self) -> bool:
         return self.transport == LOCAL
 
@@ -40,7 +44,7 @@ class Cluster:
     version: str = field(default="", compare=False)  # a digest of the whole inventory
 
     def reached_as_in(self, newer: Cluster) -> Cluster | None:
-        """These hosts, with the logins of their namesakes. None where they have none."""
+        """Returns these hosts with the logins of their namesakes, or None if they have none."""
         namesakes = {host.name: host for host in newer.hosts}
         if not any(host.name in namesakes and not host.is_local for host in self.hosts):
             return None

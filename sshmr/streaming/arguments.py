@@ -78,7 +78,7 @@ def _is_flag(word: str) -> bool:
 
 
 def _flag_in(word: str, previous: str) -> tuple[str, str | None]:
-    """The flag's name, and a value that is part of the same word."""
+    """Returns the flag's name, and a value that is part of the same word."""
     if word.isspace():
         raise UsageError("an argument is blank", next="remove the space after a line's \\")
     if not word.startswith("-"):

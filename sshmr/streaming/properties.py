@@ -7,7 +7,10 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from sshmr.errors import UsageError
+from sshmr.worker.spec import HadoopRules, KeyLayout, KeySpec
 
+MAX_FIELDS = 1 << 20
+PARTITIONER = "mapreduce.job.partitioner.class"
 _OUTPUT = "mapreduce.output.fileoutputformat"
 _INPUT = "mapreduce.input.fileinputformat"
 OLD_NAMES = {
@@ -62,6 +65,11 @@ _DECISIVE: dict[str, tuple[str, ...]] = {
     "fs.default.name": ("file:///", "local"),
 }
 
+_POSITION = r"([0-9]{1,9})(?:\.([0-9]{1,9}))?([nr]*)"
+_SPEC = re.compile(rf"-k{_POSITION}(?:,{_POSITION})?")
+# Hadoop passes over anything else in silence, -rn included, and then sorts as nobody meant.
+_GLOBAL_FLAGS = ("-n", "-r", "-nr")
+
 
 class Properties:
     """Remembers what was asked for, so that the rest can be refused or reported."""
@@ -98,14 +106,14 @@ class Properties:
         return text == "true"
 
     def separator(self, name: str) -> str:
-        """One at which lines are split."""
+        """Returns a separator at which lines can be split."""
         text = self.text(name, "\t")
         if not text or "\n" in text or "\r" in text:
             raise UsageError(f"{self.spelling(name)} cannot be empty or hold a line end")
         return text
 
     def ignored(self) -> Iterator[str]:
-        """Those of Hadoop's that nothing asked for. It raises at one that would matter."""
+        """Yields Hadoop's properties that nothing asked for, and refuses one that would matter."""
         for name, value in self._values.items():
             if name in self._asked:
                 continue
@@ -120,9 +128,105 @@ class Properties:
                 yield self.spelling(name)
 
     def variables(self) -> dict[str, str]:
-        """Tasks see every property, under both its names."""
+        """Returns the variables in which tasks see every property, under both its names."""
         return {
             re.sub(r"[^A-Za-z0-9]", "_", spelling): value
             for name, value in self._values.items()
             for spelling in (name, OLD_NAMES.get(name, name))
         }
+
+
+def hadoop_rules(
+    properties: Properties, aggregate: bool, archives: list[str], lazy: bool
+) -> HadoopRules:
+    return {
+        "maps": properties.number("mapreduce.job.maps", 2, 0) or 1,
+        "least_split": properties.number("mapreduce.input.fileinputformat.split.minsize", 0, 0),
+        "map_output": _layout(properties, "map"),
+        "reduce_input_separator": properties.text("stream.reduce.input.field.separator", "\t"),
+        "reduce_output": _layout(properties, "reduce"),
+        "output_separator": properties.text("mapreduce.output.textoutputformat.separator", "\t"),
+        "field_separator": properties.separator("mapreduce.map.output.key.field.separator"),
+        "partition_on": _partition_specs(properties),
+        "sort_on": _sort_specs(properties),
+        "aggregate": aggregate,
+        "archives": archives,
+        "gzip": _is_gzipped(properties),
+        "lazy_output": lazy,
+    }
+
+
+def _layout(properties: Properties, side: str) -> KeyLayout:
+    return {
+        "separator": properties.separator(f"stream.{side}.output.field.separator"),
+        "key_fields": properties.number(f"stream.num.{side}.output.key.fields", 1, 1, MAX_FIELDS),
+    }
+
+
+def _chooses(properties: Properties, name: str, wanted: str, default: str) -> bool:
+    chosen = properties.text(name, default)
+    return known_class(chosen, properties.spelling(name), wanted, default) == wanted
+
+
+def _key_specs(properties: Properties, name: str) -> list[KeySpec]:
+    return parse_key_specs(properties.text(name), properties.spelling(name))
+
+
+def _partition_specs(properties: Properties) -> list[KeySpec] | None:
+    if not _chooses(properties, PARTITIONER, "KeyFieldBasedPartitioner", "HashPartitioner"):
+        return None
+    if fields := properties.number("num.key.fields.for.partition", 0, 0, MAX_FIELDS):
+        return parse_key_specs(f"-k1,{fields}", "num.key.fields.for.partition")
+    return _key_specs(properties, "mapreduce.partition.keypartitioner.options")
+
+
+def _sort_specs(properties: Properties) -> list[KeySpec]:
+    name = "mapreduce.job.output.key.comparator.class"
+    if not _chooses(properties, name, "KeyFieldBasedComparator", "Text$Comparator"):
+        return []
+    return _key_specs(properties, "mapreduce.partition.keycomparator.options")
+
+
+def _is_gzipped(properties: Properties) -> bool:
+    name = "mapreduce.output.fileoutputformat.compress"
+    if compressed := properties.switch(name, False):
+        codec = f"{name}.codec"
+        known_class(properties.text(codec, "GzipCodec"), properties.spelling(codec), "GzipCodec")
+    return compressed
+
+
+def known_class(name: str, source: str, *supported: str) -> str:
+    """The short name of one of Hadoop's own classes. Users write it with or without its package."""
+    package, _, short = name.strip().rpartition(".")
+    if short not in supported or (package and not package.startswith("org.apache.hadoop.")):
+        raise UsageError(
+            f"the Java class {name} is not supported",
+            next=f"{source} can be {' or '.join(supported)}",
+        )
+    return short
+
+
+def parse_key_specs(options: str, name: str) -> list[KeySpec]:
+    """Reads the options of KeyFieldBasedPartitioner or KeyFieldBasedComparator."""
+    words = re.sub(r"-k\s+", "-k", options.strip("\"' ")).split()
+    shared = "".join(word for word in words if word in _GLOBAL_FLAGS)
+    specs = [word for word in words if word not in _GLOBAL_FLAGS]
+    return [_key_spec(spec, shared, name) for spec in specs or ["-k1"] * bool(words)]
+
+
+def _key_spec(word: str, shared_flags: str, name: str) -> KeySpec:
+    match = _SPEC.fullmatch(word)
+    if not match or 0 in (int(match[group] or 1) for group in (1, 2, 4)):
+        raise UsageError(
+            f"{name} cannot take {word!r}",
+            next="write -n, -r, -nr, or -kFIELD[.CHAR][nr][,FIELD[.CHAR][nr]], counting from 1",
+        )
+    flags = match[3] + (match[6] or "") or shared_flags
+    return {
+        "first": int(match[1]),
+        "first_char": int(match[2] or 1),
+        "last": int(match[4] or 0),
+        "last_char": int(match[5] or 0),
+        "numeric": "n" in flags,
+        "reverse": "r" in flags,
+    }

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from sshmr.errors import UsageError
+from sshmr.errors import BadInputPath, UsageError
 from sshmr.job.options import Job, current_folder, make_job
 from sshmr.streaming.arguments import Arguments
-from sshmr.streaming.keyspecs import parse_key_specs
-from sshmr.streaming.paths import input_patterns, named_files, plain_path
-from sshmr.streaming.programs import command, known_class
-from sshmr.streaming.properties import Properties
-from sshmr.worker.spec import HadoopRules, KeyLayout, KeySpec
+from sshmr.streaming.properties import PARTITIONER, Properties, hadoop_rules, known_class
 from sshmr.worker.task.jobfile import MAX_REDUCERS
 
 DEFAULT_ATTEMPTS = 4
-MAX_FIELDS = 1 << 20
 _REDUCERS = "mapreduce.job.reduces"
-_PARTITIONER = "mapreduce.job.partitioner.class"
 _IDLE_FLAGS = ("libjars", "jt", "mapdebug", "reducedebug")
 # Followed without more ado: a label, a separator for a key that is left out, and the default here.
 _SATISFIED = (
@@ -26,10 +23,17 @@ _SATISFIED = (
     "stream.map.input.field.separator",
     "mapreduce.input.fileinputformat.input.dir.recursive",
 )
+_FILE_URI = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.DOTALL)
+_SCHEME = re.compile(r"[A-Za-z][\w+.-]*:/")
+_CLASS = re.compile(r"([a-z_]\w*\.)+[A-Z][\w$]*[a-z][\w$]*")
+_IDENTITY = {
+    "org.apache.hadoop.mapred.lib.IdentityMapper",
+    "org.apache.hadoop.mapred.lib.IdentityReducer",
+}
 
 
 class OutputExists(UsageError):
-    """Hadoop has an exit status for this."""
+    """The output folder exists, for which Hadoop has an exit status of its own."""
 
 
 class Translation(NamedTuple):
@@ -48,18 +52,18 @@ def translate(arguments: Arguments) -> Translation:
     roles = ("mapper", "combiner", "reducer") if reducers and not aggregate else ("mapper",)
     fails_on_status = properties.switch("stream.non.zero.exit.is.failure", True)
     job = make_job(
-        **{role: command(role, arguments.one(role), files) for role in roles},
+        **{role: _command(role, arguments.one(role), files) for role in roles},
         reducers=reducers,
-        input=input_patterns(arguments.all("input")),
-        shared_input=input_patterns(arguments.all("shared-input")),
+        input=_input_patterns(arguments.all("input")),
+        shared_input=_input_patterns(arguments.all("shared-input")),
         upload=arguments.all("upload"),
-        output=plain_path(arguments.one("output") or ""),
+        output=_plain_path(arguments.one("output") or ""),
         named_files=files,
         env={**properties.variables(), **dict(arguments.settings("cmdenv"))},
         ok_exit=() if fails_on_status else tuple(range(1, 256)),
         retries=_attempts(properties) - 1,
         task_timeout=properties.number("mapreduce.task.timeout", 600_000, 0) / 1000,
-        hadoop=_rules(properties, aggregate, archives, "lazyOutput" in arguments),
+        hadoop=hadoop_rules(properties, aggregate, archives, "lazyOutput" in arguments),
     )
     idle = [*_IDLE_FLAGS, *(["combiner"] * ("combiner" not in roles))]
     if not reducers and arguments.one("reducer") != "NONE":
@@ -85,9 +89,9 @@ def _check_flags(arguments: Arguments) -> None:
 
 
 def _properties(arguments: Arguments) -> Properties:
-    """A flag overrides the property that it stands for."""
+    """Gathers the properties. A flag overrides the one that it stands for."""
     properties = Properties([(_REDUCERS, "1"), *arguments.settings("D")])
-    for flag, name in (("numReduceTasks", _REDUCERS), ("partitioner", _PARTITIONER)):
+    for flag, name in (("numReduceTasks", _REDUCERS), ("partitioner", PARTITIONER)):
         if (value := arguments.one(flag)) is not None:
             properties.set(name, value, f"-{flag}")
     if arguments.one("reducer") == "NONE":
@@ -99,75 +103,76 @@ def _properties(arguments: Arguments) -> Properties:
 
 def _shipped(arguments: Arguments) -> tuple[dict[str, str], list[str]]:
     """Every file's path by its name, and the names of the archives among them."""
-    archives = named_files(arguments.all("archives"))
+    archives = _named_files(arguments.all("archives"))
     if folders := [path for _, path in archives if os.path.isdir(path)]:
         raise UsageError(f"{folders[0]} is a folder, not an archive", next="ship it with -files")
     files: dict[str, str] = {}
-    for name, path in [*named_files([*arguments.all("file"), *arguments.all("files")]), *archives]:
+    for name, path in [*_named_files([*arguments.all("file"), *arguments.all("files")]), *archives]:
         if files.setdefault(name, path) != path:
             raise UsageError(f"two shipped files are named {name}", next="rename one: PATH#NAME")
     return files, list(dict(archives))
 
 
 def _attempts(properties: Properties) -> int:
-    """sshmr has one limit for both kinds of task."""
+    """Returns the higher of the two limits, since sshmr has one for both kinds of task."""
     names = ("mapreduce.map.maxattempts", "mapreduce.reduce.maxattempts")
     given = (properties.number(name, 1, 1) for name in names if properties.text(name))
     return max(given, default=DEFAULT_ATTEMPTS)
 
 
-def _rules(properties: Properties, aggregate: bool, archives: list[str], lazy: bool) -> HadoopRules:
-    return {
-        "maps": properties.number("mapreduce.job.maps", 2, 0) or 1,
-        "least_split": properties.number("mapreduce.input.fileinputformat.split.minsize", 0, 0),
-        "map_output": _layout(properties, "map"),
-        "reduce_input_separator": properties.text("stream.reduce.input.field.separator", "\t"),
-        "reduce_output": _layout(properties, "reduce"),
-        "output_separator": properties.text("mapreduce.output.textoutputformat.separator", "\t"),
-        "field_separator": properties.separator("mapreduce.map.output.key.field.separator"),
-        "partition_on": _partition_specs(properties),
-        "sort_on": _sort_specs(properties),
-        "aggregate": aggregate,
-        "archives": archives,
-        "gzip": _is_gzipped(properties),
-        "lazy_output": lazy,
-    }
-
-
-def _layout(properties: Properties, side: str) -> KeyLayout:
-    return {
-        "separator": properties.separator(f"stream.{side}.output.field.separator"),
-        "key_fields": properties.number(f"stream.num.{side}.output.key.fields", 1, 1, MAX_FIELDS),
-    }
-
-
-def _chooses(properties: Properties, name: str, wanted: str, default: str) -> bool:
-    chosen = properties.text(name, default)
-    return known_class(chosen, properties.spelling(name), wanted, default) == wanted
-
-
-def _key_specs(properties: Properties, name: str) -> list[KeySpec]:
-    return parse_key_specs(properties.text(name), properties.spelling(name))
-
-
-def _partition_specs(properties: Properties) -> list[KeySpec] | None:
-    if not _chooses(properties, _PARTITIONER, "KeyFieldBasedPartitioner", "HashPartitioner"):
+def _command(role: str, text: str | None, shipped: Mapping[str, str]) -> str | None:
+    """The command's words, quoted for shlex. None passes the records through."""
+    if text is None or text.strip() in _IDENTITY:
         return None
-    if fields := properties.number("num.key.fields.for.partition", 0, 0, MAX_FIELDS):
-        return parse_key_specs(f"-k1,{fields}", "num.key.fields.for.partition")
-    return _key_specs(properties, "mapreduce.partition.keypartitioner.options")
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
+    try:
+        name, *arguments = lexer
+    except ValueError:
+        raise UsageError(f"-{role} is empty, or has an unclosed quote", command=text) from None
+    if name not in shipped:
+        if _CLASS.fullmatch(name) and not arguments:
+            raise UsageError(
+                f"the Java class {name} is not supported", next=f"give -{role} a command"
+            )
+        # As in `-file src/map.py -mapper src/map.py`, where a host has only map.py.
+        names = {path: alias for alias, path in shipped.items()}
+        name = names.get(os.path.abspath(name), name)
+    return shlex.join([name, *arguments])
 
 
-def _sort_specs(properties: Properties) -> list[KeySpec]:
-    name = "mapreduce.job.output.key.comparator.class"
-    if not _chooses(properties, name, "KeyFieldBasedComparator", "Text$Comparator"):
-        return []
-    return _key_specs(properties, "mapreduce.partition.keycomparator.options")
+def _plain_path(text: str, error: type[UsageError] = UsageError) -> str:
+    if match := _FILE_URI.fullmatch(text):
+        return match[1]
+    if _SCHEME.match(text):
+        raise error(
+            f"{text} is not supported: sshmr uses plain files only",
+            next="give a path or a file:/// URI; `hadoop fs -get` copies files out",
+        )
+    if not text:
+        raise error("a path is empty", next="look for an unset variable or a stray comma")
+    return text
 
 
-def _is_gzipped(properties: Properties) -> bool:
-    name = "mapreduce.output.fileoutputformat.compress"
-    if compressed := properties.switch(name, False):
-        codec = f"{name}.codec"
-        known_class(properties.text(codec, "GzipCodec"), properties.spelling(codec), "GzipCodec")
-    return compressed
+def _input_patterns(lists: Iterable[str]) -> list[str]:
+    """Splits the lists at their commas, except for those between braces."""
+    patterns: list[str] = []
+    for text in lists:
+        depth = 0
+        for piece in text.split(","):
+            patterns.append(f"{patterns.pop()},{piece}" if depth > 0 else piece)
+            depth += piece.count("{") - piece.count("}")
+    return [_plain_path(pattern, BadInputPath) for pattern in patterns]
+
+
+def _named_files(lists: Iterable[str]) -> list[tuple[str, str]]:
+    """Each file's name in the task's folder, and its path here."""
+    files = []
+    for entry in (entry for text in lists for entry in text.split(",")):
+        location, _, name = entry.partition("#")
+        path = os.path.abspath(os.path.expanduser(_plain_path(location)))
+        name = name or os.path.basename(path)
+        if "/" in name or name in ("", ".", ".."):
+            raise UsageError(f"{entry} needs a plain name after a #, with no folder in it")
+        files.append((name, path))
+    return files

@@ -99,7 +99,7 @@ def worker_digest() -> str:
 
 
 def _bytecode(origin: str) -> bytes:
-    """From the .pyc file. Compiling would be most of what a small job costs a host."""
+    """Returns a module's cached bytecode. Compiling would be most of a small job's cost."""
     loader = SourceFileLoader("worker", str(Path(__file__).parents[2] / origin))
     return marshal.dumps(loader.get_code("worker"))
 

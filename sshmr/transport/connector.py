@@ -1,25 +1,47 @@
-"""Opens a channel to any host, whatever its transport."""
+"""Opens a channel to any host: as a local process, by paramiko, or by the system's ssh.
+
+Logins keep a pace that stays within the servers' limits. The transport is chosen before a key is
+offered, since a failed login may earn a ban.
+"""
 
 from __future__ import annotations
 
 import errno
 import math
+import os
+import re
 import resource
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from sshmr.errors import HostError
+from sshmr.inventory import Host
+from sshmr.transport import failures
 from sshmr.transport.channel import Channel
-from sshmr.transport.process import open_local
+from sshmr.transport.failures import ConnectionDropped, LoginRefused, NeedsOpenSsh
+from sshmr.transport.known_hosts import KnownHosts
+from sshmr.transport.openssh import open_openssh
+from sshmr.transport.paramiko.credentials import Credentials, has_terminal
+from sshmr.transport.process import ProcessChannel
+from sshmr.transport.settings import Settings, resolve
+from sshmr.worker.backoff import pauses
 
-if TYPE_CHECKING:
-    from sshmr.inventory import Host
-    from sshmr.transport.ssh import SshConnector
-
+MAX_LOOKUPS = 8
+MAX_HANDSHAKES = 32
+MAX_HANDSHAKES_PER_SERVER = 6  # by default, sshd starts to drop connections at 10
+QUEUE_SECONDS = 0.1
+DROP_PATIENCE_SECONDS = 25  # longer than sshd's shortest ban, which looks like a drop
 DESCRIPTORS_PER_HOST = 3  # two for the connection, and one for a file on its way
 SPARE_DESCRIPTORS = 96
+
+# To ignore one of these would weaken the check of the host's key, or miss the host.
+_BEYOND_PARAMIKO = ("RevokedHostKeys", "ProxyUseFdpass")
+_HOST_KEYS = ("ssh-ed25519 ", "ssh-rsa ", "ecdsa-sha2-")
+_PLAIN = re.compile(r"[A-Za-z0-9_./-][A-Za-z0-9_./=:,+-]*")
+# Between single quotes tcsh still expands `!`, and fish still reads backslashes.
+_UNQUOTABLE = re.compile(r"(['\\!])")
 
 
 class Connector:
@@ -30,8 +52,13 @@ class Connector:
 
     def __init__(self, accept_new: bool = False) -> None:
         self._accept_new = accept_new
-        self._lock = threading.Lock()
-        self._ssh: SshConnector | None = None
+        self._credentials = Credentials()
+        self._lookups = threading.Semaphore(MAX_LOOKUPS)
+        self._handshakes = threading.Semaphore(MAX_HANDSHAKES)
+        self._queue = threading.Lock()
+        self._server_handshakes: dict[str, threading.Semaphore] = {}
+        self._jump_refusals: dict[tuple[str | None, str], HostError] = {}
+        self._counting = threading.Lock()
         self._hosts: set[str] = set()
 
     def open(self, host: Host, argv: Sequence[str], timeout: float = math.inf) -> Channel:
@@ -40,20 +67,102 @@ class Connector:
         `timeout` shortens each of the usual waits for the host.
         """
         if host.is_local:
-            return open_local(argv)
-        with self._lock:
-            if self._ssh is None:
-                from sshmr.transport.ssh import SshConnector  # a local run does without
-
-                self._ssh = SshConnector(self._accept_new)
+            words = [os.path.expanduser(word) if word.startswith("~/") else word for word in argv]
+            return ProcessChannel(words, grace=3)
+        with self._counting:
             self._hosts.add(host.name)
             _allow_descriptors(SPARE_DESCRIPTORS + DESCRIPTORS_PER_HOST * len(self._hosts))
         try:
-            return self._ssh.open(host, argv, timeout)
+            with self._lookups:
+                settings = resolve(host, timeout)
+            return self._open_patiently(settings, " ".join(["exec", *map(_quote, argv)]))
         except OSError as error:
             if error.errno != errno.EMFILE:
                 raise
             raise _too_many_files() from None
+
+    def _open_patiently(self, settings: Settings, command: str) -> Channel:
+        """Tries again for as long as the server drops the connection before the login."""
+        retries = pauses(patience=min(settings.timeout, DROP_PATIENCE_SECONDS))
+        while True:
+            try:
+                with self._paced(settings.first_server):
+                    return self._open_once(settings, command)
+            except ConnectionDropped:
+                if (pause := next(retries, None)) is None:
+                    raise
+                time.sleep(pause)
+
+    @contextmanager
+    def _paced(self, server: str) -> Iterator[None]:
+        fresh = threading.Semaphore(MAX_HANDSHAKES_PER_SERVER)
+        with self._server_handshakes.setdefault(server, fresh):
+            # The queue moves on even with no slot free, or dead hosts would hold up live ones.
+            with self._queue:
+                has_slot = self._handshakes.acquire(timeout=QUEUE_SECONDS)
+            try:
+                yield
+            finally:
+                if has_slot:
+                    self._handshakes.release()
+
+    def _open_once(self, settings: Settings, command: str) -> Channel:
+        jumps = settings.get("proxyjump")
+        route = (settings.host.ssh_config, settings.expand_tokens(jumps or ""))
+        if refusal := self._jump_refusals.get(route):  # a failed login per host would earn a ban
+            raise failures.ProxyLoginRefused(refusal.message, **refusal.details)
+        try:
+            return self._log_in(settings, command)
+        except failures.ProxyLoginRefused as error:
+            if jumps:
+                self._jump_refusals[route] = error
+            raise
+
+    def _log_in(self, settings: Settings, command: str) -> Channel:
+        known_hosts = KnownHosts(settings, self._accept_new or settings.accepts_new_keys)
+        transport = settings.host.transport
+        if transport == "openssh":
+            return open_openssh(settings, known_hosts, command)
+        try:
+            if lacking := _beyond_paramiko(settings, known_hosts):
+                raise failures.needs_openssh(lacking)
+            if transport == "auto" and settings.is_better_with_ssh():
+                try:
+                    return open_openssh(settings, known_hosts, command)
+                except LoginRefused:
+                    if not has_terminal():  # with one, paramiko can still ask for a secret
+                        raise
+            from sshmr.transport.paramiko.connection import open_fabric  # takes 200 ms
+
+            return open_fabric(settings, known_hosts, self._credentials, command)
+        except NeedsOpenSsh as error:
+            if transport != "auto":
+                raise
+            tried = error.details.get("tried", "")
+        return open_openssh(settings, known_hosts, command, tried)
+
+
+def _beyond_paramiko(settings: Settings, known_hosts: KnownHosts) -> str | None:
+    """Names what this host needs and paramiko lacks, if anything."""
+    if not known_hosts.trusted and known_hosts.has_authority:
+        return "host certificates"
+    if known_hosts.trusted and not any(key.startswith(_HOST_KEYS) for key in known_hosts.trusted):
+        return "the type of this host's key"
+    options = [*_BEYOND_PARAMIKO]
+    if not known_hosts.trusted:
+        options += ["KnownHostsCommand", "VerifyHostKeyDNS", "NoHostAuthenticationForLocalhost"]
+    return next((option for option in options if settings.enabled(option.lower())), None)
+
+
+def _quote(word: str) -> str:
+    """Quotes for sh, bash, zsh, tcsh and fish alike, as shlex does not. A `~/` is left to them."""
+    if "\n" in word:
+        raise ValueError("tcsh and fish have no common way to quote a newline")
+    if word.startswith("~/"):
+        return "~/" + _quote(word[2:])
+    if _PLAIN.fullmatch(word):
+        return word
+    return "'" + _UNQUOTABLE.sub(r"'\\\1'", word) + "'"
 
 
 def _allow_descriptors(needed: int) -> None:

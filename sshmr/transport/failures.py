@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from sshmr.errors import HostError, HostUnreachable, LoginCutShort
+from sshmr.errors import HostError, HostUnreachable
 from sshmr.worker.openssh import diagnose, why_unreachable
 
-USE_AUTO = "remove `transport: paramiko` for this host in the inventory"
 CHECK_ADDRESS = "check the address and port, and that sshd runs there and no firewall is in the way"
 
 
@@ -26,7 +25,7 @@ class NeedsOpenSsh(HostError):
 
 
 class UnknownKey(HostError):
-    """Its `next` ends in a command, to which the options that name the hosts can be added."""
+    """No key is on file. `next` ends in a command, to which the hosts' options can be added."""
 
 
 def dropped(**details: str) -> HostError:
@@ -47,13 +46,9 @@ def unknown_address(**details: str) -> HostError:
     )
 
 
-def login_refused(fix: str, hung_up: bool = False, **details: str) -> HostError:
-    kind = LoginCutShort if hung_up else LoginRefused
-    return kind("the login was refused", **details, next=fix)
-
-
 def needs_openssh(lacking: str, **details: str) -> HostError:
-    return NeedsOpenSsh(f"paramiko does not support {lacking}", **details, next=USE_AUTO)
+    fix = "remove `transport: paramiko` for this host in the inventory"
+    return NeedsOpenSsh(f"paramiko does not support {lacking}", **details, next=fix)
 
 
 def unknown_key(fingerprint: str) -> HostError:
@@ -61,15 +56,6 @@ def unknown_key(fingerprint: str) -> HostError:
         "the host key is unknown",
         fingerprint=fingerprint,
         next="if that is the host's fingerprint, trust it with: sshmr check --accept-new",
-    )
-
-
-def changed_key(fingerprint: str, remove_command: str) -> HostError:
-    return HostError(
-        "the host key has changed, so this may be another machine",
-        fingerprint=fingerprint,
-        remove=remove_command,
-        next="ask the host's owner; if the change is real, remove the old key and accept the new",
     )
 
 
@@ -82,7 +68,7 @@ def revoked_key(fingerprint: str) -> HostError:
 
 
 def not_reached(stderr: str) -> HostError | None:
-    """The failure in ssh's stderr, if it proves that no login was tried."""
+    """Returns the failure in ssh's stderr, if it proves that no login was tried."""
     match diagnose(stderr):
         case "unknown-address":
             return unknown_address(ssh=stderr)

@@ -9,16 +9,15 @@ import hashlib
 import hmac
 import os
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sshmr.errors import HostError
 from sshmr.transport import failures
 from sshmr.transport.settings import Settings
 
 
-@dataclass(frozen=True)
-class _Line:
+class _Line(NamedTuple):
     marker: str
     key: str
     name: str
@@ -67,7 +66,7 @@ class KnownHosts:
         return [key]
 
     def end_last_line(self) -> None:
-        """Some versions of ssh glue a new key to a last line that lacks its newline."""
+        """Adds the file's last newline if it is missing, or some versions of ssh glue a key on."""
         self._append("")
 
     def changed(self, new_fingerprint: str) -> HostError:
@@ -76,7 +75,13 @@ class KnownHosts:
             for line in self._lines
             if not line.marker
         }
-        return failures.changed_key(new_fingerprint, "\n".join(sorted(commands)))
+        return HostError(
+            "the host key has changed, so this may be another machine",
+            fingerprint=new_fingerprint,
+            remove="\n".join(sorted(commands)),
+            next="ask the host's owner; "
+            "if the change is real, remove the old key and accept the new",
+        )
 
     @staticmethod
     def _keys(lines: list[_Line]) -> list[str]:
@@ -124,7 +129,7 @@ def fingerprint(key: str) -> str:
 
 
 def _matches(field: str, name: str) -> bool:
-    """`field` is a hashed name, or a list of patterns in which `!` excludes."""
+    """Matches a name against a hashed one, or a list of patterns in which `!` excludes."""
     if field.startswith("|1|"):
         try:
             return field == _hashed(name, base64.b64decode(field.split("|")[2]))

@@ -34,7 +34,7 @@ class _OpenSshChannel(ProcessChannel):
 
 
 def ssh_command(settings: Settings, *options: str) -> list[str]:
-    """The start of a command line. ssh takes the first value that it gets for an option."""
+    """Returns the start of a command line. ssh takes the first value given for an option."""
     require_recent_client()
     return [
         "ssh",
@@ -54,7 +54,7 @@ def without_prompts() -> dict[str, str]:
 def open_openssh(
     settings: Settings, known_hosts: KnownHosts, command: str, skipped: str = ""
 ) -> Channel:
-    """`skipped` lists the keys that paramiko could not use, for the error."""
+    """Logs in and starts the command. `skipped` lists the keys that paramiko could not use."""
     if known_hosts.accept_new and not known_hosts.trusted and not known_hosts.has_authority:
         known_hosts.end_last_line()
     with tempfile.TemporaryDirectory(prefix="sshmr-") as folder:
@@ -120,18 +120,19 @@ def _explain(
         case "unknown-key":
             return failures.unknown_key(_ask_fingerprint(settings))
         case "refused":
-            return failures.login_refused(
-                "check the user and identity_file, load your key with ssh-add, or log in first "
-                "with a ControlMaster",
+            return failures.LoginRefused(
+                "the login was refused",
                 user=settings.user,
                 tried=skipped,
                 ssh=stderr,
+                next="check the user and identity_file, load your key with ssh-add, "
+                "or log in first with a ControlMaster",
             )
     return LoginCutShort("ssh failed", ssh=stderr, next="check that `ssh HOST true` works")
 
 
 def _ask_fingerprint(settings: Settings) -> str:
-    """ssh names a refused key only when debugging. This try also ends before the login."""
+    """Connects again with debugging on, the only way that ssh names a refused host key."""
     probe = _start(settings, False, ["-oLogLevel=DEBUG1"], "true")
     probe.stream.settimeout(settings.login_seconds)
     probe.recv(1)

@@ -15,7 +15,7 @@ from sshmr.transport.channel import Endpoint, StderrTail
 
 
 class ProcessChannel:
-    """The streams are sockets, because closing a pipe would not wake a thread blocked on it."""
+    """Talks to the child over sockets, since closing a pipe would not wake a blocked thread."""
 
     def __init__(
         self, argv: Sequence[str], *, grace: float, env: Mapping[str, str] | None = None
@@ -88,8 +88,3 @@ class ProcessChannel:
 def shut_down(sock: socket.socket, how: int = socket.SHUT_RDWR) -> None:
     with suppress(OSError):  # the other end went first
         sock.shutdown(how)
-
-
-def open_local(argv: Sequence[str]) -> ProcessChannel:
-    words = [os.path.expanduser(word) if word.startswith("~/") else word for word in argv]
-    return ProcessChannel(words, grace=3)

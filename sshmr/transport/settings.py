@@ -26,6 +26,9 @@ LOGIN_SECONDS = 60
 # A busy host gets this long, however short the timeout.
 MIN_CONNECT_SECONDS, MIN_LOGIN_SECONDS = 2, 5
 
+# One of these may or may not matter to a login.
+_BETTER_WITH_SSH = ("PKCS11Provider", "HostbasedAuthentication", "BindInterface")
+_COMMON_KEY_TYPES = ("RSA", "DSA", "ECDSA", "ED25519")
 _ASKING = threading.Lock()
 
 
@@ -81,7 +84,7 @@ class Settings:
 
     @property
     def accepts_new_keys(self) -> bool:
-        """The user's standing choice, which an inventory with its own known_hosts overrules."""
+        """Follows the user's standing choice, unless the inventory has its own known_hosts."""
         lenient = self.get("stricthostkeychecking") in ("accept-new", "false", "no")
         return lenient and self.host.known_hosts is None
 
@@ -101,10 +104,10 @@ class Settings:
 
     @functools.cached_property
     def named_identity_files(self) -> list[str]:
-        """Leaves out the keys that ssh merely tries by default."""
+        """The identity files, less those that ssh merely tries by default."""
         paths = self.options.get("identityfile", [])
         # ssh lists all its defaults when no key is named, and does not mark them.
-        are_defaults = len(paths) > 3 and paths == default_options().get("identityfile")
+        are_defaults = len(paths) > 3 and paths == _default_options().get("identityfile")
         return [] if are_defaults else self.identity_files
 
     @functools.cached_property
@@ -119,21 +122,25 @@ class Settings:
             return os.environ.get(agent.removeprefix("$"))
         return None if agent == "none" else self._expand_path(agent)
 
-    @property
-    def has_unknown_tokens(self) -> bool:
-        """Whether a path has a token, such as %C, that is left to ssh itself."""
-        options = ("identityfile", "certificatefile", "identityagent", "userknownhostsfile")
-        paths = (path for option in options for path in self.options.get(option, []))
-        return any(set(re.findall("%(.)", path)) & set("Cj") for path in paths)
+    def is_better_with_ssh(self) -> bool:
+        """Tells whether paramiko's login might be refused where ssh's would not."""
+        named = ("identityfile", "certificatefile", "identityagent", "userknownhostsfile")
+        paths = (path for option in named for path in self.options.get(option, []))
+        keys = filter(None, map(describe_key, self.identity_files))
+        return (
+            any(self.enabled(option.lower()) for option in _BETTER_WITH_SSH)
+            or self.get("addressfamily") != "any"
+            # These tokens are left to ssh itself.
+            or any(set(re.findall("%(.)", path)) & set("Cj") for path in paths)
+            # Such as a FIDO or post-quantum key.
+            or any(key.kind.removesuffix("-CERT") not in _COMMON_KEY_TYPES for key in keys)
+            or (_allows_sha1(self.options) and not _allows_sha1(_default_options()))
+            or self._has_live_master()
+        )
 
     def endpoint(self, host_keys: Sequence[str]) -> Endpoint:
-        return Endpoint(
-            self.hostname,
-            self.port,
-            self.user,
-            tuple(host_keys),
-            tuple(self.named_identity_files),
-        )
+        keys = tuple(self.named_identity_files)
+        return Endpoint(self.hostname, self.port, self.user, tuple(host_keys), keys)
 
     def expand_tokens(self, text: str) -> str:
         """Fills in the TOKENS of ssh_config(5), which `ssh -G` leaves in some options."""
@@ -145,15 +152,22 @@ class Settings:
             "d": account.pw_dir,
             "h": self.hostname,
             "i": str(account.pw_uid),
-            "k": self.get("hostkeyalias") or destination(self.host),
+            "k": self.get("hostkeyalias") or self.host.destination,
             "L": socket.gethostname().partition(".")[0],
             "l": socket.gethostname(),
-            "n": destination(self.host),
+            "n": self.host.destination,
             "p": str(self.port),
             "r": self.user,
             "u": account.pw_name,
         }
         return re.sub(r"%(.)", lambda token: tokens.get(token[1], token[0]), text)
+
+    def _has_live_master(self) -> bool:
+        path = self.get("controlpath")
+        # Older clients print the path with its tokens unexpanded.
+        if not path or not (re.search("[%~$]", path) or os.path.exists(path)):
+            return False
+        return run_tool(["ssh", "-O", "check", *host_arguments(self.host)]).returncode == 0
 
     def _existing_files(self, patterns: Sequence[str]) -> list[str]:
         paths = map(self._expand_path, patterns)
@@ -187,8 +201,13 @@ def resolve(host: Host, timeout: float) -> Settings:
     return Settings(host, parse_configuration(result.stdout), timeout)
 
 
-def default_options() -> dict[str, list[str]]:
+def _default_options() -> dict[str, list[str]]:
     return parse_configuration(_ask_once("ssh", "-G", "-T", "-F", os.devnull, "host").stdout)
+
+
+def _allows_sha1(options: dict[str, list[str]]) -> bool:
+    """Tells whether SHA-1 signatures are on, as for an old server. paramiko cannot make them."""
+    return any("ssh-rsa" in text.split(",") for text in options.get("pubkeyacceptedalgorithms", []))
 
 
 def require_recent_client() -> None:
@@ -208,14 +227,10 @@ def client_version() -> tuple[int, int] | None:
 
 
 def describe_key(path: str) -> KeyDescription | None:
-    """For a private key, a public key or a certificate."""
+    """Describes a private key, a public key or a certificate."""
     listed = _ask_once("ssh-keygen", "-l", "-f", path, version=os.stat(path).st_mtime_ns).stdout
     found = re.search(r"(SHA256:\S+) .*\((\S+)\)$", listed, re.MULTILINE)
     return KeyDescription(found[1], found[2]) if found else None
-
-
-def destination(host: Host) -> str:
-    return host.address or host.name
 
 
 def config_arguments(host: Host) -> list[str]:
@@ -233,7 +248,7 @@ def host_arguments(host: Host) -> list[str]:
         arguments.append(f"-oIdentityFile={quote_path(host.identity_file)}")
     if host.known_hosts:
         arguments.append(f"-oUserKnownHostsFile={quote_path(host.known_hosts)}")
-    return [*arguments, "--", destination(host)]
+    return [*arguments, "--", host.destination]
 
 
 def quote_path(path: str) -> str:
@@ -241,7 +256,7 @@ def quote_path(path: str) -> str:
 
 
 def _ask_once(*argv: str, version: int = 0) -> subprocess.CompletedProcess[str]:
-    """For what is the same for every host. The others' threads wait for the first one's answer."""
+    """Runs a tool whose answer is the same for every host. Other threads wait for that answer."""
     with _ASKING:
         return _cached_answer(argv, version, os.environ.get("PATH"))
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from sshmr.streaming.keyspecs import parse_key_specs
+from sshmr.streaming.properties import parse_key_specs
 from sshmr.worker.hadoop.aggregate import java_double
 from sshmr.worker.hadoop.fields import partition_hash, sort_token
 from sshmr.worker.hadoop.lines import joined, records_of, rejoined

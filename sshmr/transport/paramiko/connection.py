@@ -1,9 +1,13 @@
-"""One Fabric connection, with one long-lived channel."""
+"""One Fabric connection with one long-lived channel, over TCP, `ssh -W` or a ProxyCommand."""
 
 from __future__ import annotations
 
+import errno
 import functools
 import logging
+import os
+import re
+import socket
 import threading
 import time
 from typing import Any
@@ -16,14 +20,17 @@ from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.channel import Channel, Endpoint, StderrTail
 from sshmr.transport.known_hosts import KnownHosts
+from sshmr.transport.openssh import ssh_command, without_prompts
 from sshmr.transport.paramiko.credentials import Credentials
-from sshmr.transport.paramiko.dial import Wire
 from sshmr.transport.paramiko.login import Login
-from sshmr.transport.settings import Settings
+from sshmr.transport.process import ProcessChannel, shut_down
+from sshmr.transport.settings import Settings, config_arguments
 from sshmr.worker.openssh import fastest_first
 
 IDLE_SECONDS = 5  # paramiko's thread would wake ten times a second for every host
 _SSH_ERRORS = (paramiko.SSHException, OSError, EOFError)
+# `ssh -G` puts a numeric address in brackets, which ssh does not take as a destination.
+_JUMP_HOST = re.compile(r"(?P<user>.*@)?\[?(?P<host>.*?)\]?(?::(?P<port>\d+))?")
 
 # paramiko logs a traceback for every dropped connection, which Python would print to stderr.
 _LOG = logging.getLogger("sshmr.paramiko")
@@ -55,7 +62,7 @@ class _Connection(fabric.Connection):  # type: ignore[misc]
 
 
 class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
-    """The client is given no keys, so every key comes here. Fabric's policy accepts them all."""
+    """Verifies every host key, since the client is given none. Fabric's policy accepts any."""
 
     def __init__(self, known_hosts: KnownHosts) -> None:
         self._known_hosts = known_hosts
@@ -68,12 +75,28 @@ class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
 
 
 class _FabricChannel:
-    def __init__(self, wire: Wire, transport: paramiko.Transport, session: paramiko.Channel):
+    def __init__(self, settings: Settings) -> None:
+        """Connects to the host's sshd. The channel can be used once `start` has run."""
         self.endpoint: Endpoint | None = None
-        self._wire = wire
-        self._transport = transport
-        self._session = session
+        argv = _proxy_argv(settings)
+        self._proxy = ProcessChannel(argv, grace=0.5, env=without_prompts()) if argv else None
+        self._socket = self._proxy.stream if self._proxy else _connect(settings)
+        # paramiko closes the socket that it is given, so it gets a copy.
+        self.transport = _Transport(self._socket.dup())
         self._closing = threading.Lock()
+
+    def start(self, command: str, seconds: float) -> None:
+        """Runs the command after the login, within `seconds`. exec_command has no timeout."""
+        watchdog = threading.Timer(seconds, shut_down, [self._socket])
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            self._session = self.transport.open_session()
+            self._session.exec_command(command)
+        finally:
+            watchdog.cancel()
+            watchdog.join()
+        self.transport.sock.settimeout(IDLE_SECONDS)
         self._tail = StderrTail(self._read_stderr)
 
     def send(self, data: bytes) -> None:
@@ -96,8 +119,24 @@ class _FabricChannel:
 
     def close(self) -> None:
         with self._closing:
-            _disconnect(self._wire, self._transport)
+            self.disconnect()
             self._tail.wait()
+
+    def disconnect(self) -> None:
+        shut_down(self._socket)  # first, since a polite goodbye would block on a stalled host
+        self.transport.close()
+        if self.transport.is_alive():
+            self.transport.join()
+        self.transport.sock.close()
+        if self._proxy:
+            self._proxy.close()
+        self._socket.close()
+
+    def explain_hang_up(self) -> HostError:
+        """Says why the stream ended before the login. Call it after `disconnect`."""
+        if self._proxy and self._proxy.exit_status and (text := self._proxy.stderr_text().strip()):
+            return failures.not_reached(text) or failures.proxy_failed(text)
+        return failures.dropped()
 
     def _read_stderr(self, size: int) -> bytes:
         try:
@@ -111,28 +150,34 @@ def open_fabric(
 ) -> Channel:
     policy = _HostKeyPolicy(known_hosts)
     login = Login(settings, credentials)
-    wire = Wire(settings)
-    transport = _Transport(wire.paramiko_socket)
+    channel = _FabricChannel(settings)
     started = time.monotonic()
     try:
-        _tune(transport, settings, known_hosts)
-        connection = _connection(settings, wire, transport, login)
+        _tune(channel.transport, settings, known_hosts)
+        connection = _connection(settings, channel.transport, login)
         connection.client.set_missing_host_key_policy(policy)
         connection.open()
-        session = _execute(wire, transport, command, settings.login_seconds)
-        wire.paramiko_socket.settimeout(IDLE_SECONDS)
+        channel.start(command, settings.login_seconds)
     except BaseException as error:
-        _disconnect(wire, transport)
+        channel.disconnect()
         if not isinstance(error, _SSH_ERRORS):
             raise
-        timed_out = time.monotonic() - started >= settings.connect_seconds
-        raise _explain(error, wire, login, timed_out) from None
-    channel = _FabricChannel(wire, transport, session)
+        if login.started:
+            raise LoginCutShort(
+                "the server did not start a command after the login",
+                ssh=str(error),
+                next="check that `ssh HOST true` works, and sshd's MaxSessions",
+            ) from None
+        if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
+            raise failures.needs_openssh("the server's algorithms", ssh=str(error)) from None
+        if time.monotonic() - started >= settings.connect_seconds:
+            raise failures.unreachable("timed out") from None
+        raise channel.explain_hang_up() from None
     channel.endpoint = settings.endpoint(policy.verified)
     return channel
 
 
-def _connection(settings: Settings, wire: Wire, transport: paramiko.Transport, login: Login) -> Any:
+def _connection(settings: Settings, transport: paramiko.Transport, login: Login) -> Any:
     return _Connection(
         settings.hostname,
         user=settings.user,
@@ -141,7 +186,7 @@ def _connection(settings: Settings, wire: Wire, transport: paramiko.Transport, l
         forward_agent=False,
         connect_timeout=settings.connect_seconds + settings.login_seconds,
         connect_kwargs={
-            "sock": wire.paramiko_socket,
+            "sock": transport.sock,
             "transport_factory": lambda *_, **__: transport,
             "auth_strategy": login,
             "banner_timeout": settings.connect_seconds,
@@ -152,7 +197,7 @@ def _connection(settings: Settings, wire: Wire, transport: paramiko.Transport, l
 
 @functools.cache
 def _empty_config() -> Any:
-    """`ssh -G` has read the configuration, so Fabric must read no file of its own or of ssh's."""
+    """Keeps Fabric from reading its own files or ssh's, since `ssh -G` has read the latter."""
     return fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
 
 
@@ -174,36 +219,38 @@ def _tune(transport: paramiko.Transport, settings: Settings, known_hosts: KnownH
     )
 
 
-def _execute(
-    wire: Wire, transport: paramiko.Transport, command: str, seconds: float
-) -> paramiko.Channel:
-    watchdog = threading.Timer(seconds, wire.interrupt)  # exec_command has no timeout
-    watchdog.daemon = True
-    watchdog.start()
+def _connect(settings: Settings) -> socket.socket:
+    source = settings.get("bindaddress")
     try:
-        session = transport.open_session()
-        session.exec_command(command)
-    finally:
-        watchdog.cancel()
-        watchdog.join()
-    return session
-
-
-def _disconnect(wire: Wire, transport: paramiko.Transport) -> None:
-    wire.interrupt()  # first, since a polite goodbye would block on a stalled host
-    transport.close()
-    if transport.is_alive():
-        transport.join()
-    wire.close()
-
-
-def _explain(error: BaseException, wire: Wire, login: Login, timed_out: bool) -> HostError:
-    if login.started:
-        return LoginCutShort(
-            "the server did not start a command after the login",
-            ssh=str(error),
-            next="check that `ssh HOST true` works, and sshd's MaxSessions",
+        sock = socket.create_connection(
+            (settings.hostname, settings.port),
+            settings.connect_seconds,
+            (source, 0) if source else None,
         )
-    if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
-        return failures.needs_openssh("the server's algorithms", ssh=str(error))
-    return failures.unreachable("timed out") if timed_out else wire.explain_hang_up()
+    except (socket.gaierror, UnicodeError):
+        raise failures.unknown_address() from None
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise
+        raise failures.unreachable(error.strerror or "timed out") from None
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small messages wait 40 ms
+    return sock
+
+
+def _proxy_argv(settings: Settings) -> list[str] | None:
+    if jumps := settings.get("proxyjump"):
+        *earlier, last = settings.expand_tokens(jumps).split(",")
+        jump = _JUMP_HOST.fullmatch(last)
+        assert jump
+        return [
+            *ssh_command(settings),
+            *config_arguments(settings.host),
+            *(["-J", ",".join(earlier)] if earlier else []),
+            *(["-p", jump["port"]] if jump["port"] else []),
+            *("-W", f"[{settings.hostname}]:{settings.port}"),
+            *("--", (jump["user"] or "") + jump["host"]),
+        ]
+    if command := settings.get("proxycommand"):
+        shell = os.environ.get("SHELL") or "/bin/sh"
+        return [shell, "-c", f"exec {settings.expand_tokens(command)}"]
+    return None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import getpass
+import termios
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
-from sshmr.transport.paramiko.prompts import ask_secret
 from sshmr.transport.settings import describe_key
 
 if TYPE_CHECKING:
@@ -31,7 +34,7 @@ class Credentials:
         self._passwords: dict[str, str | None] = {}
 
     def key_file(self, path: str) -> KeyFile:
-        """Of a public key, a certificate or a FIDO key, only the fingerprint is known."""
+        """Loads a file once. A public key, a certificate or a FIDO key gives only a fingerprint."""
         with self._loading:
             if path not in self._files:
                 self._files[path] = _read_key_file(path)
@@ -41,7 +44,7 @@ class Credentials:
         file = self.key_file(path)
         with self._prompting:
             for _ in range(0 if file.asked else PASSPHRASE_TRIES):
-                passphrase = ask_secret(f"Passphrase for {path}: ")
+                passphrase = _ask_secret(f"Passphrase for {path}: ")
                 if passphrase is None:
                     break
                 file.key = _load(path, passphrase.encode())
@@ -53,7 +56,7 @@ class Credentials:
     def password(self, user: str, host_name: str) -> str | None:
         with self._prompting:
             if user not in self._passwords:
-                self._passwords[user] = ask_secret(
+                self._passwords[user] = _ask_secret(
                     f"Password for {user} on {host_name} (and other hosts that ask): "
                 )
             return self._passwords[user]
@@ -79,3 +82,27 @@ def _load(path: str, passphrase: bytes | None) -> PKey | None:
         return None
     key.public_blob = None  # certificates are offered apart, so an expired one hides no key
     return key
+
+
+def has_terminal() -> bool:
+    try:
+        with open("/dev/tty", "rb"):
+            return True
+    except OSError:
+        return False
+
+
+def _ask_secret(prompt: str) -> str | None:
+    """Asks on the terminal, if there is one, and never on stdin, which may be the job's input."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            modes = termios.tcgetattr(terminal)
+            restore_echo = partial(termios.tcsetattr, terminal, termios.TCSANOW, modes)
+            # Ctrl-C interrupts the main thread, and would leave this one's echo switched off.
+            atexit.register(restore_echo)
+            try:
+                return getpass.getpass(prompt) or None
+            finally:
+                atexit.unregister(restore_echo)
+    except (OSError, EOFError, termios.error):
+        return None

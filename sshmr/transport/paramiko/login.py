@@ -3,17 +3,51 @@
 from __future__ import annotations
 
 import copy
+import os
+import shutil
+import socket
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
-from paramiko import BadAuthenticationType, PKey, SSHException, Transport
+from paramiko import AgentKey, BadAuthenticationType, PKey, SSHException, Transport
+from paramiko.agent import AgentSSH
 from paramiko.pkey import PublicBlob
 
-from sshmr.errors import HostError
-from sshmr.transport import choice, failures
-from sshmr.transport.paramiko.agent import AgentIdentity, agent_identities
+from sshmr.errors import HostError, LoginCutShort
+from sshmr.transport import failures
 from sshmr.transport.paramiko.credentials import Credentials
-from sshmr.transport.settings import Settings
+from sshmr.transport.settings import LOGIN_SECONDS, Settings, run_tool
+
+
+class AgentIdentity(AgentKey):
+    """Names itself to the agent as the agent listed it. paramiko would strip a certificate."""
+
+    def __init__(self, listed: AgentKey, certificate: PublicBlob | None = None) -> None:
+        super().__init__(listed.agent, listed.blob, listed.comment)
+        self.key_fingerprint = listed.fingerprint
+        self.listed = listed
+        if certificate is None and "-cert-" in self.name:
+            certificate = PublicBlob(self.name, self.blob)
+        self.public_blob = certificate  # type: ignore[assignment]
+
+    def asbytes(self) -> bytes:
+        return self.blob
+
+
+@contextmanager
+def _agent_identities(path: str | None) -> Iterator[list[AgentIdentity]]:
+    """Lists an agent's keys over a new connection, since paramiko's client for it has no lock.
+
+    paramiko's own Agent knows only $SSH_AUTH_SOCK.
+    """
+    agent = AgentSSH()
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(LOGIN_SECONDS)
+        if path:
+            with suppress(OSError, SSHException):  # like ssh, carry on without a dead agent
+                connection.connect(path)
+                agent._connect(connection)  # type: ignore[attr-defined]
+        yield [AgentIdentity(key) for key in agent.get_keys()]
 
 
 class Login:
@@ -40,7 +74,7 @@ class Login:
         kerberos = "gssapi-with-mic" in self._methods and self._settings.enabled(
             "gssapiauthentication"
         )
-        if kerberos and self._settings.host.transport == "auto" and choice.has_kerberos_ticket():
+        if kerberos and self._settings.host.transport == "auto" and _has_kerberos_ticket():
             raise failures.needs_openssh("Kerberos")
         if "publickey" in self._methods and self._settings.enabled("pubkeyauthentication"):
             self._try_keys(transport)
@@ -50,7 +84,7 @@ class Login:
             raise self._refusal(hung_up=not transport.is_active())
 
     def _try_keys(self, transport: Transport) -> None:
-        with agent_identities(self._settings.agent_socket) as agent_keys:
+        with _agent_identities(self._settings.agent_socket) as agent_keys:
             for label, key in self._offers(agent_keys):
                 self._tried.append(label)
                 self._has_offered = True
@@ -72,7 +106,7 @@ class Login:
             yield label, key
 
     def _keys(self, agent_keys: list[AgentIdentity]) -> Iterator[tuple[str, PKey]]:
-        """sshd hangs up after six wrong keys, so those named for this host go first."""
+        """Yields the keys named for this host first, since sshd hangs up after six wrong ones."""
         files = {path: self._credentials.key_file(path) for path in self._settings.identity_files}
         named = self._settings.named_identity_files
         in_files = {file.fingerprint for file in files.values()}
@@ -137,14 +171,23 @@ class Login:
             fix = "the server hung up after too many keys: name the right one as identity_file"
         else:
             fix = "check the user and identity_file, or load your key with ssh-add"
-        if not self._has_offered and not hung_up:
-            return failures.NeedsOpenSsh("the login was refused", **details, next=fix)
-        return failures.login_refused(fix, hung_up and len(self._tried) <= 1, **details)
+        kind: type[HostError] = failures.LoginRefused
+        if hung_up and len(self._tried) <= 1:
+            kind = LoginCutShort
+        elif not hung_up and not self._has_offered:
+            kind = failures.NeedsOpenSsh
+        return kind("the login was refused", **details, next=fix)
 
 
 def _with_certificate(key: PKey, certificate: PublicBlob) -> PKey:
     if isinstance(key, AgentIdentity):
-        return key.certified_by(certificate)
+        return AgentIdentity(key.listed, certificate)
     certified = copy.copy(key)  # other hosts share the original
     certified.public_blob = certificate
     return certified
+
+
+def _has_kerberos_ticket() -> bool:
+    if shutil.which("klist"):
+        return run_tool(["klist", "-s"]).returncode == 0
+    return "KRB5CCNAME" in os.environ or os.path.exists(f"/tmp/krb5cc_{os.getuid()}")
