@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -129,6 +130,12 @@ class Binder:
         if syntax.is_a(expression, "COLUMN_REF"):
             return ".".join(map(name, expression["column_names"]))
         return self.render(syntax.select([{**expression, "alias": ""}])).removeprefix("SELECT ")
+
+    def plan(self, query: Tree, views: Mapping[str, str], optimize: bool = False) -> Tree:
+        """Returns the bound plan, with the `views` in place of those tables, or its "error"."""
+        named = ", ".join(f"{table} AS NOT MATERIALIZED ({rows})" for table, rows in views.items())
+        sql = literal(f"{named and 'WITH'} {named} FROM ({self.render(query)})")
+        return dict(self.value(f"json_serialize_plan({sql}, optimize := {optimize})"))
 
     def describe(self, sql: str) -> list[Column]:
         return self._columns(f"DESCRIBE {sql}")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping
 from datetime import datetime
 
 from sshmr.errors import UsageError
@@ -18,14 +17,15 @@ from sshmr.query.planner.stages import Partitions, StageBuilder
 from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import HIDDEN, InputTable
 from sshmr.query.tables.references import References
+from sshmr.query.tables.schema import zones
 from sshmr.query.tables.schema.guessing import Guesses, bind_by_guessing
-from sshmr.query.tables.schema.instants import needs_host_zones
+from sshmr.query.tables.schema.text import names_in
 from sshmr.query.tables.schema.usage import usage_of
-from sshmr.query.tables.zones import zone_of_uploads
-from sshmr.query.text_order import orders_unproven, refuse_misleading_order
+from sshmr.query.text_uses import check_uses_of_text
+from sshmr.worker.logs.zone import zone_macro
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.quoting import literal, name
-from sshmr.worker.sql.sample import Sample, SampleSpec
+from sshmr.worker.sql.sample import SampleSpec
 
 # Each function that reads the clock, in terms of the job's one time.
 _CLOCK = {
@@ -43,23 +43,24 @@ _ALSO_READ_THE_CLOCK = ("ago", "current_timestamp", "current_time", "localtime",
 
 
 class Compiler:
+    """One query. It is bound to samples of its tables, perhaps several times, and compiled."""
+
     def __init__(self, binder: Binder, text: str, skip_bad: bool = False) -> None:
-        self._binder, self._text = binder, text
+        self._binder, self.zone = binder, zones.set_own_zone(binder)
         references = References(binder, _one_select(binder, text), skip_bad)
         self._tree, self.tables = references.query, references.tables
         self._usage = usage_of(self._tree, len(self.tables))
-        self._mentioned = self._usage.names
         self.is_volatile = is_volatile(self._tree)
         self.columns: list[Column] = []
 
     def sample_spec(self, table: InputTable, budget: int | None, tolerant: bool) -> SampleSpec:
-        """What the hosts should find out about the table."""
-        options = table.options
-        wanted: list[str] | None = None
+        """Returns what the hosts should find out about the table."""
+        options, names = table.options, self._usage.names
+        wanted: list[str] | None = sorted(names | {re.sub(r"_\d+$", "", name) for name in names})
         if options.all_varchar or options.columns:
             wanted = []
-        elif not options.normalize_names and not self._usage.has_unnamed:
-            wanted = sorted({*self._mentioned, *(re.sub(r"_\d+$", "", n) for n in self._mentioned)})
+        elif options.normalize_names or self._usage.has_unnamed:
+            wanted = None
         return SampleSpec(
             reading=table.reading,
             spelling=options.spelling,
@@ -69,93 +70,95 @@ class Compiler:
             tolerant=tolerant,
         )
 
-    def bind(
-        self, samples: Mapping[str, Sequence[Sample]], paths: Mapping[str, Sequence[str]]
-    ) -> None:
+    def bind(self, samples: zones.Samples, paths: Mapping[str, list[str]]) -> None:
         """Settles the tables' columns, and checks the query against them."""
-        binder, usage = self._binder, self._usage
+        binder = self._binder
 
         def bind_with(guesses: Guesses) -> None:
             for table in self.tables:
-                its_samples, its_guesses = samples.get(table.name, ()), guesses.get(table, {})
-                table.settle(binder, its_samples, paths[table.name], usage, its_guesses)
+                table.settle(binder, samples[table.name], paths[table.name], guesses[table])
                 table.columns = binder.create_view(table.name, no_rows(table.columns))
             self._bound = _with_columns_hidden(self._tree, {t.name: t for t in self.tables})
             self.columns = binder.describe(binder.render(self._bound))
 
-        error = bind_by_guessing(self.tables, bind_with)
-        if error:  # DuckDB does not compare a TIMESTAMP_NS with an instant
-            wants = bool(re.match(r"Cannot (compare|mix) .*TIMESTAMP_NS", error.summary))
-        else:
-            wants = needs_host_zones(binder, self._bound, self.tables, samples, self._reads_clock)
-        if wants:
-            usage = replace(usage, wants_instants=True)
-            error = bind_by_guessing(self.tables, bind_with)
-        if error:
-            raise self._mistake(error)
+        def settle(wants_instants: bool) -> None:
+            for table in self.tables:
+                table.usage, table.wants_instants = self._usage, wants_instants
+            if error := bind_by_guessing(self.tables, bind_with):
+                raise self._mistake(error)
+
+        settle(wants_instants=False)
+        if abroad := [table for table in self.tables if zones.may_be_abroad(table, samples)]:
+            clock = self._clock("to_timestamp(random())")
+            uses = zones.TimeUses(binder, self._bound, clock)
+            if hosts := uses.host_zones(abroad, samples):
+                settle(wants_instants=not uses.is_read_as_written)
+                if zones.TimeUses(binder, self._bound, clock).meets_instant:
+                    raise uses.refusal(hosts, self.zone)
         if not all(table.is_certain for table in self.tables) and self._skips_a_scan():
             for table in self.tables:
                 table.is_undecided = True
-        refuse_misleading_order(binder, self._bound, self.tables)
-        for table in self.tables:
-            if not table.is_certain:
-                table.orders_unproven = orders_unproven(binder, self._bound, table)
+        check_uses_of_text(binder, self._bound, self.tables)
 
     def _skips_a_scan(self) -> bool:
         """Whether DuckDB would answer without reading, so that no map could test the sample.
 
         It does so for `WHERE user = 'bob'` if there is no such column, since `user` is a constant.
         """
-        views = []
+        views = {}
         for table in self.tables:
             items = (f"range::VARCHAR::{type_} AS {name(c)}" for c, type_ in table.columns)
-            rows = f"SELECT {', '.join(items)} FROM range(9) OFFSET 0"
-            views.append(f"{table.name} AS NOT MATERIALIZED ({rows})")
-        sql = literal(f"WITH {', '.join(views)} FROM ({self._binder.render(self._bound)})")
-        plan = f"json_serialize_plan({sql}, optimize := true)"
-        return bool(self._binder.value(f"contains({plan}, '\"LOGICAL_EMPTY_RESULT\"')"))
+            views[table.name] = f"SELECT {', '.join(items)} FROM range(9) OFFSET 0"
+        plan = self._binder.plan(self._bound, views, optimize=True)
+        return any(node.get("type") == "LOGICAL_EMPTY_RESULT" for node in syntax.walk(plan))
 
-    @property
-    def _reads_clock(self) -> bool:
-        called = {syntax.function_name(node) for node in syntax.walk(self._tree)} | self._mentioned
-        return not called.isdisjoint([*_CLOCK, *_ALSO_READ_THE_CLOCK])
+    def _clock(self, instant: str) -> str:
+        """Returns the macros that set the clock to `instant`, if the query reads it."""
+        called = {
+            syntax.function_name(node) for node in syntax.walk(self._tree)
+        } | self._usage.names
+        if called.isdisjoint([*_CLOCK, *_ALSO_READ_THE_CLOCK]):
+            return ""
+        return "".join(f'\nCREATE MACRO "{n}"{m.format(instant)};' for n, m in _CLOCK.items())
 
     def _mistake(self, error: Rejected) -> UsageError:
+        """Rewords DuckDB's report, and adds what sshmr knows of the cause."""
         message = error.summary.replace("Values list", "the table")  # as DuckDB calls a view
         for table in self.tables:
             message = message.replace(table.name, table.label)
         texts = [
-            (note in table.unordered.values(), f"{column} is text, because {note}")
+            (bool(doubt.unsafe), f"{'.'.join(names_in(path))} is text, because {doubt.why}")
             for table in self.tables
-            for column, note in table.notes.items()
-            if column.lower().rpartition(".")[2] in self._mentioned
+            for path, doubt in table.doubts.items()
+            if names_in(path)[-1].lower() in self._usage.names
             and re.search("VARCHAR|JSON|not a struct", message)
         ]
         notes = "\n".join(note for misleads, note in texts if misleads == max(texts)[0])
-        if error.fields.get("exception_type") == "Permission":
+        if (kind := error.fields.get("exception_type")) == "Permission":
             return UsageError(
                 "a query reads files only through sshmr's own tables",
                 next="use read_csv, read_json, read_parquet, read_lines or a table of logs",
             )
-        if (error.fields.get("exception_type"), error.fields.get("type")) == ("Catalog", "Table"):
+        if (kind, error.fields.get("type")) == ("Catalog", "Table"):
             return UsageError(
                 f"there is no table {error.fields['name']}",
                 next="name files as 'data/*.csv', or as read_lines('logs/*'), in single quotes",
             )
         known = {name.lower() for table in self.tables for name in table.visible_names}
-        missing = [n for n in self._mentioned - known if f'"{n}"' in message.lower()]
+        missing = [n for n in self._usage.names - known if f'"{n}"' in message.lower()]
         is_unknown = error.fields.get("error_subtype") == "COLUMN_NOT_FOUND"
         if is_unknown and error.fields["name"].lower() in HIDDEN:
             left = error.fields["name"]
             return UsageError(f"* leaves out {left}", next=f"in the subquery, select *, {left}")
-        if error.fields.get("exception_type") == "Binder" and set(missing).difference(HIDDEN):
+        if kind == "Binder" and set(missing).difference(HIDDEN):
             columns = "\n".join(f"{t.label}: {', '.join(t.visible_names)}" for t in self.tables)
             if is_unknown:
                 message = f"there is no column {error.fields['name']}"
-            why = "\n".join(filter(None, (table.columns_note for table in self.tables)))
-            if any(not t.is_certain and t.kind in ("json", "logfmt") for t in self.tables):
-                why += "only the first lines were sampled; sample_size = -1 finds every key"
-            return UsageError(message, columns=columns, note=why)
+            may_be_late = any(
+                not t.is_certain and t.kind in ("json", "logfmt") for t in self.tables
+            )
+            why = "only the first lines were sampled; sample_size = -1 finds every key"
+            return UsageError(message, columns=columns, note=why if may_be_late else "")
         first, _, more = message.partition("\n")
         return UsageError(first, detail="\n".join(more.split("\n")[:6]).strip(), note=notes)
 
@@ -167,7 +170,7 @@ class Compiler:
         now: datetime,
         rewrites: Rewrite = Rewrite.ALL,
     ) -> Query:
-        """The `small` tables will be on every host."""
+        """Returns the query as tasks run it. The `small` tables will be on every host."""
         builder = Builder(self._binder, partitions.for_rows, rewrites)
         for table in self.tables:
             place = Place.ANYWHERE if table.name in small else Place.MAPS
@@ -181,8 +184,10 @@ class Compiler:
         layout = StageBuilder(root, partitions, prune=Rewrite.PRUNE in rewrites)
         scans = {table.name: builder.relations[table.name] for table in self.tables}
         names = [column.name for column in self.columns]
+        of_uploads = zone_macro() if any(table.sources.upload for table in self.tables) else ""
+        clock = self._clock(f"(TIMESTAMPTZ '{now.isoformat()}')")
         return Query(
-            prelude=self._prelude(now),
+            prelude=f"SET TimeZone = {literal(self.zone)};{of_uploads}{clock}",
             tables={t.name: t.compile(layout.columns(scans[t.name])) for t in self.tables},
             table_starts=[],
             hostless=[],
@@ -192,18 +197,9 @@ class Compiler:
             header=output.header(names) if output.is_folder else "",
         )
 
-    def _prelude(self, now: datetime) -> str:
-        zone = self._binder.value("current_setting('TimeZone')")
-        prelude = f"SET TimeZone = {literal(zone)};{zone_of_uploads(self.tables)}"
-        if self._reads_clock:
-            instant = f"(TIMESTAMPTZ '{now.isoformat()}')"
-            prelude += "".join(
-                f'\nCREATE MACRO "{n}"{m.format(instant)};' for n, m in _CLOCK.items()
-            )
-        return prelude
-
 
 def _one_select(binder: Binder, text: str) -> Tree:
+    """Parses the text, and refuses anything but one SELECT without parameters."""
     try:
         text.encode()
         statements = binder.parse(text)
@@ -216,9 +212,8 @@ def _one_select(binder: Binder, text: str) -> Tree:
                 next="-o and --output-format write the result to files; "
                 "a PIVOT must list its values, as in ON year IN (2025, 2026)",
             ) from None
-        raise UsageError(
-            error.summary, query=_pointed_at(text, error.fields.get("position"))
-        ) from None
+        place = _pointed_at(text, error.fields.get("position"))
+        raise UsageError(error.summary, query=place) from None
     if len(statements) != 1:
         raise UsageError("the query must be one SELECT" if statements else "the query is empty")
     if any(syntax.is_a(node, "PARAMETER") for node in syntax.walk(statements)):
@@ -227,6 +222,7 @@ def _one_select(binder: Binder, text: str) -> Tree:
 
 
 def _pointed_at(text: str, position: str | None) -> str:
+    """Returns the query's line with a caret under the byte at `position`."""
     if position is None:
         return ""
     before = text.encode()[: int(position)].decode(errors="ignore")
@@ -248,16 +244,11 @@ def _with_columns_hidden(query: Tree, tables: Mapping[str, InputTable]) -> Tree:
             if leaf.get("table_name") in tables
             for column in tables[leaf["table_name"]].hidden
         ]
-        for part in syntax.walk(node, into_queries=False):
-            if part.get("ref_type") == "NATURAL" and hidden:
-                raise UsageError(
-                    f"NATURAL JOIN would compare {hidden[0]['column']} too", next="join with USING"
-                )
-        joined_on = {
-            c.lower()
-            for n in syntax.walk(node["from_table"], False)
-            for c in n.get("using_columns", ())
-        }
+        joins = list(syntax.walk(node["from_table"], into_queries=False))
+        if hidden and any(join.get("ref_type") == "NATURAL" for join in joins):
+            column = hidden[0]["column"]
+            raise UsageError(f"NATURAL JOIN would compare {column} too", next="join with USING")
+        joined_on = {column.lower() for join in joins for column in join.get("using_columns", ())}
         for star in syntax.walk(node["select_list"], into_queries=False):
             if syntax.is_a(star, "STAR") and not star["expr"]:
                 named = {column.lower() for column in star["exclude_list"]} | joined_on
@@ -270,5 +261,4 @@ def _with_columns_hidden(query: Tree, tables: Mapping[str, InputTable]) -> Tree:
                 ]
         return node
 
-    hidden: Tree = syntax.rewrite(query, replace)
-    return hidden
+    return dict(syntax.rewrite(query, replace))

@@ -121,7 +121,7 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
     warn_of_cautions(manifest)
     names, types = map(list, zip(*compiler.columns, strict=True))
     typed = values.typed_rows(rows, types) if options.get("output_format") == "rows" else None
-    return Table(names, types, typed, manifest)
+    return Table(names, types, typed, manifest, compiler.zone)
 
 
 @in_sql_terms()

@@ -59,7 +59,8 @@ class Input:
 
     @property
     def is_sampled_whole(self) -> bool:
-        return all(sample["whole"] for sample in self.samples)
+        is_pending = self.table.needs_sample and self.maps and not self.samples
+        return not is_pending and all(sample["whole"] for sample in self.samples)
 
     def has_no_host(self, file: PlannedFile) -> bool:
         sources = self.table.sources

@@ -89,6 +89,19 @@ def integer(node: Tree | None) -> int | None:
     return None
 
 
+def constant_text(node: Tree) -> str:
+    """Returns a constant of a query or of a bound plan as text, or "" for any other node."""
+    if node.get("type") != "VALUE_CONSTANT":
+        return ""
+    return str(node["literal"].get("text") if "literal" in node else node["value"].get("value"))
+
+
+def bound_call(node: Tree) -> tuple[str, str]:
+    """Returns the function and the bare type of a bound plan's node. Each may be empty."""
+    result = node["value"]["type"] if constant_text(node) else node.get("return_type", {})
+    return node["qname"]["path"][-1] if "qname" in node else "", result.get("id", "")
+
+
 def bare_column(node: Tree) -> str | None:
     names = node["column_names"] if is_a(node, "COLUMN_REF") else []
     return names[0] if len(names) == 1 else None

@@ -19,6 +19,7 @@ class Table:
     types: list[str]  # DuckDB's names for them
     _rows: list[tuple[Any, ...]] | None  # None where they went to a folder
     manifest: Manifest
+    _zone: str = "UTC"  # in which the query ran
 
     @property
     def rows(self) -> list[tuple[Any, ...]]:
@@ -37,7 +38,7 @@ class Table:
         return f"<sshmr.Table {size}: {', '.join(self.columns)}>"
 
     def df(self) -> Any:
-        """As a DataFrame of pandas, which must be installed. Whole numbers stay whole."""
+        """Returns a DataFrame of pandas, which must be installed. Whole numbers stay whole."""
         import pandas
 
         def series(index: int) -> Any:
@@ -45,6 +46,11 @@ class Table:
             if re.fullmatch(r"U?\w*INT(EGER)?", self.types[index]) and None in cells:
                 fits = all(cell is None or abs(cell) < 2**63 for cell in cells)
                 return pandas.Series(cells, dtype="Int64" if fits else object)
+            if self.types[index] == "TIMESTAMP WITH TIME ZONE" and all(
+                cell is None or getattr(cell, "tzinfo", None)
+                for cell in cells  # unlike infinity
+            ):
+                return pandas.Series(cells, dtype=pandas.DatetimeTZDtype("us", self._zone))
             return pandas.Series(cells)
 
         frame = pandas.DataFrame({index: series(index) for index in range(len(self.columns))})

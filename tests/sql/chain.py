@@ -5,10 +5,14 @@ It leaves out the scheduler and the transport, so that hundreds of plans can be 
 
 import glob
 import math
+import os
 import shutil
 import tempfile
+import time
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
+from unittest import mock
 
 from sshmr.query import values
 from sshmr.query.binder import Binder
@@ -26,10 +30,19 @@ from sshmr.worker.sql.statements import Runner
 MEMORY = 256 << 20
 
 
+@contextmanager
+def in_zone(zone):
+    with mock.patch.dict(os.environ, {"TZ": zone} if zone else {}):
+        yield
+    time.tzset()
+
+
 class Chain:
-    def __init__(self, text, folder, *, skip_bad=False, budget=None, cuts=1, tasks=2):
+    def __init__(
+        self, text, folder, *, skip_bad=False, budget=None, cuts=1, tasks=2, host_zone=None
+    ):
         """`cuts`: splits of each file that can be cut. `tasks`: maps for each table."""
-        self._folder, self._tasks = Path(folder), tasks
+        self._folder, self._tasks, self._zone = Path(folder), tasks, host_zone
         self.readers = []
         self._binder = Binder()
         try:
@@ -39,14 +52,11 @@ class Chain:
                 listing = list_files(table.sources.input, str(folder), table.input_format())
                 files = listing["files"]
                 paths[table.name] = [file["path"] for file in files]
-                uncut = []
-                if table.needs_sample:
-                    wholes = [{"file": file, "start": 0, "end": file["size"]} for file in files]
-                    with tempfile.TemporaryDirectory() as scratch:
-                        found = sample(
-                            compiler.sample_spec(table, budget, False), wholes, scratch, MEMORY
-                        )
-                    samples[table.name], uncut = [found], found["uncut"]
+                wholes = [{"file": file, "start": 0, "end": file["size"]} for file in files]
+                spec = compiler.sample_spec(table, budget, False)
+                with tempfile.TemporaryDirectory() as scratch, in_zone(host_zone):
+                    found = sample(spec, wholes, scratch, MEMORY)
+                samples[table.name], uncut = [found], found["uncut"]
                 self._splits[table.name] = [
                     {
                         "file": file,
@@ -78,7 +88,7 @@ class Chain:
 
     def rows(self, partitions=3, small=(), rewrites=Rewrite.ALL):
         query = self.compile(partitions, small, rewrites)
-        with tempfile.TemporaryDirectory() as root:
+        with tempfile.TemporaryDirectory() as root, in_zone(self._zone):
             return values.typed_rows(list(values.parse_json(self._run(query, root))), self.types)
 
     def _run(self, query, root):

@@ -61,9 +61,66 @@ def test_lines_that_are_not_objects(ask):
 
 
 def test_a_comment_above_a_document_is_named_as_the_cause(ask):
-    with pytest.raises(UsageError, match="no column s") as caught:
+    with pytest.raises(BadInput, match="not a JSON object") as caught:
         ask("select s from 't.json'", {"t.json": "// export\n" + json.dumps(RECORDS, indent=1)})
-    assert "a comment or title above" in caught.value.details["note"]
+    assert "comment or title above" in caught.value.details["next"]
+
+
+def as_lines(values):
+    return {"t.json": "".join(json.dumps({"m": value}) + "\n" for value in values)}
+
+
+@pytest.mark.parametrize("budget", [None, 1])
+def test_an_object_with_many_keys_is_a_map(ask, tmp_path, budget):
+    files = as_lines({f"k{n}": {"ms": 2.4, "s": "a"}} for n in range(900))
+    query = """select count(*) filter (m.k1.ms > 2), count(*) filter (m['k800'].ms = 2),
+        max(m.k1.s), sum(cardinality(m)), max(m ->> '$.k2.ms'), min(typeof(m)) from '{}'"""
+    rows = ask(query.format("t.json"), files, budget=budget)
+    assert rows == duckdb.sql(query.format(tmp_path / "t.json")).fetchall()
+
+
+@pytest.mark.parametrize("budget", [None, 1])
+def test_deep_objects(ask, budget):
+    value = [{"day": "31 Jan 2026"}]
+    for _ in range(20):
+        value = {"a": value, "b": 1}
+    query = f"select max(m{'.a' * 20}[1].day) from 't.json'"
+    assert ask(query, as_lines([value] * 100), budget=budget) == [(date(2026, 1, 31),)]
+
+
+def test_each_key_of_a_map_counts_for_its_type(ask):
+    files = as_lines({f"k{n}": 2.5 if n == 1999 else 2} for n in range(2000))
+    assert ask("select max(m.k1999) from 't.json'", files) == [(2.5,)]
+    with pytest.raises(Refusal, match="unlike the first ones"):
+        ask("from 't.json'", as_lines([*({f"k{n}": 2} for n in range(2000)), {"k": "a"}]), budget=1)
+
+
+def test_a_map_with_values_of_several_kinds(ask):
+    files = as_lines([{f"k{n}": f"word{n}" if n else 2.4 for n in range(300)}])
+    assert ask("select m.k1, m.k0::double from 't.json'", files) == [("word1", 2.4)]
+    assert ask("select json_type(m.k0) from 't.json'") == [("DOUBLE",)]
+    for test in ("m.k0 = 2", "max(m['k0'])"):
+        with pytest.raises(UsageError, match=r"^m would be .* several kinds"):
+            ask(f"select {test} from 't.json'")
+
+
+def test_nested_keys_that_differ_only_in_case(ask):
+    files = as_lines([{"ms": 0.4, "Host": "a"}, {"ms": 2.4, "host": "b"}])
+    query = "select coalesce(m.host, m.host_1) from 't.json' where m.ms > 2"
+    assert ask(query, files) == [("b",)]
+    assert ask("select m ->> 'host' from 't.json'") == [(None,), ("b",)]
+    for field in ("m.host", "m['host']"):
+        with pytest.raises(UsageError, match="the keys Host and host"):
+            ask(f"select {field} from 't.json'")
+
+
+def test_values_of_several_kinds_stay_json_for_its_functions(ask):
+    rows = ask("select json_type(m), m from 't.json'", as_lines(["1", 1, {"k": 2.4}]))
+    assert rows == [("VARCHAR", '"1"'), ("UBIGINT", "1"), ("OBJECT", '{"k":2.4}')]
+    assert ask("select max(m.k::double) from 't.json'") == [(2.4,)]
+    for test in ("m.k > 2", "m.k = 2", "m.k is null and m like '1%'"):
+        with pytest.raises(UsageError, match=r"m would be converted.*stay JSON"):
+            ask(f"from 't.json' where {test}")
 
 
 def test_a_cut_array_is_refused(ask):
@@ -95,6 +152,13 @@ def test_parquet_files_are_cut_by_rows_and_matched_by_name(ask, tmp_path):
     )
     assert rows == [(10_001, 10_001, 49_995_000.5, "x")]
     assert sum(reader.records for reader in ask.last.readers) == 10_001
+
+
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_a_column_that_is_binary_in_only_some_files(ask, tmp_path, tasks):
+    write_parquet(tmp_path, a=r"select unnest(['é\x41', null]) as v", b=r"select '\xff'::blob as v")
+    rows = ask("from '*.parquet' order by v", tasks=tasks)
+    assert rows == [("é\\x41".encode(),), (b"\xff",), (None,)]
 
 
 def test_parquet_that_would_be_rounded_or_is_damaged(ask, tmp_path):

@@ -137,5 +137,5 @@ def test_a_dialect_that_the_second_release_planned_is_still_read(tmp_path):
     reading = {"kind": "csv", "format": lines, "dialect": dialect, "names": None}
     (file,) = list_files(["t.csv"], str(tmp_path), lines)["files"]
     split = program._migrated({"file": file, "start": 0, "end": file["size"]}, reading)
-    blocks = records.csv_blocks(SplitReader(split, lines), reading)
+    blocks = records.blocks(SplitReader(split, lines), reading)
     assert b"".join(block for _, block in blocks) == b"1\tx;y\n2\t\n"

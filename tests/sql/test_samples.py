@@ -139,7 +139,9 @@ def test_one_odd_value_does_not_change_how_strings_compare(ask):
     query = """select count(*) filter (m like 'Failed%'), count(*) filter (o.m = 'ok'), min(m)
         from 't.json'"""
     assert ask(query, files) == [(1, 1, "Failed x")]
-    query = "select m ->> 'code', o.m.code::int from 't.json' where m is not null and m.code = 5"
+    query = (
+        "select m ->> 'code', o.m.code::int from 't.json' where m is not null and m.code::int = 5"
+    )
     assert ask(query) == [("5", 5)]
 
 

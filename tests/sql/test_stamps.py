@@ -4,15 +4,13 @@ import csv
 import io
 import json
 import re
-import time
-from datetime import date, datetime, timedelta, timezone
+from datetime import date, datetime, timezone
 
 import pytest
 
 from sshmr.errors import UsageError
 from sshmr.worker.errors import Refusal
 from sshmr.worker.logs import stamps
-from sshmr.worker.sql import engine
 
 DAY = date(2026, 1, 31)
 LOCAL = datetime(2026, 1, 31, 17, 5, 9)
@@ -76,21 +74,6 @@ SPELLINGS = {
 RECORD = {f"c{index}": text for index, text in enumerate(SPELLINGS)}
 
 
-@pytest.fixture
-def host_zone(monkeypatch):
-    """Sets the zone of the files' host, and that of the caller's DuckDB."""
-    settings = engine.SETTINGS
-
-    def set_zones(zone, caller=None):
-        monkeypatch.setenv("TZ", zone)
-        monkeypatch.setattr(engine, "SETTINGS", f"{settings} SET TimeZone = '{caller or zone}';")
-        time.tzset()
-
-    yield set_zones
-    monkeypatch.undo()
-    time.tzset()
-
-
 def as_csv(*rows):
     csv.writer(text := io.StringIO()).writerows(rows)
     return text.getvalue()
@@ -131,7 +114,6 @@ def test_the_patterns_find_stamps_in_raw_lines():
         "2026-03-01T05:00+01:00[Europe/Berlin]|2026-03-01 06:00:00 Asia/Tokyo",
         "Dec 2025|Jan 2026",
         "9:05|10:30",
-        "0001-01-01T00:00:00Z|2026-03-01T05:00:00.123456789+02:00",
     ],
 )
 def test_times_that_no_type_holds_are_not_ordered(ask, values):
@@ -153,7 +135,6 @@ def test_what_only_resembles_a_time_is_plain_text(ask, values):
         ("31 Jan 2026", "30 Feb 2026"),
         ("31/01/2026", "31/01/26"),
         ("2026-01-31 17:05:09,863", "2026-01-31 17:05:09,863 +0200"),
-        ("2026-01-31 17:05:09,863", "2026-01-31 17:05:09,863000001"),
         ("2026-01-31 17:05:09Z", "2026-01-31 17:05:09"),
         ("2026-01-31 17:05:09Z", "2026-07-31 17:05:09 CET"),
     ],
@@ -171,7 +152,7 @@ def test_a_given_type_takes_an_offset_after_a_space(ask):
 
 def test_a_date_format_settles_the_order_of_day_and_month(ask):
     files = {"t.csv": "id,day,stamp\n1,01/02/2026,01/02/2026 10:00\n"}
-    with pytest.raises(UsageError, match=r"day cannot be compared with a date.*dateformat"):
+    with pytest.raises(UsageError, match=r"day cannot be taken for a date.*dateformat"):
         ask("select id from 't.csv' where day = '2026-02-01'", files)
     assert ask("select id from 't.csv' where day = '01/02/2026'") == [(1,)]
     assert ask("from read_csv('t.csv', dateformat = '%d/%m/%Y')") == [
@@ -179,43 +160,62 @@ def test_a_date_format_settles_the_order_of_day_and_month(ask):
     ]
 
 
-def test_stamps_with_and_without_an_offset_are_instants(ask, host_zone):
-    host_zone("JST-9", caller="Europe/Berlin")
-    stamps = "2026-02-01 02:05:09{0}", "2026-01-31 18:05:09{0}+01:00"
-    rows = ([n, stamp.format(""), stamp.format(".000000999")] for n, stamp in enumerate(stamps))
-    files = {"t.csv": as_csv(["id", "a", "b"], *rows)}
-    assert ask("select distinct a, epoch_ns(b) from 't.csv'", files) == [
-        (INSTANT, int(INSTANT.timestamp()) * 10**9 + 999)
-    ]
+def test_nanoseconds_are_cut_off_as_in_duckdb(ask, set_zone):
+    set_zone("America/Los_Angeles")
+    stamps = ["2026-11-01T03:00:00.123456789Z", "0001-01-01T00:00:00Z"]  # Go's zero time
+    files = {"t.json": "".join(json.dumps({"t": t, "l": t[:-1]}) + "\n" for t in stamps)}
+    query = """select max(t)::date, max(t) >= date '2026-11-01', count(now() - t), max(l)
+        from 't.json'"""
+    local = datetime(2026, 11, 1, 3, 0, 0, 123456)
+    assert ask(query, files) == [(date(2026, 10, 31), False, 2, local)]
+
+
+def test_another_column_settles_the_order_of_day_and_month(ask):
+    files = {"t.csv": "id,ordered,shipped\n1,28/02/2026,02/03/2026\n"}
+    assert ask("select shipped from 't.csv'", files) == [(date(2026, 3, 2),)]
+    files = {"t.csv": "us,eu,either\n02/28/2026,28/02/2026,02/03/2026\n"}
+    assert ask("select either from read_csv('t.csv', header = true)", files) == [("02/03/2026",)]
 
 
 @pytest.mark.parametrize(
-    ("table", "line"),
+    ("values", "expression"),
     [
-        ("read_json('t')", '{{"ts": "{:%Y-%m-%dT%H:%M:%S}"}}'),
-        ("(select o.ts from read_json('t'))", '{{"o": {{"ts": "{:%F %T}.123456789"}}}}'),
-        ("read_json('t', columns = {ts: 'timestamptz'})", '{{"ts": "{:%F %T}"}}'),
-        ("read_logfmt('t')", 'ts="{:%Y/%m/%d %H:%M:%S}"'),
-        ("read_regex('t', '(?P<ts>.*) up')", "{:%F %T},123 up"),
-        ("read_csv('t', timestampformat = '%H:%M %d.%m.%Y')", "ts,n\n{:%H:%M %d.%m.%Y},1"),
+        ("2026-01-13|01/13/2026", "d = '01/13/2026'"),
+        ("2026-01-13|01/13/2026|N/A", "count(distinct d)"),
+        ("2026-01-13|13 Jan 2026", "count(*) over (partition by d)"),
+        ("13/01/2026|01/13/2026", "d in (select d from 't.csv')"),
+        ("13/01/26", "d::date"),
+        ("13/01/26", "d = date '2026-01-13'"),
+        ("01/02/2026", "try_cast(trim(d) as timestamp)"),
+        ("01/02/2026", "d like '2026-%'"),
+        ("31 Jan 2026|never", "try_cast(d as date)"),
     ],
 )
-def test_a_time_without_a_zone_is_in_its_hosts_zone(ask, host_zone, table, line):
-    host_zone("America/Denver", caller="Europe/Berlin")
-    recent = "ts > now() - interval 15 minute and ts < now() + interval 1 minute"
-    files = {"t": line.format(datetime.now()) + "\n"}
-    assert ask(f"select count(*) from {table} where {recent}", files) == [(1,)]
+def test_dates_that_stay_text_are_not_misread(ask, values, expression):
+    files = {"t.csv": as_csv(["id", "d"], *enumerate(values.split("|")))}
+    with pytest.raises(UsageError, match=r"^d (would|cannot).*(dateformat|strptime)"):
+        ask(f"select {expression} from 't.csv'", files)
 
 
-def test_the_hosts_zone_matters_only_where_a_time_meets_an_instant(ask, host_zone):
-    host_zone("Etc/GMT+7", caller="Europe/Berlin")
-    files = {"t.json": '{"ts": "2026-01-31 10:05:09", "at": "2026-01-31 17:05:09Z"}'}
-    assert ask("select ts from 't.json'", files) == [(LOCAL - timedelta(hours=7),)]
-    assert ask("select ts from 't.json' where ts = \"at\"") == [(INSTANT,)]
-    assert ask("select ts at time zone 'UTC' from 't.json' where \"at\" < now()") == [
-        (INSTANT - timedelta(hours=7),)
-    ]
-    with pytest.raises(UsageError, match="not in this machine's zone"):
-        ask("select ts at time zone 'UTC' from 't.json' where ts < now()")
-    host_zone("Europe/Berlin")
-    assert ask("select ts from 't.json' where ts < now()") == [(LOCAL - timedelta(hours=7),)]
+def test_dates_in_one_spelling_are_equal_as_text(ask):
+    files = {"t.csv": "id,a,b\n1,2026-01-13,1/2/2026\n2,0000-00-00,01/03/2026\n3,N/A,\n"}
+    query = """select count(distinct a), count(distinct b), max(try_cast(a as date)),
+        count(*) filter (a = '2026-01-13') from 't.csv'"""
+    assert ask(query, files) == [(3, 2, date(2026, 1, 13), 1)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expression", "value"),
+    [
+        ("31/Jan/2026:19:05:09 +0200", "strptime(t, '%d/%b/%Y:%H:%M:%S %z')", INSTANT),
+        ("31 Jan 2026", "try_strptime(x::varchar, '%d %b %Y')::date", DAY),
+        ("2026-01-31 17:05:09,863", "strptime(t[:19], '%Y-%m-%d %H:%M:%S')", LOCAL),
+        ("2026-01-31T17:05:09", "strptime(t, '%Y-%m-%dT%H:%M:%S')", LOCAL),
+        ("2026-01-31T17:05:09", "strptime(t::varchar, '%Y-%m-%d %H:%M:%S')", LOCAL),
+        ("01/31/2026", "strptime(t || ' 17:05:09', '%Y-%m-%d %H:%M:%S')", LOCAL),
+        ("01/31/2026", "strptime(t || ' 17:05:09', '%m/%d/%Y %H:%M:%S')", LOCAL),
+    ],
+)
+def test_strptime_gets_the_text_that_its_format_is_for(ask, text, expression, value):
+    query = f"select {expression} from (select t, t as x from 't.csv')"
+    assert ask(query, {"t.csv": as_csv(["id", "t"], [1, text])}) == [(value,)]

@@ -80,6 +80,12 @@ def test_lines_that_are_far_apart_or_out_of_order(ask, tmp_path, days):
     assert ask(TIMES, cuts=3) == [(time,) for time in times]
 
 
+def test_a_stamp_days_after_the_last_change_is_of_the_year_before(ask, tmp_path):
+    times = [datetime(2026, 10, 4), datetime(2025, 10, 8), datetime(2026, 10, 6)]
+    write_log(tmp_path / "log", times, modified=datetime(2026, 10, 5))
+    assert ask(TIMES) == [(time,) for time in times]
+
+
 def test_a_stamp_with_a_year_dates_the_lines_before_it(ask):
     log = "<13>Dec 30 01:00:00 a b: c\n\n2021-01-02T01:00:00Z a b: c\n"
     assert ask(TIMES, {"log": log}) == [(datetime(2020, 12, 30, 1),), (datetime(2021, 1, 2, 1),)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -11,9 +11,10 @@ from sshmr.query.binder import Binder, Column
 from sshmr.query.planner.carrier import no_rows
 from sshmr.query.tables import hive
 from sshmr.query.tables.options import Options
+from sshmr.query.tables.schema.text import Doubt, FieldPath
 from sshmr.query.tables.schema.usage import Usage
 from sshmr.worker.inputs import InputFile, InputFormat
-from sshmr.worker.sql.inference import Profile, merge, new_profile
+from sshmr.worker.sql.inference import T, by_key
 from sshmr.worker.sql.model import RAW, Check, Reading, TableScan
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.sample import Sample
@@ -24,7 +25,7 @@ ANY_TYPE = ("VARCHAR", '"NULL"', "TIMESTAMP WITH TIME ZONE")
 
 
 class Sources(NamedTuple):
-    """Named as the options of `sshmr run` that mean the same."""
+    """Where a table's files are, named as the options of `sshmr run` that mean the same."""
 
     input: tuple[str, ...] = ()
     shared_input: tuple[str, ...] = ()
@@ -51,18 +52,19 @@ class Parse:
     checks: list[tuple[str, str, Check]] = field(default_factory=list)
 
     def add(self, **expressions: str) -> None:
+        """Adds a layer that computes these names."""
         if expressions:
             items = ", ".join(f"{sql} AS {label}" for label, sql in expressions.items())
             self.sql = f"FROM (SELECT *, {items} {self.sql})"
 
     def skip_blank_lines(self) -> None:
-        self.sql = (
-            f"FROM ({self.sql} WHERE line >= '!' OR trim(line, ' ' || chr(9) || chr(13)) <> '')"
-        )
+        has_text = "line >= '!' OR trim(line, ' ' || chr(9) || chr(13)) <> ''"
+        self.sql = f"FROM ({self.sql} WHERE {has_text})"
 
     def reject(
         self, condition: str, shown: str, message: str, fix: str, column: str | None = None
     ) -> None:
+        """Adds a check. With a `column`, a failure only proves that the sample is too small."""
         self.checks.append((condition, shown, Check(message=message, fix=fix, column=column)))
 
     def reject_line(self, condition: str, message: str, fix: str) -> None:
@@ -70,9 +72,13 @@ class Parse:
 
 
 class InputTable:
+    """A table of a query. It is settled from samples, perhaps several times, and then compiled."""
+
     kind: ClassVar[str] = "lines"
-    needs_sample: ClassVar[bool] = True
+    fixed_columns: ClassVar[Sequence[Column]] = ()  # where the format says which they are
+    costly_columns: ClassVar[Sequence[str]] = ()  # without these, its files are read as plain lines
     usage: Usage
+    wants_instants: bool  # a time without a zone is to be put in its host's zone
 
     def __init__(
         self, name: str, function: str, sources: Sources, options: Options, skip_bad: bool
@@ -80,20 +86,17 @@ class InputTable:
         self.name, self.sources, self.options = name, sources, options
         self.label = f"{function}({sources})"
         self.skips_bad = skip_bad if options.ignore_errors is None else options.ignore_errors
+        self.needs_sample = not self.fixed_columns
         self.bases: Collection[str] = ()  # the folders at which its relative patterns start
         self.columns: list[Column] = []
+        self.cells: list[str] = []  # as in `TableScan`
         self.used: Sequence[Column] = ()
         self._unsettle()
 
     def _unsettle(self) -> None:
         self.hidden: list[str] = []  # those that * leaves out
-        self.notes: dict[str, str] = {}  # by column: why it is text, where that may surprise
-        self.columns_note = ""  # why the columns are not those that one would expect
-        # Text that stands for numbers or times, with the reason and advice. A path is the column's
-        # name and then the names of struct fields, with "" for the items of a list.
-        self.unordered: dict[tuple[str, ...], str] = {}
-        self.unproven: list[tuple[str, ...]] = []  # text that later values could make unordered
-        self.orders_unproven = False  # so the maps must look out for such values
+        self.doubts: dict[FieldPath, Doubt] = {}
+        self.watches_text = False  # so the maps stop at a value that would add to a doubt
         self.open_types: dict[str, Sequence[str]] = {}  # by column: others that it may be given
         self.is_certain = True  # no record can disagree with the sample
         self.is_undecided = False  # only the other records can tell what the query means
@@ -102,11 +105,13 @@ class InputTable:
 
     @property
     def reading(self) -> Reading:
-        return Reading(kind=self.kind, format=self.input_format(), names=None)
+        is_plain = self.costly_columns and dict(self.used).keys().isdisjoint(self.costly_columns)
+        kind = "lines" if is_plain else self.kind
+        return Reading(kind=kind, format=self.input_format(), names=self.options.given_names)
 
     @property
     def visible_names(self) -> list[str]:
-        return [column.name for column in self.columns if column.name not in self.hidden]
+        return [column for column, _ in self.columns if column not in self.hidden]
 
     def input_format(self) -> InputFormat:
         return InputFormat(
@@ -120,51 +125,48 @@ class InputTable:
         return file["splittable"]
 
     def cells_query(self) -> str:
-        """For tables whose sample only DuckDB can take apart."""
+        """Returns `SampleSpec.cells`, for a table whose lines only DuckDB can take apart."""
         return ""
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        raise NotImplementedError
+        """Returns the columns that the records have, and notes any doubts about them."""
+        return list(self.fixed_columns)
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         """Gives `parse` a value for each of the `used` columns."""
         raise NotImplementedError
 
     def settle(
-        self,
-        binder: Binder,
-        samples: Sequence[Sample],
-        paths: Sequence[str],
-        usage: Usage,
-        guesses: Mapping[str, str],
+        self, binder: Binder, samples: Sequence[Sample], paths: list[str], guesses: dict[str, str]
     ) -> None:
         """Fixes the columns. `guesses` has types for those that the samples leave open."""
         self._unsettle()
-        self.usage, self.is_certain = usage, all(sample["whole"] for sample in samples)
+        usage, self.is_certain = self.usage, all(sample["whole"] for sample in samples)
         own = self.own_columns(binder, samples)
         self.columns = [Column(column, guesses.get(column, type_)) for column, type_ in own]
-        self.unordered = {p: why for p, why in self.unordered.items() if p[0] not in guesses}
-        self.unproven = [path for path in self.unproven if path[0] not in guesses]
         self._add_path_columns(binder, paths)
+        for path in [path for path in self.doubts if path[0] in {*guesses, *self._per_file}]:
+            del self.doubts[path]
         if not own:
             self.is_empty, self.is_undecided = True, True
             for column, type_name in (guesses or {"column0": "VARCHAR"}).items():
-                self._add_per_file(column, type_name, "NULL")
+                self._set_per_file(column, type_name, "NULL")
                 self.open_types[column] = ANY_TYPE
         hidden = {**HIDDEN, "filename": "path"} if usage.may_mean_path else HIDDEN  # as in DuckDB
         for column, value in hidden.items():
-            if column in usage.names and self._add_per_file(column, "VARCHAR", value):
+            if column in usage.names and column not in map(str.lower, self.visible_names):
+                self._set_per_file(column, "VARCHAR", value)
                 self.hidden.append(column)
 
-    def _add_per_file(self, column: str, type_name: str, value: str) -> bool:
-        if any(known.name.lower() == column.lower() for known in self.columns):
-            return False
-        self.columns.append(Column(column, type_name))
+    def _set_per_file(self, column: str, type_name: str, value: str) -> None:
+        """Adds a column whose `value` is SQL over the file's path, in place of any of that name."""
+        types = dict(self.columns)
+        column = next((known for known in types if known.lower() == column.lower()), column)
+        self.columns = list(map(Column._make, {**types, column: type_name}.items()))
         self._per_file[column] = value
-        return True
 
     def _add_path_columns(self, binder: Binder, paths: Sequence[str]) -> None:
-        """As in DuckDB, a hive folder takes the place of the files' own column of its name."""
+        """Adds `filename` and the hive folders. As in DuckDB, these replace the files' own."""
         options, folders = self.options, {}
         is_data = self.kind in ("csv", "json", "parquet") and not self.sources.source
         if options.wants_hive or (options.hive_partitioning is None and is_data):
@@ -176,61 +178,39 @@ class InputTable:
                     f"{self.label} already has a column {filename}",
                     next="name the new one, as in filename = 'path', or use _file",
                 )
-            self._add_per_file(filename, "VARCHAR", "path")
-        places = {column.name.lower(): n for n, column in enumerate(self.columns)}
+            self._set_per_file(filename, "VARCHAR", "path")
         for (key, type_name), value in folders.items():
-            if not self._add_per_file(key, type_name, value):
-                own = self.columns[places[key.lower()]].name
-                self.columns[places[key.lower()]] = Column(own, type_name)
-                self._per_file[own] = value
-                self.notes.pop(own, None)
-                self.unordered = {p: why for p, why in self.unordered.items() if p[0] != own}
-
-    def variables(self, used: Collection[str]) -> dict[str, str]:
-        """Further lists with an item for each file, which the parsing needs."""
-        return {}
+            self._set_per_file(key, type_name, value)
 
     def compile(self, columns: Sequence[Column]) -> TableScan:
-        """How a map task reads the table, of which the query uses these columns."""
+        """Returns how a map task reads the table, of which the query uses these columns."""
         parse, self.used = Parse(), columns
-        per_file: dict[str, str] = {}
-        own = [column.name for column in columns if column.name not in self._per_file]
-        self.write_parse(parse, own)
-        for column in columns:
-            if column.name in self._per_file:
-                variable = f"of_file{len(per_file)}"
-                per_file[variable] = self._per_file[column.name]
-                parse.values[column.name] = f"getvariable('{variable}')[file]"
+        self.write_parse(parse, [column for column, _ in columns if column not in self._per_file])
+        per_file = {}
+        for index, (column, _) in enumerate(columns):
+            if column in self._per_file:
+                per_file[f"of_file{index}"] = self._per_file[column]
+                parse.values[column] = f"getvariable('of_file{index}')[file]"
         items = [f"{parse.values[c.name]} AS v{index}" for index, c in enumerate(columns)]
-        if parse.checks:
-            problem = " ".join(
-                f"WHEN {test} THEN {n}" for n, (test, _, _) in enumerate(parse.checks)
-            )
-            shown = " ".join(
-                f"WHEN {n} THEN left({s}, 200)" for n, (_, s, _) in enumerate(parse.checks)
-            )
+        if checks := list(enumerate(parse.checks)):
+            problem = " ".join(f"WHEN {test} THEN {n}" for n, (test, _, _) in checks)
+            shown = " ".join(f"WHEN {n} THEN left({text}, 200)" for n, (_, text, _) in checks)
             parse.add(_problem=f"CASE {problem} END")
-            items += [
-                "_problem",
-                f"CASE WHEN _problem IS NOT NULL THEN CASE _problem {shown} END END AS _value",
-            ]
+            found = f"CASE WHEN _problem IS NOT NULL THEN CASE _problem {shown} END END"
+            items += ["_problem", f"{found} AS _value"]
         named = (f"v{n}::{type_} AS {name(column)}" for n, (column, type_) in enumerate(columns))
         return TableScan(
             reading=self.reading,
-            cells=self.cells(),
-            per_file={**per_file, **self.variables(own)},
+            cells=self.cells,
+            per_file=per_file,
             parse=f"SELECT {', '.join([*items, 'file AS _split', 'row AS _row'])} {parse.sql}",
             checks=[check for _, _, check in parse.checks],
             items=", ".join(named) or "true",
             empty=no_rows(columns),
         )
 
-    def cells(self) -> list[str]:
-        return []
 
-
-def merged_profile(samples: Sequence[Sample]) -> Profile:
-    profile = new_profile()
-    for sample in samples:
-        merge(profile, sample["profile"])
-    return profile
+def by_name(pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+    """Returns the values of each name, whatever its case, under its first spelling."""
+    spellings: dict[str, str] = {}
+    return by_key((spellings.setdefault(key.lower(), key), value) for key, value in pairs)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 
 from sshmr.errors import UsageError
 from sshmr.query.binder import Binder, Column, Rejected
@@ -28,7 +27,7 @@ _FORMS = {
 def folder_columns(
     binder: Binder, options: Options, paths: Sequence[str], bases: Collection[str]
 ) -> dict[Column, str]:
-    """Each column with its SQL over `path`. Folders down to one of the `bases` do not count."""
+    """Returns each column with its SQL over `path`. Folders down to the `bases` do not count."""
     prefixes = sorted((f"{base}/" for base in bases if "=" in base), key=len, reverse=True)
     start = f"^(?:{'|'.join(map(re.escape, prefixes))})"
     found = {
@@ -65,20 +64,17 @@ def _value(text: str, type_name: str) -> str:
 
 
 def _type(binder: Binder, options: Options, key: str, texts: Collection[str]) -> str:
-    def convert(type_name: str) -> str:
-        listed = ", ".join(map(literal, texts))
-        values = f"list_transform([{listed}]::VARCHAR[], lambda t: {_value('t', type_name)})"
-        binder.value(values)
-        return type_name
-
-    if key in options.hive_types:
-        try:
-            return convert(canonical_type(binder, options.hive_types[key]))
-        except Rejected as error:
-            raise UsageError(f"hive_types does not fit {key}: {error.summary}") from None
+    """Returns the type that `hive_types` gives, or else the first that holds all the texts."""
     values = [text for text in texts if text != _NO_VALUE and text.upper() != "NULL"]
-    for type_name, form in _FORMS.items():
-        if options.hive_types_autocast and values and all(re.fullmatch(form, v) for v in values):
-            with suppress(Rejected):  # too large a number, or 30 February
-                return convert(type_name)
+    types = [name for name, form in _FORMS.items() if all(re.fullmatch(form, v) for v in values)]
+    if given := options.hive_types.get(key):
+        types = [canonical_type(binder, given)]
+    listed = f"[{', '.join(map(literal, texts))}]::VARCHAR[]"
+    for type_name in types if given or (values and options.hive_types_autocast) else ():
+        try:
+            binder.value(f"list_transform({listed}, lambda t: {_value('t', type_name)})")
+            return type_name
+        except Rejected as error:  # too large a number, or 30 February
+            if given:
+                raise UsageError(f"hive_types does not fit {key}: {error.summary}") from None
     return "VARCHAR"

@@ -3,95 +3,89 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sshmr.query.binder import Binder, Column
-from sshmr.query.tables.base import Parse, merged_profile
+from sshmr.query.tables.base import Parse
 from sshmr.query.tables.options import canonical_type
 from sshmr.query.tables.schema.keys import keys_by_column, reject_new_keys
-from sshmr.query.tables.typed import Conversion, InferredTable, reject_misfit
-from sshmr.worker.sql.inference import MOST_FIELDS, Profile
+from sshmr.query.tables.schema.text import ITEMS, VALUES, Doubt, FieldPath, Use, names_in
+from sshmr.query.tables.typed import Conversion, InferredTable, given_conversion, reject_misfit
+from sshmr.worker.sql.inference import MOST_FIELDS, Profile, merged, merged_fields
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import Sample
 
-_READ_BY_DUCKDB = ("BOOLEAN", "BIGINT", "HUGEINT", "DOUBLE", "VARCHAR")
+# json_transform reads a type without these. A field such as host_1 may stand for the key host.
+_NEEDS_CONVERSION = re.compile(r'DATE|TIME|DECIMAL|_\d+"')
 
 
 class _Schema(NamedTuple):
-    """The type of the JSON values at one path. Without a conversion or fields they stay JSON."""
+    """The type of the JSON values at one path. With only kinds, they stay JSON."""
 
+    type: str
     kinds: list[str]
-    conversion: Conversion | None
-    fields: dict[str, _Schema]  # a list's items are under ""
-
-    @property
-    def type(self) -> str:
-        if "" in self.fields:
-            return self.fields[""].type + "[]"
-        if self.fields:
-            return f"STRUCT({', '.join(f'{name(k)} {f.type}' for k, f in self.fields.items())})"
-        return self.conversion.type if self.conversion else "JSON"
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether json_transform gives the values by itself."""
-        is_read = not self.conversion or self.conversion.type in _READ_BY_DUCKDB
-        return is_read and all(field.is_plain for field in self.fields.values())
-
-    @property
-    def structure(self) -> Any:
-        """As json_transform takes it."""
-        if "" in self.fields:
-            return [self.fields[""].structure]
-        fields = {key: field.structure for key, field in self.fields.items()}
-        return fields or (self.type if self.is_plain else "JSON")
+    conversion: Conversion | None = None
+    fields: Sequence[tuple[str, str, _Schema]] = ()  # a struct's names and keys
+    item: _Schema | None = None  # of a list or a map
 
 
 class JsonTable(InferredTable):
     kind = "json"
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        profile = merged_profile(samples)
-        self._given = {
-            key: canonical_type(binder, written)
-            for key, written in (self.options.columns or {}).items()
-        }
-        self._has_objects = "object" in profile["kinds"] or bool(self._given)
-        if not self._has_objects:
-            self.columns_note = (
-                f"no value in {self.label} is a JSON object; "
-                "look for a comment or title above the JSON"
-            )
-            self.is_undecided = True
-            return [Column("json", "JSON")] if profile["kinds"] else []
-        if self._given:
-            self._keys = dict(zip(column_names(list(self._given)), self._given, strict=True))
-            return [Column(column, self._given[key]) for column, key in self._keys.items()]
-        self._keys = keys_by_column(self, list(profile["fields"]))
-        self._schemas = {c: self._schema((c,), profile["fields"][k]) for c, k in self._keys.items()}
+        if given := self.options.columns:
+            self._keys = dict(zip(column_names(list(given)), given, strict=True))
+            self._given = {c: canonical_type(binder, given[key]) for c, key in self._keys.items()}
+            return [Column(*entry) for entry in self._given.items()]
+        profiles, self._given = merged_fields(sample["columns"] for sample in samples), {}
+        self._keys = keys_by_column(self, list(profiles))
+        self._schemas = {c: self._schema((c,), profiles[key]) for c, key in self._keys.items()}
         return [Column(column, schema.type) for column, schema in self._schemas.items()]
 
-    def _schema(self, path: tuple[str, ...], profile: Profile) -> _Schema:
-        """Where strings stand beside other values, all are text, so that the strings compare."""
-        kinds, fields = profile["kinds"], profile["fields"]
-        if kinds == ["list"] or _is_struct(profile):
-            return _Schema(kinds, None, {k: self._schema((*path, k), f) for k, f in fields.items()})
-        if kinds == ["boolean"]:
-            return _Schema(kinds, Conversion("BOOLEAN"), {})
-        if kinds in ([], ["text"]) or (kinds == ["number"] and profile["fits"]):
-            return _Schema(kinds, self.infer(path, profile), {})
-        if "text" in kinds and path[-1].lower() not in self.usage.taken_apart:
-            return _Schema(kinds, self.infer(path, {**profile, "fits": []}), {})
-        if kinds == ["object"] and not fields:
-            kinds = []  # {} is all that is known to fit
-        why = f"its values stay JSON ({', '.join(profile['kinds'])}): cast what you take from it"
-        self.notes[".".join(filter(None, path))] = self.unordered[path] = why
-        return _Schema(kinds, None, {})
+    def _schema(self, path: FieldPath, profile: Profile) -> _Schema:
+        """Chooses the type at a path. Strings beside other values are text, so that they compare.
 
-    def _scalar_value(self, text: str, kinds: list[str], conversion: Conversion) -> str:
-        """NULL where the `_text` of a JSON value is of another kind or form."""
+        They stay JSON only where the query takes the others apart, or asks for JSON.
+        """
+        kinds, fields = profile["kinds"], profile["fields"]
+        names = [step.lower() for step in names_in(path)]
+        is_asked = not self.usage.as_json.isdisjoint(names)
+        if kinds == ["list"]:
+            item = self._schema((*path, ITEMS), fields[""])
+            return _Schema(f"{item.type}[]", kinds, item=item)
+        if kinds == ["object"] and (len(fields) > MOST_FIELDS or {"", ITEMS, VALUES} & set(fields)):
+            item = self._schema((*path, VALUES), merged(fields.values()))
+            return _Schema(f"MAP(VARCHAR, {item.type})", kinds, item=item)
+        if kinds == ["object"] and not fields:
+            return _Schema("JSON", [])  # {} is all that is known to fit
+        has_twins = len(set(map(str.lower, fields))) < len(fields)
+        if kinds == ["object"] and not (has_twins and is_asked):
+            keys = keys_by_column(self, list(fields)).items()
+            members = [(n, key, self._schema((*path, n), fields[key])) for n, key in keys]
+            types = ", ".join(f"{name(n)} {member.type}" for n, _, member in members)
+            return _Schema(f"STRUCT({types})", kinds, fields=members)
+        if kinds == ["boolean"]:
+            return _Schema("BOOLEAN", kinds, Conversion("BOOLEAN"))
+        if kinds in ([], ["text"]) or (kinds == ["number"] and profile["fits"]):
+            conversion = self.infer(path, profile)
+            return _Schema(conversion.type, kinds, conversion)
+        unsafe, listed = Use.ORDER | Use.CONVERSION, ", ".join(kinds)
+        is_apart = names[-1] in self.usage.taken_apart and not {"object", "list"}.isdisjoint(kinds)
+        if "text" not in kinds or is_asked or is_apart:
+            why = f"its values stay JSON ({listed}): cast what you take from it"
+            self.doubts[path] = Doubt(why, unsafe, is_json=True)
+            return _Schema("JSON", kinds)
+        if VALUES not in path:
+            return _Schema("VARCHAR", kinds, self.infer(path, {**profile, "fits": []}))
+        # However many words the map has, one key may have only numbers.
+        self.doubts[path] = Doubt(f"its keys have values of several kinds ({listed}): cast", unsafe)
+        return _Schema("VARCHAR", kinds, Conversion("VARCHAR"))
+
+    def _scalar(self, text: str, kinds: list[str], conversion: Conversion) -> str:
+        """Returns the value for the `_text` of a JSON value, or NULL for another kind or form."""
         if kinds == ["boolean"]:
             return f"CASE {text} WHEN 'true' THEN true WHEN 'false' THEN false END"
         if conversion.type == "DOUBLE":  # only a whole number is still as it was written
@@ -100,58 +94,54 @@ class JsonTable(InferredTable):
             return f"CASE WHEN {is_exact} OR abs({number}) < {2**53} THEN {number} END"
         return conversion.value(text, self)
 
-    def _fits(self, value: str, schema: _Schema, depth: int) -> str:
-        """Whether a nested JSON value leaves the schema as it is."""
-        if schema.conversion:
-            text = _text(value, schema.kinds)
-            test = f"{self._scalar_value(text, schema.kinds, schema.conversion)} IS NOT NULL"
-        elif "" in schema.fields:
-            item = f"item{depth}"
-            misfit = f"NOT {self._fits(item, schema.fields[''], depth + 1)}"
-            misfits = f"list_filter(json_extract({value}, '$[*]'), lambda {item}: {misfit})"
-            test = f"starts_with({value}::VARCHAR, '[') AND len({misfits}) = 0"
-        elif schema.fields:
-            keys = f"[{', '.join(map(literal, schema.fields))}]"
-            tests = [
-                f"starts_with({value}::VARCHAR, '{{') AND list_has_all({keys}, json_keys({value}))"
-            ]
-            for key, field in schema.fields.items():
-                tests.append(
-                    self._fits(f"json_extract({value}, {_pointer(key)})", field, depth + 1)
-                )
-            test = " AND ".join(tests)
-        elif not schema.kinds:
-            test = f"{value}::VARCHAR = '{{}}'"
-        else:
-            test = "true" if "text" in schema.kinds else f"json_type({value}) <> 'VARCHAR'"
-        return f"(coalesce({value}::VARCHAR, 'null') = 'null' OR {test})"
+    def _read_each(self, values: str, schema: _Schema) -> str:
+        """Returns the SQL that converts a list of JSON values, or fails for one that does not fit.
 
-    def _completed(self, value: str, schema: _Schema, depth: int) -> str:
-        """Converts what json_transform has left as JSON, such as the times in a struct."""
-        if schema.is_plain:
-            return value
+        All the fields of a value are extracted at once, to the list `parts`. A lambda for each
+        struct would be simpler, but each level of lambdas doubles DuckDB's time to bind them.
+        """
+        pointers: list[str] = []
+        read = self._read("", schema, pointers)
+        parts = f"[one] || {_extracted('one', pointers[1:])}" if pointers[1:] else "[one]"
+        extracted = f"list_transform({values}, lambda one: {parts})"
+        return f"list_transform({extracted}, lambda parts: {read})"
+
+    def _read(self, pointer: str, schema: _Schema, pointers: list[str]) -> str:
+        """Returns the SQL that converts one of the `parts`, and adds the pointers that it needs."""
+        pointers.append(pointer)
+        value = f"parts[{len(pointers)}]"
+        text, fits = f"{value}::VARCHAR", "true"
+        if self.is_certain and not _NEEDS_CONVERSION.search(schema.type):
+            return _transformed(value, schema.type)
         if schema.conversion:
-            return self._scalar_value(_text(value, schema.kinds), schema.kinds, schema.conversion)
-        if "" in schema.fields:
-            item = self._completed(f"item{depth}", schema.fields[""], depth + 1)
-            return f"list_transform({value}, lambda item{depth}: {item})"
-        fields = (
-            f"{name(key)} := {self._completed(f'{value}[{literal(key)}]', field, depth)}"
-            for key, field in schema.fields.items()
-        )
-        return f"CASE WHEN {value} IS NOT NULL THEN struct_pack({', '.join(fields)}) END"
+            read = self._scalar(_text(value, schema.kinds), schema.kinds, schema.conversion)
+        elif schema.item:
+            mark, items = ("[", "$[*]") if schema.kinds == ["list"] else ("{", "$.*")
+            read = self._read_each(f"json_extract({value}, '{items}')", schema.item)
+            read = read if mark == "[" else f"map(json_keys({value}), {read})"
+            fits = f"{text} ^@ '{mark}'"
+        elif schema.fields:
+            members = ", ".join(
+                f"{name(field)} := {self._read(pointer + _pointer(key), member, pointers)}"
+                for field, key, member in schema.fields
+            )
+            keys = ", ".join(literal(key) for _, key, _ in schema.fields)
+            read = f"struct_pack({members})"
+            fits = f"{text} ^@ '{{' AND list_has_all([{keys}], json_keys({value}))"
+        else:
+            read, fits = value, "true" if "text" in schema.kinds else f"NOT {text} ^@ '\"'"
+            fits = fits if schema.kinds else f"{text} = '{{}}'"
+        if not self.is_certain:
+            failure = f"CASE WHEN ('?' || {text})::BOOLEAN THEN NULL END"
+            read = f"coalesce(CASE WHEN {fits} THEN {read} END, {failure})"
+        return f"CASE WHEN {text} <> 'null' THEN {read} END"
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         parse.skip_blank_lines()
-        fix = "put one whole value on each line"
-        if not self._has_objects:
-            parse.add(is_json="json_valid(line)")
-            parse.reject_line("NOT is_json", "a line is not JSON", fix)
-            parse.values["json"] = "CASE WHEN is_json THEN line END"
-            return
-        pointers = ", ".join([_pointer(self._keys[column]) for column in used] or ["'/'"])
-        parse.add(found=f"TRY(json_extract(line, [{pointers}]))")
+        pointers = [_pointer(self._keys[column]) for column in used] or ["/"]
+        parse.add(found=f"TRY({_extracted('line', pointers)})")
         is_object = "(starts_with(line, '{') OR regexp_matches(line, '^\\s*\\{'))"
+        fix = "put one whole object on each line, with no comment or title above them"
         parse.reject_line(f"found IS NULL OR NOT {is_object}", "a line is not a JSON object", fix)
         if not self._given:
             absences = {column: f"found[{index}] IS NULL" for index, column in enumerate(used, 1)}
@@ -163,27 +153,19 @@ class JsonTable(InferredTable):
         parse.values.update({column: f"{label}v" for column, label in labels.items()})
 
     def _value(self, parse: Parse, column: str, value: str) -> str:
-        key = self._keys[column]
-        is_lost = f"{value}v IS NULL AND {value} IS NOT NULL"
-        if given := self._given.get(key):
-            conversion = Conversion(given, is_given=True)
-            reject_misfit(parse, is_lost, value, column, conversion)
+        """Returns the SQL of a column from that of its JSON, and adds the check for a misfit."""
+        if given := self._given.get(column):
+            conversion = given_conversion(given, self.options.spelling)
+            reject_misfit(parse, value, column, conversion)
             if given == "JSON" or given.endswith("]") or given.startswith(("STRUCT", "MAP")):
-                return f"TRY(json_transform({value}, {literal(json.dumps(given))}))"
+                return f"TRY({_transformed(value, given)})"
             return conversion.value(f"({value} ->> '$')", self)
         schema = self._schemas[column]
-        if schema.conversion:
-            reject_misfit(parse, is_lost, value, column, schema.conversion)
-            parse.add(**{f"{value}t": _text(value, schema.kinds)})
-            return self._scalar_value(f"{value}t", schema.kinds, schema.conversion)
-        if not self.is_certain:
-            misfits = f"NOT {self._fits(value, schema, 0)}"
-            reject_misfit(parse, misfits, value, column, Conversion(schema.type))
-        if not schema.fields:
-            return value
-        read = f"json_transform({value}, {literal(json.dumps(schema.structure))})"
-        parse.add(**{f"{value}t": read})
-        return self._completed(f"{value}t", schema, 0)
+        reject_misfit(parse, value, column, schema.conversion or Conversion(schema.type))
+        if not schema.conversion:
+            return f"TRY({self._read_each(f'[{value}]', schema)}[1])"
+        parse.add(**{f"{value}t": _text(value, schema.kinds)})
+        return self._scalar(f"{value}t", schema.kinds, schema.conversion)
 
 
 def _text(value: str, kinds: list[str]) -> str:
@@ -196,12 +178,13 @@ def _text(value: str, kinds: list[str]) -> str:
     return f"({value} ->> '$')" if "text" in kinds else text
 
 
-def _is_struct(profile: Profile) -> bool:
-    """A struct's fields need names that differ in more than case."""
-    keys = profile["fields"]
-    is_named = len({key.lower() for key in keys if key}) == len(keys)
-    return profile["kinds"] == ["object"] and 0 < len(keys) <= MOST_FIELDS and is_named
+def _transformed(value: str, type_name: str) -> str:
+    return f"json_transform({value}, {literal(json.dumps(type_name))})"
+
+
+def _extracted(value: str, pointers: Sequence[str]) -> str:
+    return f"json_extract({value}, [{', '.join(map(literal, pointers))}])"
 
 
 def _pointer(key: str) -> str:
-    return literal("/" + key.replace("~", "~0").replace("/", "~1"))
+    return "/" + key.replace("~", "~0").replace("/", "~1")

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import combinations
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -122,7 +122,8 @@ class Options(Struct, frozen=True):
         )
 
 
-def parse_options(function: str, given: Iterable[tuple[str, Any]]) -> Options:
+def parse_options(function: str, given: Iterable[tuple[str, object]]) -> Options:
+    """Checks the named arguments of a table function."""
     known = _TAKES[function].split()
     values = {}
     for written, value in given:
@@ -150,7 +151,7 @@ def parse_options(function: str, given: Iterable[tuple[str, Any]]) -> Options:
 
 
 def _objections(options: Options) -> Iterator[str]:
-    """The values that mean nothing, or that another option would override."""
+    """Yields what is wrong with values that mean nothing, or that another would override."""
     for name in ("delim", "quote", "escape", "comment", "decimal_separator", "thousands"):
         value = getattr(options, name)
         if value is not None and (len(value) > 1 or (not value and name.startswith("de"))):
@@ -173,6 +174,7 @@ def _objections(options: Options) -> Iterator[str]:
 
 
 def canonical_type(binder: Binder, written: str) -> str:
+    """Returns DuckDB's own name for a type that an option gives."""
     try:
         # Only a name goes into the SQL that the hosts run, whatever the option holds.
         (statement,) = binder.parse(f"SELECT CAST(NULL AS {written})")

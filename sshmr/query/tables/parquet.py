@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from sshmr.query.binder import Binder, Column, Rejected
-from sshmr.query.tables.base import InputTable, Parse
+from sshmr.query.tables.base import InputTable, Parse, by_name
 from sshmr.query.tables.options import canonical_type
+from sshmr.query.tables.schema.text import Doubt
 from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.sql.model import RAW
 from sshmr.worker.sql.quoting import name
 from sshmr.worker.sql.sample import Sample
+
+# A cast from VARCHAR to BLOB would read escapes, so such a column arrives as either.
+_BINARY_OR_TEXT = "UNION(bytes BLOB, string VARCHAR)"
 
 
 class ParquetTable(InputTable):
@@ -23,16 +27,17 @@ class ParquetTable(InputTable):
         return True
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        types: dict[str, dict[str, None]] = {}
-        spellings: dict[str, str] = {}
-        for schema in (schema for sample in samples for schema in sample["parquet"]):
-            for column, type_name in schema.items():
-                types.setdefault(spellings.setdefault(column.lower(), column), {})[type_name] = None
+        schemas = (schema for sample in samples for schema in sample["parquet"])
+        written = by_name(entry for schema in schemas for entry in schema.items())
         self._may_round: set[str] = set()
-        self._own = [Column(c, self._common(binder, c, list(some))) for c, some in types.items()]
-        return list(self._own)
+        self._own = {
+            c: self._common(binder, c, list(dict.fromkeys(some))) for c, some in written.items()
+        }
+        self.cells = [f"NULL::{type_} AS {name(column)}" for column, type_ in self._own.items()]
+        return [Column(c, "BLOB" if t == _BINARY_OR_TEXT else t) for c, t in self._own.items()]
 
     def _common(self, binder: Binder, column: str, written: list[str]) -> str:
+        """Returns the type that holds the values of all the files."""
         types = [canonical_type(binder, type_name) for type_name in written]
         if len(types) == 1:
             return types[0]
@@ -42,20 +47,19 @@ class ParquetTable(InputTable):
         except Rejected:
             common = "VARCHAR"
         if common == "VARCHAR" and {"VARCHAR", '"NULL"'} != set(types):
-            self.notes[column] = f"its files have the types {' and '.join(types)}"
+            self.doubts[(column,)] = Doubt(f"its files have the types {' and '.join(types)}")
         if common in ("FLOAT", "DOUBLE") and not set(types) <= {"FLOAT", "DOUBLE", '"NULL"'}:
             self._may_round.add(column)
             return "DOUBLE"
-        return common
-
-    def cells(self) -> list[str]:
-        return [f"NULL::{type_name} AS {name(column)}" for column, type_name in self._own]
+        return _BINARY_OR_TEXT if common == "BLOB" and "VARCHAR" in types else common
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         labels = {column: f"p{index}" for index, column in enumerate(used)}
         items = "".join(f"{name(column)} AS {label}, " for column, label in labels.items())
         parse.sql = f"FROM (SELECT {items}_split AS file, _row AS row FROM {RAW})"
-        parse.values.update(labels)
+        for column, label in labels.items():
+            as_bytes = f"coalesce({label}.bytes, encode({label}.string))"
+            parse.values[column] = as_bytes if self._own[column] == _BINARY_OR_TEXT else label
         for column in self._may_round.intersection(used):
             parse.reject(
                 f"isfinite({labels[column]}) AND abs({labels[column]}) >= {2**53}",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any
 
 from sshmr.errors import UsageError
 from sshmr.query import syntax
@@ -15,11 +14,10 @@ from sshmr.query.tables.base import InputTable, Sources
 from sshmr.query.tables.csv import CsvTable
 from sshmr.query.tables.json import JsonTable
 from sshmr.query.tables.logs.access import AccessLogTable
-from sshmr.query.tables.logs.lines import LinesTable
+from sshmr.query.tables.logs.lines import LinesTable, RegexTable
 from sshmr.query.tables.logs.logfmt import LogfmtTable
-from sshmr.query.tables.logs.regex import RegexTable
 from sshmr.query.tables.logs.syslog import SyslogTable
-from sshmr.query.tables.options import parse_options
+from sshmr.query.tables.options import Options, parse_options
 from sshmr.query.tables.parquet import ParquetTable
 
 _KINDS: dict[str, type[InputTable]] = {
@@ -32,13 +30,7 @@ _KINDS: dict[str, type[InputTable]] = {
     "read_logfmt": LogfmtTable,
     "read_regex": RegexTable,
 }
-_SYNONYMS = {
-    "read_csv_auto": "read_csv",
-    "read_json_auto": "read_json",
-    "read_ndjson": "read_json",
-    "read_ndjson_auto": "read_json",
-    "parquet_scan": "read_parquet",
-}
+_SYNONYMS = {"read_ndjson": "read_json", "parquet_scan": "read_parquet"}
 _BY_EXTENSION = {
     **dict.fromkeys(("csv", "tsv"), "read_csv"),
     **dict.fromkeys(("json", "jsonl", "ndjson"), "read_json"),
@@ -65,9 +57,10 @@ class References:
         self.tables = list(self._by_call.values())
 
     def _replace(self, node: Tree) -> Tree | None:
+        """Returns the view for a node that names files."""
         if syntax.is_table(node, "TABLE_FUNCTION"):
             written = node["function"].get("function_name", "").lower()
-            function = _SYNONYMS.get(written, written)
+            function = _SYNONYMS.get(stem := written.removesuffix("_auto"), stem)
             if function not in _KINDS and written not in _PLACES:
                 return None
             if node["with_ordinality"] == "WITH_ORDINALITY":
@@ -77,9 +70,8 @@ class References:
             return syntax.table(self._called(function, node["function"]).name, node, written)
         if syntax.is_table(node, "BASE_TABLE"):
             path = ".".join(node["qualified_name"]["path"])
-            if (path.lower() not in self._ctes and re.search(r"[/*]", path)) or _EXTENSION.search(
-                path
-            ):
+            is_path = path.lower() not in self._ctes and re.search(r"[/*]", path)
+            if is_path or _EXTENSION.search(path):
                 return self._by_extension(node, Sources(input=(path,)))
         return None
 
@@ -92,13 +84,13 @@ class References:
                 f"cannot tell the format of {', '.join(patterns)} from the extension",
                 next=f"name it with one of {_TABLES}",
             )
-        table = self._table(function, sources, [], "")
+        table = self._table(function, sources, Options(), "")
         stem = os.path.basename(pattern).lstrip(".").split(".")[0]
         return syntax.table(table.name, node, pattern if re.search(r"[*?[]", pattern) else stem)
 
     def _called(self, function: str, call: Tree) -> InputTable:
         positional: list[Tree] = []
-        named: list[tuple[str, Any]] = []
+        named: list[tuple[str, object]] = []
         for argument in call["arguments"]:
             if option := _option(argument):
                 named.append((option[0], self._value(option[1])))
@@ -108,15 +100,13 @@ class References:
         if not positional or len(patterns) != (function == "read_regex"):
             usage = "'GLOB', 'PATTERN'" if function == "read_regex" else "'GLOB'"
             raise UsageError(f"{function} is called as {function}({usage}, option = value, ...)")
-        return self._table(function, self._sources(positional[0]), named, "".join(patterns))
+        sources = self._sources(positional[0])
+        return self._table(function, sources, parse_options(function, named), "".join(patterns))
 
-    def _table(
-        self, function: str, sources: Sources, named: list[tuple[str, Any]], pattern: str
-    ) -> InputTable:
+    def _table(self, function: str, sources: Sources, options: Options, pattern: str) -> InputTable:
         for path in (*sources.input, *sources.shared_input, *sources.upload):
             if re.match(r"\w+://", path):
                 raise UsageError(f"{path} is no file", next="hosts fetch nothing from the network")
-        options = parse_options(function, named)
         key = repr((function, sources, options, pattern))
         if key not in self._by_call:
             name = f"_table{len(self._by_call) + 1}"
@@ -144,15 +134,14 @@ class References:
         return Sources(**found)
 
     def _texts(self, expression: Tree) -> tuple[str, ...]:
-        value = self._value(expression)
-        values = value if isinstance(value, list) else [value]
+        values = value if isinstance(value := self._value(expression), list) else [value]
         if not all(isinstance(text, str) for text in values):
             raise UsageError(f"a table needs text in quotes where it has {value}")
-        return tuple(values)
+        return tuple(map(str, values))
 
-    def _value(self, expression: Tree) -> Any:
+    def _value(self, expression: Tree) -> object:
         def as_text(node: Tree) -> Tree | None:
-            """As DuckDB does, for columns = {id: INTEGER}."""
+            """Takes a bare name for text, as DuckDB does in columns = {id: INTEGER}."""
             if syntax.is_a(node, "COLUMN_REF") and node["column_names"][0].lower() not in KEYWORDS:
                 text = {"kind": "STRING", "text": ".".join(node["column_names"])}
                 return {**node, "class": "CONSTANT", "type": "VALUE_CONSTANT", "literal": text}
@@ -168,7 +157,7 @@ class References:
 
 
 def _option(argument: Tree) -> tuple[str, Tree] | None:
-    """The name and value of an argument that is written `name = value` or `name := value`."""
+    """Returns the name and value of an argument written as `name = value` or `name := value`."""
     name, value = argument["name"], argument["expression"]
     if not name and value["type"] == "COMPARE_EQUAL" and syntax.bare_column(value["left"]):
         return value["left"]["column_names"][0], value["right"]

@@ -37,12 +37,13 @@ class _Coding(NamedTuple):
 
 
 def as_json_row(columns: Sequence[Column]) -> str:
+    """Returns the SQL that writes a row for `parse_json` and `typed_rows`."""
     cells = (_coding_of(type_name).write(name(column)) for column, type_name in columns)
     return f"json_array({', '.join(cells)})"
 
 
 def parse_json(blocks: Iterable[bytes]) -> Iterator[list[Any]]:
-    """`blocks` are of whole lines."""
+    """Yields the rows of blocks of whole lines, as JSON gives them."""
     for block in blocks:
         yield from json.loads(b"[%s]" % block[:-1].replace(b"\n", b","))
 
@@ -130,7 +131,7 @@ def _union(labels: Sequence[str], members: Sequence[_Coding]) -> _Coding:
 
 
 def _write_variant(sql: str) -> str:
-    """SQL cannot walk an object whose keys it does not know, so that travels as Parquet's bytes."""
+    """Writes a scalar as text, and the rest as Parquet's bytes: SQL cannot walk unknown keys."""
     kind = f"variant_typeof({sql})"
     packed = f"(variant_to_parquet_variant({sql})::STRUCT(metadata BLOB, value BLOB))"
     return (

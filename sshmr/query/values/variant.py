@@ -32,7 +32,7 @@ def decode(metadata: bytes, value: bytes) -> Any:
 
 
 def _unsigned(data: bytes | memoryview, at: int, size: int, count: int) -> tuple[list[int], int]:
-    """That many numbers of `size` bytes, and the offset after them."""
+    """Returns that many numbers of `size` bytes, and the offset after them."""
     end = at + size * count
     return [int.from_bytes(data[n : n + size], "little") for n in range(at, end, size)], end
 

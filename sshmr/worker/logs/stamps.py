@@ -55,17 +55,19 @@ _HOUR, _MINUTE = r"[01]\d|2[0-3]", r"[0-5]\d"
 _OFFSET = r"[-+][01]\d(?::?[0-5]\d)?"
 _ANY_ZONE = r"\b[A-Z]{2,4}\b|\b[A-Z][a-z]+/[A-Za-z_]+\b"
 _FILLER = rf"(?:[-\d/.,:+ ()\[\]TZ]|{_MONTH}|{_WEEKDAY}|[AaPp][Mm]|{_ANY_ZONE})"
-_DATE = (
+SHORT_DATE = r"\d\d?[-/.]\d\d?[-/.]\d+"  # whose order of day, month and year is open
+DATE_LIKE = (
     r"\d{1,4}[-/]\d\d?[-/]\d{1,4}|\d\d(?:\d\d)?\.\d\d\.\d\d|\d\d?\.\d\d?\.(?:19|20)\d\d"
     rf"|\d{{8}}T\d{{6}}(?:\.\d+)?|\d+\.?[-/ ]{_MONTH}|{_MONTH}[-/. ]+\d+"
 )
+ZONED = r"\d:\d\d(?::[\d.]+)? *[-+A-Za-z]"  # an ISO clock with an offset or a name
 # Any text that a reader would take for a time, whether or not it has one of the formats.
-TIME_LIKE = rf"(?:{_FILLER}{{0,24}}[ T\[:_-])?(?:\d\d?:\d\d|{_DATE})(?:[^\d.]{_FILLER}{{0,32}})?"
+TIME_LIKE = rf"(?:{_FILLER}{{0,24}}[ T:_[-])?(?:\d\d?:\d\d|{DATE_LIKE})(?:[^\d.]{_FILLER}{{0,32}})?"
 
 
-def pattern(name: str, clock: bool = True, places: int = 9, zone: bool = True) -> str:
-    """Returns the format's pattern. The options leave out its clock, fine fractions or zones."""
-    fraction = rf"(?:[.,](?P<fraction>\d{{1,{places}}}))?"
+def pattern(name: str, clock: bool = True, zone: bool = True) -> str:
+    """Returns the format's pattern. The options leave out its clock or its zones."""
+    fraction = r"(?:[.,](?P<fraction>\d{1,9}))?"
     zones = "|".join(sorted(ZONES, key=len, reverse=True))
     # Go and JavaScript add the zone's name to its offset.
     offset = rf"(?:GMT|UTC)?(?P<offset>{_OFFSET})(?: [A-Z]{{2,4}}T| UTC| \([A-Za-z ]+\))?"
@@ -85,10 +87,10 @@ def pattern(name: str, clock: bool = True, places: int = 9, zone: bool = True) -
     return found + "".join(f"(?P<{group}>)" for group in GROUPS if f"<{group}>" not in found)
 
 
-def strict_iso(clock: bool = True, places: int = 9, zone: bool = False) -> str:
+def strict_iso(clock: bool = True, zone: bool = False) -> str:
     """Returns the pattern of the ISO stamps that DuckDB's own cast reads. A zone is required."""
     day = r"\d{4}-\d\d-\d\d"
-    time = rf"[ T](?:{_HOUR}):{_MINUTE}(?::{_MINUTE}(?:\.\d{{1,{places}}})?)?"
+    time = rf"[ T](?:{_HOUR}):{_MINUTE}(?::{_MINUTE}(?:\.\d{{1,9}})?)?"
     if zone:
         return f"{day}{time}(?:Z| UTC|{_OFFSET})"
     return f"{day}(?:{time})?" if clock else day
@@ -102,7 +104,7 @@ def matcher(name: str) -> Callable[[str], Match[str] | None]:
 
 def formats_of(text: str) -> list[str]:
     """Returns the formats that the text fits. Most texts are spared compiling all the patterns."""
-    start = rf" *(?:{_WEEKDAY},? +)?(?:\d+\.\d\d?\.\d+(?![.\d])|(?!\d+\.\d)(?:{_DATE}))"
+    start = rf" *(?:{_WEEKDAY},? +)?(?:\d+\.\d\d?\.\d+(?![.\d])|(?!\d+\.\d)(?:{DATE_LIKE}))"
     if not re.match(start, text):
         return []
     return [ISO] if matcher(ISO)(text) else [name for name in FORMATS if matcher(name)(text)]

@@ -14,13 +14,14 @@ from typing import Iterator
 
 from sshmr.worker.inputs import Split, SplitReader, limits
 from sshmr.worker.inputs.planned import opened
+from sshmr.worker.logs.stamps import date_of
 
-_MONTHS = b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
 _PRIORITY = rb"(?:<\d+>)?"
 _DAY = rb"[A-Z][a-z][a-z] +\d\d? |\d{4}-\d\d-\d\d"
 _LINES_OF_A_DAY = re.compile(rb"(?m)^%s(%s).*\n(?:%s\1.*\n)*" % (_PRIORITY, _DAY, _PRIORITY))
 _HOUR = re.compile(rb"\n%s((?:%s)[T ]?\d\d):" % (_PRIORITY, _DAY))
-_GRACE = timedelta(days=7)  # for clocks that are wrong, and times of change that were rounded
+_GRACE = timedelta(days=1)  # for a writer in another zone, or a time of change that was rounded
+_LEAP = timedelta(days=7)  # a longer step between lines may be a wrong clock's
 _DISORDER = timedelta(days=90)  # as where rotated logs were joined with the newest first
 
 
@@ -71,27 +72,29 @@ def _dates(days: list[bytes], modified: date) -> list[date | None]:
     boot. That is no sign that a year has passed.
     """
     dates: list[date | None] = []
-    latest, after, leapt_from = modified + _GRACE, modified, None
+    latest, after, leapt_from = modified + _LEAP, modified, None
     for day in reversed(days):
         found = _last_such(day, min(after + _DISORDER, latest))
-        if found and abs(after - found) > _GRACE:
+        if found and abs(after - found) > _LEAP:
             back = leapt_from and _last_such(day, leapt_from + timedelta(days=1))
-            if back and leapt_from and leapt_from - back <= _GRACE:
+            if back and leapt_from and leapt_from - back <= _LEAP:
                 found, leapt_from = back, None
             else:
                 leapt_from = after
         elif found and found.year != after.year:
             leapt_from = None  # the days since the leap have run through New Year, so it was real
-        dates.append(found)
+        # A line that would lie in the future goes back a year, and takes no others along.
+        dates.append(found and _last_such(day, min(found, modified + _GRACE)))
         after = min(found or after, latest)
     return dates[::-1]
 
 
 def _last_such(day: bytes, limit: date) -> date | None:
+    """Returns the last date with that month and day up to `limit`. One with a year is as it is."""
     for year in range(limit.year, limit.year - 9, -1):  # 29 February may be eight years back
         with suppress(ValueError):
             if day[:1].isdigit():
                 return date.fromisoformat(day.decode())
-            if (found := date(year, _MONTHS.index(day[:3]) + 1, int(day[3:]))) <= limit:
+            if (found := date_of(str(year).zfill(4), *day.decode().split())) <= limit:
                 return found
     return None

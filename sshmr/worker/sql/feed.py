@@ -111,11 +111,9 @@ class Feed:
         return self._open is not None
 
     def _records(self, reader: SplitReader) -> Iterator[bytes]:
-        reading = self._table["reading"]
+        cells, blocks = self._table["cells"], records.blocks(reader, self._table["reading"])
         if not self._is_csv:
-            return map(escape_line_block, records.text_blocks(reader, reading))
-        cells = self._table["cells"]
-        blocks = records.csv_blocks(reader, reading)
+            return (escape_line_block(block) for _, block in blocks)
         return (records.rearranged(block, names, cells) for names, block in blocks if block)
 
     def locate(self, row: int) -> tuple[SplitReader, int]:

@@ -2,6 +2,10 @@
 
 A `Profile` sums up the values seen so far. Profiles from different files and hosts merge into the
 profile of all their values. The maps hold every value to the same patterns.
+
+A profile also has examples of words and of amounts, which are numbers, durations, sizes and times.
+They tell how the values are written, and whether a column only looks like text, as 9, 100 and N/A
+do. That does not depend on how the values were spread over files.
 """
 
 from __future__ import annotations
@@ -9,12 +13,24 @@ from __future__ import annotations
 import re
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Callable, Collection, Iterable, NamedTuple, TypedDict
+from itertools import chain, filterfalse, islice
+from typing import Any, Callable, Collection, Iterable, Mapping, NamedTuple, TypedDict, TypeVar
 
 from sshmr.worker.logs import stamps
-from sshmr.worker.sql import lookalikes
+
+T = TypeVar("T")
 
 MOST_FIELDS = 200  # objects with more keys than this are maps, not records
+MOST_WORDS = 3  # with more different words than this, a column is text whatever else it has
+
+_GAP = r"(?i:n/?a|null|none|-*|\?|#[a-z/0]+[!?]?)"
+_NUMBER = r"(?:\d+(?:[.,' \xa0]\d{3})*(?:[.,]\d*)?|\.\d+)(?:[eE][-+]\d+)?"
+_UNIT = r"(?:[nuµμm]?s|m|min|h|d|[kKMGTP](?:i?B|i|b)?|B|bytes|sec|(?:second|minute|hour|day)s?)"
+_SIGN = "[-+(<>~\N{MINUS SIGN}]?[$€£]? ?"
+_SUFFIX = f" ?[-%$€£)]|(?: ?{_UNIT} ?{_NUMBER})* ?{_UNIT}"
+AMOUNT = f" *(?:{_SIGN}{_NUMBER}(?:{_SUFFIX})?|{stamps.TIME_LIKE}) *"
+_ZEROS = str.maketrans("123456789", "000000000")
+_LONGEST = 80  # of an amount
 
 
 class Spelling(TypedDict):
@@ -28,12 +44,13 @@ class Spelling(TypedDict):
 
 
 class Profile(TypedDict):
+    """What is known of the values of a column, or of a field inside it."""
+
     kinds: list[str]  # of JSON values: "text", "number", "boolean", "object" and "list"
     fits: list[str] | None  # the forms and stamp formats that hold every value; None: no value yet
-    traits: list[str]  # what some of the values have, as `_number_traits` and `_stamp_traits` say
-    scale: int  # the most digits after a number's point
-    digits: int  # and before it
-    examples: lookalikes.Examples
+    amounts: list[str]  # MOST_WORDS of them, and of each shape one with and one without a last 0
+    words: list[str]  # up to one more than MOST_WORDS
+    gaps: list[str]  # one text that stands for no value, such as N/A, if there is any
     fields: dict[str, Profile]  # a list's items are under ""
 
 
@@ -48,32 +65,17 @@ class Form(NamedTuple):
 
 def _is_exact_double(text: str) -> bool:
     """Whether the nearest double prints as the same number. Measurements have an exponent."""
-    text = text.strip()
+    text, value = text.strip(), float(text)
     if len(text) <= 15 or "e" in text.lower():
-        return abs(float(text)) != float("inf") or "n" in text.lower()
-    value = float(text)
-    return Decimal(text) in map(Decimal, (repr(value), f"{value:.15e}", f"{value:.16e}")) and (
-        abs(value) < 2**53
-    )
-
-
-def _is_date(text: str) -> object:
-    return stamps.date_of(*text.strip().split("-"))
-
-
-def _written(type_name: str, pattern: str, date_format: str) -> Form:
-    python = date_format.replace("%-", "%").replace("%g", "%f").replace("%n", "%f")
-    return Form(
-        type_name, pattern, date_format, lambda text: datetime.strptime(text.strip(), python)
-    )
+        return abs(value) != float("inf") or "n" in text.lower()
+    printed = (repr(value), f"{value:.15e}", f"{value:.16e}")
+    return Decimal(text) in map(Decimal, printed) and abs(value) < 2**53
 
 
 _WHOLE = r"-?(?:0|[1-9]\d*)"  # 007 and +4930 are codes
 _FIXED = r"(?:-?(?:0|[1-9]\d*)(?:\.\d*)?|[-+]?\.\d+|\+(?:0|[1-9]\d*)\.\d*)"
 _EXPONENT = r"(?:[eE][-+]\d+|e\d+)"
 _FLOAT = rf"{_FIXED}{_EXPONENT}?|{_WHOLE}\.\d+E\d+|[-+]?(?i:nan|inf|infinity)"  # 0E8 is a code
-# In a log, the version 3.10 is not 3.1, and 1234e56 is a commit.
-PADDED, BARE_EXPONENT = r"\.\d+0\b", r"(?:^|[ -])\d+e\d"
 
 # The first that fits is chosen.
 FORMS = {
@@ -82,168 +84,137 @@ FORMS = {
     "hugeint": Form("HUGEINT", r"-?(?:0|[1-9]\d{0,37})"),
     "double": Form("DOUBLE", _FLOAT, None, _is_exact_double),
     "decimal": Form("DECIMAL", _FIXED),
-    "date": Form("DATE", stamps.strict_iso(clock=False), None, _is_date),
     "time": Form("TIME", r"(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?"),
 }
 NUMBERS = ("bigint", "hugeint", "double", "decimal")
+_KINDS = {str: "text", bool: "boolean", dict: "object", list: "list"}  # the others are numbers
 
 
 def forms_for(spelling: Spelling) -> dict[str, Form]:
     """Returns the forms in the order of choice, which starts with the query's own formats."""
-    forms = dict(FORMS)
-    for type_name, given in (
-        ("DATE", spelling["date_format"]),
-        ("TIMESTAMP", spelling["timestamp_format"]),
-    ):
-        if given:
-            zoned = "TIMESTAMPTZ" if "%z" in given.lower() else type_name
-            forms = {f"given {type_name}": _written(zoned, ".*", given), **forms}
-    return forms
+    given = {"TIMESTAMP": spelling["timestamp_format"], "DATE": spelling["date_format"]}
+    return {**{f"given {k}": given_form(k, v) for k, v in given.items() if v}, **FORMS}
+
+
+def given_form(type_name: str, written: str) -> Form:
+    python = written.replace("%-", "%").replace("%g", "%f").replace("%n", "%f")
+    zoned = "TIMESTAMPTZ" if "%z" in written.lower() else type_name
+    return Form(zoned, ".*", written, lambda text: datetime.strptime(text.strip(), python))
+
+
+def plain_numbers(texts: Collection[str], spelling: Spelling) -> Collection[str]:
+    """Returns the texts without separators of thousands, and with a point before the fraction."""
+    thousands, point = spelling["thousands"], spelling["decimal_separator"]
+    if thousands:
+        texts = [text.replace(thousands, "") for text in texts]
+    return texts if point == "." else [text.replace(".", "?").replace(point, ".") for text in texts]
 
 
 def new_profile() -> Profile:
-    examples = lookalikes.Examples(amounts=[], words=[], gap=None)
-    return Profile(kinds=[], fits=None, traits=[], scale=0, digits=0, examples=examples, fields={})
+    return Profile(kinds=[], fits=None, amounts=[], words=[], gaps=[], fields={})
 
 
-class Profiler:
-    """Adds values to profiles."""
-
-    def __init__(self, spelling: Spelling) -> None:
-        self._spelling, self._forms = spelling, forms_for(spelling)
-
-    def texts(self, profile: Profile, values: Iterable[str]) -> None:
-        if profile["fits"] != [] or len(profile["examples"]["words"]) <= lookalikes.MOST_WORDS:
-            self._narrow(profile, set(values).difference(self._spelling["nulls"]), self._forms)
-
-    def json_values(self, profile: Profile, values: Iterable[Any]) -> None:
-        by_type: dict[type, list[Any]] = {}
-        for value in values:
-            by_type.setdefault(type(value), []).append(value)
-        for value_type, some in by_type.items():
-            if value_type in _KINDS and _KINDS[value_type] not in profile["kinds"]:
-                profile["kinds"].append(_KINDS[value_type])
-            if value_type is str:  # "1" is not 1
-                self._narrow(
-                    profile, set(some), [n for n in self._forms if n not in _NOT_IN_QUOTES]
-                )
-            elif value_type in (int, float):
-                self._narrow(profile, set(map(repr, some)), NUMBERS)
-            elif value_type is list:
-                items = profile["fields"].setdefault("", new_profile())
-                self.json_values(items, (item for value in some for item in value))
-            elif value_type is dict:
-                self.objects(profile, some, None, MOST_FIELDS)
-
-    def objects(
-        self, profile: Profile, objects: list[Any], wanted: Collection[str] | None, most: int
-    ) -> None:
-        """Of a key that is not `wanted`, only the name is kept."""
-        columns: dict[str, list[Any]] = {}
-        for one in objects:
-            for key, value in one.items():
-                columns.setdefault(key, []).append(value)
-        for key, values in columns.items():
-            if key in profile["fields"] or len(profile["fields"]) <= most:
-                field = profile["fields"].setdefault(key, new_profile())
-                if wanted is None or key.lower() in wanted:
-                    self.json_values(field, values)
-
-    def _narrow(self, profile: Profile, values: set[str], allowed: Collection[str]) -> None:
-        if not values:
-            return
-        numbers = self._as_plain_numbers(values)
-        earlier = profile["fits"]
-        fits = [
-            name
-            for name in (allowed if earlier is None else earlier)
-            if name in allowed
-            and _all_fit(self._forms[name], numbers if name in NUMBERS else values)
-        ]
-        if "decimal" in fits:
-            parts = [text.strip(" +-").partition(".") for text in numbers]
-            profile["digits"] = max(profile["digits"], *(len(whole) for whole, _, _ in parts))
-            profile["scale"] = max(profile["scale"], *(len(fraction) for _, _, fraction in parts))
-        traits = _number_traits(numbers) if {"double", "decimal"}.intersection(fits) else set()
-        for name in stamps.formats_of(next(iter(values))) if earlier is None else earlier:
-            if name in stamps.FORMATS and (found := _stamp_traits(name, values)):
-                fits.append(name)
-                traits |= found
-        profile["fits"], profile["traits"] = fits, sorted(traits.union(profile["traits"]))
-        is_amount = fits and "boolean" not in fits
-        (lookalikes.add_amounts if is_amount else lookalikes.add_texts)(profile["examples"], values)
-
-    def _as_plain_numbers(self, values: set[str]) -> set[str]:
-        thousands, point = self._spelling["thousands"], self._spelling["decimal_separator"]
-        if thousands:
-            values = {value.replace(thousands, "") for value in values}
-        if point != ".":
-            values = {value.replace(".", "?").replace(point, ".") for value in values}
-        return values
+def merged(profiles: Collection[Profile]) -> Profile:
+    """Returns the profile of all their values together."""
+    whole = new_profile()
+    for profile in profiles:
+        whole["kinds"] += [kind for kind in profile["kinds"] if kind not in whole["kinds"]]
+        if (fits := profile["fits"]) is not None:
+            earlier = whole["fits"]
+            whole["fits"] = fits if earlier is None else [name for name in earlier if name in fits]
+        _add_examples(whole, profile["amounts"], profile["words"], profile["gaps"])
+    whole["fields"] = merged_fields(profile["fields"] for profile in profiles)
+    return whole
 
 
-_KINDS = {
-    str: "text",
-    int: "number",
-    float: "number",
-    bool: "boolean",
-    dict: "object",
-    list: "list",
-}
-_NOT_IN_QUOTES = ("boolean", *NUMBERS)
+def merged_fields(parts: Iterable[Mapping[str, Profile]]) -> dict[str, Profile]:
+    found = by_key(entry for fields in parts for entry in fields.items())
+    return {key: merged(profiles) for key, profiles in found.items()}
 
 
-def _all_fit(form: Form, values: Collection[str]) -> bool:
-    if not all(map(re.compile(f" *(?:{form.pattern}) *", re.ASCII).fullmatch, values)):
-        return False
+def by_key(pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+    """Returns the values of each key, in the order in which the keys first appear."""
+    values: dict[str, list[T]] = {}
+    for key, value in pairs:
+        values.setdefault(key, []).append(value)
+    return values
+
+
+def add_texts(profile: Profile, texts: Iterable[str], spelling: Spelling) -> None:
+    """Adds cells of a CSV or a log, which may stand for a value of any type."""
+    if profile["fits"] != [] or len(profile["words"]) <= MOST_WORDS:
+        _narrow(profile, set(texts).difference(spelling["nulls"]), spelling)
+
+
+def add_json(profile: Profile, values: Iterable[Any], spelling: Spelling) -> None:
+    """Adds what `json.loads` gave. The values of keys past MOST_FIELDS all share one profile."""
+    fields = profile["fields"]
+    kinded = ((_KINDS.get(type(value), "number"), value) for value in values if value is not None)
+    for kind, some in by_key(kinded).items():
+        if kind not in profile["kinds"]:
+            profile["kinds"].append(kind)
+        if kind == "text":  # "1" is not 1
+            _narrow(profile, set(some), spelling, "boolean", *NUMBERS)
+        elif kind == "number":
+            _narrow(profile, set(map(repr, some)), spelling, "given DATE", "given TIMESTAMP")
+        elif kind == "list":
+            add_json(fields.setdefault("", new_profile()), chain.from_iterable(some), spelling)
+        elif kind == "object":
+            rest = []
+            for key, items in by_key(chain.from_iterable(map(dict.items, some))).items():
+                if key in fields or len(fields) <= MOST_FIELDS:
+                    add_json(fields.setdefault(key, new_profile()), items, spelling)
+                else:
+                    rest += items
+            if rest:
+                add_json(next(iter(fields.values())), rest, spelling)
+
+
+def _narrow(profile: Profile, texts: set[str], spelling: Spelling, *ruled_out: str) -> None:
+    """Drops the forms and formats that one of the texts does not fit, and keeps examples."""
+    if not texts:
+        return
+    forms, numbers, fits = forms_for(spelling), plain_numbers(texts, spelling), profile["fits"]
+    if fits is None:
+        fits = [*forms, *stamps.formats_of(next(iter(texts)))]
+    profile["fits"] = fits = [
+        name
+        for name in fits
+        if name not in ruled_out and _all_fit(name, forms, numbers if name in NUMBERS else texts)
+    ]
+    if fits and "boolean" not in fits:
+        _add_examples(profile, texts, (), ())
+    elif len(profile["words"]) <= MOST_WORDS:
+        is_gap, is_amount = (re.compile(pattern, re.ASCII).fullmatch for pattern in (_GAP, AMOUNT))
+        others = (text for text in texts if len(text) > _LONGEST or not is_amount(text))
+        words = list(islice(filterfalse(is_gap, others), MOST_WORDS + 1))
+        rest = texts.difference(words) if len(words) <= MOST_WORDS else ()  # or they do not matter
+        _add_examples(profile, filterfalse(is_gap, rest), words, filter(is_gap, rest))
+
+
+def _add_examples(
+    profile: Profile, amounts: Iterable[str], words: Iterable[str], gaps: Iterable[str]
+) -> None:
+    """Adds those that tell something new."""
+    amounts = sorted({*profile["amounts"], *amounts})
+    shapes = shape(re.sub("0(?= *\n)", "z", "\n".join([*amounts, ""]))).split("\n")
+    profile["amounts"] = sorted({*amounts[:MOST_WORDS], *dict(zip(shapes, amounts)).values()})
+    profile["words"] = sorted({*profile["words"], *words})[: MOST_WORDS + 1]
+    profile["gaps"] = sorted({*profile["gaps"], *gaps})[:1]
+
+
+def shape(text: str) -> str:
+    """Returns the text with 0 for each digit."""
+    return text.translate(_ZEROS)
+
+
+def _all_fit(name: str, forms: Mapping[str, Form], texts: Collection[str]) -> bool:
+    """Whether the form or the stamp format of that name holds every text."""
     try:
-        return form.holds is None or all(map(form.holds, values))
+        if form := forms.get(name):
+            matches = re.compile(f" *(?:{form.pattern}) *", re.ASCII).fullmatch
+            return all(map(matches, texts)) and (not form.holds or all(map(form.holds, texts)))
+        days = {m and m.group("year", "month", "day") for m in map(stamps.matcher(name), texts)}
+        return all(day and stamps.date_of(*day) for day in days)
     except ValueError:
         return False
-
-
-def _number_traits(numbers: Collection[str]) -> set[str]:
-    """Returns how many places the numbers have, and PADDED or BARE_EXPONENT if any matches."""
-    text = " ".join(numbers)
-    traits = {f"places {count}" for count in set(map(len, re.findall(r"\.(\d+)", text)))}
-    return traits | {trait for trait in (PADDED, BARE_EXPONENT) if re.search(trait, text)}
-
-
-def _stamp_traits(name: str, values: Collection[str]) -> set[str]:
-    """Returns what decides the type of stamps in this format, or nothing if any does not fit."""
-    match = stamps.matcher(name)
-    if not match(next(iter(values))) or not all(found := list(map(match, values))):
-        return set()
-    try:
-        days = [
-            stamps.date_of(*day) for day in {m.group("year", "month", "day") for m in found if m}
-        ]
-    except ValueError:
-        return set()
-    traits = set() if all(1677 < day.year < 2262 for day in days) else {"far"}
-    # Stamps that differ only in their digits have the same traits.
-    shapes = lookalikes.shape("\n".join(values)).split("\n")
-    for one in filter(None, dict(zip(shapes, found)).values()):
-        is_zoned = bool(one["offset"] or one["zone"])
-        has = {
-            "zone" if is_zoned else "no zone": True,
-            "clock": one["hour"],
-            "nanoseconds": len(one["fraction"] or "") > 6,
-            "not strict": not re.fullmatch(stamps.strict_iso(zone=is_zoned), one[0].strip()),
-        }
-        traits.update(filter(has.get, has))
-    return traits
-
-
-def merge(into: Profile, other: Profile) -> None:
-    into["kinds"] += [kind for kind in other["kinds"] if kind not in into["kinds"]]
-    if into["fits"] is None:
-        into["fits"] = other["fits"]
-    elif other["fits"] is not None:
-        into["fits"] = [name for name in into["fits"] if name in other["fits"]]
-    into["scale"] = max(into["scale"], other["scale"])
-    into["digits"] = max(into["digits"], other["digits"])
-    into["traits"] = sorted({*into["traits"], *other["traits"]})
-    lookalikes.merge_examples(into["examples"], other["examples"])
-    for key, field in other["fields"].items():
-        merge(into["fields"].setdefault(key, new_profile()), field)

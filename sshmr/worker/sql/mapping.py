@@ -104,11 +104,9 @@ class MapTask:
             return ""
         with open(os.path.join(self._folder, "files.json"), "w", encoding="ascii") as listing:
             for reader, host in zip(self.readers, hosts):
-                file = reader.split["file"]
-                path = os.fsencode(file["path"]).decode("utf-8", "backslashreplace")
-                entry = {"path": path, "host": host, "modified": file["mtime_ns"] // 1000}
-                print(json.dumps(entry), file=listing)
-        columns = "{path: 'VARCHAR', host: 'VARCHAR', modified: 'BIGINT'}"
+                path = os.fsencode(reader.split["file"]["path"]).decode("utf-8", "backslashreplace")
+                print(json.dumps({"path": path, "host": host}), file=listing)
+        columns = "{path: 'VARCHAR', host: 'VARCHAR'}"
         files = f"read_json('files.json', columns = {columns}, maximum_object_size = 100000)"
         return "".join(
             f"SET VARIABLE {variable} = (SELECT list({value}) FROM {files});\n"

@@ -36,7 +36,7 @@ class Check(TypedDict):
 class TableScan(TypedDict):
     reading: Reading
     cells: list[str]  # a CSV's columns as DuckDB gets them; for Parquet, a typed NULL for each
-    per_file: dict[str, str]  # variables: lists of an expression over `path`, `host`, `modified`
+    per_file: dict[str, str]  # variables: lists of an expression over `path` and `host`
     parse: str  # PARSED, from RAW
     checks: list[Check]  # by the value of `_problem`
     items: str  # the select list that gives the table from PARSED

@@ -9,81 +9,82 @@ import codecs
 import itertools
 import json
 import re
-from typing import Iterator, Sequence
+from functools import partial
+from typing import Generator, Iterator, Sequence
 
-from sshmr.worker.inputs import SplitReader, limits
+from sshmr.worker.inputs import Split, SplitReader, limits
 from sshmr.worker.inputs.formats.json_lines import finished_lines
 from sshmr.worker.inputs.formats.lines import TextFormat
 from sshmr.worker.inputs.formats.tables import Csv
 from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.inputs.planned import opened
 from sshmr.worker.logs.access_layout import with_layout_checked
 from sshmr.worker.logs.years import with_years
+from sshmr.worker.shuffle.runs import count_lines
 from sshmr.worker.sql.model import Reading
 
 _JSON_SPACE = re.compile(r"\s*")
+# A document is an array of objects, or has objects that span lines. The first line of a log may be
+# cut short too, but then its second is whole.
+_NO_WHOLE_LINE = rb"(?!\{.*\}[ \t\r]*$)"
+_SPANNING = rb"%s\{.*\n\s*%s\S" % (_NO_WHOLE_LINE, _NO_WHOLE_LINE)
+_JSON_DOCUMENT = re.compile(rb"(?m)(?:%s)?\s*(?:\[\s*[{\]]|%s)" % (codecs.BOM_UTF8, _SPANNING))
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
 _LOG_STEPS = {"access": with_layout_checked, "syslog": with_years}
 
 
-def text_blocks(reader: SplitReader, reading: Reading) -> Iterator[bytes]:
-    """For every kind but CSV and Parquet. A byte that is not UTF-8 becomes \\xff, say."""
-    if reading["kind"] == "json":
-        return reader.read(_json_values)
-    blocks = map(_as_valid_utf8, reader.blocks())
-    return _LOG_STEPS[kind](reader, blocks) if (kind := reading["kind"]) in _LOG_STEPS else blocks
+def blocks(reader: SplitReader, reading: Reading) -> Generator[tuple[list[str], bytes], None, None]:
+    """Yields blocks of records, each with the names of its cells if it is of a CSV.
+
+    A CSV without rows gives one empty block. In other text, a byte that is not UTF-8 becomes \\xff.
+    """
+    kind = reading["kind"]
+    if kind == "csv":
+        yield from reader.read(partial(_csv_rows, reading["names"] or ()))
+    elif kind == "json":
+        yield from (([], _as_utf8(block, "\\\\")) for block in reader.read(_json_values))
+    else:
+        texts = (_as_utf8(block, "\\") for block in reader.blocks())
+        for block in _LOG_STEPS[kind](reader, texts) if kind in _LOG_STEPS else texts:
+            yield [], block
 
 
-def _as_valid_utf8(block: bytes) -> bytes:
-    return block if block.isascii() else block.decode("utf-8", "backslashreplace").encode()
-
-
-def is_json_document(head: bytes) -> bool:
-    """Whether a file that starts so is an array, or has values that span lines."""
-    head = head[len(codecs.BOM_UTF8) :] if head.startswith(codecs.BOM_UTF8) else head
-    first, _, rest = head.lstrip().partition(b"\n")
-    if first.startswith(b"["):
-        return not _is_json(first) or not rest.strip()
-    # The first line of a log may be cut short, but then the second is whole.
-    second = rest.lstrip().partition(b"\n")[0]
-    is_whole = _is_json(first) or (second.startswith(b"{") and _is_json(second))
-    return first.startswith(b"{") and bool(rest) and not is_whole and not first.endswith(b"}")
-
-
-def _is_json(line: bytes) -> bool:
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _json_values(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    from sshmr.worker.shuffle.runs import count_lines
-
-    assert isinstance(reader.format, TextFormat)
-    if reader.split["start"] == 0:
-        head = list(itertools.islice(chunks, 1))
-        chunks = itertools.chain(head, chunks)
-        if head and reader.format.codec == "utf-8" and is_json_document(head[0]):
-            yield from _json_document(reader, chunks)
-            return
-    for block in finished_lines(reader, chunks):
-        reader.advance_lines(count_lines(block))
-        yield _as_valid_json_text(block)
-
-
-def _as_valid_json_text(block: bytes) -> bytes:
+def _as_utf8(block: bytes, backslash: str) -> bytes:
+    """Writes each byte that is not UTF-8 as an escape, with the format's own `backslash`."""
     if block.isascii():
         return block
     try:
         block.decode()
     except UnicodeDecodeError:
         text = block.decode("utf-8", "surrogateescape")
-        return re.sub("[\udc80-\udcff]", lambda m: f"\\\\x{ord(m[0]) - 0xDC00:02x}", text).encode()
+        return _BAD_BYTE.sub(lambda m: f"{backslash}x{ord(m[0]) - 0xDC00:02x}", text).encode()
     return block
 
 
+def starts_json_document(split: Split) -> bool:
+    """Whether the split starts a file that could be cut, were it not one JSON document."""
+    if split["start"] or not split["file"]["splittable"]:
+        return False
+    with opened(split["file"]) as file:
+        return bool(_JSON_DOCUMENT.match(file.at(0, limits.BLOCK_BYTES)))
+
+
+def _json_values(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Yields blocks with one value on each line, whichever layout the file has."""
+    assert isinstance(reader.format, TextFormat)
+    if reader.split["start"] == 0:
+        head = list(itertools.islice(chunks, 1))
+        chunks = itertools.chain(head, chunks)
+        if head and reader.format.codec == "utf-8" and _JSON_DOCUMENT.match(head[0]):
+            yield from _json_document(reader, chunks)
+            return
+    for block in finished_lines(reader, chunks):
+        reader.advance_lines(count_lines(block))
+        yield block
+
+
 def _json_document(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Each item of an array at the top, or each value there, in bounded memory."""
+    """Yields the items of an array at the top, or the values there, in bounded memory."""
     decode = json.JSONDecoder().raw_decode
     decoder = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
     text, line, tried = "", 1, 0
@@ -109,16 +110,11 @@ def _json_document(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[byt
                 end = decode(text, start)[1] if expected != "," else None
             except (ValueError, RecursionError):
                 end = None
-            if (
-                chunk
-                and (end is None or end == len(text))
-                and len(text) - start < limits.LINE_BYTES
-            ):
-                break
+            if chunk and end in (None, len(text)) and len(text) - start < limits.LINE_BYTES:
+                break  # the next chunk may complete it
             if end is None:
-                raise Malformed(
-                    f"the text is not JSON: {text[start : start + 60]!r}", "repair the file", line
-                )
+                found = text[start : start + 60]
+                raise Malformed(f"the text is not JSON: {found!r}", "repair the file", line)
             values.append(text[start:end].replace("\n", " ").replace("\r", " "))
             lines.append(line)
             line += text.count("\n", start, end)
@@ -127,34 +123,27 @@ def _json_document(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[byt
         tried = len(text)
         if values:
             reader.advance(lines)
-            yield _as_valid_json_text("\n".join([*values, ""]).encode("utf-8", "surrogateescape"))
+            yield "\n".join([*values, ""]).encode("utf-8", "surrogateescape")
     if expected != "[":
         raise Malformed("the JSON array is never closed", "check that the file is whole", line)
 
 
-def csv_blocks(reader: SplitReader, reading: Reading) -> Iterator[tuple[list[str], bytes]]:
-    """Each block with the names of its cells. A file without rows gives one empty block."""
-    last: Sequence[str] | None = None
-    names: list[str] = []
-    for header, block in reader.read(_csv_rows):
-        if header != last:
-            last, names = header, column_names(header, reading["names"] or ())
-        yield names, block
-
-
-def _csv_rows(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[tuple[list[str], bytes]]:
+def _csv_rows(
+    given: Sequence[str], reader: SplitReader, chunks: Iterator[bytes]
+) -> Iterator[tuple[list[str], bytes]]:
     assert isinstance(reader.format, Csv)
     chunks, ahead = itertools.tee(chunks)
     lookahead = SplitReader(reader.split, reader.format.options)
     (layout,) = reader.format.layout(lookahead, ahead)
     del ahead  # or tee would keep all that follows
-    yield layout.columns, b""
+    names = column_names(layout.columns, given)
+    yield names, b""
     for rows in reader.format.rows(reader, chunks):
-        yield layout.columns, rows.as_tab_separated()
+        yield names, rows.as_tab_separated()
 
 
 def column_names(header: Sequence[str], given: Sequence[str] = ()) -> list[str]:
-    """As DuckDB names them: column3 for one without a name, and id_1 for a second id."""
+    """Names columns as DuckDB does: column3 for one without a name, and id_1 for a second id."""
     names: dict[str, str] = {}
     digits = len(str(len(header) - 1))
     for index, written in enumerate([*given[: len(header)], *header[len(given) :]]):
@@ -166,7 +155,7 @@ def column_names(header: Sequence[str], given: Sequence[str] = ()) -> list[str]:
 
 
 def rearranged(block: bytes, names: Sequence[str], wanted: Sequence[str]) -> bytes:
-    """The rows with the `wanted` cells, which are empty where this file lacks the column."""
+    """Returns the rows with the `wanted` cells. One is empty if this file lacks its column."""
     have, want = [name.lower() for name in names], [name.lower() for name in wanted]
     if have == want[: len(have)]:
         missing = len(want) - len(have)

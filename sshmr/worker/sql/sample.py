@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import json
-import time
+import re
 from contextlib import closing, suppress
-from typing import Any, Callable, Iterator, Sequence, TypedDict
+from itertools import chain
+from typing import Any, Callable, Iterable, Iterator, Sequence, TypedDict
 
 from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import Split, SplitReader, limits
-from sshmr.worker.inputs.planned import opened
-from sshmr.worker.logs import logfmt
+from sshmr.worker.logs.stamps import SHORT_DATE
+from sshmr.worker.logs.zone import Zone, local_zone
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.sql import engine, feed, parquet, records
-from sshmr.worker.sql.inference import Profile, Profiler, Spelling, new_profile
+from sshmr.worker.sql.inference import Profile, Spelling, add_json, add_texts, by_key, new_profile
 from sshmr.worker.sql.model import RAW, Reading
 
 LEAST_BYTES = 16 << 10  # of each file
 MOST_COLUMNS = 10_000
-ZONE_PROBES = range(1_300_000_000, 2_100_000_000, 6 * 24 * 3600)  # from 2011 to 2036
 
 
 class SampleSpec(TypedDict):
@@ -28,16 +28,18 @@ class SampleSpec(TypedDict):
     spelling: Spelling
     wanted: list[str] | None  # in lower case, the columns whose types matter; None: all
     budget: int | None  # bytes for all the files; None: every record
-    cells: str  # for read_regex: the query that gives the groups' texts from RAW
+    cells: str  # for logs: the query over RAW that gives each column's `name` and `texts`
     tolerant: bool  # a file that cannot be read is left for its map to report
 
 
 class Sample(TypedDict):
-    profile: Profile  # its fields are the columns
+    """What one host found out."""
+
+    columns: dict[str, Profile]
     whole: bool  # every record was seen
     uncut: list[int]  # the splits whose files must be read whole, such as a JSON array
     parquet: list[dict[str, str]]  # each split's columns, with their types
-    zone: int  # a checksum of the host's offsets from UTC
+    zone: Zone
 
 
 def sample(
@@ -47,17 +49,33 @@ def sample(
     memory: int,
     on_progress: Callable[[], None] = lambda: None,
 ) -> Sample:
-    sampler = _Sampler(spec, folder, memory, on_progress)
-    if spec["reading"]["kind"] == "parquet":
-        schemas = parquet.describe(splits, folder, memory, spec["tolerant"])
-        sampler.result["parquet"] = schemas
-        sampler.result["uncut"] = [n for n, one in enumerate(schemas) if parquet.hides_rows(one)]
-    else:
-        sampler.take_all(splits)
-    return sampler.result
+    """Reads the splits, or their starts. Of a table with fixed columns it needs only the zone."""
+    found = Sample(columns={}, whole=True, uncut=[], parquet=[], zone=local_zone())
+    kind, wanted, profiles = spec["reading"]["kind"], spec["wanted"], found["columns"]
+    blocks = _sampled_blocks(spec, splits, found, on_progress)
+    columns: Iterable[tuple[str, Sequence[Any]]] = ()
+    if kind == "parquet":
+        found["parquet"] = parquet.describe(splits, folder, memory, spec["tolerant"])
+        found["uncut"] = [n for n, one in enumerate(found["parquet"]) if parquet.hides_rows(one)]
+    elif kind == "csv":
+        columns = chain.from_iterable(_csv_columns(names, block) for names, block in blocks)
+    elif kind == "json":
+        columns = chain.from_iterable(_json_columns(block) for _, block in blocks)
+    elif spec["cells"]:
+        columns = _log_columns(spec["cells"], (block for _, block in blocks), folder, memory)
+    add = add_json if kind == "json" else add_texts
+    for name, values in columns:
+        if name in profiles or len(profiles) < MOST_COLUMNS:
+            profile = profiles.setdefault(name, new_profile())
+            # In a CSV, any column of dates may show the order of day and month for the others.
+            has_dates = kind == "csv" and re.match(SHORT_DATE, next(filter(None, values), ""))
+            if wanted is None or name.lower() in wanted or has_dates:
+                add(profile, values, spec["spelling"])
+    return found
 
 
 def sample_on_host(context: Context, name: str, spec: SampleSpec, splits: list[Split]) -> Sample:
+    """Runs `sample` in a task folder of that name."""
     from sshmr.worker.task.environment import task_folder
 
     def on_progress() -> None:
@@ -67,107 +85,55 @@ def sample_on_host(context: Context, name: str, spec: SampleSpec, splits: list[S
         return sample(spec, splits, context.scratch, context.job["memory"], on_progress)
 
 
-class _Sampler:
-    def __init__(
-        self, spec: SampleSpec, folder: str, memory: int, on_progress: Callable[[], None]
-    ) -> None:
-        self._on_progress = on_progress
-        self._spec, self._folder, self._memory = spec, folder, memory
-        self._reading, self._profiler = spec["reading"], Profiler(spec["spelling"])
-        zone = sum(time.localtime(probe).tm_gmtoff * probe for probe in ZONE_PROBES)
-        self.result = Sample(profile=new_profile(), whole=True, uncut=[], parquet=[], zone=zone)
-        self._fields = self.result["profile"]["fields"]
-        self._lines: list[bytes] = []  # for read_regex
-
-    def take_all(self, splits: Sequence[Split]) -> None:
-        left = self._spec["budget"]
-        for index, split in enumerate(splits):
-            # What small files leave over goes to the later ones.
-            share = None if left is None else max(LEAST_BYTES, left // (len(splits) - index))
-            try:
-                taken = self._take(index, split, share)
-            except BadInput:
-                if not self._spec["tolerant"]:
-                    raise
-            else:
-                left = None if left is None else left - taken
-        self._match_lines()
-
-    def _take(self, index: int, split: Split, share: int | None) -> int:
-        reader = SplitReader(split, self._reading["format"])
-        blocks: Iterator[tuple[list[str], bytes]]
-        if self._reading["kind"] == "csv":
-            blocks = records.csv_blocks(reader, self._reading)
-        else:
-            blocks = (([], block) for block in records.text_blocks(reader, self._reading))
-        if self._reading["kind"] == "json" and split["file"]["splittable"] and not split["start"]:
-            with opened(split["file"]) as file:
-                if records.is_json_document(file.at(0, limits.BLOCK_BYTES)):
-                    self.result["uncut"].append(index)
-        taken = 0
-        with closing(blocks):  # type: ignore[type-var]
+def _sampled_blocks(
+    spec: SampleSpec, splits: Sequence[Split], found: Sample, on_progress: Callable[[], None]
+) -> Iterator[tuple[list[str], bytes]]:
+    """Yields each split's share of the budget, and notes in `found` what that leaves out."""
+    left, reading = spec["budget"], spec["reading"]
+    for index, split in enumerate(splits):
+        # What small files leave over goes to the later ones.
+        share = None if left is None else max(LEAST_BYTES, left // (len(splits) - index))
+        taken, blocks = 0, records.blocks(SplitReader(split, reading["format"]), reading)
+        with suppress(*([BadInput] if spec["tolerant"] else [])), closing(blocks):
+            if reading["kind"] == "json" and records.starts_json_document(split):
+                found["uncut"].append(index)
             for names, block in blocks:
-                end = len(block)
-                if share is not None and taken + end > share:
-                    end = block.find(b"\n", share - taken) + 1
-                self._observe(names, block[:end])
-                self._on_progress()
-                taken += end
-                if end < len(block) or (share is not None and taken > share):
-                    self.result["whole"] = False
+                if share is not None and taken + len(block) > share:
+                    block = block[: block.find(b"\n", share - taken) + 1]
+                yield names, block
+                on_progress()
+                taken += len(block)
+                if share is not None and taken > share:
+                    found["whole"] = False
                     break
-        return taken
+        left = None if left is None else left - taken
 
-    def _field(self, name: str) -> Profile | None:
-        """None for a column whose type does not matter."""
-        wanted = self._spec["wanted"]
-        if name not in self._fields and len(self._fields) >= MOST_COLUMNS:
-            return None
-        field = self._fields.setdefault(name, new_profile())
-        return field if wanted is None or name.lower() in wanted else None
 
-    def _observe(self, names: list[str], block: bytes) -> None:
-        kind = self._reading["kind"]
-        if kind == "csv":
-            cells = block.decode().replace("\n", "\t").split("\t")[:-1]
-            for index, name in enumerate(names):
-                if field := self._field(name):
-                    self._profiler.texts(field, cells[index :: len(names)])
-        elif kind == "json":
-            self._observe_json(block)
-        elif kind == "logfmt":
-            self._observe_logfmt(block)
-        else:
-            self._lines.append(block)
-            if sum(map(len, self._lines)) > 8 * limits.MIB:
-                self._match_lines()
+def _csv_columns(names: Sequence[str], block: bytes) -> Iterator[tuple[str, list[str]]]:
+    cells = block.decode().replace("\n", "\t").split("\t")[:-1]
+    return ((name, cells[index :: len(names)]) for index, name in enumerate(names))
 
-    def _observe_json(self, block: bytes) -> None:
-        values: list[Any] = []
-        for line in block.decode().split("\n"):
-            with suppress(ValueError, RecursionError):  # its map reports it
-                values.append(json.loads(line))
-        profile = self.result["profile"]
-        objects = [value for value in values if isinstance(value, dict)]
-        self._profiler.objects(profile, objects, self._spec["wanted"], MOST_COLUMNS)
-        for kind, count in (("object", len(objects)), ("list", len(values) - len(objects))):
-            if count and kind not in profile["kinds"]:
-                profile["kinds"].append(kind)
 
-    def _observe_logfmt(self, block: bytes) -> None:
-        for key, values in logfmt.values_by_key(block).items():
-            if field := self._field(key):
-                self._profiler.texts(field, values)
+def _json_columns(block: bytes) -> Iterable[tuple[str, list[object]]]:
+    """Returns each key's values. A line that is no object is left for its map to report."""
+    pairs: list[tuple[str, object]] = []
+    for line in block.decode().split("\n"):
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(line), dict):
+                pairs += value.items()
+    return by_key(pairs).items()
 
-    def _match_lines(self) -> None:
-        """Only DuckDB knows what the query's pattern means."""
-        if not self._lines:
-            return
-        longest = max(map(len, self._lines))
-        script = f"WITH {RAW} AS ({feed.raw_sql(None, False, longest)}) {self._spec['cells']};"
-        blocks = [feed.FIRST_LINE, *map(feed.escape_line_block, self._lines)]
-        for row in engine.run(script, self._folder, self._memory + 4 * longest, blocks):
-            for name, values in row.items():
-                if field := self._field(name):
-                    self._profiler.texts(field, values or ())
-        self._lines = []
+
+def _log_columns(
+    query: str, blocks: Iterator[bytes], folder: str, memory: int
+) -> Iterator[tuple[str, list[str]]]:
+    """Has DuckDB take the lines apart as the maps will, some MiB at a time."""
+    for first in blocks:
+        batch = [first]
+        while sum(map(len, batch)) < 8 * limits.MIB and (block := next(blocks, None)):
+            batch.append(block)
+        longest = max(map(len, batch))
+        script = f"WITH {RAW} AS ({feed.raw_sql(None, False, longest)}) {query};"
+        stdin = [feed.FIRST_LINE, *map(feed.escape_line_block, batch)]
+        for row in engine.run(script, folder, memory + 4 * longest, stdin):
+            yield row["name"], row["texts"] or []

@@ -6,13 +6,10 @@ A client chooses the user, the request and the headers, but the server escapes e
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import InputTable, Parse
-from sshmr.query.tables.logs.fields import OTHER_FORMAT, TIME, decode_escapes, extract_groups
-from sshmr.worker.sql.model import Reading
-from sshmr.worker.sql.sample import Sample
+from sshmr.query.tables.logs.fields import OTHER_FORMAT, columns, decode_escapes, extract_groups
 
 # Tests on the words cost a third of what a pattern does.
 _USUAL = """strlen(word[4]) = 21 AND starts_with(word[4], '[')
@@ -32,21 +29,13 @@ _REQUEST = r"^([^ ]+) +(.*?) *(?: (HTTP/[^ ]+) *)?$"
 _OTHERS = r'((?: (?:(?:\\.|[^ "\\])+(?:"(?:\\.|[^"\\])*")?)?)*?)'  # as 0.3 or rt="0.3"
 _FIELD = rf'{_OTHERS}\s"{_QUOTED}(?:"|$)'  # a line that was cut short lacks its last quote
 _TAIL = rf'^(?:{_FIELD}(?:{_FIELD})?)?(\s.*|[^"]*)$'
-_TAIL_COLUMNS = {"referrer", "agent", "rest"}
+_NAMES = "client user time method url protocol status bytes referrer agent rest"
 
 
 class AccessLogTable(InputTable):
-    needs_sample = False
-
-    @property
-    def reading(self) -> Reading:
-        needs_tail = any(column.name in _TAIL_COLUMNS for column in self.used)
-        return {**super().reading, "kind": "access" if needs_tail else self.kind}
-
-    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        types = {"time": TIME, "status": "INTEGER", "bytes": "BIGINT"}
-        names = "client user time method url protocol status bytes referrer agent rest"
-        return [Column(column, types.get(column, "VARCHAR")) for column in names.split()]
+    kind = "access"
+    fixed_columns = columns(_NAMES, time="TIMESTAMPTZ", status="INTEGER", bytes="BIGINT")
+    costly_columns = ("referrer", "agent", "rest")
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         parse.skip_blank_lines()
@@ -71,7 +60,7 @@ class AccessLogTable(InputTable):
             "bytes": ("size", "TRY_CAST(g.bytes AS BIGINT)"),
         }
         values = {c: f"CASE WHEN usual THEN {a} ELSE {b} END" for c, (a, b) in texts.items()}
-        if not _TAIL_COLUMNS.isdisjoint(used):
+        if not set(used).isdisjoint(self.costly_columns):
             values.update(_tail(parse))
         parse.add(**{f"{column}_text": values[column] for column in used})
         parse.values.update({column: _value(column, f"{column}_text") for column in used})
@@ -93,7 +82,7 @@ def _value(column: str, text: str) -> str:
 
 
 def _tail(parse: Parse) -> dict[str, str]:
-    """The referrer and the agent are the first two quoted fields, and `rest` has the others."""
+    """Returns the first two quoted fields as the referrer and agent, and the others as `rest`."""
     parse.add(quoted="string_split(line, '\"')")
     parse.add(
         simple="usual AND len(quoted) = 7 AND quoted[5] = ' ' AND quoted[7] = '' "

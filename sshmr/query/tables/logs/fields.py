@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sshmr.query.binder import Column
 from sshmr.worker.sql.quoting import literal
 
-TIME = "TIMESTAMP WITH TIME ZONE"
 OTHER_FORMAT = "read another format with read_regex or read_lines"
 
 _HEX = "[[:xdigit:]]"
@@ -20,6 +20,11 @@ _ESCAPE = "|".join(
         r"""\\[abfnrtv"'/\\]""",
     ]
 )
+
+
+def columns(names: str, **types: str) -> list[Column]:
+    """Returns columns of text, except those that have a type here."""
+    return [Column(column, types.get(column, "VARCHAR")) for column in names.split()]
 
 
 def extract_groups(text: str, pattern: str, names: Sequence[str]) -> str:

@@ -5,41 +5,57 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from sshmr.query.binder import Binder, Column
-from sshmr.query.tables.base import Parse, merged_profile
+from sshmr.query.tables.base import Parse
 from sshmr.query.tables.logs.fields import OTHER_FORMAT, decode_escapes
 from sshmr.query.tables.schema.keys import keys_by_column, reject_new_keys
 from sshmr.query.tables.typed import TextTable
-from sshmr.worker.logs.logfmt import PAIR
-from sshmr.worker.sql.inference import new_profile
+from sshmr.worker.sql.inference import merged_fields, new_profile
+from sshmr.worker.sql.model import RAW
 from sshmr.worker.sql.quoting import literal
 from sshmr.worker.sql.sample import Sample
 
+# A value is quoted, or runs to the next space. A single quote may also be an apostrophe, so it
+# opens a value only if one before a space closes it.
+_VALUE = r""""(?:[^"\\]|\\.)*"|'(?:[^\\]|\\.)*?'|(?:[^\s"]\S*)?"""
+_PAIR = rf'[^\s="]+(?:=(?:{_VALUE}))?\s'  # so a line needs a space at its end
+_PAIRS = f"regexp_extract_all(line || ' ', {literal(_PAIR)})"
+_PAIRS_OF = "list_filter(pairs, lambda one: starts_with(one, {} || '='))"
+_IS_QUOTED = """starts_with({0}, '"') OR {0} LIKE '''%'''"""
 _KEYS = "list_transform(pairs, lambda pair: split_part(pair[:-2], '=', 1))"
 # Single quotes can be paired in several ways, of which only that of `pairs` counts.
 _IS_PAIRS = rf"""(contains(line, '=') AND CASE WHEN contains(line, '=''')
-    THEN regexp_full_match(regexp_replace(line || ' ', {literal(PAIR)}, '', 'g'), '\s*')
-    ELSE regexp_full_match(line || ' ', {literal(f"(?:{PAIR}|[[:space:]])*")}) END)"""
+    THEN regexp_full_match(regexp_replace(line || ' ', {literal(_PAIR)}, '', 'g'), '\s*')
+    ELSE regexp_full_match(line || ' ', {literal(f"(?:{_PAIR}|[[:space:]])*")}) END)"""
 
 
 class LogfmtTable(TextTable):
     kind = "logfmt"
 
+    def cells_query(self) -> str:
+        parse = Parse(f"FROM (FROM (SELECT *, {_PAIRS} AS pairs FROM {RAW}) WHERE {_IS_PAIRS})")
+        parse.add(pair="unnest(pairs)", n="generate_subscripts(pairs, 1)")
+        parse.add(name="split_part(pair[:-2], '=', 1)")
+        parse.add(raw="CASE WHEN contains(pair, '=') THEN pair[len(name) + 2:-2] END")
+        has_value = f"len({_PAIRS_OF.format('name')}) > 0"
+        alone = f"WHEN raw IS NULL THEN CASE WHEN {has_value} THEN '' ELSE 'true' END"
+        text = f"CASE {alone} WHEN {_IS_QUOTED.format('raw')} THEN raw[2:-2] ELSE raw END"
+        order = "ORDER BY min(row << 24 | n)"
+        return f"SELECT name, list(DISTINCT {text}) AS texts {parse.sql} GROUP BY name {order}"
+
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        fields = merged_profile(samples)["fields"]
+        fields = merged_fields(sample["columns"] for sample in samples)
         if isinstance(self.options.types, dict):  # which may name keys that the sample lacks
             known = {key.lower() for key in fields}
             fields.update({k: new_profile() for k in self.options.types if k.lower() not in known})
         self._keys = keys_by_column(self, list(fields))
-        return self.typed_columns(
-            binder, {column: fields[key] for column, key in self._keys.items()}
-        )
+        return self.typed_columns(binder, {name: fields[key] for name, key in self._keys.items()})
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         parse.skip_blank_lines()
-        parse.add(pairs=f"regexp_extract_all(line || ' ', {literal(PAIR)})")
+        parse.add(pairs=_PAIRS)
         parse.reject_line(f"NOT {_IS_PAIRS}", "a line is not made of key=value pairs", OTHER_FORMAT)
         keys = [self._keys[column] for column in used]
-        parse.add(**{f"found{n}": _pairs_of(key) for n, key in enumerate(keys)})
+        parse.add(**{f"found{n}": _PAIRS_OF.format(literal(key)) for n, key in enumerate(keys)})
         parse.add(**{f"raw{n}": f"found{n}[1][{len(key) + 2}:-2]" for n, key in enumerate(keys)})
         parse.add(**{f"inside{n}": f"raw{n}[2:-2]" for n in range(len(keys))})
         absences = {column: f"raw{n} IS NULL" for n, column in enumerate(used)}
@@ -53,13 +69,9 @@ class LogfmtTable(TextTable):
         self.convert(parse, {column: _text(n, keys[n]) for n, column in enumerate(used)})
 
 
-def _pairs_of(key: str) -> str:
-    return f"list_filter(pairs, lambda pair: starts_with(pair, {literal(f'{key}=')}))"
-
-
 def _text(n: int, key: str) -> str:
     """Returns the value of the query's nth key. A key alone is true, unless it also has a value."""
     is_alone = f"contains(line, {literal(key)}) AND list_contains({_KEYS}, {literal(key)})"
     return f"""nullif(CASE WHEN raw{n} IS NULL THEN CASE WHEN {is_alone} THEN 'true' END
-        WHEN starts_with(raw{n}, '"') OR raw{n} LIKE '''%''' THEN {decode_escapes(f"inside{n}")}
+        WHEN {_IS_QUOTED.format(f"raw{n}")} THEN {decode_escapes(f"inside{n}")}
         ELSE raw{n} END, '')"""

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import InputTable, Parse
-from sshmr.query.tables.logs.fields import OTHER_FORMAT, TIME, extract_groups
-from sshmr.query.tables.zones import in_host_zone
+from sshmr.query.tables.logs.fields import OTHER_FORMAT, columns, extract_groups
 from sshmr.worker.inputs import InputFile
-from sshmr.worker.sql.model import Reading
+from sshmr.worker.logs.zone import in_host_zone
 from sshmr.worker.sql.quoting import literal
-from sshmr.worker.sql.sample import Sample
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 # The map puts the year before a traditional stamp.
@@ -29,21 +26,13 @@ _FIELDS = ("year", "iso", "zone", "day", "hostname", "program", "pid", "message"
 
 
 class SyslogTable(InputTable):
-    needs_sample = False
-
-    @property
-    def reading(self) -> Reading:
-        needs_years = any(column.name == "time" for column in self.used)
-        return {**super().reading, "kind": "syslog" if needs_years else self.kind}
+    kind = "syslog"
+    fixed_columns = columns("time hostname program pid message", time="TIMESTAMPTZ", pid="BIGINT")
+    costly_columns = ("time",)
 
     def can_cut(self, file: InputFile) -> bool:
-        """A line's year depends on the rest of its file, which a range of an upload lacks."""
+        """Whether a range can see the rest of its file, on which a line's year depends."""
         return file["splittable"] and not self.sources.upload
-
-    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
-        types = {"time": TIME, "pid": "BIGINT"}
-        names = ("time", "hostname", "program", "pid", "message")
-        return [Column(column, types.get(column, "VARCHAR")) for column in names]
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         parse.skip_blank_lines()
@@ -57,13 +46,9 @@ class SyslogTable(InputTable):
         formats = "['%Y %b %d %H:%M:%S', '%Y %b %d %H:%M:%S.%f']"
         traditional = f"try_strptime(g.year || ' ' || replace(g.day, ',', '.'), {formats})"
         iso = "replace(g.iso, ',', '.')"
-        parse.add(
-            local=f"CASE WHEN g.day <> '' THEN {traditional} "
-            f"WHEN g.zone = '' THEN TRY_CAST({iso} AS TIMESTAMP) END"
-        )
-        parse.add(
-            instant=f"CASE WHEN g.zone <> '' THEN TRY_CAST({iso} || g.zone AS TIMESTAMPTZ) "
-            f"ELSE {in_host_zone('local')} END"
-        )
+        zoneless = f"CASE WHEN g.zone = '' THEN TRY_CAST({iso} AS TIMESTAMP) END"
+        zoned = f"TRY_CAST({iso} || g.zone AS TIMESTAMPTZ)"
+        parse.add(local=f"CASE WHEN g.day <> '' THEN {traditional} ELSE {zoneless} END")
+        parse.add(instant=f"CASE WHEN g.zone <> '' THEN {zoned} ELSE {in_host_zone('local')} END")
         parse.values["time"] = "instant"
         parse.reject_line("instant IS NULL", "a line's time does not exist", "repair the line")

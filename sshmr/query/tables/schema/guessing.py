@@ -22,31 +22,29 @@ def bind_by_guessing(
     tables: Sequence[InputTable], bind: Callable[[Guesses], None]
 ) -> Rejected | None:
     """Calls `bind` until it succeeds, or returns what it raised with the most guesses."""
-    reports: set[tuple[str, object]] = set()
-    pending: list[Guesses] = [{}]
-    furthest, most = None, -1
-    while pending and len(reports) < _MOST_STEPS:
+    errors: dict[tuple[str, object], tuple[int, Rejected]] = {}  # with their numbers of guesses
+    pending: list[Guesses] = [{table: {} for table in tables}]
+    while pending and len(errors) < _MOST_STEPS:
         guesses = pending.pop()
         try:
             bind(guesses)
         except Rejected as error:
             report = error.summary.partition("\n")[0], error.fields.get("position")
-            if report in reports:
+            if report in errors:
                 continue
-            reports.add(report)
-            if (count := sum(map(len, guesses.values()))) > most:
-                furthest, most = error, count
+            errors[report] = sum(map(len, guesses.values())), error
             pending += [
-                {**guesses, table: {**guesses.get(table, {}), column: type_name}}
+                {**guesses, table: {**guesses[table], column: type_name}}
                 for table in tables
                 for column, type_name in _choices(table, report[0])
             ][::-1]
         else:
             return None
-    return furthest
+    return max(errors.values(), key=lambda found: found[0])[1]
 
 
 def _choices(table: InputTable, message: str) -> Iterator[Column]:
+    """Yields the columns, or new types for columns, that might answer DuckDB's message."""
     missing = [n for n in re.findall(r'"([^"]+)"', message) if n.lower() in table.usage.names]
     if table.is_empty and missing and missing[-1] not in table.open_types:
         yield Column(missing[-1], ANY_TYPE[0])

@@ -16,7 +16,7 @@ from sshmr.worker.sql.records import column_names
 
 
 def keys_by_column(table: InputTable, keys: Sequence[str]) -> dict[str, str]:
-    """Names the columns as DuckDB does, and refuses a name that could mean either of two keys."""
+    """Names columns or fields as DuckDB does, and refuses a name that two keys answer to."""
     columns = dict(zip(column_names(keys), keys, strict=True))
     names = table.usage.names
     for column, key in columns.items():
@@ -24,7 +24,7 @@ def keys_by_column(table: InputTable, keys: Sequence[str]) -> dict[str, str]:
             first = next(other for other in columns if other.lower() == key.lower())
             raise UsageError(
                 f"{table.label} has the keys {first} and {key}, which are one name in SQL",
-                next=f"the second is the column {name(column)}: "
+                next=f"the second is called {name(column)}: "
                 f"write coalesce({name(first)}, {name(column)}) for both, or name both",
             )
     return columns
@@ -47,18 +47,16 @@ def reject_new_keys(
     if usage.picks_unnamed or (usage.has_unnamed and keys.keys() <= dict(table.used).keys()):
         test = f"NOT list_has_all({known}, {keys_of_line})"
     else:
-        suspects = {
-            word: _may_have(table, word) for word in sorted(usage.bare - set(map(str.lower, keys)))
-        }
+        unknown = sorted(usage.bare - set(map(str.lower, keys)))
+        suspects = {word: _may_have(table, word) for word in unknown}
         for column, is_absent in absences.items():
             word = keys[column].lower()
             suspects[word] = f"CASE WHEN {is_absent} THEN {_may_have(table, word)} END"
         if not suspects:
             return
-        named = f"lower(key) IN ({', '.join(map(literal, suspects))})"
-        new = (
-            f"list_filter({keys_of_line}, lambda key: {named} AND NOT list_contains({known}, key))"
-        )
+        names = ", ".join(map(literal, suspects))
+        is_new = f"lower(key) IN ({names}) AND NOT list_contains({known}, key)"
+        new = f"list_filter({keys_of_line}, lambda key: {is_new})"
         test = f"CASE WHEN {' OR '.join(suspects.values())} THEN len({new}) > 0 END"
     fix = "give the table sample_size = -1, which finds the keys of every line"
     parse.reject(test, "line", "a line has a key that the first lines lack", fix, "")

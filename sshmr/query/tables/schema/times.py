@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from sshmr.query.tables.zones import in_host_zone
 from sshmr.worker.logs import stamps
+from sshmr.worker.logs.zone import in_host_zone
 from sshmr.worker.sql.inference import Form
 from sshmr.worker.sql.quoting import literal
 
@@ -18,19 +18,18 @@ _USUAL_CLOCKS = {
 }
 
 
-def stamp_form(name: str, traits: Collection[str]) -> Form | None:
-    """Returns the narrowest form that holds stamps with these traits, if any type holds them.
+def stamp_form(name: str, examples: Collection[str]) -> Form:
+    """Returns the narrowest form for stamps of these shapes. As in DuckDB, nanoseconds are cut off.
 
     Its `format` is None where a cast reads them.
     """
-    clock, zone, is_fine = "clock" in traits, "zone" in traits, "nanoseconds" in traits
-    if is_fine and "far" in traits:
-        return None
-    type_name = f"TIMESTAMP{'TZ' * zone}{'_NS' * is_fine}" if clock else "DATE"
-    places = 9 if is_fine else 6
-    if "not strict" in traits or (zone and "no zone" in traits):
-        return Form(type_name, stamps.pattern(name, clock, places, zone), name)
-    return Form(type_name, stamps.strict_iso(clock, places, zone))
+    found = list(filter(None, map(stamps.matcher(name), examples)))
+    clock, zone = any(m["hour"] for m in found), any(m["offset"] or m["zone"] for m in found)
+    type_name = f"TIMESTAMP{'TZ' * zone}" if clock else "DATE"
+    strict = stamps.strict_iso(clock, zone)
+    if all(re.fullmatch(strict, text.strip()) for text in examples):
+        return Form(type_name, strict)
+    return Form(type_name, stamps.pattern(name, clock, zone), name)
 
 
 def read_stamp(text: str, form: Form) -> str:
@@ -42,9 +41,9 @@ def read_stamp(text: str, form: Form) -> str:
     if "TZ" in form.type:
         offset = f"coalesce(nullif(s.offset, ''), MAP {stamps.ZONES}[s.zone])"
         zoned = f"TRY_CAST({local} || {offset} AS {form.type})"
-        value = f"coalesce({zoned}, {as_instant(value, form.type)})"
-    value = _with("s", found, value)
-    if form.type in _USUAL_CLOCKS and re.fullmatch(r"(%[bdmyY]\W*){3}", str(form.format)):
+        value = f"coalesce({zoned}, {as_instant(value)})"
+    value = _let("s", found, value)
+    if re.fullmatch(r"(%[bdmyY]\W*){3}", str(form.format)):
         formats = [f"{form.format}{clock}" for clock in _USUAL_CLOCKS[form.type]]
         return f"coalesce(try_strptime({text}, {formats})::{form.type}, {value})"
     return value
@@ -65,15 +64,11 @@ def _as_iso(name: str, has_clock: bool) -> str:
     return f"concat({year}, '-', {month}, '-', s.day{clock})"
 
 
-def as_instant(stamp: str, type_name: str) -> str:
-    """Returns the time `stamp` of the file's host as a TIMESTAMPTZ or a TIMESTAMPTZ_NS."""
-    instant = in_host_zone("t")
-    if type_name.endswith("_NS"):
-        shift = f"1000 * (epoch_us({instant}) - epoch_us(t))"
-        instant = f"timezone('UTC', make_timestamp_ns(epoch_ns(t) + {shift}))"
-    return _with("t", stamp, instant)
+def as_instant(stamp: str) -> str:
+    """Returns the TIMESTAMP `stamp` of the file's host as a TIMESTAMPTZ."""
+    return _let("t", stamp, in_host_zone("t"))
 
 
-def _with(variable: str, value: str, body: str) -> str:
+def _let(variable: str, value: str, body: str) -> str:
     """Returns `body`, with the value computed only once."""
     return f"list_transform([{value}], lambda {variable}: {body})[1]"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from sshmr.query import syntax
 from sshmr.query.syntax import Tree
@@ -11,25 +11,26 @@ from sshmr.query.syntax import Tree
 _CHOICES_OF_STAR = ("columns", "expr", "exclude_list", "qualified_exclude_list", "replace_list")
 
 
-@dataclass(frozen=True)
-class Usage:
-    """All names are in lower case."""
+class Usage(NamedTuple):
+    """What a query does with which names. All are in lower case."""
 
     names: set[str]  # that could stand for a column
     bare: set[str]  # whose meaning a column of that name would take over
-    taken_apart: set[str]  # that are only used as JSON, as in err.code or err ->> 'code'
+    taken_apart: set[str]  # as err is in err.code
+    as_json: set[str]  # that it hands to JSON's functions, as in err ->> 'code'
+    parsed: dict[str, str]  # that it hands to strptime: the format, or "" if it hands them as is
     has_unnamed: bool  # it may use columns without naming them, as * does
     picks_unnamed: bool  # it may use a new column while it leaves out a known one
     may_mean_path: bool  # by `filename`, which is no alias and could be of only one table
-    has_iso_date: bool  # among its constants
-    wants_instants: bool = False  # a time without a zone is to be put in its host's zone
 
 
 def usage_of(query: Tree, table_count: int) -> Usage:
     nodes = list(syntax.walk(query))
     tables = [node for node in nodes if syntax.is_table(node, "BASE_TABLE")]
     stars = [node for node in nodes if syntax.is_a(node, "STAR")]
-    bare = syntax.bare_names(syntax.rewrite(query, _without_safe_aliases))
+    safe = {id(alias) for node in nodes if "select_list" in node for alias in _safe_aliases(node)}
+    exposed = syntax.rewrite(query, lambda node: syntax.star() if id(node) in safe else None)
+    bare = syntax.bare_names(exposed)
     picks = any(star[field] for star in stars for field in _CHOICES_OF_STAR) or any(
         node.get("ref_type") == "NATURAL" or "show_type" in node for node in nodes
     )
@@ -37,54 +38,55 @@ def usage_of(query: Tree, table_count: int) -> Usage:
         node.get("type") in ("STAR", "POSITIONAL_REFERENCE", "PIVOT") for node in nodes
     )
     excluded = {column.lower() for star in stars for column in star["exclude_list"]}
-    texts = (str(n["literal"].get("text")) for n in nodes if syntax.is_a(n, "CONSTANT"))
+    subscripts = [node["children"] for node in nodes if node.get("type") == "ARRAY_EXTRACT"]
+    dotted = [node["column_names"] for node in nodes if syntax.is_a(node, "COLUMN_REF")]
+    keys = {syntax.constant_text(key).lower() for _, key in subscripts}
+    handed = list(_handed_on(nodes))
     return Usage(
-        names=syntax.mentioned_names(query) | excluded,
+        names=syntax.mentioned_names(query) | excluded | keys,
         bare=bare,
-        taken_apart=_taken_apart(nodes),
+        taken_apart={part.lower() for parts in dotted for part in parts[:-1]}
+        | syntax.mentioned_names([whole for whole, _ in subscripts]),
+        as_json={name for name, written in handed if written is None},
+        parsed={name: written for name, written in handed if written is not None},
         has_unnamed=has_unnamed or picks,
         picks_unnamed=picks,
         may_mean_path=table_count == 1
         and all(node.get("alias", "").lower() != "filename" for node in nodes),
-        has_iso_date=any(re.match(r"\d{4}-\d\d", text) for text in texts),
     )
 
 
-def _without_safe_aliases(node: Tree) -> Tree | None:
-    """Drops the aliases that a new column could not take over.
+def _safe_aliases(select: Tree) -> Iterator[Tree]:
+    """Yields the uses of aliases that a new column could not take over.
 
     In ORDER BY an alias wins. In GROUP BY the column would, but would leave the alias's own
     expression ungrouped, so that the query had no other answer.
     """
-    if node.get("type") != "SELECT_NODE":
-        return None
-    aliases = {item["alias"]: syntax.mentioned_names(item) for item in node["select_list"]}
-    orders = [order["expression"] for one in node["modifiers"] for order in one.get("orders", ())]
-    groups = node["group_expressions"]
+    aliases = {item["alias"]: syntax.mentioned_names(item) for item in select["select_list"]}
+    groups = select["group_expressions"]
+    orders = (order["expression"] for one in select["modifiers"] for order in one.get("orders", ()))
+    yield from (order for order in orders if syntax.bare_column(order) in aliases)
     grouped = syntax.mentioned_names(groups)
-    kept = [order for order in orders if syntax.bare_column(order) not in aliases]
-    kept += (one for one in groups if aliases.get(syntax.bare_column(one), set()) <= grouped)
-    kept += (one for one in node["modifiers"] if "orders" not in one)
-    rest = {**node, "modifiers": kept, "group_expressions": []}
-    return syntax.rewrite_children(rest, _without_safe_aliases)
+    yield from (one for one in groups if aliases.get(syntax.bare_column(one), set()) - grouped)
 
 
-def _taken_apart(nodes: list[Tree]) -> set[str]:
-    operands: set[int] = set()
-    tested: set[int] = set()
+def _handed_on(nodes: list[Tree]) -> Iterator[tuple[str, str | None]]:
+    """Yields the names that reach JSON's functions, with None, or strptime, with its format."""
+    aliased = [node for node in nodes if "class" in node and node["alias"]]
     for node in nodes:
-        if (syntax.function_name(node) or "").startswith(("->", "json_")):
-            operands.update(map(id, syntax.arguments(node)[:1]))
-        elif node.get("type") in ("LAMBDA", "ARRAY_EXTRACT", "STRUCT_EXTRACT"):
-            operands.add(id(next(syntax.children(node))))
-        elif node.get("type") in ("OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL"):
-            tested.add(id(node["children"][0]))
-    apart: set[str] = set()
-    whole: set[str] = set()
-    for node in nodes:
-        if syntax.is_a(node, "COLUMN_REF"):
-            *outer, last = (part.lower() for part in node["column_names"])
-            apart.update(outer)
-            if id(node) not in tested:
-                (apart if id(node) in operands else whole).add(last)
-    return apart - whole
+        function, written = syntax.function_name(node) or "", None
+        if function.endswith("strptime") and len(node["arguments"]) == 2:
+            text, formats = syntax.arguments(node)
+            operands = [text]
+            written = "" if syntax.is_a(text, "COLUMN_REF") else syntax.constant_text(formats)
+        elif function == "->>" or "json" in function:
+            operands = syntax.arguments(node)
+        elif syntax.is_a(node, "LAMBDA"):  # as -> is parsed
+            operands = [node["lhs"]]
+        elif node.get("type_expr", {}).get("type_name", "").upper() == "JSON":
+            operands = [node["child"]]
+        else:
+            continue
+        names = syntax.mentioned_names(operands)
+        names |= syntax.mentioned_names([one for one in aliased if one["alias"].lower() in names])
+        yield from ((name, written) for name in names)

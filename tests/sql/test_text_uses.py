@@ -1,8 +1,9 @@
-"""Text that stands for numbers is never ordered by accident, however the query reaches it."""
+"""Text that stands for numbers is never ordered or rounded by accident, however it is reached."""
 
 import pytest
 
 from sshmr.errors import UsageError
+from sshmr.worker.errors import Refusal
 from tests.sql.chain import Chain
 
 TIMES = "id,ms,name\n1,9,b\n2,100,a\n3,20,d\n4,N/A,c\n"
@@ -76,3 +77,24 @@ def test_the_column_at_fault_is_named(ask):
     with pytest.raises(UsageError, match="b would be compared"):
         ask("select a, x from 't.csv' t(a, x) order by 2", files)
     assert ask("select max(a::varchar), max(try_cast(b as int)) from 't.csv'") == [("N/A", 2)]
+
+
+@pytest.mark.parametrize(
+    "test", ["v = 0", "v <> 0", "v in (0, 1)", "case v when 0 then true end", "v = len(v)"]
+)
+@pytest.mark.parametrize(
+    ("kind", "content"),
+    [("logfmt", "v=0.40\nv=0.4\nv=0\n"), ("json", '{"v": "0.40"}\n{"v": "1.25"}\n')],
+)
+def test_a_conversion_that_would_round_is_refused(ask, kind, content, test):
+    with pytest.raises(UsageError, match=r"v would be converted.*cast it to DOUBLE"):
+        ask(f"from read_{kind}('t') where {test}", {"t": content})
+
+
+def test_whole_numbers_are_converted_until_a_later_one_has_a_fraction(ask):
+    lines = '{"v": "9"}\n{"v": "100"}\n' * 1000
+    query = "select count(*) from 't.json' where v = 9"
+    assert ask(query, {"t.json": lines + '{"v": "1000"}\n'}, budget=1) == [(1000,)]
+    with pytest.raises(Refusal, match="unlike the first ones"):
+        ask(query, {"t.json": lines + '{"v": "9.4"}\n'}, budget=1)
+    assert ask(query.replace("v =", "v::double =")) == [(1000,)]
