@@ -14,7 +14,7 @@ import pytest
 import sshmr
 from sshmr.errors import SshmrError
 from sshmr.worker.errors import BadInput
-from sshmr.worker.inputs import SplitReader, list_files, listing, rotation
+from sshmr.worker.inputs import SplitReader, list_files, listing
 
 STYLES = ["rename", "compress", "copytruncate", "copytruncate compress"]
 LINES = {"name": "lines"}
@@ -151,13 +151,13 @@ def test_grep_while_a_log_is_rotated(local, style):
 
 def test_a_copy_counts_once_it_has_stayed_for_a_while(tmp_path, monkeypatch):
     monkeypatch.setattr(listing, "SETTLING_SECONDS", 0)
-    monkeypatch.setattr(rotation, "QUIET_SECONDS", 3600)
+    monkeypatch.setattr(listing, "QUIET_SECONDS", 3600)
     copies = ["a-2026-03-01", "a.1", "a.gz"]
     for name in ["a", *copies]:
         (tmp_path / name).write_text("same\n")
     unreadable = list_files(["."], str(tmp_path), LINES)["unreadable"]
     assert [os.path.basename(entry["path"]) for entry in unreadable] == copies
-    monkeypatch.setattr(rotation, "QUIET_SECONDS", -1)
+    monkeypatch.setattr(listing, "QUIET_SECONDS", -1)
     assert len(list_files(["."], str(tmp_path), LINES)["files"]) == 4
 
 

@@ -5,11 +5,10 @@ blocks of bytes: the bytes that a split owns (`planned`), unpacked (`archives`),
 records by one of the `formats`. `reader` joins the chain, keeps the counts, and locates errors.
 """
 
-from sshmr.worker.inputs.formats import FORMATS, format_for
 from sshmr.worker.inputs.listing import list_files
-from sshmr.worker.inputs.model import InputFile, InputFormat, Listing, Split, Unreadable
+from sshmr.worker.inputs.model import InputFile, InputFormat, Listing, Split
 from sshmr.worker.inputs.planned import changed_files, check_unchanged
-from sshmr.worker.inputs.reader import SplitReader, export
+from sshmr.worker.inputs.reader import FORMATS, SplitReader, export, format_for
 
 __all__ = [
     "FORMATS",
@@ -18,7 +17,6 @@ __all__ = [
     "Listing",
     "Split",
     "SplitReader",
-    "Unreadable",
     "changed_files",
     "check_unchanged",
     "export",

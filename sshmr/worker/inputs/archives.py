@@ -7,12 +7,12 @@ import importlib
 import os
 import re
 import zlib
-from typing import Callable, Generator, Iterable, Iterator, Protocol
+from typing import Any, Callable, Generator, Iterable
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import limits
 from sshmr.worker.inputs.model import Malformed
-from sshmr.worker.inputs.text import in_slices, peek
+from sshmr.worker.inputs.text import in_slices, take
 
 _SIGNATURES = {
     "gzip": re.compile(rb"\x1f\x8b"),
@@ -31,7 +31,7 @@ _FEED_BYTES = 32 << 10
 
 
 def recognise(head: bytes, path: str) -> str | None:
-    """The compression of a file that starts with `head`."""
+    """Names the compression of a file that starts with `head`."""
     for name, signature in _SIGNATURES.items():
         if signature.match(head):
             return name
@@ -45,9 +45,7 @@ def recognise(head: bytes, path: str) -> str | None:
 
 
 def unpack(chunks: Iterable[bytes], name: str) -> Generator[bytes, None, None]:
-    """Yield the content of every member, in blocks."""
-    if name == "zstd":
-        chunks = _within_window_limit(chunks)
+    """Yields the content of every member, in blocks."""
     try:
         pieces = _unpack_members(chunks, name, *_library(name))
     except ImportError:
@@ -58,67 +56,14 @@ def unpack(chunks: Iterable[bytes], name: str) -> Generator[bytes, None, None]:
             ) from None
         pieces = _unpack_with_zstd_program(chunks)
     with contextlib.closing(pieces):
-        block: list[bytes] = []
-        size = 0
-        for piece in pieces:
-            block.append(piece)
-            size += len(piece)
-            if size >= limits.BLOCK_BYTES:
-                yield b"".join(block)
-                block, size = [], 0
-        if size:
-            yield b"".join(block)
+        while block := take(pieces, limits.BLOCK_BYTES):
+            yield block
 
 
-def _within_window_limit(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Reads the first frame's header (RFC 8878), since zstd reports a large window as damage."""
-    head, chunks = peek(iter(chunks), 18)
-    if head.startswith(b"\x28\xb5\x2f\xfd") and len(head) > 5:
-        flags = head[4]
-        if flags & 0x20:  # a single segment, whose window is all of its content
-            start = 5 + (0, 1, 2, 4)[flags & 3]
-            window = int.from_bytes(head[start : start + (1 << (flags >> 6))], "little")
-        else:
-            window = (8 + (head[5] & 7)) << (7 + (head[5] >> 3))
-        if window > limits.ZSTD_WINDOW_BYTES:
-            raise Malformed(
-                f"the zstd file needs a window of {window // limits.MIB:,} MiB, "
-                f"and the limit is {limits.ZSTD_WINDOW_BYTES // limits.MIB} MiB",
-                "compress it with --long=27 or less, or unpack it with zstd -d --long=31",
-            )
-    yield from chunks
-
-
-class _Member(Protocol):
-    @property
-    def eof(self) -> bool: ...
-    @property
-    def needs_input(self) -> bool: ...
-    @property
-    def unused_data(self) -> bytes: ...
-    def decompress(self, data: bytes, max_length: int) -> bytes: ...
-
-
-class _GzipMember:
-    """Gives zlib the interface that the other decompressors share."""
-
-    def __init__(self) -> None:
-        self._stream = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
-        self.eof = False
-        self.needs_input = True
-        self.unused_data = b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        content = self._stream.decompress(self._stream.unconsumed_tail + data, max_length)
-        self.eof = self._stream.eof
-        self.needs_input = len(content) < max_length
-        self.unused_data = self._stream.unused_data
-        return content
-
-
-def _library(name: str) -> tuple[Callable[[], _Member], type[Exception]]:
+def _library(name: str) -> tuple[Callable[[], Any], type[Exception]]:
+    """Returns what makes a decompressor for one member, and the error that it raises."""
     if name == "gzip":
-        return _GzipMember, zlib.error
+        return lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), zlib.error
     if name == "bzip2":
         import bz2
 
@@ -132,13 +77,14 @@ def _library(name: str) -> tuple[Callable[[], _Member], type[Exception]]:
 
 
 def _unpack_members(
-    chunks: Iterable[bytes], name: str, new_member: Callable[[], _Member], error: type[Exception]
+    chunks: Iterable[bytes], name: str, new_member: Callable[[], Any], error: type[Exception]
 ) -> Generator[bytes, None, None]:
     # bz2.open and lzma.open take a damaged later member for trailing garbage, and ignore it.
     member = None
     padding_allowed = False  # zeros after a member, as tapes and block devices leave them
     for data in in_slices(chunks, _FEED_BYTES):
-        while data or (member is not None and not member.needs_input):
+        has_more = False  # the member's output was cut off at a block
+        while data or has_more:
             if member is None:
                 if padding_allowed and data[0] == 0:
                     data = data.lstrip(b"\0")
@@ -147,14 +93,15 @@ def _unpack_members(
             try:
                 content = member.decompress(data, limits.BLOCK_BYTES)
             except error as cause:
-                raise _damaged(name, str(cause)) from None
+                raise _unreadable(name, str(cause)) from None
             yield content
-            data = b""
+            data = getattr(member, "unconsumed_tail", b"")  # all but zlib keep it themselves
+            has_more = len(content) == limits.BLOCK_BYTES and not member.eof
             if member.eof:
                 data, member = member.unused_data, None
                 padding_allowed = name != "zstd"
     if member is not None:
-        raise _damaged(name, "it ends in the middle of the data")
+        raise _unreadable(name, "it ends in the middle of the data")
 
 
 def _unpack_with_zstd_program(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
@@ -198,10 +145,16 @@ def _unpack_with_zstd_program(chunks: Iterable[bytes]) -> Generator[bytes, None,
     if status < 0:  # not the file's fault, so worth another attempt
         raise Failure(f"the zstd program was killed by signal {-status}")
     if status:
-        raise _damaged("zstd", complaint)
+        raise _unreadable("zstd", complaint)
 
 
-def _damaged(name: str, cause: str) -> Malformed:
+def _unreadable(name: str, cause: str) -> Malformed:
+    if "Frame requires too much memory" in cause:
+        limit = limits.ZSTD_WINDOW_BYTES // limits.MIB
+        return Malformed(
+            f"the zstd file needs too large a window: the limit is {limit} MiB",
+            "compress it with --long=27 or less, or unpack it with zstd -d --long=31",
+        )
     return Malformed(
         f"the {name} file is cut short or damaged ({cause})",
         "restore the file, or skip it with --allow-partial",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import deque
 from typing import Callable, Counter, Iterable, Iterator
 
 from sshmr.worker.inputs import limits
@@ -49,7 +50,7 @@ def whole_lines(
         if size + len(chunk) > limit:
             first = (_ANY_LINE_END if cr_ends_line else _LF).search(chunk)
             if size + (first.start() if first else len(chunk)) > limit:
-                raise too_long("line", limit)
+                raise _too_long(limit)
         cut = chunk.rfind(b"\n") + 1
         if cr_ends_line and not cut:
             cut = chunk.rfind(b"\r", 0, -1) + 1  # a final CR may be half of a CRLF
@@ -68,9 +69,9 @@ def whole_lines(
             yield block
 
 
-def too_long(what: str, limit: int) -> MalformedLine:
+def _too_long(limit: int) -> MalformedLine:
     return MalformedLine(
-        f"a {what} is longer than {limit // limits.MIB} MiB",
+        f"a line is longer than {limit // limits.MIB} MiB",
         "check that the file is text, or read it in one piece with --format whole or path",
     )
 
@@ -91,27 +92,20 @@ def with_lf_endings(chunks: Iterable[bytes], cr_ends_line: bool) -> Iterator[byt
 
 def has_only_cr_endings(chunks: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
     """Looks ahead for an LF, and returns the answer with the whole stream again."""
-    taken = []
-    size = 0
+    taken: deque[bytes] = deque()
+    size, has_lf = 0, False
     for chunk in chunks:
         taken.append(chunk)
-        if b"\n" in chunk:
-            return False, itertools.chain(_draining(taken), chunks)
-        size += len(chunk)
-        if size > limits.LINE_BYTES:
+        size, has_lf = size + len(chunk), b"\n" in chunk
+        if has_lf or size > limits.LINE_BYTES:
             break
-    return True, itertools.chain(_draining(taken), map(_refuse_lf, chunks))
-
-
-def _draining(chunks: list[bytes]) -> Iterator[bytes]:
-    chunks.reverse()
-    while chunks:
-        yield chunks.pop()
+    again = (taken.popleft() for _ in range(len(taken)))  # which frees each as it is read
+    return not has_lf, itertools.chain(again, chunks if has_lf else map(_refuse_lf, chunks))
 
 
 def _refuse_lf(chunk: bytes) -> bytes:
     if b"\n" in chunk:  # so the CRs were data, and all that came before was one line
-        raise too_long("line", limits.LINE_BYTES)
+        raise _too_long(limits.LINE_BYTES)
     return chunk
 
 

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
+import re
 import stat
 import time
-from typing import Callable, Iterable
+from contextlib import closing, suppress
+from typing import Callable, Container, Iterable
 
 from sshmr.worker.inputs import archives, limits
-from sshmr.worker.inputs.formats import format_for
-from sshmr.worker.inputs.formats.base import Format
 from sshmr.worker.inputs.identity import Identities
 from sshmr.worker.inputs.model import InputFile, InputFormat, Listing
 from sshmr.worker.inputs.pages import PagedList
 from sshmr.worker.inputs.patterns import Search, reason_of
 from sshmr.worker.inputs.planned import OpenFile, digest_of
-from sshmr.worker.inputs.rotation import is_unfinished_copy
+from sshmr.worker.inputs.reader import Format, format_for
 
 LIVE_SECONDS = 300  # a writer with a buffer may pause within a line until it has more to say
 SETTLING_SECONDS = 5
+QUIET_SECONDS = 2  # time enough to flush the copy to disk
+_NUMBERED = re.compile(r"[-._](?=[-._\d]+\Z)")  # where .1 or -2026-03-01 may start
 _ROTATING = "it was being rotated, copied or replaced all the time that its folder was listed"
 
 
@@ -62,18 +63,9 @@ def list_files(
 def _list_once(
     searches: dict[str, Search], file_format: Format, modified_since: float | None, paged: bool
 ) -> tuple[Listing, dict[str, int | None]]:
-    """Also returns the inode that each path had."""
-    paths: set[str] = set()
-    reasons: dict[str, str] = {}
-    unmatched = []
-    missing = {}
-    for pattern, found in searches.items():
-        paths.update(found.paths)
-        reasons.update((place["path"], place["reason"]) for place in found.unreadable)
-        if not found.paths and not found.unreadable:
-            unmatched.append(pattern)
-        if found.missing:
-            missing[pattern] = found.missing
+    """Returns a listing, and the inode that each path had."""
+    paths = {path for found in searches.values() for path in found.paths}
+    reasons = {x["path"]: x["reason"] for found in searches.values() for x in found.unreadable}
 
     identities = Identities()
     real_folder = functools.lru_cache(maxsize=None)(os.path.realpath)
@@ -96,7 +88,7 @@ def _list_once(
                 older.add(inode)
                 continue
             file = _describe(path, real, identities, file_format)
-            if is_unfinished_copy(file, paths):
+            if _is_unfinished_copy(file, paths):
                 raise OSError(_ROTATING)
         except OSError as error:
             reasons[path] = reason_of(error, path)
@@ -110,8 +102,8 @@ def _list_once(
         "pages": files.pages if paged else [],
         "files": files.rest if paged else list(files),
         "unreadable": [{"path": path, "reason": reasons[path]} for path in sorted(reasons)],
-        "unmatched": unmatched,
-        "missing": missing,
+        "unmatched": [p for p, found in searches.items() if not (found.paths or found.unreadable)],
+        "missing": {pattern: found.missing for pattern, found in searches.items() if found.missing},
         "older": len(older),
     }, inodes
 
@@ -125,7 +117,7 @@ def _inode_of(path: str) -> int | None:
 
 
 def _describe(path: str, real_path: str, identities: Identities, file_format: Format) -> InputFile:
-    with contextlib.closing(OpenFile(path, 0)) as handle:
+    with closing(OpenFile(path, 0)) as handle:
         status = handle.status()
         _require_regular(status)
         handle.size = status.st_size
@@ -157,3 +149,21 @@ def _require_regular(status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode):
         kinds = {stat.S_IFIFO: "a pipe", stat.S_IFSOCK: "a socket", stat.S_IFDIR: "a folder"}
         raise OSError(f"{kinds.get(stat.S_IFMT(status.st_mode), 'a device')}, not a regular file")
+
+
+def _is_unfinished_copy(file: InputFile, paths: Container[str]) -> bool:
+    """Whether logrotate has just made this copy of a log that still holds the same lines.
+
+    It compresses `log.1` to `log.1.gz` and then removes it. With `copytruncate`, it copies `log` to
+    `log.1` and then empties it. A pair that stays as it is for a while is two files.
+    """
+    if abs(time.time() - file["ctime_ns"] / 1e9) > QUIET_SECONDS or not file["size"]:
+        return False
+    stem, _, suffix = file["path"].rpartition(".")
+    if suffix in ("gz", "bz2", "xz", "zst"):
+        return stem in paths
+    for mark in _NUMBERED.finditer(file["path"]):
+        if (log := file["path"][: mark.start()]) in paths:
+            with suppress(OSError), closing(OpenFile(log, file["size"])) as original:
+                return digest_of(original.ends()) == file["ends"]
+    return False

@@ -55,7 +55,8 @@ class Search:
         part, rest = parts[0], parts[1:]
         literal = os.path.join(path, part)
         if part == "..":
-            self._match(os.path.dirname(_through_link(path)), rest)
+            target = os.path.realpath(path) if os.path.islink(path) else path
+            self._match(os.path.dirname(target), rest)
         elif _is_literal(part) or os.path.lexists(literal):
             self._match(literal, rest)
         elif part == "**":
@@ -74,7 +75,7 @@ class Search:
     def _walk(
         self, top: str, hidden: tuple[str, ...], seen: set[tuple[int, int]]
     ) -> Iterator[tuple[str, list[str]]]:
-        """Yield each folder once, however links loop, with its entries that are no folders."""
+        """Yields each folder once, however links loop, with its entries that are no folders."""
         waiting = [top]
         while waiting:
             folder = waiting.pop()
@@ -120,10 +121,6 @@ class GrepSearch(Search):
 
 def _is_literal(part: str) -> bool:
     return not any(sign in part for sign in "*?[")
-
-
-def _through_link(path: str) -> str:
-    return os.path.realpath(path) if os.path.islink(path) else path
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -63,7 +63,7 @@ def is_from_format_1(file: InputFile) -> bool:
 
 
 def check_unchanged(file: InputFile) -> None:
-    """Raise BadInput unless the planned bytes can still be read."""
+    """Raises BadInput unless the planned bytes can still be read."""
     with opened(file):
         pass
 
@@ -81,7 +81,7 @@ def changed_files(files: list[InputFile]) -> list[tuple[str, str]]:
 
 @contextlib.contextmanager
 def opened(file: InputFile) -> Iterator[OpenFile]:
-    """Checks the file against the plan, both before and after it is used."""
+    """Opens the file, and checks it against the plan both before and after it is used."""
     try:
         with contextlib.closing(_find(file)) as handle:
             _verify(handle, file)

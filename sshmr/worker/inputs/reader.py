@@ -1,20 +1,114 @@
-"""Reads a split's records, as bytes for a command or as objects for a Python mapper."""
+"""Reads a split's records, as bytes for a command or as objects for a Python mapper.
+
+A `Format` says where a file may be cut and how its bytes become records. It holds no state. The
+`SplitReader` feeds it one split's bytes, and keeps the counts that the format reports to it.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Any, BinaryIO, Callable, Generator, Iterator, Sequence, TypeVar
+import functools
+import importlib
+from typing import Any, BinaryIO, Callable, Generator, Iterator, Sequence, TypeVar, cast
 
-from sshmr.worker.errors import BadInput, Damaged
+from sshmr.worker.errors import BadInput, Damaged, Refusal
 from sshmr.worker.inputs import archives, limits
-from sshmr.worker.inputs.formats import format_for
-from sshmr.worker.inputs.formats.base import Format
+from sshmr.worker.inputs.line_ends import with_lf_endings
 from sshmr.worker.inputs.model import InputFormat, Malformed, MalformedLine, ReadNotes, Split
-from sshmr.worker.inputs.planned import is_from_format_1, opened
+from sshmr.worker.inputs.planned import OpenFile, is_from_format_1, opened
+from sshmr.worker.inputs.text import codec_name
 
 T = TypeVar("T")
 LINES_LOCATED = 10
+
+# Each format's module under `formats`, and class. A job imports only the one that it reads.
+FORMATS = {
+    "lines": ("lines", "Lines"),
+    "raw": ("lines", "Raw"),
+    "csv": ("tables", "Csv"),
+    "jsonl": ("json_lines", "JsonLines"),
+    "whole": ("files", "Whole"),
+    "bytes": ("files", "Bytes"),
+    "path": ("files", "Path"),
+}
+_OPTIONS = ("encoding", "delimiter", "header_line", "record_start")
+
+
+class Format:
+    """A subclass gives `blocks` and `batches`, and `seek_record` if its files can be split.
+
+    Both get the split's unpacked bytes, and tell the reader of each batch before they yield it.
+    """
+
+    takes: tuple[str, ...] = ()  # which of _OPTIONS mean something to it
+    unpacks = True  # compressed files are unpacked first
+    whole_file = False  # a file is one record, so blocks are not lines
+    line_by_line = False  # no line depends on another, so that other systems may cut the file
+    by_argument = False  # a command gets the record as $1, and no input
+
+    def __init__(self, options: InputFormat) -> None:
+        for name in _OPTIONS:
+            if options.get(name) is not None and name not in self.takes:
+                flag = "--" + name.replace("_", "-")
+                raise Refusal(
+                    f"{flag} has no meaning for --format {options['name']}",
+                    next=f"leave out {flag}, or name the files' format with --format",
+                )
+        self.options = options
+        self.encoding = options.get("encoding")
+        self.codec = codec_name(self.encoding)
+
+    @property
+    def cr_ends_line(self) -> bool:
+        """Whether any CR does. Otherwise that holds only in a file that has no LF."""
+        return self.options.get("hadoop_lines", False)
+
+    def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        raise NotImplementedError
+
+    def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
+        raise NotImplementedError
+
+    def is_splittable(self, head: bytes) -> bool:
+        """Whether an uncompressed file that starts with `head` may be cut between tasks."""
+        return False
+
+    def seek_record(self, file: OpenFile, offset: int) -> Iterator[int]:
+        """Yields rising offsets. The last is the first record start from `offset` (above 0) on.
+
+        The others let the caller stop or read on, however long the search takes.
+        """
+        yield file.size
+
+    def owned_bytes(self, file: OpenFile, start: int, end: int) -> Iterator[bytes]:
+        """Yields the records that start in the range. Neighbours find their shared edge alike."""
+        position = 0
+        for position in self.seek_record(file, start) if start else [0]:
+            if position >= end:
+                return
+        at_the_end = end == file.size == file.status().st_size
+        for stop in [end] if at_the_end else self.seek_record(file, end):
+            yield from file.chunks(position, stop)
+            position = stop
+
+    def lines_before(self, file: OpenFile, offset: int) -> int:
+        """Counts the lines above the split that starts at `offset`."""
+        chunks = file.chunks(0, max(self.seek_record(file, offset)))
+        return sum(chunk.count(b"\n") for chunk in with_lf_endings(chunks, self.cr_ends_line))
+
+
+def format_for(options: InputFormat) -> Format:
+    """Makes the format that the options name, or refuses options that do not suit it."""
+    return _format_for(tuple(options.items()))
+
+
+@functools.lru_cache(maxsize=32)  # a task may read thousands of small files
+def _format_for(items: tuple[tuple[str, object], ...]) -> Format:
+    options = cast(InputFormat, dict(items))
+    module, name = FORMATS[options["name"]]
+    kind: type[Format] = getattr(importlib.import_module(f"{__package__}.formats.{module}"), name)
+    return kind(options)
 
 
 def _format_of(split: Split, job_format: InputFormat) -> Format:
@@ -112,7 +206,7 @@ class SplitReader:
             self.bad_records.append((line, message))
 
     def add_to(self, notes: ReadNotes, index: int) -> None:
-        """Once it is exhausted. `index` is its place among the task's splits."""
+        """Adds what a finished pass noted. `index` is the split's place among the task's."""
         start = self.split["start"]
         for kind, count in self.skipped.items():
             notes["skipped"][kind] = notes["skipped"].get(kind, 0) + count
@@ -143,6 +237,7 @@ class SplitReader:
         return f"line {line:,} after byte {start:,}"
 
     def stored_bytes(self) -> Generator[bytes, None, None]:
+        """Yields the split's bytes as they are on disk, and counts them."""
         planned = self.split["end"] - self.split["start"]
         source = _read_copy(self.copy) if self.copy else export(self.split, self.format.options)
         with contextlib.closing(source):

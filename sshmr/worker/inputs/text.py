@@ -83,7 +83,7 @@ def encoding_objection(head: bytes, encoding: str | None) -> Malformed | None:
 
 
 def _reads_as(head: bytes, wide_codec: str) -> bool:
-    """Narrow text read as wide has next to no ASCII, and loses its line ends."""
+    """Whether it is text in that codec. Narrow text would lose its ASCII and its line ends."""
     decoded = head.decode(wide_codec, "replace")
     if "\0" in decoded:
         return False
@@ -92,11 +92,10 @@ def _reads_as(head: bytes, wide_codec: str) -> bool:
 
 
 def as_utf8(chunks: Iterator[bytes], encoding: str | None, starts_file: bool) -> Iterator[bytes]:
-    """Yield the text as UTF-8 without a BOM. UTF-8 input passes through unchecked."""
+    """Yields the text as UTF-8 without a BOM. UTF-8 input passes through unchecked."""
     if starts_file:
         head, chunks = peek(chunks, limits.HEAD_BYTES)
-        problem = objection(head, encoding)
-        if problem:
+        if problem := objection(head, encoding):
             raise problem
     if codec_name(encoding) != "utf-8":
         chunks = _transcode(chunks, codec_name(encoding))
@@ -106,13 +105,19 @@ def as_utf8(chunks: Iterator[bytes], encoding: str | None, starts_file: bool) ->
     yield from chunks
 
 
-def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
-    """The first `size` bytes, and the whole stream again with all of them in its first chunk."""
-    taken = b""
+def take(chunks: Iterator[bytes], size: int) -> bytes:
+    """Joins the next chunks, until they hold at least `size` bytes or the stream ends."""
+    taken = []
     for chunk in chunks:
-        taken += chunk
-        if len(taken) >= size:
+        taken.append(chunk)
+        if (size := size - len(chunk)) <= 0:
             break
+    return b"".join(taken)
+
+
+def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    """Returns the first `size` bytes, and the whole stream with all of them in its first chunk."""
+    taken = take(chunks, size)
     return taken[:size], itertools.chain([taken], chunks)
 
 
@@ -147,7 +152,7 @@ def undecodable(codec: str, error: UnicodeError) -> MalformedLine:
 
 
 def without_boms(block: bytes) -> bytes:
-    """Files that were joined keep their BOMs, so any line may start with one."""
+    """Drops each BOM that starts a line, as files that were joined have them."""
     if 0xEF in block and codecs.BOM_UTF8 in block:  # the search for one byte is far quicker
         return _BOM_AT_LINE_START.sub(b"", block)
     return block

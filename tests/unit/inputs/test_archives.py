@@ -71,7 +71,7 @@ def test_zeros_may_follow_a_member(plan, compress, suffix):
 def test_the_zstd_window_limit_is_named(plan):
     assert plan(zstd_compress(b"a\n", "--long=27")).records() == ["a"]
     refusal = plan(zstd_compress(b"a\n", "--long=31")).refusal()
-    assert "needs a window of 2,048 MiB, and the limit is 128 MiB" in refusal
+    assert "needs too large a window: the limit is 128 MiB" in refusal
 
 
 def test_names_do_not_make_an_archive(plan, suffix):

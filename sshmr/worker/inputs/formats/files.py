@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import Any, Iterator
 
 from sshmr.worker.inputs import limits, text
-from sshmr.worker.inputs.formats.base import Format
 from sshmr.worker.inputs.model import Malformed
 from sshmr.worker.inputs.planned import opened
-
-if TYPE_CHECKING:
-    from sshmr.worker.inputs.reader import SplitReader
+from sshmr.worker.inputs.reader import Format, SplitReader
 
 
 class Bytes(Format):

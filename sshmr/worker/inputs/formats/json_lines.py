@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from typing import TYPE_CHECKING, Any, Callable, Iterator
+from typing import Any, Callable, Iterator
 
 from sshmr.worker.inputs import limits, text
 from sshmr.worker.inputs.formats.lines import TextFormat
-from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.inputs.model import MalformedLine
+from sshmr.worker.inputs.reader import SplitReader
 from sshmr.worker.shuffle.runs import count_lines, split_lines
-
-if TYPE_CHECKING:
-    from sshmr.worker.inputs.reader import SplitReader
 
 PIECE_BYTES = 1 << 20  # parsed values can take thirty times the memory of their text
 _MARK = int.from_bytes(os.urandom(7), "big")  # a number that no file holds
@@ -34,7 +32,7 @@ class JsonLines(TextFormat):
     def _parsed(
         self, reader: SplitReader, chunks: Iterator[bytes], parse: Callable[[bytes], Any]
     ) -> Iterator[tuple[bytes, list[Any]]]:
-        """The lines of each block that are records, and their values."""
+        """Yields the lines of each block that are records, and their values."""
         chunks = text.in_slices(chunks, limits.PARSED_BYTES)
         for block in finished_lines(reader, chunks):
             if values := _parse_together(block):
@@ -43,32 +41,26 @@ class JsonLines(TextFormat):
                 continue
             lines, numbers = [], []
             for line in split_lines(block):
-                reader.lines += 1
+                number = reader.lines + 1
                 try:
                     if not line.isspace():
                         values.append(parse(line))
                         lines.append(line)
-                        numbers.append(reader.lines)
-                except _TooDeep:
-                    raise Malformed(
-                        f"a JSON value is nested more than {limits.JSON_DEPTH} levels deep",
-                        "read the file with --format lines and parse it in the mapper",
-                        reader.lines,
-                    ) from None
+                        numbers.append(number)
                 except ValueError as error:
-                    _reject(reader, line, error)
+                    reader.reject(number, *_complaint(line, error))
+                reader.lines = number
             if lines:
                 reader.advance(numbers)
                 yield b"".join(lines), values
 
 
 def finished_lines(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Blocks of a JSON log's lines, less a last one that its writer is in the middle of.
+    """Yields blocks of a JSON log's lines, less a last one that its writer is in the middle of.
 
     That is a line of a live file that has no LF and does not parse. The reader notes it.
     Under --skip-bad it is a bad record like any other.
     """
-
     is_live = reader.split["file"].get("live") and not reader.format.options.get("skip_bad")
 
     def is_finished(line: bytes) -> bool:
@@ -78,35 +70,29 @@ def finished_lines(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[byt
         except ValueError:
             reader.skip("unfinished_lines", reader.lines + 1, "the line is still being written")
             return False
-        except _TooDeep:
-            pass  # whoever parses it says so
+        except MalformedLine:
+            pass  # it is too deep, and whoever parses it says so
         return True
 
     assert isinstance(reader.format, TextFormat)
     return map(text.without_boms, reader.format.line_blocks(reader, chunks, is_finished))
 
 
-class _TooDeep(Exception):
-    pass
-
-
-def _reject(reader: SplitReader, line: bytes, error: ValueError) -> None:
+def _complaint(line: bytes, error: ValueError) -> tuple[str, str]:
     if isinstance(error, UnicodeDecodeError):
-        reader.reject(reader.lines, *text.not_utf8(error))
-        return
+        return text.not_utf8(error)
     cause = str(error)
     if isinstance(error, json.JSONDecodeError):
         cause = error.msg if len(line) > PIECE_BYTES else f"{error.msg}: column {error.pos + 1}"
     start = line[:80].decode(errors="replace").rstrip("\n")
-    reader.reject(
-        reader.lines,
+    return (
         f"a line is not JSON ({cause}): {start!r}",
         "put one whole value on each line, or read a JSON document with --format whole",
     )
 
 
 def _parse_together(block: bytes) -> list[Any]:
-    """The value of every line, by one call to the parser, or none if any line needs a look.
+    """Parses all the lines in one call. Returns no values if any line needs a look.
 
     A mark follows each line. If they alternate with the values, each line held exactly one.
     """
@@ -164,6 +150,9 @@ def _pieces(line: bytes) -> Iterator[tuple[bytes, bytes]]:
             elif len(brackets) < limits.JSON_DEPTH:
                 brackets.append(bracket)
             else:
-                raise _TooDeep
+                raise MalformedLine(
+                    f"a JSON value is nested more than {limits.JSON_DEPTH} levels deep",
+                    "read the file with --format lines and parse it in the mapper",
+                )
         yield line[start:end], bytes(brackets) if end < len(line) else b""
         start = end

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import TYPE_CHECKING, Any, Callable, Iterator
+from typing import Any, Callable, Iterator
 
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import limits, line_ends, text
-from sshmr.worker.inputs.formats.base import Format
 from sshmr.worker.inputs.model import InputFormat, Malformed
 from sshmr.worker.inputs.planned import OpenFile
+from sshmr.worker.inputs.reader import Format, SplitReader
 from sshmr.worker.shuffle.runs import count_lines
-
-if TYPE_CHECKING:
-    from sshmr.worker.inputs.reader import SplitReader
 
 _POSIX_CLASS = re.compile(r"\[:([a-z]+):\](?=[^\[]*\]|\[:)")
 _POSIX_CLASSES = {
@@ -29,11 +26,6 @@ class TextFormat(Format):
 
     takes: tuple[str, ...] = ("encoding",)
 
-    @property
-    def cr_ends_line(self) -> bool:
-        """Whether any CR does. Otherwise that holds only in a file that has no LF."""
-        return self.options.get("hadoop_lines", False)
-
     def is_splittable(self, head: bytes) -> bool:
         # Only the first split sees the head, so a file that it refuses must have no others.
         return text.has_ascii_line_ends(self.codec) and not text.objection(head, self.encoding)
@@ -43,16 +35,13 @@ class TextFormat(Format):
             return super().seek_record(file, offset)
         return line_ends.seek_line(file, offset, self.cr_ends_line)
 
-    def counted_lines(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        return line_ends.with_lf_endings(chunks, self.cr_ends_line)
-
     def line_blocks(
         self,
         reader: SplitReader,
         chunks: Iterator[bytes],
         keeps_last: Callable[[bytes], bool] = bool,
     ) -> Iterator[bytes]:
-        """Blocks of whole UTF-8 lines that end with LF. The caller counts them."""
+        """Yields blocks of whole UTF-8 lines that end with LF. The caller counts them."""
         starts_file = reader.split["start"] == 0
         chunks = text.as_utf8(chunks, self.encoding, starts_file)
         only_cr = False
@@ -172,7 +161,7 @@ class Raw(Lines):
 
 
 def _lines_from(file: OpenFile, position: int) -> Iterator[tuple[bytes, int]]:
-    """Each stored line with the offset of its end. A long run of leading NULs is shortened."""
+    """Yields each stored line with the offset of its end, and leading NULs shortened."""
     line = bytearray()
     while window := file.at(position, limits.SCAN_BYTES):
         *ended, rest = window.split(b"\n")
@@ -190,7 +179,7 @@ def _lines_from(file: OpenFile, position: int) -> Iterator[tuple[bytes, int]]:
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
-    """Python's syntax, and the classes such as [[:digit:]] that it would silently misread."""
+    """Compiles Python's syntax, and classes such as [[:digit:]] that it would silently misread."""
     try:
         return re.compile(_POSIX_CLASS.sub(lambda found: _POSIX_CLASSES[found[1]], pattern))
     except (re.error, KeyError) as error:
@@ -211,5 +200,5 @@ def _encode(record: str) -> bytes:
 
 
 def _as_one_line(record: str) -> str:
-    """Tabs stay, so that a command finds the same fields as without --record-start."""
+    """Escapes all but tabs, so that a command finds the same fields as in a record of one line."""
     return "\t".join(map(escape, record.split("\t"))) if "\t" in record else escape(record)

@@ -34,7 +34,7 @@ class RowFinder:
             self._body = self._line_start(self._body + 1)
 
     def row_start(self, offset: int) -> int:
-        """The first from `offset` on, leaving the header to the first split."""
+        """Finds the first row that starts at or after `offset`, and below the header."""
         offset = self._line_start(max(offset, self._body))
         while self._is_inside_quotes(offset):
             closing = next(self._runs_after(offset), None)
@@ -62,7 +62,7 @@ class RowFinder:
         return reversed_since
 
     def _runs_before(self, offset: int) -> Iterator[tuple[int, int]]:
-        """Nearest first. No cell is longer than a row, so a longer stretch without one ends it."""
+        """Yields the odd runs, nearest first, until a stretch longer than any row has none."""
         last_run = offset
         size = limits.SCAN_BYTES
         while offset > self._body and last_run - offset <= limits.ROW_BYTES:
@@ -77,7 +77,7 @@ class RowFinder:
             size = min(2 * size, 16 * limits.SCAN_BYTES)
 
     def _runs_after(self, offset: int) -> Iterator[int]:
-        """The offset after each, as far as any row that the reader accepts could reach."""
+        """Yields the end of each odd run, as far as a row that the reader accepts could reach."""
         limit = offset + 3 * limits.ROW_BYTES
         while offset < limit and (window := self._file.at(offset, limits.SCAN_BYTES)):
             window = window.rstrip(b'"') or window

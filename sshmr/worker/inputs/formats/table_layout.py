@@ -52,7 +52,7 @@ class _Row(NamedTuple):
 
 
 def find_layout(lines: Iterator[str], options: InputFormat) -> Layout:
-    """Takes the lines that it needs. Those that `skip` or `header_line` pass are not parsed."""
+    """Finds the layout from the first lines. Those that the options skip are not parsed."""
     dialect, separator = Dialect.of(options), options.get("delimiter")
     header_line = options.get("header_line")  # 0: the table has no header
     skip = header_line - 1 if header_line else options.get("skip")
@@ -109,7 +109,7 @@ def _fit_to_names(width: int, cells: int, options: InputFormat) -> int:
 
 def _is_header(row: _Row, below: list[_Row], options: InputFormat) -> bool:
     doubtful = options.get("doubtful_header", "header" if options.get("header_line") else "error")
-    if doubtful == "header" or not _looks_like_a_record(row.cells, [one.cells for one in below]):
+    if doubtful == "header" or not _looks_like_a_record(row, below):
         return True
     if doubtful == "record":
         return False
@@ -121,14 +121,20 @@ def _is_header(row: _Row, below: list[_Row], options: InputFormat) -> bool:
     )
 
 
-def _looks_like_a_record(row: list[str], below: list[list[str]]) -> bool:
-    """Whether it has numbers or dates wherever the rows below have nothing else."""
-    records = [cells for cells in below if len(cells) >= filled_width(row) and cells != row]
-    alike, years = 0, []
-    for name, *cells in zip(row, *records):
+def _numeric_columns(row: _Row, below: list[_Row]) -> Iterator[tuple[str, list[str]]]:
+    """Yields each filled cell that has only numbers or dates below it, if anything, with those."""
+    width = filled_width(row.cells)
+    records = [one.cells for one in below if len(one.cells) >= width and one.cells != row.cells]
+    for name, *cells in zip(row.cells, *records):
         values = [cell for cell in cells if cell.strip()]
-        if not (name.strip() and all(map(_NUMBER_OR_DATE.fullmatch, values))):
-            continue
+        if name.strip() and all(map(_NUMBER_OR_DATE.fullmatch, values)):
+            yield name, values
+
+
+def _looks_like_a_record(row: _Row, below: list[_Row]) -> bool:
+    """Whether it has numbers or dates wherever the rows below have nothing else."""
+    alike, years = 0, []
+    for name, values in _numeric_columns(row, below):
         if not _NUMBER_OR_DATE.fullmatch(name):
             if values:
                 return False
@@ -254,7 +260,7 @@ def _header_index(rows: list[_Row], options: InputFormat) -> int:
 
 
 def _may_be_title(first: _Row, second: _Row, *below: _Row) -> bool:
-    """For a first row that leaves some columns without a name."""
+    """Whether a first row that leaves some columns without a name could be a title."""
     if _has_one_value(first.cells) and len(second.cells) > 1:
         return _is_words(second)
     return _names_numbers(second, list(below))
@@ -291,16 +297,11 @@ def _is_spaced(line: str, separator: str) -> bool:
 
 
 def _is_words(row: _Row) -> bool:
-    """Years count as words, since they name columns."""
+    """Whether no cell is a number or a date. Years count as words, since they name columns."""
     return all(_YEAR.fullmatch(cell) or not _NUMBER_OR_DATE.fullmatch(cell) for cell in row.cells)
 
 
 def _names_numbers(row: _Row, below: list[_Row]) -> bool:
     """Whether the row is words, one of which heads a column of nothing but numbers or dates."""
-    records = [other.cells for other in below if len(other.cells) >= filled_width(row.cells)]
-    for name, *cells in zip(row.cells, *(cells for cells in records if cells != row.cells)):
-        values = [cell for cell in cells if cell.strip()]
-        is_numeric = values and all(map(_NUMBER_OR_DATE.fullmatch, values))
-        if is_numeric and name.strip() and not _NUMBER_OR_DATE.fullmatch(name):
-            return _is_words(row)
-    return False
+    names = (name for name, values in _numeric_columns(row, below) if values)
+    return _is_words(row) and not all(map(_NUMBER_OR_DATE.fullmatch, names))

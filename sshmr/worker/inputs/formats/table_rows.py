@@ -12,17 +12,15 @@ import io
 import itertools
 import re
 from collections import deque
-from typing import TYPE_CHECKING, Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.inputs import limits, text
 from sshmr.worker.inputs.formats.table_dialect import Dialect
 from sshmr.worker.inputs.formats.table_layout import Layout, filled_width
 from sshmr.worker.inputs.model import Malformed, MalformedLine
+from sshmr.worker.inputs.reader import SplitReader
 from sshmr.worker.shuffle.runs import count_lines
-
-if TYPE_CHECKING:
-    from sshmr.worker.inputs.reader import SplitReader
 
 _STRAY_QUOTE = re.compile(rb'"(?:x|(?<=x"))')
 _NUL = "the table holds a NUL byte", "check the file for damage, or name its --encoding"
@@ -30,7 +28,7 @@ _QUOTING_FIX = 'put a cell with quotes inside "…", and double each quote in it
 
 
 def split_rows(block: bytes) -> list[str]:
-    """The lines, with their endings, as the csv module wants them."""
+    """Splits into lines that keep their endings, as the csv module wants them."""
     return io.StringIO(block.decode("utf-8", "surrogateescape"), newline="").readlines()
 
 
@@ -153,7 +151,7 @@ class RowParser:
                 yield block
 
     def _check_header(self, header: bytes) -> None:
-        """The layout was found leniently, and no option skips a header."""
+        """Refuses a broken header, even under --skip-bad. The layout was found leniently."""
         problem = _unreadable(header)
         try:
             list(self._parser(split_rows(header)))
@@ -185,7 +183,6 @@ class RowParser:
     def _row_by_row(self, lines: list[str], is_readable: bool) -> None:
         """Holds the records that start in these lines. The last may end in a later block."""
         reader, layout = self._reader, self._layout
-        records = self._held
         width, header, first_line = layout.width, self._header, reader.lines + 1
         taken = 0
         while taken < len(lines):
@@ -198,9 +195,9 @@ class RowParser:
                     if not is_checked and (problem := _unreadable(_encode("".join(cells)))):
                         reader.reject(line, *problem)
                     elif len(cells) == width and cells[0].strip() and cells != header:
-                        records.append((line, cells))
+                        self._held.append((line, cells))
                     elif not self._dialect.is_comment(lines[taken]):
-                        self._take_unusual(line, cells, records)
+                        self._take_unusual(line, cells)
                     taken = end
                     if taken >= len(lines):
                         break
@@ -217,7 +214,7 @@ class RowParser:
         self._drop_ahead(taken - len(lines))
 
     def _lines_ahead(self, line: int) -> Iterator[str]:
-        """The lines from `line` on. Their blocks are kept, since the quote may be a stray one."""
+        """Yields the lines from `line` on, and keeps their blocks in case the quote is stray."""
         size = 0
         for index in itertools.count():
             if size > limits.ROW_BYTES:
@@ -241,9 +238,7 @@ class RowParser:
                 self._ahead.appendleft(b"".join(lines[count:]))
             count -= len(lines)
 
-    def _take_unusual(
-        self, line: int, cells: list[str], records: list[tuple[int, list[str]]]
-    ) -> None:
+    def _take_unusual(self, line: int, cells: list[str]) -> None:
         reader, layout = self._reader, self._layout
         if self._pads and cells and cells not in layout.titles:
             cells += [""] * (layout.width - len(cells))
@@ -253,9 +248,9 @@ class RowParser:
             reader.skipped["empty_rows"] += 1
         elif fits and cells[: layout.width] == self._header:
             reader.skipped["repeated_headers"] += 1
-            self._drop_titles(line, records)
+            self._drop_titles(line)
         elif fits:
-            records.append((line, cells[: layout.width]))
+            self._held.append((line, cells[: layout.width]))
         elif cells in layout.titles:
             reader.skipped["title_rows"] += 1
         elif layout.width < len(cells) <= len(layout.header):
@@ -275,8 +270,9 @@ class RowParser:
                 "--delimiter and --header-line name another separator or header",
             )
 
-    def _drop_titles(self, line: int, records: list[tuple[int, list[str]]]) -> None:
-        width = self._layout.width
+    def _drop_titles(self, line: int) -> None:
+        """Takes back the titles above the repeated header on this line."""
+        records, width = self._held, self._layout.width
         for title in reversed(self._padded_titles):
             if records and records[-1][1] == title[:width]:
                 records.pop()

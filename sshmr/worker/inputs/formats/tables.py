@@ -8,7 +8,7 @@ import functools
 import itertools
 import json
 import re
-from typing import TYPE_CHECKING, Any, Callable, Counter, Iterable, Iterator, Sequence
+from typing import Any, Callable, Counter, Iterable, Iterator, Sequence
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import limits, line_ends, text
@@ -18,9 +18,7 @@ from sshmr.worker.inputs.formats.table_layout import Layout, find_layout
 from sshmr.worker.inputs.formats.table_rows import RowParser, Rows, split_rows
 from sshmr.worker.inputs.model import InputFormat, Malformed, MalformedLine
 from sshmr.worker.inputs.planned import OpenFile
-
-if TYPE_CHECKING:
-    from sshmr.worker.inputs.reader import SplitReader
+from sshmr.worker.inputs.reader import SplitReader
 
 # In these, a separator's byte may also be half of another character.
 _DOUBLE_BYTE = re.compile(r"cp9|gb|big5|shift_jis")
@@ -99,10 +97,8 @@ class Csv(TextFormat):
         if (start, end) == (0, reader.split["file"]["size"]):
             return self._find_layout(self._blocks_of(chunks, True, reader.skipped))
         first = b""
-        for chunk in chunks:
-            first += chunk
-            if b"\n" in chunk:
-                break
+        while b"\n" not in first:
+            first += next(chunks)
         layout, _, first = first.partition(b"\n")
         chunks = itertools.chain([first], chunks)
         return Layout(*json.loads(layout)), self._blocks_of(chunks, start == 0, reader.skipped)
@@ -144,7 +140,7 @@ def _ends_in_total(rows: Rows) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _dict_maker(columns: tuple[str, ...]) -> Callable[[Iterable[Sequence[str]]], list[Any]]:
-    """A dict display is three times as fast as dict(zip(...)). Only numbers enter the source."""
+    """Compiles rows to dicts, over twice as fast as dict(zip()). Only numbers enter the source."""
     numbers = range(len(columns))
     items = ", ".join(f"name{number}: cell{number}" for number in numbers)
     cells = "".join(f"cell{number}, " for number in numbers)
