@@ -85,7 +85,7 @@ class ItemFailed(JobFailed):
 
 
 class UnreadableInput(JobFailed):
-    """Found while planning, so no task has run."""
+    """Some input cannot be read. It was found while planning, so no task has run."""
 
 
 class Interrupted(KeyboardInterrupt):

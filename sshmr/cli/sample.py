@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice, zip_longest
 
 from sshmr.cli.terminal import clipped, say, write_lines, write_out
 from sshmr.coordinator.commands.sample import Rehearsal, rehearse
-from sshmr.coordinator.explain import hosts_without_input, listed, tail
+from sshmr.coordinator.explain import hosts_without_input, listed
+from sshmr.coordinator.output.stderr import fold_stderr
 from sshmr.errors import labelled
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.options import Job
@@ -134,8 +134,5 @@ def _side_effects(rehearsal: Rehearsal) -> Iterator[tuple[str, str]]:
         yield "without", listed(f"{o.host}: {o.path or 'all'}: {o.reason}" for o in plan.omitted)
     if rehearsal.counters:
         yield "counted", listed(f"{name}: {n:,}" for name, n in sorted(rehearsal.counters.items()))
-    alike: dict[str, dict[str, None]] = defaultdict(dict)
-    for host, log in rehearsal.logs:
-        alike[tail(log)][host] = None
-    for log, writers in islice(alike.items(), SHOWN_FILES):
-        yield "stderr", f"{fold_hosts(writers)}:\n{log}" if len(plan.slots) > 1 else log
+    if stderr := fold_stderr(rehearsal.logs):
+        yield "stderr", stderr

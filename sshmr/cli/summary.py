@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 
@@ -14,11 +14,9 @@ from sshmr.coordinator.output.stderr import fold_stderr
 from sshmr.coordinator.shuffle.route_failures import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
+from sshmr.report.wording import bytes_by_route, describe_relays, describe_skew
 from sshmr.store.history import AttemptEvent
-from sshmr.store.manifest import (
-    Copies,
-    Manifest,
-)
+from sshmr.store.manifest import Manifest
 from sshmr.store.notes import Notes
 from sshmr.store.record import JobRecord
 from sshmr.wording import counted, duration, one_line, size
@@ -33,12 +31,7 @@ DOMINANT_MIN_RECORDS = 1000
 def conclude(record: JobRecord, manifest: Manifest, quiet: bool) -> int:
     """Prints the summary and returns the exit status. Gaps and doubts show even when quiet."""
     state, seconds = "done" if manifest["complete"] else "PARTIAL", manifest["timings"]["seconds"]
-    news = (
-        _totals(record, manifest),
-        _shuffle(manifest),
-        _relay_hint(manifest),
-        _notes(record, manifest),
-    )
+    news = (_totals(record, manifest), _shuffle(manifest), _notes(record, manifest))
     rows = [] if quiet else list(chain(*news))
     notes = record.load("notes", Notes) or Notes()
     if notes.worth_splitting and not quiet:
@@ -65,7 +58,10 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     hosts = counted(len({entry["host"] for entry in inputs}), "host")
     spread = f" on {hosts}" if len(manifest["hosts"]) > 1 else ""
     yield "read", f"{read}, in {counted(manifest['files'], 'file')}{spread}"
-    yield from _passed_over(manifest)
+    if manifest.get("older_files"):
+        yield "older", f"{counted(manifest['older_files'], 'file')} left out by --modified-since"
+    if not lost_records(manifest):  # or it is among the cautions
+        yield from skips(manifest)
     place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
     if job.keep_remote:
         place = f", kept on the hosts; {job.output} locates them"
@@ -88,42 +84,17 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
 
 
-def _passed_over(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    if manifest.get("older_files"):
-        yield "older", f"{counted(manifest['older_files'], 'file')} left out by --modified-since"
-    if not lost_records(manifest):  # or it is among the cautions
-        yield from skips(manifest)
-
-
 def _shuffle(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    moved: Counter[str] = Counter()
-    for transfer in manifest["transfers"]:
-        moved[transfer["route"]] += transfer["bytes"]
+    transfers, timings = manifest["transfers"], manifest["timings"]
+    moved = bytes_by_route(transfers)
     ways = {"direct": "by direct scp", "relay": "by relay through this machine"}
     if routes := [f"{size(moved[route])} {way}" for route, way in ways.items() if route in moved]:
         yield "shuffle", ", ".join(routes)
-    blocked: dict[str, list[Copies]] = {}
-    for transfer in manifest["transfers"]:
-        if "reason" in transfer:
-            blocked.setdefault(transfer["reason"], []).append(transfer)
-    if blocked:
-        yield (
-            "relay",
-            listed(
-                "{} to {}: {}".format(
-                    *(fold_hosts({t[end] for t in pairs}) for end in ("from", "to")), why
-                )
-                for why, pairs in blocked.items()
-            ),
-        )
-
-
-def _relay_hint(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    """The relay held the job up if most bytes took it, and went on long after the last map."""
-    moved = [transfer for transfer in manifest["transfers"] if transfer["route"] != "local"]
-    refused = sum(t["bytes"] for t in moved if t.get("reason") == REFUSED.reason)
-    if 2 * refused > sum(transfer["bytes"] for transfer in moved):
-        timings = manifest["timings"]
+    if relays := describe_relays(transfers):
+        yield "relay", listed(relays)
+    # The relay held the job up if most bytes took it, and went on long after the last map.
+    refused = sum(t["bytes"] for t in transfers if t.get("reason") == REFUSED.reason)
+    if 2 * refused > moved["direct"] + moved["relay"]:
         late = timings["shuffle"]["end"] - timings["map"]["end"]
         if late >= max(BOTTLENECK_SECONDS, BOTTLENECK_SHARE * timings["seconds"]):
             yield "hint", f"the relay was the bottleneck; for direct copies, {REFUSED.fix}"
@@ -134,24 +105,17 @@ def _notes(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     tasks = manifest["tasks"]
     if tasks["cached_maps"]:
         yield "reused", f"{tasks['cached_maps']:,} of {counted(tasks['maps'], 'map')}"
-    if tasks["failed_attempts"]:
-        yield (
-            "retried",
-            f"{counted(tasks['failed_attempts'], 'attempt')}: sshmr logs {manifest['job']}",
-        )
+    if failed := tasks["failed_attempts"]:
+        yield "retried", f"{counted(failed, 'attempt')}: sshmr logs {record.id}"
     if record.request.job.reducers is None and _reduced_slowly_on_one_host(manifest):
         slots = sum(host["slots"] for host in manifest["hosts"])
         yield "hint", f"one host did all the reducing; -n {slots} spreads it over every slot"
     if manifest["lost_hosts"]:
         yield "lost", fold_hosts(manifest["lost_hosts"])
     for shuffle in manifest["shuffles"]:
-        for heavy in shuffle["heaviest_keys"][:1]:
-            share = heavy["estimated_records"] / max(1, shuffle["emitted"])
-            if share >= DOMINANT_SHARE and shuffle["emitted"] >= DOMINANT_MIN_RECORDS:
-                yield (
-                    "skew",
-                    f"the key {heavy['key']!r} has about {min(share, 1):.0%} of the records",
-                )
+        skew = describe_skew(shuffle, DOMINANT_SHARE)
+        if skew and shuffle["emitted"] >= DOMINANT_MIN_RECORDS:
+            yield "skew", skew
 
 
 def _stderr(record: JobRecord, notes: Notes) -> Iterator[tuple[str, str]]:

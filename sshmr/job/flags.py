@@ -50,12 +50,12 @@ def path(flag: str, value: object) -> str:
 
 
 def absolute_path(flag: str, value: object) -> str:
-    """No shell has expanded the ~ in output="~/out", nor in --output=~/out."""
+    """Expands ~ too, which no shell does in output="~/out" or --output=~/out."""
     return os.path.abspath(os.path.expanduser(path(flag, value)))
 
 
 def several(_flag: str, value: object) -> list[Any]:
-    """From one value or many."""
+    """Returns a list, from one value or many."""
     is_many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
     return list(value) if is_many else [value]  # type: ignore[call-overload]
 
@@ -91,7 +91,7 @@ def delimiter(_flag: str, value: object) -> object:
 
 
 def moment(flag: str, value: object) -> float:
-    """Seconds since 1970, from an age, a date or a time. One without a zone is this machine's."""
+    """Turns an age, a date or a time into seconds since 1970. The default zone is local."""
     if isinstance(value, timedelta):
         return time.time() - value.total_seconds()
     text = value.isoformat() if isinstance(value, date) else str(value).strip()

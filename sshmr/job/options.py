@@ -218,7 +218,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def names_input(self) -> bool:
-        """If not, the inventory's inputs are read."""
+        """Whether an option names the input. If none does, the inventory's inputs are read."""
         return bool(self.input or self.shared_input or self.upload or self.source or self.earlier)
 
     def check_input(self, cluster: Cluster) -> None:
@@ -242,7 +242,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
         return cast(InputFormat, options)
 
     def spec(self, job_id: str, code: str, host: Host, folder: str) -> JobSpec:
-        """What one host is told. `code` is a digest of the job's files and the worker's."""
+        """Returns what one host is told. `code` is a digest of the job's and worker's files."""
         spec = {name: getattr(self, name, None) for name in JobSpec.__annotations__}
         spec |= {
             "script": os.path.basename(self.script) if self.script else None,
@@ -277,7 +277,7 @@ def _digest(*values: object) -> str:
 
 @functools.cache
 def job_flags() -> dict[str, Flag]:
-    """The options that users can give, by their fields' names."""
+    """Returns the options that users can give, by their fields' names."""
     return {
         name: mark
         for name, annotation in get_type_hints(Job, include_extras=True).items()
@@ -287,7 +287,7 @@ def job_flags() -> dict[str, Flag]:
 
 
 def make_job(**options: Any) -> Job:
-    """Takes the options as users give them, with None for those left out."""
+    """Checks and converts the options as users give them, with None for those left out."""
     given = {name: value for name, value in options.items() if value is not None}
     given["directory"] = current_folder()
     for name, flag in job_flags().items():

@@ -104,7 +104,7 @@ def run_steps(
             program = partial(ScatterJob, data.files) if isinstance(data, Scattered) else StepsJob
             manifest = run_job(where, what, lambda fleet: program(fleet, consume), record)
         else:
-            from sshmr.spark import run_on_spark
+            from sshmr.spark.run import run_on_spark
 
             manifest = run_on_spark(record, what, spark, consume)
     warn_of_cautions(manifest)

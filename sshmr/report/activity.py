@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
+from sshmr.report.wording import describe_event
 from sshmr.store.history import (
     AttemptEvent,
     CollectEvent,
@@ -27,16 +28,14 @@ class Span:
     """An event of the history, flattened for drawing. What does not apply to its kind is empty."""
 
     kind: str  # "map", "reduce", "merge", "copy", "collect" or "down"
+    what: str  # for a task, its id
     host: str
     start: float
     end: float
     outcome: str = "done"
-    note: str = ""  # why it failed, why the host was down, or why a copy was relayed
+    problem: str = ""
     attempt: str = ""
-    task: str = ""
     stage: int = 0
-    source: str = ""
-    route: str = ""
     bytes: int = 0
     copies: int = 0  # where one span stands for several
     straggler: bool = False
@@ -68,7 +67,7 @@ class Activity:
         self._mark_stragglers()
 
     def load(self, kinds: tuple[str, ...], bins: int) -> list[float]:
-        """How many spans of these kinds were under way, on average, in each slice of the time."""
+        """Counts the spans of these kinds under way, on average, in each slice of the time."""
         loads, steps = [0.0] * (bins + 1), [0] * (bins + 2)
         for span in self.spans:
             if span.kind in kinds:
@@ -89,31 +88,30 @@ class Activity:
         return max(0, moment - self._started - skipped)
 
     def _span(self, event: TimedEvent) -> Span:
-        start = self._clock(event.start)
-        span = Span("merge", event.host, start, max(start, self._clock(event.end)), event.outcome)
-        match event:
-            case AttemptEvent():
-                span.kind = "reduce" if event.stage else "map"
-                span.attempt, span.task, span.stage = event.id, event.task, event.stage
-            case CopyEvent():
-                span.kind, span.source, span.bytes = "copy", event.source, event.bytes
-                span.route, span.note = event.route or "", event.obstacle or ""
-            case CollectEvent():
-                span.kind, span.task, span.bytes = "collect", event.task, event.bytes
+        start, end = self._clock(event.start), self._clock(max(event.start, event.end))
+        span = Span("merge", describe_event(event), event.host, start, end, event.outcome)
+        if isinstance(event, AttemptEvent):
+            span.kind = "reduce" if event.stage else "map"
+            span.attempt, span.stage = event.id, event.stage
+        elif isinstance(event, CopyEvent | CollectEvent):
+            span.kind = "copy" if isinstance(event, CopyEvent) else "collect"
+            span.bytes = event.bytes
         if event.problem:
-            span.note = event.problem.message
+            span.problem = event.problem.message
         return span
 
     def _outages(self, changes: Sequence[HostEvent]) -> Iterator[Span]:
+        def outage(left: HostEvent, end: float) -> Span:
+            what = f"down ({left.reason or 'unreachable'})"
+            return Span("down", what, left.host, self._clock(left.time), end)
+
         away: dict[str, HostEvent] = {}
         for event in changes:
             if event.state != "up":
                 away.setdefault(event.host, event)
             elif left := away.pop(event.host, None):
-                times = self._clock(left.time), self._clock(event.time)
-                yield Span("down", event.host, *times, note=left.reason)
-        for host, left in away.items():
-            yield Span("down", host, self._clock(left.time), self.seconds, note=left.reason)
+                yield outage(left, self._clock(event.time))
+        yield from (outage(left, self.seconds) for left in away.values())
 
     def _mark_stragglers(self) -> None:
         stages: dict[int, list[Span]] = defaultdict(list)
@@ -129,7 +127,7 @@ class Activity:
 
 
 def _pauses(timed: Sequence[TimedEvent]) -> list[tuple[float, float]]:
-    """The times between one run's last work and the next one's first."""
+    """Returns the times between one run's last work and the next one's first."""
     runs: dict[int, list[float]] = defaultdict(list)
     for event in timed:
         if event.epoch:

@@ -6,7 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sshmr.coordinator.explain import can_rerun, on_hosts, rerun_command
-from sshmr.store.history import CollectEvent, CopyEvent, HistoryEvent, HostEvent, MergeEvent
+from sshmr.report.wording import describe_event
+from sshmr.store.history import (
+    AttemptEvent,
+    HistoryEvent,
+    HostEvent,
+    MergeEvent,
+)
 from sshmr.store.record import JobRecord
 
 
@@ -34,7 +40,7 @@ class Log:
 
 
 def gather_logs(record: JobRecord, history: Iterable[HistoryEvent]) -> list[Log]:
-    """Failed ones first, and then by host and task."""
+    """Returns the logs of these events: failed ones first, and then by host and task."""
     plan = record.plan()
     repeatable = (
         bool(record.request.cluster.hosts) and plan is not None and can_rerun(plan, record.id)
@@ -43,15 +49,9 @@ def gather_logs(record: JobRecord, history: Iterable[HistoryEvent]) -> list[Log]
     for event in history:
         if isinstance(event, HostEvent | MergeEvent) or not (event.problem or event.log):
             continue
-        rerun = ""
-        if isinstance(event, CopyEvent):
-            what = f"a copy from {event.source}"
-        elif isinstance(event, CollectEvent):
-            what = f"fetching the part of {event.task}"
-        else:
-            what = event.task
-            if repeatable and event.problem:
-                rerun = rerun_command(record.id, event.task)
+        is_failed_task = isinstance(event, AttemptEvent) and event.problem
+        what = describe_event(event)
+        rerun = rerun_command(record.id, what) if repeatable and is_failed_task else ""
         details = dict(event.problem.details if event.problem else {})
         details.pop("stderr", None)  # the log has all of it
         message = event.problem.message if event.problem else ""

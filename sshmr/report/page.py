@@ -2,65 +2,67 @@
 
 from __future__ import annotations
 
-import time
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
+from sshmr.coordinator.output.manifest import activity_of, counters_of, key_figures, winners_of
 from sshmr.inventory import fold_hosts
 from sshmr.job.plan import Plan
 from sshmr.report.activity import Activity, Span
-from sshmr.report.figures import Matrix, figures_so_far, partition_bars
 from sshmr.report.logs import gather_logs
 from sshmr.report.timeline import Timeline
 from sshmr.report.verdict import verdict
-from sshmr.report.wording import describe_input, describe_work
-from sshmr.scheduler.ledger import Ledger
-from sshmr.store.manifest import (
-    Manifest,
-)
+from sshmr.report.wording import bytes_by_route, describe_input, describe_relays, describe_work
+from sshmr.scheduler.ledger import Exchange, Ledger
+from sshmr.store.manifest import Amount, Copies, Manifest, ShuffleTotals
 from sshmr.store.record import JobRecord, Status
 from sshmr.wording import counted, duration, one_line, printable, size
 
 SIGNATURE = '<meta name="generator" content="sshmr">'
 LONGEST_TASKS = 5
+MATRIX_SIDE = 40
+PARTITION_BARS = 256
 
 
 def render_report(record: JobRecord) -> str:
-    request, status, plan = record.request, record.status(), record.plan()
+    request, status, manifest = record.request, record.status(), record.manifest()
+    plan = record.plan() or Plan({}, [], [], [])
+    ledger = Ledger(plan.work(), record.facts() if plan.slots else ())
     history = list(record.history())
-    ledger = Ledger(plan.work(), record.facts()) if plan else None
-    manifest = record.manifest()
-    figures = manifest or figures_so_far(plan, ledger)
-    activity = Activity(history, request.started, _end(status, request.started, manifest))
-    slots = plan.slots if plan else {}
+    figures = manifest or _figures_so_far(record, plan, ledger)
+    # Of a job that was cut short, the history's last entry tells the end best.
+    is_timed = manifest or status.state == "running"
+    seconds = figures["timings"]["seconds"]
+    activity = Activity(history, request.started, request.started + seconds if is_timed else None)
     longest = sorted(activity.tasks, key=lambda span: -span.seconds)[:LONGEST_TASKS]
-    finished = sum(task.winner is not None for task in ledger.tasks.values()) if ledger else 0
-    return (
-        _environment()
-        .get_template("page.html")
-        .render(
-            signature=Markup(SIGNATURE),
-            id=record.id,
-            status=status,
-            job=request.job,
-            work=describe_work(request.job),
-            source=describe_input(request.job),
-            started=datetime.fromtimestamp(request.started, timezone.utc),
-            seconds=manifest["timings"]["seconds"]
-            if manifest and not activity.resumes
-            else activity.seconds,
-            headline=_headline(status, activity, plan, ledger, figures),
-            figures=figures,
-            tasks=(finished, len(ledger.tasks)) if ledger else None,
-            failures=sum(span.outcome == "failed" for span in activity.tasks),
-            timeline=Timeline(activity, slots) if activity.spans else None,
-            longest=[(span, _reading(span, plan, ledger)) for span in longest],
-            matrix=Matrix(activity, list(slots)),
-            logs=gather_logs(record, history),
-        )
+    matrix = _matrix(figures["transfers"], list(plan.slots))
+    template = _environment().get_template("page.html")
+    return template.render(
+        signature=Markup(SIGNATURE),
+        id=record.id,
+        status=status,
+        job=request.job,
+        work=describe_work(request.job),
+        source=describe_input(request.job),
+        started=datetime.fromtimestamp(request.started, timezone.utc),
+        seconds=seconds if manifest and not activity.resumes else activity.seconds,
+        headline=_headline(status, activity, plan, ledger, figures),
+        figures=figures,
+        tasks=(len(winners_of(ledger.tasks.values())), len(ledger.tasks)) if plan.slots else None,
+        failures=figures["tasks"]["failed_attempts"],
+        timeline=Timeline(activity, plan.slots) if activity.spans else None,
+        longest=[(span, _reading(span, plan, ledger)) for span in longest],
+        matrix=matrix,
+        most_bytes=max((cell.total() for row in matrix.values() for cell in row), default=0),
+        routes=bytes_by_route(figures["transfers"]),
+        relays=describe_relays(figures["transfers"]),
+        logs=gather_logs(record, history),
     )
 
 
@@ -81,21 +83,50 @@ def _environment() -> jinja2.Environment:
         counted=counted,
         one_line=one_line,
         fold=fold_hosts,
-        partition_bars=partition_bars,
+        partition_bars=_partition_bars,
         number="{:,}".format,
     )
     return environment
 
 
-def _end(status: Status, started: float, manifest: Manifest | None) -> float | None:
-    """Of a job that was cut short, the history's last entry tells best."""
-    if manifest:
-        return started + float(manifest["timings"]["seconds"])
-    return time.time() if status.state == "running" else None
+def _figures_so_far(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
+    """Returns an unfinished job's totals from its journal, in the manifest's own shape."""
+    inputs = [
+        Amount(
+            host=fold_hosts(f.hosts),
+            path=f.first["path"],
+            bytes=0,
+            records=0,
+            planned=f.first["size"],
+        )
+        for f in plan.files
+    ]
+    for won in winners_of(ledger.maps):
+        for number, read, records in won.report["read"]:
+            inputs[number]["bytes"] += read
+            inputs[number]["records"] += records
+    return {
+        "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
+        "files": len(plan.files),
+        "inputs": inputs,
+        "shuffles": list(map(_shuffle_so_far, ledger.exchanges[: len(plan.shuffles)])),
+        "counters": counters_of(ledger),
+        "unmatched": plan.unmatched,
+        **activity_of(record, plan, ledger),
+    }
+
+
+def _shuffle_so_far(exchange: Exchange) -> ShuffleTotals:
+    senders = winners_of(exchange.producers.values())
+    return {
+        "sent": {"records": exchange.records, "bytes": sum(won.produced.size for won in senders)},
+        "partitions": [task.records for task in exchange.consumers],
+        **key_figures(senders),
+    }
 
 
 def _headline(
-    status: Status, activity: Activity, plan: Plan | None, ledger: Ledger | None, figures: Manifest
+    status: Status, activity: Activity, plan: Plan, ledger: Ledger, figures: Manifest
 ) -> str:
     if status.state == "failed":
         return f"The job failed: {(status.error or 'no reason was kept').splitlines()[0]}."
@@ -103,15 +134,14 @@ def _headline(
         return f"The job was {status.state}."
     if status.state == "running":
         return "The job is still running. Each task appears here once it has ended."
-    if not (plan and ledger and activity.tasks):
+    if not activity.tasks:
         return "The job finished, and its record holds no task's times."
-    return verdict(activity, sum(plan.slots.values()), ledger, figures["shuffles"])
+    return verdict(activity, sum(plan.slots.values()), ledger, figures)
 
 
-def _reading(span: Span, plan: Plan | None, ledger: Ledger | None) -> str:
-    """What a task read."""
-    task = ledger.tasks.get(span.task) if ledger else None
-    if not (plan and task):
+def _reading(span: Span, plan: Plan, ledger: Ledger) -> str:
+    """Says what a task read."""
+    if not (task := ledger.tasks.get(span.what)):
         return ""
     if not task.spec:
         return counted(task.records, "record") if task.shard else ""
@@ -119,3 +149,22 @@ def _reading(span: Span, plan: Plan | None, ledger: Ledger | None) -> str:
     name = plan.files[ranges[0].file].first["path"].rpartition("/")[2]
     more = f" and {len(ranges) - 1:,} more" if len(ranges) > 1 else ""
     return f"{size(sum(part.end - part.start for part in ranges))} of {name}{more}"
+
+
+def _matrix(transfers: Iterable[Copies], hosts: Sequence[str]) -> dict[str, list[Counter[str]]]:
+    """Sums the bytes from host to host by route. Of many hosts, neighbours share a cell."""
+    step = max(1, math.ceil(len(hosts) / MATRIX_SIDE))
+    names = [fold_hosts(hosts[at : at + step]) for at in range(0, len(hosts), step)]
+    place = {host: index // step for index, host in enumerate(hosts)}
+    rows: dict[str, list[Counter[str]]] = {name: [Counter() for _ in names] for name in names}
+    for copies in transfers:
+        rows[names[place[copies["from"]]]][place[copies["to"]]][copies["route"]] += copies["bytes"]
+    return rows
+
+
+def _partition_bars(records: Sequence[int]) -> Iterable[tuple[int, int]]:
+    """Numbers the partitions' sizes. Of too many, each bar is the largest of its neighbours."""
+    step = max(1, math.ceil(len(records) / PARTITION_BARS))
+    numbered = list(enumerate(records))
+    starts = range(0, len(records), step)
+    return [max(numbered[at : at + step], key=lambda pair: pair[1]) for at in starts]

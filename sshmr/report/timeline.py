@@ -99,7 +99,7 @@ class Timeline:
 
 
 def _lanes(spans: Sequence[Span]) -> list[list[Span]]:
-    """Slots have no names, so each span takes the first lane that is free."""
+    """Puts each span in the first lane that is free, since slots have no names."""
     lanes: list[list[Span]] = []
     busy: list[tuple[float, int]] = []
     free: list[int] = []
@@ -124,7 +124,7 @@ def _bands(spans: Sequence[Span]) -> list[Span]:
             joined.append(span)
             continue
         if band is None or span.start > band.end + reach:
-            joined.append(band := Span("copy", span.host, span.start, 0))
+            joined.append(band := Span("copy", span.what, span.host, span.start, 0))
         band.end = max(band.end, span.end)
         band.copies += 1
         band.bytes += span.bytes
@@ -132,21 +132,14 @@ def _bands(spans: Sequence[Span]) -> list[Span]:
 
 
 def _title(span: Span) -> str:
-    what = {
-        "copy": f"{span.route or 'a'} copy from {span.source}",
-        "collect": f"fetching the part of {span.task}",
-        "merge": "an early merge",
-        "down": f"down ({span.note or 'unreachable'})",
-    }.get(span.kind, span.task)
-    if span.copies:
-        what = counted(span.copies, "transfer")
+    what = counted(span.copies, "transfer") if span.copies else span.what
     words = [duration(span.seconds), size(span.bytes) if span.bytes else ""]
     if span.outcome != "done":
-        words.append(span.note or span.outcome)
+        words.append(span.problem or span.outcome)
     return f"{what}: {', '.join(filter(None, words))}"
 
 
 def _area(loads: Sequence[float], ceiling: float) -> str:
-    """An SVG path in a box as wide as the bins and 100 high."""
+    """Returns an SVG path in a box as wide as the bins and 100 high."""
     steps = "".join(f"V{100 - 100 * load / ceiling:.1f}h1" for load in loads)
     return f"M0 100{steps}V100Z"

@@ -10,9 +10,10 @@ from sshmr.coordinator.explain import on_hosts
 from sshmr.coordinator.output.manifest import winners_of
 from sshmr.inventory import fold_hosts
 from sshmr.report.activity import Activity, Span
+from sshmr.report.wording import describe_skew
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.policy import SLOW_RATIO
-from sshmr.store.manifest import ShuffleTotals
+from sshmr.store.manifest import Manifest
 from sshmr.wording import counted, duration
 
 BINS = 400
@@ -22,7 +23,7 @@ WAITING_SHARE = 0.5  # of a task's time on a processor; below it, something else
 KINDS = ("map", "reduce", "copy", "collect", "down")
 
 
-def verdict(activity: Activity, slots: int, ledger: Ledger, shuffles: list[ShuffleTotals]) -> str:
+def verdict(activity: Activity, slots: int, ledger: Ledger, figures: Manifest) -> str:
     loads = zip(*(activity.load((kind,), BINS) for kind in KINDS), strict=True)
     first = min((span.start for span in activity.tasks), default=activity.seconds)
     begun = BINS * first / activity.seconds
@@ -38,9 +39,9 @@ def verdict(activity: Activity, slots: int, ledger: Ledger, shuffles: list[Shuff
     if cause.startswith("few"):
         moments = [(i + 0.5) * activity.seconds / BINS for i, c in enumerate(causes) if c == cause]
         spans = [span for span in activity.tasks if span.kind == cause.split()[1]]
-        return f"Most slots stood idle for {share}, {_holdup(spans, moments, slots, shuffles)}."
+        return f"Most slots stood idle for {share}, {_holdup(spans, moments, slots, figures)}."
     away = fold_hosts({span.host for span in activity.spans if span.kind == "down"})
-    relayed = any(span.route == "relay" for span in activity.spans)
+    relayed = any(transfer["route"] == "relay" for transfer in figures["transfers"])
     route = "by relay through the coordinator" if relayed else "between hosts"
     return {
         "start": f"Connecting and planning took {share}; the work itself was short.",
@@ -76,26 +77,21 @@ def _processor_use(kind: str, activity: Activity, ledger: Ledger) -> str:
     return "mostly computing, so more cores would help"
 
 
-def _holdup(
-    spans: list[Span], moments: list[float], slots: int, shuffles: list[ShuffleTotals]
-) -> str:
-    """What ran at the moments when little else did."""
+def _holdup(spans: list[Span], moments: list[float], slots: int, figures: Manifest) -> str:
+    """Names what ran at the moments when little else did."""
 
     def cover(span: Span) -> int:
         return bisect_right(moments, span.end) - bisect_left(moments, span.start)
 
     culprit = max(spans, key=cover)
-    task = f"{culprit.task}{on_hosts([culprit.host])} ({duration(culprit.seconds)})"
+    task = f"{culprit.what}{on_hosts([culprit.host])} ({duration(culprit.seconds)})"
     if stage := culprit.stage:
-        shuffle = shuffles[stage - 1]
-        for heavy in shuffle["heaviest_keys"][:1]:
-            share = min(1, heavy["estimated_records"] / max(1, shuffle["emitted"]))
-            sizes = shuffle["partitions"]
-            if share >= HEAVY_SHARE and max(sizes) > 1.5 * mean(sizes):
-                key = heavy["key"][:40]
-                return f"waiting for {task}: the key {key!r} has about {share:.0%} of the records"
+        shuffle = figures["shuffles"][stage - 1]
+        skew, sizes = describe_skew(shuffle, HEAVY_SHARE), shuffle["partitions"]
+        if skew and max(sizes) > 1.5 * mean(sizes):
+            return f"waiting for {task}: {skew}"
     peers = [span for span in spans if span.stage == stage]
-    tasks = len({span.task for span in peers})
+    tasks = len({span.what for span in peers})
     if tasks <= BUSY_SHARE * slots:
         return f"with only {counted(tasks, culprit.kind + ' task')} for {counted(slots, 'slot')}"
     if cover(culprit) >= len(moments) / 2:

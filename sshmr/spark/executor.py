@@ -1,5 +1,8 @@
 """The body of each Spark task: put the input on disk, run the worker on it, hand on its output.
 
+The worker is a process beside Spark's own Python, which other jobs go on to use, since a task
+changes its folder, environment and priority.
+
 Data moves as items of (partition, chunk). A task that fails for good does not raise, or Spark
 would repeat it and bury the reason in a Java stack. It reports, and sends ABANDONED in place of
 its output, so that no later task runs on part of its input.
@@ -8,23 +11,31 @@ its output, so that no later task runs on part of its input.
 from __future__ import annotations
 
 import os
+import random
 import socket
+import subprocess
+import sys
+import tempfile
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
-from sshmr.spark.sidecar import Kit, Sidecar, start_sidecar
 from sshmr.worker.errors import BadInput
+from sshmr.worker.host.prepare import prepare
 from sshmr.worker.inputs import InputFile, archives, limits
 from sshmr.worker.inputs.identity import Identities
-from sshmr.worker.runtime.calls import Request, outcome_of
-from sshmr.worker.runtime.protocol import Json
+from sshmr.worker.runtime import protocol
+from sshmr.worker.runtime.calls import Outcome, Request, outcome_of
+from sshmr.worker.runtime.protocol import Frame
+from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.shuffle.outputs import Piece, read_index
 from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.shuffle.shards import ShardStore
-from sshmr.worker.spec import TaskSplit
+from sshmr.worker.spec import JobSpec, TaskSplit
 from sshmr.worker.task.program import Partitioning
 from sshmr.worker.task.tasks import AttemptSpec, run_map, run_reduce, sample_order
 
@@ -33,9 +44,23 @@ CHUNK_BYTES = 64 << 10  # partitionBy holds up to a thousand at a time
 STRIPE_BYTES = 4 << 20
 RESULT_PARTITIONS = 8192
 ABANDONED = None
+LEASE_SECONDS = 1e9  # the pipe tells the worker that the task has gone
+_START = "import sys; sys.path[0] = sys.argv[1]; from sshmr.worker.main import main; main()"
+# Spark cancels a task by killing its process, so another one has to remove the folder.
+_THEN_REMOVE = '"$@"; chmod -R u+rwX "$0"; rm -rf "$0"'
 
 Item = tuple[int, Any]
-Reporter = Callable[[Json], None]
+
+
+class Kit(NamedTuple):
+    """What every task of a job needs."""
+
+    spec: JobSpec
+    environment: dict[str, str]  # of the worker
+    files: list[tuple[str, int, bool]]
+    archive: bytes  # the content of `files`
+    retries: int
+    timeout: float
 
 
 class Order(NamedTuple):
@@ -63,18 +88,79 @@ class PartChunk(NamedTuple):
     data: bytes
 
 
+class AttemptReport(NamedTuple):
+    """What the driver hears of each attempt."""
+
+    id: str
+    task: str
+    start: float
+    end: float
+    executor: str
+    outcome: Outcome
+    is_retried: bool
+
+
+class Sidecar:
+    """The worker of one Spark task."""
+
+    def __init__(self, kit: Kit, process: subprocess.Popen[bytes], workspace: Workspace) -> None:
+        self.kit, self.workspace = kit, workspace
+        self._process = process
+        self._decoder = protocol.Decoder()
+
+    def call(self, request: Request[Any]) -> Outcome:
+        return self.exchange(Frame("call", body=request.call._replace(timeout=self.kit.timeout)))
+
+    def exchange(self, request: Frame) -> Outcome:
+        assert self._process.stdin and self._process.stdout
+        self._process.stdin.write(protocol.encode(request))
+        self._process.stdin.flush()
+        while data := os.read(self._process.stdout.fileno(), 1 << 20):
+            for frame in list(self._decoder.feed(data)):
+                if frame.kind == "reply":
+                    return cast(Outcome, frame.body)
+                if frame.kind == "lost":
+                    raise RuntimeError("the task's folder was removed")
+        raise RuntimeError("sshmr's worker ended unexpectedly")
+
+    def prepare(self) -> Outcome:
+        """Unpacks the job's files and loads its code. The result is the job's shape."""
+        Path(self.workspace.path("uploads", "code")).write_bytes(self.kit.archive)
+        return self.call(Request(prepare, "code", self.kit.files, None))
+
+
+@contextmanager
+def _start_sidecar(kit: Kit) -> Iterator[Sidecar]:
+    disk = random.choice(os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(","))
+    folder = os.path.abspath(tempfile.mkdtemp(prefix="sshmr-", dir=disk))
+    worker = [sys.executable, "-c", _START, str(Path(__file__).absolute().parents[2])]
+    with subprocess.Popen(
+        ["sh", "-c", _THEN_REMOVE, folder, *worker],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, **kit.environment},
+        start_new_session=True,
+    ) as process:
+        sidecar = Sidecar(kit, process, Workspace(folder, kit.spec["folder"]))
+        job = {**kit.spec, "work_dir": folder}
+        reply = sidecar.exchange(Frame("open", body=(job, LEASE_SECONDS)))
+        if "problem" in reply:
+            raise RuntimeError(f"{folder}: {reply['problem']['message']}")
+        yield sidecar
+
+
 def result_partition(task: str, offset: int) -> int:
     return (zlib.crc32(task.encode()) + offset // STRIPE_BYTES) % RESULT_PARTITIONS
 
 
-def load_job(kit: Kit) -> Json:
-    with start_sidecar(kit) as sidecar:
+def load_job(kit: Kit) -> Outcome:
+    with _start_sidecar(kit) as sidecar:
         return sidecar.prepare()
 
 
 def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[bytes, float]]:
-    """A sample affects balance alone. Where it fails, the maps say why."""
-    with start_sidecar(kit) as sidecar:
+    """Samples the keys of one map. That affects balance alone: if it fails, the maps say why."""
+    with _start_sidecar(kit) as sidecar:
         try:
             readings = _stage_input(sidecar, order, delivered)
         except BadInput:
@@ -84,64 +170,52 @@ def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[bytes
         return list(reply.get("result", ()))
 
 
-def run_task(kit: Kit, order: Order, delivered: Iterable[Any], report: Reporter) -> Iterator[Item]:
-    with start_sidecar(kit) as sidecar:
-        work = _receive(sidecar, order, delivered)
+def run_task(
+    kit: Kit, order: Order, delivered: Iterable[Any], report: Callable[[AttemptReport], None]
+) -> Iterator[Item]:
+    with _start_sidecar(kit) as sidecar:
+        received: list[Any] | None = []
+        refusal = None
+        try:
+            received = (_spool if order.stage else _stage_input)(sidecar, order, delivered)
+        except BadInput as error:
+            refusal = outcome_of(error, sidecar.workspace.work_dir)
         for tried in range(kit.retries + 1):
-            if work is None:
+            if received is None:  # an earlier task has failed
                 break
             attempt, began = f"{order.task}-{os.urandom(4).hex()}", time.time()
-            reply = work(attempt)
-            failure = reply.get("problem", {})
+            outcome = refusal or _attempt(sidecar, order, attempt, received)
+            failure = outcome.get("problem", {})
             if failure.get("kind") in ("damaged", "disk-full"):
                 raise RuntimeError(failure["message"])  # Spark may find a better executor
             retry = failure.get("kind") == "error" and tried < kit.retries
-            notes = {"id": attempt, "task": order.task, "start": began, "end": time.time()}
-            report({**reply, **notes, "executor": socket.gethostname(), "retry": retry})
+            executor = socket.gethostname()
+            report(AttemptReport(attempt, order.task, began, time.time(), executor, outcome, retry))
             if not failure:
-                yield from _output(sidecar, order, attempt, reply["result"]["produced"][2])
+                yield from _output(sidecar, order, attempt, outcome["result"]["produced"][2])
                 return
             if not retry:
                 break
     yield from ((partition, ABANDONED) for partition in range(order.fanout))
 
 
-def _receive(
-    sidecar: Sidecar, order: Order, delivered: Iterable[Any]
-) -> Callable[[str], Json] | None:
-    """Stores the task's input. Returns what runs an attempt, unless an earlier task has failed."""
-    pieces: list[tuple[str, str]] | None = []
-    readings: list[TaskSplit] = []
-    try:
-        if order.stage:
-            pieces = _spool(sidecar, order.partition, delivered)
-        else:
-            readings = _stage_input(sidecar, order, delivered)
-    except BadInput as error:
-        outcome = outcome_of(error, sidecar.workspace.work_dir)
-        return lambda _: dict(outcome)
-    if pieces is None:
-        return None
-
-    def work(name: str) -> Json:
-        if "problem" in (prepared := sidecar.prepare()):
-            return prepared
-        attempt: AttemptSpec = {
-            "id": name,
-            "task": order.task,
-            "index": order.partition,
-            "partitioning": order.partitioning,
-            "settings": None,
-            "return_small": False,
-        }
-        if not order.stage:
-            return sidecar.call(Request(run_map, attempt, readings))
-        partitions = [order.partition]
-        return sidecar.call(
-            Request(run_reduce, attempt, order.stage, "in", partitions, pieces, order.ranges)
-        )
-
-    return work
+def _attempt(sidecar: Sidecar, order: Order, name: str, received: list[Any]) -> Outcome:
+    """Runs a map on its splits, or a reduce on its pieces."""
+    if "problem" in (prepared := sidecar.prepare()):
+        return prepared
+    attempt: AttemptSpec = {
+        "id": name,
+        "task": order.task,
+        "index": order.partition,
+        "partitioning": order.partitioning,
+        "settings": None,
+        "return_small": False,
+    }
+    if not order.stage:
+        return sidecar.call(Request(run_map, attempt, received))
+    return sidecar.call(
+        Request(run_reduce, attempt, order.stage, "in", [order.partition], received, order.ranges)
+    )
 
 
 def _stage_input(sidecar: Sidecar, order: Order, delivered: Iterable[Any]) -> list[TaskSplit]:
@@ -174,7 +248,7 @@ def _with_file(reading: TaskSplit, file: InputFile, copy: str | None) -> TaskSpl
 
 
 def _own_view(file: InputFile) -> InputFile:
-    """Another machine may hold a copy. The reader still checks its ends against the plan."""
+    """Accepts this machine's copy of a planned file. The reader still checks its ends."""
     try:
         status = os.stat(file["path"])
     except OSError:
@@ -204,8 +278,8 @@ def _exact_line(line: str, file: InputFile) -> bytes:
     return line.encode() + b"\n"
 
 
-def _spool(sidecar: Sidecar, partition: int, items: Iterable[Item]) -> list[tuple[str, str]] | None:
-    """Chunks may come in any order. The reduce checks each run against its digest."""
+def _spool(sidecar: Sidecar, order: Order, items: Iterable[Item]) -> list[tuple[str, str]] | None:
+    """Stores a reduce's chunks, which come in any order. The reduce checks each run's digest."""
     shard = ShardStore(sidecar.workspace, "in")
     pieces: dict[tuple[str, str], dict[int, Run]] = defaultdict(dict)
     end = 0
@@ -220,7 +294,7 @@ def _spool(sidecar: Sidecar, partition: int, items: Iterable[Item]) -> list[tupl
             spool.seek(runs[chunk.run.offset].offset + chunk.offset)
             spool.write(chunk.data)
     shard.register(
-        Piece(*name, partition, [runs[offset] for offset in sorted(runs)])
+        Piece(*name, order.partition, [runs[offset] for offset in sorted(runs)])
         for name, runs in pieces.items()
     )
     return list(pieces)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from importlib.util import find_spec
 
 from msgspec.structs import replace
 
@@ -20,17 +20,12 @@ from sshmr.job.payload import Payload
 from sshmr.job.plan import Plan, plan_shuffles
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Collected
-from sshmr.spark import session, sources
-from sshmr.spark.sidecar import Kit
+from sshmr.spark import map_inputs, session
+from sshmr.spark.executor import Kit
 from sshmr.spark.stages import Stages, unrepeatable
-from sshmr.store.manifest import (
-    Manifest,
-)
+from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import WORKER_ENVIRONMENT
-
-if TYPE_CHECKING:
-    from pyspark import SparkContext
 
 _EVERYWHERE = "use --shared-input, with a path or URL that every executor can read"
 # Each option, why it cannot work, and what to do instead.
@@ -80,16 +75,16 @@ def _check(job: Job) -> None:
             raise UsageError(f"{option} does not go with --spark: {reason}", next=advice)
     if not job.shared_input:
         raise UsageError("the job has no input", next=_EVERYWHERE)
-    session.require_pyspark()
+    if find_spec("pyspark") is None:
+        raise UsageError(
+            "--spark needs PySpark, from the extra sshmr[spark]",
+            next="in sshmr's source folder: pip install '.[spark]'",
+        )
 
 
 def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) -> Manifest:
-    job, log = record.request.job, record.folder / "spark.log"
-    paths = sources.list_paths(job)
     parts = PartStore(record)
-    parts.open()
-    with session.spark_context(master, f"sshmr {record.id}", log) as context:
-        plan, ledger = _compute(context, record, payload, paths, parts)
+    plan, ledger = _compute(record, payload, master, parts)
     for task in ledger.parts():
         ledger.apply(Collected(task.id))
     if any("files" in won.report for won in winners_of(ledger.tasks.values())):
@@ -100,7 +95,7 @@ def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) ->
     if parts.missing(ledger):
         raise unrepeatable()
     manifest, winners = build_manifest(record, plan, ledger, None), winners_of(ledger.parts())
-    if job.output:
+    if record.request.job.output:
         parts.publish(winners, manifest)
     else:
         record.save("manifest", manifest)
@@ -110,17 +105,13 @@ def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) ->
 
 
 def _compute(
-    context: SparkContext,
-    record: JobRecord,
-    payload: Payload,
-    paths: sources.FoundFiles,
-    parts: PartStore,
+    record: JobRecord, payload: Payload, master: str, parts: PartStore
 ) -> tuple[Plan, Ledger]:
-    """Leaves the parts in the staging folder."""
-    job = record.request.job
-    host = Host(sources.HOST)
-    if session.is_on_this_machine(context.master or ""):
-        host = Host(sources.HOST, transport=LOCAL)
+    """Plans and runs the job, and leaves the parts in the staging folder."""
+    job, log = record.request.job, record.folder / "spark.log"
+    paths = map_inputs.list_paths(job)
+    parts.open()
+    host = Host(map_inputs.HOST, transport=LOCAL if session.is_on_this_machine(master) else "auto")
     kit = Kit(
         job.spec(record.id, payload.digest, host, "job"),
         dict(setting.split("=") for setting in WORKER_ENVIRONMENT),
@@ -129,20 +120,16 @@ def _compute(
         job.retries,
         job.task_timeout,
     )
-    with ExitStack() as stack:
+    with session.spark_context(master, f"sshmr {record.id}", log) as context, ExitStack() as stack:
         stages = Stages(stack, context, record, kit)
         shape = stages.load_job()
         slots = context.defaultParallelism  # only now, when some executor has joined
-        found, feeds = sources.plan_input(context, job, paths, slots, shape["maps_by_command"])
+        found, feeds = map_inputs.plan_input(context, job, paths, slots, shape["maps_by_command"])
         maps = [ranges for feed in feeds for ranges in feed.maps]
-        hosts = {sources.HOST: slots}
+        hosts = {map_inputs.HOST: slots}
         shuffles = plan_shuffles(shape["shuffles"], hosts)
         plan = Plan(hosts, found.files, maps, shuffles, older_files=found.older)
-        if (
-            plan.shuffles
-            and shape["shuffles"][0]["total_order"]
-            and plan.shuffles[0].partitions > 1
-        ):
+        if shuffles and shape["shuffles"][0]["total_order"] and shuffles[0].partitions > 1:
             plan = replace(plan, boundaries=stages.sample_boundaries(plan, feeds))
         record.save("plan", plan)
         ledger = Ledger(plan.work())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import py_compile
 import re
@@ -15,7 +14,6 @@ import zipfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +24,7 @@ from sshmr.transport.bootstrap import worker_sources
 if TYPE_CHECKING:
     from pyspark import SparkContext
 
-EXECUTOR_MODULES = ("executor", "sidecar")
+ARCHIVE = "sshmr-worker.zip"
 EXIT_SECONDS = 30
 _EXCEPTION = re.compile(
     r'(?:Exception in thread "\w+" )?(?:[\w$]+\.)*\w*(?:Exception|Error)(?:: |$)'
@@ -62,20 +60,12 @@ _shared = _SharedContext()
 _shipping = threading.Lock()
 
 
-def require_pyspark() -> None:
-    if find_spec("pyspark") is None:
-        raise UsageError(
-            "--spark needs PySpark, from the extra sshmr[spark]",
-            next="in sshmr's source folder: pip install '.[spark]'",
-        )
-
-
 def is_on_this_machine(master: str) -> bool:
     return master.startswith("local")
 
 
 def cause_of(error: Exception) -> str:
-    """What Spark's error says. Its text is in the JVM, so call this before that ends."""
+    """Returns what Spark's error says. Its text is in the JVM, so call this before that ends."""
     from py4j.protocol import Py4JNetworkError
 
     with suppress(Py4JNetworkError, ConnectionError):
@@ -85,7 +75,7 @@ def cause_of(error: Exception) -> str:
 
 
 def _reason(text: str) -> str:
-    """The line that matters among Java and Python stacks: Python's last, or else Java's first."""
+    """Picks the line that matters from Java and Python stacks: Python's last, or Java's first."""
     lines = [line for line in text.splitlines() if line and not line[0].isspace()]
     python = [line for line in lines if re.match(r"\w+(Error|Exception): ", line)]
     java = [line for line in lines if _EXCEPTION.search(line)]
@@ -95,7 +85,7 @@ def _reason(text: str) -> str:
 
 @contextmanager
 def spark_context(master: str, name: str, log: Path) -> Iterator[SparkContext]:
-    """Also turns Spark's errors into sshmr's. `log` gets the output of a JVM started here."""
+    """Gives a context, and turns its errors into sshmr's. `log` gets a new JVM's output."""
     from py4j.protocol import Py4JError
     from pyspark.errors import PySparkException
 
@@ -167,7 +157,7 @@ def _stop(context: SparkContext) -> None:
 
 
 def _end_java(gateway: Any) -> None:
-    """PySpark would keep the JVM until Python exits."""
+    """Ends the JVM, which PySpark would keep until Python exits."""
     from pyspark import SparkContext
 
     if gateway.proc is None:  # under spark-submit, the JVM is the parent
@@ -182,16 +172,17 @@ def _end_java(gateway: Any) -> None:
 
 
 def _ship_code(context: SparkContext) -> None:
-    """Once for each context, as a zip. With bytecode, since every task starts a worker."""
-    sources = {**worker_sources(), "sshmr/spark/__init__.py": ""}
-    for module in EXECUTOR_MODULES:
-        path = Path(__file__).with_name(f"{module}.py")
-        sources[f"sshmr/spark/{module}.py"] = path.read_text("utf-8")
-    name = f"sshmr-{hashlib.sha256(repr(sources).encode()).hexdigest()[:16]}.zip"
-    # Executors that join later fetch it too, so it lives as long as the context's own files.
-    archive = Path(context._temp_dir, name)
-    if any(shipped.endswith(name) for shipped in context.listFiles):
+    """Sends the worker once for each context, with bytecode, since every task starts one."""
+    if any(shipped.endswith(ARCHIVE) for shipped in context.listFiles):
         return
+    executor = Path(__file__).with_name("executor.py").read_text("utf-8")
+    sources = {
+        **worker_sources(),
+        "sshmr/spark/__init__.py": "",
+        "sshmr/spark/executor.py": executor,
+    }
+    # Executors that join later fetch it too, so it lives as long as the context's own files.
+    archive = Path(context._temp_dir, ARCHIVE)
     with zipfile.ZipFile(archive, "w") as zipped, tempfile.TemporaryDirectory() as folder:
         source, compiled = Path(folder, "source"), Path(folder, "compiled")
         unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH

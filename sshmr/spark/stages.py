@@ -17,12 +17,10 @@ from sshmr.job.plan import Plan, Range
 from sshmr.scheduler import messages as m
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.spark import executor
-from sshmr.spark.executor import Order, PartChunk
-from sshmr.spark.sidecar import Kit
-from sshmr.spark.sources import HOST, MapInput
+from sshmr.spark.executor import AttemptReport, Kit, Order, PartChunk
+from sshmr.spark.map_inputs import HOST, MapInput
 from sshmr.store.history import AttemptEvent
 from sshmr.store.record import JobRecord
-from sshmr.worker.runtime.protocol import Json
 from sshmr.worker.shuffle.partitioning import choose_boundaries
 from sshmr.worker.task.program import JobShape
 
@@ -37,34 +35,25 @@ FETCH_BYTES = 32 << 20
 
 
 class Stages:
-    _plan: Plan
     _ledger: Ledger
 
     def __init__(
         self, stack: ExitStack, context: SparkContext, record: JobRecord, kit: Kit
     ) -> None:
         """Closing `stack` frees what the job holds in a context that outlives it."""
-        from pyspark import AccumulatorParam
+        from pyspark.accumulators import AddingAccumulatorParam
 
         self._stack, self._context, self._record = stack, context, record
-        self._arrived: deque[Json] = deque()  # filled by PySpark's thread, as each task ends
-
-        class Reports(AccumulatorParam[Any]):
-            def zero(self, value: Any) -> Any:
-                return []
-
-            def addInPlace(self, value1: Any, value2: Any) -> Any:
-                value1.extend(value2)
-                return value1
-
-        self._reports = context.accumulator(self._arrived, Reports())
+        self._arrived: deque[AttemptReport] = deque()  # filled by PySpark's thread, as tasks end
+        appending: Any = AddingAccumulatorParam[Any]([])
+        self._reports = context.accumulator(self._arrived, appending)
         self._kit = context.broadcast(kit)
         stack.callback(self._kit.destroy)
         self._winners: dict[str, m.Won] = {}
         self._problems: dict[str, list[m.Problem]] = defaultdict(list)
 
     def load_job(self) -> JobShape:
-        """The job's shape, as an executor loads it."""
+        """Has an executor load the job, and returns its shape."""
         kit = self._kit
         loading = self._context.parallelize([0], 1).map(lambda _: executor.load_job(kit.value))
         [reply] = self._await(loading.collect)
@@ -78,17 +67,14 @@ class Stages:
 
     def sample_boundaries(self, plan: Plan, feeds: Sequence[MapInput]) -> list[str]:
         kit, step = self._kit, -(-len(plan.maps) // SAMPLED_MAPS)
-        orders = _orders(plan, Ledger(plan.work()).maps)
-        samples = self._map(
-            plan, feeds, orders, lambda order, fed: executor.sample(kit.value, order, fed)
-        )
+        maps = Ledger(plan.work()).maps
+        samples = self._map(plan, feeds, maps, lambda *task: executor.sample(kit.value, *task))
         chosen = list(range(0, len(plan.maps), step))
         found = self._await(lambda: self._context.runJob(samples, iter, chosen))
         return [key.hex() for key in choose_boundaries(found, plan.shuffles[0].partitions)]
 
     def run(self, plan: Plan, feeds: Sequence[MapInput], ledger: Ledger) -> RDD[Any]:
         """Runs every task and enters the winners. The result stays in Spark's shuffle files."""
-        self._plan = plan
         kit, reports = self._kit, self._reports
 
         def work(order: Order, delivered: Iterable[Any]) -> Iterable[Any]:
@@ -98,7 +84,7 @@ class Stages:
             if task.source and task.source.spec.ranges:
                 self._decide(ledger, m.Divided(task.id, task.source.spec.ranges))
         self._ledger, tasks = ledger, ledger.maps
-        rdd = self._map(plan, feeds, _orders(plan, tasks), work)
+        rdd = self._map(plan, feeds, tasks, work)
         while sink := tasks[0].sink:
             tasks = sink.consumers
             rdd = _each(rdd.partitionBy(len(tasks), int), _orders(plan, tasks), work)
@@ -107,7 +93,7 @@ class Stages:
         self._await(lambda: self._context.runJob(result, lambda _: (), [0]))
         for won in self._winners.values():
             self._decide(ledger, won)
-        # Spark repeats the tasks whose output it loses, and takes them to be repeatable.
+        # Spark repeats the tasks whose output it loses. The tallies show if they differed.
         if any(task.winner is None for task in ledger.tasks.values()) or not all(
             exchange.reconciles() for exchange in ledger.exchanges
         ):
@@ -135,9 +121,9 @@ class Stages:
         ledger.apply(fact)
 
     def _map(
-        self, plan: Plan, feeds: Sequence[MapInput], orders: Sequence[Order], work: StageFunction
+        self, plan: Plan, feeds: Sequence[MapInput], maps: Sequence[Task], work: StageFunction
     ) -> RDD[Any]:
-        waiting, outputs = iter(orders), []
+        waiting, outputs = iter(_orders(plan, maps)), []
         for feed in feeds:
             own = [
                 order._replace(readings=_readings(plan, ranges), delivery=feed.delivery)
@@ -147,7 +133,7 @@ class Stages:
         return outputs[0] if len(outputs) == 1 else self._context.union(outputs)
 
     def _await(self, action: Callable[[], T]) -> T:
-        """In a thread, so that Ctrl-C or a failed task can cancel this job and no other."""
+        """Runs an action in a thread, so that Ctrl-C or a failed task cancels this job alone."""
         outcome: Future[T] = Future()
         group = f"sshmr {self._record.id}"
 
@@ -171,28 +157,29 @@ class Stages:
                 self._context.cancelJobGroup(group)
                 wait([outcome], TICK_SECONDS)
 
-    def _hear(self, reply: Json) -> None:
-        """Of a task that Spark ran twice, the later run counts. The tallies show if that is so."""
-        task, log = reply["task"], reply.get("log", "")
+    def _hear(self, heard: AttemptReport) -> None:
+        """Records an attempt. Of a task that Spark ran twice, the later run counts."""
+        task, outcome = heard.task, heard.outcome
         event = AttemptEvent(
-            **{name: reply[name] for name in ("id", "task", "start", "end")},
+            id=heard.id,
+            task=task,
+            start=heard.start,
+            end=heard.end,
             stage=self._ledger.tasks[task].stage,
             host=HOST,
-            log=log,
+            log=outcome.get("log", ""),
         )
-        if failure := reply.get("problem"):
-            details = {**failure["details"], "executor": reply["executor"]}
+        if failure := outcome.get("problem"):
+            details = {**failure["details"], "executor": heard.executor}
             problem = m.Problem(HOST, failure["kind"], failure["message"], details)
-            event.outcome, event.problem = "failed", explain.with_stderr(problem, log)
+            event.outcome, event.problem = "failed", explain.with_stderr(problem, event.log)
             self._problems[task].append(event.problem)
         self._record.remember(event)
         if not failure:
-            report = reply["result"]
-            report["counters"] = reply["counters"]
-            done = finished(event.id, report)
+            done = finished(event.id, outcome["result"] | {"counters": outcome["counters"]})
             won = m.Won(task, event.id, HOST, done.produced, done.consumed, done.report)
             self._winners[task] = won
-        elif not reply["retry"]:
+        elif not heard.is_retried:
             abort = m.Abort("task", task, tuple(self._problems[task]), (HOST,))
             error = explain.job_failure(abort, (), {})
             error.advise(f"sshmr logs {self._record.id}")

@@ -10,8 +10,7 @@ from typing import Any
 import click
 
 from sshmr.cli.conventions import Subcommand
-from sshmr.cli.grep.printer import Printer
-from sshmr.cli.grep.receipt import ERROR, conclude, say_unfinished
+from sshmr.cli.grep.printer import ERROR, Printer, conclude, say_unfinished
 from sshmr.cli.options import WHERE, host_options, job_options, option, paths
 from sshmr.coordinator.commands.grep import GrepJob, Receipt
 from sshmr.coordinator.lifecycle import run_job

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from sshmr.cli.progress.snapshot import Phase, Snapshot
 from sshmr.inventory import fold_hosts
-from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HistoryEvent, HostEvent
+from sshmr.report.wording import describe_event
+from sshmr.store.history import (
+    AttemptEvent,
+    HistoryEvent,
+    HostEvent,
+    MergeEvent,
+)
 from sshmr.wording import clock, counted, size
 
 RATE_SECONDS = 10.0
 SHOWN_PHASES = 5
-HOST_STATES = ("busy", "slow", "idle", "down", "lost")
 
 
 class Row(NamedTuple):
@@ -29,7 +34,7 @@ class Rates:
         self._past: dict[str, deque[tuple[float, Phase]]] = defaultdict(deque)
 
     def rows(self, snapshot: Snapshot) -> list[Row]:
-        """The phases worth showing. A long chain of steps shows those around the current one."""
+        """Returns a row for each phase, or in a long chain, for those around the current one."""
         rows = [self._row(snapshot.now, phase) for phase in snapshot.phases]
         current = next((i for i, row in enumerate(rows) if row.phase.share < 1), len(rows))
         first = max(0, min(current - 2, len(rows) - SHOWN_PHASES))
@@ -52,11 +57,6 @@ class Rates:
 
 def percent(share: float) -> str:
     return f"{int(share * 100)}%"
-
-
-def host_counts(snapshot: Snapshot) -> list[tuple[str, int]]:
-    counts = Counter(snapshot.hosts.values())
-    return [(state, counts[state]) for state in HOST_STATES if counts[state]]
 
 
 def remarks(snapshot: Snapshot, failures: int) -> Iterator[tuple[str, str]]:
@@ -91,22 +91,15 @@ def plain_line(seconds: float, snapshot: Snapshot, rows: list[Row], failures: in
 
 
 def event_line(event: HistoryEvent, verbose: bool, absent: set[str]) -> str | None:
-    """Words for an entry of the history. Hosts that go and come back are news at any verbosity."""
-    host, extras = event.host, []
-    match event:
-        case HostEvent():
-            return _host_line(event, verbose, absent)
-        case AttemptEvent() if verbose:
-            what = f"{event.task} on {host}"
-        case CopyEvent() if verbose:
-            what = f"copy from {event.source} to {host}"
-            extras = [size(event.bytes), event.route] if event.route else []
-        case CollectEvent() if verbose:
-            what, extras = f"collect {event.task} from {host}", [size(event.bytes)]
-        case _:
-            return None
+    """Words an entry of the history. Hosts that go and come back are news at any verbosity."""
+    if isinstance(event, HostEvent):
+        return _host_line(event, verbose, absent)
+    if not verbose or isinstance(event, MergeEvent):
+        return None
+    extras = [] if isinstance(event, AttemptEvent) else [size(event.bytes)]
     if event.problem:
         extras.append(event.problem.message)
+    what = f"{describe_event(event)} on {event.host}"
     return ", ".join([f"{what}: {event.outcome} after {event.end - event.start:.1f} s", *extras])
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from rich.console import Console, Group, RenderableType
+from collections import Counter
+
+from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from sshmr.cli.progress.display import Row, host_counts, percent, remarks
+from sshmr.cli.progress.display import Row, percent, remarks
 from sshmr.cli.progress.snapshot import Snapshot
 from sshmr.wording import one_line, printable, size
 
@@ -37,31 +39,20 @@ class Panel:
         self._live.start()
         self._console.show_cursor()  # or a kill would leave the terminal without one
 
-    def show(self, lines: list[Text]) -> None:
-        self._live.update(Group(*self._fitted(lines)), refresh=True)
-
-    def show_job(self, title: str, snapshot: Snapshot, rows: list[Row], failures: int) -> None:
-        console = self._console
-        lines = job_lines(snapshot, rows, failures, self._width, console.options.ascii_only)
-        self.show([Text(title, "bold"), *lines])
-
-    def show_title(self, title: str) -> None:
-        self.show([Text(one_line(title))])
+    def show(self, title: str, snapshot: Snapshot | None, rows: list[Row], failures: int) -> None:
+        width = self._console.width - 3  # room for the terminal's echo of ^C
+        lines = [Text(title, "bold")]
+        if snapshot:
+            lines += job_lines(snapshot, rows, failures, width, self._console.options.ascii_only)
+        for line in lines:
+            line.truncate(width, overflow="ellipsis")
+        self._live.update(Group(*lines), refresh=True)
 
     def say(self, text: str) -> None:
         self._console.print(Text(printable(text)), soft_wrap=True)
 
     def close(self) -> None:
         self._live.stop()
-
-    @property
-    def _width(self) -> int:
-        return self._console.width - 3  # room for the terminal's echo of ^C
-
-    def _fitted(self, lines: list[Text]) -> list[RenderableType]:
-        for line in lines:
-            line.truncate(self._width, overflow="ellipsis")
-        return list(lines)
 
 
 def job_lines(
@@ -108,8 +99,9 @@ def _host_lines(snapshot: Snapshot, width: int, ascii_only: bool) -> list[Text]:
     def mark(state: str) -> tuple[str, str]:
         return str(MARKS[state][ascii_only]), MARKS[state][2]
 
+    counts = Counter(snapshot.hosts.values())
     legend = Text("  ").join(
-        Text.assemble(mark(state), f" {count} {state}") for state, count in host_counts(snapshot)
+        Text.assemble(mark(state), f" {counts[state]} {state}") for state in MARKS if counts[state]
     )
     marks, room = list(map(mark, snapshot.hosts.values())), max(1, width - LABEL_WIDTH)
     strips = [Text.assemble(*marks[at : at + room]) for at in range(0, len(marks), room)]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sshmr.coordinator.output.manifest import counters_of
 from sshmr.coordinator.planned import PlannedJob
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler.in_flight import Attempt
@@ -48,10 +49,6 @@ class Observer:
         self._running = dict(scheduler.attempts)
 
     def snapshot(self, program: PlannedJob, scheduler: Scheduler) -> Snapshot:
-        counters: Counter[str] = Counter()
-        for task in scheduler.ledger.tasks.values():
-            if task.winner and task.winner.report["counters"]:
-                counters.update(task.winner.report["counters"])
         deadlines = [
             deadline - scheduler.now
             for name, deadline in scheduler.deadlines.items()
@@ -63,7 +60,7 @@ class Observer:
             dict(self._hosts(scheduler)),
             {name: node.error.message for name, node in program.fleet.nodes.items() if node.error},
             min(deadlines, default=None),
-            dict(sorted(counters.items())),
+            counters_of(scheduler.ledger),
         )
 
     def _hosts(self, scheduler: Scheduler) -> Iterator[tuple[str, str]]:
@@ -117,7 +114,7 @@ def _bytes_per_record(exchange: Exchange) -> float:
 
 
 def _partition_bytes(tasks: Sequence[Task]) -> dict[str, int]:
-    """Estimated, since the ledger counts a partition in records."""
+    """Estimates each reduce's bytes, since the ledger counts a partition in records."""
     widths = {source: _bytes_per_record(source) for source in {t.source for t in tasks} if source}
     return {t.id: int(t.records * widths[t.source]) if t.source else 0 for t in tasks}
 

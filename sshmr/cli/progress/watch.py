@@ -57,13 +57,15 @@ def watch(
 ) -> int:
     """As `run_job`, with the job's progress and summary. Returns the exit status."""
     record = record or JobRecord.create()
+    progress = Progress(record, quiet, verbose)
     try:
-        with Progress(record, quiet, verbose) as progress:
-            manifest = run_job(where, job, make_program, record, progress)
+        manifest = run_job(where, job, make_program, record, progress)
     except Interrupted as interruption:
         if not interruption.manifest:
             raise
         manifest = interruption.manifest
+    finally:
+        progress.released()
     return conclude(record, manifest, quiet)
 
 
@@ -90,14 +92,8 @@ class Progress(Watcher):
         self._failures = 0
         self._announced = ""
         self._line_due = FIRST_LINE_SECONDS
-
-    def __enter__(self) -> Progress:
-        if not self._quiet:
+        if not quiet:
             self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.released()
 
     def phase(self, name: str) -> None:
         self._phase = name, time.monotonic()
@@ -136,16 +132,13 @@ class Progress(Watcher):
         snapshot = self._snapshot if phase == "running" or now - since < LINGER_SECONDS else None
         rows = self._rates.rows(snapshot) if snapshot else []
         # While hosts connect, the terminal is left to password prompts.
-        if (
-            phase not in ("connecting", "installing")
-            and seconds > PANEL_AFTER_SECONDS
-            and _may_draw()
-        ):
-            title = f"job {self._record.id}  {clock(seconds)}"
-            if snapshot:
-                self._open_panel().show_job(title, snapshot, rows, self._failures)
-            else:
-                self._open_panel().show_title(f"{title}  {WAITS[phase]}")
+        is_connecting = phase in ("connecting", "installing")
+        if not is_connecting and seconds > PANEL_AFTER_SECONDS and _may_draw():
+            from sshmr.cli.progress.panel import Panel
+
+            title = f"job {self._record.id}  {clock(seconds)}  {'' if snapshot else WAITS[phase]}"
+            self._panel = self._panel or Panel()
+            self._panel.show(title.rstrip(), snapshot, rows, self._failures)
             return
         self._close_panel()
         if _is_prompting():
@@ -156,13 +149,6 @@ class Progress(Watcher):
         elif not snapshot and self._announced != phase and now - since > WAIT_NOTICE_SECONDS:
             self._announced = phase
             say(f"{clock(seconds)} {WAITS[phase]}")
-
-    def _open_panel(self) -> Panel:
-        if not self._panel:
-            from sshmr.cli.progress.panel import Panel
-
-            self._panel = Panel()
-        return self._panel
 
     def _close_panel(self) -> None:
         if self._panel:
@@ -179,7 +165,7 @@ class Progress(Watcher):
 
 
 def _may_draw() -> bool:
-    """Only on a terminal that can move its cursor, and that no other program has."""
+    """Tells whether stderr is a terminal that can move its cursor, and is not another's."""
     if os.environ.get("TERM", "dumb") in ("dumb", "unknown", "") or os.environ.get("CI"):
         return False
     try:
@@ -189,7 +175,7 @@ def _may_draw() -> bool:
 
 
 def _is_prompting() -> bool:
-    """A password prompt switches the echo off, and so does a pager that reads the result."""
+    """Tells whether the echo is off, as at a password prompt or in a pager."""
     try:
         return not termios.tcgetattr(sys.stderr)[3] & termios.ECHO
     except termios.error:

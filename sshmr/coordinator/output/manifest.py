@@ -74,7 +74,7 @@ def build_manifest(
         "quoted_formulas": plan.header_formulas + formulas,
         **_files_written(ledger),
         "counters": counters_of(ledger),
-        **_activity(record, plan, ledger, started),
+        **activity_of(record, plan, ledger),
     }
 
 
@@ -110,7 +110,8 @@ def _shuffle(ledger: Ledger, stage: int) -> ShuffleTotals:
 def counters_of(ledger: Ledger) -> dict[str, int]:
     counters: Counter[str] = Counter()
     for won in winners_of(ledger.tasks.values()):
-        counters.update(won.report["counters"])
+        if won.report["counters"]:  # most have none, and progress asks often
+            counters.update(won.report["counters"])
     return dict(sorted(counters.items()))
 
 
@@ -130,8 +131,9 @@ def _tally(tally: Tally) -> Amount:
     return {"records": tally.records, "bytes": tally.size, "digest": tally.digest}
 
 
-def _activity(record: JobRecord, plan: Plan, ledger: Ledger, started: float) -> Manifest:
-    """From the history, which covers the runs before a resume too."""
+def activity_of(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
+    """Sums up the history, which covers the runs before a resume too."""
+    started = record.request.started
     outcomes: Counter[str] = Counter()
     copies: dict[tuple[str, str, str], Copies] = {}
     spans: dict[str, list[float]] = defaultdict(lambda: [float("inf"), 0.0])

@@ -46,7 +46,7 @@ class FoundFiles(NamedTuple):
 
 
 def list_paths(job: Job) -> FoundFiles:
-    """Needs no Spark, so that a mistyped pattern is reported at once."""
+    """Lists the input that is no URL. It needs no Spark, so a typo is reported at once."""
     patterns = [_FILE_URL.sub("", pattern) for pattern in job.shared_input]
     paths = [pattern for pattern in patterns if not _URL.match(pattern)]
     try:
@@ -126,7 +126,7 @@ def _split_lines(context: SparkContext, file: PlannedFile, number: int, size: in
 
 
 def _literal(url: str) -> str:
-    """Spark takes a list of globs, with commas between them."""
+    """Escapes a URL, since Spark takes a list of globs with commas between them."""
     place, path = re.findall(r"(?s)([^:]*:(?://[^/]*)?)(.*)", url)[0]
     return str(place + re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", path).replace(",", r"{\,}"))
 
