@@ -228,5 +228,3 @@ def test_a_column_has_the_bytes_of_its_items(items):
         assert repr(columns.decode_values(tokens)) == repr(values)
     tokens = columns.encode_keys(items)
     assert tokens == list(map(encode_key, items))
-    assert columns.decode_keys(tokens) == items
-    assert (columns.exact_keys(items) or [None] * len(items)) == list(map(exact_key, items))

@@ -105,7 +105,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(token: Any) -> Any:
-    """The token is bytes, or a `FileRange`."""
+    """Decodes a token, which is bytes or a `FileRange`."""
     middle = token.index(b" ")
     start = token.index(b" ", middle + 1) + 1
     tag, sizes = token[:1][0], token[middle + 1 : start - 1]
@@ -124,7 +124,7 @@ def decode(token: Any) -> Any:
 
 
 def take_apart(value: Any) -> tuple[Any, ...]:
-    """For what is not plain: records, and arrays of objects or of strings of any length."""
+    """Gives `build` the parts of records, and of arrays of objects or of strings of any length."""
     numpy, dtype = library("numpy"), value.dtype
     if dtype.names is not None:
         array = numpy.asarray(value)
@@ -145,7 +145,7 @@ def take_apart(value: Any) -> tuple[Any, ...]:
 
 
 def _record_dtype(names: Any, fields: Sequence[Any], dimensions: int) -> Any:
-    """`names` are the fields' names, or a dict of them with their layout."""
+    """Makes a record's dtype. `names` are the fields' names, or a dict with their layout."""
     formats = [(field.dtype, field.shape[dimensions:]) for field in fields]
     layout = names if isinstance(names, dict) else {"names": names}
     return library("numpy").dtype({**layout, "formats": formats})

@@ -1,4 +1,4 @@
-"""Encodes and decodes many keys or values at once.
+"""Encodes many keys or values at once, and decodes many values.
 
 The bytes are those of `keys` and `values`. Where all the items of a list have one common type, a
 few calls handle the whole list, with no Python code per item. Tuples of one length are handled as
@@ -8,10 +8,10 @@ one list per position.
 from __future__ import annotations
 
 from contextlib import suppress
-from itertools import chain, compress, count, repeat
+from itertools import chain, repeat
 from typing import Any, Sequence
 
-from sshmr.worker.codec.keys import decode_key, encode_key, exact_key
+from sshmr.worker.codec.keys import encode_key
 from sshmr.worker.codec.tokens import CONTROLS, SEPARATOR, type_name
 from sshmr.worker.codec.values import MALFORMED, decode_value, encode_value
 from sshmr.worker.errors import Damaged
@@ -44,14 +44,6 @@ def _tagged(tag: bytes, items: Sequence[Any]) -> list[bytes] | None:
         joined = (b"\n" + tag).join(items)
     controls = len(joined) - len(joined.translate(None, CONTROLS))
     return (tag + joined).split(b"\n") if controls == len(items) - 1 else None
-
-
-def _untagged(tag: bytes, joined: bytes, tokens: int) -> bytes | None:
-    """The reverse, for tokens joined by LF: their bodies, if all have the tag and no escape."""
-    if joined[:1] != tag or 0x0C in joined or 0x0B in joined:
-        return None
-    bodies = joined[1:].replace(b"\n" + tag, b"\n")
-    return bodies if len(joined) - len(bodies) == tokens else None
 
 
 def encode_values(values: Sequence[Any], depth: int = 0) -> list[bytes]:
@@ -94,7 +86,10 @@ def _decode_alike(tokens: Sequence[bytes]) -> list[Any] | None:
         positions = [flat[start::step] for start in reversed(range(step))]
         values = _decode_next(positions)
         return None if positions else values
-    if tag not in b"f'b" or (bodies := _untagged(tag, b"\n".join(tokens), rows)) is None:
+    joined = b"\n".join(tokens)
+    bodies = joined[1:].replace(b"\n" + tag, b"\n")
+    all_have_the_tag = len(joined) - len(bodies) == rows
+    if not (tag in (b"f", b"'", b"b") and all_have_the_tag) or 0x0C in joined or 0x0B in joined:
         return None
     if tag == b"'":
         return bodies.decode("utf-8", "surrogatepass").split("\n")
@@ -128,41 +123,3 @@ def encode_keys(keys: Sequence[Any], depth: int = 0) -> list[bytes]:
         first, *parts = [encode_keys(position, depth + 1) for position in positions]
         tokens = list(map(SEPARATOR.join, zip(map(b"t".__add__, first), *parts, repeat(b""))))
     return tokens or list(map(encode_key, keys))
-
-
-def exact_keys(keys: Sequence[Any]) -> list[bytes | None] | None:
-    """The `exact_key` of each, or None where no key has one."""
-    doubtful: set[int] = set()
-    for items in (common_type(keys) is tuple and positions_of(keys)) or [keys]:
-        kinds = set(map(type, items))
-        if kinds == {float}:
-            doubtful.update(compress(count(), map(float.is_integer, items)))
-        elif not kinds <= {str, int, bytes, type(None)}:
-            doubtful.update(range(len(keys)))
-    if not doubtful:
-        return None
-    exact: list[bytes | None] = [None] * len(keys)
-    for index in doubtful:
-        exact[index] = exact_key(keys[index])
-    return exact if any(exact) else None
-
-
-def decode_keys(tokens: Sequence[bytes]) -> list[Any]:
-    if len(tokens) > FEW:
-        with suppress(Damaged, ValueError):  # the tokens differ in kind
-            if (keys := _decode_alike_keys(tokens)) is not None:
-                return keys
-    return list(map(decode_key, tokens))
-
-
-def _decode_alike_keys(tokens: Sequence[bytes]) -> list[Any] | None:
-    tag, joined = tokens[0][:1], b"\n".join(tokens)
-    if tag == b"t" and len(set(map(bytes.count, tokens, repeat(SEPARATOR)))) == 1:
-        bodies = joined[1:].replace(SEPARATOR + b"\nt", SEPARATOR)
-        if not (width := tokens[0].count(SEPARATOR)) or b"\n" in bodies:
-            return None
-        flat = bodies.split(SEPARATOR)  # which leaves parts of a nested tuple that fail to decode
-        return list(zip(*(decode_keys(flat[start:-1:width]) for start in range(width))))
-    if tag not in (b"s", b"b") or (plain := _untagged(tag, joined, len(tokens))) is None:
-        return None
-    return plain.split(b"\n") if tag == b"b" else plain.decode("utf-8", "surrogatepass").split("\n")

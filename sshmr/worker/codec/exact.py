@@ -33,7 +33,7 @@ _ONE = Decimal(1)
 
 
 def number(key: Any, value: Any, option: str) -> Exact:
-    """A float gives the decimal that it is written as."""
+    """Reads a value as a number, or refuses it. A float gives the decimal that it prints as."""
     if arrays.is_scalar(value):
         value = arrays.to_python(value)
     if isinstance(value, int):
@@ -173,12 +173,12 @@ def negated(value: Exact | float) -> Exact | float:
 
 
 def int_or_float(value: Decimal) -> Exact | float:
-    """As Python would have read the numbers that it comes from."""
+    """Converts to the type that Python would have given the numbers that it comes from."""
     return int(value) if is_integer(value) else rounded_quotient([value], 1)
 
 
 def simplest(value: Decimal) -> Exact | float:
-    """One spelling for each number, so that 1.0 and 1.00 give the same whichever came first."""
+    """Picks one spelling for each number, so that 1.0 and 1.00 give the same result."""
     nearest = float(text := str(value))
     if len(text) <= 15 and "E" not in text:  # so few digits always survive in a float
         return int(nearest) if nearest.is_integer() else nearest

@@ -41,7 +41,7 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
 
 
 def _frequency(pandas: Any, index: Any) -> Any:
-    """The offset itself. Its name leaves out holidays, and differs between versions of pandas."""
+    """Returns the index's offset. Its name would lose holidays, and differs between versions."""
     if type(index) not in (pandas.DatetimeIndex, pandas.TimedeltaIndex) or index.freq is None:
         return None
     try:
@@ -53,8 +53,8 @@ def _frequency(pandas: Any, index: Any) -> Any:
         ) from None
 
 
-def _offset_options(pandas: Any, offset: Any) -> dict[str, Any]:
-    """Leaves out the defaults, which another version of pandas may not know."""
+def _offset_options(pandas: Any, offset: Any) -> dict[str, object]:
+    """Returns the options that are not defaults, which another version of pandas may not know."""
     kind = type(offset)
     if kind is not getattr(pandas.offsets, kind.__name__, None):
         raise Refusal(f"a frequency cannot be a {kind.__name__}", next="use one of pandas.offsets")

@@ -30,7 +30,7 @@ from sshmr.worker.codec.tokens import (
     unescape,
     unescape_text,
 )
-from sshmr.worker.codec.values import encode_value
+from sshmr.worker.codec.values import MALFORMED, encode_value
 from sshmr.worker.errors import Damaged, Refusal
 
 _NONE = b"!"
@@ -57,33 +57,39 @@ _FIXES = {
 }
 
 
-def encode_key(key: Any) -> bytes:
-    kind = type(key)
-    if kind is str and key.isprintable():
-        return _STR + key.encode()  # type: ignore[no-any-return]
-    if kind is int:
-        return _encode_int(key)
-    if kind is bytes:
-        return _BYTES + escape(key)
-    return _encode(key, 0)
+def encode_key(key: Any, depth: int = 0) -> bytes:
+    encode_atom = _ATOM_ENCODERS.get(type(key))
+    if encode_atom is not None:
+        return encode_atom(key)
+    if not isinstance(key, (tuple, frozenset)):
+        return _encode_rare(key)
+    if depth == MAX_DEPTH:
+        raise Refusal(f"a key is nested more than {MAX_DEPTH} deep", next="flatten the key")
+    items = [encode_key(item, depth + 1) for item in key]
+    tag = _TUPLE
+    if isinstance(key, frozenset):
+        tag = _FROZENSET
+        items.sort()
+    items.append(b"")
+    return tag + SEPARATOR.join(items)
 
 
 def decode_key(data: bytes) -> Any:
-    """An equal key. Whole numbers come back as int, others as float if exact, else as Decimal."""
+    """Returns an equal key. A number is an int if whole, else a float if exact, else a Decimal."""
     try:
-        if data[:1] == _STR and 0x0C not in data:
-            return data[1:].decode("utf-8", "surrogatepass")
-        if data[:1] == _POSITIVE and len(data) - 2 <= (digits := data[1] - _EXPONENT_ZERO) <= 40:
-            return int(data[2:].ljust(digits, b"0"))
-        if data[0] in _CONTAINERS:
-            return _decode_container(data)
-        return _decode_atom(data)
-    except (ArithmeticError, LookupError, ValueError) as error:
+        if data[0] not in _CONTAINERS:
+            return _decode_atom(data)
+        tokens = data.split(SEPARATOR)[::-1]
+        key = _decode_container(tokens.pop(), tokens)
+        if tokens:
+            raise ValueError("too many tokens")
+        return key
+    except MALFORMED as error:
         raise Damaged(f"a shuffled key is malformed: {data[:80]!r}") from error
 
 
 def exact_key(key: Any) -> bytes | None:
-    """The key as a value, where `decode_key` would change its types and a value can keep them.
+    """Encodes the key as a value, where `decode_key` would change its types and a value would not.
 
     numpy's scalars become Python's, so that a reducer's key does not depend on which came first.
     """
@@ -123,27 +129,6 @@ def prefix_finder(count: int) -> Callable[[bytes], bytes]:
     """A function from a shuffled line to its `key_prefix`, quick for a flat tuple."""
     flat = re.compile(b"%s(?:[^%s\v\t][^\v\t]*\v){%d}" % (_TUPLE, _CONTAINERS, count)).match
     return lambda line: m[0] if (m := flat(line)) else key_prefix(line[: line.find(9)], count)
-
-
-def _encode(key: Any, depth: int) -> bytes:
-    encode_atom = _ATOM_ENCODERS.get(type(key))
-    if encode_atom is not None:
-        return encode_atom(key)
-    if not isinstance(key, (tuple, frozenset)):
-        return _encode_rare(key)
-    if depth == MAX_DEPTH:
-        raise Refusal(f"a key is nested more than {MAX_DEPTH} deep", next="flatten the key")
-    items = [_encode(item, depth + 1) for item in key]
-    tag = _TUPLE
-    if isinstance(key, frozenset):
-        tag = _FROZENSET
-        items.sort()
-    items.append(b"")
-    return tag + SEPARATOR.join(items)
-
-
-def _encode_str(key: str) -> bytes:
-    return _STR + (key.encode() if key.isprintable() else escape_text(key))
 
 
 def _encode_int(key: int) -> bytes:
@@ -199,7 +184,7 @@ def _encode_rare(key: Any) -> bytes:
         return _encode_float(float.__float__(key))
 
     if arrays.is_scalar(key) and not arrays.is_scalar(equal := arrays.to_python(key)):
-        return _encode(equal, 0)
+        return encode_key(equal)
 
     from datetime import date, datetime, timedelta
 
@@ -230,24 +215,14 @@ def _encode_rare(key: Any) -> bytes:
     raise Refusal(f"a key cannot be of type {name}", next=fix)
 
 
-def _decode_container(data: bytes) -> Any:
-    tag = data[0]
-    items: list[Any] = []
-    enclosing = []
-    *tokens, rest = data[1:].split(SEPARATOR)
-    for token in tokens:
-        while token and token[0] in _CONTAINERS:
-            enclosing.append((tag, items))
-            tag, items, token = token[0], [], token[1:]
-        if token:
-            items.append(_decode_atom(token))
-        else:
-            finished = tuple(items) if tag == _TUPLE[0] else frozenset(items)
-            tag, items = enclosing.pop()
-            items.append(finished)
-    if rest or enclosing:
-        raise ValueError("unfinished tuple")
-    return tuple(items) if tag == _TUPLE[0] else frozenset(items)
+def _decode_container(first: bytes, later: list[bytes]) -> Any:
+    """Takes the tokens that follow the `first` from the end of `later`. An empty one closes it."""
+    items, token = [], first[1:]
+    while token:
+        is_nested = token[0] in _CONTAINERS
+        items.append(_decode_container(token, later) if is_nested else _decode_atom(token))
+        token = later.pop()
+    return tuple(items) if first[:1] == _TUPLE else frozenset(items)
 
 
 def _decode_atom(token: bytes) -> Any:
@@ -316,7 +291,7 @@ def _decodes_unchanged(key: Any) -> bool:
 _POSITIVE_HEADS = [_POSITIVE + _encode_exponent(exponent) for exponent in range(41)]
 _CONSTANTS = {_NONE: None, _ZERO: 0, _INFINITY: math.inf, _MINUS_INFINITY: -math.inf}
 _ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
-    str: _encode_str,
+    str: lambda key: _STR + (key.encode() if key.isprintable() else escape_text(key)),
     int: _encode_int,
     bool: _encode_int,
     float: _encode_float,

@@ -28,7 +28,7 @@ def escape(data: bytes) -> bytes:
 
 
 def unescape(token: bytes) -> bytes:
-    """Takes one pass for each kind of escape that the token has."""
+    """Undoes `escape`, in one pass for each kind of escape that the token has."""
     if 0x0C not in token:
         return token
     at = token.find(0x0C)

@@ -14,10 +14,11 @@ from binascii import a2b_base64, b2a_base64
 from collections import Counter, OrderedDict, deque
 from contextvars import ContextVar
 from functools import lru_cache
+from importlib import import_module
 from itertools import chain
 from typing import Any, Callable, Container, Iterable, Iterator, Sequence
 
-from sshmr.worker.codec import arrays, frames, times
+from sshmr.worker.codec import arrays, frames
 from sshmr.worker.codec.tokens import (
     CONTROLS,
     MAX_DEPTH,
@@ -56,11 +57,6 @@ def encode_value(value: Any) -> bytes:
 
 
 def decode_value(data: bytes) -> Any:
-    try:
-        if 0x0B not in data and data[0] in _ATOM_DECODERS:
-            return _ATOM_DECODERS[data[0]](data)
-    except MALFORMED:
-        pass  # the general way reports it
     return decode_tokens(iter(data.split(SEPARATOR)), data)
 
 
@@ -131,7 +127,7 @@ def _take_apart(value: Any) -> tuple[bytes, Iterable[Any]]:
     if name == "datetime.timedelta":
         return b"p", (value.days, value.seconds, value.microseconds)
     if name in ("datetime.date", "datetime.time", "datetime.datetime"):
-        return b"@", times.take_apart(value)
+        return b"@", _take_time_apart(value)
     if name == "numpy.ndarray" or name == "numpy.void":
         return b"R", arrays.take_apart(value)
     if name.startswith("pandas.") and (pieces := frames.take_apart(value)):
@@ -162,16 +158,54 @@ def _fix_for(value: Any) -> str:
     return "yield numbers, strings, tuples, lists, dicts or a dataclass of these"
 
 
-def _build_decimal(parts: list[Any]) -> Any:
-    from decimal import Decimal
+def _builder(module: str, name: str) -> Callable[[list[Any]], Any]:
+    """Calls a class of the standard library, which is imported only once a value needs it."""
+    return lambda parts: getattr(import_module(module), name)(*parts)
 
-    return Decimal(parts[0])
+
+def _take_time_apart(value: Any) -> tuple[Any, ...]:
+    kind = type(value).__name__
+    if kind == "date":
+        return (kind, value.isoformat())
+    clock, zone = value.replace(tzinfo=None).isoformat(), value.tzinfo
+    if type_name(zone) == "zoneinfo.ZoneInfo" and zone.key:
+        return (kind, clock, value.fold, None, zone.key)
+    # A pytz zone keeps its offset through arithmetic, as a fixed one does.
+    if zone and zone.utcoffset(None) is None and not type_name(zone).startswith("pytz."):
+        raise Refusal(
+            f"a {kind}'s time zone is a {type_name(zone)}, whose rules cannot reach a reducer",
+            next="use zoneinfo.ZoneInfo, or yield value.astimezone(datetime.timezone.utc)",
+        )
+    return (kind, clock, value.fold, value.utcoffset(), value.tzname())
 
 
-def _build_fraction(parts: list[Any]) -> Any:
-    from fractions import Fraction
+def _build_time(parts: list[Any]) -> Any:
+    from datetime import date, datetime, time
 
-    return Fraction(parts[0], parts[1])
+    if parts[0] == "date":
+        return date.fromisoformat(parts[1])
+    kind, clock, fold, offset, zone_name = parts
+    naive = time.fromisoformat(clock) if kind == "time" else datetime.fromisoformat(clock)
+    return naive.replace(tzinfo=_build_zone(offset, zone_name), fold=fold)
+
+
+def _build_zone(offset: Any, name: str | None) -> Any:
+    if offset is not None:
+        from datetime import timezone
+
+        zone = timezone(offset)
+        return zone if name is None or name == zone.tzname(None) else timezone(offset, name)
+    if name is None:
+        return None
+    try:
+        from zoneinfo import ZoneInfo
+
+        return ZoneInfo(name)
+    except (ImportError, KeyError):
+        raise Refusal(
+            f"a value is in the time zone {name}, which this host does not know",
+            next="install tzdata there, or yield value.astimezone(datetime.timezone.utc)",
+        ) from None
 
 
 def _fields_of(value: Any) -> Iterable[Any] | None:
@@ -239,7 +273,7 @@ def _find_class(module: str | int, name: str) -> Any:
 
 
 def _encode_bytes(data: bytes) -> bytes:
-    """Long binary data, such as an image, has too many bytes to escape, and goes in base64."""
+    """Escapes the bytes, or uses base64 for long binary data, which has too many to escape."""
     if len(data) > LONG_BYTES and len(set(data[:LONG_BYTES]).intersection(CONTROLS)) > 3:
         return b"x" + b2a_base64(data, newline=False)
     return b"b" + escape(data)
@@ -283,10 +317,10 @@ _BUILDERS: dict[int, Callable[[list[Any]], Any]] = {
     ord("O"): lambda parts: OrderedDict(_pair_up(parts)),
     ord("Q"): lambda parts: deque(parts[1:], parts[0]),
     ord("j"): lambda parts: complex(*parts),
-    ord("m"): _build_decimal,
-    ord("/"): _build_fraction,
-    ord("p"): times.build_timedelta,
-    ord("@"): times.build,
+    ord("m"): _builder("decimal", "Decimal"),
+    ord("/"): _builder("fractions", "Fraction"),
+    ord("p"): _builder("datetime", "timedelta"),
+    ord("@"): _build_time,
     ord("o"): _build_instance,
     ord("R"): arrays.build,
     ord("P"): frames.build,

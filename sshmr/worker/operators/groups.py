@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from sshmr.worker.codec import columns
-from sshmr.worker.codec.keys import key_prefix
+from sshmr.worker.codec.keys import decode_key, key_prefix
 from sshmr.worker.codec.values import decode_value
 from sshmr.worker.errors import Damaged, Refusal
 from sshmr.worker.operators.records import CurrentKey, Text, decode_all, split_block, text_keys
@@ -60,7 +60,7 @@ def group_pairs(blocks: Iterable[bytes], key_fields: int | None = None) -> Itera
         edges = _prefix_edges(tokens, key_fields) if key_fields else _edges(tokens)
         starts = edges[:-1]
         encoded = list(map(tokens.__getitem__, starts))
-        keys = columns.decode_keys(encoded)
+        keys = list(map(decode_key, encoded))
         if any(map(bytes.__contains__, values, repeat(9))):  # a third field holds an exact key
             fields = [value.split(b"\t") for value in values]
             values = [field[0] for field in fields]

@@ -11,7 +11,7 @@ from itertools import chain, repeat
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from sshmr.worker.codec import columns
-from sshmr.worker.codec.keys import prefix_finder
+from sshmr.worker.codec.keys import exact_key, prefix_finder
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.base import Reduction, pair_key_name
 from sshmr.worker.operators.batches import PairBatch, unordered_batches
@@ -36,7 +36,7 @@ ONES_SHARE = 0.3
 
 def encode_pairs(keys: Sequence[Any], values: Sequence[Any]) -> list[bytes]:
     tokens = columns.encode_values(values)
-    if exact_keys := columns.exact_keys(keys):
+    if any(exact_keys := list(map(exact_key, keys))):
         tokens = [token + b"\t" + key if key else token for token, key in zip(tokens, exact_keys)]
     return list(map(b"".join, zip(columns.encode_keys(keys), repeat(b"\t"), tokens, repeat(b"\n"))))
 

@@ -132,13 +132,10 @@ def _csv_rows(
     given: Sequence[str], reader: SplitReader, chunks: Iterator[bytes]
 ) -> Iterator[tuple[list[str], bytes]]:
     assert isinstance(reader.format, Csv)
-    chunks, ahead = itertools.tee(chunks)
-    lookahead = SplitReader(reader.split, reader.format.options)
-    (layout,) = reader.format.layout(lookahead, ahead)
-    del ahead  # or tee would keep all that follows
+    layout, batches = reader.format.table(reader, chunks)
     names = column_names(layout.columns, given)
     yield names, b""
-    for rows in reader.format.rows(reader, chunks):
+    for rows in batches:
         yield names, rows.as_tab_separated()
 
 

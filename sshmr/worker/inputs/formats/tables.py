@@ -41,34 +41,34 @@ class Csv(TextFormat):
         csv.field_size_limit(max(csv.field_size_limit(), 4 * limits.ROW_BYTES))
 
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        return (rows.as_tab_separated() for rows in self.rows(reader, chunks))
+        return (rows.as_tab_separated() for rows in self.table(reader, chunks)[1])
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
-        for rows in self.rows(reader, text.in_slices(chunks, limits.PARSED_BYTES)):
-            columns = tuple(rows.layout.columns)
+        layout, batches = self.table(reader, text.in_slices(chunks, limits.PARSED_BYTES))
+        columns = tuple(layout.columns)
+        for rows in batches:
             name, uses = collections.Counter(columns).most_common(1)[0]
             if uses > 1:
                 raise Malformed(
                     f"{uses} columns " + (f"are named {name!r}" if name else "have no name"),
                     "give each column its own name, or use a command, which gets cells by position",
-                    None if reader.split["start"] else rows.layout.header_line,
+                    None if reader.split["start"] else layout.header_line,
                 )
             yield _dict_maker(columns)(rows.cells())
 
-    def rows(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[Rows]:
-        """The records of one block at a time."""
-        layout, blocks = self._open(reader, chunks)
-        if layout.subheader_line and reader.split["start"] == 0:
-            reader.doubts.append((layout.subheader_line, "may be units or a second header"))
-        rows = None
-        for rows in RowParser(reader, layout).parse(blocks):
-            yield rows
-        if rows and reader.split["end"] == reader.split["file"]["size"] and _ends_in_total(rows):
-            reader.doubts.append((reader.batch_lines[-1], "may be a row of totals"))
-
-    def layout(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[Layout]:
-        """Yields the one layout, for `SplitReader.read`. A table without records has one too."""
-        yield self._open(reader, chunks)[0]
+    def table(self, reader: SplitReader, chunks: Iterator[bytes]) -> tuple[Layout, Iterator[Rows]]:
+        """Returns the layout, and the records of one block at a time."""
+        start, end = reader.split["start"], reader.split["end"]
+        if (start, end) == (0, reader.split["file"]["size"]):
+            layout, blocks = self._find_layout(self._blocks_of(chunks, True, reader.skipped))
+        else:
+            first = b""
+            while b"\n" not in first:
+                first += next(chunks)
+            line, _, first = first.partition(b"\n")
+            layout = Layout(*json.loads(line))
+            blocks = self._blocks_of(itertools.chain([first], chunks), start == 0, reader.skipped)
+        return layout, _rows(reader, layout, blocks)
 
     def is_splittable(self, head: bytes) -> bool:
         # After broken quoting, only a reader that came from the top knows where rows start.
@@ -91,17 +91,6 @@ class Csv(TextFormat):
     def _stored_layout(self, file: OpenFile) -> Layout:
         blocks = self._blocks_of(file.chunks(0, file.size), True, collections.Counter())
         return self._find_layout(blocks)[0]
-
-    def _open(self, reader: SplitReader, chunks: Iterator[bytes]) -> tuple[Layout, Iterator[bytes]]:
-        start, end = reader.split["start"], reader.split["end"]
-        if (start, end) == (0, reader.split["file"]["size"]):
-            return self._find_layout(self._blocks_of(chunks, True, reader.skipped))
-        first = b""
-        while b"\n" not in first:
-            first += next(chunks)
-        layout, _, first = first.partition(b"\n")
-        chunks = itertools.chain([first], chunks)
-        return Layout(*json.loads(layout)), self._blocks_of(chunks, start == 0, reader.skipped)
 
     def _blocks_of(
         self, chunks: Iterator[bytes], starts_file: bool, skipped: Counter[str]
@@ -129,6 +118,17 @@ class Csv(TextFormat):
                 raise Malformed(error.message, error.fix, count + 1) from None
 
         return find_layout(lines(), self.options), itertools.chain(taken, blocks)
+
+
+def _rows(reader: SplitReader, layout: Layout, blocks: Iterator[bytes]) -> Iterator[Rows]:
+    """Parses the blocks, and points out a first or last record that may be something else."""
+    if layout.subheader_line and reader.split["start"] == 0:
+        reader.doubts.append((layout.subheader_line, "may be units or a second header"))
+    rows = None
+    for rows in RowParser(reader, layout).parse(blocks):
+        yield rows
+    if rows and reader.split["end"] == reader.split["file"]["size"] and _ends_in_total(rows):
+        reader.doubts.append((reader.batch_lines[-1], "may be a row of totals"))
 
 
 def _ends_in_total(rows: Rows) -> bool:
