@@ -48,6 +48,10 @@ class BadInputPath(UsageError):
     """A pattern matches nothing, or names what cannot be input."""
 
 
+class OutputExists(UsageError):
+    """The output folder is there already."""
+
+
 class HostError(SshmrError):
     """A host cannot be used. The message leaves the host's name out, so that equal ones fold."""
 

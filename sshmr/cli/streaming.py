@@ -10,10 +10,17 @@ from sshmr.cli.conventions import Subcommand
 from sshmr.cli.progress.watch import start_job
 from sshmr.cli.run import mention_stdin
 from sshmr.cli.terminal import say, say_interrupted
-from sshmr.errors import BadInputPath, JobFailed, SshmrError, UnreadableInput, UsageError
+from sshmr.errors import (
+    BadInputPath,
+    JobFailed,
+    OutputExists,
+    SshmrError,
+    UnreadableInput,
+    UsageError,
+)
 from sshmr.inventory import choose_cluster
 from sshmr.streaming.arguments import Arguments
-from sshmr.streaming.translation import OutputExists, translate
+from sshmr.streaming.translation import translate
 
 # Hadoop's exit statuses, where 1 is a job that failed.
 BAD_INPUT, BAD_CONFIGURATION, OUTPUT_EXISTS, LAUNCH_FAILED, INTERRUPTED = 2, 3, 4, 5, 6

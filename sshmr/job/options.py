@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, cast, get_type_hints
 import msgspec
 from msgspec import Meta, Struct
 
-from sshmr.errors import UsageError
+from sshmr.errors import OutputExists, UsageError
 from sshmr.inventory import Cluster, Host
 from sshmr.job import flags
 from sshmr.job.flags import INPUT, KEYS, LIMITS, OUTPUT, WORK, Flag
@@ -230,7 +230,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
 
     def check_output_is_free(self) -> None:
         if self.output and os.path.lexists(self.output):
-            raise UsageError(
+            raise OutputExists(
                 f"{self.output} already exists", next="remove it, or name another folder with -o"
             )
 

@@ -32,10 +32,6 @@ _IDENTITY = {
 }
 
 
-class OutputExists(UsageError):
-    """The output folder exists, for which Hadoop has an exit status of its own."""
-
-
 class Translation(NamedTuple):
     job: Job
     ignored: list[str]  # flags and properties
@@ -69,10 +65,6 @@ def translate(arguments: Arguments) -> Translation:
     if not reducers and arguments.one("reducer") != "NONE":
         idle.append("reducer")
     ignored = [*(f"-{flag}" for flag in idle if flag in arguments), *properties.ignored()]
-    try:
-        job.check_output_is_free()
-    except UsageError as error:
-        raise OutputExists(error.message, **error.details) from None
     return Translation(job, ignored)
 
 

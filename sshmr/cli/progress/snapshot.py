@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from sshmr.coordinator.output.manifest import counters_of
 from sshmr.coordinator.planned import PlannedJob
 from sshmr.scheduler import Scheduler
-from sshmr.scheduler.in_flight import Attempt
 from sshmr.scheduler.ledger import Exchange, Task
-from sshmr.scheduler.policy import Pace
 
 NOTICEABLE_SECONDS = 3.0  # a task that is slow for a moment is no news
 
@@ -38,15 +36,7 @@ class Observer:
     """Reads the scheduler, and so belongs to the thread of its loop."""
 
     def __init__(self) -> None:
-        self._pace = Pace()
-        self._running: dict[str, Attempt] = {}
         self._map_bytes: dict[str, int] = {}
-
-    def note_finished(self, scheduler: Scheduler) -> None:
-        for attempt in self._running.values():
-            if attempt.task.winner and attempt.task.winner.attempt == attempt.id:
-                self._pace.note(attempt.task, scheduler.now - attempt.started)
-        self._running = dict(scheduler.attempts)
 
     def snapshot(self, program: PlannedJob, scheduler: Scheduler) -> Snapshot:
         deadlines = [
@@ -64,12 +54,12 @@ class Observer:
         )
 
     def _hosts(self, scheduler: Scheduler) -> Iterator[tuple[str, str]]:
-        now = scheduler.now
+        now, pace = scheduler.now, scheduler.pace
         for name, host in scheduler.hosts.items():
             ages = ((attempt.task, now - attempt.started) for attempt in host.running.values())
             if host.state != "up":
                 yield name, host.state
-            elif any(age > NOTICEABLE_SECONDS and self._pace.is_slow(t, age) for t, age in ages):
+            elif any(age > NOTICEABLE_SECONDS and pace.is_slow(t, age) for t, age in ages):
                 yield name, "slow"
             else:
                 yield name, "busy" if host.running or host.transfers else "idle"

@@ -101,7 +101,6 @@ class Progress(Watcher):
     def tick(self, program: Program[Any], scheduler: Scheduler) -> None:
         if self._quiet or not isinstance(program, PlannedJob):
             return
-        self._observer.note_finished(scheduler)
         if not self._snapshot or scheduler.now - self._snapshot.now >= FRAME_SECONDS:
             self._snapshot = self._observer.snapshot(program, scheduler)
 
