@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import time
-from collections import Counter
 from contextlib import suppress
 
 from sshmr.coordinator.concurrency import Background
@@ -20,9 +17,7 @@ from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed
 from sshmr.worker.runtime import cleanup
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.shuffle.shards import merge_early
 
-EARLY_MERGE_RUNS = 150  # fewer are merged in the reduce's one pass, and an early merge only costs
 HELD_BYTES = 16 << 20  # of small outputs that came with their replies
 
 
@@ -33,8 +28,6 @@ class Mover:
         self._transfers = Transfers(fleet, self.background)
         self._held: dict[str, bytes] = {}  # by attempt
         self._held_bytes = 0
-        self._loose_runs: Counter[tuple[str, int]] = Counter()  # by shard and partition
-        self._merging: set[str] = set()
 
     def wants_content(self, order: m.Order) -> bool:
         """Whether a small output would be of use here, on its way to the result or to one host."""
@@ -60,8 +53,6 @@ class Mover:
         taken = ((output.attempt, self._take_held(output.attempt)) for output in order.outputs)
         held = {attempt: content for attempt, content in taken if content and order.whole}
         receipt = await self._transfers.ship(order, entry, held)
-        for partition in order.partitions if order.mergeable else ():
-            self._loose_runs[order.shard, partition] += receipt["runs"].get(partition, 0)
         return m.Shipped(
             order.transfer, {p: receipt["records"].get(p, 0) for p in order.partitions}
         )
@@ -89,24 +80,3 @@ class Mover:
         self._fleet.record.flush(durably=True)  # invariant 9
         with suppress(LinkDown, CallFailed):  # the driver looks at the session
             await node.session.call(Request(cleanup.keep_only, outputs, shards), timeout=0)
-
-    def merge_early(self) -> None:
-        """Has an idle slot merge what has arrived, where the reduce would need a second pass."""
-        for key in [key for key, runs in self._loose_runs.items() if runs >= EARLY_MERGE_RUNS]:
-            shard = self._scheduler.ledger.shards.get(key[0])
-            if not (shard and shard.exchange.unfinished):
-                del self._loose_runs[key]
-            elif self._scheduler.hosts[shard.host].has_room and shard.host not in self._merging:
-                self._merging.add(shard.host)
-                self.background.start(self._merge(shard.host, key, self._loose_runs.pop(key)))
-
-    async def _merge(self, host: str, key: tuple[str, int], loose: int) -> None:
-        began, request = time.time(), Request(merge_early, *key, f"{os.urandom(8).hex()}.merged")
-        try:
-            merged = await self._fleet.nodes[host].session.call(request)
-            if merged > 1:  # or another try would do no better
-                self._loose_runs[key] += loose - merged
-                event = history.MergeEvent(host=host, start=began, end=time.time())
-                self._fleet.record.remember(event)
-        finally:
-            self._merging.discard(host)

@@ -110,8 +110,6 @@ class PlannedJob(Program[Manifest]):
                 if isinstance(command, m.Began):
                     self.record.flush(durably=True)  # invariant 2
         self.record.flush()
-        if not commands:  # as at a tick
-            self._mover.merge_early()
 
     # Tasks and transfers
 

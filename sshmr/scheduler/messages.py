@@ -305,7 +305,6 @@ class Ship(Message, frozen=True):
     size: int  # the bytes of those outputs, over all their partitions
     direct: bool  # by scp if that works, and not over the coordinator's connections
     whole: bool  # the shard takes every partition
-    mergeable: bool  # merging early may pay
 
 
 class Collect(Message, frozen=True):

@@ -95,7 +95,6 @@ def _ship(state: State, source: HostState, shipment: Shipment) -> None:
             size=outbox.offsets[shipment.cursor] - outbox.offsets[outbox.cursors[shard.id]],
             direct=placement.goes_direct(state, outbox, len(partitions)),
             whole=len(partitions) == spec.partitions,
-            mergeable=spec.reducer != "opaque",
         )
     )
 

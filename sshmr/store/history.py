@@ -53,7 +53,7 @@ class CollectEvent(Timed, tag="collect", kw_only=True):
 
 
 class MergeEvent(Timed, tag="merge", kw_only=True):
-    pass
+    """A merge of pieces before their reduce. Only the histories of earlier releases have these."""
 
 
 TimedEvent = AttemptEvent | CopyEvent | CollectEvent | MergeEvent

@@ -9,7 +9,7 @@ import subprocess
 
 from sshmr.report.activity import Activity
 from sshmr.report.page import render_report
-from sshmr.store.history import AttemptEvent
+from sshmr.store.history import AttemptEvent, event_from
 from sshmr.wording import size
 from tests.cli.synthetic import large_record
 from tests.support.tiers import require
@@ -127,3 +127,9 @@ def test_the_pause_before_a_resume_is_left_out():
     assert 20 < activity.seconds < 21
     assert [round(span.seconds, 6) for span in activity.spans] == [10, 10]
     assert abs(sum(activity.load(("map",), 50)) * activity.seconds / 50 - 20) < 1e-6
+
+
+def test_an_early_merge_in_a_released_history_is_still_drawn():
+    stored = {"type": "merge", "id": "", "host": "a", "epoch": 0, "start": 11.0, "end": 13.0}
+    [span] = Activity([event_from(stored)], 10.0, 14.0).spans
+    assert (span.kind, span.start, span.end) == ("merge", 1, 3)

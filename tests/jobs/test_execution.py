@@ -142,28 +142,6 @@ steps = [
     assert len(site.history("collect")) == len(site.manifest()["parts"])
 
 
-def test_an_idle_slot_merges_many_pieces_while_a_map_still_runs(local):
-    names = [f"{number:03}" for number in range(310)]  # at least half are shipped early
-    for name in names:
-        local.put(0, name, f"{name}\n")
-    local.put(0, "last", "last, and started first".ljust(240_000) + "\n")
-    go = local.root / "go"
-    job = f"""
-import os, time
-def mapper(path, line):
-    while path.endswith("last") and not os.path.exists({str(go)!r}):
-        time.sleep(0.05)
-    yield line[:4].ljust(20_000), 1  # a small shuffle would wait for its last map
-"""
-    one_task_a_file = "--incremental"
-    arguments = ("-i", "in", "--aggregate", "count", "-n", 1, "--slots", 4, one_task_a_file)
-    running = local.spawn("run", local.write("job.py", job), *arguments)
-    wait_for(lambda: list((local.root / "state").glob("sshmr/jobs/*/plan.json")), "the plan")
-    wait_for(lambda: local.history("merge"), "an early merge")
-    go.touch()
-    assert local.finish(running).table == {name.ljust(20_000): "1" for name in [*names, "last"]}
-
-
 def test_steps_keep_their_own_settings_and_a_pool_does_not_block_a_command(local):
     local.put(0, "a", "1\n3\n2\n")
     job = """

@@ -18,9 +18,9 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.shuffle import runs, sorting
 from sshmr.worker.shuffle.merging import expand, merge_runs, widest_merge
-from sshmr.worker.shuffle.outputs import OutputWriter, Piece, read_index, tally
+from sshmr.worker.shuffle.outputs import OutputWriter, Piece, read_index, seal, tally
 from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries
-from sshmr.worker.shuffle.shards import ShardStore, merge_early
+from sshmr.worker.shuffle.shards import ShardStore
 from sshmr.worker.shuffle.sorting import LineBuffer
 
 # Bytes on both sides of TAB and LF, and digits, which counts are made of.
@@ -117,7 +117,7 @@ def test_damage_to_any_byte_is_found(tmp_path):
                 runs.verify(run)
 
 
-def test_an_early_merge_is_dropped_whole_when_a_piece_is_superseded(tmp_path):
+def test_a_reduce_reads_only_the_versions_that_it_is_given(tmp_path):
     context = context_in(tmp_path)
     context.workspace.open()
     shard = ShardStore(context.workspace, "shard")
@@ -129,12 +129,12 @@ def test_an_early_merge_is_dropped_whole_when_a_piece_is_superseded(tmp_path):
 
     arrive("m0", "old")
     arrive("m1", "old")
-    with patch.object(Context, "report_progress"):
-        assert merge_early(context, "shard", 0, "early") == 2
+    with open(shard.path("0.table"), "ab") as table:  # as earlier releases noted an early merge
+        table.write(seal({"merged": [["m0", "old"], ["m1", "old"]], "run": ["x", 0, 1, 2, 1, ""]}))
     arrive("m1", "new")
-    for version, count in (("old", 1), ("new", 2)):
+    for version in ("old", "new"):
         pieces, consumed = shard.runs_to_reduce([0], [("m0", "old"), ("m1", version)])
-        assert (len(pieces), consumed[0]) == (count, 2)
+        assert (len(pieces), consumed[0]) == (2, 2)
         assert merged(tmp_path, pieces) == [b"m0 old\n", f"m1 {version}\n".encode()]
     with pytest.raises(Damaged):
         shard.runs_to_reduce([0], [("m0", "old"), ("m2", "old")])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections import Counter
-from typing import Any, Callable, Iterator, TypeVar
+from typing import Any, Callable, Iterable, Iterator, TypeVar
 
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
@@ -39,6 +39,12 @@ class Context:
         self.heavy: Counter[str] = Counter()  # estimated records of the commonest keys
         self.ended = threading.Event()
         self._batch: Iterator[Any] = iter(())
+
+    def stepping(self, items: Iterable[T]) -> Iterator[T]:
+        """Yields the items, and counts each as a step of progress."""
+        for item in items:
+            self.steps += 1
+            yield item
 
     def watch(self, batch: list[T]) -> Iterator[T]:
         """Iterates at no cost per record, while `unread` tells how far the consumer has come."""

@@ -159,14 +159,9 @@ def widest_merge(runs: Sequence[Run] | deque[Run], budget: float) -> int:
     return width
 
 
-def merge_to_file(context: Context, runs: Sequence[Run], path: str) -> Run:
-    def batches() -> Iterator[LineBatch]:
-        for batch in _open_and_merge(runs):
-            context.steps += 1
-            yield batch
-
-    with open(path, "wb") as file:
-        return write_run(file, batches())
+def _merge_to_file(context: Context, runs: Sequence[Run]) -> Run:
+    with open(os.path.join(context.scratch, f"{os.urandom(8).hex()}.run"), "xb") as file:
+        return write_run(file, context.stepping(_open_and_merge(runs)))
 
 
 def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator[LineBatch]:
@@ -176,12 +171,8 @@ def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator
     while (width := widest_merge(queue, budget)) < len(queue):
         # The last pass can be full, so no more is merged twice than has to be.
         group = [queue.popleft() for _ in range(min(width, len(queue) - width + 1))]
-        import tempfile
-
-        descriptor, path = tempfile.mkstemp(".run", dir=context.scratch)
-        os.close(descriptor)
-        queue.append(merge_to_file(context, group, path))
-        scratch.add(path)
+        queue.append(_merge_to_file(context, group))
+        scratch.add(queue[-1].path)
         for run in group:
             if run.path in scratch:
                 os.unlink(run.path)
