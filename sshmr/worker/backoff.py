@@ -9,7 +9,7 @@ from typing import Iterator
 
 
 def pauses(first: float = 0.1, longest: float = 2, patience: float = math.inf) -> Iterator[float]:
-    """Pauses that double, with jitter so that many who failed together do not return together.
+    """Yields doubling pauses, with jitter so that many who failed together return apart.
 
     They end `patience` seconds after the first one is taken.
     """

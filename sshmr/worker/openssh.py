@@ -55,7 +55,7 @@ _SIGNS: dict[Cause, str] = {
 
 
 def parse_configuration(listing: str) -> dict[str, list[str]]:
-    """What `ssh -G` printed. An option such as identityfile may have several values."""
+    """Parses what `ssh -G` printed. An option such as identityfile may have several values."""
     options: dict[str, list[str]] = {}
     for line in listing.splitlines():
         option, _, value = line.partition(" ")

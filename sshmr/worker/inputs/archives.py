@@ -130,16 +130,14 @@ def _unpack_with_zstd_program(chunks: Iterable[bytes]) -> Generator[bytes, None,
 
     feeder = threading.Thread(target=feed, daemon=True)
     feeder.start()
-    try:
-        yield from iter(lambda: stdout.read(limits.BLOCK_BYTES), b"")
-        complaint = " ".join(stderr.read().decode(errors="replace").split())
-        status = process.wait()
-    finally:
-        process.kill()
-        process.wait()
-        stdout.close()
-        stderr.close()
-        feeder.join()
+    with process:
+        try:
+            yield from iter(lambda: stdout.read(limits.BLOCK_BYTES), b"")
+            complaint = " ".join(stderr.read().decode(errors="replace").split())
+            status = process.wait()
+        finally:
+            process.kill()
+            feeder.join()
     if feeding_errors:
         raise feeding_errors[0]
     if status < 0:  # not the file's fault, so worth another attempt

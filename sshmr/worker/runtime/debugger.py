@@ -50,12 +50,12 @@ _terminals: list[_Terminal] = []
 
 
 def borrow_terminal(context: Context) -> None:
-    """For an operation whose caller answers prompts."""
+    """Sends the debugger's prompts to this operation's caller, who must answer them."""
     _terminals[:] = [_Terminal(context)]
 
 
 def set_trace(*_: object, **__: object) -> None:
-    """The rehearsal's PYTHONBREAKPOINT. It does nothing while the job is merely being checked."""
+    """Starts pdb, as a rehearsal's PYTHONBREAKPOINT, once there is a terminal to borrow."""
     if _terminals:
         import pdb
 

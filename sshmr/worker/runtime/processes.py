@@ -104,7 +104,7 @@ def _left_behind() -> set[int]:
 
 
 def cpu_use_of(leader: int) -> CpuUse:
-    """That of a process, its group and its descendants."""
+    """Measures the CPU use of a process, its group and its descendants."""
     processes = _processes() if os.path.exists("/proc/self/stat") else _processes_by_ps()
     group = (pid for pid, process in processes.items() if process.group == leader)
     family = {*group, *_descendants(leader, processes)}
@@ -160,7 +160,7 @@ def only_sleepers_hold(pipe: int) -> bool:
 
 
 def writers_in(folder: str) -> dict[int, str]:
-    """The worker's processes that have a file under the folder open for writing, with the file."""
+    """Finds the worker's processes that have a file in the folder open for writing."""
     prefix, writers = os.path.realpath(folder) + os.sep, {}
     for pid in (os.getpid(), *_session_mates()):
         with suppress(OSError):

@@ -32,7 +32,7 @@ def claim_private_folder(path: str) -> None:
 
 
 def make_folders(base: str, relative: str) -> str:
-    """Unlike os.makedirs, never makes `base`: a wiped job folder would come back open to others."""
+    """Makes folders under `base`, but never `base`: a wiped one would come back open to others."""
     folder = base
     for name in filter(None, relative.split(os.sep)):
         try:
@@ -65,7 +65,7 @@ class Workspace:
         return os.path.join(self.root, *names)
 
     def open(self) -> str:
-        """Returns a token that changes whenever the folder had to be made anew."""
+        """Makes or takes over the folder. Returns a token that changes when it is made anew."""
         try:
             os.makedirs(self.work_dir, 0o700, exist_ok=True)
             self._remove_remnant()
@@ -88,7 +88,7 @@ class Workspace:
             ) from None
 
     def _remove_remnant(self) -> None:
-        """A task's `mkdir -p` can bring a wiped folder back, open to others and with no data."""
+        """Removes a wiped folder that a task's `mkdir -p` brought back, open to others."""
         with suppress(FileNotFoundError):
             status = os.lstat(self.root)
             ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
