@@ -29,6 +29,7 @@ from sshmr.store.record import JobState, Status
 from sshmr.transport.session import Reply
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task import cache
 from sshmr.worker.task.report import Report
 
 Consumer = Callable[[Iterator[bytes]], None]
@@ -140,8 +141,6 @@ class PlannedJob(Program[Manifest]):
         report = reply.result
         content = report.pop("content", None)
         if key := report.pop("cache_key", None):
-            from sshmr.worker.task import cache
-
             # Not by the task itself, which never sees what its commands write to stderr.
             await session.call(Request(cache.store, key, order.attempt, report, reply.log))
         if "files" in report:

@@ -20,8 +20,7 @@ from sshmr.job.flags import INPUT, KEYS, LIMITS, OUTPUT, WORK, Flag
 from sshmr.job.packages.requirements import wanted_packages
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import FORMATS, InputFormat, format_for
-from sshmr.worker.jobapi import Step
-from sshmr.worker.operators.aggregates import AGGREGATES
+from sshmr.worker.jobapi import AGGREGATES, Step
 from sshmr.worker.spec import HadoopRules, JobSpec
 
 Positive = Annotated[int, Meta(ge=1)]

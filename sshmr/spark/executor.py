@@ -37,7 +37,8 @@ from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.shuffle.shards import ShardStore
 from sshmr.worker.spec import JobSpec, TaskSplit
 from sshmr.worker.task.program import Partitioning
-from sshmr.worker.task.tasks import AttemptSpec, run_map, run_reduce, sample_order
+from sshmr.worker.task.steps import sample_order
+from sshmr.worker.task.tasks import AttemptSpec, run_map, run_reduce
 
 CHUNK_BYTES = 64 << 10  # partitionBy holds up to a thousand at a time
 # The result is dealt out in stripes, since the driver can fetch no less than a whole partition.

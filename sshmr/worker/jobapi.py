@@ -12,6 +12,7 @@ Function = Callable[[Any, Any], Optional[Iterable[Tuple[Any, Any]]]]
 Part = Union[Function, str, None]
 
 PARTS = ("mapper", "reducer", "combiner")
+AGGREGATES = ("count", "sum", "min", "max", "mean", "distinct")
 
 counters: dict[str, int] = {}
 # A process that holds any of these stays for the slot's next task.

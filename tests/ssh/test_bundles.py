@@ -14,8 +14,7 @@ from sshmr.worker.shuffle.shards import ShardStore
 
 
 @pytest.fixture
-def context(tmp_path, monkeypatch):
-    monkeypatch.setattr(Context, "report_progress", lambda _: None)  # its thread never ends
+def context(tmp_path):
     workspace = Workspace(str(tmp_path), "job")
     workspace.open()
     return Context({}, workspace, print)

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from sshmr.worker.codec import exact
 from sshmr.worker.errors import Refusal
-from sshmr.worker.operators.aggregates.extremes import Max, Min
-from sshmr.worker.operators.aggregates.totals import Mean, Sum
+from sshmr.worker.operators.aggregates import Max, Mean, Min, Sum
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 FOLDS = {Sum: sum, Min: min, Max: max, Mean: lambda numbers: sum(numbers) / len(numbers)}

@@ -1,6 +1,7 @@
-"""The two rules that keep the worker shippable and the scheduler pure."""
+"""The rules that keep the worker shippable, the scheduler pure and the layers apart."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from collections import Counter
@@ -11,15 +12,20 @@ from tests.support.pythons import oldest_and_newest
 from tests.support.site import REPOSITORY
 
 
+def resolved(node, path):
+    """The module that a `from` import in this file names."""
+    home = path.relative_to(REPOSITORY).parts[: -node.level or 0]
+    return ".".join(filter(None, [*home, node.module]))
+
+
 def imports_of(package):
     found = set()
     for path in (REPOSITORY / "sshmr" / package).rglob("*.py"):
-        home = path.relative_to(REPOSITORY).parts
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 found.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                found.add(".".join([*home[: -node.level or 0], node.module or ""]))
+                found.add(resolved(node, path))
     return {name for name in found if not name.startswith(f"sshmr.{package}")}
 
 
@@ -79,3 +85,29 @@ def test_no_two_classes_share_a_name():
     names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
     repeated = {name for name, count in names.items() if count > 1 and not name.startswith("_")}
     assert repeated == {"Client", "Program", "Session"}
+
+
+def test_the_operators_know_nothing_of_tasks_or_hosts():
+    above = ("sshmr.worker.task", "sshmr.worker.host")
+    imported = imports_of("worker/operators")
+    assert "sshmr.worker.errors" in imported
+    assert [name for name in imported if name.startswith(above)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions, and those only for types, count too."""
+    paths = {}
+    for path in (REPOSITORY / "sshmr").rglob("*.py"):
+        parts = path.relative_to(REPOSITORY).with_suffix("").parts
+        paths[".".join(parts).removesuffix(".__init__")] = path
+    graph = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                graph[name].update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                source = resolved(node, path)
+                members = (f"{source}.{alias.name}" for alias in node.names)
+                graph[name].update(member if member in paths else source for member in members)
+    assert "sshmr.worker.task.cache" in graph["sshmr.worker.task.tasks"]
+    graphlib.TopologicalSorter(graph).prepare()  # whose error lists a circle

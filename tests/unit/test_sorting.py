@@ -114,7 +114,7 @@ def test_damage_to_any_byte_is_found(tmp_path):
         for content in (flipped, whole[:position]):
             (tmp_path / "out").write_bytes(content)
             with pytest.raises(Damaged):
-                runs.verify(run)
+                list(runs.read_blocks([run]))
 
 
 def test_a_reduce_reads_only_the_versions_that_it_is_given(tmp_path):

@@ -19,10 +19,10 @@ from sshmr.scheduler.messages import Order, Problem
 from sshmr.store.manifest import Amount
 from sshmr.store.record import JobRecord, sync_folder
 from sshmr.transport.session import CallFailed, Session
+from sshmr.worker.host.storage import has_digest
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard
 from sshmr.worker.task.output_files import PACK_SUFFIX, same_name
-from sshmr.worker.task.parts import has_digest
 from sshmr.worker.task.report import OutputFile
 
 FILES = "files"

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sshmr.worker.shuffle.merging import expand, merge
-from sshmr.worker.shuffle.runs import split_lines
+from sshmr.worker.shuffle.runs import Block, split_lines
 
 MERGE_BYTES = 4 << 20
 
 
-def _blocks(path: Path, size: int) -> Iterator[tuple[bytes, bytes]]:
+def _blocks(path: Path, size: int) -> Iterator[Block]:
     offset = 0
     while True:
         # Opened for each block, since there may be more parts than descriptors.
@@ -21,7 +21,7 @@ def _blocks(path: Path, size: int) -> Iterator[tuple[bytes, bytes]]:
         if not block:
             return
         offset += len(block)
-        yield block, b""
+        yield b"", block, b""
 
 
 def joined(paths: Sequence[Path], orders: set[str | None]) -> Iterator[bytes]:
@@ -30,7 +30,7 @@ def joined(paths: Sequence[Path], orders: set[str | None]) -> Iterator[bytes]:
         size = max(4096, min(1 << 18, MERGE_BYTES // len(paths)))
         blocks = expand(merge(_blocks(path, size) for path in paths))
     else:
-        blocks = (block for path in paths for block, _ in _blocks(path, 1 << 20))
+        blocks = (block for path in paths for _, block, _ in _blocks(path, 1 << 20))
     return map(_without_ranks, blocks) if "ranked" in orders else blocks
 
 

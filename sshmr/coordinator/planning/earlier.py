@@ -16,7 +16,7 @@ from sshmr.coordinator.output.parts import MANIFEST
 from sshmr.errors import UsageError
 from sshmr.inventory import LOCAL, fold_hosts
 from sshmr.job.plan import COORDINATOR
-from sshmr.worker.host.earlier import checked_parts, list_parts
+from sshmr.worker.host.discovery import checked_parts, list_parts
 from sshmr.worker.inputs import Listing
 from sshmr.worker.runtime.calls import Request
 

@@ -87,7 +87,7 @@ class FileSearch:
 
     async def _run_source(self, node: Node, command: str, data_dir: str | None) -> None:
         """Has the host run a --source command, whose output is then one of its own files."""
-        from sshmr.worker.host.sources import run_source
+        from sshmr.worker.host.source_command import run_source
 
         try:
             request = Request(run_source, command, data_dir, self._job.input_format)

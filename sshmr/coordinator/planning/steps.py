@@ -20,7 +20,6 @@ from sshmr.job.plan import Plan, Range
 from sshmr.store.notes import Notes
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard_attempt
-from sshmr.worker.task.tasks import sample_order
 
 
 class StepsJob(PlannedJob):
@@ -66,6 +65,7 @@ class StepsJob(PlannedJob):
 
     async def _sample_boundaries(self, plan: Plan) -> list[str]:
         from sshmr.worker.shuffle.partitioning import choose_boundaries
+        from sshmr.worker.task.steps import sample_order
 
         by_host: dict[str, list[Range]] = defaultdict(list)
         for index, part in enumerate(planning.plan_sample(plan.files)):

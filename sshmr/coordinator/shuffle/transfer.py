@@ -58,10 +58,9 @@ class Transfers:
                 return await self._relay_small(order, outputs, event, held)
             return await self._send_bundle(order, outputs, event)
         except CallFailed as failure:
-            if failure.problem.kind == "damaged" and failure.problem.host == target.name:
-                await source.session.call(Request(bundles.verify_outputs, outputs, partitions))
-                if self._mode == "auto" and event.route == "direct":
-                    self._routes.between(source, target).failure = route_failures.NOT_WHOLE
+            is_torn = failure.problem.kind == "damaged" and failure.problem.host == target.name
+            if is_torn and self._mode == "auto" and event.route == "direct":
+                self._routes.between(source, target).failure = route_failures.NOT_WHOLE
             raise
 
     async def _relay_small(

@@ -19,7 +19,7 @@ import platformdirs
 from msgspec import Struct
 
 from sshmr.errors import UsageError
-from sshmr.worker.packages.cache import UNUSED_SECONDS
+from sshmr.worker.host.storage import CACHE_UNUSED_SECONDS
 from sshmr.worker.packages.imports import SITE_PACKAGES
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 def remove_unused() -> None:
     for path in cache_folder().glob("*"):
         with suppress(OSError):  # another job may be removing it too
-            if time.time() - path.stat().st_mtime > UNUSED_SECONDS:
+            if time.time() - path.stat().st_mtime > CACHE_UNUSED_SECONDS:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice, repeat
-from typing import Callable, Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 from sshmr.worker.codec.tokens import escape, unescape
 from sshmr.worker.hadoop import fields
@@ -24,53 +24,39 @@ from sshmr.worker.hadoop.lines import (
     splitter,
 )
 from sshmr.worker.jobapi import Step
-from sshmr.worker.operators.base import Operator
 from sshmr.worker.operators.records import Records, Text
+from sshmr.worker.operators.reductions import Operator, TextReduction, strange_key
 from sshmr.worker.operators.rendering import as_text
-from sshmr.worker.operators.text import TextReduction, strange_key
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
-from sshmr.worker.shuffle.partitioning import Partitioner
+from sshmr.worker.shuffle.partitioning import Partitioner, SortedPartitions
 from sshmr.worker.shuffle.runs import BLOCK_LINES, LineBatch, split_lines
-from sshmr.worker.spec import HadoopRules
 
 _REMEMBERED_TOKENS = 1024
 
 
-class _HashPartitioner(Partitioner):
-    hash_of: Callable[[bytes], int]
-
-    def sorted_partitions(self, lines: list[bytes]) -> list[list[bytes]]:
-        lines.sort()  # first, so that each key is hashed once
-        buckets: list[list[bytes]] = [[] for _ in range(self.partitions)]
-        assert self.key
-        for key, members in groupby(lines, self.key):
-            buckets[self.hash_of(key) % self.partitions] += members
-        return buckets
-
-
 class HadoopReduction(TextReduction):
     def __init__(
-        self,
-        context: Context,
-        step: Step,
-        combiner: Operator | None,
-        reducer: Operator | None,
-        rules: HadoopRules,
+        self, context: Context, step: Step, combiner: Operator | None, reducer: Operator | None
     ) -> None:
         super().__init__(context, step, combiner, reducer)
+        rules = context.job["hadoop"]
+        assert rules
         self.combines |= rules["aggregate"]
         self.key_of = self._key_of
         self._rules = rules
         self._tokens = 1 if rules["sort_on"] else 0  # fields before the key
         self._sort_token = lru_cache(_REMEMBERED_TOKENS)(partial(fields.sort_token, rules=rules))
 
-    def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> Partitioner:
-        if partitions == 1:
-            return Partitioner(1)
-        partitioner = _HashPartitioner(partitions, self._key_of)
-        partitioner.hash_of = partial(fields.partition_hash, rules=self._rules)
-        return partitioner
+    def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> SortedPartitions:
+        def by_hash(lines: list[bytes]) -> list[list[bytes]]:
+            lines.sort()  # first, so that each key is hashed once
+            buckets: list[list[bytes]] = [[] for _ in range(partitions)]
+            for key, members in groupby(lines, self._key_of):
+                buckets[fields.partition_hash(key, self._rules) % partitions] += members
+            return buckets
+
+        return by_hash if partitions > 1 else Partitioner(1)
 
     def _encode(self, records: Iterable[KeyValue]) -> list[bytes]:
         if self._tokens:
@@ -85,8 +71,7 @@ class HadoopReduction(TextReduction):
         return unescape(line.split(b"\t", self._tokens + 1)[-2])
 
     def _text(self, batches: Iterable[LineBatch], separator: str) -> Iterator[bytes]:
-        for block in expand(batches):
-            self.context.steps += 1
+        for block in self.context.stepping(expand(batches)):
             unchanged = separator == "\t" and not self._tokens and 0x0C not in block
             yield block if unchanged else joined(map(self._decode, split_lines(block)), separator)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 
 from sshmr.worker import inputs
+from sshmr.worker.host.storage import Stepping, digest_of, has_digest
+from sshmr.worker.inputs.patterns import GrepSearch, Search
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.task.framework import framework_of
 
 
 def list_input(
@@ -18,9 +18,14 @@ def list_input(
     modified_since: float | None = None,
     paged: bool = False,
 ) -> inputs.Listing:
-    """The format is the job's unless given."""
+    """Lists the files that the patterns match. The format is the job's unless given."""
     base = os.path.abspath(os.path.expanduser(data_dir or "."))
-    search, input_format = framework_of(context).search, input_format or context.job["input_format"]
+    search = GrepSearch if context.job["program"] == "grep" else Search
+    if context.job["hadoop"]:
+        from sshmr.worker.hadoop.globs import HadoopSearch
+
+        search = HadoopSearch
+    input_format = input_format or context.job["input_format"]
     listing = inputs.list_files(patterns, base, input_format, modified_since, search, paged)
     if not os.path.isdir(base):
         # A mistyped or unmounted folder is not a host that happens to have no matching file.
@@ -37,18 +42,33 @@ def check_input(context: Context, files: list[inputs.InputFile]) -> list[tuple[s
 
 
 def digest_input(context: Context, files: list[inputs.InputFile], threads: int) -> dict[str, str]:
-    """A digest of all the planned bytes of each file, by its identity."""
+    """Returns a digest of all the planned bytes of each file, by its identity."""
     from concurrent.futures import ThreadPoolExecutor
 
     def digest(file: inputs.InputFile) -> tuple[str, str]:
-        found = hashlib.sha256()
-        for chunk in inputs.export(
-            {"file": file, "start": 0, "end": file["size"]}, {"name": "bytes"}
-        ):
-            found.update(chunk)
-            context.steps += 1
-        return file["identity"], found.hexdigest()
+        chunks = inputs.export({"file": file, "start": 0, "end": file["size"]}, {"name": "bytes"})
+        return file["identity"], digest_of(context.stepping(chunks))
 
-    context.report_progress()
     with ThreadPoolExecutor(threads) as pool:
         return dict(pool.map(digest, files))
+
+
+def list_parts(context: Context, digests: dict[str, str]) -> inputs.Listing:
+    return checked_parts(digests, context.job["input_format"], context.stepping)
+
+
+def checked_parts(
+    digests: dict[str, str], input_format: inputs.InputFormat, stepping: Stepping = iter
+) -> inputs.Listing:
+    """For --from: lists an earlier job's parts. One that is missing or changed is unreadable."""
+    listing = inputs.list_files(filter(os.path.isfile, digests), "/", input_format)
+    listing["files"] = [
+        file
+        for file in listing["files"]
+        if has_digest(file["path"], digests.get(file["path"], ""), stepping)
+    ]
+    seen = {entry["path"] for entry in [*listing["files"], *listing["unreadable"]]}
+    for path in sorted(digests.keys() - seen):
+        state = "has changed since its job wrote it" if os.path.exists(path) else "is missing"
+        listing["unreadable"].append({"path": path, "reason": f"this part {state}"})
+    return listing

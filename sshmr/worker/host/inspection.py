@@ -6,9 +6,10 @@ import hashlib
 from contextlib import suppress
 from typing import TypedDict
 
-from sshmr.worker.host.storage import check_space, is_noexec
+from sshmr.worker.host.storage import check_space
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.machine import load_site
+from sshmr.worker.runtime.workspace import is_noexec
 from sshmr.worker.sql.support import why_unsupported
 
 

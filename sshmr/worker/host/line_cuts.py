@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from contextlib import suppress
 from itertools import accumulate, islice
-from typing import Callable, Iterator
+from typing import Iterator
 
 from sshmr.worker.errors import BadInput
+from sshmr.worker.host.storage import Stepping
 from sshmr.worker.inputs import InputFile, InputFormat, SplitReader
 from sshmr.worker.inputs.planned import opened
 from sshmr.worker.runtime.context import Context
@@ -16,26 +17,19 @@ MAX_TASKS = 100_000
 
 
 def find_cuts(context: Context, files: list[InputFile], records: int) -> list[list[int]]:
-    def step() -> None:
-        context.steps += 1
-
-    context.report_progress()
-    return cuts_of(files, context.job["input_format"], records, step)
+    return cuts_of(files, context.job["input_format"], records, context.stepping)
 
 
 def cuts_of(
-    files: list[InputFile],
-    input_format: InputFormat,
-    records: int,
-    step: Callable[[], None] = lambda: None,
+    files: list[InputFile], input_format: InputFormat, records: int, stepping: Stepping = iter
 ) -> list[list[int]]:
-    """Each file's cuts. It stops looking once there are more than a job may have."""
+    """Returns each file's cuts. It stops looking once there are more than a job may have."""
     found: list[list[int]] = []
     room = MAX_TASKS
     for file in files:
         cuts: list[int] = []
         with suppress(BadInput):  # the map that meets the fault reports it
-            lines = _first_lines(file, input_format, records, step)
+            lines = _first_lines(file, input_format, records, stepping)
             cuts += islice(_offsets(file, lines), room)
         found.append(cuts)
         room -= len(cuts)
@@ -43,13 +37,12 @@ def cuts_of(
 
 
 def _first_lines(
-    file: InputFile, input_format: InputFormat, records: int, step: Callable[[], None]
+    file: InputFile, input_format: InputFormat, records: int, stepping: Stepping
 ) -> Iterator[int]:
-    """The line at which each task but the first begins. A record may take several lines."""
+    """Yields the line at which each later task begins. A record may take several lines."""
     reader = SplitReader({"file": file, "start": 0, "end": file["size"]}, input_format)
     before, due = 0, records
-    for _ in reader.blocks():
-        step()
+    for _ in stepping(reader.blocks()):
         while due < reader.records:
             yield reader.batch_lines[due - before]
             due += records

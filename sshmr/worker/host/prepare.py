@@ -8,11 +8,12 @@ import sys
 from typing import BinaryIO
 
 from sshmr.worker.errors import Refusal
+from sshmr.worker.host.storage import chunks_of
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import make_folders, remove_tree
 from sshmr.worker.spec import PROJECT_ARCHIVE
+from sshmr.worker.task import cache
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.framework import framework_of
 from sshmr.worker.task.program import JobShape, load_program
 
 
@@ -31,10 +32,7 @@ def prepare(
     job, workspace = context.job, context.workspace
     _check_python(job["python_version"])
     workspace.remove_expired()
-    if os.path.lexists(os.path.join(workspace.work_dir, f"sshmr-cache-{os.getuid()}")):
-        from sshmr.worker.task import cache
-
-        cache.trim(context)
+    cache.trim(context)
     if os.path.isdir(folder := workspace.path("files")) and os.listdir(folder):
         remove_tree(folder)
     make_folders(workspace.root, "files")
@@ -46,7 +44,10 @@ def prepare(
         _unpack(io.BytesIO(content), folder, files)
     if project:
         os.symlink(project, os.path.join(folder, PROJECT_ARCHIVE))
-    framework_of(context).prepare_host()
+    if job["hadoop"] and (archives := job["hadoop"]["archives"]):
+        from sshmr.worker.hadoop.archives import unpack_archives
+
+        unpack_archives(context, archives)
     with task_folder(context, name, {}):
         return load_program(context).shape()
 
@@ -66,6 +67,5 @@ def _unpack(source: BinaryIO, folder: str, files: list[tuple[str, int, bool]]) -
     for name, size, executable in files:
         make_folders(folder, os.path.dirname(name))
         with open(path := os.path.join(folder, name), "xb") as target:
-            while size and (chunk := source.read(min(size, 1 << 20))):
-                size -= target.write(chunk)
+            target.writelines(chunks_of(source, size))
         os.chmod(path, 0o700 if executable else 0o600)

@@ -1,14 +1,72 @@
-"""A host's disk: its free space, and the parts that stay on it."""
+"""A host's disk: its free space, the files that stay on it, and the bounds of its caches."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
+import sys
+import time
 from contextlib import suppress
+from typing import IO, Callable, Iterable, Iterator
 
+from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.calls import write_file
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder
+
+CHUNK_BYTES = 1 << 20
+CACHE_BYTES = 10 << 30
+CACHE_SHARE_OF_SPACE = 0.25
+CACHE_UNUSED_SECONDS = 30 * 24 * 3600
+
+Stepping = Callable[[Iterable[bytes]], Iterable[bytes]]  # `Context.stepping`, where there is one
+
+
+def chunks_of(file: IO[bytes], size: int = sys.maxsize) -> Iterator[bytes]:
+    """Yields the file's next `size` bytes, or as many as it has."""
+    while chunk := file.read(min(size, CHUNK_BYTES)):
+        size -= len(chunk)
+        yield chunk
+
+
+def digest_of(chunks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def has_digest(path: str, digest: str, stepping: Stepping = iter) -> bool:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return digest_of(stepping(chunks_of(file))) == digest
+    return False
+
+
+def check_part(context: Context, path: str, digest: str) -> None:
+    if not has_digest(path, digest, context.stepping):
+        raise Damaged("a part is missing or damaged", file=path)
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no hard links
+        if not os.path.lexists(target):
+            shutil.copy2(source, target)
+
+
+def surplus_entries(
+    cache: str, size_of: Callable[[os.DirEntry[str]], int], most_bytes: int = CACHE_BYTES
+) -> Iterator[str]:
+    """Yields the entries that a cache must drop to keep its bounds: those used longest ago."""
+    entries = sorted(os.scandir(cache), key=lambda entry: -entry.stat().st_mtime)
+    sizes = list(map(size_of, entries))
+    room = min(most_bytes, CACHE_SHARE_OF_SPACE * (shutil.disk_usage(cache).free + sum(sizes)))
+    for entry, size in zip(entries, sizes):
+        room -= size
+        if room <= 0 or time.time() - entry.stat().st_mtime > CACHE_UNUSED_SECONDS:
+            yield entry.path
 
 
 def check_space(context: Context) -> int:
@@ -20,17 +78,10 @@ def check_space(context: Context) -> int:
     return shutil.disk_usage(context.workspace.root).free
 
 
-def is_noexec(folder: str) -> bool:
-    return bool(os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0))
-
-
 def keep_part(context: Context, attempt: str, digest: str, folder: str, name: str) -> None:
     """For --keep-remote: makes sure that the part is whole, and outside the job's folder."""
-    from sshmr.worker.task.parts import check_part, is_whole
-
-    context.report_progress()
     claim_private_folder(folder := os.path.join(context.workspace.work_dir, folder))
-    if is_whole(context, path := os.path.join(folder, name), digest):
+    if has_digest(path := os.path.join(folder, name), digest, context.stepping):
         return
     with suppress(FileNotFoundError):
         os.unlink(path)  # damaged, or from an attempt that was revoked

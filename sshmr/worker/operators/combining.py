@@ -8,7 +8,7 @@ from itertools import chain, islice, repeat
 from typing import Any, Callable, Iterable, Iterator, Sequence, Tuple
 
 from sshmr.worker.codec.keys import encode_key
-from sshmr.worker.operators.batches import BATCH_BYTES, BATCH_RECORDS, footprint
+from sshmr.worker.operators.batches import BATCH_BYTES, BATCH_RECORDS, PairBatch, footprint
 
 Columns = Tuple[Sequence[Any], Sequence[Any]]  # keys, and a value for each
 Combine = Callable[[Iterable[Tuple[Any, Iterable[Any]]]], Columns]
@@ -58,31 +58,38 @@ def hashing(keys: Iterable[Any]) -> Iterator[None]:
 
 
 class CombiningBuffer:
+    """Holds values by key, and combines them when they are many or memory runs short."""
+
     def __init__(self, combine: Combine) -> None:
         self._combine = combine
         self._groups: dict[Any, list[Any]] = defaultdict(list)
         self._ones: Counter[Any] = Counter()
         self._measured_groups = MeasuredDict(self._groups, ENTRY_BYTES + LIST_BYTES)
         self._measured_ones = MeasuredDict(self._ones)
-        self._added = self._held = self._value_bytes = 0
+        self._held = self._value_bytes = 0
 
-    def add(self, keys: Sequence[Any], values: Sequence[Any], ones: Sequence[Any] = ()) -> None:
-        """`ones` has the keys of more pairs, whose value is 1."""
-        with hashing(chain(keys, ones)):
-            self._ones.update(ones)
-            self._hold(keys, values)
-        before, self._added = self._added, self._added + len(keys) + len(ones)
-        is_due = before // CHECKED_EVERY < self._added // CHECKED_EVERY
-        if is_due and self._held > VALUES_PER_KEY * len(self._groups):
-            self._compact()
+    def combined(self, batches: Iterable[PairBatch], budget: float) -> Iterator[Columns]:
+        """Yields what the pairs come down to, holding at most `budget` bytes of them."""
+        added = 0
+        for keys, values, ones, _ in batches:
+            with hashing(chain(keys, ones)):
+                self._ones.update(ones)
+                self.add(keys, values)
+            before, added = added, added + len(keys) + len(ones)
+            is_due = before // CHECKED_EVERY < added // CHECKED_EVERY
+            if is_due and self._held > VALUES_PER_KEY * len(self._groups):
+                self._compact()
+            if not self.fits(budget):
+                yield from self.drain()
+        yield from self.drain()
 
-    def _hold(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
+    def add(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
         deque(map(list.append, map(self._groups.__getitem__, keys), values), maxlen=0)
         self._held += len(values)
         self._value_bytes += footprint(values)
 
     def fits(self, budget: float) -> bool:
-        """Combines what it holds if that could make room."""
+        """Tells whether it is within the budget, after combining if that could make room."""
         key_bytes = self._measured_groups.measure() + self._measured_ones.measure()
         if key_bytes + self._value_bytes <= budget:
             return True
@@ -110,7 +117,7 @@ class CombiningBuffer:
 
 
 def _in_slices(keys: list[Any], counts: list[int]) -> Iterable[tuple[Any, Iterable[int]]]:
-    """A counted key may stand for more values than a combiner could hold."""
+    """Returns each key with its ones, in several groups if a combiner could not hold them all."""
     if max(counts) <= COMBINED_AT_ONCE:
         return zip(keys, map(repeat, repeat(1), counts))
     return (

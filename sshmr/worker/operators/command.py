@@ -10,13 +10,11 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Generator, Iterable, Iterator, Sequence
+from typing import Generator, Iterable, Iterator, Sequence
 from weakref import WeakSet
 
 from sshmr.worker.errors import Failure
-from sshmr.worker.host.storage import is_noexec
 from sshmr.worker.inputs.model import InputFile
-from sshmr.worker.operators.base import Operator
 from sshmr.worker.operators.records import Records, Text, whole_lines
 from sshmr.worker.operators.rendering import as_text
 from sshmr.worker.operators.shell import Shell
@@ -24,9 +22,7 @@ from sshmr.worker.operators.stdin import stdin_for
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.tasklog import TaskLog
-
-if TYPE_CHECKING:
-    from sshmr.worker.task.task_input import TaskInput
+from sshmr.worker.runtime.workspace import is_noexec
 
 PIPE_BYTES = 1 << 18
 # Commands read and write 4 KiB at a time. Waking for each costs more than the work on it.
@@ -41,7 +37,7 @@ _running: WeakSet[subprocess.Popen[bytes]] = WeakSet()
 
 
 def _drop_inputs() -> None:
-    """A process that a function forks, such as a Pool's, must not keep a command's stdin open."""
+    """Closes commands' stdin in a forked process, such as a Pool's, or they would wait for it."""
     for process in _running:
         if process.stdin:
             process.stdin.close()
@@ -50,15 +46,11 @@ def _drop_inputs() -> None:
 os.register_at_fork(after_in_child=_drop_inputs)
 
 
-class CommandOperator(Operator):
+class CommandOperator:
     yields_pairs = False
 
     def __init__(self, context: Context, role: str, text: str) -> None:
-        super().__init__(context, role)
-        self.text = text
-
-    def map_input(self, task_input: TaskInput) -> Records:
-        return task_input.through(self)
+        self.context, self.role, self.text = context, role, text
 
     def map(self, records: Records) -> Records:
         return Text(whole_lines(self.run(as_text(records))))
@@ -139,7 +131,7 @@ def _pump(
     feed: int | Iterator[bytes],
     log: TaskLog | None,
 ) -> Iterator[bytes]:
-    """`feed` is the file that the command reads, or blocks. `log` gets a copy of its stderr."""
+    """Feeds the process blocks, unless it reads a file, and yields its stdout as it comes."""
     assert process.stdout
     stdin, stdout = process.stdin and process.stdin.fileno(), process.stdout.fileno()
     poller = select.poll()
@@ -190,7 +182,7 @@ def _pump(
 
 
 def _doubt(shell: Shell, status: int, complained: bool) -> str | None:
-    """Why a status that --ok-exit names may be another command's crash."""
+    """Says why a status that --ok-exit names may be another command's crash, if it may."""
     if status == 1 and shell.has_grep:
         return "--ok-exit 1 covers only the grep; to accept another's, write { CMD || [ $? = 1 ]; }"
     if complained and (status == 1 or (status in _CRASH_STATUSES and shell.has_pipeline)):

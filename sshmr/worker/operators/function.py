@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import reprlib
 from itertools import chain, starmap
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from sshmr.worker import jobapi
 from sshmr.worker.errors import Failure, Refusal
-from sshmr.worker.operators.base import Operator
 from sshmr.worker.operators.batches import IMMUTABLE, snapshot
 from sshmr.worker.operators.groups import GroupedBlock, group_text, join_groups, read_once
 from sshmr.worker.operators.records import (
@@ -22,19 +21,17 @@ from sshmr.worker.operators.records import (
     is_pair,
 )
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.task.tracebacks import user_failure
-
-if TYPE_CHECKING:
-    from sshmr.worker.task.task_input import TaskInput
+from sshmr.worker.tracebacks import user_failure
 
 _GENERATOR_FLAG = 0x20  # inspect.CO_GENERATOR, from a module that is slow to import
 
 
-class FunctionOperator(Operator):
+class FunctionOperator:
     yields_pairs = True
 
     def __init__(self, context: Context, role: str, function: jobapi.Function) -> None:
-        super().__init__(context, role)
+        self.context = context
+        self.role = role  # "mapper", "combiner" or "reducer"
         self.code = getattr(function, "__code__", None)
 
         def returning(key: Any, value: Any) -> Any:
@@ -43,9 +40,6 @@ class FunctionOperator(Operator):
 
         yields = getattr(self.code, "co_flags", 0) & _GENERATOR_FLAG
         self._call: Callable[[Any, Any], Any] = function if yields else returning
-
-    def map_input(self, task_input: TaskInput) -> Records:
-        return self.map(task_input.records(for_function=True))
 
     def map(self, records: Records) -> Pairs:
         return self._call_on_each(checked_pairs(records))
@@ -59,7 +53,7 @@ class FunctionOperator(Operator):
         return pairs._replace(current_key=current)
 
     def _call_on_each(self, arguments: Iterable[Pair]) -> Pairs:
-        """Everything that the function yields, with no Python frame between it and the consumer."""
+        """Returns all that the function yields, with no Python frame before the consumer."""
         exhausted: list[bool] = []
 
         def note_end() -> Iterator[Pair]:
@@ -76,7 +70,7 @@ class FunctionOperator(Operator):
         return Pairs(chain.from_iterable(results), unchecked=self.role)
 
     def combine(self, groups: Iterable[tuple[Any, Iterable[Any]]]) -> tuple[list[Any], list[Any]]:
-        """The keys and the values that the groups come down to."""
+        """Calls the function on each group, and returns the keys and values that it yields."""
         keys, results = [], []
         try:
             for key, values in groups:
@@ -102,7 +96,7 @@ def changed_key(change: str) -> Refusal:
 
 
 def _series(role: str, key: Any, result: Any) -> Any:
-    """What a function returned, unless a bare pair or value could pass for a series of pairs."""
+    """Returns a function's result as a series of pairs. A bare pair or value is refused."""
     if result is None:
         return ()
     if isinstance(result, dict):

@@ -10,12 +10,11 @@ from typing import Any, Iterable, Iterator, Sequence
 from sshmr.worker.codec import exact
 from sshmr.worker.codec.keys import encode_key
 from sshmr.worker.jobapi import Step
-from sshmr.worker.operators.base import Reduction
 from sshmr.worker.operators.batches import ordered_batches
 from sshmr.worker.operators.combining import Columns
 from sshmr.worker.operators.groups import group_pairs
-from sshmr.worker.operators.pairs import write_pairs
 from sshmr.worker.operators.records import Pairs, Records, Text, decode
+from sshmr.worker.operators.reductions import Reduction, write_pairs
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import LineBatch
@@ -27,8 +26,6 @@ _AT_ONCE = 1024
 
 
 class Top(Reduction):
-    yields_pairs = True
-
     def __init__(self, context: Context, count: int) -> None:
         super().__init__(context, Step(reducers=1))
         self._count = count
@@ -74,7 +71,7 @@ class Top(Reduction):
 
 
 def _last_fields(block: bytes) -> tuple[Sequence[str], Sequence[str]]:
-    """A line's value follows its last tab. A blank line ranks nowhere."""
+    """Splits each line at its last tab into a key and a value. Blank lines are left out."""
     lines = filterfalse(str.isspace, filter(None, decode(block).split("\n")))
     parts = list(chain.from_iterable(map(str.rpartition, lines, repeat("\t"))))
     keys, tabs, values = parts[0::3], parts[1::3], parts[2::3]
@@ -84,13 +81,13 @@ def _last_fields(block: bytes) -> tuple[Sequence[str], Sequence[str]]:
 
 
 def _rank(key: Any, value: Any, number: Any) -> tuple[Any, ...]:
-    """Sorts the best first."""
+    """Returns a sort key that puts the best first."""
     if isinstance(key, (str, bytes)) and len(key) > RANKED_KEY_LENGTH:
         return exact.negated(number), encode_key(key[: RANKED_KEY_LENGTH + 1]), key
     return exact.negated(number), encode_key(key), str(value)
 
 
 def _shuffle_key(key: Any, value: Any) -> tuple[Any, ...]:
-    """A long key is left out, since the record that follows on the line breaks the tie."""
+    """Returns the rank, less a long key, since the record that follows it breaks the tie."""
     rank = _rank(key, value, exact.number(key, value, "--top"))
     return rank[:2] if len(rank[2]) > RANKED_KEY_LENGTH and rank[2] is key else rank

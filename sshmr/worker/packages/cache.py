@@ -12,22 +12,22 @@ import errno
 import hashlib
 import json
 import os
-import shutil
 import sys
-import time
 import zlib
 from contextlib import suppress
 from typing import Dict, Tuple, TypedDict
 
 from sshmr.worker.errors import Damaged, Refusal
-from sshmr.worker.host.storage import is_noexec
+from sshmr.worker.host.storage import CACHE_BYTES, link_or_copy, surplus_entries
 from sshmr.worker.packages.imports import JOB_LINK, SITE_PACKAGES, entry_of
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.workspace import claim_private_folder, make_folders, remove_tree
+from sshmr.worker.runtime.workspace import (
+    claim_private_folder,
+    is_noexec,
+    make_folders,
+    remove_tree,
+)
 
-MAX_BYTES = 10 << 30
-MAX_SHARE_OF_SPACE = 0.25
-UNUSED_SECONDS = 30 * 24 * 3600
 _LISTINGS = ".sshmr-listings"  # in an entry: one for each distribution, as old as its last check
 
 Listing = Dict[str, Tuple[int, int]]  # the size and checksum of each file
@@ -70,7 +70,6 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> li
 
     `uploads` has the paths, within the job's folder, of the archives that have been sent.
     """
-    context.report_progress()
     claim_private_folder(cache := _folder(context))
     make_folders(context.workspace.root, "tasks")
     name = hashlib.sha256(json.dumps([sorted(digests), sys.executable]).encode()).hexdigest()
@@ -89,7 +88,7 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> li
         os.unlink(context.workspace.path(path))
     with suppress(FileNotFoundError):  # another job's `_remove` is about to put it back
         os.utime(entry)
-    _trim(context, MAX_BYTES)
+    _trim(context, CACHE_BYTES)
     return []
 
 
@@ -198,18 +197,10 @@ def _link_from_cache(context: Context, digest: str, draft: str) -> list[str]:
             if listing := _whole_listing(entry.path, digest):
                 for name in listing:
                     make_folders(draft, os.path.dirname(name))
-                    _link(os.path.join(entry, name), os.path.join(draft, name))
+                    link_or_copy(os.path.join(entry, name), os.path.join(draft, name))
                     context.steps += 1
                 return list(listing)
     return []
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # some file systems have no hard links
-        if not os.path.lexists(target):
-            shutil.copy2(source, target)
 
 
 def _publish(context: Context, draft: str, entry: str, digests: list[str]) -> None:
@@ -252,16 +243,10 @@ def _size(entry: os.DirEntry[str]) -> int:
 
 def _trim(context: Context, most_bytes: int) -> None:
     """Drops the entries that were used longest ago, down to the bounds."""
-    cache = _folder(context)
     with suppress(OSError):  # another job may be trimming too
-        entries = sorted(os.scandir(cache), key=lambda entry: -entry.stat().st_mtime)
-        sizes = list(map(_size, entries))
-        room = min(most_bytes, MAX_SHARE_OF_SPACE * (shutil.disk_usage(cache).free + sum(sizes)))
-        for entry, size in zip(entries, sizes):
-            room -= size
-            stale = time.time() - entry.stat().st_mtime > UNUSED_SECONDS
-            if (room <= 0 or stale) and not _is_in_use(context, entry.path):
-                _remove(context, entry.path)
+        for entry in surplus_entries(_folder(context), _size, most_bytes):
+            if not _is_in_use(context, entry):
+                _remove(context, entry)
 
 
 def clear(context: Context) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections import Counter
 from typing import Any, Callable, Iterable, Iterator, TypeVar
 
 from sshmr.worker.runtime.workspace import Workspace
@@ -35,8 +34,6 @@ class Context:
         self.done = 0  # bytes of the task's input
         self.steps = 0  # grows whenever anything moves
         self.merged = 0  # records of the partition
-        self.emitted = 0  # by mappers, before combining
-        self.heavy: Counter[str] = Counter()  # estimated records of the commonest keys
         self.ended = threading.Event()
         self._batch: Iterator[Any] = iter(())
 
@@ -57,11 +54,7 @@ class Context:
         return operator.length_hint(self._batch)
 
     def report_progress(self) -> None:
-        """From now on, tells the coordinator whenever the operation has moved."""
-        if self.tell is not _ignore:  # the server itself must start no thread, since it forks
-            threading.Thread(target=self._report_changes, daemon=True).start()
-
-    def _report_changes(self) -> None:
+        """Tells the coordinator whenever the operation has moved, until it ends."""
         last = (0, 0, 0)
         while not self.ended.wait(PROGRESS_SECONDS):
             if (state := (self.done, self.steps, self.unread)) != last:

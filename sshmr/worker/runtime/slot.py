@@ -73,6 +73,7 @@ def serve(call: Invocation, job: JobSpec, connection: socket.socket) -> None:
     while True:
         workspace = Workspace(job["work_dir"], job["folder"])
         context = Context(job, workspace, server.report, server.stream)
+        threading.Thread(target=context.report_progress, daemon=True).start()
         outcome = perform(call, context)
         outcome["counters"] = jobapi.counters
         if os.getpid() != pid:

@@ -43,6 +43,10 @@ def make_folders(base: str, relative: str) -> str:
     return folder
 
 
+def is_noexec(folder: str) -> bool:
+    return bool(os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0))
+
+
 def remove_tree(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
     if os.path.lexists(path):

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+import gzip
 import hashlib
 import io
 import os
 import zlib
 from contextlib import contextmanager
-from io import BufferedIOBase
-from itertools import groupby
-from operator import itemgetter
-from typing import Iterator, Sequence, Tuple, TypedDict
+from typing import IO, Iterator, Sequence, Tuple, TypedDict, cast
 
 from sshmr.worker.errors import Damaged
+from sshmr.worker.host.storage import chunks_of
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle import runs
-from sshmr.worker.shuffle.outputs import Piece, read_index, seal, unseal
+from sshmr.worker.shuffle.outputs import Piece, read_index, seal, unseal, verify
+from sshmr.worker.shuffle.runs import Run, read_blocks
 from sshmr.worker.shuffle.shards import Acknowledgement, ShardStore
 
 Outputs = Sequence[Tuple[str, str, str]]  # each one's task, attempt and version
-
-_CHUNK_BYTES = 1 << 20
 
 
 class Packed(TypedDict):
@@ -30,33 +27,27 @@ class Packed(TypedDict):
 
 
 @contextmanager
-def _blaming(attempt: str) -> Iterator[None]:
+def _own_pieces(context: Context, outputs: Outputs, partitions: list[int]) -> Iterator[list[Piece]]:
+    """Gives the pieces of this host's attempts. Damage found meanwhile names its attempt."""
     try:
-        yield
+        yield [
+            Piece(task, version, *entry)
+            for task, attempt, version in outputs
+            for entry in read_index(context.workspace.path("out", attempt), partitions).items()
+        ]
     except Damaged as error:
-        error.culprit["attempt"] = attempt
+        error.culprit["attempt"] = os.path.basename(error.details["file"])
         raise
 
 
-def stored_pieces(
-    context: Context, outputs: Outputs, partitions: list[int], verify: bool
-) -> Iterator[tuple[str, Piece]]:
-    """The pieces of this host's own attempts."""
-    for task, attempt, version in outputs:
-        with _blaming(attempt):
-            index = read_index(context.workspace.path("out", attempt), partitions)
-            for partition, piece in index.items():
-                for run in piece if verify else ():
-                    runs.verify(run)
-                    context.steps += 1
-                yield attempt, Piece(task, version, partition, piece)
+def _runs_of(pieces: list[Piece]) -> Iterator[Run]:
+    return (run for piece in pieces for run in piece.runs)
 
 
 def pack(
     context: Context, name: str, outputs: Outputs, partitions: list[int], compress: bool
 ) -> Packed:
     """Writes a bundle into the outbox."""
-    context.report_progress()
     with _open(path := context.workspace.path("outbox", name), "wb", compress) as bundle:
         digest = _write_bundle(context, bundle, outputs, partitions)
         plain = bundle.tell()
@@ -64,64 +55,36 @@ def pack(
 
 
 def pack_small(context: Context, outputs: Outputs, partitions: list[int]) -> bytes:
-    """A bundle that is small enough to travel in a message."""
+    """Returns a bundle that is small enough to travel in a message."""
     _write_bundle(context, bundle := io.BytesIO(), outputs, partitions)
     return bundle.getvalue()
 
 
 def _write_bundle(
-    context: Context, bundle: BufferedIOBase, outputs: Outputs, partitions: list[int]
+    context: Context, bundle: IO[bytes], outputs: Outputs, partitions: list[int]
 ) -> str:
-    """Returns the digest of the header, which holds those of all the runs."""
-    pieces = list(stored_pieces(context, outputs, partitions, verify=False))
-    header = seal({"pieces": [(*p[:3], [run[2:] for run in p.runs]) for _, p in pieces]})
-    bundle.write(header)
-    for attempt, group in groupby(pieces, itemgetter(0)):
-        with _blaming(attempt):
-            _copy_runs(context, [run for _, piece in group for run in piece.runs], bundle)
+    """Writes a header and the runs, and returns the header's digest, which covers the runs'.
+
+    The runs are checked as they are copied, so any damage that a receiver finds came on the way.
+    """
+    with _own_pieces(context, outputs, partitions) as pieces:
+        header = seal({"pieces": [(*p[:3], [run[2:] for run in p.runs]) for p in pieces]})
+        bundle.write(header)
+        for block in context.stepping(read_blocks(_runs_of(pieces))):
+            bundle.writelines(block)
     return hashlib.sha256(header).hexdigest()
 
 
-def _open(path: str, mode: str, compressed: bool) -> BufferedIOBase:
+def _open(path: str, mode: str, compressed: bool) -> IO[bytes]:
     if compressed:
-        import gzip
-
-        return gzip.GzipFile(path, mode, compresslevel=1)
-    file = open(path, mode)  # noqa: SIM115
-    assert isinstance(file, BufferedIOBase)
-    return file
-
-
-def _copy_runs(context: Context, stored: list[runs.Run], bundle: BufferedIOBase) -> None:
-    """The runs are all in one file."""
-    if not stored:
-        return
-    damaged = Damaged("a task's output is missing or damaged", file=stored[0].path)
-    try:
-        with open(stored[0].path, "rb") as source:
-            for run in stored:
-                source.seek(run.offset)
-                left = run.size
-                while left:
-                    if not (chunk := source.read(min(left, _CHUNK_BYTES))):
-                        raise damaged
-                    left -= bundle.write(chunk)
-                    context.steps += 1
-    except FileNotFoundError:
-        raise damaged from None
-
-
-def verify_outputs(context: Context, outputs: Outputs, partitions: list[int]) -> None:
-    """Tells damage at the source from damage on the way."""
-    context.report_progress()
-    for _ in stored_pieces(context, outputs, partitions, verify=True):
-        pass
+        return cast("IO[bytes]", gzip.open(path, mode, compresslevel=1))
+    return open(path, mode)
 
 
 def adopt(context: Context, shard: str, outputs: Outputs, partitions: list[int]) -> Acknowledgement:
-    """A host's own pieces are checked like any others, and stay where they are."""
-    context.report_progress()
-    pieces = [piece for _, piece in stored_pieces(context, outputs, partitions, verify=True)]
+    """Checks a host's own pieces like any others, and enters them where they are."""
+    with _own_pieces(context, outputs, partitions) as pieces:
+        verify(context, _runs_of(pieces))
     return ShardStore(context.workspace, shard).register(pieces)
 
 
@@ -140,12 +103,16 @@ def accept(
     `guarded` checks and keeps a copy: a holder of the job key may have the file itself open, and
     could change it after the check, even under a new name.
     """
-    context.report_progress()
     store = ShardStore(context.workspace, shard)
     arrived, path = context.workspace.path("inbox", name), store.path(name)
     try:
-        _take(context, arrived, path, compressed, guarded)
-    except (FileNotFoundError, EOFError, zlib.error):
+        if compressed or guarded:
+            with _open(arrived, "rb", compressed) as source, open(path, "xb") as target:
+                target.writelines(context.stepping(chunks_of(source)))
+            os.unlink(arrived)
+        else:
+            os.rename(arrived, path)
+    except (FileNotFoundError, EOFError, zlib.error, gzip.BadGzipFile):
         raise Damaged("a copy did not arrive whole", file=arrived) from None
     return store.register(_checked_pieces(context, path, digest, outputs, partitions))
 
@@ -184,25 +151,8 @@ def _checked_pieces(
     for task, version, partition, listed in content["pieces"]:
         piece = []
         for size, *rest in listed:
-            piece.append(runs.Run(path, offset, size, *rest))
+            piece.append(Run(path, offset, size, *rest))
             offset += size
-            runs.verify(piece[-1])
-            context.steps += 1
         pieces.append(Piece(task, version, partition, piece))
+    verify(context, _runs_of(pieces))
     return pieces
-
-
-def _take(context: Context, arrived: str, path: str, compressed: bool, guarded: bool) -> None:
-    if not compressed and not guarded:
-        os.rename(arrived, path)
-        return
-    import gzip
-
-    with _open(arrived, "rb", compressed) as source, open(path, "xb") as target:
-        try:
-            while chunk := source.read(_CHUNK_BYTES):
-                target.write(chunk)
-                context.steps += 1
-        except gzip.BadGzipFile:
-            raise EOFError from None
-    os.unlink(arrived)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 from bisect import bisect_right
 from collections import deque
-from itertools import chain, groupby
-from operator import add, attrgetter
+from itertools import chain
+from operator import add
 from typing import Iterable, Iterator, Sequence
 
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import (
     BLOCK_BYTES,
+    Block,
     LineBatch,
     Run,
     read_blocks,
-    read_from_one_file,
     split_lines,
     write_run,
 )
@@ -24,12 +24,13 @@ from sshmr.worker.shuffle.sorting import LINE_OVERHEAD, sort
 EXPANDED_BYTES = 1 << 18
 MAX_FAN_IN = 200  # below every system's default limit on open files
 SMALL_RUN_BYTES = 1 << 14  # such a run is read whole, and so keeps no file open
+_DIGITS = b"0123456789"
 
 
 class _Cursor:
     """The unmerged head of one run. A repeated line carries its count after its LF."""
 
-    def __init__(self, blocks: Iterable[tuple[bytes, bytes]]) -> None:
+    def __init__(self, blocks: Iterable[Block]) -> None:
         self._blocks = iter(blocks)
         self._low_water = 0
         self.records: list[bytes] = []
@@ -38,11 +39,11 @@ class _Cursor:
 
     def top_up(self) -> None:
         # Topping up before the head is empty lets every run advance in each round.
-        if self.exhausted or len(self.records) > self._low_water:
-            return
-        self.take(*next(self._blocks, (b"", b"")))
+        if not self.exhausted and len(self.records) <= self._low_water:
+            self.take(next(self._blocks, (b"", b"", b"")))
 
-    def take(self, text: bytes, numbers: bytes) -> None:
+    def take(self, block: Block) -> None:
+        _, text, numbers = block
         lines = split_lines(text)
         self.exhausted = not lines
         self.counted |= bool(numbers)
@@ -50,33 +51,27 @@ class _Cursor:
         self.records += map(add, lines, numbers.split()) if numbers else lines
 
 
-def merge(runs: Iterable[Iterable[tuple[bytes, bytes]]]) -> Iterator[LineBatch]:
+def merge(runs: Iterable[Iterable[Block]]) -> Iterator[LineBatch]:
     """Merges runs of blocks, holding about a block and a half of each."""
     return _merge([_Cursor(run) for run in runs])
 
 
-def _open_and_merge(runs: Iterable[Run]) -> Iterator[LineBatch]:
-    """The small runs become one, since each cursor costs time in every round of the merge."""
-    cursors, small = [], _Cursor(())
-    for _, same_file in groupby(sorted(runs), attrgetter("path")):
-        whole = []
-        for run in same_file:
-            if run.size <= SMALL_RUN_BYTES:
-                whole.append(run)
-            else:
-                cursors.append(_Cursor(read_blocks(run)))
-        for text, numbers in read_from_one_file(whole):
-            small.take(text, numbers)
+def _open_and_merge(runs: Sequence[Run]) -> Iterator[LineBatch]:
+    """Merges stored runs. The small ones become one, since each cursor slows every round."""
+    small = _Cursor(())
+    for block in read_blocks(sorted(run for run in runs if run.size <= SMALL_RUN_BYTES)):
+        small.take(block)
     sort(small.records)
     small.exhausted = True
-    return _merge([*cursors, small])
+    large = [_Cursor(read_blocks([run])) for run in runs if run.size > SMALL_RUN_BYTES]
+    return _merge([*large, small])
 
 
 def _merge(cursors: list[_Cursor]) -> Iterator[LineBatch]:
     while cursors:
         for cursor in cursors:
             cursor.top_up()
-        ends = [_line_of(c.records[-1]) for c in cursors if not c.exhausted]
+        ends = [c.records[-1].rstrip(_DIGITS) for c in cursors if not c.exhausted]
         # Counts are digits, so this is above every copy of the lowest last line.
         limit = min(ends) + b":" if ends else None
         records: list[bytes] = []
@@ -90,16 +85,12 @@ def _merge(cursors: list[_Cursor]) -> Iterator[LineBatch]:
         cursors = [cursor for cursor in cursors if cursor.records or not cursor.exhausted]
 
 
-def _line_of(record: bytes) -> bytes:
-    return record.rstrip(b"0123456789")
-
-
 def _separate_counts(records: list[bytes]) -> LineBatch:
     lines: list[bytes] = []
     counts: list[int] = []
     previous = None
     for record in records:
-        line = record.rstrip(b"0123456789")
+        line = record.rstrip(_DIGITS)
         count = int(record[len(line) :] or 1)
         if line == previous:
             counts[-1] += count
@@ -147,8 +138,8 @@ def _memory_to_merge(run: Run) -> int:
     return 6 * min(run.size * 2, max(BLOCK_BYTES, run.widest))
 
 
-def widest_merge(runs: Sequence[Run] | deque[Run], budget: float) -> int:
-    """How many of the first runs can be merged at once."""
+def widest_merge(runs: Sequence[Run], budget: float) -> int:
+    """Says how many of the first runs can be merged at once."""
     width = files = 0
     for run in runs:
         budget -= _memory_to_merge(run)
@@ -165,7 +156,7 @@ def _merge_to_file(context: Context, runs: Sequence[Run]) -> Run:
 
 
 def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator[LineBatch]:
-    """The runs' lines in order. Where they are too many, the smallest are merged first."""
+    """Yields the runs' lines in order. Where they are too many, the smallest are merged first."""
     queue = deque(sorted(runs, key=lambda run: run.size))
     scratch: set[str] = set()
     while (width := widest_merge(queue, budget)) < len(queue):

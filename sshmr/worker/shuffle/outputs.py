@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections import defaultdict
-from typing import BinaryIO, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from collections import defaultdict, deque
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from sshmr.worker.errors import Damaged
-from sshmr.worker.runtime.protocol import Json
-from sshmr.worker.shuffle.partitioning import Partitioner
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.partitioning import SortedPartitions
 from sshmr.worker.shuffle.runs import LineBatch, Run, read_blocks, write_run
 from sshmr.worker.shuffle.sorting import batch_of
 
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 
 def tally(pieces: Iterable[tuple[int, Sequence[Run]]]) -> tuple[int, int, str]:
-    """Records, bytes and digest. Digests add up, so the senders' sum must equal the readers'."""
+    """Sums records, bytes and digests, so that all that was sent can be compared with all read."""
     records = size = total = 0
     for partition, runs in pieces:
         for run in runs:
@@ -36,12 +36,13 @@ def tally(pieces: Iterable[tuple[int, Sequence[Run]]]) -> tuple[int, int, str]:
 
 
 def seal(content: object) -> bytes:
-    """One line of JSON behind its own digest."""
+    """Returns one line of JSON behind its own digest."""
     text = json.dumps(content, separators=(",", ":")).encode()
     return hashlib.sha256(text).hexdigest().encode() + text + b"\n"
 
 
-def unseal(line: bytes) -> Json | None:
+def unseal(line: bytes) -> Any:
+    """Returns what was sealed, or None if the line is damaged."""
     text = line[64:].rstrip(b"\n")
     intact = hashlib.sha256(text).hexdigest().encode() == line[:64]
     return json.loads(text) if intact else None
@@ -58,12 +59,13 @@ class OutputWriter:
 
     def add_bytes(self, partition: int, chunks: Iterable[bytes], records: int) -> None:
         """Stores a piece that is not sorted lines, such as another program's file."""
-        self.runs[partition].append(_write_bytes(self._file, chunks, records))
+        run = write_run(self._file, (([chunk], None) for chunk in chunks if chunk))
+        self.runs[partition].append(run._replace(records=records))
 
     def spill(
-        self, partitioner: Partitioner, lines: list[bytes], counts: Mapping[bytes, int] | None
+        self, partitioner: SortedPartitions, lines: list[bytes], counts: Mapping[bytes, int] | None
     ) -> None:
-        for partition, ordered in enumerate(partitioner.sorted_partitions(lines)):
+        for partition, ordered in enumerate(partitioner(lines)):
             if ordered:
                 self.add_run(partition, [batch_of(ordered, counts)])
 
@@ -74,15 +76,13 @@ class OutputWriter:
         return tally(self.runs.items())
 
 
-def _write_bytes(file: BinaryIO, chunks: Iterable[bytes], records: int) -> Run:
-    """Each chunk becomes one block, which `read_bytes` gives back."""
-    batches = (([chunk], None) for chunk in chunks if chunk)
-    return write_run(file, batches)._replace(records=records)
-
-
 def read_bytes(run: Run) -> Iterator[bytes]:
-    """What `add_bytes` stored, checked as it is read."""
-    return (chunk for chunk, _ in read_blocks(run))
+    """Yields the chunks that `add_bytes` stored, checked as they are read."""
+    return (chunk for _, chunk, _ in read_blocks([run]))
+
+
+def verify(context: Context, runs: Iterable[Run]) -> None:
+    deque(context.stepping(read_blocks(runs)), maxlen=0)
 
 
 def read_index(path: str, partitions: Iterable[int] | None = None) -> dict[int, list[Run]]:

@@ -5,20 +5,27 @@ from __future__ import annotations
 from bisect import bisect_left
 from itertools import groupby
 from operator import itemgetter
-from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 from zlib import crc32
 
 from sshmr.worker.shuffle.runs import LineBatch
 from sshmr.worker.shuffle.sorting import sort
 
+SortedPartitions = Callable[["list[bytes]"], "list[list[bytes]]"]  # deals lines out, in order
 
-class Partitioner(NamedTuple):
-    partitions: int
-    # The part of a line that decides its partition. None is the first field, the hot case.
-    key: Callable[[bytes], bytes] | None = None
-    boundaries: Sequence[bytes] | None = None  # for key ranges instead of hashing
 
-    def sorted_partitions(self, lines: list[bytes]) -> list[list[bytes]]:
+class Partitioner:
+    """`key` gives what decides a line's partition: by default, and quickest, its first field."""
+
+    def __init__(
+        self,
+        partitions: int,
+        key: Callable[[bytes], bytes] | None = None,
+        boundaries: Sequence[bytes] | None = None,  # for key ranges instead of hashing
+    ) -> None:
+        self.partitions, self.key, self.boundaries = partitions, key, boundaries
+
+    def __call__(self, lines: list[bytes]) -> list[list[bytes]]:
         if self.boundaries is not None or self.partitions == 1:
             sort(lines)
             return [lines[low:high] for low, high in cut(lines, self.boundaries or ())]
@@ -36,7 +43,7 @@ class Partitioner(NamedTuple):
 
 
 def cut(lines: list[bytes], boundaries: Sequence[bytes]) -> Iterator[tuple[int, int]]:
-    """The slice of sorted lines in each range. A boundary starts its range."""
+    """Returns the slice of sorted lines in each range. A boundary starts its range."""
     edges = [0, *(bisect_left(lines, boundary) for boundary in boundaries), len(lines)]
     return zip(edges, edges[1:])
 
@@ -44,7 +51,7 @@ def cut(lines: list[bytes], boundaries: Sequence[bytes]) -> Iterator[tuple[int, 
 def cut_batches(
     batches: Iterable[LineBatch], boundaries: Sequence[bytes]
 ) -> Iterator[tuple[int, Iterator[LineBatch]]]:
-    """A sorted stream as one stream per range that it reaches."""
+    """Cuts a sorted stream into one stream for each range that it reaches."""
     slices = (
         (index, (lines[low:high], counts and counts[low:high]))
         for lines, counts in batches

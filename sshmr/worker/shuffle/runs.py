@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import io
 import struct
-from typing import BinaryIO, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from itertools import groupby
+from operator import attrgetter
+from typing import BinaryIO, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
 from sshmr.worker.errors import Damaged
 
 # Lines with their LF, and how often each is repeated (None: once each).
 LineBatch = Tuple[List[bytes], Optional[List[int]]]
+Block = Tuple[bytes, bytes, bytes]  # as stored: a header, the lines, and their counts as text
 
 BLOCK_LINES = 1024
 BLOCK_BYTES = 1 << 16
@@ -66,24 +69,18 @@ def _digest(text: bytes, numbers: bytes) -> bytes:
     return digest.digest()
 
 
-def read_blocks(run: Run) -> Iterator[tuple[bytes, bytes]]:
-    """Yields each block's lines, and its counts as text."""
-    return read_from_one_file([run])
+def read_blocks(runs: Iterable[Run]) -> Iterator[Block]:
+    """Yields the blocks of one run after another, each once it has been checked."""
+    for path, same_file in groupby(runs, attrgetter("path")):
+        try:
+            with open(path, "rb") as file:
+                for run in same_file:
+                    yield from _checked_blocks(file, run)
+        except (OSError, ValueError, struct.error):
+            raise Damaged("a partition file is missing or damaged", file=path) from None
 
 
-def read_from_one_file(runs: Sequence[Run]) -> Iterator[tuple[bytes, bytes]]:
-    """The blocks of one run after another."""
-    if not runs:
-        return
-    try:
-        with open(runs[0].path, "rb") as file:
-            for run in runs:
-                yield from _checked_blocks(file, run)
-    except (OSError, ValueError, struct.error):
-        raise Damaged("a partition file is missing or damaged", file=runs[0].path) from None
-
-
-def _checked_blocks(file: BinaryIO, run: Run) -> Iterator[tuple[bytes, bytes]]:
+def _checked_blocks(file: BinaryIO, run: Run) -> Iterator[Block]:
     digest, left = hashlib.sha256(), run.size
     file.seek(run.offset)
     while left > 0:
@@ -96,16 +93,11 @@ def _checked_blocks(file: BinaryIO, run: Run) -> Iterator[tuple[bytes, bytes]]:
         if _digest(text, numbers) != expected:
             raise ValueError("a block fails its checksum")
         digest.update(header)
-        yield text, numbers
+        yield header, text, numbers
     if digest.hexdigest() != run.digest:
         raise ValueError("the blocks are not the run's")
 
 
 def read_batches(run: Run) -> Iterator[LineBatch]:
-    for text, numbers in read_blocks(run):
+    for _, text, numbers in read_blocks([run]):
         yield split_lines(text), list(map(int, numbers.split())) or None
-
-
-def verify(run: Run) -> None:
-    for _ in read_blocks(run):
-        pass

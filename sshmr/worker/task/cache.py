@@ -6,26 +6,21 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import sys
-import time
 from contextlib import suppress
+from itertools import chain
 from typing import cast
 
 from sshmr.worker.errors import Damaged
+from sshmr.worker.host.storage import check_part, digest_of, surplus_entries
 from sshmr.worker.inputs import SplitReader, format_for
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
-from sshmr.worker.shuffle import runs
-from sshmr.worker.shuffle.outputs import read_index, seal, unseal
+from sshmr.worker.shuffle.outputs import read_index, seal, unseal, verify
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import PACK_SUFFIX, check_pack
-from sshmr.worker.task.parts import check_part
 from sshmr.worker.task.report import Report
 
-MAX_BYTES = 10 << 30
-MAX_SHARE_OF_SPACE = 0.25
-UNUSED_SECONDS = 30 * 24 * 3600
 # Any variable may reach the mapper, so all count but those that name a task, login or terminal.
 _FLEETING = re.compile(
     r"mapreduce_\w+|SSHMR_OUTPUT_DIR|TMPDIR|(OLD)?PWD|SHLVL|_"
@@ -53,14 +48,14 @@ def _digest(value: object) -> str:
 
 
 def _fingerprint(context: Context, task_split: TaskSplit) -> list[object]:
-    """Any edit moves a file's ctime, which unlike its mtime cannot be set back."""
+    """Returns what tells this split's content from any other. Unlike mtime, ctime cannot be set."""
     split, file = task_split["split"], task_split["split"]["file"]
     place = [split["start"], split["end"], split.get("format")]
     known = [*place, file["size"], file["mtime_ns"], file["inode"], file["ends"]]
     sees_path = format_for(context.job["input_format"]).by_argument
     if sees_path or not context.job["ignore_names"]:
         return [*known, file["path"], file.get("ctime_ns")]
-    # A rename moves it too, so the content decides. It is read once for each ctime.
+    # A rename moves ctime too, so the content decides. It is read once for each ctime.
     claim_private_folder(_folder(context))
     entry = os.path.join(_folder(context), _digest([*known, file.get("ctime_ns")]))
     with suppress(FileNotFoundError), open(os.path.join(entry, "content"), "rb") as stored:
@@ -68,15 +63,13 @@ def _fingerprint(context: Context, task_split: TaskSplit) -> list[object]:
             os.utime(entry)
             return [*known, saved["digest"]]
     copy = context.workspace.path(task_split["copy"]) if task_split["copy"] else None
-    digest = hashlib.sha256()
-    for chunk in SplitReader(split, context.job["input_format"], copy).stored_bytes():
-        digest.update(chunk)
-        context.steps += 1
+    reader = SplitReader(split, context.job["input_format"], copy)
+    digest = digest_of(context.stepping(reader.stored_bytes()))
     with suppress(OSError):
         os.makedirs(entry, exist_ok=True)
         with open(os.path.join(entry, "content"), "wb") as stored:
-            stored.write(seal({"digest": digest.hexdigest()}))
-    return [*known, digest.hexdigest()]
+            stored.write(seal({"digest": digest}))
+    return [*known, digest]
 
 
 def restore(context: Context, key: str, task_splits: list[TaskSplit], output: str) -> Report | None:
@@ -96,10 +89,7 @@ def restore(context: Context, key: str, task_splits: list[TaskSplit], output: st
         if "order" in result:
             check_part(context, output, result["produced"][2])
         else:
-            for piece in read_index(output).values():
-                for run in piece:
-                    runs.verify(run)
-                    context.steps += 1
+            verify(context, chain.from_iterable(read_index(output).values()))
         os.utime(entry)
     except (FileNotFoundError, Damaged):
         remove_tree(entry)
@@ -114,7 +104,7 @@ def restore(context: Context, key: str, task_splits: list[TaskSplit], output: st
 
 
 def store(context: Context, key: str, attempt: str, result: Report, log: str) -> None:
-    """A cache that cannot be written costs time later, and is no reason to fail now."""
+    """Keeps the attempt's output. A cache that cannot be written is no reason to fail."""
     draft = context.workspace.path("tasks", f"{attempt}.cached")
     output = context.workspace.path("out", attempt)
     with suppress(OSError):
@@ -133,13 +123,12 @@ def trim(context: Context) -> None:
     with suppress(OSError):  # another job may be trimming too
         if os.lstat(folder).st_uid != os.getuid() or os.path.islink(folder):
             return
-        entries = sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime)
-        sizes = [sum(file.stat().st_size for file in os.scandir(entry)) for entry in entries]
-        room = min(MAX_BYTES, MAX_SHARE_OF_SPACE * (shutil.disk_usage(folder).free + sum(sizes)))
-        for entry, size in zip(entries, sizes):
-            room -= size
-            if room < 0 or time.time() - entry.stat().st_mtime > UNUSED_SECONDS:
-                remove_tree(entry.path)
+        for entry in surplus_entries(folder, _size):
+            remove_tree(entry)
+
+
+def _size(entry: os.DirEntry[str]) -> int:
+    return sum(file.stat().st_size for file in os.scandir(entry))
 
 
 def clear(context: Context) -> None:

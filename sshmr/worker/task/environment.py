@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import locale
 import os
+import shutil
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Iterator, Mapping
 
+from sshmr.worker.host.storage import link_or_copy
 from sshmr.worker.packages.imports import use_packages
 from sshmr.worker.runtime import machine, processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import remove_tree
-from sshmr.worker.task.framework import framework_of
+from sshmr.worker.spec import PICKLED_STEPS
 from sshmr.worker.task.output_files import OUTPUT_FOLDER, WORK_FOLDER
 
 _HOST_PATH = os.environ.get("PATH", os.defpath)
@@ -60,17 +62,29 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
     if job["packages"]:
         use_packages(context.workspace.root, sys.path.index(files) + 1)
     processes.lower_priority()
-    context.report_progress()
-    try:
-        with framework_of(context).around_task(variables):
-            yield
-    finally:
-        os.chdir("/")
-        remove_tree(top)
+    with ExitStack() as stack:
+        stack.callback(remove_tree, top)
+        stack.callback(os.chdir, "/")
+        if job["hadoop"]:
+            from sshmr.worker.hadoop.variables import task_variables
+
+            stack.enter_context(task_variables(context, variables))
+        yield
+
+
+def harden_links(context: Context) -> None:
+    """Makes the shipped files plain ones, since `grep -r` and `find` pass over symbolic links."""
+    files = context.workspace.path("files")
+    for name in filter(os.path.islink, os.listdir(files)):
+        os.unlink(name)
+        if os.path.isdir(source := os.path.join(files, name)):
+            shutil.copytree(source, name, copy_function=link_or_copy)
+        elif name != PICKLED_STEPS:
+            link_or_copy(source, name)
 
 
 def _use_utf8_locale(requested: Mapping[str, str]) -> None:
-    """UTF-8 text, a decimal point, and sorting by code point, whatever the login's locale is.
+    """Sets UTF-8 text, a decimal point and sorting by code point, whatever the login's locale.
 
     LANG is the weakest setting, so that any other in --env or in the command overrules it.
     """
@@ -93,13 +107,13 @@ def _load_characters(name: str) -> bool:
 
 
 def _search_path(requested: str) -> str:
-    """No shell on the host reads --env, so $PATH and ~ are expanded here."""
+    """Expands $PATH and ~, since no shell on the host reads --env."""
     folders = requested.split(os.pathsep)
     return os.pathsep.join(_HOST_PATH if f == "$PATH" else os.path.expanduser(f) for f in folders)
 
 
 def _import_from(folders: list[str]) -> None:
-    """After the standard library, so that a shipped random.py cannot break the worker."""
+    """Puts the folders after the standard library, which a shipped random.py must not hide."""
     installed = [index for index, path in enumerate(sys.path) if path.endswith("-packages")]
     first = min(installed, default=len(sys.path))
     sys.path[first:first] = [folder for folder in folders if folder not in sys.path[:first]]

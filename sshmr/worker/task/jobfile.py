@@ -9,8 +9,7 @@ import types
 from typing import Any, Iterator
 
 from sshmr.worker.errors import Refusal
-from sshmr.worker.jobapi import PARTS, Step
-from sshmr.worker.operators.aggregates import AGGREGATES
+from sshmr.worker.jobapi import AGGREGATES, PARTS, Step
 from sshmr.worker.spec import PICKLED_STEPS, JobSpec
 
 MAX_REDUCERS = 10_000

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Iterator
 
 from sshmr.worker.errors import Damaged, Refusal
+from sshmr.worker.host.storage import chunks_of, digest_of
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.task.report import OutputFile
@@ -57,10 +58,9 @@ def pack(context: Context, output: str) -> list[OutputFile]:
         for name in names:
             start, digest = packed.tell(), hashlib.sha256()
             with open(path := os.path.join(kept, name), "rb") as file:
-                while chunk := file.read(1 << 20):
+                for chunk in context.stepping(chunks_of(file)):
                     packed.write(chunk)
                     digest.update(chunk)
-                    context.steps += 1
             os.unlink(path)
             files.append(
                 {"name": name, "bytes": packed.tell() - start, "sha256": digest.hexdigest()}
@@ -69,7 +69,7 @@ def pack(context: Context, output: str) -> list[OutputFile]:
 
 
 def _await_writers(folder: str) -> None:
-    """The gzip of `tee >(gzip >FILE)` outlasts its command, and an open file holds bytes back."""
+    """Waits until no file is open for writing: the gzip of `tee >(gzip >F)` outlasts tee."""
     if os.getpid() in (writers := processes.writers_in(folder)):
         gc.collect()
         if name := processes.writers_in(folder).get(os.getpid()):
@@ -86,17 +86,12 @@ def _await_writers(folder: str) -> None:
 def check_pack(context: Context, output: str, files: list[OutputFile]) -> None:
     with open(output + PACK_SUFFIX, "rb") as packed:
         for file in files:
-            left, digest = file["bytes"], hashlib.sha256()
-            while chunk := packed.read(min(left, 1 << 20)):
-                digest.update(chunk)
-                left -= len(chunk)
-                context.steps += 1
-            if digest.hexdigest() != file["sha256"]:
+            if digest_of(context.stepping(chunks_of(packed, file["bytes"]))) != file["sha256"]:
                 raise Damaged("an output file is damaged", file=file["name"])
 
 
 def strays(context: Context) -> list[str]:
-    """What the task wrote into its own folder, which is about to be removed."""
+    """Names what the task wrote into its own folder, which is about to be removed."""
     with suppress(FileNotFoundError):
         found = set(os.listdir(os.path.join(_task_folder(context), WORK_FOLDER)))
         return sorted(found.difference(os.listdir(context.workspace.path("files"))))[:NAMED_STRAYS]

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import zlib
-from contextlib import suppress
 from itertools import count
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 from sshmr.worker.codec.columns import encode_values
-from sshmr.worker.errors import Damaged
 from sshmr.worker.operators.batches import ordered_batches
 from sshmr.worker.operators.records import Pairs, Records, Text, as_pairs
 from sshmr.worker.operators.rendering import json_lines, tsv_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines, split_lines
-from sshmr.worker.task.framework import framework_of
 from sshmr.worker.task.report import Report
 
 _GZIP = 16 + zlib.MAX_WBITS  # zlib's gzip header holds no time, so equal parts have equal digests
@@ -29,7 +26,7 @@ _WRITERS = {"tsv": tsv_lines, "jsonl": json_lines, "pairs": _library_lines}
 
 
 def render(records: Records, output_format: str, ranked: bool = False) -> Iterator[bytes]:
-    """`ranked` puts the reduced key and a serial number first, so that parts can be merged."""
+    """Yields blocks of output. `ranked` starts lines with key and serial number, for merging."""
     if isinstance(records, Text) and output_format == "tsv":
         yield from records.blocks
         return
@@ -43,22 +40,22 @@ def render(records: Records, output_format: str, ranked: bool = False) -> Iterat
 
 
 def write_part(context: Context, records: Records, path: str, interleaved: bool) -> Report:
-    """`order` tells the coordinator how parts can be merged: "ranked", "sorted" or not at all."""
+    """Writes the part. Its keys are `interleaved` with other parts' if a hash dealt them out."""
     merging = context.job["merge_parts"] and interleaved
     ranked = merging and isinstance(records, Pairs) and records.current_key is not None
     in_order = merging and isinstance(records, Text)
     written, digest, last = 0, hashlib.sha256(), b""
-    packer = zlib.compressobj(wbits=_GZIP) if framework_of(context).compresses_parts else None
+    rules = context.job["hadoop"]
+    packer = zlib.compressobj(wbits=_GZIP) if rules and rules["gzip"] else None
     with open(path, "xb") as part:
 
         def store(data: bytes) -> None:
             part.write(data)
             digest.update(data)
 
-        for block in render(records, context.job["output_format"], ranked):
+        for block in context.stepping(render(records, context.job["output_format"], ranked)):
             store(packer.compress(block) if packer else block)
             written += count_lines(block)
-            context.steps += 1
             if in_order:
                 lines = [last, *split_lines(block)]
                 in_order, last = lines == sorted(lines), lines[-1]
@@ -67,25 +64,3 @@ def write_part(context: Context, records: Records, path: str, interleaved: bool)
         size = part.tell()
     order = "ranked" if ranked else "sorted" if in_order else None
     return {"produced": (written, size, digest.hexdigest()), "order": order}
-
-
-def has_digest(path: str, digest: str, on_progress: Callable[[], None] = lambda: None) -> bool:
-    found = hashlib.sha256()
-    with suppress(FileNotFoundError), open(path, "rb") as part:
-        while chunk := part.read(1 << 20):
-            found.update(chunk)
-            on_progress()
-        return found.hexdigest() == digest
-    return False
-
-
-def is_whole(context: Context, path: str, digest: str) -> bool:
-    def step() -> None:
-        context.steps += 1
-
-    return has_digest(path, digest, step)
-
-
-def check_part(context: Context, path: str, digest: str) -> None:
-    if not is_whole(context, path, digest):
-        raise Damaged("a part is missing or damaged", file=path)

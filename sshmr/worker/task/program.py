@@ -7,14 +7,12 @@ the parts. What passes through a shuffle is opaque to all that ships and counts 
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence, TypedDict
+from typing import Any, NamedTuple, Sequence, TypedDict
 
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.spec import JobSpec, TaskSplit
 from sshmr.worker.task.report import Report
-
-if TYPE_CHECKING:
-    from sshmr.worker.shuffle.runs import Run
 
 # Each kind's module, which has a subclass of Program under the name PROGRAM.
 PROGRAMS = {
@@ -23,8 +21,6 @@ PROGRAMS = {
     "sweep": "sshmr.worker.task.sweep",
     "grep": "sshmr.worker.grep.search",
 }
-
-
 DEFAULT_WAVES = 4
 
 
@@ -69,11 +65,6 @@ class Program:
         """`settings` is what the job's planner stored in the plan, and None before there is one."""
         self.context, self.settings = context, settings
 
-    @staticmethod
-    def likely_modules(job: JobSpec) -> Iterable[str]:
-        """Those that its tasks will probably import. A wrong guess only costs time."""
-        return ()
-
     def shape(self) -> JobShape:
         return {"shuffles": [], "maps_by_command": False, "waves": DEFAULT_WAVES}
 
@@ -81,21 +72,17 @@ class Program:
         raise NotImplementedError
 
     def cache_key(self, splits: list[TaskSplit]) -> object:
-        """For --incremental: what in the settings decides the output of this map."""
+        """For --incremental: returns what in the settings decides the output of this map."""
         return self.settings
 
     def reduce(
         self, stage: int, partitions: list[int], runs: Sequence[Run], output: Destination
     ) -> Report:
-        """There are several `partitions` where the scheduler has coalesced small ones."""
+        """Reduces the runs, of several `partitions` where the scheduler has joined small ones."""
         raise NotImplementedError
 
     def cut_into_ranges(self, stage: int, runs: Sequence[Run], ranges: int, path: str) -> Report:
         """Spreads one partition over several by key. Opaque pieces are never asked to."""
-        raise NotImplementedError
-
-    def sample_keys(self, splits: list[TaskSplit]) -> list[tuple[bytes, float]]:
-        """Weighted keys from a little of the input, for a job whose first shuffle is ordered."""
         raise NotImplementedError
 
 
@@ -105,6 +92,7 @@ def load_program(context: Context, settings: Any = None) -> Program:
 
 
 def preload_program(job: JobSpec) -> None:
-    """For the server, before it forks. Otherwise the first child and then it would both import."""
-    for name in import_module(PROGRAMS[job["program"]]).PROGRAM.likely_modules(job):
-        import_module(name)
+    """Imports the job's program in the server, or its first child and then it would both do so."""
+    import_module(PROGRAMS[job["program"]])
+    if job["script"]:
+        import_module("sshmr.worker.unpickling.pools")

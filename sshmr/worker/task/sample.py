@@ -12,8 +12,9 @@ from typing import Any, Iterable, Iterator, Sequence, TypedDict, cast
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import format_for
-from sshmr.worker.operators.base import Operator, Reduction
-from sshmr.worker.operators.records import Pair, Records, Text, decode
+from sshmr.worker.operators.groups import join_groups
+from sshmr.worker.operators.records import CurrentKey, Pair, Records, Text, decode
+from sshmr.worker.operators.reductions import Operator, Reduction
 from sshmr.worker.operators.top import Top
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.debugger import borrow_terminal
@@ -194,11 +195,11 @@ def _sink(
 
 def _reduce(context: Context, reduction: Reduction, runs: list[Run], views: list[View]) -> Records:
     merged = partial(merge_runs, context, runs, context.job["memory"] * MERGE_SHARE_BESIDE_BUFFER)
-    if (groups := reduction.preview(merged())) is None:
+    if isinstance(reduction, Top):
         return reduction.read(merged())
     combined = reduction.step.combiner or reduction.step.aggregate
     views.append(grouped := View("grouped", "after combining" if combined else ""))
-    for key, values in groups:
+    for key, values in join_groups(context, reduction.grouped(merged()), CurrentKey()):
         listed = list(map(_brief.repr, islice(values, SHOWN_VALUES)))
         if rest := sum(1 for _ in values):
             listed.append(f"and {rest:,} more")

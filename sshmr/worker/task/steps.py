@@ -12,28 +12,21 @@ from itertools import accumulate
 from typing import Any, Iterator, Sequence
 
 from sshmr.worker.errors import BadInput, Damaged, Failure
-from sshmr.worker.jobapi import PARTS
-from sshmr.worker.operators.aggregates import AGGREGATES
-from sshmr.worker.operators.base import Reduction
 from sshmr.worker.operators.records import Records
+from sshmr.worker.operators.reductions import Reduction
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import merge_runs
 from sshmr.worker.shuffle.outputs import OutputWriter
 from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries, cut_batches
 from sshmr.worker.shuffle.runs import Run, read_batches
-from sshmr.worker.spec import JobSpec, TaskSplit
+from sshmr.worker.spec import TaskSplit
+from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.parts import write_part
 from sshmr.worker.task.pipeline import Stage, apply_mappers, load_stages, map_input
-from sshmr.worker.task.program import (
-    DEFAULT_WAVES,
-    Destination,
-    JobShape,
-    Program,
-    ShuffleShape,
-)
+from sshmr.worker.task.program import DEFAULT_WAVES, Destination, JobShape, Program, ShuffleShape
 from sshmr.worker.task.report import Report
 from sshmr.worker.task.task_input import TaskInput
-from sshmr.worker.task.tracebacks import user_failure
+from sshmr.worker.tracebacks import user_failure
 
 # Shares of --memory. The rest is for blocks in passing and for the allocator's slack.
 BUFFER_SHARE = 0.7
@@ -46,21 +39,6 @@ class StepsProgram(Program):
     def __init__(self, context: Context, settings: Any) -> None:
         super().__init__(context, settings)
         self._stages = load_stages(context)
-
-    @staticmethod
-    def likely_modules(job: JobSpec) -> Iterator[str]:
-        options, operators = job["options"], "sshmr.worker.operators"
-        if job["script"]:
-            yield from ("sshmr.worker.unpickling.pools", f"{operators}.text")
-        if any(options[part] for part in PARTS):
-            yield f"{operators}.command"
-        if kind := AGGREGATES.get(options["aggregate"]):
-            yield f"{operators}.aggregates.reduction"
-            yield f"{operators}.aggregates.{kind.partition('.')[0]}"
-        elif options["reducers"] != 0:
-            yield f"{operators}.text"
-        if job["top"]:
-            yield f"{operators}.top"
 
     def shape(self) -> JobShape:
         return {
@@ -110,37 +88,40 @@ class StepsProgram(Program):
         writer = OutputWriter(path)
         spill = partial(writer.spill, partitioner)
         stage.writes.write(records, spill, context.job["memory"] * share)
-        heavy = dict(context.heavy.most_common(5))
-        return {"produced": writer.finish(), "emitted": context.emitted, "heavy": heavy}
+        heavy = dict(stage.writes.heavy.most_common(5))
+        return {"produced": writer.finish(), "emitted": stage.writes.emitted, "heavy": heavy}
 
     def cut_into_ranges(self, stage: int, runs: Sequence[Run], ranges: int, path: str) -> Report:
-        """Nothing is merged: each run is sorted already, and falls into consecutive slices."""
+        """Cuts each run into consecutive slices. They are sorted already, so nothing is merged."""
         reduction = self._stages[stage].reads
         assert reduction
         boundaries = choose_boundaries(_sample_keys(self.context, reduction, runs), ranges)
         writer = OutputWriter(path)
         for run in runs:
-            for partition, batches in cut_batches(read_batches(run), boundaries):
-                writer.add_run(partition, batches)
-                self.context.steps += 1
+            for partition, some in cut_batches(
+                self.context.stepping(read_batches(run)), boundaries
+            ):
+                writer.add_run(partition, some)
         return {"produced": writer.finish()}
 
-    def sample_keys(self, splits: list[TaskSplit]) -> list[tuple[bytes, float]]:
-        context, stage = self.context, self._stages[0]
+
+PROGRAM = StepsProgram
+
+
+def sample_order(context: Context, name: str, splits: list[TaskSplit]) -> list[tuple[bytes, float]]:
+    """Maps a little of the input, and returns weighted keys from which to cut key ranges."""
+    with task_folder(context, name, {}):
+        stage = load_stages(context)[0]
         assert stage.writes
-        task_input = TaskInput(context, splits, SAMPLED_RECORDS_PER_SPLIT)
         writer = OutputWriter(os.path.join(context.scratch, "sample"))
         spill = partial(writer.spill, Partitioner(1))
-        with blaming(stage, task_input):
+        with blaming(stage, task_input := TaskInput(context, splits, SAMPLED_RECORDS_PER_SPLIT)):
             records = map_input(context, stage, task_input)
             stage.writes.write(records, spill, context.job["memory"] * BUFFER_SHARE)
         writer.finish()
         # A prefix of a boundary is one too, so long keys cost nothing.
         keys = _sample_keys(context, stage.writes, writer.runs[0])
         return [(key[:256], weight) for key, weight in keys]
-
-
-PROGRAM = StepsProgram
 
 
 def _waves(stage: Stage) -> int:
@@ -161,6 +142,7 @@ def _shuffle_shape(stage: Stage) -> ShuffleShape:
 
 @contextmanager
 def blaming(stage: Stage, task_input: TaskInput | None = None) -> Iterator[None]:
+    """Turns an error of the job's code into a Failure that names the function and the record."""
     try:
         yield
         if randomness := sys.modules.get("sshmr.worker.unpickling.randomness"):
@@ -178,12 +160,11 @@ def blaming(stage: Stage, task_input: TaskInput | None = None) -> Iterator[None]
 def _sample_keys(
     context: Context, reduction: Reduction, runs: Sequence[Run]
 ) -> Iterator[tuple[bytes, float]]:
-    """The boundary at every nth record, weighted by the records that it stands for."""
+    """Yields the boundary at every nth record, weighted by the records that it stands for."""
     stride = max(1, sum(run.records for run in runs) // SAMPLED_KEYS)
     due = stride // 2  # records until the next one to take
     for run in runs:
-        for lines, counts in read_batches(run):
-            context.steps += 1
+        for lines, counts in context.stepping(read_batches(run)):
             ends = list(accumulate(counts)) if counts else range(1, len(lines) + 1)
             for record in range(due, ends[-1], stride):
                 yield reduction.boundary(lines[bisect_right(ends, record)]), stride

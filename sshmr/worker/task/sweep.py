@@ -25,7 +25,7 @@ from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import OUTPUT_FOLDER
 from sshmr.worker.task.program import Destination, Program
 from sshmr.worker.task.report import Report
-from sshmr.worker.task.tracebacks import loading, user_failure
+from sshmr.worker.tracebacks import loading, user_failure
 from sshmr.worker.unpickling import LoadedFiles
 from sshmr.worker.unpickling.items import thaw
 

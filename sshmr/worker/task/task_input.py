@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import os
 from itertools import chain, repeat
-from typing import TYPE_CHECKING, Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator
 
 from sshmr.worker.inputs import SplitReader
 from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.inputs.reader import open_stored
+from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.operators.records import Pair, Pairs, Records, Text, whole_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import split_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import set_aside
-
-if TYPE_CHECKING:
-    from sshmr.worker.operators.command import CommandOperator
 
 
 class TaskInput:
@@ -43,7 +41,7 @@ class TaskInput:
         return Text(chain.from_iterable(map(self._lines, self._readers())))
 
     def through(self, command: CommandOperator) -> Text:
-        """The command starts once per file, so that it can be told the file's name."""
+        """Returns the command's output. It starts once per file, to be told the file's name."""
         outputs = (whole_lines(self._run(command, reader)) for reader in self._readers())
         return Text(chain.from_iterable(outputs))
 
@@ -89,9 +87,8 @@ class TaskInput:
 
     def _metered(self, reader: SplitReader, items: Iterable[Any]) -> Iterator[Any]:
         before = self._context.done
-        for item in items:
+        for item in self._context.stepping(items):
             self._context.done = before + reader.bytes_read
-            self._context.steps += 1
             yield item
 
     def _blocks(self, reader: SplitReader) -> Iterator[bytes]:

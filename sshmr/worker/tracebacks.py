@@ -27,7 +27,7 @@ def loading(what: str) -> Iterator[None]:
 
 
 def user_failure(error: BaseException, roles: Mapping[object, str], default: str) -> BaseException:
-    """`roles` names the user's functions by their code objects."""
+    """Returns a Failure with the user's frames alone. `roles` names their functions by code."""
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
     if isinstance(error, Failure) or full:
         return error
@@ -36,7 +36,7 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     role = next((roles[frame.f_code] for frame in frames if frame.f_code in roles), default)
     report = traceback.TracebackException.from_exception(error)
-    ours = os.path.dirname(os.path.dirname(user_failure.__code__.co_filename)) + os.sep
+    ours = os.path.dirname(user_failure.__code__.co_filename) + os.sep
     theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     report.stack[:] = theirs
     # With no frame of theirs, the call itself failed, or what came back was no series of pairs.

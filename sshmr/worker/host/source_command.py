@@ -16,7 +16,7 @@ from sshmr.worker.task.environment import task_folder
 def run_source(
     context: Context, command: str, data_dir: str | None, input_format: InputFormat
 ) -> InputFile:
-    """The file's `path` is the command's text. Asked again, it does not run the command again."""
+    """Runs the command, unless it has run, and lists its output with the command as its `path`."""
     folder = make_folders(context.workspace.root, "sources")
     name = hashlib.sha256(os.fsencode(command)).hexdigest()[:16]
     if not os.path.exists(path := os.path.join(folder, name)):

@@ -1,0 +1,246 @@
+"""A reduction is all that a step does around its shuffle.
+
+Before the shuffle, records become lines that sort and partition by key. After it, the merged lines
+become the step's results. Text crosses as it is. A Python pair crosses as `key TAB value`, and
+where the key's bytes lose its types, as they must for True to meet 1, a third field holds the key
+exactly.
+"""
+
+from __future__ import annotations
+
+import random
+import reprlib
+from collections import Counter
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Union
+
+from sshmr.worker.codec import columns
+from sshmr.worker.codec.keys import exact_key, prefix_finder
+from sshmr.worker.jobapi import Step
+from sshmr.worker.operators.batches import PairBatch, unordered_batches
+from sshmr.worker.operators.combining import (
+    ENTRY_BYTES,
+    Columns,
+    CombiningBuffer,
+    MeasuredDict,
+    hashing,
+)
+from sshmr.worker.operators.command import CommandOperator
+from sshmr.worker.operators.function import FunctionOperator, changed_key
+from sshmr.worker.operators.groups import GroupedBlock, group_pairs, group_text, join_groups
+from sshmr.worker.operators.records import (
+    CurrentKey,
+    Pairs,
+    Records,
+    Text,
+    as_pairs,
+    decode,
+    leading_fields,
+)
+from sshmr.worker.operators.rendering import as_text, tsv_lines
+from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.merging import expand
+from sshmr.worker.shuffle.partitioning import Partitioner, SortedPartitions
+from sshmr.worker.shuffle.runs import LineBatch, split_lines
+from sshmr.worker.shuffle.sorting import LineBuffer, Spill, batch_of
+
+Operator = Union[CommandOperator, FunctionOperator]  # a mapper, combiner or reducer of the user's
+
+COMBINING_SHARE = 0.7  # of the budget. The rest is for the lines that it becomes.
+ONES_SHARE = 0.3
+SAMPLED_PER_BATCH = 32
+HEAVY_KEYS_KEPT = 200
+SHOWN_KEY_LENGTH = 200
+
+
+class Reduction:
+    yields_pairs = True
+    verbatim = False  # it is given fields of text lines, and gives them on without a function
+
+    def __init__(
+        self,
+        context: Context,
+        step: Step,
+        combiner: Operator | None = None,
+        reducer: Operator | None = None,
+    ) -> None:
+        self.context, self.step = context, step
+        self.combiner, self.reducer = combiner, reducer
+        self.emitted = 0  # records, before combining
+        self.heavy: Counter[str] = Counter()  # estimated records of the commonest keys
+        self._random = random.Random(0)
+
+    def write(self, records: Records, spill: Spill, budget: float) -> None:
+        """Spills a task's records as lines for the shuffle, holding at most `budget` bytes."""
+        raise NotImplementedError
+
+    def read(self, batches: Iterator[LineBatch]) -> Records:
+        """Turns a partition's merged lines into the step's results."""
+        raise NotImplementedError
+
+    def grouped(self, batches: Iterator[LineBatch]) -> Iterator[GroupedBlock]:
+        """Turns merged lines into keys with their values, as a reducer or `--sample` gets them."""
+        return group_pairs(expand(batches), self.step.key_fields)
+
+    def partition_key(self) -> Callable[[bytes], bytes] | None:
+        """Returns a function from a line to what decides its partition. None is its first field."""
+        fields = self.step.partition_fields or self.step.key_fields
+        return prefix_finder(fields) if fields else None
+
+    def boundary(self, line: bytes) -> bytes:
+        """Returns a cut before this line that separates no lines that must meet."""
+        return (self.partition_key() or leading_fields(1))(line) + b"\t"
+
+    def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> SortedPartitions:
+        return Partitioner(partitions, self.partition_key(), boundaries)
+
+    def _counted_batches(self, pairs: Pairs) -> Iterator[PairBatch]:
+        for batch in unordered_batches(pairs):
+            self._count_emitted(batch.keys, _pair_key_name)
+            self._count_emitted(batch.ones, _pair_key_name)
+            yield batch
+
+    def _count_emitted(self, items: Sequence[Any], name_of: Callable[[Any], str]) -> None:
+        """Counts the records, and estimates from a few of them which keys are commonest."""
+        self.context.steps += 1
+        self.emitted += len(items)
+        few = len(items) <= 2 * SAMPLED_PER_BATCH
+        sample = items if few else self._random.choices(items, k=SAMPLED_PER_BATCH)
+        for name, times in Counter(map(name_of, sample)).items():
+            self.heavy[name] += times * len(items) // len(sample)
+        if len(self.heavy) > 2 * HEAVY_KEYS_KEPT:
+            self.heavy = Counter(dict(self.heavy.most_common(HEAVY_KEYS_KEPT)))
+
+    def _combined(
+        self, combiner: FunctionOperator, pairs: Pairs, budget: float
+    ) -> Iterator[Columns]:
+        buffer = CombiningBuffer(combiner.combine)
+        return buffer.combined(self._counted_batches(pairs), budget * COMBINING_SHARE)
+
+
+def text_key_name(key: bytes) -> str:
+    return decode(key[: 4 * SHOWN_KEY_LENGTH])[:SHOWN_KEY_LENGTH]
+
+
+def _pair_key_name(key: Any) -> str:
+    return (key if isinstance(key, str) else repr(key))[:SHOWN_KEY_LENGTH]
+
+
+class PairReduction(Reduction):
+    combiner: FunctionOperator | None
+    reducer: FunctionOperator | None
+
+    def write(self, records: Records, spill: Spill, budget: float) -> None:
+        if self.combiner:
+            fewer = self._combined(self.combiner, as_pairs(records), budget)
+            write_pairs(fewer, spill, budget * (1 - COMBINING_SHARE))
+        else:
+            batches = self._counted_batches(as_pairs(records))
+            others = _spilling_ones(batches, spill, budget * ONES_SHARE)
+            write_pairs(others, spill, budget * (1 - ONES_SHARE))
+
+    def read(self, batches: Iterator[LineBatch]) -> Records:
+        if self.reducer:
+            return self.reducer.reduce(self.grouped(batches))
+        groups = join_groups(self.context, group_pairs(expand(batches)), current := CurrentKey())
+        pairs = chain.from_iterable(zip(repeat(key), values) for key, values in groups)
+        return Pairs(pairs, self.verbatim, current)
+
+
+def encode_pairs(keys: Sequence[Any], values: Sequence[Any]) -> list[bytes]:
+    tokens = columns.encode_values(values)
+    if any(exact_keys := list(map(exact_key, keys))):
+        tokens = [token + b"\t" + key if key else token for token, key in zip(tokens, exact_keys)]
+    return list(map(b"".join, zip(columns.encode_keys(keys), repeat(b"\t"), tokens, repeat(b"\n"))))
+
+
+def write_pairs(batches: Iterable[Columns], spill: Spill, budget: float) -> None:
+    buffer = LineBuffer(budget, spill)
+    for keys, values in batches:
+        buffer.add(encode_pairs(keys, values))
+    buffer.flush()
+
+
+def _spilling_ones(batches: Iterable[PairBatch], spill: Spill, budget: float) -> Iterator[Columns]:
+    """Counts and spills the pairs whose value is 1, encoding each key once. Yields the others."""
+    ones: Counter[Any] = Counter()
+    table = MeasuredDict(ones, 2 * ENTRY_BYTES)  # each entry becomes one of a table of lines
+
+    def flush() -> None:
+        lines: dict[bytes, int] = {}
+        for keys, counts in table.drain():
+            for line, count in zip(encode_pairs(keys, [1] * len(keys)), counts):
+                lines[line] = lines.get(line, 0) + count
+        spill(list(lines), lines if lines and max(lines.values()) > 1 else None)
+
+    for batch in batches:
+        with hashing(batch.ones):
+            ones.update(batch.ones)
+        if table.measure() > budget:
+            flush()
+        yield batch.keys, batch.values
+    flush()
+
+
+class TextReduction(Reduction):
+    def __init__(
+        self, context: Context, step: Step, combiner: Operator | None, reducer: Operator | None
+    ) -> None:
+        super().__init__(context, step, combiner, reducer)
+        self.combines = combiner is not None
+        self.yields_pairs = bool(reducer and reducer.yields_pairs)
+        self._key_fields = step.key_fields or 1
+        self.key_of = leading_fields(self._key_fields)
+
+    def partition_key(self) -> Callable[[bytes], bytes] | None:
+        fields = self.step.partition_fields or self._key_fields
+        return None if fields == 1 else leading_fields(fields)
+
+    def write(self, records: Records, spill: Spill, budget: float) -> None:
+        if isinstance(self.combiner, FunctionOperator) and isinstance(records, Pairs):
+            # Combining comes first, while the values still have their types.
+            last = LineBuffer(budget * (1 - COMBINING_SHARE), spill)
+            for keys, values in self._combined(self.combiner, records, budget):
+                last.add(split_lines(tsv_lines(keys, values, records.verbatim)))
+        else:
+            last = LineBuffer(budget / 4 if self.combines else budget, spill)
+            first = LineBuffer(budget / 2, partial(self._combine, last)) if self.combines else last
+            for block in as_text(records):
+                lines = self.lines_of(block)
+                self._count_emitted(lines, lambda line: text_key_name(self.key_of(line)))
+                first.add(lines, len(block))
+            first.flush()
+        last.flush()
+
+    def lines_of(self, block: bytes) -> list[bytes]:
+        """Turns a block of a mapper's output into the lines that cross the shuffle."""
+        return split_lines(block)
+
+    def _combine(
+        self, buffer: LineBuffer, lines: list[bytes], counts: Mapping[bytes, int] | None
+    ) -> None:
+        lines.sort()
+        for result in self.combine(batch_of(lines, counts), set(map(self.key_of, lines))):
+            buffer.add(result)
+
+    def combine(self, batch: LineBatch, keys: set[bytes]) -> Iterable[list[bytes]]:
+        assert self.combiner
+        output = self.combiner.reduce_text(Text(expand([batch]), self._key_fields))
+        if isinstance(output, Pairs):
+            output = output._replace(verbatim=True)
+        for lines in map(split_lines, as_text(output)):
+            if strangers := set(map(self.key_of, lines)) - keys:
+                raise strange_key(min(strangers))
+            yield lines
+
+    def read(self, batches: Iterator[LineBatch]) -> Records:
+        text = Text(expand(batches), self._key_fields)
+        return self.reducer.reduce_text(text) if self.reducer else text
+
+    def grouped(self, batches: Iterator[LineBatch]) -> Iterator[GroupedBlock]:
+        return group_text(Text(expand(batches), self._key_fields))
+
+
+def strange_key(key: bytes) -> Exception:
+    return changed_key(f"{reprlib.repr(decode(key))} was not in its input")
