@@ -30,6 +30,7 @@ from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import LineBatch
 from sshmr.worker.shuffle.sorting import Spill
 
+PARSED_BYTES = 1 << 15  # so that a block's fields leave the processor's cache to the table
 _NUMBER_BYTES = 104  # a Decimal
 _STATES_AT_ONCE = 8192
 _BLANK_LINE = re.compile(rb"^[^\S\n]*\n", re.MULTILINE)
@@ -228,7 +229,7 @@ class AggregateReduction(Reduction):
 
     def _from_text(self, text: Text) -> Iterator[PairBatch]:
         needs_numbers = isinstance(self._aggregate, NumericAggregate)
-        for block in text.blocks:
+        for block in _cut_small(text.blocks):
             keys, values = split_block(block, self._key_fields)
             if needs_numbers and (not all(values) or _has_space(values)):
                 # A blank line has neither key nor number, so it adds to nothing.
@@ -279,6 +280,15 @@ class AggregateReduction(Reduction):
     def grouped(self, batches: Iterator[LineBatch]) -> Iterator[GroupedBlock]:
         for block in map(self._from_shuffle, group_pairs(expand(batches))):
             yield block._replace(values=list(map(_shown, block.values)))
+
+
+def _cut_small(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    for block in blocks:
+        start = 0
+        while start < len(block):
+            end = block.find(b"\n", start + PARSED_BYTES) + 1 or len(block)
+            yield block[start:end]
+            start = end
 
 
 def _has_space(values: list[bytes]) -> bool:
