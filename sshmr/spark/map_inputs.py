@@ -19,7 +19,7 @@ from sshmr.job.plan import PlannedFile, Range, plan_maps
 from sshmr.spark.session import cause_of
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
-from sshmr.worker.host.line_cuts import cuts_of
+from sshmr.worker.host.discovery import cuts_of
 from sshmr.worker.inputs import archives, limits, text
 
 if TYPE_CHECKING:

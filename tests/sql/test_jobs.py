@@ -179,6 +179,10 @@ def test_incremental_maps_only_what_is_new(local):
     local.put(0, "0.log", LINE.format(0, "x", 404))
     assert sql(local, *query).lines[1:] == ["200\t3", "404\t1", "500\t3"]
     assert local.manifest()["tasks"]["cached_maps"] == 3
+    map_only = f"select status from {LOGS} where status > 400", "--incremental"
+    for cached in (0, 4):
+        assert sorted(sql(local, *map_only).lines[1:]) == ["404", "500", "500", "500"]
+        assert local.manifest()["tasks"].get("cached_maps", 0) == cached
 
 
 def test_the_library(tmp_path, monkeypatch):

@@ -8,8 +8,7 @@ import pytest
 
 from sshmr.streaming.properties import parse_key_specs
 from sshmr.worker.hadoop.aggregate import java_double
-from sshmr.worker.hadoop.fields import partition_hash, sort_token
-from sshmr.worker.hadoop.lines import joined, records_of, rejoined
+from sshmr.worker.hadoop.keys import joined, partition_hash, records_of, rejoined, sort_token
 
 HELLO = 99162322  # "hello".hashCode() in Java
 

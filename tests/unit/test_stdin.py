@@ -10,7 +10,6 @@ import pytest
 
 from sshmr.worker.errors import BadInput, Failure
 from sshmr.worker.inputs import SplitReader, list_files
-from sshmr.worker.operators import stdin
 from sshmr.worker.operators.command import CommandOperator
 
 LINES = b"".join(b"%d\n" % number for number in range(100_000))
@@ -21,7 +20,7 @@ PYTHON = f"{sys.executable} -SIc"
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(stdin, "SMALL_BYTES", 1000)
+    monkeypatch.setattr("sshmr.worker.operators.command.SMALL_BYTES", 1000)
     monkeypatch.chdir(tmp_path)
     context = SimpleNamespace(job={"ok_exit": ()}, scratch=str(tmp_path), steps=0)
 

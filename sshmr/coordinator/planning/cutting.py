@@ -16,7 +16,7 @@ from sshmr.job import plan as planning
 from sshmr.job.hadoop_splits import plan_splits
 from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, PlannedFile, Range
-from sshmr.worker.host.line_cuts import MAX_TASKS, cuts_of, find_cuts
+from sshmr.worker.host.discovery import MAX_TASKS, cuts_of, find_cuts
 from sshmr.worker.inputs import InputFile
 from sshmr.worker.runtime.calls import Request
 

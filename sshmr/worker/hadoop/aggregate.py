@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Tuple
 
 from sshmr.worker.errors import Refusal
-from sshmr.worker.hadoop.lines import KeyValue
+from sshmr.worker.hadoop.keys import KeyValue
 from sshmr.worker.operators.records import decode
 
 CountedValues = Iterator[Tuple[bytes, int]]  # in order, each with how often it occurs
@@ -48,7 +48,7 @@ def java_double(number: float) -> bytes:
 
 
 def _double_sum(values: CountedValues) -> list[bytes]:
-    """The sum, then what rounding left out of it, so that combining cannot change the result."""
+    """Returns the sum and then what rounding left out, so that combining changes no result."""
     numbers = [(_double(text), times) for text, times in values]
     terms: list[float] = []
     try:

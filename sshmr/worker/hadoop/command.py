@@ -1,4 +1,4 @@
-"""Runs a command as Hadoop does: with no shell, and judged by its status alone."""
+"""Runs a command as Hadoop does: with its variables, no shell, and judged by its status alone."""
 
 from __future__ import annotations
 
@@ -6,13 +6,25 @@ import os
 import re
 import shlex
 import shutil
-from typing import Iterator, Sequence
+import zlib
+from contextlib import contextmanager
+from typing import Iterator, Mapping, Sequence
 
+from sshmr.worker.errors import Refusal
 from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.runtime.context import Context
 
 _ONE_MEANS_NO_MATCH = re.compile(r"\b(\w*grep|rg|ag|look)\b")
 _SHELL_SYNTAX = re.compile(r"""(^| )'(\|\|?|&&|;|[12]?[<>].*?)'( |$)""")  # as shlex.join quotes it
+_OLD_NAMES = {
+    "mapreduce_job_id": "mapred_job_id",
+    "mapreduce_job_local_dir": "job_local_dir",
+    "mapreduce_task_id": "mapred_tip_id",
+    "mapreduce_task_attempt_id": "mapred_task_id",
+    "mapreduce_task_partition": "mapred_task_partition",
+    "mapreduce_task_ismap": "mapred_task_is_map",
+    "mapreduce_task_output_dir": "mapred_work_output_dir",
+}
 
 
 class HadoopOperator(CommandOperator):
@@ -27,7 +39,7 @@ class HadoopOperator(CommandOperator):
 
 
 def _words(context: Context, command: str) -> list[str]:
-    """The command's words, for no shell. The task's folder is searched before PATH."""
+    """Splits the command into words, and finds its program: in the task's folder, then on PATH."""
     name, *arguments = shlex.split(command)
     shipped = os.path.realpath(context.workspace.path("files")) + os.sep
     if os.path.isfile(name) and os.path.realpath(name).startswith(shipped):
@@ -49,3 +61,27 @@ def _hint(command: str, status: int) -> str:
         option = "-D stream.non.zero.exit.is.failure=false"
         return f"if 1 means no match, as it does for grep, add {option}"
     return ""
+
+
+@contextmanager
+def task_variables(context: Context, variables: Mapping[str, object]) -> Iterator[None]:
+    """Sets Hadoop's variables. The ids get its shape, since programs split them at underscores."""
+    job = context.job["id"].replace("-", "_")
+    kind = "m" if variables["task_ismap"] == "true" else "r"
+    task = f"{job}_{kind}_{variables['task_partition']:06}"
+    serial = zlib.crc32(str(variables["task_attempt_id"]).encode())  # Hadoop's is a number
+    os.environ.update(
+        mapreduce_job_id=f"job_{job}",
+        mapreduce_task_id=f"task_{task}",
+        mapreduce_task_attempt_id=f"attempt_{task}_{serial}",
+    )
+    os.mkdir(side_files := os.path.join(context.scratch, "side-files"))
+    os.environ.update(mapreduce_task_output_dir=side_files)
+    os.environ.update({old: os.environ.get(new, "") for new, old in _OLD_NAMES.items()})
+    yield
+    if os.path.isdir(side_files) and (written := os.listdir(side_files)):
+        raise Refusal(
+            "a task wrote to mapreduce_task_output_dir, whose files sshmr does not collect",
+            file=min(written),
+            next="print the records, or write to a folder of your own",
+        )

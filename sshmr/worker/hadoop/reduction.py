@@ -12,15 +12,16 @@ from itertools import chain, groupby, islice, repeat
 from typing import Iterable, Iterator, Sequence
 
 from sshmr.worker.codec.tokens import escape, unescape
-from sshmr.worker.hadoop import fields
 from sshmr.worker.hadoop.aggregate import aggregated
-from sshmr.worker.hadoop.lines import (
+from sshmr.worker.hadoop.keys import (
     KeyValue,
     end_lines_at_cr,
     is_plain,
     joined,
+    partition_hash,
     records_of,
     rejoined,
+    sort_token,
     splitter,
 )
 from sshmr.worker.jobapi import Step
@@ -46,14 +47,14 @@ class HadoopReduction(TextReduction):
         self.key_of = self._key_of
         self._rules = rules
         self._tokens = 1 if rules["sort_on"] else 0  # fields before the key
-        self._sort_token = lru_cache(_REMEMBERED_TOKENS)(partial(fields.sort_token, rules=rules))
+        self._sort_token = lru_cache(_REMEMBERED_TOKENS)(partial(sort_token, rules=rules))
 
     def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> SortedPartitions:
         def by_hash(lines: list[bytes]) -> list[list[bytes]]:
             lines.sort()  # first, so that each key is hashed once
             buckets: list[list[bytes]] = [[] for _ in range(partitions)]
             for key, members in groupby(lines, self._key_of):
-                buckets[fields.partition_hash(key, self._rules) % partitions] += members
+                buckets[partition_hash(key, self._rules) % partitions] += members
             return buckets
 
         return by_hash if partitions > 1 else Partitioner(1)

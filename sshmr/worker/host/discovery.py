@@ -3,21 +3,37 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
+from itertools import accumulate, islice
+from typing import Iterator
 
-from sshmr.worker import inputs
+from sshmr.worker.errors import BadInput
 from sshmr.worker.host.storage import Stepping, digest_of, has_digest
+from sshmr.worker.inputs import (
+    InputFile,
+    InputFormat,
+    Listing,
+    SplitReader,
+    changed_files,
+    export,
+    list_files,
+)
 from sshmr.worker.inputs.patterns import GrepSearch, Search
+from sshmr.worker.inputs.planned import opened
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.shuffle.runs import count_lines
+
+MAX_TASKS = 100_000
 
 
 def list_input(
     context: Context,
     patterns: list[str],
     data_dir: str | None,
-    input_format: inputs.InputFormat | None = None,
+    input_format: InputFormat | None = None,
     modified_since: float | None = None,
     paged: bool = False,
-) -> inputs.Listing:
+) -> Listing:
     """Lists the files that the patterns match. The format is the job's unless given."""
     base = os.path.abspath(os.path.expanduser(data_dir or "."))
     search = GrepSearch if context.job["program"] == "grep" else Search
@@ -26,7 +42,7 @@ def list_input(
 
         search = HadoopSearch
     input_format = input_format or context.job["input_format"]
-    listing = inputs.list_files(patterns, base, input_format, modified_since, search, paged)
+    listing = list_files(patterns, base, input_format, modified_since, search, paged)
     if not os.path.isdir(base):
         # A mistyped or unmounted folder is not a host that happens to have no matching file.
         absolute = [p for p in listing["unmatched"] if os.path.isabs(os.path.expanduser(p))]
@@ -37,31 +53,31 @@ def list_input(
     return {**listing, "base": base, "home": os.path.expanduser("~")}
 
 
-def check_input(context: Context, files: list[inputs.InputFile]) -> list[tuple[str, str]]:
-    return inputs.changed_files(files)
+def check_input(context: Context, files: list[InputFile]) -> list[tuple[str, str]]:
+    return changed_files(files)
 
 
-def digest_input(context: Context, files: list[inputs.InputFile], threads: int) -> dict[str, str]:
+def digest_input(context: Context, files: list[InputFile], threads: int) -> dict[str, str]:
     """Returns a digest of all the planned bytes of each file, by its identity."""
     from concurrent.futures import ThreadPoolExecutor
 
-    def digest(file: inputs.InputFile) -> tuple[str, str]:
-        chunks = inputs.export({"file": file, "start": 0, "end": file["size"]}, {"name": "bytes"})
+    def digest(file: InputFile) -> tuple[str, str]:
+        chunks = export({"file": file, "start": 0, "end": file["size"]}, {"name": "bytes"})
         return file["identity"], digest_of(context.stepping(chunks))
 
     with ThreadPoolExecutor(threads) as pool:
         return dict(pool.map(digest, files))
 
 
-def list_parts(context: Context, digests: dict[str, str]) -> inputs.Listing:
+def list_parts(context: Context, digests: dict[str, str]) -> Listing:
     return checked_parts(digests, context.job["input_format"], context.stepping)
 
 
 def checked_parts(
-    digests: dict[str, str], input_format: inputs.InputFormat, stepping: Stepping = iter
-) -> inputs.Listing:
+    digests: dict[str, str], input_format: InputFormat, stepping: Stepping = iter
+) -> Listing:
     """For --from: lists an earlier job's parts. One that is missing or changed is unreadable."""
-    listing = inputs.list_files(filter(os.path.isfile, digests), "/", input_format)
+    listing = list_files(filter(os.path.isfile, digests), "/", input_format)
     listing["files"] = [
         file
         for file in listing["files"]
@@ -72,3 +88,49 @@ def checked_parts(
         state = "has changed since its job wrote it" if os.path.exists(path) else "is missing"
         listing["unreadable"].append({"path": path, "reason": f"this part {state}"})
     return listing
+
+
+def find_cuts(context: Context, files: list[InputFile], records: int) -> list[list[int]]:
+    return cuts_of(files, context.job["input_format"], records, context.stepping)
+
+
+def cuts_of(
+    files: list[InputFile], input_format: InputFormat, records: int, stepping: Stepping = iter
+) -> list[list[int]]:
+    """For --split-lines: returns each file's offsets after every nth record, up to MAX_TASKS."""
+    found: list[list[int]] = []
+    room = MAX_TASKS
+    for file in files:
+        cuts: list[int] = []
+        with suppress(BadInput):  # the map that meets the fault reports it
+            lines = _first_lines(file, input_format, records, stepping)
+            cuts += islice(_offsets(file, lines), room)
+        found.append(cuts)
+        room -= len(cuts)
+    return found
+
+
+def _first_lines(
+    file: InputFile, input_format: InputFormat, records: int, stepping: Stepping
+) -> Iterator[int]:
+    """Yields the line at which each later task begins. A record may take several lines."""
+    reader = SplitReader({"file": file, "start": 0, "end": file["size"]}, input_format)
+    before, due = 0, records
+    for _ in stepping(reader.blocks()):
+        while due < reader.records:
+            yield reader.batch_lines[due - before]
+            due += records
+        before = reader.records
+
+
+def _offsets(file: InputFile, lines: Iterator[int]) -> Iterator[int]:
+    wanted, line, position = next(lines, None), 1, 0  # `line` is the one that `position` is in
+    with opened(file) as handle:
+        for chunk in handle.chunks(0, file["size"]):
+            last = line + count_lines(chunk)
+            if wanted is not None and wanted <= last:
+                ends = list(accumulate(len(piece) + 1 for piece in chunk.split(b"\n")))
+                while wanted is not None and wanted <= last:
+                    yield position + ends[wanted - line - 1]
+                    wanted = next(lines, None)
+            line, position = last, position + len(chunk)

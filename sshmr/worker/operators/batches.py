@@ -42,7 +42,7 @@ class PairBatch(NamedTuple):
 
 
 def snapshot(value: Any) -> Any:
-    """The value as it is now, since a function may change what it has yielded."""
+    """Returns a copy of the value as it is now, since a function may change what it has yielded."""
     if type(value) is tuple and _all_immutable(map(type, value)):
         return value
     try:
@@ -84,7 +84,7 @@ def _is_immutable(kind: type) -> bool:
 
 
 def footprint(items: Sequence[Any]) -> int:
-    """The memory that the items take, estimated from a sample where they are many."""
+    """Returns the memory that the items take, estimated from a sample where they are many."""
     if len(items) < _SAMPLED_FROM:
         return _exact_footprint(items, 0)
     sample = items[::_SAMPLE_STEP]
@@ -132,7 +132,7 @@ class _BatchSizer:
 
 
 def unordered_batches(pairs: Pairs) -> Iterator[PairBatch]:
-    """For a shuffle. The commonest value by far is 1, and it is quicker to count than to keep."""
+    """Yields batches for a shuffle. Pairs whose value is 1 are set apart, to be counted."""
     pace, more = _BatchSizer(), True
     while more:
         batch = _take_unordered(islice(pairs.pairs, pace.limit), pairs.unchecked)
@@ -167,7 +167,7 @@ def _take_unordered(pairs: Iterator[Pair], role: str) -> PairBatch:
 
 
 def ordered_batches(pairs: Pairs) -> Iterator[PairBatch]:
-    """For output, where a key too may be a list that the function goes on to change."""
+    """Yields batches for output. Keys are copied too, since here they may be lists."""
     pace, more, current_key = _BatchSizer(), True, pairs.current_key or CurrentKey()
     while more:
         keys, values, _, reduced_keys = batch = PairBatch([], [], [], [])

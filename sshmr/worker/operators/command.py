@@ -6,19 +6,25 @@ import fcntl
 import os
 import re
 import select
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain
 from typing import Generator, Iterable, Iterator, Sequence
 from weakref import WeakSet
 
 from sshmr.worker.errors import Failure
+from sshmr.worker.inputs.limits import BLOCK_BYTES, MIB
 from sshmr.worker.inputs.model import InputFile
+from sshmr.worker.inputs.planned import OpenFile, opened
 from sshmr.worker.operators.records import Records, Text, whole_lines
 from sshmr.worker.operators.rendering import as_text
 from sshmr.worker.operators.shell import Shell
-from sshmr.worker.operators.stdin import stdin_for
+from sshmr.worker.operators.shell_syntax import FILTER
 from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.tasklog import TaskLog
@@ -28,9 +34,11 @@ PIPE_BYTES = 1 << 18
 # Commands read and write 4 KiB at a time. Waking for each costs more than the work on it.
 TRICKLE_BYTES = 1 << 15
 TRICKLE_PAUSE_SECONDS = 0.0005
+SMALL_BYTES = 64 * MIB  # of input, which is cheap to copy
 _F_SETPIPE_SZ = 1031  # Linux's; the fcntl module names it only from Python 3.10
 
 _CRASH_STATUSES = frozenset({1, 2})  # of Python, awk, coreutils and the shell itself
+_PROGRAM = re.compile(r"\S*(?:\b(?:python[\d.]*|perl|ruby|node|java|Rscript|php)|\.p[yl]|\.rb)")
 _SCRIPT = re.compile(r"(?<!\S)(?:\./)?([\w-]+\.(?:py|sh|awk|pl|rb|js))(?!\S)")
 
 _running: WeakSet[subprocess.Popen[bytes]] = WeakSet()
@@ -55,8 +63,7 @@ class CommandOperator:
     def map(self, records: Records) -> Records:
         return Text(whole_lines(self.run(as_text(records))))
 
-    def reduce_text(self, text: Text) -> Records:
-        return self.map(text)
+    reduce_text = map
 
     def run(
         self, blocks: Iterable[bytes], arguments: Sequence[str] = (), file: InputFile | None = None
@@ -76,7 +83,7 @@ class CommandOperator:
         accepted = self.context.job["ok_exit"]
         shell = Shell(self.text, self.context.scratch)
         log = None if _CRASH_STATUSES.isdisjoint(accepted) else TaskLog()
-        with stdin_for(self.context, shell.only_reader, feed, file) as stdin:
+        with _stdin_for(self.context, shell.only_reader, feed, file) as stdin:
             last_status = yield from self._exchange(shell.words(arguments), stdin, log)
         complained = bool(log and log.finish())
         for status, part in shell.failures(last_status):
@@ -123,6 +130,68 @@ class CommandOperator:
         if part:
             how = f"`{part}` {how}"
         return Failure(f"the {self.role} failed", command=self.text, status=how, hint=hint)
+
+
+@contextmanager
+def _stdin_for(
+    context: Context, only_reader: str, blocks: Iterator[bytes], file: InputFile | None
+) -> Iterator[int | Iterator[bytes]]:
+    """Gives a command its input as `CMD < FILE` does: a descriptor, or else blocks for a pipe.
+
+    In `head -n1; sort`, head reads a whole buffer and seeks back to the end of its line. In a pipe
+    it cannot, and sort loses the rest. So stdin is a file: `file` itself where that is large and
+    holds exactly the blocks, and otherwise a copy of them. A pipe saves that work where the only
+    reader is a filter, which cannot tell the difference, or a program whose copy would be large.
+    """
+    if FILTER.match(only_reader):
+        yield blocks
+        return
+    if file and file["size"] > SMALL_BYTES:
+        with opened(file) as stored:
+            same, different = _compare(stored, blocks)
+            if not different and same == stored.status().st_size:
+                yield stored.descriptor
+                if same < stored.status().st_size:  # the next attempt finds it grown, and copies it
+                    raise Failure("the input grew while the command was reading it")
+                return
+        blocks = chain(_first_bytes(file, same), [different], blocks)
+    with tempfile.TemporaryFile(dir=context.scratch) as copy:
+        for block in blocks:
+            copy.write(block)
+            context.steps += 1
+            if copy.tell() > SMALL_BYTES and _is_program(only_reader.partition(" ")[0]):
+                copy.seek(0)
+                yield chain(iter(partial(copy.read, BLOCK_BYTES), b""), blocks)
+                return
+            if copy.tell() > SMALL_BYTES and copy.tell() > shutil.disk_usage(context.scratch).free:
+                raise Failure(
+                    "the command's input would fill the disk, as the file that it reads from",
+                    next="if it reads its input once, write `cat | CMD`; or set a larger work_dir",
+                )
+        copy.seek(0)
+        yield copy.fileno()
+
+
+def _compare(stored: OpenFile, blocks: Iterator[bytes]) -> tuple[int, bytes]:
+    """Returns how far the blocks are the file's own bytes, and the first block that is not."""
+    same = 0
+    for block in blocks:
+        if stored.at(same, len(block)) != block:
+            return same, block
+        same += len(block)
+    return same, b""
+
+
+def _first_bytes(file: InputFile, count: int) -> Iterator[bytes]:
+    with opened(file) as stored:
+        yield from stored.chunks(0, count)
+
+
+def _is_program(name: str) -> bool:
+    """Tells whether it is certainly no shell, whose commands could take turns at the input."""
+    with suppress(OSError), open(name if name.startswith("./") else "", "rb") as file:
+        return bool(re.match(rb"\x7fELF|#!.*(python|perl|ruby|node)", file.readline(200)))
+    return bool(_PROGRAM.fullmatch(name))
 
 
 def _pump(

@@ -16,8 +16,8 @@ from sshmr.worker.operators.records import (
     Pairs,
     Records,
     Text,
+    as_pairs,
     check_pair,
-    checked_pairs,
     is_pair,
 )
 from sshmr.worker.runtime.context import Context
@@ -42,7 +42,10 @@ class FunctionOperator:
         self._call: Callable[[Any, Any], Any] = function if yields else returning
 
     def map(self, records: Records) -> Pairs:
-        return self._call_on_each(checked_pairs(records))
+        pairs, _, _, role = as_pairs(records)
+        if role:  # whose pairs nothing has checked yet
+            pairs = (p if type(p) is tuple and len(p) == 2 else check_pair(role, p) for p in pairs)
+        return self._call_on_each(pairs)
 
     def reduce_text(self, text: Text) -> Pairs:
         return self.reduce(group_text(text))

@@ -21,7 +21,7 @@ Groups = Iterator[Tuple[Any, Iterator[Any]]]
 
 
 class GroupedBlock(NamedTuple):
-    """Its first and last groups may go on in the neighbouring blocks."""
+    """A block of records, by key. Its first and last groups may go on in its neighbours."""
 
     encoded_keys: list[bytes]
     keys: list[Any]
@@ -54,7 +54,7 @@ def group_text(text: Text) -> Iterator[GroupedBlock]:
 
 
 def group_pairs(blocks: Iterable[bytes], key_fields: int | None = None) -> Iterator[GroupedBlock]:
-    """Items of a tuple past `key_fields` only order the values."""
+    """Decodes and groups pairs. Items of a tuple past `key_fields` only order the values."""
     for block in blocks:
         tokens, values = split_block(block)
         edges = _prefix_edges(tokens, key_fields) if key_fields else _edges(tokens)
@@ -74,7 +74,7 @@ def group_pairs(blocks: Iterable[bytes], key_fields: int | None = None) -> Itera
 
 
 def join_groups(context: Context, blocks: Iterator[GroupedBlock], current: CurrentKey) -> Groups:
-    """A key's values need not fit in memory, and those that its reader leaves are skipped."""
+    """Yields each key with its values, streamed across blocks. Those left unread are skipped."""
     ahead: list[tuple[GroupedBlock | None, int]] = [(next(blocks, None), 0)]  # and the next group
 
     def continued(encoded: bytes, values: list[Any]) -> Iterator[Iterator[Any]]:

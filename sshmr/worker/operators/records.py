@@ -68,14 +68,14 @@ def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def leading_fields(count: int) -> Callable[[bytes], bytes]:
-    """A function from a line to its first fields. A line with too few is all key."""
+    """Returns a function from a line to its first fields. A line with too few is all key."""
     if count == 1:
         return lambda line: line[: line.find(9)]
     return lambda line: b"\t".join(line[:-1].split(b"\t", count)[:count])
 
 
 def split_block(block: bytes, key_fields: int = 1) -> tuple[list[bytes], list[bytes]]:
-    """The key and the value of each line. Where all lines are alike, no Python runs per line."""
+    """Returns each line's key and value. Where all lines are alike, no Python runs per line."""
     if b"\t" not in block:
         keys = block.split(b"\n")
         keys.pop()
@@ -99,7 +99,7 @@ def split_block(block: bytes, key_fields: int = 1) -> tuple[list[bytes], list[by
 
 
 def text_keys(keys: Sequence[bytes], fields: int) -> list[Any]:
-    """Lines' keys as a function gets them: strings, or tuples of several fields."""
+    """Decodes lines' keys as a function gets them: strings, or tuples of several fields."""
     texts = decode_all(keys)
     return texts if fields == 1 else list(map(tuple, map(str.split, texts, repeat("\t"))))
 
@@ -111,13 +111,6 @@ def as_pairs(records: Records) -> Pairs:
     columns = (split_block(block, fields) for block in records.blocks)
     pairs = (zip(text_keys(keys, fields), decode_all(values)) for keys, values in columns)
     return Pairs(chain.from_iterable(pairs), verbatim=True)
-
-
-def checked_pairs(records: Records) -> Iterator[Pair]:
-    pairs, _, _, role = as_pairs(records)
-    if not role:
-        return pairs
-    return (p if type(p) is tuple and len(p) == 2 else check_pair(role, p) for p in pairs)
 
 
 def is_pair(item: object) -> bool:

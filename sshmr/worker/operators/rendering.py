@@ -7,7 +7,7 @@ import reprlib
 from contextlib import suppress
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
-from sshmr.worker.codec.columns import common_type, positions_of
+from sshmr.worker.codec.columns import positions_of
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.codec.tokens import format_int
 from sshmr.worker.errors import Refusal
@@ -22,7 +22,7 @@ def as_text(records: Records) -> Iterator[bytes]:
 
 
 def tsv_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -> bytes:
-    """A tuple is one field per item."""
+    """Writes each pair as a line, with one field for each item of a tuple."""
     text: Callable[[str], str] = str.__str__ if verbatim else escape
     columns: list[Sequence[Any]] = []
     for items in (keys, values):
@@ -38,22 +38,17 @@ def tsv_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -> byt
 
 
 def json_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -> bytes:
-    line = '{"key": %s, "value": %s}'
-    return _encoded(map(line.__mod__, zip(_json_column(keys), _json_column(values, exact=True))))
-
-
-def _json_column(items: Sequence[Any], exact: bool = False) -> Iterable[str]:
-    kind = common_type(items)
-    if kind is str:
-        return map(json.encoder.encode_basestring_ascii, items)
-    # json would quote a Decimal, and an exact sum is a number.
-    return (
-        str(item) if exact and _is_finite_decimal(item) else _to_strict_json(item) for item in items
+    lines = (
+        f'{{"key": {_to_strict_json(key)}, "value": {_json_value(value)}}}'
+        for key, value in zip(keys, values)
     )
+    return _encoded(lines)
 
 
-def _is_finite_decimal(item: Any) -> bool:
-    return type(item).__name__ == "Decimal" and bool(item.is_finite())
+def _json_value(value: Any) -> str:
+    """Writes a Decimal, such as an exact sum, as a number, where json would quote it."""
+    is_number = type(value).__name__ == "Decimal" and value.is_finite()
+    return str(value) if is_number else _to_strict_json(value)
 
 
 def _encoded(lines: Iterable[str]) -> bytes:
@@ -95,7 +90,7 @@ def _field(item: Any, text: Callable[[str], str]) -> str:
 
 
 def _plain(item: Any) -> Any:
-    """The nearest thing that JSON has."""
+    """Returns the nearest thing that JSON has."""
     name = type(item).__name__
     if isinstance(item, (bytes, bytearray)):
         return decode(bytes(item))
@@ -125,7 +120,7 @@ def _plain(item: Any) -> Any:
 
 
 def _plain_pandas(item: Any, name: str) -> Any:
-    """An index is kept unless it only numbers the rows."""
+    """Returns the rows as a list, with the index unless that only numbers them."""
     if name == "NAType":
         return None
     numbered = item.index.names == [None] and list(item.index) == list(range(len(item)))

@@ -64,17 +64,11 @@ class Shell:
         script = _parse(text)
         self.only_reader = script.only_reader if script else ""  # of the command's input
         self._script = script if _MAY_NEED_WRAPPERS.search(text) else None
-
-    @property
-    def has_grep(self) -> bool:
-        return bool(self._script and self._script.greps)
-
-    @property
-    def has_pipeline(self) -> bool:
-        return bool(self._script.piped) if self._script else "|" in self._text
+        self.has_grep = bool(self._script and self._script.greps)
+        self.has_pipeline = bool(self._script.piped) if self._script else "|" in text
 
     def words(self, arguments: Sequence[str] = ()) -> list[str]:
-        """The program to start, which gives the command `arguments` as $1 and so on."""
+        """Returns the program to start, which gives the command `arguments` as $1 and so on."""
         text = self._text
         if self._script:
             wrappers = _WRAPPERS % shlex.quote(self._statuses)
@@ -86,7 +80,7 @@ class Shell:
         return [*self._program, "-c", text, "sh", *arguments]
 
     def failures(self, status: int) -> list[Exit]:
-        """What failed, in order of time, given the status of the shell itself."""
+        """Returns what failed, in order of time, given the status of the shell itself."""
         if not (script := self._script):
             return [Exit(status)] if status else []
         failures: dict[Exit, None] = {}

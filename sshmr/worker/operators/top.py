@@ -12,11 +12,9 @@ from sshmr.worker.codec.keys import encode_key
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.batches import ordered_batches
 from sshmr.worker.operators.combining import Columns
-from sshmr.worker.operators.groups import group_pairs
 from sshmr.worker.operators.records import Pairs, Records, Text, decode
 from sshmr.worker.operators.reductions import Reduction, write_pairs
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import LineBatch
 from sshmr.worker.shuffle.sorting import Spill
 
@@ -31,17 +29,13 @@ class Top(Reduction):
         self._count = count
 
     def write(self, records: Records, spill: Spill, budget: float) -> None:
-        batches: Iterable[Columns]
         if isinstance(records, Text):
-            batches, verbatim = map(_last_fields, records.blocks), True
+            batches: Iterable[Columns] = map(_last_fields, records.blocks)
         else:
-            batches, verbatim = (batch[:2] for batch in ordered_batches(records)), records.verbatim
+            batches = (batch[:2] for batch in ordered_batches(records))
         if self._count <= LARGEST_HEAP:
             batches = self._best(batches)
-        ranked = (
-            (list(map(_shuffle_key, keys, values)), list(zip(keys, values, repeat(verbatim))))
-            for keys, values in batches
-        )
+        ranked = ((list(map(_shuffle_key, *batch)), list(zip(*batch))) for batch in batches)
         write_pairs(ranked, spill, budget)
 
     def _best(self, batches: Iterable[Columns]) -> Iterator[Columns]:
@@ -63,11 +57,9 @@ class Top(Reduction):
             yield keys, values
 
     def read(self, batches: Iterator[LineBatch]) -> Records:
-        records = chain.from_iterable(block.values for block in group_pairs(expand(batches)))
-        best = islice(records, self._count)
-        first = list(islice(best, 1))
-        pairs = ((key, value) for key, value, _ in chain(first, best))
-        return Pairs(pairs, verbatim=any(verbatim for _, _, verbatim in first))
+        records = chain.from_iterable(block.values for block in self.grouped(batches))
+        # What earlier releases shuffled has a third item.
+        return Pairs((record[:2] for record in islice(records, self._count)), self.verbatim)
 
 
 def _last_fields(block: bytes) -> tuple[Sequence[str], Sequence[str]]:

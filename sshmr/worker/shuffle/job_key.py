@@ -85,7 +85,7 @@ def _remove_line(job: str) -> None:
 
 
 def _without(content: bytes, job: str) -> bytes:
-    """Also drops what jobs that were never cleaned left long ago."""
+    """Returns the content less this job's line, and less those that expired long ago."""
     stale = _in_sshd_zone(time.time() - STALE_SECONDS).encode()
     return _LINE.sub(
         lambda line: b"" if line["job"] == job.encode() or line["expiry"] < stale else line[0],
@@ -94,7 +94,7 @@ def _without(content: bytes, job: str) -> bytes:
 
 
 def _in_sshd_zone(moment: float) -> str:
-    """The system's zone and not the user's. sshd before 9.1 rejects a time marked as UTC."""
+    """Formats a time in the system's zone, not the user's. sshd before 9.1 rejects UTC's mark."""
     os.environ.pop("TZ", None)
     time.tzset()
     return time.strftime("%Y%m%d%H%M", time.localtime(moment))
@@ -132,7 +132,7 @@ def _cannot_edit(reason: str) -> Failure:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """A lock that ends with its process, and leaves no file."""
+    """Holds a lock that ends with its process, and leaves no file."""
     while True:
         with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as lock:
             try:
@@ -153,7 +153,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _replace(path: Path, content: bytes, before: bytes) -> None:
-    """By a rename, so that no crash or full disk can lock the user out."""
+    """Replaces the file by a rename, so that no crash or full disk can lock the user out."""
     old = path.stat() if path.exists() else None
     if old and (old.st_uid != os.getuid() or old.st_nlink > 1 or not old.st_mode & 0o200):
         raise _cannot_edit("it is read-only, another user's, or has a second name")

@@ -116,18 +116,13 @@ def _join(lines: list[bytes]) -> Iterator[bytes]:
 def _repeat(lines: list[bytes], counts: list[int]) -> Iterator[bytes]:
     block = bytearray()
     for line, count in zip(lines, counts):
-        if len(line) * count > EXPANDED_BYTES:
-            if block:
+        while count:
+            times = min(count, 1 + EXPANDED_BYTES // len(line))
+            block += line * times
+            count -= times
+            if len(block) >= EXPANDED_BYTES:
                 yield bytes(block)
                 block.clear()
-            per_block = max(1, EXPANDED_BYTES // len(line))
-            whole_blocks, count = divmod(count, per_block)
-            full = line * per_block
-            yield from (full for _ in range(whole_blocks))
-        block += line * count
-        if len(block) >= EXPANDED_BYTES:
-            yield bytes(block)
-            block.clear()
     if block:
         yield bytes(block)
 

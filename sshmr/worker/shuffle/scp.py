@@ -91,7 +91,7 @@ def _failure(stderr: bytes) -> Failure:
 
 
 def connect_peer(context: Context, peer: Peer, job_key: str | None) -> None:
-    """Reports progress once the connection is open, and keeps it until cancelled."""
+    """Logs in to the peer, reports progress once it has, and stays until it is cancelled."""
     os.chdir(context.workspace.path("peers"))
     _program("scp")  # or the login would be for nothing
     for stale in (peer["label"], peer["label"] + KEY_SUFFIX):  # from an earlier connection

@@ -25,12 +25,6 @@ def batch_of(lines: list[bytes], counts: Mapping[bytes, int] | None) -> LineBatc
     return lines, list(map(counts.__getitem__, lines)) if counts else None
 
 
-def _bytes_added(table: dict[bytes, int], known: int) -> int:
-    """The memory that a table's entries take, less its first `known`."""
-    new = len(table) - known
-    return sum(map(len, islice(reversed(table), new))) + new * COUNTED_LINE_OVERHEAD
-
-
 class LineBuffer:
     """Holds lines up to a budget. Where they repeat, it holds each once, with a count."""
 
@@ -45,14 +39,15 @@ class LineBuffer:
         self._seen = self._used = 0
 
     def add(self, lines: list[bytes], size: int | None = None) -> None:
-        """`size` is about the bytes of the lines, where that is known."""
+        """Takes lines, and spills if it is full. `size` is about their bytes, where known."""
         if (counts := self._counts) is None:
             self._lines += lines
             self._used += (size or sum(map(len, lines))) + LINE_OVERHEAD * len(lines)
         else:
             before = len(counts)
             counts.update(lines)
-            self._used += _bytes_added(counts, before)
+            new = list(islice(reversed(counts), len(counts) - before))
+            self._used += sum(map(len, new)) + COUNTED_LINE_OVERHEAD * len(new)
             self._seen += len(lines)
             if self._seen >= TRIAL_LINES and len(counts) > 0.8 * self._seen:
                 self._lines, self._counts = list(counts.elements()), None
@@ -68,7 +63,7 @@ class LineBuffer:
 
 
 def sort(lines: list[bytes]) -> None:
-    """Many lines whose first bytes vary are dealt into piles, each small enough for the cache."""
+    """Sorts in place. Many lines are first dealt into piles that fit the processor's cache."""
     if len(lines) < PILED_LINES or not _first_bytes_vary(lines):
         return lines.sort()
     piles: list[list[bytes]] = [[] for _ in range(256)]

@@ -19,6 +19,7 @@ from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
 from sshmr.worker.shuffle.outputs import read_index, seal, unseal, verify
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import PACK_SUFFIX, check_pack
+from sshmr.worker.task.program import Destination
 from sshmr.worker.task.report import Report
 
 # Any variable may reach the mapper, so all count but those that name a task, login or terminal.
@@ -72,21 +73,20 @@ def _fingerprint(context: Context, task_split: TaskSplit) -> list[object]:
     return [*known, digest]
 
 
-def restore(context: Context, key: str, task_splits: list[TaskSplit], output: str) -> Report | None:
+def restore(context: Context, key: str, splits: list[TaskSplit], to: Destination) -> Report | None:
     """Gives the attempt an earlier one's output, if that is still whole."""
     claim_private_folder(_folder(context))
-    entry = os.path.join(_folder(context), key)
+    entry, output = os.path.join(_folder(context), key), to.path
     try:
         with open(os.path.join(entry, "result"), "rb") as file:
             result = unseal(file.read())
         if result is None:
             raise Damaged("the cached result is damaged")
-        for suffix in _FILES[: 1 if "order" in result else 2]:
-            os.link(os.path.join(entry, "output" + suffix), output + suffix)
+        for name in set(os.listdir(entry)) - {"result"}:
+            os.link(os.path.join(entry, name), output + name[len("output") :])
         if "files" in result:
-            os.link(os.path.join(entry, "output" + PACK_SUFFIX), output + PACK_SUFFIX)
             check_pack(context, output, result["files"])
-        if "order" in result:
+        if to.partitioning is None:
             check_part(context, output, result["produced"][2])
         else:
             verify(context, chain.from_iterable(read_index(output).values()))
@@ -99,7 +99,7 @@ def restore(context: Context, key: str, task_splits: list[TaskSplit], output: st
         return None
     sys.stderr.write(result.pop("log"))  # a warning holds for as long as the output is used
     # Files are numbered anew in each plan.
-    read = [(task_split["file"], *old[1:]) for task_split, old in zip(task_splits, result["read"])]
+    read = [(split["file"], *old[1:]) for split, old in zip(splits, result["read"])]
     return cast(Report, {**result, "read": read, "cached": True})
 
 

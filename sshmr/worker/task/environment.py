@@ -66,7 +66,7 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
         stack.callback(remove_tree, top)
         stack.callback(os.chdir, "/")
         if job["hadoop"]:
-            from sshmr.worker.hadoop.variables import task_variables
+            from sshmr.worker.hadoop.command import task_variables
 
             stack.enter_context(task_variables(context, variables))
         yield

@@ -70,7 +70,8 @@ def _build_stages(context: Context, steps: list[Step]) -> list[Stage]:
             verbatim = not pairs or (verbatim and not step.reducer and not step.combiner)
             reduction.verbatim = verbatim
     if top := context.job["top"]:
-        end_stage(Top(context, top))
+        end_stage(reduction := Top(context, top))
+        reduction.verbatim = verbatim
     return stages
 
 
@@ -128,7 +129,7 @@ def map_input(context: Context, stage: Stage, task_input: TaskInput) -> Records:
     else:
         records = apply_mappers(stage.mappers, task_input.records(for_function=bool(first)))
     if (rules := context.job["hadoop"]) and not stage.writes:
-        from sshmr.worker.hadoop.lines import rejoined
+        from sshmr.worker.hadoop.keys import rejoined
 
         return Text(rejoined(as_text(records), rules["map_output"], rules["output_separator"]))
     return records

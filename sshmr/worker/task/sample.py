@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any, Iterable, Iterator, Sequence, TypedDict, cast
+from typing import Any, Iterable, Iterator, Sequence, TypedDict
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import format_for
@@ -24,9 +24,8 @@ from sshmr.worker.shuffle.partitioning import Partitioner
 from sshmr.worker.shuffle.runs import Run, split_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.parts import render
 from sshmr.worker.task.pipeline import Stage, load_stages, map_input
-from sshmr.worker.task.steps import BUFFER_SHARE, MERGE_SHARE_BESIDE_BUFFER, blaming
+from sshmr.worker.task.steps import BUFFER_SHARE, MERGE_SHARE_BESIDE_BUFFER, blaming, render
 from sshmr.worker.task.task_input import TaskInput
 
 SHOWN_RECORDS = 10
@@ -39,11 +38,13 @@ _brief.maxtuple = _brief.maxlist = _brief.maxdict = 20
 
 
 class ViewReport(TypedDict):
+    """The records at one point of the job: how many there are, and the first few as text."""
+
     name: str
     detail: str
     records: int
     shown: list[str]
-    tabbed: int | None
+    tabbed: int | None  # lines with a tab, where a command printed them
     finished: bool
 
 
@@ -53,137 +54,130 @@ class SampleReport(TypedDict):
     failure: tuple[str, dict[str, str]] | None  # a message and its details
 
 
-class View:
-    """The records at one point of the job: how many there are, and the first few as text."""
+def _new_view(result: SampleReport, name: str, detail: str = "") -> ViewReport:
+    view = ViewReport(name=name, detail=detail, records=0, shown=[], tabbed=None, finished=False)
+    result["views"].append(view)
+    return view
 
-    def __init__(self, name: str, detail: str = "") -> None:
-        self.name, self.detail = name, detail
-        self.records = 0
-        self.shown: list[str] = []
-        self.tabbed: int | None = None  # lines with a tab, where a command printed them
-        self.finished = False
 
-    def watch(self, records: Records) -> Records:
-        if isinstance(records, Text):
-            return records._replace(blocks=self.lines(records.blocks))
-        return records._replace(pairs=self._pairs(records.pairs))
+def _show(view: ViewReport, text: str) -> None:
+    view["records"] += 1
+    if len(view["shown"]) < SHOWN_RECORDS:
+        view["shown"].append(text[:SHOWN_CHARACTERS])
 
-    def lines(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
-        self.finished = False
-        for block in blocks:
-            for line in split_lines(block):
-                self.add(decode(line[:-1][: 4 * SHOWN_CHARACTERS]))
-                if self.tabbed is not None:
-                    self.tabbed += b"\t" in line
-            yield block
-        self.finished = True
 
-    def add(self, text: str) -> None:
-        self.records += 1
-        if len(self.shown) < SHOWN_RECORDS:
-            self.shown.append(text[:SHOWN_CHARACTERS])
+def _watched(view: ViewReport, records: Records) -> Records:
+    """Returns the same records, which enter the view as they are read."""
+    if isinstance(records, Text):
+        return records._replace(blocks=_watched_lines(view, records.blocks))
+    return records._replace(pairs=_watched_pairs(view, records.pairs))
 
-    def _pairs(self, pairs: Iterator[Pair]) -> Iterator[Pair]:
-        self.finished = False
-        for pair in pairs:  # described at once, since a mapper may reuse what it has yielded
-            self.add(_brief.repr(pair) if len(self.shown) < SHOWN_RECORDS else "")
-            yield pair
-        self.finished = True
+
+def _watched_lines(view: ViewReport, blocks: Iterable[bytes]) -> Iterator[bytes]:
+    view["finished"] = False
+    for block in blocks:
+        for line in split_lines(block):
+            _show(view, decode(line[:-1][: 4 * SHOWN_CHARACTERS]))
+            if view["tabbed"] is not None:
+                view["tabbed"] += b"\t" in line
+        yield block
+    view["finished"] = True
+
+
+def _watched_pairs(view: ViewReport, pairs: Iterator[Pair]) -> Iterator[Pair]:
+    view["finished"] = False
+    for pair in pairs:  # described at once, since a mapper may reuse what it has yielded
+        _show(view, _brief.repr(pair) if view["records"] < SHOWN_RECORDS else "")
+        yield pair
+    view["finished"] = True
 
 
 @contextmanager
-def _viewing(
-    context: Context, name: str, views: list[View], mapping: bool
-) -> Iterator[SampleReport]:
-    """Fills in the result. What was seen before a failure helps to explain it, so it is kept."""
+def _rehearsing(context: Context, name: str, mapping: bool) -> Iterator[SampleReport]:
+    """Gives the result to fill in. What was seen before a failure explains it, and so is kept."""
     result: SampleReport = {"views": [], "runs": [], "failure": None}
     borrow_terminal(context)
-    with task_folder(context, name, {"task_ismap": str(mapping).lower(), "task_partition": 0}):
+    with task_folder(context, name, {"task_ismap": str(mapping).lower()}):
         try:
             yield result
         except Failure as failure:
             result["failure"] = failure.message, failure.details
         else:
-            for view in views:  # even those whose records had no reader, or were read in part
-                view.finished = True
-    result["views"] = [cast(ViewReport, vars(view)) for view in views]
+            for view in result["views"]:  # even those that had no reader, or were read in part
+                view["finished"] = True
 
 
 def map_sample(
     context: Context, name: str, task_splits: list[TaskSplit], limit: int
 ) -> SampleReport:
     """Maps the first `limit` records. Their run is left in the outbox, under `name`."""
-    views = [read := View("read")]
-    with _viewing(context, name, views, mapping=True) as result:
+    with _rehearsing(context, name, mapping=True) as result:
+        read = _new_view(result, "read")
         stage = load_stages(context)[0]
-        views += (mapped := _mapper_views(stage))
+        mapped = _mapper_views(result, stage)
         first = stage._replace(mappers=stage.mappers[:1])
-        with _sink(context, stage, context.workspace.path("outbox", name), views, result) as write:
+        with _sink(context, stage, context.workspace.path("outbox", name), result) as write:
             for task_split in task_splits:
-                if (left := limit - read.records) <= 0:
+                if (left := limit - read["records"]) <= 0:
                     break
                 _read(context, stage, TaskInput(context, [task_split], left), read)
                 with blaming(stage, task_input := TaskInput(context, [task_split], left)):
                     records = map_input(context, first, task_input)
-                    records = mapped[0].watch(records) if mapped else records
+                    records = _watched(mapped[0], records) if mapped else records
                     write(_map(stage.mappers[1:], mapped[1:], records))
     return result
 
 
 def reduce_sample(context: Context, name: str, runs: list[list[Any]]) -> SampleReport:
     """Takes all the hosts' runs through the rest of the job."""
-    views: list[View] = []
-    with _viewing(context, name, views, mapping=False) as result:
+    with _rehearsing(context, name, mapping=False) as result:
         pending = [Run(context.workspace.path(path), *rest) for path, *rest in runs]
         for number, stage in enumerate(load_stages(context)[1:]):
             assert stage.reads
             path = os.path.join(context.scratch, f"stage-{number}")
             with blaming(stage):
-                records = _reduce(context, stage.reads, pending, views)
-                views += (mapped := _mapper_views(stage))
-                with _sink(context, stage, path, views, result) as write:
+                records = _reduce(context, stage.reads, pending, result)
+                mapped = _mapper_views(result, stage)
+                with _sink(context, stage, path, result) as write:
                     write(_map(stage.mappers, mapped, records))
             pending, result["runs"] = [Run(path, *run) for run in result["runs"]], []
     return result
 
 
-def _read(context: Context, stage: Stage, task_input: TaskInput, view: View) -> None:
+def _read(context: Context, stage: Stage, task_input: TaskInput, view: ViewReport) -> None:
     with blaming(stage, task_input):
         records = task_input.records(for_function=any(m.yields_pairs for m in stage.mappers[:1]))
-        view.finished = False
+        view["finished"] = False
         if not isinstance(records, Text):
             for _, record in records.pairs:
-                view.add(_brief.repr(record))
+                _show(view, _brief.repr(record))
         elif format_for(context.job["input_format"]).whole_file:
-            view.add(decode(next(records.blocks, b"")[: 4 * SHOWN_CHARACTERS]))
+            _show(view, decode(next(records.blocks, b"")[: 4 * SHOWN_CHARACTERS]))
         else:
-            deque(view.lines(records.blocks), maxlen=0)
-        view.finished = True
+            deque(_watched_lines(view, records.blocks), maxlen=0)
+        view["finished"] = True
 
 
-def _mapper_views(stage: Stage) -> list[View]:
-    views = [View("mapped") for _ in stage.mappers]
+def _mapper_views(result: SampleReport, stage: Stage) -> list[ViewReport]:
+    views = [_new_view(result, "mapped") for _ in stage.mappers]
     keyed = stage.writes and not isinstance(stage.writes, Top)
     if views and keyed and not stage.mappers[-1].yields_pairs:
-        views[-1].tabbed = 0
+        views[-1]["tabbed"] = 0
     return views
 
 
-def _map(mappers: Sequence[Operator], views: list[View], records: Records) -> Records:
+def _map(mappers: Sequence[Operator], views: list[ViewReport], records: Records) -> Records:
     for mapper, view in zip(mappers, views):
-        records = view.watch(mapper.map(records))
+        records = _watched(view, mapper.map(records))
     return records
 
 
 @contextmanager
-def _sink(
-    context: Context, stage: Stage, path: str, views: list[View], result: SampleReport
-) -> Iterator[Any]:
+def _sink(context: Context, stage: Stage, path: str, result: SampleReport) -> Iterator[Any]:
     """Gives a function that takes records: into the stage's shuffle, or as the job's output."""
     if stage.writes is None:
-        views.append(output := View("output"))
-        output_format = context.job["output_format"]
-        yield lambda records: deque(output.lines(render(records, output_format)), maxlen=0)
+        view, form = _new_view(result, "output"), context.job["output_format"]
+        yield lambda records: deque(_watched_lines(view, render(records, form)), maxlen=0)
         return
     writer = OutputWriter(path)
     spill = partial(writer.spill, Partitioner(1))
@@ -193,17 +187,18 @@ def _sink(
     result["runs"] = [run[1:] for run in writer.runs[0]]
 
 
-def _reduce(context: Context, reduction: Reduction, runs: list[Run], views: list[View]) -> Records:
+def _reduce(
+    context: Context, reduction: Reduction, runs: list[Run], result: SampleReport
+) -> Records:
     merged = partial(merge_runs, context, runs, context.job["memory"] * MERGE_SHARE_BESIDE_BUFFER)
     if isinstance(reduction, Top):
         return reduction.read(merged())
     combined = reduction.step.combiner or reduction.step.aggregate
-    views.append(grouped := View("grouped", "after combining" if combined else ""))
+    grouped = _new_view(result, "grouped", "after combining" if combined else "")
     for key, values in join_groups(context, reduction.grouped(merged()), CurrentKey()):
         listed = list(map(_brief.repr, islice(values, SHOWN_VALUES)))
         if rest := sum(1 for _ in values):
             listed.append(f"and {rest:,} more")
-        grouped.add(f"{_brief.repr(key)}: [{', '.join(listed)}]")
-    grouped.finished = True
-    views.append(reduced := View("reduced"))
-    return reduced.watch(reduction.read(merged()))
+        _show(grouped, f"{_brief.repr(key)}: [{', '.join(listed)}]")
+    grouped["finished"] = True
+    return _watched(_new_view(result, "reduced"), reduction.read(merged()))

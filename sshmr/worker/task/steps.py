@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import sys
+import zlib
 from bisect import bisect_right
 from collections import deque
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any, Iterator, Sequence
 
+from sshmr.worker.codec.columns import encode_values
 from sshmr.worker.errors import BadInput, Damaged, Failure
-from sshmr.worker.operators.records import Records
+from sshmr.worker.operators.batches import ordered_batches
+from sshmr.worker.operators.records import Pairs, Records, Text, as_pairs
 from sshmr.worker.operators.reductions import Reduction
+from sshmr.worker.operators.rendering import json_lines, tsv_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import merge_runs
 from sshmr.worker.shuffle.outputs import OutputWriter
 from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries, cut_batches
-from sshmr.worker.shuffle.runs import Run, read_batches
+from sshmr.worker.shuffle.runs import Run, count_lines, read_batches, split_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.parts import write_part
 from sshmr.worker.task.pipeline import Stage, apply_mappers, load_stages, map_input
 from sshmr.worker.task.program import DEFAULT_WAVES, Destination, JobShape, Program, ShuffleShape
 from sshmr.worker.task.report import Report
@@ -33,6 +37,7 @@ BUFFER_SHARE = 0.7
 MERGE_SHARE_BESIDE_BUFFER = 0.25
 SAMPLED_RECORDS_PER_SPLIT = 2000
 SAMPLED_KEYS = 4000
+_GZIP = 16 + zlib.MAX_WBITS  # zlib's gzip header holds no time, so equal parts have equal digests
 
 
 class StepsProgram(Program):
@@ -81,7 +86,7 @@ class StepsProgram(Program):
         context, (path, partitioning) = self.context, output
         if stage.writes is None or partitioning is None:
             hashed = stage.reads is not None and not stage.reads.step.total_order
-            return write_part(context, records, path, interleaved=hashed)
+            return _write_part(context, records, path, interleaved=hashed)
         limits = partitioning["boundaries"]
         boundaries = None if limits is None else list(map(bytes.fromhex, limits))
         partitioner = stage.writes.partitioner(partitioning["partitions"], boundaries)
@@ -122,6 +127,54 @@ def sample_order(context: Context, name: str, splits: list[TaskSplit]) -> list[t
         # A prefix of a boundary is one too, so long keys cost nothing.
         keys = _sample_keys(context, stage.writes, writer.runs[0])
         return [(key[:256], weight) for key, weight in keys]
+
+
+def _library_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -> bytes:
+    return b"\n".join([*encode_values(list(zip(keys, values))), b""])
+
+
+_WRITERS = {"tsv": tsv_lines, "jsonl": json_lines, "pairs": _library_lines}
+
+
+def render(records: Records, output_format: str, ranked: bool = False) -> Iterator[bytes]:
+    """Yields blocks of output. `ranked` starts lines with key and serial number, for merging."""
+    if isinstance(records, Text) and output_format == "tsv":
+        yield from records.blocks
+        return
+    pairs, serials = as_pairs(records), count()
+    for batch in ordered_batches(pairs):
+        block = _WRITERS[output_format](batch.keys, batch.values, pairs.verbatim)
+        if ranked:
+            fields = zip(batch.reduced_keys, serials, split_lines(block))
+            block = b"".join(map(b"%b\t%012x\t%b".__mod__, fields))
+        yield block
+
+
+def _write_part(context: Context, records: Records, path: str, interleaved: bool) -> Report:
+    """Writes the part. Its keys are `interleaved` with other parts' if a hash dealt them out."""
+    merging = context.job["merge_parts"] and interleaved
+    ranked = merging and isinstance(records, Pairs) and records.current_key is not None
+    in_order = merging and isinstance(records, Text)
+    written, digest, last = 0, hashlib.sha256(), b""
+    rules = context.job["hadoop"]
+    packer = zlib.compressobj(wbits=_GZIP) if rules and rules["gzip"] else None
+    with open(path, "xb") as part:
+
+        def store(data: bytes) -> None:
+            part.write(data)
+            digest.update(data)
+
+        for block in context.stepping(render(records, context.job["output_format"], ranked)):
+            store(packer.compress(block) if packer else block)
+            written += count_lines(block)
+            if in_order:
+                lines = [last, *split_lines(block)]
+                in_order, last = lines == sorted(lines), lines[-1]
+        if packer:
+            store(packer.flush())
+        size = part.tell()
+    order = "ranked" if ranked else "sorted" if in_order else None
+    return {"produced": (written, size, digest.hexdigest()), "order": order}
 
 
 def _waves(stage: Stage) -> int:

@@ -35,7 +35,7 @@ def run_map(context: Context, attempt: AttemptSpec, splits: list[TaskSplit]) -> 
         if context.job["cache_key"]:
             settings = [attempt["partitioning"], program.cache_key(splits)]
             key = cache.key_for(context, splits, settings)
-            report = cache.restore(context, key, splits, output.path)
+            report = cache.restore(context, key, splits, output)
         if report is None:
             report = program.map(splits, output)
             _complete(report, program, output, began)
