@@ -202,7 +202,7 @@ def test_the_library(tmp_path, monkeypatch):
 
 
 def test_tasks_cover_every_byte_once():
-    from sshmr.job.plan import PlannedFile
+    from sshmr.job.plan import PlannedFile, plan_maps
 
     rng = random.Random(1)
     for _ in range(200):
@@ -215,7 +215,7 @@ def test_tasks_cover_every_byte_once():
             for packed in rng.choices([True, False], k=rng.randint(1, 9))
         ]
         files = [PlannedFile({rng.choice("ab"): view}) for view in views]
-        tasks = cutting.plan_maps(files, {"a": rng.randint(1, 8), "b": 2})
+        tasks = plan_maps(files, {"a": rng.randint(1, 8), "b": 2}, count=cutting.count_maps)
         assert all(len({files[part.file].hosts for part in task}) == 1 for task in tasks)
         for number, view in enumerate(views):
             parts = [part for task in tasks for part in task if part.file == number]
