@@ -199,9 +199,9 @@ class Referee:
     def check_lines(self):
         """No slot stays idle while this job has a map that could use it."""
         world, account, running = self.world, self.account, {o.task for o in self._attempts()}
-        if world.work.is_open and not (
-            world._ending or self.abandoned or any(mc.full for mc in world.machines.values())
-        ):
+        # A wiped disk has room again before the scheduler can know.
+        is_full = any(host.full for host in world.scheduler.hosts.values())
+        if world.work.is_open and not (world._ending or self.abandoned or is_full):
             unstarted = account.writes.keys() - account.wins.keys() - running
             for host in world.machines.keys() - self.down.keys() if unstarted else ():
                 is_idle = not any(job.referee.busy(host) for job in world.jobs.values())
