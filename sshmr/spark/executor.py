@@ -32,9 +32,8 @@ from sshmr.worker.runtime import protocol
 from sshmr.worker.runtime.calls import Outcome, Request, outcome_of
 from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.runtime.workspace import Workspace
-from sshmr.worker.shuffle.outputs import Piece, read_index
+from sshmr.worker.shuffle.pieces import Piece, ShardStore, read_index
 from sshmr.worker.shuffle.runs import Run
-from sshmr.worker.shuffle.shards import ShardStore
 from sshmr.worker.spec import JobSpec, TaskSplit
 from sshmr.worker.task.program import Partitioning
 from sshmr.worker.task.steps import sample_order

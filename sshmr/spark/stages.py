@@ -21,7 +21,7 @@ from sshmr.spark.executor import AttemptReport, Kit, Order, PartChunk
 from sshmr.spark.map_inputs import HOST, MapInput
 from sshmr.store.history import AttemptEvent
 from sshmr.store.record import JobRecord
-from sshmr.worker.shuffle.partitioning import choose_boundaries
+from sshmr.worker.shuffle.sorting import choose_boundaries
 from sshmr.worker.task.program import JobShape
 
 if TYPE_CHECKING:

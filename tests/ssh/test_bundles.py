@@ -9,8 +9,7 @@ from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.shuffle import bundles, runs
-from sshmr.worker.shuffle.outputs import seal
-from sshmr.worker.shuffle.shards import ShardStore
+from sshmr.worker.shuffle.pieces import ShardStore, seal
 
 
 @pytest.fixture

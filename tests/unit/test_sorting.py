@@ -3,7 +3,6 @@
 import random
 import tempfile
 from collections import Counter
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from unittest.mock import patch
@@ -18,10 +17,8 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.shuffle import runs, sorting
 from sshmr.worker.shuffle.merging import expand, merge_runs, widest_merge
-from sshmr.worker.shuffle.outputs import OutputWriter, Piece, read_index, seal, tally
-from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries
-from sshmr.worker.shuffle.shards import ShardStore
-from sshmr.worker.shuffle.sorting import LineBuffer
+from sshmr.worker.shuffle.pieces import OutputWriter, Piece, ShardStore, read_index, seal, tally
+from sshmr.worker.shuffle.sorting import LineBuffer, Partitioner, choose_boundaries
 
 # Bytes on both sides of TAB and LF, and digits, which counts are made of.
 LINE = st.lists(st.sampled_from([b"\0", b"\t", b"\x0b", b"\r", b"1", b":", b"a"]), max_size=4).map(
@@ -38,8 +35,8 @@ def context_in(folder):
 
 
 def write(path, blocks, partitioner, budget=1000):
-    writer = OutputWriter(str(path))
-    buffer = LineBuffer(budget, partial(writer.spill, partitioner))
+    writer = OutputWriter(str(path), partitioner.deal)
+    buffer = LineBuffer(budget, writer.spill)
     with patch.object(runs, "BLOCK_LINES", 3), patch("sshmr.worker.shuffle.sorting.TRIAL_LINES", 5):
         for block in blocks:
             buffer.add(list(block), sum(map(len, block)))

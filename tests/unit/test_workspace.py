@@ -11,7 +11,7 @@ from sshmr.worker.hadoop import archives
 from sshmr.worker.host import prepare
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
-from sshmr.worker.shuffle.shards import ShardStore
+from sshmr.worker.shuffle.pieces import ShardStore
 from sshmr.worker.task.environment import task_folder
 
 
@@ -33,7 +33,7 @@ def unpack_archive(context):
 
 MAKERS_OF_FOLDERS = {
     "shard": lambda context: ShardStore(context.workspace, "s"),
-    "task": lambda context: task_folder(context, "m0", {}).__enter__(),
+    "task": lambda context: task_folder(context, "m0").__enter__(),
     "shipped": unpack_shipped,
     "archive": unpack_archive,
 }

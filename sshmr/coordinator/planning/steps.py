@@ -64,7 +64,7 @@ class StepsJob(PlannedJob):
         return plan
 
     async def _sample_boundaries(self, plan: Plan) -> list[str]:
-        from sshmr.worker.shuffle.partitioning import choose_boundaries
+        from sshmr.worker.shuffle.sorting import choose_boundaries
         from sshmr.worker.task.steps import sample_order
 
         by_host: dict[str, list[Range]] = defaultdict(list)

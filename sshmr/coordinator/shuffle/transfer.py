@@ -22,7 +22,7 @@ from sshmr.worker.host.storage import check_space
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard
 from sshmr.worker.shuffle import bundles
-from sshmr.worker.shuffle.shards import Acknowledgement
+from sshmr.worker.shuffle.pieces import Acknowledgement
 
 ROUTE_PATIENCE_SECONDS = 12  # then a small bundle takes the relay while the login is still pending
 PATIENT_BYTES = 32 << 20  # a larger one waits for the login

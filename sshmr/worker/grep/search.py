@@ -74,7 +74,7 @@ class _Shown(NamedTuple):
 
 def check_pattern(context: Context, pattern: Pattern) -> None:
     """Fails with grep's own message if the pattern is malformed."""
-    with task_folder(context, f"check-{os.urandom(6).hex()}", {}):
+    with task_folder(context, f"check-{os.urandom(6).hex()}"):
         matcher_for(context, pattern).lines([])
 
 

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import zlib
 from contextlib import contextmanager
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.operators.command import CommandOperator
@@ -64,19 +64,18 @@ def _hint(command: str, status: int) -> str:
 
 
 @contextmanager
-def task_variables(context: Context, variables: Mapping[str, object]) -> Iterator[None]:
+def task_variables(context: Context, attempt: str, partition: int, is_map: bool) -> Iterator[None]:
     """Sets Hadoop's variables. The ids get its shape, since programs split them at underscores."""
     job = context.job["id"].replace("-", "_")
-    kind = "m" if variables["task_ismap"] == "true" else "r"
-    task = f"{job}_{kind}_{variables['task_partition']:06}"
-    serial = zlib.crc32(str(variables["task_attempt_id"]).encode())  # Hadoop's is a number
+    task = f"{job}_{'m' if is_map else 'r'}_{partition:06}"
+    serial = zlib.crc32(attempt.encode())  # Hadoop's is a number
+    os.mkdir(side_files := os.path.join(context.scratch, "side-files"))
     os.environ.update(
         mapreduce_job_id=f"job_{job}",
         mapreduce_task_id=f"task_{task}",
         mapreduce_task_attempt_id=f"attempt_{task}_{serial}",
+        mapreduce_task_output_dir=side_files,
     )
-    os.mkdir(side_files := os.path.join(context.scratch, "side-files"))
-    os.environ.update(mapreduce_task_output_dir=side_files)
     os.environ.update({old: os.environ.get(new, "") for new, old in _OLD_NAMES.items()})
     yield
     if os.path.isdir(side_files) and (written := os.listdir(side_files)):

@@ -30,8 +30,8 @@ from sshmr.worker.operators.reductions import Operator, TextReduction, strange_k
 from sshmr.worker.operators.rendering import as_text
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
-from sshmr.worker.shuffle.partitioning import Partitioner, SortedPartitions
 from sshmr.worker.shuffle.runs import BLOCK_LINES, LineBatch, split_lines
+from sshmr.worker.shuffle.sorting import Partitioner, SortedPartitions
 
 _REMEMBERED_TOKENS = 1024
 
@@ -57,7 +57,7 @@ class HadoopReduction(TextReduction):
                 buckets[partition_hash(key, self._rules) % partitions] += members
             return buckets
 
-        return by_hash if partitions > 1 else Partitioner(1)
+        return by_hash if partitions > 1 else Partitioner(1).deal
 
     def _encode(self, records: Iterable[KeyValue]) -> list[bytes]:
         if self._tokens:

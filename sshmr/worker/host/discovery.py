@@ -18,7 +18,7 @@ from sshmr.worker.inputs import (
     export,
     list_files,
 )
-from sshmr.worker.inputs.patterns import GrepSearch, Search
+from sshmr.worker.inputs.patterns import GrepSearch, HadoopSearch, Search
 from sshmr.worker.inputs.planned import opened
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines
@@ -38,8 +38,6 @@ def list_input(
     base = os.path.abspath(os.path.expanduser(data_dir or "."))
     search = GrepSearch if context.job["program"] == "grep" else Search
     if context.job["hadoop"]:
-        from sshmr.worker.hadoop.globs import HadoopSearch
-
         search = HadoopSearch
     input_format = input_format or context.job["input_format"]
     listing = list_files(patterns, base, input_format, modified_since, search, paged)

@@ -48,7 +48,7 @@ def prepare(
         from sshmr.worker.hadoop.archives import unpack_archives
 
         unpack_archives(context, archives)
-    with task_folder(context, name, {}):
+    with task_folder(context, name):
         return load_program(context).shape()
 
 

@@ -21,7 +21,7 @@ def run_source(
     name = hashlib.sha256(os.fsencode(command)).hexdigest()[:16]
     if not os.path.exists(path := os.path.join(folder, name)):
         base = os.path.abspath(os.path.expanduser(data_dir or "."))
-        with task_folder(context, f"source-{os.urandom(6).hex()}", {}):
+        with task_folder(context, f"source-{os.urandom(6).hex()}"):
             if not os.path.isdir(base):
                 raise Failure("the data_dir is not a folder that exists", folder=base)
             os.chdir(base)

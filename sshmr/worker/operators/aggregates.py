@@ -12,8 +12,13 @@ from sshmr.worker.codec import exact
 from sshmr.worker.codec.columns import encode_keys
 from sshmr.worker.codec.keys import decode_key
 from sshmr.worker.jobapi import Step
-from sshmr.worker.operators.batches import PairBatch
-from sshmr.worker.operators.combining import ENTRY_BYTES, Columns, CombiningBuffer, MeasuredDict
+from sshmr.worker.operators.batches import (
+    ENTRY_BYTES,
+    Columns,
+    CombiningBuffer,
+    MeasuredDict,
+    PairBatch,
+)
 from sshmr.worker.operators.groups import GroupedBlock, group_pairs, join_groups
 from sshmr.worker.operators.records import (
     CurrentKey,

@@ -8,23 +8,27 @@ exactly.
 
 from __future__ import annotations
 
+import heapq
 import random
 import reprlib
 from collections import Counter
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, compress, filterfalse, islice, repeat
+from operator import ge
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Union
 
-from sshmr.worker.codec import columns
-from sshmr.worker.codec.keys import exact_key, prefix_finder
+from sshmr.worker.codec import columns, exact
+from sshmr.worker.codec.keys import encode_key, exact_key, prefix_finder
 from sshmr.worker.jobapi import Step
-from sshmr.worker.operators.batches import PairBatch, unordered_batches
-from sshmr.worker.operators.combining import (
+from sshmr.worker.operators.batches import (
     ENTRY_BYTES,
     Columns,
     CombiningBuffer,
     MeasuredDict,
+    PairBatch,
     hashing,
+    ordered_batches,
+    unordered_batches,
 )
 from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.operators.function import FunctionOperator, changed_key
@@ -41,9 +45,8 @@ from sshmr.worker.operators.records import (
 from sshmr.worker.operators.rendering import as_text, tsv_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
-from sshmr.worker.shuffle.partitioning import Partitioner, SortedPartitions
 from sshmr.worker.shuffle.runs import LineBatch, split_lines
-from sshmr.worker.shuffle.sorting import LineBuffer, Spill, batch_of
+from sshmr.worker.shuffle.sorting import LineBuffer, Partitioner, SortedPartitions, Spill, batch_of
 
 Operator = Union[CommandOperator, FunctionOperator]  # a mapper, combiner or reducer of the user's
 
@@ -52,6 +55,9 @@ ONES_SHARE = 0.3
 SAMPLED_PER_BATCH = 32
 HEAVY_KEYS_KEPT = 200
 SHOWN_KEY_LENGTH = 200
+LARGEST_HEAP = 50_000
+RANKED_KEY_LENGTH = 4096  # a longer key is not copied into the rank
+_AT_ONCE = 1024
 
 
 class Reduction:
@@ -93,7 +99,7 @@ class Reduction:
         return (self.partition_key() or leading_fields(1))(line) + b"\t"
 
     def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> SortedPartitions:
-        return Partitioner(partitions, self.partition_key(), boundaries)
+        return Partitioner(partitions, self.partition_key(), boundaries).deal
 
     def _counted_batches(self, pairs: Pairs) -> Iterator[PairBatch]:
         for batch in unordered_batches(pairs):
@@ -244,3 +250,67 @@ class TextReduction(Reduction):
 
 def strange_key(key: bytes) -> Exception:
     return changed_key(f"{reprlib.repr(decode(key))} was not in its input")
+
+
+class Top(Reduction):
+    """`--top`: each task sends its best to one reducer, keyed so that they arrive in order."""
+
+    def __init__(self, context: Context, count: int) -> None:
+        super().__init__(context, Step(reducers=1))
+        self._count = count
+
+    def write(self, records: Records, spill: Spill, budget: float) -> None:
+        if isinstance(records, Text):
+            batches: Iterable[Columns] = map(_last_fields, records.blocks)
+        else:
+            batches = (batch[:2] for batch in ordered_batches(records))
+        if self._count <= LARGEST_HEAP:
+            batches = self._best(batches)
+        ranked = ((list(map(_shuffle_key, *batch)), list(zip(*batch))) for batch in batches)
+        write_pairs(ranked, spill, budget)
+
+    def _best(self, batches: Iterable[Columns]) -> Iterator[Columns]:
+        best: list[tuple[Any, Any, Any]] = []  # with their numbers
+        least = None  # that can still get in
+        for keys, values in batches:
+            self.context.steps += 1
+            numbers = exact.numbers(keys, values, "--top")
+            rows: Iterable[tuple[Any, Any, Any]] = zip(keys, values, numbers)
+            if least is None and len(numbers) >= self._count:
+                least = heapq.nlargest(self._count, numbers)[-1]
+            best += rows if least is None else compress(rows, map(ge, numbers, repeat(least)))
+            if len(best) > 2 * self._count:
+                best = heapq.nsmallest(self._count, best, key=lambda row: _rank(*row))
+                least = best[-1][2]
+        best = heapq.nsmallest(self._count, best, key=lambda row: _rank(*row))
+        for start in range(0, len(best), _AT_ONCE):
+            keys, values, _ = zip(*best[start : start + _AT_ONCE])
+            yield keys, values
+
+    def read(self, batches: Iterator[LineBatch]) -> Records:
+        records = chain.from_iterable(block.values for block in self.grouped(batches))
+        # What earlier releases shuffled has a third item.
+        return Pairs((record[:2] for record in islice(records, self._count)), self.verbatim)
+
+
+def _last_fields(block: bytes) -> tuple[Sequence[str], Sequence[str]]:
+    """Splits each line at its last tab into a key and a value. Blank lines are left out."""
+    lines = filterfalse(str.isspace, filter(None, decode(block).split("\n")))
+    parts = list(chain.from_iterable(map(str.rpartition, lines, repeat("\t"))))
+    keys, tabs, values = parts[0::3], parts[1::3], parts[2::3]
+    if not all(tabs):
+        exact.number(values[tabs.index("")], "", "--top")  # says what is wrong
+    return keys, values
+
+
+def _rank(key: Any, value: Any, number: Any) -> tuple[Any, ...]:
+    """Returns a sort key that puts the best first."""
+    if isinstance(key, (str, bytes)) and len(key) > RANKED_KEY_LENGTH:
+        return exact.negated(number), encode_key(key[: RANKED_KEY_LENGTH + 1]), key
+    return exact.negated(number), encode_key(key), str(value)
+
+
+def _shuffle_key(key: Any, value: Any) -> tuple[Any, ...]:
+    """Returns the rank, less a long key, since the record that follows it breaks the tie."""
+    rank = _rank(key, value, exact.number(key, value, "--top"))
+    return rank[:2] if len(rank[2]) > RANKED_KEY_LENGTH and rank[2] is key else rank

@@ -20,7 +20,7 @@ import shutil
 import signal
 from collections import Counter
 from contextlib import suppress
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterator, Sequence
 
 from sshmr.worker.operators.shell_syntax import Script, ShellCommand, UnknownSyntax
 
@@ -42,11 +42,6 @@ _WRAPPERS = (
 _GREP_AS_TEXT = "".join(f'{g}() {{ command {g} -a "$@"; }}; ' for g in ("grep", "egrep", "fgrep"))
 _LOOKS_UP = re.compile(r"\bcommand\s+-[-p\s]*[vV]|(?<![\w-])(?:type|hash|declare -[fF]|compgen)\b")
 _MAY_NEED_WRAPPERS = re.compile(r"\||grep|\b(?:rg|ag|look)\b")
-
-
-class Exit(NamedTuple):
-    status: int  # negative for a signal
-    part: str | None = None  # a command of a pipeline, or None for the whole text
 
 
 def find_shell() -> list[str]:
@@ -79,11 +74,11 @@ class Shell:
             )
         return [*self._program, "-c", text, "sh", *arguments]
 
-    def failures(self, status: int) -> list[Exit]:
-        """Returns what failed, in order of time, given the status of the shell itself."""
+    def failures(self, status: int) -> list[tuple[int, str | None]]:
+        """Returns each failed status, in order of time, with its command or None for the whole."""
         if not (script := self._script):
-            return [Exit(status)] if status else []
-        failures: dict[Exit, None] = {}
+            return [(status, None)] if status else []
+        failures: dict[tuple[int, str | None], None] = {}
         harmless: dict[ShellCommand, int] = {}  # the statuses that commands last passed on
         ended: Counter[ShellCommand] = Counter()
         cut_short: dict[ShellCommand, bool] = {}
@@ -101,7 +96,7 @@ class Shell:
                 harmless[command] = code
             elif code and command.end > command.start:
                 part = None if command is script.whole else script.text[command.start : command.end]
-                failures[Exit(code, part)] = None
+                failures[code, part] = None
         return list(failures)
 
     def _recorded(self, script: Script, status: int) -> Iterator[tuple[ShellCommand, int]]:

@@ -13,9 +13,16 @@ from typing import IO, Iterator, Sequence, Tuple, TypedDict, cast
 from sshmr.worker.errors import Damaged
 from sshmr.worker.host.storage import chunks_of
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle.outputs import Piece, read_index, seal, unseal, verify
+from sshmr.worker.shuffle.pieces import (
+    Acknowledgement,
+    Piece,
+    ShardStore,
+    read_index,
+    seal,
+    unseal,
+    verify,
+)
 from sshmr.worker.shuffle.runs import Run, read_blocks
-from sshmr.worker.shuffle.shards import Acknowledgement, ShardStore
 
 Outputs = Sequence[Tuple[str, str, str]]  # each one's task, attempt and version
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from bisect import bisect_right
 from collections import deque
-from itertools import chain
 from operator import add
 from typing import Iterable, Iterator, Sequence
 
@@ -103,14 +102,12 @@ def _separate_counts(records: list[bytes]) -> LineBatch:
 
 def expand(batches: Iterable[LineBatch]) -> Iterator[bytes]:
     """Writes the repeats out, in blocks of bounded size."""
-    return chain.from_iterable(
-        _repeat(lines, counts) if counts else _join(lines) for lines, counts in batches
-    )
-
-
-def _join(lines: list[bytes]) -> Iterator[bytes]:
-    for start in range(0, len(lines), 2048):
-        yield b"".join(lines[start : start + 2048])
+    for lines, counts in batches:
+        if counts:
+            yield from _repeat(lines, counts)
+        else:
+            for start in range(0, len(lines), 2048):
+                yield b"".join(lines[start : start + 2048])
 
 
 def _repeat(lines: list[bytes], counts: list[int]) -> Iterator[bytes]:

@@ -46,7 +46,7 @@ def write_run(file: BinaryIO, batches: Iterable[LineBatch]) -> Run:
         for low, high in _block_bounds(lines):
             text = b"".join(lines[low:high])
             numbers = " ".join(map(str, counts[low:high])).encode() if counts else b""
-            header = _HEADER.pack(len(text), len(numbers), _digest(text, numbers))
+            header = _HEADER.pack(len(text), len(numbers), hashlib.sha256(text + numbers).digest())
             file.writelines((header, text, numbers))
             digest.update(header)
             widest = max(widest, len(text))
@@ -61,12 +61,6 @@ def _block_bounds(lines: list[bytes]) -> Iterator[tuple[int, int]]:
             yield low, low + step
             low += step
         step = max(1, min(BLOCK_LINES, step * (BLOCK_BYTES * 7 // 8) // size))
-
-
-def _digest(text: bytes, numbers: bytes) -> bytes:
-    digest = hashlib.sha256(text)
-    digest.update(numbers)
-    return digest.digest()
 
 
 def read_blocks(runs: Iterable[Run]) -> Iterator[Block]:
@@ -90,7 +84,7 @@ def _checked_blocks(file: BinaryIO, run: Run) -> Iterator[Block]:
         if left < 0 or text_size > run.widest:
             raise ValueError("a block is too long")
         text, numbers = file.read(text_size), file.read(numbers_size)
-        if _digest(text, numbers) != expected:
+        if hashlib.sha256(text + numbers).digest() != expected:
             raise ValueError("a block fails its checksum")
         digest.update(header)
         yield header, text, numbers

@@ -1,4 +1,4 @@
-"""Sorts lines in memory, and spills them when they outgrow their budget.
+"""Sorts lines in memory, into partitions by the hash or the range of their keys.
 
 There is one order everywhere: bytewise on the whole line with its LF. It keeps a key's lines
 together and makes the order of its values repeatable.
@@ -7,9 +7,12 @@ together and makes the order of its values repeatable.
 from __future__ import annotations
 
 import sys
+from bisect import bisect_left
 from collections import Counter
-from itertools import islice
-from typing import Callable, Mapping, Optional
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Optional, Sequence
+from zlib import crc32
 
 from sshmr.worker.shuffle.runs import LineBatch
 
@@ -19,6 +22,7 @@ TRIAL_LINES = 50_000
 PILED_LINES = 1 << 15
 
 Spill = Callable[["list[bytes]", Optional[Mapping[bytes, int]]], None]
+SortedPartitions = Callable[["list[bytes]"], "list[list[bytes]]"]  # deals lines out, in order
 
 
 def batch_of(lines: list[bytes], counts: Mapping[bytes, int] | None) -> LineBatch:
@@ -79,3 +83,59 @@ def sort(lines: list[bytes]) -> None:
 def _first_bytes_vary(lines: list[bytes]) -> bool:
     sample = [line[0] for line in lines[:: len(lines) // 128]]
     return max(Counter(sample).values()) < len(sample) / 4
+
+
+class Partitioner(NamedTuple):
+    partitions: int
+    # The part of a line that decides its partition. None is the first field, the hot case.
+    key: Callable[[bytes], bytes] | None = None
+    boundaries: Sequence[bytes] | None = None  # for key ranges instead of hashing
+
+    def deal(self, lines: list[bytes]) -> list[list[bytes]]:
+        if self.boundaries is not None or self.partitions == 1:
+            sort(lines)
+            return [lines[low:high] for low, high in cut(lines, self.boundaries or ())]
+        count = self.partitions
+        buckets: list[list[bytes]] = [[] for _ in range(count)]
+        if (key := self.key) is None:
+            for line in lines:  # with no tab, find gives -1 and so drops just the LF
+                buckets[crc32(line[: line.find(9)]) % count].append(line)
+        else:
+            for line in lines:
+                buckets[crc32(key(line)) % count].append(line)
+        for bucket in buckets:
+            sort(bucket)
+        return buckets
+
+
+def cut(lines: list[bytes], boundaries: Sequence[bytes]) -> Iterator[tuple[int, int]]:
+    """Returns the slice of sorted lines in each range. A boundary starts its range."""
+    edges = [0, *(bisect_left(lines, boundary) for boundary in boundaries), len(lines)]
+    return zip(edges, edges[1:])
+
+
+def cut_batches(
+    batches: Iterable[LineBatch], boundaries: Sequence[bytes]
+) -> Iterator[tuple[int, Iterator[LineBatch]]]:
+    """Cuts a sorted stream into one stream for each range that it reaches."""
+    slices = (
+        (index, (lines[low:high], counts and counts[low:high]))
+        for lines, counts in batches
+        for index, (low, high) in enumerate(cut(lines, boundaries))
+        if low < high
+    )
+    for index, group in groupby(slices, itemgetter(0)):
+        yield index, map(itemgetter(1), group)
+
+
+def choose_boundaries(sample: Iterable[tuple[bytes, float]], ranges: int) -> list[bytes]:
+    """Cuts weighted keys into ranges of about equal weight."""
+    ordered = sorted(sample)
+    total = sum(weight for _, weight in ordered)
+    boundaries: list[bytes] = []
+    passed = 0.0
+    for key, weight in ordered:
+        while len(boundaries) < ranges - 1 and passed >= total * (len(boundaries) + 1) / ranges:
+            boundaries.append(key)
+        passed += weight
+    return boundaries

@@ -14,7 +14,7 @@ from sshmr.worker.inputs import InputFormat, Split, SplitReader
 from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.logs.zone import zone_for
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle.outputs import OutputWriter, read_bytes
+from sshmr.worker.shuffle.pieces import OutputWriter, read_bytes
 from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.sql.mapping import MapTask
@@ -170,7 +170,7 @@ def export_table(
     context: Context, name: str, query: Query, splits: list[TaskSplit], most: int
 ) -> bytes | None:
     """The one file that the query's map writes, unless it has more than `most` bytes."""
-    with task_folder(context, name, {}):
+    with task_folder(context, name):
         (written,) = _run_splits(context, query, splits)[1]
         with open(written.path, "rb") as file:
             return file.read() if os.path.getsize(written.path) <= most else None

@@ -16,7 +16,7 @@ from sshmr.worker.host.storage import check_part, digest_of, surplus_entries
 from sshmr.worker.inputs import SplitReader, format_for
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
-from sshmr.worker.shuffle.outputs import read_index, seal, unseal, verify
+from sshmr.worker.shuffle.pieces import read_index, seal, unseal, verify
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import PACK_SUFFIX, check_pack
 from sshmr.worker.task.program import Destination

@@ -6,7 +6,7 @@ import locale
 import os
 import shutil
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Iterator, Mapping
 
 from sshmr.worker.host.storage import link_or_copy
@@ -18,18 +18,16 @@ from sshmr.worker.spec import PICKLED_STEPS
 from sshmr.worker.task.output_files import OUTPUT_FOLDER, WORK_FOLDER
 
 _HOST_PATH = os.environ.get("PATH", os.defpath)
-# What the job's code sees where it runs outside a real task, as in a rehearsal.
-_FIRST_MAP = {
-    "task_id": "m00000",
-    "task_attempt_id": "m00000-0x0",
-    "task_partition": 0,
-    "task_ismap": "true",
-}
 
 
 @contextmanager
-def task_folder(context: Context, name: str, variables: Mapping[str, object]) -> Iterator[None]:
-    """Enters a fresh folder that holds the shipped files alone. It goes when the task ends."""
+def task_folder(
+    context: Context, name: str, task: str = "", partition: int = 0, is_map: bool = True
+) -> Iterator[None]:
+    """Enters a fresh folder that holds the shipped files alone. It goes when the task ends.
+
+    For a real `task`, the name is its attempt's. Otherwise the job's code sees the first map's ids.
+    """
     job, files = context.job, context.workspace.path("files")
     os.mkdir(top := context.workspace.path("tasks", name))
     os.mkdir(folder := os.path.join(top, WORK_FOLDER))
@@ -40,10 +38,13 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
         os.symlink(os.path.join(files, shipped), os.path.join(folder, shipped))
     os.chdir(folder)
     context.scratch = scratch
-    variables = {**_FIRST_MAP, **variables}
+    task, attempt = (task, name) if task else ("m00000", "m00000-0x0")
     _use_utf8_locale(job["env"])
     os.environ.update(
-        {f"mapreduce_{name}": str(value) for name, value in variables.items()},
+        mapreduce_task_id=task,
+        mapreduce_task_attempt_id=attempt,
+        mapreduce_task_partition=str(partition),
+        mapreduce_task_ismap=str(is_map).lower(),
         mapreduce_job_id=job["id"],
         mapreduce_job_local_dir=folder,
         SSHMR_HOST=job["host"],
@@ -68,7 +69,7 @@ def task_folder(context: Context, name: str, variables: Mapping[str, object]) ->
         if job["hadoop"]:
             from sshmr.worker.hadoop.command import task_variables
 
-            stack.enter_context(task_variables(context, variables))
+            stack.enter_context(task_variables(context, attempt, partition, is_map))
         yield
 
 
@@ -99,11 +100,9 @@ def _use_utf8_locale(requested: Mapping[str, str]) -> None:
 
 
 def _load_characters(name: str) -> bool:
-    try:
-        locale.setlocale(locale.LC_CTYPE, name)
-    except locale.Error:
-        return False
-    return True
+    with suppress(locale.Error):
+        return bool(locale.setlocale(locale.LC_CTYPE, name))
+    return False
 
 
 def _search_path(requested: str) -> str:

@@ -26,9 +26,7 @@ _SET_ASIDE = "finished"
 
 def set_aside(context: Context) -> None:
     """Empties the folder after each input file, so that the next cannot overwrite a result."""
-    source, kept = (
-        os.path.join(_task_folder(context), name) for name in (OUTPUT_FOLDER, _SET_ASIDE)
-    )
+    source, kept = _folder(context, OUTPUT_FOLDER), _folder(context, _SET_ASIDE)
     for name in list(_files_in(source)):
         target = os.path.join(kept, name)
         with suppress(FileExistsError, NotADirectoryError):
@@ -49,7 +47,7 @@ def same_name(name: str) -> Refusal:
 
 def pack(context: Context, output: str) -> list[OutputFile]:
     set_aside(context)
-    kept = os.path.join(_task_folder(context), _SET_ASIDE)
+    kept = _folder(context, _SET_ASIDE)
     if not (names := sorted(_files_in(kept))):
         return []
     _await_writers(kept)
@@ -62,9 +60,8 @@ def pack(context: Context, output: str) -> list[OutputFile]:
                     packed.write(chunk)
                     digest.update(chunk)
             os.unlink(path)
-            files.append(
-                {"name": name, "bytes": packed.tell() - start, "sha256": digest.hexdigest()}
-            )
+            size = packed.tell() - start
+            files.append({"name": name, "bytes": size, "sha256": digest.hexdigest()})
     return files
 
 
@@ -93,13 +90,13 @@ def check_pack(context: Context, output: str, files: list[OutputFile]) -> None:
 def strays(context: Context) -> list[str]:
     """Names what the task wrote into its own folder, which is about to be removed."""
     with suppress(FileNotFoundError):
-        found = set(os.listdir(os.path.join(_task_folder(context), WORK_FOLDER)))
+        found = set(os.listdir(_folder(context, WORK_FOLDER)))
         return sorted(found.difference(os.listdir(context.workspace.path("files"))))[:NAMED_STRAYS]
     return []
 
 
-def _task_folder(context: Context) -> str:
-    return os.path.dirname(context.scratch)
+def _folder(context: Context, name: str) -> str:
+    return os.path.join(os.path.dirname(context.scratch), name)
 
 
 def _files_in(folder: str, prefix: str = "") -> Iterator[str]:

@@ -12,9 +12,8 @@ from sshmr.worker.operators.aggregates import AggregateReduction
 from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.operators.function import FunctionOperator
 from sshmr.worker.operators.records import Records, Text
-from sshmr.worker.operators.reductions import Operator, PairReduction, Reduction, TextReduction
+from sshmr.worker.operators.reductions import Operator, PairReduction, Reduction, TextReduction, Top
 from sshmr.worker.operators.rendering import as_text
-from sshmr.worker.operators.top import Top
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.task.environment import harden_links
 from sshmr.worker.task.jobfile import load_steps
@@ -56,6 +55,7 @@ def _build_stages(context: Context, steps: list[Step]) -> list[Stage]:
     verbatim = not pairs  # no function has had the records since they were lines
 
     def end_stage(reduction: Reduction) -> None:
+        reduction.verbatim = verbatim
         stages[-1:] = [stages[-1]._replace(writes=reduction), Stage(reduction, [], None)]
 
     for number, step in enumerate(steps):
@@ -65,13 +65,12 @@ def _build_stages(context: Context, steps: list[Step]) -> list[Stage]:
             verbatim = not pairs
         if step.reducers != 0:
             consumer = _consumer(steps[number + 1 :], context.job["output_format"])
-            end_stage(reduction := _reduction(context, step, pairs, consumer))
+            reduction = _reduction(context, step, pairs, consumer)
             pairs = reduction.yields_pairs
             verbatim = not pairs or (verbatim and not step.reducer and not step.combiner)
-            reduction.verbatim = verbatim
+            end_stage(reduction)
     if top := context.job["top"]:
-        end_stage(reduction := Top(context, top))
-        reduction.verbatim = verbatim
+        end_stage(Top(context, top))
     return stages
 
 

@@ -14,13 +14,11 @@ from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import format_for
 from sshmr.worker.operators.groups import join_groups
 from sshmr.worker.operators.records import CurrentKey, Pair, Records, Text, decode
-from sshmr.worker.operators.reductions import Operator, Reduction
-from sshmr.worker.operators.top import Top
+from sshmr.worker.operators.reductions import Operator, Reduction, Top
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.debugger import borrow_terminal
 from sshmr.worker.shuffle.merging import merge_runs
-from sshmr.worker.shuffle.outputs import OutputWriter
-from sshmr.worker.shuffle.partitioning import Partitioner
+from sshmr.worker.shuffle.pieces import OutputWriter
 from sshmr.worker.shuffle.runs import Run, split_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import task_folder
@@ -97,7 +95,7 @@ def _rehearsing(context: Context, name: str, mapping: bool) -> Iterator[SampleRe
     """Gives the result to fill in. What was seen before a failure explains it, and so is kept."""
     result: SampleReport = {"views": [], "runs": [], "failure": None}
     borrow_terminal(context)
-    with task_folder(context, name, {"task_ismap": str(mapping).lower()}):
+    with task_folder(context, name, is_map=mapping):
         try:
             yield result
         except Failure as failure:
@@ -180,9 +178,8 @@ def _sink(context: Context, stage: Stage, path: str, result: SampleReport) -> It
         yield lambda records: deque(_watched_lines(view, render(records, form)), maxlen=0)
         return
     writer = OutputWriter(path)
-    spill = partial(writer.spill, Partitioner(1))
     share = BUFFER_SHARE - MERGE_SHARE_BESIDE_BUFFER
-    yield partial(stage.writes.write, spill=spill, budget=context.job["memory"] * share)
+    yield partial(stage.writes.write, spill=writer.spill, budget=context.job["memory"] * share)
     writer.finish()
     result["runs"] = [run[1:] for run in writer.runs[0]]
 

@@ -9,7 +9,6 @@ import zlib
 from bisect import bisect_right
 from collections import deque
 from contextlib import contextmanager
-from functools import partial
 from itertools import accumulate, count
 from typing import Any, Iterator, Sequence
 
@@ -21,9 +20,9 @@ from sshmr.worker.operators.reductions import Reduction
 from sshmr.worker.operators.rendering import json_lines, tsv_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import merge_runs
-from sshmr.worker.shuffle.outputs import OutputWriter
-from sshmr.worker.shuffle.partitioning import Partitioner, choose_boundaries, cut_batches
+from sshmr.worker.shuffle.pieces import OutputWriter
 from sshmr.worker.shuffle.runs import Run, count_lines, read_batches, split_lines
+from sshmr.worker.shuffle.sorting import choose_boundaries, cut_batches
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.pipeline import Stage, apply_mappers, load_stages, map_input
@@ -60,9 +59,8 @@ class StepsProgram(Program):
             # A cached task of an earlier run may have had this task's number.
             reseed(ascii([task_split["split"] for task_split in splits]))
         with blaming(stage, task_input):
-            report = self._write(
-                stage, map_input(self.context, stage, task_input), output, BUFFER_SHARE
-            )
+            records = map_input(self.context, stage, task_input)
+            report = self._write(stage, records, output, BUFFER_SHARE)
         report["read"], report["read_notes"] = task_input.receipts, task_input.notes
         return report
 
@@ -90,9 +88,8 @@ class StepsProgram(Program):
         limits = partitioning["boundaries"]
         boundaries = None if limits is None else list(map(bytes.fromhex, limits))
         partitioner = stage.writes.partitioner(partitioning["partitions"], boundaries)
-        writer = OutputWriter(path)
-        spill = partial(writer.spill, partitioner)
-        stage.writes.write(records, spill, context.job["memory"] * share)
+        writer = OutputWriter(path, partitioner)
+        stage.writes.write(records, writer.spill, context.job["memory"] * share)
         heavy = dict(stage.writes.heavy.most_common(5))
         return {"produced": writer.finish(), "emitted": stage.writes.emitted, "heavy": heavy}
 
@@ -103,9 +100,8 @@ class StepsProgram(Program):
         boundaries = choose_boundaries(_sample_keys(self.context, reduction, runs), ranges)
         writer = OutputWriter(path)
         for run in runs:
-            for partition, some in cut_batches(
-                self.context.stepping(read_batches(run)), boundaries
-            ):
+            batches = self.context.stepping(read_batches(run))
+            for partition, some in cut_batches(batches, boundaries):
                 writer.add_run(partition, some)
         return {"produced": writer.finish()}
 
@@ -115,14 +111,13 @@ PROGRAM = StepsProgram
 
 def sample_order(context: Context, name: str, splits: list[TaskSplit]) -> list[tuple[bytes, float]]:
     """Maps a little of the input, and returns weighted keys from which to cut key ranges."""
-    with task_folder(context, name, {}):
+    with task_folder(context, name):
         stage = load_stages(context)[0]
         assert stage.writes
         writer = OutputWriter(os.path.join(context.scratch, "sample"))
-        spill = partial(writer.spill, Partitioner(1))
         with blaming(stage, task_input := TaskInput(context, splits, SAMPLED_RECORDS_PER_SPLIT)):
             records = map_input(context, stage, task_input)
-            stage.writes.write(records, spill, context.job["memory"] * BUFFER_SHARE)
+            stage.writes.write(records, writer.spill, context.job["memory"] * BUFFER_SHARE)
         writer.finish()
         # A prefix of a boundary is one too, so long keys cost nothing.
         keys = _sample_keys(context, stage.writes, writer.runs[0])
@@ -133,17 +128,15 @@ def _library_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -
     return b"\n".join([*encode_values(list(zip(keys, values))), b""])
 
 
-_WRITERS = {"tsv": tsv_lines, "jsonl": json_lines, "pairs": _library_lines}
-
-
 def render(records: Records, output_format: str, ranked: bool = False) -> Iterator[bytes]:
     """Yields blocks of output. `ranked` starts lines with key and serial number, for merging."""
     if isinstance(records, Text) and output_format == "tsv":
         yield from records.blocks
         return
+    write = {"tsv": tsv_lines, "jsonl": json_lines, "pairs": _library_lines}[output_format]
     pairs, serials = as_pairs(records), count()
     for batch in ordered_batches(pairs):
-        block = _WRITERS[output_format](batch.keys, batch.values, pairs.verbatim)
+        block = write(batch.keys, batch.values, pairs.verbatim)
         if ranked:
             fields = zip(batch.reduced_keys, serials, split_lines(block))
             block = b"".join(map(b"%b\t%012x\t%b".__mod__, fields))

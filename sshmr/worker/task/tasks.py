@@ -9,7 +9,7 @@ from typing import Iterator, TypedDict
 
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle import bundles
-from sshmr.worker.shuffle.shards import ShardStore
+from sshmr.worker.shuffle.pieces import ShardStore
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task import cache, output_files
 from sshmr.worker.task.environment import task_folder
@@ -73,14 +73,8 @@ def _running(
     context: Context, attempt: AttemptSpec, is_map: bool
 ) -> Iterator[tuple[Program, Destination]]:
     """Enters the attempt's folder, and loads the job's program there."""
-    variables = {
-        "task_id": attempt["task"],
-        "task_attempt_id": attempt["id"],
-        "task_partition": attempt["index"],
-        "task_ismap": "true" if is_map else "false",
-    }
     output = Destination(context.workspace.path("out", attempt["id"]), attempt["partitioning"])
-    with task_folder(context, attempt["id"], variables):
+    with task_folder(context, attempt["id"], attempt["task"], attempt["index"], is_map):
         yield load_program(context, attempt["settings"]), output
 
 
