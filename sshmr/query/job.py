@@ -78,22 +78,24 @@ def run_query(
     with Binder() as binder:
         compiler, job = _prepared(binder, text, job)
         inputs: list[Input] = []
+        failure: JobFailed | None = None
 
         def program(fleet: Fleet) -> QueryJob:
             made = QueryJob(fleet, consume, compiler, earlier=inputs)
-            inputs[:] = made.inputs
+            inputs[:], made.earlier_error = made.inputs, failure
             return made
 
         try:
             return start(job, program), compiler
         except JobFailed as error:
             can_repeat = not any(table.sources.can_be_read_once for table in compiler.tables)
-            if UNSAMPLED not in error.details or not can_repeat:
+            is_guessed = not all(one.is_sampled_whole for one in inputs)
+            if can_repeat and is_guessed and error.message.startswith(engine.FAILED):
+                failure = JobFailed(error.message, **error.details)  # of no task of the next job
+            elif UNSAMPLED not in error.details or not can_repeat:
                 raise
-            on_restart(
-                f"{error.details['input']}: {error.message}; "
-                "starting again, with the types inferred from every record"
-            )
+            why = ": ".join(filter(None, [error.details.get("input"), error.message]))
+            on_restart(f"{why}; starting again, with the types inferred from every record")
         return start(job, program), compiler
 
 

@@ -79,6 +79,7 @@ class QueryJob(PlannedJob):
         """
         super().__init__(fleet, consume)
         self._compiler, self._is_repeat = compiler, bool(earlier)
+        self.earlier_error: SshmrError | None = None  # it stands if no type changes
         self.inputs = [*earlier] or [Input(t, self._search_for(t)) for t in compiler.tables]
 
     def _search_for(self, table: InputTable) -> FileSearch:
@@ -99,10 +100,13 @@ class QueryJob(PlannedJob):
             elif lost := {h: absent[h] for file in one.files for h in file.views if h in absent}:
                 raise folded(lost)
             # What a command prints cannot be had again, if the sample should prove too small.
-            options, sources = one.table.options, one.table.sources
-            if self._is_repeat or options.sample_size == -1 or sources.can_be_read_once:
-                await self._sample_everything(one)
+            is_asked = one.table.options.sample_size == -1 or one.table.sources.can_be_read_once
+            if (self._is_repeat or is_asked) and not one.is_sampled_whole:
+                await self._sample_more(one)
+        guessed = [one.table.columns for one in self.inputs]
         await self._bind()
+        if self.earlier_error and guessed == [one.table.columns for one in self.inputs]:
+            raise self.earlier_error
         files = FileTable(chain.from_iterable(one.files for one in self.inputs))
         maps: dict[str, list[list[Range]]] = {}
         starts, first = [], 0
@@ -161,9 +165,12 @@ class QueryJob(PlannedJob):
         spec = self._compiler.sample_spec(one.table, budget, tolerant=self.job.allow_partial)
         return await sampling.take_samples(self.fleet, spec, one.files, groups)
 
-    async def _sample_everything(self, one: Input) -> None:
-        if not one.is_sampled_whole:
+    async def _sample_more(self, one: Input) -> None:
+        """Samples every record, or first the files' starts if they can be read again."""
+        if one.samples or self._is_repeat or one.table.sources.can_be_read_once:
             one.samples = await self._sample(one, one.maps, None)
+        else:
+            one.samples = await self._sample(one, sampling.by_holder(one.files), SAMPLE_BYTES)
 
     async def _bind(self) -> None:
         def bind() -> None:
@@ -186,7 +193,7 @@ class QueryJob(PlannedJob):
             if not lacking:
                 break
             for one in lacking:
-                await self._sample_everything(one)
+                await self._sample_more(one)
         if refusal:
             raise refusal
         for one in self.inputs:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from sshmr.coordinator.explain import on_hosts
 from sshmr.coordinator.fleet import Fleet
@@ -19,29 +17,25 @@ from sshmr.transport.session import CallFailed
 from sshmr.worker.errors import BadInput, Failure
 from sshmr.worker.inputs import Split
 from sshmr.worker.runtime.calls import Request
+from sshmr.worker.sql.inference import by_key
 from sshmr.worker.sql.sample import Sample, SampleSpec, sample, sample_on_host
 
 
 def by_holder(files: Sequence[PlannedFile]) -> list[list[Range]]:
-    """The files of each host, whole."""
-    groups: dict[str, list[Range]] = defaultdict(list)
-    for number, file in enumerate(files):
-        groups[next(iter(file.views))].append(Range(number, 0, file.first["size"]))
-    return list(groups.values())
+    """Returns the files of each host, whole."""
+    wholes = ((next(iter(f.views)), Range(n, 0, f.first["size"])) for n, f in enumerate(files))
+    return list(by_key(wholes).values())
 
 
 async def take_samples(
     fleet: Fleet, spec: SampleSpec, files: Sequence[PlannedFile], groups: Sequence[Sequence[Range]]
 ) -> list[Sample]:
-    """One for each group of ranges, which must all have the same holder."""
+    """Returns one for each group of ranges, which must all have the same holder."""
     slots: dict[str, asyncio.Semaphore] = {}
 
     async def take(ranges: Sequence[Range]) -> Sample:
         host = next(iter(files[ranges[0].file].views))
-        views: list[Any] = [files[part.file].views[host] for part in ranges]
-        splits = [
-            Split(file=v, start=r.start, end=r.end) for v, r in zip(views, ranges, strict=True)
-        ]
+        splits = [Split(file=files[r.file].views[host], start=r.start, end=r.end) for r in ranges]
         count = 1 if host == COORDINATOR else fleet.slots(fleet.nodes[host])
         async with slots.setdefault(host, asyncio.Semaphore(count)):
             if host == COORDINATOR:

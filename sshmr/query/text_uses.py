@@ -30,6 +30,8 @@ _ORDERS_ALL = ("least", "greatest", "create_sort_key")
 _AGGREGATES_LIST = ("list_aggr", "array_aggr", "aggregate")
 # DuckDB applies the collation, by the first of these, nearly wherever it compares.
 _EQUATES = ("nfc_normalize", "approx_count_distinct", "mode", "histogram", "list_distinct")
+_EXTRACTS = re.compile(r"->>|json_(extract\w*|value)")
+_WORD = re.compile(r"[^\W\d]\w*")
 _COLUMNS = ("COLUMN_REF", "STAR", "POSITIONAL_REFERENCE")
 _DAYS = ("DATE", "TIMESTAMP")
 _HARM = {
@@ -57,9 +59,11 @@ def check_uses_of_text(binder: Binder, query: Tree, tables: Sequence[InputTable]
         if harms and (harms := harms & _uses(binder, query, [suspect])):
             raise _refusal(suspect, harms)
     for table in tables:
-        if not table.is_certain:
+        if not (table.is_certain and table.needs_sample):
             unproven = [s for s in doubted if s.table is table and s.doubt.is_unproven]
             table.watches_text = bool(_uses(binder, query, unproven) & (Use.ORDER | Use.CONVERSION))
+            if table.watches_text and not table.needs_sample:
+                table.needs_sample = table.is_undecided = True
 
 
 def _refusal(suspect: _Suspect, harms: Use) -> UsageError:
@@ -67,9 +71,21 @@ def _refusal(suspect: _Suspect, harms: Use) -> UsageError:
     harm = next(words for use, words in _HARM.items() if use & harms)
     value = f"{column}.KEY" if suspect.path[-1] == VALUES else column
     as_text = f"{value} ->> '$'" if suspect.doubt.is_json else f"{value}::VARCHAR"
-    return UsageError(
-        f"{column} {harm}, because {suspect.doubt.why}", next=f"if text is meant, write {as_text}"
-    )
+    why = f"{column} {harm}, because {suspect.doubt.why}"
+    return UsageError(why, next=f"if text is meant, write {as_text}")
+
+
+def _may_extract(node: Tree, suspect: _Suspect) -> bool:
+    """Whether the node takes the suspect's key out of JSON. DuckDB parses -> as a lambda."""
+    is_arrow = syntax.is_a(node, "LAMBDA") and syntax.constant_text(node["expr"])
+    if not (is_arrow or _EXTRACTS.fullmatch(syntax.function_name(node) or "")):
+        return False
+    columns, names = syntax.mentioned_names(node), [n.lower() for n in names_in(suspect.path)]
+    keys = _WORD.findall(" ".join(map(syntax.constant_text, syntax.walk(node))).lower())
+    if not keys or suspect.path[-1] == VALUES:
+        return names[-1] in {*columns, *keys}
+    others = set(map(str.lower, suspect.table.visible_names)) - {names[0]}
+    return keys[-1:] == _WORD.findall(names[-1])[-1:] and others.isdisjoint(columns)
 
 
 def _unmark_casts(node: Tree) -> Tree | None:
@@ -101,14 +117,24 @@ def _uses(binder: Binder, query: Tree, suspects: Sequence[_Suspect]) -> Use:
         return Use.NONE
     views: dict[str, str] = {}
     for table, (column, *steps), doubt in suspects:
-        if not doubt.is_json:
+        if not (doubt.is_json or doubt.is_extracted):
             rows = f"({views[table.name]})" if table.name in views else f"main.{table.name}"
             replaced = f"{_marked(name(column), steps)} AS {name(column)}"
             views[table.name] = f"SELECT * REPLACE ({replaced}) FROM {rows}"
-    plan = binder.plan(query, views)
+    marks, uses = {"JSON" if s.doubt.is_json else "nfc" for s in suspects}, Use.NONE
+
+    def mark(node: Tree) -> Tree | None:
+        """Marks an extraction, which would lose its column's marker."""
+        if not any(_may_extract(node, suspect) for suspect in suspects):
+            return None
+        if syntax.function_name(node) in (None, "json_extract", "json_extract_path"):
+            marks.add("JSON")
+            return None
+        return {**node, "class": "COLLATE", "type": "COLLATE", "child": node, "collation": "nfc"}
+
+    plan = binder.plan(syntax.rewrite(query, mark), views)
     if plan["error"]:
         return ~Use.NONE
-    marks, uses = {"JSON" if s.doubt.is_json else "nfc" for s in suspects}, Use.NONE
     for node in syntax.walk(plan):
         for use, operands in _operands(node):
             if any(marks & _marks(operand) for operand in operands):

@@ -18,6 +18,8 @@ COLUMNS = {
     "code": (["0E0", "0E8", "1"], "VARCHAR", ["0E0", "0E8", "1"]),
     "phone": (["+4930", "+4940", ""], "VARCHAR", ["+4930", "+4940", None]),
     "flag": (["true", "FALSE", ""], "BOOLEAN", [True, False, None]),
+    "letter": (["t", "F", ""], "BOOLEAN", [True, False, None]),
+    "hour": (["9:05:00", "9:5:1", "7:30"], "TIME", [time(9, 5), time(9, 5, 1), time(7, 30)]),
     "country": (["no", "no", "no"], "VARCHAR", ["no"] * 3),
     "day": (["2026-02-01", "", "2026-03-24"], "DATE", [date(2026, 2, 1), None, date(2026, 3, 24)]),
     "no_day": (["2026-02-30", "", ""], "VARCHAR", ["2026-02-30", None, None]),
@@ -125,7 +127,7 @@ def test_options_for_dialects(ask, content, options, columns):
 
 
 def test_text_that_is_used_as_a_number_is_explained(ask):
-    with pytest.raises(UsageError, match=r"amount is text, because it has the value '1,5'"):
+    with pytest.raises(UsageError, match=r"amount is text, because .*separators.*'1,5'"):
         ask("select sum(amount) from 't.csv'", {"t.csv": "id;amount\n1;2\n2;1,5\n"})
 
 

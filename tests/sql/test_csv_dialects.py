@@ -75,3 +75,21 @@ def test_a_broken_quote_costs_one_line_in_any_dialect(ask):
 def test_no_file_may_have_fewer_columns_than_are_named(ask, names):
     with pytest.raises(BadInput, match="names 3 columns, but the table has 2"):
         ask(f"from read_csv('*.csv', {names})", {"1.csv": "1,2,3\n", "2.csv": "1,2\n"})
+
+
+@pytest.mark.parametrize(
+    "cells", ["'a'|'b,c'", "'a'|b", "'it''s'|''", "'a'|\"b\"", "'a'|'tis", "'a' b|c", "'=1|'=2"]
+)
+def test_single_quotes_are_refused_where_duckdb_takes_them_off(ask, tmp_path, cells):
+    (path := tmp_path / "t.csv").write_text("id,s\n1,{}\n2,{}\n".format(*cells.split("|")))
+    query, expected = f"from read_csv('{path}'{{}})".format, duckdb.sql(f"from '{path}'").fetchall()
+    if expected[0][1].startswith("'"):
+        assert ask(query("")) == expected
+    else:
+        with pytest.raises(BadInput, match="cells in single quotes"):
+            ask(query(""))
+        assert ask(query(", quote = ''''")) == expected
+
+
+def test_single_quotes_may_be_kept(ask):
+    assert ask("""from read_csv('t', quote = '"')""", {"t": "id,s\n1,'a'\n"}) == [(1, "'a'")]

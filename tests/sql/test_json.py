@@ -74,7 +74,7 @@ def as_lines(values):
 def test_an_object_with_many_keys_is_a_map(ask, tmp_path, budget):
     files = as_lines({f"k{n}": {"ms": 2.4, "s": "a"}} for n in range(900))
     query = """select count(*) filter (m.k1.ms > 2), count(*) filter (m['k800'].ms = 2),
-        max(m.k1.s), sum(cardinality(m)), max(m ->> '$.k2.ms'), min(typeof(m)) from '{}'"""
+        max(m.k1.s), sum(cardinality(m)), max(m ->> '$.k2.s'), min(typeof(m)) from '{}'"""
     rows = ask(query.format("t.json"), files, budget=budget)
     assert rows == duckdb.sql(query.format(tmp_path / "t.json")).fetchall()
 
@@ -168,3 +168,10 @@ def test_parquet_that_would_be_rounded_or_is_damaged(ask, tmp_path):
     with pytest.raises(BadInput, match="cannot be read as Parquet") as caught:
         ask("from '*.parquet'", {"c.parquet": "PAR1 this is no table PAR1"})
     assert caught.value.details["input"].endswith("c.parquet")
+
+
+def test_half_a_surrogate_pair_is_named(ask):
+    with pytest.raises(BadInput, match="half of a surrogate pair"):
+        ask("from 't.json'", as_lines(["😀", "a\udcffb"]))
+    with pytest.raises(BadInput, match="not a JSON object"):
+        ask("from 't.json'", {"t.json": '{"m": 1}\n{"m": "\\ud83d\\ude00\n'})

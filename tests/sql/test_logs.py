@@ -165,3 +165,18 @@ def test_records_of_several_lines_and_named_groups(ask):
     pattern = r"^(?P<n>\d+) [(](\w)\) (?:(?<ok>fine)|(?P<trace>(?s:.*)))"
     rows = ask(f"from read_regex('log', '{pattern}', {start})")
     assert rows == [(12, None, "boom\n\tat C:\\new"), (13, "fine", None)]
+
+
+@pytest.mark.parametrize("who", ["- - - -", "- 10.0.0.1 - bob", "- [::1, ::2] - -", "- bob ::1"])
+def test_further_fields_are_not_taken_for_the_user(ask, who):
+    usual = HEAD + b'"GET /a HTTP/1.1" 200 5 "-" "curl/8"\n'
+    odd = usual.replace(b"- -", who.encode(), 1)
+    query = "select count(user) from read_access_log('log')"
+    with pytest.raises(BadInput, match="further fields beside the user"):
+        ask(query, {"log": odd * 3})
+    assert ask("select count(agent) from read_access_log('log')") == [(3,)]
+    assert ask(query, {"log": odd + usual * 3}) == [(1,)]  # a client may send such a name
+
+
+def test_a_letter_in_a_log_is_no_boolean(ask):
+    assert ask("from read_logfmt('log')", {"log": "level=F\nlevel=T\n"}) == [("F",), ("T",)]

@@ -35,7 +35,7 @@ REFUSED = {
     "read_csv('f', columns = {a: int}, names = ['b'])": "leave out names and types",
     "read_csv('f', columns = {a: int}, types = ['text'])": "leave out names and types",
     "read_csv('f', names = ['a', 'A'])": "one name twice",
-    "read_csv('f', hive_types = {a: int}, hive_partitioning = false)": "needs hive_partitioning",
+    "read_csv('f', hive_types = {a: int})": "has no option hive_types",
     "read_regex('f', ['(?P<a>.)', '(?P<b>.)'])": "is called as",
     "upload('f.csv', delim := ';')": "upload takes no options",
     "read_csv(shared('f', delim = ';'))": "shared takes no options",
@@ -73,8 +73,6 @@ def test_an_option_that_is_taken_means_what_it_does_in_duckdb(ask, tmp_path, opt
         ("filename = true", "already has a column filename"),
         ("filename = 'k'", "already has a column k"),
         ("types = ['text', 'int', 'int']", "has 2 columns, but more types"),
-        ("hive_types = {j: int}", "no folder is j="),
-        ("hive_types = {k: int}", "hive_types does not fit k"),
     ],
 )
 def test_an_option_must_fit_the_files(ask, options, message):
@@ -99,8 +97,7 @@ FOLDERS = [
     ("csv", ["x=1/y=NULL/z=", "x=null/y=b/z=1", "x=__HIVE_DEFAULT_PARTITION__/y=c%2Fd/z=2"], ""),
     ("csv", ["d=2026-1-2/e=2026-02-30/m=01/t=2026-01-02T10:00:00/u=99999999999999999999"], ""),
     ("csv", ["x=a?b/y=b=c/z=1"], ""),
-    ("csv", ["x=1.5/y=2"], ", hive_types = {x: double}"),
-    ("csv", ["x=1"], ", hive_types_autocast = false"),
+    ("csv", ["x=1.5/y=2"], ""),
     ("csv", ["a=1"], ", hive_partitioning = false"),
 ]
 

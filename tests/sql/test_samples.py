@@ -9,6 +9,7 @@ import pytest
 import sshmr
 from sshmr.errors import UsageError
 from sshmr.query import job, planning
+from sshmr.query.compiler import Compiler
 from sshmr.worker.errors import Refusal
 
 FILLER = "x" * 150
@@ -148,17 +149,17 @@ def test_one_odd_value_does_not_change_how_strings_compare(ask):
 @pytest.mark.parametrize(
     ("kind", "values", "advice"),
     [
-        ("json", ["9.5", "12.25"], "cast it to DOUBLE"),
+        ("json", ["9.5", "12.25"], "AS DOUBLE"),
         ("json", [9, "N/A", 100], "try_cast"),
-        ("json", [9, "100"], "cast it to DOUBLE"),
+        ("json", [9, "100"], "AS DOUBLE"),
         ("json", [9, True, 100], "stay JSON"),
-        ("json", ["-1", "-2"], "cast it to DOUBLE"),
-        ("logfmt", ["900ms", "12s", "1m30.5s", "7µs"], "cast it to INTERVAL"),
-        ("logfmt", ["3.10", "3.9"], "would not keep as written"),
+        ("json", ["-1", "-2"], "AS DOUBLE"),
+        ("logfmt", ["900ms", "12s", "1m30.5s", "7µs"], "AS INTERVAL"),
+        ("logfmt", ["3.10", "3.9"], "stay as written"),
         ("csv", ["900 KB", "1.2 GiB"], "units"),
         ("csv", [10, 20, 30, "timeout", "refused"], "nullstr"),
         ("csv", [9, 100, "N/A", "-", "null", "?", "#DIV/0!"], "nullstr"),
-        ("csv", ["$9", "$1,200.50"], "thousands"),
+        ("csv", ["9", "1,200.50"], "thousands"),
     ],
 )
 def test_text_that_stands_for_amounts_is_not_ordered(ask, kind, values, advice):
@@ -176,7 +177,8 @@ def test_nested_text_is_judged_as_a_column_is(ask):
 @pytest.mark.parametrize(
     "values",
     [["200", "404"], ["01234", "90210"], ["a", "b", "1"], ["gzip", "none"], ["2xx", "5xx"],
-     ["a", "b", "c", "d", "9", "10", "11", "12"], ["1.9.0", "1.10.0"]],
+     ["a", "b", "c", "d", "9", "10", "11", "12"], ["1.9.0", "1.10.0"],
+     ["192.168.100.101", "192.168.100.9"]],
     ids=str,
 )  # fmt: skip
 def test_other_text_is_ordered(ask, values):
@@ -289,3 +291,45 @@ def test_the_answer_is_that_of_sampling_everything(sql, seed):
 
     for query in rng.sample(QUERIES, 2):
         assert outcome(query, "") == outcome(query, ", sample_size = -1"), query
+
+
+@pytest.mark.parametrize(
+    ("kind", "usual", "late", "test"),
+    [
+        ("csv", 7, "A7", "v = 'A7'"),
+        ("csv", 7, "A7", "v in (select * from (values ('A7')))"),
+        ("csv", True, "maybe", "v = 'maybe'"),
+        ("logfmt", 7, "A7", "v in ('A7', 'B8')"),
+        ("json", "10:00:00", "", "v = ''"),
+        ("json", "timed out", {"code": 5}, "(v ->> 'code') = '5'"),
+    ],
+)
+def test_a_query_that_fails_under_guessed_types_starts_again(sql, kind, usual, late, test):
+    records = [{"v": value, "msg": FILLER} for value in [usual] * 5000 + [late]]
+    assert sql(f"select count(*) from T where {test}", kind, records).rows == [(1,)]
+
+
+def test_a_failure_stands_if_no_type_changes(sql, monkeypatch):
+    compiled, compile_query = [], Compiler.compile
+    monkeypatch.setattr(Compiler, "compile", lambda *a: compiled.append(1) or compile_query(*a))
+    with pytest.raises(sshmr.JobFailed, match="Could not convert string 'A7'"):
+        sql("select count(*) from T where v = 'A7'", "csv", [{"v": 7, "msg": FILLER}] * 200)
+    assert len(compiled) == 1
+
+
+def test_a_log_is_sampled_only_if_its_text_is_ordered(client, tmp_path, monkeypatch):
+    budgets, spec = [], Compiler.sample_spec
+
+    def noted(compiler, table, budget, **options):
+        budgets.append(budget)
+        return spec(compiler, table, budget, **options)
+
+    monkeypatch.setattr(Compiler, "sample_spec", noted)
+    monkeypatch.setattr(planning, "SAMPLE_BYTES", 1)
+    (path := tmp_path / "log").write_text("9.100\n" * 5000 + "30.004\n")
+    assert client.sql(f"select count(distinct line) from read_lines('{path}')").rows == [(2,)]
+    assert budgets == []
+    for source in (f"'{path}'", f"source('cat {path}')"):
+        with pytest.raises(UsageError, match="line would be compared as text"):
+            client.sql(f"select max(line) from read_lines({source})")
+    assert budgets == [1, None, None]

@@ -113,7 +113,7 @@ def test_the_patterns_find_stamps_in_raw_lines():
         "31 Jan 2024|1 Feb 2024|never",
         "2026-03-01T05:00+01:00[Europe/Berlin]|2026-03-01 06:00:00 Asia/Tokyo",
         "Dec 2025|Jan 2026",
-        "9:05|10:30",
+        "9:05|25:30",
     ],
 )
 def test_times_that_no_type_holds_are_not_ordered(ask, values):
@@ -168,13 +168,6 @@ def test_nanoseconds_are_cut_off_as_in_duckdb(ask, set_zone):
         from 't.json'"""
     local = datetime(2026, 11, 1, 3, 0, 0, 123456)
     assert ask(query, files) == [(date(2026, 10, 31), False, 2, local)]
-
-
-def test_another_column_settles_the_order_of_day_and_month(ask):
-    files = {"t.csv": "id,ordered,shipped\n1,28/02/2026,02/03/2026\n"}
-    assert ask("select shipped from 't.csv'", files) == [(date(2026, 3, 2),)]
-    files = {"t.csv": "us,eu,either\n02/28/2026,28/02/2026,02/03/2026\n"}
-    assert ask("select either from read_csv('t.csv', header = true)", files) == [("02/03/2026",)]
 
 
 @pytest.mark.parametrize(

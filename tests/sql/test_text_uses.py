@@ -1,5 +1,9 @@
 """Text that stands for numbers is never ordered or rounded by accident, however it is reached."""
 
+import json
+import re
+from datetime import timedelta
+
 import pytest
 
 from sshmr.errors import UsageError
@@ -87,7 +91,7 @@ def test_the_column_at_fault_is_named(ask):
     [("logfmt", "v=0.40\nv=0.4\nv=0\n"), ("json", '{"v": "0.40"}\n{"v": "1.25"}\n')],
 )
 def test_a_conversion_that_would_round_is_refused(ask, kind, content, test):
-    with pytest.raises(UsageError, match=r"v would be converted.*cast it to DOUBLE"):
+    with pytest.raises(UsageError, match=r"v would be converted.*v AS DOUBLE"):
         ask(f"from read_{kind}('t') where {test}", {"t": content})
 
 
@@ -98,3 +102,84 @@ def test_whole_numbers_are_converted_until_a_later_one_has_a_fraction(ask):
     with pytest.raises(Refusal, match="unlike the first ones"):
         ask(query, {"t.json": lines + '{"v": "9.4"}\n'}, budget=1)
     assert ask(query.replace("v =", "v::double =")) == [(1000,)]
+
+
+LOGS = {
+    ("read_access_log", "rest"): '::1 - - [02/Jan/2026:10:00:00 +0000] "GET /" 200 5 "-" "c/8" {}',
+    ("read_access_log", "user"): '::1 - {} [02/Jan/2026:10:00:00 +0000] "GET /" 200 5',
+    ("read_syslog", "message"): "Jan  2 10:00:00 db1 app: {}",
+    ("read_lines", "line"): "{}",
+}
+
+
+@pytest.mark.parametrize(("function", "column"), LOGS)
+def test_a_logs_text_is_judged_as_any_other(ask, function, column):
+    def log(*values):
+        return {"t": "".join(LOGS[function, column].format(value) + "\n" for value in values)}
+
+    query = f"select {{}} from {function}('t')".format
+    for use in (f"max({column})", f"count(*) filter ({column} = 0)"):
+        with pytest.raises(UsageError, match=rf"^{column} would be .*cast\({column} AS DOUBLE\)"):
+            ask(query(use), log("9.100", "30.004", "0.200"))
+    assert ask(query(f"max({column}::double)")) == [(30.004,)]
+    assert ask(query(f"max({column})"), log("b", "c", "a")) == [("c",)]
+    with pytest.raises(Refusal, match="unlike the first ones"):
+        ask(query(f"max({column})"), log(*["9.100"] * 3000, "30.004"), budget=1)
+
+
+REQUESTS = [
+    {"r": {"ms": ms, "n": n, "s": s, "q": str(ms), "l": [ms]}, "o": {"n": s}, "e": e}
+    for ms, n, s, e in [(9.4, 9, "b", "boom"), (10.2, 10, "a", {"code": 0.5}), (0.3, 0, "c", None)]
+]
+REQUESTS = {"t.json": "".join(json.dumps(record) + "\n" for record in REQUESTS)}
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "max(r ->> 'ms')",
+        "max(r ->> '$.n')",
+        "max(r -> 'n')",
+        "(r -> 'ms') > 9",
+        "(r ->> 'ms') = 0",
+        "(r ->> 'q') > '9'",
+        "max(r -> 'l' ->> 0)",
+        "max(r.l ->> 0)",
+        "max(json_extract_string(r, '/ms'))",
+        "json_extract(r, 'ms') = 0",
+        "max(e ->> 'code')",
+        "r ->> 'ms' as took, rank() over (order by took)",
+    ],
+)
+def test_jsons_operators_get_the_refusals_of_dots(ask, use):
+    with pytest.raises(UsageError, match=r"^(r\.\w+|e\.code) would be .*DOUBLE"):
+        ask(f"select {use} from 't.json'", REQUESTS)
+
+
+def test_jsons_operators_work_where_they_are_right(ask):
+    query = """select max((r ->> 'ms')::double), max(r ->> 's'), max(o ->> 'n'), count(r ->> 'ms'),
+        count(*) filter ((r ->> 'n') = 9), count(*) filter ((r -> 'n') > 9) from 't.json'"""
+    assert ask(query, REQUESTS) == [(10.2, "c", "c", 3, 1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("values", "least"),
+    [
+        (["1.5s", "900ms", "250µs", "1m3s", "0.3ms"], timedelta(microseconds=250)),
+        (["$1,200.00", "$5.00", "-$30"], -30),
+        (["5%", "100 %", "N/A"], 5),
+        (["9.5", "10", "-"], 9.5),
+    ],
+)
+def test_the_advice_works(ask, values, least):
+    files = {"t.json": "".join(json.dumps({"v": value}) + "\n" for value in values)}
+    with pytest.raises(UsageError) as caught:
+        ask("select min(v) from 't.json'", files)
+    advice = re.search(r"write (.*)", caught.value.message)[1]
+    assert ask(f"select min({advice}) from 't.json'") == [(least,)]
+
+
+@pytest.mark.parametrize("value", ["250ns", "-1m30s"])
+def test_no_cast_is_advised_that_would_misread_a_duration(ask, value):
+    with pytest.raises(UsageError, match="regexp_extract"):
+        ask("select max(d) from read_logfmt('t')", {"t": f"d=1s\nd={value}\n"})

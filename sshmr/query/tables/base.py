@@ -75,8 +75,7 @@ class InputTable:
     """A table of a query. It is settled from samples, perhaps several times, and then compiled."""
 
     kind: ClassVar[str] = "lines"
-    fixed_columns: ClassVar[Sequence[Column]] = ()  # where the format says which they are
-    costly_columns: ClassVar[Sequence[str]] = ()  # without these, its files are read as plain lines
+    has_fixed_types: ClassVar[bool] = False  # by its format
     usage: Usage
     wants_instants: bool  # a time without a zone is to be put in its host's zone
 
@@ -86,7 +85,7 @@ class InputTable:
         self.name, self.sources, self.options = name, sources, options
         self.label = f"{function}({sources})"
         self.skips_bad = skip_bad if options.ignore_errors is None else options.ignore_errors
-        self.needs_sample = not self.fixed_columns
+        self.needs_sample = not self.has_fixed_types
         self.bases: Collection[str] = ()  # the folders at which its relative patterns start
         self.columns: list[Column] = []
         self.cells: list[str] = []  # as in `TableScan`
@@ -105,9 +104,8 @@ class InputTable:
 
     @property
     def reading(self) -> Reading:
-        is_plain = self.costly_columns and dict(self.used).keys().isdisjoint(self.costly_columns)
-        kind = "lines" if is_plain else self.kind
-        return Reading(kind=kind, format=self.input_format(), names=self.options.given_names)
+        names = self.options.given_names if self.kind == "csv" else list(dict(self.used))
+        return Reading(kind=self.kind, format=self.input_format(), names=names)
 
     @property
     def visible_names(self) -> list[str]:
@@ -130,7 +128,7 @@ class InputTable:
 
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
         """Returns the columns that the records have, and notes any doubts about them."""
-        return list(self.fixed_columns)
+        raise NotImplementedError
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         """Gives `parse` a value for each of the `used` columns."""
@@ -167,11 +165,12 @@ class InputTable:
 
     def _add_path_columns(self, binder: Binder, paths: Sequence[str]) -> None:
         """Adds `filename` and the hive folders. As in DuckDB, these replace the files' own."""
-        options, folders = self.options, {}
+        options, folders, is_asked = self.options, {}, self.options.hive_partitioning
         is_data = self.kind in ("csv", "json", "parquet") and not self.sources.source
-        if options.wants_hive or (options.hive_partitioning is None and is_data):
-            is_absolute = any(p.startswith(("/", "~")) for some in self.sources for p in some)
-            folders = hive.folder_columns(binder, options, paths, () if is_absolute else self.bases)
+        is_absolute = any(p.startswith(("/", "~")) for some in self.sources for p in some)
+        if is_asked or (is_asked is None and is_data):
+            bases = () if is_absolute else self.bases
+            folders = hive.folder_columns(binder, paths, bases, bool(is_asked))
         if filename := "filename" if options.filename is True else options.filename:
             if filename.lower() in (column.name.lower() for column in [*self.columns, *folders]):
                 raise UsageError(

@@ -12,7 +12,7 @@ from sshmr.query.tables.base import Parse, by_name
 from sshmr.query.tables.typed import TextTable, unescaped
 from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.inputs.formats.table_dialect import Dialect
-from sshmr.worker.sql.inference import merged, new_profile
+from sshmr.worker.sql.inference import merged
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import MOST_COLUMNS, Sample
 
@@ -46,7 +46,7 @@ class CsvTable(TextTable):
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
         found = by_name(entry for sample in samples for entry in sample["columns"].items())
         profiles = {column: merged(some) for column, some in found.items()}
-        profiles = profiles or {column: new_profile() for column in self.options.given_names}
+        profiles = profiles or {column: merged() for column in self.options.given_names}
         if any(len(sample["columns"]) >= MOST_COLUMNS for sample in samples):
             raise UsageError(f"{self.label} has {MOST_COLUMNS:,} columns or more: too many")
         if (given := self.options.columns) and len(profiles) != len(given):
@@ -63,12 +63,11 @@ class CsvTable(TextTable):
             profiles = dict(zip(names, profiles.values(), strict=True))
         return self.typed_columns(binder, profiles)
 
-    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
-        texts = {}
-        for index, (column, conversion) in enumerate(self._conversions.items()):
-            is_text = conversion.type == "VARCHAR" or conversion.is_given
-            texts[column] = unescaped(f"c{index}") if is_text else f"c{index}"
-        self.convert(parse, {column: texts[column] for column in used})
+    def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
+        return {
+            column: unescaped(f"c{n}") if one.type == "VARCHAR" or one.is_given else f"c{n}"
+            for n, (column, one) in enumerate(self._conversions.items())
+        }
 
 
 def _normalized(column: str, keywords: Collection[str]) -> str:

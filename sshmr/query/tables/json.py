@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -17,9 +16,6 @@ from sshmr.worker.sql.inference import MOST_FIELDS, Profile, merged, merged_fiel
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import Sample
-
-# json_transform reads a type without these. A field such as host_1 may stand for the key host.
-_NEEDS_CONVERSION = re.compile(r'DATE|TIME|DECIMAL|_\d+"')
 
 
 class _Schema(NamedTuple):
@@ -43,7 +39,20 @@ class JsonTable(InferredTable):
         profiles, self._given = merged_fields(sample["columns"] for sample in samples), {}
         self._keys = keys_by_column(self, list(profiles))
         self._schemas = {c: self._schema((c,), profiles[key]) for c, key in self._keys.items()}
+        for column in (c for c in self._keys if c.lower() in self.usage.as_json):
+            self._note_numbers((column,), profiles[self._keys[column]])
         return [Column(column, schema.type) for column, schema in self._schemas.items()]
+
+    def _note_numbers(self, path: FieldPath, profile: Profile) -> None:
+        """Notes the numbers below a path, of which JSON's functions would make text."""
+        fields = profile["fields"]
+        fields = {VALUES: merged(fields.values())} if len(fields) > MOST_FIELDS else fields
+        for key, field in fields.items():
+            self._note_numbers(inner := (*path, key or ITEMS), field)
+            if "number" in field["kinds"]:
+                rounds = Use.NONE if "bigint" in (field["fits"] or ()) else Use.CONVERSION
+                why = "-> and ->> give no number: cast it, as in (column ->> 'key')::DOUBLE"
+                self.doubts.setdefault(inner, Doubt(why, Use.ORDER | rounds, is_extracted=True))
 
     def _schema(self, path: FieldPath, profile: Profile) -> _Schema:
         """Chooses the type at a path. Strings beside other values are text, so that they compare.
@@ -111,8 +120,6 @@ class JsonTable(InferredTable):
         pointers.append(pointer)
         value = f"parts[{len(pointers)}]"
         text, fits = f"{value}::VARCHAR", "true"
-        if self.is_certain and not _NEEDS_CONVERSION.search(schema.type):
-            return _transformed(value, schema.type)
         if schema.conversion:
             read = self._scalar(_text(value, schema.kinds), schema.kinds, schema.conversion)
         elif schema.item:
@@ -140,6 +147,10 @@ class JsonTable(InferredTable):
         parse.skip_blank_lines()
         pointers = [_pointer(self._keys[column]) for column in used] or ["/"]
         parse.add(found=f"TRY({_extracted('line', pointers)})")
+        mended = r"regexp_replace(line, '\\u[dD][89a-fA-F]\w\w', '?', 'g')"
+        fault = r"a line has half of a surrogate pair, such as \udcff, which is no character"
+        fix = "have the writer replace bytes that are not UTF-8"
+        parse.reject_line(f"CASE WHEN found IS NULL THEN json_valid({mended}) END", fault, fix)
         is_object = "(starts_with(line, '{') OR regexp_matches(line, '^\\s*\\{'))"
         fix = "put one whole object on each line, with no comment or title above them"
         parse.reject_line(f"found IS NULL OR NOT {is_object}", "a line is not a JSON object", fix)
@@ -158,7 +169,7 @@ class JsonTable(InferredTable):
             conversion = given_conversion(given, self.options.spelling)
             reject_misfit(parse, value, column, conversion)
             if given == "JSON" or given.endswith("]") or given.startswith(("STRUCT", "MAP")):
-                return f"TRY({_transformed(value, given)})"
+                return f"TRY(json_transform({value}, {literal(json.dumps(given))}))"
             return conversion.value(f"({value} ->> '$')", self)
         schema = self._schemas[column]
         reject_misfit(parse, value, column, schema.conversion or Conversion(schema.type))
@@ -176,10 +187,6 @@ def _text(value: str, kinds: list[str]) -> str:
         inside = f"CASE WHEN contains({text}, '\\') THEN {value} ->> '$' ELSE {bare} END"
         return f"CASE WHEN starts_with({text}, '\"') THEN {inside} END"
     return f"({value} ->> '$')" if "text" in kinds else text
-
-
-def _transformed(value: str, type_name: str) -> str:
-    return f"json_transform({value}, {literal(json.dumps(type_name))})"
 
 
 def _extracted(value: str, pointers: Sequence[str]) -> str:

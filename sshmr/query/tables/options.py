@@ -27,7 +27,7 @@ _SYNONYMS = {
     "null": "nullstr",
     "maximum_line_size": "max_line_size",
 }
-_FILES = "filename hive_partitioning hive_types hive_types_autocast union_by_name compression"
+_FILES = "filename hive_partitioning union_by_name compression"
 _TEXT = f"{_FILES} encoding ignore_errors"
 _TYPES = "types all_varchar sample_size dateformat timestampformat nullstr"
 _TAKES = {
@@ -64,19 +64,11 @@ _ALWAYS = {
     ),
     **dict.fromkeys(("files_to_sniff", "maximum_sample_files"), ("-1", "every file is sampled")),
 }
-_DISTINCT_MARKS = (
-    *combinations(("delim", "quote", "comment"), 2),
-    ("escape", "delim"),
-    ("escape", "comment"),
-    ("thousands", "decimal_separator"),
-)
 
 
 class Options(Struct, frozen=True):
     filename: bool | str = False
     hive_partitioning: bool | None = None
-    hive_types: dict[str, str] = {}
-    hive_types_autocast: bool = True
     encoding: str | None = None
     ignore_errors: bool | None = None  # None: as --skip-bad says
     record_start: str | None = None
@@ -97,14 +89,10 @@ class Options(Struct, frozen=True):
     header: bool | None = None
     skip: Annotated[int, Meta(ge=0)] | None = None
     delim: str | None = None
-    quote: str = '"'
+    quote: str | None = None
     escape: str = ""
     comment: str = ""
     null_padding: bool = False
-
-    @property
-    def wants_hive(self) -> bool:
-        return bool(self.hive_partitioning or self.hive_types)
 
     @property
     def given_names(self) -> list[str]:
@@ -140,7 +128,7 @@ def parse_options(function: str, given: Iterable[tuple[str, object]]) -> Options
             )
         values[name] = "\t" if (name, value) == ("delim", "\\t") else value
     if function == "read_csv" and str(values.get("auto_detect")).lower() in ("false", "0"):
-        values = {"header": False, "delim": ",", **values}  # DuckDB's defaults
+        values = {"header": False, "delim": ",", "quote": '"', **values}  # DuckDB's defaults
     try:
         options = msgspec.convert(values, Options, strict=False)
     except msgspec.ValidationError as error:
@@ -152,14 +140,16 @@ def parse_options(function: str, given: Iterable[tuple[str, object]]) -> Options
 
 def _objections(options: Options) -> Iterator[str]:
     """Yields what is wrong with values that mean nothing, or that another would override."""
-    for name in ("delim", "quote", "escape", "comment", "decimal_separator", "thousands"):
-        value = getattr(options, name)
+    names = ("delim", "quote", "escape", "comment", "thousands", "decimal_separator")
+    marks = {name: getattr(options, name) for name in names}
+    marks["quote"] = '"' if options.quote is None else options.quote
+    for name, value in marks.items():
         if value is not None and (len(value) > 1 or (not value and name.startswith("de"))):
             yield f"{name} must be one character"
-    for one, other in _DISTINCT_MARKS:
-        if getattr(options, one) and getattr(options, one) == getattr(options, other):
-            yield f"{one} and {other} are both {getattr(options, one)!r}; give each its own"
-    if options.escape and not options.quote:
+    for one, other in (*combinations(names[:4], 2), names[4:]):
+        if marks[one] and marks[one] == marks[other] and (one, other) != ("quote", "escape"):
+            yield f"{one} and {other} are both {marks[one]!r}; give each its own"
+    if options.escape and options.quote == "":
         yield "escape works only inside quotes, so it needs a quote"
     if options.sample_size is not None and options.sample_size < 1 and options.sample_size != -1:
         yield "sample_size must be -1 or above 0"
@@ -169,8 +159,6 @@ def _objections(options: Options) -> Iterator[str]:
         yield "auto_detect = false needs columns"
     if len({name.lower() for name in options.names or ()}) < len(options.names or ()):
         yield "names has one name twice"
-    if options.hive_types and options.hive_partitioning is False:
-        yield "hive_types needs hive_partitioning"
 
 
 def canonical_type(binder: Binder, written: str) -> str:

@@ -13,7 +13,8 @@ from sshmr.query.tables.options import canonical_type
 from sshmr.query.tables.schema import times
 from sshmr.query.tables.schema.text import FieldPath, doubt_about, names_in, stays_harmless
 from sshmr.worker.logs import stamps
-from sshmr.worker.sql.inference import Form, Profile, Spelling, forms_for, given_form, plain_numbers
+from sshmr.worker.sql import inference
+from sshmr.worker.sql.inference import FORMS, Form, Profile, Spelling, given_form, plain_numbers
 from sshmr.worker.sql.quoting import literal
 
 _EXACT = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL\(.*\)")
@@ -51,9 +52,7 @@ class Conversion(NamedTuple):
         if self.type in _INSTANTS and not (form and form.type in _INSTANTS):
             local = times.as_instant(self._replace(type="TIMESTAMP")._read(text))
             closed = rf"TRY_CAST(regexp_replace({text}, ' ([-+])', '\1') AS TIMESTAMPTZ)"
-            zoned = (
-                f"WHEN regexp_matches({text}, '{stamps.ZONED}') THEN coalesce({value}, {closed})"
-            )
+            zoned = f"WHEN regexp_matches({text}, '{stamps.ZONED}') THEN {closed}"
             return local if form else f"CASE {zoned} ELSE coalesce({local}, {value}) END"
         if not form or not form.format:
             return text if self.type == "VARCHAR" else value
@@ -93,10 +92,7 @@ def _as_plain_number(text: str, spelling: Spelling) -> str:
 
 def _is_exact_double(text: str, value: str) -> str:
     """Returns the sample's test that some way of printing the double gives the text's digits."""
-
-    def digits(number: str) -> str:
-        return f"trim(regexp_replace({number}, 'e.*|\\D', '', 'g'), '0')"
-
+    digits = "trim(regexp_replace({}, 'e.*|\\D', '', 'g'), '0')".format
     printed = (f"{value}::VARCHAR", f"printf('%.15e', {value})", f"printf('%.16e', {value})")
     same = f"({text} = {printed[0]} OR {digits(text)} IN ({', '.join(map(digits, printed))}))"
     return f"CASE WHEN {text} ILIKE '%e%' THEN true ELSE {same} AND abs({value}) < {2**53} END"
@@ -113,7 +109,7 @@ def _stamp_formats(profile: Profile, spelling: Spelling) -> list[str]:
 def _inferred(profile: Profile, spelling: Spelling, formats: Sequence[str]) -> Conversion:
     """Chooses the first form that holds every value, or else the only one of the stamp formats."""
     amounts = profile["amounts"]
-    for name, form in forms_for(spelling).items():
+    for name, form in inference.forms_for(spelling).items():
         if name in (profile["fits"] or ()):
             if name != "decimal":
                 return Conversion(form.type, form)
@@ -153,11 +149,8 @@ def reject_misfit(parse: Parse, text: str, column: str, conversion: Conversion) 
 class InferredTable(InputTable):
     """A table whose types come from the profiles of its values."""
 
-    def infer(self, path: FieldPath, profile: Profile, settled: Collection[str] = ()) -> Conversion:
-        """Chooses the type at a path, and notes what the compiler must know of it.
-
-        `settled` has the stamp formats of other columns, which decide between several that fit.
-        """
+    def infer(self, path: FieldPath, profile: Profile) -> Conversion:
+        """Chooses the type at a path, and notes what the compiler must know of it."""
         if not (self.usage.has_unnamed or path[0].lower() in self.usage.names):
             return Conversion("VARCHAR")  # it was not sampled, and its values are never seen
         if profile["fits"] is None:
@@ -166,8 +159,9 @@ class InferredTable(InputTable):
             return Conversion("VARCHAR", is_usual="strlen({}) % 2 = 2".format)  # never folded
         formats = _stamp_formats(profile, self.options.spelling)
         self.is_undecided |= len(formats) > 1
-        formats = [name for name in formats if name in settled] or formats
         conversion = _inferred(profile, self.options.spelling, formats)
+        if self.kind != "csv" and conversion.form == FORMS["flag"]:  # in a log, F is a level
+            return self.as_text(path, profile)
         if self.kind in ("logfmt", "regex") and conversion.type.startswith(("DOUBLE", "DECIMAL")):
             numbers = " ".join(profile["amounts"])
             as_number, conversion = conversion, _as_logged(conversion, numbers)
@@ -180,7 +174,11 @@ class InferredTable(InputTable):
         if form:
             is_instant = form.type == "TIMESTAMP" and self.wants_instants
             return conversion._replace(type="TIMESTAMPTZ") if is_instant else conversion
-        self.doubts[path] = doubt = doubt_about(profile, formats, self.kind == "json")
+        return self.as_text(path, profile, formats)
+
+    def as_text(self, path: FieldPath, profile: Profile, formats: Sequence[str] = ()) -> Conversion:
+        """Leaves the values at a path as text, and notes which uses of them would be wrong."""
+        self.doubts[path] = doubt = doubt_about(path, profile, formats, self.kind)
 
         def is_usual(text: str) -> str:
             return stays_harmless(profile, text) if self.watches_text else ""
@@ -204,19 +202,22 @@ class TextTable(InferredTable):
         if profiles and (unknown := types.keys() - {column.lower() for column in profiles}):
             names = ", ".join(profiles)
             raise UsageError(f"{self.label} has no column {min(unknown)}", columns=names)
-        formats = (_stamp_formats(profile, spelling) for profile in profiles.values())
-        settled = {some[0] for some in formats if len(some) == 1 and self.kind == "csv"}
         self._conversions = {}
         for column, profile in profiles.items():
             if column.lower() in types or self.options.all_varchar:
                 type_name = types.get(column.lower(), "VARCHAR")
                 self._conversions[column] = given_conversion(type_name, spelling)
             else:
-                self._conversions[column] = self.infer((column,), profile, settled)
+                self._conversions[column] = self.infer((column,), profile)
         return [Column(column, conversion.type) for column, conversion in self._conversions.items()]
 
-    def convert(self, parse: Parse, texts: Mapping[str, str]) -> None:
-        """Adds each column's value, given the SQL of its text, which is NULL if it is empty."""
+    def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
+        """Returns the SQL of at least the `used` columns. An empty text is NULL."""
+        raise NotImplementedError
+
+    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
+        parse.values.update(self.fields(parse, used))
+        texts = {column: parse.values[column] for column in used if column in self._conversions}
         nulls, values = ", ".join(map(literal, self.options.spelling["nulls"][1:])), {}
         labels = {column: f"t{index}" for index, column in enumerate(texts)}
         present = "CASE WHEN {0} NOT IN ({1}) THEN {0} END" if nulls else "{0}"

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import re
 import uuid
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -74,7 +73,7 @@ def _take_type(tokens: list[str]) -> _Coding:
     elif kind == "TUPLE":
         coding = _fields(members, tuple)
     elif kind == "UNION":
-        coding = _union(labels, members)
+        coding = _fields(members, lambda vs: next((v for v in vs if v is not None), None), labels)
     else:
         coding = _map(*members) if kind == "MAP" else _scalar(kind)
     while tokens and tokens[-1] == "[":
@@ -86,7 +85,7 @@ def _take_type(tokens: list[str]) -> _Coding:
 
 def _scalar(kind: str) -> _Coding:
     if kind == "VARIANT":
-        return _Coding(_write_variant, _read_variant, can_be_key=False)
+        return _Coding(variant.encode, variant.decode, can_be_key=False)
     if _EXACT_IN_JSON.fullmatch(kind):
         return _Coding(str)
     text = "st_aswkb({})::VARCHAR" if kind == "GEOMETRY" else "{}::VARCHAR"
@@ -101,12 +100,19 @@ def _items(item: _Coding, make: Callable[[Iterable[Any]], Any]) -> _Coding:
     )
 
 
-def _fields(fields: Sequence[_Coding], make: Callable[[Iterable[Any]], Any]) -> _Coding:
+def _fields(
+    fields: Sequence[_Coding], make: Callable[[Iterable[Any]], Any], tags: Sequence[str] = ()
+) -> _Coding:
+    """Codes a struct, or with `tags` a union, all but one of whose members are NULL."""
+
     def write(sql: str) -> str:
-        each = (field.write(f"struct_extract_at({sql}, {n})") for n, field in enumerate(fields, 1))
+        parts = [f"union_extract({sql}, {literal(tag)})" for tag in tags]
+        parts = parts or [f"struct_extract_at({sql}, {n + 1})" for n in range(len(fields))]
+        each = (field.write(part) for field, part in zip(fields, parts, strict=True))
         return f"CASE WHEN {sql} IS NOT NULL THEN json_array({', '.join(each)}) END"
 
-    return _Coding(write, lambda values: make(map(_Coding.value, fields, values)), can_be_key=False)
+    can_be_key = bool(tags) and all(field.can_be_key for field in fields)
+    return _Coding(write, lambda values: make(map(_Coding.value, fields, values)), can_be_key)
 
 
 def _map(key: _Coding, value: _Coding) -> _Coding:
@@ -116,37 +122,6 @@ def _map(key: _Coding, value: _Coding) -> _Coding:
 
     entries = _items(_fields([key, value], tuple), dict if key.can_be_key else as_two_lists)
     return entries._replace(write=lambda sql: entries.write(f"map_entries({sql})"))
-
-
-def _union(labels: Sequence[str], members: Sequence[_Coding]) -> _Coding:
-    def write(sql: str) -> str:
-        cases = (
-            f"WHEN {tag} THEN json_array({n}, {member.write(f'union_extract({sql}, {tag})')})"
-            for n, (tag, member) in enumerate(zip(map(literal, labels), members, strict=True))
-        )
-        return f"CASE union_tag({sql}) {' '.join(cases)} END"
-
-    can_be_key = all(member.can_be_key for member in members)
-    return _Coding(write, lambda tagged: members[tagged[0]].value(tagged[1]), can_be_key)
-
-
-def _write_variant(sql: str) -> str:
-    """Writes a scalar as text, and the rest as Parquet's bytes: SQL cannot walk unknown keys."""
-    kind = f"variant_typeof({sql})"
-    packed = f"(variant_to_parquet_variant({sql})::STRUCT(metadata BLOB, value BLOB))"
-    return (
-        f"CASE WHEN {kind} ^@ 'OBJECT' OR {kind} ^@ 'ARRAY' "
-        f"THEN json_array('', hex({packed}.metadata), hex({packed}.value)) "
-        f"WHEN {kind} = 'GEOMETRY' THEN json_array({kind}, st_aswkb({sql}::GEOMETRY)::VARCHAR) "
-        f"WHEN {sql} IS NOT NULL THEN json_array({kind}, {sql}::VARCHAR) END"
-    )
-
-
-def _read_variant(written: list[str]) -> Any:
-    kind, *texts = written
-    if not kind:
-        return variant.decode(*map(bytes.fromhex, texts))
-    return _FROM_TEXT.get(re.split(r"[_(\d]", kind)[0], str)(*texts)
 
 
 def _temporal(kind: Any) -> Callable[[str], Any]:
@@ -175,16 +150,13 @@ def _interval(text: str) -> timedelta:
     return total
 
 
-# By the first word of a type's name, or of its name inside a VARIANT.
+# By the first word of a type's name.
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
-    **dict.fromkeys(("HUGEINT", "UHUGEINT", "INT", "UINT"), int),
+    **dict.fromkeys(("HUGEINT", "UHUGEINT"), int),
     **dict.fromkeys(("TIMESTAMP", "TIMESTAMPTZ"), _temporal(datetime)),
     **dict.fromkeys(
         ("BLOB", "GEOMETRY"), lambda text: text.encode().decode("unicode_escape").encode("latin-1")
     ),
-    "BOOL": "true".__eq__,
-    "DOUBLE": float,
-    "FLOAT": lambda text: array("f", [float(text)])[0],
     "DECIMAL": Decimal,
     "DATE": _temporal(date),
     "TIME": _temporal(time),

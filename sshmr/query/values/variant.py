@@ -1,4 +1,7 @@
-"""Decodes Parquet's binary form of a VARIANT, as parquet-format's VariantEncoding.md defines it."""
+"""A VARIANT travels in Parquet's binary form, since SQL cannot walk keys that it does not know.
+
+parquet-format's VariantEncoding.md defines it. DuckDB refuses the types that it lacks.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,13 @@ _DATE, _BINARY, _TEXT, _TIME, _UUID = 11, 15, 16, 17, 20
 _IN_UTC, _IN_NANOSECONDS = (12, 18), (18, 19)
 
 
-def decode(metadata: bytes, value: bytes) -> Any:
+def encode(sql: str) -> str:
+    packed = f"(variant_to_parquet_variant({sql})::STRUCT(metadata BLOB, value BLOB))"
+    return f"CASE WHEN {sql} IS NOT NULL THEN [hex({packed}.metadata), hex({packed}.value)] END"
+
+
+def decode(encoded: list[str]) -> Any:
+    metadata, value = map(bytes.fromhex, encoded)
     size = (metadata[0] >> 6) + 1
     (count,), at = _unsigned(metadata, 1, size, 1)
     offsets, at = _unsigned(metadata, at, size, count + 1)
@@ -69,4 +78,4 @@ def _primitive(kind: int, data: memoryview) -> Any:
         return epoch.date() + timedelta(struct.unpack_from("<i", data)[0])
     (ticks,) = struct.unpack_from("<q", data)
     stamp = epoch + timedelta(microseconds=ticks // 1000 if kind in _IN_NANOSECONDS else ticks)
-    return stamp.time() if kind == _TIME else stamp
+    return (stamp.time() if stamp.day == 1 else "24:00:00") if kind == _TIME else stamp

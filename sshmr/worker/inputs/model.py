@@ -10,7 +10,7 @@ class _FormatOptions(TypedDict, total=False):
     delimiter: str | None
     header_line: int | None
     doubtful_header: str  # one that looks like a record is a "header", a "record" or an "error"
-    quote: str  # this and the next two make a table's Dialect
+    quote: str | None  # this and the next two make a table's Dialect
     escape: str
     comment: str
     skip: int | None  # the lines above a table's first row, not counting comments

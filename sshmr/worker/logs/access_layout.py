@@ -1,42 +1,57 @@
-"""Refuses an access log whose first two quoted fields are not the referrer and the agent.
+"""Refuses an access log whose user, referrer or agent is not where the usual formats have it.
 
-No one line can tell, since a client may send anything as either. So lines from each block vote.
+No one line can tell, since a client may send anything as these. So lines from each block vote.
 """
 
 from __future__ import annotations
 
 import re
-from typing import Iterator
+from typing import Collection, Iterator
 
 from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import SplitReader
 
+TAIL_COLUMNS = {"referrer", "agent", "rest"}
 _VOTERS = 12
 _QUOTED = re.compile(rb' "([^"\\]*(?:\\.[^"\\]*)*)"')
 _AGENT = re.compile(rb"[A-Za-z][\w .-]*/v?\d")
 _REFERRER = re.compile(rb"-?$|[\w-]+://")
 _ADDRESS_OR_NUMBER = re.compile(rb"[\da-f]*[.:][\da-f.:, ]+$|\d+$")
+# The user's name is several words, one of which is a dash, an address, or in brackets or quotes.
+_FURTHER_FIELD = re.compile(rb'(?:^| )(?:-|[\da-f]*[.:][\da-f.:]+,?|[\["]\S*)(?: |$)')
 
 
-def with_layout_checked(reader: SplitReader, blocks: Iterator[bytes]) -> Iterator[bytes]:
+def with_layout_checked(
+    reader: SplitReader, blocks: Iterator[bytes], used: Collection[str]
+) -> Iterator[bytes]:
+    """Checks the parts of the layout that the `used` columns depend on."""
+    votes = [_vote_on_user] * ("user" in used) + [_vote_on_tail] * bool({*used} & TAIL_COLUMNS)
     lead = 0
     for block in blocks:
         places = range(0, len(block), len(block) // _VOTERS + 1)
         starts = sorted({block.rfind(b"\n", 0, place) + 1 for place in places})
-        voters = [block[start : block.find(b"\n", start)] for start in starts]
+        lines = [block[start : block.find(b"\n", start)] for start in starts]
+        cast = [min((vote(line) for vote in votes), default=0) for line in lines]
         # The lead that is kept outweighs a short burst, but not a change of the format.
-        lead = min(lead, 4 * _VOTERS) + sum(map(_vote, voters))
-        if lead < 0:
+        if (lead := min(lead, 4 * _VOTERS) + sum(cast)) < 0:
+            odd = lines[cast.index(-1)]
             raise BadInput(
-                "the first two quoted fields after the size are not the referrer and the agent",
+                "there are further fields beside the user, before the time"
+                if "user" in used and _vote_on_user(odd) < 0
+                else "the first quoted fields after the size are not the referrer and the agent",
                 input=reader.split["file"]["path"],
-                found=repr(min(voters, key=_vote).decode()[:300]),
-                next="read this layout with read_regex, or leave out referrer, agent and rest",
+                found=repr(odd.decode()[:300]),
+                next="read it with read_regex, or leave out user, referrer, agent and rest",
             )
         yield block
 
 
-def _vote(line: bytes) -> int:
+def _vote_on_user(line: bytes) -> int:
+    user = line.partition(b'] "')[0].rpartition(b" [")[0].partition(b" - ")[2]
+    return -1 if b" " in user and _FURTHER_FIELD.search(user) else 1
+
+
+def _vote_on_tail(line: bytes) -> int:
     fields = _QUOTED.findall(line, max(0, line.find(b'] "')))[1:]
     referrer, agent = [*fields, b"", b""][:2]
     if _AGENT.match(agent):

@@ -45,9 +45,8 @@ def with_years(reader: SplitReader, blocks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _days_to_the_end(reader: SplitReader) -> Iterator[bytes]:
-    options = reader.format.options
     for split in (reader.split, *_later_splits(reader.split)):
-        for block in SplitReader(split, options, reader.copy).blocks():
+        for block in SplitReader(split, reader.format.options, reader.copy).blocks():
             yield from _LINES_OF_A_DAY.findall(block)
 
 

@@ -19,6 +19,7 @@ SETTINGS = (
     "SET allow_persistent_secrets = false; SET enable_external_file_cache = false; "
     "SET enable_logging = false;"  # or warnings are printed among the rows
 )
+FAILED = "the query failed"
 NO_FILES = "SET enable_external_access = false;"
 OVERHEAD_BYTES = 80 << 20  # of the program and the task's Python, beyond DuckDB's own limit
 LEAST_BYTES = 32 << 20  # DuckDB cannot spill with less
@@ -44,7 +45,7 @@ class EngineError(Exception):
             )
         if self.kind == "IO":
             return Failure(f"DuckDB could not use the work folder: {message}")
-        return Refusal(f"the query failed: {message}")
+        return Refusal(f"{FAILED}: {message}")
 
 
 def command() -> list[str]:

@@ -24,7 +24,9 @@ MOST_FIELDS = 200  # objects with more keys than this are maps, not records
 MOST_WORDS = 3  # with more different words than this, a column is text whatever else it has
 
 _GAP = r"(?i:n/?a|null|none|-*|\?|#[a-z/0]+[!?]?)"
-_NUMBER = r"(?:\d+(?:[.,' \xa0]\d{3})*(?:[.,]\d*)?|\.\d+)(?:[eE][-+]\d+)?"
+# With more points than this and no comma, it would be an address such as 192.168.100.101.
+_GROUPED = r"\d+(?:[,' \xa0]\d{3})*(?:[.,]\d*)?|\d+(?:\.\d{3}){1,2}|\d+(?:\.\d{3})+,\d*"
+_NUMBER = rf"(?:{_GROUPED}|\.\d+)(?:[eE][-+]\d+)?"
 _UNIT = r"(?:[nuµμm]?s|m|min|h|d|[kKMGTP](?:i?B|i|b)?|B|bytes|sec|(?:second|minute|hour|day)s?)"
 _SIGN = "[-+(<>~\N{MINUS SIGN}]?[$€£]? ?"
 _SUFFIX = f" ?[-%$€£)]|(?: ?{_UNIT} ?{_NUMBER})* ?{_UNIT}"
@@ -80,11 +82,12 @@ _FLOAT = rf"{_FIXED}{_EXPONENT}?|{_WHOLE}\.\d+E\d+|[-+]?(?i:nan|inf|infinity)"  
 # The first that fits is chosen.
 FORMS = {
     "boolean": Form("BOOLEAN", "(?i:true|false)"),
+    "flag": Form("BOOLEAN", "(?i:t|f|true|false)"),  # as Postgres and R write a CSV
     "bigint": Form("BIGINT", _WHOLE, None, lambda text: -(2**63) <= int(text) < 2**63),
     "hugeint": Form("HUGEINT", r"-?(?:0|[1-9]\d{0,37})"),
     "double": Form("DOUBLE", _FLOAT, None, _is_exact_double),
     "decimal": Form("DECIMAL", _FIXED),
-    "time": Form("TIME", r"(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?"),
+    "time": Form("TIME", r"(?:[01]?\d|2[0-3]):(?:[0-5]\d|[0-5]?\d:[0-5]?\d(?:\.\d+)?)|24:00:00"),
 }
 NUMBERS = ("bigint", "hugeint", "double", "decimal")
 _KINDS = {str: "text", bool: "boolean", dict: "object", list: "list"}  # the others are numbers
@@ -110,13 +113,9 @@ def plain_numbers(texts: Collection[str], spelling: Spelling) -> Collection[str]
     return texts if point == "." else [text.replace(".", "?").replace(point, ".") for text in texts]
 
 
-def new_profile() -> Profile:
-    return Profile(kinds=[], fits=None, amounts=[], words=[], gaps=[], fields={})
-
-
-def merged(profiles: Collection[Profile]) -> Profile:
-    """Returns the profile of all their values together."""
-    whole = new_profile()
+def merged(profiles: Collection[Profile] = ()) -> Profile:
+    """Returns the profile of all their values together. Of none, it is that of no value."""
+    whole = Profile(kinds=[], fits=None, amounts=[], words=[], gaps=[], fields={})
     for profile in profiles:
         whole["kinds"] += [kind for kind in profile["kinds"] if kind not in whole["kinds"]]
         if (fits := profile["fits"]) is not None:
@@ -154,16 +153,16 @@ def add_json(profile: Profile, values: Iterable[Any], spelling: Spelling) -> Non
         if kind not in profile["kinds"]:
             profile["kinds"].append(kind)
         if kind == "text":  # "1" is not 1
-            _narrow(profile, set(some), spelling, "boolean", *NUMBERS)
+            _narrow(profile, set(some), spelling, "boolean", "flag", *NUMBERS)
         elif kind == "number":
             _narrow(profile, set(map(repr, some)), spelling, "given DATE", "given TIMESTAMP")
         elif kind == "list":
-            add_json(fields.setdefault("", new_profile()), chain.from_iterable(some), spelling)
+            add_json(fields.setdefault("", merged()), chain.from_iterable(some), spelling)
         elif kind == "object":
             rest = []
             for key, items in by_key(chain.from_iterable(map(dict.items, some))).items():
                 if key in fields or len(fields) <= MOST_FIELDS:
-                    add_json(fields.setdefault(key, new_profile()), items, spelling)
+                    add_json(fields.setdefault(key, merged()), items, spelling)
                 else:
                     rest += items
             if rest:
@@ -182,7 +181,7 @@ def _narrow(profile: Profile, texts: set[str], spelling: Spelling, *ruled_out: s
         for name in fits
         if name not in ruled_out and _all_fit(name, forms, numbers if name in NUMBERS else texts)
     ]
-    if fits and "boolean" not in fits:
+    if fits and "flag" not in fits:
         _add_examples(profile, texts, (), ())
     elif len(profile["words"]) <= MOST_WORDS:
         is_gap, is_amount = (re.compile(pattern, re.ASCII).fullmatch for pattern in (_GAP, AMOUNT))

@@ -22,7 +22,7 @@ class Reading(_EarlierReading):
 
     kind: str  # "csv", "json", "parquet", "logfmt", "regex", "access", "syslog", or plain "lines"
     format: InputFormat
-    names: list[str] | None  # for a CSV: those of its first columns, in place of the header's
+    names: list[str] | None  # that the query gives a CSV's first columns, or uses of a log's
 
 
 class Check(TypedDict):

@@ -30,7 +30,6 @@ _NO_WHOLE_LINE = rb"(?!\{.*\}[ \t\r]*$)"
 _SPANNING = rb"%s\{.*\n\s*%s\S" % (_NO_WHOLE_LINE, _NO_WHOLE_LINE)
 _JSON_DOCUMENT = re.compile(rb"(?m)(?:%s)?\s*(?:\[\s*[{\]]|%s)" % (codecs.BOM_UTF8, _SPANNING))
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
-_LOG_STEPS = {"access": with_layout_checked, "syslog": with_years}
 
 
 def blocks(reader: SplitReader, reading: Reading) -> Generator[tuple[list[str], bytes], None, None]:
@@ -38,15 +37,17 @@ def blocks(reader: SplitReader, reading: Reading) -> Generator[tuple[list[str], 
 
     A CSV without rows gives one empty block. In other text, a byte that is not UTF-8 becomes \\xff.
     """
-    kind = reading["kind"]
+    kind, names = reading["kind"], reading["names"] or ()
     if kind == "csv":
-        yield from reader.read(partial(_csv_rows, reading["names"] or ()))
+        yield from reader.read(partial(_csv_rows, names))
     elif kind == "json":
         yield from (([], _as_utf8(block, "\\\\")) for block in reader.read(_json_values))
     else:
-        texts = (_as_utf8(block, "\\") for block in reader.blocks())
-        for block in _LOG_STEPS[kind](reader, texts) if kind in _LOG_STEPS else texts:
-            yield [], block
+        texts: Iterator[bytes] = (_as_utf8(block, "\\") for block in reader.blocks())
+        if kind == "access":
+            texts = with_layout_checked(reader, texts, names)
+        is_dated = kind == "syslog" and "time" in names
+        yield from (([], block) for block in (with_years(reader, texts) if is_dated else texts))
 
 
 def _as_utf8(block: bytes, backslash: str) -> bytes:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-import re
 from contextlib import closing, suppress
 from itertools import chain
 from typing import Any, Callable, Iterable, Iterator, Sequence, TypedDict
 
 from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import Split, SplitReader, limits
-from sshmr.worker.logs.stamps import SHORT_DATE
 from sshmr.worker.logs.zone import Zone, local_zone
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.sql import engine, feed, parquet, records
-from sshmr.worker.sql.inference import Profile, Spelling, add_json, add_texts, by_key, new_profile
+from sshmr.worker.sql.inference import Profile, Spelling, add_json, add_texts, by_key, merged
 from sshmr.worker.sql.model import RAW, Reading
 
 LEAST_BYTES = 16 << 10  # of each file
@@ -49,7 +47,7 @@ def sample(
     memory: int,
     on_progress: Callable[[], None] = lambda: None,
 ) -> Sample:
-    """Reads the splits, or their starts. Of a table with fixed columns it needs only the zone."""
+    """Reads the splits, or their starts."""
     found = Sample(columns={}, whole=True, uncut=[], parquet=[], zone=local_zone())
     kind, wanted, profiles = spec["reading"]["kind"], spec["wanted"], found["columns"]
     blocks = _sampled_blocks(spec, splits, found, on_progress)
@@ -61,15 +59,13 @@ def sample(
         columns = chain.from_iterable(_csv_columns(names, block) for names, block in blocks)
     elif kind == "json":
         columns = chain.from_iterable(_json_columns(block) for _, block in blocks)
-    elif spec["cells"]:
+    else:
         columns = _log_columns(spec["cells"], (block for _, block in blocks), folder, memory)
     add = add_json if kind == "json" else add_texts
     for name, values in columns:
         if name in profiles or len(profiles) < MOST_COLUMNS:
-            profile = profiles.setdefault(name, new_profile())
-            # In a CSV, any column of dates may show the order of day and month for the others.
-            has_dates = kind == "csv" and re.match(SHORT_DATE, next(filter(None, values), ""))
-            if wanted is None or name.lower() in wanted or has_dates:
+            profile = profiles.setdefault(name, merged())
+            if wanted is None or name.lower() in wanted:
                 add(profile, values, spec["spelling"])
     return found
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from sshmr.query.tables.base import InputTable, Parse
-from sshmr.query.tables.logs.fields import OTHER_FORMAT, columns, decode_escapes, extract_groups
+from sshmr.query.tables.base import Parse
+from sshmr.query.tables.logs.fields import OTHER_FORMAT, FieldsTable, decode_escapes, extract_groups
+from sshmr.worker.logs.access_layout import TAIL_COLUMNS
 
 # Tests on the words cost a third of what a pattern does.
 _USUAL = """strlen(word[4]) = 21 AND starts_with(word[4], '[')
@@ -29,15 +30,15 @@ _REQUEST = r"^([^ ]+) +(.*?) *(?: (HTTP/[^ ]+) *)?$"
 _OTHERS = r'((?: (?:(?:\\.|[^ "\\])+(?:"(?:\\.|[^"\\])*")?)?)*?)'  # as 0.3 or rt="0.3"
 _FIELD = rf'{_OTHERS}\s"{_QUOTED}(?:"|$)'  # a line that was cut short lacks its last quote
 _TAIL = rf'^(?:{_FIELD}(?:{_FIELD})?)?(\s.*|[^"]*)$'
+_TYPES = {"time": "TIMESTAMPTZ", "status": "INTEGER", "bytes": "BIGINT"}
 _NAMES = "client user time method url protocol status bytes referrer agent rest"
 
 
-class AccessLogTable(InputTable):
+class AccessLogTable(FieldsTable):
     kind = "access"
-    fixed_columns = columns(_NAMES, time="TIMESTAMPTZ", status="INTEGER", bytes="BIGINT")
-    costly_columns = ("referrer", "agent", "rest")
+    names, types = _NAMES.split(), _TYPES
 
-    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
+    def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
         parse.skip_blank_lines()
         parse.add(word="string_split(line, ' ')")
         parse.add(code="TRY_CAST(word[9] AS INTEGER)", size="TRY_CAST(word[10] AS BIGINT)")
@@ -60,18 +61,17 @@ class AccessLogTable(InputTable):
             "bytes": ("size", "TRY_CAST(g.bytes AS BIGINT)"),
         }
         values = {c: f"CASE WHEN usual THEN {a} ELSE {b} END" for c, (a, b) in texts.items()}
-        if not set(used).isdisjoint(self.costly_columns):
+        if not set(used).isdisjoint(TAIL_COLUMNS):
             values.update(_tail(parse))
         parse.add(**{f"{column}_text": values[column] for column in used})
-        parse.values.update({column: _value(column, f"{column}_text") for column in used})
         if "time" in used:
             parse.add(instant="try_strptime(time_text, '[%d/%b/%Y:%H:%M:%S %z]')")
-            parse.values["time"] = "instant"
             parse.reject_line("instant IS NULL", "a line's time does not exist", "repair the line")
+        return {**{column: _value(column, f"{column}_text") for column in used}, "time": "instant"}
 
 
 def _value(column: str, text: str) -> str:
-    if column in ("status", "bytes"):
+    if column in _TYPES:
         return text
     # The fields in `rest` keep their quotes, so they keep their escapes too.
     value = text if column in ("method", "rest") else decode_escapes(text)

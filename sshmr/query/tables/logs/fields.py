@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from sshmr.query.binder import Column
+from sshmr.query.binder import Binder, Column
+from sshmr.query.tables.base import Parse, by_name
+from sshmr.query.tables.typed import TextTable
+from sshmr.worker.sql.inference import merged
 from sshmr.worker.sql.quoting import literal
+from sshmr.worker.sql.sample import Sample
 
 OTHER_FORMAT = "read another format with read_regex or read_lines"
 
@@ -22,9 +26,30 @@ _ESCAPE = "|".join(
 )
 
 
-def columns(names: str, **types: str) -> list[Column]:
-    """Returns columns of text, except those that have a type here."""
-    return [Column(column, types.get(column, "VARCHAR")) for column in names.split()]
+class FieldsTable(TextTable):
+    """A table whose format or pattern names its columns.
+
+    Where the format also gives their types, it is sampled only for a query that orders or converts
+    its text, which may stand for numbers.
+    """
+
+    has_fixed_types = True
+    names: Sequence[str]
+    types: Mapping[str, str] = {}  # of those that are not text
+
+    def cells_query(self) -> str:
+        parse, texts = Parse(), [c for c in self.names if c not in self.types]
+        fields = self.fields(parse, texts)
+        lists = ", ".join(f"list(DISTINCT coalesce({fields[column]}, ''))" for column in texts)
+        return f"SELECT unnest({texts}) AS name, unnest([{lists}]) AS texts {parse.sql}"
+
+    def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
+        found = by_name(entry for sample in samples for entry in sample["columns"].items())
+        profiles = {c: merged(found.get(c, ())) for c in self.names if c not in self.types}
+        if not self.has_fixed_types:
+            return self.typed_columns(binder, profiles)
+        self._conversions = {c: self.as_text((c,), profile) for c, profile in profiles.items()}
+        return [Column(column, self.types.get(column, "VARCHAR")) for column in self.names]
 
 
 def extract_groups(text: str, pattern: str, names: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from sshmr.query.tables.base import Parse
 from sshmr.query.tables.logs.fields import OTHER_FORMAT, decode_escapes
 from sshmr.query.tables.schema.keys import keys_by_column, reject_new_keys
 from sshmr.query.tables.typed import TextTable
-from sshmr.worker.sql.inference import merged_fields, new_profile
+from sshmr.worker.sql.inference import merged, merged_fields
 from sshmr.worker.sql.model import RAW
 from sshmr.worker.sql.quoting import literal
 from sshmr.worker.sql.sample import Sample
@@ -46,11 +46,11 @@ class LogfmtTable(TextTable):
         fields = merged_fields(sample["columns"] for sample in samples)
         if isinstance(self.options.types, dict):  # which may name keys that the sample lacks
             known = {key.lower() for key in fields}
-            fields.update({k: new_profile() for k in self.options.types if k.lower() not in known})
+            fields.update({k: merged() for k in self.options.types if k.lower() not in known})
         self._keys = keys_by_column(self, list(fields))
         return self.typed_columns(binder, {name: fields[key] for name, key in self._keys.items()})
 
-    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
+    def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
         parse.skip_blank_lines()
         parse.add(pairs=_PAIRS)
         parse.reject_line(f"NOT {_IS_PAIRS}", "a line is not made of key=value pairs", OTHER_FORMAT)
@@ -66,7 +66,7 @@ class LogfmtTable(TextTable):
                 f"a line gives the key {key} different values",
                 "if one is part of a message without quotes, pick the other with read_regex",
             )
-        self.convert(parse, {column: _text(n, keys[n]) for n, column in enumerate(used)})
+        return {column: _text(n, keys[n]) for n, column in enumerate(used)}
 
 
 def _text(n: int, key: str) -> str:

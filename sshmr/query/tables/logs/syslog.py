@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from sshmr.query.tables.base import InputTable, Parse
-from sshmr.query.tables.logs.fields import OTHER_FORMAT, columns, extract_groups
+from sshmr.query.tables.base import Parse
+from sshmr.query.tables.logs.fields import OTHER_FORMAT, FieldsTable, extract_groups
 from sshmr.worker.inputs import InputFile
 from sshmr.worker.logs.zone import in_host_zone
 from sshmr.worker.sql.quoting import literal
@@ -22,27 +22,27 @@ _LEVEL = "emerg|alert|crit|err|warn|notice|info|debug"
 _PRIORITY = rf"(?: (?:(?:{_FACILITY})\.(?:{_LEVEL})|<\d+>))?"  # BusyBox's
 _TAG = r"(?:([^ \[]+?)(?:\[(\d{1,18})\](?:: ?| |$)|(?:\[[^ \]]*\])?:(?: |$)))?"
 _LINE = rf"{_STAMP}{_HOSTNAME}{_PRIORITY}(?: +{_TAG}(.*))?$"
+_TYPES = {"time": "TIMESTAMPTZ", "pid": "BIGINT"}
 _FIELDS = ("year", "iso", "zone", "day", "hostname", "program", "pid", "message")
 
 
-class SyslogTable(InputTable):
+class SyslogTable(FieldsTable):
     kind = "syslog"
-    fixed_columns = columns("time hostname program pid message", time="TIMESTAMPTZ", pid="BIGINT")
-    costly_columns = ("time",)
+    names, types = ("time", "hostname", "program", "pid", "message"), _TYPES
 
     def can_cut(self, file: InputFile) -> bool:
         """Whether a range can see the rest of its file, on which a line's year depends."""
         return file["splittable"] and not self.sources.upload
 
-    def write_parse(self, parse: Parse, used: Collection[str]) -> None:
+    def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
         parse.skip_blank_lines()
         parse.add(g=extract_groups("line", _LINE, _FIELDS))
         matches = f"regexp_matches(line, {literal(f'{_STAMP} +[^ ]')})"
         parse.reject_line(f"NOT {matches}", "a line is not in a syslog's format", OTHER_FORMAT)
-        parse.values.update({c: f"nullif(g.{c}, '')" for c in ("hostname", "program", "pid")})
-        parse.values["message"] = "g.message"
+        fields = {column: f"nullif(g.{column}, '')" for column in ("hostname", "program", "pid")}
+        fields.update(message="g.message", time="instant")
         if "time" not in used:
-            return
+            return fields
         formats = "['%Y %b %d %H:%M:%S', '%Y %b %d %H:%M:%S.%f']"
         traditional = f"try_strptime(g.year || ' ' || replace(g.day, ',', '.'), {formats})"
         iso = "replace(g.iso, ',', '.')"
@@ -50,5 +50,5 @@ class SyslogTable(InputTable):
         zoned = f"TRY_CAST({iso} || g.zone AS TIMESTAMPTZ)"
         parse.add(local=f"CASE WHEN g.day <> '' THEN {traditional} ELSE {zoneless} END")
         parse.add(instant=f"CASE WHEN g.zone <> '' THEN {zoned} ELSE {in_host_zone('local')} END")
-        parse.values["time"] = "instant"
         parse.reject_line("instant IS NULL", "a line's time does not exist", "repair the line")
+        return fields

@@ -15,7 +15,10 @@ from sshmr.worker.sql.quoting import literal
 FieldPath = tuple[str, ...]
 ITEMS, VALUES = "[]", "{}"
 
-_IN_ORDER = re.compile(r"[$€£]?0[0,]*(\.0+)?[^0]*")  # amounts of one such shape sort as texts do
+# Amounts of one such shape sort as texts do.
+_IN_ORDER = re.compile(r"[$€£]?0[0,]*(\.0+)?[^0]*|0000-00-00[ T]?[0:.,]*Z?")
+_DURATION = r"(?:[\d.]+ ?(?:[uµμm]?s|sec|min|[mhd]|(?:second|minute|hour|day)s?) ?)+|0"
+_DECORATED = r"[-+$€£ ]*(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?[ %$€£]*"
 _WHOLE = r" *[-+]?\d+ *"
 
 
@@ -36,15 +39,16 @@ class Doubt(NamedTuple):
     unsafe: Use = Use.NONE
     is_unproven: bool = False  # a value past the sample could make a further use unsafe
     is_json: bool = False
+    is_extracted: bool = False  # they are numbers, and text only after ->> or ->
 
 
 def names_in(path: FieldPath) -> list[str]:
     return [step for step in path if step not in (ITEMS, VALUES)]
 
 
-def doubt_about(profile: Profile, formats: Sequence[str], is_json: bool) -> Doubt:
+def doubt_about(path: FieldPath, profile: Profile, formats: Sequence[str], kind: str) -> Doubt:
     """Judges a column by its examples. `formats` are the stamp formats that fit all its values."""
-    why, amounts = _why_text(profile, formats, is_json), profile["amounts"]
+    why, amounts = _why_text(".".join(names_in(path)), profile, formats, kind), profile["amounts"]
     if len(profile["words"]) > MOST_WORDS:
         return Doubt(why)
     dates = [text.strip() for text in amounts if re.search(DATE_LIKE, text)]
@@ -84,24 +88,30 @@ def stays_harmless(profile: Profile, text: str) -> str:
     return f"{is_usual} OR NOT regexp_full_match({text}, {literal(AMOUNT)})"
 
 
-def _why_text(profile: Profile, formats: Sequence[str], is_json: bool) -> str:
+def _why_text(column: str, profile: Profile, formats: Sequence[str], kind: str) -> str:
     amounts, odd = profile["amounts"], profile["words"] + profile["gaps"]
     if len(formats) > 1:
         return f"its dates could be {' or '.join(formats)}: give one as dateformat"
-    has_times = any(re.fullmatch(TIME_LIKE, amount) for amount in amounts)
+    has_options = kind in ("csv", "logfmt", "regex")
+    cause, fix = _how_to_read(column, amounts, "try_cast" if odd else "cast", has_options)
     if odd:
-        fix = "use try_strptime" if has_times else "use try_cast"
-        return f"it has the value {odd[0][:40]!r}: {'' if is_json else 'give nullstr, or '}{fix}"
-    shown = " and ".join(map(repr, dict.fromkeys([amounts[0], amounts[-1]])))
-    if has_times:
-        cause = "strptime gets its times" if formats else "no one format reads all its times"
-        return f"{cause}, such as {shown}: use what strptime makes of them"
-    if any(re.search(r"\d ?(?:[num]?s|m|h)$", amount) for amount in amounts):
-        return f"it has durations, such as {shown}: cast it to INTERVAL"
-    if grouped := [amount for amount in amounts if re.search(r"\d[,' ]\d", amount)]:
-        fix = "use replace and a cast" if is_json else "give decimal_separator or thousands"
-        return f"it has the value {grouped[0]!r}: {fix}"
-    if any(amount[-1].isalpha() for amount in amounts):
-        return f"it has units, as in {shown}: take the number out with regexp_extract"
-    how = "in quotes" if is_json else "that a number would not keep as written"
-    return f"it has values {how}, such as {shown}: cast it to DOUBLE if they are numbers"
+        return f"it has the value {odd[0][:40]!r}: {'give nullstr, or ' * has_options}{fix}"
+    shown = " and ".join(map(repr, dict.fromkeys(amounts[:1] + amounts[-1:])))
+    return f"{'strptime gets its times' if formats else cause}, such as {shown}: {fix}"
+
+
+def _how_to_read(column: str, amounts: list[str], cast: str, has_options: bool) -> tuple[str, str]:
+    """Returns why the amounts are text, and what gives their values."""
+    marks = "".join(sorted(set(re.findall(r"[$€£%]", "".join(amounts)))))
+    if any(re.fullmatch(TIME_LIKE, amount) for amount in amounts):
+        return "no one format reads all its times", f"use {cast.replace('cast', 'strptime')}"
+    if marks and all(re.fullmatch(_DECORATED, amount) for amount in amounts):
+        return "it has symbols", f"write {cast}(translate({column}, '{marks}, ', '') AS DOUBLE)"
+    if not any(re.search(r"[^-+\d.,' \xa0eE]", amount) for amount in amounts):
+        if not any(re.search(r"\d[,' \xa0]\d|\.\d+\.", amount) for amount in amounts):
+            return "its numbers stay as written", f"write {cast}({column} AS DOUBLE)"
+        fix = "give decimal_separator or thousands" if has_options else f"use replace and {cast}"
+        return "it has separators", fix
+    if all(re.fullmatch(_DURATION, amount) for amount in amounts):
+        return "it has durations", f"write {cast}(translate({column}, 'µμ', 'uu') AS INTERVAL)"
+    return "it has units or signs", "take the number and its unit out with regexp_extract"

@@ -66,6 +66,7 @@ class _Origin(Flag):
     DATA = auto()  # a column, unless it is a date, which has no zone
     WRITTEN = auto()  # a time without a zone from the data
     INSTANT = auto()  # a time with a zone, or the clock
+    WALL = auto()  # a date or a constant without a zone, which a cast puts in this machine's
 
 
 class TimeUses:
@@ -85,7 +86,8 @@ class TimeUses:
     def _trace(self, node: Tree) -> _Origin:
         function, kind = syntax.bound_call(node)
         parts = [(child, self._trace(child)) for child in syntax.children(node)]
-        origin, is_zoneless = _Origin.NONE, bool(ZONELESS.match(kind))
+        text = syntax.constant_text(node["children"][0]) if function and node["children"] else ""
+        origin, is_zoneless, has_zone = _Origin.NONE, ZONELESS.match(kind), re.search(ZONED, text)
         for _, its_origin in parts if function != "timezone" else ():
             origin |= its_origin
         if (expression := node.get("expression_class")) in ("BOUND_REF", "BOUND_COLUMN_REF"):
@@ -95,15 +97,15 @@ class TimeUses:
         if kind == "DATE":
             origin &= ~_Origin.DATA
         if kind.startswith("TIMESTAMP") and not is_zoneless:
-            origin |= _Origin.INSTANT
+            is_wall = function == "__cast" and not origin and re.match(r"\d|$", text)
+            origin |= _Origin.INSTANT | (_Origin.WALL if is_wall and not has_zone else origin)
         stamps = {its for child, its in parts if ZONELESS.match(syntax.bound_call(child)[1])}
         if str(node.get("type")).startswith("LOGICAL"):
             # A subquery of constants may pass on this machine's wall clock.
             is_constant = any(child.get("type") == "LOGICAL_DUMMY_SCAN" for child, _ in parts)
             self.meets_instant |= is_constant and _Origin.INSTANT in stamps
             return _Origin.NONE
-        text = syntax.constant_text(node["children"][0]) if function and node["children"] else ""
-        if function == "__cast" and is_zoneless and re.search(ZONED, text):  # it loses its zone
+        if function == "__cast" and is_zoneless and has_zone:  # it loses its zone
             self.meets_instant, origin = True, _Origin.INSTANT
         if any(_Origin.WRITTEN in its for its in stamps) and expression not in _PASS_TIMES_ON:
             keeps_time = kind.startswith(_KEEP_TIMES) or _SAME_IN_ANY_ZONE.search(function + text)
@@ -112,6 +114,7 @@ class TimeUses:
                 self.is_read_as_written = True
         if _Origin.WRITTEN | _Origin.INSTANT in origin:
             self.meets_instant = True
+            self.is_read_as_written |= _Origin.WALL in origin  # as in BETWEEN '12:00' AND now()
             self.names.update(n["alias"] for n in syntax.walk(node) if n.get("type") == "BOUND_REF")
         return _Origin.NONE if kind in ("BOOLEAN", "INTERVAL") else origin
 

@@ -19,7 +19,8 @@ class Dialect(NamedTuple):
 
     @classmethod
     def of(cls, options: InputFormat) -> Dialect:
-        quote, escape = options.get("quote", '"'), options.get("escape", "")
+        quote, escape = options.get("quote"), options.get("escape", "")
+        quote = '"' if quote is None else quote
         return cls(quote, "" if escape == quote else escape, options.get("comment", ""))
 
     def matters_in(self, block: bytes) -> bool:

@@ -63,6 +63,9 @@ def find_layout(lines: Iterator[str], options: InputFormat) -> Layout:
     is_empty = not "".join(above + sample).strip()
     sample = ["\n"] * len(above) + sample
     separator = separator or _find_separator(sample, dialect)
+    if options.get("quote", '"') is None and _has_single_quotes("".join(sample), separator):
+        fix = "give quote = '''' to take those off, or quote = '\"' to keep them"
+        raise Malformed("the table has cells in single quotes", fix)
     rows, _ = _parse(sample, separator, dialect, strict=False)
     if header_line and not is_empty and (not rows or rows[0].line != header_line):
         raise Malformed(
@@ -74,7 +77,7 @@ def find_layout(lines: Iterator[str], options: InputFormat) -> Layout:
     index = _header_index(rows, options) if header_line is None and skip is None else 0
     header, body = rows[index], rows[index + 1 :]
     if header_line == 0 or (index == 0 and not _is_header(header, body, options)):
-        width = _table_width(rows, options)
+        width = _usual_width(rows, options.get("null_padding", False))
         width = _fit_to_names(width, width, options)
         top = len(above) if header_line == 0 else header.line - 1
         return Layout(separator, False, [], [""] * width, 0, top, width)
@@ -94,6 +97,13 @@ def find_layout(lines: Iterator[str], options: InputFormat) -> Layout:
     if len(body) > 2 and _names_numbers(body[0], body[1:]):
         return layout._replace(subheader_line=body[0].line)
     return layout
+
+
+def _has_single_quotes(text: str, separator: str) -> bool:
+    """Whether DuckDB would take ' for the quote: it encloses cells, and starts no others."""
+    start, end = f"(?m)(?:^|(?<={re.escape(separator)})) *", rf"(?={re.escape(separator)}|\r?$)"
+    others, count = re.subn(rf"{start}'(?:[^'\\]|\\.|'')*'{end}", "", text)
+    return count > 0 and not re.search(f"{start}['\"]", others)
 
 
 def _fit_to_names(width: int, cells: int, options: InputFormat) -> int:
@@ -194,16 +204,12 @@ def _parse(
     return rows, False
 
 
-def _usual_width(rows: list[_Row]) -> int:
+def _usual_width(rows: list[_Row], is_padded: bool = False) -> int:
+    if is_padded:
+        return max(len(row.cells) for row in rows)
     counts = collections.Counter(len(row.cells) for row in rows)
     # Rows of one cell count half, since titles may outnumber the rows of a short table.
     return max(counts, key=lambda width: (counts[width] * min(width, 2), width))
-
-
-def _table_width(rows: list[_Row], options: InputFormat) -> int:
-    if options.get("null_padding"):
-        return max(len(row.cells) for row in rows)
-    return _usual_width(rows)
 
 
 def _find_separator(lines: list[str], dialect: Dialect) -> str:
@@ -229,7 +235,7 @@ def _header_index(rows: list[_Row], options: InputFormat) -> int:
     if len(rows) > 2 and all(row.after_gap for row in rows[1:]):
         # In a double-spaced file, an empty row sets nothing apart.
         rows = [row._replace(after_gap=False) for row in rows]
-    usual = _table_width(rows, options)
+    usual = _usual_width(rows, options.get("null_padding", False))
     width = max(filled_width(row.cells) for row in rows if len(row.cells) == usual)
 
     def spans_the_table(cells: list[str]) -> bool:

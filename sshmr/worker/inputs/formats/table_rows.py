@@ -12,7 +12,7 @@ import io
 import itertools
 import re
 from collections import deque
-from typing import Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.inputs import limits, text
@@ -32,13 +32,12 @@ def split_rows(block: bytes) -> list[str]:
     return io.StringIO(block.decode("utf-8", "surrogateescape"), newline="").readlines()
 
 
-class Rows:
+class Rows(NamedTuple):
     """A batch of records: either `text`, their checked lines as stored, or `parsed` cells."""
 
-    def __init__(self, layout: Layout, text: bytes = b"", parsed: Sequence[list[str]] = ()) -> None:
-        self.layout = layout
-        self.text = text
-        self.parsed = parsed
+    layout: Layout
+    text: bytes = b""
+    parsed: Sequence[list[str]] = ()
 
     def cells(self) -> Iterable[Sequence[str]]:
         separator = self.layout.separator
@@ -92,10 +91,6 @@ class _BlockCheck:
 _block_check = functools.lru_cache(maxsize=16)(_BlockCheck)
 
 
-class _OpenQuote(Exception):
-    """Its arguments say why the row cannot end, and the fix."""
-
-
 class RowParser:
     def __init__(self, reader: SplitReader, layout: Layout) -> None:
         self._reader = reader
@@ -111,7 +106,6 @@ class RowParser:
         # records until the header follows, so that many records are held back.
         self._padded_titles = [title for title in layout.titles if len(title) >= layout.width]
         self._held: list[tuple[int, list[str]]] = []
-        self._taken = 0
         self._blocks: Iterator[bytes] = iter(())
         self._ahead: deque[bytes] = deque()  # blocks that were read in search of a closing quote
 
@@ -130,7 +124,6 @@ class RowParser:
     def _release(self, count: int) -> Iterator[Rows]:
         if count > 0:
             records, self._held = self._held[:count], self._held[count:]
-            self._taken += count
             self._reader.advance([line for line, _ in records])
             yield Rows(self._layout, parsed=[cells for _, cells in records])
 
@@ -201,10 +194,10 @@ class RowParser:
                     taken = end
                     if taken >= len(lines):
                         break
-            except (csv.Error, _OpenQuote) as error:
+            except (csv.Error, MalformedLine) as error:
                 problem = "a quote is misplaced", _QUOTING_FIX
-                if isinstance(error, _OpenQuote):
-                    problem = error.args
+                if isinstance(error, MalformedLine):
+                    problem = error.message, error.fix
                 elif "NUL" in str(error):  # before Python 3.11
                     problem = _NUL
                 # Only the row's first line is bad: the quote may have swallowed good ones.
@@ -219,12 +212,12 @@ class RowParser:
         for index in itertools.count():
             if size > limits.ROW_BYTES:
                 message = f"a row is longer than {limits.ROW_BYTES // limits.MIB} MiB"
-                raise _OpenQuote(message, "look for a quote that is never closed")
+                raise MalformedLine(message, "look for a quote that is never closed")
             try:
                 if index == len(self._ahead):
                     self._ahead.append(next(self._blocks))
             except StopIteration:
-                raise _OpenQuote("a quote is never closed", _QUOTING_FIX) from None
+                raise MalformedLine("a quote is never closed", _QUOTING_FIX) from None
             except MalformedLine as error:
                 raise Malformed(error.message, error.fix, line) from None
             lines = split_rows(self._ahead[index])
@@ -278,7 +271,7 @@ class RowParser:
                 records.pop()
                 self._reader.skipped["title_rows"] += 1
                 continue
-            in_earlier_split = not records and not self._taken and self._reader.split["start"]
+            in_earlier_split = not (records or self._reader.records) and self._reader.split["start"]
             if in_earlier_split or (
                 records and filled_width(records[-1][1]) <= filled_width(title)
             ):
