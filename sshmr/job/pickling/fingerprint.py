@@ -15,9 +15,9 @@ from typing import Any
 
 from sshmr.errors import UsageError
 from sshmr.job.pickling.completions import CompletePickler
+from sshmr.job.pickling.function_source import behaviour
 from sshmr.job.pickling.pickler import Pickler, is_callers
 from sshmr.job.pickling.reach import Reach
-from sshmr.job.pickling.sources import behaviour
 from sshmr.worker.unpickling import randomness
 
 

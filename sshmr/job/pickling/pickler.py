@@ -32,7 +32,7 @@ import cloudpickle
 
 from sshmr.job.pickling import modules
 from sshmr.job.pickling.classes import reduce_class, token_of
-from sshmr.job.pickling.sources import find_source
+from sshmr.job.pickling.function_source import find_source
 from sshmr.worker.codec import arrays, frames
 from sshmr.worker.codec.values import can_ship
 from sshmr.worker.errors import Refusal
