@@ -6,6 +6,8 @@ import pty
 import signal
 import socket
 
+import pytest
+
 from tests.support.site import wait_for
 from tests.support.sshd import free_port
 
@@ -122,3 +124,18 @@ def test_a_terminal_gets_colour_and_none_of_the_logs_own_escapes(local):
         os.close(terminal)
         assert b"errors, an \x1b[01;31m" + words[-1].encode() + b"\x1b[m" in shown
         assert shown.endswith(b"\\x1b[2J\r\n")
+
+
+@pytest.mark.parametrize("command", ["cat in/a", "cat in/a; echo $$"])
+def test_a_source_runs_again_after_a_lost_connection(make_site, command):
+    site, count = make_site(1), 200_000
+    site.put(0, "a", f"hit {'.' * 30}\n" * count)
+    search = spawn(site, "hit", "--source", command)
+    lines = [search.stdout.readline()]
+    site.cluster.servers[0].drop_connections()
+    lines += search.stdout
+    assert [int(line.split(b":")[2]) for line in lines] == list(range(1, len(lines) + 1))
+    if "$$" in command:
+        assert search.wait() and b"its output has changed" in search.stderr.read()
+    else:
+        assert (search.wait(), len(lines)) == (0, count)

@@ -25,6 +25,7 @@ from sshmr.transport.link import in_thread
 from sshmr.transport.session import CallFailed, Reply, Stream
 from sshmr.worker.grep.matching import is_plain_word
 from sshmr.worker.grep.search import GrepMessage, GrepSpec, Matches, check_pattern
+from sshmr.worker.host.source_command import run_source
 from sshmr.worker.inputs import InputFile, Split
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
@@ -81,6 +82,17 @@ class GrepJob(Program[None]):
         await self._search.list_host(node)
         self._listed[node.name] = self._search.files_on(node)
 
+    async def _repeat_source(self, node: Node, number: int) -> None:
+        """Runs a --source again, since a lost connection takes its output along."""
+        old, folder = self._files[node.name][number], node.host.data_dir
+        request = Request(run_source, old["path"], folder, self.job.input_format)
+        self._files[node.name][number] = new = (await node.session.run(request)).result
+        if self._shown[node.name, number] and (new["size"], new["ends"]) != (
+            old["size"],
+            old["ends"],
+        ):
+            self._end_file(node.name, number, "the connection was lost, and its output has changed")
+
     async def begin(self) -> Scheduler:
         return self.schedule(m.Work(dict.fromkeys(self.fleet.nodes, 0), is_open=True))
 
@@ -104,6 +116,10 @@ class GrepJob(Program[None]):
     async def run(self, order: m.Order) -> Reply[Report]:
         assert isinstance(order, m.RunMap)
         host, files = order.host, self._files[order.host]
+        node = self.fleet.nodes[host]
+        for number in order.files if node.sessions > 1 else ():
+            if number in files and files[number]["path"] in self.job.source:
+                await self._repeat_source(node, number)
         splits = [
             TaskSplit(file=n, split=Split(file=files[n], start=0, end=files[n]["size"]), copy=None)
             for n in order.files
