@@ -5,62 +5,49 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-from sshmr.errors import Interrupted, UsageError
+from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.sweep.outcomes import Outcomes
 
 GRACE_SECONDS = 1  # for tasks that have sent all their results, and whose processes may stay
 
 
-class BackgroundJob:
-    """Leaving its block ends the job, and waits for its hosts to be tidied."""
+@contextmanager
+def in_background(run: Callable[[], None], outcomes: Outcomes) -> Iterator[None]:
+    """Leaving the block ends the job, and waits for its hosts to be tidied."""
 
-    def __init__(self, run: Callable[[], None], outcomes: Outcomes) -> None:
-        self._run, self._outcomes = run, outcomes
-        self._error: BaseException | None = None
-        self._ended = threading.Event()
-        self._pid = os.getpid()
-
-    def __enter__(self) -> None:
-        atexit.register(self._stop)  # a script may end with the generator half read
-        threading.Thread(target=self._serve, name="sshmr-sweep", daemon=True).start()
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def serve() -> None:
         try:
-            if kind is None:
-                self._ended.wait(GRACE_SECONDS)
-        finally:
-            self._stop()
-            atexit.unregister(self._stop)
-
-    def error(self) -> BaseException:
-        """Why the job ended before its work was done."""
-        assert self._error
-        if not isinstance(self._error, Interrupted):
-            return self._error
-        return UsageError(
-            "the client was closed before the sweep ended",
-            next="take the results inside the client's with block",
-        )
-
-    def _serve(self) -> None:
-        try:
-            self._run()
+            run()
+            outcomes.end(JobFailed("the sweep ended before its last item"))  # if any is left
+        except Interrupted:
+            outcomes.end(
+                UsageError(
+                    "the client was closed before the sweep ended",
+                    next="take the results inside the client's with block",
+                )
+            )
         except BaseException as error:
-            self._error = error
-        finally:
-            self._ended.set()
-            self._outcomes.end()
+            outcomes.end(error)
 
-    def _stop(self) -> None:
-        if self._pid != os.getpid():  # a fork has no thread to wait for
+    def stop() -> None:
+        if pid != os.getpid():  # a fork has no thread to wait for
             return
-        self._outcomes.is_abandoned = True
+        outcomes.is_abandoned = True
         with suppress(RuntimeError):  # the loop has closed
-            self._outcomes.on_change()
+            outcomes.on_change()
         # The garbage collector may close the generator in a thread that the job needs.
-        if not threading.current_thread().name.startswith("sshmr-"):
-            while not self._ended.wait(0.2):
-                pass
+        while thread.is_alive() and not threading.current_thread().name.startswith("sshmr-"):
+            thread.join(0.2)
+
+    pid, thread = os.getpid(), threading.Thread(target=serve, name="sshmr-sweep", daemon=True)
+    atexit.register(stop)  # a script may end with the generator half read
+    thread.start()
+    try:
+        yield
+        thread.join(GRACE_SECONDS)
+    finally:
+        stop()
+        atexit.unregister(stop)

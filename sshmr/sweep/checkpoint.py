@@ -28,7 +28,7 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -61,7 +61,7 @@ class Checkpoint:
         self._began = time.time_ns()
         self._prefix = ""
         self._writing: BinaryIO | None = None
-        self._reading: tuple[Path, BinaryIO] | None = None
+        self._reading: BinaryIO | None = None
         self._classes: list[str] = []
         self._code: set[str] = set()
         self._digest_of = functools.cache(_digest_of_code)
@@ -124,12 +124,10 @@ class Checkpoint:
 
     def read(self, stored: Stored) -> FileRange:
         """Its bytes are there until the next call."""
-        if self._reading is None or self._reading[0] != stored.path:
-            if self._reading:
-                self._reading[1].close()
-            with self._explained():
-                self._reading = stored.path, stored.path.open("rb")
-        return FileRange(self._reading[1], stored.offset, stored.size)
+        if self._reading is None or self._reading.name != str(stored.path):
+            with self._explained(), self._reading or nullcontext():  # which closes the last one
+                self._reading = stored.path.open("rb")
+        return FileRange(self._reading, stored.offset, stored.size)
 
     def add_code(self, files: Mapping[str, bool]) -> None:
         """Takes what a task has loaded, and whether each file is still as it was then."""
@@ -175,7 +173,7 @@ class Checkpoint:
 
     def close(self) -> None:
         if self._reading:
-            self._reading[1].close()
+            self._reading.close()
         if self._writing:
             with self._explained(), self._writing:
                 os.fsync(self._writing.fileno())

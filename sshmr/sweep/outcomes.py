@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -26,11 +26,10 @@ class Outcomes:
     def __init__(self, ordered: bool, stops_at_failure: bool) -> None:
         self._ordered, self._stops_at_failure = ordered, stops_at_failure
         self._changed = threading.Condition()
-        self._ready: dict[int, Outcome] = {}
-        self._arrivals: deque[int] = deque()  # where any order will do
+        self._ready: OrderedDict[int, Outcome] = OrderedDict()  # as they arrived
         self._next = self._held_bytes = 0
         self._first_failure: int | None = None
-        self._ended = False
+        self._error: BaseException | None = None
         self.is_abandoned = False  # the caller will take no more
         self.on_change: Callable[[], object] = lambda: None  # tells the job of that
         self.count = self.failures = 0
@@ -41,8 +40,6 @@ class Outcomes:
             for position, outcome in outcomes:
                 self._ready[position] = outcome
                 self.count += 1
-                if not self._ordered:
-                    self._arrivals.append(position)
                 if type(outcome) is bytes or type(outcome) is FileRange:
                     self._held_bytes += len(outcome)
                 elif type(outcome) is ItemProblem:
@@ -51,9 +48,9 @@ class Outcomes:
                         self._first_failure = position
             self._changed.notify()
 
-    def end(self) -> None:
+    def end(self, error: BaseException) -> None:
         with self._changed:
-            self._ended = True
+            self._error = error
             self._changed.notify()
 
     def wants(self, position: int) -> bool:
@@ -62,20 +59,22 @@ class Outcomes:
             return self._ordered and position < self._first_failure
         return self._held_bytes < HELD_BYTES or (self._ordered and position <= self._next)
 
-    def take(self, seconds: float) -> list[tuple[int, Outcome]] | None:
-        """The outcomes that are due, after a wait of at most `seconds`. None after the last."""
+    def take(self, seconds: float) -> list[tuple[int, Outcome]]:
+        """Waits at most `seconds` for outcomes. After the last, raises why the job ended."""
         with self._changed:
-            self._changed.wait_for(lambda: self._is_due() or self._ended, seconds)
+            self._changed.wait_for(lambda: self._is_due() or self._error, seconds)
+            if self._error and not self._is_due():
+                raise self._error
             taken: list[tuple[int, Outcome]] = []
             size = 0
             while self._is_due() and size < 1 << 20 and len(taken) < 1024:
-                position = self._next if self._ordered else self._arrivals.popleft()
+                position = self._next if self._ordered else next(iter(self._ready))
                 self._next += 1
                 taken.append((position, outcome := self._ready.pop(position)))
                 if type(outcome) is bytes or type(outcome) is FileRange:
                     size += len(outcome)
             self._held_bytes -= size
-            return None if self._ended and not taken else taken
+            return taken
 
     def _is_due(self) -> bool:
-        return self._next in self._ready if self._ordered else bool(self._arrivals)
+        return self._next in self._ready if self._ordered else bool(self._ready)

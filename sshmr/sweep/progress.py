@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -20,15 +19,14 @@ def progress_bar(total: int, initial: int, shown: bool) -> Iterator[Callable[[in
     from tqdm import tqdm
 
     redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
-    interval, drawn = REDRAW_SECONDS if redraws else LOG_SECONDS, time.monotonic()
-    with tqdm(total=total, initial=initial, unit="item", smoothing=0) as bar:
+    pause = REDRAW_SECONDS if redraws else LOG_SECONDS
+    bar = tqdm(
+        total=total, initial=initial, unit="item", smoothing=0, miniters=0, mininterval=pause
+    )
+    with bar:
 
         def show(finished: int, failed: int) -> None:
-            nonlocal drawn
-            bar.n = finished
             bar.postfix = f"{failed:,} failed" if failed else None
-            if time.monotonic() - drawn > interval:
-                drawn = time.monotonic()
-                bar.refresh()
+            bar.update(finished - bar.n)
 
         yield show

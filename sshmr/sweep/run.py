@@ -22,7 +22,7 @@ from sshmr.job.payload import Payload
 from sshmr.library.shipping import shipped
 from sshmr.store.record import JobRecord
 from sshmr.sweep import format1
-from sshmr.sweep.background import BackgroundJob
+from sshmr.sweep.background import in_background
 from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Checkpoint
 from sshmr.sweep.items import Items
@@ -114,16 +114,12 @@ class Sweep:
             needs_hosts = self._checkpoint and self._job.packages and total
             batcher = None if needs_hosts else self._look_up(outcomes, {})
             show = stack.enter_context(progress_bar(total, outcomes.count, progress))
-            job = None
             if batcher is None or batcher.unsettled:
                 run = partial(self._run_job, where, batcher, outcomes)
-                stack.enter_context(job := BackgroundJob(run, outcomes))
+                stack.enter_context(in_background(run, outcomes))
             left = total
             while left:
-                if (taken := outcomes.take(WAIT_SECONDS)) is None:
-                    assert job
-                    raise job.error()
-                left -= len(taken)
+                left -= len(taken := outcomes.take(WAIT_SECONDS))
                 for position, outcome in taken:
                     show(outcomes.count, outcomes.failures)
                     if self._ordered:  # no variable may keep a result while the next is decoded

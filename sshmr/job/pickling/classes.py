@@ -84,14 +84,14 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
     return *skeleton, state, None, None, fill_class
 
 
-def _enum_values(kind: Any) -> dict[str, Any]:
+def _enum_values(kind: Any) -> dict[str, object]:
     makers = getattr(kind, "__new_member__", None), kind._member_type_.__new__
     if any(inspect.isfunction(new) and new.__module__ != "enum" for new in makers):
         raise TypeError(f"the enum {kind.__name__} has a __new__, so it must be in a module")
     return {name: member._value_ for name, member in kind.__members__.items()}
 
 
-def hints_of(thing: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def hints_of(thing: Any) -> tuple[dict[str, object], dict[str, object]]:
     """The annotations of a class or function, and the types and modules that their text names."""
     try:
         hints = inspect.get_annotations(thing)
@@ -150,7 +150,7 @@ def _is_enum_machinery(name: str, value: object) -> bool:
     return name.startswith("_") and name.endswith("_")
 
 
-def _dataclass_state(kind: Any, attributes: dict[str, Any]) -> ClassState:
+def _dataclass_state(kind: Any, attributes: dict[str, object]) -> ClassState:
     fields = {}
     real = {field.name for field in dataclasses.fields(kind)}
     for name, field in kind.__dataclass_fields__.items():

@@ -63,7 +63,7 @@ class CompletePickler(Pickler):
             if self.can_pickle(pair):
                 yield Call(ABCMeta.register, *pair)
 
-    def _freeze_each(self, values: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+    def _freeze_each(self, values: dict[str, object]) -> dict[str, tuple[Any, ...]]:
         """One by one, since a hint may name a package or a part of `typing` that a host lacks."""
         frozen, freeze = {}, Freezer().freeze
         for name, value in values.items():

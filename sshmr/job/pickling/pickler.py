@@ -67,7 +67,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.captured: list[tuple[str, Any]] = []  # variables by name, to explain a failure
         self.names: set[str] = set()  # that its functions mention
         self._modules: dict[str, ModuleType] = {}  # that they hold
-        self._namespaces: dict[int, dict[str, Any]] = {}
+        self._namespaces: dict[int, dict[str, object]] = {}
 
     @property
     def classes(self) -> list[type]:

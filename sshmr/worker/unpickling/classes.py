@@ -18,6 +18,7 @@ from sshmr.worker.unpickling.items import thaw
 from sshmr.worker.unpickling.namespaces import registry
 
 _HOOK = "__init_subclass__"
+_FrozenHints = typing.Dict[str, typing.Tuple[Any, ...]]  # by name, what `thaw` takes
 
 
 def make_class(token: str, metaclass: type, name: str, bases: tuple[Any, ...]) -> type:
@@ -45,8 +46,8 @@ def make_namedtuple(token: str, name: str, fields: Sequence[str], defaults: Sequ
     return registry.classes[token]
 
 
-def make_enum(token: str, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
-    def declare(namespace: dict[str, Any]) -> None:
+def make_enum(token: str, name: str, bases: tuple[type, ...], members: dict[str, object]) -> type:
+    def declare(namespace: dict[str, object]) -> None:
         for member, value in members.items():  # one by one, as an enum's namespace requires
             namespace[member] = value
 
@@ -56,8 +57,8 @@ def make_enum(token: str, name: str, bases: tuple[type, ...], members: dict[str,
 
 
 class ClassState(typing.NamedTuple):
-    attributes: dict[str, Any]
-    member_attributes: dict[str, dict[str, Any]]  # of an enum
+    attributes: dict[str, object]
+    member_attributes: dict[str, dict[str, object]]  # of an enum
     fields: dict[str, tuple[Any, dict[str, Any]]]  # of a dataclass: the type and the options
     dataclass_options: dict[str, bool] | None
 
@@ -80,7 +81,7 @@ def fill_class(kind: Any, state: ClassState) -> None:
 
 
 def set_hints(
-    thing: Any, texts: dict[str, str], hints: dict[str, Any], named: dict[str, Any], home: Any
+    thing: Any, texts: dict[str, str], hints: _FrozenHints, named: _FrozenHints, home: Any
 ) -> None:
     """A hint that this host cannot load stays as its text. `named` is what such texts name."""
     thing.__annotations__ = {**texts, **_thaw_possible(hints)}
@@ -88,7 +89,7 @@ def set_hints(
         vars(home).setdefault(name, value)
 
 
-def _thaw_possible(frozen: dict[str, Any]) -> dict[str, Any]:
+def _thaw_possible(frozen: _FrozenHints) -> dict[str, object]:
     values = {}
     for name, parts in frozen.items():
         with suppress(ImportError, AttributeError, TypeError, Refusal):

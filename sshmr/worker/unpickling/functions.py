@@ -10,7 +10,7 @@ import sys
 import threading
 from importlib.util import MAGIC_NUMBER
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence, TypedDict
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.unpickling.namespaces import set_globals
@@ -24,6 +24,11 @@ class FunctionSource(NamedTuple):
     span: tuple[int, int] | None  # of a lambda within the lines, in bytes
     enclosing_class: str | None  # decides what private names such as __x mean
     lazy_annotations: bool
+
+
+class _CacheOptions(TypedDict):
+    maxsize: int | None
+    typed: bool
 
 
 def compile_function(
@@ -114,7 +119,7 @@ def make_lock(reentrant: bool) -> object:
     return threading.RLock() if reentrant else threading.Lock()
 
 
-def make_cached(function: FunctionType, options: dict[str, Any]) -> object:
+def make_cached(function: FunctionType, options: _CacheOptions) -> object:
     return functools.lru_cache(**options)(function)
 
 
@@ -124,7 +129,7 @@ def register_overloads(function: Any, overloads: dict[type, Any]) -> None:
 
 
 def make_function(
-    code: CodeType, namespace: ModuleType | dict[str, Any], cells: dict[str, CellType]
+    code: CodeType, namespace: ModuleType | dict[str, object], cells: dict[str, CellType]
 ) -> FunctionType:
     names = namespace if isinstance(namespace, dict) else vars(namespace)
     names.setdefault("__builtins__", __builtins__)
@@ -140,7 +145,7 @@ def with_closure(function: FunctionType, cells: tuple[CellType, ...]) -> Functio
 
 
 def fill_function(
-    function: FunctionType, state: tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
+    function: FunctionType, state: tuple[dict[str, object], dict[str, object], dict[str, object]]
 ) -> None:
     """Comes after `make_function`, since any of these values may refer to the function."""
     global_values, free_values, attributes = state

@@ -69,7 +69,7 @@ def own_module(
     return module
 
 
-def set_globals(namespace: ModuleType | dict[str, Any], values: dict[str, Any]) -> None:
+def set_globals(namespace: ModuleType | dict[str, object], values: dict[str, object]) -> None:
     """Data may have been pickled long before the code, so it replaces no value of the code's."""
     names = namespace if isinstance(namespace, dict) else vars(namespace)
     for name, value in values.items():

@@ -59,7 +59,7 @@ def draw(source: Any) -> int:
     return int.from_bytes(bits_of(source).random_raw(4).astype(">u8").tobytes(), "big")
 
 
-def fill_random(generator: random.Random, state: tuple[Any, dict[str, Any]]) -> None:
+def fill_random(generator: random.Random, state: tuple[Any, dict[str, object]]) -> None:
     random.Random.setstate(generator, state[0])
     vars(generator).update(state[1])
 
