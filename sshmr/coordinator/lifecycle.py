@@ -22,6 +22,7 @@ from sshmr.coordinator.program import Program
 from sshmr.coordinator.watcher import Watcher
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
+from sshmr.job.inherited import inherited_digests
 from sshmr.job.options import Job
 from sshmr.job.payload import Payload
 from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
@@ -101,7 +102,9 @@ def _submit(client: Client, record: JobRecord, job: Job) -> Payload:
         if "-" in job.upload:  # a retry has to read it again
             with record.writing(), open(record.folder / "stdin", "xb") as spool:
                 spool.writelines(_read_stdin())
-        record.request = JobRequest(FORMAT, time.time(), job, client.cluster, payload.digest)
+        is_local = job.resumable and any(host.is_local for host in client.cluster.hosts)
+        found = inherited_digests(job, record.id) if is_local else None
+        record.request = JobRequest(FORMAT, time.time(), job, client.cluster, payload.digest, found)
         record.save("job", record.request)
     except BaseException:
         record.remove()

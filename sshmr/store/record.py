@@ -57,6 +57,7 @@ class JobRequest(Struct, frozen=True):
     job: Job
     cluster: Cluster
     code: str  # the digest of the job file and the shipped files
+    inherited: dict[str, str] | None = None  # digests, where tasks run on this machine
     forgotten: tuple[str, ...] = ()  # the names in `job.env`, once their values have been removed
 
     def without_urls(self) -> JobRequest:

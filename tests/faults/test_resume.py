@@ -241,3 +241,25 @@ def test_later_format_is_refused(stored):
     path.write_text(json.dumps({**json.loads(path.read_text()), "format": FORMAT + 1}))
     with pytest.raises(UsageError, match="newer sshmr"):
         _ = stored.request
+
+
+def test_a_local_job_resumes_only_with_its_variables_and_scripts(local):
+    local.put(0, "a", "x\n")
+    script, gate = local.write("a b/mapper", '{print ENVIRON["WORD"]}'), local.root / "gate"
+    local.env |= {"MIN": "hunter2", "WORD": "w"}
+    wait = f"echo x >>{gate}.log; until [ -e {gate} ]; do sleep 0.02; done"
+    job = local.spawn("run", "-i", "in", "--mapper", f"{wait}; awk -v m=$MIN$MAX -f '{script}'")
+    wait_for((local.root / "gate.log").exists, "the task")
+    job.send_signal(signal.SIGINT)
+    local.finish(job, status=130)
+    gate.touch()
+    assert "hunter2" not in (local.record() / "job.json").read_text()
+    began = dict(local.env)
+    for name in ("MIN", "MAX", "WORD"):
+        local.env = began | {name: "other"}
+        assert f"${name} has changed" in local.sshmr("resume", status=2).stderr
+    local.env = began | {"UNRELATED": "1"}
+    script.write_text((content := script.read_text()) + "\n")
+    assert "mapper has changed" in local.sshmr("resume", status=2).stderr
+    script.write_text(content)
+    assert local.sshmr("resume").lines == ["w"]

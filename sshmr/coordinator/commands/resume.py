@@ -9,6 +9,7 @@ from sshmr.coordinator.lifecycle import Factory
 from sshmr.coordinator.planned import Consumer
 from sshmr.coordinator.planning.steps import StepsJob
 from sshmr.errors import UsageError
+from sshmr.job.inherited import inherited_digests
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord, Status
 
@@ -26,9 +27,13 @@ def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Fac
             finished = status.state in ("done", "partial")
             why = "has finished" if finished else "left nothing to resume"
             raise UsageError(f"the job {record.id} {why}", next="start it anew with sshmr run")
-        if fleet.payload.digest != request.code:
+        changed = ["the job file or a shipped file"] * (fleet.payload.digest != request.code)
+        if request.inherited is not None:
+            now = inherited_digests(request.job, record.id)
+            changed += sorted(name for name, _ in now.items() ^ request.inherited.items())
+        if changed:
             raise UsageError(
-                "the job file or a shipped file has changed since the job began",
+                f"{changed[0]} has changed since the job began",
                 next=f"restore it, or run the job anew and sshmr clean {record.id}",
             )
         record.save("status", Status("running"))
