@@ -209,6 +209,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     named_files: dict[str, str] = {}  # paths, by the names that tasks see
     python_path: Strings = ()  # for a worker on this machine
     project: str = ""  # the digest of the caller's files, where its client's hosts keep them
+    left_behind: dict[str, list[str]] = {}  # the caller's files that stay here, by their folder
     has_extensions: bool = False  # among its own modules. No process can load one a second time
     python_version: tuple[int, int] | None = None  # which pickled functions need
     requires_python: str = ""  # from the job file's header
@@ -253,7 +254,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             "slots": None,
         }
         if self.incremental:  # before the fields that cannot change a map's output
-            spec["cache_key"] = _digest(code, spec)
+            spec["cache_key"] = _digest(code, spec | {"left_behind": None})
         slots = self.slots or host.slots
         packages = hash((self.packages, self.uv_table))  # salted, so no password can be guessed
         only_for = job_id if self.has_extensions else None

@@ -25,7 +25,8 @@ class ShippedFile(NamedTuple):
 class Payload:
     def __init__(self, job: Job) -> None:
         roots: dict[str, str] = {}
-        paths = filter(None, (job.script, *job.file))
+        logs = filter(os.path.isfile, (f"{path}-wal" for path in job.file))  # SQLite's latest rows
+        paths = filter(None, (job.script, *job.file, *logs))
         for name, path in [*((os.path.basename(p), p) for p in paths), *job.named_files.items()]:
             if roots.setdefault(name, path) != path:
                 raise UsageError(

@@ -50,7 +50,9 @@ def shipped(code: Code, where: Client | Cluster, record: JobRecord) -> Iterator[
         has_extensions=code.project.has_extensions,
     )
     hosts = (where.cluster if isinstance(where, Client) else where).hosts
-    if not code.project.files or (hosts and all(host.is_local for host in hosts)):
+    is_local = hosts and all(host.is_local for host in hosts)
+    job = job if is_local else replace(job, left_behind=code.project.left_behind())
+    if is_local or not code.project.files:
         yield job
     elif isinstance(where, Client) and where.lasting:
         with _kept(code.project, where):

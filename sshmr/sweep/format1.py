@@ -64,16 +64,16 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def proven(files: list[Path], function: object, payload: str, env: dict[str, str]) -> list[Path]:
-    """The files whose results are sure to be those of this function, in a job without packages.
+    """The files whose results are sure to be those of this function, in a job without packages or
+    random generators, which were seeded by position and may have repeated.
 
     The key has no versions, so where the function uses an installed package, nothing but sshmr may
-    have been installed since. Captured generators were seeded by position, and may have repeated.
-    The top level of the caller's modules did not run.
+    have been installed since. The top level of the caller's modules did not run.
     """
     found = _Format1Pickler((function, (payload, _NO_PACKAGES, sorted(env.items()))))
     renamed = {value.__name__ for _, value in found.captured if type(value) is FunctionType}
     reach = Reach([function])
-    if found.generators or reach.specs or _LOADERS & (reach.names | renamed):
+    if reach.specs or _LOADERS & (reach.names | renamed):
         return []
     tops = {name.partition(".")[0] for name in (*found.libraries, *reach.imports)}
     tops -= {*sys.stdlib_module_names, "sshmr", "cloudpickle"}

@@ -76,7 +76,7 @@ class Sweep:
         self._code = pickling.Code(function, self._job, taken.classes, taken.values)
         if checkpoint is not None:
             self._open_checkpoint(Path(flags.absolute_path("checkpoint=", checkpoint)), function)
-        taken.checkpoint, taken.are_seeds = self._checkpoint, bool(self._code.generators)
+        taken.checkpoint, taken.are_seeds = self._checkpoint, self._code.is_random
 
     def _open_checkpoint(self, folder: Path, function: Callable[[Any], Any]) -> None:
         job, payload, deciding = self._code.job, Payload(self._job).digest, settings.deciding()
@@ -85,7 +85,7 @@ class Sweep:
         self._checkpoint.warn_of_other_seeds()
         if not (old_files := format1.files_in(folder)):
             return
-        if not job.packages and not deciding:
+        if not (job.packages or deciding or self._code.is_random):
             self._old_files = format1.proven(old_files, function, payload, job.env)
         if not self._old_files and self._checkpoint.is_new:
             warnings.warn(

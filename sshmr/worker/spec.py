@@ -72,6 +72,7 @@ class JobSpec(TypedDict):
     slots: int | None  # on this host; None is one for each core
     cache_key: str | None  # for --incremental: covers all but the input and the partitioning
     python_path: list[str]
+    left_behind: dict[str, list[str]]
     hadoop: HadoopRules | None
 
 

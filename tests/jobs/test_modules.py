@@ -226,11 +226,11 @@ def outcome(function, **options):
         return list(sshmr.map(function, [0], **options))
     except sshmr.SshmrError as error:
         return str(error).replace("\\n", " ")
-def write(_): return (files.HERE / "out").write_text("x")
-def read(_): return (files.HERE / "small").read_text()
+def write(_): return (files.HERE / "small").write_text("s")
+def read(_): return (files.HERE / "SMALL".lower()).read_text()
 print(outcome(write, cluster=sys.argv[1]))
-print(outcome(write), os.path.exists("out"))
-os.truncate("out", 300 << 20)
+print(outcome(write))
+open("out", "w").truncate(300 << 20)
 print(outcome(read, cluster=sys.argv[1]))
 print(outcome(read, cluster=sys.argv[1], file="small"), outcome(read))
 results = sshmr.map(read, [0])
@@ -243,7 +243,7 @@ except sshmr.UsageError as error: print(error.message)
 def test_what_a_copy_cannot_do_is_refused(make_apart):
     files = {"files.py": "import pathlib\nHERE = pathlib.Path(__file__).parent\n", "small": "s"}
     written, local, large, named, edited = run(make_apart(1), REFUSALS, files)[0].splitlines()
-    assert "has only a copy of" in written and local == "[1] True"
+    assert "has only a copy of" in written and local == "[1]"
     assert "256 MiB" in large and "file=" in large and named == "['s'] ['s']"
     assert "files.py has changed since the job began" in edited
 
@@ -258,13 +258,14 @@ with sshmr.connect(cluster=sys.argv[1]) as client:
         open("kit/__init__.py", "w").write(f"VERSION = {version}\\ndef version(): return {version}")
         importlib.reload(kit)
         assert next(client.map(look, [0]))[:2] == (version, version)
-    print(*client.map(lambda _: len(glob.glob("../../../../*/project")), [0]))
+    print(*client.map(lambda _: len(glob.glob(os.path.abspath("../../../../*/project"))), [0]))
 """
 
 
 def test_a_clients_hosts_get_each_version_of_the_files_once_and_keep_few(make_apart):
     site = make_apart(1)
-    assert run(site, KEPT, {"kit/__init__.py": "VERSION = 1\ndef version(): return 1"})[0] == "4\n"
+    printed, _ = run(site, KEPT, {"kit/__init__.py": "VERSION = 1\ndef version(): return 1"})
+    assert printed == "5\n"  # with the last job's own, which has no files
     assert site.leftovers() == []
 
 

@@ -10,11 +10,13 @@ from __future__ import annotations
 import functools
 import io
 import itertools
+import os
 import pickle
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,12 +26,14 @@ from sshmr.job.options import Job
 from sshmr.job.pickling.completions import CompletePickler
 from sshmr.job.pickling.fingerprint import fingerprint as fingerprint
 from sshmr.job.pickling.fingerprint import job_fingerprints as job_fingerprints
-from sshmr.job.pickling.items import Freezer, freeze_if_shared, is_large, items_of
+from sshmr.job.pickling.items import Freezer, freeze_if_shared, is_large, items_of, paths_in
 from sshmr.job.pickling.pickler import Call, Pickler, is_by_value
 from sshmr.job.pickling.project import Project
 from sshmr.job.pickling.reach import ATOMS, Reach
+from sshmr.job.pickling.seeds import seeded_states
 from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.unpickling import randomness, settings
+from sshmr.worker.unpickling.paths import MAX_FILES
 
 FILE_BYTES = 2 << 20
 FILES = 256  # enough to share among the cores, even where each item is slow
@@ -38,42 +42,43 @@ FILES = 256  # enough to share among the cores, even where each item is slow
 class Code:
     """Functions as they are now, with the settings and the files of this process that they need."""
 
-    def __init__(self, thing: object, job: Job, classes: list[type], data: object = ()) -> None:
+    def __init__(self, thing: object, job: Job, classes: list[type], data: Iterable[object] = ()):
         """`classes` collects those whose instances could become results. The hosts will also need
-        the modules of whatever is in `data`."""
+        the modules of whatever is in `data`, and the files that it names."""
         reach = Reach([thing], [classes, data])
-        self.project, self.job = (
-            Project(reach, job.file),
-            replace(job, env=reach.variables() | job.env),
-        )
-        pickler = _CodePickler(file := io.BytesIO(), reach, self.project.layout.held)
+        variables, secrets = reach.variables()
+        self.job = replace(job, env=variables | job.env)
+        reach.texts.update(paths_in(data), self.job.env.values())
+        self.project = Project(reach, job.file)
+        pickler = _CodePickler(file := io.BytesIO(), reach)
         with _explained(pickler, "a function"):
             pickler.dump_all(pickler.overlays(reach), thing, classes)
-        self.generators = found = pickler.generators
+        found, seeded = pickler.generators, seeded_states(reach)
+        self.is_random = bool(found or seeded)
+        for module, state in seeded.items():
+            seed = zlib.crc32(state, next(_jobs_with(module, state)))
+            pickler.dump(Call(randomness.seed_global, module, seed))
         jobs = [next(_jobs_with(source, randomness.state_of(source))) for source in found]
         pickler.dump(Call(randomness.track_generators, found, jobs))
         pickler.dump(Call(settings.apply, settings.changed_settings(), list(_warning_filters())))
+        hash_seed = os.getenv("PYTHONHASHSEED", "") if "hash" in reach.names else ""
+        pickler.dump(Call(settings.require, secrets, hash_seed))
         classes += [kind for kind in pickler.classes if kind not in classes]
         pickler.dump(tuple(classes))
         # Loading ignores the tail, by which --incremental sees an edit to any of the files.
-        self.content = (
-            pickle.dumps(self.project.layout, 5) + file.getvalue() + self.project.digest.encode()
-        )
+        tail = self.project.digest.encode() if job.incremental else b""
+        self.content = pickle.dumps(self.project.layout, 5) + file.getvalue() + tail
 
 
 class _CodePickler(CompletePickler):
-    """Marks the values for which a host may have its own: see `Importer.localize`."""
+    """Marks the values for which a host may have its own: see `Importer.own_version`."""
 
-    def __init__(self, file: io.BytesIO, reach: Reach, paths: Mapping[str, str]) -> None:
+    def __init__(self, file: io.BytesIO, reach: Reach) -> None:
         values = (vars(owner)[name] for owner, names in reach.attributes.items() for name in names)
-        self._marked, self._paths = {id(v) for v in values if type(v) not in ATOMS}, paths
-        if self._marked or paths:  # the call for each object would slow down large values
-            self.persistent_id = self._mark
+        # A call for each object slows down large values, so it is made only where it is needed.
+        if marked := {id(value) for value in values if type(value) not in ATOMS}:
+            self.persistent_id = lambda thing: thing if id(thing) in marked else None
         super().__init__(file, is_code=True)
-
-    def _mark(self, thing: object) -> object:
-        is_path = self._paths and isinstance(thing, str | PurePath) and str(thing) in self._paths
-        return thing if is_path or id(thing) in self._marked else None
 
 
 def _warning_filters() -> Iterator[tuple[Any, ...]]:
@@ -140,7 +145,7 @@ def store_data(
 ) -> set[Any]:
     """Writes the pairs as files, at least one. Each is a series of pickled keys and values.
 
-    Returns the caller's classes, functions and modules that are in them.
+    Returns the caller's classes, functions and modules that are in them, and any paths.
     """
     keys = iter(data.keys()) if isinstance(data, Mapping) else None
     items = data.values() if isinstance(data, Mapping) else items_of(data)
@@ -158,6 +163,7 @@ def store_data(
                 labels = positions if keys is None else list(itertools.islice(keys, count))
                 content, size = dump_items(labels, values, classes, met)
                 file.write(content)
+                met |= paths_in(values[: max(0, MAX_FILES - position)])
                 position, left, held = position + count, left - count, held + size
                 batch = max(1, min(4 * batch, count * FILE_BYTES // (4 * size)))
             if not file.tell():

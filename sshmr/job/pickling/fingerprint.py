@@ -8,7 +8,7 @@ reaches. The checkpoint notes its file when a task loads it.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
@@ -18,6 +18,7 @@ from sshmr.job.pickling.completions import CompletePickler
 from sshmr.job.pickling.function_source import behaviour
 from sshmr.job.pickling.pickler import Pickler, is_callers
 from sshmr.job.pickling.reach import Reach
+from sshmr.job.pickling.seeds import seeded_states
 from sshmr.worker.unpickling import randomness
 
 
@@ -68,11 +69,14 @@ def fingerprint(thing: object, digest_of: Callable[[Any], str] | None = None) ->
 
 def job_fingerprints(thing: object) -> tuple[str, str]:
     """The digest without the states of random generators, and that with them."""
-    return _digests(thing, Reach([thing]), None)
+    return _digests(thing, reach := Reach([thing]), None, seeded_states(reach).items())
 
 
 def _digests(
-    thing: object, reach: Reach | None, digest_of: Callable[[Any], str] | None
+    thing: object,
+    reach: Reach | None,
+    digest_of: Callable[[Any], str] | None,
+    states: Iterable[object] = (),
 ) -> tuple[str, str]:
     pickler = _Fingerprinter(digest_of)
     try:
@@ -89,4 +93,6 @@ def _digests(
     stateless = pickler.digest.hexdigest()
     for generator in pickler.generators:
         pickler.dump((randomness.state_of(generator), getattr(generator, "__dict__", None)))
+    for state in states:
+        pickler.dump(state)
     return stateless, pickler.digest.hexdigest()

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.jobapi import Once
 from sshmr.worker.unpickling import functions
 from sshmr.worker.unpickling.items import definition, thaw
+from sshmr.worker.unpickling.paths import MAX_FILES
 
 _CONTAINERS = frozenset((tuple, list, dict, set, frozenset))
 _UNCHANGING = type, enum.Enum, numbers.Number, datetime.date, pathlib.PurePath
@@ -84,6 +86,17 @@ class Freezer(Pickler):
 
 def restore(snapshot: Any) -> Any:
     return thaw(*snapshot) if type(snapshot) is Frozen else snapshot
+
+
+def paths_in(items: Iterable[Any]) -> set[str]:
+    """The possible paths in and just inside the first items. No more files than that can travel."""
+    level = [restore(item) for item in islice(items, MAX_FILES) if not is_large(item)]
+    texts = set[str]()
+    for _ in range(4):
+        texts.update(str(part) for part in level if isinstance(part, str | pathlib.PurePath))
+        holders = (part for part in level if _is_plain(type(part)))
+        level = list(islice(chain.from_iterable(map(gc.get_referents, holders)), 10 * MAX_FILES))
+    return {text for text in texts if "/" in text or "." in text}  # and not just any word
 
 
 def is_large(snapshot: Any) -> bool:

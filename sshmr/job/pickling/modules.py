@@ -11,7 +11,6 @@ import dis
 import functools
 import glob
 import os
-import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -98,7 +97,7 @@ class Mentions(NamedTuple):
 
     globals: list[str]
     names: set[str]  # of any kind: globals, attributes, and strings that could be either
-    words: set[str]  # within its strings
+    strings: set[str]
     imports: list[str]  # with leading dots where relative, and "*" for one by a computed name
 
 
@@ -117,7 +116,7 @@ def mentions(code: CodeType) -> Mentions:
             found.imports.extend([module, *(module + joint + name for name in members or ())])
         elif step.opname.startswith("LOAD") and type(value) is str:
             if step.opname == "LOAD_CONST":
-                found.words.update(re.findall(r"[\w.-]+", value), re.findall(r"\w+", value))
+                found.strings.add(value)
             elif value in _IMPORTERS:
                 argument, call = [*steps[index + 1 : index + 3], step][:2]
                 is_literal = argument.opname == "LOAD_CONST" and call.opname.startswith("CALL")
@@ -129,7 +128,7 @@ def mentions(code: CodeType) -> Mentions:
             inner = mentions(constant)
             found.globals.extend(inner.globals)
             found.names.update(inner.names)
-            found.words.update(inner.words)
+            found.strings.update(inner.strings)
             found.imports.extend(inner.imports)
     return found
 

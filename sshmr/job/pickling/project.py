@@ -1,8 +1,8 @@
 """The caller's files that travel with its code. `sshmr.worker.unpickling.project` uses them.
 
 A package travels whole. A module that names `__file__` takes its folder along, and whatever the
-code names in the folders above. A path into the project that the code holds takes along what it
-leads to. Hidden files, the script itself and files that are named like secrets never travel.
+code names in the folders above. A path in the code or the items takes along what it leads to.
+These are guesses, so the hosts are also told what stayed here, and refuse to do without it.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
+from importlib.machinery import ModuleSpec
 from itertools import chain, islice
 from pathlib import Path
 from stat import S_ISDIR
@@ -23,14 +25,9 @@ from sshmr.job.packages.requirements import without_header_secrets, without_secr
 from sshmr.job.payload import reading
 from sshmr.job.pickling.modules import read_module, script_path
 from sshmr.job.pickling.reach import Reach
-from sshmr.worker.unpickling.project import MAX_BYTES, MAX_FILES, ProjectLayout, machine, stamps
+from sshmr.worker.unpickling.paths import LEFT_OUT, MAX_BYTES, MAX_FILES, TOO_MANY, is_within
+from sshmr.worker.unpickling.project import ProjectLayout, machine, stamps
 
-_LEFT_OUT = re.compile(
-    r"\..*|__pycache__|node_modules|.*\.(env|pem|key|p12|pfx|ipynb|results)|id_(rsa|ecdsa|ed25519)"
-    r"|(secrets?|credentials?|token|client_secret.*|service.account.*)(\.\w+)?"
-    r"|pip\.conf|uv\.(toml|lock)|requirements.*\.txt",
-    re.IGNORECASE,
-)
 _REQUIREMENT = re.compile(r"""[\w\]] ?@ ?[\w+]+://[^\s"'{\\]*""", re.ASCII)
 _TOP_MARKS = ("pyproject.toml", "setup.py", ".git")
 
@@ -40,34 +37,91 @@ Files = dict[str, os.stat_result]  # by path, with their folders
 class Project:
     def __init__(self, reach: Reach, given: Sequence[str]) -> None:
         """`given` is the job's `file=`. It travels even from a folder that is past the limit."""
-        specs = reach.specs.items()
-        places = {n: (s.origin, [*(s.submodule_search_locations or ())]) for n, s in specs}
-        code = [file for file, _ in places.values() if file]
-        packages = {folder for _, folders in places.values() for folder in folders}
-        needed, held = _data_of(reach, code, packages)
-        self.files: Files = {path: os.stat(path) for path in code if os.path.exists(path)}
-        too_large: list[str] = []
-        for group in map(sorted, (needed, set(held.values()) - needed)):
-            found, named = _list(group), _list((f for f in given if _is_within(f, group)), None)
-            if len(found) > MAX_FILES or sum(file.st_size for file in found.values()) > MAX_BYTES:
-                found, too_large = {}, too_large + ([] if named else group)
-            self.files |= found | named
-        listing = sorted(
-            (path, S_ISDIR(s.st_mode) or (s.st_size, s.st_ctime_ns))
-            for path, s in self.files.items()
-        )
-        self.digest = hashlib.sha256(ascii(listing).encode()).hexdigest()
+        places = {name: _place_of(spec) for name, spec in reach.specs.items()}
+        self._reach, self._given, self._folder = reach, given, os.getcwd()
+        self._code = code = [file for file, _ in places.values() if file]
+        self._packages = {folder for _, folders in places.values() for folder in folders}
+        folders = {self._folder, *map(os.path.dirname, (*code, script_path()))}
+        self._located = [f for f in (*code, script_path()) if "__file__" in _names_in(f)]
+        self._tops = {*chain(*map(_top_of, folders)), *map(os.path.dirname, self._located)}
+        self._tops |= self._packages
         self.has_extensions = any(path.endswith(".so") for path in code)
         loaded = [name for name in list(sys.modules) if name in places]
-        imports = {name: sys.modules[name] in reach.attributes for name in loaded}
-        imports = {
-            name: used for name, used in imports.items() if used or name in reach.with_effects
-        }
-        samples = held and not code and (stamps([script_path()]) or stamps(held.values()))
-        search_path = [os.path.abspath(path) for path in sys.path if self.files]
+        used = {name: sys.modules[name] in reach.attributes for name in loaded}
         self.layout = ProjectLayout(
-            places, imports, samples or stamps(code), search_path, held, too_large, machine()
+            places,
+            {name: used[name] for name in loaded if used[name] or name in reach.with_effects},
+            stamps([*code, *sorted(folders)]),
+            list(map(os.path.abspath, sys.path)),
+            self._folder,
+            sorted(self._tops),
+            bool(given) and self._folder not in given,
+            machine(),
         )
+
+    @cached_property
+    def files(self) -> Files:
+        """Each wanted file or folder travels whole, unless that would pass the limits."""
+        files, size = _list(self._code), 0
+        named = set(self._named())
+        for path in [*sorted(self._packages), *sorted(named, key=len)]:
+            found = {} if path in files else _list([path], MAX_FILES + 1)
+            more = sum(status.st_size for status in found.values())
+            if len(files) + len(found) <= MAX_FILES and size + more <= MAX_BYTES:
+                files |= found
+                size += more
+        for path in self._given:  # which is sent a second time only if its full path may be used
+            is_plain = not (named or self._packages) and path.startswith(f"{self._folder}/")
+            if is_within(path, self._tops) and not is_plain:
+                files |= _list([path])
+        return files
+
+    @cached_property
+    def digest(self) -> str:
+        listing = [
+            (p, S_ISDIR(s.st_mode) or (s.st_size, s.st_ctime_ns)) for p, s in self.files.items()
+        ]
+        return hashlib.sha256(ascii(sorted(listing)).encode()).hexdigest()
+
+    def left_behind(self) -> dict[str, list[str]]:
+        """What each folder of the copy lacks, other than the script and installed packages."""
+        sent = {*self.files, self._folder, *self._tops}
+        sent |= {str(above) for path in set(map(Path, sent)) for above in path.parents}
+        lacking = {}
+        for folder in (path for path in sent if is_within(path, [self._folder, *self._tops])):
+            with suppress(OSError):  # as for a file
+                paths = {os.path.join(folder, name) for name in os.listdir(folder)} - sent
+                paths -= {script_path(), sys.prefix, f"{folder}/__pycache__"}
+                names = sorted(map(os.path.basename, paths))
+                if _is_wide(folder):  # where packages look for their own settings and caches
+                    names = [name for name in names if not name.startswith(".")]
+                lacking[folder] = names if len(names) <= MAX_FILES else [TOO_MANY]
+        return lacking
+
+    def _named(self) -> Iterator[str]:
+        """What the modules keep beside them, and what each path in the code or items leads to."""
+        texts, words = self._reach.texts | self._reach.strings, self._reach.words
+        for file in self._located:
+            if file != script_path() or file in texts:
+                yield os.path.dirname(file)
+                for above in (f for f in Path(file).parents if is_within(str(f), self._tops)):
+                    texts |= {str(above / name) for name in words & _entries(above)}
+        if any(name.endswith("metadata") for file in self._code for name in _names_in(file)):
+            yield from _editables_records()
+        starts = {"", ".", "..", *_entries(self._folder)}
+        starts -= {os.path.relpath(path, self._folder) for path in self._given}
+        bases = {self._folder, *self._tops}
+        for text in texts:
+            if text.partition("/")[0] in starts and text.strip("./"):
+                start = re.split(r"[*?[{%]", text)[0]  # a pattern takes its folder
+                path = os.path.join(
+                    self._folder, start if start == text else os.path.dirname(start)
+                )
+                path = os.path.normpath(path)
+                inner = min((os.path.relpath(path, base) for base in bases), key=len).split("/")
+                is_near = is_within(path, self._tops if text[0] == "/" else bases)
+                if is_near and not any(map(LEFT_OUT.fullmatch, set(inner) - {".", ".."})):
+                    yield path
 
     def write(self, path: Path) -> None:
         """Writes a zip archive, whose bytes depend on nothing but the files."""
@@ -76,26 +130,23 @@ class Project:
             for name, status in sorted(self.files.items()):
                 member = zipfile.ZipInfo(name[1:] + "/" * os.path.isdir(name))
                 member.external_attr = status.st_mode << 16
+                member.comment = b"%d" % status.st_mtime_ns
                 with reading():
                     content = b"" if member.is_dir() else Path(name).read_bytes()
                 archive.writestr(member, _scrubbed(content) if name.endswith(".py") else content)
 
 
-def _data_of(reach: Reach, code: list[str], packages: set[str]) -> tuple[set[str], dict[str, str]]:
-    """What belongs with the modules, and what each path that the code holds leads to."""
-    names = {file: read_module(file).mentions.names for file in (*code, script_path())}
-    tops = set(chain(*map(_top_of, set(map(os.path.dirname, names)))))
-    located = {file: os.path.dirname(file) for file in names if "__file__" in names[file]}
-    tops |= {*packages, *located.values()}
-    if script_path() not in reach.paths:  # no function of the script names it
-        located.pop(script_path(), None)
-    needed = {*packages, *located.values()}
-    needed.update(*(_named_above(folder, tops, reach.words) for folder in located.values()))
-    if any(name.endswith("metadata") for file in code for name in names[file]):
-        needed.update(_editables_records())
-    return needed, {
-        path: target for path in reach.paths if (target := _target(path, tops))
-    } | located
+def _place_of(spec: ModuleSpec) -> tuple[str | None, list[str]]:
+    folders = map(os.path.abspath, spec.submodule_search_locations or ())
+    return spec.origin and os.path.abspath(spec.origin), list(folders)
+
+
+def _entries(folder: str | Path) -> set[str]:
+    return set(os.listdir(folder) if os.access(folder, os.R_OK) else ())
+
+
+def _names_in(file: str) -> set[str]:
+    return read_module(file).mentions.names
 
 
 def _scrubbed(source: bytes) -> bytes:
@@ -105,36 +156,19 @@ def _scrubbed(source: bytes) -> bytes:
 
 
 def _top_of(folder: str) -> set[str]:
-    """The top folder of the project, unless that holds much else, as a home does."""
+    """The top folder of the project. Without a mark, as for `scripts/`, it is the one above."""
     folders = Path(folder), *Path(folder).parents
-    marked = (folder for folder in folders if any((folder / m).exists() for m in _TOP_MARKS))
-    loose = next(folder for folder in folders if not (folder / "__init__.py").exists())
-    for top in (next(marked, loose), loose):
-        if not any(Path(wide).is_relative_to(top) for wide in (Path.home(), tempfile.gettempdir())):
-            return {str(top), os.path.realpath(top)}
+    marked = (folder for folder in folders if any(os.path.exists(folder / m) for m in _TOP_MARKS))
+    loose = next(folder for folder in folders if not os.path.exists(folder / "__init__.py"))
+    for top in map(str, (next(marked, loose.parent), loose)):
+        if not _is_wide(top):
+            return {top, os.path.realpath(top)}
     return set()
 
 
-def _target(path: str, tops: set[str]) -> str | None:
-    """What a path into the project leads to. For a pattern, that is its folder."""
-    if not _is_within(path, tops):
-        return None
-    start = re.split(r"[*?[{%]", path)[0]
-    target = os.path.normpath(path if start == path else os.path.dirname(start))
-    inner = min((os.path.relpath(target, top) for top in tops), key=len).split(os.sep)
-    is_left_out = target == script_path() or any(map(_LEFT_OUT.fullmatch, set(inner) - {"."}))
-    return target if os.path.exists(target) and not is_left_out else None
-
-
-def _named_above(folder: str, tops: set[str], words: set[str]) -> Iterator[str]:
-    for parent in Path(folder).parents:
-        for name in words.intersection(os.listdir(parent)) if _is_within(str(parent), tops) else ():
-            if not _LEFT_OUT.fullmatch(name):
-                yield str(parent / name)
-
-
-def _is_within(path: str, folders: Iterable[str]) -> bool:
-    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
+def _is_wide(folder: str) -> bool:
+    """Whether it holds much besides a project, as a home does."""
+    return any(Path(wide).is_relative_to(folder) for wide in (Path.home(), tempfile.gettempdir()))
 
 
 def _editables_records() -> Iterator[str]:
@@ -145,7 +179,7 @@ def _editables_records() -> Iterator[str]:
                 yield from (str(origin.with_name(n)) for n in ("METADATA", "entry_points.txt"))
 
 
-def _list(paths: Iterable[str], limit: int | None = MAX_FILES + 1) -> Files:
+def _list(paths: Iterable[str], limit: int | None = None) -> Files:
     return dict(islice(chain.from_iterable(map(_walk, paths)), limit))
 
 
@@ -153,7 +187,8 @@ def _walk(path: str) -> Iterator[tuple[str, os.stat_result]]:
     with suppress(OSError):  # a broken link, or a folder that is not the caller's to read
         if os.path.isfile(path) and path != script_path():
             yield path, os.stat(path)
+            yield from _walk(f"{path}-wal")  # SQLite's latest rows
         elif not {"pyvenv.cfg", "conda-meta"}.intersection(names := os.listdir(path)):
             yield path, os.stat(path)
             for name in names:
-                yield from () if _LEFT_OUT.fullmatch(name) else _walk(os.path.join(path, name))
+                yield from () if LEFT_OUT.fullmatch(name) else _walk(os.path.join(path, name))

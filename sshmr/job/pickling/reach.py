@@ -24,6 +24,7 @@ from typing import Any
 
 import cloudpickle
 
+from sshmr.job.inherited import MACHINES_OWN
 from sshmr.job.pickling import modules
 from sshmr.job.pickling.classes import HINT_READERS, hints_of, own_subclasses
 
@@ -43,8 +44,8 @@ class Reach:
     def __init__(self, things: list[Any], data: Iterable[object] = (), is_job: bool = True) -> None:
         """A whole job also imports the modules that the script has loaded for their effects."""
         self.names: set[str] = set()  # that the functions mention
-        self.words: set[str] = set()  # in their strings, and in the files of their modules
-        self.paths: set[str] = set()  # the absolute ones among the values
+        self.strings: set[str] = set()  # in their code, and in the files of their modules
+        self.texts: set[str] = set()  # the strings and paths among the values
         self.specs: dict[str, ModuleSpec] = {}  # of all that a host may import from the caller
         # The caller's modules, classes and functions, with the attributes that the code may use.
         self.attributes: dict[Any, set[str]] = {}
@@ -62,10 +63,15 @@ class Reach:
         while self._follow_imports() or self._follow_names():
             pass
 
+    @property
+    def words(self) -> set[str]:
+        text = " ".join(self.strings)
+        return {*re.findall(r"[\w.-]+", text), *re.findall(r"\w+", text)}
+
     def _walk(self, level: list[Any], is_data: bool = False) -> None:
-        """In data only code matters, which the collector tracks. A path there is a host's."""
+        """In data only code matters, which the collector tracks."""
         while level := list(filter(gc.is_tracked, level)) if is_data else level:
-            self.paths.update(text for text in level if type(text) is str and text[:1] == "/")
+            self.texts.update(text for text in level if type(text) is str)
             new = {id(thing): thing for thing in level if type(thing) not in ATOMS}
             level = [new[key] for key in new.keys() - self._seen.keys()]
             self._seen |= new
@@ -107,7 +113,7 @@ class Reach:
             return []
         used = [names[name] for name in found.globals if name in names]
         self.names |= found.names | {text for text in used if type(text) is str}
-        self.words |= found.words
+        self.strings |= found.strings
         used += hints_of(function) if self.names & HINT_READERS else ()
         if _DYNAMIC.intersection(found.globals) or found.names & {"modules", "f_globals"}:
             self._open.add(home)
@@ -133,7 +139,7 @@ class Reach:
         for name in pending:
             if own := modules.find_own_module(name):
                 self.specs[name], found = own, modules.read_module(own.origin).mentions
-                self.words |= found.words
+                self.strings |= found.strings
                 package = name if own.submodule_search_locations else name.rpartition(".")[0]
                 loaded = self._note_imports(found.imports, package)
                 if name not in sys.modules:  # so its functions cannot be met as objects
@@ -170,16 +176,25 @@ class Reach:
             if is_data and name in self.names and not name.startswith("__"):
                 yield name
 
-    def variables(self) -> dict[str, str]:
-        """Those that this process has set and the code names. One that may be a secret must be
-        named by a function that the job reaches, and not just somewhere in its module."""
-        words = {"TZ", *self.words}
-        return {
-            name: value
-            for name, value in os.environ.items()
-            if value != _first_environment().get(name)
-            if name in self.names or (name in words and not _is_secret(name, value))
-        }
+    def variables(self) -> tuple[dict[str, str], list[str]]:
+        """Those that travel, and the inherited secrets that a host must have of its own.
+
+        A secret travels only if this process has set it, and a function that the job reaches names
+        it. An inherited variable must be a whole string of the code, and not about this machine.
+        """
+        words, sent, needed = {"TZ", *self.words}, {}, []
+        for name, value in os.environ.items():
+            is_own = value != _first_environment().get(name)
+            is_named = name in self.strings or name in self.texts
+            if (is_own and (name in words or name in self.names)) or (
+                is_named and not MACHINES_OWN.fullmatch(name)
+            ):
+                is_secret = any(_is_secret(part, value) for part in (name, *name.split("_")))
+                if not is_secret or (is_own and name in self.names):
+                    sent[name] = value
+                elif name in self.names:
+                    needed.append(name)
+        return sent, needed
 
 
 def _is_secret(name: str, value: object) -> bool:

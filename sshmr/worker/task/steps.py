@@ -191,8 +191,8 @@ def blaming(stage: Stage, task_input: TaskInput | None = None) -> Iterator[None]
     """Turns an error of the job's code into a Failure that names the function and the record."""
     try:
         yield
-        if randomness := sys.modules.get("sshmr.worker.unpickling.randomness"):
-            randomness.check_generators()  # a job of commands never imports it
+        if unpickling := sys.modules.get("sshmr.worker.unpickling"):
+            unpickling.check_task()  # a job of commands never imports it
     except BaseException as error:
         failure = user_failure(error, stage.roles(), "reducer" if stage.reads else "mapper")
         if isinstance(failure, Failure) and task_input and task_input.current:

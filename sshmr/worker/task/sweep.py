@@ -108,8 +108,7 @@ class SweepProgram(Program):
             if label:
                 unpickling.reseed(label.decode())
             result = self._function(item)
-            if label:
-                unpickling.check_generators()
+            unpickling.check_task()
             return b"%b%b\n" % (RESULT, encode_value(result))
         except BaseException as error:
             failure = user_failure(error, {}, "function")

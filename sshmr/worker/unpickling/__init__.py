@@ -13,21 +13,22 @@ from typing import Any, BinaryIO
 
 from sshmr.worker.codec.values import shipped_classes
 from sshmr.worker.spec import PICKLED_STEPS, PROJECT_ARCHIVE, JobSpec
-from sshmr.worker.unpickling import settings
+from sshmr.worker.unpickling import patching, settings
 from sshmr.worker.unpickling.items import thaw
 from sshmr.worker.unpickling.loaded_files import LoadedFiles
 from sshmr.worker.unpickling.namespaces import registry
+from sshmr.worker.unpickling.paths import LeftBehind
 from sshmr.worker.unpickling.pools import allow_pools
 from sshmr.worker.unpickling.project import ProjectLayout, importer
 from sshmr.worker.unpickling.randomness import check_generators, forget_generators, reseed
 
-__all__ = ["LoadedFiles", "check_generators", "load_data", "load_job", "read_pairs", "reseed"]
+__all__ = ["LoadedFiles", "check_task", "load_data", "load_job", "read_pairs", "reseed"]
 
 
 def forget_job() -> None:
     """Undoes what the loading of an earlier job's code did to this process."""
     forget_generators()
-    importer.enter()
+    importer.leave()
     settings.reset()
 
 
@@ -35,24 +36,38 @@ def load_job(job: JobSpec) -> Any:
     """Loads the pickled code of a job, from within a task."""
     path = os.path.join(job["work_dir"], job["folder"], "files", PICKLED_STEPS)
     allow_pools(load_code, path)
-    return load_code(path)
+    return load_code(path, job["left_behind"])
 
 
-def load_code(path: str) -> Any:
+def load_code(path: str, left_behind: LeftBehind | None = None) -> Any:
     """Loads what `Code` made. It must come before any data that goes with it."""
     registry.start_job()
     forget_job()
     with open(path, "rb") as file:
-        thing, classes = _load(file)
-    shipped_classes.set(list(classes))
+        unpickler = _Unpickler(file)
+        if isinstance(thing := unpickler.load(), ProjectLayout):  # which earlier releases lack
+            importer.enter(
+                thing, os.path.join(os.path.dirname(path), PROJECT_ARCHIVE), left_behind or {}
+            )
+            unpickler = _Unpickler(file)
+            _, thing = unpickler.load(), unpickler.load()  # first the values to lay over modules
+        shipped_classes.set(list(_classes_after(unpickler)))
     registry.loading_code = False
+    check_task()
     return thing
+
+
+def check_task() -> None:
+    """Refuses the work so far if it missed a file of the caller's, or repeated random numbers."""
+    if patching.files and patching.files.miss:
+        raise patching.files.miss
+    check_generators()
 
 
 def load_data(file: BinaryIO) -> Any:
     """Loads what one `dump_data` made."""
-    thing, numbered = _load(file)
-    if numbered:
+    thing = (unpickler := pickle.Unpickler(file)).load()
+    if numbered := _classes_after(unpickler):
         classes = list(shipped_classes.get())
         for number, kind in numbered:
             if kind not in classes:
@@ -73,20 +88,12 @@ def read_pairs(file: BinaryIO, size: int) -> tuple[list[Any], list[Any]]:
     return keys, values
 
 
-def _load(file: BinaryIO) -> tuple[Any, tuple[Any, ...]]:
-    """Reads the object, then any calls that complete it, and last a tuple of its classes.
-
-    Before code come the layout of the caller's modules, and the values to lay over them.
-    """
-    unpickler = _Unpickler(file)
-    if isinstance(thing := unpickler.load(), ProjectLayout):
-        importer.enter(thing, os.path.join(os.path.dirname(file.name), PROJECT_ARCHIVE))
-        unpickler = _Unpickler(file)
-        _, thing = unpickler.load(), unpickler.load()
+def _classes_after(unpickler: pickle.Unpickler) -> tuple[Any, ...]:
+    """Reads any calls that complete an object, and last the tuple of its classes."""
     while not isinstance(last := unpickler.load(), tuple):
         pass
-    return thing, last
+    return last
 
 
 class _Unpickler(pickle.Unpickler):
-    persistent_load = staticmethod(importer.localize)
+    persistent_load = staticmethod(importer.own_version)

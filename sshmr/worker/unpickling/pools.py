@@ -9,11 +9,12 @@ from __future__ import annotations
 import os
 import sys
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
+
+from sshmr.worker.unpickling.patching import ImportHook
 
 _MAIN = """\
 import sys, {0.__module__} as worker
@@ -29,26 +30,9 @@ def allow_pools(load: Callable[[str], object], path: str) -> None:
     Most jobs never import multiprocessing, which is slow to import, so this waits for it.
     """
     global _main
+    if not _main:
+        ImportHook("multiprocessing", _adapt)
     _main = _MAIN.format(load, path)
-    if _Hook not in sys.meta_path:
-        sys.meta_path.insert(0, _Hook)
-        if module := sys.modules.get("multiprocessing"):
-            _adapt(module)
-
-
-class _Hook:
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name) if name == "multiprocessing" else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_adapt(module: ModuleType) -> None:
-                execute(module)
-                _adapt(module)
-
-            spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
-        return spec
 
 
 def _adapt(multiprocessing: ModuleType) -> None:

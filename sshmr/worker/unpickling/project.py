@@ -1,7 +1,7 @@
 """Imports the caller's own modules, and lays the caller's values over them.
 
 A host that sees the caller's very files, as this machine does, uses them in place. Any other
-unpacks a copy, in which each file has its old path under one new root.
+unpacks a copy, in which each file has its old path under one new root. `paths` leads there.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs.identity import Identities
 from sshmr.worker.packages.imports import CachingLoader
 from sshmr.worker.runtime.workspace import remove_tree
+from sshmr.worker.unpickling import patching
+from sshmr.worker.unpickling.paths import CallersFiles, LeftBehind
 from sshmr.worker.unpickling.randomness import global_generators, source_of_randomness
-
-MAX_BYTES, MAX_FILES = 256 << 20, 10_000
 
 
 class ProjectLayout(NamedTuple):
@@ -31,21 +31,25 @@ class ProjectLayout(NamedTuple):
 
     modules: dict[str, tuple[str | None, list[str]]]  # each one's file, and a package's folders
     imports: dict[str, bool]  # those that the caller has loaded, and whether the job needs each
-    stamps: dict[str, str]  # of some files, by which a host tells whether it sees the very same
+    stamps: dict[str, str]  # by which a host tells whether it sees the very same files and folders
     search_path: list[str]
-    held: dict[str, str]  # the paths among the values, each with the file or folder that it needs
-    too_large: list[str]  # what was left out for that reason
+    folder: str  # the current one
+    tops: list[str]  # of the project
+    has_side_files: bool  # from file=
     machine: str
 
 
-_NO_PROJECT = ProjectLayout({}, {}, {}, [], {}, [], "")
+_NO_PROJECT = ProjectLayout({}, {}, {}, [], "", [], False, "")
 
 
 def stamps(paths: Iterable[str]) -> dict[str, str]:
+    """A folder's stamp stays when its contents change."""
     found, identities = {}, functools.lru_cache(Identities)
     for path in paths:
         with suppress(OSError):
             status = os.stat(path)
+            if os.path.isdir(path):
+                status = os.stat_result((*status[:6], 0, 0, 0, 0))
             found[path] = f"{identities().of(os.path.realpath(path), status)} {status.st_mtime_ns}"
     return found
 
@@ -61,36 +65,33 @@ class Importer:
     root = ""  # of the copy, and empty where the files are used in place
     kept: dict[int, tuple[Any, Any]]  # by id: a caller's value, and its equal here
 
-    def enter(self, layout: ProjectLayout = _NO_PROJECT, archive: str = "") -> None:
-        """Forgets the modules of the job before, and imports these."""
-        tops = {name.partition(".")[0] for name in (*self.layout.modules, *layout.modules)}
-        for name in (
-            [name for name in sys.modules if name.partition(".")[0] in tops] if tops else ()
-        ):
-            del sys.modules[name]
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-        self.layout, self.root, self.kept = layout._replace(modules={**layout.modules}), "", {}
-        if stamps(layout.stamps) != layout.stamps:
-            self.root = _unpacked(os.path.realpath(archive)) if os.path.exists(archive) else ""
-            self._check_size()
+    def leave(self, modules: Iterable[str] = ()) -> None:
+        """Forgets the last job's modules, and the host's namesakes of the next one's."""
+        if tops := {name.partition(".")[0] for name in (*self.layout.modules, *modules)}:
+            for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
+                del sys.modules[name]
+        self.layout, self.root, self.kept = _NO_PROJECT._replace(modules={}), "", {}
+        patching.files = None
+
+    def enter(self, layout: ProjectLayout, archive: str, left_behind: LeftBehind) -> None:
+        """Finds the caller's files, and imports the modules that the caller has loaded."""
+        self.leave(layout.modules)
+        self.layout = layout
+        others = {path for path, _ in layout.stamps.items() - stamps(layout.stamps).items()}
+        # On this machine, which is sent no archive, `_check` refuses a module that was edited.
+        if others and (os.path.exists(archive) or not all(map(os.path.isfile, others))):
+            self.root = _unpacked(os.path.realpath(archive), left_behind)
             sys.path += filter(os.path.isdir, (self.root + path for path in layout.search_path))
-            if layout.held and self.root:
-                _refuse_writes()
+        patching.install()
+        gaps = left_behind if self.root else {}
+        patching.files = CallersFiles(
+            layout.folder, layout.tops, self.root, gaps, layout.has_side_files
+        )
         for name, is_needed in layout.imports.items():
             with suppress(() if is_needed else ModuleNotFoundError):  # type: ignore[arg-type]
                 import_module(name)
-        for generator in global_generators().values() if layout.imports else ():
-            generator.seed()  # a top level may have given all slots one seed
-
-    def _check_size(self) -> None:
-        for path in self.layout.too_large:
-            if (self.root and os.path.exists(self.root + path)) or not os.path.exists(path):
-                raise Refusal(
-                    f"the job's code uses {path}, and the folders that it uses have more than "
-                    f"{MAX_BYTES >> 20} MiB or {MAX_FILES:,} files",
-                    next="name what the tasks need with file=, and only that will travel",
-                )
+        for generator in global_generators().values():
+            generator.seed()  # a top level or an earlier job may have given all slots one seed
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name not in self.layout.modules:
@@ -101,7 +102,7 @@ class Importer:
             self._check(name, file)
             spec = spec_from_file_location(name, self.root + file)
             if self.root and file.endswith(".py"):
-                spec.loader = CachingLoader(name, spec.origin)
+                spec.loader, spec.origin = CachingLoader(name, spec.origin), file
                 spec.loader.folder = self.root
         spec.submodule_search_locations = [self.root + folder for folder in folders] or None
         return spec
@@ -120,17 +121,12 @@ class Importer:
         if stamp and not self.root and stamps([file]) != {file: stamp}:
             raise Refusal(f"{file} has changed since the job began", next="start the job anew")
 
-    def localize(self, value: Any) -> Any:
+    def own_version(self, value: Any) -> Any:
         """The `persistent_load` of a job's code: what stands for the caller's value here."""
-        if id(value) in self.kept:
-            return self.kept[id(value)][1]
-        target = isinstance(value, (str, os.PathLike)) and self.layout.held.get(str(value))
-        if self.root and target and os.path.exists(self.root + target):
-            return type(value)(self.root + str(value))
-        return value
+        return self.kept.get(id(value), (value, value))[1]
 
 
-importer = Importer()
+sys.meta_path.insert(0, importer := Importer())
 
 
 def overlay(owner: Any, name: str, value: Any) -> None:
@@ -167,33 +163,21 @@ def _digest(value: object) -> object:
     return object()
 
 
-def _unpacked(archive: str) -> str:
+def _unpacked(archive: str, folders: Iterable[str]) -> str:
     """Several slots may do this at once. The first to finish makes the copy."""
     root = os.path.join(os.path.dirname(os.path.dirname(archive)), "project")
-    if not os.path.exists(root):
+    if os.path.exists(archive) and not os.path.exists(root):
         import zipfile
 
         os.mkdir(draft := f"{root}-{os.urandom(4).hex()}")
         with zipfile.ZipFile(archive) as members:
-            for member in members.infolist():
-                os.chmod(members.extract(member, draft), member.external_attr >> 16 & 0o100 | 0o600)
+            for member in members.infolist()[::-1]:  # a folder after its contents
+                path, changed = members.extract(member, draft), int(member.comment)
+                os.chmod(path, member.external_attr >> 16 & 0o100 | 0o600)
+                os.utime(path, ns=(changed, changed))
         with suppress(OSError):
             os.rename(draft, root)
         remove_tree(draft)
+    for folder in folders:
+        os.makedirs(root + folder, exist_ok=True)
     return root
-
-
-@functools.lru_cache(None)
-def _refuse_writes() -> None:
-    """What a task wrote into the copy would be lost with it, and meanwhile seen by other jobs."""
-
-    def check(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and importer.root and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            path = str(arguments[0])
-            if path.startswith(importer.root) and "__pycache__" not in path:
-                raise PermissionError(
-                    f"this host has only a copy of {path[len(importer.root) :]}, which is "
-                    "discarded: return the contents, or write to a path outside the project"
-                )
-
-    sys.addaudithook(check)

@@ -17,6 +17,7 @@ import hashlib
 import pickle
 import random
 import sys
+from contextlib import suppress
 from typing import Any, Iterable
 
 from sshmr.worker.errors import Refusal
@@ -148,6 +149,13 @@ def track_generators(things: Iterable[object], earlier_jobs: Iterable[int] = ())
         count = next(counts, None)
         if id(bits_of(source)) not in _streams:
             _streams[id(bits_of(source))] = _Stream(source, count)
+
+
+def seed_global(module: str, seed: int) -> None:
+    """For a caller that has seeded the generator behind functions such as random.random."""
+    with suppress(ImportError):  # then the job does not use it
+        (generator := global_generator(module)).seed(seed)
+        track_generators([generator])
 
 
 def forget_generators() -> None:

@@ -6,6 +6,7 @@ than the defaults travel, so a task imports no module for a setting that nobody 
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 import warnings
@@ -13,6 +14,8 @@ from contextlib import suppress
 from importlib import import_module
 from operator import attrgetter
 from typing import Any, Callable, Dict, NamedTuple
+
+from sshmr.worker.errors import Refusal
 
 Values = Dict[str, object]
 
@@ -119,6 +122,20 @@ def apply(changed: dict[str, Values], filters: list[tuple[Any, ...]]) -> None:
             own.append((action, message, category, *place))
     warnings.resetwarnings()  # which also forgets what has been shown
     warnings.filters[:] = own[::-1]  # type: ignore[index]
+
+
+def require(secrets: list[str], hash_seed: str) -> None:
+    """Refuses code that would do without a variable of the caller's shell."""
+    for name in sorted(set(secrets).difference(os.environ)):
+        raise Refusal(
+            f"the job's code names the variable {name}, which may be a secret and so was not sent",
+            next=f"pass env={{{name!r}: os.environ[{name!r}]}}, or set it on the hosts",
+        )
+    if hash_seed.isdigit() and int(hash_seed):
+        raise Refusal(
+            f"the job's code calls hash(), and tasks have PYTHONHASHSEED=0, not {hash_seed}",
+            next="set it to 0 here too, or use zlib.crc32 or hashlib",
+        )
 
 
 def reset() -> None:

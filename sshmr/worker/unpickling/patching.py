@@ -1,0 +1,175 @@
+"""Replaces the functions that take a path with ones that ask `CallersFiles` where it leads.
+
+Compiled code that opens a file by itself is not led there, and so fails to find it. The commonest
+such packages have an entry in `_OPENERS`.
+"""
+
+from __future__ import annotations
+
+import functools
+import glob
+import io
+import os
+import pathlib
+import re
+import sys
+import threading
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any, Callable
+
+from sshmr.worker.unpickling.paths import CallersFiles
+
+_OPENERS = {
+    "sqlite3.dbapi2": "connect",
+    "sqlite3": "connect",
+    "ctypes": "_dlopen",
+    "pyarrow.util": "_stringify_path",
+    "polars._utils.various": "normalize_filepath",
+    "h5py._hl.files": "make_fid",
+    "cv2": "imread",
+}
+_IN_OS = "stat lstat access chdir listdir scandir mkdir open listxattr getxattr"
+_BUILT_IN = open, *(getattr(os, name) for name in _IN_OS.split() if hasattr(os, name))
+# The first modules mean the host's own files, and the others only search for code.
+_PLAIN = re.compile(r"worker\.(inputs|runtime|task\.output_files|task\.environment)")
+_SEARCHERS = re.compile(r"importlib.(_bootstrap_)?(external|metadata)|pkg_resources|pkgutil")
+_asking = threading.local()
+files: CallersFiles | None = None  # of the job that this process has loaded last
+
+
+class ImportHook:
+    """Adapts a module once it is imported, since most jobs never import it."""
+
+    def __init__(self, name: str, adapt: Callable[[ModuleType], object]) -> None:
+        self._name, self._adapt = name, adapt
+        sys.meta_path.insert(0, self)
+        if name in sys.modules:
+            adapt(sys.modules[name])
+
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self._name else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_adapt(module: ModuleType) -> None:
+                execute(module)
+                self._adapt(sys.modules[name])
+
+            spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
+        return spec
+
+
+class _FileFunction:
+    """An object, since a class that keeps a built-in function expects it not to be bound."""
+
+    def __init__(self, original: Any) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._name = original, original.__name__
+
+    def __reduce__(self) -> str:
+        return str(self._name)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if not arguments and (self._name.endswith("dir") or options.keys() & {"file", "path"}):
+            arguments = (options.pop("file" if "file" in options else "path", "."),)
+        given = arguments[0] if arguments and options.get("dir_fd") is None else None
+        path = os.fsdecode(given) if isinstance(given, (str, bytes, os.PathLike)) else ""
+        if not (files and files.concerns(path)) or vars(_asking):
+            return self._original(*arguments, **options)
+        frame = sys._getframe(1)
+        callers = [str(one.f_globals.get("__name__")) for one in (frame, frame.f_back or frame)]
+        if any(map(_PLAIN.search, callers)):
+            return self._original(*arguments, **options)
+        is_guarded = not _SEARCHERS.search(callers[0])
+        typed = os.fsencode if isinstance(given, bytes) else os.fspath
+        mode = arguments[1] if arguments[1:] else options.get("mode", options.get("flags"))
+        _asking.now = True
+        try:
+            if self._name not in ("listdir", "scandir"):
+                place = self._lead(files, path, mode, is_guarded)
+                arguments = given if place == path else typed(place), *arguments[1:]
+            elif (entries := files.to_list(path, is_guarded)) is not None:
+                if self._name == "listdir":
+                    return list(map(typed, entries))
+                return _Entries(typed(path), {typed(n): typed(at) for n, at in entries.items()})
+        finally:
+            del _asking.now
+        return self._original(*arguments, **options)
+
+    def _lead(self, files: CallersFiles, path: str, mode: Any, is_guarded: bool) -> str:
+        is_raw = self._name == "open" and isinstance(mode, int)
+        if self._name == "mkdir" or (
+            mode & 3 if is_raw else re.fullmatch("[rbt]*[wax+][bt+]*", str(mode))
+        ):
+            return files.to_write(path) if is_guarded else path
+        place = files.to_read(path, is_guarded)
+        if self._original not in _BUILT_IN and os.path.isdir(place):
+            files.to_list(path, is_guarded)  # as the package is about to
+        return path if is_raw and os.path.isdir(place) else place  # rmtree would empty the folder
+
+
+class _Entry:
+    """An `os.DirEntry` under the path by which its folder was listed."""
+
+    def __init__(self, entry: os.DirEntry[Any], folder: Any) -> None:
+        self._entry, self.path = entry, os.path.join(folder, entry.name)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+
+class _Entries(io.RawIOBase):
+    """What `os.scandir` returns. The base class makes it an iterator that can be closed."""
+
+    def __init__(self, path: Any, places: dict[Any, Any]) -> None:
+        found = (
+            e for at in set(places.values()) for e in os.scandir(at) if places.get(e.name) == at
+        )
+        self._left = iter([_Entry(entry, path) for entry in found])
+
+    def __next__(self) -> Any:
+        return next(self._left)
+
+
+@functools.lru_cache(None)
+def install() -> None:
+    """Also replaces the functions where a module or a class of `pathlib` has kept them."""
+    replacements = {id(function): _FileFunction(function) for function in _BUILT_IN}
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        able |= {replacements[id(function)] for function in able if id(function) in replacements}
+    owners: list[Any] = [module for module in sys.modules.values() if type(module) is ModuleType]
+    owners += (k for m in (pathlib, glob) for k in vars(m).values() if isinstance(k, type))
+    for owner in owners:
+        for name, value in list(vars(owner).items()):
+            if new := replacements.get(
+                id(value.__func__ if type(value) is staticmethod else value)
+            ):
+                setattr(owner, name, new)
+    for module, name in _OPENERS.items():
+        ImportHook(module, functools.partial(_replace, name))
+    ImportHook("subprocess", _adapt_subprocess)
+
+
+def _replace(name: str, module: ModuleType) -> None:
+    if hasattr(module, name):
+        setattr(module, name, _FileFunction(getattr(module, name)))
+
+
+def _adapt_subprocess(subprocess: ModuleType) -> None:
+    """Leads the absolute paths in a command. Any other word may be no path at all."""
+    start, lead = subprocess.Popen._execute_child, _FileFunction(os.fspath)
+
+    def lead_word(word: Any) -> Any:
+        if os.path.isabs(word) and os.path.exists(word):
+            return lead(word)
+        return re.sub(r"(?<![\w./])/[^\s'\";|&<>)]+", lambda path: lead(path[0]), os.fsdecode(word))
+
+    def start_led(process: Any, words: Any, *others: Any) -> Any:
+        words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
+        return start(process, list(map(lead_word, words)), *others)
+
+    subprocess.Popen._execute_child = start_led

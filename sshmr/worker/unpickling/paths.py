@@ -1,0 +1,124 @@
+"""Leads a task's paths to the caller's files, and refuses to miss one that did not travel.
+
+No value is rewritten, so paths compare and return as they do for the caller. Only the file
+functions, which `patching` replaces, learn where a file really is:
+
+- A relative path leads into the task's own folder, and else into the caller's current one.
+- A path in the project leads into the copy, and else to the host's own file.
+- A write is never led anywhere.
+
+The job lists what each folder of the copy lacks, so the host can tell a file that stayed with the
+caller from one that does not exist.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from os.path import exists
+from typing import Iterable, Mapping, Sequence
+
+from sshmr.worker.errors import Refusal
+
+LeftBehind = Mapping[str, Sequence[str]]  # the names that did not travel, by their folder
+MAX_BYTES, MAX_FILES = 256 << 20, 10_000
+TOO_MANY = "/"  # stands for the names of a folder that has more than MAX_FILES
+_JOB_ID = "mapreduce_job_id"
+# These travel only by `file=`, and a listing does without them.
+LEFT_OUT = re.compile(
+    r"\..*|__pycache__|node_modules|.*\.(env|pem|key|p12|pfx|ipynb|results)|id_(rsa|ecdsa|ed25519)"
+    r"|(secrets?|credentials?|token|client_secret.*|service.account.*)(\.\w+)?"
+    r"|pip\.conf|uv\.(toml|lock)|requirements.*\.txt",
+    re.IGNORECASE,
+)
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
+
+
+class CallersFiles:
+    """The caller's files as one job's tasks see them. It is made in a task's folder."""
+
+    def __init__(
+        self, folder: str, tops: list[str], root: str, left_behind: LeftBehind, has_side_files: bool
+    ) -> None:
+        """`folder` is the caller's current one, and `root` the copy's, if there is one."""
+        self._folder, self._tops, self._root = folder, tops, root
+        self._left_behind, self._has_side_files = left_behind, has_side_files
+        self._job = os.path.abspath("../../..")
+        self._task = re.compile(rf"{re.escape(self._job)}/tasks/[^/]+(?=/(?!tmp|scratch|output)|$)")
+        self._job_id = os.getenv(_JOB_ID)  # a process may stay for other jobs
+        self.miss: Refusal | None = None  # kept, since the job's code may swallow it
+
+    def concerns(self, path: str) -> bool:
+        """A quick test, which most absolute paths fail on this machine."""
+        is_near = self._root or not path.startswith("/") or self._task.match(path)
+        return bool(is_near and path) and os.getenv(_JOB_ID) == self._job_id
+
+    def to_read(self, path: str, is_guarded: bool) -> str:
+        name, places = self._places(path)
+        if name and not places and is_guarded:
+            while not exists(self._root + os.path.dirname(name)):
+                name = os.path.dirname(name)
+            lacking = self._left_behind.get(os.path.dirname(name), ())
+            if TOO_MANY in lacking or os.path.basename(name) in lacking:
+                self._refuse(f"looks for {name}, which")
+        return places[0] if places else path
+
+    def to_list(self, path: str, is_guarded: bool) -> dict[str, str] | None:
+        """The folder in which each entry really is, by name. None where that is the plain one."""
+        name, places = self._places(path)
+        if not places or (self._has_side_files and name == self._folder and places[0] == path):
+            self.to_read(path, is_guarded)
+            return None
+        lacking = set(self._left_behind.get(name, ()))
+        entries = {entry: place for place in places[::-1] for entry in os.listdir(place)}
+        if places[0] != path:  # a host's own version of the folder only fills the gaps
+            entries = {e: at for e, at in entries.items() if at == places[0] or e in lacking}
+        for entry in sorted(lacking - entries.keys()) if is_guarded else ():
+            if not LEFT_OUT.fullmatch(entry):
+                self._refuse(f"lists {name}, where {entry}")
+        return entries
+
+    def to_write(self, path: str) -> str:
+        """Makes the folders that the task has only seen among the caller's."""
+        name, full = self._places(path)[0], os.path.abspath(path)
+        twin, folder = self._root + name, os.path.dirname(full)
+        is_borrowed = name and not exists(folder) and exists(os.path.dirname(twin))
+        if self._task.match(full):
+            if is_borrowed:
+                os.makedirs(folder, exist_ok=True)
+        elif self._root and name and (is_borrowed or twin == full or os.path.isfile(twin)):
+            raise PermissionError(
+                f"this host has only a copy of {name}, which is discarded: "
+                "return the contents, or write to a path outside the project"
+            )
+        return path
+
+    def _places(self, path: str) -> tuple[str, list[str]]:
+        """The caller's name for the path, if it has one, and where it exists here, best first."""
+        name = os.path.abspath(path)
+        if task := self._task.match(name if os.path.isabs(path) else os.getcwd()):
+            inner = os.path.relpath(name, f"{task[0]}/work")
+            if os.path.islink(f"{task[0]}/work/{inner.partition('/')[0]}"):  # from file=
+                return "", []
+            name, is_own = os.path.normpath(f"{self._folder}/{inner}"), not path.startswith("..")
+        elif self._root and is_within(name, [self._root]):
+            name, is_own = name[len(self._root) :], False
+        elif not self._root or is_within(name, [self._job]):
+            return "", []
+        else:
+            is_own = not is_within(name, self._tops)
+        twin = self._root + name + "/" * path.endswith("/")
+        places = list(filter(exists, (path, twin) if is_own else (twin, path)))
+        return name if task or not is_own else "", places
+
+    def _refuse(self, what: str) -> None:
+        self.miss = Refusal(
+            f"the job's code {what} did not travel to the hosts",
+            cause="only what the code or the items name travels, less hidden files and secrets, "
+            f"up to {MAX_BYTES >> 20} MiB and {MAX_FILES:,} files",
+            next="name each file or folder that the tasks need with file=",
+        )
+        raise self.miss
