@@ -11,10 +11,11 @@ from sshmr.spark.session import spark_context
 from tests.support.tiers import require
 
 MASTER = "local-cluster[2,1,640]"
-# These JVMs live for a minute, so the optimising compiler costs more than it saves.
+# These JVMs live for a minute, so optimising their code and verifying Spark's only cost time.
 JAVA_ENVIRONMENT = {
     "SPARK_LOCAL_IP": "127.0.0.1",
-    "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData",
+    "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
+    " -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote",
 }
 
 
@@ -44,8 +45,12 @@ def spark(tmp_path_factory, java_environment):
     spark = Spark(root := tmp_path_factory.mktemp("spark"))
     # local-cluster keeps its executors' folders in SPARK_HOME.
     (root / "home").mkdir()
-    for name in ("bin", "jars", "python"):
+    for name in ("bin", "jars"):
         (root / "home" / name).symlink_to(Path(find_spec("pyspark").origin).with_name(name))
+    # Spark's archive has no bytecode, so each of its Pythons would compile it. This folder has.
+    (library := root / "home" / "python" / "lib" / "pyspark.zip").mkdir(parents=True)
+    for name in ("pyspark", "py4j"):
+        (library / name).symlink_to(Path(find_spec(name).origin).parent)
     (root / "home" / "RELEASE").touch()
     (root / "home" / "conf").mkdir()
     (root / "home" / "conf" / "spark-defaults.conf").write_text(
