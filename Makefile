@@ -7,7 +7,7 @@ demo: .venv/installed-base
 	$(BIN)/sshmr run examples/wordcount.py -i README.md -i 'docs/*.md' --top 10
 
 test: .venv/installed-dev
-	SSHMR_TEST_SSHD="$$(.ci/find-sshd .venv/sshd)" $(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+	SSHMR_TEST_SSHD="$$(.ci/find-sshd .venv/sshd)" $(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,9 +1,12 @@
+import gc
+import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.support.site import REPOSITORY, Site
+from tests.support.forkserver import ForkServers
+from tests.support.site import REPOSITORY, Site, user_environment
 from tests.support.sshd import LoopbackCluster, hiding
 
 # A script's `pytest &` starts with SIGINT ignored, and every job would inherit that.
@@ -13,6 +16,24 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_make_parametrize_id(val, argname):
     """An archive holds the time of its making, and parallel runners must agree on tests' names."""
     return argname if isinstance(val, bytes) and not val.isascii() else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and the tests stay to the end, so no search for garbage need look at them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_servers():
+    with closing(ForkServers(user_environment())) as servers:
+        Site.fork_servers = None if os.environ.get("SSHMR_TEST_FRESH") else servers
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Runs the real command line against this machine or a loopback cluster, as a user would."""
 
+import glob
 import json
 import os
 import subprocess
@@ -24,11 +25,18 @@ def real_data(name):
 
 def wait_for(condition, what, seconds=60):
     """Returns the condition's first true value. The deadline only keeps a failure from hanging."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"gave up waiting for {what}"
+        time.sleep(min(0.02 + waited / 50, 0.1))
     return value
+
+
+def user_environment():
+    env = dict(os.environ)
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling anew would double each start
+    return env
 
 
 class Outcome:
@@ -53,6 +61,8 @@ class Outcome:
 class Site:
     """Where jobs run. With no cluster that is this machine, and each "host" is a folder."""
 
+    fork_servers = None  # pytest's sessions have them, and the benchmarks do not
+
     def __init__(self, root, cluster=None, **settings):
         self.root = root
         self.cluster = cluster
@@ -61,11 +71,10 @@ class Site:
         for folder in (self.folder, self.scratch):
             folder.mkdir(parents=True)
         self.env = {
-            **os.environ,
+            **user_environment(),
             "XDG_STATE_HOME": str(root / "state"),
             "TMPDIR": str(self.scratch),
         }
-        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling anew would double each start
         self.inventory = None
         self._spawned = []
         self.configure(**settings)
@@ -99,8 +108,12 @@ class Site:
             "stdout": subprocess.PIPE,
             "stderr": subprocess.PIPE,
         }
-        command = [*SSHMR, *map(str, arguments)]
-        process = subprocess.Popen(command, cwd=self.folder, env=self.env, **{**streams, **popen})
+        words, is_usual = list(map(str, arguments)), popen in ({}, {"stdin": subprocess.PIPE})
+        if is_usual and self.fork_servers and self.fork_servers.suit(self.env):
+            process = self.fork_servers.start(words, self.folder, self.env, "stdin" in popen)
+        else:
+            command, options = [*SSHMR, *words], streams | popen
+            process = subprocess.Popen(command, cwd=self.folder, env=self.env, **options)
         self._spawned.append(process)
         return process
 
@@ -156,9 +169,9 @@ class Site:
         homes = [f"HOME={each.home}\0" for each in servers]
         marks = [mark.encode() for mark in homes or [f"XDG_STATE_HOME={self.root}/state\0"]]
         found = []
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                environment = (process / "environ").read_bytes()
+        for pid in glob.glob("[0-9]*", root_dir="/proc"):
+            with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                environment = file.read()
                 if b"PYTHONCOERCECLOCALE=0" in environment and any(m in environment for m in marks):
-                    found.append(int(process.name))
+                    found.append(int(pid))
         return found

@@ -18,6 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import yaml
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from tests.support.tiers import require
 
@@ -71,6 +73,17 @@ def make_key(path: Path, kind: str = "ed25519", passphrase: str = "") -> Path:
     return path
 
 
+def _make_plain_key(path: Path) -> Path:
+    """As make_key, without a process for each of a cluster's seven keys."""
+    key, formats = Ed25519PrivateKey.generate(), serialization
+    private = formats.Encoding.PEM, formats.PrivateFormat.OpenSSH, formats.NoEncryption()
+    public = key.public_key().public_bytes(formats.Encoding.OpenSSH, formats.PublicFormat.OpenSSH)
+    path.touch(0o600)
+    path.write_bytes(key.private_bytes(*private))
+    Path(f"{path}.pub").write_text(f"{public.decode()} {path.name}\n")
+    return path
+
+
 def public_key(private_key: Path) -> str:
     """As "type base64"."""
     return " ".join(Path(f"{private_key}.pub").read_text().split()[:2])
@@ -115,7 +128,7 @@ class Server:
         self.authorized_keys = self.home / ".ssh" / "authorized_keys"
         for folder in (self.authorized_keys.parent, self.data_dir, self.work_dir, self.bin_dir):
             folder.mkdir(parents=True)
-        self.host_key = make_key(root / "host_key")
+        self.host_key = _make_plain_key(root / "host_key")
         self.peer_key = self.home / ".ssh" / "id_ed25519"
         self._process: subprocess.Popen[bytes] | None = None
         self._furnish_home()
@@ -175,12 +188,7 @@ class Server:
 
     def stop(self) -> None:
         """Stops listening and cuts every connection. Commands see the end of their stdin."""
-        if self._process is None or self._process.poll() is not None:
-            return
-        self._process.send_signal(signal.SIGSTOP)  # so that it forks no child after the listing
-        self.drop_connections()
-        self._process.kill()
-        self._process.wait()
+        _stop([self])
 
     def restart(self) -> None:
         self.stop()
@@ -188,17 +196,10 @@ class Server:
 
     def connection_pids(self) -> list[int]:
         """This server's sshd processes that serve connections, without the commands they run."""
-        listing = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid=,comm="], text=True)
-        rows = [line.split(None, 2) for line in listing.splitlines()]
-        family = [self.pid]
-        for parent in family:
-            family += [int(row[0]) for row in rows if int(row[1]) == parent and "sshd" in row[-1]]
-        return family[1:]
+        return _connection_pids([self.pid])
 
     def drop_connections(self) -> None:
-        for pid in self.connection_pids():
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        _kill(self.connection_pids())
 
     def _launch(self) -> str:
         """Returns what sshd logged until it listened or gave up."""
@@ -277,6 +278,32 @@ class Server:
         (self.bin_dir / "python3").symlink_to(os.path.realpath(sys.executable))
 
 
+def _connection_pids(listeners: list[int]) -> list[int]:
+    listing = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid=,comm="], text=True)
+    rows = [line.split(None, 2) for line in listing.splitlines() if "sshd" in line]
+    family = list(listeners)
+    for parent in family:
+        family += [int(row[0]) for row in rows if int(row[1]) == parent]
+    return family[len(listeners) :]
+
+
+def _kill(pids: list[int]) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def _stop(servers: list[Server]) -> None:
+    running = [s._process for s in servers if s._process and s._process.poll() is None]
+    for listener in running:
+        listener.send_signal(signal.SIGSTOP)  # so that it forks no child after the listing
+    if running:
+        _kill(_connection_pids([listener.pid for listener in running]))
+    for listener in running:
+        listener.kill()
+        listener.wait()
+
+
 def _sftp_server() -> str:
     """The program where there is one, since internal-sftp cannot follow a login script."""
     prefix = Path(require_sshd()).parent.parent
@@ -314,13 +341,13 @@ class LoopbackCluster:
         require_sshd()
         self.root = tmp_path / "cluster"
         self.root.mkdir(parents=True)
-        self.identity_file = make_key(self.root / "client_key")
+        self.identity_file = _make_plain_key(self.root / "client_key")
         self.known_hosts = self.root / "known_hosts"
         self.ssh_config = self.root / "ssh_config"
         self.ssh_config.write_text(_client_config(self.root / "no_key", self.known_hosts))
         names = [f"node{number}" for number in range(1, count + 1)]
         self.servers = [Server(name, self.root / name, sshd_options or {}) for name in names]
-        peer_keys = [make_key(server.peer_key) for server in self.servers] if trust else []
+        peer_keys = [_make_plain_key(server.peer_key) for server in self.servers] if trust else []
         for server in self.servers:
             server.shell, server.login_script = shell, login_script
             for key in (self.identity_file, *peer_keys):
@@ -341,8 +368,7 @@ class LoopbackCluster:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for server in self.servers:
-            server.stop()
+        _stop(self.servers)
 
     def inventory(
         self, per_host: Mapping[str, Mapping[str, object]] | None = None, **overrides: object
