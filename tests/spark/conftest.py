@@ -1,6 +1,5 @@
 import os
 import shutil
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pytest
 
 import sshmr
 from sshmr.spark.session import spark_context
+from tests.support.pythons import bare_python
 from tests.support.tiers import require
 
 MASTER = "local-cluster[2,1,640]"
@@ -43,6 +43,7 @@ class Spark:
 @pytest.fixture(scope="module")
 def spark(tmp_path_factory, java_environment):
     spark = Spark(root := tmp_path_factory.mktemp("spark"))
+    (root / "bin").mkdir()
     # local-cluster keeps its executors' folders in SPARK_HOME.
     (root / "home").mkdir()
     for name in ("bin", "jars"):
@@ -66,7 +67,7 @@ def spark(tmp_path_factory, java_environment):
             "SPARK_HOME": root / "home",
             "SPARK_LOCAL_DIRS": root / "local",
             "SPARK_SCALA_VERSION": "2.13",
-            "PYSPARK_PYTHON": sys._base_executable,  # which, as on a cluster, lacks sshmr
+            "PYSPARK_PYTHON": bare_python(root / "bin"),  # which, as on a cluster, lacks sshmr
         }.items():
             patch.setenv(name, str(value))
         with spark_context(MASTER, "tests", root / "spark.log") as spark.context:

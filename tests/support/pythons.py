@@ -5,6 +5,7 @@ import glob
 import os
 import shutil
 import subprocess
+import sys
 
 from tests.support.tiers import require
 
@@ -20,6 +21,13 @@ def _by_version():
         if asked.returncode == 0 and int(asked.stdout) >= 8:
             found[int(asked.stdout)] = path
     return found
+
+
+def bare_python(folder):
+    """Makes a python3 of this version that sees no installed package, nor runs their .pth files."""
+    (folder / "pyvenv.cfg").write_text("include-system-site-packages = false\n")
+    (python := folder / "python3").symlink_to(os.path.realpath(sys.executable))
+    return python
 
 
 def oldest_and_newest():

@@ -11,7 +11,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,6 +20,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from tests.support.pythons import bare_python
 from tests.support.tiers import require
 
 USER = pwd.getpwuid(os.getuid()).pw_name
@@ -274,8 +274,7 @@ class Server:
             _SSH_WRAPPER.format(**{name: shlex.quote(str(word)) for name, word in words.items()})
         )
         wrapper.chmod(0o755)
-        # The interpreter behind the virtual environment, which lacks sshmr's dependencies.
-        (self.bin_dir / "python3").symlink_to(os.path.realpath(sys.executable))
+        bare_python(self.bin_dir)
 
 
 def _connection_pids(listeners: list[int]) -> list[int]:

@@ -24,6 +24,7 @@ class Planned:
 
     def uploaded_reader(self, start=0, end=None):
         copy = self.path.with_name("uploaded")
+        copy.unlink(missing_ok=True)  # ext4 sends a file that is overwritten to the disk at once
         copy.write_bytes(b"".join(export(self.split(start, end), self.format)))
         return SplitReader(self.split(start, end), self.format, copy=str(copy))
 
