@@ -6,7 +6,8 @@ from tests.faults.gates import GATE, JOB, SCP, STAGES, answer, history, make_fil
 from tests.support.compose import SMALL_DISK
 from tests.support.site import Site, wait_for
 
-FILES = make_files()
+# Few words repeat, or a part would fit in the room that the copy of its reducer's input sets free.
+FILES = make_files(words=50_000)
 WORKERS = ("worker1", "worker2", "worker3")
 
 
