@@ -22,6 +22,8 @@ from tests.support.site import REPOSITORY, wait_for
 from tests.support.tiers import require
 from tests.support.wheels import build_wheel
 
+pytestmark = pytest.mark.xdist_group("released")  # so each release is compiled once
+
 FIRST, SECOND = "6796c7a", "d0ad670"
 RECORD_FORMATS = {FIRST: 1, SECOND: 2}
 FIRST_WITH_CHECKPOINTS_2 = "HEAD^{/^Import the caller.s modules on the hosts}"

@@ -22,7 +22,13 @@ from pathlib import Path
 
 # Python and the modules read other variables as they start, so a fork would miss a change to those.
 READ_LATER = ("XDG_", "TMPDIR", "PIP_", "UV_", "PYTEST_CURRENT_TEST")
-LAZY_MODULES = ("yaml", "sshmr.transport.paramiko.connection", "sshmr.query.job")
+LAZY_MODULES = (
+    "encodings.idna",
+    "sshmr.coordinator.packages",
+    "sshmr.inventory.loader",
+    "sshmr.query.job",
+    "sshmr.transport.paramiko.connection",
+)
 
 
 def _read_at_start(env):
