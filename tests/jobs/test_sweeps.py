@@ -56,7 +56,8 @@ def log(tmp_path):
 def await_file(path):
     deadline = time.monotonic() + 60
     while not os.path.exists(path):
-        assert time.monotonic() < deadline
+        if time.monotonic() > deadline:  # an assert would need pytest on the hosts
+            raise TimeoutError(path)
         time.sleep(0.01)
 
 
