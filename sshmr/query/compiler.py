@@ -92,8 +92,10 @@ class Compiler:
             clock = self._clock("to_timestamp(random())")
             uses = zones.TimeUses(binder, self._bound, clock)
             if hosts := uses.host_zones(abroad, samples):
-                settle(wants_instants=not uses.is_read_as_written)
-                if zones.TimeUses(binder, self._bound, clock).meets_instant:
+                settle(wants_instants=uses.meets_instant and not uses.is_read_as_written)
+                self._bound = uses.guarded(binder, self._bound, hosts)
+                left = zones.TimeUses(binder, self._bound, clock)
+                if left.meets_instant or left.casts_text:
                     raise uses.refusal(hosts, self.zone)
         if not all(table.is_certain for table in self.tables) and self._skips_a_scan():
             for table in self.tables:

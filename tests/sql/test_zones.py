@@ -2,12 +2,14 @@
 
 import shutil
 from datetime import date, datetime, timedelta, timezone
+from functools import partial
 from zoneinfo import ZoneInfo
 
 import pytest
 
 import sshmr
 from sshmr.errors import UsageError
+from sshmr.worker.errors import Failure
 
 UTC = timezone.utc
 
@@ -53,7 +55,7 @@ def test_a_frame_has_one_zone_across_a_change_of_the_clocks(set_zone):
 def abroad(ask, set_zone):
     """Asks from Berlin about files in Denver."""
     set_zone("Europe/Berlin")
-    return lambda *arguments: ask(*arguments, host_zone="America/Denver")
+    return partial(ask, host_zone="America/Denver")
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,8 @@ def test_the_hosts_zone_matters_only_where_a_time_meets_an_instant(abroad, query
         "select ts at time zone 'UTC' from T where ts < now()",
         "from T where ts > (select now()::timestamp - interval 1 hour)",
         "from T where d + tm < now()",
+        "from read_csv('t.csv', all_varchar = true) where ts = now()",
+        "select try(line[:19]::timestamptz) from read_lines('t.csv')",
         "from T where strptime(ts, '%Y-%m-%d %H:%M:%S') < now()",
         "from read_csv('t.csv', types = {ts: 'TIMESTAMP'}) where ts < now()",
         "select max(try_cast(line[:19] as timestamp)) < now() from read_lines('t.csv')",
@@ -144,6 +148,51 @@ def test_a_time_that_cannot_be_put_in_its_zone_is_refused(abroad, ask, query):
         abroad(query, EVENING)
     assert "AT TIME ZONE 'America/Denver'" in caught.value.details["next"]
     ask(query)  # in one zone, there is no doubt
+
+
+@pytest.mark.parametrize(
+    ("table", "cast"),
+    [
+        ("read_json('t')", "(a ->> 'ts')::timestamptz"),
+        ("read_json('t')", "(a -> 'ts')::timestamp with time zone"),
+        ("read_json('t', columns = {a: 'struct(ts text)'})", "try_cast(a.ts as timestamptz)"),
+        ("read_lines('t')", """split_part(line, '"', 6)::timestamptz"""),
+    ],
+)
+def test_text_is_cast_to_an_instant_only_if_it_has_a_zone(abroad, ask, table, cast):
+    query, line = f"select {cast} from {table} group by {cast}", '{"a": {"ts": "%s"}}\n'
+    assert abroad(query, {"t": line % INSTANT.isoformat()}) == [(INSTANT,)]
+    with pytest.raises(Failure, match="is a time without a zone, from America/Denver"):
+        abroad(query, {"t": line % AS_WRITTEN})
+    zone = UTC if " -> " in cast else None  # DuckDB's cast of JSON knows no other
+    assert ask(query) == [(AS_WRITTEN.replace(tzinfo=zone).astimezone(),)]
+
+
+def test_a_cast_of_text_changes_no_other_column_and_hides_no_doubt(abroad):
+    query = "select ts, z::varchar::timestamptz from 't.csv'"
+    assert abroad(query, EVENING) == [(AS_WRITTEN, INSTANT)]
+    with pytest.raises(UsageError, match="d cannot be taken for a date"):
+        abroad("select d::timestamptz from 't.csv'", {"t.csv": "n,d\n1,13/01/26\n"})
+
+
+@pytest.mark.parametrize("host_zone", ["America/Denver", "Europe/Berlin"])
+@pytest.mark.parametrize("zone", ["Z", " UTC", ".000 GMT", "+00:00"])
+def test_a_format_that_spells_out_utc(ask, set_zone, host_zone, zone):
+    set_zone("Europe/Berlin")
+    table = f"read_json('t', timestampformat = '%d.%m.%Y %H:%M:%S{zone}')"
+    files = {"t": f'{{"ts": "01.02.2026 05:00:00{zone}"}}\n'}
+    assert ask(f"select ts::timestamptz from {table}", files, host_zone=host_zone) == [(INSTANT,)]
+    assert ask(f"select hour(ts) from {table}", host_zone=host_zone) == [(5,)]
+
+
+@pytest.mark.parametrize("budget", [None, 1])
+def test_infinity_is_a_time(abroad, budget):
+    rows = ["2026-02-01 00:00:00-05,2026-01-31 22:00:00,31.01.2026 22:00:00 MST,2026-01-31"] * 400
+    lines = ["a,b,c,d", ",".join(["-infinity"] * 4), *rows, ",".join(["infinity"] * 4), ""]
+    query = """select count(*) filter (a = b and b = c and d = '2026-1-31'),
+        count(*) filter (isinf(a) and a = b and b = c and isinf(d))
+        from read_csv('t.csv', header = true)"""
+    assert abroad(query, {"t.csv": "\n".join(lines)}, budget=budget) == [(400, 2)]
 
 
 def test_stamps_with_and_without_an_offset_are_instants(abroad):
@@ -170,3 +219,5 @@ def test_each_host_has_its_own_zone_and_uploads_have_this_machines(make_site, se
     query = "from read_lines('in/log') where line[:19]::timestamp < now()"
     with pytest.raises(UsageError, match="written in EST5 and JST-9"):
         sshmr.sql(query, cluster=site.inventory)
+    with pytest.raises(sshmr.JobFailed, match=r"(?s)^2026-01-01T12:00:00 is a time.*AT TIME ZONE"):
+        sshmr.sql(query.replace("timestamp", "timestamptz"), cluster=site.inventory)

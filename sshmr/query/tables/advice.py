@@ -37,4 +37,9 @@ def in_sql_terms() -> Iterator[None]:
     except SshmrError as error:
         for pattern, words in _IN_SQL.items() if "next" in error.details else ():
             error.details["next"] = re.sub(pattern, words, error.details["next"])
+        if re.search("Overflow in .* DECIMAL|Needed scale", error.message):
+            error.advise("a column is DECIMAL where a DOUBLE would round it: write column::DOUBLE")
+        if zoneless := re.search(r"string '(.* without a zone, .*)' to BOOL", error.message):
+            error.message = zoneless[1]
+            error.advise("write text::TIMESTAMP AT TIME ZONE 'Area/City', with the host's zone")
         raise

@@ -19,7 +19,6 @@ from sshmr.worker.sql.quoting import literal
 
 _EXACT = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL\(.*\)")
 _NUMERIC = re.compile(rf"{_EXACT.pattern}|DOUBLE|FLOAT")
-_INSTANTS = ("TIMESTAMPTZ", "TIMESTAMP WITH TIME ZONE")
 # In a log, the version 3.10 is not 3.1, and 1234e56 is a commit.
 _PADDED, _BARE_EXPONENT = r"\.\d+0\b", r"(?:^|[ -])\d+e\d"
 
@@ -49,8 +48,10 @@ class Conversion(NamedTuple):
 
     def _read(self, text: str) -> str:
         form, value = self.form, f"TRY_CAST({text} AS {self.type})"
-        if self.type in _INSTANTS and not (form and form.type in _INSTANTS):
-            local = times.as_instant(self._replace(type="TIMESTAMP")._read(text))
+        if self.type in times.INSTANTS and not (form and form.type in times.INSTANTS):
+            stamp = self._replace(type="TIMESTAMP")._read(text)
+            is_utc = form and stamps.IN_UTC.search(form.format or "")
+            local = f"timezone('UTC', {stamp})" if is_utc else times.as_instant(stamp)
             closed = rf"TRY_CAST(regexp_replace({text}, ' ([-+])', '\1') AS TIMESTAMPTZ)"
             zoned = f"WHEN regexp_matches({text}, '{stamps.ZONED}') THEN {closed}"
             return local if form else f"CASE {zoned} ELSE coalesce({local}, {value}) END"

@@ -23,7 +23,7 @@ _ZONES = """HST-10 AKST-09 AKDT-08 PST-08 PDT-07 MST-07 MDT-06 CDT-05 EST-05 EDT
 ZONES = dict(re.findall(r"(\w+)([-+]\d+)", _ZONES))  # each name's offset
 
 ISO = "%Y-%m-%d"
-WITHOUT_YEAR = "%b %d %H:%M:%S"  # syslog's
+INFINITE = ("infinity", "-infinity")  # as PostgreSQL writes them, beside any format
 _TEMPLATES = {
     ISO: "{Y}-{m}-{d}{time}",
     "%Y/%m/%d": "{Y}/{m}/{d}{time}",  # nginx's error log, and Go's log
@@ -36,7 +36,7 @@ _TEMPLATES = {
     "%b %d, %Y": "{b} {d},? {Y}{time}",  # Java's and JavaScript's
     "%a %b %d %H:%M:%S %Y": "{b} +{d} {clock}{zone} {Y}",  # ctime, date, Apache's error log
     "%a %b %d %H:%M:%S %Y %z": "{b} +{d} {clock} {Y} (?P<offset>[-+][01]\\d[0-5]\\d)",  # git
-    WITHOUT_YEAR: "{b} +{d} {clock}",
+    "%b %d %H:%M:%S": "{b} +{d} {clock}",  # syslog
 }
 # One text may fit several of these. With dots, a short year needs a clock: 5.4.72 is a version.
 for _mark, _year in ("/", "Y"), (".", "Y"), ("-", "Y"), ("/", "y"), (".", "y"), ("-", "y"):
@@ -61,6 +61,7 @@ DATE_LIKE = (
     rf"|\d{{8}}T\d{{6}}(?:\.\d+)?|\d+\.?[-/ ]{_MONTH}|{_MONTH}[-/. ]+\d+"
 )
 ZONED = r"\d:\d\d(?::[\d.]+)? *[-+A-Za-z]"  # an ISO clock with an offset or a name
+IN_UTC = re.compile(r"%[HMSfgnp][ (.0]*(?:Z|UTC|GMT|\+00(?::?00)?)(?![-+%])")  # a strptime format
 # Any text that a reader would take for a time, whether or not it has one of the formats.
 TIME_LIKE = rf"(?:{_FILLER}{{0,24}}[ T:_[-])?(?:\d\d?:\d\d|{DATE_LIKE})(?:[^\d.]{_FILLER}{{0,32}})?"
 
@@ -106,7 +107,7 @@ def formats_of(text: str) -> list[str]:
     """Returns the formats that the text fits. Most texts are spared compiling all the patterns."""
     start = rf" *(?:{_WEEKDAY},? +)?(?:\d+\.\d\d?\.\d+(?![.\d])|(?!\d+\.\d)(?:{DATE_LIKE}))"
     if not re.match(start, text):
-        return []
+        return list(FORMATS) if text in INFINITE else []
     return [ISO] if matcher(ISO)(text) else [name for name in FORMATS if matcher(name)(text)]
 
 

@@ -68,7 +68,8 @@ def in_host_zone(timestamp: str) -> str:
 def zone_macro() -> str:
     """Returns the SQL that defines the macro for this machine's zone."""
     instant = f"make_timestamptz(epoch_us(stamp) - {_offset(local_periods())})"
-    return f"CREATE OR REPLACE MACRO {_MACRO}(stamp) AS {instant};\n"
+    any_instant = f"CASE WHEN isinf(stamp) THEN stamp::TIMESTAMPTZ ELSE {instant} END"
+    return f"CREATE OR REPLACE MACRO {_MACRO}(stamp) AS {any_instant};\n"
 
 
 def zone_for(sql: str) -> str:

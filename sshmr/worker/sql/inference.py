@@ -217,3 +217,4 @@ def _all_fit(name: str, forms: Mapping[str, Form], texts: Collection[str]) -> bo
         return all(day and stamps.date_of(*day) for day in days)
     except ValueError:
         return False
+    texts = texts if name in FORMS else [text for text in texts if text not in stamps.INFINITE]

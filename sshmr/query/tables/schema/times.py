@@ -10,6 +10,7 @@ from sshmr.worker.logs.zone import in_host_zone
 from sshmr.worker.sql.inference import Form
 from sshmr.worker.sql.quoting import literal
 
+INSTANTS = ("TIMESTAMPTZ", "TIMESTAMP WITH TIME ZONE")
 # strptime reads these several times as fast as a pattern's groups are read.
 _USUAL_CLOCKS = {
     "DATE": [""],
@@ -26,10 +27,10 @@ def stamp_form(name: str, examples: Collection[str]) -> Form:
     found = list(filter(None, map(stamps.matcher(name), examples)))
     clock, zone = any(m["hour"] for m in found), any(m["offset"] or m["zone"] for m in found)
     type_name = f"TIMESTAMP{'TZ' * zone}" if clock else "DATE"
-    strict = stamps.strict_iso(clock, zone)
+    strict = f"(?:{stamps.strict_iso(clock, zone)}|-?infinity)"
     if all(re.fullmatch(strict, text.strip()) for text in examples):
         return Form(type_name, strict)
-    return Form(type_name, stamps.pattern(name, clock, zone), name)
+    return Form(type_name, f"(?:{stamps.pattern(name, clock, zone)}|-?infinity)", name)
 
 
 def read_stamp(text: str, form: Form) -> str:
@@ -42,7 +43,8 @@ def read_stamp(text: str, form: Form) -> str:
         offset = f"coalesce(nullif(s.offset, ''), MAP {stamps.ZONES}[s.zone])"
         zoned = f"TRY_CAST({local} || {offset} AS {form.type})"
         value = f"coalesce({zoned}, {as_instant(value)})"
-    value = _let("s", found, value)
+    infinite = f"CASE WHEN {text} IN {stamps.INFINITE} THEN {text}::{form.type} END"
+    value = f"coalesce({_let('s', found, value)}, {infinite})"
     if re.fullmatch(r"(%[bdmyY]\W*){3}", str(form.format)):
         formats = [f"{form.format}{clock}" for clock in _USUAL_CLOCKS[form.type]]
         return f"coalesce(try_strptime({text}, {formats})::{form.type}, {value})"

@@ -18,7 +18,8 @@ from sshmr.query import syntax
 from sshmr.query.binder import Binder
 from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import InputTable
-from sshmr.worker.logs.stamps import ZONED
+from sshmr.query.tables.schema.times import INSTANTS
+from sshmr.worker.logs.stamps import IN_UTC, ZONED
 from sshmr.worker.logs.zone import local_periods, local_zone
 from sshmr.worker.sql.quoting import literal
 from sshmr.worker.sql.sample import Sample
@@ -27,6 +28,7 @@ ZONELESS = re.compile(r"\bTIMESTAMP(_N?M?S|_SEC)?\b(?! WITH)")
 _SAME_IN_ANY_ZONE = re.compile(r"epoch|date_?(diff|sub)")  # a function, or its first argument
 _PASS_TIMES_ON = ("BOUND_AGGREGATE", "BOUND_WINDOW")
 _KEEP_TIMES = ("TIMESTAMP", "BOOLEAN", "INTERVAL", "LIST", "STRUCT")
+_BARE_TIME = r'[\s"]*\d+[-/]\d+[-/]\d+[ T]+\d+:[\d:.]*[\s"]*'
 _YEAR = 365 * 24 * 3600
 
 Samples = Mapping[str, Sequence[Sample]]  # by table
@@ -80,6 +82,7 @@ class TimeUses:
         self.meets_instant: bool = plan["error"]
         self.is_read_as_written = False
         self.is_computed = False  # by the query, as from text
+        self.casts_text = False  # to an instant, whether or not it has a zone
         self.names: set[str] = set()  # of the columns that meet an instant
         self._trace(plan)
 
@@ -97,6 +100,10 @@ class TimeUses:
         if kind == "DATE":
             origin &= ~_Origin.DATA
         if kind.startswith("TIMESTAMP") and not is_zoneless:
+            if origin == _Origin.DATA and function == "__cast":
+                (cast,) = node["children"]
+                is_guarded = _BARE_TIME in map(syntax.constant_text, syntax.walk(cast))
+                self.casts_text |= syntax.bound_call(cast)[1] == "VARCHAR" and not is_guarded
             is_wall = function == "__cast" and not origin and re.match(r"\d|$", text)
             origin |= _Origin.INSTANT | (_Origin.WALL if is_wall and not has_zone else origin)
         stamps = {its for child, its in parts if ZONELESS.match(syntax.bound_call(child)[1])}
@@ -121,12 +128,33 @@ class TimeUses:
     def host_zones(self, tables: Sequence[InputTable], samples: Samples) -> set[str]:
         """Returns the zones of the tables whose times may meet an instant, once they are known."""
         names: set[str] = set()
-        for table in tables if self.meets_instant else ():
-            if self.is_computed or any(ZONELESS.search(type_) for _, type_ in table.columns):
+        for table in tables if self.meets_instant or self.casts_text else ():
+            has_times = any(ZONELESS.search(type_) for _, type_ in table.columns)
+            if self.is_computed or self.casts_text or has_times:
                 table.is_undecided |= not table.needs_sample
                 table.needs_sample = True  # if only for its hosts' zones
                 names.update(sample["zone"]["name"] for sample in samples[table.name])
+                names.update(["UTC"] if IN_UTC.search(table.options.timestampformat or "") else [])
         return names
+
+    def guarded(self, binder: Binder, query: Tree, hosts: Collection[str]) -> Tree:
+        """Has each cast to TIMESTAMPTZ fail at a text without a zone. Only its value can tell."""
+        if not self.casts_text or any(n.get("type") == "OPERATOR_TRY" for n in syntax.walk(query)):
+            return query
+        is_bare = f"typeof(x) ~ '^(VARCHAR|JSON)' AND regexp_full_match(x::VARCHAR, '{_BARE_TIME}')"
+        why = literal(f" is a time without a zone, from {' or '.join(sorted(hosts))}")
+        fails = f"if({is_bare}, (x::VARCHAR || {why})::BOOLEAN, false)"  # error() is volatile
+        (guard,) = binder.parse(f"SELECT if({fails}, NULL, x)")[0]["select_list"]
+
+        def replace(node: Tree) -> Tree | None:
+            target = node.get("type_expr", {}).get("type_name", "").upper()
+            if target not in INSTANTS or not syntax.mentioned_names(node):
+                return None
+            text = syntax.rewrite(node["child"], replace)
+            checked = syntax.rewrite(guard, lambda x: text if syntax.bare_column(x) else None)
+            return {**node, "child": checked}
+
+        return dict(syntax.rewrite(query, replace))
 
     def refusal(self, hosts: Collection[str], own: str) -> UsageError:
         zone = min(hosts) if len(hosts) == 1 and re.search("/|^UTC$", min(hosts)) else "Area/City"
@@ -141,4 +169,5 @@ class TimeUses:
 def may_be_abroad(table: InputTable, samples: Samples) -> bool:
     """Whether its times may be of another zone than this machine's. Those in Parquet have none."""
     checksums = {sample["zone"]["checksum"] for sample in samples[table.name]}
+    checksums.update([0] if IN_UTC.search(table.options.timestampformat or "") else [])
     return table.kind != "parquet" and checksums != {local_zone()["checksum"]}
