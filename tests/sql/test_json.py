@@ -138,6 +138,51 @@ def test_given_columns(ask):
     ]
 
 
+@pytest.mark.parametrize(
+    ("given", "good", "bad"),
+    [
+        ("int[]", [1, None], [1.5]),
+        ("int[][]", [[1], []], [["x"]]),
+        ("struct(c decimal(4,1), d json)", {"c": 1.5, "d": "1"}, {"c": 1.25}),
+        ('struct("a b" int[])[]', [{"a b": [2]}], [{"a b": 2}]),
+        ("map(text, bigint)", {"k": 1}, {"k": 0.5}),
+    ],
+)
+def test_a_given_nested_type_changes_no_value(ask, tmp_path, given, good, bad):
+    query = f"from read_json('{tmp_path}/t.json', columns = {{m: '{given}'}})"
+    rows = ask(query, as_lines([good]))
+    assert rows == duckdb.sql(query).fetchall()
+    with pytest.raises(BadInput, match="would be rounded"):
+        ask(query, as_lines([good, bad]))
+    assert ask(query, skip_bad=True) == rows
+
+
+@pytest.mark.parametrize("used", ["a", "a, b, c", '"é_x"', "o.k", "l[1].k"])
+def test_a_key_that_is_used_and_repeated_is_a_bad_record(ask, used):
+    good = '{"a": "a", "é_x": 1, "b": 1, "c": 1, "o": {"k": 1, "a": 1}, "l": [{"k": 1}]}\n'
+    bad = '{"a":"x","a":"y","é_x":1,"\\u00e9_x":2,"b":2,"o":{"k":1,"k":2},"l":[{"k":1,"k":2}]}\n'
+    with pytest.raises(BadInput, match="has a key twice") as caught:
+        ask(f"select {used} from 't.json'", {"t.json": good + bad})
+    assert caught.value.details["input"].endswith("line 2")
+    assert len(ask(f"select {used} from 't.json'", skip_bad=True)) == 1
+    assert ask("select b from 't.json'") == [(1,), (2,)]
+
+
+def test_a_repeated_key_is_found_among_many(ask):
+    line = ", ".join(f'"k{n}": {n}' for n in [*range(20), 7])
+    with pytest.raises(BadInput, match="has a key twice"):
+        ask("from 't.json'", {"t.json": f"{{{line}}}\n"})
+
+
+def test_jsons_operators_give_a_time_as_duckdb_does(ask, tmp_path):
+    texts = ["13/02/2026", "Sun, 01 Mar 2026 10:00:00 GMT", "2026-03-01 10:00:00,5", "13-02-2026"]
+    fields = {f"k{n}": text for n, text in enumerate([*texts, "2026-03-01T10:00:00"])}
+    taken = ", ".join(f"m ->> '{key}'" for key in fields)
+    query = f"select {taken} from '{tmp_path}/t.json'"
+    assert ask(query, as_lines([fields])) == duckdb.sql(query).fetchall()
+    assert ask("select m.k0 from 't.json'") == [(date(2026, 2, 13),)]
+
+
 def write_parquet(folder, **queries):
     for name, query in queries.items():
         duckdb.execute(f"COPY ({query}) TO '{folder}/{name}.parquet' (ROW_GROUP_SIZE 2048)")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from sshmr.worker.sql.inference import MOST_FIELDS, Profile, merged, merged_fiel
 from sshmr.worker.sql.quoting import literal, name
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import Sample
+
+_MOST_SEARCHES = 16  # of a line, past which a second parse costs about as little
 
 
 class _Schema(NamedTuple):
@@ -34,14 +36,28 @@ class JsonTable(InferredTable):
     def own_columns(self, binder: Binder, samples: Sequence[Sample]) -> list[Column]:
         if given := self.options.columns:
             self._keys = dict(zip(column_names(list(given)), given, strict=True))
-            self._given = {c: canonical_type(binder, given[key]) for c, key in self._keys.items()}
-            return [Column(*entry) for entry in self._given.items()]
-        profiles, self._given = merged_fields(sample["columns"] for sample in samples), {}
+            types = {c: canonical_type(binder, given[key]) for c, key in self._keys.items()}
+            self._schemas = {c: self._given(binder, type_name) for c, type_name in types.items()}
+            return [Column(*entry) for entry in types.items()]
+        profiles = merged_fields(sample["columns"] for sample in samples)
         self._keys = keys_by_column(self, list(profiles))
         self._schemas = {c: self._schema((c,), profiles[key]) for c, key in self._keys.items()}
         for column in (c for c in self._keys if c.lower() in self.usage.as_json):
             self._note_numbers((column,), profiles[self._keys[column]])
         return [Column(column, schema.type) for column, schema in self._schemas.items()]
+
+    def _given(self, binder: Binder, type_: str) -> _Schema:
+        """Returns the schema of a type that the query gives, whose parts DuckDB names."""
+        kinds = ["list" if type_.endswith("]") else "object"]
+        if type_.endswith("]") or type_.startswith("MAP"):
+            items = f"NULL::{type_}" if kinds == ["list"] else f"map_values(NULL::{type_})"
+            item = self._given(binder, binder.describe(f"SELECT unnest({items})")[0].type)
+            return _Schema(type_, kinds, item=item)
+        if type_.startswith("STRUCT"):
+            fields = binder.describe(f"SELECT unnest(NULL::{type_})")
+            return _Schema(type_, kinds, fields=[(n, n, self._given(binder, t)) for n, t in fields])
+        conversion = None if type_ == "JSON" else given_conversion(type_, self.options.spelling)
+        return _Schema(type_, ["text", "number"], conversion)
 
     def _note_numbers(self, path: FieldPath, profile: Profile) -> None:
         """Notes the numbers below a path, of which JSON's functions would make text."""
@@ -97,7 +113,8 @@ class JsonTable(InferredTable):
         """Returns the value for the `_text` of a JSON value, or NULL for another kind or form."""
         if kinds == ["boolean"]:
             return f"CASE {text} WHEN 'true' THEN true WHEN 'false' THEN false END"
-        if conversion.type == "DOUBLE":  # only a whole number is still as it was written
+        if conversion.type == "DOUBLE" and not conversion.is_given:
+            # Only a whole number is still as it was written.
             is_exact = f"strlen({text}) <= 15 OR regexp_matches({text}, '[.e]')"
             number = f"TRY_CAST({text} AS DOUBLE)"
             return f"CASE WHEN {is_exact} OR abs({number}) < {2**53} THEN {number} END"
@@ -134,11 +151,14 @@ class JsonTable(InferredTable):
             )
             keys = ", ".join(literal(key) for _, key, _ in schema.fields)
             read = f"struct_pack({members})"
-            fits = f"{text} ^@ '{{' AND list_has_all([{keys}], json_keys({value}))"
+            found = f"json_keys({value})"
+            if self.options.columns:  # which need not name every key
+                found = f"list_filter({found}, lambda key: key IN ({keys}))"
+            fits = f"{text} ^@ '{{' AND len(list_intersect([{keys}], {found})) = len({found})"
         else:
             read, fits = value, "true" if "text" in schema.kinds else f"NOT {text} ^@ '\"'"
             fits = fits if schema.kinds else f"{text} = '{{}}'"
-        if not self.is_certain:
+        if not self.is_certain or self.options.columns or schema.fields:
             failure = f"CASE WHEN ('?' || {text})::BOOLEAN THEN NULL END"
             read = f"coalesce(CASE WHEN {fits} THEN {read} END, {failure})"
         return f"CASE WHEN {text} <> 'null' THEN {read} END"
@@ -154,7 +174,9 @@ class JsonTable(InferredTable):
         is_object = "(starts_with(line, '{') OR regexp_matches(line, '^\\s*\\{'))"
         fix = "put one whole object on each line, with no comment or title above them"
         parse.reject_line(f"found IS NULL OR NOT {is_object}", "a line is not a JSON object", fix)
-        if not self._given:
+        if used:
+            _reject_repeats(parse, [self._keys[column] for column in used])
+        if not self.options.columns:
             absences = {column: f"found[{index}] IS NULL" for index, column in enumerate(used, 1)}
             reject_new_keys(self, parse, self._keys, absences, "TRY(json_keys(line))")
         labels = {column: f"j{index}" for index, column in enumerate(used, 1)}
@@ -165,18 +187,25 @@ class JsonTable(InferredTable):
 
     def _value(self, parse: Parse, column: str, value: str) -> str:
         """Returns the SQL of a column from that of its JSON, and adds the check for a misfit."""
-        if given := self._given.get(column):
-            conversion = given_conversion(given, self.options.spelling)
-            reject_misfit(parse, value, column, conversion)
-            if given == "JSON" or given.endswith("]") or given.startswith(("STRUCT", "MAP")):
-                return f"TRY(json_transform({value}, {literal(json.dumps(given))}))"
-            return conversion.value(f"({value} ->> '$')", self)
-        schema = self._schemas[column]
-        reject_misfit(parse, value, column, schema.conversion or Conversion(schema.type))
+        schema, is_given = self._schemas[column], bool(self.options.columns)
+        if self.is_certain and not (is_given or schema.conversion):  # nothing else can be amiss
+            is_lost = f"{value}v IS NULL AND {value} IS NOT NULL"
+            parse.reject_line(is_lost, f"an object in {column} has a key twice", "repair the line")
+        reject_misfit(parse, value, column, Conversion(schema.type, is_given=is_given))
         if not schema.conversion:
             return f"TRY({self._read_each(f'[{value}]', schema)}[1])"
         parse.add(**{f"{value}t": _text(value, schema.kinds)})
         return self._scalar(f"{value}t", schema.kinds, schema.conversion)
+
+
+def _reject_repeats(parse: Parse, keys: Sequence[str]) -> None:
+    """Adds the check for one of the keys twice. For a few, a search spares the second parse."""
+    ends = (re.split(r"(?a)\W", key)[-1] for key in keys)  # a writer may have escaped the rest
+    twice = " OR ".join(f"""line LIKE '%{end}"%{end}"%'""" for end in ends)
+    found = f"list_filter(json_keys(line), lambda key: key IN ({', '.join(map(literal, keys))}))"
+    may_repeat = twice if len(keys) <= _MOST_SEARCHES else "true"
+    parse.add(named=f"CASE WHEN {may_repeat} THEN TRY({found}) END")
+    parse.reject_line("len(named) > list_unique(named)", "a line has a key twice", "repair it")
 
 
 def _text(value: str, kinds: list[str]) -> str:

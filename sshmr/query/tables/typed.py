@@ -173,6 +173,10 @@ class InferredTable(InputTable):
         if form and written is not None and form.type.startswith(("DATE", "TIME")):
             form = None if form.format == stamps.ISO or not written.startswith(stamps.ISO) else form
         if form:
+        # ->> would give the time as DuckDB prints it, where DuckDB itself keeps the text.
+        if form and form.format and self.usage.as_json & set(map(str.lower, path[:-1])):
+            is_dashed = form.type == "DATE" and re.fullmatch("[-%dmyY]+", form.format)
+            form = form if form.holds or is_dashed else None
             is_instant = form.type == "TIMESTAMP" and self.wants_instants
             return conversion._replace(type="TIMESTAMPTZ") if is_instant else conversion
         return self.as_text(path, profile, formats)
