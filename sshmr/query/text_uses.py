@@ -12,7 +12,7 @@ takes no collation, and needs none, since its own type shows.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from sshmr.errors import UsageError
@@ -32,11 +32,12 @@ _AGGREGATES_LIST = ("list_aggr", "array_aggr", "aggregate")
 _EQUATES = ("nfc_normalize", "approx_count_distinct", "mode", "histogram", "list_distinct")
 _EXTRACTS = re.compile(r"->>|json_(extract\w*|value)")
 _WORD = re.compile(r"[^\W\d]\w*")
+_TRUTH = re.compile(r"(?i)y(es)?|no?|t(rue)?|f(alse)?|[01]")
 _COLUMNS = ("COLUMN_REF", "STAR", "POSITIONAL_REFERENCE")
 _DAYS = ("DATE", "TIMESTAMP")
 _HARM = {
     Use.CONVERSION: "would be converted, and perhaps rounded, without a cast",
-    Use.ORDER | Use.EQUALITY: "would be compared as text",
+    Use.ORDER | Use.EQUALITY | Use.TRUTH: "would be compared as text",
     Use.DATE: "cannot be taken for a date",
 }
 
@@ -135,8 +136,9 @@ def _uses(binder: Binder, query: Tree, suspects: Sequence[_Suspect]) -> Use:
     plan = binder.plan(syntax.rewrite(query, mark), views)
     if plan["error"]:
         return ~Use.NONE
+    truths = suspects[0].doubt.truths if len(suspects) == 1 else ()
     for node in syntax.walk(plan):
-        for use, operands in _operands(node):
+        for use, operands in _operands(node, truths):
             if any(marks & _marks(operand) for operand in operands):
                 uses |= use
     return uses
@@ -148,7 +150,7 @@ def _marks(operand: Tree) -> set[str]:
     return {part[field] for part in parts for field in ("collation", "alias") if field in part}
 
 
-def _operands(node: Tree) -> Iterator[tuple[Use, Sequence[Tree]]]:
+def _operands(node: Tree, truths: Collection[str]) -> Iterator[tuple[Use, Sequence[Tree]]]:
     """Yields what this node of a bound plan does with which of its expressions."""
     (function, kind), arguments = syntax.bound_call(node), node.get("children", [])
     if function.startswith(_AGGREGATES_LIST):
@@ -167,6 +169,9 @@ def _operands(node: Tree) -> Iterator[tuple[Use, Sequence[Tree]]]:
         changes = kind != "VARCHAR" or "JSON" in _marks(arguments[0]) - _marks(node)
         yield Use.DATE if kind.startswith(_DAYS) else Use.CONVERSION, arguments if changes else ()
     yield Use.EQUALITY, arguments if function in _EQUATES else node.get("partitions", ())
-    constants = map(syntax.constant_text, syntax.walk(arguments)) if kind == "BOOLEAN" else ()
+    parts = list(syntax.walk(arguments)) if kind == "BOOLEAN" else []
+    constants, calls = set(map(syntax.constant_text, parts)), [*map(syntax.bound_call, parts)]
+    if "COMPARE_" in str(node.get("type")) and any(map(_TRUTH.fullmatch, constants - {*truths})):
+        yield Use.TRUTH, arguments if {"lower", "upper"}.isdisjoint(dict(calls)) else ()
     if any(re.match(r"\d{4}-", text) for text in constants):  # as in day = '2026-02-01'
         yield Use.DATE, arguments

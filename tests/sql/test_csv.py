@@ -5,7 +5,8 @@ from decimal import Decimal
 
 import pytest
 
-from sshmr.errors import UsageError
+import sshmr
+from sshmr.errors import SshmrError, UsageError
 from sshmr.worker.errors import BadInput, Refusal
 
 UTC = timezone.utc
@@ -99,6 +100,29 @@ def test_options_for_types(ask):
     assert ask(f"from read_csv('t.csv', {options})", files) == [
         (date(2026, 2, 1), 1234.5, "7", None)
     ]
+
+
+@pytest.mark.parametrize(
+    ("mark", "point", "numbers", "other"),
+    [
+        (".", ",", {"-1.200,5": -1200.5, "3": 3}, "10.0.0.1"),
+        (",", ".", {"1,234,567": 1234567, "12,34,567": 1234567}, "3,4,5"),
+        (" ", ",", {"1 200": 1200}, "1234 567"),
+    ],
+)
+def test_thousands_come_in_groups_of_three(ask, mark, point, numbers, other):
+    query = f"from read_csv('t', delim = ';', thousands = '{mark}', decimal_separator = '{point}')"
+    content = "n;s\n" + "".join(f"{text};{other}\n" for text in numbers)
+    assert ask(query, {"t": content}) == [(number, other) for number in numbers.values()]
+    with pytest.raises(Refusal, match="unlike the first ones"):
+        ask(query, {"t": content * 2000 + f"{other};{other}\n"}, budget=1)
+
+
+@pytest.mark.parametrize("product", ["r * amount", "r * r"])
+def test_an_overflow_of_long_decimals_says_what_to_write(tmp_path, product):
+    (tmp_path / "t.csv").write_text("r,amount\n0.28571428571428571429,666.6666666666666667\n")
+    with pytest.raises(SshmrError, match=r"DECIMAL where a DOUBLE would round it.*::DOUBLE"):
+        sshmr.sql(f"select sum({product}) from '{tmp_path}/t.csv'")
 
 
 def test_a_given_type_rounds_nothing(ask):

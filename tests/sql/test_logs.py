@@ -70,7 +70,7 @@ def test_logfmt(ask):
     )
     rows = ask("from read_logfmt('log')", {"log": content}, skip_bad=True)
     assert ask.last.columns == ["msg", "ms", "retry", "xms", "http.url"]
-    assert rows == [('say "ms=1"\n', 2.5, True, None, None), (None, 3.0, None, 9, "/a?b=c")]
+    assert rows == [('say "ms=1"\n', 2.5, True, None, None), ("", 3.0, None, 9, "/a?b=c")]
 
 
 def test_an_access_logs_client_may_be_a_list(ask):
@@ -103,7 +103,7 @@ LOGFMT_VALUES = {
     "\"' level=debug '\"": "' level=debug '",
     "'tis": "'tis",
     "'": "'",
-    "''": None,
+    "''": "",
     "ü\u00a0": "ü\u00a0",
     "bad level here": "bad",
 }
@@ -180,3 +180,29 @@ def test_further_fields_are_not_taken_for_the_user(ask, who):
 
 def test_a_letter_in_a_log_is_no_boolean(ask):
     assert ask("from read_logfmt('log')", {"log": "level=F\nlevel=T\n"}) == [("F",), ("T",)]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "read_logfmt('log'{})",
+        f"""read_regex('log', '{"()" * 9}n=(?P<n>\\d*) o=(?P<o>)(?: e="(?P<e>.*)")?'{{}})""",
+    ],
+)
+def test_an_empty_text_is_not_null(ask, table):
+    files = {"log": 'n=1 o= e="boom"\nn= o= e=""\nn=3 o=\n' * 1000}
+    query = f"select distinct n, o, e from {table} order by n"
+    rows = [(1, "", "boom"), (3, "", None), (None, "", "")]
+    assert ask(query.format(""), files, budget=1) == rows
+    assert ask(query.format(", nullstr = ''"))[-1] == (None, None, None)
+    assert ask(f"select sum(o) from {table.format('')}") == [(None,)]
+
+
+@pytest.mark.parametrize(
+    "line", ["\x1b[36mms\x1b[0m=5", "\x1b[2mms=\x1b[0m5", "ms=\x1b[35m5\x1b[0m"]
+)
+def test_a_coloured_line_is_a_bad_record(ask, line):
+    files = {"log": f'{line}\nms=6 m="\x1b[0m"\n'}
+    with pytest.raises(BadInput, match="colour codes"):
+        ask("select sum(ms) from read_logfmt('log')", files)
+    assert ask("from read_logfmt('log')", skip_bad=True) == [(6, "\x1b[0m")]

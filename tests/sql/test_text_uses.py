@@ -183,3 +183,32 @@ def test_the_advice_works(ask, values, least):
 def test_no_cast_is_advised_that_would_misread_a_duration(ask, value):
     with pytest.raises(UsageError, match="regexp_extract"):
         ask("select max(d) from read_logfmt('t')", {"t": f"d=1s\nd={value}\n"})
+
+
+@pytest.mark.parametrize(
+    "values",
+    ["9 days 00:00:01|10 days 01:00:00", "1 day, 9:00:00|1 day, 10:00:00", "9-01:00:00|10-01:00:00",
+     "PT9S|PT2M", "9:30.5|10:01.2", "99:00:00|100:00:00", "9 MB/s|10 MB/s", "9Mbps|10Mbps",
+     "9 kg|10 kg", "9 req/s|10 req/s", "9°C|10°C", "USD 9.00|USD 10.00", "9 EUR|10 EUR",
+     "12/2025|01/2026", "Q4 2025|Q1 2026"],
+)  # fmt: skip
+def test_amounts_in_other_spellings_are_not_ordered(ask, values):
+    files = {"t.json": "".join(json.dumps({"v": value}) + "\n" for value in values.split("|"))}
+    with pytest.raises(UsageError, match="v would be compared as text"):
+        ask("select max(v) from 't.json'", files)
+
+
+@pytest.mark.parametrize("values", ["web9|web10", "200 OK|403 Forbidden", "USD 8.00|USD 9.00"])
+def test_names_with_digits_and_amounts_of_one_shape_are_ordered(ask, values):
+    files = {"t.json": "".join(json.dumps({"v": value}) + "\n" for value in values.split("|"))}
+    assert ask("select max(v) from 't.json'", files) == [(max(values.split("|")),)]
+
+
+def test_yes_and_no_are_compared_only_as_written_or_as_booleans(ask):
+    files = {"t.csv": "id,ok,mixed\n1,Yes,yes\n2,No,Yes\n"}
+    query = "select count(*) from (select ok as x, mixed from 't.csv') where {}".format
+    for test in ("x = 'yes'", "x <> 'true'", "x in ('1', 'No')", "mixed = 'yes'"):
+        with pytest.raises(UsageError, match=r"would be compared as text.*true or false"):
+            ask(query(test), files)
+    for test in ("x = 'Yes'", "x = true", "x", "lower(x) = 'yes'", "x ilike 'yes'"):
+        assert ask(query(test)) == [(1,)], test

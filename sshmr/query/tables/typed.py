@@ -85,7 +85,8 @@ def given_conversion(type_name: str, spelling: Spelling) -> Conversion:
 
 def _as_plain_number(text: str, spelling: Spelling) -> str:
     if spelling["thousands"]:
-        text = f"replace({text}, {literal(spelling['thousands'])}, '')"
+        is_grouped = f"regexp_full_match({text}, {literal(inference.grouped(spelling))})"
+        text = f"if({is_grouped}, replace({text}, {literal(spelling['thousands'])}, ''), {text})"
     if spelling["decimal_separator"] != ".":
         text = f"replace(replace({text}, '.', '?'), {literal(spelling['decimal_separator'])}, '.')"
     return text
@@ -157,7 +158,7 @@ class InferredTable(InputTable):
         if profile["fits"] is None:
             if len(path) == 1:
                 self.open_types[path[0]] = ANY_TYPE
-            return Conversion("VARCHAR", is_usual="strlen({}) % 2 = 2".format)  # never folded
+            return Conversion("VARCHAR", is_usual="strlen({}) = 0".format)
         formats = _stamp_formats(profile, self.options.spelling)
         self.is_undecided |= len(formats) > 1
         conversion = _inferred(profile, self.options.spelling, formats)
@@ -172,11 +173,11 @@ class InferredTable(InputTable):
         written, form = self.usage.parsed.get(names_in(path)[-1].lower()), conversion.form
         if form and written is not None and form.type.startswith(("DATE", "TIME")):
             form = None if form.format == stamps.ISO or not written.startswith(stamps.ISO) else form
-        if form:
         # ->> would give the time as DuckDB prints it, where DuckDB itself keeps the text.
         if form and form.format and self.usage.as_json & set(map(str.lower, path[:-1])):
             is_dashed = form.type == "DATE" and re.fullmatch("[-%dmyY]+", form.format)
             form = form if form.holds or is_dashed else None
+        if form:
             is_instant = form.type == "TIMESTAMP" and self.wants_instants
             return conversion._replace(type="TIMESTAMPTZ") if is_instant else conversion
         return self.as_text(path, profile, formats)
@@ -217,16 +218,14 @@ class TextTable(InferredTable):
         return [Column(column, conversion.type) for column, conversion in self._conversions.items()]
 
     def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
-        """Returns the SQL of at least the `used` columns. An empty text is NULL."""
+        """Returns the SQL of at least the `used` columns."""
         raise NotImplementedError
 
     def write_parse(self, parse: Parse, used: Collection[str]) -> None:
         parse.values.update(self.fields(parse, used))
         texts = {column: parse.values[column] for column in used if column in self._conversions}
-        nulls, values = ", ".join(map(literal, self.options.spelling["nulls"][1:])), {}
-        labels = {column: f"t{index}" for index, column in enumerate(texts)}
-        present = "CASE WHEN {0} NOT IN ({1}) THEN {0} END" if nulls else "{0}"
-        parse.add(**{labels[column]: present.format(text, nulls) for column, text in texts.items()})
+        labels, values = {column: f"t{index}" for index, column in enumerate(texts)}, {}
+        parse.add(**{labels[column]: self._present(column, text) for column, text in texts.items()})
         for column, text in labels.items():
             conversion = self._conversions[column]
             value = parse.values[column] = conversion.value(text, self)
@@ -234,6 +233,12 @@ class TextTable(InferredTable):
                 values[f"{text}v"], parse.values[column] = value, f"{text}v"
                 reject_misfit(parse, text, column, conversion)
         parse.add(**values)
+
+    def _present(self, column: str, text: str) -> str:
+        """Returns the text unless it stands for NULL. A log's empty one does so only as no text."""
+        is_kept = self.kind == "csv" or (column, "VARCHAR") in self.columns
+        nulls = ", ".join(map(literal, self.options.spelling["nulls"][is_kept:]))
+        return f"CASE WHEN {text} NOT IN ({nulls}) THEN {text} END" if nulls else text
 
 
 def unescaped(text: str) -> str:

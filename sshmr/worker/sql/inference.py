@@ -27,10 +27,15 @@ _GAP = r"(?i:n/?a|null|none|-*|\?|#[a-z/0]+[!?]?)"
 # With more points than this and no comma, it would be an address such as 192.168.100.101.
 _GROUPED = r"\d+(?:[,' \xa0]\d{3})*(?:[.,]\d*)?|\d+(?:\.\d{3}){1,2}|\d+(?:\.\d{3})+,\d*"
 _NUMBER = rf"(?:{_GROUPED}|\.\d+)(?:[eE][-+]\d+)?"
-_UNIT = r"(?:[nuµμm]?s|m|min|h|d|[kKMGTP](?:i?B|i|b)?|B|bytes|sec|(?:second|minute|hour|day)s?)"
-_SIGN = "[-+(<>~\N{MINUS SIGN}]?[$€£]? ?"
-_SUFFIX = f" ?[-%$€£)]|(?: ?{_UNIT} ?{_NUMBER})* ?{_UNIT}"
-AMOUNT = f" *(?:{_SIGN}{_NUMBER}(?:{_SUFFIX})?|{stamps.TIME_LIKE}) *"
+_SIZE = "[KMGTP](?:i?B|i|b|bit|bps)?|B"
+_TIME = "[nuµμm]?s|[mhd]|min|sec|(?:second|minute|hour|day)s?"
+# After a space, any word in lower case is a unit. Without one, 2xx and 9ab are codes.
+_UNIT = f"(?: ?(?:{_SIZE}|°[CF])| [a-zµμ]+B?|{_TIME}|k(?:i?B|b|bps)?|bytes)(?:/[a-z]+)?"
+_SIGN = "(?:[A-Z]{3} )?[-+(<>~\N{MINUS SIGN}]?[$€£¥₹]? ?"
+_SUFFIX = f" ?[-%$€£)]| [A-Z]{{3}}|(?:{_UNIT} ?{_NUMBER})*{_UNIT}"
+_SPAN = r"(?:-?\d+ [a-z]+,? )*-?(?:\d+[-.])?\d+(?::[0-5]\d)+(?:\.\d+)?|-?P(?:T?[\d.]+[YMWDHS])+"
+_PERIOD = r"(?:\d\d?|Q\d)[-/ ](?:19|20)\d\d"
+AMOUNT = f" *(?:{_SIGN}{_NUMBER}(?:{_SUFFIX})?|{_SPAN}|{_PERIOD}|{stamps.TIME_LIKE}) *"
 _ZEROS = str.maketrans("123456789", "000000000")
 _LONGEST = 80  # of an amount
 
@@ -105,11 +110,18 @@ def given_form(type_name: str, written: str) -> Form:
     return Form(zoned, ".*", written, lambda text: datetime.strptime(text.strip(), python))
 
 
+def grouped(spelling: Spelling) -> str:
+    """Returns the pattern of numbers with separators of thousands, unlike 10.0.0.1 or 3,4,5."""
+    mark, point = re.escape(spelling["thousands"]), re.escape(spelling["decimal_separator"])
+    return rf" *[-+]?[1-9](?:\d{{0,2}}|\d?(?:,\d\d)+)(?:{mark}\d{{3}})+(?:{point}\d*)? *"
+
+
 def plain_numbers(texts: Collection[str], spelling: Spelling) -> Collection[str]:
     """Returns the texts without separators of thousands, and with a point before the fraction."""
     thousands, point = spelling["thousands"], spelling["decimal_separator"]
     if thousands:
-        texts = [text.replace(thousands, "") for text in texts]
+        is_grouped = re.compile(grouped(spelling), re.ASCII).fullmatch
+        texts = [text.replace(thousands, "") if is_grouped(text) else text for text in texts]
     return texts if point == "." else [text.replace(".", "?").replace(point, ".") for text in texts]
 
 
@@ -209,6 +221,7 @@ def shape(text: str) -> str:
 
 def _all_fit(name: str, forms: Mapping[str, Form], texts: Collection[str]) -> bool:
     """Whether the form or the stamp format of that name holds every text."""
+    texts = texts if name in FORMS else [text for text in texts if text not in stamps.INFINITE]
     try:
         if form := forms.get(name):
             matches = re.compile(f" *(?:{form.pattern}) *", re.ASCII).fullmatch
@@ -217,4 +230,3 @@ def _all_fit(name: str, forms: Mapping[str, Form], texts: Collection[str]) -> bo
         return all(day and stamps.date_of(*day) for day in days)
     except ValueError:
         return False
-    texts = texts if name in FORMS else [text for text in texts if text not in stamps.INFINITE]

@@ -52,4 +52,10 @@ class RegexTable(LinesTable):
         groups = extract_groups("record", self._pattern, self._labels)
         parse.add(g=f"CASE WHEN matches THEN {groups} END")
         parse.reject_line("NOT matches", "a line does not match the pattern", "change the pattern")
-        return {column: f"nullif(g.{name(column)}, '')" for column in used}
+        return {column: self._group(column) for column in used}
+
+    def _group(self, column: str) -> str:
+        """Returns its text, or NULL if it took no part, which only a second search can tell."""
+        text, number = f"g.{name(column)}", self._labels.index(column) + 1
+        again = f"regexp_extract_all(record, {literal(self._pattern)}, {number})[1]"
+        return f"if({text} = '', {again}, {text})" if (column, "VARCHAR") in self.columns else text

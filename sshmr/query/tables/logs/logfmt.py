@@ -15,9 +15,9 @@ from sshmr.worker.sql.quoting import literal
 from sshmr.worker.sql.sample import Sample
 
 # A value is quoted, or runs to the next space. A single quote may also be an apostrophe, so it
-# opens a value only if one before a space closes it.
-_VALUE = r""""(?:[^"\\]|\\.)*"|'(?:[^\\]|\\.)*?'|(?:[^\s"]\S*)?"""
-_PAIR = rf'[^\s="]+(?:=(?:{_VALUE}))?\s'  # so a line needs a space at its end
+# opens a value only if one before a space closes it. A colour code would change a key or a value.
+_VALUE = r""""(?:[^"\\]|\\.)*"|'(?:[^\\]|\\.)*?'|(?:[^\s"\x1b][^\s\x1b]*)?"""
+_PAIR = rf'[^\s="\x1b]+(?:=(?:{_VALUE}))?\s'  # so a line needs a space at its end
 _PAIRS = f"regexp_extract_all(line || ' ', {literal(_PAIR)})"
 _PAIRS_OF = "list_filter(pairs, lambda one: starts_with(one, {} || '='))"
 _IS_QUOTED = """starts_with({0}, '"') OR {0} LIKE '''%'''"""
@@ -53,7 +53,8 @@ class LogfmtTable(TextTable):
     def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
         parse.skip_blank_lines()
         parse.add(pairs=_PAIRS)
-        parse.reject_line(f"NOT {_IS_PAIRS}", "a line is not made of key=value pairs", OTHER_FORMAT)
+        fault = "a line is not made of key=value pairs, or has colour codes"
+        parse.reject_line(f"NOT {_IS_PAIRS}", fault, OTHER_FORMAT)
         keys = [self._keys[column] for column in used]
         parse.add(**{f"found{n}": _PAIRS_OF.format(literal(key)) for n, key in enumerate(keys)})
         parse.add(**{f"raw{n}": f"found{n}[1][{len(key) + 2}:-2]" for n, key in enumerate(keys)})
@@ -72,6 +73,6 @@ class LogfmtTable(TextTable):
 def _text(n: int, key: str) -> str:
     """Returns the value of the query's nth key. A key alone is true, unless it also has a value."""
     is_alone = f"contains(line, {literal(key)}) AND list_contains({_KEYS}, {literal(key)})"
-    return f"""nullif(CASE WHEN raw{n} IS NULL THEN CASE WHEN {is_alone} THEN 'true' END
+    return f"""CASE WHEN raw{n} IS NULL THEN CASE WHEN {is_alone} THEN 'true' END
         WHEN {_IS_QUOTED.format(f"raw{n}")} THEN {decode_escapes(f"inside{n}")}
-        ELSE raw{n} END, '')"""
+        ELSE raw{n} END"""

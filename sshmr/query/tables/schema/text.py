@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import Flag, auto
 from typing import NamedTuple
 
@@ -16,10 +16,11 @@ FieldPath = tuple[str, ...]
 ITEMS, VALUES = "[]", "{}"
 
 # Amounts of one such shape sort as texts do.
-_IN_ORDER = re.compile(r"[$€£]?0[0,]*(\.0+)?[^0]*|0000-00-00[ T]?[0:.,]*Z?")
+_IN_ORDER = re.compile(r"(?:[$€£]|[A-Z]{3} )?0[0,]*(\.0+)?[^0]*|0000-00-00[ T]?[0:.,]*Z?")
 _DURATION = r"(?:[\d.]+ ?(?:[uµμm]?s|sec|min|[mhd]|(?:second|minute|hour|day)s?) ?)+|0"
 _DECORATED = r"[-+$€£ ]*(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?[ %$€£]*"
 _WHOLE = r" *[-+]?\d+ *"
+_YES_AND_NO = ({"yes", "no"}, {"Yes", "No"}, {"YES", "NO"})
 
 
 class Use(Flag):
@@ -30,6 +31,7 @@ class Use(Flag):
     CONVERSION = auto()  # that the query does not ask for: v = 0 rounds 0.4
     DATE = auto()  # a cast puts 13/01/26 in the year 13
     EQUALITY = auto()  # 2026-01-13 is not 01/13/2026
+    TRUTH = auto()  # Yes is not 'yes' or 'true', as it is in DuckDB
 
 
 class Doubt(NamedTuple):
@@ -40,6 +42,7 @@ class Doubt(NamedTuple):
     is_unproven: bool = False  # a value past the sample could make a further use unsafe
     is_json: bool = False
     is_extracted: bool = False  # they are numbers, and text only after ->> or ->
+    truths: Collection[str] = ()  # the texts that it has, or may have, for true and false
 
 
 def names_in(path: FieldPath) -> list[str]:
@@ -49,12 +52,17 @@ def names_in(path: FieldPath) -> list[str]:
 def doubt_about(path: FieldPath, profile: Profile, formats: Sequence[str], kind: str) -> Doubt:
     """Judges a column by its examples. `formats` are the stamp formats that fit all its values."""
     why, amounts = _why_text(".".join(names_in(path)), profile, formats, kind), profile["amounts"]
-    if len(profile["words"]) > MOST_WORDS:
+    words = profile["words"]
+    if kind == "csv" and re.fullmatch("(?i)(yes|no|true|false)+", "".join(words + amounts)):
+        truths = next((pair for pair in _YES_AND_NO if set(words) <= pair), ())
+        why = f"it has {' and '.join(map(repr, words))}: compare it with true or false, unquoted"
+        return Doubt(why, Use.TRUTH, is_unproven=True, truths=truths)
+    if len(words) > MOST_WORDS:
         return Doubt(why)
     dates = [text.strip() for text in amounts if re.search(DATE_LIKE, text)]
     # Days such as 13/01/2026 and 01/13/2026 are spelt alike, but share no format.
     spellings = {re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "0", text))[:5] for text in dates}
-    is_unread = not (formats or profile["words"] or profile["gaps"])
+    is_unread = not (formats or words or profile["gaps"])
     hazards = {
         Use.ORDER: _sorts_wrongly(profile),
         Use.CONVERSION: not all(re.fullmatch(_WHOLE, text) for text in amounts),
@@ -82,7 +90,7 @@ def stays_harmless(profile: Profile, text: str) -> str:
         is_usual = f"regexp_full_match({text}, '{_WHOLE}')"
     elif amounts and not words:
         digits = "".join(r"\d" if c == "0" else rf"\x{{{ord(c):x}}}" for c in shape(amounts[0]))
-        return f"regexp_full_match({text}, '{digits}')"
+        return f"regexp_full_match({text}, '{digits}|')"
     else:
         is_usual = f"{text} IN ({', '.join(map(literal, ['', *words, *amounts]))})"
     return f"{is_usual} OR NOT regexp_full_match({text}, {literal(AMOUNT)})"
@@ -97,7 +105,7 @@ def _why_text(column: str, profile: Profile, formats: Sequence[str], kind: str) 
     if odd:
         return f"it has the value {odd[0][:40]!r}: {'give nullstr, or ' * has_options}{fix}"
     shown = " and ".join(map(repr, dict.fromkeys(amounts[:1] + amounts[-1:])))
-    return f"{'strptime gets its times' if formats else cause}, such as {shown}: {fix}"
+    return f"{'its times stay as written' if formats else cause}, such as {shown}: {fix}"
 
 
 def _how_to_read(column: str, amounts: list[str], cast: str, has_options: bool) -> tuple[str, str]:
