@@ -1,7 +1,5 @@
 """`sshmr check`."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections import defaultdict

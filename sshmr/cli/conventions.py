@@ -3,8 +3,6 @@
 Most mistakes come from the shell, which split a command or expanded a pattern that had no quotes.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

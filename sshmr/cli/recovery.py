@@ -3,8 +3,6 @@
 A job keeps a copy of its inventory, and `-c` gives it new ways to reach those hosts.
 """
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext

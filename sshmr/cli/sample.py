@@ -1,7 +1,5 @@
 """Shows a rehearsal: the records at each stage, and what the full job would read."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice, zip_longest

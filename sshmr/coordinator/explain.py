@@ -1,7 +1,5 @@
 """Words for failures: where, what, and what to do next. Equal errors become one message."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The hosts of a job: from an inventory file, from a list of names, or this machine alone."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import sys

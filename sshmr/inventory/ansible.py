@@ -1,7 +1,5 @@
 """Ansible's inventories, read by Ansible's own `ansible-inventory`."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

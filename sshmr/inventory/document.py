@@ -1,7 +1,5 @@
 """YAML read as a tree of text with line numbers, so `no`, `010` and `1.10` stay as typed."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager

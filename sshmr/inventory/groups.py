@@ -1,7 +1,5 @@
 """An inventory's hosts and groups, and the choice of some of them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 

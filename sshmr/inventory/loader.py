@@ -1,7 +1,5 @@
 """What each key of an inventory file means."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Hosts as people type them: ranges, `user@`, `:port` and settings, and folding names back."""
 
-from __future__ import annotations
-
 import ipaddress
 import itertools
 import math

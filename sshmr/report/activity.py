@@ -1,7 +1,5 @@
 """What ran when, from a job's history, on a clock that skips the pause before each resume."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

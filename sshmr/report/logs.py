@@ -1,7 +1,5 @@
 """What tasks wrote to stderr and why they failed, from a job's history."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Gathers what a job's record holds, and fills in the template."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence

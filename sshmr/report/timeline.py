@@ -1,7 +1,5 @@
 """The geometry of the timeline. Across, everything is a percentage, so that the page can zoom."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import defaultdict

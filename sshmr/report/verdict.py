@@ -1,7 +1,5 @@
 """One sentence on what limited a job. Each slice of its time is put down to one cause."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from statistics import mean, median

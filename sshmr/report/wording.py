@@ -1,7 +1,5 @@
 """Words for a job's request and for what it did, which the commands and the report share."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

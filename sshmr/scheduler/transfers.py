@@ -1,7 +1,5 @@
 """The rules for moving winners' output: pieces to their shards, and parts to the coordinator."""
 
-from __future__ import annotations
-
 import heapq
 
 from sshmr.scheduler import messages as m

@@ -14,8 +14,6 @@ The rules are in `tasks`, `transfers`, `placement` and `hosts`. They change the 
 which hosts may have something new to do. After the event, those hosts start it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from sshmr.scheduler import hosts, placement, tasks, transfers

@@ -8,8 +8,6 @@ would repeat it and bury the reason in a Java stack. It reports, and sends ABAND
 its output, so that no later task runs on part of its input.
 """
 
-from __future__ import annotations
-
 import os
 import random
 import socket

@@ -1,7 +1,5 @@
 """A job on Spark, from its record to its result."""
 
-from __future__ import annotations
-
 import time
 from contextlib import ExitStack
 from importlib.util import find_spec

@@ -3,8 +3,6 @@
 A cache outlives the job that filled it, and that job's record. Each host has a file of its own.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

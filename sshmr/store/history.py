@@ -1,7 +1,5 @@
 """What happened in a job, for progress, `sshmr logs` and the report. No answer depends on it."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import msgspec

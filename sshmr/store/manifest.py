@@ -1,7 +1,5 @@
 """The manifest's fields, which docs/output.md explains. Those of earlier releases lack some."""
 
-from __future__ import annotations
-
 from typing import TypedDict
 
 

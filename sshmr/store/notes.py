@@ -1,7 +1,5 @@
 """What planning noticed, kept for the summary. No answer depends on it."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 

@@ -3,8 +3,6 @@
 sshd adds up an address's refusals and then bans it, so a later job must not repeat them.
 """
 
-from __future__ import annotations
-
 import hashlib
 from contextlib import suppress
 

@@ -3,8 +3,6 @@
 Click and argparse would both read a misspelt `-combinr` as `-c ombinr`.
 """
 
-from __future__ import annotations
-
 import difflib
 from collections import deque
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The `-D` properties: those that sshmr follows, those it refuses, and those it may ignore."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """From Hadoop's flags and properties to a job."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Starts the worker on a host, from code sent over the channel. Nothing is written there."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import marshal

@@ -1,7 +1,5 @@
 """What every transport provides."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from contextlib import suppress

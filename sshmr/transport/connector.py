@@ -4,8 +4,6 @@ Logins keep a pace that stays within the servers' limits. The transport is chose
 offered, since a failed login may earn a ban.
 """
 
-from __future__ import annotations
-
 import errno
 import math
 import os

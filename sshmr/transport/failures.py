@@ -1,7 +1,5 @@
 """Why a connection failed, in the same words for both SSH transports."""
 
-from __future__ import annotations
-
 from sshmr.errors import HostError, HostUnreachable
 from sshmr.worker.openssh import diagnose, why_unreachable
 

@@ -1,7 +1,5 @@
 """Judges host keys as ssh does. paramiko's own reader fails on wildcards and markers."""
 
-from __future__ import annotations
-
 import base64
 import fcntl
 import fnmatch

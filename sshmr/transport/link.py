@@ -1,7 +1,5 @@
 """The frames to and from one worker, with heartbeats both ways. Jobs use it through sessions."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import queue

@@ -1,7 +1,5 @@
 """The system's client, for logins that paramiko cannot make."""
 
-from __future__ import annotations
-
 import os
 import re
 import tempfile

@@ -1,7 +1,5 @@
 """A child process as a channel: a local worker, the system's ssh, or a proxy command."""
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

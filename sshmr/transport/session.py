@@ -1,7 +1,5 @@
 """One job's calls to one worker. Each reply is checked here, against its operation's annotation."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import time

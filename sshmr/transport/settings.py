@@ -1,7 +1,5 @@
 """A host's SSH settings, from `ssh -G`. paramiko's own parser misreads Include, Match and more."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os

@@ -1,7 +1,5 @@
 """A job's progress in words: the figures of each phase, the hosts, and what has just happened."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The live display in a terminal. Importing Rich is slow, so only a job that lasts gets here."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from rich.console import Console, Group

@@ -1,7 +1,5 @@
 """How far a running job is, as plain values that another thread may show."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`sshmr check`: does on each host, and between each pair, what a job would do."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """`sshmr clean`: removes what jobs left on their hosts."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple

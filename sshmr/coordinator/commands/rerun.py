@@ -1,7 +1,5 @@
 """Runs one task of a past job again, where it last ran. The job's own state stays as it was."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import suppress

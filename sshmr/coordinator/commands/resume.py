@@ -1,7 +1,5 @@
 """`sshmr resume`: continues a job from its record."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from sshmr.coordinator.fleet import Fleet

@@ -1,7 +1,5 @@
 """`--sample`: each host maps a few records, and one host takes them all through the rest."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections import Counter, defaultdict

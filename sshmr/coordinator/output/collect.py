@@ -1,7 +1,5 @@
 """Fetches one part from its host, or has the host keep it."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from contextlib import aclosing

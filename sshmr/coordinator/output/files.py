@@ -4,8 +4,6 @@ An attempt's files are fetched and checked before it may win. So the files of ev
 this machine, whatever becomes of its host, and the scheduler need not know of them.
 """
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """The receipt: what was read, what was written, and the sums that show nothing went missing."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable

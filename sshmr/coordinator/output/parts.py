@@ -1,7 +1,5 @@
 """The result's parts: collected and checked one by one, then published all at once."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """The manifest's account of the input, from the reports of the maps that counted."""
 
-from __future__ import annotations
-
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence

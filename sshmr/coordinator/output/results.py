@@ -1,7 +1,5 @@
 """Joins the parts into one stream, in key order where the keys are known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 

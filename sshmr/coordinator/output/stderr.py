@@ -1,7 +1,5 @@
 """Folds what a job's commands wrote to stderr into a few lines."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 

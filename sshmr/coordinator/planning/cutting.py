@@ -1,7 +1,5 @@
 """Chooses how a job's files become map tasks."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

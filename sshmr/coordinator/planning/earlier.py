@@ -1,7 +1,5 @@
 """--from: an earlier job's parts as input, found and checked through its manifest."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import os

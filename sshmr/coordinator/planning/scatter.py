@@ -4,8 +4,6 @@ It has a folder of its own on each host, which lasts as long as the client. This
 copy in a file without a name, from which it sends again whatever a host has lost.
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 import shutil

@@ -1,7 +1,5 @@
 """The planned input as tasks get it: sent where it is an upload, and checked before a resume."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The program of mappers and reducers: it lists the files that the job names, and cuts them up."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

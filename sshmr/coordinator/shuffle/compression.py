@@ -1,7 +1,5 @@
 """Whether a host should compress its bundles: only while that saves more time than it takes."""
 
-from __future__ import annotations
-
 MEASURABLE_BYTES = 2 << 20
 MEASURABLE_SECONDS = 1.0  # a quicker copy is mostly the starting of scp
 SLOW_LINK_BYTES_PER_SECOND = 16 << 20  # well under what zlib's fastest level does on one core

@@ -1,7 +1,5 @@
 """`peer_auth: job-key`: a key that exists for one run of one job, and is never stored here."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import defaultdict

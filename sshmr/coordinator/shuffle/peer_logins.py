@@ -1,7 +1,5 @@
 """Paces the logins between workers, and leaves out those that are bound to fail."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import defaultdict
 from contextlib import AsyncExitStack

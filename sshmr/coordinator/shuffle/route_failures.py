@@ -1,7 +1,5 @@
 """Why one worker cannot scp to another. The words leave out the hosts, so that equal ones fold."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from sshmr.scheduler.messages import Problem

@@ -1,7 +1,5 @@
 """The connections between workers: opened for a copy, reused, and closed when idle."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import re

@@ -1,7 +1,5 @@
 """Takes pieces to their shard: by scp where the scheduler asks for it, or through this process."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """One Fabric connection with one long-lived channel, over TCP, `ssh -W` or a ProxyCommand."""
 
-from __future__ import annotations
-
 import errno
 import functools
 import logging

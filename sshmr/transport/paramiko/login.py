@@ -1,7 +1,5 @@
 """One login through paramiko: keys in the order most likely to work, then a password."""
 
-from __future__ import annotations
-
 import copy
 import os
 import shutil
