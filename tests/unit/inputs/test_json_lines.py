@@ -1,6 +1,4 @@
-import contextlib
 import json
-import random
 import tracemalloc
 
 import pytest
@@ -54,26 +52,8 @@ def test_bad_lines_are_skipped_on_request(plan):
     assert reader.skipped == {"bad_records": 3, "nul_bytes": 3}
 
 
-def test_a_check_in_pieces_agrees_with_the_parser(plan, monkeypatch):
-    monkeypatch.setattr(json_lines, "PIECE_BYTES", 1)
-    rng = random.Random(0)
-    valid = json.dumps({"a,": [1, {"b": '\\",]', "c": [[], {}]}, "é"], "d": [None, [2, 3]]})
-    lines = [valid]
-    for _ in range(3000):
-        place = rng.randrange(len(valid))
-        change = rng.choice(["", *'[]{},:"\\0'])
-        lines.append(valid[:place] + change + valid[place + rng.randrange(4) :])
-    expected = []
-    for line in lines:
-        with contextlib.suppress(ValueError):
-            json.loads(line)
-            expected.append(line)
-    assert 100 < len(expected) < 2000
-    assert plan("\n".join(lines), "jsonl", skip_bad=True).piped().decode().splitlines() == expected
-
-
 def test_a_long_line_for_a_command_takes_a_few_times_its_size(plan, monkeypatch):
-    monkeypatch.setattr(json_lines, "PIECE_BYTES", 10_000)
+    monkeypatch.setattr(json_lines, "BATCH_BYTES", 10_000)
     source = plan(json.dumps([{"a": [n]} for n in range(100_000)]), "jsonl")
     tracemalloc.start()
     try:

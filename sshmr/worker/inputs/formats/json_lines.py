@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from itertools import accumulate
 from typing import Any, Callable, Iterator
 
 from sshmr.worker.inputs import limits, text
@@ -12,19 +13,18 @@ from sshmr.worker.inputs.model import MalformedLine
 from sshmr.worker.inputs.reader import SplitReader
 from sshmr.worker.shuffle.runs import count_lines, split_lines
 
-PIECE_BYTES = 1 << 20  # parsed values can take thirty times the memory of their text
+BATCH_BYTES = 1 << 20  # parsed values can take thirty times the memory of their text
 _MARK = int.from_bytes(os.urandom(7), "big")  # a number that no file holds
 _OPENING = bytes.maketrans(b"{", b"[")
-_CLOSING = bytes.maketrans(b"[{", b"]}")
 _NOT_OPENING_OR_LF = bytes(set(range(256)) - set(b"[{\n"))
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{}]"))
+_NOT_MARKS = bytes(set(range(256)) - set(b'[{}]"'))
 
 
 class JsonLines(TextFormat):
     line_by_line = True
 
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        return (block for block, _ in self._parsed(reader, chunks, _check_in_pieces))
+        return (block for block, _ in self._parsed(reader, chunks, _check))
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
         return (values for _, values in self._parsed(reader, chunks, _parse))
@@ -66,7 +66,7 @@ def finished_lines(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[byt
     def is_finished(line: bytes) -> bool:
         try:
             if is_live and not line.isspace():
-                _check_in_pieces(line.decode("utf-8-sig", "replace").encode())
+                _check(line.decode("utf-8-sig", "replace").encode())
         except ValueError:
             reader.skip("unfinished_lines", reader.lines + 1, "the line is still being written")
             return False
@@ -83,7 +83,7 @@ def _complaint(line: bytes, error: ValueError) -> tuple[str, str]:
         return text.not_utf8(error)
     cause = str(error)
     if isinstance(error, json.JSONDecodeError):
-        cause = error.msg if len(line) > PIECE_BYTES else f"{error.msg}: column {error.pos + 1}"
+        cause = f"{error.msg}: column {error.pos + 1}"
     start = line[:80].decode(errors="replace").rstrip("\n")
     return (
         f"a line is not JSON ({cause}): {start!r}",
@@ -96,7 +96,7 @@ def _parse_together(block: bytes) -> list[Any]:
 
     A mark follows each line. If they alternate with the values, each line held exactly one.
     """
-    if len(block) > PIECE_BYTES or _may_be_too_deep(block):
+    if len(block) > BATCH_BYTES or _may_be_too_deep(block):
         return []
     try:
         items: list[Any] = json.loads("[" + block.decode().replace("\n", f",{_MARK},") + "0]")
@@ -110,49 +110,22 @@ def _may_be_too_deep(lines: bytes) -> bool:
     return b"[" * (limits.JSON_DEPTH + 1) in lines.translate(_OPENING, _NOT_OPENING_OR_LF)
 
 
-def _parse(line: bytes) -> Any:
-    if len(line) > limits.JSON_DEPTH and _may_be_too_deep(line):
-        for _ in _pieces(line):
-            pass
-    return json.loads(line.decode())
+def _parse(line: bytes, **hooks: Any) -> Any:
+    if len(line) > limits.JSON_DEPTH and _may_be_too_deep(line) and _is_too_deep(line):
+        raise MalformedLine(
+            f"a JSON value is nested more than {limits.JSON_DEPTH} levels deep",
+            "read the file with --format lines and parse it in the mapper",
+        )
+    return json.loads(line.decode(), **hooks)
 
 
-def _check_in_pieces(line: bytes) -> None:
-    """Checks a line of any length, without holding all of its values at once."""
-    if len(line) <= PIECE_BYTES:
-        _parse(line)
-        return
-    opening = b""
-    for piece, brackets in _pieces(line):
-        if brackets and piece.rstrip().endswith((b"[", b"{")):
-            raise ValueError("a comma follows an opening bracket")
-        json.loads((opening + piece + brackets[::-1].translate(_CLOSING)).decode())
-        # The next piece starts with a comma, so the 0 stands for all that came before it.
-        opening = brackets.replace(b"{", b'{"":') + b"0"
+def _check(line: bytes) -> None:
+    """Checks a line, and drops each object once it is parsed, to save memory."""
+    _parse(line, object_hook=bool)
 
 
-def _pieces(line: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Cuts a line before commas outside strings. Gives each piece, and the brackets left open."""
-    masked = line.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    brackets = bytearray()
-    start = 0
-    while start < len(line):
-        end = masked.find(b",", start + PIECE_BYTES)
-        quotes = masked.count(b'"', start, max(start, end))
-        while end >= 0 and quotes % 2:
-            previous, end = end, masked.find(b",", masked.find(b'"', end) % len(line))
-            quotes += masked.count(b'"', previous, max(previous, end))
-        end = len(line) if end < 0 else end
-        outside_strings = b"".join(masked[start:end].split(b'"')[::2])
-        for bracket in outside_strings.translate(None, _NOT_BRACKETS):
-            if bracket not in b"[{":
-                del brackets[-1:]
-            elif len(brackets) < limits.JSON_DEPTH:
-                brackets.append(bracket)
-            else:
-                raise MalformedLine(
-                    f"a JSON value is nested more than {limits.JSON_DEPTH} levels deep",
-                    "read the file with --format lines and parse it in the mapper",
-                )
-        yield line[start:end], bytes(brackets) if end < len(line) else b""
-        start = end
+def _is_too_deep(line: bytes) -> bool:
+    marks = line.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # those outside strings
+    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    return max(depths, default=0) > limits.JSON_DEPTH
