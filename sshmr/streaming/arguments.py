@@ -25,7 +25,6 @@ ALIASES = {
 # fmt: on
 # So that the shell may expand a pattern.
 TAKE_SEVERAL = {"input", "file", "files", "archives", "shared-input", "upload"}
-MEANT = {"i": "input", "o": "output", "n": "numReduceTasks", "reducers": "numReduceTasks"}
 REFUSED = {
     "inputreader": "read whole files with sshmr run --format whole",
     "conf": "give its properties with -D",
@@ -37,10 +36,9 @@ class Arguments:
     def __init__(self, words: Sequence[str]) -> None:
         self._values: dict[str, list[str]] = {}
         rest = deque(words)
-        flag = ""
         while rest:
             word = rest.popleft()
-            flag, attached = _flag_in(word, flag)
+            flag, attached = _flag_in(word)
             if flag in SINGLE and flag in self._values:
                 raise UsageError(f"{word} is given twice", next="keep one")
             values = self._values.setdefault(flag, [])
@@ -75,10 +73,8 @@ def _is_flag(word: str) -> bool:
     return word.startswith("-") and word.lstrip("-") in {*SWITCHES, *SINGLE, *REPEATABLE, *ALIASES}
 
 
-def _flag_in(word: str, previous: str) -> tuple[str, str | None]:
+def _flag_in(word: str) -> tuple[str, str | None]:
     """Returns the flag's name, and a value that is part of the same word."""
-    if word.isspace():
-        raise UsageError("an argument is blank", next="remove the space after a line's \\")
     if not word.startswith("-"):
         raise UsageError(
             f"{word!r} belongs to no flag",
@@ -90,13 +86,7 @@ def _flag_in(word: str, previous: str) -> tuple[str, str | None]:
     if name in REFUSED:
         raise UsageError(f"-{name} is not supported", next=REFUSED[name])
     if not _is_flag(f"-{name}"):
-        raise UsageError(f"unknown flag {word}", next=_guess(name, previous))
+        close = difflib.get_close_matches(name, [*SWITCHES, *SINGLE, *REPEATABLE], 1, 0.75)
+        advice = f"did you mean -{close[0]}?" if close else "put a command with arguments in quotes"
+        raise UsageError(f"unknown flag {word}", next=f"{advice}\nsee sshmr streaming -help")
     return ALIASES.get(name, name), value if equals else None
-
-
-def _guess(name: str, previous: str) -> str:
-    if len(name) < 3 and previous in ("mapper", "combiner", "reducer"):
-        return f"put the whole command in quotes, as in -{previous} 'grep -v error'"
-    flags = [*SWITCHES, *SINGLE, *REPEATABLE]
-    close = [MEANT[name]] if name in MEANT else difflib.get_close_matches(name, flags, 1)
-    return f"did you mean -{close[0]}?" if close else "see sshmr streaming -help"
