@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import json
-import subprocess
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -15,14 +14,16 @@ from sshmr.query import syntax
 from sshmr.query.syntax import Tree
 from sshmr.worker.errors import Refusal
 from sshmr.worker.sql import engine
-from sshmr.worker.sql.quoting import for_shell, literal, name
+from sshmr.worker.sql.engine import Shell
+from sshmr.worker.sql.quoting import literal, name
 
-_END = "end of reply"
 _SURELY_SHALLOW = 60  # operators and brackets
 _DEEPEST_PRINTED = 100  # DuckDB allows 256 levels, and counts the lists between nodes too
 _PRINTABLE_APART = ("FUNCTION", "OPERATOR", "CASE", "CAST", "SUBQUERY")
 _DEEPEST = 400  # printed with its brackets, one of 500 is too deep for DuckDB's own parser
 _FRAMES = 12_000  # enough for that
+
+atexit.register(Shell.close_idle)
 
 
 class Column(NamedTuple):
@@ -33,7 +34,7 @@ class Column(NamedTuple):
 class Rejected(Exception):
     """DuckDB refuses the SQL. `fields` are those of its own report."""
 
-    def __init__(self, message: str, fields: dict[str, Any]) -> None:
+    def __init__(self, message: str, fields: engine.Row) -> None:
         super().__init__(message)
         self.message, self.fields = message, fields
 
@@ -45,47 +46,29 @@ class Rejected(Exception):
 
 class Binder:
     def __init__(self) -> None:
+        Shell.ignores_terminal = True
         try:
-            self._process = self._start()
+            self._shell = Shell.take(has_files=False)
         except (OSError, Refusal) as error:
             raise UsageError(
                 f"DuckDB's program cannot run on this machine: {error}",
                 next=f"pip install {engine.PACKAGE}; it runs on macOS, and on Linux with glibc",
             ) from None
-        self._unsent = f"{engine.SETTINGS} SET temp_directory = ''; {engine.NO_FILES}\n"
-
-    @staticmethod
-    def _start() -> subprocess.Popen[str]:
-        return subprocess.Popen(
-            [*engine.command(), "-jsonlines"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="backslashreplace",
-            start_new_session=True,  # Ctrl-C is for sshmr
-        )
 
     def __enter__(self) -> Binder:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        with suppress(BrokenPipeError):
-            self._process.__exit__(None, None, None)
+    def __exit__(self, error: object = None, *_: object) -> None:
+        if error:  # a thread may still be using it
+            self._shell.close()
+        else:
+            Shell.idle.append(self._shell)
 
-    def rows(self, sql: str) -> list[dict[str, Any]]:
-        stdin, stdout = self._process.stdin, self._process.stdout
-        assert stdin and stdout
-        with suppress(BrokenPipeError):  # the reply says why
-            stdin.write(for_shell(f"{self._unsent}{sql};\n.print {_END}\n"))
-            stdin.flush()
-        self._unsent = ""
-        lines: list[str] = []
-        while (line := stdout.readline()) != _END + "\n":
-            if not line:
-                raise JobFailed("DuckDB stopped on this machine", output="".join(lines).strip())
-            lines.append(line)
+    def rows(self, sql: str) -> list[engine.Row]:
+        self._shell.send(f"{sql};")
+        lines, is_complete = self._shell.reply()
+        if not is_complete:
+            raise JobFailed("DuckDB stopped on this machine", output="".join(lines).strip())
         if lines and lines[0].startswith("Parser Error"):  # the one error that is not JSON
             raise Rejected("".join(lines), {})
         rows = engine.parse_rows(lines)

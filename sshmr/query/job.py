@@ -112,6 +112,8 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
     elif options.get("output_format") not in (None, *FORMATS):
         raise UsageError(f"output_format= is one of {', '.join(FORMATS)}")
     rows: list[Any] = []
+    if _close_engines not in client.on_close:
+        client.on_close.append(_close_engines)
 
     def consume(blocks: Iterator[bytes]) -> None:
         rows.extend(values.parse_json(blocks))
@@ -124,6 +126,10 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
     names, types = map(list, zip(*compiler.columns, strict=True))
     typed = values.typed_rows(rows, types) if options.get("output_format") == "rows" else None
     return Table(names, types, typed, manifest, compiler.zone)
+
+
+async def _close_engines() -> None:
+    engine.Shell.close_idle()
 
 
 @in_sql_terms()

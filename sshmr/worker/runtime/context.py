@@ -34,6 +34,7 @@ class Context:
         self.done = 0  # bytes of the task's input
         self.steps = 0  # grows whenever anything moves
         self.merged = 0  # records of the partition
+        self.keeps_slot = False  # the process holds something that its next task can use
         self.ended = threading.Event()
         self._batch: Iterator[Any] = iter(())
 

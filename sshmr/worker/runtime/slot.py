@@ -1,8 +1,8 @@
 """A child's own side: it runs an operation, and may stay for the next task.
 
 Most children run one operation and end, so each task starts clean. One that has imported
-packages such as numpy, or holds the result of a `@sshmr.once` function, stays for the next task
-with the same packages and variables. It first forgets all that it can of the task before.
+packages such as numpy, or holds a DuckDB or the result of a `@sshmr.once` function, stays for the
+next task with the same packages and variables. It first forgets all that it can of the task before.
 """
 
 from __future__ import annotations
@@ -84,7 +84,9 @@ def serve(call: Invocation, job: JobSpec, connection: socket.socket) -> None:
                 stream.flush()
         new = sys.modules.keys() - inherited - installed
         own = _sort_modules(new, installed, workspace)
-        stays = call.slot and "result" in outcome and _may_stay(installed, own)
+        stays = (
+            call.slot and "result" in outcome and (context.keeps_slot or _may_stay(installed, own))
+        )
         ours = [name for name in new if name.startswith("sshmr.")]
         server.write(Frame("reply", body=(outcome, stays, ours)))
         if not stays:

@@ -1,30 +1,45 @@
-"""Runs a script through DuckDB's own program, within a slot's core, memory and folder."""
+"""Runs a script through DuckDB's own program, within a slot's core, memory and folder.
+
+Starting that program takes longer than most scripts do, so it is kept for the next one. Each
+script gets a new database in it. Records reach it through a named pipe in the script's folder.
+"""
 
 from __future__ import annotations
 
+import fcntl
 import importlib.util
 import json
 import os
 import subprocess
+import threading
+import time
 from contextlib import suppress
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Dict, Iterable
 
 from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.sql.quoting import for_shell
 
 PACKAGE = "duckdb-cli"
-SETTINGS = (
+FAILED = "the query failed"
+PIPE = "records.pipe"
+OVERHEAD_BYTES = 80 << 20  # of the program and the task's Python, beyond DuckDB's own limit
+LEAST_BYTES = 32 << 20  # DuckDB cannot spill with less
+BRIEF_SECONDS = 0.5  # after a longer script the program ends, which gives its memory back
+_SETTINGS = (
     "SET errors_as_json = true; SET threads = 1; SET enable_progress_bar = false; "
     "SET autoinstall_known_extensions = false; SET autoload_known_extensions = false; "
     "SET allow_persistent_secrets = false; SET enable_external_file_cache = false; "
     "SET enable_logging = false;"  # or warnings are printed among the rows
 )
-FAILED = "the query failed"
-NO_FILES = "SET enable_external_access = false;"
-OVERHEAD_BYTES = 80 << 20  # of the program and the task's Python, beyond DuckDB's own limit
-LEAST_BYTES = 32 << 20  # DuckDB cannot spill with less
+_NEW_DATABASE = (
+    "USE memory; DETACH DATABASE IF EXISTS job; ATTACH ':memory:' AS job; USE job; "
+    "RESET TimeZone; RESET disabled_optimizers;\n"
+)
+_END = "end of reply"
 _PIPE_BYTES = 1 << 20
 _F_SETPIPE_SZ = 1031  # Linux's
+
+Row = Dict[str, Any]
 
 
 class EngineError(Exception):
@@ -56,47 +71,129 @@ def command() -> list[str]:
     return [os.path.join(folders[0], "duckdb"), "-no-init", "-no-agent", "-batch"]
 
 
+class Shell:
+    """One running DuckDB. With `has_files` it ends at an error, and without it prints the error."""
+
+    idle: list[Shell] = []  # noqa: RUF012 (they are the process's)
+    ignores_terminal = False  # so on the coordinator, where Ctrl-C is for sshmr
+
+    def __init__(self, has_files: bool) -> None:
+        self._kind = has_files, os.environ.get("TZ")
+        self.process = subprocess.Popen(
+            [*command(), "-jsonlines", *["-bail"] * has_files],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE if has_files else subprocess.STDOUT,
+            cwd="/",
+            start_new_session=self.ignores_terminal,
+        )
+        no_files = "SET temp_directory = ''; SET enable_external_access = false;"
+        self.send(_SETTINGS + ("SET temp_directory = 'spill';" if has_files else no_files))
+
+    @classmethod
+    def take(cls, has_files: bool) -> Shell:
+        """Returns an idle one or a new one, with an empty database."""
+        kind = has_files, os.environ.get("TZ")
+        for shell in cls.idle[::-1]:
+            with suppress(ValueError):  # another thread has just taken it
+                if shell._kind == kind and shell.process.poll() is None:
+                    cls.idle.remove(shell)
+                    break
+        else:
+            shell = cls(has_files)
+        shell.send(_NEW_DATABASE)
+        return shell
+
+    @classmethod
+    def close_idle(cls) -> None:
+        with suppress(IndexError):
+            while True:
+                cls.idle.pop().close()
+
+    def send(self, script: str) -> None:
+        assert self.process.stdin
+        with suppress(BrokenPipeError):  # the reply says why
+            self.process.stdin.write(for_shell(script).encode())
+
+    def reply(self) -> tuple[list[str], bool]:
+        """Runs what was sent. Returns the lines that it printed, and whether it got to the end."""
+        assert self.process.stdin and self.process.stdout
+        self.send(f"\n.print {_END}\n")
+        with suppress(BrokenPipeError):
+            self.process.stdin.flush()
+        lines: list[str] = []
+        for line in self.process.stdout:
+            if (text := line.decode(errors="backslashreplace")) == f"{_END}\n":
+                return lines, True
+            lines.append(text)
+        return lines, False
+
+    def close(self) -> None:
+        self.process.kill()
+        with suppress(BrokenPipeError):
+            self.process.__exit__(None, None, None)
+
+
+os.register_at_fork(after_in_child=Shell.idle.clear)
+
+
 def run(
     script: str,
     folder: str,
     memory: int,
-    stdin: Iterable[bytes] = (),
+    records: Iterable[bytes] | None = None,
     on_progress: Callable[[], None] = lambda: None,
-) -> list[dict[str, Any]]:
-    """The rows that the script prints. It may end before it has read all of `stdin`."""
+    threads: int = 1,
+) -> list[Row]:
+    """Returns the rows that the script prints. It may end before it has read all `records`."""
+    began, pipe = time.monotonic(), os.path.join(folder, PIPE)
     limit = max(LEAST_BYTES, memory - OVERHEAD_BYTES)
-    settings = f"{SETTINGS} SET memory_limit = '{limit}B'; SET temp_directory = 'spill';"
-    paths = [os.path.join(folder, name) for name in ("script.sql", "stdout", "stderr")]
-    with open(paths[0], "w", encoding="utf-8") as file:
-        file.write(for_shell(f"{settings}\n{script}\n"))
-    with open(paths[1], "w+b") as stdout, open(paths[2], "w+b") as stderr:
-        try:
-            process = subprocess.Popen(
-                [*command(), "-bail", "-jsonlines", "-f", "script.sql"],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=stdout,
-                stderr=stderr,
-                cwd=folder,
-            )
-        except OSError as error:
-            raise _cannot_start(error.strerror or str(error)) from None
-        try:
-            _feed(process, stdin)
-            status = _wait(process, on_progress)
-        finally:
-            process.kill()  # before its input ends, or it would take that for all of it
-            process.wait()
-            assert process.stdin
-            process.stdin.close()
-        stdout.seek(0)
-        stderr.seek(0)
-        if status:
-            raise _error(status, stderr.read().decode(errors="replace"))
-        return parse_rows(stdout.read().decode(errors="backslashreplace").split("\n"))
+    with open(os.path.join(folder, "script.sql"), "w", encoding="utf-8") as file:
+        file.write(for_shell(f"SET memory_limit = '{limit}B'; SET threads = {threads};{script}\n"))
+    try:
+        shell = Shell.take(has_files=True)
+    except OSError as error:
+        raise _cannot_start(error.strerror or str(error)) from None
+    replies: list[tuple[list[str], bool]] = []
+
+    def await_reply() -> None:
+        escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(os.path.abspath(folder)))
+        shell.send(f'.cd "{escaped}"\n.read script.sql\n.cd /')
+        replies.append(shell.reply())
+        # Frees a writer that waits for DuckDB to open the pipe.
+        with suppress(FileNotFoundError), open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)):
+            os.unlink(pipe)
+
+    waiter, stays = threading.Thread(target=await_reply, daemon=True), False
+    try:
+        if records is not None:
+            os.mkfifo(pipe)
+        waiter.start()
+        if records is not None:
+            _feed(shell, pipe, records)
+        # A query may compute for long without a sign, and always ends, so running is progress.
+        while waiter.is_alive():
+            waiter.join(0.2)
+            on_progress()
+        lines, is_complete = replies[0]
+        if not is_complete:
+            assert shell.process.stderr
+            stderr = shell.process.stderr.read().decode(errors="replace")
+            raise _error(shell.process.wait(), stderr)
+        has_spilled = os.path.exists(os.path.join(folder, "spill"))  # it would go on using that
+        stays = time.monotonic() - began < BRIEF_SECONDS and not has_spilled
+        return parse_rows(lines)
+    finally:
+        if stays:
+            Shell.idle.append(shell)
+        else:
+            shell.process.kill()
+            if waiter.is_alive():
+                waiter.join()
+            shell.close()
 
 
-def parse_rows(lines: Iterable[str]) -> list[dict[str, Any]]:
+def parse_rows(lines: Iterable[str]) -> list[Row]:
     """The rows that DuckDB printed. Other text is an error, since it may hide a row."""
     try:
         return [json.loads(line) for line in lines if line.strip()]
@@ -104,39 +201,28 @@ def parse_rows(lines: Iterable[str]) -> list[dict[str, Any]]:
         raise Refusal("DuckDB printed something other than rows", output=error.doc[:200]) from None
 
 
-def _feed(process: subprocess.Popen[bytes], blocks: Iterable[bytes]) -> None:
-    import fcntl
-
-    assert process.stdin
-    descriptor = process.stdin.fileno()
-    if os.uname().sysname == "Linux":
-        with suppress(OSError):  # a larger pipe saves most of the switches between the two
-            fcntl.fcntl(descriptor, _F_SETPIPE_SZ, _PIPE_BYTES)
-    for block in blocks:
-        rest = memoryview(block)
-        try:
+def _feed(shell: Shell, pipe: str, blocks: Iterable[bytes]) -> None:
+    try:
+        descriptor = os.open(pipe, os.O_WRONLY)
+    except FileNotFoundError:  # the script has ended without reading
+        return
+    try:
+        with suppress(FileNotFoundError):  # so a second scan would fail, and not wait for ever
+            os.unlink(pipe)
+        if os.uname().sysname == "Linux":
+            with suppress(OSError):  # a larger pipe saves most of the switches between the two
+                fcntl.fcntl(descriptor, _F_SETPIPE_SZ, _PIPE_BYTES)
+        for block in blocks:
+            rest = memoryview(block)
             while rest:
                 rest = rest[os.write(descriptor, rest) :]
-        except BrokenPipeError:  # it has failed, or has all the rows that it needs
-            break
-    process.stdin.close()
-
-
-def _wait(process: subprocess.Popen[bytes], on_progress: Callable[[], None]) -> int:
-    """A query may compute for long without a sign, and always ends, so running is progress."""
-    import threading
-
-    ended = threading.Event()
-
-    def tick() -> None:
-        while not ended.wait(0.2):
-            on_progress()
-
-    threading.Thread(target=tick, daemon=True).start()
-    try:
-        return process.wait()
+    except BrokenPipeError:  # it has failed, or has all the rows that it needs
+        pass
+    except BaseException:
+        shell.process.kill()  # before its input ends, or it would take that for all of it
+        raise
     finally:
-        ended.set()
+        os.close(descriptor)
 
 
 def _error(status: int, stderr: str) -> Exception:

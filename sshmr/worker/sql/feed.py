@@ -7,6 +7,7 @@ from typing import Callable, Iterator, NamedTuple, Sequence
 
 from sshmr.worker.inputs import SplitReader, check_unchanged
 from sshmr.worker.sql import records
+from sshmr.worker.sql.engine import PIPE
 from sshmr.worker.sql.model import TableScan
 
 # DuckDB takes this for a header. It would drop a byte order mark from a first record.
@@ -29,7 +30,7 @@ class LongRecord(Exception):
 
 
 def raw_sql(cells: int | None, numbered_files: bool, longest: int) -> str:
-    """The query over DuckDB's stdin, whose lines are that many `cells`, or else are text."""
+    """The query over the pipe, whose lines are that many `cells`, or else are text."""
     names = ["line"] if cells is None else [f"c{index}" for index in range(max(1, cells))]
     columns = ", ".join(f"{name}: 'VARCHAR'" for name in names)
     size = max(longest, USUAL_BLOCK_BYTES) + 1024
@@ -44,7 +45,7 @@ def raw_sql(cells: int | None, numbered_files: bool, longest: int) -> str:
         items, options = f"* REPLACE ({line})", f"{options}, force_not_null = ['line']"
     if numbered_files:
         columns = f"file: 'INTEGER', {columns}"
-    source = f"read_csv('/dev/stdin', columns = {{{columns}}}, {options})"
+    source = f"read_csv('{PIPE}', columns = {{{columns}}}, {options})"
     return f"SELECT {items}, row_number() OVER () AS row FROM {source}"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Any, Callable, Iterable, Sequence
+from typing import Callable, Iterable, Sequence
 
 from sshmr.worker.errors import BadInput, Refusal
 from sshmr.worker.inputs import SplitReader
@@ -62,11 +62,11 @@ class MapTask:
         if not any(reader.copy for reader in readers):  # the prelude has the zone of uploads
             script += zone_for(table["parse"])
         source: Feed | parquet.Files
-        blocks: Iterable[bytes]
+        blocks: Iterable[bytes] | None
         if table["reading"]["kind"] == "parquet":
             source = parquet.Files(readers, self._folder, table["cells"], self._note_reading)
             script += source.setup
-            raw, blocks, reads = source.sql, (), 1
+            raw, blocks, reads = source.sql, None, 1
         else:
             numbered = skips or bool(table["per_file"])
             source = Feed(table, readers, numbered, longest, self._note_reading)
@@ -113,7 +113,7 @@ class MapTask:
             for variable, value in table["per_file"].items()
         )
 
-    def _count_bad_rows(self, table: TableScan, feed: Feed, rows: list[dict[str, Any]]) -> None:
+    def _count_bad_rows(self, table: TableScan, feed: Feed, rows: list[engine.Row]) -> None:
         for row in rows:
             if "bad" in row:
                 reader = self.readers[row["_split"] - 1]

@@ -6,10 +6,11 @@ import hashlib
 import os
 import shutil
 from bisect import bisect_right
+from contextlib import suppress
 from itertools import chain
 from typing import Any, Callable, Iterator, Mapping, Sequence, cast
 
-from sshmr.worker.errors import BadInput
+from sshmr.worker.errors import BadInput, Refusal
 from sshmr.worker.inputs import InputFormat, Split, SplitReader
 from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.logs.zone import zone_for
@@ -17,12 +18,13 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.pieces import OutputWriter, read_bytes
 from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.spec import TaskSplit
+from sshmr.worker.sql.engine import Shell
 from sshmr.worker.sql.mapping import MapTask
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.reducing import reduce
 from sshmr.worker.sql.statements import Runner, Written
 from sshmr.worker.task.environment import task_folder
-from sshmr.worker.task.program import Destination, Program
+from sshmr.worker.task.program import Destination, JobShape, Program
 from sshmr.worker.task.report import Report
 
 _CHUNK_BYTES = 1 << 18
@@ -31,6 +33,13 @@ _CHUNK_BYTES = 1 << 18
 class SqlProgram(Program):
     settings: Query
     runs_an_engine = True
+
+    def shape(self) -> JobShape:
+        """The host is being prepared, so DuckDB can start while the query is planned."""
+        self.context.keeps_slot = True
+        with suppress(OSError, Refusal):  # a task will say why
+            Shell.idle.append(Shell.take(has_files=True))
+        return super().shape()
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         task, written = _run_splits(self.context, self.settings, splits)
@@ -113,6 +122,7 @@ def _runner(
         if on_progress:
             on_progress()
 
+    context.keeps_slot = True
     for name in {name for table in query["broadcast"].values() for name in table["files"]}:
         os.symlink(context.workspace.path("uploads", name), os.path.join(context.scratch, name))
     return Runner(query, context.scratch, context.job["memory"], step)

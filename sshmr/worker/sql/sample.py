@@ -77,6 +77,7 @@ def sample_on_host(context: Context, name: str, spec: SampleSpec, splits: list[S
     def on_progress() -> None:
         context.steps += 1
 
+    context.keeps_slot = True
     with task_folder(context, name):
         return sample(spec, splits, context.scratch, context.job["memory"], on_progress)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from sshmr.worker.sql import engine
 from sshmr.worker.sql.model import FORMULAS, PARTITION, Import, Query, Statement
@@ -65,15 +65,17 @@ class Runner:
         return f"COPY ({query}) TO 'out{len(self._shuffles) - 1}' ({options});\n"
 
     def run(
-        self, script: str, stdin: Iterable[bytes] = (), more_memory: int = 0
-    ) -> tuple[list[Written], list[dict[str, Any]]]:
+        self, script: str, records: Iterable[bytes] | None = None, more_memory: int = 0
+    ) -> tuple[list[Written], list[engine.Row]]:
         """The files that the script wrote, and all the rows that it printed."""
         flush = f"SET partitioned_write_flush_threshold = {self.buffers.before_flush};"
         if FORMULAS in script:
             count = f"SELECT nextval('{FORMULAS}') - 1 AS formulas;"
             script = f"CREATE SEQUENCE {FORMULAS};\n{script}{count}"
         script = f"{self.query['prelude']}{flush}\n{script}"
-        rows = engine.run(script, self.folder, self._memory + more_memory, stdin, self.on_progress)
+        rows = engine.run(
+            script, self.folder, self._memory + more_memory, records, self.on_progress
+        )
         written = []
         for row in rows:
             self.formulas += row.get("formulas", 0)
