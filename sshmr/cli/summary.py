@@ -24,6 +24,7 @@ from sshmr.wording import counted, duration, one_line, size
 PARTIAL = 3
 WORTH_A_REPORT_SECONDS = 10
 BOTTLENECK_SHARE, BOTTLENECK_SECONDS = 0.25, 2
+CROWDED_ROWS = 100_000
 DOMINANT_SHARE = 0.4
 DOMINANT_MIN_RECORDS = 1000
 
@@ -60,6 +61,8 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "read", f"{read}, in {counted(manifest['files'], 'file')}{spread}"
     if manifest.get("older_files"):
         yield "older", f"{counted(manifest['older_files'], 'file')} left out by --modified-since"
+    if pruned := manifest.get("pruned_files"):
+        yield "pruned", f"{counted(pruned, 'file')} whose paths fail the query's conditions"
     if not lost_records(manifest):  # or it is among the cautions
         yield from skips(manifest)
     place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
@@ -107,15 +110,19 @@ def _notes(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "reused", f"{tasks['cached_maps']:,} of {counted(tasks['maps'], 'map')}"
     if failed := tasks["failed_attempts"]:
         yield "retried", f"{counted(failed, 'attempt')}: sshmr logs {record.id}"
+    slots = sum(host["slots"] for host in manifest["hosts"])
     if record.request.job.reducers is None and _reduced_slowly_on_one_host(manifest):
-        slots = sum(host["slots"] for host in manifest["hosts"])
         yield "hint", f"one host did all the reducing; -n {slots} spreads it over every slot"
     if manifest["lost_hosts"]:
         yield "lost", fold_hosts(manifest["lost_hosts"])
-    for shuffle in manifest["shuffles"]:
+    for number, shuffle in enumerate(manifest["shuffles"], 1):
         skew = describe_skew(shuffle, DOMINANT_SHARE)
+        most, rows = max(shuffle["partitions"]), sum(shuffle["partitions"])
         if skew and shuffle["emitted"] >= DOMINANT_MIN_RECORDS:
             yield "skew", skew
+        elif record.request.job.query and most > max(CROWDED_ROWS, rows * (0.5 + 0.5 / slots)):
+            text = f"one task of reduce {number} got {most:,} of {rows:,} rows"
+            yield "skew", f"{text}; --explain shows how they were sent"
 
 
 def _stderr(record: JobRecord, notes: Notes) -> Iterator[tuple[str, str]]:

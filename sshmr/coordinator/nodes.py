@@ -28,7 +28,7 @@ class Node:
         self.disk = self.root = ""
         self.error: SshmrError | None = None  # why it cannot be used now
         self.prepared_disk: str | None = None
-        self.job_files_disk: str | None = None  # the disk that has the plan's files
+        self.job_files: set[tuple[int, str]] = set()  # that it was sent, each with its session
         self.sending = asyncio.Lock()  # held while those are sent
         self.returning = asyncio.Lock()  # held while it is waited for, before the scheduler runs
         self.opened = asyncio.Event()  # `machine`, `disk` and `root` are this session's

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from sshmr.coordinator import explain
-from sshmr.coordinator.concurrency import chunks_in_thread
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.mover import Mover
 from sshmr.coordinator.nodes import Node, on_each
@@ -17,7 +16,7 @@ from sshmr.coordinator.output.files import fetch_files
 from sshmr.coordinator.output.manifest import build_manifest, final_state, winners_of
 from sshmr.coordinator.output.parts import PartStore
 from sshmr.coordinator.output.results import joined
-from sshmr.coordinator.planning.splits import check_unchanged, stage_input
+from sshmr.coordinator.planning.splits import check_unchanged, send_job_files, stage_input
 from sshmr.coordinator.program import Program
 from sshmr.errors import Interrupted, JobFailed, SshmrError
 from sshmr.job.plan import Plan, Range
@@ -120,11 +119,7 @@ class PlannedJob(Program[Manifest]):
     async def compute(self, order: m.Order, return_small: bool = False) -> Reply[Report]:
         """Sends what the task needs, and runs it."""
         plan, node, stage, splits = self.plan, self.fleet.nodes[order.host], 0, []
-        async with node.sending:
-            if plan.job_files and (disk := node.disk) != node.job_files_disk:
-                for name, content in plan.job_files.items():
-                    await node.session.upload(f"uploads/{name}", chunks_in_thread(iter([content])))
-                node.job_files_disk = disk
+        await send_job_files(node, plan.job_files)
         if isinstance(order, m.RunMap):
             files = set(order.files)
             ranges = [part for part in plan.maps[order.index] if part.file in files]
@@ -179,7 +174,8 @@ class PlannedJob(Program[Manifest]):
         if fleet.packages:
             manifest["packages"] = fleet.packages.receipt()
         if self.job.output:
-            self._parts.publish(winners_of(ledger.parts()), manifest)
+            heading = self.plan.heading if self.plan.has_one_part else None
+            self._parts.publish(winners_of(ledger.parts()), manifest, heading)
             self._published, fleet.keeps_parts = manifest, True
             # Already now, since leaving the hosts may take long.
             fleet.save_status(Status(final_state(manifest), time.time()))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, convert
 
-from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Work
+from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Won, Work
 from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.inputs.pages import PagedList
 from sshmr.worker.sql.model import Query
@@ -103,6 +103,11 @@ class Plan(Struct, frozen=True):
     preferred: list[str] = []  # each map's host, where its input is already there
     settings: Query | None = None  # for the worker's program
     job_files: dict[str, bytes] = {}  # made by the planner, and sent to each host once
+    read_early: list[Won] = []  # the maps that the planner ran, of files that no other map reads
+    fetched_bytes: int = 0  # that the planner's maps sent to the coordinator
+    pruned_files: int = 0  # left out since their paths fail the query's conditions
+    cpus: int = 1  # the slots that each task takes
+    has_one_part: bool = False  # the parts are joined, behind the heading, also under -o
     heading: str = ""  # goes before the parts, where they are joined into one stream
     header_formulas: int = 0  # names in a CSV's header that stand behind an apostrophe
 
@@ -116,7 +121,7 @@ class Plan(Struct, frozen=True):
             )
             for ranges, preferred in zip_longest(self.maps, self.preferred)
         )
-        return Work(self.slots, tuple(maps), tuple(self.shuffles))
+        return Work(self.slots, tuple(maps), tuple(self.shuffles), cpus=self.cpus)
 
     def partitioning(self, stage: int) -> Partitioning | None:
         """How a stage's tasks partition their output, or None where they write parts."""
@@ -222,19 +227,22 @@ def plan_shuffles(shapes: Sequence[ShuffleShape], slots: Mapping[str, int]) -> l
     return shuffles
 
 
-def plan_sample(files: Sequence[PlannedFile], points: int = 64, size: int = 1 << 16) -> list[Range]:
-    """Short ranges at even steps through all the input. Unsplittable files give their start."""
-    step = max(1, sum(file.first["size"] for file in files) // points)
+def plan_sample(
+    files: Sequence[PlannedFile],
+    within: Sequence[Range] = (),
+    points: int = 64,
+    size: int = 1 << 16,
+) -> list[Range]:
+    """Short ranges at even steps, by default through all input. Unsplittable files are whole."""
+    within = within or [Range(number, 0, file.first["size"]) for number, file in enumerate(files)]
+    step = max(1, sum(high - low for _, low, high in within) // points)
     ranges: list[Range] = []
     offset = step // 2
-    for number, file in enumerate(files):
-        length = file.first["size"]
-        starts = range(offset, length, step)
-        if starts and (not file.first["splittable"] or length <= size):
-            ranges.append(Range(number, 0, length))
+    for number, low, high in within:
+        starts = range(low + offset, high, step)
+        if starts and (not files[number].first["splittable"] or high - low <= size):
+            ranges.append(Range(number, low, high))
         else:
-            ranges += (
-                Range(number, start, min(length, start + min(size, step))) for start in starts
-            )
-        offset = (offset - length) % step
+            ranges += (Range(number, start, min(high, start + min(size, step))) for start in starts)
+        offset = (offset - (high - low)) % step
     return ranges

@@ -6,6 +6,7 @@ import atexit
 import json
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -103,8 +104,13 @@ class Binder:
             apart[stand_in := f"part {uuid4()}"] = self.render_expression(node)
             return {**syntax.column(stand_in), "alias": node["alias"]}
 
-        tree = json.dumps({"error": False, "statements": [{"node": pruned(query, 0)}]})
-        sql: str = self.value(f"json_deserialize_sql({literal(tree)})")
+        def printed(node: Tree) -> str:
+            tree = json.dumps({"error": False, "statements": [{"node": node}]})
+            return str(self.value(f"json_deserialize_sql({literal(tree)})"))
+
+        with suppress(Rejected):
+            return printed(query)
+        sql = printed(pruned(query, 0))
         for stand_in, text in apart.items():
             sql = sql.replace(name(stand_in), text)
         return sql
@@ -122,6 +128,10 @@ class Binder:
 
     def describe(self, sql: str) -> list[Column]:
         return self._columns(f"DESCRIBE {sql}")
+
+    def declare(self, view: str, sql: str) -> None:
+        """Creates a view that is known to be valid, without waiting for DuckDB."""
+        self._shell.send(f"CREATE OR REPLACE VIEW {view} AS {sql};\n")
 
     def create_view(self, view: str, sql: str) -> list[Column]:
         return self._columns(f"CREATE OR REPLACE VIEW {view} AS {sql}; DESCRIBE {view}")

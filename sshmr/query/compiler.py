@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
-from datetime import datetime
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timezone
+from typing import NamedTuple
 
 from sshmr.errors import UsageError
 from sshmr.query import results, syntax
 from sshmr.query.binder import Binder, Column, Rejected
-from sshmr.query.planner.carrier import no_rows
+from sshmr.query.fetching import Fetching
+from sshmr.query.planner.builder import NO_FETCHER, Builder, Fetcher
+from sshmr.query.planner.carrier import no_rows, packing
 from sshmr.query.planner.functions import is_volatile
+from sshmr.query.planner.ordering import IN_RANGES
 from sshmr.query.planner.queries import plan_statement
-from sshmr.query.planner.relations import Builder, Place, Rewrite, Scan, Undistributable
+from sshmr.query.planner.relations import (
+    AS_WRITTEN,
+    Fetched,
+    Place,
+    Relation,
+    Rewrite,
+    Scan,
+    Size,
+    Undistributable,
+    in_order,
+)
 from sshmr.query.planner.stages import Partitions, StageBuilder
+from sshmr.query.pruning import Places, needed_files
 from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import HIDDEN, InputTable
 from sshmr.query.tables.references import References
@@ -42,8 +57,16 @@ _CLOCK = {
 _ALSO_READ_THE_CLOCK = ("ago", "current_timestamp", "current_time", "localtime", "localtimestamp")
 
 
+class Compiled(NamedTuple):
+    query: Query  # with only the tables that its maps read
+    fetched: set[str]  # the tables on which its small tables depend
+    is_in_ranges: bool  # the result is sorted, across its parts
+
+
 class Compiler:
     """One query. It is bound to samples of its tables, perhaps several times, and compiled."""
+
+    rewrites = Rewrite.ALL
 
     def __init__(self, binder: Binder, text: str, skip_bad: bool = False) -> None:
         self._binder, self.zone = binder, zones.set_own_zone(binder)
@@ -72,7 +95,8 @@ class Compiler:
 
     def bind(self, samples: zones.Samples, paths: Mapping[str, list[str]]) -> None:
         """Settles the tables' columns, and checks the query against them."""
-        binder = self._binder
+        binder, now = self._binder, datetime.now(timezone.utc)
+        self._job_clock = self._clock(f"(TIMESTAMPTZ '{now.isoformat()}')")
 
         def bind_with(guesses: Guesses) -> None:
             for table in self.tables:
@@ -164,39 +188,103 @@ class Compiler:
         first, _, more = message.partition("\n")
         return UsageError(first, detail="\n".join(more.split("\n")[:6]).strip(), note=notes)
 
+    def needed_files(self, places: Mapping[str, Places]) -> dict[str, set[int]]:
+        """Returns, for the tables with columns from their paths, the files that can matter."""
+        tables = [t for t in self.tables if self._usage.names & set(map(str.lower, t.per_file))]
+        if not tables or self.is_volatile or Rewrite.FILES not in self.rewrites:
+            return {}
+        plain = Rewrite.DISTRIBUTE | Rewrite.FILTER | Rewrite.SUBQUERY
+        builder, root = self._plan({}, 1, plain, None)
+        self._binder.rows(f"BEGIN; {self._job_clock} SELECT 1")
+        try:
+            return {
+                t.name: needed_files(
+                    self._binder, root, builder.relations[t.name], t.per_file, places[t.name]
+                )
+                for t in tables
+            }
+        finally:
+            self._binder.rows("ROLLBACK")
+
     def compile(
         self,
+        rows: Mapping[str, float],
         partitions: Partitions,
-        small: Collection[str],
         output: results.ResultFormat,
-        now: datetime,
-        rewrites: Rewrite = Rewrite.ALL,
-    ) -> Query:
-        """Returns the query as tasks run it. The `small` tables will be on every host."""
-        builder = Builder(self._binder, partitions.for_rows, rewrites)
+        fetching: Fetching,
+    ) -> Compiled:
+        """Returns the query as tasks run it. `rows` says about how many each table has."""
+        rewrites = self.rewrites
+        if self.is_volatile:  # each of these computes some rows twice
+            rewrites &= ~(Rewrite.FETCH | Rewrite.SUBQUERY)
+        if output.needs_one_task:
+            rewrites &= ~Rewrite.RANGES
+
+        def fetch(root: Relation, name: str, most: int, is_sample: bool) -> Fetched | None:
+            query = self._as_query(root, Partitions(1, 1), packing, "FORMAT parquet")
+            return fetching.fetch(root, query, name, most, is_sample)
+
+        builder, root = self._plan(
+            rows, partitions.for_rows, rewrites, Fetcher(fetching.most_rows, fetch)
+        )
+        if output.format == "parquet" and not output.is_folder:
+            root = builder.whole(root, "to be one Parquet file")
+        relations = in_order(root)
+        return Compiled(
+            self._as_query(root, partitions, output.select_list, output.copy_options),
+            {name for one in relations if isinstance(one, Fetched) for name in one.tables},
+            any(relation.note == IN_RANGES for relation in relations),
+        )
+
+    def compile_whole(self, output: results.ResultFormat) -> Query | None:
+        """Returns the query as it is, for one map that has all the files, if those allow it."""
+        if Rewrite.ONE_HOST not in self.rewrites or {t.kind for t in self.tables} != {"parquet"}:
+            return None
+        builder = self._builder({}, 1, Rewrite.NONE, None)
+        root = builder.query(
+            self._binder.render(self._bound), builder.referenced(self._bound), Place.MAPS
+        )
+        root.note = AS_WRITTEN
+        query = self._as_query(root, Partitions(1, 1), output.select_list, output.copy_options)
+        return None if any(table["checks"] for table in query["tables"].values()) else query
+
+    def _builder(
+        self, rows: Mapping[str, float], partitions: int, rewrites: Rewrite, fetcher: Fetcher | None
+    ) -> Builder:
+        builder = Builder(self._binder, partitions, rewrites, fetcher or NO_FETCHER)
         for table in self.tables:
-            place = Place.ANYWHERE if table.name in small else Place.MAPS
-            builder.relations[table.name] = Scan(table.name, table.columns, place)
+            size = Size(count := rows.get(table.name, 0), count)
+            builder.relations[table.name] = Scan(table.name, table.columns, Place.MAPS, size)
+        return builder
+
+    def _plan(
+        self, rows: Mapping[str, float], partitions: int, rewrites: Rewrite, fetcher: Fetcher | None
+    ) -> tuple[Builder, Relation]:
+        builder = self._builder(rows, partitions, rewrites, fetcher)
         try:
-            root = plan_statement(builder, self._bound)
+            return builder, plan_statement(builder, self._bound)
         except Undistributable:
             raise UsageError("a table has a column whose type cannot be shuffled") from None
-        if output.needs_one_part:
-            root = builder.whole(root)
-        layout = StageBuilder(root, partitions, prune=Rewrite.PRUNE in rewrites)
-        scans = {table.name: builder.relations[table.name] for table in self.tables}
-        names = [column.name for column in self.columns]
+
+    def _as_query(
+        self,
+        root: Relation,
+        partitions: Partitions,
+        select_list: Callable[[Sequence[Column]], str],
+        copy_options: str,
+    ) -> Query:
+        layout = StageBuilder(root, partitions, prune=Rewrite.PRUNE in self.rewrites)
+        used, tables = layout.scanned(), {table.name: table for table in self.tables}
         of_uploads = zone_macro() if any(table.sources.upload for table in self.tables) else ""
-        clock = self._clock(f"(TIMESTAMPTZ '{now.isoformat()}')")
         return Query(
-            prelude=f"SET TimeZone = {literal(self.zone)};{of_uploads}{clock}",
-            tables={t.name: t.compile(layout.columns(scans[t.name])) for t in self.tables},
+            prelude=f"SET TimeZone = {literal(self.zone)};{of_uploads}{self._job_clock}",
+            tables={name: tables[name].compile(columns) for name, columns in used.items()},
             table_starts=[],
             hostless=[],
-            broadcast={name: layout.as_small_table(scans[name]) for name in small},
-            stages=layout.stages(output.select_list),
-            copy_options=output.copy_options,
-            header=output.header(names) if output.is_folder else "",
+            broadcast=layout.small_tables(),
+            stages=layout.stages(select_list),
+            copy_options=copy_options,
+            header="",
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from sshmr.job.plan import Plan, PlannedFile
 from sshmr.query.tables.base import InputTable
 from sshmr.wording import counted, size
-from sshmr.worker.sql.model import Statement
+from sshmr.worker.sql.model import Query, Statement
 
 _NEEDLESS_QUOTES = re.compile(r"""('[^']*')|"([a-z_][a-z0-9_]*)"(?!")""")
 
@@ -21,17 +21,24 @@ def explain(
     for table, files in tables:
         total = size(sum(file.first["size"] for file in files))
         yield f"{table.name} = {table.label}: {counted(len(files), 'file')}, {total}"
-        yield f"  reads {', '.join(map(' '.join, table.used)) or 'no column'}"
-        if table.name in query["broadcast"]:
-            yield "  is small, and is sent to every host"
-    stages = query["stages"]
-    for number, stage in enumerate(stages):
-        if number:
-            yield f"reduce {number}: {counted(stage['partitions'], 'partition')}"
-        else:
-            yield f"map: {counted(len(plan.maps), 'task')}, where the files are"
+        yield f"  reads {', '.join(map(' '.join, table.ever_used.items())) or 'no column'}"
+    if plan.pruned_files:
+        yield f"{counted(plan.pruned_files, 'file')} left out, whose paths fail the conditions"
+    maps = f"map: {counted(len(plan.maps), 'task')}, where the files are"
+    if "threads" in query:
+        maps = f"map: one DuckDB on {counted(query['threads'], 'slot')}, since one host has all"
+    yield from describe_stages(query, maps)
+
+
+def describe_stages(query: Query, maps: str) -> Iterator[str]:
+    for name, small in query["broadcast"].items():
+        yield f"{name} = {small['note']}, sent to every host"
+    for number, stage in enumerate(stages := query["stages"]):
+        yield f"reduce {number}: {counted(stage['partitions'], 'partition')}" if number else maps
         for statement in stage["statements"]:
-            yield from (f"  {name} = {_plain(sql)}" for name, sql in statement["steps"])
+            for name, sql in statement["steps"]:
+                yield f"  {name} = {_plain(sql)}"
+                yield from (f"    {note}" for note in [statement["notes"].get(name)] if note)
             partitions = stages[number + 1]["partitions"] if statement["shuffle"] else 0
             yield f"  {_destination(statement, partitions)}"
         if stage["carried"]:
@@ -40,12 +47,13 @@ def explain(
 
 def _destination(statement: Statement, partitions: int) -> str:
     columns = ", ".join(statement["columns"]) or "rows without columns"
-    if not statement["shuffle"]:
+    if not (shuffle := statement["shuffle"]):
         return f"writes the result: {columns}"
-    where = "gathered in one task"
-    if statement["keys"]:
-        where = f"shuffled by {_plain(', '.join(statement['keys']))} into {partitions} partitions"
-    return f"ships {columns} as {statement['shuffle']}, {where}"
+    note, keys = statement["notes"].get(shuffle, ""), _plain(", ".join(statement["keys"]))
+    where = f"gathered in one task {note}"
+    if keys or statement["copies"] > 1:
+        where = f"{note or f'shuffled by {keys}'} into {partitions} partitions"
+    return f"ships {columns} as {shuffle}, {where}"
 
 
 def _plain(sql: str) -> str:

@@ -28,7 +28,7 @@ from sshmr.query.tables.advice import in_sql_terms
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
 from sshmr.worker.sql import engine
-from sshmr.worker.sql.model import UNSAMPLED
+from sshmr.worker.sql.model import ONE_TASK, UNSAMPLED
 
 T = TypeVar("T")
 
@@ -92,10 +92,11 @@ def run_query(
             is_guessed = not all(one.is_sampled_whole for one in inputs)
             if can_repeat and is_guessed and error.message.startswith(engine.FAILED):
                 failure = JobFailed(error.message, **error.details)  # of no task of the next job
-            elif UNSAMPLED not in error.details or not can_repeat:
+            elif not (ONE_TASK in error.details or (UNSAMPLED in error.details and can_repeat)):
                 raise
             why = ": ".join(filter(None, [error.details.get("input"), error.message]))
-            on_restart(f"{why}; starting again, with the types inferred from every record")
+            how = "with the types inferred from every record"
+            on_restart(f"{why}; starting again, {'in tasks' if ONE_TASK in error.details else how}")
         return start(job, program), compiler
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
 from itertools import chain, groupby
 from typing import Any
 
@@ -28,17 +26,22 @@ from sshmr.job.plan import (
     plan_repeatable_maps,
     weight,
 )
-from sshmr.query import cutting, sampling, small_tables
+from sshmr.query import cutting, sampling
 from sshmr.query.compiler import Compiler
+from sshmr.query.early_maps import EarlyMaps
+from sshmr.query.fetching import MOST_BYTES, Fetching
 from sshmr.query.planner.stages import Partitions
+from sshmr.query.pruning import Places
 from sshmr.query.results import ResultFormat
 from sshmr.query.tables.base import InputTable
 from sshmr.scheduler.messages import ShuffleSpec
 from sshmr.store.notes import Notes
 from sshmr.worker.inputs import InputFile
 from sshmr.worker.sql.model import Query
+from sshmr.worker.sql.quoting import as_text
 from sshmr.worker.sql.sample import Sample
 
+CELL_BYTES = 8
 SAMPLE_BYTES = 1 << 20  # of each table, on each host
 SEARCHED_BYTES = 32 << 20  # for each slot, that are sampled before a query is refused
 
@@ -52,6 +55,26 @@ class Input:
     files: list[PlannedFile] = field(default_factory=list)
     maps: list[list[Range]] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    pruned: int = 0
+
+    @property
+    def rows(self) -> float:
+        """About how many it has."""
+        if counted := sum(sample["rows"] for sample in self.samples):
+            return counted * len(self.files) / (len(self.files) + self.pruned)
+        return self.weight / max(4 * CELL_BYTES, CELL_BYTES * len(self.table.columns))
+
+    @property
+    def used_bytes(self) -> int:
+        """About how many the columns have that the query names."""
+        table = self.table
+        used = table.usage.names.intersection(name.lower() for name, _ in table.columns)
+        is_known = table.kind == "parquet" and used
+        return (
+            min(self.weight, int(2 * CELL_BYTES * self.rows * len(used)))
+            if is_known
+            else self.weight
+        )
 
     @property
     def weight(self) -> int:
@@ -61,6 +84,12 @@ class Input:
     def is_sampled_whole(self) -> bool:
         is_pending = self.table.needs_sample and self.maps and not self.samples
         return not is_pending and all(sample["whole"] for sample in self.samples)
+
+    def places(self) -> Places:
+        return [
+            (as_text(file.first["path"]), None if self.has_no_host(file) else file.hosts[0])
+            for file in self.files
+        ]
 
     def has_no_host(self, file: PlannedFile) -> bool:
         sources = self.table.sources
@@ -107,6 +136,7 @@ class QueryJob(PlannedJob):
         await self._bind()
         if self.earlier_error and guessed == [one.table.columns for one in self.inputs]:
             raise self.earlier_error
+        pruned = await self._prune()
         files = FileTable(chain.from_iterable(one.files for one in self.inputs))
         maps: dict[str, list[list[Range]]] = {}
         starts, first = [], 0
@@ -114,27 +144,28 @@ class QueryJob(PlannedJob):
             starts.append((first, one.table.name))
             maps[one.table.name] = [[r._replace(file=r.file + first) for r in t] for t in one.maps]
             first += len(one.files)
-        query, job_files = await self._compile(files, maps, starts)
-        output = ResultFormat(self.job.output_format, is_folder=bool(self.job.output))
-        names = [column.name for column in self._compiler.columns]
+        self._numbering = starts, self._hostless()
         searches = [one.search for one in self.inputs]
         if logs := [log for search in searches for log in search.notes.source_logs]:
             self.record.save("notes", Notes(source_logs=logs))
-        return Plan(
-            self._slots,
-            files,
-            list(chain.from_iterable(maps.values())),
-            [
-                ShuffleSpec(stage["partitions"], reducer="opaque", adaptive=True)
-                for stage in query["stages"][1:]
-            ],
+        job, names = self.job, [column.name for column in self._compiler.columns]
+        output = ResultFormat(job.output_format, bool(job.output), job.keep_remote)
+        early = EarlyMaps(self.fleet, self._slots, files, maps)
+        try:
+            plan = await asyncio.to_thread(self._compile, files, maps, output, early)
+        finally:
+            early.stop()
+        assert plan.settings
+        is_one_stream = plan.has_one_part or not output.is_folder
+        plan.settings["header"] = "" if is_one_stream else output.header(names)
+        return replace(
+            plan,
             unmatched={p: hosts for search in searches for p, hosts in search.unmatched.items()},
             omitted=list(dict.fromkeys(o for search in searches for o in search.omitted)),
             older_files=sum(search.older_files for search in searches),
-            sticky=self.job.incremental,
-            settings=query,
-            job_files=job_files,
-            heading="" if output.is_folder else output.header(names),
+            pruned_files=pruned,
+            sticky=job.incremental,
+            heading=output.header(names) if is_one_stream else "",
             header_formulas=output.count_formulas(names),
         )
 
@@ -154,10 +185,12 @@ class QueryJob(PlannedJob):
                 h: {**v, "splittable": cut} for h, v in file.views.items()
             }
             one.files[number] = PlannedFile(views, table.input_format())
+        one.maps = self._cut(one.files)
+
+    def _cut(self, files: Sequence[PlannedFile]) -> list[list[Range]]:
         if self.job.incremental:
-            one.maps = plan_repeatable_maps(one.files, whole=False)
-        else:
-            one.maps = plan_maps(one.files, self._slots, count=cutting.count_maps)
+            return plan_repeatable_maps(files, whole=False)
+        return plan_maps(files, self._slots, count=cutting.count_maps)
 
     async def _sample(
         self, one: Input, groups: Sequence[Sequence[Range]], budget: int | None
@@ -200,47 +233,77 @@ class QueryJob(PlannedJob):
             # Otherwise the maps' SQL would change as the files outgrow the sample.
             one.table.is_certain &= not self.job.incremental
 
-    async def _compile(
+    async def _prune(self) -> int:
+        """Drops the files whose paths fail the conditions, and returns how many."""
+        places = {one.table.name: one.places() for one in self.inputs if one.table.per_file}
+        needed = await asyncio.to_thread(self._compiler.needed_files, places) if places else {}
+        for one in self.inputs:
+            if one.table.name in needed:
+                # One stays in any case, so that even an empty result has a part.
+                kept = [one.files[number] for number in sorted(needed[one.table.name]) or [0]]
+                one.pruned += len(one.files) - len(kept)
+                one.files, one.maps = kept, self._cut(kept)
+        return sum(one.pruned for one in self.inputs)
+
+    def _compile(
         self,
-        files: Sequence[PlannedFile],
+        files: FileTable,
         maps: Mapping[str, list[list[Range]]],
-        starts: list[tuple[int, str]],
-    ) -> tuple[Query, dict[str, bytes]]:
-        job, now = self.job, datetime.now(timezone.utc)
-        weights = {one.table.name: one.weight for one in self.inputs}
-        partitions = cutting.partitions_for(sum(weights.values()), self._slots, job.memory)
-        if job.incremental:  # or the cache would be lost as the input grows
-            count = min(sum(self._slots.values()), cutting.MOST_PARTITIONS_OF_GROUPS)
+        output: ResultFormat,
+        early: EarlyMaps,
+    ) -> Plan:
+        job, slots, compiler = self.job, self._slots, self._compiler
+        is_local = len(slots) == 1 and all(file.hosts for file in files)
+        may_be_whole = is_local and not (self._is_repeat or job.incremental or job.allow_partial)
+        if query := may_be_whole and compiler.compile_whole(output):
+            query["threads"] = cpus = sum(slots.values())
+            ranges = [Range(number, 0, file.first["size"]) for number, file in enumerate(files)]
+            return Plan(slots, files, [ranges], [], settings=self._complete(query, maps), cpus=cpus)
+        partitions = cutting.partitions_for(
+            sum(one.used_bytes for one in self.inputs), slots, job.memory
+        )
+        fetching = Fetching(
+            lambda query, *rest: early.run(self._complete(query, ()), *rest),
+            len(slots),
+            job.memory,
+            self.record.folder,
+        )
+        if job.incremental:  # or the cache would be lost as the input grows, or be passed over
+            count = min(sum(slots.values()), cutting.MOST_PARTITIONS_OF_GROUPS)
             partitions = Partitions(count, count)
-        output = ResultFormat(job.output_format, is_folder=bool(job.output))
+            fetching.barred = {one.table.name for one in self.inputs if one.weight > MOST_BYTES}
+        rows = {one.table.name: one.rows for one in self.inputs}
+        while True:
+            query, fetched, is_in_ranges = compiler.compile(rows, partitions, output, fetching)
+            # A copy could hold rows of a file that the job then goes without.
+            if not (job.allow_partial and (both := fetched.intersection(query["tables"]))):
+                break
+            fetching.barred |= both
+        read = {name: won for name, won in early.readings.items() if name not in query["tables"]}
+        mapped = [name for name in maps if name not in read]
+        small = (name for table in query["broadcast"].values() for name in table["files"])
+        return Plan(
+            slots,
+            files,
+            [ranges for name in mapped for ranges in maps[name]],
+            [
+                ShuffleSpec(s["partitions"], reducer="opaque", adaptive=True)
+                for s in query["stages"][1:]
+            ],
+            settings=self._complete(query, mapped),
+            job_files={name: fetching.files[name] for name in small},
+            read_early=list(chain.from_iterable(read.values())),
+            fetched_bytes=early.fetched_bytes,
+            has_one_part=is_in_ranges and output.is_folder,
+        )
 
-        async def compile_with(small: Sequence[str]) -> Query:
-            query = await asyncio.to_thread(self._compiler.compile, partitions, small, output, now)
-            return {**query, "table_starts": starts, "hostless": self._hostless()}
-
-        # Each task would draw other random values for its copy.
-        small = [] if self._compiler.is_volatile else small_tables.choose(weights, len(self._slots))
-        if job.allow_partial:  # a copy could hold rows of a file that the job then goes without
-            sent = {one.table.name for one in self.inputs if not any(f.hosts for f in one.files)}
-            small = [name for name in small if name in sent]
-        query = await compile_with(small)
-        if worthwhile := [name for name in small if _is_joined_in_place(query, name)]:
-            query = query if worthwhile == small else await compile_with(worthwhile)
-            host = next(iter(self._slots))
-            readings = (
-                small_tables.read(self.fleet, query, n, files, maps[n], host) for n in worthwhile
-            )
-            job_files: dict[str, bytes] = {}
-            for name, pieces in zip(worthwhile, await asyncio.gather(*readings), strict=True):
-                if pieces is None:
-                    return await compile_with([]), {}
-                named = [
-                    (f"{hashlib.sha256(piece).hexdigest()[:32]}.parquet", piece) for piece in pieces
-                ]
-                query["broadcast"][name]["files"] = [file_name for file_name, _ in named]
-                job_files.update(named)
-            return query, job_files
-        return await compile_with([]) if small else query, {}
+    def _complete(self, query: Query, mapped: Container[str]) -> Query:
+        """Adds the files' numbers, and those `mapped` tables that only the receipt needs."""
+        for table in self._compiler.tables:
+            if table.name in mapped and table.name not in query["tables"]:
+                query["tables"][table.name] = table.compile([])
+        query["table_starts"], query["hostless"] = self._numbering
+        return query
 
     def _hostless(self) -> list[tuple[int, int]]:
         flags = (one.has_no_host(file) for one in self.inputs for file in one.files)
@@ -251,9 +314,3 @@ class QueryJob(PlannedJob):
                 stretches.append((start, end))
             start = end
         return stretches
-
-
-def _is_joined_in_place(query: Query, table: str) -> bool:
-    """A table that only one task needs may as well come with the shuffle."""
-    statements = (statement for stage in query["stages"] for statement in stage["statements"])
-    return any(table in one["scans"] and not one["single"] for one in statements)

@@ -35,14 +35,16 @@ _WHOLE_NUMBERS = re.compile(r"""("[^"]*"|'[^']*')|\bU?HUGEINT(?=[,)\[]|$)""")
 class ResultFormat(NamedTuple):
     format: str
     is_folder: bool  # each part is a file of its own, rather than a stretch of one stream
+    stays_remote: bool = False
 
     @property
     def copy_options(self) -> str:
         return _COPY_OPTIONS[self.format]
 
     @property
-    def needs_one_part(self) -> bool:
-        return self.format == "parquet" and not self.is_folder
+    def needs_one_task(self) -> bool:
+        """Whether a sorted result does, since its parts could not be joined into one."""
+        return self.format == "parquet" or self.stays_remote
 
     def header(self, names: Sequence[str]) -> str:
         if self.format == "csv":

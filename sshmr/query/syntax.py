@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
+from itertools import filterfalse
 from typing import Any
 
 # DuckDB defines these trees, and sshmr passes on every field that it does not know.
 Tree = dict[str, Any]
 
+_NESTED = (dict, list)
 _NO_MEANING = ("query_location", "query_location_length", "alias")
 
 
-def children(tree: Any) -> Iterator[Tree]:
-    for value in tree.values() if isinstance(tree, dict) else tree:
-        if isinstance(value, dict):
-            yield value
-        elif isinstance(value, list):
-            yield from children(value)
+def children(tree: Any) -> list[Tree]:
+    found = []
+    for value in tree.values() if type(tree) is dict else tree:
+        if type(value) is dict:
+            found.append(value)
+        elif type(value) is list and value:
+            found += children(value)
+    return found
 
 
 def walk(tree: Any, into_queries: bool = True) -> Iterator[Tree]:
-    """The tree's nodes, parents first. `tree` may be a list of trees."""
-    pending = [tree] if isinstance(tree, dict) else list(children(tree))[::-1]
+    """Yields the tree's nodes, parents first. `tree` may be a list of trees."""
+    pending = [tree] if isinstance(tree, dict) else children(tree)[::-1]
     while pending:
         yield (node := pending.pop())
-        pending += [c for c in children(node) if into_queries or not is_query(c)][::-1]
+        below = reversed(children(node))
+        pending.extend(below if into_queries else filterfalse(is_query, below))
 
 
 def nesting(tree: Tree) -> int:
@@ -39,16 +44,14 @@ def nesting(tree: Tree) -> int:
 
 
 def rewrite(tree: Any, replace: Callable[[Tree], Tree | None]) -> Any:
-    """A copy in which `replace` has had its way. Where it returns None, the walk goes deeper."""
-    if isinstance(tree, list):
-        return [rewrite(item, replace) for item in tree]
-    if not isinstance(tree, dict):
-        return tree
-    return replace(tree) or rewrite_children(tree, replace)
+    """Returns a copy with each node passed through `replace`, which gives None to go deeper."""
+    if type(tree) is dict:
+        return replace(tree) or rewrite_children(tree, replace)
+    return [rewrite(item, replace) for item in tree] if type(tree) is list else tree
 
 
 def rewrite_children(node: Tree, replace: Callable[[Tree], Tree | None]) -> Tree:
-    return {key: rewrite(value, replace) for key, value in node.items()}
+    return {k: rewrite(v, replace) if type(v) in _NESTED else v for k, v in node.items()}
 
 
 def fingerprint(tree: Any) -> str:
@@ -113,6 +116,11 @@ def conjuncts(condition: Tree | None) -> list[Tree]:
     if condition["type"] == "CONJUNCTION_AND":
         return [part for child in condition["children"] for part in conjuncts(child)]
     return [condition]
+
+
+def conjunction(parts: list[Tree]) -> Tree:
+    whole = {"class": "CONJUNCTION", "type": "CONJUNCTION_AND", "children": parts}
+    return whole if len(parts) > 1 else parts[0]
 
 
 def mentioned_names(tree: Any) -> set[str]:

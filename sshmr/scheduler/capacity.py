@@ -15,7 +15,8 @@ class Claim:
     """One job's use of one host."""
 
     job: str
-    slots: int  # the most tasks that the job may run there at once
+    slots: int  # the most that the job may hold there at once
+    cpus: int = 1  # the slots that each of its tasks takes
     held: int = 0
 
 
@@ -28,7 +29,8 @@ class Account:
     line: dict[Claim, None] = field(default_factory=dict)
 
     def _fits(self, claim: Claim) -> bool:
-        return self.used < claim.slots or any(self.used < other.slots for other in self.holders)
+        needed = self.used + claim.cpus
+        return needed <= claim.slots or any(needed <= other.slots for other in self.holders)
 
     def admits(self, claim: Claim) -> bool:
         """Whether the job could take a slot now."""
@@ -38,10 +40,10 @@ class Account:
     def take(self, claim: Claim) -> None:
         self.line.pop(claim, None)
         self.holders[claim] = None
-        self.used, claim.held = self.used + 1, claim.held + 1
+        self.used, claim.held = self.used + claim.cpus, claim.held + claim.cpus
 
     def give_back(self, claim: Claim) -> None:
-        self.used, claim.held = self.used - 1, claim.held - 1
+        self.used, claim.held = self.used - claim.cpus, claim.held - claim.cpus
         if not claim.held:
             del self.holders[claim]
 

@@ -70,6 +70,7 @@ class Work(Struct, frozen=True):
     maps: tuple[MapSpec, ...] = ()
     shuffles: tuple[ShuffleSpec, ...] = ()
     is_open: bool = False
+    cpus: int = 1  # the slots that each task takes
 
 
 class Policy(Struct, frozen=True):

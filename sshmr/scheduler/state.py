@@ -42,7 +42,11 @@ class State:
         accounts = Capacity() if capacity is None else capacity
         self.hosts = {
             name: HostState(
-                name, n, accounts[name], Claim(job, slots), "down" if slots else "joining"
+                name,
+                n,
+                accounts[name],
+                Claim(job, slots, work.cpus),
+                "down" if slots else "joining",
             )
             for n, (name, slots) in enumerate(work.slots.items())
         }

@@ -84,6 +84,7 @@ class Manifest(TypedDict, total=False):
     files: int
     inputs: list[Amount]
     older_files: int
+    pruned_files: int
     skipped: dict[str, int]
     bad_records: list[Located]
     doubtful_records: list[Located]
@@ -91,6 +92,7 @@ class Manifest(TypedDict, total=False):
     unmatched: dict[str, list[str]]
     without_inputs: list[str]
     shuffles: list[ShuffleTotals]
+    broadcast_bytes: int
     parts: list[Amount]
     quoted_formulas: int
     output_files: list[Amount]

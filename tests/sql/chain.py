@@ -3,24 +3,25 @@
 It leaves out the scheduler and the transport, so that hundreds of plans can be tried quickly.
 """
 
-import glob
 import math
 import os
-import shutil
 import tempfile
 import time
+from collections import Counter
 from contextlib import contextmanager
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from sshmr.query import values
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
+from sshmr.query.fetching import Fetching
 from sshmr.query.planner.relations import Rewrite
 from sshmr.query.planner.stages import Partitions
 from sshmr.query.results import ResultFormat
-from sshmr.query.small_tables import query_to_export
+from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import SplitReader, list_files
 from sshmr.worker.sql.mapping import MapTask
 from sshmr.worker.sql.reducing import reduce
@@ -68,6 +69,7 @@ class Chain:
                     for n in range(count)
                 ]
             compiler.bind(samples, paths)
+            self._rows = {name: found["rows"] or 1000 for name, (found,) in samples.items()}
         except BaseException:
             self._binder.__exit__()
             raise
@@ -80,40 +82,56 @@ class Chain:
     def __exit__(self, *_):
         self._binder.__exit__()
 
-    def compile(self, partitions=3, small=(), rewrites=Rewrite.ALL):
-        output, now = ResultFormat("rows", False), datetime.now(timezone.utc)
-        return self._compiler.compile(
-            Partitions(partitions, partitions), small, output, now, rewrites
-        )
+    def compile(self, partitions=3, most=0, rewrites=Rewrite.ALL):
+        """The planner takes the tables for large, and fetches what has at `most` so many rows."""
+        self._compiler.rewrites, self.readers = rewrites, []
+        with tempfile.TemporaryDirectory() as root, in_zone(self._zone):
 
-    def rows(self, partitions=3, small=(), rewrites=Rewrite.ALL):
-        query = self.compile(partitions, small, rewrites)
+            def run_maps(query, small, limit, is_sample):
+                try:
+                    written = self._map(query, small, root, query["tables"])
+                except Failure:
+                    return None
+                rows = Counter()
+                for piece in written:
+                    rows[piece.shuffle] += 0 if is_sample else piece.records
+                pieces = [(p.shuffle, p.records, Path(p.path).read_bytes()) for p in written]
+                return pieces if max([0, *rows.values()]) <= limit else None
+
+            fetching = Fetching(run_maps, 1, MEMORY, root)
+            fetching.most_rows = lambda beside: most
+            self._small, output = fetching.files, ResultFormat("rows", False)
+            count = Partitions(partitions, partitions)
+            return self._compiler.compile(self._rows, count, output, fetching).query
+
+    def rows(self, **plan):
+        query, self.readers = self.compile(**plan), []
+        for table in self._compiler.tables:
+            if table.name not in query["tables"]:
+                query["tables"][table.name] = table.compile([])
         with tempfile.TemporaryDirectory() as root, in_zone(self._zone):
             return values.typed_rows(list(values.parse_json(self._run(query, root))), self.types)
 
-    def _run(self, query, root):
-        def runner(query):
-            folder = tempfile.mkdtemp(dir=root)
-            for path in glob.glob(f"{root}/*.parquet"):
-                shutil.copy(path, folder)
-            return Runner(query, folder, MEMORY, lambda: None)
+    def _runner(self, query, small, root):
+        folder = tempfile.mkdtemp(dir=root)
+        for name, content in small.items():
+            Path(folder, name).write_bytes(content)
+        return Runner(query, folder, MEMORY, lambda: None)
 
-        def map_over(query, name, splits):
-            task, input_format = MapTask(runner(query)), query["tables"][name]["reading"]["format"]
-            readers = lambda: [SplitReader(split, input_format) for split in splits]  # noqa: E731
-            written = task.run(name, readers, ["here"] * len(splits))
-            self.readers += task.readers
-            return written
-
-        for name in query["broadcast"]:
-            (piece,) = map_over(query_to_export(query, name), name, self._splits[name])
-            shutil.copy(piece.path, f"{root}/{name}.parquet")
-            query["broadcast"][name]["files"] = [f"{name}.parquet"]
-        self.readers, written = [], []
-        for name, splits in self._splits.items():
+    def _map(self, query, small, root, tables):
+        written = []
+        for name in tables:
+            splits, input_format = self._splits[name], query["tables"][name]["reading"]["format"]
             size = math.ceil(len(splits) / self._tasks)
-            for start in range(0, len(splits), size):
-                written += map_over(query, name, splits[start : start + size])
+            for own in (splits[start : start + size] for start in range(0, len(splits), size)):
+                task = MapTask(self._runner(query, small, root))
+                readers = partial(open_readers, own, input_format)
+                written += task.run([name] * len(own), readers, ["here"] * len(own))
+                self.readers += task.readers
+        return written
+
+    def _run(self, query, root):
+        written = self._map(query, self._small, root, self._splits)
         for stage in query["stages"][1:]:
             arrived, written = written, []
             assert all(piece.partition < stage["partitions"] for piece in arrived)
@@ -121,8 +139,12 @@ class Chain:
             for partitions in [(0, 1), *zip(range(2, stage["partitions"]))]:
                 pieces = [piece for piece in arrived if piece.partition in partitions]
                 written += (piece for piece in pieces if piece.shuffle in stage["carried"])
-                written += reduce(runner(query), stage, partitions, pieces)
+                written += reduce(self._runner(query, self._small, root), stage, partitions, pieces)
         return [Path(part.path).read_bytes() for part in written]
+
+
+def open_readers(splits, input_format):
+    return [SplitReader(split, input_format) for split in splits]
 
 
 def same_value(one, other):

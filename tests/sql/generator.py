@@ -81,7 +81,7 @@ class Generator:
             f"{t}.id < 0", f"len({t}.l) > 1",
             f"{u}.id IS NOT NULL", f"len(list_filter({t}.l, lambda v: v < {u}.k)) > 0",
         ]  # fmt: skip
-        if depth > 1 or self._rng.random() < 0.75:
+        if depth > 1 or self._rng.random() < 0.65:
             return self._one(*simple)
         other, x = self._relation(depth + 1), self._alias()
         where = self._condition([x], depth + 2)
@@ -91,6 +91,14 @@ class Generator:
             f"{t}.d > (SELECT avg(d) FROM {other} {x})",
             f"EXISTS (SELECT * FROM {other} {x} WHERE {x}.k = {t}.k AND {where})",
             f"{t}.f >= (SELECT max(f) - 2 FROM {other} {x} WHERE {x}.s = {t}.s)",
+            f"NOT EXISTS (FROM {other} {x} WHERE {x}.id = {t}.k AND {x}.s <> {u}.s AND {where})",
+            f"({t}.k IN (SELECT id + 3 FROM {other} {x} WHERE {where})) IS NULL",
+            f"({t}.k NOT IN (SELECT k FROM {other} {x} WHERE {x}.id = {u}.id) OR {t}.d > 5)",
+            f"(SELECT count(*) FROM {other} {x} WHERE {x}.big = {t}.big AND {where}) < 1",
+            f"{t}.k < (SELECT count(DISTINCT s) FROM {other} {x} WHERE {x}.f < {t}.d)",
+            f"{t}.id <> (SELECT id FROM {other} {x} WHERE {x}.k = {t}.k ORDER BY id LIMIT 1)",
+            f"{t}.d >= ALL (SELECT f FROM {other} {x} WHERE {where})",
+            f"({t}.k IN (SELECT k FROM {other} {x} WHERE {where}) OR 1 IN (SELECT k FROM {{c}}))",
         )
 
     def _aggregate(self, tables):
@@ -141,26 +149,38 @@ class Generator:
         ) + ")"  # fmt: skip
 
     def _from(self):
-        tables = [self._alias()]
-        clause = f"{self._relation(0)} {tables[0]}"
-        for _ in range(self._one(0, 0, 0, 1, 1, 2)):
+        tables, links = [self._alias()], []
+        clause, joins = f"{self._relation(0)} {tables[0]}", self._one(0, 0, 1, 1, 2, 3, 4, 5)
+        for number in range(joins):
             left, t = self._one(*tables), self._alias()
-            kind = self._one("", "", "LEFT", "RIGHT", "FULL", "SEMI", "ANTI")
-            on = self._one(
+            kind = self._one("", "", "CROSS", "CROSS", "LEFT", "RIGHT", "FULL", "SEMI", "ANTI")
+            unique = (
                 f"{left}.id = {t}.id",
                 f"{left}.k = {t}.id",
-                f"{t}.f = {left}.d",
-                f"{left}.k = {t}.k AND {left}.s IS NOT DISTINCT FROM {t}.s",
-                f"{left}.id + 1 = {t}.id",
-                f"{left}.id BETWEEN {t}.id AND {t}.id + 1",
-                f"{left}.id::VARCHAR = {t}.id",
+                f"({left}.k = {t}.id AND {t}.d > 0 OR {left}.k = {t}.id AND {left}.f < 0)",
+            )
+            on = (
+                self._one(*unique)
+                if number > 1 or (number and kind == "CROSS")
+                else self._one(
+                    *unique,
+                    f"{t}.f = {left}.d",
+                    f"{left}.k = {t}.k AND {left}.s IS NOT DISTINCT FROM {t}.s",
+                    f"{left}.id + 1 = {t}.id",
+                    f"{left}.id BETWEEN {t}.id AND {t}.id + 1",
+                    f"{left}.id::VARCHAR = {t}.id",
+                )
             )
             on += self._maybe(0.3, lambda both=(left, t): f" AND {self._condition(both, 2)}")
-            clause += f" {kind} JOIN {self._relation(1)} {t} ON {on}"
+            clause += f" {kind} JOIN {self._relation(1)} {t}"
+            if kind == "CROSS":
+                links.append(on)
+            else:
+                clause += f" ON {on}"
             if kind not in ("SEMI", "ANTI"):
                 tables.append(t)
         clause += self._maybe(0.1, lambda: f", unnest({tables[0]}.l) u(item)")
-        where = self._some(lambda: self._condition(tables), 0, 2)
+        where = links + self._some(lambda: self._condition(tables), 0, 2)
         return tables, f"FROM {clause}" + (f" WHERE {' AND '.join(where)}" if where else "")
 
     def query(self):

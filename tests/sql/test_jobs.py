@@ -13,7 +13,7 @@ import duckdb
 import pytest
 
 import sshmr
-from sshmr.query import cutting
+from sshmr.query import cutting, fetching
 from tests.sql.chain import assert_same_rows
 from tests.sql.generator import Generator, over_files, over_views, write_tables
 from tests.support.site import REPOSITORY
@@ -51,7 +51,7 @@ def test_each_hosts_logs_joined_with_a_local_table(ssh):
     ]
     assert sum(entry["records"] for entry in ssh.manifest()["inputs"]) == 8
     plan = sql(ssh, query, "--explain").stdout.decode()
-    assert "is small, and is sent to every host" in plan
+    assert "2 rows from _table2, sent to every host" in plan
     assert "reads status INTEGER, _host VARCHAR" in plan
     assert job_folders(ssh) == []
 
@@ -76,6 +76,7 @@ def test_the_recipes_in_the_manual(local):
 
 def test_random_queries_through_the_scheduler(ssh, monkeypatch):
     monkeypatch.setattr(cutting, "PARTITION_BYTES", 1)
+    monkeypatch.setattr(fetching, "FEW_ROWS", 5)
     database = write_tables(2, [ssh.data_dir(host) for host in range(3)])
     with sshmr.connect(cluster=ssh.inventory) as client:
         for seed in range(100, 108):

@@ -1,6 +1,6 @@
 """Every plan gives what one DuckDB gives over all the rows."""
 
-import random
+# ruff: noqa: E501
 
 import pytest
 
@@ -69,6 +69,26 @@ select x.k + 1 from {a} x union all select id from {c} order by x.k + 1 limit 40
 with t as (from {a}) from histogram(t, k)
 with t as (from {a}) select count(*), max(s) from query_table('t')
 with t as (from {c}), u as (with t as (from {b}) from query('select count(*) from t')) from u
+select x.id, y.id from {b} x asof join {c} y using (k, id)
+select id, y.* from {b} x left join lateral (select d as e from {a} where k = x.k order by id limit 2) y on true
+select count(*) from (select s as user from {a}) where exists (from {c} where s = user)
+select k, sum(id) from {a} x group by k having sum(id) in (select id * 100 from {b}) or k in (select k from {c})
+select k, (select max(id) from {b} y where y.k = x.k), sum((k in (select id from {c}))::int) from {a} x group by k
+select id, k in (select k from {b} where id < 0), null in (select k from {b}), (id, k) in (select id, k from {b}) from {a}
+select id from {a} x where exists (select k, count(*) from {b} where s = x.s group by k having count(*) > 2)
+select id from {a} x where exists (select max(id) from {b} where s = x.s and false)
+select id from {a} x where exists (from {b} where k = x.k offset 16)
+select id from {a} x where id in (select id from {b} y where y.k in (select k from {c} z where z.s = x.s))
+select id, d / sum(d) over (), count(*) filter (k > 2) over (), count(distinct s) over () from {a}
+select median(f), mad(k), entropy(s), histogram(k), count(*), avg(d), count(distinct k), max_by(s, id) from {a}
+select k, quantile_cont(f, [0.1, 0.5]) filter (id > 9), sum(id) from {a} group by rollup (k)
+with t as (select k, sum(f / 3) as total from {a} group by k) from t where total = (select max(total) from t)
+with t as (from {a} limit 20) select count(*) from t where id in (select id from t)
+select x.id, y.id, z.id from {a} x, {b} y, {c} z where x.id = z.id and y.id = z.id and x.k = z.id
+select x.id, y.id from {a} x left join {b} y on x.k = y.k and y.id in (select id from {c})
+select count(*), sum(y.id) from (select *, 1 as one from {a}) x left join {b} y on x.one = y.k
+select s, f, id from {a} order by s desc nulls first, -f, id
+select k, count(*) from {a} group by k union all select k, id from {b} union all select 1, 2 order by all
 select 42
 """.strip().split("\n")
 QUERIES.append(f"select sum({' + '.join(['k'] * 300)}) as deep from {{a}}")
@@ -92,20 +112,19 @@ def check(data, query, is_ordered, plans):
 
 @pytest.mark.parametrize("query", QUERIES)
 def test_the_dialect(data, query):
-    check(data, query, "order by" in query.rpartition(")")[2], [{}])
+    check(data, query, "order by" in query.rpartition(")")[2], [{}, {"most": 100}])
 
 
 @pytest.mark.parametrize("seed", range(36))
 def test_random_queries_with_each_rewrite_on_and_off(data, seed):
     query, is_ordered = Generator(seed).query()
     each = [rewrite for rewrite in Rewrite if rewrite.value.bit_count() == 1]
-    tables = [f"_table{n + 1}" for n in range(sum(f"{{{t}}}" in query for t in "abc"))]
-    small = random.Random(seed).sample(tables, seed % 2)
     without_one = {
         "rewrites": Rewrite.ALL ^ each[seed % len(each)],
         "partitions": 1 + seed % 4 // 2,
+        "most": 30,
     }
-    check(data, query, is_ordered, [{"small": small}, without_one])
+    check(data, query, is_ordered, [{"most": (0, 20, 1000)[seed % 3]}, without_one])
 
 
 def test_the_planner_knows_every_aggregate_and_volatile_function(data):
@@ -128,29 +147,3 @@ def test_the_planner_knows_every_aggregate_and_volatile_function(data):
         named("stability = 'VOLATILE'") | macros_over(functions.VOLATILE - {"error"})
         <= functions.VOLATILE
     )
-
-
-def shipped(data, query, **plan):
-    """What each stage ships: the columns, and the keys by which they are shuffled."""
-    with Chain(over_files(query), data[0]) as chain:
-        stages = chain.compile(**plan)["stages"]
-    return [
-        [(len(one["columns"]), one["keys"]) for one in stage["statements"] if one["shuffle"]]
-        for stage in stages
-    ], " ".join(sql for one in stages[0]["statements"] for _, sql in one["steps"])
-
-
-def test_the_work_happens_where_the_data_is(data):
-    assert shipped(data, "select id + 1 from {a} where k = 1")[0] == [[]]
-    ships, on_maps = shipped(data, "select s, avg(d) from {a} where k = 1 group by s order by 2")
-    assert ships == [[(2, ['"s"'])], [(2, [])], []]
-    assert "WHERE" in on_maps and "GROUP BY" in on_maps
-    assert "LIMIT 7" in shipped(data, "from {a} order by d limit 5 offset 2")[1]
-    join = "select x.s from {a} x join {c} y on x.big = y.id where y.d > 0"
-    assert shipped(data, join)[0] == [[(2, ['"big"']), (1, ['"y.id"'])], []]
-    assert shipped(data, join, small=["_table2"])[0] == [[]]
-    ships, on_maps = shipped(data, "select id from {a} qualify rank() over (partition by k) <= 3")
-    assert ships == [[(2, ['"k"'])], []]
-    assert "QUALIFY" in on_maps
-    correlated = "select id from {a} x where k = 1 and exists (from {c} y where y.s = x.s)"
-    assert "WHERE" in shipped(data, correlated)[1]

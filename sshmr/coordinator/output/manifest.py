@@ -42,7 +42,8 @@ def build_manifest(
         Omission(fact.host, plan.files[number].first["path"], fact.reason)
         for number, fact in ledger.skipped.items()
     ]
-    omitted += unparsed_files(plan, winners_of(ledger.maps), record.request.job.allow_partial)
+    maps = plan.read_early + winners_of(ledger.maps)
+    omitted += unparsed_files(plan, maps, record.request.job.allow_partial)
     formulas = sum(won.report.get("formulas", 0) for won in winners_of(ledger.parts()))
     started = record.request.started
     return {
@@ -52,12 +53,14 @@ def build_manifest(
         "started": datetime.fromtimestamp(started, timezone.utc).isoformat(timespec="seconds"),
         "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
         "files": len(plan.files) - len(ledger.skipped),
-        "inputs": inputs_read(plan, winners_of(ledger.maps), ledger.skipped),
-        **passed_over(plan, winners_of(ledger.maps)),
+        "inputs": inputs_read(plan, maps, ledger.skipped),
+        **passed_over(plan, maps),
         "omitted": [{"host": o.host, "path": o.path, "reason": o.reason} for o in omitted],
         "unmatched": plan.unmatched,
         "without_inputs": plan.without_inputs,
         "shuffles": [_shuffle(ledger, stage) for stage in range(len(plan.shuffles))],
+        "broadcast_bytes": plan.fetched_bytes
+        + len(plan.slots) * sum(map(len, plan.job_files.values())),
         "parts": [
             {
                 "name": name,

@@ -3,17 +3,20 @@
 import hashlib
 import os
 import shutil
+from itertools import chain
 from pathlib import Path
 
 from sshmr.coordinator.output.files import FILES, FileStore
+from sshmr.coordinator.output.results import joined
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Tally, Won
-from sshmr.store.manifest import Manifest
+from sshmr.store.manifest import Amount, Manifest
 from sshmr.store.record import JobRecord, in_pieces, sync_folder, write_whole
 
 MANIFEST = "_MANIFEST.json"
+_JOINED = "joined"
 
 
 def named_parts(job: Job, winners: list[Won]) -> dict[str, Won]:
@@ -69,14 +72,20 @@ class PartStore:
             return False
         return digest.hexdigest() == produced.digest
 
-    def publish(self, winners: list[Won], manifest: Manifest) -> None:
-        """Invariant 10: the folder appears by one rename, complete."""
+    def publish(self, winners: list[Won], manifest: Manifest, heading: str | None = None) -> None:
+        """Invariant 10: the folder appears by one rename, complete.
+
+        With a `heading`, the parts become one that starts with it.
+        """
         assert self._job.output
         output = Path(self._job.output)
         names = {won.attempt: name for name, won in named_parts(self._job, winners).items()}
         if os.path.lexists(output):
             raise JobFailed(f"{output} appeared while the job ran", next="move it away")
         try:
+            if heading is not None:
+                manifest["parts"] = [self._join(winners, heading, manifest["parts"][0])]
+                names = {_JOINED: manifest["parts"][0]["name"]}
             shutil.rmtree(self.folder / FILES, ignore_errors=True)
             for path in list(self.folder.iterdir()):
                 if path.name not in names:
@@ -94,6 +103,22 @@ class PartStore:
         except OSError as error:
             self.recover()
             raise self.cannot_write(error) from None
+
+    def _join(self, winners: list[Won], heading: str, first: Amount) -> Amount:
+        digest = hashlib.sha256()
+        with open(self.folder / _JOINED, "wb") as whole:
+            for block in chain([heading.encode()], joined(list(map(self.path, winners)), set())):
+                digest.update(block)
+                whole.write(block)
+            whole.flush()
+            os.fsync(whole.fileno())
+            records = sum(won.produced.records for won in winners)
+            return {
+                **first,
+                "records": records,
+                "bytes": whole.tell(),
+                "sha256": digest.hexdigest(),
+            }
 
     def recover(self) -> Manifest | None:
         """Settles a publishing that was cut short. Returns the manifest if the rename took place.

@@ -97,6 +97,7 @@ def passed_over(plan: Plan, maps: Sequence[Won]) -> Manifest:
 
     return {
         "older_files": plan.older_files,
+        "pruned_files": plan.pruned_files,
         "skipped": dict(sorted(skipped.items())),
         "bad_records": list(first("bad_records")),
         "doubtful_records": list(first("doubts")),

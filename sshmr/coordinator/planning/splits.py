@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sshmr.coordinator.concurrency import chunks_in_thread
@@ -33,6 +33,15 @@ async def stage_input(
     task_splits = splits_on(node, name, files, ranges)
     await _upload(node, task_splits, fleet.job.input_format)
     return task_splits
+
+
+async def send_job_files(node: Node, files: Mapping[str, bytes]) -> None:
+    """Sends those that the host lacks. It discards its uploads when it comes back."""
+    async with node.sending:
+        lacking = {(node.sessions, name) for name in files} - node.job_files
+        sent = (chunks_in_thread(iter([files[name]])) for _, name in lacking)
+        await asyncio.gather(*map(node.session.upload, [f"uploads/{n}" for _, n in lacking], sent))
+        node.job_files |= lacking
 
 
 def splits_on(

@@ -1,4 +1,10 @@
-"""Plans GROUP BY: partial aggregates where the rows are, and the final ones after a shuffle."""
+"""Plans GROUP BY: partial aggregates where the rows are, and the final ones after a shuffle.
+
+    SELECT k, count(*) FROM t GROUP BY k   ->   SELECT k, count(*) AS n FROM t GROUP BY k
+                                                SELECT k, sum(n) FROM shuffled GROUP BY k
+
+An aggregate such as median has no small state. Each distinct value then travels with its count.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +13,10 @@ from dataclasses import dataclass, field
 
 from sshmr.query import syntax
 from sshmr.query.planner import functions
+from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.carrier import can_carry, no_rows
-from sshmr.query.planner.relations import Builder, Relation, Rewrite, Term, Undistributable
+from sshmr.query.planner.relations import Relation, Rewrite, Size, Term, Undistributable
+from sshmr.query.planner.subqueries import Correlation
 from sshmr.query.syntax import Tree
 
 
@@ -49,39 +57,42 @@ class Grouping:
         rewritten: Tree = syntax.rewrite(expression, replace)
         return rewritten
 
-    def compute(self, source: Relation) -> Relation:
+    def compute(self, source: Relation, correlation: Correlation | None = None) -> Relation:
+        """With a correlation, the partial results are those that any outer row could need."""
         builder = self._builder
         if functions.has_unnest(list(self._keys.values())):
-            raise Undistributable
+            raise Undistributable("GROUP BY unnest")
         source = builder.extend(source, {n: builder.term(key) for n, key in self._keys.items()})
         values = {name: builder.term(call) for name, call in self._calls.items()}
-        source = builder.beside(source, list(values.values()))
         common = [key for key in self._keys if all(key in one for one in self._sets)]
+        linked = [c for c in source.names if correlation and c.lower() in correlation.names]
+        size, partial = source.size.grouped() if self._keys else Size(1, 1), None
         if Rewrite.COMBINE in builder.rewrites and not builder.is_grouped(source, common):
-            source, values = self._combine(source, values) or (source, values)
+            partial = _Partial(builder, source, is_one_group=not (common or correlation))
+            if finals := self._combine(partial, values):
+                source, values = partial.compute([*dict.fromkeys([*self._keys, *linked])]), finals
+        source = correlation.apply(source) if correlation else source
+        source = builder.grouped(source, common, "for an aggregate over all rows")
+        source = partial.expanded(source) if partial else source
         items = {**{key: Term.of(key) for key in self._keys}, **values}
-        items = items or {builder.fresh("value"): Term("count(*)")}
-        return builder.select(builder.grouped(source, common), items, _group_by(self._sets))
+        result = builder.select(
+            source, items or {builder.fresh("value"): Term("count(*)")}, _group_by(self._sets)
+        )
+        result.size = size
+        return result
 
-    def _combine(
-        self, source: Relation, values: Mapping[str, Term]
-    ) -> tuple[Relation, dict[str, Term]] | None:
-        """The partial results, and the terms that finish them, if every aggregate has such."""
-        builder = self._builder
-        partial, finals = _Partial(builder, source), dict(values)
+    def _combine(self, partial: _Partial, values: Mapping[str, Term]) -> dict[str, Term] | None:
+        """Returns the terms that finish the partial results, if every aggregate has such."""
+        finals = dict(values)
         calls = {n: c for n, c in self._calls.items() if c["type"] != "GROUPING_FUNCTION"}
-        types = builder.types_of(source, [values[name] for name in calls])
+        types = self._builder.types_of(partial.source, [values[name] for name in calls])
         for (name, call), type_name in zip(calls.items(), types, strict=True):
-            if not can_carry(type_name) or not (final := partial.add(call, type_name)):
+            if not can_carry(type_name) or not (
+                final := partial.add(call, values[name], type_name)
+            ):
                 return None
             finals[name] = Term.format("CAST({} AS {})", final, Term(type_name))
-        keys = [*self._keys, *partial.keys]
-        items = {**{key: Term.of(key) for key in keys}, **partial.values}
-        if not items:
-            return None
-        combined = builder.select(builder.extend(source, partial.keys), items, _group_by([keys]))
-        combined.is_combined = not partial.keys
-        return combined, finals
+        return finals or (self._keys and {key: Term.of(key) for key in self._keys}) or None
 
 
 def _group_by(sets: Sequence[Sequence[str]]) -> Term:
@@ -96,10 +107,28 @@ def _group_by(sets: Sequence[Sequence[str]]) -> Term:
 class _Partial:
     builder: Builder
     source: Relation
-    keys: dict[str, Term] = field(default_factory=dict)  # the arguments of DISTINCT aggregates
+    is_one_group: bool  # so all its rows would go to one task
+    keys: dict[str, Term] = field(default_factory=dict)  # the arguments that travel as they are
     values: dict[str, Term] = field(default_factory=dict)
+    count: Term | None = None  # how often those arguments occur, where that matters
 
-    def add(self, call: Tree, type_name: str) -> Term | None:
+    def compute(self, keys: list[str]) -> Relation:
+        builder, keys = self.builder, [*keys, *self.keys]
+        items = {**{key: Term.of(key) for key in keys}, **self.values}
+        combined = builder.select(builder.extend(self.source, self.keys), items, _group_by([keys]))
+        combined.is_combined = not self.keys
+        combined.size = self.source.size.grouped() if keys else Size(1, 1)
+        return combined
+
+    def expanded(self, source: Relation) -> Relation:
+        """Repeats each row by its count. Only the first copy keeps the other partial results."""
+        if not self.count or self.count.column not in source.names:
+            return source
+        once = {name: Term.format("if(_copy = 0, {}, NULL)", Term.of(name)) for name in self.values}
+        clauses = Term.format(f"FROM {source.name}, range({{}}) _copies(_copy)", self.count)
+        return self.builder.step([source], {**source.terms(), **once}, clauses, source.place)
+
+    def add(self, call: Tree, whole: Term, type_name: str) -> Term | None:
         """Returns the term that gives the aggregate's value from the partial results."""
         builder, function = self.builder, call["function_name"].lower()
         arguments = syntax.arguments(call)
@@ -107,7 +136,9 @@ class _Partial:
             return None
         if call["distinct"]:
             return builder.term(self._over_keys(call))
-        whole = builder.term(call)
+        if function in functions.BY_VALUE and self.is_one_group and not whole.subqueries:
+            self.count = self.count or self._value(Term("count(*)"))
+            return builder.term(self._over_keys(call))
         if function in ("count", "count_star"):
             return Term.format("coalesce(sum({}), 0)", self._value(whole))
         if function in ("count_if", "countif"):

@@ -26,13 +26,13 @@ _UNKNOWN_FIELDS = ("at_clause", "ranking_expression")
 _TABLE_FUNCTIONS = ("unnest", "range", "generate_series", "repeat", "json_each", "json_tree")
 
 
-def is_understood(query: Tree) -> bool:
-    return all(map(_is_known, syntax.walk(query)))
-
-
-def _is_known(node: Tree) -> bool:
-    if syntax.is_table(node, "TABLE_FUNCTION"):
-        return syntax.function_name(node["function"]) in _TABLE_FUNCTIONS
-    return not any(map(node.get, _UNKNOWN_FIELDS)) and all(
-        node[field] in _VALUES[field] for field in _VALUES.keys() & node.keys()
-    )
+def unknown_syntax(query: Tree) -> str | None:
+    """Returns the name of the first thing in the query that the planner does not understand."""
+    for node in syntax.walk(query):
+        unknown = [field for field in _UNKNOWN_FIELDS if node.get(field)]
+        unknown += (node[f] for f in _VALUES.keys() & node.keys() if node[f] not in _VALUES[f])
+        if syntax.is_table(node, "TABLE_FUNCTION"):
+            unknown += {syntax.function_name(node["function"]) or ""} - {*_TABLE_FUNCTIONS}
+        if unknown:
+            return unknown[0].replace("_", " ")
+    return None

@@ -27,14 +27,19 @@ BY_EXTREME = {
     **dict.fromkeys(_names("arg_max argmax max_by"), "max"),
     **dict.fromkeys(_names("arg_min argmin min_by"), "min"),
 }
+# Their result depends only on how often each value occurs.
+BY_VALUE = _names(
+    """approx_quantile entropy histogram mad median mode quantile quantile_cont quantile_disc
+    reservoir_quantile"""
+)
 AGGREGATES = SELF_COMBINING.union(
     WITH_STATE,
     BY_EXTREME,
+    BY_VALUE,
     _names(
-        """approx_quantile approx_top_k arbitrary arg_max_null arg_max_nulls_last arg_min_null
+        """approx_top_k arbitrary arg_max_null arg_max_nulls_last arg_min_null
         arg_min_nulls_last array_agg bitstring_agg combine_aggr count count_if count_star countif
-        decimal_average entropy first group_concat histogram histogram_exact last list listagg lttb
-        mad median mode quantile quantile_cont quantile_disc reservoir_quantile string_agg
+        decimal_average first group_concat histogram_exact last list listagg lttb string_agg
         sum_no_overflow variant_group_object percentile_cont percentile_disc
         geomean geometric_mean wavg weighted_avg json_group_array json_group_object
         json_group_structure variant_group_array"""

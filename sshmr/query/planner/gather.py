@@ -1,4 +1,7 @@
-"""The plan that is always right: the query runs in one task, over all the rows that it needs."""
+"""The plan that is always right: the query runs in one task, over all the rows that it needs.
+
+FROM a POSITIONAL JOIN b WHERE a.x > 0   ->   the same, over the gathered a and b
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,22 @@ from contextlib import suppress
 
 from sshmr.query import syntax
 from sshmr.query.binder import Rejected
+from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.functions import has_aggregate, is_volatile
-from sshmr.query.planner.relations import Builder, Place, Relation, Rewrite, Term, Undistributable
+from sshmr.query.planner.relations import (
+    AS_WRITTEN,
+    Place,
+    Relation,
+    Rewrite,
+    Term,
+    Undistributable,
+)
 from sshmr.query.syntax import Tree
 
 
-def gather(builder: Builder, query: Tree, plan: Callable[[Tree], Relation] | None) -> Relation:
+def gather(
+    builder: Builder, query: Tree, plan: Callable[[Tree], Relation] | None, why: str
+) -> Relation:
     """With `plan`, each subquery that stands alone is planned, and only its result is gathered."""
     if plan and _works_row_by_row(builder, query):
         (source,) = builder.referenced(query)
@@ -24,11 +37,11 @@ def gather(builder: Builder, query: Tree, plan: Callable[[Tree], Relation] | Non
             if syntax.is_query(node):
                 if plan and builder.referenced(node):
                     with suppress(Rejected, Undistributable):  # it refers to the query around it
-                        relation = builder.whole(plan(node))
+                        relation = builder.whole(plan(node), why)
                         return syntax.select([syntax.star()], syntax.table(relation.name))
                 return inside(node)
             if syntax.is_table(node, "BASE_TABLE") and builder.referenced(node):
-                relation = builder.whole(_needed(builder, owner, node, mentioned))
+                relation = builder.whole(_needed(builder, owner, node, mentioned), why)
                 return syntax.table(relation.name, node)
             return None
 
@@ -38,7 +51,9 @@ def gather(builder: Builder, query: Tree, plan: Callable[[Tree], Relation] | Non
     inputs = builder.referenced(gathered)
     anywhere = all(relation.place is Place.ANYWHERE for relation in inputs)
     place = Place.ANYWHERE if anywhere and not is_volatile(query) else Place.SINGLE
-    return builder.query(builder.binder.render(gathered), inputs, place)
+    result = builder.query(builder.binder.render(gathered), inputs, place)
+    result.note = AS_WRITTEN if inputs else ""
+    return result
 
 
 def _works_row_by_row(builder: Builder, query: Tree) -> bool:
@@ -63,8 +78,7 @@ def _needed(builder: Builder, owner: Tree, table: Tree, mentioned: set[str]) -> 
         relation = _filtered(builder, owner, table, mentioned)
     if _sees_all_columns(owner, table):
         return relation
-    names = [name for name in relation.names if name.lower() in mentioned] or relation.names[:1]
-    return builder.select(relation, {name: Term.of(name) for name in names})
+    return builder.keep(relation, mentioned)
 
 
 def _filtered(builder: Builder, owner: Tree, table: Tree, mentioned: set[str]) -> Relation:

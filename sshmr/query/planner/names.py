@@ -2,6 +2,8 @@
 
 Every column of the FROM clause gets a name that no other has, and expressions are rewritten to
 use those. Wherever DuckDB's own choice is not certain, the SELECT is left whole and gathered.
+
+    SELECT a.k, b.k + 1 FROM a, b   ->   SELECT "k", "b.k" + 1 FROM …
 """
 
 from __future__ import annotations
@@ -27,6 +29,10 @@ class Scope:
     visible: list[Binding]  # what * and a name without a table can mean
     qualified: list[Binding]  # also has each side's own copy of a USING column
 
+    @property
+    def uniques(self) -> set[str]:
+        return {binding.unique.lower() for binding in (*self.visible, *self.qualified)}
+
     def find(self, name: str) -> Binding | None:
         return _only([b for b in self.visible if b.name.lower() == name.lower()])
 
@@ -37,18 +43,21 @@ class Scope:
 
 def _only(bindings: list[Binding]) -> Binding | None:
     if len(bindings) > 1:
-        raise Undistributable
+        raise Undistributable(f"several columns {bindings[0].name}")
     return bindings[0] if bindings else None
 
 
 # Chooses for a name that is both a column and an alias: True for the alias.
 Preference = Callable[[Binding], bool]
+# From a subquery, its kind, and the columns around it: the query that is to take its place.
+SubqueryPlanner = Callable[[Tree, str, Scope], Tree]
 
 
 @dataclass
 class Resolver:
     scope: Scope
-    plan_subquery: Callable[[Tree], Tree]
+    plan_subquery: SubqueryPlanner
+    outer: Scope | None = None
 
     def resolve(
         self,
@@ -60,16 +69,20 @@ class Resolver:
         """`aliases` are the select list's, already resolved. `parameters` are those of lambdas."""
 
         def replace(node: Tree) -> Tree | None:
-            if syntax.is_query(node):
-                return self.plan_subquery(node)
+            if syntax.is_a(node, "SUBQUERY"):
+                inner = self.plan_subquery(
+                    node["subquery"]["node"], node["subquery_type"], self.scope
+                )
+                rest = syntax.rewrite_children({**node, "subquery": None}, replace)
+                return {**rest, "subquery": {**node["subquery"], "node": inner}}
             if syntax.is_a(node, "COLUMN_REF"):
                 found = self._column(node["column_names"], aliases or {}, prefers_alias, parameters)
                 return {**found, "alias": node.get("alias", "")}
             if syntax.is_a(node, "LAMBDA") and node["syntax_type"] == "LAMBDA_KEYWORD":
-                inner = parameters | syntax.mentioned_names(node["lhs"])
-                return {**node, "expr": self.resolve(node["expr"], aliases, prefers_alias, inner)}
+                bound = parameters | syntax.mentioned_names(node["lhs"])
+                return {**node, "expr": self.resolve(node["expr"], aliases, prefers_alias, bound)}
             if node.get("class") in ("STAR", "POSITIONAL_REFERENCE"):
-                raise Undistributable
+                raise Undistributable("a * or #n inside an expression")
             if syntax.is_a(node, "FUNCTION") and (call := _as_plain_call(node)):
                 return self.resolve(call, aliases, prefers_alias, parameters)
             if prefers_alias and is_aggregate(node):  # its arguments are always columns
@@ -97,15 +110,17 @@ class Resolver:
             if alias and differs and prefers_alias and prefers_alias(binding):
                 found = alias
         elif any(binding.table == first.lower() for binding in self.scope.qualified):
-            raise Undistributable  # the whole row, as a struct
+            raise Undistributable(f"the whole row {first} as a value")
         elif first.lower() in aliases:
             found = aliases[first.lower()]
         elif first.lower() in KEYWORDS:
             return syntax.column(*names)
+        elif self.outer:
+            return Resolver(self.outer, self.plan_subquery)._column(names, {}, None, parameters)
         else:
-            raise Undistributable
+            raise Undistributable(f"a name that is no column of its FROM, {first}")
         if parameters & syntax.mentioned_names(found) or (fields and "column_names" not in found):
-            raise Undistributable
+            raise Undistributable(f"the alias {first} in a lambda or before a dot")
         return syntax.column(*found["column_names"], *fields) if fields else found
 
     def select_list(self, items: list[Tree]) -> Iterator[tuple[str, Tree]]:
@@ -118,7 +133,7 @@ class Resolver:
             resolved = {**self.resolve(item, aliases), "alias": ""}
             alias = item.get("alias")
             if alias and aliases.setdefault(alias.lower(), resolved) is not resolved:
-                raise Undistributable
+                raise Undistributable(f"two aliases {alias}")
             yield alias or item.get("column_names", [""])[-1], resolved
 
     def _expand(self, star: Tree) -> Iterator[tuple[str, Tree]]:
@@ -126,7 +141,7 @@ class Resolver:
         if table := star["relation_name"].lower():
             bindings = [binding for binding in self.scope.qualified if binding.table == table]
         if star["columns"] or star.get("expr") or star.get("rename_list") or not bindings:
-            raise Undistributable
+            raise Undistributable("COLUMNS, RENAME or the fields of a struct")
         excluded = {("", name.lower()) for name in star.get("exclude_list", ())}
         for entry in star.get("qualified_exclude_list", ()):
             excluded.add((entry["table"].lower(), entry["column"].lower()))
@@ -149,5 +164,5 @@ def _as_plain_call(call: Tree) -> Tree | None:
     if function.lower() in ("struct_pack", "struct_insert", "struct_update", "alias"):
         start = 0 if function.lower() in ("struct_pack", "alias") else 1
         if not all(argument["name"] for argument in arguments[start:]):
-            raise Undistributable
+            raise Undistributable(f"a {function} that takes its columns' names")
     return None

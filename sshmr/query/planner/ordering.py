@@ -1,16 +1,28 @@
-"""Plans DISTINCT, ORDER BY and LIMIT, which work on the columns of a query's result."""
+"""Plans DISTINCT, ORDER BY and LIMIT, which work on the columns of a query's result.
+
+… ORDER BY x LIMIT 5   ->   each task's first 5, and then the first 5 of those
+… ORDER BY x           ->   a shuffle into ranges of x, whose sorted parts follow each other
+"""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from sshmr.query import syntax
-from sshmr.query.planner.relations import Builder, Relation, Rewrite, Term, Undistributable
+from sshmr.query.planner.builder import Builder
+from sshmr.query.planner.relations import Lookup, Place, Relation, Rewrite, Term, Undistributable
 from sshmr.query.syntax import Tree
 from sshmr.worker.sql.quoting import name
 
-_DIRECTIONS = {"ORDER_DEFAULT": "", "ASCENDING": "", "DESCENDING": " DESC"}
-_NULLS = {"ORDER_DEFAULT": "", "NULLS FIRST": " NULLS FIRST", "NULLS LAST": " NULLS LAST"}
+# The types that create_sort_key surely orders as ORDER BY does.
+_SORTABLE = re.compile(
+    r"\w*INT(EGER)?|DOUBLE|FLOAT|DECIMAL\(.*\)|VARCHAR|BOOLEAN|DATE|TIMESTAMP[\w ]*"
+)
+IN_RANGES = "split by range"
+SAMPLED_ROWS = 300  # of each task
 
 
 class Modifiers:
@@ -25,30 +37,28 @@ class Modifiers:
         self._columns, self._labels, self._add_column = columns, labels, add_column
         self._distinct: list[str] | None = None
         self._is_distinct_on = False
-        self._order: list[Term] = []
+        self._order: list[tuple[str, str]] = []  # each column, with its direction
         self._limit: Tree | None = None
         for modifier in query["modifiers"]:
             if self._limit:
-                raise Undistributable
+                raise Undistributable("a clause after LIMIT")
             if modifier["type"] == "DISTINCT_MODIFIER":
                 targets = [c for key in modifier["distinct_on_targets"] for c in self._find(key)]
                 self._distinct, self._is_distinct_on = targets or list(columns), bool(targets)
             elif modifier["type"] == "ORDER_MODIFIER" and not self._order:
                 for order in modifier["orders"]:
-                    how = (
-                        _DIRECTIONS[order["type"]] + _NULLS[order["null_order"].replace("S_", "S ")]
-                    )
-                    keys = map(Term.of, self._find(order["expression"]))
-                    self._order += (Term.format("{}" + how, key) for key in keys)
+                    how = "DESC" if order["type"] == "DESCENDING" else "ASC"
+                    how += " NULLS FIRST" if "FIRST" in order["null_order"] else " NULLS LAST"
+                    self._order += ((key, how) for key in self._find(order["expression"]))
             elif modifier["type"] == "LIMIT_MODIFIER":
                 self._limit = modifier
             else:
-                raise Undistributable
+                raise Undistributable("two ORDER BY clauses")
 
     def _find(self, key: Tree) -> Sequence[str]:
         if syntax.is_a(key, "STAR") and key["columns"] and not key["expr"]:  # ORDER BY ALL
             if key["exclude_list"] or key["relation_name"] or key["replace_list"]:
-                raise Undistributable
+                raise Undistributable("ORDER BY COLUMNS")
             return self._columns
         if (position := syntax.integer(key)) is not None:
             return [self._columns[position - 1]]
@@ -56,32 +66,55 @@ class Modifiers:
         pairs = zip(self._columns, self._labels, strict=True)
         found = [column for column, known in pairs if label and known.lower() == label]
         if len(found) > 1:
-            raise Undistributable
+            raise Undistributable(f"several columns {label}")
         return found or [self._add_column(key)]
 
-    def apply(self, builder: Builder, source: Relation) -> Relation:
-        order = (
-            Term.format("ORDER BY {}", Term.join(", ", self._order)) if self._order else Term("")
-        )
+    def apply(self, builder: Builder, source: Relation, is_result: bool) -> Relation:
+        keys = [Term.format("{} {}", Term.of(key), Term(how)) for key, how in self._order]
+        order = Term.format("ORDER BY {}", Term.join(", ", keys)) if keys else Term("")
         if self._distinct is not None:
             if self._is_distinct_on:
                 source = distinct(builder, source, self._distinct, order.sql)
             elif source.names == self._distinct:
                 source = distinct(builder, source)
             else:
-                raise Undistributable  # it is sorted by a column that it does not select
+                raise Undistributable("DISTINCT, with an order by another column")
         if self._limit:
             source = self._limited(builder, source, order, self._limit)
         elif self._order:
-            source = builder.select(builder.whole(source), None, order)
-        return builder.select(source, {column: Term.of(column) for column in self._columns})
+            is_wanted = is_result and Rewrite.RANGES in builder.rewrites
+            source = builder.select(self._in_ranges(builder, source, is_wanted), None, order)
+        return builder.project(source, {column: Term.of(column) for column in self._columns})
+
+    def _in_ranges(self, builder: Builder, source: Relation, is_wanted: bool) -> Relation:
+        """Shuffles the rows so that each partition's come before the next one's."""
+        types, count = dict(source.columns), builder.partitions
+        order = list(takewhile(lambda key: _SORTABLE.fullmatch(types[key[0]]), self._order))
+        if not (is_wanted and order and source.is_spread):
+            return builder.whole(source, "to be sorted in one piece")
+        is_late = source.place is Place.PARTITIONS  # so its sample costs a stage
+        few, many = map(builder.fetcher.most_rows, (0, math.inf))
+        if count == 1 or source.size.rows < (many if is_late else few):
+            return builder.whole(source, "to be sorted, since few are expected")
+        keys = (Term.format(f"{{}}, '{how}'", Term.of(key)) for key, how in order)
+        key = Term.format("create_sort_key({})", Term.join(", ", keys))
+        some = Term(f"USING SAMPLE reservoir({SAMPLED_ROWS} ROWS) REPEATABLE (1)")
+        rows = builder.select(source, {"key": key}, some)
+        late = Lookup(builder.fresh("rows"), rows.columns, rows.place, rows.size, rows, [])
+        if not (found := builder.add(late) if is_late else builder.fetch(rows, many, True)):
+            return builder.whole(source, "to be sorted, since no sample could be taken")
+        cuts = f"quantile_disc(key, {[n / count for n in range(1, count)]})"
+        bounds = Term(f"(SELECT {cuts} FROM {found.name})", subqueries=(found,))
+        source = builder.extend(source, {"_sort_key": key, "_bounds": bounds})
+        number = Term(_bisection(0, count), frozenset(["_sort_key", "_bounds"]))
+        return builder.dealt(source, number, IN_RANGES)
 
     def _limited(self, builder: Builder, source: Relation, order: Term, limit: Tree) -> Relation:
         count = syntax.integer(limit["limit"])
         skipped = syntax.integer(limit["offset"]) if limit["offset"] else 0
         if count is None or skipped is None or limit["limit_type"] != "ROW_COUNT":
             if builder.referenced(limit):
-                raise Undistributable
+                raise Undistributable("a subquery in LIMIT")
             query = {**syntax.select([syntax.star()]), "modifiers": [limit]}
             clause = builder.binder.render(query).removeprefix("SELECT * ")
         else:
@@ -89,22 +122,37 @@ class Modifiers:
             if source.is_spread and Rewrite.TOP in builder.rewrites:
                 top = Term(f"LIMIT {count + skipped}")
                 source = builder.select(source, None, Term.join(" ", [order, top]))
-        return builder.select(builder.whole(source), None, Term.join(" ", [order, Term(clause)]))
+                source.size = source.size.limited(count + skipped)
+        source = builder.whole(source, "for its LIMIT")
+        return builder.select(source, None, Term.join(" ", [order, Term(clause)]))
+
+
+def _bisection(low: int, high: int) -> str:
+    """Returns the SQL that finds the row's range among these."""
+    if (middle := (low + high) // 2) == low:
+        return str(low)
+    before, after = _bisection(low, middle), _bisection(middle, high)
+    return f"if(_sort_key < _bounds[{middle}], {before}, {after})"
+
+
+def distinct_in_place(
+    builder: Builder, source: Relation, on: Sequence[str] = (), order: str = ""
+) -> Relation:
+    """Removes the duplicates within each task."""
+    which = f"ON ({', '.join(map(name, on))}) " if on else ""
+    sql = f"SELECT DISTINCT {which}* FROM {source.name} {order}".rstrip()
+    result = builder.query(sql, [source], source.place)
+    result.keys, result.size = source.keys, source.size.grouped()
+    return result
 
 
 def distinct(
     builder: Builder, source: Relation, on: Sequence[str] = (), order: str = ""
 ) -> Relation:
-    keys = on or source.names
-
-    def once(relation: Relation) -> Relation:
-        which = f"ON ({', '.join(map(name, on))}) " if on else ""
-        sql = f"SELECT DISTINCT {which}* FROM {relation.name} {order}".rstrip()
-        result = builder.query(sql, [relation], relation.place)
-        result.keys = relation.keys
-        return result
-
+    keys, size = on or source.names, source.size.grouped()
     if Rewrite.COMBINE in builder.rewrites and not builder.is_grouped(source, keys):
-        source = once(source)
+        source = distinct_in_place(builder, source, on, order)
         source.is_combined = not on
-    return once(builder.grouped(source, keys))
+    result = distinct_in_place(builder, builder.grouped(source, keys, ""), on, order)
+    result.size = size
+    return result

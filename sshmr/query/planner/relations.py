@@ -1,18 +1,16 @@
-"""The plan's building blocks: relations, the places where they are computed, and shuffles."""
+"""The parts of a plan: relations, the places where they are computed, and their sizes."""
 
 from __future__ import annotations
 
 import enum
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sshmr.query import syntax
-from sshmr.query.binder import Binder, Column
-from sshmr.query.planner.carrier import can_carry
-from sshmr.query.syntax import Tree
+from sshmr.query.binder import Column
 from sshmr.worker.sql.quoting import name
+
+AS_WRITTEN = "as it was written"  # the note of a step whose joins are left to DuckDB
 
 
 class Rewrite(enum.Flag):
@@ -24,7 +22,15 @@ class Rewrite(enum.Flag):
     PRUNE = enum.auto()  # parse and ship only the columns that are used
     COMBINE = enum.auto()  # aggregate and remove duplicates before the shuffle
     TOP = enum.auto()  # ship only each task's top rows
-    ALL = DISTRIBUTE | FILTER | PRUNE | COMBINE | TOP
+    REORDER = enum.auto()  # join in the order of the sizes
+    FETCH = enum.auto()  # compute small relations while planning, and send them to every host
+    KEYS = enum.auto()  # filter one side of a join by the keys of the other
+    SUBQUERY = enum.auto()  # bring a subquery's rows to the tasks that need them
+    SALT = enum.auto()  # spread a join's commonest keys over several tasks
+    RANGES = enum.auto()  # sort the result in ranges
+    FILES = enum.auto()  # leave out the files whose paths fail a condition
+    ONE_HOST = enum.auto()  # let one DuckDB answer where one host has all the files
+    ALL = (1 << 13) - 1
 
 
 class Place(enum.Enum):
@@ -35,7 +41,26 @@ class Place(enum.Enum):
 
 
 class Undistributable(Exception):
-    """The planner cannot take this SELECT apart, so it is gathered."""
+    """The planner cannot take this SELECT apart, so it is gathered. The text says what it has."""
+
+
+class Size(NamedTuple):
+    rows: float
+    unfiltered: float  # the rows before any condition
+    is_guess: bool = False  # so the rows may be far fewer
+
+    @property
+    def share(self) -> float:
+        return self.rows / max(1.0, self.unfiltered)
+
+    def filtered(self) -> Size:
+        return Size(self.rows / 4, self.unfiltered, is_guess=True)
+
+    def grouped(self) -> Size:
+        return Size(self.rows / 10, self.unfiltered / 10, is_guess=True)
+
+    def limited(self, most: int) -> Size:
+        return Size(most, self.unfiltered) if most < self.rows else self
 
 
 class Term(NamedTuple):
@@ -62,15 +87,28 @@ class Term(NamedTuple):
             tuple(relation for term in terms for relation in term.subqueries),
         )
 
+    @property
+    def column(self) -> str | None:
+        """The column, if the term is nothing else."""
+        return next((column for column in self.uses if name(column) == self.sql), None)
+
+    @property
+    def lookups(self) -> list[Lookup]:
+        return [relation for relation in self.subqueries if isinstance(relation, Lookup)]
+
+
+Pairs = list[tuple[Term, Term]]  # that are equal wherever two relations' rows meet
+
 
 @dataclass(eq=False)
 class Relation:
     name: str
     columns: list[Column]
     place: Place
-    # Rows that agree in these columns are in the same partition.
-    keys: frozenset[str] = field(default=frozenset(), kw_only=True)
+    size: Size
+    keys: tuple[str, ...] = field(default=(), kw_only=True)  # whose hash gave the partitions
     is_combined: bool = field(default=False, kw_only=True)  # it has partial results, by group
+    note: str = field(default="", kw_only=True)  # for --explain
 
     @property
     def names(self) -> list[str]:
@@ -79,6 +117,11 @@ class Relation:
     @property
     def is_spread(self) -> bool:
         return self.place in (Place.MAPS, Place.PARTITIONS)
+
+    @property
+    def reads(self) -> list[Relation]:
+        """The relations that it reads, once for each time."""
+        return []
 
     def terms(self) -> dict[str, Term]:
         return {column: Term.of(column) for column in self.names}
@@ -90,11 +133,35 @@ class Scan(Relation):
 
 
 @dataclass(eq=False)
-class Shuffled(Relation):
-    """Another relation's rows, after a shuffle."""
+class Fetched(Relation):
+    """Rows that were computed during the planning, and that every host gets."""
+
+    file: str
+    distinct: Mapping[str, int]  # about how many values each column has
+    tables: frozenset[str]  # that its rows depend on
+
+
+@dataclass(eq=False)
+class Lookup(Relation):
+    """Stands for a subquery's rows until the step that reads them has a place."""
 
     source: Relation
-    by: list[Term]  # with none, all rows go to one task
+    pairs: Pairs  # of the query around it, and of these rows
+    is_membership: bool = False  # as in x IN (…), whose answer depends on NULLs and on emptiness
+
+
+@dataclass(eq=False)
+class Shuffled(Relation):
+    """Another relation's rows, after a shuffle. With none of the choices, one task gets all."""
+
+    source: Relation
+    by: list[Term] = field(default_factory=list)  # whose hash gives the partition
+    partition: Term | None = None  # or the partition itself
+    to_all: bool = False  # or every partition gets a copy
+
+    @property
+    def reads(self) -> list[Relation]:
+        return [self.source]
 
 
 @dataclass(eq=False)
@@ -108,136 +175,29 @@ class Cte(Relation):
     items: dict[str, Term] | None
     clauses: Term
     pinned: frozenset[str] = frozenset()  # items that decide how many rows there are
+    placed: Mapping[str, Relation] = field(default_factory=dict)  # for its lookups, by their names
+    conditions: list[Term] | None = None  # its WHERE, if it works on each row by itself
+
+    @property
+    def reads(self) -> list[Relation]:
+        subqueries = Term.join("", [self.clauses, *(self.items or {}).values()]).subqueries
+        return [*self.inputs, *(self.placed.get(one.name, one) for one in subqueries)]
 
 
-class Builder:
-    """Makes relations. DuckDB binds each as a view, which checks it and tells its types."""
+def in_order(
+    root: Relation, is_end: Callable[[Relation], bool] = lambda _: False
+) -> list[Relation]:
+    """Returns `root` and all that it depends on, each after what it reads."""
+    ordered: dict[Relation, None] = {}
 
-    def __init__(self, binder: Binder, partitions: int, rewrites: Rewrite) -> None:
-        self.binder, self.partitions, self.rewrites = binder, partitions, rewrites
-        self.relations: dict[str, Relation] = {}
-        self._numbers: Counter[str] = Counter()
+    def add(relation: Relation) -> None:
+        if relation not in ordered:
+            for source in () if is_end(relation) else relation.reads:
+                add(source)
+            ordered[relation] = None
 
-    def fresh(self, stem: str) -> str:
-        self._numbers[stem] += 1
-        return f"_{stem}{self._numbers[stem]}"
-
-    def referenced(self, tree: Any) -> list[Relation]:
-        """The relations that a syntax tree names, once for each mention."""
-        names = (n["table_name"] for n in syntax.walk(tree) if syntax.is_table(n, "BASE_TABLE"))
-        return [self.relations[name] for name in names if name in self.relations]
-
-    def term(self, expression: Tree) -> Term:
-        nodes = syntax.walk(expression, into_queries=False)
-        return Term(
-            self.binder.render_expression(expression),
-            frozenset(node["column_names"][0] for node in nodes if syntax.is_a(node, "COLUMN_REF")),
-            tuple(self.referenced(expression)),
-        )
-
-    def types_of(self, source: Relation, terms: Sequence[Term]) -> list[str]:
-        sql = f"SELECT {Term.join(', ', terms).sql} FROM {source.name}"
-        return [column.type for column in self.binder.describe(sql)] if terms else []
-
-    def query(self, sql: str, inputs: Sequence[Relation], place: Place) -> Relation:
-        view = self.fresh("step")
-        columns = self.binder.create_view(view, sql)
-        return self._add(Cte(view, columns, place, list(inputs), None, Term(sql)))
-
-    def step(
-        self,
-        inputs: Sequence[Relation],
-        items: Mapping[str, Term],
-        clauses: Term,
-        place: Place,
-        pinned: Iterable[str] = (),
-        keys: frozenset[str] = frozenset(),
-    ) -> Relation:
-        view = self.fresh("step")
-        columns = self.binder.create_view(view, select_sql(items, clauses))
-        if [column.name for column in columns] != list(items):
-            raise Undistributable  # as where a struct is unnested into several columns
-        step = Cte(view, columns, place, list(inputs), dict(items), clauses, frozenset(pinned))
-        step.keys = keys
-        return self._add(step)
-
-    def select(
-        self,
-        source: Relation,
-        items: Mapping[str, Term] | None = None,
-        clauses: Term = Term(""),  # noqa: B008 (immutable)
-        pinned: Iterable[str] = (),
-    ) -> Relation:
-        """A step over one relation, computed wherever that relation's rows are."""
-        items = source.terms() if items is None else items
-        if not clauses.sql and list(items.items()) == list(source.terms().items()):
-            return source
-        source = self.beside(source, [*items.values(), clauses])
-        renamed = {term.sql: column for column, term in items.items()}
-        keys = [renamed.get(name(key)) for key in source.keys]
-        kept = frozenset(filter(None, keys)) if all(keys) else frozenset()
-        clauses = Term.format("FROM {} {}", Term(source.name), clauses)
-        return self.step([source], items, clauses, source.place, pinned, kept)
-
-    def extend(self, source: Relation, items: Mapping[str, Term]) -> Relation:
-        return self.select(source, {**source.terms(), **items})
-
-    def filter(self, source: Relation, conditions: Sequence[Term]) -> Relation:
-        """Conditions that need no gathered subquery come first, so that fewer rows are shipped."""
-        late = [condition for condition in conditions if needs_one_task([condition])]
-        for group in ([c for c in conditions if c not in late], late):
-            if group:
-                source = self.select(
-                    source, None, Term.format("WHERE {}", Term.join(" AND ", group))
-                )
-        return source
-
-    def beside(self, source: Relation, terms: Sequence[Term]) -> Relation:
-        """`source`, in a place where the terms' subqueries can be had."""
-        return self.single(source) if needs_one_task(terms) else source
-
-    def whole(self, source: Relation) -> Relation:
-        """`source`, in a place that has all of its rows."""
-        return self._shuffled(source, []) if source.is_spread else source
-
-    def single(self, source: Relation) -> Relation:
-        if source.place is Place.ANYWHERE:
-            clauses = Term(f"FROM {source.name}")
-            return self.step([source], source.terms(), clauses, Place.SINGLE)
-        return self.whole(source)
-
-    def grouped(self, source: Relation, keys: Sequence[str]) -> Relation:
-        """`source`, with all rows that agree in `keys` in the same task."""
-        if self.is_grouped(source, keys):
-            return source
-        if not keys or self.partitions == 1:
-            return self.whole(source)
-        shuffled = self._shuffled(source, [Term.of(key) for key in keys])
-        shuffled.keys = frozenset(keys)
-        return shuffled
-
-    def is_grouped(self, source: Relation, keys: Sequence[str]) -> bool:
-        return not source.is_spread or (bool(source.keys) and source.keys <= set(keys))
-
-    def hashed(self, source: Relation, by: Sequence[Term]) -> Relation:
-        """Shuffles by hash, so that equal values of two relations meet in the same partition."""
-        return self._shuffled(source if source.is_spread else self.single(source), list(by))
-
-    def _shuffled(self, source: Relation, by: list[Term]) -> Relation:
-        if not all(can_carry(column.type) for column in source.columns):
-            raise Undistributable
-        view = self.fresh("shuffle")
-        self.binder.create_view(view, f"FROM {source.name}")
-        place = Place.PARTITIONS if by else Place.SINGLE
-        return self._add(Shuffled(view, source.columns, place, source, by))
-
-    def _add(self, relation: Relation) -> Relation:
-        self.relations[relation.name] = relation
-        return relation
-
-
-def needs_one_task(terms: Iterable[Term]) -> bool:
-    return any(r.place is not Place.ANYWHERE for term in terms for r in term.subqueries)
+    add(root)
+    return list(ordered)
 
 
 def select_sql(items: Mapping[str, Term], clauses: Term) -> str:

@@ -1,27 +1,44 @@
-"""Takes one SELECT apart, in the order in which SQL evaluates its clauses."""
+"""Takes one SELECT apart, in the order in which SQL evaluates its clauses.
+
+SELECT k, sum(x) FROM t WHERE x > 0 GROUP BY k ORDER BY 2
+->  a step for each of FROM with WHERE, GROUP BY, the select list and ORDER BY
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from sshmr.query import syntax
+from sshmr.query.binder import Rejected
 from sshmr.query.planner import functions
 from sshmr.query.planner.aggregates import Grouping
-from sshmr.query.planner.joins import FromClause, filtered
-from sshmr.query.planner.names import Binding, Resolver
-from sshmr.query.planner.ordering import Modifiers
-from sshmr.query.planner.relations import Builder, Relation, Undistributable
+from sshmr.query.planner.builder import Builder
+from sshmr.query.planner.joins.clause import FromClause
+from sshmr.query.planner.names import Binding, Resolver, Scope
+from sshmr.query.planner.ordering import Modifiers, distinct_in_place
+from sshmr.query.planner.relations import Cte, Relation, Rewrite, Undistributable
+from sshmr.query.planner.subqueries import Correlation, standing_alone
 from sshmr.query.planner.windows import Windows
 from sshmr.query.syntax import Tree
 
 
 class Select:
-    def __init__(self, builder: Builder, plan: Callable[[Tree], Relation], query: Tree) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        plan: Callable[[Tree], Relation],
+        query: Tree,
+        outer: Scope | None = None,
+    ) -> None:
+        """A correlated subquery has the `outer` query's columns too."""
         if query.get("sample"):
-            raise Undistributable
+            raise Undistributable("a sample")
         self._builder, self._plan, self._query = builder, plan, query
-        self._from = FromClause(builder, plan, self._plan_subquery, query["from_table"])
-        self._resolver = Resolver(self._from.scope, self._plan_subquery)
+        self._outer = outer.uniques if outer else set()
+        self._from = FromClause(
+            builder, plan, self._plan_subquery, query["from_table"], self._outer
+        )
+        self._resolver = Resolver(self._from.scope, self._plan_subquery, outer)
         self._labels, self._items = zip(
             *self._resolver.select_list(query["select_list"]), strict=True
         )
@@ -30,15 +47,45 @@ class Select:
         self._aliases = {label: item for label, item in pairs if label in written}
         self._keys, self._sets = self._group_keys()
 
-    def _plan_subquery(self, query: Tree) -> Tree:
-        relation = self._builder.whole(self._plan(query))
-        return syntax.select([syntax.star()], syntax.table(relation.name))
+    def _plan_subquery(self, query: Tree, kind: str, scope: Scope) -> Tree:
+        builder = self._builder
+        if kind != "LATERAL":
+            try:
+                return standing_alone(builder, self._plan(query), kind)
+            except Rejected:
+                pass  # it refers to this query
+        is_plain = query["type"] == "SELECT_NODE" and not query["cte_map"]["map"]
+        if not is_plain or Rewrite.SUBQUERY not in builder.rewrites:
+            raise Undistributable("a correlated subquery that is more than one SELECT")
+        if kind == "EXISTS" and all(syntax.is_a(item, "STAR") for item in query["select_list"]):
+            query = {**query, "select_list": builder.binder.parse("SELECT 1")[0]["select_list"]}
+        return Select(builder, self._plan, query, scope).correlated(kind)
 
-    def relation(self, names: list[str]) -> Relation:
-        """`names` are those of the result's columns."""
+    def correlated(self, kind: str) -> Tree:
+        builder, where = self._builder, self._conditions("where_clause", None)
+        linking = [c for c in where if self._outer & syntax.mentioned_names(c)]
+        names = [label or builder.fresh("value") for label in self._labels]
+        correlation = Correlation(builder, linking)
+        own = [condition for condition in where if condition not in linking]
+        result = self._steps(names, own, correlation, is_set=kind in ("EXISTS", "ANY"))
+        return builder.binder.parse(correlation.nested(result))[0]
+
+    def relation(self, names: list[str], is_result: bool) -> Relation:
+        """`names` are those of its columns. The result's order is the only one that users see."""
+        return self._steps(names, self._conditions("where_clause", None), is_result=is_result)
+
+    def _steps(
+        self,
+        names: list[str],
+        where: list[Tree],
+        correlation: Correlation | None = None,
+        is_set: bool = False,
+        is_result: bool = False,
+    ) -> Relation:
+        """Where its reader takes the rows as a set, duplicates need not travel."""
         builder, query = self._builder, self._query
-        if len(names) != len(self._items):
-            raise Undistributable
+        if len(set(names)) != len(self._items):
+            raise Undistributable("an item that gives several columns")
         outputs = dict(zip(names, self._items, strict=True))
 
         def add_column(key: Tree) -> str:
@@ -49,22 +96,33 @@ class Select:
             return name
 
         modifiers = Modifiers(query, names, self._labels, add_column)
-        where = self._conditions("where_clause", None)
         having = self._conditions("having", self._in_having)
         qualify = self._conditions("qualify", self._in_doubt)
-        source = self._from.relation(where)
+        above = [*outputs.values(), *self._keys, *having, *qualify]
+        if self._outer & (needed := syntax.mentioned_names(above)):
+            raise Undistributable("a subquery that uses the outer row outside its WHERE")
+        source = self._from.relation(where, needed | (correlation.names if correlation else set()))
         if self._sets or having or functions.has_aggregate([*outputs.values(), *qualify]):
             grouping = Grouping(builder, self._keys, self._sets)
             outputs = {name: grouping.over_groups(item) for name, item in outputs.items()}
             having, qualify = (list(map(grouping.over_groups, part)) for part in (having, qualify))
-            source = filtered(builder, grouping.compute(source), having)
+            source = builder.filter(grouping.compute(source, correlation), having)
+        elif correlation:
+            counts_rows = query["modifiers"] or any(
+                syntax.is_a(n, "WINDOW") for n in syntax.walk(above)
+            )
+            if is_set and not counts_rows and Rewrite.COMBINE in builder.rewrites:
+                source = distinct_in_place(builder, source)
+            source = correlation.apply(source)
         windows = Windows(builder)
         outputs = {name: windows.over_windows(item) for name, item in outputs.items()}
         qualify = list(map(windows.over_windows, qualify))
-        source = filtered(builder, windows.compute(source, qualify), qualify)
-        items = {name: builder.term(item) for name, item in outputs.items()}
-        unnested = [name for name, item in outputs.items() if functions.has_unnest(item)]
-        return modifiers.apply(builder, builder.select(source, items, pinned=unnested))
+        source = builder.filter(windows.compute(source, qualify), qualify)
+        result = builder.project(source, {n: builder.term(item) for n, item in outputs.items()})
+        if unnested := [name for name, item in outputs.items() if functions.has_unnest(item)]:
+            assert isinstance(result, Cte)
+            result.pinned = frozenset(unnested)
+        return modifiers.apply(builder, result, is_result)
 
     def _conditions(
         self, clause: str, prefers_alias: Callable[[Binding], bool] | None
@@ -73,19 +131,19 @@ class Select:
         return [self._resolver.resolve(part, self._aliases, prefers_alias) for part in parts]
 
     def _in_having(self, column: Binding) -> bool:
-        if column.unique.lower() in syntax.mentioned_names(self._keys):
-            raise Undistributable
-        return True
+        return column.unique.lower() not in syntax.mentioned_names(self._keys) or self._in_doubt(
+            column
+        )
 
     def _in_doubt(self, column: Binding) -> bool:
-        raise Undistributable
+        raise Undistributable(f"both a column and an alias {column.name}")
 
     def _group_keys(self) -> tuple[list[Tree], list[list[int]]]:
         query = self._query
         if query["aggregate_handling"] == "FORCE_AGGREGATES":  # GROUP BY ALL
             keys = [item for item in self._items if self._is_implied_key(item)]
             if not keys and not functions.has_aggregate(list(self._items)):
-                raise Undistributable
+                raise Undistributable("GROUP BY ALL over constants")
             return keys, [list(range(len(keys)))]
         keys = []
         for key in query.get("group_expressions", ()):
@@ -101,10 +159,6 @@ class Select:
         nodes = list(syntax.walk(item, into_queries=False))
         if any(syntax.is_a(node, "WINDOW") or functions.is_aggregate(node) for node in nodes):
             return False
-        columns = {binding.unique.lower() for binding in self._from.scope.qualified}
-        columns.update(binding.unique.lower() for binding in self._from.scope.visible)
-        if not columns.isdisjoint(syntax.mentioned_names(item)):
-            return True
-        if functions.is_volatile(item):
-            raise Undistributable
-        return False
+        if functions.is_volatile(item) or self._builder.referenced(item):
+            raise Undistributable("GROUP BY ALL over a random value or a subquery")
+        return not self._from.scope.uniques.isdisjoint(syntax.mentioned_names(item))

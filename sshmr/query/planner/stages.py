@@ -13,40 +13,22 @@ from typing import NamedTuple
 from sshmr.query.binder import Column
 from sshmr.query.planner import carrier
 from sshmr.query.planner.relations import (
+    AS_WRITTEN,
     Cte,
+    Fetched,
     Place,
     Relation,
     Scan,
     Shuffled,
     Term,
+    in_order,
     select_sql,
 )
 from sshmr.worker.sql.model import PARTITION, Import, SmallTable, SqlStage, Statement
 
 
-def _inputs(relation: Relation) -> list[Relation]:
-    """Once for each time that it is read."""
-    if isinstance(relation, Shuffled):
-        return [relation.source]
-    if not isinstance(relation, Cte):
-        return []
-    terms = [relation.clauses, *(relation.items or {}).values()]
-    return [*relation.inputs, *Term.join("", terms).subqueries]
-
-
-def _in_order(root: Relation, stop_at_shuffles: bool = False) -> list[Relation]:
-    """`root` and all that it depends on, each after its inputs."""
-    ordered: dict[Relation, None] = {}
-
-    def visit(relation: Relation) -> None:
-        if relation not in ordered:
-            if not (stop_at_shuffles and isinstance(relation, Shuffled)):
-                for source in _inputs(relation):
-                    visit(source)
-            ordered[relation] = None
-
-    visit(root)
-    return list(ordered)
+def _is_shuffled(relation: Relation) -> bool:
+    return isinstance(relation, Shuffled)
 
 
 class Partitions(NamedTuple):
@@ -58,22 +40,25 @@ class Partitions(NamedTuple):
 
 class StageBuilder:
     def __init__(self, root: Relation, partitions: Partitions, prune: bool) -> None:
-        self._root, self._relations = root, _in_order(root)
-        hashed = (r for r in self._relations if isinstance(r, Shuffled) and r.by)
-        only_groups = all(shuffled.source.is_combined for shuffled in hashed)
+        self._root, self._relations = root, in_order(root)
+        spread = (r for r in self._relations if isinstance(r, Shuffled) and r.is_spread)
+        only_groups = all(one.to_all or (one.by and one.source.is_combined) for one in spread)
         self._partitions = partitions.for_groups if only_groups else partitions.for_rows
         self._needed: dict[Relation, set[str]] = defaultdict(set)
         self._needed[root].update(root.names)
         for relation in reversed(self._relations):
-            if not prune:
+            if not prune or isinstance(relation, Fetched):
                 self._needed[relation].update(relation.names)
             self._pass_needs_down(relation)
         self.stage_of: dict[Relation, int] = {}
         for relation in self._relations:
-            latest = max((self.stage_of[source] for source in _inputs(relation)), default=0)
+            latest = max((self.stage_of[source] for source in relation.reads), default=0)
             if isinstance(relation, Shuffled):
                 latest += 1
             self.stage_of[relation] = max(latest, int(relation.place is Place.SINGLE))
+
+    def scanned(self) -> dict[str, list[Column]]:
+        return {r.name: self.columns(r) for r in self._relations if isinstance(r, Scan)}
 
     def columns(self, relation: Relation) -> list[Column]:
         """Those that the query uses."""
@@ -83,12 +68,12 @@ class StageBuilder:
         needed = self._needed[relation]
         if isinstance(relation, Shuffled):
             needed |= Term.join("", relation.by).uses
-            self._needed[relation.source] |= needed
+            self._needed[relation.source] |= needed | (relation.partition or Term("")).uses
         elif isinstance(relation, Cte):
             needed |= relation.pinned
             terms = [relation.clauses, *self._items(relation).values()]
             uses = Term.join("", terms).uses
-            for source in _inputs(relation):
+            for source in relation.reads:
                 is_pruned = relation.items is not None and source in relation.inputs
                 self._needed[source].update(n for n in source.names if n in uses or not is_pruned)
 
@@ -113,11 +98,11 @@ class StageBuilder:
             number = self.stage_of[source]
             items = self._packing(shuffled) if shuffled else result(root.columns)
             stages[number]["statements"].append(self._statement(source, items, shuffled))
-            for read in _in_order(source, stop_at_shuffles=True):
+            for read in in_order(source, _is_shuffled):
                 if isinstance(read, Shuffled):
                     stages[number]["imports"][read.name] = self.as_import(read)
                     for passed in range(self.stage_of[read], number + 1):
-                        if read.by:
+                        if read.is_spread:
                             stages[passed]["partitions"] = self._partitions
                         if passed < number and read.name not in stages[passed]["carried"]:
                             stages[passed]["carried"].append(read.name)
@@ -126,38 +111,54 @@ class StageBuilder:
     def as_import(self, relation: Relation) -> Import:
         columns = self.columns(relation)
         keys = Term.join(", ", relation.by).sql if isinstance(relation, Shuffled) else ""
-        return Import(items=carrier.unpacking(columns), keys=keys, empty=carrier.no_rows(columns))
+        return Import(
+            items=carrier.unpacking(columns),
+            keys=keys,
+            empty=carrier.no_rows(columns),
+            is_copied=isinstance(relation, Shuffled) and relation.to_all,
+        )
 
-    def as_small_table(self, scan: Relation) -> SmallTable:
-        packing = carrier.packing(self.columns(scan))
-        return SmallTable(**self.as_import(scan), packing=packing, files=[])
+    def small_tables(self) -> dict[str, SmallTable]:
+        return {
+            one.name: SmallTable(**self.as_import(one), files=[one.file], note=one.note)
+            for one in self._relations
+            if isinstance(one, Fetched)
+        }
 
     def _packing(self, shuffled: Shuffled) -> str:
         items = carrier.packing(self.columns(shuffled))
         if not shuffled.by:
-            return items
+            return (
+                f"{items}, {shuffled.partition.sql} AS {PARTITION}" if shuffled.partition else items
+            )
         # Hashing twice keeps a partition's rows from sharing the bits that its hash tables use.
         keys = Term.join(", ", shuffled.by).sql
         return f"{items}, hash(hash({keys})) % {self._partitions} AS {PARTITION}"
 
     def _statement(self, source: Relation, items: str, shuffled: Shuffled | None) -> Statement:
-        relations = _in_order(source, stop_at_shuffles=True)
+        relations = in_order(source, _is_shuffled)
         reads = Counter([source])
         for relation in reversed(relations):
             if isinstance(relation, Cte):
-                for read in _inputs(relation):
+                for read in relation.reads:
                     reads[read] += reads[relation]
         return Statement(
             steps=[(r.name, self._sql(r)) for r in relations if isinstance(r, Cte)],
             query=f"SELECT {items} FROM {source.name}",
             scans={r.name: reads[r] for r in relations if isinstance(r, Scan)},
             shuffle=shuffled.name if shuffled else None,
-            keys=[term.sql for term in shuffled.by] if shuffled else [],
+            keys=[term.sql for term in (*shuffled.by, shuffled.partition) if term]
+            if shuffled
+            else [],
+            copies=self._partitions if shuffled and shuffled.to_all else 1,
+            is_ordered=not any(relation.note == AS_WRITTEN for relation in relations),
+            notes={r.name: r.note for r in (*relations, shuffled) if r and r.note},
             columns=[column.name for column in self.columns(shuffled or source)],
             single=source.place is Place.SINGLE,
         )
 
     def _sql(self, step: Cte) -> str:
-        return (
-            step.clauses.sql if step.items is None else select_sql(self._items(step), step.clauses)
-        )
+        if step.items is None:
+            return step.clauses.sql
+        placed = ", ".join(f"{label} AS (FROM {rows.name})" for label, rows in step.placed.items())
+        return (placed and f"WITH {placed} ") + select_sql(self._items(step), step.clauses)

@@ -1,10 +1,17 @@
-"""Plans window functions: rows are shuffled by each PARTITION BY in turn."""
+"""Plans window functions: rows are shuffled by each PARTITION BY in turn.
+
+rank() OVER (PARTITION BY k …)   ->   the same, after a shuffle by k
+x / sum(x) OVER ()               ->   x / (SELECT sum(x) FROM the same rows)
+"""
 
 from __future__ import annotations
 
 from sshmr.query import syntax
-from sshmr.query.planner.functions import is_volatile
-from sshmr.query.planner.relations import Builder, Relation, Rewrite, Term, Undistributable
+from sshmr.query.planner.aggregates import Grouping
+from sshmr.query.planner.builder import Builder
+from sshmr.query.planner.functions import SELF_COMBINING, is_volatile
+from sshmr.query.planner.relations import Place, Relation, Rewrite, Term, Undistributable
+from sshmr.query.planner.subqueries import looked_up
 from sshmr.query.syntax import Tree
 
 _RANKS = ("row_number", "rank", "dense_rank")
@@ -27,7 +34,7 @@ class Windows:
             if not syntax.is_a(node, "WINDOW"):
                 return None
             if is_volatile(node["partitions"]):
-                raise Undistributable
+                raise Undistributable("a window over random partitions")
             named = self._builder.fresh("window"), node
             name, _ = self._calls.setdefault(syntax.fingerprint(node), named)
             return {**syntax.column(name), "alias": node.get("alias", "")}
@@ -38,10 +45,12 @@ class Windows:
     def compute(self, source: Relation, qualify: list[Tree]) -> Relation:
         builder = self._builder
         calls = dict(self._calls.values())
+        source = self._top_rows(source, calls, qualify)
+        totals = {name: call for name, call in calls.items() if _is_total(call)}
+        if totals and source.place is Place.MAPS and Rewrite.SUBQUERY in builder.rewrites:
+            source = self._with_totals(source, {name: calls.pop(name) for name in totals})
         if not all(call["partitions"] for call in calls.values()):
-            source = builder.whole(self._top_rows(source, calls, qualify))
-        else:
-            source = self._top_rows(source, calls, qualify)
+            source = builder.whole(source, "for a window without PARTITION BY")
         while calls:
             # The window with the fewest keys serves every other that has those keys too.
             keys = min((call["partitions"] for call in calls.values()), key=len)
@@ -57,11 +66,26 @@ class Windows:
                     syntax.bare_column(key) or builder.fresh("key"): builder.term(key)
                     for key in keys
                 }
-                source = builder.grouped(builder.extend(source, columns), list(columns))
-            source = builder.extend(
-                source, {name: builder.term(calls.pop(name)) for name in served}
-            )
+                source = builder.grouped(builder.extend(source, columns), list(columns), "")
+            values = {name: builder.term(calls.pop(name)) for name in served}
+            source = builder.select(source, {**source.terms(), **values})
         return source
+
+    def _with_totals(self, source: Relation, calls: dict[str, Tree]) -> Relation:
+        builder = self._builder
+        grouping, columns = Grouping(builder, [], []), {}
+        for name, window in calls.items():
+            call = syntax.call(window["function_name"], *syntax.arguments(window))
+            call.update(
+                distinct=window["distinct"], filter=window["filter_expr"], export_state=False
+            )
+            columns[name] = builder.term(grouping.over_groups(call)).sql
+        rows = looked_up(builder, grouping.compute(source))
+        values = {
+            n: Term(f"(SELECT {c} FROM {rows.name})", subqueries=(rows,))
+            for n, c in columns.items()
+        }
+        return builder.extend(source, values)
 
     def _top_rows(self, source: Relation, calls: dict[str, Tree], qualify: list[Tree]) -> Relation:
         """A row that is not among its own task's first n is not among the first n of all."""
@@ -79,3 +103,12 @@ class Windows:
                 clause = Term.format(f"QUALIFY {{}} <= {most}", builder.term(call))
                 return builder.select(source, None, clause)
         return source
+
+
+def _is_total(call: Tree) -> bool:
+    frame = call["start"], call["end"], call["exclude_clause"]
+    is_plain = not (call["partitions"] or call["orders"] or call["arg_orders"])
+    combines = call["function_name"].lower() in {*SELF_COMBINING, "count", "count_star", "avg"}
+    return (
+        is_plain and combines and frame == ("UNBOUNDED_PRECEDING", "CURRENT_ROW_RANGE", "NO_OTHER")
+    )

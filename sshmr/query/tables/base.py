@@ -93,6 +93,7 @@ class InputTable:
         self._unsettle()
 
     def _unsettle(self) -> None:
+        self.ever_used: dict[str, str] = {}  # by the job or by the planner
         self.hidden: list[str] = []  # those that * leaves out
         self.doubts: dict[FieldPath, Doubt] = {}
         self.watches_text = False  # so the maps stop at a value that would add to a doubt
@@ -100,7 +101,7 @@ class InputTable:
         self.is_certain = True  # no record can disagree with the sample
         self.is_undecided = False  # only the other records can tell what the query means
         self.is_empty = False  # so it has any column that the query wants
-        self._per_file: dict[str, str] = {}  # by column
+        self.per_file: dict[str, str] = {}  # by column: SQL over `path` and `host`
 
     @property
     def reading(self) -> Reading:
@@ -143,7 +144,7 @@ class InputTable:
         own = self.own_columns(binder, samples)
         self.columns = [Column(column, guesses.get(column, type_)) for column, type_ in own]
         self._add_path_columns(binder, paths)
-        for path in [path for path in self.doubts if path[0] in {*guesses, *self._per_file}]:
+        for path in [path for path in self.doubts if path[0] in {*guesses, *self.per_file}]:
             del self.doubts[path]
         if not own:
             self.is_empty, self.is_undecided = True, True
@@ -161,7 +162,7 @@ class InputTable:
         types = dict(self.columns)
         column = next((known for known in types if known.lower() == column.lower()), column)
         self.columns = list(map(Column._make, {**types, column: type_name}.items()))
-        self._per_file[column] = value
+        self.per_file[column] = value
 
     def _add_path_columns(self, binder: Binder, paths: Sequence[str]) -> None:
         """Adds `filename` and the hive folders. As in DuckDB, these replace the files' own."""
@@ -184,12 +185,13 @@ class InputTable:
     def compile(self, columns: Sequence[Column]) -> TableScan:
         """Returns how a map task reads the table, of which the query uses these columns."""
         parse, self.used = Parse(), columns
-        self.write_parse(parse, [column for column, _ in columns if column not in self._per_file])
+        self.ever_used.update(columns)
+        self.write_parse(parse, [column for column, _ in columns if column not in self.per_file])
         per_file = {}
         for index, (column, _) in enumerate(columns):
-            if column in self._per_file:
-                per_file[f"of_file{index}"] = self._per_file[column]
-                parse.values[column] = f"getvariable('of_file{index}')[file]"
+            if column in self.per_file:
+                per_file[f"{self.name}_{index}"] = self.per_file[column]
+                parse.values[column] = f"getvariable('{self.name}_{index}')[file]"
         items = [f"{parse.values[c.name]} AS v{index}" for index, c in enumerate(columns)]
         if checks := list(enumerate(parse.checks)):
             problem = " ".join(f"WHEN {test} THEN {n}" for n, (test, _, _) in checks)

@@ -15,6 +15,7 @@ from sshmr.worker.sql.sample import Sample
 
 # A cast from VARCHAR to BLOB would read escapes, so such a column arrives as either.
 _BINARY_OR_TEXT = "UNION(bytes BLOB, string VARCHAR)"
+_CANONICAL: dict[str, str] = {}  # for each type that a host has named
 
 
 class ParquetTable(InputTable):
@@ -38,7 +39,9 @@ class ParquetTable(InputTable):
 
     def _common(self, binder: Binder, column: str, written: list[str]) -> str:
         """Returns the type that holds the values of all the files."""
-        types = [canonical_type(binder, type_name) for type_name in written]
+        for type_name in set(written) - _CANONICAL.keys():
+            _CANONICAL[type_name] = canonical_type(binder, type_name)
+        types = [_CANONICAL[type_name] for type_name in written]
         if len(types) == 1:
             return types[0]
         try:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import fcntl
 import os
+import resource
 import signal
 import stat
+import sys
 from collections import defaultdict
 from contextlib import suppress
 from typing import Iterator, NamedTuple
@@ -187,3 +189,36 @@ def _session_mates() -> Iterator[int]:
 def _others() -> set[int]:
     names = os.listdir("/proc") if os.path.isdir("/proc") else []
     return {int(name) for name in names if name.isdigit()} - {os.getpid()}
+
+
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+class Usage(NamedTuple):
+    seconds: float = 0
+    peak_memory: int = 0
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def usage_of(pid: int) -> Usage:
+    """Returns what a running process has used so far, where the system tells."""
+    with suppress(OSError, IndexError):
+        status, stat = _read(f"/proc/{pid}/status"), _read(f"/proc/{pid}/stat")
+        ticks = sum(map(int, stat.rpartition(b")")[2].split()[11:13]))
+        peak = int(status.split(b"VmHWM:")[1].split()[0]) << 10
+        return Usage(ticks / os.sysconf("SC_CLK_TCK"), peak)
+    return Usage()
+
+
+def usage_of_children() -> Usage:
+    """Includes those that still run, such as a DuckDB that waits for the next task."""
+    ended, running = resource.getrusage(resource.RUSAGE_CHILDREN), []
+    with suppress(OSError):
+        pids = _read(f"/proc/self/task/{os.getpid()}/children").split()
+        running = [usage_of(int(pid)) for pid in pids]
+    seconds = ended.ru_utime + ended.ru_stime + sum(one.seconds for one in running)
+    return Usage(seconds, max([ended.ru_maxrss * RSS_UNIT, *(one.peak_memory for one in running)]))

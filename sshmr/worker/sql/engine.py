@@ -12,11 +12,11 @@ import json
 import os
 import subprocess
 import threading
-import time
 from contextlib import suppress
 from typing import Any, Callable, Dict, Iterable
 
 from sshmr.worker.errors import Failure, Refusal
+from sshmr.worker.runtime.processes import usage_of
 from sshmr.worker.sql.quoting import for_shell
 
 PACKAGE = "duckdb-cli"
@@ -24,7 +24,7 @@ FAILED = "the query failed"
 PIPE = "records.pipe"
 OVERHEAD_BYTES = 80 << 20  # of the program and the task's Python, beyond DuckDB's own limit
 LEAST_BYTES = 32 << 20  # DuckDB cannot spill with less
-BRIEF_SECONDS = 0.5  # after a longer script the program ends, which gives its memory back
+IDLE_BYTES = 160 << 20  # a program that has had more is ended, which gives its memory back
 _SETTINGS = (
     "SET errors_as_json = true; SET threads = 1; SET enable_progress_bar = false; "
     "SET autoinstall_known_extensions = false; SET autoload_known_extensions = false; "
@@ -146,7 +146,7 @@ def run(
     threads: int = 1,
 ) -> list[Row]:
     """Returns the rows that the script prints. It may end before it has read all `records`."""
-    began, pipe = time.monotonic(), os.path.join(folder, PIPE)
+    pipe = os.path.join(folder, PIPE)
     limit = max(LEAST_BYTES, memory - OVERHEAD_BYTES)
     with open(os.path.join(folder, "script.sql"), "w", encoding="utf-8") as file:
         file.write(for_shell(f"SET memory_limit = '{limit}B'; SET threads = {threads};{script}\n"))
@@ -181,7 +181,7 @@ def run(
             stderr = shell.process.stderr.read().decode(errors="replace")
             raise _error(shell.process.wait(), stderr)
         has_spilled = os.path.exists(os.path.join(folder, "spill"))  # it would go on using that
-        stays = time.monotonic() - began < BRIEF_SECONDS and not has_spilled
+        stays = usage_of(shell.process.pid).peak_memory < IDLE_BYTES and not has_spilled
         return parse_rows(lines)
     finally:
         if stays:

@@ -14,17 +14,17 @@ from sshmr.worker.logs.zone import zone_for
 from sshmr.worker.sql import engine, parquet
 from sshmr.worker.sql.feed import USUAL_BLOCK_BYTES, Feed, LongRecord
 from sshmr.worker.sql.model import (
+    ONE_TASK,
     PARSED,
     RAW,
     UNSAMPLED,
     TableScan,
 )
+from sshmr.worker.sql.quoting import as_text
 from sshmr.worker.sql.statements import BUFFERS, Runner, Written
 
 _BAD_ROW = re.compile(r"sshmr-bad-row (\d+) (\d+) (\d+) (.*)", re.DOTALL)
 _STOP = "error(concat_ws(' ', 'sshmr-bad-row', _split, _row, _problem, coalesce(_value, '')))"
-# These would read a table twice, which a pipe does not allow.
-_TWO_PASSES = "window_self_join, late_materialization, distinct_aggregate_rewrite"
 
 
 class MapTask:
@@ -35,52 +35,65 @@ class MapTask:
         self.reading: int | None = None  # which of them is at fault, if the input is
 
     def run(
-        self, name: str, open_readers: Callable[[], list[SplitReader]], hosts: Sequence[str | None]
+        self,
+        names: list[str],
+        open_readers: Callable[[], list[SplitReader]],
+        hosts: Sequence[str | None],
     ) -> list[Written]:
+        """Each split has its table's name and its host. Only Parquet tables share a task."""
         longest, smaller_buffers = USUAL_BLOCK_BYTES, list(BUFFERS[1:])
         while True:
             try:
-                return self._map(name, open_readers(), hosts, longest)
+                return self._map(names, open_readers(), hosts, longest)
             except LongRecord as record:
                 longest = 2 * record.size
             except engine.EngineError as error:
+                if error.is_out_of_memory and "threads" in self._query:
+                    raise Refusal("one DuckDB ran out of memory", **{ONE_TASK: "all"}) from None
                 if not (error.is_out_of_memory and smaller_buffers):
                     raise error.as_failure() from None
                 self.runner.buffers = smaller_buffers.pop(0)
 
     def _map(
-        self, name: str, readers: list[SplitReader], hosts: Sequence[str | None], longest: int
+        self,
+        names: list[str],
+        readers: list[SplitReader],
+        hosts: Sequence[str | None],
+        longest: int,
     ) -> list[Written]:
-        self.readers, table = readers, self._query["tables"][name]
+        name, tables = names[0], self._query["tables"]
+        self.readers, table = readers, tables[name]
         statements = [
             statement
             for statement in self._query["stages"][0]["statements"]
             if name in statement["scans"] and name not in self._query["broadcast"]
         ]
         skips = bool(table["reading"]["format"].get("skip_bad")) and bool(table["checks"])
-        script = self._per_file_variables(table, hosts)
+        script = self._per_file_variables(names, hosts)
         if not any(reader.copy for reader in readers):  # the prelude has the zone of uploads
             script += zone_for(table["parse"])
         source: Feed | parquet.Files
         blocks: Iterable[bytes] | None
+        sources = {other: t["empty"] for other, t in tables.items()}
         if table["reading"]["kind"] == "parquet":
-            source = parquet.Files(readers, self._folder, table["cells"], self._note_reading)
+            source = parquet.Files(readers, names, self._folder, self._note_reading)
+            raws = {one: source.rows_of(one, tables[one]["cells"]) for one in dict.fromkeys(names)}
+            sources.update({n: _checked(tables[n], _parsed(tables[n], raws[n])) for n in raws})
             script += source.setup
-            raw, blocks, reads = source.sql, None, 1
+            raw, blocks, reads = raws[name], None, 1
         else:
             numbered = skips or bool(table["per_file"])
             source = Feed(table, readers, numbered, longest, self._note_reading)
-            script += f"SET disabled_optimizers = '{_TWO_PASSES}';"
+            self.runner.reads_a_pipe = True
             raw = source.sql if numbered else f"SELECT *, 0 AS file FROM ({source.sql})"
             blocks = source.blocks()
             reads = sum(statement["scans"][name] for statement in statements)
-        parsed = f"WITH {RAW} AS NOT MATERIALIZED ({raw}) {table['parse']}"
+        parsed = _parsed(table, raw)
         if skips or reads > 1:
             script += f"CREATE TABLE {PARSED} AS {parsed};\n"
             parsed = f"FROM {PARSED}"
         if skips:
             script += _listing_of_bad_rows(table)
-        sources = {other: t["empty"] for other, t in self._query["tables"].items()}
         sources[name] = _checked(table, parsed, skips)
         script += self.runner.copies(statements, sources)
         if not statements and not skips:  # the table is only read for the receipt
@@ -99,19 +112,19 @@ class MapTask:
             source.finish({row["split"]: row["records"] for row in rows if "split" in row})
         return written
 
-    def _per_file_variables(self, table: TableScan, hosts: Sequence[str | None]) -> str:
-        if not table["per_file"]:
-            return ""
-        with open(os.path.join(self._folder, "files.json"), "w", encoding="ascii") as listing:
-            for reader, host in zip(self.readers, hosts):
-                path = os.fsencode(reader.split["file"]["path"]).decode("utf-8", "backslashreplace")
-                print(json.dumps({"path": path, "host": host}), file=listing)
-        columns = "{path: 'VARCHAR', host: 'VARCHAR'}"
+    def _per_file_variables(self, names: list[str], hosts: Sequence[str | None]) -> str:
+        columns = "{name: 'VARCHAR', path: 'VARCHAR', host: 'VARCHAR'}"
         files = f"read_json('files.json', columns = {columns}, maximum_object_size = 100000)"
-        return "".join(
-            f"SET VARIABLE {variable} = (SELECT list({value}) FROM {files});\n"
-            for variable, value in table["per_file"].items()
+        script = "".join(
+            f"SET VARIABLE {label} = (FROM {files} SELECT list(if(name = '{name}', {sql}, NULL)));"
+            for name in dict.fromkeys(names)
+            for label, sql in self._query["tables"][name]["per_file"].items()
         )
+        with open(os.path.join(self._folder, "files.json"), "w", encoding="ascii") as listing:
+            for name, reader, host in zip(names, self.readers, hosts) if script else ():
+                path = as_text(reader.split["file"]["path"])
+                print(json.dumps({"name": name, "path": path, "host": host}), file=listing)
+        return script
 
     def _count_bad_rows(self, table: TableScan, feed: Feed, rows: list[engine.Row]) -> None:
         for row in rows:
@@ -151,7 +164,11 @@ class MapTask:
         self.runner.on_progress()
 
 
-def _checked(table: TableScan, parsed: str, skips: bool) -> str:
+def _parsed(table: TableScan, raw: str) -> str:
+    return f"WITH {RAW} AS NOT MATERIALIZED ({raw}) {table['parse']}"
+
+
+def _checked(table: TableScan, parsed: str, skips: bool = False) -> str:
     """OFFSET keeps the query's own filters from hiding a bad row."""
     if not table["checks"]:
         return f"SELECT {table['items']} FROM ({parsed})"

@@ -1,4 +1,7 @@
-"""A compiled query, as the coordinator sends it to the tasks. It holds only JSON values."""
+"""A compiled query, as the coordinator sends it to the tasks. It holds only JSON values.
+
+Plans that the second release stored lack the optional fields.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ PARTITION = "_partition"  # the last column of a statement that shuffles by hash
 RAW = "_raw"  # a map's input as DuckDB gets it: `file`, `row`, and `line` or the cells
 PARSED = "_parsed"  # the table's columns, with `_split`, `_row` and `_problem`
 FORMULAS = "_formulas"  # a sequence that counts the cells which a CSV result quotes as formulas
+ONE_TASK = "threads"  # the detail of a failure that several tasks might not have met
 UNSAMPLED = "column"  # the detail of a failure that a larger sample would have prevented
 
 
@@ -43,7 +47,12 @@ class TableScan(TypedDict):
     empty: str  # the table without rows
 
 
-class Import(TypedDict):
+class _LaterImport(TypedDict, total=False):
+    is_copied: bool  # every partition has all the rows
+    note: str
+
+
+class Import(_LaterImport):
     """Rows that arrive as Parquet files."""
 
     items: str  # the select list that restores their names and types
@@ -52,11 +61,16 @@ class Import(TypedDict):
 
 
 class SmallTable(Import):
-    packing: str  # the select list that wrote its files
     files: list[str]  # among the job's
 
 
-class Statement(TypedDict):
+class _LaterStatement(TypedDict, total=False):
+    copies: int  # of its rows, one for each partition
+    notes: dict[str, str]  # for --explain, by step or shuffle
+    is_ordered: bool  # the planner has put its joins in order
+
+
+class Statement(_LaterStatement):
     steps: list[tuple[str, str]]  # common table expressions
     query: str
     scans: dict[str, int]  # how often it reads each table
@@ -73,7 +87,11 @@ class SqlStage(TypedDict):
     carried: list[str]  # shuffled rows that a later stage needs
 
 
-class Query(TypedDict):
+class _LaterQuery(TypedDict, total=False):
+    threads: int  # with these, one map reads all the tables
+
+
+class Query(_LaterQuery):
     prelude: str  # sets the job's time and time zone
     tables: dict[str, TableScan]
     table_starts: list[tuple[int, str]]  # each table's first file in the plan

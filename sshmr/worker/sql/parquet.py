@@ -69,8 +69,8 @@ def unreadable(split: Split, reason: str) -> BadInput:
 
 def describe(
     splits: Sequence[Split], folder: str, memory: int, tolerant: bool
-) -> list[dict[str, str]]:
-    """Each file's columns with their types. An empty file has none."""
+) -> tuple[list[dict[str, str]], int]:
+    """Returns each file's columns with their types, and all their rows. An empty file has none."""
     watched = Links(folder)
     try:
         links = {n: watched.add(n, split) for n, split in enumerate(splits) if split["end"]}
@@ -78,22 +78,25 @@ def describe(
             f"SELECT {number} AS file, column_name, column_type FROM (DESCRIBE FROM {link});\n"
             for number, link in links.items()
         )
+        files = f"parquet_file_metadata([{', '.join(links.values())}])"
+        script += f"SELECT sum(num_rows) AS count FROM {files};" if links else "SELECT 0 AS count;"
         try:
-            rows = engine.run(script, folder, memory)
+            *rows, total = engine.run(script, folder, memory)
         finally:
             watched.check()
     except (engine.EngineError, BadInput) as error:
         if len(splits) > 1:  # find the file at fault
-            return [describe([split], folder, memory, tolerant)[0] for split in splits]
+            each = [describe([split], folder, memory, tolerant) for split in splits]
+            return [schemas[0] for schemas, _ in each], sum(count for _, count in each)
         if tolerant:
-            return [{}]
+            return [{}], 0
         raise (
             error if isinstance(error, BadInput) else unreadable(splits[0], error.message)
         ) from None
     schemas: list[dict[str, str]] = [{} for _ in splits]
     for row in rows:
         schemas[row["file"]][row["column_name"]] = row["column_type"]
-    return schemas
+    return schemas, int(total["count"])
 
 
 def hides_rows(schema: dict[str, str]) -> bool:
@@ -106,29 +109,31 @@ def _is_whole(split: Split) -> bool:
 
 
 class Files:
-    """A map task's splits. `setup` prints how many rows each has, and `sql` gives those rows."""
+    """A map task's splits. `setup` prints how many rows each of those given by `rows_of` has."""
 
     def __init__(
         self,
         readers: Sequence[SplitReader],
+        tables: Sequence[str],
         folder: str,
-        nulls: Sequence[str],
         on_reading: Callable[[int], None],
     ) -> None:
-        self._readers = readers
-        self.links, links = Links(folder), {}
-        for number, reader in enumerate(readers, 1):
+        self._readers, self.links, self.setup = readers, Links(folder), ""
+        self._links: dict[str, dict[int, str]] = {table: {} for table in tables}
+        for number, (reader, table) in enumerate(zip(readers, tables), 1):
             on_reading(number - 1)
             if reader.split["file"]["size"]:
-                links[number] = self.links.add(number, reader.split, reader.copy)
-        self.setup = ""
+                self._links[table][number] = self.links.add(number, reader.split, reader.copy)
+
+    def rows_of(self, table: str, nulls: Sequence[str]) -> str:
+        readers, links = self._readers, self._links[table]
         selects = [f"SELECT {', '.join(nulls)}, 0 AS _split, 0::BIGINT AS _row WHERE false"]
         for is_whole, group in groupby(links, lambda number: _is_whole(readers[number - 1].split)):
             if is_whole:
                 selects.append(self._whole({number: links[number] for number in group}))
             else:
                 selects += (self._share(n, links[n], readers[n - 1].split) for n in group)
-        self.sql = " UNION ALL BY NAME ".join(selects)
+        return " UNION ALL BY NAME ".join(selects)
 
     def _whole(self, links: dict[int, str]) -> str:
         files = f"[{', '.join(links.values())}]"

@@ -25,7 +25,7 @@ from sshmr.worker.sql.reducing import reduce
 from sshmr.worker.sql.statements import Runner, Written
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.program import Destination, JobShape, Program
-from sshmr.worker.task.report import Report
+from sshmr.worker.task.report import Figures, Report
 
 _CHUNK_BYTES = 1 << 18
 
@@ -43,23 +43,13 @@ class SqlProgram(Program):
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         task, written = _run_splits(self.context, self.settings, splits)
-        report = self._store(task.runner, written, [], output)
-        report["read"], report["read_notes"] = (
-            [],
-            ReadNotes(skipped={}, bad_records=[], doubts=[], lines=[]),
-        )
-        for index, (split, reader) in enumerate(zip(splits, task.readers)):
-            reader.add_to(report["read_notes"], index)
-            report["read"].append((split["file"], reader.bytes_read, reader.records))
-        if task.stopped_early:
-            report["stopped_early"] = True
-        return report
+        return {**self._store(task.runner, written, [], output), **_figures(task, splits)}
 
     def cache_key(self, splits: list[TaskSplit]) -> object:
         """The numbers of the files change from run to run."""
         query = self.settings
         unnumbered = {**query, "table_starts": None, "hostless": None}
-        table = _table_of(query, splits)
+        table = _tables_of(query, splits)[0]
         zone = zone_for(query["tables"][table]["parse"])
         return unnumbered, table, _hosts_of(self.context, query, splits), zone
 
@@ -128,10 +118,11 @@ def _runner(
     return Runner(query, context.scratch, context.job["memory"], step)
 
 
-def _table_of(query: Query, splits: list[TaskSplit]) -> str:
-    """A task's splits are all of one table. It has none if --allow-partial skipped them."""
+def _tables_of(query: Query, splits: list[TaskSplit]) -> list[str]:
+    """Returns each split's table. A task has no split if --allow-partial skipped them all."""
     starts, names = zip(*query["table_starts"])
-    return str(names[bisect_right(starts, splits[0]["file"]) - 1 if splits else 0])
+    own = [names[bisect_right(starts, split["file"]) - 1] for split in splits]
+    return own or list(query["tables"])[:1]
 
 
 def _hosts_of(context: Context, query: Query, splits: list[TaskSplit]) -> list[str | None]:
@@ -149,8 +140,8 @@ def _run_splits(
         if context.steps % max(1, len(splits) // 16) == 0:
             context.done = sum(reader.bytes_read for reader in task.readers)
 
-    task, name = MapTask(_runner(context, query, count_bytes)), _table_of(query, splits)
-    reading = query["tables"][name]["reading"]
+    task, names = MapTask(_runner(context, query, count_bytes)), _tables_of(query, splits)
+    reading = query["tables"][names[0]]["reading"]
 
     def open_readers() -> list[SplitReader]:
         copies = (split["copy"] and context.workspace.path(split["copy"]) for split in splits)
@@ -158,7 +149,7 @@ def _run_splits(
         return [SplitReader(split, reading["format"], copy) for split, copy in zip(planned, copies)]
 
     try:
-        return task, task.run(name, open_readers, _hosts_of(context, query, splits))
+        return task, task.run(names, open_readers, _hosts_of(context, query, splits))
     except BadInput as failure:
         if task.reading is not None:
             failure.culprit["file"] = splits[task.reading]["file"]
@@ -176,14 +167,32 @@ def _migrated(split: Split, reading: Mapping[str, Any]) -> Split:
     return {**split, "format": cast(InputFormat, options)}
 
 
-def export_table(
+def _figures(task: MapTask, splits: list[TaskSplit]) -> Figures:
+    notes = ReadNotes(skipped={}, bad_records=[], doubts=[], lines=[])
+    figures = Figures(read=[], read_notes=notes)
+    for index, (split, reader) in enumerate(zip(splits, task.readers)):
+        reader.add_to(notes, index)
+        figures["read"].append((split["file"], reader.bytes_read, reader.records))
+    if task.stopped_early:
+        figures["stopped_early"] = True
+    return figures
+
+
+def _content(piece: Written) -> bytes:
+    with open(piece.path, "rb") as file:
+        return file.read()
+
+
+def export_pieces(
     context: Context, name: str, query: Query, splits: list[TaskSplit], most: int
-) -> bytes | None:
-    """The one file that the query's map writes, unless it has more than `most` bytes."""
+) -> tuple[list[tuple[str, int, bytes]] | None, Figures]:
+    """Runs a map for the planner. Returns its pieces, unless they have more than `most` bytes."""
     with task_folder(context, name):
-        (written,) = _run_splits(context, query, splits)[1]
-        with open(written.path, "rb") as file:
-            return file.read() if os.path.getsize(written.path) <= most else None
+        task, written = _run_splits(context, query, splits)
+        if sum(os.path.getsize(one.path) for one in written) > most:
+            return None, _figures(task, splits)
+        pieces = [(str(one.shuffle), one.records, _content(one)) for one in written]
+        return pieces, _figures(task, splits)
 
 
 PROGRAM = SqlProgram

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 
 def name(text: str) -> str:
     return '"' + text.replace('"', '""') + '"'
@@ -10,6 +12,11 @@ def name(text: str) -> str:
 def literal(text: str) -> str:
     quoted = "'" + text.replace("'", "''") + "'"
     return "(" + quoted.replace("\0", "' || chr(0) || '") + ")" if "\0" in text else quoted
+
+
+def as_text(path: str) -> str:
+    """Returns a path as DuckDB can hold it, with bytes that are not UTF-8 as escapes."""
+    return os.fsencode(path).decode("utf-8", "backslashreplace")
 
 
 def for_shell(script: str) -> str:

@@ -57,11 +57,14 @@ def _run(
     batches: Sequence[Sequence[Written]],
     slices: int,
 ) -> list[Written]:
-    script = ""
+    script, copied = "", {name for name, how in stage["imports"].items() if how.get("is_copied")}
     for batch in batches:
         files: dict[str | None, list[str]] = defaultdict(list)
+        firsts = {piece.shuffle: piece.partition for piece in batch}
         for piece in batch:
-            files[piece.shuffle].append(os.path.relpath(piece.path, runner.folder))
+            is_copy = piece.shuffle in copied and piece.partition != firsts[piece.shuffle]
+            if not is_copy:
+                files[piece.shuffle].append(os.path.relpath(piece.path, runner.folder))
         for index in range(slices):
             sources = {}
             for name, how in stage["imports"].items():
@@ -70,6 +73,8 @@ def _run(
                     sources[name] = (
                         f"FROM ({rows}) WHERE hash({how['keys']}, 1) % {slices} = {index}"
                     )
+                elif index and name not in copied:
+                    sources[name] = how["empty"]
             script += runner.copies(statements, sources)
     return runner.run(script)[0] if script else []
 

@@ -37,6 +37,7 @@ class Sample(TypedDict):
     whole: bool  # every record was seen
     uncut: list[int]  # the splits whose files must be read whole, such as a JSON array
     parquet: list[dict[str, str]]  # each split's columns, with their types
+    rows: int  # of all Parquet files
     zone: Zone
 
 
@@ -48,12 +49,12 @@ def sample(
     on_progress: Callable[[], None] = lambda: None,
 ) -> Sample:
     """Reads the splits, or their starts."""
-    found = Sample(columns={}, whole=True, uncut=[], parquet=[], zone=local_zone())
+    found = Sample(columns={}, whole=True, uncut=[], parquet=[], rows=0, zone=local_zone())
     kind, wanted, profiles = spec["reading"]["kind"], spec["wanted"], found["columns"]
     blocks = _sampled_blocks(spec, splits, found, on_progress)
     columns: Iterable[tuple[str, Sequence[Any]]] = ()
     if kind == "parquet":
-        found["parquet"] = parquet.describe(splits, folder, memory, spec["tolerant"])
+        found["parquet"], found["rows"] = parquet.describe(splits, folder, memory, spec["tolerant"])
         found["uncut"] = [n for n, one in enumerate(found["parquet"]) if parquet.hides_rows(one)]
     elif kind == "csv":
         columns = chain.from_iterable(_csv_columns(names, block) for names, block in blocks)

@@ -11,6 +11,10 @@ from sshmr.worker.sql.model import FORMULAS, PARTITION, Import, Query, Statement
 from sshmr.worker.sql.quoting import literal
 
 _PIECES = "FORMAT parquet, WRITE_BLOOM_FILTER false, RETURN_STATS"
+# These would read a table twice, or take it for small, since they cannot tell its size.
+_NOT_FOR_PIPES = (
+    "window_self_join, late_materialization, distinct_aggregate_rewrite, build_side_probe_side"
+)
 # DuckDB reserves blocks for each column of each operator, mostly unused, and cannot spill those.
 _USUAL_COLUMNS, _COLUMN_BYTES = 100, 512 << 10
 
@@ -40,9 +44,13 @@ class Runner:
         """The small tables' files are expected in `folder`."""
         self.query, self.folder, self.on_progress = query, folder, on_progress
         self.buffers = BUFFERS[0]
+        self.reads_a_pipe = False
         self.formulas = 0  # in what the scripts that succeeded wrote
-        self._memory = memory + _COLUMN_BYTES * max(0, _widest(query) - _USUAL_COLUMNS)
-        self._shuffles: list[str | None] = []  # of each COPY so far
+        self._threads = query.get("threads", 1)
+        self._memory = self._threads * memory + _COLUMN_BYTES * max(
+            0, _widest(query) - _USUAL_COLUMNS
+        )
+        self._shuffles: list[tuple[str | None, int]] = []  # of each COPY so far, with its copies
 
     def copies(self, statements: Sequence[Statement], sources: Mapping[str, str]) -> str:
         """`sources` has the SQL of the tables or the shuffled rows that the statements read."""
@@ -53,15 +61,21 @@ class Runner:
             steps = [*sources.items(), *statement["steps"]]
             named = ",\n".join(f"{name} AS NOT MATERIALIZED ({sql})" for name, sql in steps)
             query = f"WITH {named}\n{statement['query']}" if steps else statement["query"]
-            script += self.copy(query, statement["shuffle"], bool(statement["keys"]))
+            disabled = "join_order, " * statement.get("is_ordered", False)
+            script += f"SET disabled_optimizers = '{disabled}{_NOT_FOR_PIPES * self.reads_a_pipe}';"
+            script += self.copy(
+                query, statement["shuffle"], bool(statement["keys"]), statement.get("copies", 1)
+            )
         return script
 
-    def copy(self, query: str, shuffle: str | None, is_partitioned: bool = False) -> str:
+    def copy(
+        self, query: str, shuffle: str | None, is_partitioned: bool = False, copies: int = 1
+    ) -> str:
         pieces = f"{_PIECES}, ROW_GROUP_SIZE {self.buffers.row_group}"
         options = pieces if shuffle else f"{self.query['copy_options']}, RETURN_FILES"
         if is_partitioned:
             options += f", PARTITION_BY {PARTITION}"
-        self._shuffles.append(shuffle)
+        self._shuffles.append((shuffle, copies))
         return f"COPY ({query}) TO 'out{len(self._shuffles) - 1}' ({options});\n"
 
     def run(
@@ -74,7 +88,12 @@ class Runner:
             script = f"CREATE SEQUENCE {FORMULAS};\n{script}{count}"
         script = f"{self.query['prelude']}{flush}\n{script}"
         rows = engine.run(
-            script, self.folder, self._memory + more_memory, records, self.on_progress
+            script,
+            self.folder,
+            self._memory + more_memory,
+            records,
+            self.on_progress,
+            self._threads,
         )
         written = []
         for row in rows:
@@ -85,9 +104,11 @@ class Runner:
             elif "filename" in row and int(row["count"]):
                 found = re.match(r"out(\d+)(?:/\w+=(\d+))?", row["filename"])
                 assert found
-                shuffle, partition = self._shuffles[int(found[1])], int(found[2] or 0)
+                (shuffle, copies), first = self._shuffles[int(found[1])], int(found[2] or 0)
                 path = os.path.join(self.folder, row["filename"])
-                written.append(Written(shuffle, partition, path, int(row["count"])))
+                written += (
+                    Written(shuffle, first + n, path, int(row["count"])) for n in range(copies)
+                )
         return written, rows
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import resource
+import time
 from contextlib import contextmanager
 from typing import Iterator, TypedDict
 
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.processes import RSS_UNIT, usage_of_children
 from sshmr.worker.shuffle import bundles
 from sshmr.worker.shuffle.pieces import ShardStore
 from sshmr.worker.spec import TaskSplit
@@ -80,8 +82,7 @@ def _running(
 
 def _cpu_seconds() -> list[float]:
     """Returns the time of this process, which may run several tasks, and that of its children."""
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return [usage.ru_utime + usage.ru_stime for usage in usages]
+    return [time.process_time(), usage_of_children().seconds]
 
 
 def _complete(report: Report, program: Program, output: Destination, began: list[float]) -> None:
@@ -92,10 +93,9 @@ def _complete(report: Report, program: Program, output: Destination, began: list
         report["strays"] = strays
     own, commands = (round(now - then, 3) for now, then in zip(_cpu_seconds(), began))
     report["cpu"], report["command_cpu"] = own, commands
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    report["peak_memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT
     if program.runs_an_engine:  # unlike a user's command, that is sshmr's memory
-        peak += resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    report["peak_memory"] = peak * (1 if os.uname().sysname == "Darwin" else 1024)
+        report["peak_memory"] += usage_of_children().peak_memory
 
 
 def _with_content(
