@@ -15,7 +15,7 @@ from sshmr.query import syntax
 from sshmr.query.syntax import Tree
 from sshmr.worker.errors import Refusal
 from sshmr.worker.sql import engine
-from sshmr.worker.sql.engine import Shell
+from sshmr.worker.sql.engine import Engine
 from sshmr.worker.sql.quoting import literal, name
 
 _SURELY_SHALLOW = 60  # operators and brackets
@@ -24,7 +24,7 @@ _PRINTABLE_APART = ("FUNCTION", "OPERATOR", "CASE", "CAST", "SUBQUERY")
 _DEEPEST = 400  # printed with its brackets, one of 500 is too deep for DuckDB's own parser
 _FRAMES = 12_000  # enough for that
 
-atexit.register(Shell.close_idle)
+atexit.register(Engine.close_idle)
 
 
 class Column(NamedTuple):
@@ -47,9 +47,9 @@ class Rejected(Exception):
 
 class Binder:
     def __init__(self) -> None:
-        Shell.ignores_terminal = True
+        Engine.ignores_terminal = True
         try:
-            self._shell = Shell.take(has_files=False)
+            self._shell = Engine.take(has_files=False)
         except (OSError, Refusal) as error:
             raise UsageError(
                 f"DuckDB's program cannot run on this machine: {error}",
@@ -63,7 +63,7 @@ class Binder:
         if error:  # a thread may still be using it
             self._shell.close()
         else:
-            Shell.idle.append(self._shell)
+            Engine.idle.append(self._shell)
 
     def rows(self, sql: str) -> list[engine.Row]:
         self._shell.send(f"{sql};")

@@ -130,7 +130,7 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
 
 
 async def _close_engines() -> None:
-    engine.Shell.close_idle()
+    engine.Engine.close_idle()
 
 
 @in_sql_terms()

@@ -194,7 +194,7 @@ def _others() -> set[int]:
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-class Usage(NamedTuple):
+class Resources(NamedTuple):
     seconds: float = 0
     peak_memory: int = 0
 
@@ -204,21 +204,23 @@ def _read(path: str) -> bytes:
         return file.read()
 
 
-def usage_of(pid: int) -> Usage:
+def usage_of(pid: int) -> Resources:
     """Returns what a running process has used so far, where the system tells."""
     with suppress(OSError, IndexError):
         status, stat = _read(f"/proc/{pid}/status"), _read(f"/proc/{pid}/stat")
         ticks = sum(map(int, stat.rpartition(b")")[2].split()[11:13]))
         peak = int(status.split(b"VmHWM:")[1].split()[0]) << 10
-        return Usage(ticks / os.sysconf("SC_CLK_TCK"), peak)
-    return Usage()
+        return Resources(ticks / os.sysconf("SC_CLK_TCK"), peak)
+    return Resources()
 
 
-def usage_of_children() -> Usage:
+def usage_of_children() -> Resources:
     """Includes those that still run, such as a DuckDB that waits for the next task."""
     ended, running = resource.getrusage(resource.RUSAGE_CHILDREN), []
     with suppress(OSError):
         pids = _read(f"/proc/self/task/{os.getpid()}/children").split()
         running = [usage_of(int(pid)) for pid in pids]
     seconds = ended.ru_utime + ended.ru_stime + sum(one.seconds for one in running)
-    return Usage(seconds, max([ended.ru_maxrss * RSS_UNIT, *(one.peak_memory for one in running)]))
+    return Resources(
+        seconds, max([ended.ru_maxrss * RSS_UNIT, *(one.peak_memory for one in running)])
+    )

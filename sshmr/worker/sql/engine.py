@@ -71,10 +71,10 @@ def command() -> list[str]:
     return [os.path.join(folders[0], "duckdb"), "-no-init", "-no-agent", "-batch"]
 
 
-class Shell:
+class Engine:
     """One running DuckDB. With `has_files` it ends at an error, and without it prints the error."""
 
-    idle: list[Shell] = []  # noqa: RUF012 (they are the process's)
+    idle: list[Engine] = []  # noqa: RUF012 (they are the process's)
     ignores_terminal = False  # so on the coordinator, where Ctrl-C is for sshmr
 
     def __init__(self, has_files: bool) -> None:
@@ -91,7 +91,7 @@ class Shell:
         self.send(_SETTINGS + ("SET temp_directory = 'spill';" if has_files else no_files))
 
     @classmethod
-    def take(cls, has_files: bool) -> Shell:
+    def take(cls, has_files: bool) -> Engine:
         """Returns an idle one or a new one, with an empty database."""
         kind = has_files, os.environ.get("TZ")
         for shell in cls.idle[::-1]:
@@ -134,7 +134,7 @@ class Shell:
             self.process.__exit__(None, None, None)
 
 
-os.register_at_fork(after_in_child=Shell.idle.clear)
+os.register_at_fork(after_in_child=Engine.idle.clear)
 
 
 def run(
@@ -151,7 +151,7 @@ def run(
     with open(os.path.join(folder, "script.sql"), "w", encoding="utf-8") as file:
         file.write(for_shell(f"SET memory_limit = '{limit}B'; SET threads = {threads};{script}\n"))
     try:
-        shell = Shell.take(has_files=True)
+        shell = Engine.take(has_files=True)
     except OSError as error:
         raise _cannot_start(error.strerror or str(error)) from None
     replies: list[tuple[list[str], bool]] = []
@@ -185,7 +185,7 @@ def run(
         return parse_rows(lines)
     finally:
         if stays:
-            Shell.idle.append(shell)
+            Engine.idle.append(shell)
         else:
             shell.process.kill()
             if waiter.is_alive():
@@ -201,7 +201,7 @@ def parse_rows(lines: Iterable[str]) -> list[Row]:
         raise Refusal("DuckDB printed something other than rows", output=error.doc[:200]) from None
 
 
-def _feed(shell: Shell, pipe: str, blocks: Iterable[bytes]) -> None:
+def _feed(shell: Engine, pipe: str, blocks: Iterable[bytes]) -> None:
     try:
         descriptor = os.open(pipe, os.O_WRONLY)
     except FileNotFoundError:  # the script has ended without reading

@@ -18,7 +18,7 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.pieces import OutputWriter, read_bytes
 from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.sql.engine import Shell
+from sshmr.worker.sql.engine import Engine
 from sshmr.worker.sql.mapping import MapTask
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.reducing import reduce
@@ -38,7 +38,7 @@ class SqlProgram(Program):
         """The host is being prepared, so DuckDB can start while the query is planned."""
         self.context.keeps_slot = True
         with suppress(OSError, Refusal):  # a task will say why
-            Shell.idle.append(Shell.take(has_files=True))
+            Engine.idle.append(Engine.take(has_files=True))
         return super().shape()
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
