@@ -22,7 +22,7 @@ from sshmr.coordinator.program import Program
 from sshmr.coordinator.watcher import Watcher
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
-from sshmr.job.inherited import inherited_digests
+from sshmr.job.inherited import check_exports, inherited_digests
 from sshmr.job.options import Job
 from sshmr.job.payload import Payload
 from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
@@ -97,6 +97,8 @@ def _submit(client: Client, record: JobRecord, job: Job) -> Payload:
     try:
         if job.program == "steps" and record.is_listed and client.cluster.hosts:
             job.check_input(client.cluster)
+        if not (job.hadoop or all(host.is_local for host in client.cluster.hosts)):
+            check_exports(job)
         job.check_output_is_free()
         payload = Payload(job)
         if "-" in job.upload:  # a retry has to read it again

@@ -1,12 +1,14 @@
-"""What a job's tasks on this machine take from it unasked, and a resume must find unchanged."""
+"""What tasks on this machine take from it unasked. Other hosts lack it, and a resume needs it."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
+from sshmr.errors import UsageError
 from sshmr.job.options import Job
 
 # These variables describe a machine or a login, and not the work.
@@ -16,7 +18,30 @@ MACHINES_OWN = re.compile(
     r"|(LC|XDG|SSH|CONDA|SLURM|PBS|LD|SSHMR|mapreduce)_.*|.*_proxy"
 )
 _PROGRAM = re.compile(r".*\.(\w*sh|awk|sed|py|pl|rb|jq|js|R)")
+_VARIABLE = re.compile(r'(?:\$ENV[{.]|\$\{?|ENVIRON\[")(\w+)\b(?!:?\?)')
 _PATH = re.compile(r"""(?<!test )(?<!\[ )(-f *)?(?:"([~/$][^"]*)"|'(/[^']*)'|([~/$][\w./{}-]+))""")
+
+
+def command_text(job: Job) -> str:
+    """The job's commands, and the scripts that it ships for them."""
+    commands = " ".join(filter(None, (job.mapper, job.combiner, job.reducer)))
+    return commands and f"{commands} {scripts_text(job.file)}"
+
+
+def scripts_text(paths: Iterable[str]) -> str:
+    scripts = map(os.path.abspath, filter(_PROGRAM.fullmatch, paths))
+    return os.fsdecode(b" ".join(map(_content, scripts)))
+
+
+def check_exports(job: Job) -> None:
+    """Refuses a variable of the caller's shell, for which a host would put nothing."""
+    for name in _VARIABLE.findall(text := command_text(job)):
+        is_set = name in job.env or MACHINES_OWN.fullmatch(name) or re.search(rf"\b{name}=", text)
+        if name in os.environ and not is_set:
+            raise UsageError(
+                f"a command uses ${name}, which is set here and does not travel to the hosts",
+                next=f'add --env {name}="${name}", or write ${{{name}?}} for a host\'s own value',
+            )
 
 
 def inherited_digests(job: Job, salt: str) -> dict[str, str]:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sshmr.errors import UsageError
+from sshmr.job.inherited import command_text
 from sshmr.job.options import Job
 from sshmr.job.packages.requirements import without_header_secrets
 from sshmr.worker.spec import PICKLED_STEPS
@@ -33,6 +34,10 @@ class Payload:
                     f"two shipped files are named {name}",
                     next="rename one, or ship the folders that hold them",
                 )
+        text = command_text(job)  # which may name a file by the path that was given for it
+        for name, path in ((os.path.relpath(path, job.directory), path) for path in job.file):
+            if name in text and name.partition("/")[0] not in (".", "..", *roots):
+                roots[name] = path
         with reading():
             self.files = [file for name, path in roots.items() for file in _walk(name, path, ())]
         self._script: bytes | None = None

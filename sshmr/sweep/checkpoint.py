@@ -10,7 +10,7 @@ checksum, and that item is computed again.
 Two other kinds of line hold for all results after them, whose checksums start from theirs:
 
 - `classes` has the digests of the classes to which values refer by position.
-- `code` has the digest and the name of each file of this machine that a task has loaded. The
+- `code` has the digest and the name of each file of this machine that a task has read. The
   results after it are ignored once such a file differs.
 
 Format 1 has no mark in its files' names, no `code` lines, and checksums that start from 0.
@@ -34,6 +34,7 @@ from typing import BinaryIO, NamedTuple
 
 from sshmr.errors import JobFailed
 from sshmr.worker.codec.ranges import BLOCK_BYTES, FileRange
+from sshmr.worker.unpickling.paths import MAX_BYTES
 
 FORMAT = 2
 SYNC_SECONDS = 1.0
@@ -155,15 +156,11 @@ class Checkpoint:
                 self._writing = (self.folder / name).open("xb")
             for key, value in lines:
                 checksum = zlib.crc32(key, self._start)
-                if isinstance(value, bytes):
-                    checksum = zlib.crc32(value, checksum)
-                    self._writing.write(b"%08x\t%b\t%b\n" % (checksum, key, value))
-                else:
-                    for block in value.blocks():
-                        checksum = zlib.crc32(block, checksum)
-                    self._writing.write(b"%08x\t%b\t" % (checksum, key))
-                    self._writing.writelines(value.blocks())
-                    self._writing.write(b"\n")
+                for block in [value] if isinstance(value, bytes) else value.blocks():
+                    checksum = zlib.crc32(block, checksum)
+                self._writing.write(b"%08x\t%b\t" % (checksum, key))
+                self._writing.writelines([value] if isinstance(value, bytes) else value.blocks())
+                self._writing.write(b"\n")
                 if key in (_CLASSES, _CODE):
                     self._start = checksum
             self._writing.flush()
@@ -203,5 +200,7 @@ def _find_code(name: str) -> str:
 
 def _digest_of_code(name: str) -> str:
     with suppress(OSError):
-        return hashlib.sha256(Path(_find_code(name)).read_bytes()).hexdigest()[:32]
+        if (status := (path := Path(_find_code(name))).stat()).st_size > MAX_BYTES:
+            return f"{status.st_size} {status.st_mtime_ns}"
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
     return ""

@@ -8,7 +8,8 @@ reaches. The checkpoint notes its file when a task loads it.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable
 from operator import attrgetter
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
@@ -17,7 +18,7 @@ from sshmr.errors import UsageError
 from sshmr.job.pickling.completions import CompletePickler
 from sshmr.job.pickling.function_source import behaviour
 from sshmr.job.pickling.pickler import Pickler, is_callers
-from sshmr.job.pickling.reach import Reach
+from sshmr.job.pickling.reach import ARGV_READERS, Reach
 from sshmr.job.pickling.seeds import seeded_states
 from sshmr.worker.unpickling import randomness
 
@@ -69,14 +70,13 @@ def fingerprint(thing: object, digest_of: Callable[[Any], str] | None = None) ->
 
 def job_fingerprints(thing: object) -> tuple[str, str]:
     """The digest without the states of random generators, and that with them."""
-    return _digests(thing, reach := Reach([thing]), None, seeded_states(reach).items())
+    if (reach := Reach([thing])).names & ARGV_READERS:
+        thing = thing, sys.argv[1:]
+    return _digests(thing, reach, None, *seeded_states(reach).items())
 
 
 def _digests(
-    thing: object,
-    reach: Reach | None,
-    digest_of: Callable[[Any], str] | None,
-    states: Iterable[object] = (),
+    thing: object, reach: Reach | None, digest_of: Callable[[Any], str] | None, *states: object
 ) -> tuple[str, str]:
     pickler = _Fingerprinter(digest_of)
     try:

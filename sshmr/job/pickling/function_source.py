@@ -11,18 +11,13 @@ import sys
 import warnings
 from collections import defaultdict
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from sshmr.worker.unpickling.functions import FunctionSource, compile_function
 
 Definition = ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef
 _CALLING_FLAGS = 0x2AC  # *args, **kwargs, generator and coroutine
-
-
-class _ParsedFile(NamedTuple):
-    lines: list[str]
-    definitions: dict[int, list[tuple[Definition, str | None]]]  # by line, with their classes
-    imported: list[str]
+_Definitions = dict[int, list[tuple[Definition, str | None]]]  # by line, with their classes
 
 
 def behaviour(code: CodeType) -> tuple[Any, ...]:
@@ -44,36 +39,29 @@ def _constant(value: object) -> object:
     return repr(value)
 
 
-def find_source(code: CodeType) -> FunctionSource | None:
+@functools.lru_cache(4096)
+def find_source(code: CodeType, path: str) -> FunctionSource | None:
     """Only source that compiles to this very code counts.
 
     That tells the lambdas of one line apart, and never takes a file's later edits for the function.
+    The code's path is an argument because equal code may come from two files.
     """
-    return _find_source(code, code.co_filename)
-
-
-@functools.lru_cache(4096)
-def _find_source(code: CodeType, path: str) -> FunctionSource | None:
-    """The path is an argument because equal code may come from two files."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python gave them when it first compiled the code
-        file = _parse(_text_of(code))
-        for node, enclosing_class in file.definitions.get(code.co_firstlineno, ()):
-            source = _cut_out(file.lines, node, enclosing_class, code)
+        lines, definitions, modules = _parse(_text_of(code))
+        for node, enclosing_class in definitions.get(code.co_firstlineno, ()):
+            source = _cut_out(lines, node, enclosing_class, code)
+            # pytest compiles its own version of each assert statement.
+            is_test = "@pytest_ar" in code.co_names and getattr(node, "name", 0) == code.co_name
             # A notebook compiles each statement alone, and so sees no imports.
-            for imported in (file.imported, ()):
+            for imported in (modules, ()):
                 try:
                     found = compile_function(source, path, code.co_freevars, imported)
                 except SyntaxError:
                     continue
-                if behaviour(found) == behaviour(code) or _was_rewritten(code, node):
+                if behaviour(found) == behaviour(code) or is_test:
                     return source
     return None
-
-
-def _was_rewritten(code: CodeType, node: Definition) -> bool:
-    """pytest compiles its own version of each assert statement."""
-    return "@pytest_ar" in code.co_names and getattr(node, "name", None) == code.co_name
 
 
 def _text_of(code: CodeType) -> str:
@@ -86,11 +74,12 @@ def _text_of(code: CodeType) -> str:
 
 
 @functools.lru_cache(64)
-def _parse(text: str) -> _ParsedFile:
+def _parse(text: str) -> tuple[list[str], _Definitions, list[str]]:
+    """The lines, the definitions and the names that are imported."""
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
-        return _ParsedFile([], {}, [])
+        return [], {}, []
     definitions = defaultdict(list)
     pending: list[tuple[ast.AST, str | None]] = [(tree, None)]
     while pending:
@@ -102,7 +91,7 @@ def _parse(text: str) -> _ParsedFile:
         pending += [(child, inner) for child in ast.iter_child_nodes(node)]
     symbols = symtable.symtable(text, "", "exec").get_symbols()
     imported = [symbol.get_name() for symbol in symbols if symbol.is_imported()]
-    return _ParsedFile([line + "\n" for line in text.split("\n")], definitions, imported)
+    return [line + "\n" for line in text.split("\n")], definitions, imported
 
 
 def _cut_out(

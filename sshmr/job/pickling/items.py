@@ -118,7 +118,7 @@ def _share_nothing(values: Sequence[Any]) -> bool:
     if len(values) == 1:
         return type(values[0]) is not Frozen
     seen: set[int] = set()
-    while kinds := {kind for kind in set(map(type, values)) if not _is_unchanging(kind)}:
+    while kinds := {k for k in set(map(type, values)) - ATOMS if not issubclass(k, _UNCHANGING)}:
         if not all(map(_is_plain, kinds)):
             return False
         values = [value for value in values if type(value) in kinds]
@@ -128,10 +128,6 @@ def _share_nothing(values: Sequence[Any]) -> bool:
             return False
         values = gc.get_referents(*values)
     return True
-
-
-def _is_unchanging(kind: type) -> bool:
-    return kind in ATOMS or issubclass(kind, _UNCHANGING)
 
 
 def _is_plain(kind: type) -> bool:

@@ -24,6 +24,7 @@ from zipimport import zipimporter
 
 _IMPORTERS = {"import_module", "__import__", "find_spec", "run_module"}
 _IMPORTERS |= {"resolve_name", "iter_modules", "walk_packages"}
+_TAKE_NAMES = {"IMPORT_NAME", "CALL_KW", "CALL_FUNCTION_KW"}  # in a tuple, which is no text
 _PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL"}
 
 
@@ -114,13 +115,13 @@ def mentions(code: CodeType) -> Mentions:
             module = "." * (level or 0) + value
             joint = "." if value else ""
             found.imports.extend([module, *(module + joint + name for name in members or ())])
-        elif step.opname.startswith("LOAD") and type(value) is str:
-            if step.opname == "LOAD_CONST":
-                found.strings.add(value)
-            elif value in _IMPORTERS:
-                argument, call = [*steps[index + 1 : index + 3], step][:2]
-                is_literal = argument.opname == "LOAD_CONST" and call.opname.startswith("CALL")
-                found.imports.append(str(argument.argval) if is_literal else "*")
+        elif step.opname == "LOAD_CONST" and steps[index + 1].opname not in _TAKE_NAMES:
+            parts = value if isinstance(value, tuple | frozenset) else [value]
+            found.strings.update(part for part in parts if type(part) is str)
+        elif step.opname.startswith("LOAD") and type(value) is str and value in _IMPORTERS:
+            argument, call = [*steps[index + 1 : index + 3], step][:2]
+            is_literal = argument.opname == "LOAD_CONST" and call.opname.startswith("CALL")
+            found.imports.append(str(argument.argval) if is_literal else "*")
     for constant in code.co_consts:
         if isinstance(constant, str) and constant.isidentifier():
             found.names.add(constant)

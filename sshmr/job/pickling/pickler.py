@@ -106,7 +106,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # After a round trip, the bytes no longer depend on what else refers to the constants.
         bytecode = marshal.dumps(marshal.loads(marshal.dumps(code)))
         place = code.co_name, code.co_filename, code.co_freevars
-        return functions.load_bytecode, (_PYTHON, bytecode, *place, find_source(code))
+        return functions.load_bytecode, (_PYTHON, bytecode, *place, find_source(code, place[1]))
 
     def class_token(self, kind: type) -> str:
         return token_of(kind)

@@ -24,9 +24,10 @@ from stat import S_ISDIR
 from sshmr.job.packages.requirements import without_header_secrets, without_secrets
 from sshmr.job.payload import reading
 from sshmr.job.pickling.modules import read_module, script_path
-from sshmr.job.pickling.reach import Reach
+from sshmr.job.pickling.reach import ARGV_READERS, PROCESS_STARTERS, Reach
+from sshmr.worker.unpickling import paths
 from sshmr.worker.unpickling.paths import LEFT_OUT, MAX_BYTES, MAX_FILES, TOO_MANY, is_within
-from sshmr.worker.unpickling.project import ProjectLayout, machine, stamps
+from sshmr.worker.unpickling.project import machine, stamps
 
 _REQUIREMENT = re.compile(r"""[\w\]] ?@ ?[\w+]+://[^\s"'{\\]*""", re.ASCII)
 _TOP_MARKS = ("pyproject.toml", "setup.py", ".git")
@@ -42,13 +43,14 @@ class Project:
         self._code = code = [file for file, _ in places.values() if file]
         self._packages = {folder for _, folders in places.values() for folder in folders}
         folders = {self._folder, *map(os.path.dirname, (*code, script_path()))}
-        self._located = [f for f in (*code, script_path()) if "__file__" in _names_in(f)]
+        sources = *code, script_path()
+        self._located = [f for f in sources if "__file__" in read_module(f).mentions.names]
         self._tops = {*chain(*map(_top_of, folders)), *map(os.path.dirname, self._located)}
         self._tops |= self._packages
         self.has_extensions = any(path.endswith(".so") for path in code)
         loaded = [name for name in list(sys.modules) if name in places]
         used = {name: sys.modules[name] in reach.attributes for name in loaded}
-        self.layout = ProjectLayout(
+        self.layout = paths.ProjectLayout(
             places,
             {name: used[name] for name in loaded if used[name] or name in reach.with_effects},
             stamps([*code, *sorted(folders)]),
@@ -57,6 +59,7 @@ class Project:
             sorted(self._tops),
             bool(given) and self._folder not in given,
             machine(),
+            sys.argv[: None if reach.all_names & ARGV_READERS else 1],  # which may hold secrets
         )
 
     @cached_property
@@ -90,9 +93,9 @@ class Project:
         lacking = {}
         for folder in (path for path in sent if is_within(path, [self._folder, *self._tops])):
             with suppress(OSError):  # as for a file
-                paths = {os.path.join(folder, name) for name in os.listdir(folder)} - sent
-                paths -= {script_path(), sys.prefix, f"{folder}/__pycache__"}
-                names = sorted(map(os.path.basename, paths))
+                left = {os.path.join(folder, name) for name in os.listdir(folder)} - sent
+                left -= {script_path(), sys.prefix, f"{folder}/__pycache__"}
+                names = sorted(map(os.path.basename, left))
                 if _is_wide(folder):  # where packages look for their own settings and caches
                     names = [name for name in names if not name.startswith(".")]
                 lacking[folder] = names if len(names) <= MAX_FILES else [TOO_MANY]
@@ -106,7 +109,9 @@ class Project:
                 yield os.path.dirname(file)
                 for above in (f for f in Path(file).parents if is_within(str(f), self._tops)):
                     texts |= {str(above / name) for name in words & _entries(above)}
-        if any(name.endswith("metadata") for file in self._code for name in _names_in(file)):
+        if self._reach.names & PROCESS_STARTERS:
+            texts = texts.union(*(paths.words_of(text) for text in texts if len(text) < 4096))
+        if any(name.endswith("metadata") for name in self._reach.all_names):
             yield from _editables_records()
         starts = {"", ".", "..", *_entries(self._folder)}
         starts -= {os.path.relpath(path, self._folder) for path in self._given}
@@ -145,10 +150,6 @@ def _entries(folder: str | Path) -> set[str]:
     return set(os.listdir(folder) if os.access(folder, os.R_OK) else ())
 
 
-def _names_in(file: str) -> set[str]:
-    return read_module(file).mentions.names
-
-
 def _scrubbed(source: bytes) -> bytes:
     """Cuts the URLs of requirements down to their hosts, in a header and in `packages=`."""
     text = without_header_secrets(source).decode("latin-1")
@@ -179,8 +180,8 @@ def _editables_records() -> Iterator[str]:
                 yield from (str(origin.with_name(n)) for n in ("METADATA", "entry_points.txt"))
 
 
-def _list(paths: Iterable[str], limit: int | None = None) -> Files:
-    return dict(islice(chain.from_iterable(map(_walk, paths)), limit))
+def _list(tops: Iterable[str], limit: int | None = None) -> Files:
+    return dict(islice(chain.from_iterable(map(_walk, tops)), limit))
 
 
 def _walk(path: str) -> Iterator[tuple[str, os.stat_result]]:

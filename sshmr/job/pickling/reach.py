@@ -24,7 +24,7 @@ from typing import Any
 
 import cloudpickle
 
-from sshmr.job.inherited import MACHINES_OWN
+from sshmr.job.inherited import MACHINES_OWN, scripts_text
 from sshmr.job.pickling import modules
 from sshmr.job.pickling.classes import HINT_READERS, hints_of, own_subclasses
 
@@ -36,6 +36,9 @@ _REFLECTION = {"getattr", "hasattr", "vars", "dir", "eval", "__dict__", "getmemb
 _DYNAMIC = {"globals", "eval", "exec"}
 # and with one of these, the globals that its strings name, as in df.query("a > @T").
 _EVALUATORS = {"query", "eval", "evaluate", "sql", "execute"}
+ARGV_READERS = {"argv", "parse_args", "parse_known_args", "parse_intermixed_args", "from_cli"}
+PROCESS_STARTERS = {"subprocess", "system", "popen", "Popen", "check_output", "check_call"}
+_VARIABLE_READERS = {"environ", "getenv", "BaseSettings"}
 _INTERPRETERS_OWN = re.compile(r"__.*__|_+(\d*|i+\d*|[iod]h)|In|Out|exit|quit|get_ipython")
 _SECRET_NAME = re.compile(r"secret|passw|credential|apikey|(^|_)(token|pass|pwd?|key)$", re.I)
 
@@ -44,6 +47,7 @@ class Reach:
     def __init__(self, things: list[Any], data: Iterable[object] = (), is_job: bool = True) -> None:
         """A whole job also imports the modules that the script has loaded for their effects."""
         self.names: set[str] = set()  # that the functions mention
+        self.all_names: set[str] = set()  # those, and the others in the files of their modules
         self.strings: set[str] = set()  # in their code, and in the files of their modules
         self.texts: set[str] = set()  # the strings and paths among the values
         self.specs: dict[str, ModuleSpec] = {}  # of all that a host may import from the caller
@@ -62,6 +66,7 @@ class Reach:
         self._walk(list(data), is_data=True)
         while self._follow_imports() or self._follow_names():
             pass
+        self.all_names |= self.names
 
     @property
     def words(self) -> set[str]:
@@ -109,6 +114,7 @@ class Reach:
         """Returns the globals that it uses, and the loaded modules that it imports."""
         names, found = function.__globals__, modules.mentions(function.__code__)
         home = str(names.get("__name__"))
+        self.names |= {home} & PROCESS_STARTERS
         if home in sys.modules and not self._note_owner(function, home):
             return []
         used = [names[name] for name in found.globals if name in names]
@@ -140,6 +146,7 @@ class Reach:
             if own := modules.find_own_module(name):
                 self.specs[name], found = own, modules.read_module(own.origin).mentions
                 self.strings |= found.strings
+                self.all_names |= found.names
                 package = name if own.submodule_search_locations else name.rpartition(".")[0]
                 loaded = self._note_imports(found.imports, package)
                 if name not in sys.modules:  # so its functions cannot be met as objects
@@ -180,19 +187,26 @@ class Reach:
         """Those that travel, and the inherited secrets that a host must have of its own.
 
         A secret travels only if this process has set it, and a function that the job reaches names
-        it. An inherited variable must be a whole string of the code, and not about this machine.
+        it. An inherited variable must not be about this machine, and a whole string of the code
+        must be its name, or where names may be computed, its prefix or its name in lower case.
+        Any word of a script that a subprocess may run counts too.
         """
-        words, sent, needed = {"TZ", *self.words}, {}, []
+        words, strings, sent, needed = self.words, {"TZ", *self.strings, *self.texts}, {}, []
+        paths = set(" ".join(strings).split() if self.names & PROCESS_STARTERS else ())
+        in_scripts = set(re.findall(r"\w+", scripts_text(paths - {modules.script_path()})))
+        stems = strings if self.all_names & _VARIABLE_READERS else set()
+        prefixes = tuple(re.findall(r"(?m)^\w+_(?=$|[{%])", "\n".join(stems)))
+        stems = stems if self.all_names & {"upper", "BaseSettings"} else set()
         for name, value in os.environ.items():
             is_own = value != _first_environment().get(name)
-            is_named = name in self.strings or name in self.texts
-            if (is_own and (name in words or name in self.names)) or (
-                is_named and not MACHINES_OWN.fullmatch(name)
-            ):
+            is_named = name in strings or name.lower() in stems or name.startswith(prefixes)
+            is_used = name in self.names or name in in_scripts
+            is_named = (is_named or name in in_scripts) and not MACHINES_OWN.fullmatch(name)
+            if is_named or (is_own and (is_used or name in words)):
                 is_secret = any(_is_secret(part, value) for part in (name, *name.split("_")))
                 if not is_secret or (is_own and name in self.names):
                     sent[name] = value
-                elif name in self.names:
+                elif is_used:
                     needed.append(name)
         return sent, needed
 

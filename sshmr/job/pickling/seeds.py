@@ -49,9 +49,7 @@ def _calls_seed(code: CodeType, names: Mapping[str, Any], is_helper: bool = Fals
             value: Any = names.get(step.argval)
             if value is random.seed or (value is random and after.argval == "seed"):
                 return True
-            is_worth_a_look = (
-                type(value) is FunctionType and "seed" in step.argval and not is_helper
-            )
-            if is_worth_a_look and _calls_seed(value.__code__, value.__globals__, True):
+            may_seed = type(value) is FunctionType and "seed" in step.argval and not is_helper
+            if may_seed and _calls_seed(value.__code__, value.__globals__, True):
                 return True
     return False

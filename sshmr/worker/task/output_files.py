@@ -22,6 +22,7 @@ WORK_FOLDER, OUTPUT_FOLDER = "work", "output"  # beside a task's scratch folder
 PACK_SUFFIX = ".files"  # after the name of the attempt's output
 NAMED_STRAYS = 3
 _SET_ASIDE = "finished"
+lent: set[tuple[int, int]] = set()  # the inodes and times of the caller's files in a task's folder
 
 
 def set_aside(context: Context) -> None:
@@ -90,9 +91,16 @@ def check_pack(context: Context, output: str, files: list[OutputFile]) -> None:
 def strays(context: Context) -> list[str]:
     """Names what the task wrote into its own folder, which is about to be removed."""
     with suppress(FileNotFoundError):
-        found = set(os.listdir(_folder(context, WORK_FOLDER)))
-        return sorted(found.difference(os.listdir(context.workspace.path("files"))))[:NAMED_STRAYS]
+        work, shipped = _folder(context, WORK_FOLDER), os.listdir(context.workspace.path("files"))
+        found = set(os.listdir(work)).difference(shipped)
+        return sorted(name for name in found if not _is_lent(f"{work}/{name}"))[:NAMED_STRAYS]
     return []
+
+
+def _is_lent(path: str) -> bool:
+    if lent and os.path.isdir(path) and not os.path.islink(path):
+        return all(_is_lent(f"{path}/{name}") for name in os.listdir(path))
+    return (os.lstat(path).st_ino, os.lstat(path).st_mtime_ns) in lent
 
 
 def _folder(context: Context, name: str) -> str:

@@ -17,17 +17,17 @@ from sshmr.worker.unpickling import patching, settings
 from sshmr.worker.unpickling.items import thaw
 from sshmr.worker.unpickling.loaded_files import LoadedFiles
 from sshmr.worker.unpickling.namespaces import registry
-from sshmr.worker.unpickling.paths import LeftBehind
+from sshmr.worker.unpickling.paths import LeftBehind, ProjectLayout
 from sshmr.worker.unpickling.pools import allow_pools
-from sshmr.worker.unpickling.project import ProjectLayout, importer
-from sshmr.worker.unpickling.randomness import check_generators, forget_generators, reseed
+from sshmr.worker.unpickling.project import importer
+from sshmr.worker.unpickling.randomness import check_generators, reseed, streams
 
 __all__ = ["LoadedFiles", "check_task", "load_data", "load_job", "read_pairs", "reseed"]
 
 
 def forget_job() -> None:
     """Undoes what the loading of an earlier job's code did to this process."""
-    forget_generators()
+    streams.clear()
     importer.leave()
     settings.reset()
 

@@ -10,7 +10,7 @@ import sys
 import threading
 from importlib.util import MAGIC_NUMBER
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, Sequence, TypedDict
+from typing import Any, NamedTuple, Sequence
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.unpickling.namespaces import set_globals
@@ -24,11 +24,6 @@ class FunctionSource(NamedTuple):
     span: tuple[int, int] | None  # of a lambda within the lines, in bytes
     enclosing_class: str | None  # decides what private names such as __x mean
     lazy_annotations: bool
-
-
-class _CacheOptions(TypedDict):
-    maxsize: int | None
-    typed: bool
 
 
 def compile_function(
@@ -119,7 +114,7 @@ def make_lock(reentrant: bool) -> object:
     return threading.RLock() if reentrant else threading.Lock()
 
 
-def make_cached(function: FunctionType, options: _CacheOptions) -> object:
+def make_cached(function: FunctionType, options: dict[str, Any]) -> object:
     return functools.lru_cache(**options)(function)
 
 

@@ -1,34 +1,15 @@
-"""Finds the files of code that a task has loaded, on which the results in a checkpoint depend."""
+"""Finds the code and data that a task has read, on which the results in a checkpoint depend."""
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
-from importlib.machinery import SourceFileLoader
-from typing import Any
 
+from sshmr.worker.unpickling.paths import read_at
 from sshmr.worker.unpickling.project import importer
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _AT_START = frozenset(sys.modules) | {"__main__"}  # the package imports this before any job's code
-_read_at: dict[str, int] = {}  # for each source, its time of change when it was last loaded
-
-
-@functools.lru_cache(None)
-def _watch_loads() -> None:
-    """Also sees what `importlib` loads from a path, and never enters in `sys.modules`."""
-    get_code = SourceFileLoader.get_code
-
-    def noting(loader: SourceFileLoader, name: str) -> Any:
-        _read_at[os.path.abspath(loader.path)] = _changed_at(loader.path)
-        return get_code(loader, name)
-
-    SourceFileLoader.get_code = noting  # type: ignore[method-assign,assignment]
-
-
-def _changed_at(path: str) -> int:
-    return os.stat(path).st_mtime_ns if os.path.exists(path) else 0
 
 
 class LoadedFiles:
@@ -36,23 +17,23 @@ class LoadedFiles:
 
     def __init__(self, *shipped: str) -> None:
         """Files under the `shipped` prefixes came with the job, and are in its key."""
-        _watch_loads()
         self._shipped = tuple(map(os.path.realpath, shipped))
         self._modules = _AT_START
         self._told: set[str] = set()
-        for path in _read_at.keys() - self._module_files():  # of the jobs before
-            del _read_at[path]
+        for path in read_at.keys() - self._module_files():  # of the jobs before
+            del read_at[path]
         self._modules = _AT_START
 
     def take_new(self) -> dict[str, bool]:
         """The files since the last call, by the caller's names, and whether each is as loaded."""
-        new = (self._module_files() | _read_at.keys()) - self._told
+        new = (self._module_files() | read_at.keys()) - self._told
         self._told |= new
         return {
-            name: path not in _read_at or _read_at[path] == _changed_at(path)
+            name: path not in read_at or read_at[path] == os.stat(path).st_mtime_ns
             for path, name in sorted((path, path.replace(importer.root, "", 1)) for path in new)
             if ("-packages" in name or not name.startswith(_STANDARD_LIBRARY))
             and not os.path.realpath(name).startswith(self._shipped)
+            and os.path.exists(path)
         }
 
     def _module_files(self) -> set[str]:

@@ -1,7 +1,7 @@
 """Replaces the functions that take a path with ones that ask `CallersFiles` where it leads.
 
 Compiled code that opens a file by itself is not led there, and so fails to find it. The commonest
-such packages have an entry in `_OPENERS`.
+such packages have an entry in `_OPENERS`, and a subprocess is lent the files that it names.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, Callable
 
-from sshmr.worker.unpickling.paths import CallersFiles
+from sshmr.worker.unpickling.paths import CallersFiles, words_of
 
 _OPENERS = {
     "sqlite3.dbapi2": "connect",
@@ -60,6 +60,15 @@ class ImportHook:
         return spec
 
 
+def _unled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it with the file functions as they were."""
+    _asking.now = True
+    try:
+        return function(*arguments)
+    finally:
+        del _asking.now
+
+
 class _FileFunction:
     """An object, since a class that keeps a built-in function expects it not to be bound."""
 
@@ -84,17 +93,13 @@ class _FileFunction:
         is_guarded = not _SEARCHERS.search(callers[0])
         typed = os.fsencode if isinstance(given, bytes) else os.fspath
         mode = arguments[1] if arguments[1:] else options.get("mode", options.get("flags"))
-        _asking.now = True
-        try:
-            if self._name not in ("listdir", "scandir"):
-                place = self._lead(files, path, mode, is_guarded)
-                arguments = given if place == path else typed(place), *arguments[1:]
-            elif (entries := files.to_list(path, is_guarded)) is not None:
-                if self._name == "listdir":
-                    return list(map(typed, entries))
-                return _Entries(typed(path), {typed(n): typed(at) for n, at in entries.items()})
-        finally:
-            del _asking.now
+        if self._name not in ("listdir", "scandir"):
+            place = _unled(self._lead, files, path, mode, is_guarded)
+            arguments = given if place == path else typed(place), *arguments[1:]
+        elif (entries := _unled(files.to_list, path, is_guarded)) is not None:
+            if self._name == "listdir":
+                return list(map(typed, entries))
+            return _unled(_Entries, typed(path), {typed(n): typed(at) for n, at in entries.items()})
         return self._original(*arguments, **options)
 
     def _lead(self, files: CallersFiles, path: str, mode: Any, is_guarded: bool) -> str:
@@ -104,6 +109,9 @@ class _FileFunction:
         ):
             return files.to_write(path) if is_guarded else path
         place = files.to_read(path, is_guarded)
+        # An import may read only the bytecode, but it stats the source.
+        if self._name not in ("stat", "lstat", "access") if is_guarded else path.endswith(".py"):
+            files.note_read(place)
         if self._original not in _BUILT_IN and os.path.isdir(place):
             files.to_list(path, is_guarded)  # as the package is about to
         return path if is_raw and os.path.isdir(place) else place  # rmtree would empty the folder
@@ -126,9 +134,7 @@ class _Entries(io.RawIOBase):
     """What `os.scandir` returns. The base class makes it an iterator that can be closed."""
 
     def __init__(self, path: Any, places: dict[Any, Any]) -> None:
-        found = (
-            e for at in set(places.values()) for e in os.scandir(at) if places.get(e.name) == at
-        )
+        found = (e for at in {*places.values()} for e in os.scandir(at) if places.get(e.name) == at)
         self._left = iter([_Entry(entry, path) for entry in found])
 
     def __next__(self) -> Any:
@@ -145,13 +151,14 @@ def install() -> None:
     owners += (k for m in (pathlib, glob) for k in vars(m).values() if isinstance(k, type))
     for owner in owners:
         for name, value in list(vars(owner).items()):
-            if new := replacements.get(
-                id(value.__func__ if type(value) is staticmethod else value)
-            ):
+            function = value.__func__ if type(value) is staticmethod else value
+            if new := replacements.get(id(function)):
                 setattr(owner, name, new)
     for module, name in _OPENERS.items():
         ImportHook(module, functools.partial(_replace, name))
     ImportHook("subprocess", _adapt_subprocess)
+    system = os.system
+    os.system = sys.modules["posix"].system = lambda command: system(_lead_word(command))  # type: ignore[attr-defined]
 
 
 def _replace(name: str, module: ModuleType) -> None:
@@ -160,16 +167,21 @@ def _replace(name: str, module: ModuleType) -> None:
 
 
 def _adapt_subprocess(subprocess: ModuleType) -> None:
-    """Leads the absolute paths in a command. Any other word may be no path at all."""
-    start, lead = subprocess.Popen._execute_child, _FileFunction(os.fspath)
-
-    def lead_word(word: Any) -> Any:
-        if os.path.isabs(word) and os.path.exists(word):
-            return lead(word)
-        return re.sub(r"(?<![\w./])/[^\s'\";|&<>)]+", lambda path: lead(path[0]), os.fsdecode(word))
+    start = subprocess.Popen._execute_child
 
     def start_led(process: Any, words: Any, *others: Any) -> Any:
         words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
-        return start(process, list(map(lead_word, words)), *others)
+        folder = others[4] and _lead_word(others[4])
+        return start(process, list(map(_lead_word, words)), *others[:4], folder, *others[5:])
 
     subprocess.Popen._execute_child = start_led
+
+
+def _lead_word(word: Any) -> Any:
+    """Leads the absolute paths in a command. Any other word may be no path at all, and so stays."""
+    text, lead = os.fsdecode(word), _FileFunction(os.fspath)
+    for path in words_of(text) if files and files.concerns(".") else ():
+        _unled(files.lend, path)  # type: ignore[union-attr]
+    if os.path.isabs(text) and os.path.exists(text):
+        return lead(text)
+    return re.sub(r"(?<![\w./])/[^\s'\";|&<>)]+", lambda path: lead(path[0]), text)

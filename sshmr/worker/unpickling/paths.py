@@ -13,16 +13,22 @@ caller from one that does not exist.
 
 from __future__ import annotations
 
+import fnmatch
+import glob
 import os
 import re
+import shutil
 from os.path import exists
-from typing import Iterable, Mapping, Sequence
+from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from sshmr.worker.errors import Refusal
+from sshmr.worker.task.output_files import lent
 
 LeftBehind = Mapping[str, Sequence[str]]  # the names that did not travel, by their folder
-MAX_BYTES, MAX_FILES = 256 << 20, 10_000
+MAX_BYTES, MAX_FILES, SMALL_BYTES = 256 << 20, 10_000, 16 << 20
 TOO_MANY = "/"  # stands for the names of a folder that has more than MAX_FILES
+PROGRAM = re.compile(r".*\.(\w*sh|awk|sed|py|pl|rb|jq|js|R)")
+_WORD = re.compile(r"(?<![\w./$*-])[\w./*][\w./*+-]*")
 _JOB_ID = "mapreduce_job_id"
 # These travel only by `file=`, and a listing does without them.
 LEFT_OUT = re.compile(
@@ -31,21 +37,43 @@ LEFT_OUT = re.compile(
     r"|pip\.conf|uv\.(toml|lock)|requirements.*\.txt",
     re.IGNORECASE,
 )
+read_at: dict[str, int] = {}  # for each file, its time of change when it was last read
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
     return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
 
 
+def words_of(command: str) -> set[str]:
+    """The possible paths in a command, and in the scripts that it names."""
+    words = {word for word in (command, *_WORD.findall(command)) if re.search(r"\w", word)}
+    for script in filter(os.path.isfile, list(filter(PROGRAM.fullmatch, words))):
+        with open(script, errors="ignore") as file:
+            words.update(w for w in _WORD.findall(file.read()) if re.search(r"\w[./*]+\w", w))
+    return words
+
+
+class ProjectLayout(NamedTuple):
+    """All its paths are the caller's."""
+
+    modules: dict[str, tuple[str | None, list[str]]]  # each one's file, and a package's folders
+    imports: dict[str, bool]  # those that the caller has loaded, and whether the job needs each
+    stamps: dict[str, str]  # by which a host tells whether it sees the very same files and folders
+    search_path: list[str]
+    folder: str  # the current one
+    tops: list[str]  # of the project
+    has_side_files: bool  # from file=
+    machine: str
+    argv: list[str]
+
+
 class CallersFiles:
     """The caller's files as one job's tasks see them. It is made in a task's folder."""
 
-    def __init__(
-        self, folder: str, tops: list[str], root: str, left_behind: LeftBehind, has_side_files: bool
-    ) -> None:
-        """`folder` is the caller's current one, and `root` the copy's, if there is one."""
-        self._folder, self._tops, self._root = folder, tops, root
-        self._left_behind, self._has_side_files = left_behind, has_side_files
+    def __init__(self, layout: ProjectLayout, root: str, left_behind: LeftBehind) -> None:
+        """`root` is the copy's, if there is one."""
+        self._folder, self._tops, self._root = layout.folder, layout.tops, root
+        self._left_behind, self._has_side_files = left_behind, layout.has_side_files
         self._job = os.path.abspath("../../..")
         self._task = re.compile(rf"{re.escape(self._job)}/tasks/[^/]+(?=/(?!tmp|scratch|output)|$)")
         self._job_id = os.getenv(_JOB_ID)  # a process may stay for other jobs
@@ -53,8 +81,16 @@ class CallersFiles:
 
     def concerns(self, path: str) -> bool:
         """A quick test, which most absolute paths fail on this machine."""
-        is_near = self._root or not path.startswith("/") or self._task.match(path)
-        return bool(is_near and path) and os.getenv(_JOB_ID) == self._job_id
+        is_near = (
+            path[:1] != "/" or path.startswith((*self._tops, self._job)) or path.endswith(".py")
+        )
+        return bool(path and (is_near or self._root)) and os.getenv(_JOB_ID) == self._job_id
+
+    def note_read(self, path: str) -> None:
+        """For a checkpoint, which depends on any code and on the files of the project."""
+        folders = (self._root + folder for folder in (self._folder, *self._tops))
+        if (path.endswith(".py") or is_within(path, folders)) and os.path.isfile(path):
+            read_at[os.path.abspath(path)] = os.stat(path).st_mtime_ns
 
     def to_read(self, path: str, is_guarded: bool) -> str:
         name, places = self._places(path)
@@ -62,7 +98,8 @@ class CallersFiles:
             while not exists(self._root + os.path.dirname(name)):
                 name = os.path.dirname(name)
             lacking = self._left_behind.get(os.path.dirname(name), ())
-            if TOO_MANY in lacking or os.path.basename(name) in lacking:
+            last = re.sub("[?[]", r"[\g<0>]", os.path.basename(name))  # a command may have a *
+            if TOO_MANY in lacking or fnmatch.filter(lacking, last):
                 self._refuse(f"looks for {name}, which")
         return places[0] if places else path
 
@@ -95,6 +132,23 @@ class CallersFiles:
                 "return the contents, or write to a path outside the project"
             )
         return path
+
+    def lend(self, word: str) -> None:
+        """Copies what the pattern names into the task's folder, or links to a large file."""
+        if word.startswith("/") or ".." in word or not self._task.match(os.getcwd()):
+            return
+        self.to_read(word, True)
+        here = self._root + self._places(".")[0]
+        for source in glob.glob(f"{glob.escape(here)}/{word}"):
+            if os.path.isdir(source):
+                os.makedirs(path := os.path.relpath(source, here), exist_ok=True)
+                for name in self.to_list(path, True) or ():
+                    self.lend(glob.escape(f"{path}/{name}"))
+            elif os.path.isfile(source) and not exists(path := os.path.relpath(source, here)):
+                is_small = os.path.getsize(source) <= SMALL_BYTES
+                (shutil.copy2 if is_small else os.symlink)(source, self.to_write(path))
+                lent.add((os.lstat(path).st_ino, os.lstat(path).st_mtime_ns))
+                self.note_read(source)
 
     def _places(self, path: str) -> tuple[str, list[str]]:
         """The caller's name for the path, if it has one, and where it exists here, best first."""

@@ -15,31 +15,17 @@ from contextlib import suppress
 from importlib import import_module, machinery
 from importlib.util import spec_from_file_location
 from types import SimpleNamespace
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs.identity import Identities
 from sshmr.worker.packages.imports import CachingLoader
 from sshmr.worker.runtime.workspace import remove_tree
 from sshmr.worker.unpickling import patching
-from sshmr.worker.unpickling.paths import CallersFiles, LeftBehind
+from sshmr.worker.unpickling.paths import CallersFiles, LeftBehind, ProjectLayout
 from sshmr.worker.unpickling.randomness import global_generators, source_of_randomness
 
-
-class ProjectLayout(NamedTuple):
-    """All its paths are the caller's."""
-
-    modules: dict[str, tuple[str | None, list[str]]]  # each one's file, and a package's folders
-    imports: dict[str, bool]  # those that the caller has loaded, and whether the job needs each
-    stamps: dict[str, str]  # by which a host tells whether it sees the very same files and folders
-    search_path: list[str]
-    folder: str  # the current one
-    tops: list[str]  # of the project
-    has_side_files: bool  # from file=
-    machine: str
-
-
-_NO_PROJECT = ProjectLayout({}, {}, {}, [], "", [], False, "")
+_NO_PROJECT = ProjectLayout({}, {}, {}, [], "", [], False, "", [])
 
 
 def stamps(paths: Iterable[str]) -> dict[str, str]:
@@ -76,17 +62,14 @@ class Importer:
     def enter(self, layout: ProjectLayout, archive: str, left_behind: LeftBehind) -> None:
         """Finds the caller's files, and imports the modules that the caller has loaded."""
         self.leave(layout.modules)
-        self.layout = layout
+        self.layout, sys.argv[:] = layout, layout.argv
         others = {path for path, _ in layout.stamps.items() - stamps(layout.stamps).items()}
         # On this machine, which is sent no archive, `_check` refuses a module that was edited.
         if others and (os.path.exists(archive) or not all(map(os.path.isfile, others))):
             self.root = _unpacked(os.path.realpath(archive), left_behind)
             sys.path += filter(os.path.isdir, (self.root + path for path in layout.search_path))
         patching.install()
-        gaps = left_behind if self.root else {}
-        patching.files = CallersFiles(
-            layout.folder, layout.tops, self.root, gaps, layout.has_side_files
-        )
+        patching.files = CallersFiles(layout, self.root, left_behind if self.root else {})
         for name, is_needed in layout.imports.items():
             with suppress(() if is_needed else ModuleNotFoundError):  # type: ignore[arg-type]
                 import_module(name)

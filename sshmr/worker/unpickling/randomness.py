@@ -136,7 +136,7 @@ def _is_bit_generator(source: Any) -> bool:
     return hasattr(source, "random_raw")
 
 
-_streams: dict[int, _Stream] = {}  # by the id of their bits
+streams: dict[int, _Stream] = {}  # by the id of their bits
 
 
 def track_generators(things: Iterable[object], earlier_jobs: Iterable[int] = ()) -> None:
@@ -147,8 +147,8 @@ def track_generators(things: Iterable[object], earlier_jobs: Iterable[int] = ())
     counts = iter(earlier_jobs)
     for source in filter(None, map(source_of_randomness, things)):
         count = next(counts, None)
-        if id(bits_of(source)) not in _streams:
-            _streams[id(bits_of(source))] = _Stream(source, count)
+        if id(bits_of(source)) not in streams:
+            streams[id(bits_of(source))] = _Stream(source, count)
 
 
 def seed_global(module: str, seed: int) -> None:
@@ -158,18 +158,14 @@ def seed_global(module: str, seed: int) -> None:
         track_generators([generator])
 
 
-def forget_generators() -> None:
-    _streams.clear()
-
-
 def reseed(label: str) -> None:
-    for stream in _streams.values():
+    for stream in streams.values():
         stream.reseed(label)
 
 
 def check_generators() -> None:
     """For the end of the work that `reseed` began."""
-    if _streams and any(stream.repeats_numbers() for stream in _streams.values()):
+    if streams and any(stream.repeats_numbers() for stream in streams.values()):
         raise Refusal(
             "the function copies a captured random generator and then draws from it, "
             "so its numbers would repeat for other items",
