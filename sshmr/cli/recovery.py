@@ -15,9 +15,7 @@ from sshmr.cli.jobs import job_argument, readable_records
 from sshmr.cli.options import option, verbosity
 from sshmr.cli.progress.watch import watch
 from sshmr.cli.terminal import say, write_results
-from sshmr.coordinator.commands import rerun as rerunning
-from sshmr.coordinator.commands.clean import clean_jobs
-from sshmr.coordinator.commands.resume import resumption
+from sshmr.coordinator.commands.recovery import clean_jobs, rerun_task, resumption
 from sshmr.coordinator.explain import on_hosts
 from sshmr.errors import HostError, JobFailed, UsageError
 from sshmr.inventory import Cluster, fold_hosts, read_inventory
@@ -105,7 +103,7 @@ def rerun(job_id: str, task: str, env: tuple[str, ...], cluster: str | None) -> 
         say(f"running {task}{on_hosts([host])}{news}")
 
     _update_hosts([record := JobRecord.find(job_id)], cluster)
-    outcome = rerunning.rerun(record, task, variables("--env", env), announce)
+    outcome = rerun_task(record, task, variables("--env", env), announce)
     if outcome.log:
         say(outcome.log.rstrip("\n"))
     if isinstance(outcome, CallFailed):

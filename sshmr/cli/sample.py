@@ -6,8 +6,7 @@ from itertools import chain, islice, zip_longest
 
 from sshmr.cli.terminal import clipped, say, write_lines, write_out
 from sshmr.coordinator.commands.sample import Rehearsal, rehearse
-from sshmr.coordinator.explain import hosts_without_input, listed
-from sshmr.coordinator.output.stderr import fold_stderr
+from sshmr.coordinator.explain import fold_stderr, hosts_without_input, listed
 from sshmr.errors import labelled
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.options import Job

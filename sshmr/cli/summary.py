@@ -8,16 +8,14 @@ from collections.abc import Iterator
 from itertools import chain
 
 from sshmr.cli.terminal import say
-from sshmr.coordinator.explain import hosts_without_input, listed
+from sshmr.coordinator.explain import fold_stderr, hosts_without_input, listed
 from sshmr.coordinator.output.receipts import cautions, lost_records, skips
-from sshmr.coordinator.output.stderr import fold_stderr
 from sshmr.coordinator.shuffle.route_failures import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
 from sshmr.report.wording import bytes_by_route, describe_relays, describe_skew
-from sshmr.store.history import AttemptEvent
+from sshmr.store.history import AttemptEvent, Notes
 from sshmr.store.manifest import Manifest
-from sshmr.store.notes import Notes
 from sshmr.store.record import JobRecord
 from sshmr.wording import counted, duration, one_line, size
 

@@ -1,6 +1,6 @@
 """Words for failures: where, what, and what to do next. Equal errors become one message."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +14,9 @@ from sshmr.scheduler.messages import Abort, Problem
 
 LISTED_LINES = 20
 STDERR_LINES = 12
+
+SHOWN_AT_EACH_END = 6
+SHOWN_CHARACTERS = 300
 
 
 def listed(lines: Iterable[str]) -> str:
@@ -132,3 +135,28 @@ def can_rerun(plan: Plan, job_id: str) -> bool:
 
 def rerun_command(job_id: str, task: str) -> str:
     return f"sshmr rerun {job_id} {task}"
+
+
+def fold_stderr(logs: Iterable[tuple[str, str]], whole: str = "") -> str:
+    """Folds hosts' logs into a few lines, equal ones into one. `whole` says how to see them all."""
+    hosts: dict[str, Counter[str]] = defaultdict(Counter)
+    for host, log in logs:
+        for line in filter(str.strip, log.split("\n")):
+            hosts[line][host] += 1
+    lines = list(hosts)
+    if (hidden := len(lines) - 2 * SHOWN_AT_EACH_END) <= 1:
+        return "\n".join(_described(line, hosts[line]) for line in lines)
+    first, last = (
+        [_described(line, hosts[line]) for line in end]
+        for end in (lines[:SHOWN_AT_EACH_END], lines[-SHOWN_AT_EACH_END:])
+    )
+    return "\n".join([*first, f"... and {hidden:,} other lines{whole}", *last])
+
+
+def _described(line: str, hosts: Counter[str]) -> str:
+    text = line.rstrip()
+    if len(text) > SHOWN_CHARACTERS:
+        text = text[:SHOWN_CHARACTERS] + "..."
+    if list(hosts) != [LOCAL]:
+        text = f"{fold_hosts(hosts)}: {text}"
+    return f"{text}  ({hosts.total():,} times)" if hosts.total() > 1 else text

@@ -7,8 +7,7 @@ from contextlib import suppress
 from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import Node
-from sshmr.coordinator.output.collect import collect
-from sshmr.coordinator.output.parts import PartStore
+from sshmr.coordinator.output.parts import PartStore, collect
 from sshmr.coordinator.shuffle.transfer import Transfers
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m

@@ -11,11 +11,9 @@ from sshmr.coordinator import explain
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.mover import Mover
 from sshmr.coordinator.nodes import Node, on_each
-from sshmr.coordinator.output.collect import remote_path
 from sshmr.coordinator.output.files import fetch_files
 from sshmr.coordinator.output.manifest import build_manifest, final_state, winners_of
-from sshmr.coordinator.output.parts import PartStore
-from sshmr.coordinator.output.results import joined
+from sshmr.coordinator.output.parts import PartStore, joined, remote_path
 from sshmr.coordinator.planning.splits import check_unchanged, send_job_files, stage_input
 from sshmr.coordinator.program import Program
 from sshmr.errors import Interrupted, JobFailed, SshmrError

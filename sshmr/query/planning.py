@@ -35,7 +35,7 @@ from sshmr.query.pruning import Places
 from sshmr.query.results import ResultFormat
 from sshmr.query.tables.base import InputTable
 from sshmr.scheduler.messages import ShuffleSpec
-from sshmr.store.notes import Notes
+from sshmr.store.history import Notes
 from sshmr.worker.inputs import InputFile
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.quoting import as_text

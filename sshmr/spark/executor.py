@@ -17,7 +17,7 @@ import tempfile
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -68,7 +68,7 @@ class Order(NamedTuple):
     partitioning: Partitioning | None
     fanout: int  # the partitions that it writes to; 0 for a part of the result
     ranges: int = 0
-    readings: tuple[TaskSplit, ...] = ()
+    readings: Sequence[TaskSplit] = ()
     delivery: str = "path"  # or what Spark hands over: "files", or "lines" of one file
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sshmr.coordinator.explain import listed
-from sshmr.coordinator.planning.cutting import check_splittable, keeps_files_whole, tasks_between
+from sshmr.coordinator.planning.steps import check_splittable, keeps_files_whole, tasks_between
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.job.plan import PlannedFile, Range, plan_maps

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from sshmr.coordinator.lifecycle import open_job
 from sshmr.coordinator.output.manifest import build_manifest, winners_of
-from sshmr.coordinator.output.parts import PartStore
-from sshmr.coordinator.output.results import joined
+from sshmr.coordinator.output.parts import PartStore, joined
 from sshmr.coordinator.planned import Consumer
 from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.inventory import LOCAL, Cluster, Host

@@ -11,9 +11,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sshmr.coordinator import explain
+from sshmr.coordinator.planning.splits import splits_on
 from sshmr.coordinator.program import finished
 from sshmr.errors import JobFailed, UsageError
-from sshmr.job.plan import Plan, Range
+from sshmr.job.plan import Plan
 from sshmr.scheduler import messages as m
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.spark import executor
@@ -124,12 +125,12 @@ class Stages:
         self, plan: Plan, feeds: Sequence[MapInput], maps: Sequence[Task], work: StageFunction
     ) -> RDD[Any]:
         waiting, outputs = iter(_orders(plan, maps)), []
-        for feed in feeds:
+        for delivery, its_maps, rdd in feeds:
             own = [
-                order._replace(readings=_readings(plan, ranges), delivery=feed.delivery)
-                for ranges, order in zip(feed.maps, waiting, strict=False)
+                order._replace(readings=splits_on(HOST, "", plan.files, ranges), delivery=delivery)
+                for ranges, order in zip(its_maps, waiting, strict=False)
             ]
-            outputs.append(_each(feed.rdd, own, work))
+            outputs.append(_each(rdd, own, work))
         return outputs[0] if len(outputs) == 1 else self._context.union(outputs)
 
     def _await(self, action: Callable[[], T]) -> T:
@@ -205,10 +206,3 @@ def _orders(plan: Plan, tasks: Sequence[Task]) -> list[Order]:
     return [
         Order(task.id, stage, task.partition, partitioning, fanout, task.ranges) for task in tasks
     ]
-
-
-def _readings(plan: Plan, ranges: Sequence[Range]) -> tuple[Any, ...]:
-    return tuple(
-        {"file": n, "split": {"file": plan.files[n].first, "start": start, "end": end}}
-        for n, start, end in ranges
-    )

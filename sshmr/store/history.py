@@ -65,3 +65,8 @@ def event_from(stored: dict[str, object]) -> HistoryEvent:
         epoch = event.id.rpartition("-")[2].partition("x")[0]
         event.epoch = int(epoch) if epoch.isdecimal() else 0
     return event
+
+
+class Notes(Struct):
+    source_logs: list[tuple[str, str]] = []  # hosts, with the stderr of a --source command
+    worth_splitting: str | None = None  # a file that is kept whole while cores are idle

@@ -1,6 +1,6 @@
 import pytest
 
-from sshmr.coordinator.shuffle.compression import Compression
+from sshmr.coordinator.shuffle.transfer import Compression
 
 MB = 10**6
 

@@ -14,8 +14,7 @@ from collections.abc import Iterator
 
 from sshmr.cli.terminal import say, write_out
 from sshmr.coordinator.commands.grep import Receipt
-from sshmr.coordinator.explain import folded, hosts_without_input, listed
-from sshmr.coordinator.output.stderr import fold_stderr
+from sshmr.coordinator.explain import fold_stderr, folded, hosts_without_input, listed
 from sshmr.errors import UsageError, labelled
 from sshmr.inventory import fold_hosts
 from sshmr.wording import counted, one_line, printable

@@ -1,19 +1,28 @@
-"""The result's parts: collected and checked one by one, then published all at once."""
+"""The result's parts: collected and checked one by one, then published at once or joined."""
 
+import asyncio
 import hashlib
 import os
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing
 from itertools import chain
 from pathlib import Path
 
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.output.files import FILES, FileStore
-from sshmr.coordinator.output.results import joined
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.scheduler.ledger import Ledger
-from sshmr.scheduler.messages import Tally, Won
+from sshmr.scheduler.messages import Collect, Problem, Tally, Won
 from sshmr.store.manifest import Amount, Manifest
 from sshmr.store.record import JobRecord, in_pieces, sync_folder, write_whole
+from sshmr.transport.session import CallFailed
+from sshmr.worker.host.storage import chunks_of, digest_of, keep_part
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.shuffle.merging import expand, merge
+from sshmr.worker.shuffle.runs import Block, split_lines
 
 MANIFEST = "_MANIFEST.json"
 _JOINED = "joined"
@@ -63,14 +72,12 @@ class PartStore:
         """Checks a part. One for -o is then on disk, before the hosts' copies go."""
         try:
             with open(path, "rb") as part:
-                digest = hashlib.sha256()
-                while chunk := part.read(1 << 20):
-                    digest.update(chunk)
+                digest = digest_of(chunks_of(part))
                 if self._job.output:
                     os.fsync(part.fileno())
         except FileNotFoundError:
             return False
-        return digest.hexdigest() == produced.digest
+        return digest == produced.digest
 
     def publish(self, winners: list[Won], manifest: Manifest, heading: str | None = None) -> None:
         """Invariant 10: the folder appears by one rename, complete.
@@ -134,3 +141,85 @@ class PartStore:
 
     def cannot_write(self, error: OSError) -> JobFailed:
         return JobFailed(f"cannot write the result to {self.folder.parent}: {error.strerror}")
+
+
+async def collect(fleet: Fleet, parts: PartStore, order: Collect, content: bytes | None) -> None:
+    """Fetches a part, or has its host keep it. `content` is one that came with a task's reply."""
+    node = fleet.nodes[order.host]
+    if fleet.job.keep_remote:
+        folder = fleet.kept_folder(node)
+        await node.session.call(
+            Request(keep_part, order.attempt, order.produced.digest, folder, order.task)
+        )
+        return
+    path = parts.folder / order.transfer
+    try:
+        if content is None:
+            await _fetch(node, f"out/{order.attempt}", order.produced.size, path)
+            intact = await asyncio.to_thread(parts.is_intact, path, order.produced)
+        else:
+            path.write_bytes(content)
+            intact = parts.is_intact(path, order.produced)
+        if not intact:
+            raise CallFailed(Problem(node.name, "damaged", "a part is missing or damaged"))
+        path.rename(parts.folder / order.attempt)
+    except OSError as error:
+        raise parts.cannot_write(error) from None
+    finally:
+        path.unlink(missing_ok=True)
+
+
+MERGE_BYTES = 4 << 20
+
+
+def remote_path(fleet: Fleet, won: Won) -> str:
+    """Where a part that stays on its host is."""
+    node = fleet.nodes[won.host]
+    work_dir = os.path.dirname(node.root) or node.host.work_dir
+    return os.path.join(work_dir, fleet.kept_folder(node), won.task)
+
+
+async def _fetch(node: Node, remote: str, size: int, path: Path) -> None:
+    if not (node.host.is_local and _link(Path(node.root, remote), path)):
+        with open(path, "xb") as part:
+            async with aclosing(node.session.download(remote, size)) as chunks:
+                async for chunk in chunks:
+                    part.write(chunk)
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        if source.stat().st_nlink > 1:
+            return False  # the cache has it, and an edit to the result must not reach that
+        os.link(source, target)
+    except OSError:  # another file system
+        return False
+    return True
+
+
+def _blocks(path: Path, size: int) -> Iterator[Block]:
+    offset = 0
+    while True:
+        # Opened for each block, since there may be more parts than descriptors.
+        with open(path, "rb") as part:
+            part.seek(offset)
+            block = part.read(size) + part.readline()
+        if not block:
+            return
+        offset += len(block)
+        yield b"", block, b""
+
+
+def joined(paths: Sequence[Path], orders: set[str | None]) -> Iterator[bytes]:
+    """Joins the parts: in key order if their tasks reported one in `orders`, or else in turn."""
+    if len(paths) > 1 and orders in ({"ranked"}, {"sorted"}):
+        size = max(4096, min(1 << 18, MERGE_BYTES // len(paths)))
+        blocks = expand(merge(_blocks(path, size) for path in paths))
+    else:
+        blocks = (block for path in paths for _, block, _ in _blocks(path, 1 << 20))
+    return map(_without_ranks, blocks) if "ranked" in orders else blocks
+
+
+def _without_ranks(block: bytes) -> bytes:
+    """A rank is the first two fields of a line."""
+    return b"".join([line.split(b"\t", 2)[2] for line in split_lines(block)])

@@ -143,12 +143,10 @@ class ScatterJob(PlannedJob):
         return Plan(slots, planned, maps, shuffles, preferred=preferred)
 
     async def stage_input(self, node: Node, name: str, ranges: Sequence[Range]) -> list[TaskSplit]:
-        numbers, splits = (
-            [part.file for part in ranges],
-            splits_on(node, name, self.plan.files, ranges),
-        )
+        numbers = [part.file for part in ranges]
         if self._asked.intersection(numbers):  # a retry, perhaps because the files have gone
             await self._scattered.check(node.name)
         self._asked.update(numbers)
         paths = await self._scattered.fetch(node.name, numbers)
+        splits = splits_on(node.name, name, self.plan.files, ranges)
         return [{**split, "copy": path} for split, path in zip(splits, paths, strict=True)]

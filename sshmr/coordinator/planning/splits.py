@@ -30,7 +30,7 @@ async def stage_input(
     fleet: Fleet, node: Node, name: str, files: Sequence[PlannedFile], ranges: Sequence[Range]
 ) -> list[TaskSplit]:
     """A task's splits for one host. Uploads are sent first."""
-    task_splits = splits_on(node, name, files, ranges)
+    task_splits = splits_on(node.name, name, files, ranges)
     await _upload(node, task_splits, fleet.job.input_format)
     return task_splits
 
@@ -45,15 +45,13 @@ async def send_job_files(node: Node, files: Mapping[str, bytes]) -> None:
 
 
 def splits_on(
-    node: Node, name: str, files: Sequence[PlannedFile], ranges: Sequence[Range]
+    host: str, name: str, files: Sequence[PlannedFile], ranges: Sequence[Range]
 ) -> list[TaskSplit]:
     task_splits: list[TaskSplit] = []
     for index, (number, start, end) in enumerate(ranges):
         file = files[number]
         copy = f"uploads/{name}-{index}" if COORDINATOR in file.views else None
-        split = inputs.Split(
-            file=file.views[COORDINATOR if copy else node.name], start=start, end=end
-        )
+        split = inputs.Split(file=file.views[COORDINATOR if copy else host], start=start, end=end)
         if file.format:
             split["format"] = file.format
         task_splits.append({"file": number, "split": split, "copy": copy})

@@ -10,7 +10,6 @@ from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.shuffle import route_failures
-from sshmr.coordinator.shuffle.compression import Compression
 from sshmr.coordinator.shuffle.route_failures import RouteFailure
 from sshmr.coordinator.shuffle.routes import Route, Routes
 from sshmr.scheduler.messages import Problem, Ship
@@ -22,9 +21,33 @@ from sshmr.worker.runtime.cleanup import discard
 from sshmr.worker.shuffle import bundles
 from sshmr.worker.shuffle.pieces import Acknowledgement
 
+MEASURABLE_BYTES = 2 << 20
+MEASURABLE_SECONDS = 1.0  # a quicker copy is mostly the starting of scp
+SLOW_LINK_BYTES_PER_SECOND = 16 << 20  # well under what zlib's fastest level does on one core
+
 ROUTE_PATIENCE_SECONDS = 12  # then a small bundle takes the relay while the login is still pending
 PATIENT_BYTES = 32 << 20  # a larger one waits for the login
 SMALL_BYTES = 1 << 20  # of whole outputs: their bundle fits in one message
+
+
+class Compression:
+    """Has a host compress its bundles, for as long as that saves more time than it takes."""
+
+    def __init__(self) -> None:
+        self.wanted = False
+        self._rate: float | None = None  # of the link, once it has been seen to be slow
+
+    def note(self, plain: int, sent: int, packing: float, sending: float, sharing: int) -> None:
+        """Takes a bundle's sizes and seconds, and how many copies shared the link."""
+        if plain < MEASURABLE_BYTES:
+            return
+        if self._rate is None:
+            rate = sent * sharing / sending
+            if sending >= MEASURABLE_SECONDS and rate < SLOW_LINK_BYTES_PER_SECOND:
+                self._rate, self.wanted = rate, True
+        elif self.wanted and sent != plain:
+            # A host that is short of CPU looks like a slow link, until it tries this.
+            self.wanted = (plain - sent) * sharing / self._rate > packing
 
 
 class Transfers:

@@ -1,0 +1,225 @@
+"""What returns to a past job's hosts, from its record: `sshmr resume`, `rerun` and `clean`."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sshmr.coordinator import explain
+from sshmr.coordinator.explain import folded
+from sshmr.coordinator.fleet import Fleet
+from sshmr.coordinator.lifecycle import Factory, open_job
+from sshmr.coordinator.nodes import Node, on_each
+from sshmr.coordinator.output.manifest import final_state
+from sshmr.coordinator.output.parts import PartStore
+from sshmr.coordinator.planned import Consumer, PlannedJob
+from sshmr.coordinator.planning.steps import StepsJob
+from sshmr.errors import HostError, SshmrError, UsageError
+from sshmr.inventory import Cluster, Host
+from sshmr.job.inherited import inherited_digests
+from sshmr.job.options import Job
+from sshmr.scheduler.ledger import Ledger, Task
+from sshmr.scheduler.messages import Order, RunMap, RunReduce
+from sshmr.store import caches
+from sshmr.store.history import AttemptEvent
+from sshmr.store.manifest import Manifest
+from sshmr.store.record import JobRecord, Status
+from sshmr.transport.link import LinkDown
+from sshmr.transport.session import CallFailed, Reply
+from sshmr.worker.packages import cache as package_cache
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.runtime.cleanup import discard_attempt
+from sshmr.worker.task import cache
+from sshmr.worker.task.report import Report
+
+Announcer = Callable[[str, bool], None]
+
+
+def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Factory[Manifest]:
+    """Gives `run_job` the program that continues the job, or says why there is none."""
+    request = record.request
+    if allow_partial:
+        record.request = replace(request, job=replace(request.job, allow_partial=True))
+
+    def checked(fleet: Fleet) -> StepsJob:
+        status = record.last_status()
+        # Only the front end that started it knows how to plan another kind of program.
+        if not status.resumable or (request.job.program != "steps" and record.plan() is None):
+            finished = status.state in ("done", "partial")
+            why = "has finished" if finished else "left nothing to resume"
+            raise UsageError(f"the job {record.id} {why}", next="start it anew with sshmr run")
+        changed = ["the job file or a shipped file"] * (fleet.payload.digest != request.code)
+        if request.inherited is not None:
+            now = inherited_digests(request.job, record.id)
+            changed += sorted(name for name, _ in now.items() ^ request.inherited.items())
+        if changed:
+            raise UsageError(
+                f"{changed[0]} has changed since the job began",
+                next=f"restore it, or run the job anew and sshmr clean {record.id}",
+            )
+        record.save("status", Status("running"))
+        return StepsJob(fleet, consume)
+
+    return checked
+
+
+def rerun_task(
+    record: JobRecord, name: str, env: dict[str, str], announce: Announcer
+) -> Reply[Report] | CallFailed:
+    """Runs a task or an attempt again, where it last ran. The job's own state stays as it was.
+
+    `announce` hears the host, and whether the code is new.
+    """
+    if not record.request.cluster.hosts:
+        raise UsageError(
+            f"the job {record.id} ran on Spark, whose tasks cannot be run again",
+            next="rehearse it without --spark, with --sample",
+        )
+    request = record.request
+    # Without its cache, which would answer in the task's place.
+    job = replace(request.job, incremental=False, env=request.job.env | env)
+    record.request = replace(request, job=job)
+    with open_job(request.cluster, None, record) as fleet:
+        status, plan = record.last_status(), record.plan()
+        attempts = [
+            event
+            for event in record.history()
+            if isinstance(event, AttemptEvent) and name in (event.task, event.id)
+        ]
+        if not (attempts and plan):
+            raise UsageError(
+                f"the job {record.id} ran no task {name}",
+                next=f"sshmr logs {record.id} names the tasks that failed",
+            )
+        latest = max(attempts, key=lambda event: (event.outcome == "failed", event.end))
+        ledger = Ledger(plan.work(), record.facts())
+        task = ledger.tasks[latest.task]
+        stays = status.resumable and (task.spec or status.unclean)
+        if not (stays or (task.spec and explain.can_rerun(plan, record.id))):
+            raise UsageError(
+                f"the input of {task.id} was removed when the job ended",
+                next="run the job again, or rehearse it with --sample",
+            )
+        order = _order(task, latest.host, f"{task.id}-rerun{os.urandom(4).hex()}")
+        if lacking := [f"--env {key}=VALUE" for key in record.request.forgotten if key not in env]:
+            raise UsageError(
+                f"the values of --env have been removed from the record of {record.id}",
+                next=f"add {' '.join(lacking)}",
+            )
+        announce(order.host, fleet.payload.digest != request.code)
+        node = fleet.nodes[order.host]
+        fleet.keeps_folders, node.may_have_folder = node.may_have_folder, True
+        fleet.save_status(status)  # so that `sshmr clean` knows of the folder after a SIGKILL too
+        node.may_have_folder = fleet.keeps_folders
+        program = PlannedJob(fleet)
+        program.plan = plan
+        outcomes, errors = fleet.run(lambda: on_each([node], partial(_attempt, program, order)))
+        if errors:
+            raise explain.folded(errors)
+        return outcomes[order.host]
+
+
+def _order(task: Task, host: str, attempt: str) -> Order:
+    if task.spec:
+        return RunMap(attempt, task.id, host, task.order[0], task.spec.files)
+    shard = task.shard
+    if not (shard and shard.complete and shard.wanted):
+        raise UsageError(
+            f"the input of {task.id} is no longer on a host",
+            next="resume the job, or rehearse it with --sample",
+        )
+    pieces = shard.exchange.pieces()
+    return RunReduce(
+        attempt, task.id, shard.host, task.stage, shard.id, task.partitions, pieces, task.ranges
+    )
+
+
+async def _attempt(program: PlannedJob, order: Order, node: Node) -> Reply[Report] | CallFailed:
+    await program.fleet.set_up(node)
+    try:
+        return await program.compute(order)
+    except CallFailed as failure:
+        return failure
+    finally:
+        with suppress(LinkDown, CallFailed):
+            await node.session.call(Request(discard_attempt, order.attempt))
+
+
+class Cleaned(NamedTuple):
+    what: str
+    hosts: Sequence[str] = ()
+
+
+def clean_jobs(
+    records: Sequence[JobRecord], named: bool, reach: Callable[[Cluster], Cluster | None]
+) -> Iterator[Cleaned]:
+    """Removes what jobs left on their hosts. Raises at the end if some host could not be cleaned.
+
+    A `named` job must not be running, and only its hosts' caches are emptied. `reach` may give
+    new ways to reach those.
+    """
+    failed: dict[Host, SshmrError] = {}
+    for record in records:
+        status, hosts = record.status(), record.request.cluster.hosts
+        if status.state == "running" and not named:
+            continue
+        if status.cached:
+            caches.note(hosts)
+        if not (status.has_leftovers or status.state == "running"):
+            record.forget_secrets()
+            continue
+        errors = _remove_folders(record)
+        failed |= {host: errors[host.name] for host in hosts if host.name in errors}
+        if folders := [name for name in status.unclean if name not in errors]:
+            yield Cleaned(f"{record.id}: removed its work folder", folders)
+        elif status.resumable and not errors:
+            yield Cleaned(f"{record.id}: removed what it kept for a resume")
+    # Last, since a job's folder keeps its packages in the cache.
+    names = {host.name for host in records[0].request.cluster.hosts} if named else None
+    noted = [host for host in caches.hosts() if names is None or host.name in names]
+    while some := {host.name: host for host in noted if host not in failed}:
+        noted = [host for host in noted if host is not some.get(host.name)]
+        cluster = Cluster(tuple(some.values()))
+        emptied, errors = _empty_caches(reach(cluster) or cluster)
+        failed |= {some[name]: error for name, error in errors.items()}
+        caches.forget(some[name] for name in emptied)
+        if emptied:
+            yield Cleaned("emptied the cache", emptied)
+    if failed:
+        raise folded({host.name: error for host, error in failed.items()})
+
+
+def _remove_folders(record: JobRecord) -> dict[str, SshmrError]:
+    """Returns the errors of the hosts that still have theirs."""
+    with open_job(record.request.cluster, None, record) as fleet:
+        status = record.last_status()
+        if status.resumable and (manifest := PartStore(record).recover()):
+            # It was killed while publishing, and the output may name parts kept on the hosts.
+            status = replace(status, state=final_state(manifest))
+        fleet.keeps_parts = status.state in ("done", "partial")
+        # First, so that a job that is half removed is never resumed.
+        ended = status.ended or time.time()
+        fleet.save_status(replace(status, resumable=False, cached=False, ended=ended))
+        record.forget_secrets()
+        nodes = [fleet.nodes[name] for name in fleet.unclean]
+        _, errors = fleet.run(lambda: on_each(nodes, fleet.attach))
+    return {
+        name: errors.get(name, HostError("the folder is still there")) for name in fleet.unclean
+    }
+
+
+def _empty_caches(cluster: Cluster) -> tuple[list[str], dict[str, SshmrError]]:
+    """Returns the hosts whose caches are gone, as no job was using them, and the errors."""
+
+    async def empty(node: Node) -> bool:
+        await fleet.attach(node)
+        await node.session.call(Request(cache.clear), timeout=0)
+        return await node.session.call(Request(package_cache.clear), timeout=0)
+
+    with open_job(cluster, Job()) as fleet:
+        are_gone, errors = fleet.run(lambda: on_each(fleet.nodes.values(), empty))
+    return [name for name, is_gone in are_gone.items() if is_gone], errors
