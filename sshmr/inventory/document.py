@@ -1,7 +1,7 @@
 """YAML read as a tree of text with line numbers, so `no`, `010` and `1.10` stay as typed."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import yaml
@@ -42,10 +42,8 @@ class Document:
         except UsageError as error:
             raise self.error(node, error.message, error.details["next"]) from None
 
-    def mapping(
-        self, node: Node, keys: Collection[str], fixes: Mapping[str, str], depth: int = 0
-    ) -> dict[str, Node]:
-        """The values by key, with `<<` merged in. `fixes` are for keys that do not belong."""
+    def mapping(self, node: Node, keys: Collection[str], depth: int = 0) -> dict[str, Node]:
+        """Returns the values by key, with `<<` merged in."""
         if is_null(node):
             return {}
         if not isinstance(node, MappingNode):
@@ -59,8 +57,7 @@ class Document:
             if key in values:
                 raise self.error(key_node, f"the key {typed!r} is repeated", "keep one of them")
             if key != "<<" and key not in keys:
-                fix = fixes.get(key) or fixes.get(typed) or suggest(key, keys, "keys")
-                raise self.error(key_node, f"unknown key {typed!r}", fix)
+                raise self.error(key_node, f"unknown key {typed!r}", suggest(key, keys, "keys"))
             values[key] = value
         inherited = self._inherited(values.pop("<<"), keys, depth) if "<<" in values else {}
         return inherited | values
@@ -83,7 +80,7 @@ class Document:
         if node not in self._merged:  # or a few aliases could multiply the work without bound
             values: dict[str, Node] = {}
             for source in items(node):
-                values = self.mapping(source, keys, {}, depth + 1) | values
+                values = self.mapping(source, keys, depth + 1) | values
             self._merged[node] = values
         for key in self._merged[node].keys() - set(keys):
             raise self.error(node, f"the merged key {key!r} does not belong here", "remove it")

@@ -27,13 +27,6 @@ _TOP_KEYS = ("hosts", "groups", "defaults", "shuffle", "peer_auth", "ssh_config"
 _HOST_KEYS = tuple(field.name for field in fields(Host))
 _DEFAULT_KEYS = tuple(key for key in _HOST_KEYS if key != "name")
 _BUILT_IN = {field.name: field.default for field in (*fields(Host), *fields(Cluster))}
-_TOP_FIXES = dict.fromkeys(_DEFAULT_KEYS, "move it under `defaults:`, or under a host")
-_HOST_FIXES = {
-    **dict.fromkeys(_TOP_KEYS, "it belongs at the top level, with no indent"),
-    **dict.fromkeys(("host", "hostname", "ip"), "did you mean address?"),
-    **dict.fromkeys(("key", "key_file", "ssh_key", "private_key"), "did you mean identity_file?"),
-    "password": "leave it out: sshmr asks for a password where a host wants one",
-}
 _GROUP_NAME = re.compile(r"\w[\w.-]*")
 _OUR_KEY = re.compile(r"^(hosts|groups|defaults)\s*:", re.MULTILINE | re.IGNORECASE)
 # A group with its keys under it, or the settings of a plugin.
@@ -75,16 +68,10 @@ class _Loader:
 
     def inventory(self) -> Inventory:
         document = self._document
-        if not (isinstance(document.root, MappingNode) or is_null(document.root)):
-            raise document.error(
-                document.root,
-                "expected lines of `key: value`",
-                "start with `hosts:`, then a line such as `- web1` for each; or list them with -H",
-            )
-        top = document.mapping(document.root, _TOP_KEYS, _TOP_FIXES)
+        top = document.mapping(document.root, _TOP_KEYS)
         defaults = self._filled(Host(""), _subset(top, ["ssh_config"]))
         if "defaults" in top:
-            nodes = document.mapping(top["defaults"], _DEFAULT_KEYS, _HOST_FIXES)
+            nodes = document.mapping(top["defaults"], _DEFAULT_KEYS)
             defaults = self._filled(defaults, nodes)
         roster = Roster()
         groups = self._group_entries(top["groups"]) if "groups" in top else {}
@@ -166,10 +153,7 @@ class _Loader:
 
     def _keys(self, entry: Node) -> dict[str, Node]:
         if isinstance(entry, MappingNode):
-            # In Ansible's layout, a host's name is a key with the host's own keys under it.
-            names = (k for k, v in entry.value if isinstance(v, MappingNode) or is_null(v))
-            fixes = {str(key.value): HOST_WITH_KEYS for key in names}
-            return self._document.mapping(entry, _HOST_KEYS, fixes | _HOST_FIXES)
+            return self._document.mapping(entry, _HOST_KEYS)
         # Or `slots:4` would be one more host, with a port.
         if found := _UNSPACED_KEY.search(self._document.text(entry, "a host's name")):
             raise self._document.error(entry, f"{found[1]}: needs a space after it", HOST_WITH_KEYS)
