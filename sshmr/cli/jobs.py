@@ -19,7 +19,7 @@ from sshmr.cli.table import aligned
 from sshmr.cli.terminal import clipped, say, write_lines, write_results
 from sshmr.errors import SshmrError, UsageError, labelled
 from sshmr.inventory import fold_hosts
-from sshmr.report.wording import describe_input, describe_job, describe_work
+from sshmr.report.wording import describe_input, describe_job, describe_work, gather_logs
 from sshmr.store.record import JobRecord, Status
 from sshmr.wording import counted, duration
 
@@ -112,8 +112,6 @@ def logs(job_id: str | None, host: str | None, task: str | None) -> None:
 
     Without JOB_ID, those of the latest job. No host is contacted.
     """
-    from sshmr.report.logs import gather_logs
-
     record = JobRecord.find(job_id)
     history = list(record.history())
     for field, wanted in (("host", host), ("task", task)):

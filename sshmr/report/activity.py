@@ -66,20 +66,13 @@ class Activity:
 
     def load(self, kinds: tuple[str, ...], bins: int) -> list[float]:
         """Counts the spans of these kinds under way, on average, in each slice of the time."""
-        loads, steps = [0.0] * (bins + 1), [0] * (bins + 2)
+        loads = [0.0] * bins
         for span in self.spans:
             if span.kind in kinds:
-                start, end = (bins * min(1, t / self.seconds) for t in (span.start, span.end))
-                first, last = int(start), int(end)
-                steps[first] += 1
-                steps[last] -= 1
-                loads[first] -= start - first
-                loads[last] += end - last
-        level = 0
-        for index in range(bins):
-            level += steps[index]
-            loads[index] = max(0, loads[index] + level)
-        return loads[:bins]
+                start, end = (bins * t / self.seconds for t in (span.start, span.end))
+                for index in range(int(start), min(bins, int(end) + 1)):
+                    loads[index] += min(end, index + 1) - max(start, index)
+        return loads
 
     def _clock(self, moment: float) -> float:
         skipped = sum(max(0, min(moment, end) - start) for start, end in self._pauses)

@@ -1,6 +1,5 @@
 """The geometry of the timeline. Across, everything is a percentage, so that the page can zoom."""
 
-import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -99,16 +98,10 @@ class Timeline:
 def _lanes(spans: Sequence[Span]) -> list[list[Span]]:
     """Puts each span in the first lane that is free, since slots have no names."""
     lanes: list[list[Span]] = []
-    busy: list[tuple[float, int]] = []
-    free: list[int] = []
     for span in spans:
-        while busy and busy[0][0] <= span.start:
-            heapq.heappush(free, heapq.heappop(busy)[1])
-        if not free:
-            free.append(len(lanes))
-            lanes.append([])
-        lanes[number := heapq.heappop(free)].append(span)
-        heapq.heappush(busy, (span.end, number))
+        if not (lane := next((one for one in lanes if one[-1].end <= span.start), [])):
+            lanes.append(lane)
+        lane.append(span)
     return lanes
 
 

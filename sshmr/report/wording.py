@@ -1,15 +1,26 @@
-"""Words for a job's request and for what it did, which the commands and the report share."""
+"""Words for a job's request, what it did and its logs, which the commands and the report share."""
 
 import os
 import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
+from sshmr.coordinator.explain import can_rerun, on_hosts, rerun_command
 from sshmr.inventory import fold_hosts
 from sshmr.job.options import Job
-from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, TimedEvent
+from sshmr.store.history import (
+    AttemptEvent,
+    CollectEvent,
+    CopyEvent,
+    HistoryEvent,
+    HostEvent,
+    MergeEvent,
+    TimedEvent,
+)
 from sshmr.store.manifest import Copies, ShuffleTotals
+from sshmr.store.record import JobRecord
 from sshmr.wording import one_line
 
 
@@ -79,3 +90,47 @@ def bytes_by_route(transfers: Iterable[Copies]) -> Counter[str]:
     for transfer in transfers:
         moved[transfer["route"]] += transfer["bytes"]
     return moved
+
+
+@dataclass
+class Log:
+    """One attempt or copy, or several of the same task that ended alike."""
+
+    what: str
+    host: str
+    message: str  # empty unless it failed
+    details: dict[str, str]
+    stderr: str
+    rerun: str
+    times: int = 0
+
+    @property
+    def rows(self) -> list[tuple[str, str]]:
+        return [(k, text) for k, text in [*self.details.items(), ("rerun", self.rerun)] if text]
+
+    @property
+    def title(self) -> str:
+        times = f" {self.times} times" if self.times > 1 else ""
+        outcome = f", failed{times}" if self.message else ""
+        return self.what + on_hosts([self.host]) + outcome
+
+
+def gather_logs(record: JobRecord, history: Iterable[HistoryEvent]) -> list[Log]:
+    """Returns the logs of these events: failed ones first, and then by host and task."""
+    plan = record.plan()
+    repeatable = (
+        bool(record.request.cluster.hosts) and plan is not None and can_rerun(plan, record.id)
+    )
+    logs: dict[str, Log] = {}
+    for event in history:
+        if isinstance(event, HostEvent | MergeEvent) or not (event.problem or event.log):
+            continue
+        is_failed_task = isinstance(event, AttemptEvent) and event.problem
+        what = describe_event(event)
+        rerun = rerun_command(record.id, what) if repeatable and is_failed_task else ""
+        details = dict(event.problem.details if event.problem else {})
+        details.pop("stderr", None)  # the log has all of it
+        message = event.problem.message if event.problem else ""
+        log = Log(what, event.host, message, details, event.log, rerun)
+        logs.setdefault(repr(log), log).times += 1
+    return sorted(logs.values(), key=lambda log: (not log.message, log.host, log.what))

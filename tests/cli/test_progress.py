@@ -7,9 +7,8 @@ import subprocess
 
 import pytest
 
-from sshmr.cli.progress.display import Rates
+from sshmr.cli.progress.display import Phase, Rates, Snapshot
 from sshmr.cli.progress.panel import job_lines
-from sshmr.cli.progress.snapshot import Phase, Snapshot
 from tests.support.site import SSHMR, wait_for
 from tests.support.tiers import require
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import sshmr
-from sshmr.report.logs import gather_logs
+from sshmr.report.wording import gather_logs
 from sshmr.spark.executor import STRIPE_BYTES
 from sshmr.store.record import JobRecord
 from tests.support import examples

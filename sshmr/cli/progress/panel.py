@@ -6,8 +6,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from sshmr.cli.progress.display import Row, percent, remarks
-from sshmr.cli.progress.snapshot import Snapshot
+from sshmr.cli.progress.display import Row, Snapshot, percent, remarks
 from sshmr.wording import one_line, printable, size
 
 LABEL_WIDTH = 13

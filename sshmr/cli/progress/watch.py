@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from sshmr.cli.progress import display
-from sshmr.cli.progress.snapshot import Observer, Snapshot
+from sshmr.cli.progress.display import Observer, Snapshot
 from sshmr.cli.summary import conclude
 from sshmr.cli.terminal import say, write_results
 from sshmr.coordinator.client import Client
