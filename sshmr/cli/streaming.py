@@ -19,8 +19,7 @@ from sshmr.errors import (
     UsageError,
 )
 from sshmr.inventory import choose_cluster
-from sshmr.streaming.arguments import Arguments
-from sshmr.streaming.translation import translate
+from sshmr.streaming.translation import Arguments, translate
 
 # Hadoop's exit statuses, where 1 is a job that failed.
 BAD_INPUT, BAD_CONFIGURATION, OUTPUT_EXISTS, LAUNCH_FAILED, INTERRUPTED = 2, 3, 4, 5, 6

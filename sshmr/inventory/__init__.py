@@ -6,8 +6,7 @@ import sys
 from dataclasses import replace
 
 from sshmr.errors import UsageError
-from sshmr.inventory.groups import Inventory
-from sshmr.inventory.names import Roster, parse_hosts
+from sshmr.inventory.names import Inventory, Roster, parse_hosts
 from sshmr.inventory.names import fold_hosts as fold_hosts
 from sshmr.inventory.names import split_address as split_address
 from sshmr.inventory.records import LOCAL as LOCAL

@@ -12,8 +12,7 @@ from typing import Any
 from msgspec import Struct, convert
 
 from sshmr.errors import UsageError
-from sshmr.inventory.groups import EVERY_HOST, Inventory
-from sshmr.inventory.names import Roster, checked_name, parse_setting
+from sshmr.inventory.names import EVERY_HOST, Inventory, Roster, checked_name, parse_setting
 from sshmr.inventory.records import Cluster, Host
 
 # Where a host has both spellings, Ansible takes the later one here.

@@ -14,8 +14,16 @@ from yaml import MappingNode, Node
 from sshmr.errors import UsageError
 from sshmr.inventory.ansible import read_ansible
 from sshmr.inventory.document import HOST_WITH_KEYS, Document, is_null, items, read_bounded
-from sshmr.inventory.groups import EVERY_HOST, Inventory, no_such_group, no_such_host
-from sshmr.inventory.names import Roster, list_items, parse_hosts, parse_setting
+from sshmr.inventory.names import (
+    EVERY_HOST,
+    Inventory,
+    Roster,
+    list_items,
+    no_such_group,
+    no_such_host,
+    parse_hosts,
+    parse_setting,
+)
 from sshmr.inventory.records import Cluster, Host
 
 R = TypeVar("R", Host, Cluster)

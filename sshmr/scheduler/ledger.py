@@ -12,29 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from sshmr.scheduler.messages import (
-    Began,
-    Closed,
-    Coalesced,
-    Collected,
-    Delivered,
-    DiskSeen,
-    Divided,
-    Dropped,
-    Fact,
-    MapAdded,
-    MapSpec,
-    Placed,
-    Revoked,
-    ShuffleSpec,
-    Skipped,
-    Tally,
-    TaskOutput,
-    Unverified,
-    Won,
-    Work,
-    map_id,
-)
+from sshmr.scheduler import messages as m
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -43,12 +21,12 @@ class Task:
     stage: int  # 0 reads the input; n reads the nth shuffle
     order: tuple[int, ...]  # among the stage's parts; the last element is the partition
     sink: Exchange | None  # None: the output is a part of the result
-    spec: MapSpec | None = None
+    spec: m.MapSpec | None = None
     source: Exchange | None = None
     shard: Shard | None = None
     width: int = 1  # how many neighbouring partitions it reads
     ranges: int = 0
-    winner: Won | None = None
+    winner: m.Won | None = None
     entry: int = 0  # the winner's place in its outbox
     version: str | None = None  # of the latest winner, even a revoked one
     collected: bool = False
@@ -95,29 +73,29 @@ class Shard:
 class Outbox:
     host: str
     exchange: Exchange
-    log: list[Won] = field(default_factory=list)  # revoked winners stay, and are passed over
+    log: list[m.Won] = field(default_factory=list)  # revoked winners stay, and are passed over
     # Beside the log, so that a shipment is a slice and costs no work for each of its outputs.
-    standing: list[TaskOutput | None] = field(default_factory=list)
+    standing: list[m.TaskOutput | None] = field(default_factory=list)
     offsets: list[int] = field(default_factory=lambda: [0])  # the bytes before each entry
     cursors: Counter[str] = field(default_factory=Counter)
     wiped: int = 0  # the entries before this were on a disk that the host has lost
 
-    def append(self, won: Won) -> int:
+    def append(self, won: m.Won) -> int:
         self.log.append(won)
-        self.standing.append(TaskOutput(won.task, won.attempt, won.produced.digest))
+        self.standing.append(m.TaskOutput(won.task, won.attempt, won.produced.digest))
         self.offsets.append(self.offsets[-1] + won.produced.size)
         return len(self.log) - 1
 
     def strike(self, entry: int) -> None:
         self.standing[entry] = None
 
-    def winners(self, start: int, end: int) -> tuple[TaskOutput, ...]:
+    def winners(self, start: int, end: int) -> tuple[m.TaskOutput, ...]:
         return tuple(filter(None, self.standing[start:end]))
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Exchange:
-    spec: ShuffleSpec
+    spec: m.ShuffleSpec
     producers: dict[str, Task] = field(default_factory=dict)
     consumers: list[Task] = field(default_factory=list)
     shards: dict[str, Shard] = field(default_factory=dict)
@@ -146,17 +124,17 @@ class Exchange:
         return self._pieces
 
     def reconciles(self) -> bool:
-        sent = sum((t.winner.produced for t in self.producers.values() if t.winner), Tally())
-        return sent == sum((t.winner.consumed for t in self.consumers if t.winner), Tally())
+        sent = sum((t.winner.produced for t in self.producers.values() if t.winner), m.Tally())
+        return sent == sum((t.winner.consumed for t in self.consumers if t.winner), m.Tally())
 
 
 class Ledger:
-    def __init__(self, work: Work, facts: Iterable[Fact] = ()) -> None:
+    def __init__(self, work: m.Work, facts: Iterable[m.Fact] = ()) -> None:
         self.epoch = 0
         self.tasks: dict[str, Task] = {}
         self.shards: dict[str, Shard] = {}
         self.disks: dict[str, str] = {}
-        self.skipped: dict[int, Skipped] = {}
+        self.skipped: dict[int, m.Skipped] = {}
         self.uncollected: dict[str, dict[Task, None]] = defaultdict(dict)  # parts, by host
         self.is_open = work.is_open
         self.takes_offers = work.is_open
@@ -166,7 +144,7 @@ class Ledger:
         self.exchanges = [Exchange(spec) for spec in work.shuffles]
         sinks = [*self.exchanges, None]
         self.maps = [
-            self._add(Task(map_id(index), 0, (index,), sinks[0], spec=spec))
+            self._add(Task(m.map_id(index), 0, (index,), sinks[0], spec=spec))
             for index, spec in enumerate(work.maps)
         ]
         for stage, source in enumerate(self.exchanges, 1):
@@ -181,39 +159,39 @@ class Ledger:
     def files_of(self, task: Task) -> tuple[int, ...]:
         return tuple(f for f in task.spec.files if f not in self.skipped) if task.spec else ()
 
-    def apply(self, fact: Fact) -> list[Task]:
+    def apply(self, fact: m.Fact) -> list[Task]:
         """Returns the tasks whose work so far, finished or running, the fact makes void."""
         void: list[Task] = []
         match fact:
-            case Delivered():
+            case m.Delivered():
                 self._deliver(fact)
-            case Won():
+            case m.Won():
                 void = self._win(fact)
-            case Began():
+            case m.Began():
                 self.epoch = fact.epoch
-            case MapAdded(index=index, spec=spec):
+            case m.MapAdded(index=index, spec=spec):
                 self.offers += 1
-                self.maps.append(self._add(Task(map_id(index), 0, (index,), None, spec=spec)))
-            case Dropped():
+                self.maps.append(self._add(Task(m.map_id(index), 0, (index,), None, spec=spec)))
+            case m.Dropped():
                 self._forget(self.tasks[fact.task])
-            case Closed():
+            case m.Closed():
                 self.takes_offers = False
                 self.outstanding -= 1
-            case DiskSeen():
+            case m.DiskSeen():
                 self._change_disk(fact)
-            case Placed():
+            case m.Placed():
                 self._place(fact)
-            case Revoked():
+            case m.Revoked():
                 void = [self.tasks[fact.task]]
-            case Divided():
+            case m.Divided():
                 self._divide(self.tasks[fact.task], fact.ranges)
-            case Coalesced():
+            case m.Coalesced():
                 self._coalesce(self.exchanges[fact.stage - 1], fact.tasks)
-            case Collected():
+            case m.Collected():
                 self._collect(self.tasks[fact.task])
-            case Unverified():
+            case m.Unverified():
                 self._unverify(self.tasks[fact.task])
-            case Skipped():
+            case m.Skipped():
                 # Every task of the file is redone, so that no part of the file counts.
                 files = set(fact.files)
                 self.skipped.update(dict.fromkeys(fact.files, fact))
@@ -251,7 +229,7 @@ class Ledger:
         self.maps.remove(task)
         self.outstanding -= 1
 
-    def _win(self, won: Won) -> list[Task]:
+    def _win(self, won: m.Won) -> list[Task]:
         task = self.tasks[won.task]
         earlier, task.version, task.winner = task.version, won.produced.digest, won
         if self.is_open:
@@ -304,13 +282,13 @@ class Ledger:
         task.collected = False
         self.outstanding += 1
 
-    def _change_disk(self, fact: DiskSeen) -> None:
+    def _change_disk(self, fact: m.DiskSeen) -> None:
         self.disks[fact.host] = fact.disk
         for exchange in self.exchanges:
             if outbox := exchange.outboxes.get(fact.host):
                 outbox.wiped = len(outbox.log)
 
-    def _place(self, fact: Placed) -> None:
+    def _place(self, fact: m.Placed) -> None:
         tasks = [self.tasks[name] for name in fact.tasks]
         exchange = tasks[0].source
         assert exchange
@@ -325,7 +303,7 @@ class Ledger:
                 exchange.placed += 1
             task.shard = shard
 
-    def _deliver(self, fact: Delivered) -> None:
+    def _deliver(self, fact: m.Delivered) -> None:
         shard = self.shards[fact.shard]
         cursors = shard.exchange.outboxes[fact.source].cursors
         shard.delivered += fact.cursor - cursors[shard.id]
@@ -349,7 +327,7 @@ class Ledger:
         sink = task.sink
         self._disconnect(task)
         task.ranges = ranges
-        task.sink = cut = Exchange(ShuffleSpec(ranges))
+        task.sink = cut = Exchange(m.ShuffleSpec(ranges))
         self.exchanges.append(cut)
         self._connect(task)
         for index in range(ranges):

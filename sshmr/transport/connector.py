@@ -17,12 +17,11 @@ from contextlib import contextmanager, suppress
 from sshmr.errors import HostError
 from sshmr.inventory import Host
 from sshmr.transport import failures
-from sshmr.transport.channel import Channel
+from sshmr.transport.channel import Channel, ProcessChannel
 from sshmr.transport.failures import ConnectionDropped, LoginRefused, NeedsOpenSsh
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.openssh import open_openssh
 from sshmr.transport.paramiko.credentials import Credentials, has_terminal
-from sshmr.transport.process import ProcessChannel
 from sshmr.transport.settings import Settings, resolve
 from sshmr.worker.backoff import pauses
 

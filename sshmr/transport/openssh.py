@@ -8,9 +8,8 @@ from pathlib import Path
 
 from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
-from sshmr.transport.channel import STDERR_TAIL_BYTES, Channel
+from sshmr.transport.channel import STDERR_TAIL_BYTES, Channel, ProcessChannel
 from sshmr.transport.known_hosts import KnownHosts
-from sshmr.transport.process import ProcessChannel
 from sshmr.transport.settings import (
     Settings,
     client_version,

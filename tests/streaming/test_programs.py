@@ -7,8 +7,7 @@ import zipfile
 
 import pytest
 
-from sshmr.streaming.arguments import Arguments
-from sshmr.streaming.translation import translate
+from sshmr.streaming.translation import Arguments, translate
 
 
 def tar_of(*members):

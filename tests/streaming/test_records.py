@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from sshmr.cli.progress.watch import start_job
 from sshmr.inventory import local_cluster
 from sshmr.job.options import MIN_MEMORY
-from sshmr.streaming.arguments import Arguments
-from sshmr.streaming.translation import translate
+from sshmr.streaming.translation import Arguments, translate
 
 BY_FIELD = "-partitioner org.apache.hadoop.mapred.lib.KeyFieldBasedPartitioner"
 COMPARATOR = "org.apache.hadoop.mapred.lib.KeyFieldBasedComparator"

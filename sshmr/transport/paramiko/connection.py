@@ -16,12 +16,11 @@ from paramiko.common import MSG_SERVICE_REQUEST
 
 from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
-from sshmr.transport.channel import Channel, Endpoint, StderrTail
+from sshmr.transport.channel import Channel, Endpoint, ProcessChannel, StderrTail, shut_down
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.openssh import ssh_command, without_prompts
 from sshmr.transport.paramiko.credentials import Credentials
 from sshmr.transport.paramiko.login import Login
-from sshmr.transport.process import ProcessChannel, shut_down
 from sshmr.transport.settings import Settings, config_arguments
 from sshmr.worker.openssh import fastest_first
 
@@ -95,7 +94,7 @@ class _FabricChannel:
             watchdog.cancel()
             watchdog.join()
         self.transport.sock.settimeout(IDLE_SECONDS)
-        self._tail = StderrTail(self._read_stderr)
+        self._tail = StderrTail(self._session.recv_stderr)
 
     def send(self, data: bytes) -> None:
         try:
@@ -135,12 +134,6 @@ class _FabricChannel:
         if self._proxy and self._proxy.exit_status and (text := self._proxy.stderr_text().strip()):
             return failures.not_reached(text) or failures.proxy_failed(text)
         return failures.dropped()
-
-    def _read_stderr(self, size: int) -> bytes:
-        try:
-            return self._session.recv_stderr(size)
-        except paramiko.SSHException:
-            return b""
 
 
 def open_fabric(

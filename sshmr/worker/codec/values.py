@@ -134,7 +134,7 @@ def _take_apart(value: Any) -> tuple[bytes, Iterable[Any]]:
         return b"P", pieces
     fields = _fields_of(value)
     if fields is None:
-        raise Refusal(f"a value cannot be of type {name}", next=_fix_for(value))
+        raise Refusal(f"a value cannot be of type {name}", next=advice_on_type(value))
     shipped = shipped_classes.get()
     home = shipped.index(kind) if kind in shipped else kind.__module__
     if _find_class(home, kind.__qualname__) is not kind:
@@ -145,7 +145,7 @@ def _take_apart(value: Any) -> tuple[bytes, Iterable[Any]]:
     return b"o", (home, kind.__qualname__, *fields)
 
 
-def _fix_for(value: Any) -> str:
+def advice_on_type(value: Any) -> str:
     for base in (dict, list, tuple, set, str, bytes, int, float):
         if isinstance(value, base):
             return f"yield {base.__name__}(value)"

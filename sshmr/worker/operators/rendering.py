@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 from sshmr.worker.codec.columns import positions_of
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.codec.tokens import format_int
+from sshmr.worker.codec.values import advice_on_type
 from sshmr.worker.errors import Refusal
 from sshmr.worker.operators.batches import ordered_batches
 from sshmr.worker.operators.records import Records, Text, decode
@@ -111,12 +112,7 @@ def _plain(item: Any) -> Any:
         return list(item)
     if hasattr(type(item), "__members__"):
         return item.name
-    hint = "strings, numbers, lists or dicts"
-    if hasattr(item, "keys") and hasattr(item, "items"):
-        hint = "dict(...) of it"
-    elif hasattr(item, "__iter__") and not hasattr(item, "columns"):
-        hint = "list(...) of it"
-    raise Refusal(f"a {name} cannot be written out", next=f"yield {hint}")
+    raise Refusal(f"a {name} cannot be written out", next=advice_on_type(item))
 
 
 def _plain_pandas(item: Any, name: str) -> Any:
