@@ -127,7 +127,7 @@ def clean(job_id: str | None, cluster: str | None) -> None:
     reach = _update_hosts([r for r in records if r.status().has_leftovers], cluster, bool(job_id))
     cleaned = None
     for cleaned in clean_jobs(records, bool(job_id), reach):
-        say(cleaned.what + (on_hosts(cleaned.hosts) if cleaned.hosts else ""))
+        say(cleaned)
     if not cleaned:
         say("nothing to clean")
 

@@ -5,12 +5,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from sshmr.coordinator import explain
-from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.lifecycle import Factory, open_job
 from sshmr.coordinator.nodes import Node, on_each
@@ -149,15 +147,10 @@ async def _attempt(program: PlannedJob, order: Order, node: Node) -> Reply[Repor
             await node.session.call(Request(discard_attempt, order.attempt))
 
 
-class Cleaned(NamedTuple):
-    what: str
-    hosts: Sequence[str] = ()
-
-
 def clean_jobs(
     records: Sequence[JobRecord], named: bool, reach: Callable[[Cluster], Cluster | None]
-) -> Iterator[Cleaned]:
-    """Removes what jobs left on their hosts. Raises at the end if some host could not be cleaned.
+) -> Iterator[str]:
+    """Removes what jobs left, and yields a line for each. Raises at the end if a host failed.
 
     A `named` job must not be running, and only its hosts' caches are emptied. `reach` may give
     new ways to reach those.
@@ -175,9 +168,9 @@ def clean_jobs(
         errors = _remove_folders(record)
         failed |= {host: errors[host.name] for host in hosts if host.name in errors}
         if folders := [name for name in status.unclean if name not in errors]:
-            yield Cleaned(f"{record.id}: removed its work folder", folders)
+            yield f"{record.id}: removed its work folder{explain.on_hosts(folders)}"
         elif status.resumable and not errors:
-            yield Cleaned(f"{record.id}: removed what it kept for a resume")
+            yield f"{record.id}: removed what it kept for a resume"
     # Last, since a job's folder keeps its packages in the cache.
     names = {host.name for host in records[0].request.cluster.hosts} if named else None
     noted = [host for host in caches.hosts() if names is None or host.name in names]
@@ -188,9 +181,9 @@ def clean_jobs(
         failed |= {some[name]: error for name, error in errors.items()}
         caches.forget(some[name] for name in emptied)
         if emptied:
-            yield Cleaned("emptied the cache", emptied)
+            yield f"emptied the cache{explain.on_hosts(emptied)}"
     if failed:
-        raise folded({host.name: error for host, error in failed.items()})
+        raise explain.folded({host.name: error for host, error in failed.items()})
 
 
 def _remove_folders(record: JobRecord) -> dict[str, SshmrError]:
