@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 from sshmr.coordinator import client as coordinator
 from sshmr.errors import UsageError
@@ -16,6 +17,9 @@ from sshmr.library.steps import Data, PathLike, reduce_data, run_steps
 from sshmr.library.steps import Result as Result
 from sshmr.query.table import Table as Table
 from sshmr.store.record import JobRecord
+
+if TYPE_CHECKING:
+    from sshmr.query.definitions import Definitions
 from sshmr.worker.jobapi import Part, Step
 from sshmr.worker.operators.records import Pair
 
@@ -182,7 +186,13 @@ class Client:
         refuse_spark(spark)
         _check_keywords(options)
         defaults = {name: value for name, value in self._defaults.items() if name in OPTIONS}
-        return fetch(self._client, query, defaults | options)
+        return fetch(self._client, query, self._definitions, defaults | options)
+
+    @cached_property
+    def _definitions(self) -> Definitions:
+        from sshmr.query.definitions import Definitions
+
+        return Definitions()
 
     def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A job's options replace the client's, but its packages add to them."""

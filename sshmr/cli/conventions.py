@@ -82,7 +82,8 @@ def _check_options(context: click.Context, words: Sequence[str]) -> None:
     for word, following in pairwise([*words, ""]):
         if word.startswith("-") and "-" + (name := word.partition("=")[0]) in options:
             raise UsageError(f"{name} needs two dashes", next=f"write -{name}")
-        if word in options and not options[word].is_flag and following in options:
+        takes_dashes = word in ("-e", "--regexp")
+        if word in options and not (options[word].is_flag or takes_dashes) and following in options:
             raise UsageError(f"{word} needs a value", next=_QUOTES)
 
 

@@ -30,6 +30,7 @@ LOGS_EXAMPLES = """
 """
 HOSTS_WIDTH = 24
 OFFERED_JOBS = 30
+LATEST_JOBS = 10  # that a terminal gets
 
 
 def job_argument(required: bool = False) -> Callable[[F], F]:
@@ -59,8 +60,11 @@ def jobs(as_json: bool) -> None:
     if as_json:
         write_lines([json.dumps(list(map(_entry, found, found.values())), indent=2)])
     elif found:
+        shown = list(found)[: LATEST_JOBS if sys.stdout.isatty() else None]
         header = ["JOB", "STATE", "STARTED", "TOOK", "HOSTS", "WHAT"]
-        write_lines(map(clipped, aligned([header, *map(_row, found, found.values())])))
+        write_lines(map(clipped, aligned([header, *map(_row, shown, found.values())])))
+        if len(shown) < len(found):
+            write_lines([f"{len(found) - len(shown):,} more; `sshmr jobs | less` shows them all"])
         if any(status.resumable for status in found.values()) and sys.stdout.isatty():
             write_lines(["* sshmr resume continues it, and sshmr clean removes what it left"])
     else:

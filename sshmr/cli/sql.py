@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -13,17 +14,20 @@ from sshmr.cli.conventions import Subcommand
 from sshmr.cli.options import host_options, job_options, option, verbosity
 from sshmr.cli.progress.watch import watch
 from sshmr.cli.terminal import say, write_lines, write_results
+from sshmr.coordinator.client import Client
 from sshmr.errors import UsageError
-from sshmr.inventory import choose_cluster
+from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job.flags import OUTPUT, WORK
 from sshmr.query import job as queries
+from sshmr.query.definitions import Definitions, count_queries
 
+FORMATS = (*queries.FORMATS, "markdown")
 EXAMPLES = """
     # Which URLs failed most in the last hour, on twenty servers?
-    sshmr sql -H 'web[01-20]' "
+    sshmr sql -H 'web[01-20]' --since 1h "
       select url, count(*) as hits
       from read_access_log('/var/log/nginx/access.log*')
-      where status >= 500 and time > now() - interval 1 hour
+      where status >= 500
       group by url order by hits desc limit 10"
 
     # Each host's own CSV files, joined with one from this machine
@@ -32,11 +36,12 @@ EXAMPLES = """
       join read_csv(upload('cities.csv')) using (city) group by all"
 
     # Tables: read_csv, read_json, read_parquet, read_lines, read_access_log,
-    # read_syslog, read_logfmt and read_regex. Each also has _host and _file.
+    # read_log, read_container_log, read_syslog, read_logfmt and read_regex.
+    # Each also has _host and _file. With no query, a terminal gets a prompt.
 """
 
 
-@click.command(cls=Subcommand, epilog=EXAMPLES, no_args_is_help=True)
+@click.command(cls=Subcommand, epilog=EXAMPLES)
 @click.argument("query", required=False)
 @host_options
 @click.option("--spark", hidden=True)
@@ -46,7 +51,7 @@ EXAMPLES = """
     "--file",
     type=click.File("rb"),
     metavar="FILE",
-    help="Reads the query from FILE, or - for stdin.",
+    help="Reads statements from FILE, or - for stdin.",
 )
 @option(
     WORK, "--explain", is_flag=True, help="Prints the stages and what each ships, and runs nothing."
@@ -54,9 +59,9 @@ EXAMPLES = """
 @option(
     OUTPUT,
     "--output-format",
-    type=click.Choice(queries.FORMATS, case_sensitive=False),
+    type=click.Choice(FORMATS, case_sensitive=False),
     metavar="NAME",
-    help=f"{', '.join(queries.FORMATS)}. Default: tsv, or a table on a terminal.",
+    help=f"{', '.join(FORMATS)}. Default: tsv, or a table on a terminal.",
 )
 @job_options(queries.OPTIONS)
 @verbosity
@@ -73,31 +78,78 @@ def sql(
 ) -> int:
     """Answer one SELECT, in DuckDB's dialect, over the hosts' files."""
     queries.refuse_spark(spark)
-    if (query is None) == (file is None):
+    if query is not None and file:
         raise UsageError("give either a query or -f FILE", next="put the whole query in quotes")
-    # In an ASCII locale, the bytes of an argument arrive undecoded.
-    written = file.read() if file else (query or "").encode(errors="surrogateescape")
-    text = written.decode("utf-8-sig", "surrogateescape")
     where = choose_cluster(cluster, hosts)
-    if sys.stdout.isatty() and options["output"] in (None, "-"):
-        if options["output_format"] == "parquet":
-            raise UsageError(
-                "Parquet is not for a terminal", next="use -o, or redirect it to a file"
-            )
-        options["output_format"] = options["output_format"] or "table"
-    job = queries.make_query_job(**options)
-    if explain:
-        write_lines(queries.explain_query(text, job, where))
+    console = _Console(options, explain, quiet, verbose)
+    if query is None and not file and sys.stdin.isatty():
+        return console.converse(where)
+    # In an ASCII locale, the bytes of an argument arrive undecoded.
+    stream = file or sys.stdin.buffer
+    written = stream.read() if query is None else query.encode(errors="surrogateescape")
+    text = written.decode("utf-8-sig", "surrogateescape")
+    if query is not None or count_queries(text) < 2 or options["output"] not in (None, "-"):
+        return console.answer(where, text)
+    with Client(where, lasting=True) as client:
+        return console.answer(client, text)
+
+
+class _Console:
+    """Answers statements, and remembers their views, macros and columns."""
+
+    def __init__(self, options: dict[str, Any], explain: bool, quiet: bool, verbose: bool) -> None:
+        self._explain, self._quiet, self._verbose = explain, quiet, verbose
+        self._definitions = Definitions()
+        self._columns: set[str] = set()
+        self._format, self._is_printed = options["output_format"], options["output"] in (None, "-")
+        if sys.stdout.isatty() and self._is_printed:
+            if self._format == "parquet":
+                raise UsageError("Parquet is not for a terminal", next="use -o, or redirect it")
+            self._format = self._format or "table"
+        if self._format == "markdown" and not self._is_printed:
+            raise UsageError("Markdown is only printed", next="leave out -o, and redirect it")
+        self._options = options | {"output_format": self._format}
+        if self._format == "markdown":
+            self._options["output_format"] = "table"
+
+    def converse(self, cluster: Cluster) -> int:
+        from sshmr.cli.prompt import converse
+
+        if not self._is_printed:
+            raise UsageError("-o takes one query", next="give it, or leave out -o for a prompt")
+        with Client(cluster, lasting=True) as client:
+            client.log_in(queries.make_query_job(**self._options).host_timeout)
+            converse(partial(self.answer, client), self._known_names)
         return 0
 
-    consume = _write_table if job.output_format == "table" else write_results
-    start = partial(watch, where, quiet=quiet, verbose=verbose)
-    return queries.run_query(text, job, consume, start, lambda why: None if quiet else say(why))[0]
+    def _known_names(self) -> list[str]:
+        return [*self._columns, *(name for _, name in self._definitions)]
 
+    def answer(self, where: Client | Cluster, text: str) -> int:
+        status, definitions = 0, self._definitions
+        start = partial(watch, where, quiet=self._quiet, verbose=self._verbose)
+        only_one = isinstance(where, Cluster) or self._format == "parquet"
+        for query in definitions.queries_of(text, only_one):
+            job = queries.make_query_job(**self._options)  # so that --since 15m is as of now
+            if self._explain:
+                write_lines(queries.explain_query(query, job, definitions, where))
+                continue
+            ending, compiler = queries.run_query(
+                query, job, definitions, self._write, start, self._say
+            )
+            self._columns.update(name for table in compiler.tables for name in table.visible_names)
+            status = max(status, ending)
+        return status
 
-def _write_table(blocks: Iterator[bytes]) -> None:
-    """Writes whole lines of TSV, the first of which is the header, in aligned columns."""
-    from sshmr.cli.table import aligned
+    def _say(self, text: str) -> None:
+        if not self._quiet:
+            say(text)
 
-    lines = (line for block in blocks for line in block.decode().split("\n")[:-1])
-    write_lines(aligned((line.split("\t") for line in lines), underline=True))
+    def _write(self, blocks: Iterator[bytes]) -> None:
+        if self._format not in ("table", "markdown"):
+            return write_results(blocks)
+        from sshmr.cli.table import aligned, markdown
+
+        rows = (line.split("\t") for block in blocks for line in block.decode().split("\n")[:-1])
+        width = shutil.get_terminal_size().columns
+        write_lines(markdown(rows) if self._format == "markdown" else aligned(rows, width))

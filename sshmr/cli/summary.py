@@ -57,8 +57,11 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     hosts = counted(len({entry["host"] for entry in inputs}), "host")
     spread = f" on {hosts}" if len(manifest["hosts"]) > 1 else ""
     yield "read", f"{read}, in {counted(manifest['files'], 'file')}{spread}"
-    if manifest.get("older_files"):
-        yield "older", f"{counted(manifest['older_files'], 'file')} left out by --modified-since"
+    if older := manifest.get("older_files"):
+        flag = "--modified-since" if job.since is None else "--since"
+        yield "older", f"{counted(older, 'file')} left out by {flag}"
+    if before := manifest.get("older_bytes"):
+        yield "older", f"{size(before)} at the starts of files, from before --since"
     if pruned := manifest.get("pruned_files"):
         yield "pruned", f"{counted(pruned, 'file')} whose paths fail the query's conditions"
     if not lost_records(manifest):  # or it is among the cautions

@@ -44,11 +44,13 @@ class Program(Generic[R]):
         """Sets up the hosts that it must wait for. The driver sets up those that are to join."""
         raise NotImplementedError
 
-    def schedule(self, work: m.Work, facts: Iterable[m.Fact] = ()) -> Scheduler:
+    def schedule(
+        self, work: m.Work, facts: Iterable[m.Fact] = (), host_timeout: float | None = None
+    ) -> Scheduler:
         job, fleet = self.job, self.fleet
         rules = m.Policy(
             job.retries,
-            job.host_timeout,
+            job.host_timeout if host_timeout is None else host_timeout,
             job.allow_partial,
             job.speculate,
             job.keep_remote,

@@ -46,6 +46,8 @@ def choose_cluster(
 ) -> Cluster:
     if spark is not None and (inventory is not None or hosts is not None):
         raise UsageError("--spark uses Spark's own machines", next="leave out -c and -H")
+    if inventory is None and hosts is not None:
+        inventory = os.environ.get("SSHMR_CLUSTER") or None
     if inventory is not None:
         return load_inventory(inventory, hosts)
     return local_cluster() if hosts is None else cluster_from_hosts(hosts)

@@ -91,6 +91,13 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
         float | None,
         Flag(INPUT, "Only files changed since 2h, 3d or an ISO date.", "WHEN", parse=flags.moment),
     ] = None
+    since: Annotated[
+        float | None,
+        Flag(INPUT, "Only records from this time on, such as 15m.", "WHEN", parse=flags.moment),
+    ] = None
+    until: Annotated[
+        float | None, Flag(INPUT, "Only records from before this time.", "WHEN", parse=flags.moment)
+    ] = None
     incremental: Annotated[bool, Flag(INPUT, "Maps only files that are new or have changed.")] = (
         False
     )
@@ -316,6 +323,8 @@ def _check(job: Job) -> None:
         raise UsageError("--memory must be at least 16M", next="give a unit, as in 256M")
     if "-" in job.input + job.shared_input:
         raise UsageError("- is no file of a host's", next="`sshmr run` reads stdin with --upload -")
+    if job.since is not None and job.until is not None and job.since >= job.until:
+        raise UsageError("--since is not before --until", next="write --since 2h --until 1h")
     if job.keep_remote and not job.output:
         raise UsageError("--keep-remote needs -o", next="name a folder for the manifest with -o")
     if job.format not in FORMATS:

@@ -13,6 +13,7 @@ from msgspec import Struct, convert
 
 from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Won, Work
 from sshmr.worker.inputs import InputFile, InputFormat
+from sshmr.worker.inputs.model import needed_bytes
 from sshmr.worker.inputs.pages import PagedList
 from sshmr.worker.sql.model import Query
 from sshmr.worker.task.program import DEFAULT_WAVES, Partitioning, ShuffleShape
@@ -140,7 +141,7 @@ def weight(file: PlannedFile, size: int | None = None) -> int:
     """About the bytes of text that the file, or `size` bytes of it, stand for."""
     is_parquet = file.format is not None and file.format["name"] == "bytes"
     ratio = UNPACKED_RATIO if file.first["compressed"] or is_parquet else 1
-    return (file.first["size"] if size is None else size) * ratio + FILE_COST_BYTES
+    return (needed_bytes(file.first) if size is None else size) * ratio + FILE_COST_BYTES
 
 
 def in_waves(total: int, slots: int, waves: int = DEFAULT_WAVES) -> int:
@@ -171,11 +172,12 @@ def plan_maps(
         shares: dict[int, list[Range]] = defaultdict(list)
         before = 0
         for number, heft in weights:
-            size, edges = files[number].first["size"], [0, heft]
+            size, edges = needed_bytes(files[number].first), [0, heft]
+            skipped = files[number].first["size"] - size
             if files[number].first["splittable"] and not whole:
                 edges[1:1] = _cuts(before, heft, max(target, MIN_SPLIT_BYTES))
             for low, high in pairwise(edges):  # each goes to the task in which its middle falls
-                part = Range(number, size * low // heft, size * high // heft)
+                part = Range(number, skipped + size * low // heft, skipped + size * high // heft)
                 shares[int((before + (low + high) / 2) / target)].append(part)
             before += heft
         tasks += shares.values()
@@ -202,13 +204,13 @@ def plan_repeatable_maps(files: Sequence[PlannedFile], whole: bool) -> list[list
 def worth_splitting(files: Sequence[PlannedFile], slots: Mapping[str, int]) -> str | None:
     """The path of a file that, read whole, takes much longer than a slot's share of the work."""
     splittable = (file for file in files if file.first["splittable"])
-    largest = max(splittable, key=lambda file: file.first["size"], default=None)
-    if largest is None or largest.first["size"] <= WORTH_SPLITTING_BYTES:
+    largest = max(splittable, key=lambda file: needed_bytes(file.first), default=None)
+    if largest is None or needed_bytes(largest.first) <= WORTH_SPLITTING_BYTES:
         return None
     beside = (file for file in files if file.hosts == largest.hosts)
     work = sum(map(weight, beside))
     share = work / sum(slots[host] for host in largest.hosts or slots)
-    return str(largest.first["path"]) if largest.first["size"] > 1.5 * share else None
+    return str(largest.first["path"]) if needed_bytes(largest.first) > 1.5 * share else None
 
 
 def plan_shuffles(shapes: Sequence[ShuffleShape], slots: Mapping[str, int]) -> list[ShuffleSpec]:

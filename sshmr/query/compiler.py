@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sshmr.errors import UsageError
 from sshmr.query import results, syntax
 from sshmr.query.binder import Binder, Column, Rejected
+from sshmr.query.definitions import Definitions
 from sshmr.query.fetching import Fetching
 from sshmr.query.planner.builder import NO_FETCHER, Builder, Fetcher
 from sshmr.query.planner.carrier import no_rows, packing
@@ -68,9 +69,16 @@ class Compiler:
 
     rewrites = Rewrite.ALL
 
-    def __init__(self, binder: Binder, text: str, skip_bad: bool = False) -> None:
+    def __init__(
+        self,
+        binder: Binder,
+        text: str,
+        skip_bad: bool = False,
+        definitions: Definitions | None = None,
+    ) -> None:
         self._binder, self.zone = binder, zones.set_own_zone(binder)
-        references = References(binder, _one_select(binder, text), skip_bad)
+        tree = (definitions or Definitions()).expand(binder, _one_select(binder, text))
+        references = References(binder, tree, skip_bad)
         self._tree, self.tables = references.query, references.tables
         self._usage = usage_of(self._tree, len(self.tables))
         self.is_volatile = is_volatile(self._tree)

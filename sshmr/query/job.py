@@ -22,6 +22,7 @@ from sshmr.job.options import Job, job_flags, make_job
 from sshmr.query import values
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
+from sshmr.query.definitions import Definitions
 from sshmr.query.planning import Input, QueryJob
 from sshmr.query.table import Table
 from sshmr.query.tables.advice import in_sql_terms
@@ -34,7 +35,7 @@ T = TypeVar("T")
 
 FORMATS = ("tsv", "csv", "jsonl", "parquet")
 OPTIONS = (
-    *("modified_since", "skip_bad", "incremental", "output", "keep_remote"),
+    *("modified_since", "since", "until", "skip_bad", "incremental", "output", "keep_remote"),
     *(name for name, flag in job_flags().items() if flag.heading == LIMITS),
 )
 
@@ -60,8 +61,17 @@ def make_query_job(**options: Any) -> Job:
     return make_job(**options, program="sql", packages=[_requirement()])
 
 
-def _prepared(binder: Binder, text: str, job: Job) -> tuple[Compiler, Job]:
-    compiler = Compiler(binder, text, job.skip_bad)
+def _prepared(
+    binder: Binder, text: str, job: Job, definitions: Definitions
+) -> tuple[Compiler, Job]:
+    compiler = Compiler(binder, text, job.skip_bad, definitions)
+    if (job.since, job.until) != (None, None):
+        taken = [table.take_window(job.since, job.until) for table in compiler.tables]
+        if taken and not any(taken):
+            raise UsageError(
+                "--since and --until do not apply to CSV, Parquet or uploads",
+                next="put the time in a WHERE",
+            )
     reads_stdin = any("-" in table.sources.upload for table in compiler.tables)
     return compiler, replace(job, query=text, upload=("-",) if reads_stdin else ())
 
@@ -70,13 +80,14 @@ def _prepared(binder: Binder, text: str, job: Job) -> tuple[Compiler, Job]:
 def run_query(
     text: str,
     job: Job,
+    definitions: Definitions,
     consume: Consumer,
     start: Callable[[Job, Callable[[Fleet], QueryJob]], T],
     on_restart: Callable[[str], None] = lambda why: None,
 ) -> tuple[T, Compiler]:
     """`start` runs a new job. It is called again if a value proves the first sample too small."""
     with Binder() as binder:
-        compiler, job = _prepared(binder, text, job)
+        compiler, job = _prepared(binder, text, job, definitions)
         inputs: list[Input] = []
         failure: JobFailed | None = None
 
@@ -100,7 +111,7 @@ def run_query(
         return start(job, program), compiler
 
 
-def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
+def fetch(client: Client, text: str, definitions: Definitions, options: dict[str, Any]) -> Table:
     """Runs a query for the library. With `output`, the rows are there, and not in the result."""
     if not isinstance(text, str):
         raise UsageError(f"a query is a string, not {type(text).__name__}")
@@ -122,11 +133,16 @@ def fetch(client: Client, text: str, options: dict[str, Any]) -> Table:
     def start(job: Job, program: Callable[[Fleet], QueryJob]) -> Manifest:
         return run_job(client, job, program, JobRecord.create())
 
-    manifest, compiler = run_query(text, make_query_job(**options), consume, start)
-    warn_of_cautions(manifest)
-    names, types = map(list, zip(*compiler.columns, strict=True))
-    typed = values.typed_rows(rows, types) if options.get("output_format") == "rows" else None
-    return Table(names, types, typed, manifest, compiler.zone)
+    table = Table([], [], [], {}, "UTC")  # for a text that only defines
+    for query in definitions.queries_of(text, only_one=True):
+        manifest, compiler = run_query(
+            query, make_query_job(**options), definitions, consume, start
+        )
+        warn_of_cautions(manifest)
+        names, types = map(list, zip(*compiler.columns, strict=True))
+        typed = values.typed_rows(rows, types) if options.get("output_format") == "rows" else None
+        table = Table(names, types, typed, manifest, compiler.zone)
+    return table
 
 
 async def _close_engines() -> None:
@@ -134,11 +150,13 @@ async def _close_engines() -> None:
 
 
 @in_sql_terms()
-def explain_query(text: str, job: Job, cluster: Cluster) -> list[str]:
+def explain_query(
+    text: str, job: Job, definitions: Definitions, cluster: Client | Cluster
+) -> list[str]:
     from sshmr.query.explain import explain
 
     with Binder() as binder:
-        compiler, job = _prepared(binder, text, job)
+        compiler, job = _prepared(binder, text, job, definitions)
         with open_job(cluster, job) as fleet:
             program = QueryJob(fleet, lambda blocks: None, compiler)
             plan = fleet.run(program.set_up_and_plan)

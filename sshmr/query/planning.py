@@ -112,7 +112,8 @@ class QueryJob(PlannedJob):
         self.inputs = [*earlier] or [Input(t, self._search_for(t)) for t in compiler.tables]
 
     def _search_for(self, table: InputTable) -> FileSearch:
-        options: dict[str, Any] = {**table.input_format(), **table.sources._asdict()}
+        options: dict[str, Any] = {"since": None, "until": None, **table.input_format()}
+        options |= table.sources._asdict()
         options["format"] = options.pop("name")
         options = {k: v for k, v in options.items() if hasattr(self.job, k)}  # a listing's share
         return FileSearch(self.fleet, replace(self.job, **options))

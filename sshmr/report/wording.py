@@ -6,6 +6,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 
 from sshmr.coordinator.explain import can_rerun, on_hosts, rerun_command
 from sshmr.inventory import fold_hosts
@@ -47,7 +48,12 @@ def describe_input(job: Job) -> str:
     options = {"-i": job.input, "--shared-input": job.shared_input, "--upload": job.upload}
     options |= {"--source": job.source, "--from": job.earlier}
     words = (word for name, found in options.items() for glob in found for word in (name, glob))
-    return "" if job.in_memory else shlex.join(words)
+    edges = {"--since": job.since, "--until": job.until}
+    stamps = {flag: datetime.fromtimestamp(t).astimezone() for flag, t in edges.items() if t}
+    window = (
+        word for flag, t in stamps.items() for word in (flag, t.isoformat(timespec="seconds"))
+    )
+    return "" if job.in_memory else shlex.join([*words, *window])
 
 
 def describe_job(job: Job) -> str:

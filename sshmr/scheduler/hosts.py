@@ -21,7 +21,7 @@ def on_up(state: State, host: HostState, event: m.HostUp) -> None:
     on_down(state, host, event.session)
     wiped = state.ledger.disks.get(host.name, event.disk) != event.disk
     host.wipes += wiped
-    if host.state == "down" and host.wipes > MAX_WIPES:
+    if host.state == "down" and host.wipes > MAX_WIPES and state.rules.gives_up:
         _lose(state, [host])
     if host.state == "lost":
         return
@@ -61,7 +61,7 @@ def on_down(state: State, host: HostState, session: int) -> None:
     for task in interrupted:
         state.requeue(task)
     state.set_waiting(host, False)
-    if host.drops > MAX_DROPS:
+    if host.drops > MAX_DROPS and state.rules.gives_up:
         _lose(state, [host])
 
 

@@ -81,6 +81,11 @@ class Policy(Struct, frozen=True):
     keep_remote: bool = False  # a collected part stays on its host
     shuffle: str = "direct"  # or "relay" or "auto", as in the inventory
 
+    @property
+    def gives_up(self) -> bool:
+        """Whether a host that keeps dropping out is ever lost. Work without an end waits for it."""
+        return self.host_timeout < float("inf")
+
 
 # Events: what happened
 

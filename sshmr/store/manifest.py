@@ -83,7 +83,11 @@ class Manifest(TypedDict, total=False):
     hosts: list[HostSlots]
     files: int
     inputs: list[Amount]
+    query: str
+    since: str
+    until: str
     older_files: int
+    older_bytes: int
     pruned_files: int
     skipped: dict[str, int]
     bad_records: list[Located]

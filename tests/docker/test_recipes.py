@@ -24,5 +24,10 @@ def test_docker_logs(make_site):
         assert recipe(site, "docker logs") == [
             "node1:docker logs --since 1h app 2>&1:1:req-7f3a failed"
         ]
+        run("docker", "rm", name)
+        run("docker", "run", *options, "sshmr-worker", "-c", "printf '%40000s\\n' é; echo b >&2")
+        path = run("docker", "inspect", "--format", "{{.LogPath}}", name).strip()
+        query = f"select stream, length(message) from read_container_log('{path}') order by 1"
+        assert site.sshmr("sql", "--since", "1h", query).lines[1:] == ["stderr\t1", "stdout\t39999"]
     finally:
         run("docker", "rm", "--force", name)

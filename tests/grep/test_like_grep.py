@@ -159,3 +159,23 @@ def test_perls_forms_are_refused_with_what_to_write(local):
     for pattern in r"\\d", r"\w+\s\b\<\.\/(a)\1", r"[\]d", r"[\\d]", r"\(?", "[(?]", r"[]\.]":
         refuse_perlisms(pattern, extended=True)
     refuse_perlisms("(?)", extended=False)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["-o", "error"],
+        ["-oiE", "e[a-z]+|c.f"],
+        ["-l", "rare"],
+        ["--count", "-v", "a"],
+        ["-e", "rare", "-e", "-v"],
+        ["-oP", r"(?<=\()\d"],
+    ],
+    ids=" ".join,
+)
+def test_other_reports(local, logs, words):
+    files = [str(logs / "plain/a.log"), str(local.write("empty", ""))]
+    command = ["grep", "-aHn", *words, *files]
+    expected = subprocess.check_output(command, env={**os.environ, "LC_ALL": "C.UTF-8"})
+    found = local.sshmr("grep", *words, *files).stdout.split(b"\n")[:-1]
+    assert sorted(found) == sorted(b"local:" + line for line in expected.split(b"\n")[:-1])

@@ -12,12 +12,23 @@ from tests.jobs.test_manual import blocks, shell
 from tests.support.tiers import require
 
 JOURNAL_REMOTE = "/lib/systemd/systemd-journal-remote"
-MARKS = ["req-7f3a '/var", "--limit", "--record-start", "journalctl", "docker logs", "sudo"]
+MARKS = [
+    "time_bucket",
+    "message_pattern",
+    "--sort",
+    "--follow",
+    "$?",
+    "journalctl",
+    "docker",
+    "sudo",
+]
 
 
 def recipe(site, mark):
     [command] = [block for block in blocks("docs/incidents.md", "sh") if mark in block]
-    here = command.replace("-H 'web[01-20]'", f"-c {site.inventory}")
+    here = command.replace("-H @web", f"-c {site.inventory}").replace(
+        "--follow", "--follow --limit 1"
+    )
     return shell(site, here.replace("/var/log", "in")).splitlines()
 
 
@@ -30,14 +41,30 @@ def test_every_recipe_has_a_test():
     assert len(blocks("docs/incidents.md", "sh")) == len(MARKS)
 
 
-def test_searching(site):
-    log = "2026-03-02 ERROR req-7f3a Timed out\n  TimeoutException\n" + "2026- timed out\n" * 30
-    path = site.put(0, "app/api.log.2.gz", gzip.compress(log.encode()))
-    first = f"node1:{path}:1:2026-03-02 ERROR req-7f3a Timed out"
-    assert recipe(site, MARKS[0]) == [first]
-    assert len(recipe(site, "--limit")) == 20
-    os.utime(site.put(0, "app/old.log", log), (0, 0))
-    assert recipe(site, "--record-start") == [first, f"node1:{path}:2:  TimeoutException"]
+def test_an_investigation(site):
+    def ago(minutes, form="%Y-%m-%dT%H:%M:%SZ"):
+        return time.strftime(form, time.gmtime(time.time() - 60 * minutes))
+
+    served = [(90, "/", 500), (30, "/", 200), (20, "/?id=req-7f3a", 502)]
+    line = '::1 - - [{}] "GET {} HTTP/1.1" {} 5 "-" "curl/8.5"\n'.format
+    access = [line(ago(age, "%d/%b/%Y:%H:%M:%S +0000"), *rest) for age, *rest in served]
+    site.put(0, "nginx/access.log", "".join(access))
+    old = f"{ago(1500)} INFO cart 7 saved\n{ago(21)} ERROR req-7f3a took 30.1s\n  at Pool.get\n"
+    site.put(0, "app/api.log.1.gz", gzip.compress(old.encode()))
+    new = [f"{ago(19)} INFO req-7f3a ends", f"{ago(9)} INFO cart 81 saved"]
+    new.append(f"{ago(2)} ERROR req-0b1c took 9s")
+    site.put(0, "app/api.log", "\n".join([*new, ""]))
+    assert [row.split("\t")[1:] for row in recipe(site, "time_bucket")[1:]] == [["node1", "1"]]
+    assert recipe(site, "message_pattern")[1:] == [
+        "<time> ERROR req-<n> took <n>s\t2",
+        "<time> INFO req-<n> ends\t1",
+    ]
+    path = [found.split(":", 3)[3] for found in recipe(site, "--sort")]
+    assert path == [*old.splitlines()[1:], access[2].strip(), new[0]]
+    assert [found.split(":", 2)[2] for found in recipe(site, "--follow")] == [f"3:{new[2]}"]
+    assert recipe(site, "$?") == []
+    site.put(0, "app/db.log", f"{ago(1)} OutOfMemoryError\n")
+    assert recipe(site, "$?") == ["look at web"]
 
 
 def test_journalctl(site):
@@ -46,7 +73,7 @@ def test_journalctl(site):
     export = "".join(
         f"__REALTIME_TIMESTAMP={int((time.time() - age) * 1e6)}\n"
         f"__MONOTONIC_TIMESTAMP={9999 - age}\n"
-        f"_BOOT_ID={'a' * 32}\n_SYSTEMD_UNIT={unit}.service\nMESSAGE={text}\n\n"
+        f"_BOOT_ID={unit[0] * 32}\n_HOSTNAME=h\n_SYSTEMD_UNIT={unit}.service\nMESSAGE={text}\n\n"
         for age, unit, text in [*entries, (7, "app", "fine"), (6, "app", "ERROR c")]
     )
     journal = site.root / "test.journal"
@@ -54,6 +81,13 @@ def test_journalctl(site):
     wrapper = f'#!/bin/sh\nexec {shutil.which("journalctl")} --file {journal} "$@"\n'
     site.write(site.cluster.servers[0].bin_dir / "journalctl", wrapper).chmod(0o755)
     assert recipe(site, "journalctl") == ["node1\t2"]
+    for table, style in (
+        ("read_syslog", "short"),
+        ("read_syslog", "short-iso"),
+        ("read_log", "json"),
+    ):
+        query = f"select count(*) from {table}(source('journalctl -o {style}'))"
+        assert site.sshmr("sql", "-c", site.inventory, "--since", "1h", query).lines[1] == "4"
 
 
 def test_sudo(site):

@@ -54,7 +54,7 @@ def test_access_log(ask):
 
 def test_a_bad_line_is_found_whatever_the_query_selects(ask):
     good = HEAD + b'"GET /a HTTP/1.1" 200 5\n'
-    files = {"log": good * 5000 + b"www:80 " + good + good * 10 + HEAD + b'"GET /a\n'}
+    files = {"log": good * 5000 + b"www 80 " + good + good * 10 + HEAD + b'"GET /a\n'}
     query = "select count(*) from read_access_log('log') where status = 200"
     with pytest.raises(BadInput, match="not in the common or combined") as caught:
         ask(query, files, cuts=3)

@@ -126,3 +126,59 @@ def test_rsyslog_and_busybox(ask, tmp_path, set_zone):
     host = socket.gethostname().split(".")[0]
     rows = [row[1:] for row in rows if not re.search("BusyBox v|exiting", row[4])]
     assert rows == [(name, *row) for name in (host, host, host, None) for row in sent.values()]
+
+
+@SERVERS
+def test_the_servers_own_format(ask, tmp_path, server):
+    written = {
+        log_writers.nginx: "$host $remote_addr [$time_iso8601] $request_time "
+        '$upstream_response_time "$request" $status $http_x_forwarded_for '
+        '"$http_user_agent" $body_bytes_sent',
+        log_writers.apache: '%V %h %t %D "%r" %>s %{X-Forwarded-For}i "%{User-Agent}i" %b 100%%',
+    }[server]
+    sent = request(b"GET /a?b=1 HTTP/1.1", agent=b'x" 9 \xc3\xbc', forwarded=b"::1, 10.0.0.2")
+    vhost = ("$host:80 " + NGINX) if server is log_writers.nginx else ("%V:%p " + APACHE)
+    server(tmp_path, {"own": written, "vhost": vhost + '"-" "-"'}, [sent, request()])
+    columns = "host, client, url, agent, http_x_forwarded_for, request_time < 9, time <= now()"
+    assert ask(f"select {columns} from read_access_log('own', log_format := '{written}')") == [
+        ("test", "127.0.0.1", "/a?b=1", 'x" 9 ü', "::1, 10.0.0.2", True, True),
+        ("test", "127.0.0.1", "/a", None, None, True, True),
+    ]
+    assert ask("select distinct client, user from read_access_log('vhost')") == [
+        ("127.0.0.1", None)
+    ]
+    with pytest.raises(BadInput) as refusal:
+        ask("select count(*) from read_access_log('own')")
+    assert "log_format" in str(refusal.value.details)
+
+
+def test_lists_of_upstreams(ask):
+    directive = """log_format up '$upstream_addr $upstream_status '
+        '$upstream_response_time $msec';"""
+    log = "a:1, b:2 : c:3 502, - : 200 0.100, - : 0.200 1.500\n- - - 2.000\n"
+    query = f"select * replace (epoch(time) as time) from read_access_log('l', log_format := $${directive}$$)"  # noqa: E501
+    assert ask(query, {"l": log}) == [("a:1, b:2 : c:3", 200, 0.3, 1.5), (None, None, None, 2)]
+
+
+def test_rfc_5424(ask, tmp_path):
+    sent = [b"<38>sshd[42]: to: [x] y", b"<14>cron: up"]
+    log_writers.rsyslog(tmp_path, {"log": "RSYSLOG_SyslogProtocol23Format"}, sent, "JST-9")
+    query = (
+        "select program, pid, message, age(now(), time) < interval 1 hour from read_syslog('log')"
+    )
+    assert ask(query) == [("sshd", 42, "to: [x] y", True), ("cron", None, "up", True)]
+    own = '<13>1 2026-01-02T10:00:00.5Z - - - ID [a b="\\]"][c] \ufeffhello\n'
+    assert ask("select hostname, message from read_syslog('log')", {"log": own}) == [
+        (None, "hello")
+    ]
+
+
+def test_the_cris_split_lines(ask):
+    parts = ["stdout P a\\", "stderr F e", "stdout F nb", "stdout F "]
+    log = "".join(f"2026-01-02T10:00:0{n}.123456789Z {part}\n" for n, part in enumerate(parts))
+    query = "select second(time), stream, message from read_container_log('log') order by 1"
+    assert ask(query, {"log": log}) == [
+        (0, "stdout", "a\\nb"),
+        (1, "stderr", "e"),
+        (3, "stdout", ""),
+    ]

@@ -13,7 +13,7 @@ from tests.support.tiers import require
 _APACHE_MODULES = ("mpm_prefork", "authn_core", "authn_file", "authz_core", "authz_user")
 
 
-def _program(name):
+def program(name):
     found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     require("log", found, f"install {name}, as .ci/install does")
     return found
@@ -65,7 +65,7 @@ def nginx(folder, formats, requests):
         daemon off; master_process off; pid {folder}/nginx.pid; events {{}}
         http {{ {" ".join(settings)} server {{ listen 127.0.0.1:{port}; return 200 hello; }} }}""")
     logs = [folder / name for name in formats]
-    _serve([_program("nginx"), "-e", "stderr", "-c", config], port, requests, logs)
+    _serve([program("nginx"), "-e", "stderr", "-c", config], port, requests, logs)
 
 
 def apache(folder, formats, requests):
@@ -80,7 +80,7 @@ def apache(folder, formats, requests):
     lines += ["Require valid-user", "</Location>"]
     (config := folder / "apache.conf").write_text("\n".join([*lines, ""]))
     logs = [folder / name for name in formats]
-    _serve([_program("apache2"), "-X", "-d", folder, "-f", config], port, requests, logs)
+    _serve([program("apache2"), "-X", "-d", folder, "-f", config], port, requests, logs)
 
 
 def _send(path, messages):
@@ -97,18 +97,18 @@ def rsyslog(folder, templates, messages, zone):
     for name, template in templates.items():
         lines.append(f'action(type="omfile" file="{folder}/{name}" template="{template}")')
     config.write_text("\n".join(['global(processInternalMessages="off")', *lines, ""]))
-    with _running([_program("rsyslogd"), "-n", "-iNONE", "-f", config], path.exists, TZ=zone):
+    with _running([program("rsyslogd"), "-n", "-iNONE", "-f", config], path.exists, TZ=zone):
         _send(path, messages)
         _wait_for_lines([folder / name for name in templates], len(messages))
 
 
 def busybox_syslogd(folder, name, messages, zone, *options):
     """Its socket is always /dev/log, so it gets a folder of its own as /dev."""
-    unshare = [_program("unshare"), "--map-root-user", "--mount"]
+    unshare = [program("unshare"), "--map-root-user", "--mount"]
     require("log", not subprocess.call([*unshare, "true"]), "allow user namespaces")
     (devices := folder / f"{name}-dev").mkdir()
     script = 'mount --bind "$0" /dev && mount -t tmpfs run /run && exec "$@"'
-    syslogd = [_program("busybox"), "syslogd", "-n", "-O", folder / name, *options]
+    syslogd = [program("busybox"), "syslogd", "-n", "-O", folder / name, *options]
     with _running(
         [*unshare, "sh", "-c", script, devices, *syslogd], (devices / "log").exists, TZ=zone
     ):

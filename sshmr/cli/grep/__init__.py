@@ -15,13 +15,17 @@ from sshmr.cli.options import WHERE, host_options, job_options, option, paths
 from sshmr.coordinator.commands.grep import GrepJob, Receipt
 from sshmr.coordinator.lifecycle import run_job
 from sshmr.errors import SshmrError, UsageError
-from sshmr.inventory import choose_cluster
+from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job.options import make_job
 from sshmr.worker.grep.search import GrepSpec
 
 EXAMPLES = """
     # One request's way through twenty servers, archives included
-    sshmr grep -H 'web[01-20]' req-7f3a '/var/log/app/*.log*'
+    sshmr grep -H 'web[01-20]' --since 15m --sort time req-7f3a \\
+        '/var/log/app/*.log*'
+
+    # Errors as they happen
+    sshmr grep -H 'web[01-20]' --follow ERROR '/var/log/app/*.log'
 
     # The first twenty errors of the last hour
     sshmr grep -c cluster.yaml -H @web -i error --limit 20 \\
@@ -43,14 +47,38 @@ _INSTEAD = {
     "(?:": "(",
     "(?i": "-i",
 }
+_FLAGS = {
+    "ignore_case": "-i",
+    "extended_regexp": "-E",
+    "fixed_strings": "-F",
+    "perl_regexp": "-P",
+    "word_regexp": "-w",
+    "invert_match": "-v",
+    "follow": "--follow",
+    "sort": "--sort",
+    "only_matching": "-o",
+    "files_with_matches": "-l",
+    "count": "--count",
+    "quiet": "-q",
+}
+_SYNTAXES = {"-E": "extended", "-F": "fixed", "-P": "perl"}
+_REPORTS = {"-q": "any", "-l": "any", "--count": "count", "-o": "parts"}
+_CLASHES = {
+    "-E": "-F -P",
+    "-F": "-P",
+    "--follow": "--sort --until --record-start --count -l -q",
+    "--sort": "context -o --count -l",
+    "--limit": "--count -l",
+    "-o": "context",
+}
 
 _pattern = partial(option, "The pattern", is_flag=True)
+_output = partial(option, "Output", is_flag=True)
 _lines = partial(option, "Output", metavar="N", type=click.IntRange(0))
 
 
 @click.command(cls=Subcommand, epilog=EXAMPLES, no_args_is_help=True)
-@click.argument("pattern")
-@click.argument("globs", metavar="[GLOB...]", nargs=-1, shell_complete=paths)
+@click.argument("words", metavar="PATTERN [GLOB...]", nargs=-1, shell_complete=paths)
 @host_options
 @option(
     WHERE,
@@ -60,26 +88,29 @@ _lines = partial(option, "Output", metavar="N", type=click.IntRange(0))
     default=HOST_TIMEOUT_SECONDS,
     help=f"How long to wait for a host. Default: {HOST_TIMEOUT_SECONDS}.",
 )
+@option("The pattern", "-e", "--regexp", metavar="PATTERN", multiple=True, help="One of several.")
 @_pattern("-i", "--ignore-case", help="Upper and lower case are the same.")
 @_pattern("-E", "--extended-regexp", help="It is an extended regular expression.")
 @_pattern("-F", "--fixed-strings", help="It is plain text.")
+@_pattern("-P", "--perl-regexp", help="It is Perl's, for the hosts' GNU grep.")
 @_pattern("-w", "--word-regexp", help="It must match whole words.")
 @_pattern("-v", "--invert-match", help="Prints what does not match.")
-@job_options(["source", "modified_since", "record_start"])
+@job_options(["source", "since", "until", "modified_since", "record_start"])
+@_output("--follow", help="Goes on to print new matches, from the files' ends or --since.")
+@option("Output", "--sort", type=click.Choice(["time"]), help="One timeline of whole records.")
+@_output("-o", "--only-matching", help="Prints only the parts that match.")
+@_output("-l", "--files-with-matches", help="Prints host:file for each file with a match.")
+@_output("--count", help="Prints host:file:N.")
+@_output("-q", "--quiet", help="Prints nothing, and stops at the first match.")
 @_lines("-A", "--after-context", help="Also prints N lines after each match.")
 @_lines("-B", "--before-context", help="Also prints N lines before each match.")
 @_lines("-C", "--context", help="Also prints N lines on both sides.")
 @_lines("--limit", type=click.IntRange(1), help="Stops every host after N matches in all.")
 def grep(
-    pattern: str,
-    globs: tuple[str, ...],
+    words: tuple[str, ...],
+    regexp: tuple[str, ...],
     cluster: str | None,
     hosts: str | None,
-    ignore_case: bool,
-    extended_regexp: bool,
-    fixed_strings: bool,
-    word_regexp: bool,
-    invert_match: bool,
     after_context: int | None,
     before_context: int | None,
     context: int | None,
@@ -87,41 +118,79 @@ def grep(
     **options: Any,
 ) -> int:
     """Search the hosts' files, and print host:file:line:text."""
-    if extended_regexp and fixed_strings:
-        raise UsageError("-E and -F exclude each other")
-    if not fixed_strings:
-        refuse_perlisms(pattern, extended_regexp)
+    if not (regexp or words):
+        raise UsageError("there is no pattern", next="write sshmr grep PATTERN 'GLOB'")
+    text, globs = ("\n".join(regexp), words) if regexp else (words[0], words[1:])
+    flags = {flag for name, flag in _FLAGS.items() if options.pop(name)}
+    has_context = {after_context, before_context, context} != {None}
+    others = {"context": has_context, "--limit": limit, "--until": options["until"]}
+    others["--record-start"] = options["record_start"]
+    _refuse_clashes(flags.union(name for name, value in others.items() if value))
+    if flags.isdisjoint(("-F", "-P")):
+        refuse_perlisms(text, "-E" in flags)
+    style = next((flag for flag in ("-q", "-l", "--count", "-o") if flag in flags), "lines")
     after = (context or 0) if after_context is None else after_context
-    printer = Printer(limit, after, {after_context, before_context, context} != {None})
+    printer = Printer(limit, after, has_context, style)
     query: GrepSpec = {
         "pattern": {
-            "text": os.fsencode(pattern),
-            "syntax": "extended" if extended_regexp else "fixed" if fixed_strings else "basic",
-            "ignore_case": ignore_case,
-            "whole_words": word_regexp,
+            "text": os.fsencode(text),
+            "syntax": next((_SYNTAXES[flag] for flag in flags & _SYNTAXES.keys()), "basic"),
+            "ignore_case": "-i" in flags,
+            "whole_words": "-w" in flags,
         },
-        "invert": invert_match,
+        "invert": "-v" in flags,
         "before": (context or 0) if before_context is None else before_context,
         "after": after,
         "highlight": printer.coloured,
+        "report": _REPORTS.get(style, "timeline" if "--sort" in flags else "lines"),
     }
     receipt = Receipt()
     try:
         where = choose_cluster(cluster, hosts)
-        job = make_job(format="raw", input=globs, program="grep", allow_partial=True, **options)
-        if not (job.names_input or any(host.inputs for host in where.hosts)):
-            raise UsageError(
-                "there is nothing to search",
-                next="name the hosts' files after the pattern, in quotes, or use --source",
-            )
-        run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))
-        return conclude(receipt, printer.matches, len(where.hosts))
+        _search(where, {**options, "input": globs}, "--follow" in flags, query, printer, receipt)
+        return conclude(receipt, printer.matches, len(where.hosts), style)
     except SshmrError as error:
         error.exit_status = ERROR  # since 1 means that nothing matched
         raise
     except KeyboardInterrupt:
         say_unfinished(receipt)
         raise
+
+
+def _refuse_clashes(given: set[str]) -> None:
+    for flag, others in _CLASHES.items():
+        for other in given.intersection(others.split()) if flag in given else ():
+            raise UsageError(f"{flag} and {other} exclude each other")
+
+
+def _search(
+    where: Cluster,
+    options: dict[str, Any],
+    follows: bool,
+    query: GrepSpec,
+    printer: Printer,
+    receipt: Receipt,
+) -> None:
+    kind: type[GrepJob] = GrepJob
+    program = "grep"
+    if follows:
+        from sshmr.coordinator.commands.follow import FollowJob
+
+        kind, program = FollowJob, "follow"
+        options |= {"task_timeout": 0, "slots": len(options["source"]) + 1}
+    job = make_job(format="raw", program=program, allow_partial=True, **options)
+    if not (job.names_input or any(host.inputs for host in where.hosts)):
+        raise UsageError(
+            "there is nothing to search",
+            next="name the hosts' files after the pattern, in quotes, or use --source",
+        )
+    if query["report"] != "timeline":
+        return run_job(where, job, lambda fleet: kind(fleet, query, printer, receipt))
+    from sshmr.cli.grep.timeline import Sorter
+
+    timeline = Sorter(printer)
+    run_job(where, job, lambda fleet: kind(fleet, query, timeline, receipt))
+    receipt.stopped |= not timeline.print()
 
 
 def refuse_perlisms(pattern: str, extended: bool) -> None:
@@ -137,5 +206,5 @@ def refuse_perlisms(pattern: str, extended: bool) -> None:
             place = " within brackets" if token.startswith("[") else ""
             raise UsageError(
                 f"{wrong[0]}{place} does not mean to grep what it means to Perl",
-                next=f"write {_INSTEAD.get(wrong[0], 'a POSIX pattern, or use -F for plain text')}",
+                next=f"write {_INSTEAD.get(wrong[0], 'a POSIX pattern, or use -F')}, or add -P",
             )

@@ -11,13 +11,14 @@ import select
 import sys
 from collections import deque
 from collections.abc import Iterator
+from itertools import compress
 
 from sshmr.cli.terminal import say, write_out
 from sshmr.coordinator.commands.grep import Receipt
 from sshmr.coordinator.explain import fold_stderr, folded, hosts_without_input, listed
 from sshmr.errors import UsageError, labelled
 from sshmr.inventory import fold_hosts
-from sshmr.wording import counted, one_line, printable
+from sshmr.wording import counted, one_line, printable, size
 from sshmr.worker.grep.search import AFTER, CONTINUED, MATCH, TRAILING, Matches
 
 FOUND, NOT_FOUND, ERROR, PARTIAL = range(4)
@@ -27,8 +28,9 @@ _MARKS = {MATCH: b":", CONTINUED: b":"}
 
 
 class Printer:
-    def __init__(self, limit: int | None, after: int, separates_groups: bool) -> None:
-        self.matches = 0
+    def __init__(self, limit: int | None, after: int, separates_groups: bool, style: str) -> None:
+        """`style` is "lines", or the flag that asks for something else: -o, -l, -q or --count."""
+        self.matches, self._style = 0, style
         self._owed = after  # records of context that are to follow the last match of the limit
         self._limit, self._separates_groups = limit, separates_groups
         self._terminal = sys.stdout.isatty()
@@ -44,19 +46,33 @@ class Printer:
         kinds = self._within_limit(found["kinds"])
         self.matches += kinds.count(MATCH)
         marks = (_MARKS.get(kind, b"-") for kind in kinds)
+        numbers = [b"%d" % n if found["is_numbered"] else b"" for n in found["numbers"]]
         if self._terminal:
-            lines = list(self._for_terminal(host, path, found, marks))
+            lines = list(self._for_terminal(host, path, found, zip(marks, numbers, strict=False)))
         else:
             place = os.fsencode(f"{host}:{path}".replace("\n", "\\n"))
-            rows = zip(marks, found["numbers"], found["text"].split(b"\n"), strict=False)
-            lines = [b"%b%b%d%b%b\n" % (place, mark, n, mark, line) for mark, n, line in rows]
-        if self._separates_groups:
+            rows = zip(marks, numbers, found["text"].split(b"\n"), strict=False)
+            lines = [b"%b%b%b%b%b\n" % (place, mark, n, mark, line) for mark, n, line in rows]
+        if self._style == "-o":  # each line stands empty before its parts
+            lines = list(compress(lines, found["text"].split(b"\n")))
+        elif self._separates_groups:
             for index, number in enumerate(found["numbers"][: len(lines)]):
                 if self._expected not in (None, (host, path, number)):
                     lines[index] = b"--\n" + lines[index]
                 self._expected = host, path, number + 1
         awaits_context = self._owed > 0 and found["goes_on"]
         return write_out(b"".join(lines)) and (self.matches != self._limit or awaits_context)
+
+    def tally(self, host: str, path: str, matches: int) -> bool:
+        self.matches += matches
+        if self._style == "-q" or not (matches or self._style == "--count"):
+            return not matches
+        place = one_line(path) if self._terminal else path.replace("\n", "\\n")
+        count = f":{matches}" if self._style == "--count" else ""
+        return write_out(os.fsencode(f"{host}:{place}{count}\n"))
+
+    def notice(self, text: str) -> None:
+        say(one_line(text))
 
     def has_left(self) -> bool:
         """Tells whether stdout's reader has gone, without waiting for the next match to fail."""
@@ -74,14 +90,14 @@ class Printer:
         return kinds[: len(kinds) - len(rest)] + AFTER * sum(map(len, records))
 
     def _for_terminal(
-        self, host: str, path: str, found: Matches, marks: Iterator[bytes]
+        self, host: str, path: str, found: Matches, labels: Iterator[tuple[bytes, bytes]]
     ) -> Iterator[bytes]:
         paint, spans, start = self._paint, deque(found["spans"]), 0
         place = paint(_HOST, host) + paint(_SEPARATOR, ":") + paint(_FILE, one_line(path))
         text = found["text"]
-        for mark, number, line in zip(marks, found["numbers"], text.split(b"\n"), strict=False):
+        for (mark, number), line in zip(labels, text.split(b"\n"), strict=False):
             separator = paint(_SEPARATOR, mark.decode())
-            pieces = [place, separator, paint(_NUMBER, str(number)), separator]
+            pieces = [place, separator, paint(_NUMBER, number.decode()), separator]
             shown, end = start, start + len(line.removesuffix(b"\r"))
             while spans and spans[0][0] <= start + len(line):
                 low, high = (min(max(offset, shown), end) for offset in spans.popleft())
@@ -98,16 +114,20 @@ def _safe(data: bytes) -> str:
     return printable(data.decode(errors="surrogateescape"))
 
 
-def conclude(receipt: Receipt, matches: int, hosts: int) -> int:
+def conclude(receipt: Receipt, matches: int, hosts: int, style: str) -> int:
     """Returns the exit status. A complete search is summed up only on a terminal."""
     misused = {host: e for host, e in receipt.errors.items() if isinstance(e, UsageError)}
     if misused and not (receipt.files or matches):
         raise folded(misused)
+    if style == "-q" and matches:  # which nothing that was left unsearched could change
+        return FOUND
     gaps = list(_gaps(receipt))
     rows = [*gaps, *hosts_without_input(receipt.unmatched, receipt.without_inputs)]
     if stderr := fold_stderr(receipt.logs):
         rows.append(("stderr", stderr))
     found = f"{matches:,} {'match' if matches == 1 else 'matches'}"
+    if style == "-l":
+        found = "looked for a first match"
     if receipt.stopped:
         heading = f"stopped after {found}"
     else:
@@ -116,7 +136,9 @@ def conclude(receipt: Receipt, matches: int, hosts: int) -> int:
             heading += f" on {counted(hosts - len(receipt.errors), 'host')}"
     if receipt.older:
         heading += f", without {counted(receipt.older, 'older file')}"
-    if rows or sys.stderr.isatty() or (receipt.older and not receipt.files):
+    if receipt.older_bytes:
+        heading += f", without {size(receipt.older_bytes)} from before --since"
+    if rows or (style != "-q" and (sys.stderr.isatty() or (receipt.older and not receipt.files))):
         say(labelled(heading, rows))
     if gaps:
         return PARTIAL

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -24,7 +24,7 @@ from sshmr.scheduler import messages as m
 from sshmr.transport.link import in_thread
 from sshmr.transport.session import CallFailed, Reply, Stream
 from sshmr.worker.grep.matching import is_plain_word
-from sshmr.worker.grep.search import GrepMessage, GrepSpec, Matches, check_pattern
+from sshmr.worker.grep.search import MATCH, GrepMessage, GrepSpec, Matches, check_pattern, part_of
 from sshmr.worker.host.source_command import run_source
 from sshmr.worker.inputs import InputFile, Split
 from sshmr.worker.runtime.calls import Request
@@ -36,6 +36,11 @@ class Audience(Protocol):
     def show(self, host: str, path: str, found: Matches) -> bool:
         """Returns whether more is wanted. It may block, and the hosts then wait."""
 
+    def tally(self, host: str, path: str, matches: int) -> bool:
+        """Hears of a file that has been searched, and returns whether more is wanted."""
+
+    def notice(self, text: str) -> None: ...
+
     def has_left(self) -> bool: ...
 
 
@@ -45,7 +50,8 @@ class Receipt:
 
     unfinished: set[str] = field(default_factory=set)  # hosts
     files: int = 0  # searched to their ends
-    older: int = 0  # left out by --modified-since
+    older: int = 0  # left out by --since or --modified-since
+    older_bytes: int = 0  # at the starts of files
     stopped: bool = False  # the audience wanted no more
     errors: dict[str, SshmrError] = field(default_factory=dict)  # by host
     omitted: list[Omission] = field(default_factory=list)
@@ -56,10 +62,17 @@ class Receipt:
 
 
 class GrepJob(Program[None]):
-    def __init__(self, fleet: Fleet, query: GrepSpec, audience: Audience, receipt: Receipt) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        query: GrepSpec,
+        audience: Audience,
+        receipt: Receipt,
+        lists_sources: bool = True,
+    ) -> None:
         super().__init__(fleet)
         self._query, self._audience, self._receipt = query, audience, receipt
-        self._search = FileSearch(fleet, fleet.job)
+        self._search = FileSearch(fleet, fleet.job, lists_sources)
         self._listed: dict[str, list[InputFile]] = {}  # by host, until their maps are offered
         self._files: dict[str, dict[int, InputFile]] = {}  # those not yet searched, by host
         self._shown: dict[tuple[str, int], int] = defaultdict(int)  # each file's last line
@@ -100,6 +113,7 @@ class GrepJob(Program[None]):
         for name in [name for name in self._listed if scheduler.hosts[name].state == "up"]:
             files, slots = self._listed.pop(name), {name: scheduler.hosts[name].slots}
             self._files[name] = dict(enumerate(files))
+            self._receipt.older_bytes += sum(file.get("skipped", 0) for file in files)
             for ranges in plan_maps([PlannedFile({name: f}) for f in files], slots, whole=True):
                 spec = m.MapSpec(tuple(part.file for part in ranges), (name,), 0)
                 self._maps[index := len(self._maps)] = spec
@@ -127,22 +141,25 @@ class GrepJob(Program[None]):
         ]
 
         async def receive(message: GrepMessage) -> None:
+            path = files[number := message["file"]]["path"]
             if ended := message.get("ended"):
-                return self._end_file(host, ended["file"], ended["problem"])
-            number = message["found"]["file"]
-            if found := _after(message["found"], self._shown[host, number]):
+                self._end_file(host, number, ended["problem"])
+                if not ended["problem"] and self._query["report"] in ("count", "any"):
+                    await asyncio.shield(
+                        self._tell(self._audience.tally, host, path, ended["matches"])
+                    )
+            elif found := _after(message["found"], self._shown[host, number]):
                 self._shown[host, number] = found["numbers"][-1]
                 # Shielded, since no later attempt will show these lines.
-                await asyncio.shield(self._show(host, files[number]["path"], found))
+                await asyncio.shield(self._tell(self._audience.show, host, path, found))
 
         return await self.call_task(order, self._query, splits, Stream(GrepMessage, receive))
 
-    async def _show(self, host: str, path: str, found: Matches) -> None:
+    async def _tell(self, hear: Callable[..., bool], *news: object) -> None:
+        """Calls the audience, which may block, for one host at a time."""
         async with self._turn:
             receipt = self._receipt
-            if not (
-                receipt.stopped or await in_thread(lambda: self._audience.show(host, path, found))
-            ):
+            if not (receipt.stopped or await in_thread(lambda: hear(*news))):
                 receipt.stopped = True
                 self.on_change()
 
@@ -191,11 +208,5 @@ def _after(found: Matches, line: int) -> Matches | None:
     if count == len(found["numbers"]):
         return None
     text = found["text"].split(b"\n", count)[-1]
-    cut = len(found["text"]) - len(text)
-    return {
-        **found,
-        "numbers": found["numbers"][count:],
-        "kinds": found["kinds"][count:],
-        "text": text,
-        "spans": [(start - cut, end - cut) for start, end in found["spans"] if start >= cut],
-    }
+    rest = part_of(found, count, text, len(found["text"]) - len(text))
+    return {**rest, "times": found["times"][found["kinds"].count(MATCH, 0, count) :]}

@@ -9,6 +9,7 @@ from typing import cast
 from sshmr.coordinator.output.files import FILES
 from sshmr.coordinator.output.parts import named_parts
 from sshmr.coordinator.output.receipts import inputs_read, passed_over, unparsed_files
+from sshmr.job.options import Job
 from sshmr.job.plan import Omission, Plan
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
@@ -49,6 +50,7 @@ def build_manifest(
     return {
         "format": FORMAT,
         "job": record.id,
+        **_question(record.request.job),
         "complete": not omitted,
         "started": datetime.fromtimestamp(started, timezone.utc).isoformat(timespec="seconds"),
         "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
@@ -94,6 +96,15 @@ def _files_written(ledger: Ledger) -> Manifest:
         "output_files": sorted(files, key=lambda file: file["name"]),
         "discarded": {"tasks": len(strays), "examples": strays[0] if strays else []},
     }
+
+
+def _question(job: Job) -> Manifest:
+    asked: Manifest = {} if job.query is None else {"query": job.query}
+    if job.since is not None:
+        asked["since"] = datetime.fromtimestamp(job.since, timezone.utc).isoformat()
+    if job.until is not None:
+        asked["until"] = datetime.fromtimestamp(job.until, timezone.utc).isoformat()
+    return asked
 
 
 def _shuffle(ledger: Ledger, stage: int) -> ShuffleTotals:

@@ -16,6 +16,7 @@ from sshmr.store.manifest import (
     Manifest,
 )
 from sshmr.wording import counted, one_line
+from sshmr.worker.inputs.model import needed_bytes
 from sshmr.worker.inputs.reader import LINES_LOCATED
 
 SHOWN_RECORDS = 3
@@ -40,7 +41,7 @@ def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> lis
         own = []
         while reads and reads[-1][0] == number:
             own.append(reads.pop())
-        read, planned = sum(size for _, _, size, _ in own), file.first["size"]
+        read, planned = sum(size for _, _, size, _ in own), needed_bytes(file.first)
         is_enough = number in cut_short and read < planned
         if read != (0 if number in skipped else planned) and not is_enough:
             raise JobFailed(
@@ -78,11 +79,11 @@ def passed_over(plan: Plan, maps: Sequence[Won]) -> Manifest:
     """What was left out on purpose, and the records that may be none."""
     noted = [(won, won.report["read_notes"]) for won in maps if "read_notes" in won.report]
     skipped: Counter[str] = Counter()
-    lines: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by file: starts and line counts
+    lines: dict[int, set[tuple[int, int]]] = defaultdict(set)  # by file: starts and line counts
     for won, notes in noted:
         skipped.update(notes["skipped"])
         for index, start, count in notes["lines"]:
-            lines[won.report["read"][index][0]].append((start, count))
+            lines[won.report["read"][index][0]].add((start, count))
 
     def first(kind: Literal["bad_records", "doubts"]) -> Iterator[Located]:
         found = (
@@ -97,6 +98,7 @@ def passed_over(plan: Plan, maps: Sequence[Won]) -> Manifest:
 
     return {
         "older_files": plan.older_files,
+        "older_bytes": sum(file.first.get("skipped", 0) for file in plan.files),
         "pruned_files": plan.pruned_files,
         "skipped": dict(sorted(skipped.items())),
         "bad_records": list(first("bad_records")),

@@ -97,12 +97,12 @@ class FileSearch:
 
     _nodes: Sequence[Node]
 
-    def __init__(self, fleet: Fleet, job: Job) -> None:
+    def __init__(self, fleet: Fleet, job: Job, runs_sources: bool = True) -> None:
         self.notes = Notes()
         self.bases: set[str] = set()  # where relative patterns started
         self.omitted: list[Omission] = []
         self.unmatched: dict[str, list[str]] = defaultdict(list)
-        self._fleet, self._job = fleet, job
+        self._fleet, self._job, self._runs_sources = fleet, job, runs_sources
         self._stdin = str(fleet.record.folder / "stdin")
         self._listings: dict[str, list[tuple[Sequence[str], bool, inputs.Listing]]] = {}
         self._sources: dict[str, list[ListedFile]] = defaultdict(list)
@@ -126,7 +126,7 @@ class FileSearch:
 
     async def list_host(self, node: Node) -> None:
         job = self._job
-        wanted = [(self._own_patterns(node), False), *(((p,), True) for p in job.shared_input)]
+        wanted = [(self.own_patterns(node), False), *(((p,), True) for p in job.shared_input)]
         data_dir = job.directory if node.host.is_local else node.host.data_dir
         listings = self._listings[node.name] = []
         try:
@@ -138,7 +138,7 @@ class FileSearch:
             if self._holds_parts(node):
                 listings.append(((), False, await self._earlier.list_host(node)))
             self._sources[node.name].clear()
-            for command in job.source:
+            for command in job.source if self._runs_sources else ():
                 await self._run_source(node, command, data_dir)
         except CallFailed as failure:
             self._errors[node.name] = as_error(failure)
@@ -205,6 +205,9 @@ class FileSearch:
         listed_files = (PagedList(x["files"], x["pages"]) for *_, x in self._listings[node.name])
         return [*chain(*listed_files), *(source.file for source in self._sources[node.name])]
 
+    def unmatched_on(self, node: Node) -> list[str]:
+        return [one for *_, listing in self._listings[node.name] for one in listing["unmatched"]]
+
     def review(self, nodes: Sequence[Node]) -> None:
         """Fills in what was omitted or unmatched on the hosts that were listed."""
         self._nodes = nodes
@@ -215,7 +218,7 @@ class FileSearch:
         self._note_missing_folders()
         self._check_readable(set())
 
-    def _own_patterns(self, node: Node) -> Sequence[str]:
+    def own_patterns(self, node: Node) -> Sequence[str]:
         job = self._job
         return job.input or (() if job.names_input else node.host.inputs)
 
@@ -223,7 +226,7 @@ class FileSearch:
         return bool(self._job.earlier) and node.name in self._earlier.digests
 
     def _has_own_input(self, node: Node) -> bool:
-        return bool(self._own_patterns(node) or self._job.source or self._holds_parts(node))
+        return bool(self.own_patterns(node) or self._job.source or self._holds_parts(node))
 
     @property
     def _here(self) -> str:

@@ -90,7 +90,20 @@ class InputTable:
         self.columns: list[Column] = []
         self.cells: list[str] = []  # as in `TableScan`
         self.used: Sequence[Column] = ()
+        self._window: tuple[float | None, float | None] | None = None
         self._unsettle()
+
+    def take_window(self, since: float | None, until: float | None) -> bool:
+        """Limits a log to the window, and tells whether this table is one."""
+        sources = self.sources
+        if sources.upload and (sources.input or sources.shared_input or sources.source):
+            raise UsageError(
+                f"a window does not apply to uploads, which {self.label} mixes with other files",
+                next="make two tables, and join them with UNION ALL",
+            )
+        if self.kind not in ("csv", "parquet") and not sources.upload:
+            self._window = since, until
+        return self._window is not None
 
     def _unsettle(self) -> None:
         self.ever_used: dict[str, str] = {}  # by the job or by the planner
@@ -113,12 +126,17 @@ class InputTable:
         return [column for column, _ in self.columns if column not in self.hidden]
 
     def input_format(self) -> InputFormat:
-        return InputFormat(
+        options = InputFormat(
             name="lines",
             encoding=self.options.encoding,
             record_start=self.options.record_start,
             skip_bad=self.skips_bad,
         )
+        if self._window:
+            options["since"], options["until"] = self._window
+            if self.kind == "syslog":
+                options["with_years"] = True
+        return options
 
     def can_cut(self, file: InputFile) -> bool:
         return file["splittable"]

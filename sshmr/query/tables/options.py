@@ -38,7 +38,9 @@ _TAKES = {
         maximum_object_size maximum_sample_files""",
     "read_parquet": _FILES,
     "read_lines": f"{_TEXT} record_start",
-    "read_access_log": _TEXT,
+    "read_access_log": f"{_TEXT} log_format",
+    "read_log": f"{_TEXT} record_start",
+    "read_container_log": _TEXT,
     "read_syslog": _TEXT,
     "read_logfmt": f"{_TEXT} {_TYPES}",
     "read_regex": f"{_TEXT} {_TYPES} record_start",
@@ -72,6 +74,7 @@ class Options(Struct, frozen=True):
     encoding: str | None = None
     ignore_errors: bool | None = None  # None: as --skip-bad says
     record_start: str | None = None
+    log_format: str | None = None
 
     columns: dict[str, str] | None = None
     types: dict[str, str] | list[str] = {}

@@ -15,8 +15,10 @@ from sshmr.query.tables.csv import CsvTable
 from sshmr.query.tables.json import JsonTable
 from sshmr.query.tables.logs.access import AccessLogTable
 from sshmr.query.tables.logs.lines import LinesTable, RegexTable
+from sshmr.query.tables.logs.log_format import FormattedLogTable
 from sshmr.query.tables.logs.logfmt import LogfmtTable
 from sshmr.query.tables.logs.syslog import SyslogTable
+from sshmr.query.tables.logs.timed import ContainerLogTable, LogTable
 from sshmr.query.tables.options import Options, parse_options
 from sshmr.query.tables.parquet import ParquetTable
 
@@ -26,6 +28,8 @@ _KINDS: dict[str, type[InputTable]] = {
     "read_parquet": ParquetTable,
     "read_lines": LinesTable,
     "read_access_log": AccessLogTable,
+    "read_log": LogTable,
+    "read_container_log": ContainerLogTable,
     "read_syslog": SyslogTable,
     "read_logfmt": LogfmtTable,
     "read_regex": RegexTable,
@@ -38,7 +42,8 @@ _BY_EXTENSION = {
 }
 _EXTENSION = re.compile(rf"\.({'|'.join(_BY_EXTENSION)})(\.(gz|bz2|xz|zst))?\*?$", re.IGNORECASE)
 _PLACES = {"shared": "shared_input", "upload": "upload", "source": "source"}
-_TABLES = ", ".join(_KINDS)
+FUNCTIONS = tuple(_KINDS)
+_TABLES = ", ".join(FUNCTIONS)
 
 
 class References:
@@ -110,7 +115,10 @@ class References:
         key = repr((function, sources, options, pattern))
         if key not in self._by_call:
             name = f"_table{len(self._by_call) + 1}"
-            table = _KINDS[function](name, function, sources, options, self._skip_bad)
+            kind = _KINDS[function] if options.log_format is None else FormattedLogTable
+            table = kind(name, function, sources, options, self._skip_bad)
+            if isinstance(table, FormattedLogTable):
+                table.set_format(options.log_format or "")
             if isinstance(table, RegexTable):
                 table.set_pattern(self._binder, pattern)
             self._by_call[key] = table

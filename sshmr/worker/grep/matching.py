@@ -7,7 +7,7 @@ word needs no other process, and is found here.
 from __future__ import annotations
 
 import re
-from typing import Iterable, Sequence, TypedDict
+from typing import Iterable, Sequence, TypedDict, Union
 
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines
@@ -15,12 +15,13 @@ from sshmr.worker.shuffle.runs import count_lines
 # grep is started for each batch of blocks, since it holds its output back until its input ends.
 GREP_BATCH_BYTES = 16 << 20
 _SPECIAL = {"basic": rb"[\n\\.*^$\[]", "extended": rb"[\n\\.*^$\[+?(){}|]", "fixed": rb"\n"}
-_OPTIONS = {"basic": "", "extended": " -E", "fixed": " -F"}
+_SPECIAL["perl"] = _SPECIAL["extended"]
+_OPTIONS = {"basic": "", "extended": " -E", "fixed": " -F", "perl": " -P"}
 
 
 class Pattern(TypedDict):
     text: bytes
-    syntax: str  # "basic", "extended" or "fixed"
+    syntax: str  # "basic", "extended", "fixed" or "perl"
     ignore_case: bool
     whole_words: bool
 
@@ -42,6 +43,10 @@ class WordMatcher:
     def spans(self, text: bytes) -> list[tuple[int, int]]:
         """Where each match starts and ends."""
         return [match.span() for match in re.finditer(re.escape(self._word), text) if match[0]]
+
+    def parts(self, text: bytes) -> list[tuple[int, bytes]]:
+        counts = (line.count(self._word) for line in text.split(b"\n") if self._word)
+        return [(index, self._word) for index, count in enumerate(counts) for _ in range(count)]
 
 
 class GrepMatcher:
@@ -76,6 +81,15 @@ class GrepMatcher:
         found = (line.split(b":", 1) for line in output)
         return [(int(start), int(start) + len(match)) for start, match in found]
 
+    def parts(self, text: bytes) -> list[tuple[int, bytes]]:
+        """Each match, with the position of its line."""
+        lines, parts = text.split(b"\n"), []
+        for number, part in (found.split(b":", 1) for found in self._run('-n -o -e "$1"', [text])):
+            line = lines[int(number) - 1]
+            start = line.replace(b"\0", b"\x01").find(part.replace(b"\0", b"\x01"))
+            parts.append((int(number) - 1, line[start : start + len(part)]))
+        return parts
+
     def _run(self, rest: str, blocks: Iterable[bytes]) -> list[bytes]:
         from sshmr.worker.operators.command import (
             CommandOperator,  # which a plain word can do without
@@ -90,6 +104,9 @@ class GrepMatcher:
         command = CommandOperator(self._context, "search", f"{self._command} {rest}")
         output = command.run(blocks, [self._pattern])
         return b"".join(output).split(b"\n")[:-1]
+
+
+Matcher = Union[WordMatcher, GrepMatcher]
 
 
 def _needed_text(pattern: Pattern) -> bytes:
@@ -108,5 +125,5 @@ def is_plain_word(pattern: Pattern) -> bool:
     return is_utf8 and not has_options and not re.search(_SPECIAL[pattern["syntax"]], text)
 
 
-def matcher_for(context: Context, pattern: Pattern) -> WordMatcher | GrepMatcher:
+def matcher_for(context: Context, pattern: Pattern) -> Matcher:
     return WordMatcher(pattern["text"]) if is_plain_word(pattern) else GrepMatcher(context, pattern)

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import os
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from functools import partial
 from itertools import accumulate
 from typing import Callable, Iterator, NamedTuple, Sequence, TypedDict, TypeVar
 
 from sshmr.worker.errors import BadInput
 from sshmr.worker.grep.matching import Pattern, matcher_for
 from sshmr.worker.inputs import InputFile, SplitReader
+from sshmr.worker.inputs.planned import OpenFile, opened
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines
 from sshmr.worker.spec import TaskSplit
@@ -28,6 +30,7 @@ _Parser = Callable[[SplitReader, Iterator[bytes]], Iterator[T]]
 MATCH, CONTINUED, BEFORE, AFTER, TRAILING = "mcbat"
 BATCH_LINES = 200_000  # bounds the memory for those that are shown
 KEPT_NUL_BYTES = 4 << 20
+COUNTED_BYTES = 32 << 20  # that are skipped, and yet read for the sake of line numbers
 _UTF16 = re.compile(rb"\xff\xfe(?:[^\0]\0){4}|\xfe\xff(?:\0[^\0]){4}")
 
 
@@ -37,13 +40,15 @@ class GrepSpec(TypedDict):
     before: int
     after: int
     highlight: bool
+    report: str  # "lines", "parts" for -o, "timeline" for --sort time, "count", or "any"
 
 
 class Matches(TypedDict):
     """Some lines of one file. A file's messages come in the order of its lines."""
 
-    file: int
     numbers: list[int]
+    is_numbered: bool  # otherwise the numbers count from where --since entered the file
+    times: list[int | None]  # of each record, for a timeline
     kinds: str  # a letter for each line
     text: bytes
     spans: list[tuple[int, int]]  # of the text, to be highlighted
@@ -51,11 +56,12 @@ class Matches(TypedDict):
 
 
 class Ended(TypedDict):
-    file: int
+    matches: int
     problem: str | None  # why it could not be searched to its end
 
 
 class GrepMessage(TypedDict, total=False):
+    file: int
     found: Matches
     ended: Ended
 
@@ -70,6 +76,7 @@ class _Shown(NamedTuple):
     number: int  # of its first line
     kind: str
     record: bytes
+    time: int | None = None
 
 
 def check_pattern(context: Context, pattern: Pattern) -> None:
@@ -83,47 +90,86 @@ class GrepProgram(Program):
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         for split in splits:
-            number, problem = split["file"], None
-            try:
-                _FileSearch(self.context, self.settings, number).run(split["split"]["file"])
-            except BadInput as error:
-                problem = error.message
-            ended: Ended = {"file": number, "problem": problem}
-            self.context.send({"ended": ended})
+            self._search(split["file"], split["split"]["file"])
         return {"produced": (0, 0, "")}
+
+    def _search(self, number: int, file: InputFile) -> None:
+        send, query, problem = self.context.send, self.settings, None
+        selection = Selection(self.context, query, lambda m: send({"file": number, "found": m}))
+        reader = SplitReader(
+            {"file": file, "start": 0, "end": file["size"]}, self.context.job["input_format"]
+        )
+        try:
+            if skipped := file.get("skipped"):
+                with opened(file) as handle:
+                    first = max(reader.format.seek_record(handle, skipped))
+                    counted = lines_before(handle, first)
+                reader.lines, selection.is_numbered = counted or 0, counted is not None
+            selection.search(reader)
+        except BadInput as error:
+            problem = error.message
+        send({"file": number, "ended": Ended(matches=selection.matches, problem=problem)})
 
 
 PROGRAM = GrepProgram
 
 
-class _FileSearch:
-    def __init__(self, context: Context, query: GrepSpec, number: int) -> None:
-        self._context, self._query, self._number = context, query, number
+def lines_before(file: OpenFile, offset: int) -> int | None:
+    """Counts the line ends before the offset, unless that would take long."""
+    return sum(map(count_lines, file.chunks(0, offset))) if offset <= COUNTED_BYTES else None
+
+
+class Selection:
+    """Picks the records of one file that are to be shown, and hands them to `send`."""
+
+    def __init__(self, context: Context, query: GrepSpec, send: Callable[[Matches], None]) -> None:
+        self._context, self._query, self._deliver = context, query, send
         self._matcher = matcher_for(context, query["pattern"])
         self._unshown: list[_Shown] = []  # the latest records, in case a match follows
         self._owed = 0  # records still to show after the latest match
         self._unsent: list[_Shown] = []
+        self.matches, self.is_numbered = 0, True
 
-    def run(self, file: InputFile) -> None:
+    def search(self, reader: SplitReader) -> None:
+        if self._query["report"] == "timeline":
+            return self._search_by_time(reader)
         try:
-            for batch in self._batches(file):
+            for batch in self._batches(reader):
                 self._select(batch)
+                if self.matches and self._query["report"] == "any":
+                    break
                 # While context is owed, a record is held back, so that --limit waits for the rest.
                 self._send(len(self._unsent) - bool(self._owed))
         finally:
             self._send(len(self._unsent))
 
-    def _batches(self, file: InputFile) -> Iterator[_Batch]:
+    def search_now(self, first_line: int, block: bytes) -> None:
+        """Searches some more lines of a log that is being followed, and holds nothing back."""
+        self._select(_Batch(first_line, [block], None))
+        self._send(len(self._unsent))
+
+    def _search_by_time(self, reader: SplitReader) -> None:
+        from sshmr.worker.grep.timeline import matching_records
+
+        parse = partial(matching_records, self._matcher, self._query["invert"])
+        for records in self._context.stepping(reader.read(_without_holes(parse))):
+            self._unsent = [_Shown(line, MATCH, text, time) for line, time, text in records]
+            self._send(len(records))
+
+    def _batches(self, reader: SplitReader) -> Iterator[_Batch]:
         """They start small, so that the first matches come at once."""
         batch, size, wanted, line = _Batch(1, [], None), 0, 0, 1
         try:
-            for block, records, lines in self._blocks(file):
-                if line == 1 and _UTF16.match(block):
+            for block, records, first, lines in self._blocks(reader):
+                if first == 1 and _UTF16.match(block):
                     raise BadInput("it is UTF-16; search --source 'iconv -f utf-16 -t utf-8 FILE'")
+                if first != line:  # the window has left lines out
+                    yield batch
+                    batch, size = _Batch(first, [], None), 0
                 if records is not None:
                     batch = batch._replace(records=(batch.records or []) + records)
                 batch.blocks.append(block)
-                size, line = size + len(block), line + lines
+                size, line = size + len(block), first + lines
                 self._context.steps += 1
                 if size >= wanted or line - batch.first_line >= BATCH_LINES:
                     yield batch
@@ -134,16 +180,19 @@ class _FileSearch:
             raise
         yield batch
 
-    def _blocks(self, file: InputFile) -> Iterator[tuple[bytes, list[bytes] | None, int]]:
-        input_format = self._context.job["input_format"]
-        reader = SplitReader({"file": file, "start": 0, "end": file["size"]}, input_format)
-        if input_format.get("record_start"):
-            for records in reader.read(_without_holes(reader.format.batches)):
-                block = b"\n".join([*records, b""])
-                yield block, records, count_lines(block)
-        else:
+    def _blocks(self, reader: SplitReader) -> Iterator[tuple[bytes, list[bytes] | None, int, int]]:
+        """Yields each block with its records, the number of its first line, and how many it has."""
+        if not reader.format.options.get("record_start"):
             for block in reader.read(_without_holes(reader.format.blocks)):
-                yield block, None, len(reader.batch_lines)
+                yield block, None, reader.batch_lines[0], len(reader.batch_lines)
+            return
+        for records in reader.read(_without_holes(reader.format.batches)):
+            starts = reader.batch_lines
+            ends = [start + count_lines(record) + 1 for start, record in zip(starts, records)]
+            gaps = [n for n in range(1, len(records)) if starts[n] != ends[n - 1]]
+            for low, high in zip([0, *gaps], [*gaps, len(records)]):
+                block = b"\n".join([*records[low:high], b""])
+                yield block, records[low:high], starts[low], ends[high - 1] - starts[low]
 
     def _select(self, batch: _Batch) -> None:
         query = self._query
@@ -163,7 +212,9 @@ class _FileSearch:
             hits = sorted({bisect_right(numbers, batch.first_line + hit) - 1 for hit in hits})
         if query["invert"]:
             hits = sorted(set(range(len(records))).difference(hits))
-        shown = 0
+        self.matches, shown = self.matches + len(hits), 0
+        if query["report"] in ("count", "any"):
+            return
         for hit in hits:
             if query["before"] or self._owed:
                 self._pass_over(numbers, records, shown, hit)
@@ -187,20 +238,33 @@ class _FileSearch:
         shown, self._unsent = self._unsent[:count], self._unsent[count:]
         if not shown:
             return
-        if self._context.job["input_format"].get("record_start"):
+        report = self._query["report"]
+        times = [record.time for record in shown if report == "timeline"]
+        if times or self._context.job["input_format"].get("record_start"):
             shown = [line for record in shown for line in _lines_of(record)]
-        numbers, kinds, lines = zip(*shown)
+        if report == "parts":
+            shown = self._parts(shown)
+        numbers, kinds, lines, _ = zip(*shown)
         text = b"\n".join([*lines, b""])
         highlight = self._query["highlight"] and not self._query["invert"]
         found: Matches = {
-            "file": self._number,
             "numbers": list(numbers),
+            "is_numbered": self.is_numbered,
+            "times": times,
             "kinds": "".join(kinds),
             "text": text,
             "spans": self._matcher.spans(text) if highlight else [],
             "goes_on": bool(self._unsent),
         }
-        self._context.send({"found": found})
+        self._deliver(found)
+
+    def _parts(self, shown: list[_Shown]) -> list[_Shown]:
+        """Follows each line, made empty and hidden, with its matching parts."""
+        text = b"\n".join([*(line.record for line in shown), b""])
+        parts = [] if self._query["invert"] else self._matcher.parts(text)
+        pieces = [(n, line._replace(record=b"")) for n, line in enumerate(shown)]
+        pieces += [(n, _Shown(shown[n].number, CONTINUED, part)) for n, part in parts]
+        return [piece for _, piece in sorted(pieces, key=lambda pair: pair[0])]
 
 
 def _without_holes(parse: _Parser[T]) -> _Parser[T]:
@@ -214,6 +278,20 @@ def _without_holes(parse: _Parser[T]) -> _Parser[T]:
                 yield chunk
 
     return lambda reader, chunks: parse(reader, shortened(chunks))
+
+
+def part_of(found: Matches, start: int, text: bytes, place: int) -> Matches:
+    """Returns the lines from index `start` on that are `text`, which is at `place` in the whole."""
+    stop, spans = start + count_lines(text), found["spans"]
+    low, high = (bisect_left(spans, (edge,)) for edge in (place, place + len(text)))
+    return {
+        **found,
+        "numbers": found["numbers"][start:stop],
+        "kinds": found["kinds"][start:stop],
+        "times": [],
+        "text": text,
+        "spans": [(first - place, last - place) for first, last in spans[low:high]],
+    }
 
 
 def _last_lines(batch: _Batch, count: int) -> _Batch:

@@ -36,7 +36,7 @@ def list_input(
 ) -> Listing:
     """Lists the files that the patterns match. The format is the job's unless given."""
     base = os.path.abspath(os.path.expanduser(data_dir or "."))
-    search = GrepSearch if context.job["program"] == "grep" else Search
+    search = GrepSearch if context.job["program"] in ("grep", "follow") else Search
     if context.job["hadoop"]:
         search = HadoopSearch
     input_format = input_format or context.job["input_format"]

@@ -21,6 +21,7 @@ from sshmr.worker.inputs.reader import Format, format_for
 
 LIVE_SECONDS = 300  # a writer with a buffer may pause within a line until it has more to say
 SETTLING_SECONDS = 5
+COARSE_CLOCK_SECONDS = 2  # by which a file system may round the time of a change
 QUIET_SECONDS = 2  # time enough to flush the copy to disk
 _NUMBERED = re.compile(r"[-._](?=[-._\d]+\Z)")  # where .1 or -2026-03-01 may start
 _ROTATING = "it was being rotated, copied or replaced all the time that its folder was listed"
@@ -44,6 +45,8 @@ def list_files(
     """
     patterns, deadline = list(patterns), time.monotonic() + SETTLING_SECONDS
     file_format, before = format_for(input_format), None
+    if (since := input_format.get("since")) is not None:
+        modified_since = max(modified_since or 0, since - COARSE_CLOCK_SECONDS)
     for tries in itertools.count(1):
         searches = {pattern: search(pattern, base) for pattern in patterns}
         listing, inodes = _list_once(searches, file_format, modified_since, paged)
@@ -128,8 +131,10 @@ def _describe(path: str, real_path: str, identities: Identities, file_format: Fo
                 raise OSError("its size does not match its content; copy it to a plain file")
             head = head[: status.st_size]
         ends = digest_of(head if len(head) == status.st_size else handle.ends())
-    compression = archives.recognise(head, path) if file_format.unpacks else None
-    return {
+        compression = archives.recognise(head, path) if file_format.unpacks else None
+        is_splittable = compression is None and file_format.is_splittable(head)
+        skipped = file_format.skippable_bytes(handle) if is_splittable else 0
+    file: InputFile = {
         "path": path,
         "real_path": real_path,
         "size": status.st_size,
@@ -138,11 +143,12 @@ def _describe(path: str, real_path: str, identities: Identities, file_format: Fo
         "inode": status.st_ino,
         "identity": identities.of(real_path, status),
         "ends": ends,
-        "splittable": compression is None and file_format.is_splittable(head),
+        "splittable": is_splittable,
         "compressed": compression is not None,
         "compression": compression,
         "live": compression is None and time.time() - status.st_mtime < LIVE_SECONDS,
     }
+    return {**file, "skipped": skipped} if skipped else file
 
 
 def _require_regular(status: os.stat_result) -> None:

@@ -18,6 +18,10 @@ class _FormatOptions(TypedDict, total=False):
     given_names: int  # how many columns a query names. With this, the others need no name
     record_start: str | None
     skip_bad: bool
+    since: float | None  # with `until`: only the records of this window, in seconds since 1970
+    until: float | None
+    by_time: bool  # a record runs from one time stamp to the next, also without a window
+    with_years: bool  # the window's lines have the year before each of syslog's stamps
     hadoop_lines: bool  # any CR ends a line, and NULs are data
 
 
@@ -29,6 +33,7 @@ class InputFormat(_FormatOptions):
 
 class _FileOptions(TypedDict, total=False):
     live: bool  # it was written to so lately that its last line may be unfinished
+    skipped: int  # bytes at its start that lie before --since
 
 
 class InputFile(_FileOptions):
@@ -45,6 +50,10 @@ class InputFile(_FileOptions):
     splittable: bool
     compressed: bool
     compression: str | None
+
+
+def needed_bytes(file: InputFile) -> int:
+    return file["size"] - file.get("skipped", 0)
 
 
 class Unreadable(TypedDict):

@@ -32,7 +32,7 @@ FORMATS = {
     "bytes": ("files", "Bytes"),
     "path": ("files", "Path"),
 }
-_OPTIONS = ("encoding", "delimiter", "header_line", "record_start")
+_OPTIONS = ("encoding", "delimiter", "header_line", "record_start", "since", "until")
 
 
 class Format:
@@ -69,6 +69,14 @@ class Format:
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
         raise NotImplementedError
+
+    def all_lines(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """Yields blocks of whole lines, whatever the window. The caller counts them."""
+        raise NotImplementedError
+
+    def skippable_bytes(self, file: OpenFile) -> int:
+        """How much of a splittable file's start lies before the window."""
+        return 0
 
     def is_splittable(self, head: bytes) -> bool:
         """Whether an uncompressed file that starts with `head` may be cut between tasks."""
@@ -118,8 +126,14 @@ def _format_of(split: Split, job_format: InputFormat) -> Format:
     return format_for(options)
 
 
+def _needed_part(split: Split) -> Split:
+    skipped = split["file"].get("skipped", 0)
+    return {**split, "start": max(split["start"], skipped), "end": max(split["end"], skipped)}
+
+
 def export(split: Split, input_format: InputFormat) -> Generator[bytes, None, None]:
     """Yields the stored bytes that a reader of `split` needs, so that they can be uploaded."""
+    split = _needed_part(split)
     file, file_format = split["file"], _format_of(split, input_format)
     with opened(file) as handle:
         if file["compression"]:
@@ -141,7 +155,7 @@ class SplitReader:
     """
 
     def __init__(self, split: Split, input_format: InputFormat, copy: str | None = None) -> None:
-        self.split = split
+        self.split = _needed_part(split)
         self.format = _format_of(split, input_format)
         self.copy = copy
         self.bytes_read = 0
@@ -214,6 +228,9 @@ class SplitReader:
             kept += [(index, start, *entry) for entry in found[: LINES_LOCATED - len(kept)]]
         if self.skipped["bad_records"] and not self.records:
             notes.setdefault("only_bad", []).append((index, self.bad_records[0][1]))
+        if (skipped := self.split["file"].get("skipped")) and self.bad_records and not self.copy:
+            with opened(self.split["file"]) as handle:
+                notes["lines"].append((index, 0, self.format.lines_before(handle, skipped)))
         if self.split["end"] < self.split["file"]["size"]:
             notes["lines"].append((index, start, self.lines))
 

@@ -41,7 +41,7 @@ def with_layout_checked(
                 else "the first quoted fields after the size are not the referrer and the agent",
                 input=reader.split["file"]["path"],
                 found=repr(odd.decode()[:300]),
-                next="read it with read_regex, or leave out user, referrer, agent and rest",
+                next="give the server's log_format, or leave out user, referrer, agent and rest",
             )
         yield block
 

@@ -23,20 +23,21 @@ _ZONES = """HST-10 AKST-09 AKDT-08 PST-08 PDT-07 MST-07 MDT-06 CDT-05 EST-05 EDT
 ZONES = dict(re.findall(r"(\w+)([-+]\d+)", _ZONES))  # each name's offset
 
 ISO = "%Y-%m-%d"
+WITHOUT_YEAR = "%b %d %H:%M:%S"  # syslog's
 INFINITE = ("infinity", "-infinity")  # as PostgreSQL writes them, beside any format
 _TEMPLATES = {
     ISO: "{Y}-{m}-{d}{time}",
     "%Y/%m/%d": "{Y}/{m}/{d}{time}",  # nginx's error log, and Go's log
     "%Y.%m.%d": r"{Y}\.{m}\.{d}{time}",
     "%Y%m%dT%H%M%S": r"{Y}(?P<month>\d\d)(?P<day>\d\d)T{digits}{zone}",
-    "%Y-%b-%d": "{Y}[- ]{b}[- ]{d}{time}",
+    "%Y-%b-%d": "{Y}[- ]{b}(?:-| +){d}{time}",
     "%d/%b/%Y": "{d}[-/]{b}[-/]{Y}{time}",  # access logs, and Tomcat
     "%d %b %Y": r"{d}\.? {b},? {Y}{time}",  # RFC 2822, and Redis
     "%d-%b-%y": "{d}[- ]{b}[- ]{y}{time}",  # RFC 850, and spreadsheets
     "%b %d, %Y": "{b} {d},? {Y}{time}",  # Java's and JavaScript's
     "%a %b %d %H:%M:%S %Y": "{b} +{d} {clock}{zone} {Y}",  # ctime, date, Apache's error log
     "%a %b %d %H:%M:%S %Y %z": "{b} +{d} {clock} {Y} (?P<offset>[-+][01]\\d[0-5]\\d)",  # git
-    "%b %d %H:%M:%S": "{b} +{d} {clock}",  # syslog
+    WITHOUT_YEAR: "{b} +{d} {clock}",
 }
 # One text may fit several of these. With dots, a short year needs a clock: 5.4.72 is a version.
 for _mark, _year in ("/", "Y"), (".", "Y"), ("-", "Y"), ("/", "y"), (".", "y"), ("-", "y"):
@@ -45,6 +46,8 @@ for _mark, _year in ("/", "Y"), (".", "Y"), ("-", "Y"), ("/", "y"), (".", "y"), 
         _time = " {clock}{zone}" if _mark + _year == ".y" else "{time}"
         _TEMPLATES[_mark.join(f"%{part}" for part in _order)] = _date + _time
 FORMATS = tuple(_TEMPLATES)
+GLOG = "%m%d %H:%M:%S"  # Kubernetes' own logs. It is known only behind a level, at a line's start
+_TEMPLATES[GLOG] = r"^[IWEF](?P<month>\d\d)(?P<day>\d\d) {clock}"
 
 _MONTH = (
     "(?i:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
@@ -64,6 +67,11 @@ ZONED = r"\d:\d\d(?::[\d.]+)? *[-+A-Za-z]"  # an ISO clock with an offset or a n
 IN_UTC = re.compile(r"%[HMSfgnp][ (.0]*(?:Z|UTC|GMT|\+00(?::?00)?)(?![-+%])")  # a strptime format
 # Any text that a reader would take for a time, whether or not it has one of the formats.
 TIME_LIKE = rf"(?:{_FILLER}{{0,24}}[ T:_[-])?(?:\d\d?:\d\d|{DATE_LIKE})(?:[^\d.]{_FILLER}{{0,32}})?"
+_ANY_DAY = (
+    rf"\d{{1,4}}[-/]\d\d?[-/]\d{{1,4}}|\d\d?[-/ ]{_MONTH}[-/ ]\d{{4}}|{_MONTH} +\d\d?(?:, \d{{4}})?"
+)
+_ANY_CLOCK = rf"\d\d?:\d\d:\d\d(?:[.,]\d+)?(?: ?(?:Z|UTC|GMT|[AP]M|{_OFFSET})\b)?"
+TIME_IN_TEXT = rf"\b(?:{_WEEKDAY},? +)?(?:(?:{_ANY_DAY})(?:[ T:]+{_ANY_CLOCK}|\b)|{_ANY_CLOCK})"
 
 
 def pattern(name: str, clock: bool = True, zone: bool = True) -> str:

@@ -25,6 +25,11 @@ _LEAP = timedelta(days=7)  # a longer step between lines may be a wrong clock's
 _DISORDER = timedelta(days=90)  # as where rotated logs were joined with the newest first
 
 
+def starts_without_year(block: bytes) -> bool:
+    """Whether one of the block's first lines has a traditional stamp."""
+    return any(day[:1].isalpha() for day in _LINES_OF_A_DAY.findall(block, 0, limits.HEAD_BYTES))
+
+
 def with_years(reader: SplitReader, blocks: Iterator[bytes]) -> Iterator[bytes]:
     """Yields the reader's blocks with the year and a space before each line that lacks one."""
     dates: list[date | None] = []  # left empty while all stamps have a year
@@ -46,7 +51,8 @@ def with_years(reader: SplitReader, blocks: Iterator[bytes]) -> Iterator[bytes]:
 
 def _days_to_the_end(reader: SplitReader) -> Iterator[bytes]:
     for split in (reader.split, *_later_splits(reader.split)):
-        for block in SplitReader(split, reader.format.options, reader.copy).blocks():
+        again = SplitReader(split, reader.format.options, reader.copy)
+        for block in again.read(again.format.all_lines):
             yield from _LINES_OF_A_DAY.findall(block)
 
 

@@ -24,7 +24,7 @@ class _EarlierReading(TypedDict, total=False):
 class Reading(_EarlierReading):
     """How a table's files become records."""
 
-    kind: str  # "csv", "json", "parquet", "logfmt", "regex", "access", "syslog", or plain "lines"
+    kind: str  # as in `InputTable`, such as "csv", "syslog" or plain "lines"
     format: InputFormat
     names: list[str] | None  # that the query gives a CSV's first columns, or uses of a log's
 

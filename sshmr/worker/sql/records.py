@@ -12,6 +12,7 @@ import re
 from functools import partial
 from typing import Generator, Iterator, Sequence
 
+from sshmr.worker.codec.escaping import escape
 from sshmr.worker.inputs import Split, SplitReader, limits
 from sshmr.worker.inputs.formats.json_lines import finished_lines
 from sshmr.worker.inputs.formats.lines import TextFormat
@@ -42,12 +43,28 @@ def blocks(reader: SplitReader, reading: Reading) -> Generator[tuple[list[str], 
         yield from reader.read(partial(_csv_rows, names))
     elif kind == "json":
         yield from (([], _as_utf8(block, "\\\\")) for block in reader.read(_json_values))
+    elif kind in ("log", "container"):
+        yield from (([], _as_utf8(block, "\\\\")) for block in reader.read(partial(_timed, kind)))
     else:
         texts: Iterator[bytes] = (_as_utf8(block, "\\") for block in reader.blocks())
         if kind == "access":
             texts = with_layout_checked(reader, texts, names)
-        is_dated = kind == "syslog" and "time" in names
+        is_dated = kind == "syslog" and "time" in names and "with_years" not in reading["format"]
         yield from (([], block) for block in (with_years(reader, texts) if is_dated else texts))
+
+
+def _timed(kind: str, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Yields blocks with a line for each record: its time, a space and its escaped text."""
+    from sshmr.worker.logs.containers import container_records
+    from sshmr.worker.logs.window import timed_records
+
+    assert isinstance(reader.format, TextFormat)
+    time_of = reader.format.times(reader.split["file"]["mtime_ns"])
+    group = timed_records if kind == "log" else container_records
+    for records in filter(None, group(reader, reader.format.all_lines(reader, chunks), time_of)):
+        reader.advance([record.line for record in records])
+        lines = (f"{time} {escape(text.decode('latin-1'))}\n" for _, time, text in records)
+        yield "".join(lines).encode("latin-1")
 
 
 def _as_utf8(block: bytes, backslash: str) -> bytes:
@@ -77,6 +94,8 @@ def _json_values(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes
         head = list(itertools.islice(chunks, 1))
         chunks = itertools.chain(head, chunks)
         if head and reader.format.codec == "utf-8" and _JSON_DOCUMENT.match(head[0]):
+            if reader.format.has_window:
+                raise Malformed("a window needs one object on each line", "put the time in a WHERE")
             yield from _json_document(reader, chunks)
             return
     for block in finished_lines(reader, chunks):

@@ -19,6 +19,7 @@ PROGRAMS = {
     "sql": "sshmr.worker.sql.program",
     "steps": "sshmr.worker.task.steps",
     "sweep": "sshmr.worker.task.sweep",
+    "follow": "sshmr.worker.grep.follow",
     "grep": "sshmr.worker.grep.search",
 }
 DEFAULT_WAVES = 4

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from sshmr.query.tables.base import Parse
-from sshmr.query.tables.logs.fields import OTHER_FORMAT, FieldsTable, decode_escapes, extract_groups
+from sshmr.query.tables.logs.fields import FieldsTable, decode_escapes, extract_groups
 from sshmr.worker.logs.access_layout import TAIL_COLUMNS
 
 # Tests on the words cost a third of what a pattern does.
@@ -24,19 +24,21 @@ _QUOTED = r"((?:\\.|.)*?)"
 _CLIENT = r"((?:[^ ]*, +)*[^ ]+)"  # or the list of X-Forwarded-For
 # After the usual dash a user's name may be anything. A line with more fields in front has none.
 _WHO = r"([^ ]+ [^ ]+|- .*?)"
-_ANY = rf'^{_CLIENT} {_WHO} \[({_STAMP})\] "{_QUOTED}" (\d{{3}}|-) (\d{{1,18}}|-)( .*)?$'
+_VHOST = r"(?:[\w.-]+:\d+ )?"  # in front, in Apache's vhost_combined
+_ANY = rf'^{_VHOST}{_CLIENT} {_WHO} \[({_STAMP})\] "{_QUOTED}" (\d{{3}}|-) (\d{{1,18}}|-)( .*)?$'
 _IS_REQUEST = r"^[A-Z][-A-Z_]* |^[-\w]+ .* HTTP/"
 _REQUEST = r"^([^ ]+) +(.*?) *(?: (HTTP/[^ ]+) *)?$"
 _OTHERS = r'((?: (?:(?:\\.|[^ "\\])+(?:"(?:\\.|[^"\\])*")?)?)*?)'  # as 0.3 or rt="0.3"
 _FIELD = rf'{_OTHERS}\s"{_QUOTED}(?:"|$)'  # a line that was cut short lacks its last quote
 _TAIL = rf'^(?:{_FIELD}(?:{_FIELD})?)?(\s.*|[^"]*)$'
-_TYPES = {"time": "TIMESTAMPTZ", "status": "INTEGER", "bytes": "BIGINT"}
+ACCESS_TYPES = {"time": "TIMESTAMPTZ", "status": "INTEGER", "bytes": "BIGINT"}
+_OTHER_LAYOUT = "give the server's own format, as in read_access_log(…, log_format := '…')"
 _NAMES = "client user time method url protocol status bytes referrer agent rest"
 
 
 class AccessLogTable(FieldsTable):
     kind = "access"
-    names, types = _NAMES.split(), _TYPES
+    names, types = _NAMES.split(), ACCESS_TYPES
 
     def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
         parse.skip_blank_lines()
@@ -46,10 +48,9 @@ class AccessLogTable(FieldsTable):
         fields = ("client", "who", "stamp", "request", "status", "bytes", "tail")
         parse.add(g=f"CASE WHEN NOT usual THEN {extract_groups('line', _ANY, fields)} END")
         parse.reject_line(
-            "g.client = ''", "a line is not in the common or combined log format", OTHER_FORMAT
+            "g.client = ''", "a line is not in the common or combined log format", _OTHER_LAYOUT
         )
-        request = extract_groups("g.request", _REQUEST, ("method", "url", "protocol"))
-        parse.add(r=f"CASE WHEN regexp_matches(g.request, '{_IS_REQUEST}') THEN {request} END")
+        parse.add(r=request_parts("g.request"))
         texts = {
             "client": ("word[1]", "g.client"),
             "user": ("word[3]", "g.who[strpos(g.who, ' ') + 1 :]"),
@@ -67,11 +68,20 @@ class AccessLogTable(FieldsTable):
         if "time" in used:
             parse.add(instant="try_strptime(time_text, '[%d/%b/%Y:%H:%M:%S %z]')")
             parse.reject_line("instant IS NULL", "a line's time does not exist", "repair the line")
-        return {**{column: _value(column, f"{column}_text") for column in used}, "time": "instant"}
+        return {
+            **{column: access_value(column, f"{column}_text") for column in used},
+            "time": "instant",
+        }
 
 
-def _value(column: str, text: str) -> str:
-    if column in _TYPES:
+def request_parts(text: str) -> str:
+    """Returns a struct of the method, URL and protocol, or NULL for junk."""
+    parts = extract_groups(text, _REQUEST, ("method", "url", "protocol"))
+    return f"CASE WHEN regexp_matches({text}, '{_IS_REQUEST}') THEN {parts} END"
+
+
+def access_value(column: str, text: str) -> str:
+    if column in ACCESS_TYPES:
         return text
     # The fields in `rest` keep their quotes, so they keep their escapes too.
     value = text if column in ("method", "rest") else decode_escapes(text)

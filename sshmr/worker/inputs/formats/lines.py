@@ -24,7 +24,29 @@ _POSIX_CLASSES = {
 class TextFormat(Format):
     """A format whose files are lines of text, read as Unix tools read them."""
 
-    takes: tuple[str, ...] = ("encoding",)
+    takes: tuple[str, ...] = ("encoding", "since", "until")
+
+    def __init__(self, options: InputFormat) -> None:
+        super().__init__(options)
+        pattern = options.get("record_start")
+        self._record_start = None if pattern is None else _compile(pattern)
+        self.has_window = (options.get("since"), options.get("until")) != (None, None)
+
+    def times(self, mtime_ns: int) -> Callable[[bytes], int | None]:
+        """Returns a function that gives a line's time, if the line starts a record."""
+        from sshmr.worker.logs.record_times import RecordTimes
+
+        time_of, start = RecordTimes(mtime_ns).of, self._record_start
+        if start is None:
+            return time_of
+        return lambda line: time_of(line) if start.search(self._as_read(_undated(line))) else None
+
+    def skippable_bytes(self, file: OpenFile) -> int:
+        if (since := self.options.get("since")) is None:
+            return 0
+        from sshmr.worker.logs.window import entry_offset
+
+        return entry_offset(file, since, self.times(file.status().st_mtime_ns))
 
     def is_splittable(self, head: bytes) -> bool:
         # Only the first split sees the head, so a file that it refuses must have no others.
@@ -32,8 +54,28 @@ class TextFormat(Format):
 
     def seek_record(self, file: OpenFile, offset: int) -> Iterator[int]:
         if not text.has_ascii_line_ends(self.codec):
-            return super().seek_record(file, offset)
-        return line_ends.seek_line(file, offset, self.cr_ends_line)
+            yield file.size
+            return
+        position = offset
+        for position in line_ends.seek_line(file, offset, self.cr_ends_line):
+            yield position
+        starts: Callable[[bytes], object]
+        if self.has_window or self.options.get("by_time"):
+            starts = self.times(file.status().st_mtime_ns)
+        elif pattern := self._record_start:
+            starts = lambda line: pattern.search(self._as_read(line))  # noqa: E731
+        else:
+            return
+        for line, end in _lines_from(file, position):
+            if starts(line) is not None:
+                return
+            yield end
+
+    def _as_read(self, line: bytes) -> str:
+        """One stored line, as `line_blocks` would give it."""
+        ending = 2 if line.endswith(b"\r\n") else line.endswith(b"\n")
+        errors = "surrogateescape" if self.codec == "utf-8" else "replace"
+        return line[: len(line) - ending].lstrip(b"\0").decode(self.codec, errors)
 
     def line_blocks(
         self,
@@ -41,7 +83,20 @@ class TextFormat(Format):
         chunks: Iterator[bytes],
         keeps_last: Callable[[bytes], bool] = bool,
     ) -> Iterator[bytes]:
-        """Yields blocks of whole UTF-8 lines that end with LF. The caller counts them."""
+        """Yields blocks of the window's lines, in UTF-8 and with LF. The caller counts them."""
+        blocks = self.all_lines(reader, chunks, keeps_last)
+        if not self.has_window:
+            return blocks
+        from sshmr.worker.logs.window import within_window
+
+        return within_window(reader, blocks, self.times(reader.split["file"]["mtime_ns"]))
+
+    def all_lines(
+        self,
+        reader: SplitReader,
+        chunks: Iterator[bytes],
+        keeps_last: Callable[[bytes], bool] = bool,
+    ) -> Iterator[bytes]:
         starts_file = reader.split["start"] == 0
         chunks = text.as_utf8(chunks, self.encoding, starts_file)
         only_cr = False
@@ -56,13 +111,11 @@ class TextFormat(Format):
 
 
 class Lines(TextFormat):
-    takes: tuple[str, ...] = ("encoding", "record_start")
+    takes: tuple[str, ...] = ("encoding", "record_start", "since", "until")
 
     def __init__(self, options: InputFormat) -> None:
         super().__init__(options)
-        pattern = options.get("record_start")
-        self._record_start = None if pattern is None else _compile(pattern)
-        self.line_by_line = pattern is None
+        self.line_by_line = self._record_start is None
 
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
         if self._record_start:
@@ -118,32 +171,15 @@ class Lines(TextFormat):
             reader.advance([held_line])
             yield ["\n".join(held)]
 
-    def seek_record(self, file: OpenFile, offset: int) -> Iterator[int]:
-        position = offset
-        for position in super().seek_record(file, offset):
-            yield position
-        if not self._record_start or not text.has_ascii_line_ends(self.codec):
-            return
-        for line, end in _lines_from(file, position):
-            if self._record_start.search(self._as_read(line)):
-                return
-            yield end
-
-    def _as_read(self, line: bytes) -> str:
-        """One stored line, as `line_blocks` would give it."""
-        ending = 2 if line.endswith(b"\r\n") else line.endswith(b"\n")
-        errors = "surrogateescape" if self.codec == "utf-8" else "replace"
-        return line[: len(line) - ending].lstrip(b"\0").decode(self.codec, errors)
-
 
 class Raw(Lines):
-    takes: tuple[str, ...] = ("record_start",)
+    takes: tuple[str, ...] = ("record_start", "since", "until")
     cr_ends_line = False
 
     def is_splittable(self, head: bytes) -> bool:
         return True
 
-    def line_blocks(
+    def all_lines(
         self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: object = None
     ) -> Iterator[bytes]:
         return line_ends.whole_lines(chunks, limits.LINE_BYTES)
@@ -187,6 +223,11 @@ def _compile(pattern: str) -> re.Pattern[str]:
             f"a record's start is not a regular expression that sshmr knows: {error}",
             next=r"write it as for Python's re module, such as '^\d{4}-\d\d-\d\d'",
         ) from None
+
+
+def _undated(line: bytes) -> bytes:
+    """Takes off the year that `logs.years` puts before one of syslog's stamps."""
+    return re.sub(rb"^\d{4} (?=(?:<\d+>)?[A-Z][a-z][a-z] +\d\d? )", b"", line)
 
 
 def _split(block: bytes) -> list[str]:

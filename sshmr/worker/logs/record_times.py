@@ -1,0 +1,156 @@
+"""Finds the time of a log's record: a usual key in JSON and logfmt, or else the first stamp.
+
+Times are whole microseconds since 1970, so that the edge of a window is exact.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import time
+from contextlib import suppress
+from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
+from typing import Iterator, Match, Pattern
+
+from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.logs import stamps
+
+SECOND = 10**6
+TIME_KEYS = """time ts timestamp @timestamp __realtime_timestamp @t t asctime datetime date_time
+    time_iso8601 time_local eventtime event_time startutc date""".split()  # noqa: SIM905
+
+_DAY = 24 * 3600 * SECOND
+_MINUTE = re.compile(r":[0-5]\d|T\d{6}")  # what every stamp has
+_EPOCH = re.compile(r"\d{9,19}(?:\.\d+)?")
+_LEADING_EPOCH = re.compile(r"\[?(1\d{9}(?:\.\d+|(?=\])))|(?:\S+ ){1,2}msg=audit\((\d+\.\d+)")
+_LOGFMT = re.compile(r"""([\w.@-]+)=("(?:[^"\\]|\\.)*"|'[^']*'|\S*)""")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_UNCLEAR_ZONE = re.compile(r" ?(CST|IST)\b")
+_REACH = 48  # characters of a stamp on either side of its minute
+
+
+class RecordTimes:
+    """Gives the times of one file's lines. No record is from after the file's last change."""
+
+    def __init__(self, mtime_ns: int) -> None:
+        self._modified = mtime_ns // 1000
+        self._usual: Pattern[str] | None = None  # the last stamp's, which is tried first
+        self._lead = 0  # that stamp's characters before its minute
+        self._minute = functools.lru_cache(maxsize=4096)(self._start_of_minute)
+
+    def of(self, line: bytes) -> int | None:
+        """Returns None for a line without a time, which belongs to the record before it."""
+        text = line.decode("latin-1").lstrip("\0\xef\xbb\xbf")
+        if text[4:6] == " <":  # a year before syslog's priority
+            text = re.sub(r"<\d+>", "", text, count=1)
+        if "\x1b" in text:
+            text = _COLOUR.sub("", text)
+        if text[:1] == "{":
+            with suppress(ValueError, RecursionError):
+                return self._by_key(json.loads(text, parse_float=str))
+        if "=" in text and _LOGFMT.match(text):
+            pairs = {key: value.strip("\"'") for key, value in reversed(_LOGFMT.findall(text))}
+            if (found := self._by_key(pairs)) is not None:
+                return found
+        if epoch := _LEADING_EPOCH.match(text):
+            return _from_epoch(epoch[1] or epoch[2])
+        return self._first_stamp(text)
+
+    def _by_key(self, record: dict[str, object]) -> int | None:
+        values = {key.lower(): value for key, value in record.items()}
+        for value in filter(None, map(values.get, TIME_KEYS)):
+            text = str(value)
+            found = _from_epoch(text) if _EPOCH.fullmatch(text) else self._first_stamp(text)
+            if found is not None:
+                return found
+        # Some firewalls write the two apart.
+        return self._first_stamp(f"{values.get('date')} {values.get('time')}")
+
+    def _first_stamp(self, text: str) -> int | None:
+        for minute in _MINUTE.finditer(text):
+            at = minute.start()
+            if self._usual and at >= self._lead:
+                found = self._usual.match(text, at - self._lead)
+                if found and found.start("minute") == at + 1:
+                    return self._instant(found)
+            if (instant := self._stamp_around(text, at)) is not None:
+                return instant
+        return None
+
+    def _stamp_around(self, text: str, at: int) -> int | None:
+        """Tries every format. The longest reading counts, and it must be the only one."""
+        if not re.search(r"\d[-/. ]|[a-z] +\d|\d{8}", text[max(0, at - _REACH) : at]):
+            return None
+        matches = [found for pattern in _patterns() for found in _covering(pattern, text, at)]
+        longest = max((len(found[0]) for found in matches), default=0)
+        readings = {self._instant(found): found for found in matches if len(found[0]) == longest}
+        instants = [instant for instant in readings if instant is not None]
+        if len(instants) > 1:
+            latest = self._modified + _DAY
+            instants = [one for one in instants if latest - 3650 * _DAY < one < latest] or instants
+        if len(instants) > 1:
+            raise Malformed(
+                f"{readings[instants[0]][0]!r} does not show which number is the day",
+                "read the file with read_regex and strptime, and put the time in a WHERE",
+            )
+        if instants and not re.match(stamps.SHORT_DATE, (found := readings[instants[0]])[0]):
+            self._usual, self._lead = found.re, at - found.start()
+        return instants[0] if instants else None
+
+    def _instant(self, found: Match[str]) -> int | None:
+        *parts, second, fraction = found.group(
+            "year", "month", "day", "hour", "minute", "half", "offset", "zone", "second", "fraction"
+        )
+        zone = _UNCLEAR_ZONE.match(found.string, found.end())
+        if zone and zone[1] not in time.tzname:
+            raise Malformed(
+                f"{zone[1]} names several zones, and is not this host's",
+                "read the file with read_regex, and put the time in a WHERE",
+            )
+        if (minute := self._minute(*parts)) is None:
+            return None
+        return minute + int(second or 0) * SECOND + int((fraction or "")[:6].ljust(6, "0"))
+
+    def _start_of_minute(
+        self, year: str, month: str, day: str, hour: str, minute: str, *rest: str | None
+    ) -> int | None:
+        half, offset, zone = rest
+        hours = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour)
+        tzinfo = None
+        if offset := offset or stamps.ZONES.get(zone or ""):
+            digits = offset[1:].replace(":", "")
+            ahead = timedelta(hours=int(digits[:2]), minutes=int(digits[2:] or 0))
+            tzinfo = timezone(-ahead if offset[0] == "-" else ahead)
+        latest = date.fromtimestamp((self._modified + _DAY) // SECOND)
+        for number in [year] if year else map(str, range(latest.year, latest.year - 9, -1)):
+            with suppress(ValueError, OverflowError):
+                when = stamps.date_of(number, month, day)
+                if year or when <= latest:
+                    clock = datetime(*when.timetuple()[:3], hours, int(minute), tzinfo=tzinfo)
+                    first, later = (int(clock.replace(fold=n).timestamp()) * SECOND for n in (0, 1))
+                    # Of two times that the clocks showed alike, the later, unless it is to come.
+                    return later if first < later <= self._modified else first
+        return None
+
+
+@functools.lru_cache(maxsize=None)
+def _patterns() -> list[Pattern[str]]:
+    # Without its year, a stamp must not be the start of one that has it, as `date` writes them.
+    ends = {stamps.WITHOUT_YEAR: r"(?![.,:]?\d|(?: ?[AP]M)?(?: [-+\w]{1,5})? 20\d\d\b)"}
+    texts = [stamps.pattern(name) + ends.get(name, "") for name in stamps.FORMATS]
+    texts.append(stamps.pattern(stamps.GLOG))
+    return [re.compile(rf"(?<!\d){text}", re.ASCII) for text in texts]
+
+
+def _covering(pattern: Pattern[str], text: str, at: int) -> Iterator[Match[str]]:
+    for found in pattern.finditer(text, max(0, at - _REACH), at + _REACH):
+        if found.start() < at < found.end() and found["minute"]:
+            yield found
+
+
+def _from_epoch(text: str) -> int:
+    """Seconds, milliseconds, microseconds and nanoseconds are told apart by their size."""
+    number = Decimal(text)
+    return int(number.scaleb(6 - 3 * max(0, (number.adjusted() - 8) // 3)))

@@ -1,0 +1,164 @@
+"""Reads a log by time: groups its lines into records, and keeps those of --since and --until.
+
+A record is never written before its time, but may be written long after. So --since may skip the
+start of a file that is in order, and --until only filters.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+import time
+from contextlib import suppress
+from typing import Callable, Iterator, NamedTuple
+
+from sshmr.worker.inputs import InputFormat, SplitReader, limits
+from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.inputs.planned import OpenFile
+from sshmr.worker.logs.record_times import SECOND
+from sshmr.worker.logs.years import starts_without_year, with_years
+
+TimeOf = Callable[[bytes], "int | None"]
+
+MARGIN_SECONDS = 60  # before the window, at which a file is entered
+DISORDER_SECONDS = 10  # between the writers of one log
+PROBE_BYTES = 2048
+SPREAD_PROBES = 200
+LEAST_SKIP_BYTES = 256 << 10
+_JSON_DOCUMENT = re.compile(rb"\s*(?:\[\s*\{|\{\s*\n)")
+
+
+class Stretch(NamedTuple):
+    """The lines of some whole records."""
+
+    lines: list[bytes]
+    dated: list[bytes]  # the same, with the year before each of syslog's stamps
+
+
+class TimedRecord(NamedTuple):
+    line: int
+    time: int | None  # None for the lines above a file's first stamp
+    text: bytes
+
+
+def window_test(options: InputFormat) -> Callable[[int | None], bool]:
+    """Returns a function that tells whether a record of that time is wanted."""
+    since, until = options.get("since"), options.get("until")
+    if since is None and until is None:
+        return lambda _: True
+    low = -math.inf if since is None else round(since * SECOND)
+    high = math.inf if until is None else round(until * SECOND)
+    return lambda instant: instant is not None and low <= instant < high
+
+
+def stretches(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> Iterator[Stretch]:
+    """Regroups the blocks so that no record is cut. Refuses a file that has no stamp."""
+    first = list(itertools.islice(blocks, 1))
+    blocks = itertools.chain(first, blocks)
+    pairs: Iterator[tuple[list[bytes], list[bytes]]]
+    if first and starts_without_year(first[0]):
+        blocks, twin = itertools.tee(blocks)
+        pairs = zip(map(_lines, blocks), map(_lines, with_years(reader, twin)))
+    else:
+        pairs = ((lines, lines) for lines in map(_lines, blocks))
+    held, size, has_stamp = Stretch([], []), 0, False
+    for lines, dated in pairs:
+        cut = next((n for n in reversed(range(len(lines))) if time_of(dated[n]) is not None), None)
+        if cut is None:
+            held.lines.extend(lines)
+            held.dated.extend(dated)
+            if (size := size + sum(map(len, lines))) > limits.LINE_BYTES:
+                raise _no_stamp(f"{limits.LINE_BYTES // limits.MIB} MiB of the file have")
+            continue
+        if cut or held.lines:
+            yield Stretch(held.lines + lines[:cut], held.dated + dated[:cut])
+        held, size, has_stamp = Stretch(lines[cut:], dated[cut:]), 0, True
+    if has_stamp:
+        yield held
+    elif any(map(bytes.strip, held.lines)):
+        raise _no_stamp("the file has")
+
+
+def _lines(block: bytes) -> list[bytes]:
+    return block.split(b"\n")[:-1]
+
+
+def _no_stamp(subject: str) -> Malformed:
+    return Malformed(
+        f"{subject} no time stamp that sshmr knows",
+        "narrow the pattern, or choose files by their last change with --modified-since",
+    )
+
+
+def timed_records(
+    reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf
+) -> Iterator[list[TimedRecord]]:
+    """Yields the records of the window, and counts the reader's lines."""
+    is_wanted = window_test(reader.format.options)
+    for lines, dated in stretches(reader, blocks, time_of):
+        times, first = list(map(time_of, dated)), reader.lines + 1
+        starts = [n for n, instant in enumerate(times) if instant is not None or not n]
+        reader.lines += len(lines)
+        yield [
+            TimedRecord(first + start, times[start], b"\n".join(lines[start:end]))
+            for start, end in zip(starts, [*starts[1:], None])
+            if is_wanted(times[start])
+        ]
+
+
+def within_window(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> Iterator[bytes]:
+    """Yields each run of the window's lines, and counts those that lie between the runs."""
+    options, is_inside = reader.format.options, False
+    is_wanted = window_test(options)
+
+    def belongs(line: bytes) -> bool:
+        nonlocal is_inside
+        if (instant := time_of(line)) is not None:
+            is_inside = is_wanted(instant)
+        return is_inside
+
+    for lines, dated in stretches(reader, blocks, time_of):
+        start, shown = 0, dated if options.get("with_years") else lines
+        for is_kept, run in itertools.groupby(map(belongs, dated)):
+            count = len(list(run))
+            if is_kept:
+                yield b"\n".join([*shown[start : start + count], b""])
+            else:
+                reader.lines += count
+            start += count
+
+
+def entry_offset(file: OpenFile, since: float, time_of: TimeOf) -> int:
+    """Returns an offset before which no record of the window starts.
+
+    It bisects on the newest stamp of a block, since single records may be late. Then it probes what
+    it would skip, densely near the cut. Any sign of a backlog or of joined logs gives 0.
+    """
+
+    def newest(offset: int) -> float:
+        for size in (PROBE_BYTES, 16 * PROBE_BYTES, limits.MIB):
+            lines = file.at(offset, size).split(b"\n")[bool(offset) : -1]
+            if found := [instant for instant in map(time_of, lines) if instant is not None]:
+                return max(found) / SECOND
+        return math.inf
+
+    if _JSON_DOCUMENT.match(file.at(0, PROBE_BYTES)):
+        return 0
+    target = since - MARGIN_SECONDS
+    if len({time.localtime(max(0, since + hours * 3600)).tm_gmtoff for hours in (-3, 3)}) > 1:
+        target -= 3 * 3600  # stamps without a zone may repeat an hour
+    with suppress(Malformed):  # the map reports it
+        low, high = 0, file.size
+        while high - low > PROBE_BYTES:
+            middle = (low + high) // 2
+            low, high = (middle, high) if newest(middle) < target else (low, middle)
+        if low < LEAST_SKIP_BYTES:
+            return 0
+        near = (low - int(PROBE_BYTES * 1.25**n) for n in range(100))
+        places = {*range(0, low, max(2 * PROBE_BYTES, low // SPREAD_PROBES)), *near, low}
+        found = [newest(offset) for offset in sorted(places) if offset >= 0]
+        highest = itertools.accumulate(found, max)
+        if all(top < since and top - one <= DISORDER_SECONDS for top, one in zip(highest, found)):
+            return low
+    return 0

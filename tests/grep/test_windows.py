@@ -1,0 +1,140 @@
+"""--since and --until give what reading everything and filtering gives."""
+
+import gzip
+import json
+import os
+import random
+import time
+from datetime import datetime, timedelta, timezone
+from zoneinfo import ZoneInfo
+
+import pytest
+
+import sshmr
+from sshmr.worker.inputs import SplitReader, list_files
+from sshmr.worker.inputs.model import Malformed
+from sshmr.worker.logs.record_times import RecordTimes
+
+ZONE = ZoneInfo("America/New_York")
+END = datetime(2026, 3, 8, 8, tzinfo=timezone.utc)  # an hour after the clocks went forward
+WRITERS = [
+    lambda t, n: f"{t.astimezone(ZONE):%Y-%m-%d %H:%M:%S},000 INFO n={n}",
+    lambda t, n: f"{t.astimezone(ZONE):%b %e %H:%M:%S} web app[1]: n={n}",
+    lambda t, n: f"fe80::12:34 - - [{t.astimezone(ZoneInfo('Asia/Kolkata')):%d/%b/%Y:%T %z}] n={n}",
+    lambda t, n: json.dumps({"due": "2001-01-01 10:00", "ts": t.timestamp() * 1000, "m": f"n={n}"}),
+    lambda t, n: f'msg="was time=2001-01-01T10:00:00Z" time={t.isoformat()} n={n}',
+]
+
+
+@pytest.fixture(autouse=True)
+def zone(monkeypatch):
+    monkeypatch.setenv("TZ", ZONE.key)
+    time.tzset()
+    yield
+    monkeypatch.undo()
+    time.tzset()
+
+
+def make_log(draw, path, shape, count=9000):
+    """Returns each line with its record's time."""
+    times = [END - timedelta(seconds=20 * n) for n in reversed(range(count))]
+    if shape == "late":
+        times = [t - timedelta(seconds=draw.randrange(900) * (draw.random() < 0.05)) for t in times]
+    elif shape == "backlog":
+        start = draw.randrange(count // 2)
+        times[-20:-20] = times[start : start + draw.randrange(50, count // 3)]
+    elif shape == "joined":
+        times = times[::3] + times[1::3] + times[2::3][: -draw.randrange(1, 900)]
+    writers, lines = draw.sample(WRITERS, draw.choice([1, 1, 3])), []
+    for n, when in enumerate(times):
+        lines.append((draw.choice(writers)(when, n) + " " * 30, when))
+        lines += [(f"\tat Frame{n}.java:12:34", when)] * (draw.random() < 0.02) * 40
+    content = "".join(f"{line}\n" for line, _ in lines).encode()
+    path.write_bytes(gzip.compress(content, 1) if shape == "packed" else content)
+    os.utime(path, (END.timestamp(),) * 2)
+    return lines
+
+
+@pytest.mark.parametrize("shape", ["sorted", "late", "backlog", "joined", "packed"])
+def test_any_cut_of_any_log(tmp_path, shape):
+    for seed in range(4):
+        draw = random.Random(f"{shape}{seed}")
+        lines = make_log(draw, tmp_path / "log", shape)
+        since = END - timedelta(seconds=20 * draw.randrange(30, 600))
+        until = since + timedelta(minutes=draw.choice([9, 9000]))
+        options = {"name": "lines", "since": since.timestamp(), "until": until.timestamp()}
+        (file,) = list_files(["log"], str(tmp_path), options)["files"]
+        assert ("skipped" in file) == (shape in ("sorted", "late")) or shape in ("backlog", "late")
+        cuts = sorted(draw.sample(range(file["size"]), 9)) if file["splittable"] else []
+        found = []
+        for start, end in zip([0, *cuts], [*cuts, file["size"]], strict=True):
+            reader = SplitReader({"file": file, "start": start, "end": end}, options)
+            found += [line for batch in reader.batches() for line in batch]
+        assert found == [line for line, when in lines if since <= when < until], seed
+
+
+def test_each_interface_agrees(local):
+    draw, since = random.Random(1), END - timedelta(minutes=70)
+    logs = {name: make_log(draw, local.folder / f"{name}.log", name) for name in ("sorted", "late")}
+    os.utime(local.write("old.log", "no stamp\n"), (0, 0))
+    wanted = [
+        (when, str(local.folder / f"{name}.log"), number, line)
+        for name, lines in logs.items()
+        for number, (line, when) in enumerate(lines, 1)
+        if when >= since
+    ]
+    local.env["TZ"] = ZONE.key
+    window = "--since", since.isoformat()
+    shown = [f"local:{path}:{number}:{line}" for _, path, number, line in sorted(wanted)]
+    assert local.sshmr("grep", *window, "--sort", "time", "n=", "*.log").lines == shown
+    assert sorted(local.sshmr("grep", *window, "", "*.log").lines) == sorted(shown)
+    assert len(local.run(*window, "-i", "*.log", "--mapper", "cat").lines) == len(wanted)
+    manifest = local.manifest()
+    assert manifest["older_files"] == 1 and manifest["older_bytes"] > 500_000
+    query = f"select time, unnest(split(message, chr(10))) from read_log('{local.folder}/*.log')"
+    rows = sshmr.sql(query, since=since).rows
+    assert sorted(rows) == sorted((when, line) for when, _, _, line in wanted)
+    os.utime(local.folder / "old.log")
+    failed = local.run(*window, "-i", "*.log", "--mapper", "cat", status=1)
+    assert "no time stamp" in failed.stderr and "old.log" in failed.stderr
+
+
+def test_a_syslog_of_several_years(tmp_path):
+    days = ["Mar  8", "Jul  1", "Nov  1", "Feb  1", "Mar  8"]
+    (log := tmp_path / "log").write_text("".join(f"{d} 01:00:00 h a: {d}\n" for d in days))
+    os.utime(log, (END.timestamp(),) * 2)
+    for table in ("read_log", "read_syslog"):
+        query = f"select year(time) from {table}('{log}')"
+        assert sshmr.sql(query, since="2026-03-01").rows == [(2026,)]
+        assert sshmr.sql(query, until="2025-06-01").rows == [(2025,)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "2026/03/07 10:00:00 [error] 7#7: upstream timed out at 2020-01-01 00:00:00",
+        "[Sat Mar 07 10:00:00.000000 2026] [core:error]",
+        "Sat Mar  7 15:00:00 UTC 2026 backup",
+        "\x1b[2m2026-03-07T15:00:00.000Z\x1b[0m INFO",
+        "1:M 07 Mar 2026 10:00:00.000 * Ready",
+        "Mar 07, 2026 10:00:00 AM org.apache.Catalina start",
+        "I0307 10:00:00.000000 1 main.go:12] up",
+        "<13>1 2026-03-07T16:00:00+01:00 h a - - - up",
+        "1772895600.000 12 ::1 TCP_MISS/200",
+        "type=LOGIN msg=audit(1772895600.000:7): pid=1",
+        "03/07/2026 10:00:00 which cannot be July yet",
+        '{"t":{"$date":"2026-03-07T15:00:00.000+00:00"}}',
+        '{"__REALTIME_TIMESTAMP":"1772895600000000"}',
+        '{"Time":1772895600000000000}',
+        "date=2026-03-07 time=10:00:00 action=deny",
+    ],
+)
+def test_spellings(line):
+    times = RecordTimes(int(END.timestamp()) * 10**9)
+    assert times.of(line.encode()) == times.of(line.encode()) == 1772895600 * 10**6
+
+
+@pytest.mark.parametrize("line", [b"01/02/2026 10:00:00", b"2026-03-07 10:00:00 IST"])
+def test_an_unclear_stamp_is_refused(line):
+    with pytest.raises(Malformed):
+        RecordTimes(int(END.timestamp()) * 10**9).of(line)
