@@ -1,7 +1,5 @@
 """Rewords advice for a query's user. Readers and listings give it in the terms of `sshmr run`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,6 @@
 """What all tables share: columns that come from the file's path, and the frame of their SQL."""
 
-from __future__ import annotations
-
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -9,7 +8,6 @@ from typing import ClassVar, NamedTuple
 from sshmr.errors import UsageError
 from sshmr.query.binder import Binder, Column
 from sshmr.query.planner.carrier import no_rows
-from sshmr.query.tables import hive
 from sshmr.query.tables.options import Options
 from sshmr.query.tables.schema.text import Doubt, FieldPath
 from sshmr.query.tables.schema.usage import Usage
@@ -22,6 +20,16 @@ from sshmr.worker.sql.sample import Sample
 HIDDEN = {"_host": "host", "_file": "path"}
 # For a column without values. Most functions take a NULL, but those of times need a type.
 ANY_TYPE = ("VARCHAR", '"NULL"', "TIMESTAMP WITH TIME ZONE")
+
+_FOLDER = re.compile(r"(?:^|[/\\])([^/\\=?\n]+)=([^/\\=?\n]*)(?=[/\\])")
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_DATE = r"\d{4}-\d\d?-\d\d?"
+# DuckDB would also take 0x1f for a number, and drop the offset of a time. Those stay text.
+_FOLDER_FORMS = {
+    "BIGINT": r"0|-?[1-9]\d*",
+    "DATE": _DATE,
+    "TIMESTAMP": rf"{_DATE}[ T]\d\d:\d\d(:\d\d(\.\d{{1,6}})?)?Z?",
+}
 
 
 class Sources(NamedTuple):
@@ -189,7 +197,7 @@ class InputTable:
         is_absolute = any(p.startswith(("/", "~")) for some in self.sources for p in some)
         if is_asked or (is_asked is None and is_data):
             bases = () if is_absolute else self.bases
-            folders = hive.folder_columns(binder, paths, bases, bool(is_asked))
+            folders = _folder_columns(binder, paths, bases, bool(is_asked))
         if filename := "filename" if options.filename is True else options.filename:
             if filename.lower() in (column.name.lower() for column in [*self.columns, *folders]):
                 raise UsageError(
@@ -233,3 +241,55 @@ def by_name(pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
     """Returns the values of each name, whatever its case, under its first spelling."""
     spellings: dict[str, str] = {}
     return by_key((spellings.setdefault(key.lower(), key), value) for key, value in pairs)
+
+
+def _folder_columns(
+    binder: Binder, paths: Sequence[str], bases: Collection[str], is_asked: bool
+) -> dict[Column, str]:
+    """Returns the columns of folders such as year=2026/, each with its SQL over `path`.
+
+    As in DuckDB, they count only if every path has the same keys, and of two folders with one key
+    the first counts. Folders down to the `bases` do not count.
+    """
+    prefixes = sorted((f"{base}/" for base in bases if "=" in base), key=len, reverse=True)
+    start = f"^(?:{'|'.join(map(re.escape, prefixes))})"
+    found = {
+        path: dict(reversed(_FOLDER.findall(re.sub(start, "", path))))
+        for path in dict.fromkeys(path[: path.rfind("/") + 1] for path in paths)
+    }
+    first, keys = next(iter(found.items()), ("", dict[str, str]()))
+    if odd := [path for path, folders in found.items() if folders.keys() != keys.keys()]:
+        if not is_asked:
+            return {}
+        raise UsageError(
+            f"the hive folders of {first} and of {odd[0]} have different keys",
+            next="read those files as tables of their own, or give hive_partitioning = false",
+        )
+    columns: dict[Column, str] = {}
+    for key in sorted(keys):
+        if any(column.name.lower() == key.lower() for column in columns):
+            continue
+        type_name = _folder_type(binder, {folders[key] for folders in found.values()})
+        folder = literal(rf"(?:^|[/\\]){re.escape(key)}=([^/\\=?\n]*)[/\\]")
+        text = f"regexp_extract(regexp_replace(path, {literal(start)}, ''), {folder}, 1)"
+        columns[Column(key, type_name)] = _folder_value(text, type_name)
+    return columns
+
+
+def _folder_value(text: str, type_name: str) -> str:
+    is_null = f"{text} = '{_NO_VALUE}'"
+    if type_name != "VARCHAR":
+        is_null += f" OR upper({text}) IN ('NULL', '')"
+    return f"(CASE WHEN NOT ({is_null}) THEN url_decode({text}) END)::{type_name}"
+
+
+def _folder_type(binder: Binder, texts: Collection[str]) -> str:
+    """Returns the first type that holds all the texts."""
+    values = [text for text in texts if text != _NO_VALUE and text.upper() != "NULL"]
+    listed = f"[{', '.join(map(literal, values))}]"
+    for type_name, form in _FOLDER_FORMS.items():
+        fits = values and all(re.fullmatch(form, value) for value in values)
+        # The cast fails for too large a number, or 30 February.
+        if fits and binder.value(f"TRY({listed}::{type_name}[]) IS NOT NULL"):
+            return type_name
+    return "VARCHAR"

@@ -1,7 +1,5 @@
 """The table of CSV files."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """The options of the table functions, under DuckDB's names. Each is obeyed or refused."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """The table of Parquet files."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from sshmr.query.binder import Binder, Column, Rejected

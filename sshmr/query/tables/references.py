@@ -1,7 +1,5 @@
 """Finds the tables in a query, and gives each a name in place of its function call."""
 
-from __future__ import annotations
-
 import os
 import re
 

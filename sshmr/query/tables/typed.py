@@ -1,7 +1,5 @@
 """Tables whose cells are texts, and the SQL that turns each text into its value."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple

@@ -4,8 +4,6 @@ A row travels as a JSON array, and so does each nested value. What JSON cannot h
 there, and is parsed here.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import uuid

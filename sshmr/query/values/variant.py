@@ -3,8 +3,6 @@
 parquet-format's VariantEncoding.md defines it. DuckDB refuses the types that it lacks.
 """
 
-from __future__ import annotations
-
 import struct
 import uuid
 from datetime import datetime, timedelta, timezone

@@ -5,8 +5,6 @@ answer, so an alert need not fail when all is well. DuckDB reports one mistake a
 tries each choice that changes the report, depth first.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Sequence
 

@@ -4,8 +4,6 @@ A key that the sample lacks matters where the query takes all columns, or has a 
 would answer to. Names have no case in SQL, so `Level` is such a key beside `level`.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Judges which uses of a column that stays text would give a wrong answer, and says what to do."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Sequence
 from enum import Flag, auto

@@ -1,7 +1,5 @@
 """The type of a column of time stamps, and the SQL that reads them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 

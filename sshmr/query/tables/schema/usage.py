@@ -1,7 +1,5 @@
 """How a query refers to columns, as far as its text shows before any table is known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

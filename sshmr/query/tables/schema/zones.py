@@ -6,8 +6,6 @@ time as written, as hour(ts) does, or as an instant, and then its maps convert t
 that does both is refused, and so is one whose time is not a column that the maps could convert.
 """
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Collection, Mapping, Sequence
