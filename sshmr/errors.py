@@ -1,7 +1,5 @@
 """The errors that sshmr raises. The type says who is at fault."""
 
-from __future__ import annotations
-
 import textwrap
 from typing import Any
 

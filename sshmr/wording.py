@@ -1,7 +1,5 @@
 """Figures and users' text, written for people. A name, a key or stderr must stay text."""
 
-from __future__ import annotations
-
 import re
 
 # Controls other than tab and newline, marks that reorder text, and bytes that were no UTF-8.

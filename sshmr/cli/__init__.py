@@ -1,7 +1,5 @@
 """The `sshmr` command. Results go to stdout and everything else to stderr."""
 
-from __future__ import annotations
-
 import gc
 import signal
 import sys

@@ -1,7 +1,5 @@
 """The commands that read past jobs' records, and contact no host: jobs, logs and report."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -1,7 +1,5 @@
 """The options that commands share. Those of a job are made from their declarations in `Job`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 

@@ -1,7 +1,5 @@
 """`sshmr run`."""
 
-from __future__ import annotations
-
 import os
 import stat
 from typing import Any

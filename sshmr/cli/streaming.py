@@ -1,7 +1,5 @@
 """`sshmr streaming`."""
 
-from __future__ import annotations
-
 import re
 
 import click

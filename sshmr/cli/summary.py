@@ -1,7 +1,5 @@
 """The few lines that follow a job, made from its manifest."""
 
-from __future__ import annotations
-
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Lays out rows in aligned columns. No row or value is cut."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, zip_longest

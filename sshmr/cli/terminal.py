@@ -1,7 +1,5 @@
 """The standard streams."""
 
-from __future__ import annotations
-
 import os
 import select
 import shutil

@@ -1,7 +1,5 @@
 """The event loop's thread, and small helpers for the coroutines that run on it."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator

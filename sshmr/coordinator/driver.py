@@ -4,8 +4,6 @@ program ── offers ──> scheduler ── commands ──> driver ── at
                           ^───── finished and failed work, hosts, ticks ─────┘
 """
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable, Callable

@@ -4,8 +4,6 @@ Everything that makes a folder on a host goes through `open_job`, so that `sshmr
 folder whatever happens. A check or a sweep keeps its record only as long as that needs it.
 """
 
-from __future__ import annotations
-
 import select
 import sys
 import time

@@ -1,7 +1,5 @@
 """Moves the outputs of a planned job's tasks: to the shards that reduce them, and home."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 from sshmr.coordinator.concurrency import Background

@@ -1,7 +1,5 @@
 """A host as one job sees it, and a way to act on many at once."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar

@@ -4,8 +4,6 @@ Versions are chosen for all hosts together, so each waits until the others have 
 platforms or failed to connect. A host is sent only the distributions that its cache lacks.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import os

@@ -1,7 +1,5 @@
 """The program of a job with a plan. It has a journal, parts and a manifest, and can be resumed."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -4,8 +4,6 @@ It is the coordinator's twin of the worker's `Program`, which computes the tasks
 plan all their tasks at the start (`planned`). Sweeps and grep offer theirs as they go.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 

@@ -1,7 +1,5 @@
 """How a front end follows a running job."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from sshmr.coordinator.program import Program

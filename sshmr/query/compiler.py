@@ -1,7 +1,5 @@
 """Takes a query from its text to stages, in two halves: before the files are known, and after."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone

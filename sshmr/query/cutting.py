@@ -1,7 +1,5 @@
 """How many tasks a query gets. DuckDB is quick but takes a moment to start, so they are large."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -3,8 +3,6 @@
 CREATE MACRO slow(t) AS t > 2; FROM log WHERE slow(seconds)   ->   FROM log WHERE seconds > 2
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Runs maps on the hosts while a query is planned, and keeps their reports for the receipt."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections import defaultdict

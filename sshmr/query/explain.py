@@ -1,7 +1,5 @@
 """`--explain`: a query's tables and stages, with what each stage ships."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 

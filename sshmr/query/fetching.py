@@ -6,8 +6,6 @@ resume uses the very same rows. Whatever goes wrong, the relation is simply left
 has retries and says why it fails.
 """
 
-from __future__ import annotations
-
 import hashlib
 import math
 import re

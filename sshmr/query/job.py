@@ -1,7 +1,5 @@
 """A query as a job: its options, and the ways to run it or only to plan it."""
 
-from __future__ import annotations
-
 import glob
 import os
 import sys

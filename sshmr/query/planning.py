@@ -1,7 +1,5 @@
 """The program of a query: list the files, settle the schemas, compile, and cut up the work."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -6,8 +6,6 @@ The conditions are tested on a table with one row for each file, as far up the p
 works row by row. A file is needed if its row reaches any other step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 

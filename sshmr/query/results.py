@@ -1,7 +1,5 @@
 """How tasks write a query's result, in each output format."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """Has the hosts look into a table's files, each into its own."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import tempfile

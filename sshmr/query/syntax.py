@@ -1,7 +1,5 @@
 """DuckDB's syntax trees, as `json_serialize_sql` gives them, and ways to walk and build them."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator
 from itertools import filterfalse

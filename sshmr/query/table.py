@@ -1,7 +1,5 @@
 """What `sshmr.sql` returns."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -9,8 +9,6 @@ The bound plan then shows the marker in the type of every value that comes from 
 takes no collation, and needs none, since its own type shows.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple

@@ -4,8 +4,6 @@ A job that finds a host full waits in that host's line, and only the first in li
 Having taken one, it goes to the back. So jobs take turns, and none is starved.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 

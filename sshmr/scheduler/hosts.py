@@ -1,7 +1,5 @@
 """The rules for hosts: one is down from a lost connection, and lost when patience runs out."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from sshmr.scheduler import messages as m

@@ -5,8 +5,6 @@ plainly large is spread over all hosts as soon as that shows, so that its copies
 Any other waits for its last producer, and then takes only as many hosts as its bytes repay.
 """
 
-from __future__ import annotations
-
 import math
 
 from sshmr.scheduler import messages as m

@@ -1,7 +1,5 @@
 """Judgements that affect speed alone: where partitions go, and what counts as skewed or slow."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import defaultdict, deque

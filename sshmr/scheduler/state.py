@@ -1,7 +1,5 @@
 """The state of one run, and the moves that the rules for tasks, transfers and hosts share."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 

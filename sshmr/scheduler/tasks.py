@@ -1,7 +1,5 @@
 """The rules for attempts: which starts where, which wins, and what follows a failure."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 
 from sshmr.scheduler import messages as m

@@ -1,7 +1,5 @@
 """`sshmr grep`."""
 
-from __future__ import annotations
-
 import os
 import re
 from functools import partial

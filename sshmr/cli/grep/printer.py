@@ -3,8 +3,6 @@
 At its end it says, above all, what it did not search.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import select

@@ -3,8 +3,6 @@
 No host waits for another. Each joins once it has listed its files, and its maps are offered then.
 """
 
-from __future__ import annotations
-
 import asyncio
 from bisect import bisect_right
 from collections import defaultdict

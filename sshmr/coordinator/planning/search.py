@@ -1,7 +1,5 @@
 """Asks the hosts which files they hold, and checks that none is missing or seen twice."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import os

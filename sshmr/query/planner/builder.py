@@ -1,7 +1,5 @@
 """Makes relations, and moves their rows to where a step needs them."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence

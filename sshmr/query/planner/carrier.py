@@ -4,8 +4,6 @@ Pieces are Parquet files. Parquet would round a few of DuckDB's types, such as t
 integer sum, so those travel as text. Every column is cast back to its own type on arrival.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -5,8 +5,6 @@
 The lists say what is known, so syntax that a later DuckDB adds is safe without a change here.
 """
 
-from __future__ import annotations
-
 from sshmr.query import syntax
 from sshmr.query.syntax import Tree
 

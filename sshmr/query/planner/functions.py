@@ -3,8 +3,6 @@
 Asking DuckDB would double the planning time, so a test compares these lists with its catalogue.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from sshmr.query.syntax import Tree, function_name, walk

@@ -3,8 +3,6 @@
 FROM a POSITIONAL JOIN b WHERE a.x > 0   ->   the same, over the gathered a and b
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 

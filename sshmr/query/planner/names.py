@@ -6,8 +6,6 @@ use those. Wherever DuckDB's own choice is not certain, the SELECT is left whole
     SELECT a.k, b.k + 1 FROM a, b   ->   SELECT "k", "b.k" + 1 FROM …
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple

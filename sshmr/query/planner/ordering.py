@@ -4,8 +4,6 @@
 … ORDER BY x           ->   a shuffle into ranges of x, whose sorted parts follow each other
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Sequence

@@ -3,8 +3,6 @@
 WITH c AS (…) FROM c EXCEPT FROM d   ->   c planned once; both sides shuffled by all columns
 """
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 

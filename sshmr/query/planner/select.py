@@ -4,8 +4,6 @@ SELECT k, sum(x) FROM t WHERE x > 0 GROUP BY k ORDER BY 2
 ->  a step for each of FROM with WHERE, GROUP BY, the select list and ORDER BY
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from sshmr.query import syntax

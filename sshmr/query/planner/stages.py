@@ -4,8 +4,6 @@ A step runs in the first stage that has all of its inputs. Rows that a later sta
 carried through the shuffles between, unopened.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

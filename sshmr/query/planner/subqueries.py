@@ -10,8 +10,6 @@ Its rows are fetched if they are few, and otherwise shuffled by the equalities (
 What remains is still a subquery, so DuckDB itself deals with NULLs and with empty groups.
 """
 
-from __future__ import annotations
-
 from sshmr.query import syntax
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.ordering import distinct_in_place

@@ -4,8 +4,6 @@ rank() OVER (PARTITION BY k …)   ->   the same, after a shuffle by k
 x / sum(x) OVER ()               ->   x / (SELECT sum(x) FROM the same rows)
 """
 
-from __future__ import annotations
-
 from sshmr.query import syntax
 from sshmr.query.planner.aggregates import Grouping
 from sshmr.query.planner.builder import Builder

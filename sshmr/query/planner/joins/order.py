@@ -6,8 +6,6 @@ Of all parts that an equality links, the two with the smallest result are joined
 only other conditions link come after those, and a cross product comes last of all.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from itertools import combinations

@@ -10,8 +10,6 @@ get a salt, which spreads them, and its rows on the right are repeated for every
     ON big.k = other.k                  ->  ON big.k = other.k AND big.salt = other.salt
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

@@ -7,8 +7,6 @@ That may leave it small enough to be fetched in turn, and to filter `returns`. A
 large may still have few keys, and then only those are fetched.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from sshmr.query.planner.builder import Builder

@@ -4,8 +4,6 @@ A line of the usual shape is split at its spaces. Only the others need a pattern
 A client chooses the user, the request and the headers, but the server escapes each quote in them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from sshmr.query.tables.base import Parse

@@ -1,7 +1,5 @@
 """What the readers of logs share."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from sshmr.query.binder import Binder, Column

@@ -1,7 +1,5 @@
 """`read_lines` and `read_regex`: each line as it is, or as a pattern takes it apart."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Sequence
 

@@ -1,7 +1,5 @@
 """`read_logfmt`: lines of key=value pairs."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from sshmr.query.binder import Binder, Column

@@ -1,7 +1,5 @@
 """`read_syslog`: the files that rsyslog, syslog-ng and BusyBox write, and journalctl's text."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from sshmr.query.tables.base import Parse
