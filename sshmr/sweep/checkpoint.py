@@ -2,10 +2,10 @@
 
 Each call appends to a file of its own, named `v2-CALL-SEEDS-PACKAGES-TIME.results`: the format,
 and digests of the function and all that it is given besides its item, of that with the states of
-its random generators, and of the packages' versions. A line is `CHECKSUM KEY VALUE`, with tabs
-between. A result's key is a digest of its item, with a count
-that tells equal items apart. A line that a crash has cut, or the disk has damaged, fails its
-checksum, and that item is computed again.
+its random generators, and of the packages' versions, with `.N` for a replicate. A line is
+`CHECKSUM KEY VALUE`, with tabs between. A result's key is a digest of its item, with a count that
+tells equal items apart. A line that a crash has cut, or the disk has damaged, fails its checksum,
+and that item is computed again.
 
 Two other kinds of line hold for all results after them, whose checksums start from theirs:
 
@@ -39,6 +39,7 @@ from sshmr.worker.unpickling.paths import MAX_BYTES
 FORMAT = 2
 SYNC_SECONDS = 1.0
 _CLASSES, _CODE = b"classes", b"code"
+_replicates: dict[object, int] = {}  # the number of each call's latest
 
 
 class Stored(NamedTuple):
@@ -57,7 +58,8 @@ def item_keys(digests: Iterable[str]) -> Iterator[bytes]:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, call: str, seeds: str) -> None:
+    def __init__(self, folder: Path, call: str, seeds: str, may_draw: bool = False) -> None:
+        self._may_draw = may_draw
         self.folder, self._call = folder, f"v{FORMAT}-{call[:16]}-{seeds[:32]}"
         self._began = time.time_ns()
         self._prefix = ""
@@ -82,9 +84,23 @@ class Checkpoint:
                 stacklevel=5,
             )
 
-    def load(self, packages: str) -> dict[bytes, Stored]:
-        """The results that hold under this digest of versions, which later ones will also have."""
-        self._prefix = f"{self._call}-{packages[:16]}"
+    def load(self, packages: str, keys: Sequence[bytes] = ()) -> dict[bytes, Stored]:
+        """The results that hold under this digest of versions, which later ones will also have.
+
+        A call that draws random numbers, and that this run of a script or cell has completed
+        already, is a replicate with results of its own.
+        """
+        cell = len(vars(sys.modules["__main__"]).get("_ih", ()))
+        call = self.folder, self._call, packages, cell, hash(frozenset(keys))
+        found = self._load(packages, _replicates.get(call, 0))
+        if self._may_draw and call in _replicates and all(key in found for key in keys):
+            _replicates[call] += 1
+            return self._load(packages, _replicates[call])
+        _replicates.setdefault(call, 0)
+        return found
+
+    def _load(self, packages: str, replicate: int) -> dict[bytes, Stored]:
+        self._prefix = f"{self._call}-{packages[:16]}" + f".{replicate}" * bool(replicate)
         with self._explained():
             self.folder.mkdir(parents=True, exist_ok=True)
         return self.load_files(sorted(self.folder.glob(f"{self._prefix}-*.results")), FORMAT)

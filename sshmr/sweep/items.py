@@ -72,7 +72,7 @@ class Items:
         if found := self.checkpoint.load_files(old_files, 1):
             keys = self._keys_by(format1.fingerprint)
             stored = {position: found[key] for position, key in enumerate(keys) if key in found}
-        found = self.checkpoint.load(packages)
+        found = self.checkpoint.load(packages, self._keys)
         return stored | {n: found[key] for n, key in enumerate(self._keys) if key in found}
 
     def _keys_by(self, fingerprint: Callable[[Any], str]) -> list[bytes]:

@@ -81,7 +81,8 @@ class Sweep:
     def _open_checkpoint(self, folder: Path, function: Callable[[Any], Any]) -> None:
         job, payload, deciding = self._code.job, Payload(self._job).digest, settings.deciding()
         given = payload, requirements_key(job.packages), sorted(job.env.items()), deciding
-        self._checkpoint = Checkpoint(folder, *pickling.job_fingerprints((function, given)))
+        call, seeds = pickling.job_fingerprints((function, given))
+        self._checkpoint = Checkpoint(folder, call, seeds, self._code.may_draw)
         self._checkpoint.warn_of_other_seeds()
         if not (old_files := format1.files_in(folder)):
             return

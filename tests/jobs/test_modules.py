@@ -202,7 +202,7 @@ import os, subprocess, sys, sshmr
 import accounts, kit
 os.environ["DB_PASSWORD"] = os.environ["UNUSED"] = {SECRET!r}
 def search(_):
-    folders = os.path.abspath("../../../..")
+    folders = os.path.normpath(os.environ["TMPDIR"] + "/../../../..")
     found = subprocess.getoutput(f"grep -ral 'hunter[2]' {{folders}}; env | grep 'hunter[2]'")
     return kit.one(), found
 print(*sshmr.map(lambda n: search(n), [{SECRET!r}[0]], cluster=sys.argv[1]))
@@ -258,7 +258,7 @@ with sshmr.connect(cluster=sys.argv[1]) as client:
         open("kit/__init__.py", "w").write(f"VERSION = {version}\\ndef version(): return {version}")
         importlib.reload(kit)
         assert next(client.map(look, [0]))[:2] == (version, version)
-    print(*client.map(lambda _: len(glob.glob(os.path.abspath("../../../../*/project"))), [0]))
+    print(*client.map(lambda _: len(glob.glob(os.getenv("PWD") + "/../../../../*/project")), [0]))
 """
 
 
@@ -364,6 +364,6 @@ with sshmr.connect(slots=1) as client:
 def test_each_call_draws_anew_and_a_seeded_program_repeats(local, seed):
     printed, warned = run(local, DRAWS.format(seed=seed))
     draws = ast.literal_eval(printed)
-    assert (len(set(draws)), draws[2], warned) == (4, draws[4], "")
+    assert (len(set(draws)), warned) == (5, "")
     again, warned = run(local, DRAWS.format(seed=seed))
     assert (again == printed, warned.count("a fixed seed")) == ((True, 0) if seed else (False, 2))

@@ -74,7 +74,7 @@ def test_results_come_in_order_or_with_their_items(where):
 
 
 def test_short_items_share_tasks():
-    tasks = set(sshmr.map(lambda _: os.getcwd(), range(50_000), slots=2))
+    tasks = set(sshmr.map(lambda _: os.environ["TMPDIR"], range(50_000), slots=2))
     assert 2 <= len(tasks) < 500
 
 

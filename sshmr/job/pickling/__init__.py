@@ -30,11 +30,12 @@ from sshmr.job.pickling.items import Freezer, freeze_if_shared, is_large, items_
 from sshmr.job.pickling.pickler import Call, Pickler, is_by_value
 from sshmr.job.pickling.project import Project
 from sshmr.job.pickling.reach import ATOMS, Reach
-from sshmr.job.pickling.seeds import seeded_states
+from sshmr.job.pickling.seeds import check_lazy_data, draws, seeded_states
 from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.unpickling import randomness, settings
 from sshmr.worker.unpickling.paths import MAX_FILES
 
+_LISTERS = {"listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir", "subprocess"}
 FILE_BYTES = 2 << 20
 FILES = 256  # enough to share among the cores, even where each item is slow
 
@@ -48,13 +49,16 @@ class Code:
         reach = Reach([thing], [classes, data])
         variables, secrets = reach.variables()
         self.job = replace(job, env=variables | job.env)
-        reach.texts.update(paths_in(data), self.job.env.values())
+        texts = {t for t in paths_in(data) if "/" in t or "." in t or reach.names & _LISTERS}
+        reach.texts.update(texts, self.job.env.values(), self.job.env.get("PATH", "").split(":"))
         self.project = Project(reach, job.file)
         pickler = _CodePickler(file := io.BytesIO(), reach)
         with _explained(pickler, "a function"):
-            pickler.dump_all(pickler.overlays(reach), thing, classes)
+            pickler.dump_all([*pickler.overlays(reach), *pickler.caches(reach)], thing, classes)
         found, seeded = pickler.generators, seeded_states(reach)
-        self.is_random = bool(found or seeded)
+        self.is_random, self.may_draw = bool(found or seeded), bool(found) or draws(reach)
+        if self.is_random:
+            check_lazy_data(reach, seeded)
         for module, state in seeded.items():
             seed = zlib.crc32(state, next(_jobs_with(module, state)))
             pickler.dump(Call(randomness.seed_global, module, seed))

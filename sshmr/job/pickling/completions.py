@@ -6,6 +6,7 @@ follow in calls of their own, since each may lead to further classes.
 
 from __future__ import annotations
 
+import gc
 import graphlib
 import inspect
 import sys
@@ -17,9 +18,10 @@ from typing import Any
 
 from sshmr.job.pickling import classes
 from sshmr.job.pickling.items import Freezer
-from sshmr.job.pickling.pickler import Call, Pickler, is_by_value
-from sshmr.job.pickling.reach import Reach
+from sshmr.job.pickling.pickler import Call, Pickler, is_by_value, is_callers
+from sshmr.job.pickling.reach import ATOMS, CACHED_FUNCTION, Reach, holds_secret
 from sshmr.worker.unpickling.classes import order_subclasses, set_hints
+from sshmr.worker.unpickling.functions import fill_cache
 from sshmr.worker.unpickling.project import overlay
 
 
@@ -42,6 +44,15 @@ class CompletePickler(Pickler):
                 }
             calls += [Call(overlay, owner, n, v) for n, v in values.items() if self.can_pickle(v)]
         return calls
+
+    def caches(self, reach: Reach, with_atoms: bool = True) -> Iterator[Call]:
+        """Gives the caller's cached functions their results, which it may have changed since."""
+        found = (one for one in reach.seen.values() if type(one) is CACHED_FUNCTION)
+        own = (one for one in found if type(one.__wrapped__) is FunctionType and is_callers(one))
+        for cached in sorted(own, key=lambda one: (one.__module__, one.__qualname__)):
+            entries = [e for e in _entries(cached) if with_atoms or type(e[2]) not in ATOMS]
+            if entries and self.can_pickle(entries) and not holds_secret(cached.__name__, entries):
+                yield Call(fill_cache, cached, entries)
 
     def further_calls(self, done: set[object]) -> list[Call]:
         calls = super().further_calls(done)
@@ -83,3 +94,17 @@ class CompletePickler(Pickler):
         if (in_order := tuple(order.static_order())) and in_order not in done:
             done.add(in_order)
             yield Call(order_subclasses, in_order)
+
+
+def _entries(cached: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """The arguments, keywords and result of each call in an `lru_cache`, which hides them."""
+    parts = gc.get_referents(cached)
+    keys = [part for part in parts if type(part) is dict and part is not vars(cached)][-1]
+    mark = [part for part in parts if type(part) is object][-1]  # which precedes the keywords
+    for key in [key if type(key) is tuple else (key,) for key in keys]:
+        count = next((n for n, part in enumerate(key) if part is mark), len(key))
+        pairs = key[count + 1 :]
+        if cached.cache_parameters()["typed"]:  # the type of each value follows
+            count, pairs = count if pairs else count // 2, pairs[: (len(pairs) - count) // 3 * 2]
+        keywords = dict(zip(pairs[::2], pairs[1::2], strict=True))
+        yield key[:count], keywords, cached(*key[:count], **keywords)

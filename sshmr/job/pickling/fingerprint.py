@@ -81,7 +81,8 @@ def _digests(
     pickler = _Fingerprinter(digest_of)
     try:
         if reach:
-            pickler.dump((pickler.overlays(reach), sorted(reach.specs)))
+            values = [*pickler.overlays(reach), *pickler.caches(reach, with_atoms=False)]
+            pickler.dump((values, sorted(reach.specs)))
         pickler.dump_all(thing)
     except RecursionError:
         raise UsageError(

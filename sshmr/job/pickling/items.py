@@ -96,7 +96,8 @@ def paths_in(items: Iterable[Any]) -> set[str]:
         texts.update(str(part) for part in level if isinstance(part, str | pathlib.PurePath))
         holders = (part for part in level if _is_plain(type(part)))
         level = list(islice(chain.from_iterable(map(gc.get_referents, holders)), 10 * MAX_FILES))
-    return {text for text in texts if "/" in text or "." in text}  # and not just any word
+    folders = {folder.name for folder in pathlib.Path().glob("*/")}
+    return {text for text in texts if "/" in text or "." in text or text in folders}
 
 
 def is_large(snapshot: Any) -> bool:

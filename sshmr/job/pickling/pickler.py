@@ -15,6 +15,7 @@ import sys
 import threading
 import typing
 from contextlib import suppress
+from contextvars import Context, ContextVar
 from importlib import import_module
 from importlib.util import MAGIC_NUMBER
 from types import (
@@ -33,6 +34,7 @@ import cloudpickle
 from sshmr.job.pickling import modules
 from sshmr.job.pickling.classes import reduce_class, token_of
 from sshmr.job.pickling.function_source import find_source
+from sshmr.job.pickling.reach import CACHED_FUNCTION, value_of
 from sshmr.worker.codec import arrays, frames
 from sshmr.worker.codec.values import can_ship
 from sshmr.worker.errors import Refusal
@@ -42,7 +44,6 @@ from sshmr.worker.unpickling.classes import make_alias, make_reference, make_uni
 PROTOCOL = 5
 _PYTHON = "{}.{}".format(*sys.version_info), MAGIC_NUMBER
 _LOCKS = {type(threading.Lock()): False, type(threading.RLock()): True}  # is it reentrant?
-_CACHED_FUNCTION = type(functools.cache(len))
 _FUNCTION_ATTRIBUTES = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__"
 
 
@@ -97,7 +98,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(thing) if is_by_value(thing) else NotImplemented
         if kind is CodeType:
             return self.reduce_code(thing)
-        if kind is _CACHED_FUNCTION and not _is_importable(thing):
+        if kind is CACHED_FUNCTION and not _is_importable(thing):
             return functions.make_cached, (thing.__wrapped__, thing.cache_parameters())
         reduced = _reduce_builtin(thing) or _reduce_numeric(thing) or self.reduce_generator(thing)
         return reduced or NotImplemented
@@ -216,7 +217,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def is_callers(thing: Any) -> bool:
     """Whether it is a module, class or function that is not installed."""
-    if not isinstance(thing, (ModuleType, type, FunctionType, _CACHED_FUNCTION)):
+    if not isinstance(thing, (ModuleType, type, FunctionType, CACHED_FUNCTION)):
         return False
     home = thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__)
     return modules.is_own(home) or is_by_value(thing)
@@ -263,6 +264,9 @@ def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
         return kind if kind.__module__ == "typing" else make_reference, (thing.__forward_arg__,)
     if kind is CellType:
         return functions.make_cell, ()
+    if kind is ContextVar:
+        defaults = Context().run(value_of, thing)
+        return functions.make_variable, (thing.name, defaults, value_of(thing))
     if kind in _LOCKS:
         return functions.make_lock, (_LOCKS[kind],)
     if kind in (threading.local, random.SystemRandom):

@@ -17,10 +17,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.machinery import ModuleSpec
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from stat import S_ISDIR
 
+from sshmr.job.inherited import MACHINES_OWN
 from sshmr.job.packages.requirements import without_header_secrets, without_secrets
 from sshmr.job.payload import reading
 from sshmr.job.pickling.modules import read_module, script_path
@@ -67,6 +68,8 @@ class Project:
         """Each wanted file or folder travels whole, unless that would pass the limits."""
         files, size = _list(self._code), 0
         named = set(self._named())
+        if self._reach.all_names & {"resolve", "realpath", "readlink"}:
+            named |= set(map(os.path.realpath, named))
         for path in [*sorted(self._packages), *sorted(named, key=len)]:
             found = {} if path in files else _list([path], MAX_FILES + 1)
             more = sum(status.st_size for status in found.values())
@@ -90,7 +93,7 @@ class Project:
         """What each folder of the copy lacks, other than the script and installed packages."""
         sent = {*self.files, self._folder, *self._tops}
         sent |= {str(above) for path in set(map(Path, sent)) for above in path.parents}
-        lacking = {}
+        lacking = {paths.VARIABLES: sorted(filterfalse(MACHINES_OWN.fullmatch, os.environ))}
         for folder in (path for path in sent if is_within(path, [self._folder, *self._tops])):
             with suppress(OSError):  # as for a file
                 left = {os.path.join(folder, name) for name in os.listdir(folder)} - sent
@@ -139,6 +142,9 @@ class Project:
                 with reading():
                     content = b"" if member.is_dir() else Path(name).read_bytes()
                 archive.writestr(member, _scrubbed(content) if name.endswith(".py") else content)
+            names = {str(p) for name in map(Path, self.files) for p in (name, *name.parents)}
+            for link in sorted(filter(os.path.islink, names)):
+                archive.writestr(zipfile.ZipInfo(paths.link_name(link)), os.readlink(link))
 
 
 def _place_of(spec: ModuleSpec) -> tuple[str | None, list[str]]:

@@ -16,6 +16,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from itertools import chain, filterfalse
 from pathlib import Path, PurePath
@@ -29,7 +30,8 @@ from sshmr.job.pickling import modules
 from sshmr.job.pickling.classes import HINT_READERS, hints_of, own_subclasses
 
 ATOMS = frozenset((int, float, str, bytes, bool, type(None)))
-_SPECIAL = ModuleType, FunctionType, type, PurePath, dict, logging.Logger, FrameType
+CACHED_FUNCTION = type(functools.cache(len))
+_SPECIAL = ModuleType, FunctionType, type, PurePath, dict, logging.Logger, FrameType, ContextVar
 # Code with one of these names may reach any attribute of a module that it holds,
 _REFLECTION = {"getattr", "hasattr", "vars", "dir", "eval", "__dict__", "getmembers", "attrgetter"}
 # with one of these, any of its own globals,
@@ -61,7 +63,7 @@ class Reach:
         self._open: set[str] = set()  # those whose functions look globals up by computed names
         # The names of all imports, and whether each has been followed.
         self.imports = dict.fromkeys(modules.imported_modules(self.with_effects, None), False)
-        self._seen: dict[int, object] = {}
+        self.seen: dict[int, Any] = {}  # all that it met, by id
         self._walk(things)
         self._walk(list(data), is_data=True)
         while self._follow_imports() or self._follow_names():
@@ -78,8 +80,8 @@ class Reach:
         while level := list(filter(gc.is_tracked, level)) if is_data else level:
             self.texts.update(text for text in level if type(text) is str)
             new = {id(thing): thing for thing in level if type(thing) not in ATOMS}
-            level = [new[key] for key in new.keys() - self._seen.keys()]
-            self._seen |= new
+            level = [new[key] for key in new.keys() - self.seen.keys()]
+            self.seen |= new
             kinds = {kind for kind in set(map(type, level)) if issubclass(kind, _SPECIAL)}
             others = gc.get_referents(*(thing for thing in level if type(thing) not in kinds))
             level = [*others, *chain(*(self._parts(t) for t in level if type(t) in kinds))]
@@ -87,6 +89,8 @@ class Reach:
     def _parts(self, thing: Any) -> Iterable[object]:
         if isinstance(thing, dict):
             return *dict.keys(thing), *gc.get_referents(thing)
+        if isinstance(thing, ContextVar):
+            return value_of(thing)
         if isinstance(thing, PurePath):
             return [str(thing)]
         if isinstance(thing, ModuleType):
@@ -155,14 +159,14 @@ class Reach:
         return bool(pending)
 
     def _follow_names(self) -> bool:
-        before = len(self._seen), sum(map(len, self.attributes.values()))
+        before = len(self.seen), sum(map(len, self.attributes.values()))
         if "__subclasses__" in self.names:
             self._walk(list(chain(*map(own_subclasses, self._classes))))
         for owner, known in list(self.attributes.items()):
             find = self._globals_in_use if isinstance(owner, ModuleType) else self._data_in_use
             known.update(new := list(find(owner)))
             self._walk([vars(owner)[name] for name in new])
-        return before != (len(self._seen), sum(map(len, self.attributes.values())))
+        return before != (len(self.seen), sum(map(len, self.attributes.values())))
 
     def _globals_in_use(self, module: ModuleType) -> Iterator[str]:
         """Of a script, only those beyond what each of its functions names and takes along."""
@@ -173,7 +177,7 @@ class Reach:
             if name in self.attributes[module] or _INTERPRETERS_OWN.fullmatch(name):
                 continue
             is_named = name in self.names and (is_open or is_held or not is_script)
-            is_met = id(value) in self._seen and not is_script
+            is_met = id(value) in self.seen and not is_script
             if is_named or is_met or ((is_open or name in words) and not _is_secret(name, value)):
                 yield name
 
@@ -189,7 +193,7 @@ class Reach:
         A secret travels only if this process has set it, and a function that the job reaches names
         it. An inherited variable must not be about this machine, and a whole string of the code
         must be its name, or where names may be computed, its prefix or its name in lower case.
-        Any word of a script that a subprocess may run counts too.
+        Any word of a script that a subprocess may run counts too, as do folders added to PATH.
         """
         words, strings, sent, needed = self.words, {"TZ", *self.strings, *self.texts}, {}, []
         paths = set(" ".join(strings).split() if self.names & PROCESS_STARTERS else ())
@@ -208,7 +212,29 @@ class Reach:
                     sent[name] = value
                 elif is_used:
                     needed.append(name)
+        if "PATH" not in sent and self.all_names & {"which", *PROCESS_STARTERS}:
+            first = _first_environment().get("PATH", "").split(":")
+            folders = dict.fromkeys("$PATH" if f in first else f for f in os.get_exec_path())
+            sent |= {"PATH": ":".join(folders)} if folders.keys() - {"$PATH"} else {}
         return sent, needed
+
+
+def value_of(variable: ContextVar[Any]) -> list[Any]:
+    """Empty where it has none."""
+    with suppress(LookupError):
+        return [variable.get()]
+    return []
+
+
+def holds_secret(name: str, value: object) -> bool:
+    """Judges a function's cached results, which it may have made of secrets that stay here."""
+    if _is_secret(name, {"": value}):
+        return True
+    own = (
+        re.escape(v) for n, v in os.environ.items() if _SECRET_NAME.search(n) and n[-3:] != "PWD"
+    )
+    marks = "|".join(["passw|secret|api_?key|_token\\b", *(mark for mark in own if len(mark) > 3)])
+    return bool(re.search(os.fsencode(marks), cloudpickle.dumps(value), re.I))
 
 
 def _is_secret(name: str, value: object) -> bool:

@@ -8,6 +8,7 @@ import linecache
 import marshal
 import sys
 import threading
+from contextvars import ContextVar
 from importlib.util import MAGIC_NUMBER
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, Sequence
@@ -116,6 +117,25 @@ def make_lock(reentrant: bool) -> object:
 
 def make_cached(function: FunctionType, options: dict[str, Any]) -> object:
     return functools.lru_cache(**options)(function)
+
+
+def fill_cache(cached: Any, entries: list[tuple[Any, Any, Any]]) -> None:
+    """A cache takes a value only from its function, so that has other code for a moment."""
+    function, echo = cached.__wrapped__, (lambda *_, _value, **__: _value).__code__
+    own = function.__code__, function.__kwdefaults__
+    function.__code__ = echo.replace(co_freevars=own[0].co_freevars)
+    cached.cache_clear()
+    for arguments, keywords, value in entries:
+        function.__kwdefaults__ = {"_value": value}
+        cached(*arguments, **keywords)
+    function.__code__, function.__kwdefaults__ = own
+
+
+def make_variable(name: str, defaults: list[Any], values: list[Any]) -> ContextVar[Any]:
+    variable = ContextVar(name, default=defaults[0]) if defaults else ContextVar(name)
+    for value in values:
+        variable.set(value)
+    return variable
 
 
 def register_overloads(function: Any, overloads: dict[type, Any]) -> None:

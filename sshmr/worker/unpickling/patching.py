@@ -16,7 +16,7 @@ import sys
 import threading
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Dict
 
 from sshmr.worker.unpickling.paths import CallersFiles, words_of
 
@@ -29,11 +29,13 @@ _OPENERS = {
     "h5py._hl.files": "make_fid",
     "cv2": "imread",
 }
-_IN_OS = "stat lstat access chdir listdir scandir mkdir open listxattr getxattr"
+_IN_OS = "stat lstat readlink access chdir listdir scandir mkdir open listxattr getxattr"
 _BUILT_IN = open, *(getattr(os, name) for name in _IN_OS.split() if hasattr(os, name))
 # The first modules mean the host's own files, and the others only search for code.
 _PLAIN = re.compile(r"worker\.(inputs|runtime|task\.output_files|task\.environment)")
 _SEARCHERS = re.compile(r"importlib.(_bootstrap_)?(external|metadata)|pkg_resources|pkgutil")
+# These act for whoever calls them.
+_AGENTS = re.compile(r"(os|posixpath|pathlib|collections|string|subprocess|omegaconf|decouple)\b")
 _asking = threading.local()
 files: CallersFiles | None = None  # of the job that this process has loaded last
 
@@ -69,6 +71,30 @@ def _unled(function: Callable[..., Any], *arguments: Any) -> Any:
         del _asking.now
 
 
+def _asked_by_job() -> CallersFiles | None:
+    """The files, if the job's own code has called the patch. A package needs the real answer."""
+    frame = sys._getframe(2)
+    while frame.f_back and _AGENTS.match(str(frame.f_globals.get("__name__"))):
+        frame = frame.f_back
+    if not files or vars(_asking) or not files.concerns("."):
+        return None
+    spec = frame.f_globals.get("__spec__")  # which a script lacks
+    return files if not spec or spec.name in files.modules else None
+
+
+def _getcwd(original: Callable[[], str]) -> str:
+    return _unled(asked.current_folder) if (asked := _asked_by_job()) else original()
+
+
+class _Variables(Dict[bytes, bytes]):
+    """The contents of `os.environ`."""
+
+    def __missing__(self, name: bytes) -> bytes:
+        if name != b"mapreduce_job_id" and (asked := _asked_by_job()):
+            asked.check_variable(os.fsdecode(name))
+        raise KeyError(name)
+
+
 class _FileFunction:
     """An object, since a class that keeps a built-in function expects it not to be bound."""
 
@@ -94,7 +120,9 @@ class _FileFunction:
         typed = os.fsencode if isinstance(given, bytes) else os.fspath
         mode = arguments[1] if arguments[1:] else options.get("mode", options.get("flags"))
         if self._name not in ("listdir", "scandir"):
-            place = _unled(self._lead, files, path, mode, is_guarded)
+            is_of_link = self._name in ("lstat", "readlink") or options.get("follow_symlinks") == 0
+            link = is_of_link and _unled(files.to_link, path)
+            place = link or _unled(self._lead, files, path, mode, is_guarded)
             arguments = given if place == path else typed(place), *arguments[1:]
         elif (entries := _unled(files.to_list, path, is_guarded)) is not None:
             if self._name == "listdir":
@@ -108,7 +136,9 @@ class _FileFunction:
             mode & 3 if is_raw else re.fullmatch("[rbt]*[wax+][bt+]*", str(mode))
         ):
             return files.to_write(path) if is_guarded else path
-        place = files.to_read(path, is_guarded)
+        is_plain = self._name in ("lstat", "readlink")  # or realpath would leave the project
+        own = path if is_plain else files.in_task(path, self._name == "chdir")
+        place = files.to_read(own, is_guarded)
         # An import may read only the bytecode, but it stats the source.
         if self._name not in ("stat", "lstat", "access") if is_guarded else path.endswith(".py"):
             files.note_read(place)
@@ -144,7 +174,9 @@ class _Entries(io.RawIOBase):
 @functools.lru_cache(None)
 def install() -> None:
     """Also replaces the functions where a module or a class of `pathlib` has kept them."""
-    replacements = {id(function): _FileFunction(function) for function in _BUILT_IN}
+    replacements: dict[int, Any] = {id(function): _FileFunction(function) for function in _BUILT_IN}
+    replacements[id(os.getcwd)] = functools.partial(_getcwd, os.getcwd)
+    os.environ._data = os.environb._data = _Variables(os.environ._data)  # type: ignore[attr-defined]
     for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         able |= {replacements[id(function)] for function in able if id(function) in replacements}
     owners: list[Any] = [module for module in sys.modules.values() if type(module) is ModuleType]
@@ -157,8 +189,20 @@ def install() -> None:
     for module, name in _OPENERS.items():
         ImportHook(module, functools.partial(_replace, name))
     ImportHook("subprocess", _adapt_subprocess)
-    system = os.system
-    os.system = sys.modules["posix"].system = lambda command: system(_lead_word(command))  # type: ignore[attr-defined]
+    os.system = sys.modules["posix"].system = functools.partial(_system, os.system)  # type: ignore[attr-defined]
+
+
+def _system(original: Callable[[str], int], command: str) -> int:
+    _prepare_command(_asked_by_job(), [command], None, None)
+    return original(_lead_word(command))
+
+
+def _prepare_command(asked: CallersFiles | None, words: Any, folder: Any, variables: Any) -> None:
+    if asked and os.path.isdir(folder := folder or "."):
+        _unled(asked.check_command, " ".join(map(os.fsdecode, words)), folder)
+        if "PATH" in (variables := os.environ if variables is None else variables):
+            places = (_unled(asked.to_read, one, False) for one in variables["PATH"].split(":"))
+            variables["PATH"] = ":".join(places)
 
 
 def _replace(name: str, module: ModuleType) -> None:
@@ -172,7 +216,10 @@ def _adapt_subprocess(subprocess: ModuleType) -> None:
     def start_led(process: Any, words: Any, *others: Any) -> Any:
         words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
         folder = others[4] and _lead_word(others[4])
-        return start(process, list(map(_lead_word, words)), *others[:4], folder, *others[5:])
+        variables = others[5] and dict(others[5])
+        _prepare_command(_asked_by_job(), words, folder, variables)
+        words = list(map(_lead_word, words))
+        return start(process, words, *others[:4], folder, variables, *others[6:])
 
     subprocess.Popen._execute_child = start_led
 

@@ -6,6 +6,7 @@ functions, which `patching` replaces, learn where a file really is:
 - A relative path leads into the task's own folder, and else into the caller's current one.
 - A path in the project leads into the copy, and else to the host's own file.
 - A write is never led anywhere.
+- The job's own code is told that the current folder is the caller's.
 
 The job lists what each folder of the copy lacks, so the host can tell a file that stayed with the
 caller from one that does not exist.
@@ -15,6 +16,7 @@ from __future__ import annotations
 
 import fnmatch
 import glob
+import hashlib
 import os
 import re
 import shutil
@@ -27,9 +29,15 @@ from sshmr.worker.task.output_files import lent
 LeftBehind = Mapping[str, Sequence[str]]  # the names that did not travel, by their folder
 MAX_BYTES, MAX_FILES, SMALL_BYTES = 256 << 20, 10_000, 16 << 20
 TOO_MANY = "/"  # stands for the names of a folder that has more than MAX_FILES
+VARIABLES = "/.variables"  # as a folder, it has the names of the caller's environment
 PROGRAM = re.compile(r".*\.(\w*sh|awk|sed|py|pl|rb|jq|js|R)")
 _WORD = re.compile(r"(?<![\w./$*-])[\w./*][\w./*+-]*")
-_JOB_ID = "mapreduce_job_id"
+_JOB_ID, _WORK = "mapreduce_job_id", "mapreduce_job_local_dir"
+_COMMAND = r"(?:^|[;&|(]|sh -c) *(?:/\S*/)?"
+_GIT = re.compile(_COMMAND + r"git (?!clone|init|ls-remote|-*version|-C)")
+_LISTS_HERE = re.compile(
+    _COMMAND + r"((ls|du|tree)( -\S+)* *($|[;&|)])|(ls|du|find|grep|rg|zip)\b[^;&|]* \./?( |$))"
+)
 # These travel only by `file=`, and a listing does without them.
 LEFT_OUT = re.compile(
     r"\..*|__pycache__|node_modules|.*\.(env|pem|key|p12|pfx|ipynb|results)|id_(rsa|ecdsa|ed25519)"
@@ -42,6 +50,11 @@ read_at: dict[str, int] = {}  # for each file, its time of change when it was la
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
     return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
+
+
+def link_name(path: str) -> str:
+    """The copy has a link's contents at its path, and the link itself under this name."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()
 
 
 def words_of(command: str) -> set[str]:
@@ -73,7 +86,8 @@ class CallersFiles:
     def __init__(self, layout: ProjectLayout, root: str, left_behind: LeftBehind) -> None:
         """`root` is the copy's, if there is one."""
         self._folder, self._tops, self._root = layout.folder, layout.tops, root
-        self._left_behind, self._has_side_files = left_behind, layout.has_side_files
+        self.left_behind, self._has_side_files = left_behind, layout.has_side_files
+        self.modules, self._has_told_folder = layout.modules, False
         self._job = os.path.abspath("../../..")
         self._task = re.compile(rf"{re.escape(self._job)}/tasks/[^/]+(?=/(?!tmp|scratch|output)|$)")
         self._job_id = os.getenv(_JOB_ID)  # a process may stay for other jobs
@@ -86,6 +100,43 @@ class CallersFiles:
         )
         return bool(path and (is_near or self._root)) and os.getenv(_JOB_ID) == self._job_id
 
+    def current_folder(self) -> str:
+        """As the caller names it."""
+        self._has_told_folder = True
+        return self._places(".")[0] or os.getcwd()
+
+    def to_link(self, path: str) -> str | None:
+        link = f"{self._root}/{link_name(self._places(path)[0])}"
+        return link if self._root and os.path.islink(link) else None
+
+    def in_task(self, path: str, is_entered: bool) -> str:
+        """Leads a path made from `current_folder` back to what the task itself has there."""
+        own = os.environ[_WORK] + path[len(self._folder) :]
+        if not (self._has_told_folder and is_within(path, [self._folder]) and exists(own)):
+            return path
+        is_own = os.path.islink(own) or (os.path.isfile(own) and not exists(self._root + path))
+        return own if is_entered or is_own else path
+
+    def check_variable(self, name: str) -> None:
+        """For one that the host lacks."""
+        if name in self.left_behind.get(VARIABLES, ()):
+            self._stop(
+                f"reads the variable {name}, which did not travel to the hosts",
+                next=f"pass env={{{name!r}: os.environ[{name!r}]}}",
+            )
+
+    def check_command(self, command: str, folder: str) -> None:
+        """Refuses one that would take the task's folder, or the copy, for the project."""
+        is_top = os.path.samefile(folder, os.environ[_WORK])
+        is_copy = self._root and is_within(folder, [self._root])
+        if _GIT.search(command) and (is_top or is_copy) and not exists(f"{folder}/.git"):
+            self._stop("runs git, and a task has no repository", next="run it before the job")
+        if _LISTS_HERE.search(command) and is_top and not self._has_side_files:
+            self._stop(
+                f"runs {command!r}, which would list the task's folder and not yours",
+                next="name the files or a subfolder, or give the command a temporary cwd=",
+            )
+
     def note_read(self, path: str) -> None:
         """For a checkpoint, which depends on any code and on the files of the project."""
         folders = (self._root + folder for folder in (self._folder, *self._tops))
@@ -94,10 +145,10 @@ class CallersFiles:
 
     def to_read(self, path: str, is_guarded: bool) -> str:
         name, places = self._places(path)
-        if name and not places and is_guarded:
+        if name and not places and is_guarded and self._root:
             while not exists(self._root + os.path.dirname(name)):
                 name = os.path.dirname(name)
-            lacking = self._left_behind.get(os.path.dirname(name), ())
+            lacking = self.left_behind.get(os.path.dirname(name), ())
             last = re.sub("[?[]", r"[\g<0>]", os.path.basename(name))  # a command may have a *
             if TOO_MANY in lacking or fnmatch.filter(lacking, last):
                 self._refuse(f"looks for {name}, which")
@@ -109,7 +160,7 @@ class CallersFiles:
         if not places or (self._has_side_files and name == self._folder and places[0] == path):
             self.to_read(path, is_guarded)
             return None
-        lacking = set(self._left_behind.get(name, ()))
+        lacking = set(self.left_behind.get(name, ()) if self._root else ())
         entries = {entry: place for place in places[::-1] for entry in os.listdir(place)}
         if places[0] != path:  # a host's own version of the folder only fills the gaps
             entries = {e: at for e, at in entries.items() if at == places[0] or e in lacking}
@@ -135,9 +186,13 @@ class CallersFiles:
 
     def lend(self, word: str) -> None:
         """Copies what the pattern names into the task's folder, or links to a large file."""
-        if word.startswith("/") or ".." in word or not self._task.match(os.getcwd()):
+        if word.startswith("/") or not self._task.match(os.getcwd()):
             return
-        self.to_read(word, True)
+        place = self.to_read(word, True)
+        if not self._task.match(os.path.abspath(word)):
+            if place != word:
+                self._stop(f"gives a command {word}, outside its task", next="use its full path")
+            return
         here = self._root + self._places(".")[0]
         for source in glob.glob(f"{glob.escape(here)}/{word}"):
             if os.path.isdir(source):
@@ -169,10 +224,13 @@ class CallersFiles:
         return name if task or not is_own else "", places
 
     def _refuse(self, what: str) -> None:
-        self.miss = Refusal(
-            f"the job's code {what} did not travel to the hosts",
+        self._stop(
+            f"{what} did not travel to the hosts",
             cause="only what the code or the items name travels, less hidden files and secrets, "
             f"up to {MAX_BYTES >> 20} MiB and {MAX_FILES:,} files",
             next="name each file or folder that the tasks need with file=",
         )
+
+    def _stop(self, what: str, **details: str) -> None:
+        self.miss = Refusal(f"the job's code {what}", **details)
         raise self.miss

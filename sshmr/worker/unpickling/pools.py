@@ -32,6 +32,7 @@ def allow_pools(load: Callable[[str], object], path: str) -> None:
     global _main
     if not _main:
         ImportHook("multiprocessing", _adapt)
+        ImportHook("joblib.externals.loky.backend.spawn", _add_job)
     _main = _MAIN.format(load, path)
 
 
@@ -40,13 +41,16 @@ def _adapt(multiprocessing: ModuleType) -> None:
         # Not set_start_method, which the job may want to call, and which works only once.
         default = multiprocessing.context._default_context
         default._default_context = multiprocessing.get_context("fork")
-    spawn: Any = import_module("multiprocessing.spawn")
+    _add_job(import_module("multiprocessing.spawn"))
+
+
+def _add_job(spawn: Any) -> None:
     describe = spawn.get_preparation_data
 
-    def describe_with_the_job(name: str) -> dict[str, Any]:
+    def describe_with_the_job(*arguments: object) -> dict[str, Any]:
         if not (folder := Path(os.environ["TMPDIR"], "import")).exists():
-            _prepare_task(folder, multiprocessing)
-        data = {**describe(name), "init_main_from_path": str(folder / "main.py")}
+            _prepare_task(folder, sys.modules["multiprocessing"])
+        data = {**describe(*arguments), "init_main_from_path": str(folder / "main.py")}
         data.pop("init_main_from_name", None)
         return {**data, "sys_path": [*data["sys_path"], str(folder)]}
 

@@ -12,6 +12,7 @@ import os
 import pickle
 import sys
 from contextlib import suppress
+from contextvars import ContextVar
 from importlib import import_module, machinery
 from importlib.util import spec_from_file_location
 from types import SimpleNamespace
@@ -69,7 +70,7 @@ class Importer:
             self.root = _unpacked(os.path.realpath(archive), left_behind)
             sys.path += filter(os.path.isdir, (self.root + path for path in layout.search_path))
         patching.install()
-        patching.files = CallersFiles(layout, self.root, left_behind if self.root else {})
+        patching.files = CallersFiles(layout, self.root, left_behind)
         for name, is_needed in layout.imports.items():
             with suppress(() if is_needed else ModuleNotFoundError):  # type: ignore[arg-type]
                 import_module(name)
@@ -109,7 +110,18 @@ class Importer:
         return self.kept.get(id(value), (value, value))[1]
 
 
+def _find_no_spec(name: str, path: object = None, target: object = None) -> None:
+    """The last finder, which tells a module that stayed with the caller from a missing package."""
+    for folder in importer.layout.search_path if patching.files and not path else ():
+        if patching.files and f"{name}.py" in patching.files.left_behind.get(folder, ()):
+            raise Refusal(
+                f"your module {name} did not travel to the hosts, since the code does not use it",
+                next=f"write `import {name}` in the function",
+            )
+
+
 sys.meta_path.insert(0, importer := Importer())
+sys.meta_path.append(SimpleNamespace(find_spec=_find_no_spec))
 
 
 def overlay(owner: Any, name: str, value: Any) -> None:
@@ -118,11 +130,11 @@ def overlay(owner: Any, name: str, value: Any) -> None:
     Then it stays, since other objects here may hold it, as a default holds a sentinel.
     """
     own = getattr(owner, name) if name.startswith("__") else vars(owner).get(name, importer)
-    if (
-        id(value) not in importer.kept
-        and type(own) is type(value)
-        and _digest(own) == _digest(value)
-    ):
+    is_twin = id(value) not in importer.kept and type(own) is type(value)
+    if is_twin and type(own) is ContextVar:
+        with suppress(LookupError):
+            own.set(value.get())
+    if is_twin and (type(own) is ContextVar or _digest(own) == _digest(value)):
         importer.kept[id(value)] = importer.kept[id(own)] = value, own
     elif own is not value:
         setattr(owner, name, value)
@@ -155,6 +167,9 @@ def _unpacked(archive: str, folders: Iterable[str]) -> str:
         os.mkdir(draft := f"{root}-{os.urandom(4).hex()}")
         with zipfile.ZipFile(archive) as members:
             for member in members.infolist()[::-1]:  # a folder after its contents
+                if not member.comment:
+                    os.symlink(members.read(member), f"{draft}/{member.filename}")
+                    continue
                 path, changed = members.extract(member, draft), int(member.comment)
                 os.chmod(path, member.external_attr >> 16 & 0o100 | 0o600)
                 os.utime(path, ns=(changed, changed))
