@@ -111,7 +111,7 @@ class CallersFiles:
 
     def in_task(self, path: str, is_entered: bool) -> str:
         """Leads a path made from `current_folder` back to what the task itself has there."""
-        own = os.environ[_WORK] + path[len(self._folder) :]
+        own = os.getenv(_WORK, "") + path[len(self._folder) :]
         if not (self._has_told_folder and is_within(path, [self._folder]) and exists(own)):
             return path
         is_own = os.path.islink(own) or (os.path.isfile(own) and not exists(self._root + path))
@@ -127,7 +127,7 @@ class CallersFiles:
 
     def check_command(self, command: str, folder: str) -> None:
         """Refuses one that would take the task's folder, or the copy, for the project."""
-        is_top = os.path.samefile(folder, os.environ[_WORK])
+        is_top = os.path.realpath(folder) == os.path.realpath(os.getenv(_WORK, "/"))
         is_copy = self._root and is_within(folder, [self._root])
         if _GIT.search(command) and (is_top or is_copy) and not exists(f"{folder}/.git"):
             self._stop("runs git, and a task has no repository", next="run it before the job")
