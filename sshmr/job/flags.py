@@ -1,7 +1,5 @@
 """How an option is declared, and how the values that users give become its stored form."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

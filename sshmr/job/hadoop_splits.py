@@ -3,8 +3,6 @@
 Programs count on this when they skip a header, or make ids from their task's number.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What tasks on this machine take from it unasked. Other hosts lack it, and a resume needs it."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Decides which of the files that the hosts listed are one and the same, so each is read once."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterable, Iterator

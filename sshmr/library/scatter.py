@@ -1,7 +1,5 @@
 """`client.scatter`: items that are sent to the hosts once, for many jobs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn

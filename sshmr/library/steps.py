@@ -1,7 +1,5 @@
 """Runs a job of steps for the library, and turns its output into Python objects."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress

@@ -1,7 +1,5 @@
 """Runs a sweep's job in a thread, so that it goes on while the caller works on a result."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import threading

@@ -16,8 +16,6 @@ Two other kinds of line hold for all results after them, whose checksums start f
 Format 1 has no mark in its files' names, no `code` lines, and checksums that start from 0.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json

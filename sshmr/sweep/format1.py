@@ -4,8 +4,6 @@ Such a key is a digest of the pickle that would have travelled. `Pickler` must t
 writing the same for a script's functions, which `tests/faults/test_released.py` checks.
 """
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import re

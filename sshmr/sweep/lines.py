@@ -1,7 +1,5 @@
 """Cuts what a task sends into lines, and keeps a large result out of memory until it is decoded."""
 
-from __future__ import annotations
-
 import tempfile
 import weakref
 

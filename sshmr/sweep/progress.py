@@ -1,7 +1,5 @@
 """A sweep's progress on stderr, as one line that a terminal or a notebook redraws."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

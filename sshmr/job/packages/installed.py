@@ -1,7 +1,5 @@
 """Distributions that are installed on this machine. Those that fit a host need no index."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable

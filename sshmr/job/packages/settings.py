@@ -1,7 +1,5 @@
 """The user's settings of pip and uv, on where packages come from and which versions to take."""
 
-from __future__ import annotations
-
 import configparser
 import os
 import re

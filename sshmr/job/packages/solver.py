@@ -1,7 +1,5 @@
 """Chooses a set of distributions for each target, with equal versions wherever that is possible."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -5,8 +5,6 @@ of glibc. But uv learns about any interpreter by running a script in it, which p
 stand-in has this machine's Python run that script, and puts the host's facts into the answer.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -4,8 +4,6 @@ Requirements and settings reach it in files and variables. They may hold passwor
 a command's arguments to every user.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

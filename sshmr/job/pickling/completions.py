@@ -4,8 +4,6 @@ That is its annotations, the abstract classes with which it is registered, and i
 follow in calls of their own, since each may lead to further classes.
 """
 
-from __future__ import annotations
-
 import gc
 import graphlib
 import inspect

@@ -5,8 +5,6 @@ or of one notebook cell. Of an imported module it covers the name and the values
 reaches. The checkpoint notes its file when a task loads it.
 """
 
-from __future__ import annotations
-
 import hashlib
 import sys
 from collections.abc import Callable

@@ -4,8 +4,6 @@ A *script* travels by value. The caller's other modules are *imported* on the ho
 their files. Whatever is installed, the hosts must have.
 """
 
-from __future__ import annotations
-
 import ast
 import dis
 import functools

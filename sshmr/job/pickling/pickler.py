@@ -5,8 +5,6 @@ handling of Python's built-in types, and replaces that of the functions, classes
 host cannot import. The pickles call `sshmr.worker.unpickling`.
 """
 
-from __future__ import annotations
-
 import functools
 import marshal
 import os

@@ -5,8 +5,6 @@ code names in the folders above. A path in the code or the items takes along wha
 These are guesses, so the hosts are also told what stayed here, and refuse to do without it.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

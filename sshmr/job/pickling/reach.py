@@ -4,8 +4,6 @@ That travels, and nothing else, since the rest may be large or secret. The searc
 as the garbage collector does, and from a function only the names that its code mentions.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import gc

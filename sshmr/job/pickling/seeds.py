@@ -3,8 +3,6 @@
 The state of a generator that nobody has seeded must not, or no checkpoint would answer twice.
 """
 
-from __future__ import annotations
-
 import dis
 import linecache
 import random
