@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -68,6 +68,17 @@ async def to_the_end(work: Awaitable[None]) -> None:
         await asyncio.shield(task)
     finally:
         await task
+
+
+async def all_of(works: Iterable[Awaitable[T]]) -> list[T]:
+    """Runs them at once. After a failure or a cancel, it returns only when all have ended."""
+    tasks = list(map(asyncio.ensure_future, works))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def chunks_in_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:

@@ -26,11 +26,11 @@ from sshmr.job.plan import (
 )
 from sshmr.query import cutting, sampling
 from sshmr.query.compiler import Compiler
-from sshmr.query.early_maps import EarlyMaps
 from sshmr.query.fetching import MOST_BYTES, Fetching
 from sshmr.query.planner.stages import Partitions
 from sshmr.query.pruning import Places
 from sshmr.query.results import ResultFormat
+from sshmr.query.sampling import EarlyMaps
 from sshmr.query.tables.base import InputTable
 from sshmr.scheduler.messages import ShuffleSpec
 from sshmr.store.history import Notes

@@ -1,22 +1,31 @@
-"""Has the hosts look into a table's files, each into its own."""
+"""What the hosts do while a query is planned: they sample its tables, and run small maps."""
 
 import asyncio
 import os
 import tempfile
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
+from sshmr.coordinator.concurrency import all_of
 from sshmr.coordinator.explain import on_hosts
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import as_error
+from sshmr.coordinator.planning.splits import send_job_files, stage_input
 from sshmr.errors import HostError, UnreadableInput
-from sshmr.job.plan import COORDINATOR, PlannedFile, Range
+from sshmr.job.plan import COORDINATOR, PlannedFile, Range, plan_sample
+from sshmr.query.fetching import MOST_BYTES, Piece
+from sshmr.scheduler.messages import Tally, Won
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed
 from sshmr.worker.errors import BadInput, Failure
 from sshmr.worker.inputs import Split
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.sql.inference import by_key
+from sshmr.worker.sql.model import Query
+from sshmr.worker.sql.program import export_pieces
 from sshmr.worker.sql.sample import Sample, SampleSpec, sample, sample_on_host
+
+SAMPLED_POINTS, SAMPLED_BYTES = 16, 16 << 10  # in each map's input, and at each point
 
 
 def by_holder(files: Sequence[PlannedFile]) -> list[list[Range]]:
@@ -40,13 +49,7 @@ async def take_samples(
                 return await asyncio.to_thread(_sample_here, spec, splits, fleet.job.memory)
             return await _sample_there(fleet, host, spec, splits)
 
-    pending = [asyncio.ensure_future(take(ranges)) for ranges in groups]
-    try:
-        return [await one for one in pending]
-    finally:
-        for one in pending:
-            one.cancel()
-        await asyncio.gather(*pending, return_exceptions=True)
+    return await all_of(map(take, groups))
 
 
 def _sample_here(spec: SampleSpec, splits: list[Split], memory: int) -> Sample:
@@ -69,3 +72,74 @@ async def _sample_there(fleet: Fleet, host: str, spec: SampleSpec, splits: list[
         error = as_error(failure)
         kind = UnreadableInput if is_input else HostError
         raise kind(error.message + on_hosts([host]), **error.details) from None
+
+
+class _GivenUp(Exception):
+    """The maps have too much to send, or one has met something that the job must account for."""
+
+
+class EarlyMaps:
+    """Runs maps for the planner, and keeps their reports for the receipt."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        slots: Mapping[str, int],
+        files: Sequence[PlannedFile],
+        maps: Mapping[str, list[list[Range]]],
+    ) -> None:
+        self.readings: dict[str, list[Won]] = {}  # by table
+        self.fetched_bytes = 0
+        self._fleet, self._hosts, self._files, self._maps = fleet, list(slots), files, maps
+        self._slots = {host: asyncio.Semaphore(count) for host, count in slots.items()}
+        self._loop, self._is_stopped = asyncio.get_running_loop(), False
+        self._running: asyncio.Task[object] | None = None
+
+    def run(
+        self, query: Query, small: dict[str, bytes], most: int, is_sample: bool
+    ) -> list[Piece] | None:
+        """A `MapRunner`, for the planner's thread."""
+        work = self._run(query, small, most, is_sample)
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        if self._running:
+            self._running.cancel()
+
+    async def _run(
+        self, query: Query, small: dict[str, bytes], most: int, is_sample: bool
+    ) -> list[Piece] | None:
+        maps = [(table, ranges) for table in query["tables"] for ranges in self._maps[table]]
+        rows: dict[str, int] = defaultdict(int)
+
+        async def export(turn: int, ranges: list[Range]) -> tuple[list[Piece], Won]:
+            hosts = self._files[ranges[0].file].hosts or self._hosts
+            node, name = self._fleet.nodes[hosts[turn % len(hosts)]], f"early-{os.urandom(6).hex()}"
+            async with self._slots[node.name]:
+                await send_job_files(node, small)
+                if is_sample:
+                    ranges = plan_sample(self._files, ranges, SAMPLED_POINTS, SAMPLED_BYTES)
+                splits = await stage_input(self._fleet, node, name, self._files, ranges)
+                request = Request(export_pieces, name, query, splits, MOST_BYTES)
+                pieces, report = (await node.session.run(request, slot=True)).result
+            for shuffle, records, content in pieces or ():
+                rows[shuffle] += 0 if is_sample else records
+                self.fetched_bytes += len(content)
+            is_large = self.fetched_bytes - before > MOST_BYTES or max([0, *rows.values()]) > most
+            if pieces is None or is_large or report["read_notes"]["bad_records"]:
+                raise _GivenUp
+            return pieces, Won("", "", node.name, Tally(), Tally(), report)
+
+        if self._is_stopped:
+            raise asyncio.CancelledError
+        before, self._running = self.fetched_bytes, asyncio.current_task()
+        try:
+            done = await all_of(export(n, ranges) for n, (_, ranges) in enumerate(maps))
+        except (_GivenUp, CallFailed, LinkDown):
+            return None
+        for table in () if is_sample else query["tables"]:
+            reading = [won for (name, _), (_, won) in zip(maps, done, strict=True) if name == table]
+            if table not in self.readings or not any("stopped_early" in w.report for w in reading):
+                self.readings[table] = reading
+        return [piece for pieces, _ in done for piece in pieces]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sshmr.coordinator.concurrency import chunks_in_thread
+from sshmr.coordinator.concurrency import all_of, chunks_in_thread
 from sshmr.coordinator.explain import listed
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import Node, on_each
@@ -83,13 +83,7 @@ async def _upload(
 
     batches = _in_batches(task_splits)
     unsent = iter(batches)
-    senders = [asyncio.ensure_future(send()) for _ in range(min(UPLOADS_AT_ONCE, len(batches)))]
-    try:
-        await asyncio.gather(*senders)
-    finally:
-        for sender in senders:
-            sender.cancel()
-        await asyncio.gather(*senders, return_exceptions=True)  # so that no write comes later
+    await all_of(send() for _ in range(min(UPLOADS_AT_ONCE, len(batches))))
 
 
 def _in_batches(task_splits: Sequence[TaskSplit]) -> list[list[_Upload]]:
