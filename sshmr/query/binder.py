@@ -37,12 +37,9 @@ class Rejected(Exception):
 
     def __init__(self, message: str, fields: engine.Row) -> None:
         super().__init__(message)
-        self.message, self.fields = message, fields
-
-    @property
-    def summary(self) -> str:
-        """Without the excerpt of SQL, which is not the user's own."""
-        return self.message.split("\n\nLINE ")[0].strip()
+        self.fields = fields
+        # Without the excerpt of SQL, which is not the user's own.
+        self.summary = message.split("\n\nLINE ")[0].strip()
 
 
 class Binder:
@@ -81,21 +78,20 @@ class Binder:
         return self.rows(f"SELECT to_json({expression}) AS value")[0]["value"]
 
     def parse(self, sql: str) -> list[Tree]:
-        """The tree of each statement."""
+        """Returns the tree of each statement."""
         # A sum of a hundred columns is a tree 300 levels deep.
         if sum(map(sql.count, "+-*/|&(:.")) > _SURELY_SHALLOW:
             sys.setrecursionlimit(max(sys.getrecursionlimit(), _FRAMES))
         reply = self.value(f"json_serialize_sql({literal(sql)})")
-        if "max_expression_depth" in reply.get("error_message", "") or (
-            syntax.nesting(reply) > _DEEPEST
-        ):
+        is_refused = "max_expression_depth" in reply.get("error_message", "")
+        if is_refused or syntax.nesting(reply) > _DEEPEST:
             raise Rejected(f"an expression is nested more than {_DEEPEST} levels deep", {})
         if reply["error"]:
             raise Rejected(reply["error_message"], reply)
         return [statement["node"] for statement in reply["statements"]]
 
     def render(self, query: Tree) -> str:
-        """DuckDB prints no tree as deep as it parses, so deep expressions are printed apart."""
+        """Returns its SQL. DuckDB prints less deep than it parses, so deep parts go apart."""
         apart: dict[str, str] = {}
 
         def pruned(node: Tree, depth: int) -> Tree:
@@ -126,15 +122,12 @@ class Binder:
         sql = literal(f"{named and 'WITH'} {named} FROM ({self.render(query)})")
         return dict(self.value(f"json_serialize_plan({sql}, optimize := {optimize})"))
 
-    def describe(self, sql: str) -> list[Column]:
-        return self._columns(f"DESCRIBE {sql}")
+    def describe(self, sql: str, view: str = "") -> list[Column]:
+        """Returns the query's columns. With `view`, it also becomes a view of that name."""
+        creation = f"CREATE OR REPLACE VIEW {view} AS {sql}; " if view else ""
+        rows = self.rows(f"{creation}DESCRIBE {view or sql}")
+        return [Column(row["column_name"], row["column_type"]) for row in rows]
 
     def declare(self, view: str, sql: str) -> None:
         """Creates a view that is known to be valid, without waiting for DuckDB."""
         self._shell.send(f"CREATE OR REPLACE VIEW {view} AS {sql};\n")
-
-    def create_view(self, view: str, sql: str) -> list[Column]:
-        return self._columns(f"CREATE OR REPLACE VIEW {view} AS {sql}; DESCRIBE {view}")
-
-    def _columns(self, sql: str) -> list[Column]:
-        return [Column(row["column_name"], row["column_type"]) for row in self.rows(sql)]

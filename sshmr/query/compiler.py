@@ -3,29 +3,17 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
-from typing import NamedTuple
 
 from sshmr.errors import UsageError
 from sshmr.query import results, syntax
 from sshmr.query.binder import Binder, Column, Rejected
 from sshmr.query.definitions import Definitions
 from sshmr.query.fetching import Fetching
-from sshmr.query.planner.builder import NO_FETCHER, Builder, Fetcher
+from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.carrier import no_rows, packing
 from sshmr.query.planner.functions import is_volatile
-from sshmr.query.planner.ordering import IN_RANGES
 from sshmr.query.planner.queries import plan_statement
-from sshmr.query.planner.relations import (
-    AS_WRITTEN,
-    Fetched,
-    Place,
-    Relation,
-    Rewrite,
-    Scan,
-    Size,
-    Undistributable,
-    in_order,
-)
+from sshmr.query.planner.relations import AS_WRITTEN, Fetched, Place, Relation, Rewrite, Scan, Size
 from sshmr.query.planner.stages import Partitions, StageBuilder
 from sshmr.query.pruning import Places, needed_files
 from sshmr.query.syntax import Tree
@@ -56,12 +44,6 @@ _CLOCK = {
 _ALSO_READ_THE_CLOCK = ("ago", "current_timestamp", "current_time", "localtime", "localtimestamp")
 
 
-class Compiled(NamedTuple):
-    query: Query  # with only the tables that its maps read
-    fetched: set[str]  # the tables on which its small tables depend
-    is_in_ranges: bool  # the result is sorted, across its parts
-
-
 class Compiler:
     """One query. It is bound to samples of its tables, perhaps several times, and compiled."""
 
@@ -81,6 +63,8 @@ class Compiler:
         self._usage = usage_of(self._tree, len(self.tables))
         self.is_volatile = is_volatile(self._tree)
         self.columns: list[Column] = []
+        self.table_starts: list[tuple[int, str]] = []  # these two are as in `Query`
+        self.hostless: list[tuple[int, int]] = []
 
     def sample_spec(self, table: InputTable, budget: int | None, tolerant: bool) -> SampleSpec:
         """Returns what the hosts should find out about the table."""
@@ -107,7 +91,7 @@ class Compiler:
         def bind_with(guesses: Guesses) -> None:
             for table in self.tables:
                 table.settle(binder, samples[table.name], paths[table.name], guesses[table])
-                table.columns = binder.create_view(table.name, no_rows(table.columns))
+                table.columns = binder.describe(no_rows(table.columns), view=table.name)
             self._bound = _with_columns_hidden(self._tree, {t.name: t for t in self.tables})
             self.columns = binder.describe(binder.render(self._bound))
 
@@ -146,9 +130,7 @@ class Compiler:
 
     def _clock(self, instant: str) -> str:
         """Returns the macros that set the clock to `instant`, if the query reads it."""
-        called = {
-            syntax.function_name(node) for node in syntax.walk(self._tree)
-        } | self._usage.names
+        called = self._usage.names.union(map(syntax.function_name, syntax.walk(self._tree)))
         if called.isdisjoint([*_CLOCK, *_ALSO_READ_THE_CLOCK]):
             return ""
         return "".join(f'\nCREATE MACRO "{n}"{m.format(instant)};' for n, m in _CLOCK.items())
@@ -186,11 +168,11 @@ class Compiler:
             columns = "\n".join(f"{t.label}: {', '.join(t.visible_names)}" for t in self.tables)
             if is_unknown:
                 message = f"there is no column {error.fields['name']}"
-            may_be_late = any(
-                not t.is_certain and t.kind in ("json", "logfmt") for t in self.tables
-            )
+            sampled = {table.kind for table in self.tables if not table.is_certain}
             why = "only the first lines were sampled; sample_size = -1 finds every key"
-            return UsageError(message, columns=columns, note=why if may_be_late else "")
+            return UsageError(
+                message, columns=columns, note=why if sampled & {"json", "logfmt"} else ""
+            )
         first, _, more = message.partition("\n")
         return UsageError(first, detail="\n".join(more.split("\n")[:6]).strip(), note=notes)
 
@@ -199,16 +181,11 @@ class Compiler:
         tables = [t for t in self.tables if self._usage.names & set(map(str.lower, t.per_file))]
         if not tables or self.is_volatile or Rewrite.FILES not in self.rewrites:
             return {}
-        plain = Rewrite.DISTRIBUTE | Rewrite.FILTER | Rewrite.SUBQUERY
-        builder, root = self._plan({}, 1, plain, None)
+        builder = self._builder(Rewrite.DISTRIBUTE | Rewrite.FILTER | Rewrite.SUBQUERY, {})
+        root = plan_statement(builder, self._bound)
         self._binder.rows(f"BEGIN; {self._job_clock} SELECT 1")
         try:
-            return {
-                t.name: needed_files(
-                    self._binder, root, builder.relations[t.name], t.per_file, places[t.name]
-                )
-                for t in tables
-            }
+            return {t.name: needed_files(builder, root, t, places[t.name]) for t in tables}
         finally:
             self._binder.rows("ROLLBACK")
 
@@ -218,8 +195,8 @@ class Compiler:
         partitions: Partitions,
         output: results.ResultFormat,
         fetching: Fetching,
-    ) -> Compiled:
-        """Returns the query as tasks run it. `rows` says about how many each table has."""
+    ) -> tuple[Query, Relation]:
+        """Returns the query as tasks run it, and its result. `rows` are each table's, roughly."""
         rewrites = self.rewrites
         if self.is_volatile:  # each of these computes some rows twice
             rewrites &= ~(Rewrite.FETCH | Rewrite.SUBQUERY)
@@ -230,47 +207,29 @@ class Compiler:
             query = self._as_query(root, Partitions(1, 1), packing, "FORMAT parquet")
             return fetching.fetch(root, query, name, most, is_sample)
 
-        builder, root = self._plan(
-            rows, partitions.for_rows, rewrites, Fetcher(fetching.most_rows, fetch)
-        )
+        builder = self._builder(rewrites, rows, partitions.for_rows)
+        builder.most_rows, builder.compute = fetching.most_rows, fetch
+        root = plan_statement(builder, self._bound)
         if output.format == "parquet" and not output.is_folder:
             root = builder.whole(root, "to be one Parquet file")
-        relations = in_order(root)
-        return Compiled(
-            self._as_query(root, partitions, output.select_list, output.copy_options),
-            {name for one in relations if isinstance(one, Fetched) for name in one.tables},
-            any(relation.note == IN_RANGES for relation in relations),
-        )
+        return self._as_query(root, partitions, output.select_list, output.copy_options), root
 
     def compile_whole(self, output: results.ResultFormat) -> Query | None:
         """Returns the query as it is, for one map that has all the files, if those allow it."""
         if Rewrite.ONE_HOST not in self.rewrites or {t.kind for t in self.tables} != {"parquet"}:
             return None
-        builder = self._builder({}, 1, Rewrite.NONE, None)
-        root = builder.query(
-            self._binder.render(self._bound), builder.referenced(self._bound), Place.MAPS
-        )
+        builder, sql = self._builder(Rewrite.NONE, {}), self._binder.render(self._bound)
+        root = builder.query(sql, builder.referenced(self._bound), Place.MAPS)
         root.note = AS_WRITTEN
         query = self._as_query(root, Partitions(1, 1), output.select_list, output.copy_options)
         return None if any(table["checks"] for table in query["tables"].values()) else query
 
-    def _builder(
-        self, rows: Mapping[str, float], partitions: int, rewrites: Rewrite, fetcher: Fetcher | None
-    ) -> Builder:
-        builder = Builder(self._binder, partitions, rewrites, fetcher or NO_FETCHER)
+    def _builder(self, rewrites: Rewrite, rows: Mapping[str, float], parts: int = 1) -> Builder:
+        builder = Builder(self._binder, parts, rewrites)
         for table in self.tables:
             size = Size(count := rows.get(table.name, 0), count)
             builder.relations[table.name] = Scan(table.name, table.columns, Place.MAPS, size)
         return builder
-
-    def _plan(
-        self, rows: Mapping[str, float], partitions: int, rewrites: Rewrite, fetcher: Fetcher | None
-    ) -> tuple[Builder, Relation]:
-        builder = self._builder(rows, partitions, rewrites, fetcher)
-        try:
-            return builder, plan_statement(builder, self._bound)
-        except Undistributable:
-            raise UsageError("a table has a column whose type cannot be shuffled") from None
 
     def _as_query(
         self,
@@ -285,8 +244,8 @@ class Compiler:
         return Query(
             prelude=f"SET TimeZone = {literal(self.zone)};{of_uploads}{self._job_clock}",
             tables={name: tables[name].compile(columns) for name, columns in used.items()},
-            table_starts=[],
-            hostless=[],
+            table_starts=self.table_starts,
+            hostless=self.hostless,
             broadcast=layout.small_tables(),
             stages=layout.stages(select_list),
             copy_options=copy_options,

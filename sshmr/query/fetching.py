@@ -45,6 +45,9 @@ class Fetching:
         self.barred: set[str] = set()  # tables that only the job may read
         self._run_maps, self._hosts, self._memory, self._folder = run_maps, hosts, memory, folder
 
+    def files_for(self, query: Query) -> dict[str, bytes]:
+        return {n: self.files[n] for small in query["broadcast"].values() for n in small["files"]}
+
     def most_rows(self, beside: float) -> int:
         return int(min(self._memory / ROW_BYTES, max(FEW_ROWS, beside / self._hosts)))
 
@@ -63,15 +66,16 @@ class Fetching:
         for stage, count in ((0, limit), (-1, most)):
             for statement in query["stages"][stage]["statements"]:
                 statement["query"] += f" LIMIT {count + 1}"
-        needed = {n: self.files[n] for small in query["broadcast"].values() for n in small["files"]}
         if key not in self._results:
-            found = self._compute(query, needed, limit, is_sample)
+            found, small = None, self.files_for(query)
+            if (pieces := self._run_maps(query, small, limit, is_sample)) is not None:
+                with suppress(Failure), tempfile.TemporaryDirectory(dir=self._folder) as folder:
+                    found = self._finish(query, pieces, small, folder)
             self._results[key] = found if found and (is_sample or found.rows <= most) else None
         if not (result := self._results[key]):
             return None
         rows, file, distinct = result
-        tables = {r.name for r in relations if isinstance(r, Scan)}
-        tables.update(*(r.tables for r in relations if isinstance(r, Fetched)))
+        tables = {r.name for r in relations if isinstance(r, Scan)} | fetched_tables(root)
         origin = "a sample of " * is_sample + ", ".join(sorted(tables))
         return Fetched(
             name,
@@ -83,14 +87,6 @@ class Fetching:
             frozenset(() if is_sample else tables),
             note=f"{counted(rows, 'row')} from {origin}",
         )
-
-    def _compute(
-        self, query: Query, small: dict[str, bytes], most: int, is_sample: bool
-    ) -> _Result | None:
-        if (pieces := self._run_maps(query, small, most, is_sample)) is not None:
-            with suppress(Failure), tempfile.TemporaryDirectory(dir=self._folder) as folder:
-                return self._finish(query, pieces, small, folder)
-        return None
 
     def _finish(
         self, query: Query, pieces: list[Piece], small: dict[str, bytes], folder: str
@@ -112,6 +108,11 @@ class Fetching:
         counts = f"SELECT approx_count_distinct(COLUMNS(*)) FROM {parquet_files([path.name])};"
         distinct = engine.run(counts, folder, self._memory)[0].values()
         return _Result(arrived[-1].records, file, list(map(int, distinct)))
+
+
+def fetched_tables(root: Relation) -> set[str]:
+    """Returns the tables on which the small tables of a plan depend."""
+    return {name for one in in_order(root) if isinstance(one, Fetched) for name in one.tables}
 
 
 def _without_names(query: Query, relations: list[Relation]) -> str:

@@ -2,8 +2,9 @@
 
 import glob
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.flags import LIMITS
 from sshmr.job.options import Job, job_flags, make_job
+from sshmr.job.plan import Plan
 from sshmr.query import values
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
@@ -26,8 +28,9 @@ from sshmr.query.table import Table
 from sshmr.query.tables.advice import in_sql_terms
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
+from sshmr.wording import counted, size
 from sshmr.worker.sql import engine
-from sshmr.worker.sql.model import ONE_TASK, UNSAMPLED
+from sshmr.worker.sql.model import ONE_TASK, UNSAMPLED, Query, Statement
 
 T = TypeVar("T")
 
@@ -36,6 +39,7 @@ OPTIONS = (
     *("modified_since", "since", "until", "skip_bad", "incremental", "output", "keep_remote"),
     *(name for name, flag in job_flags().items() if flag.heading == LIMITS),
 )
+_NEEDLESS_QUOTES = re.compile(r"""('[^']*')|"([a-z_][a-z0-9_]*)"(?!")""")
 
 
 def refuse_spark(master: str | None) -> None:
@@ -133,9 +137,8 @@ def fetch(client: Client, text: str, definitions: Definitions, options: dict[str
 
     table = Table([], [], [], {}, "UTC")  # for a text that only defines
     for query in definitions.queries_of(text, only_one=True):
-        manifest, compiler = run_query(
-            query, make_query_job(**options), definitions, consume, start
-        )
+        job = make_query_job(**options)
+        manifest, compiler = run_query(query, job, definitions, consume, start)
         warn_of_cautions(manifest)
         names, types = map(list, zip(*compiler.columns, strict=True))
         typed = values.typed_rows(rows, types) if options.get("output_format") == "rows" else None
@@ -151,11 +154,54 @@ async def _close_engines() -> None:
 def explain_query(
     text: str, job: Job, definitions: Definitions, cluster: Client | Cluster
 ) -> list[str]:
-    from sshmr.query.explain import explain
-
     with Binder() as binder:
         compiler, job = _prepared(binder, text, job, definitions)
         with open_job(cluster, job) as fleet:
             program = QueryJob(fleet, lambda blocks: None, compiler)
             plan = fleet.run(program.set_up_and_plan)
-    return list(explain([(one.table, one.files) for one in program.inputs], plan))
+    return list(explain(program.inputs, plan))
+
+
+def explain(inputs: Sequence[Input], plan: Plan) -> Iterator[str]:
+    query = plan.settings
+    assert query
+    for table, files in ((one.table, one.files) for one in inputs):
+        total = size(sum(file.first["size"] for file in files))
+        yield f"{table.name} = {table.label}: {counted(len(files), 'file')}, {total}"
+        yield f"  reads {', '.join(map(' '.join, table.ever_used.items())) or 'no column'}"
+    if plan.pruned_files:
+        yield f"{counted(plan.pruned_files, 'file')} left out, whose paths fail the conditions"
+    maps = f"map: {counted(len(plan.maps), 'task')}, where the files are"
+    if "threads" in query:
+        maps = f"map: one DuckDB on {counted(query['threads'], 'slot')}, since one host has all"
+    yield from describe_stages(query, maps)
+
+
+def describe_stages(query: Query, maps: str) -> Iterator[str]:
+    for name, small in query["broadcast"].items():
+        yield f"{name} = {small['note']}, sent to every host"
+    for number, stage in enumerate(stages := query["stages"]):
+        yield f"reduce {number}: {counted(stage['partitions'], 'partition')}" if number else maps
+        for statement in stage["statements"]:
+            for name, sql in statement["steps"]:
+                yield f"  {name} = {_plain(sql)}"
+                yield from (f"    {note}" for note in [statement["notes"].get(name)] if note)
+            partitions = stages[number + 1]["partitions"] if statement["shuffle"] else 0
+            yield f"  {_destination(statement, partitions)}"
+        if stage["carried"]:
+            yield f"  passes on {', '.join(stage['carried'])}"
+
+
+def _destination(statement: Statement, partitions: int) -> str:
+    columns = ", ".join(statement["columns"]) or "rows without columns"
+    if not (shuffle := statement["shuffle"]):
+        return f"writes the result: {columns}"
+    note, keys = statement["notes"].get(shuffle, ""), _plain(", ".join(statement["keys"]))
+    where = f"gathered in one task {note}"
+    if keys or statement["copies"] > 1:
+        where = f"{note or f'shuffled by {keys}'} into {partitions} partitions"
+    return f"ships {columns} as {shuffle}, {where}"
+
+
+def _plain(sql: str) -> str:
+    return _NEEDLESS_QUOTES.sub(lambda match: match[1] or match[2], sql)

@@ -1,9 +1,10 @@
 """The program of a query: list the files, settle the schemas, compile, and cut up the work."""
 
 import asyncio
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from itertools import chain, pairwise
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from sshmr.coordinator.planning.search import FileSearch
 from sshmr.errors import SshmrError, UsageError
 from sshmr.job.plan import (
     COORDINATOR,
+    MAX_DEFAULT_PARTITIONS,
     FileTable,
     Plan,
     PlannedFile,
@@ -24,9 +26,11 @@ from sshmr.job.plan import (
     plan_repeatable_maps,
     weight,
 )
-from sshmr.query import cutting, sampling
+from sshmr.query import sampling
 from sshmr.query.compiler import Compiler
-from sshmr.query.fetching import MOST_BYTES, Fetching
+from sshmr.query.fetching import MOST_BYTES, Fetching, fetched_tables
+from sshmr.query.planner.ordering import IN_RANGES
+from sshmr.query.planner.relations import in_order
 from sshmr.query.planner.stages import Partitions
 from sshmr.query.pruning import Places
 from sshmr.query.results import ResultFormat
@@ -34,7 +38,6 @@ from sshmr.query.sampling import EarlyMaps
 from sshmr.query.tables.base import InputTable
 from sshmr.scheduler.messages import ShuffleSpec
 from sshmr.store.history import Notes
-from sshmr.worker.inputs import InputFile
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.quoting import as_text
 from sshmr.worker.sql.sample import Sample
@@ -42,6 +45,10 @@ from sshmr.worker.sql.sample import Sample
 CELL_BYTES = 8
 SAMPLE_BYTES = 1 << 20  # of each table, on each host
 SEARCHED_BYTES = 32 << 20  # for each slot, that are sampled before a query is refused
+LEAST_TASK_BYTES = 8 << 20
+LARGEST_TASK_BYTES = 256 << 20
+PARTITION_BYTES = 32 << 20  # of input; filters and partial aggregates leave much less
+MOST_PARTITIONS_OF_GROUPS = 64  # each map writes a file for each, however few its groups
 
 
 @dataclass
@@ -67,12 +74,9 @@ class Input:
         """About how many the columns have that the query names."""
         table = self.table
         used = table.usage.names.intersection(name.lower() for name, _ in table.columns)
-        is_known = table.kind == "parquet" and used
-        return (
-            min(self.weight, int(2 * CELL_BYTES * self.rows * len(used)))
-            if is_known
-            else self.weight
-        )
+        if table.kind == "parquet" and used:
+            return min(self.weight, int(2 * CELL_BYTES * self.rows * len(used)))
+        return self.weight
 
     @property
     def weight(self) -> int:
@@ -91,8 +95,7 @@ class Input:
 
     def has_no_host(self, file: PlannedFile) -> bool:
         sources = self.table.sources
-        is_own = len(file.hosts) == 1 and bool(sources.input or sources.source)
-        return not is_own
+        return len(file.hosts) != 1 or not (sources.input or sources.source)
 
 
 class QueryJob(PlannedJob):
@@ -138,16 +141,19 @@ class QueryJob(PlannedJob):
         pruned = await self._prune()
         files = FileTable(chain.from_iterable(one.files for one in self.inputs))
         maps: dict[str, list[list[Range]]] = {}
-        starts, first = [], 0
+        compiler, first = self._compiler, 0
+        compiler.table_starts = []
         for one in self.inputs:
-            starts.append((first, one.table.name))
+            compiler.table_starts.append((first, one.table.name))
             maps[one.table.name] = [[r._replace(file=r.file + first) for r in t] for t in one.maps]
             first += len(one.files)
-        self._numbering = starts, self._hostless()
+        hostless = (one.has_no_host(file) for one in self.inputs for file in one.files)
+        edges = [n for n, (a, b) in enumerate(pairwise([False, *hostless, False])) if a != b]
+        compiler.hostless = list(zip(edges[::2], edges[1::2], strict=True))
         searches = [one.search for one in self.inputs]
         if logs := [log for search in searches for log in search.notes.source_logs]:
             self.record.save("notes", Notes(source_logs=logs))
-        job, names = self.job, [column.name for column in self._compiler.columns]
+        job, names = self.job, [column.name for column in compiler.columns]
         output = ResultFormat(job.output_format, bool(job.output), job.keep_remote)
         early = EarlyMaps(self.fleet, self._slots, files, maps)
         try:
@@ -180,16 +186,15 @@ class QueryJob(PlannedJob):
             # A range of an uploaded Parquet file would arrive without the footer.
             is_whole = number in uncut or (table.kind == "parquet" and COORDINATOR in file.views)
             cut = table.can_cut(file.first) and not is_whole
-            views: dict[str, InputFile] = {
-                h: {**v, "splittable": cut} for h, v in file.views.items()
-            }
-            one.files[number] = PlannedFile(views, table.input_format())
+            for view in file.views.values():
+                view["splittable"] = cut
+            one.files[number] = PlannedFile(file.views, table.input_format())
         one.maps = self._cut(one.files)
 
     def _cut(self, files: Sequence[PlannedFile]) -> list[list[Range]]:
         if self.job.incremental:
             return plan_repeatable_maps(files, whole=False)
-        return plan_maps(files, self._slots, count=cutting.count_maps)
+        return plan_maps(files, self._slots, count=count_maps)
 
     async def _sample(
         self, one: Input, groups: Sequence[Sequence[Range]], budget: int | None
@@ -258,58 +263,53 @@ class QueryJob(PlannedJob):
             query["threads"] = cpus = sum(slots.values())
             ranges = [Range(number, 0, file.first["size"]) for number, file in enumerate(files)]
             return Plan(slots, files, [ranges], [], settings=self._complete(query, maps), cpus=cpus)
-        partitions = cutting.partitions_for(
-            sum(one.used_bytes for one in self.inputs), slots, job.memory
-        )
-        fetching = Fetching(
-            lambda query, *rest: early.run(self._complete(query, ()), *rest),
-            len(slots),
-            job.memory,
-            self.record.folder,
-        )
+        partitions = partitions_for(sum(one.used_bytes for one in self.inputs), slots, job.memory)
+        fetching = Fetching(early.run, len(slots), job.memory, self.record.folder)
         if job.incremental:  # or the cache would be lost as the input grows, or be passed over
-            count = min(sum(slots.values()), cutting.MOST_PARTITIONS_OF_GROUPS)
+            count = min(sum(slots.values()), MOST_PARTITIONS_OF_GROUPS)
             partitions = Partitions(count, count)
             fetching.barred = {one.table.name for one in self.inputs if one.weight > MOST_BYTES}
         rows = {one.table.name: one.rows for one in self.inputs}
         while True:
-            query, fetched, is_in_ranges = compiler.compile(rows, partitions, output, fetching)
+            query, root = compiler.compile(rows, partitions, output, fetching)
             # A copy could hold rows of a file that the job then goes without.
-            if not (job.allow_partial and (both := fetched.intersection(query["tables"]))):
+            if not (job.allow_partial and (both := fetched_tables(root) & {*query["tables"]})):
                 break
             fetching.barred |= both
         read = {name: won for name, won in early.readings.items() if name not in query["tables"]}
         mapped = [name for name in maps if name not in read]
-        small = (name for table in query["broadcast"].values() for name in table["files"])
+        counts = [stage["partitions"] for stage in query["stages"][1:]]
         return Plan(
             slots,
             files,
             [ranges for name in mapped for ranges in maps[name]],
-            [
-                ShuffleSpec(s["partitions"], reducer="opaque", adaptive=True)
-                for s in query["stages"][1:]
-            ],
+            [ShuffleSpec(count, reducer="opaque", adaptive=True) for count in counts],
             settings=self._complete(query, mapped),
-            job_files={name: fetching.files[name] for name in small},
+            job_files=fetching.files_for(query),
             read_early=list(chain.from_iterable(read.values())),
             fetched_bytes=early.fetched_bytes,
-            has_one_part=is_in_ranges and output.is_folder,
+            has_one_part=output.is_folder and any(one.note == IN_RANGES for one in in_order(root)),
         )
 
     def _complete(self, query: Query, mapped: Container[str]) -> Query:
-        """Adds the files' numbers, and those `mapped` tables that only the receipt needs."""
+        """Adds those `mapped` tables that only the receipt needs."""
         for table in self._compiler.tables:
             if table.name in mapped and table.name not in query["tables"]:
                 query["tables"][table.name] = table.compile([])
-        query["table_starts"], query["hostless"] = self._numbering
         return query
 
-    def _hostless(self) -> list[tuple[int, int]]:
-        flags = (one.has_no_host(file) for one in self.inputs for file in one.files)
-        stretches, start = [], 0
-        for has_none, run in groupby(flags):
-            end = start + sum(1 for _ in run)
-            if has_none:
-                stretches.append((start, end))
-            start = end
-        return stretches
+
+def count_maps(total: int, slots: int) -> int:
+    """Returns how many fill the slots evenly. They are large, as DuckDB is slow to start."""
+    waves = math.ceil(total / slots / LARGEST_TASK_BYTES)
+    return max(1, min(slots * waves, total // LEAST_TASK_BYTES))
+
+
+def partitions_for(total: int, slots: Mapping[str, int], memory: int) -> Partitions:
+    """Returns how many the shuffles get: one, where more would cost more than they save."""
+    cores = sum(slots.values())
+    busy = max(1, min(total // min(PARTITION_BYTES, memory // 8), cores))
+    # Rows that may not fit in memory need a shuffle by key, by which a reduce can slice them.
+    least = 2 if total > memory // 32 else 1
+    for_rows = min(max(busy, least, total // memory), MAX_DEFAULT_PARTITIONS)
+    return Partitions(for_rows, for_groups=min(busy, MOST_PARTITIONS_OF_GROUPS))

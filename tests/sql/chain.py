@@ -102,7 +102,7 @@ class Chain:
             fetching.most_rows = lambda beside: most
             self._small, output = fetching.files, ResultFormat("rows", False)
             count = Partitions(partitions, partitions)
-            return self._compiler.compile(self._rows, count, output, fetching).query
+            return self._compiler.compile(self._rows, count, output, fetching)[0]
 
     def rows(self, **plan):
         query, self.readers = self.compile(**plan), []

@@ -13,7 +13,7 @@ import duckdb
 import pytest
 
 import sshmr
-from sshmr.query import cutting, fetching
+from sshmr.query import fetching, planning
 from tests.sql.chain import assert_same_rows
 from tests.sql.generator import Generator, over_files, over_views, write_tables
 from tests.support.site import REPOSITORY
@@ -75,7 +75,7 @@ def test_the_recipes_in_the_manual(local):
 
 
 def test_random_queries_through_the_scheduler(ssh, monkeypatch):
-    monkeypatch.setattr(cutting, "PARTITION_BYTES", 1)
+    monkeypatch.setattr(planning, "PARTITION_BYTES", 1)
     monkeypatch.setattr(fetching, "FEW_ROWS", 5)
     database = write_tables(2, [ssh.data_dir(host) for host in range(3)])
     with sshmr.connect(cluster=ssh.inventory) as client:
@@ -216,7 +216,7 @@ def test_tasks_cover_every_byte_once():
             for packed in rng.choices([True, False], k=rng.randint(1, 9))
         ]
         files = [PlannedFile({rng.choice("ab"): view}) for view in views]
-        tasks = plan_maps(files, {"a": rng.randint(1, 8), "b": 2}, count=cutting.count_maps)
+        tasks = plan_maps(files, {"a": rng.randint(1, 8), "b": 2}, count=planning.count_maps)
         assert all(len({files[part.file].hosts for part in task}) == 1 for task in tasks)
         for number, view in enumerate(views):
             parts = [part for task in tasks for part in task if part.file == number]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sshmr.query.explain import describe_stages
+from sshmr.query.job import describe_stages
 from tests.sql.chain import Chain
 from tests.sql.generator import over_files, write_tables
 

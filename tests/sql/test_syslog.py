@@ -7,7 +7,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 import sshmr
-from sshmr.query import cutting
+from sshmr.query import planning
 from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import limits
 
@@ -106,8 +106,8 @@ def test_a_day_that_does_not_exist(ask):
 
 
 def test_sixteen_months_in_several_tasks_or_uploaded(tmp_path, monkeypatch):
-    monkeypatch.setattr(cutting, "LARGEST_TASK_BYTES", 1 << 16)
-    monkeypatch.setattr(cutting, "LEAST_TASK_BYTES", 1 << 17)
+    monkeypatch.setattr(planning, "LARGEST_TASK_BYTES", 1 << 16)
+    monkeypatch.setattr(planning, "LEAST_TASK_BYTES", 1 << 17)
     times = every("2025-06-01", 16 * 30 * 24, hours=1)
     write_log(path := tmp_path / "log", times)
     with sshmr.connect() as client:

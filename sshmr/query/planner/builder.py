@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from sshmr.query import syntax
 from sshmr.query.binder import Binder, Column
@@ -37,24 +37,15 @@ _FAMILIES = (  # of types that are compared in the widest of them
 _CONSTANT = Size(10, 1e6)  # a list in the query, which is likely to select few rows
 
 
-class Fetcher(NamedTuple):
-    # How many rows are cheaper to send to every host than so many others are to shuffle.
-    most_rows: Callable[[float], int]
-    # Computes a relation under a name, if it has at most so many rows, perhaps from a sample.
-    fetch: Callable[[Relation, str, int, bool], Fetched | None]
-
-
-NO_FETCHER = Fetcher(lambda _: 0, lambda *_: None)
-
-
 class Builder:
     """DuckDB binds each step, which checks it and tells its types."""
 
-    def __init__(
-        self, binder: Binder, partitions: int, rewrites: Rewrite, fetcher: Fetcher
-    ) -> None:
+    def __init__(self, binder: Binder, partitions: int, rewrites: Rewrite) -> None:
         self.binder, self.partitions, self.rewrites = binder, partitions, rewrites
-        self.fetcher = fetcher
+        # How many rows are cheaper to send to every host than so many others are to shuffle.
+        self.most_rows: Callable[[float], int] = lambda _: 0
+        # Computes a relation under a name, if it has at most so many rows, perhaps from a sample.
+        self.compute: Callable[[Relation, str, int, bool], Fetched | None] = lambda *_: None
         self.relations: dict[str, Relation] = {}
         self.fixed: set[Relation] = set()  # that must be computed once, so by the job
         self._numbers: Counter[str] = Counter()
@@ -201,7 +192,7 @@ class Builder:
             return None
         if not all(can_carry(column.type) for column in source.columns):
             return None
-        fetched = self.fetcher.fetch(self.whole(source, ""), self.fresh("small"), most, is_sample)
+        fetched = self.compute(self.whole(source, ""), self.fresh("small"), most, is_sample)
         return fetched and self.add(fetched)
 
     # Places

@@ -91,7 +91,7 @@ class Modifiers:
         if not (is_wanted and order and source.is_spread):
             return builder.whole(source, "to be sorted in one piece")
         is_late = source.place is Place.PARTITIONS  # so its sample costs a stage
-        few, many = map(builder.fetcher.most_rows, (0, math.inf))
+        few, many = map(builder.most_rows, (0, math.inf))
         if count == 1 or source.size.rows < (many if is_late else few):
             return builder.whole(source, "to be sorted, since few are expected")
         keys = (Term.format(f"{{}}, '{how}'", Term.of(key)) for key, how in order)

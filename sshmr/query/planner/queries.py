@@ -6,6 +6,7 @@ WITH c AS (…) FROM c EXCEPT FROM d   ->   c planned once; both sides shuffled 
 import math
 from contextlib import suppress
 
+from sshmr.errors import UsageError
 from sshmr.query import syntax
 from sshmr.query.binder import Column, Rejected
 from sshmr.query.planner.builder import Builder
@@ -26,7 +27,10 @@ def plan_statement(builder: Builder, query: Tree) -> Relation:
     if Rewrite.DISTRIBUTE in builder.rewrites and not unknown:
         with suppress(Undistributable, Rejected):
             relation = _Planner(builder).plan(query, is_result=True)
-    relation = relation or gather(builder, query, None, _since(unknown or _UNUSUAL))
+    try:
+        relation = relation or gather(builder, query, None, _since(unknown or _UNUSUAL))
+    except Undistributable:
+        raise UsageError("a table has a column whose type cannot be shuffled") from None
     return relation if relation.is_spread else builder.single(relation)
 
 
@@ -145,7 +149,7 @@ class _Planner:
         subqueries = [node for node in syntax.walk(query) if syntax.is_a(node, "SUBQUERY")]
         is_looked_up = any(n.get("table_name", "").lower() == name for n in syntax.walk(subqueries))
         is_tried = is_looked_up or relation.place is Place.SINGLE
-        if small := is_tried and builder.fetch(relation, builder.fetcher.most_rows(math.inf)):
+        if small := is_tried and builder.fetch(relation, builder.most_rows(math.inf)):
             return small
         builder.fixed.add(relation)
         return relation

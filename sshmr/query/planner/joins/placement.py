@@ -80,7 +80,7 @@ def _hot_keys(builder: Builder, side: Relation, keys: list[Term]) -> Relation | 
     if (
         Rewrite.SALT not in builder.rewrites
         or not origin
-        or side.size.rows < builder.fetcher.most_rows(0) * WORTH_A_SAMPLE
+        or side.size.rows < builder.most_rows(0) * WORTH_A_SAMPLE
     ):
         return None
     sample = builder.whole(builder.project(origin, {"hash": hashed}), "")

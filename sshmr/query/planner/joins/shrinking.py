@@ -57,14 +57,14 @@ def shrink(
             continue
         largest = max(others, key=lambda n: sides[n].size.rows)
         room = sides[largest].size.rows
-        if number != stays and (small := builder.fetch(side, builder.fetcher.most_rows(room))):
+        if number != stays and (small := builder.fetch(side, builder.most_rows(room))):
             sides[number] = small
             filter_others(number, small, large())
         elif side.place is Place.MAPS and share(number, side.size, largest) <= SELECTIVE:
             columns = mentioned_names(links(number, largest))
             keys = distinct_in_place(builder, builder.keep(side, columns))
             keys.size = side.size
-            most = KEYS_PER_ROW * builder.fetcher.most_rows(room / KEYS_PER_ROW)
+            most = KEYS_PER_ROW * builder.most_rows(room / KEYS_PER_ROW)
             if room > 2 * side.size.rows and (few := builder.fetch(keys, most)):
                 filter_others(number, few, [largest])
     return sides
