@@ -20,8 +20,7 @@ from sshmr.wording import counted
 from sshmr.worker.errors import Failure
 from sshmr.worker.sql import engine
 from sshmr.worker.sql.model import Query
-from sshmr.worker.sql.reducing import reduce
-from sshmr.worker.sql.statements import Runner, Written, parquet_files
+from sshmr.worker.sql.statements import Runner, Written, parquet_files, reduce
 
 MOST_BYTES = 16 << 20  # of what the maps send, and of the result
 FEW_ROWS = 20_000  # whose copies cost nothing

@@ -24,9 +24,8 @@ from sshmr.query.results import ResultFormat
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import SplitReader, list_files
 from sshmr.worker.sql.mapping import MapTask
-from sshmr.worker.sql.reducing import reduce
 from sshmr.worker.sql.sample import sample
-from sshmr.worker.sql.statements import Runner
+from sshmr.worker.sql.statements import Runner, reduce
 
 MEMORY = 256 << 20
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from contextlib import suppress
 from typing import TypedDict
 
@@ -10,7 +11,9 @@ from sshmr.worker.host.storage import check_space
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.machine import load_site
 from sshmr.worker.runtime.workspace import is_noexec
-from sshmr.worker.sql.support import why_unsupported
+
+_MACHINES = ("x86_64", "aarch64", "arm64")
+_OLDEST_GLIBC = (2, 25)
 
 
 class Inspection(TypedDict):
@@ -27,7 +30,7 @@ def inspect_host(context: Context) -> Inspection:
         "free": check_space(context),
         "noexec": is_noexec(context.workspace.root),
         "fips": _is_in_fips_mode(),
-        "no_sql": why_unsupported(),
+        "no_sql": _why_no_duckdb(),
     }
 
 
@@ -40,3 +43,27 @@ def _is_in_fips_mode() -> bool:
     with suppress(OSError), open("/proc/sys/crypto/fips_enabled") as flag:
         return flag.read().strip() == "1"
     return False
+
+
+def _why_no_duckdb() -> str | None:
+    """Returns why DuckDB's program could not run here, which it finds out without sending it."""
+    system = os.uname()
+    if system.sysname not in ("Linux", "Darwin") or system.machine not in _MACHINES:
+        return f"DuckDB has no build for {system.sysname} on {system.machine}"
+    if system.sysname == "Darwin":
+        return None
+    libc = ""
+    with suppress(OSError, ValueError):
+        libc = os.confstr("CS_GNU_LIBC_VERSION") or ""
+    if not libc.startswith("glibc "):
+        return "DuckDB needs glibc, and has no build for musl"
+    if tuple(map(int, libc.split()[1].split(".")[:2])) < _OLDEST_GLIBC:
+        return f"DuckDB needs glibc {'.'.join(map(str, _OLDEST_GLIBC))}, not {libc}"
+    with suppress(ImportError):
+        import ctypes
+
+        try:
+            ctypes.CDLL("libstdc++.so.6")
+        except OSError:
+            return "DuckDB needs the library libstdc++"
+    return None

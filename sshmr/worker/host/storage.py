@@ -8,7 +8,7 @@ import shutil
 import sys
 import time
 from contextlib import suppress
-from typing import IO, Callable, Iterable, Iterator
+from typing import IO, Any, Callable, Iterable, Iterator
 
 from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.calls import write_file
@@ -20,7 +20,7 @@ CACHE_BYTES = 10 << 30
 CACHE_SHARE_OF_SPACE = 0.25
 CACHE_UNUSED_SECONDS = 30 * 24 * 3600
 
-Stepping = Callable[[Iterable[bytes]], Iterable[bytes]]  # `Context.stepping`, where there is one
+Stepping = Callable[[Iterable[Any]], Iterable[Any]]  # `Context.stepping`, where there is one
 
 
 def chunks_of(file: IO[bytes], size: int = sys.maxsize) -> Iterator[bytes]:

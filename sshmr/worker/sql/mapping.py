@@ -5,22 +5,16 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Sequence
 
 from sshmr.worker.errors import BadInput, Refusal
 from sshmr.worker.inputs import SplitReader
 from sshmr.worker.inputs.reader import LINES_LOCATED
 from sshmr.worker.logs.zone import zone_for
 from sshmr.worker.sql import engine, parquet
-from sshmr.worker.sql.feed import USUAL_BLOCK_BYTES, Feed, LongRecord
-from sshmr.worker.sql.model import (
-    ONE_TASK,
-    PARSED,
-    RAW,
-    UNSAMPLED,
-    TableScan,
-)
+from sshmr.worker.sql.model import ONE_TASK, PARSED, RAW, UNSAMPLED, TableScan
 from sshmr.worker.sql.quoting import as_text
+from sshmr.worker.sql.records import USUAL_BLOCK_BYTES, Feed, LongRecord, skips_bad
 from sshmr.worker.sql.statements import BUFFERS, Runner, Written
 
 _BAD_ROW = re.compile(r"sshmr-bad-row (\d+) (\d+) (\d+) (.*)", re.DOTALL)
@@ -44,7 +38,8 @@ class MapTask:
         longest, smaller_buffers = USUAL_BLOCK_BYTES, list(BUFFERS[1:])
         while True:
             try:
-                return self._map(names, open_readers(), hosts, longest)
+                self.readers = open_readers()
+                return self._map(names, hosts, longest)
             except LongRecord as record:
                 longest = 2 * record.size
             except engine.EngineError as error:
@@ -52,64 +47,43 @@ class MapTask:
                     raise Refusal("one DuckDB ran out of memory", **{ONE_TASK: "all"}) from None
                 if not (error.is_out_of_memory and smaller_buffers):
                     raise error.as_failure() from None
-                self.runner.buffers = smaller_buffers.pop(0)
+                self.runner.row_group, self.runner.held_rows = smaller_buffers.pop(0)
 
-    def _map(
-        self,
-        names: list[str],
-        readers: list[SplitReader],
-        hosts: Sequence[str | None],
-        longest: int,
-    ) -> list[Written]:
-        name, tables = names[0], self._query["tables"]
-        self.readers, table = readers, tables[name]
+    def _map(self, names: list[str], hosts: Sequence[str | None], longest: int) -> list[Written]:
+        name, tables, readers = names[0], self._query["tables"], self.readers
+        table, skips = tables[name], skips_bad(tables[name])
         statements = [
             statement
             for statement in self._query["stages"][0]["statements"]
             if name in statement["scans"] and name not in self._query["broadcast"]
         ]
-        skips = bool(table["reading"]["format"].get("skip_bad")) and bool(table["checks"])
-        script = self._per_file_variables(names, hosts)
+        source: Feed | parquet.Files
+        if table["reading"]["kind"] == "parquet":
+            source, blocks = parquet.Files(readers, names, self._folder, self._note_reading), None
+        else:
+            source = Feed(table, readers, longest, self._note_reading)
+            blocks, self.runner.reads_a_pipe = source.blocks(), True
+        parsed = {n: _parsed(tables[n], source.rows_of(n, tables[n])) for n in dict.fromkeys(names)}
+        script = self._per_file_variables(names, hosts) + source.setup
         if not any(reader.copy for reader in readers):  # the prelude has the zone of uploads
             script += zone_for(table["parse"])
-        source: Feed | parquet.Files
-        blocks: Iterable[bytes] | None
-        sources = {other: t["empty"] for other, t in tables.items()}
-        if table["reading"]["kind"] == "parquet":
-            source = parquet.Files(readers, names, self._folder, self._note_reading)
-            raws = {one: source.rows_of(one, tables[one]["cells"]) for one in dict.fromkeys(names)}
-            sources.update({n: _checked(tables[n], _parsed(tables[n], raws[n])) for n in raws})
-            script += source.setup
-            raw, blocks, reads = raws[name], None, 1
-        else:
-            numbered = skips or bool(table["per_file"])
-            source = Feed(table, readers, numbered, longest, self._note_reading)
-            self.runner.reads_a_pipe = True
-            raw = source.sql if numbered else f"SELECT *, 0 AS file FROM ({source.sql})"
-            blocks = source.blocks()
-            reads = sum(statement["scans"][name] for statement in statements)
-        parsed = _parsed(table, raw)
-        if skips or reads > 1:
-            script += f"CREATE TABLE {PARSED} AS {parsed};\n"
-            parsed = f"FROM {PARSED}"
+        if skips or (blocks and sum(statement["scans"][name] for statement in statements) > 1):
+            script += f"CREATE TABLE {PARSED} AS {parsed[name]};\n"
+            parsed[name] = f"FROM {PARSED}"
         if skips:
             script += _listing_of_bad_rows(table)
-        sources[name] = _checked(table, parsed, skips)
+        sources = {n: _checked(one, parsed.get(n)) for n, one in tables.items()}
         script += self.runner.copies(statements, sources)
         if not statements and not skips:  # the table is only read for the receipt
             script += f"SELECT count(*) FROM ({sources[name]});"
         extra = 0 if longest == USUAL_BLOCK_BYTES else 8 * longest
         try:
-            written, rows = self.runner.run(script, blocks, extra)
+            written, printed = self.runner.run(script, blocks, extra)
         except engine.EngineError as error:
             if isinstance(source, parquet.Files):
                 source.links.check()
             raise self._explain(error, table, source) from None
-        if isinstance(source, Feed):
-            self.stopped_early = source.stop()
-            self._count_bad_rows(table, source, rows)
-        else:
-            source.finish({row["split"]: row["records"] for row in rows if "split" in row})
+        self.stopped_early = source.finish(printed)
         return written
 
     def _per_file_variables(self, names: list[str], hosts: Sequence[str | None]) -> str:
@@ -126,18 +100,6 @@ class MapTask:
                 print(json.dumps({"name": name, "path": path, "host": host}), file=listing)
         return script
 
-    def _count_bad_rows(self, table: TableScan, feed: Feed, rows: list[engine.Row]) -> None:
-        for row in rows:
-            if "bad" in row:
-                reader = self.readers[row["_split"] - 1]
-                reader.skipped["bad_records"] += row["bad"]
-                reader.records -= row["bad"]
-                reader.bad_records += [
-                    (feed.locate(number)[1], table["checks"][problem]["message"])
-                    for number, problem in row["first"]
-                ]
-                reader.bad_records[:] = sorted(reader.bad_records)[:LINES_LOCATED]
-
     def _explain(
         self, error: engine.EngineError, table: TableScan, source: Feed | parquet.Files
     ) -> Exception:
@@ -145,11 +107,7 @@ class MapTask:
         if not found:
             return error
         split, row, problem = map(int, found.groups()[:3])
-        if isinstance(source, Feed):
-            reader, line = source.locate(row)
-            place = reader.name_line(line)
-        else:
-            reader, place = self.readers[split - 1], f"row {row:,}"
+        reader, place = source.locate(split, row)
         check = table["checks"][problem]
         details = {"input": f"{reader.split['file']['path']}, {place}", "found": repr(found[4])}
         if check["column"] is not None:
@@ -168,16 +126,19 @@ def _parsed(table: TableScan, raw: str) -> str:
     return f"WITH {RAW} AS NOT MATERIALIZED ({raw}) {table['parse']}"
 
 
-def _checked(table: TableScan, parsed: str, skips: bool = False) -> str:
-    """OFFSET keeps the query's own filters from hiding a bad row."""
+def _checked(table: TableScan, parsed: str | None) -> str:
+    """Returns the table's good rows. OFFSET keeps the query's own filters from hiding a bad one."""
+    if not parsed:
+        return table["empty"]
     if not table["checks"]:
         return f"SELECT {table['items']} FROM ({parsed})"
-    good = "_problem IS NULL" if skips else f"CASE WHEN _problem IS NULL THEN true ELSE {_STOP} END"
+    stops = f"CASE WHEN _problem IS NULL THEN true ELSE {_STOP} END"
+    good = "_problem IS NULL" if skips_bad(table) else stops
     return f"SELECT {table['items']} FROM ({parsed} OFFSET 0) WHERE {good} OFFSET 0"
 
 
 def _listing_of_bad_rows(table: TableScan) -> str:
-    """A value that only proves the sample too small is never skipped."""
+    """Returns SQL that prints them. One that only proves the sample too small stops the task."""
     script = ""
     if fatal := [str(n) for n, check in enumerate(table["checks"]) if check["column"] is not None]:
         script = f"SELECT {_STOP} FROM {PARSED} WHERE _problem IN ({', '.join(fatal)});\n"

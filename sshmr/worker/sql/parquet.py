@@ -15,6 +15,7 @@ from sshmr.worker.errors import BadInput, Failure
 from sshmr.worker.inputs import Split, SplitReader
 from sshmr.worker.inputs.planned import opened
 from sshmr.worker.sql import engine
+from sshmr.worker.sql.model import TableScan
 
 _MAGIC = b"PAR1"
 _ROW = "TRY_CAST(file_row_number AS BIGINT) + 1 AS _row"
@@ -31,7 +32,7 @@ class Links:
         self._targets: list[tuple[str, os.stat_result, Split]] = []
 
     def add(self, number: int, split: Split, copy: str | None = None) -> str:
-        """The new link's name, as SQL."""
+        """Makes a link, and returns its name as SQL."""
         name, path = f"{number}.parquet", copy
         if path is None:
             with opened(split["file"]) as file:
@@ -90,9 +91,9 @@ def describe(
             return [schemas[0] for schemas, _ in each], sum(count for _, count in each)
         if tolerant:
             return [{}], 0
-        raise (
-            error if isinstance(error, BadInput) else unreadable(splits[0], error.message)
-        ) from None
+        if isinstance(error, BadInput):
+            raise
+        raise unreadable(splits[0], error.message) from None
     schemas: list[dict[str, str]] = [{} for _ in splits]
     for row in rows:
         schemas[row["file"]][row["column_name"]] = row["column_type"]
@@ -125,8 +126,8 @@ class Files:
             if reader.split["file"]["size"]:
                 self._links[table][number] = self.links.add(number, reader.split, reader.copy)
 
-    def rows_of(self, table: str, nulls: Sequence[str]) -> str:
-        readers, links = self._readers, self._links[table]
+    def rows_of(self, name: str, table: TableScan) -> str:
+        readers, links, nulls = self._readers, self._links[name], table["cells"]
         selects = [f"SELECT {', '.join(nulls)}, 0 AS _split, 0::BIGINT AS _row WHERE false"]
         for is_whole, group in groupby(links, lambda number: _is_whole(readers[number - 1].split)):
             if is_whole:
@@ -153,8 +154,14 @@ class Files:
         owned = f"file_row_number >= {first} AND file_row_number < {end}"
         return f"SELECT *, {number} AS _split, {_ROW} FROM {link} WHERE {owned}"
 
-    def finish(self, counts: dict[int, int]) -> None:
+    def locate(self, split: int, row: int) -> tuple[SplitReader, str]:
+        return self._readers[split - 1], f"row {row:,}"
+
+    def finish(self, printed: list[engine.Row]) -> bool:
+        """Fills in what each split gave. No records are left unread."""
         self.links.check()
+        counts = {row["split"]: row["records"] for row in printed if "split" in row}
         for number, reader in enumerate(self._readers, 1):
             reader.bytes_read = reader.split["end"] - reader.split["start"]
             reader.records = counts.get(number, 0)
+        return False

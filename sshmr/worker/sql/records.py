@@ -1,4 +1,4 @@
-"""Turns a split into lines of valid UTF-8, one for each record, as DuckDB's input.
+"""Turns a split into lines of valid UTF-8, one for each record, and pipes them into DuckDB.
 
 The readers of `inputs` do the reading. A CSV's row becomes its cells, escaped and between tabs.
 """
@@ -9,20 +9,23 @@ import codecs
 import itertools
 import json
 import re
+from bisect import bisect_left
 from functools import partial
-from typing import Generator, Iterator, Sequence
+from typing import Callable, Generator, Iterator, NamedTuple, Sequence
 
 from sshmr.worker.codec.escaping import escape
-from sshmr.worker.inputs import Split, SplitReader, limits
+from sshmr.worker.inputs import Split, SplitReader, check_unchanged, limits
 from sshmr.worker.inputs.formats.json_lines import finished_lines
 from sshmr.worker.inputs.formats.lines import TextFormat
 from sshmr.worker.inputs.formats.tables import Csv
 from sshmr.worker.inputs.model import Malformed
 from sshmr.worker.inputs.planned import opened
+from sshmr.worker.inputs.reader import LINES_LOCATED
 from sshmr.worker.logs.access_layout import with_layout_checked
 from sshmr.worker.logs.years import with_years
 from sshmr.worker.shuffle.runs import count_lines
-from sshmr.worker.sql.model import Reading
+from sshmr.worker.sql.engine import PIPE, Row
+from sshmr.worker.sql.model import Reading, TableScan
 
 _JSON_SPACE = re.compile(r"\s*")
 # A document is an array of objects, or has objects that span lines. The first line of a log may be
@@ -31,6 +34,16 @@ _NO_WHOLE_LINE = rb"(?!\{.*\}[ \t\r]*$)"
 _SPANNING = rb"%s\{.*\n\s*%s\S" % (_NO_WHOLE_LINE, _NO_WHOLE_LINE)
 _JSON_DOCUMENT = re.compile(rb"(?m)(?:%s)?\s*(?:\[\s*[{\]]|%s)" % (codecs.BOM_UTF8, _SPANNING))
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
+# DuckDB takes this for a header. It would drop a byte order mark from a first record.
+FIRST_LINE = b"-\n"
+USUAL_BLOCK_BYTES = 2 << 20
+# A line is a cell of a CSV whose separator is \x01. These bytes cannot stand in such a cell.
+# In a block that has any, each line is escaped, and starts with \x02 to say so.
+_ESCAPES = ((b"\x02", b"\x02c"), (b"\x01", b"\x02b"), (b"\r", b"\x02a"))
+_RESTORED = (
+    "replace(replace(replace(line[2:], chr(2) || 'a', chr(13)), chr(2) || 'b', chr(1)), "
+    "chr(2) || 'c', chr(2))"
+)
 
 
 def blocks(reader: SplitReader, reading: Reading) -> Generator[tuple[list[str], bytes], None, None]:
@@ -171,7 +184,7 @@ def column_names(header: Sequence[str], given: Sequence[str] = ()) -> list[str]:
     return list(names.values())
 
 
-def rearranged(block: bytes, names: Sequence[str], wanted: Sequence[str]) -> bytes:
+def _rearranged(block: bytes, names: Sequence[str], wanted: Sequence[str]) -> bytes:
     """Returns the rows with the `wanted` cells. One is empty if this file lacks its column."""
     have, want = [name.lower() for name in names], [name.lower() for name in wanted]
     if have == want[: len(have)]:
@@ -181,3 +194,124 @@ def rearranged(block: bytes, names: Sequence[str], wanted: Sequence[str]) -> byt
     empty = [b""] * (len(cells) // len(have))
     columns = [cells[have.index(name) :: len(have)] if name in have else empty for name in want]
     return b"\n".join([*map(b"\t".join, zip(*columns)), b""])
+
+
+class LongRecord(Exception):
+    """DuckDB's buffer is too small for it, and cannot grow."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+def raw_sql(cells: int | None, numbered_files: bool, longest: int) -> str:
+    """Returns the query over the pipe, whose lines are that many `cells`, or else are text."""
+    names = ["line"] if cells is None else [f"c{index}" for index in range(max(1, cells))]
+    columns = ", ".join(f"{name}: 'VARCHAR'" for name in names)
+    size = max(longest, USUAL_BLOCK_BYTES) + 1024
+    options = (
+        f"delim = chr({1 if cells is None else 9}), quote = '', escape = '', new_line = '\\n', "
+        f"skip = 1, header = false, auto_detect = false, buffer_size = {size}, "
+        f"max_line_size = {size}"
+    )
+    items = "*"
+    if cells is None:
+        line = f"CASE WHEN starts_with(line, chr(2)) THEN {_RESTORED} ELSE line END AS line"
+        items, options = f"* REPLACE ({line})", f"{options}, force_not_null = ['line']"
+    if numbered_files:
+        columns = f"file: 'INTEGER', {columns}"
+    source = f"read_csv('{PIPE}', columns = {{{columns}}}, {options})"
+    return f"SELECT {items}, row_number() OVER () AS row FROM {source}"
+
+
+def escape_line_block(block: bytes) -> bytes:
+    if not any(byte in block for byte, _ in _ESCAPES):
+        return block
+    for byte, escaped in _ESCAPES:
+        block = block.replace(byte, escaped)
+    return b"\x02" + block.replace(b"\n", b"\n\x02")[:-1]
+
+
+def skips_bad(table: TableScan) -> bool:
+    return bool(table["reading"]["format"].get("skip_bad") and table["checks"])
+
+
+class _Batch(NamedTuple):
+    last_row: int  # DuckDB numbers the rows from 1
+    reader: SplitReader
+    lines: Sequence[int]
+
+
+class Feed:
+    """Pipes a map task's records into DuckDB, and remembers the file and line of each."""
+
+    setup = ""
+
+    def __init__(
+        self,
+        table: TableScan,
+        readers: Sequence[SplitReader],
+        longest: int,
+        on_reading: Callable[[int], None],
+    ) -> None:
+        self._table, self._readers = table, readers
+        self._longest, self._on_reading = longest, on_reading
+        self._numbered = bool(table["per_file"]) or skips_bad(table)
+        self._is_csv = table["reading"]["kind"] == "csv"
+        self._open: SplitReader | None = readers[0] if readers else None
+        self._batches: list[_Batch] = []
+
+    def rows_of(self, _name: str, table: TableScan) -> str:
+        sql = raw_sql(len(table["cells"]) if self._is_csv else None, self._numbered, self._longest)
+        return sql if self._numbered else f"SELECT *, 0 AS file FROM ({sql})"
+
+    def blocks(self) -> Iterator[bytes]:
+        yield FIRST_LINE
+        rows = 0
+        for number, reader in enumerate(self._readers, 1):
+            self._open = reader
+            self._on_reading(number - 1)
+            prefix = b"%d%s" % (number, b"\t" if self._is_csv else b"\x01")
+            for block in self._records(reader):
+                lines = reader.batch_lines
+                if lines[-1] - lines[0] == len(lines) - 1:
+                    lines = range(lines[0], lines[-1] + 1)
+                rows += len(lines)
+                self._batches.append(_Batch(rows, reader, lines))
+                self._check_length(block)
+                if self._numbered:
+                    block = prefix + block.replace(b"\n", b"\n" + prefix, len(lines) - 1)
+                self._on_reading(number - 1)
+                yield block
+        self._open = None
+
+    def _check_length(self, block: bytes) -> None:
+        longest = self._longest
+        if len(block) > longest and (size := max(map(len, block.split(b"\n")))) > longest:
+            raise LongRecord(size)
+
+    def finish(self, printed: list[Row]) -> bool:
+        """Counts the bad rows that were skipped, and tells whether DuckDB left records unread."""
+        if self._open and not self._open.copy:  # those that it did read must be the planned ones
+            check_unchanged(self._open.split["file"])
+        for row in (row for row in printed if "bad" in row):
+            reader, checks = self._readers[row["_split"] - 1], self._table["checks"]
+            reader.skipped["bad_records"] += row["bad"]
+            reader.records -= row["bad"]
+            found = [(self._line_of(n)[1], checks[which]["message"]) for n, which in row["first"]]
+            reader.bad_records = sorted(reader.bad_records + found)[:LINES_LOCATED]
+        return self._open is not None
+
+    def _records(self, reader: SplitReader) -> Iterator[bytes]:
+        for names, block in blocks(reader, self._table["reading"]):
+            if not self._is_csv:
+                yield escape_line_block(block)
+            elif block:
+                yield _rearranged(block, names, self._table["cells"])
+
+    def locate(self, _split: int, row: int) -> tuple[SplitReader, str]:
+        reader, line = self._line_of(row)
+        return reader, reader.name_line(line)
+
+    def _line_of(self, row: int) -> tuple[SplitReader, int]:
+        batch = self._batches[bisect_left([batch.last_row for batch in self._batches], row)]
+        return batch.reader, batch.lines[row - batch.last_row - 1]

@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 from contextlib import closing, suppress
 from itertools import chain
-from typing import Any, Callable, Iterable, Iterator, Sequence, TypedDict
+from typing import Any, Iterable, Iterator, Sequence, TypedDict
 
 from sshmr.worker.errors import BadInput
+from sshmr.worker.host.storage import Stepping
 from sshmr.worker.inputs import Split, SplitReader, limits
 from sshmr.worker.logs.zone import Zone, local_zone
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.sql import engine, feed, parquet, records
+from sshmr.worker.sql import engine, parquet, records
 from sshmr.worker.sql.inference import Profile, Spelling, add_json, add_texts, by_key, merged
 from sshmr.worker.sql.model import RAW, Reading
+from sshmr.worker.task.environment import task_folder
 
 LEAST_BYTES = 16 << 10  # of each file
 MOST_COLUMNS = 10_000
@@ -42,16 +44,12 @@ class Sample(TypedDict):
 
 
 def sample(
-    spec: SampleSpec,
-    splits: Sequence[Split],
-    folder: str,
-    memory: int,
-    on_progress: Callable[[], None] = lambda: None,
+    spec: SampleSpec, splits: Sequence[Split], folder: str, memory: int, stepping: Stepping = iter
 ) -> Sample:
     """Reads the splits, or their starts."""
     found = Sample(columns={}, whole=True, uncut=[], parquet=[], rows=0, zone=local_zone())
     kind, wanted, profiles = spec["reading"]["kind"], spec["wanted"], found["columns"]
-    blocks = _sampled_blocks(spec, splits, found, on_progress)
+    blocks = iter(stepping(_sampled_blocks(spec, splits, found)))
     columns: Iterable[tuple[str, Sequence[Any]]] = ()
     if kind == "parquet":
         found["parquet"], found["rows"] = parquet.describe(splits, folder, memory, spec["tolerant"])
@@ -73,18 +71,13 @@ def sample(
 
 def sample_on_host(context: Context, name: str, spec: SampleSpec, splits: list[Split]) -> Sample:
     """Runs `sample` in a task folder of that name."""
-    from sshmr.worker.task.environment import task_folder
-
-    def on_progress() -> None:
-        context.steps += 1
-
     context.keeps_slot = True
     with task_folder(context, name):
-        return sample(spec, splits, context.scratch, context.job["memory"], on_progress)
+        return sample(spec, splits, context.scratch, context.job["memory"], context.stepping)
 
 
 def _sampled_blocks(
-    spec: SampleSpec, splits: Sequence[Split], found: Sample, on_progress: Callable[[], None]
+    spec: SampleSpec, splits: Sequence[Split], found: Sample
 ) -> Iterator[tuple[list[str], bytes]]:
     """Yields each split's share of the budget, and notes in `found` what that leaves out."""
     left, reading = spec["budget"], spec["reading"]
@@ -99,7 +92,6 @@ def _sampled_blocks(
                 if share is not None and taken + len(block) > share:
                     block = block[: block.find(b"\n", share - taken) + 1]
                 yield names, block
-                on_progress()
                 taken += len(block)
                 if share is not None and taken > share:
                     found["whole"] = False
@@ -131,7 +123,7 @@ def _log_columns(
         while sum(map(len, batch)) < 8 * limits.MIB and (block := next(blocks, None)):
             batch.append(block)
         longest = max(map(len, batch))
-        script = f"WITH {RAW} AS ({feed.raw_sql(None, False, longest)}) {query};"
-        stdin = [feed.FIRST_LINE, *map(feed.escape_line_block, batch)]
+        script = f"WITH {RAW} AS ({records.raw_sql(None, False, longest)}) {query};"
+        stdin = [records.FIRST_LINE, *map(records.escape_line_block, batch)]
         for row in engine.run(script, folder, memory + 4 * longest, stdin):
             yield row["name"], row["texts"] or []

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from sshmr.worker.sql import engine
-from sshmr.worker.sql.model import FORMULAS, PARTITION, Import, Query, Statement
+from sshmr.worker.sql.model import FORMULAS, PARTITION, Import, Query, SqlStage, Statement
 from sshmr.worker.sql.quoting import literal
 
 _PIECES = "FORMAT parquet, WRITE_BLOOM_FILTER false, RETURN_STATS"
@@ -17,17 +18,10 @@ _NOT_FOR_PIPES = (
 )
 # DuckDB reserves blocks for each column of each operator, mostly unused, and cannot spill those.
 _USUAL_COLUMNS, _COLUMN_BYTES = 100, 512 << 10
-
-
-class Buffers(NamedTuple):
-    """How many rows DuckDB holds while it writes pieces. It cannot spill these."""
-
-    row_group: int
-    before_flush: int
-
-
+# The rows in a piece's row group, and those held before a flush, which DuckDB cannot spill either.
 # Quickest first. Wide rows need small row groups, and a small --memory early flushes too.
-BUFFERS = (Buffers(32_768, 524_288), Buffers(2048, 524_288), Buffers(2048, 32_768))
+BUFFERS = ((32_768, 524_288), (2048, 524_288), (2048, 32_768))
+SLICES = (1, 4, 16, 64)  # of each partition, tried in turn
 
 
 class Written(NamedTuple):
@@ -43,13 +37,12 @@ class Runner:
     ) -> None:
         """The small tables' files are expected in `folder`."""
         self.query, self.folder, self.on_progress = query, folder, on_progress
-        self.buffers = BUFFERS[0]
+        self.row_group, self.held_rows = BUFFERS[0]
         self.reads_a_pipe = False
         self.formulas = 0  # in what the scripts that succeeded wrote
         self._threads = query.get("threads", 1)
-        self._memory = self._threads * memory + _COLUMN_BYTES * max(
-            0, _widest(query) - _USUAL_COLUMNS
-        )
+        unusual_columns = max(0, _widest(query) - _USUAL_COLUMNS)
+        self._memory = self._threads * memory + _COLUMN_BYTES * unusual_columns
         self._shuffles: list[tuple[str | None, int]] = []  # of each COPY so far, with its copies
 
     def copies(self, statements: Sequence[Statement], sources: Mapping[str, str]) -> str:
@@ -71,7 +64,7 @@ class Runner:
     def copy(
         self, query: str, shuffle: str | None, is_partitioned: bool = False, copies: int = 1
     ) -> str:
-        pieces = f"{_PIECES}, ROW_GROUP_SIZE {self.buffers.row_group}"
+        pieces = f"{_PIECES}, ROW_GROUP_SIZE {self.row_group}"
         options = pieces if shuffle else f"{self.query['copy_options']}, RETURN_FILES"
         if is_partitioned:
             options += f", PARTITION_BY {PARTITION}"
@@ -81,20 +74,13 @@ class Runner:
     def run(
         self, script: str, records: Iterable[bytes] | None = None, more_memory: int = 0
     ) -> tuple[list[Written], list[engine.Row]]:
-        """The files that the script wrote, and all the rows that it printed."""
-        flush = f"SET partitioned_write_flush_threshold = {self.buffers.before_flush};"
+        """Returns the files that the script wrote, and all the rows that it printed."""
+        flush = f"SET partitioned_write_flush_threshold = {self.held_rows};"
         if FORMULAS in script:
             count = f"SELECT nextval('{FORMULAS}') - 1 AS formulas;"
             script = f"CREATE SEQUENCE {FORMULAS};\n{script}{count}"
-        script = f"{self.query['prelude']}{flush}\n{script}"
-        rows = engine.run(
-            script,
-            self.folder,
-            self._memory + more_memory,
-            records,
-            self.on_progress,
-            self._threads,
-        )
+        script, memory = f"{self.query['prelude']}{flush}\n{script}", self._memory + more_memory
+        rows = engine.run(script, self.folder, memory, records, self.on_progress, self._threads)
         written = []
         for row in rows:
             self.formulas += row.get("formulas", 0)
@@ -113,7 +99,7 @@ class Runner:
 
 
 def _widest(query: Query) -> int:
-    """The most columns that the query reads from one table, or writes in one statement."""
+    """Returns the most columns that the query reads from one table, or writes at once."""
     read = (table["items"].count(" AS ") for table in query["tables"].values())
     written = (len(one["columns"]) for stage in query["stages"] for one in stage["statements"])
     return max([*read, *written], default=0)
@@ -125,3 +111,62 @@ def imported(how: Import, files: Sequence[str]) -> str:
 
 def parquet_files(files: Sequence[str]) -> str:
     return f"read_parquet([{', '.join(map(literal, files))}])"
+
+
+def reduce(
+    runner: Runner, stage: SqlStage, partitions: list[int], pieces: Sequence[Written]
+) -> list[Written]:
+    """Runs the stage on its partitions all at once or, where that exceeds the memory, in slices.
+
+    DuckDB spills groups, joins and sorts to disk, but not the states of lists and exact quantiles.
+    """
+    single = [one for one in stage["statements"] if one["single"] and 0 in partitions]
+    spread = [one for one in stage["statements"] if not one["single"]]
+    batches = [[piece for piece in pieces if piece.partition == p] for p in partitions]
+    left, slices = list(SLICES[len(batches) == 1 :] if spread else ()), 0
+    while True:
+        try:
+            if not slices:
+                return _run(runner, stage, single + spread, [pieces], 1)
+            written = _run(runner, stage, single, [pieces], 1)
+            return written + _as_one_part(runner, _run(runner, stage, spread, batches, slices))
+        except engine.EngineError as error:
+            if not (error.is_out_of_memory and left):
+                raise error.as_failure() from None
+            slices = left.pop(0)
+
+
+def _run(
+    runner: Runner,
+    stage: SqlStage,
+    statements: list[Statement],
+    batches: Sequence[Sequence[Written]],
+    slices: int,
+) -> list[Written]:
+    script, copied = "", {name for name, how in stage["imports"].items() if how.get("is_copied")}
+    for batch in batches:
+        files: dict[str | None, list[str]] = defaultdict(list)
+        firsts = {piece.shuffle: piece.partition for piece in batch}
+        for piece in batch:
+            is_copy = piece.shuffle in copied and piece.partition != firsts[piece.shuffle]
+            if not is_copy:
+                files[piece.shuffle].append(os.path.relpath(piece.path, runner.folder))
+        for index in range(slices):
+            sources = {}
+            for name, how in stage["imports"].items():
+                sources[name] = rows = imported(how, files[name])
+                if slices > 1 and how["keys"]:
+                    is_in_slice = f"hash({how['keys']}, 1) % {slices} = {index}"
+                    sources[name] = f"FROM ({rows}) WHERE {is_in_slice}"
+                elif index and name not in copied:
+                    sources[name] = how["empty"]
+            script += runner.copies(statements, sources)
+    return runner.run(script)[0] if script else []
+
+
+def _as_one_part(runner: Runner, written: list[Written]) -> list[Written]:
+    """Joins Parquet parts into one, since unlike text they cannot simply follow each other."""
+    if not written or written[0].shuffle or "parquet" not in runner.query["copy_options"]:
+        return written
+    files = parquet_files([os.path.basename(part.path) for part in written])
+    return runner.run(runner.copy(f"FROM {files}", None))[0]
