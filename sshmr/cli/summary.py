@@ -110,8 +110,6 @@ def _notes(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     if failed := tasks["failed_attempts"]:
         yield "retried", f"{counted(failed, 'attempt')}: sshmr logs {record.id}"
     slots = sum(host["slots"] for host in manifest["hosts"])
-    if record.request.job.reducers is None and _reduced_slowly_on_one_host(manifest):
-        yield "hint", f"one host did all the reducing; -n {slots} spreads it over every slot"
     if manifest["lost_hosts"]:
         yield "lost", fold_hosts(manifest["lost_hosts"])
     for number, shuffle in enumerate(manifest["shuffles"], 1):
@@ -143,13 +141,6 @@ def _packages(manifest: Manifest) -> Iterator[tuple[str, str]]:
         if len(hosts) > 1
     ]:
         yield "differ", listed(differing)
-
-
-def _reduced_slowly_on_one_host(manifest: Manifest) -> bool:
-    reducing = manifest["timings"].get("reduce", {"start": 0, "end": 0})
-    if len(manifest["hosts"]) < 2 or reducing["end"] - reducing["start"] < WORTH_A_REPORT_SECONDS:
-        return False
-    return len({copy["to"] for copy in manifest["transfers"]}) == 1
 
 
 def _omissions(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:

@@ -15,6 +15,7 @@ from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Won, Work
 from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.inputs.model import needed_bytes
 from sshmr.worker.inputs.pages import PagedList
+from sshmr.worker.spec import HadoopRules
 from sshmr.worker.sql.model import Query
 from sshmr.worker.task.program import DEFAULT_WAVES, Partitioning, ShuffleShape
 
@@ -29,6 +30,9 @@ WORTH_SPLITTING_BYTES = 4 << 20
 FILE_COST_BYTES = 64 << 10  # opening a file, and starting a command on it
 UNPACKED_RATIO = 5
 MAX_DEFAULT_PARTITIONS = 256
+HDFS_BLOCK_BYTES = 128 << 20
+HADOOP_MIN_SPLIT_BYTES = 4 << 20  # a program can tell where a split starts
+HADOOP_SLACK = 0.1  # a split may be this much too long, rather than leave a short one
 
 
 class PlannedFile(Struct, frozen=True):
@@ -54,22 +58,14 @@ class FileTable(Sequence[PlannedFile]):
         return len(self._rows)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[number] for number in range(len(self))[index]]
         return PlannedFile(*self._rows[index])
 
-    def __iter__(self) -> Iterator[PlannedFile]:
-        return (PlannedFile(*row) for row in self._rows)
-
     def stored(self) -> object:
-        """As a job's record holds it: a plain list where that is short."""
-        if not self._rows.pages:
-            return list(self)
         return {"pages": self._rows.pages, "rest": self._rows.rest}
 
     @classmethod
     def from_stored(cls, stored: Any) -> FileTable:
-        if isinstance(stored, list):
+        if isinstance(stored, list):  # as earlier releases wrote a short one
             return cls(PlannedFile(**file) for file in stored)
         table = cls()
         table._rows = PagedList(stored["rest"], convert(stored["pages"], list[bytes]))
@@ -193,10 +189,27 @@ def _cuts(before: int, heft: int, step: float) -> Iterator[int]:
 
 def plan_repeatable_maps(files: Sequence[PlannedFile], whole: bool) -> list[list[Range]]:
     """For --incremental: a file's tasks depend on that file alone, so other files may change."""
+    return _each_file_apart(files, math.inf if whole else REPEATABLE_TASK_BYTES)
+
+
+def plan_hadoop_maps(files: Sequence[PlannedFile], rules: HadoopRules) -> list[list[Range]]:
+    """Makes a task for each file, and cuts one only where Hadoop would cut it too.
+
+    Programs count on this when they skip a header, or make ids from their task's number.
+    """
+    share = sum(file.first["size"] for file in files) / rules["maps"]
+    target = max(min(share, HDFS_BLOCK_BYTES), rules["least_split"], HADOOP_MIN_SPLIT_BYTES)
+    return _each_file_apart(files, target, HADOOP_SLACK)
+
+
+def _each_file_apart(
+    files: Sequence[PlannedFile], target: float, slack: float = 0
+) -> list[list[Range]]:
+    """Cuts each file into equal tasks of at most `target` bytes, but for `slack` of one in all."""
     tasks = []
     for number, file in enumerate(files):
-        size, may_cut = file.first["size"], file.first["splittable"] and not whole
-        count = max(1, math.ceil(size / REPEATABLE_TASK_BYTES)) if may_cut else 1
+        size = file.first["size"]
+        count = max(1, math.ceil(size / target - slack)) if file.first["splittable"] else 1
         tasks += [[Range(number, size * n // count, size * (n + 1) // count)] for n in range(count)]
     return tasks
 

@@ -32,13 +32,8 @@ def walk(tree: Any, into_queries: bool = True) -> Iterator[Tree]:
 
 
 def nesting(tree: Tree) -> int:
-    """How many expressions lie inside one another, at most."""
-    deepest, pending = 0, [(tree, 0)]
-    while pending:
-        node, depth = pending.pop()
-        deepest = max(deepest, depth)
-        pending += [(child, depth + ("class" in child)) for child in children(node)]
-    return deepest
+    """Returns how many expressions lie inside one another, at most."""
+    return ("class" in tree) + max(map(nesting, children(tree)), default=0)
 
 
 def rewrite(tree: Any, replace: Callable[[Tree], Tree | None]) -> Any:
@@ -53,7 +48,7 @@ def rewrite_children(node: Tree, replace: Callable[[Tree], Tree | None]) -> Tree
 
 
 def fingerprint(tree: Any) -> str:
-    """Equal for expressions that are written alike."""
+    """Returns a text that is equal for expressions that are written alike."""
 
     def strip(node: Tree) -> Tree | None:
         if "class" not in node:
@@ -84,7 +79,7 @@ def arguments(call: Tree) -> list[Tree]:
 
 
 def integer(node: Tree | None) -> int | None:
-    """The value of a whole number that is written as such."""
+    """Returns the value of a whole number that is written as such."""
     if node and is_a(node, "CONSTANT") and node["literal"]["kind"] == "INTEGER":
         return int(node["literal"]["text"])
     return None
@@ -122,7 +117,7 @@ def conjunction(parts: list[Tree]) -> Tree:
 
 
 def mentioned_names(tree: Any) -> set[str]:
-    """In lower case, every name that could stand for a column."""
+    """Returns, in lower case, every name that could stand for a column."""
     names: list[str] = []
     for node in walk(tree):
         names += node.get("column_names", ())
@@ -143,7 +138,7 @@ def bare_names(tree: Any) -> set[str]:
 
 
 def leaves(table: Tree) -> Iterator[Tree]:
-    """The tables of a FROM clause, from left to right."""
+    """Yields the tables of a FROM clause, from left to right."""
     if is_table(table, "JOIN"):
         yield from leaves(table["left"])
         yield from leaves(table["right"])

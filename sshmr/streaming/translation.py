@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sshmr.errors import BadInputPath, UsageError
 from sshmr.job.options import Job, current_folder, make_job
 from sshmr.streaming.properties import PARTITIONER, Properties, hadoop_rules, known_class
-from sshmr.worker.task.jobfile import MAX_REDUCERS
+from sshmr.worker.jobapi import MAX_REDUCERS
 
 # fmt: off
 SWITCHES = {"lazyOutput", "verbose", "quiet", "help"}

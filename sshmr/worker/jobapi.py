@@ -13,6 +13,7 @@ Part = Union[Function, str, None]
 
 PARTS = ("mapper", "reducer", "combiner")
 AGGREGATES = ("count", "sum", "min", "max", "mean", "distinct")
+MAX_REDUCERS = 10_000
 
 counters: dict[str, int] = {}
 # A process that holds any of these stays for the slot's next task.

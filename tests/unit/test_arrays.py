@@ -198,7 +198,7 @@ def test_bytes_never_become_pointers_or_unset_memory(data, monkeypatch):
 
 def test_numpy_is_not_imported_for_other_values():
     source = """import sys
-from sshmr.worker.task import pipeline, jobfile
+from sshmr.worker.task import pipeline
 from sshmr.worker.codec.values import decode_value, encode_value
 decode_value(encode_value({1: [2.5, {3}]}))
 assert not {"numpy", "pandas"} & set(sys.modules)"""

@@ -23,7 +23,7 @@ from sshmr.transport.link import in_thread
 from sshmr.transport.session import CallFailed, Reply, Stream
 from sshmr.worker.grep.matching import is_plain_word
 from sshmr.worker.grep.search import MATCH, GrepMessage, GrepSpec, Matches, check_pattern, part_of
-from sshmr.worker.host.source_command import run_source
+from sshmr.worker.host.discovery import run_source
 from sshmr.worker.inputs import InputFile, Split
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit

@@ -25,7 +25,7 @@ from sshmr.store.history import Notes
 from sshmr.transport.session import CallFailed
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
-from sshmr.worker.host.discovery import checked_parts, digest_input, list_input, list_parts
+from sshmr.worker.host import discovery
 from sshmr.worker.inputs import Listing
 from sshmr.worker.inputs.pages import PagedList
 from sshmr.worker.runtime.calls import Request
@@ -67,11 +67,11 @@ class EarlierParts:
             )
 
     async def list_host(self, node: Node) -> Listing:
-        return await self._fleet.ask(node, Request(list_parts, self.digests[node.name]))
+        return await self._fleet.ask(node, Request(discovery.list_parts, self.digests[node.name]))
 
     async def list_here(self) -> Listing:
         digests, input_format = self.digests[COORDINATOR], self._fleet.job.input_format
-        listing = await asyncio.to_thread(checked_parts, digests, input_format)
+        listing = await asyncio.to_thread(discovery.checked_parts, digests, input_format)
         for folder in self._partial:
             reason = "the job that wrote it went without some of its input"
             listing["unreadable"].append({"path": folder, "reason": reason})
@@ -130,8 +130,8 @@ class FileSearch:
         try:
             for patterns, is_shared in wanted:
                 if patterns:
-                    options = job.input_format, job.modified_since
-                    request = Request(list_input, list(patterns), data_dir, *options, paged=True)
+                    options = data_dir, job.input_format, job.modified_since
+                    request = Request(discovery.list_input, list(patterns), *options, paged=True)
                     listings.append((patterns, is_shared, await self._fleet.ask(node, request)))
             if self._holds_parts(node):
                 listings.append(((), False, await self._earlier.list_host(node)))
@@ -143,10 +143,8 @@ class FileSearch:
 
     async def _run_source(self, node: Node, command: str, data_dir: str | None) -> None:
         """Has the host run a --source command, whose output is then one of its own files."""
-        from sshmr.worker.host.source_command import run_source
-
         try:
-            request = Request(run_source, command, data_dir, self._job.input_format)
+            request = Request(discovery.run_source, command, data_dir, self._job.input_format)
             reply = await node.session.run(request)
         except CallFailed as failure:
             if not self._job.allow_partial:
@@ -311,8 +309,8 @@ class FileSearch:
             by_host[copy.host].append(copy.file)
 
         async def digest(node: Node) -> dict[str, str]:
-            threads = self._fleet.slots(node)
-            return await self._fleet.ask(node, Request(digest_input, by_host[node.name], threads))
+            request = Request(discovery.digest_input, by_host[node.name], self._fleet.slots(node))
+            return await self._fleet.ask(node, request)
 
         digests, errors = await on_each((n for n in self._nodes if n.name in by_host), digest)
         if errors:

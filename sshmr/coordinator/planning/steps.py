@@ -17,7 +17,6 @@ from sshmr.coordinator.planning.search import FileSearch
 from sshmr.coordinator.planning.splits import stage_input
 from sshmr.errors import SshmrError, UsageError
 from sshmr.job import plan as planning
-from sshmr.job.hadoop_splits import plan_splits
 from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, Plan, PlannedFile, Range
 from sshmr.store.history import Notes
@@ -104,7 +103,7 @@ async def plan_tasks(
 ) -> list[list[Range]]:
     job = fleet.job
     if job.hadoop:
-        return plan_splits(files, job.hadoop)
+        return planning.plan_hadoop_maps(files, job.hadoop)
     if job.split_lines:
         return await _plan_by_lines(fleet, files, job.split_lines)
     if job.incremental:

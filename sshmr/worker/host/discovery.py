@@ -1,4 +1,4 @@
-"""What the coordinator asks about a host's input, before it plans or resumes a job."""
+"""Lists, checks and makes a host's input, before the coordinator plans or resumes a job."""
 
 from __future__ import annotations
 
@@ -7,21 +7,15 @@ from contextlib import suppress
 from itertools import accumulate, islice
 from typing import Iterator
 
-from sshmr.worker.errors import BadInput
+from sshmr.worker.errors import BadInput, Failure
 from sshmr.worker.host.storage import Stepping, digest_of, has_digest
-from sshmr.worker.inputs import (
-    InputFile,
-    InputFormat,
-    Listing,
-    SplitReader,
-    changed_files,
-    export,
-    list_files,
-)
+from sshmr.worker.inputs import InputFile, InputFormat, Listing, SplitReader, export, list_files
 from sshmr.worker.inputs.patterns import GrepSearch, HadoopSearch, Search
-from sshmr.worker.inputs.planned import opened
+from sshmr.worker.inputs.planned import check_unchanged, opened
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.workspace import make_folders
 from sshmr.worker.shuffle.runs import count_lines
+from sshmr.worker.task.environment import task_folder
 
 MAX_TASKS = 100_000
 
@@ -53,6 +47,17 @@ def list_input(
 
 def check_input(context: Context, files: list[InputFile]) -> list[tuple[str, str]]:
     return changed_files(files)
+
+
+def changed_files(files: list[InputFile]) -> list[tuple[str, str]]:
+    """Returns the paths of the files that are no longer what was planned, each with the reason."""
+    changed = []
+    for file in files:
+        try:
+            check_unchanged(file)
+        except BadInput as error:
+            changed.append((file["path"], error.message))
+    return changed
 
 
 def digest_input(context: Context, files: list[InputFile], threads: int) -> dict[str, str]:
@@ -132,3 +137,25 @@ def _offsets(file: InputFile, lines: Iterator[int]) -> Iterator[int]:
                     yield position + ends[wanted - line - 1]
                     wanted = next(lines, None)
             line, position = last, position + len(chunk)
+
+
+def run_source(
+    context: Context, command: str, data_dir: str | None, input_format: InputFormat
+) -> InputFile:
+    """For --source: runs the command once, and lists its output with the command as `path`."""
+    from sshmr.worker.operators.command import CommandOperator  # which a listing does without
+
+    folder = make_folders(context.workspace.root, "sources")
+    name = digest_of([os.fsencode(command)])[:16]
+    if not os.path.exists(path := os.path.join(folder, name)):
+        base = os.path.abspath(os.path.expanduser(data_dir or "."))
+        with task_folder(context, f"source-{os.urandom(6).hex()}"):
+            if not os.path.isdir(base):
+                raise Failure("the data_dir is not a folder that exists", folder=base)
+            os.chdir(base)
+            os.environ["PWD"] = base
+            with open(draft := os.path.join(context.scratch, ".source"), "xb") as output:
+                output.writelines(CommandOperator(context, "source command", command).run(()))
+            os.rename(draft, path)
+    (file,) = list_files([name], folder, input_format)["files"]
+    return {**file, "path": command, "live": False}

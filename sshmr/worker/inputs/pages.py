@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import zlib
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Sequence
 
 PAGE_ITEMS = 1000
 
 
-class PagedList:
+class PagedList(Sequence[Any]):
     """JSON values, compressed a page at a time. Reading them in order is quick."""
 
     def __init__(self, items: Iterable[Any] = (), pages: Iterable[bytes] = ()) -> None:
@@ -29,18 +29,11 @@ class PagedList:
     def __len__(self) -> int:
         return len(self.pages) * PAGE_ITEMS + len(self.rest)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: Any) -> Any:
         number, position = divmod(range(len(self))[index], PAGE_ITEMS)
-        return self._page(number)[position]
-
-    def __iter__(self) -> Iterator[Any]:
-        for number in range(len(self.pages) + 1):
-            yield from self._page(number)
-
-    def _page(self, number: int) -> list[Any]:
         if number == len(self.pages):
-            return self.rest
+            return self.rest[position]
         page = self._open  # read once, since the progress display has a thread of its own
         if page[0] != number:
             self._open = page = number, json.loads(zlib.decompress(self.pages[number]))
-        return page[1]
+        return page[1][position]

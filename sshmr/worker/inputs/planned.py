@@ -68,17 +68,6 @@ def check_unchanged(file: InputFile) -> None:
         pass
 
 
-def changed_files(files: list[InputFile]) -> list[tuple[str, str]]:
-    """The paths of the files that are no longer what was planned, each with the reason."""
-    changed = []
-    for file in files:
-        try:
-            check_unchanged(file)
-        except BadInput as error:
-            changed.append((file["path"], error.message))
-    return changed
-
-
 @contextlib.contextmanager
 def opened(file: InputFile) -> Iterator[OpenFile]:
     """Opens the file, and checks it against the plan both before and after it is used."""
