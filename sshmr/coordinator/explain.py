@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from itertools import starmap
 
 from msgspec.structs import replace
 
@@ -14,7 +14,6 @@ from sshmr.scheduler.messages import Abort, Problem
 
 LISTED_LINES = 20
 STDERR_LINES = 12
-
 SHOWN_AT_EACH_END = 6
 SHOWN_CHARACTERS = 300
 
@@ -76,19 +75,14 @@ def job_failure(abort: Abort, files: Sequence[PlannedFile], nodes: Mapping[str, 
             copy = " to ".join(abort.hosts) if len(abort.hosts) > 1 else ""
             error = JobFailed(last.message + on_hosts([last.host]), **last.details, copy=copy)
         case "task":
-            error = _task_failure(abort)
+            last, tries, several = abort.problems[-1], len(abort.problems), len(abort.hosts) > 1
+            message = last.message + on_hosts(abort.hosts)
+            if tries > 1:
+                message += f" ({tries} attempts{' at one task' if several else ''})"
+            error = JobFailed(message, **{"host": last.host if several else "", **last.details})
+            if last.kind != "disk-full":
+                error.task = abort.task
     error.advise()
-    return error
-
-
-def _task_failure(abort: Abort) -> JobFailed:
-    last, attempts, several = abort.problems[-1], len(abort.problems), len(abort.hosts) > 1
-    message = last.message + on_hosts(abort.hosts)
-    if attempts > 1:
-        message += f" ({attempts} attempts{' at one task' if several else ''})"
-    error = JobFailed(message, **{"host": last.host if several else "", **last.details})
-    if last.kind != "disk-full":
-        error.task = abort.task
     return error
 
 
@@ -100,16 +94,6 @@ def failure_reason(problem: Problem) -> str:
     """Puts a failure in one line, for a job that goes on without what failed."""
     causes = problem.message, problem.details.get("status"), problem.details.get("stderr")
     return ": ".join(filter(None, causes)).replace("\n", " ")
-
-
-def record_deleted(folder: Path, left: Iterable[Node]) -> JobFailed:
-    folders = listed(f"{node.name}: {node.root}" for node in left if node.root)
-    return JobFailed(
-        "the job's record was deleted while it ran",
-        record=str(folder),
-        left=folders,
-        next="remove those folders by hand, and run it again" if folders else "run it again",
-    )
 
 
 def on_hosts(hosts: Iterable[str]) -> str:
@@ -133,23 +117,17 @@ def can_rerun(plan: Plan, job_id: str) -> bool:
     return not any(job_id in file.first.get("real_path", "") for file in plan.files)
 
 
-def rerun_command(job_id: str, task: str) -> str:
-    return f"sshmr rerun {job_id} {task}"
-
-
 def fold_stderr(logs: Iterable[tuple[str, str]], whole: str = "") -> str:
     """Folds hosts' logs into a few lines, equal ones into one. `whole` says how to see them all."""
     hosts: dict[str, Counter[str]] = defaultdict(Counter)
     for host, log in logs:
         for line in filter(str.strip, log.split("\n")):
             hosts[line][host] += 1
-    lines = list(hosts)
-    if (hidden := len(lines) - 2 * SHOWN_AT_EACH_END) <= 1:
-        return "\n".join(_described(line, hosts[line]) for line in lines)
-    first, last = (
-        [_described(line, hosts[line]) for line in end]
-        for end in (lines[:SHOWN_AT_EACH_END], lines[-SHOWN_AT_EACH_END:])
-    )
+    if (hidden := len(hosts) - 2 * SHOWN_AT_EACH_END) <= 1:
+        return "\n".join(starmap(_described, hosts.items()))
+    lines = list(hosts.items())
+    first = starmap(_described, lines[:SHOWN_AT_EACH_END])
+    last = starmap(_described, lines[-SHOWN_AT_EACH_END:])
     return "\n".join([*first, f"... and {hidden:,} other lines{whole}", *last])
 
 

@@ -5,7 +5,6 @@ platforms or failed to connect. A host is sent only the distributions that its c
 """
 
 import asyncio
-import functools
 import os
 import sys
 from collections import defaultdict
@@ -64,16 +63,6 @@ class Packages:
             target = msgspec.convert(described, Target)
         except msgspec.ValidationError as error:
             raise HostError("the worker sent a malformed reply", reply=str(error)) from None
-        self._check_python(target)
-        if not self._job.packages or self._are_importable_here(target):
-            return
-        self._targets[node.name] = target
-        self._stop_awaiting(node)
-        if packages := await self._choose(target):
-            caches.note([node.host])
-            await self._send(node, {package.digest: package for package in packages})
-
-    def _check_python(self, target: Target) -> None:
         if wanted := self._job.requires_python:
             from packaging.specifiers import SpecifierSet
 
@@ -82,6 +71,13 @@ class Packages:
                     f"the job file requires Python {wanted}, not {target.python_version}",
                     next="set python in the inventory, or change requires-python in its header",
                 )
+        if not self._job.packages or self._are_importable_here(target):
+            return
+        self._targets[node.name] = target
+        self._stop_awaiting(node)
+        if packages := await self._choose(target):
+            caches.note([node.host])
+            await self._send(node, {package.digest: package for package in packages})
 
     def _are_importable_here(self, target: Target) -> bool:
         """A job on this machine alone uses what its own Python has."""
@@ -101,27 +97,22 @@ class Packages:
             await self._all_described.wait()
         async with self._choosing:
             if not self._is_chosen(target) and self._refusal is None:
-                targets = [*self._targets.values(), *self._chosen]
+                job, targets = self._job, [*self._targets.values(), *self._chosen]
                 try:
-                    wanted = self._job.packages, targets, self._job.uv_table
-                    found = await in_thread(functools.partial(resolve, *wanted))
+                    found = await in_thread(lambda: resolve(job.packages, targets, job.uv_table))
                     self._chosen.update({t: found[t] for t in targets if not self._is_chosen(t)})
                 except UsageError as error:
                     self._refusal = error
         if self._is_chosen(target):
-            self._record_choice()
+            choice = Choice(list(self._chosen.items()))
+            if not self._job.query and choice != self._recorded:  # a query names one exact version
+                self._recorded = choice
+                self._record.save("packages", choice)
             return self._chosen[target]
         assert self._refusal
         if isinstance(self._refusal, NoWheel) and self._refusal.target != target:
             raise HostError("the packages were not sent, since another host cannot have them")
         raise self._refusal
-
-    def _record_choice(self) -> None:
-        """A query needs none, since it asks for one exact version."""
-        choice = Choice(list(self._chosen.items()))
-        if not self._job.query and choice != self._recorded:
-            self._recorded = choice
-            self._record.save("packages", choice)
 
     def _is_chosen(self, target: Target) -> bool:
         return target in self._chosen and all(p.archive.exists() for p in self._chosen[target])
@@ -161,10 +152,9 @@ class Packages:
     def receipt(self) -> PackageVersions:
         """For the manifest: the hosts that have each version of each package."""
         versions: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for name in (host.name for host in self._hosts):
-            if name in self._targets:
-                for package in self._chosen.get(self._targets[name], ()):
-                    versions[package.name][package.version].append(name)
+        for name in (host.name for host in self._hosts if host.name in self._targets):
+            for package in self._chosen.get(self._targets[name], ()):
+                versions[package.name][package.version].append(name)
         return {
             "versions": {name: dict(hosts) for name, hosts in sorted(versions.items())},
             "sent_bytes": self._sent,

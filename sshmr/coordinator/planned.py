@@ -3,17 +3,18 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 
 from sshmr.coordinator import explain
 from sshmr.coordinator.fleet import Fleet
-from sshmr.coordinator.mover import Mover
 from sshmr.coordinator.nodes import Node, on_each
 from sshmr.coordinator.output.files import fetch_files
 from sshmr.coordinator.output.manifest import build_manifest, final_state, winners_of
-from sshmr.coordinator.output.parts import PartStore, joined, remote_path
+from sshmr.coordinator.output.parts import PartStore, collect, remote_path
 from sshmr.coordinator.planning.splits import check_unchanged, send_job_files, stage_input
 from sshmr.coordinator.program import Program
+from sshmr.coordinator.shuffle.transfer import Transfers
 from sshmr.errors import Interrupted, JobFailed, SshmrError
 from sshmr.job.plan import Plan, Range
 from sshmr.scheduler import Scheduler
@@ -21,7 +22,9 @@ from sshmr.scheduler import messages as m
 from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobState, Status
-from sshmr.transport.session import Reply
+from sshmr.transport.link import LinkDown
+from sshmr.transport.session import CallFailed, Reply
+from sshmr.worker.runtime import cleanup
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task import cache
@@ -45,7 +48,8 @@ class PlannedJob(Program[Manifest]):
         self._is_resumed = fleet.status is not None
         self._stored_plan = self.record.plan() if self._is_resumed else None
         self._manifest = self._published = self._parts.recover()
-        self._mover: Mover | None = None
+        self._transfers = Transfers(fleet)
+        self._has_begun = False  # the scheduler has the plan, and may write the journal
         self._abort: m.Abort | None = None
         self.may_lack_hosts = self.job.allow_partial
 
@@ -74,33 +78,43 @@ class PlannedJob(Program[Manifest]):
             self.plan, present = await self.set_up_and_plan(), []
             self.record.save("plan", self.plan)
             self._stored_plan = self.plan
-        self._scheduler = scheduler = self.schedule(
-            self.plan.work(), self.record.facts(repair=True)
-        )
+        facts = self.record.facts(repair=True)
+        self._scheduler = scheduler = self.schedule(self.plan.work(), facts)
         # With --allow-partial, a map that needs a changed file finds it so, and it is skipped.
         if present and not self.job.allow_partial:
             skipped = scheduler.ledger.skipped
             files = [file for n, file in enumerate(self.plan.files) if n not in skipped]
             await check_unchanged(self.fleet, present, files)
-        self._mover = Mover(self.fleet, self._parts, scheduler)
-        await on_each(present, self._mover.discard_leftovers)
+        self._has_begun = True
+        await on_each(present, self.on_return)
         return scheduler
 
     async def lost_parts(self) -> list[str]:
-        if not (self._is_resumed and self._mover):
+        if not (self._is_resumed and self._has_begun):
             return []
         return await asyncio.to_thread(self._parts.missing, self._scheduler.ledger)
 
     async def on_return(self, node: Node) -> None:
-        assert self._mover
-        await self._mover.discard_leftovers(node)
+        """Frees what the work that was cut short left behind, before any new work starts."""
+        ledger = self._scheduler.ledger
+        # Revoked outputs stay too, since a shard on the same host may read them where they are.
+        boxes = (exchange.outboxes.get(node.name) for exchange in ledger.exchanges)
+        wins = [won for box in boxes if box for won in box.log] + winners_of(ledger.parts())
+        outputs = [won.attempt for won in wins if won.host == node.name]
+        shards = [shard.id for shard in ledger.shards.values() if shard.host == node.name]
+        self.record.flush(durably=True)  # invariant 9
+        with suppress(LinkDown, CallFailed):  # the driver looks at the session
+            await node.session.call(Request(cleanup.keep_only, outputs, shards), timeout=0)
 
     def note(self, commands: Sequence[m.Command]) -> None:
-        if not self._mover:
+        if not self._has_begun:
             return
         for command in commands:
             if isinstance(command, m.DropShard):
-                self._mover.drop_shard(command)
+                self.record.flush(durably=True)  # invariant 9
+                session = self.fleet.nodes[command.host].session
+                discard = Request(cleanup.discard, [f"shards/{command.shard}"])
+                self._transfers.background.start(session.call(discard))
             elif isinstance(command, m.Fact):
                 self.record.write(command)
                 if isinstance(command, m.Began):
@@ -126,9 +140,9 @@ class PlannedJob(Program[Manifest]):
         return await self.call_task(order, plan.settings, splits, None, partitioning, return_small)
 
     async def run(self, order: m.Order) -> Reply[Report]:
-        assert self._mover
         session = self.fleet.nodes[order.host].session
-        reply = await self.compute(order, wanted := self._mover.wants_content(order))
+        wanted = self._transfers.wants_content(order, self._scheduler)
+        reply = await self.compute(order, wanted)
         report = reply.result
         content = report.pop("content", None)
         if key := report.pop("cache_key", None):
@@ -137,15 +151,17 @@ class PlannedJob(Program[Manifest]):
         if "files" in report:
             await fetch_files(self.record, session, order, report["files"])
         if wanted and content is not None:
-            self._mover.hold(order.attempt, content)
+            self._transfers.hold(order.attempt, content)
         return reply
 
     async def transfer(self, order: m.Ship | m.Collect, entry: CopyEvent | CollectEvent) -> m.Event:
-        assert self._mover
         if isinstance(order, m.Collect):
-            return await self._mover.collect(order, entry)
+            await collect(self.fleet, self._parts, order, self._transfers.take_held(order.attempt))
+            entry.bytes = order.produced.size
+            return m.PartCollected(order.transfer)
         assert isinstance(entry, CopyEvent)
-        return await self._mover.ship(order, entry)
+        records = (await self._transfers.ship(order, entry))["records"]
+        return m.Shipped(order.transfer, {p: records.get(p, 0) for p in order.partitions})
 
     # How it ends
 
@@ -157,9 +173,9 @@ class PlannedJob(Program[Manifest]):
         fleet = self.fleet
         fleet.keeps_folders = bool(error) and self._is_resumable() and not self._is_cheap()
         fleet.keeps_parts = bool(self._published)
-        if not self._mover:
+        if not self._has_begun:
             return
-        await self._mover.background.stop()
+        await self._transfers.background.stop()
         if self.record.folder.exists():
             self.record.flush(durably=True)
         if error:
@@ -180,9 +196,7 @@ class PlannedJob(Program[Manifest]):
         assert self._manifest
         if self.job.output is None:
             self.record.save("manifest", self._manifest)
-            winners = winners_of(self._scheduler.ledger.parts())
-            orders = {won.report.get("order") for won in winners}
-            parts = joined([self._parts.path(won) for won in winners], orders)
+            parts = self._parts.joined(winners_of(self._scheduler.ledger.parts()))
             heading = self.plan.heading.encode()
             self._consume(chain([heading], parts) if heading else parts)
         self.fleet.save_status(Status(final_state(self._manifest), time.time()))
@@ -192,8 +206,14 @@ class PlannedJob(Program[Manifest]):
         interrupted, resumable = isinstance(error, KeyboardInterrupt), self._is_resumable()
         if not self.record.folder.exists() and not interrupted:
             self.record.remove_staging()
-            left = (self.fleet.nodes[name] for name in self.fleet.unclean)
-            return explain.record_deleted(self.record.folder, left)
+            nodes = (self.fleet.nodes[name] for name in self.fleet.unclean)
+            left = explain.listed(f"{node.name}: {node.root}" for node in nodes if node.root)
+            return JobFailed(
+                "the job's record was deleted while it ran",
+                record=str(self.record.folder),
+                left=left,
+                next="remove those folders by hand, and run it again" if left else "run it again",
+            )
         if isinstance(error, JobFailed):
             self._advise(error, resumable)
         if resumable and self._is_cheap():
@@ -230,7 +250,7 @@ class PlannedJob(Program[Manifest]):
         if error.task and not self.job.in_memory:
             is_map = self._scheduler.ledger.tasks[error.task].spec is not None
             if explain.can_rerun(self.plan, job_id) and (is_map or kept):
-                error.details["rerun"] = explain.rerun_command(job_id, error.task)
+                error.details["rerun"] = f"sshmr rerun {job_id} {error.task}"
             error.advise(f"sshmr logs {job_id}")
         if kept:
             when = f", {error.resume_when}" if error.resume_when else " tries what is unfinished"

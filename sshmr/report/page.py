@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from sshmr.coordinator.explain import on_hosts
-from sshmr.coordinator.output.manifest import activity_of, counters_of, key_figures, winners_of
+from sshmr.coordinator.output.manifest import figures_of, winners_of
 from sshmr.inventory import fold_hosts
 from sshmr.job.plan import Plan
 from sshmr.report.activity import Activity, Span
@@ -25,9 +25,9 @@ from sshmr.report.wording import (
     describe_work,
     gather_logs,
 )
-from sshmr.scheduler.ledger import Exchange, Ledger
+from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.policy import SLOW_RATIO
-from sshmr.store.manifest import Amount, Copies, Manifest, ShuffleTotals
+from sshmr.store.manifest import Amount, Copies, Manifest
 from sshmr.store.record import JobRecord, Status
 from sshmr.wording import counted, duration, one_line, printable, size
 
@@ -104,38 +104,14 @@ def _environment() -> jinja2.Environment:
 
 def _figures_so_far(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
     """Returns an unfinished job's totals from its journal, in the manifest's own shape."""
-    inputs = [
-        Amount(
-            host=fold_hosts(f.hosts),
-            path=f.first["path"],
-            bytes=0,
-            records=0,
-            planned=f.first["size"],
-        )
-        for f in plan.files
-    ]
+    inputs = [Amount(bytes=0, records=0, planned=file.first["size"]) for file in plan.files]
+    for entry, file in zip(inputs, plan.files, strict=True):
+        entry["host"], entry["path"] = fold_hosts(file.hosts), file.first["path"]
     for won in winners_of(ledger.maps):
         for number, read, records in won.report["read"]:
             inputs[number]["bytes"] += read
             inputs[number]["records"] += records
-    return {
-        "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
-        "files": len(plan.files),
-        "inputs": inputs,
-        "shuffles": list(map(_shuffle_so_far, ledger.exchanges[: len(plan.shuffles)])),
-        "counters": counters_of(ledger),
-        "unmatched": plan.unmatched,
-        **activity_of(record, plan, ledger),
-    }
-
-
-def _shuffle_so_far(exchange: Exchange) -> ShuffleTotals:
-    senders = winners_of(exchange.producers.values())
-    return {
-        "sent": {"records": exchange.records, "bytes": sum(won.produced.size for won in senders)},
-        "partitions": [task.records for task in exchange.consumers],
-        **key_figures(senders),
-    }
+    return {"inputs": inputs, **figures_of(record, plan, ledger)}
 
 
 def _headline(

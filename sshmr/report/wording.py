@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
-from sshmr.coordinator.explain import can_rerun, on_hosts, rerun_command
+from sshmr.coordinator.explain import can_rerun, on_hosts
 from sshmr.inventory import fold_hosts
 from sshmr.job.options import Job
 from sshmr.store.history import (
@@ -133,7 +133,7 @@ def gather_logs(record: JobRecord, history: Iterable[HistoryEvent]) -> list[Log]
             continue
         is_failed_task = isinstance(event, AttemptEvent) and event.problem
         what = describe_event(event)
-        rerun = rerun_command(record.id, what) if repeatable and is_failed_task else ""
+        rerun = f"sshmr rerun {record.id} {what}" if repeatable and is_failed_task else ""
         details = dict(event.problem.details if event.problem else {})
         details.pop("stderr", None)  # the log has all of it
         message = event.problem.message if event.problem else ""

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sshmr.coordinator.explain import listed
+from sshmr.coordinator.planning.search import list_here
 from sshmr.coordinator.planning.steps import check_splittable, keeps_files_whole, tasks_between
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.job.plan import PlannedFile, Range, plan_maps
 from sshmr.spark.session import cause_of
 from sshmr.worker import inputs
-from sshmr.worker.errors import Failure
 from sshmr.worker.host.discovery import cuts_of
 from sshmr.worker.inputs import archives, limits, text
 
@@ -49,10 +49,7 @@ def list_paths(job: Job) -> FoundFiles:
     """Lists the input that is no URL. It needs no Spark, so a typo is reported at once."""
     patterns = [_FILE_URL.sub("", pattern) for pattern in job.shared_input]
     paths = [pattern for pattern in patterns if not _URL.match(pattern)]
-    try:
-        listing = inputs.list_files(paths, job.directory, job.input_format, job.modified_since)
-    except Failure as error:
-        raise UsageError(error.message, **error.details) from None
+    listing = list_here(job, paths)
     if listing["unmatched"]:
         raise _no_match(listing["unmatched"][0])
     if listing["unreadable"]:

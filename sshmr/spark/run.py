@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sshmr.coordinator.lifecycle import open_job
 from sshmr.coordinator.output.manifest import build_manifest, winners_of
-from sshmr.coordinator.output.parts import PartStore, joined
+from sshmr.coordinator.output.parts import PartStore
 from sshmr.coordinator.planned import Consumer
 from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.inventory import LOCAL, Cluster, Host
@@ -97,8 +97,7 @@ def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) ->
         parts.publish(winners, manifest)
     else:
         record.save("manifest", manifest)
-        orders = {won.report["order"] for won in winners}
-        consume(joined([parts.path(won) for won in winners], orders))
+        consume(parts.joined(winners))
     return manifest
 
 

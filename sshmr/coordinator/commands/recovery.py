@@ -34,8 +34,6 @@ from sshmr.worker.runtime.cleanup import discard_attempt
 from sshmr.worker.task import cache
 from sshmr.worker.task.report import Report
 
-Announcer = Callable[[str, bool], None]
-
 
 def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Factory[Manifest]:
     """Gives `run_job` the program that continues the job, or says why there is none."""
@@ -66,7 +64,7 @@ def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Fac
 
 
 def rerun_task(
-    record: JobRecord, name: str, env: dict[str, str], announce: Announcer
+    record: JobRecord, name: str, env: dict[str, str], announce: Callable[[str, bool], None]
 ) -> Reply[Report] | CallFailed:
     """Runs a task or an attempt again, where it last ran. The job's own state stays as it was.
 

@@ -15,13 +15,14 @@ from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.lifecycle import open_job
 from sshmr.coordinator.nodes import Node, on_each
+from sshmr.coordinator.planning.splits import splits_on
 from sshmr.coordinator.planning.steps import StepsJob
 from sshmr.errors import HostError, SshmrError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
-from sshmr.job.plan import COORDINATOR, Plan
+from sshmr.job.plan import Plan, Range
 from sshmr.transport.link import in_thread
-from sshmr.transport.session import Reply, Stream
+from sshmr.transport.session import Stream
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
 from sshmr.worker.runtime import debugger
@@ -74,7 +75,9 @@ async def _rehearse(fleet: Fleet, limit: int, terminal: Terminal) -> Rehearsal:
     reducer = present[0]
     runs: list[list[Any]] = []
 
-    async def run(node: Node, request: Request[SampleReport]) -> Reply[SampleReport]:
+    async def run(
+        node: Node, request: Request[SampleReport], views: list[ViewReport]
+    ) -> SampleReport:
         async def answer(prompt: debugger.Prompt) -> None:
             terminal.write(prompt["text"])
             if prompt["wants_line"]:
@@ -82,35 +85,30 @@ async def _rehearse(fleet: Fleet, limit: int, terminal: Terminal) -> Rehearsal:
                 await node.session.call(Request(debugger.give_line, line), inline=True)
 
         stream = Stream(debugger.Prompt, answer) if _is_local(fleet.cluster) else None
-        return await node.session.run(request, stream=stream)
-
-    def take(node: Node, reply: Reply[SampleReport], views: list[ViewReport]) -> None:
+        reply = await node.session.run(request, stream=stream)
         views += reply.result["views"]
         rehearsal.counters.update(reply.counters)
         if reply.log:
             rehearsal.logs.append((node.name, reply.log))
         if failure := reply.result["failure"]:
             raise HostError(failure[0], **failure[1])
+        return reply.result
 
     async def map_on(node: Node) -> None:
-        splits = await _stage(fleet, node, rehearsal.plan, shares[node.name], limit)
-        reply = await run(node, Request(map_sample, "sample", splits, limit))
-        take(node, reply, rehearsal.mapped[node.name])
-        if written := reply.result["runs"]:
+        splits = await _stage(fleet.job, node, rehearsal.plan, shares[node.name], limit)
+        request = Request(map_sample, "sample", splits, limit)
+        if written := (await run(node, request, rehearsal.mapped[node.name]))["runs"]:
             path, size = f"inbox/sample-{node.index}", sum(run[1] for run in written)
             async with aclosing(node.session.download("outbox/sample", size)) as data:
                 await reducer.session.upload(path, data)
             runs.extend([path, *run] for run in written)
 
-    async def reduce_on(node: Node) -> None:
-        reply = await run(node, Request(reduce_sample, "rest", runs))
-        take(node, reply, rehearsal.reduced)
-
     mappers = [node for node in present if node.name in shares] or [reducer]
     rehearsal.mapped = {node.name: [] for node in mappers}
     _, errors = await on_each(mappers, map_on)
     if not errors and rehearsal.plan.shuffles:
-        _, errors = await on_each([reducer], reduce_on)
+        rest = Request(reduce_sample, "rest", runs)
+        _, errors = await on_each([reducer], lambda node: run(node, rest, rehearsal.reduced))
     rehearsal.error = folded(errors) if errors else None
     return rehearsal
 
@@ -125,22 +123,16 @@ def _share_out(plan: Plan, limit: int) -> dict[str, list[int]]:
     return defaultdict(list, {host: found[: limit + SPARE_FILES] for host, found in shares.items()})
 
 
-async def _stage(
-    fleet: Fleet, node: Node, plan: Plan, files: list[int], limit: int
-) -> list[TaskSplit]:
-    """Of an upload, only the start is sent, even where the file cannot be split."""
-    readings: list[TaskSplit] = []
-    for number in files:
-        views = plan.files[number].views
-        view: Any = views.get(COORDINATOR) or views[node.name]
-        split: inputs.Split = {"file": view, "start": 0, "end": view["size"]}
-        copy = f"uploads/sample-{number}" if COORDINATOR in views else None
-        readings.append({"file": number, "split": split, "copy": copy})
-        if copy:
-            records, size = await asyncio.to_thread(_measure, split, fleet.job, limit)
-            await node.session.upload(copy, chunks_in_thread(_head(split, fleet.job, size)))
+async def _stage(job: Job, node: Node, plan: Plan, files: list[int], limit: int) -> list[TaskSplit]:
+    """Returns a host's splits. Of an upload only the start is sent, even if it cannot be split."""
+    ranges = [Range(number, 0, plan.files[number].first["size"]) for number in files]
+    readings = splits_on(node.name, "sample", plan.files, ranges)
+    for count, reading in enumerate(readings, 1):
+        if copy := reading["copy"]:
+            records, size = await asyncio.to_thread(_measure, reading["split"], job, limit)
+            await node.session.upload(copy, chunks_in_thread(_head(reading["split"], job, size)))
             if (limit := limit - records) <= 0:
-                break
+                return readings[:count]
     return readings
 
 

@@ -11,16 +11,10 @@ from sshmr.coordinator.output.parts import named_parts
 from sshmr.coordinator.output.receipts import inputs_read, passed_over, unparsed_files
 from sshmr.job.options import Job
 from sshmr.job.plan import Omission, Plan
-from sshmr.scheduler.ledger import Ledger, Task
+from sshmr.scheduler.ledger import Exchange, Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
 from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HostEvent
-from sshmr.store.manifest import (
-    Amount,
-    Copies,
-    Manifest,
-    ShuffleTotals,
-    Timings,
-)
+from sshmr.store.manifest import Amount, Copies, Manifest, ShuffleTotals, Timings
 from sshmr.store.record import JobRecord, JobState
 
 FORMAT = 1
@@ -53,14 +47,10 @@ def build_manifest(
         **_question(record.request.job),
         "complete": not omitted,
         "started": datetime.fromtimestamp(started, timezone.utc).isoformat(timespec="seconds"),
-        "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
-        "files": len(plan.files) - len(ledger.skipped),
         "inputs": inputs_read(plan, maps, ledger.skipped),
         **passed_over(plan, maps),
         "omitted": [{"host": o.host, "path": o.path, "reason": o.reason} for o in omitted],
-        "unmatched": plan.unmatched,
         "without_inputs": plan.without_inputs,
-        "shuffles": [_shuffle(ledger, stage) for stage in range(len(plan.shuffles))],
         "broadcast_bytes": plan.fetched_bytes
         + len(plan.slots) * sum(map(len, plan.job_files.values())),
         "parts": [
@@ -75,23 +65,18 @@ def build_manifest(
             for name, won in named_parts(record.request.job, winners_of(ledger.parts())).items()
         ],
         "quoted_formulas": plan.header_formulas + formulas,
-        **_files_written(ledger),
-        "counters": counters_of(ledger),
-        **activity_of(record, plan, ledger),
+        **_files_written(winners_of(ledger.tasks.values())),
+        **figures_of(record, plan, ledger),
     }
 
 
-def _files_written(ledger: Ledger) -> Manifest:
-    files: list[Amount] = []
-    strays = []
-    for won in winners_of(ledger.tasks.values()):
-        for file in won.report.get("files", ()):
-            name = f"{FILES}/{file['name']}"
-            files.append(
-                Amount(name=name, bytes=file["bytes"], sha256=file["sha256"], host=won.host)
-            )
-        if names := won.report.get("strays"):
-            strays.append(names)
+def _files_written(winners: list[Won]) -> Manifest:
+    files = (
+        Amount(name=f"{FILES}/{f['name']}", bytes=f["bytes"], sha256=f["sha256"], host=won.host)
+        for won in winners
+        for f in won.report.get("files", ())
+    )
+    strays = [names for won in winners if (names := won.report.get("strays"))]
     return {
         "output_files": sorted(files, key=lambda file: file["name"]),
         "discarded": {"tasks": len(strays), "examples": strays[0] if strays else []},
@@ -107,15 +92,24 @@ def _question(job: Job) -> Manifest:
     return asked
 
 
-def _shuffle(ledger: Ledger, stage: int) -> ShuffleTotals:
-    exchange = ledger.exchanges[stage]
-    senders, readers = winners_of(exchange.producers.values()), winners_of(exchange.consumers)
+def _shuffle(exchange: Exchange) -> ShuffleTotals:
+    def amount(tallies: Iterable[Tally]) -> Amount:
+        total = sum(tallies, Tally())
+        return {"records": total.records, "bytes": total.size, "digest": total.digest}
+
+    senders, readers = winners_of(exchange.producers.values()), exchange.consumers
+    heavy: Counter[str] = Counter()
+    for won in senders:
+        heavy.update(won.report["heavy"])
     return {
-        "sent": _tally(sum((won.produced for won in senders), Tally())),
-        "received": _tally(sum((won.consumed for won in readers), Tally())),
-        "partitions": [won.consumed.records for won in readers],
-        "divided": sum(bool(task.ranges) for task in exchange.consumers),
-        **key_figures(senders),
+        "sent": amount(won.produced for won in senders),
+        "received": amount(won.consumed for won in winners_of(readers)),
+        "partitions": [t.winner.consumed.records if t.winner else t.records for t in readers],
+        "divided": sum(bool(task.ranges) for task in readers),
+        "emitted": sum(won.report["emitted"] for won in senders),
+        "heaviest_keys": [
+            {"key": key, "estimated_records": n} for key, n in heavy.most_common(HEAVY_KEYS)
+        ],
     }
 
 
@@ -127,24 +121,8 @@ def counters_of(ledger: Ledger) -> dict[str, int]:
     return dict(sorted(counters.items()))
 
 
-def key_figures(senders: list[Won]) -> ShuffleTotals:
-    heavy: Counter[str] = Counter()
-    for won in senders:
-        heavy.update(won.report["heavy"])
-    return {
-        "emitted": sum(won.report["emitted"] for won in senders),
-        "heaviest_keys": [
-            {"key": key, "estimated_records": n} for key, n in heavy.most_common(HEAVY_KEYS)
-        ],
-    }
-
-
-def _tally(tally: Tally) -> Amount:
-    return {"records": tally.records, "bytes": tally.size, "digest": tally.digest}
-
-
-def activity_of(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
-    """Sums up the history, which covers the runs before a resume too."""
+def figures_of(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
+    """Returns the fields that an unfinished job has too. They cover the runs before a resume."""
     started = record.request.started
     outcomes: Counter[str] = Counter()
     copies: dict[tuple[str, str, str], Copies] = {}
@@ -172,6 +150,11 @@ def activity_of(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
         for phase, (first, last) in spans.items()
     }
     return {
+        "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
+        "files": len(plan.files) - len(ledger.skipped),
+        "unmatched": plan.unmatched,
+        "shuffles": list(map(_shuffle, ledger.exchanges[: len(plan.shuffles)])),
+        "counters": counters_of(ledger),
         "tasks": {
             "maps": len(ledger.maps),
             "reduces": len(ledger.tasks) - len(ledger.maps),

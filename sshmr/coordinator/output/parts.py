@@ -4,13 +4,12 @@ import asyncio
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 from itertools import chain
 from pathlib import Path
 
 from sshmr.coordinator.fleet import Fleet
-from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.output.files import FILES, FileStore
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
@@ -25,6 +24,7 @@ from sshmr.worker.shuffle.merging import expand, merge
 from sshmr.worker.shuffle.runs import Block, split_lines
 
 MANIFEST = "_MANIFEST.json"
+MERGE_BYTES = 4 << 20
 _JOINED = "joined"
 
 
@@ -79,6 +79,16 @@ class PartStore:
             return False
         return digest == produced.digest
 
+    def joined(self, winners: list[Won]) -> Iterator[bytes]:
+        """Joins the parts: in key order if their tasks all reported one, or else in turn."""
+        paths, orders = list(map(self.path, winners)), {won.report.get("order") for won in winners}
+        if len(paths) > 1 and orders in ({"ranked"}, {"sorted"}):
+            size = max(4096, min(1 << 18, MERGE_BYTES // len(paths)))
+            blocks = expand(merge(_blocks(path, size) for path in paths))
+        else:
+            blocks = _in_turn(paths)
+        return map(_without_ranks, blocks) if "ranked" in orders else blocks
+
     def publish(self, winners: list[Won], manifest: Manifest, heading: str | None = None) -> None:
         """Invariant 10: the folder appears by one rename, complete.
 
@@ -114,18 +124,14 @@ class PartStore:
     def _join(self, winners: list[Won], heading: str, first: Amount) -> Amount:
         digest = hashlib.sha256()
         with open(self.folder / _JOINED, "wb") as whole:
-            for block in chain([heading.encode()], joined(list(map(self.path, winners)), set())):
+            for block in chain([heading.encode()], _in_turn(map(self.path, winners))):
                 digest.update(block)
                 whole.write(block)
             whole.flush()
             os.fsync(whole.fileno())
-            records = sum(won.produced.records for won in winners)
-            return {
-                **first,
-                "records": records,
-                "bytes": whole.tell(),
-                "sha256": digest.hexdigest(),
-            }
+            size = whole.tell()
+        records = sum(won.produced.records for won in winners)
+        return {**first, "records": records, "bytes": size, "sha256": digest.hexdigest()}
 
     def recover(self) -> Manifest | None:
         """Settles a publishing that was cut short. Returns the manifest if the rename took place.
@@ -148,14 +154,17 @@ async def collect(fleet: Fleet, parts: PartStore, order: Collect, content: bytes
     node = fleet.nodes[order.host]
     if fleet.job.keep_remote:
         folder = fleet.kept_folder(node)
-        await node.session.call(
-            Request(keep_part, order.attempt, order.produced.digest, folder, order.task)
-        )
-        return
+        keep = Request(keep_part, order.attempt, order.produced.digest, folder, order.task)
+        return await node.session.call(keep)
     path = parts.folder / order.transfer
     try:
         if content is None:
-            await _fetch(node, f"out/{order.attempt}", order.produced.size, path)
+            remote = f"out/{order.attempt}"
+            if not (node.host.is_local and _link(Path(node.root, remote), path)):
+                async with aclosing(node.session.download(remote, order.produced.size)) as chunks:
+                    with open(path, "xb") as part:
+                        async for chunk in chunks:
+                            part.write(chunk)
             intact = await asyncio.to_thread(parts.is_intact, path, order.produced)
         else:
             path.write_bytes(content)
@@ -169,22 +178,11 @@ async def collect(fleet: Fleet, parts: PartStore, order: Collect, content: bytes
         path.unlink(missing_ok=True)
 
 
-MERGE_BYTES = 4 << 20
-
-
 def remote_path(fleet: Fleet, won: Won) -> str:
     """Where a part that stays on its host is."""
     node = fleet.nodes[won.host]
     work_dir = os.path.dirname(node.root) or node.host.work_dir
     return os.path.join(work_dir, fleet.kept_folder(node), won.task)
-
-
-async def _fetch(node: Node, remote: str, size: int, path: Path) -> None:
-    if not (node.host.is_local and _link(Path(node.root, remote), path)):
-        with open(path, "xb") as part:
-            async with aclosing(node.session.download(remote, size)) as chunks:
-                async for chunk in chunks:
-                    part.write(chunk)
 
 
 def _link(source: Path, target: Path) -> bool:
@@ -210,14 +208,8 @@ def _blocks(path: Path, size: int) -> Iterator[Block]:
         yield b"", block, b""
 
 
-def joined(paths: Sequence[Path], orders: set[str | None]) -> Iterator[bytes]:
-    """Joins the parts: in key order if their tasks reported one in `orders`, or else in turn."""
-    if len(paths) > 1 and orders in ({"ranked"}, {"sorted"}):
-        size = max(4096, min(1 << 18, MERGE_BYTES // len(paths)))
-        blocks = expand(merge(_blocks(path, size) for path in paths))
-    else:
-        blocks = (block for path in paths for _, block, _ in _blocks(path, 1 << 20))
-    return map(_without_ranks, blocks) if "ranked" in orders else blocks
+def _in_turn(paths: Iterable[Path]) -> Iterator[bytes]:
+    return (block for path in paths for _, block, _ in _blocks(path, 1 << 20))
 
 
 def _without_ranks(block: bytes) -> bytes:

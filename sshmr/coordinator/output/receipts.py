@@ -10,11 +10,7 @@ from sshmr.coordinator.explain import listed
 from sshmr.errors import JobFailed
 from sshmr.job.plan import COORDINATOR, Omission, Plan, PlannedFile
 from sshmr.scheduler.messages import Won
-from sshmr.store.manifest import (
-    Amount,
-    Located,
-    Manifest,
-)
+from sshmr.store.manifest import Amount, Located, Manifest
 from sshmr.wording import counted, one_line
 from sshmr.worker.inputs.model import needed_bytes
 from sshmr.worker.inputs.reader import LINES_LOCATED
@@ -51,9 +47,7 @@ def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> lis
         for host, group in groupby(own, key=lambda entry: entry[1]):
             _, _, sizes, counts = zip(*group, strict=True)
             path = _path_on(file, host)
-            entries.append(
-                {"host": host, "path": path, "bytes": sum(sizes), "records": sum(counts)}
-            )
+            entries.append(Amount(host=host, path=path, bytes=sum(sizes), records=sum(counts)))
     return entries
 
 
@@ -124,11 +118,8 @@ def lost_records(manifest: Manifest) -> bool:
 
 def skips(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if skipped := manifest.get("skipped"):
-        counts = (counted(count, SKIPPED[kind]) for kind, count in skipped.items())
-        yield (
-            "skipped",
-            "\n".join([", ".join(counts), *_located(manifest, manifest["bad_records"])]),
-        )
+        counts = ", ".join(counted(count, SKIPPED[kind]) for kind, count in skipped.items())
+        yield "skipped", "\n".join([counts, *_located(manifest, manifest["bad_records"])])
 
 
 def cautions(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -141,11 +132,9 @@ def cautions(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if (discarded := manifest.get("discarded")) and discarded["tasks"]:
         names = ", ".join(map(one_line, discarded["examples"]))
         tasks = counted(discarded["tasks"], "task")
-        yield (
-            "discarded",
-            f"files that {tasks} left in the current folder, such as {names}\n"
-            "write results to $SSHMR_OUTPUT_DIR, and scratch files to $TMPDIR",
-        )
+        advice = "write results to $SSHMR_OUTPUT_DIR, and scratch files to $TMPDIR"
+        found = f"files that {tasks} left in the current folder, such as {names}"
+        yield "discarded", f"{found}\n{advice}"
 
 
 def warn_of_cautions(manifest: Manifest) -> None:

@@ -45,39 +45,6 @@ class _Manifest(Struct):
     parts: list[_Part]
 
 
-class EarlierParts:
-    """--from: an earlier job's parts as input, found and checked through its manifest."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._partial: list[str] = []  # the folders of jobs that went without some input
-        self.digests: dict[str, dict[str, str]] = defaultdict(dict)  # by host and path
-        for folder in fleet.job.earlier:
-            manifest = _read_manifest(folder)
-            if not manifest.complete:
-                self._partial.append(folder)
-            for part in manifest.parts:
-                is_here = part.path is None or part.host == LOCAL
-                path = part.path or os.path.join(folder, part.name)
-                self.digests[COORDINATOR if is_here else part.host][path] = part.sha256
-        if strangers := self.digests.keys() - fleet.nodes.keys() - {COORDINATOR}:
-            raise UsageError(
-                f"--from needs parts that were kept on {fold_hosts(strangers)}",
-                next="name those hosts with -c or -H, as the earlier job did",
-            )
-
-    async def list_host(self, node: Node) -> Listing:
-        return await self._fleet.ask(node, Request(discovery.list_parts, self.digests[node.name]))
-
-    async def list_here(self) -> Listing:
-        digests, input_format = self.digests[COORDINATOR], self._fleet.job.input_format
-        listing = await asyncio.to_thread(discovery.checked_parts, digests, input_format)
-        for folder in self._partial:
-            reason = "the job that wrote it went without some of its input"
-            listing["unreadable"].append({"path": folder, "reason": reason})
-        return listing
-
-
 def _read_manifest(folder: str) -> _Manifest:
     try:
         with open(os.path.join(folder, MANIFEST), "rb") as file:
@@ -101,8 +68,7 @@ class FileSearch:
         self.omitted: list[Omission] = []
         self.unmatched: dict[str, list[str]] = defaultdict(list)
         self._fleet, self._job, self._runs_sources = fleet, job, runs_sources
-        self._stdin = str(fleet.record.folder / "stdin")
-        self._listings: dict[str, list[tuple[Sequence[str], bool, inputs.Listing]]] = {}
+        self._listings: dict[str, list[tuple[Sequence[str], bool, Listing]]] = {}
         self._sources: dict[str, list[ListedFile]] = defaultdict(list)
         self._errors: dict[str, SshmrError] = {}
         self._matched: set[str] = set()
@@ -119,8 +85,25 @@ class FileSearch:
         return [node.name for node in nodes if not (self._job.names_input or node.host.inputs)]
 
     @cached_property
-    def _earlier(self) -> EarlierParts:
-        return EarlierParts(self._fleet)
+    def _earlier(self) -> dict[str, _Manifest]:
+        """The manifests of --from, by folder."""
+        return {folder: _read_manifest(folder) for folder in self._job.earlier}
+
+    @cached_property
+    def _parts(self) -> dict[str, dict[str, str]]:
+        """The digests of the parts that those name, by host and path."""
+        digests: dict[str, dict[str, str]] = defaultdict(dict)
+        for folder, manifest in self._earlier.items():
+            for part in manifest.parts:
+                is_here = part.path is None or part.host == LOCAL
+                path = part.path or os.path.join(folder, part.name)
+                digests[COORDINATOR if is_here else part.host][path] = part.sha256
+        if strangers := digests.keys() - self._fleet.nodes.keys() - {COORDINATOR}:
+            raise UsageError(
+                f"--from needs parts that were kept on {fold_hosts(strangers)}",
+                next="name those hosts with -c or -H, as the earlier job did",
+            )
+        return digests
 
     async def list_host(self, node: Node) -> None:
         job = self._job
@@ -133,8 +116,9 @@ class FileSearch:
                     options = data_dir, job.input_format, job.modified_since
                     request = Request(discovery.list_input, list(patterns), *options, paged=True)
                     listings.append((patterns, is_shared, await self._fleet.ask(node, request)))
-            if self._holds_parts(node):
-                listings.append(((), False, await self._earlier.list_host(node)))
+            if digests := self._parts.get(node.name):
+                listing = await self._fleet.ask(node, Request(discovery.list_parts, digests))
+                listings.append(((), False, listing))
             self._sources[node.name].clear()
             for command in job.source if self._runs_sources else ():
                 await self._run_source(node, command, data_dir)
@@ -149,11 +133,8 @@ class FileSearch:
         except CallFailed as failure:
             if not self._job.allow_partial:
                 raise
-            self.omitted.append(
-                Omission(
-                    node.name, command, failure_reason(with_stderr(failure.problem, failure.log))
-                )
-            )
+            reason = failure_reason(with_stderr(failure.problem, failure.log))
+            self.omitted.append(Omission(node.name, command, reason))
         else:
             self._sources[node.name].append(ListedFile(node.name, reply.result))
             if reply.log:
@@ -182,11 +163,15 @@ class FileSearch:
                     own.append(found)
             own.append(iter(self._sources[node.name]))
         if self._job.earlier:
-            own.append(self._take(self._here, (), await self._earlier.list_here()))
+            digests, input_format = self._parts[COORDINATOR], self._job.input_format
+            listing = await asyncio.to_thread(discovery.checked_parts, digests, input_format)
+            gap = "the job that wrote it went without some of its input"
+            partial = (folder for folder, found in self._earlier.items() if not found.complete)
+            listing["unreadable"] += ({"path": folder, "reason": gap} for folder in partial)
+            own.append(self._take(self._here, (), listing))
         if self._job.upload:
             own.append(await self._list_uploads())
         self.check_patterns()
-        self._note_missing_folders()
         self._check_readable({entry.name for entry in shared})
         self._listings.clear()
         files = listed_files.distinct_files(shared, chain(*own))
@@ -211,18 +196,14 @@ class FileSearch:
         for host, listings in self._listings.items():
             for patterns, _, listing in listings:
                 self._take(host, patterns, listing)
-        self._note_missing_folders()
         self._check_readable(set())
 
     def own_patterns(self, node: Node) -> Sequence[str]:
         job = self._job
         return job.input or (() if job.names_input else node.host.inputs)
 
-    def _holds_parts(self, node: Node) -> bool:
-        return bool(self._job.earlier) and node.name in self._earlier.digests
-
     def _has_own_input(self, node: Node) -> bool:
-        return bool(self.own_patterns(node) or self._job.source or self._holds_parts(node))
+        return bool(self.own_patterns(node) or self._job.source or node.name in self._parts)
 
     @property
     def _here(self) -> str:
@@ -230,28 +211,16 @@ class FileSearch:
         return self._nodes[0].name if self._nodes[0].host.is_local else COORDINATOR
 
     async def _list_uploads(self) -> Iterator[ListedFile]:
-        job, stdin = self._job, self._stdin
-        patterns = [stdin if pattern == "-" else pattern for pattern in job.upload]
-        try:
-            listing = await asyncio.to_thread(
-                inputs.list_files,
-                patterns,
-                job.directory,
-                job.input_format,
-                job.modified_since,
-                paged=True,
-            )
-        except Failure as error:
-            raise UsageError(error.message, **error.details) from None
+        stdin = str(self._fleet.record.folder / "stdin")
+        patterns = [stdin if pattern == "-" else pattern for pattern in self._job.upload]
+        listing = await asyncio.to_thread(list_here, self._job, patterns, paged=True)
         return (
-            ListedFile(
-                host, {**file, "path": "-", "live": False} if file["path"] == stdin else file
-            )
-            for host, file, _ in self._take(self._here, patterns, listing)
+            ListedFile(host, {**f, "path": "-", "live": False} if f["path"] == stdin else f)
+            for host, f, _ in self._take(self._here, patterns, listing)
         )
 
     def _take(
-        self, host: str, patterns: Sequence[str], listing: inputs.Listing, shared: bool = False
+        self, host: str, patterns: Sequence[str], listing: Listing, shared: bool = False
     ) -> Iterator[ListedFile]:
         def name(path: str) -> str | None:
             if not shared:
@@ -282,16 +251,16 @@ class FileSearch:
                 "for files on this machine, `run` has --upload and SQL has upload('GLOB')",
             )
 
-    def _note_missing_folders(self) -> None:
-        listings = [listing for found in self._listings.values() for _, _, listing in found]
+    def _check_readable(self, readable_elsewhere: set[str | None]) -> None:
+        """Omits or refuses what cannot be read, and the folders that a bare host lacks."""
+        listings = [listing for found in self._listings.values() for *_, listing in found]
         for host, found in self._listings.items():
-            if self._sources[host] or any(_has_files(listing) for _, _, listing in found):
+            has_files = any(x["files"] or x["pages"] or x["older"] for *_, x in found)
+            if has_files or self._sources[host]:
                 continue
             for _, is_shared, listing in found:
                 for path in () if is_shared else missing_folders(listing, listings):
                     self._unreadable.append((Omission(host, path, NO_FOLDER), None))
-
-    def _check_readable(self, readable_elsewhere: set[str | None]) -> None:
         missing = [entry for entry, name in self._unreadable if name not in readable_elsewhere]
         if missing and not self._job.allow_partial:
             raise UnreadableInput(
@@ -322,7 +291,16 @@ class FileSearch:
                     raise listed_files.copies_differ(group[0], copy.host)
 
 
-def missing_folders(listing: inputs.Listing, others: Sequence[inputs.Listing]) -> Iterator[str]:
+def list_here(job: Job, patterns: list[str], paged: bool = False) -> Listing:
+    """Lists files on this machine, as the job would have a host list them."""
+    options = job.directory, job.input_format, job.modified_since
+    try:
+        return inputs.list_files(patterns, *options, paged=paged)
+    except Failure as error:
+        raise UsageError(error.message, **error.details) from None
+
+
+def missing_folders(listing: Listing, others: Sequence[Listing]) -> Iterator[str]:
     """Of absolute patterns, for a host that has no input. It may have lost a mount."""
     for pattern, path in listing["missing"].items():
         # Where the missing path is the whole pattern, only other hosts can show it to be a folder.
@@ -333,7 +311,3 @@ def missing_folders(listing: inputs.Listing, others: Sequence[inputs.Listing]) -
             or any(inside in file["path"] for file in files)
         ):
             yield path
-
-
-def _has_files(listing: inputs.Listing) -> bool:
-    return bool(listing["files"] or listing["pages"] or listing["older"])

@@ -23,16 +23,50 @@ from sshmr.worker.spec import TaskSplit
 UPLOADS_AT_ONCE = 8
 FILE_OVERHEAD_BYTES = 1024  # which bounds how many files one call creates
 
-_Upload = tuple[TaskSplit, str]
-
 
 async def stage_input(
     fleet: Fleet, node: Node, name: str, files: Sequence[PlannedFile], ranges: Sequence[Range]
 ) -> list[TaskSplit]:
-    """A task's splits for one host. Uploads are sent first."""
+    """Returns a task's splits for one host, once those that are uploads have been sent."""
+
+    def stored_bytes(upload: TaskSplit) -> Iterator[bytes]:
+        try:
+            yield from inputs.export(upload["split"], fleet.job.input_format)
+        except Failure as error:
+            problem = Problem(node.name, error.kind, error.message, error.details, upload["file"])
+            raise CallFailed(problem) from None
+
+    def contents(batch: dict[str, TaskSplit]) -> list[tuple[str, bytes]]:
+        return [(copy, b"".join(stored_bytes(upload))) for copy, upload in batch.items()]
+
+    async def send() -> None:
+        for batch in unsent:
+            if len(batch) == 1:
+                [(copy, upload)] = batch.items()
+                await node.session.upload(copy, chunks_in_thread(stored_bytes(upload)))
+            else:
+                request = Request(store_files, await asyncio.to_thread(contents, batch))
+                await node.session.call(request, inline=True)
+
     task_splits = splits_on(node.name, name, files, ranges)
-    await _upload(node, task_splits, fleet.job.input_format)
+    unsent = iter(batches := _in_batches(task_splits))
+    await all_of(send() for _ in range(min(UPLOADS_AT_ONCE, len(batches))))
     return task_splits
+
+
+def _in_batches(task_splits: Sequence[TaskSplit]) -> list[dict[str, TaskSplit]]:
+    """Groups small uploads, since a round trip for each would take longer than its bytes."""
+    batches: list[dict[str, TaskSplit]] = []
+    room = 0
+    for task_split in task_splits:
+        if copy := task_split["copy"]:
+            size = task_split["split"]["file"]["size"] + FILE_OVERHEAD_BYTES
+            if size > room:
+                batches.append({})
+                room = CHUNK_BYTES
+            batches[-1][copy] = task_split
+            room -= size
+    return batches
 
 
 async def send_job_files(node: Node, files: Mapping[str, bytes]) -> None:
@@ -56,49 +90,6 @@ def splits_on(
             split["format"] = file.format
         task_splits.append({"file": number, "split": split, "copy": copy})
     return task_splits
-
-
-async def _upload(
-    node: Node, task_splits: Sequence[TaskSplit], input_format: inputs.InputFormat
-) -> None:
-    def stored_bytes(task_split: TaskSplit) -> Iterator[bytes]:
-        try:
-            yield from inputs.export(task_split["split"], input_format)
-        except Failure as error:
-            number = task_split["file"]
-            problem = Problem(node.name, error.kind, error.message, error.details, number)
-            raise CallFailed(problem) from None
-
-    def contents(batch: list[_Upload]) -> list[tuple[str, bytes]]:
-        return [(copy, b"".join(stored_bytes(task_split))) for task_split, copy in batch]
-
-    async def send() -> None:
-        for batch in unsent:
-            if len(batch) == 1:
-                [(task_split, copy)] = batch
-                await node.session.upload(copy, chunks_in_thread(stored_bytes(task_split)))
-            else:
-                request = Request(store_files, await asyncio.to_thread(contents, batch))
-                await node.session.call(request, inline=True)
-
-    batches = _in_batches(task_splits)
-    unsent = iter(batches)
-    await all_of(send() for _ in range(min(UPLOADS_AT_ONCE, len(batches))))
-
-
-def _in_batches(task_splits: Sequence[TaskSplit]) -> list[list[_Upload]]:
-    """Small files share a call, since a round trip for each would take longer than its bytes."""
-    batches: list[list[_Upload]] = []
-    room = 0
-    for task_split in task_splits:
-        if copy := task_split["copy"]:
-            size = task_split["split"]["file"]["size"] + FILE_OVERHEAD_BYTES
-            if size > room:
-                batches.append([])
-                room = CHUNK_BYTES
-            batches[-1].append((task_split, copy))
-            room -= size
-    return batches
 
 
 async def check_unchanged(

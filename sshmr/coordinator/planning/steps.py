@@ -47,7 +47,18 @@ class StepsJob(PlannedJob):
         if different := [node.name for node in nodes if node.shape != shape]:
             raise UsageError(f"the job has other steps on {different[0]} than on {nodes[0].name}")
         whole = keeps_files_whole(self.job, shape["maps_by_command"])
-        maps = await plan_tasks(self.fleet, files, slots, whole, shape["waves"])
+        if self.job.hadoop:
+            maps = planning.plan_hadoop_maps(files, self.job.hadoop)
+        elif self.job.split_lines:
+            maps = await _plan_by_lines(self.fleet, files, self.job.split_lines)
+        elif self.job.incremental:
+            maps = planning.plan_repeatable_maps(files, whole)
+        elif self.job.speculate:
+            finer = {name: count * FINER_FOR_BACKUPS for name, count in slots.items()}
+            maps = planning.plan_maps(files, finer, whole)
+        else:
+            in_waves = partial(planning.in_waves, waves=shape["waves"])
+            maps = planning.plan_maps(files, slots, whole, in_waves)
         notes.worth_splitting = planning.worth_splitting(files, slots) if whole else None
         if notes != Notes():
             self.record.save("notes", notes)
@@ -62,11 +73,8 @@ class StepsJob(PlannedJob):
             older_files=search.older_files,
             sticky=self.job.incremental,
         )
-        if (
-            plan.shuffles
-            and shape["shuffles"][0]["total_order"]
-            and plan.shuffles[0].partitions > 1
-        ):
+        shuffles = plan.shuffles
+        if shuffles and shape["shuffles"][0]["total_order"] and shuffles[0].partitions > 1:
             plan = replace(plan, boundaries=await self._sample_boundaries(plan))
         return plan
 
@@ -96,22 +104,6 @@ class StepsJob(PlannedJob):
 def keeps_files_whole(job: Job, maps_by_command: bool) -> bool:
     """A command may count lines or remember them, so only its user can allow a cut."""
     return maps_by_command and not (job.split or job.split_lines or job.hadoop)
-
-
-async def plan_tasks(
-    fleet: Fleet, files: Sequence[PlannedFile], slots: Mapping[str, int], whole: bool, waves: int
-) -> list[list[Range]]:
-    job = fleet.job
-    if job.hadoop:
-        return planning.plan_hadoop_maps(files, job.hadoop)
-    if job.split_lines:
-        return await _plan_by_lines(fleet, files, job.split_lines)
-    if job.incremental:
-        return planning.plan_repeatable_maps(files, whole)
-    if job.speculate:
-        finer = {name: count * FINER_FOR_BACKUPS for name, count in slots.items()}
-        return planning.plan_maps(files, finer, whole)
-    return planning.plan_maps(files, slots, whole, partial(planning.in_waves, waves=waves))
 
 
 async def _plan_by_lines(

@@ -65,10 +65,7 @@ _BY_CAUSE = {
 
 
 def route_failure_of(problem: Problem) -> RouteFailure:
-    cause = problem.details.get("cause", "")
-    fix = (
-        "make it and the home folder writable, or give the workers keys for each other"
-        if cause == "read-only"
-        else "try scp between these hosts by hand"
-    )
+    cause, fix = problem.details.get("cause", ""), "try scp between these hosts by hand"
+    if cause == "read-only":
+        fix = "make it and the home folder writable, or give the workers keys for each other"
     return _BY_CAUSE.get(cause, RouteFailure(problem.message[:REASON_CHARACTERS], fix))

@@ -32,7 +32,7 @@ class Route:
     failure: RouteFailure | None
     presumed: bool = False  # the failure is one that other hosts met
     flags: list[str] | None = None  # which scp needs here
-    opened: float = 0  # when the latest login was asked for, by the loop's clock
+    opened: float = 0  # when the latest login was asked for
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # that login is over
     connection: Connection | None = None
     used: float = 0
@@ -82,26 +82,23 @@ class Routes:
             async with route.copying:
                 self._open(route)
                 await route.settled.wait()
-                return route.failure or await self._copy(route, name)
+                if route.failure:
+                    return route.failure
+                assert route.peer
+                request = Request(copy_to_peer, route.peer, name, route.flags, self._legacy)
+                route.flags = ["-O"] if await route.source.call(request, timeout=0) else []
+                return None
+        except CallFailed as failure:
+            return route_failure_of(failure.problem)
         finally:
             route.used, route.awaits_copy = time.monotonic(), False
             self._notify(route)
-
-    async def _copy(self, route: Route, name: str) -> RouteFailure | None:
-        assert route.peer
-        request = Request(copy_to_peer, route.peer, name, route.flags, self._legacy)
-        try:
-            flags = await route.source.call(request, timeout=0)
-        except CallFailed as failure:
-            return route_failure_of(failure.problem)
-        route.flags = ["-O"] if flags else []
-        return None
 
     def _open(self, route: Route) -> None:
         route.used, route.awaits_copy = time.monotonic(), True
         if route.settled.is_set() and not route.connection and not route.failure:
             route.settled.clear()
-            route.opened = asyncio.get_running_loop().time()
+            route.opened = time.monotonic()
             self._background.start(self._keep_open(route))
 
     async def _keep_open(self, route: Route) -> None:

@@ -12,7 +12,8 @@ from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.route_failures import RouteFailure
 from sshmr.coordinator.shuffle.routes import Route, Routes
-from sshmr.scheduler.messages import Problem, Ship
+from sshmr.scheduler import Scheduler
+from sshmr.scheduler.messages import Order, Problem, Ship
 from sshmr.store.history import CopyEvent
 from sshmr.transport.session import CallFailed
 from sshmr.worker.host.storage import check_space
@@ -28,6 +29,7 @@ SLOW_LINK_BYTES_PER_SECOND = 16 << 20  # well under what zlib's fastest level do
 ROUTE_PATIENCE_SECONDS = 12  # then a small bundle takes the relay while the login is still pending
 PATIENT_BYTES = 32 << 20  # a larger one waits for the login
 SMALL_BYTES = 1 << 20  # of whole outputs: their bundle fits in one message
+HELD_BYTES = 16 << 20  # of small outputs that came with their replies
 
 
 class Compression:
@@ -51,21 +53,38 @@ class Compression:
 
 
 class Transfers:
-    def __init__(self, fleet: Fleet, background: Background) -> None:
-        self._fleet = fleet
-        self._mode = fleet.cluster.shuffle
-        self._background = background
-        self._routes = Routes(background, fleet.cluster)
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._mode = fleet, fleet.cluster.shuffle
+        self.background = Background()
+        self._routes = Routes(self.background, fleet.cluster)
         self._sending: Counter[str] = Counter()
         self._compression: dict[str, Compression] = defaultdict(Compression)  # by source
+        self._held: dict[str, bytes] = {}  # by attempt
+        self._held_bytes = 0
 
-    async def ship(
-        self, order: Ship, event: CopyEvent, held: Mapping[str, bytes]
-    ) -> Acknowledgement:
-        """Fills in the event's route and bytes.
+    def wants_content(self, order: Order, scheduler: Scheduler) -> bool:
+        """Whether a small output would be of use here, on its way to the result or to one host."""
+        if self._held_bytes > HELD_BYTES:
+            return False
+        if (sink := scheduler.ledger.tasks[order.task].sink) is None:
+            return not self._fleet.job.keep_remote
+        hosts = {shard.host for shard in sink.shards.values()} or set(scheduler.hosts)
+        return len(sink.shards) <= 1 and hosts != {order.host} and self._mode != "direct"
 
-        `held` has bundles of exactly these partitions that came with their tasks' replies.
-        """
+    def hold(self, attempt: str, content: bytes) -> None:
+        self._held[attempt] = content
+        self._held_bytes += len(content)
+
+    def take_held(self, attempt: str) -> bytes | None:
+        """Gives an output up, so that a copy that is made again comes from the host's disk."""
+        content = self._held.pop(attempt, None)
+        self._held_bytes -= len(content or b"")
+        return content
+
+    async def ship(self, order: Ship, event: CopyEvent) -> Acknowledgement:
+        """Has the shard accept the pieces, and fills in the event's route and bytes."""
+        taken = ((output.attempt, self.take_held(output.attempt)) for output in order.outputs)
+        held = {attempt: content for attempt, content in taken if content and order.whole}
         source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
         outputs = [(output.task, output.attempt, output.version) for output in order.outputs]
         partitions, small = list(order.partitions), order.size <= SMALL_BYTES
@@ -112,7 +131,10 @@ class Transfers:
             packed = await source.session.call(pack)
             event.bytes, packing = packed["size"], time.monotonic() - began
             if route:
-                await self._await_login(route, packed["size"])
+                is_hasty = self._mode == "auto" and event.bytes < PATIENT_BYTES
+                left = route.opened + ROUTE_PATIENCE_SECONDS - time.monotonic()
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(route.settled.wait(), left if is_hasty else None)
             self._sending[source.name] += 1
             try:
                 began = time.monotonic()
@@ -121,18 +143,10 @@ class Transfers:
             finally:
                 self._sending[source.name] -= 1
             compression.note(packed["plain"], packed["size"], packing, sending, sharing)
-            return await target.session.call(
-                Request(
-                    bundles.accept,
-                    order.shard,
-                    arrived,
-                    packed["digest"],
-                    outputs,
-                    partitions,
-                    compressed=event.compressed,
-                    guarded=self._fleet.cluster.peer_auth == "job-key",
-                )
-            )
+            bundle = order.shard, arrived, packed["digest"], outputs, partitions
+            guarded = self._fleet.cluster.peer_auth == "job-key"
+            accept = Request(bundles.accept, *bundle, compressed=event.compressed, guarded=guarded)
+            return await target.session.call(accept)
         except BaseException:
             self._discard(target, f"inbox/{name}", f"inbox/{name}r")
             raise
@@ -140,15 +154,7 @@ class Transfers:
             self._discard(source, f"outbox/{name}")
 
     def _discard(self, node: Node, *paths: str) -> None:
-        self._background.start(node.session.call(Request(discard, list(paths)), inline=True))
-
-    async def _await_login(self, route: Route, size: int) -> None:
-        patience = None
-        if self._mode == "auto" and size < PATIENT_BYTES:
-            patience = route.opened + ROUTE_PATIENCE_SECONDS - asyncio.get_running_loop().time()
-        with suppress(asyncio.TimeoutError):
-            if not route.settled.is_set():
-                await asyncio.wait_for(route.settled.wait(), patience)
+        self.background.start(node.session.call(Request(discard, list(paths)), inline=True))
 
     async def _carry(
         self, route: Route | None, source: Node, target: Node, name: str, event: CopyEvent
