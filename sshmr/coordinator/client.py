@@ -20,8 +20,8 @@ from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import Cluster, Host
 from sshmr.scheduler.capacity import Capacity
 from sshmr.scheduler.messages import Event
-from sshmr.transport import Connector
 from sshmr.transport.bootstrap import start_worker
+from sshmr.transport.connector import Connector
 from sshmr.transport.failures import UnknownKey
 from sshmr.transport.link import Link, in_thread
 

@@ -7,6 +7,7 @@ import math
 import re
 import sys
 import threading
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ from pathlib import Path
 
 from sshmr.errors import HostUnreachable, LoginCutShort
 from sshmr.inventory import Host
-from sshmr.transport import Channel, Connector
+from sshmr.transport.channel import Channel
+from sshmr.transport.connector import Connector
 
 START_SECONDS = 45
 MIN_START_SECONDS = 5
@@ -135,17 +137,12 @@ def start_worker(connector: Connector, host: Host, timeout: float = math.inf) ->
 def _start(connector: Connector, host: Host, python: Sequence[str], timeout: float) -> Channel:
     argv = ["env", *WORKER_ENVIRONMENT, *python, "-Sc", _STUB, _MARKER[::-1]]
     channel = connector.open(host, argv, timeout)
-    expired = threading.Event()
-
-    def give_up() -> None:
-        expired.set()
-        channel.close()
-
-    watchdog = threading.Timer(min(START_SECONDS, max(timeout, MIN_START_SECONDS)), give_up)
+    seconds = min(START_SECONDS, max(timeout, MIN_START_SECONDS))
+    deadline, watchdog = time.monotonic() + seconds, threading.Timer(seconds, channel.close)
     watchdog.daemon = True
     watchdog.start()
     try:
-        version, magic = _await_marker(channel, host, expired)
+        version, magic = _await_marker(channel, host, deadline)
         if version < OLDEST_PYTHON:
             raise NoPython(
                 "Python is too old: {}.{}, where sshmr needs 3.8".format(*version),
@@ -154,29 +151,27 @@ def _start(connector: Connector, host: Host, python: Sequence[str], timeout: flo
         with _PACKING:  # or every host's thread would pack it
             payload = _payload(magic == MAGIC_NUMBER, not host.is_local)
         channel.send(payload)
-    except OSError:
+    except BaseException as error:
         channel.close()
-        raise HostUnreachable("the connection closed while the worker was starting") from None
-    except BaseException:
-        channel.close()
+        if isinstance(error, OSError):
+            raise HostUnreachable("the connection closed while the worker was starting") from None
         raise
     finally:
         watchdog.cancel()
     return channel
 
 
-def _await_marker(
-    channel: Channel, host: Host, expired: threading.Event
-) -> tuple[tuple[int, int], bytes]:
+def _await_marker(channel: Channel, host: Host, deadline: float) -> tuple[tuple[int, int], bytes]:
     """Passes over whatever login scripts print. Returns Python's version and bytecode tag."""
     seen = b""
     while len(seen) < MAX_NOISE_BYTES and (data := channel.recv(65536)):
         seen += data
         if found := _GREETING.search(seen):
             return (int(found[1]), int(found[2])), bytes.fromhex(found[3].decode())
+    expired = time.monotonic() >= deadline
     channel.close()
     output = (seen[-500:].decode(errors="replace") + channel.stderr_text()[-1000:]).strip()
-    if expired.is_set() or len(seen) >= MAX_NOISE_BYTES:
+    if expired or len(seen) >= MAX_NOISE_BYTES:
         raise LoginCutShort(
             "the login did not get as far as starting Python",
             output=output,

@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
@@ -49,26 +49,22 @@ class Channel(Protocol):
         """Releases blocked calls, from any thread. Bytes still in flight may be lost."""
 
 
-class StderrTail:
+class StderrTail(threading.Thread):
     """Drains a stream, since unread stderr would block stdout, and keeps its end."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._tail = b""
-        self._thread = threading.Thread(
-            target=self._drain, args=(read,), name="sshmr-stderr", daemon=True
-        )
-        self._thread.start()
+        super().__init__(name="sshmr-stderr", daemon=True)
+        self._read, self._tail = read, b""
+        self.start()
 
-    def text(self) -> str:
-        return self._tail.decode(errors="replace")
-
-    def wait(self, seconds: float | None = None) -> None:
-        self._thread.join(seconds)
-
-    def _drain(self, read: Callable[[int], bytes]) -> None:
+    def run(self) -> None:
         with suppress(Exception):  # each transport has its own errors for a stream that has ended
-            while data := read(65536):
+            while data := self._read(65536):
                 self._tail = (self._tail + data)[-STDERR_TAIL_BYTES:]
+
+    def text(self, has_ended: bool) -> str:
+        self.join(1 if has_ended else 0)  # the reason for the end may still be on its way
+        return self._tail.decode(errors="replace")
 
 
 class ProcessChannel:
@@ -77,9 +73,8 @@ class ProcessChannel:
     It talks over sockets, since closing a pipe would not wake a blocked thread.
     """
 
-    def __init__(
-        self, argv: Sequence[str], *, grace: float, env: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, argv: Sequence[str], *, grace: float, prompts: bool = True) -> None:
+        """Without `prompts` no ssh that it starts, not even a jump host's, opens a dialog."""
         self.endpoint: Endpoint | None = None
         self._grace = grace
         self._closing = threading.Lock()
@@ -94,7 +89,7 @@ class ProcessChannel:
                     stdin=child_stream.fileno(),
                     stdout=child_stream.fileno(),
                     stderr=child_stderr.fileno(),
-                    env=env,
+                    env=None if prompts else {**os.environ, "SSH_ASKPASS_REQUIRE": "never"},
                     start_new_session=True,
                 )
             except OSError as error:
@@ -123,9 +118,7 @@ class ProcessChannel:
         return data
 
     def stderr_text(self) -> str:
-        if self._ended:
-            self._tail.wait(1)  # the reason for the end may still be on its way
-        return self._tail.text()
+        return self._tail.text(self._ended)
 
     def close(self) -> None:
         with self._closing:
@@ -138,9 +131,9 @@ class ProcessChannel:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             shut_down(self.stream)
-            self._tail.wait(0.2)
+            self._tail.join(0.2)
             shut_down(self._stderr)  # a process that left the group may still hold it
-            self._tail.wait()
+            self._tail.join()
             self.stream.close()
             self._stderr.close()
 

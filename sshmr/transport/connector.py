@@ -164,17 +164,13 @@ def _quote(word: str) -> str:
 
 def _allow_descriptors(needed: int) -> None:
     """Raises the soft limit, which is 256 on macOS, with room for jump hosts and parallel jobs."""
-    soft, hard = (
-        math.inf if limit == resource.RLIM_INFINITY else limit
-        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
-    )
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (math.inf if limit == resource.RLIM_INFINITY else limit for limit in limits)
     if needed > hard:
         raise _too_many_files()
     if soft < (wanted := int(min(4 * needed, hard))):
         with suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-            )
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, limits[1]))
 
 
 def _too_many_files() -> HostError:

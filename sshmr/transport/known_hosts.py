@@ -18,7 +18,6 @@ from sshmr.transport.settings import Settings
 class _Line(NamedTuple):
     marker: str
     key: str
-    name: str
     path: str
 
 
@@ -34,26 +33,21 @@ class KnownHosts:
         # Like ssh, accept a key filed without the port. It may be another server's, though, so
         # a mismatch there is no changed key.
         has_port = self._name not in (alias, hostname)
-        self._portless = self._find(hostname) if has_port and not self._keys(self._lines) else []
-
-    @property
-    def trusted(self) -> list[str]:
-        keys = self._keys(self._lines + self._portless)
-        return [key for key in keys if key not in self._marked("@revoked")]
-
-    @property
-    def has_authority(self) -> bool:
-        return bool(self._marked("@cert-authority"))
+        self._portless = self._find(hostname) if has_port and not _keys(self._lines) else []
+        lines = self._lines + self._portless
+        self._revoked = _keys(lines, "@revoked")
+        self.trusted = [key for key in _keys(lines) if key not in self._revoked]
+        self.has_authority = bool(_keys(lines, "@cert-authority"))
 
     def verify(self, key: str) -> list[str]:
         """Returns the host's trusted keys if `key` is one, or has become one."""
-        if key in self._marked("@revoked"):
+        if key in self._revoked:
             raise failures.revoked_key(fingerprint(key))
         if key in self.trusted:
             return [key] if self._portless else self.trusted
         if self.has_authority:
             raise failures.needs_openssh("host certificates")
-        if self._keys(self._lines):
+        if _keys(self._lines):
             raise self.changed(fingerprint(key))
         if not self.accept_new:
             raise failures.unknown_key(fingerprint(key))
@@ -68,11 +62,8 @@ class KnownHosts:
         self._append("")
 
     def changed(self, new_fingerprint: str) -> HostError:
-        commands = {
-            shlex.join(["ssh-keygen", "-R", line.name, "-f", line.path])
-            for line in self._lines
-            if not line.marker
-        }
+        paths = {line.path for line in self._lines if not line.marker}
+        commands = (shlex.join(["ssh-keygen", "-R", self._name, "-f", path]) for path in paths)
         return HostError(
             "the host key has changed, so this may be another machine",
             fingerprint=new_fingerprint,
@@ -80,13 +71,6 @@ class KnownHosts:
             next="ask the host's owner; "
             "if the change is real, remove the old key and accept the new",
         )
-
-    @staticmethod
-    def _keys(lines: list[_Line]) -> list[str]:
-        return list(dict.fromkeys(line.key for line in lines if not line.marker))
-
-    def _marked(self, marker: str) -> list[str]:
-        return [line.key for line in self._lines + self._portless if line.marker == marker]
 
     def _find(self, name: str) -> list[_Line]:
         lines = []
@@ -99,7 +83,7 @@ class KnownHosts:
                 words = text.split()
                 marker = words.pop(0) if words and words[0].startswith("@") else ""
                 if len(words) >= 3 and _matches(words[0], name.lower()):
-                    lines.append(_Line(marker, f"{words[1]} {words[2]}", name, path))
+                    lines.append(_Line(marker, f"{words[1]} {words[2]}", path))
         return lines
 
     def _append(self, line: str) -> None:
@@ -118,6 +102,10 @@ class KnownHosts:
                     file=path,
                     next="make the file writable, or name another as known_hosts in the inventory",
                 ) from None
+
+
+def _keys(lines: list[_Line], marker: str = "") -> list[str]:
+    return list(dict.fromkeys(line.key for line in lines if line.marker == marker))
 
 
 def fingerprint(key: str) -> str:

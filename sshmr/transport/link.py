@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct, ValidationError, convert
 
-from sshmr.transport import Channel
+from sshmr.transport.channel import Channel
 from sshmr.worker.runtime import protocol
 from sshmr.worker.runtime.protocol import Frame
 

@@ -1,6 +1,5 @@
 """The system's client, for logins that paramiko cannot make."""
 
-import os
 import re
 import tempfile
 from contextlib import suppress
@@ -10,14 +9,8 @@ from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.channel import STDERR_TAIL_BYTES, Channel, ProcessChannel
 from sshmr.transport.known_hosts import KnownHosts
-from sshmr.transport.settings import (
-    Settings,
-    client_version,
-    host_arguments,
-    quote_path,
-    require_recent_client,
-)
-from sshmr.worker.openssh import diagnose, ended_before_login, unattended_options
+from sshmr.transport.settings import Settings, client_version, host_arguments, quote_path
+from sshmr.worker.openssh import diagnose, ended_before_login
 
 _LOGGED_IN = "sshmr-logged-in"
 _CHATTER = re.compile(
@@ -30,37 +23,26 @@ class _OpenSshChannel(ProcessChannel):
         return _CHATTER.sub("", super().stderr_text())
 
 
-def ssh_command(settings: Settings, *options: str) -> list[str]:
-    """Returns the start of a command line. ssh takes the first value given for an option."""
-    require_recent_client()
-    return [
-        "ssh",
-        "-T",
-        *options,
-        *unattended_options(settings.options),
-        "-oControlMaster=no",  # uses a master that exists, but leaves none behind
-        f"-oConnectTimeout={settings.connect_seconds}",
-    ]
-
-
-def without_prompts() -> dict[str, str]:
-    """An environment in which no ssh, not even a jump host's, opens a dialog."""
-    return {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}
-
-
 def open_openssh(
     settings: Settings, known_hosts: KnownHosts, command: str, skipped: str = ""
 ) -> Channel:
     """Logs in and starts the command. `skipped` lists the keys that paramiko could not use."""
     if known_hosts.accept_new and not known_hosts.trusted and not known_hosts.has_authority:
         known_hosts.end_last_line()
+    marker = f"{_LOGGED_IN}\n".encode()
     with tempfile.TemporaryDirectory(prefix="sshmr-") as folder:
         key_log = Path(folder, "host-key")
         options = _key_logging(settings, key_log) if known_hosts.has_authority else []
         channel = _start(settings, known_hosts.accept_new, options, f"echo {_LOGGED_IN}; {command}")
         try:
-            if (output := _await_login(channel, settings)) is not None:
-                raise _explain(channel, output, settings, known_hosts, skipped)
+            channel.stream.settimeout(settings.connect_seconds + settings.login_seconds)
+            output = b""
+            while not output.endswith(marker):  # bytewise, since what follows is the command's
+                if not (byte := channel.recv(1)):
+                    channel.close()
+                    raise _explain(channel, output, settings, known_hosts, skipped)
+                output = (output + byte)[-STDERR_TAIL_BYTES:]
+            channel.stream.settimeout(None)
             if not known_hosts.trusted:
                 known_hosts = KnownHosts(settings, accept_new=False)  # ssh may have added one
             channel.endpoint = settings.endpoint(_logged_keys(key_log) or known_hosts.trusted)
@@ -74,34 +56,22 @@ def _start(
     settings: Settings, accept_new: bool, options: list[str], command: str
 ) -> _OpenSshChannel:
     checking = f"-oStrictHostKeyChecking={'accept-new' if accept_new else 'yes'}"
-    argv = [*ssh_command(settings, *options, checking), *host_arguments(settings.host), command]
-    return _OpenSshChannel(argv, grace=1, env=without_prompts())
-
-
-def _await_login(channel: ProcessChannel, settings: Settings) -> str | None:
-    """Reads no further than the marker. If that never comes, returns what came instead."""
-    marker = f"{_LOGGED_IN}\n".encode()
-    output = bytearray()
-    channel.stream.settimeout(settings.connect_seconds + settings.login_seconds)
-    while not output.endswith(marker):
-        byte = channel.recv(1)
-        if not byte:
-            channel.close()
-            return output.decode(errors="replace")
-        output += byte
-        del output[:-STDERR_TAIL_BYTES]
-    channel.stream.settimeout(None)
-    return None
+    argv = [*settings.ssh_command(*options, checking), *host_arguments(settings.host), command]
+    return _OpenSshChannel(argv, grace=1, prompts=False)
 
 
 def _explain(
-    channel: ProcessChannel, stdout: str, settings: Settings, known_hosts: KnownHosts, skipped: str
+    channel: ProcessChannel,
+    stdout: bytes,
+    settings: Settings,
+    known_hosts: KnownHosts,
+    skipped: str,
 ) -> HostError:
     stderr = channel.stderr_text().strip()
     if channel.exit_status != 255:
         return HostError(
             "the login did not reach a shell that runs commands",
-            stdout=stdout.strip(),
+            stdout=stdout.decode(errors="replace").strip(),
             stderr=stderr,
             next="check that `ssh HOST true` returns at once, without asking anything",
         )

@@ -158,7 +158,11 @@ class Session:
             while frame := await self._inboxes[call].get():
                 if answered := frame.kind == "reply":
                     self.round_trip = min(self.round_trip, time.monotonic() - began)
-                    return self._checked(frame.body, kind)
+                    reply = self._convert(frame.body, _Envelope)
+                    if reply.problem is None:
+                        return Reply(self._convert(reply.result, kind), reply.log, reply.counters)
+                    problem = self._convert({**reply.problem, "host": self.name}, Problem)
+                    raise CallFailed(problem, reply.log)
                 if frame.kind == "window":
                     self.link.send(frame._replace(kind="ack"))
                 elif frame.kind == "message" and stream:
@@ -170,12 +174,6 @@ class Session:
             if not answered:
                 self.link.send(Frame("cancel", self._number, call))
             del self._inboxes[call]
-
-    def _checked(self, outcome: object, kind: type[R]) -> Reply[R]:
-        reply = self._convert(outcome, _Envelope)
-        if reply.problem is None:
-            return Reply(self._convert(reply.result, kind), reply.log, reply.counters)
-        raise CallFailed(self._convert({**reply.problem, "host": self.name}, Problem), reply.log)
 
     def _convert(self, value: object, kind: type[R]) -> R:
         try:

@@ -9,13 +9,12 @@ import socket
 import subprocess
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from sshmr.errors import HostError
 from sshmr.inventory import Host
 from sshmr.transport.channel import Endpoint
-from sshmr.worker.openssh import parse_configuration
+from sshmr.worker.openssh import parse_configuration, unattended_options
 
 OLDEST_CLIENT = (7, 6)
 CONNECT_SECONDS = 15
@@ -35,11 +34,35 @@ class KeyDescription(NamedTuple):
     kind: str
 
 
-@dataclass(frozen=True)
 class Settings:
-    host: Host
-    options: dict[str, list[str]]
-    timeout: float
+    def __init__(self, host: Host, options: dict[str, list[str]], timeout: float) -> None:
+        """Takes what `ssh -G` printed. `timeout` shortens each of the usual waits."""
+        self.host, self.options, self.timeout = host, options, timeout
+        self.hostname, self.port = options["hostname"][0], int(options["port"][0])
+        self.user = options["user"][0]
+
+        usual = int(self.get("connecttimeout") or 0) or CONNECT_SECONDS
+        self.connect_seconds = math.ceil(min(usual, max(timeout, MIN_CONNECT_SECONDS)))
+        self.login_seconds = min(LOGIN_SECONDS, max(timeout, MIN_LOGIN_SECONDS))
+
+        # The sshd that sees the connection first. Hosts behind a bastion share it.
+        first_jump = (self.get("proxyjump") or "").split(",")[0]
+        self.first_server = first_jump or self.get("proxycommand") or f"{self.hostname}:{self.port}"
+
+        # The user's standing choice holds, unless the inventory has its own known_hosts.
+        lenient = self.get("stricthostkeychecking") in ("accept-new", "false", "no")
+        self.accepts_new_keys = lenient and host.known_hosts is None
+        usual_files = self._path_list("userknownhostsfile")
+        self.user_known_hosts = [host.known_hosts] if host.known_hosts else usual_files
+        self.global_known_hosts = self._path_list("globalknownhostsfile")
+
+        keys = options.get("identityfile", [])
+        self.identity_files = self._existing_files(keys)
+        # ssh lists all its defaults when no key is named, and does not mark them.
+        are_defaults = len(keys) > 3 and keys == _default_options().get("identityfile")
+        self.named_identity_files = [] if are_defaults else self.identity_files
+        certificates = [*options.get("certificatefile", []), *(f"{key}-cert.pub" for key in keys)]
+        self.certificate_files = self._existing_files(certificates)
 
     def get(self, option: str) -> str | None:
         value = self.options.get(option, ["none"])[0]
@@ -50,68 +73,6 @@ class Settings:
 
     def algorithms(self, option: str) -> list[str]:
         return [name for name in (self.get(option) or "").split(",") if name]
-
-    @property
-    def hostname(self) -> str:
-        return self.options["hostname"][0]
-
-    @property
-    def port(self) -> int:
-        return int(self.options["port"][0])
-
-    @property
-    def user(self) -> str:
-        return self.options["user"][0]
-
-    @property
-    def connect_seconds(self) -> int:
-        usual = int(self.get("connecttimeout") or 0) or CONNECT_SECONDS
-        return math.ceil(min(usual, max(self.timeout, MIN_CONNECT_SECONDS)))
-
-    @property
-    def login_seconds(self) -> float:
-        return min(LOGIN_SECONDS, max(self.timeout, MIN_LOGIN_SECONDS))
-
-    @property
-    def first_server(self) -> str:
-        """Names the sshd that sees the connection first. Hosts behind a bastion share it."""
-        jumps = self.get("proxyjump")
-        if jumps:
-            return jumps.split(",")[0]
-        return self.get("proxycommand") or f"{self.hostname}:{self.port}"
-
-    @property
-    def accepts_new_keys(self) -> bool:
-        """Follows the user's standing choice, unless the inventory has its own known_hosts."""
-        lenient = self.get("stricthostkeychecking") in ("accept-new", "false", "no")
-        return lenient and self.host.known_hosts is None
-
-    @property
-    def user_known_hosts(self) -> list[str]:
-        if self.host.known_hosts:
-            return [self.host.known_hosts]
-        return self._path_list("userknownhostsfile")
-
-    @property
-    def global_known_hosts(self) -> list[str]:
-        return self._path_list("globalknownhostsfile")
-
-    @functools.cached_property
-    def identity_files(self) -> list[str]:
-        return self._existing_files(self.options.get("identityfile", []))
-
-    @functools.cached_property
-    def named_identity_files(self) -> list[str]:
-        """The identity files, less those that ssh merely tries by default."""
-        paths = self.options.get("identityfile", [])
-        # ssh lists all its defaults when no key is named, and does not mark them.
-        are_defaults = len(paths) > 3 and paths == _default_options().get("identityfile")
-        return [] if are_defaults else self.identity_files
-
-    @functools.cached_property
-    def certificate_files(self) -> list[str]:
-        beside_keys = [f"{path}-cert.pub" for path in self.options.get("identityfile", [])]
-        return self._existing_files(self.options.get("certificatefile", []) + beside_keys)
 
     @property
     def agent_socket(self) -> str | None:
@@ -139,6 +100,16 @@ class Settings:
     def endpoint(self, host_keys: Sequence[str]) -> Endpoint:
         keys = tuple(self.named_identity_files)
         return Endpoint(self.hostname, self.port, self.user, tuple(host_keys), keys)
+
+    def ssh_command(self, *options: str) -> list[str]:
+        """Returns the start of a command line. ssh takes the first value given for an option."""
+        require_recent_client()
+        return [
+            *("ssh", "-T", *options),
+            *unattended_options(self.options),
+            "-oControlMaster=no",  # uses a master that exists, but leaves none behind
+            f"-oConnectTimeout={self.connect_seconds}",
+        ]
 
     def expand_tokens(self, text: str) -> str:
         """Fills in the TOKENS of ssh_config(5), which `ssh -G` leaves in some options."""
@@ -211,10 +182,9 @@ def _allows_sha1(options: dict[str, list[str]]) -> bool:
 def require_recent_client() -> None:
     version = client_version()
     if version and version < OLDEST_CLIENT:
+        found, needed = ("{}.{}".format(*numbers) for numbers in (version, OLDEST_CLIENT))
         raise HostError(
-            "the ssh on this machine is too old: OpenSSH {}.{}, where sshmr needs {}.{}".format(
-                *version, *OLDEST_CLIENT
-            ),
+            f"the ssh on this machine is too old: OpenSSH {found}, where sshmr needs {needed}",
             next="install a newer OpenSSH client, and put it first on PATH",
         )
 

@@ -15,7 +15,7 @@ import pytest
 
 from sshmr.errors import HostError
 from sshmr.inventory import load_inventory, local_cluster
-from sshmr.transport import Connector
+from sshmr.transport.connector import Connector
 from tests.support.sshd import LoopbackCluster
 from tests.support.tiers import require
 

@@ -8,7 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from sshmr.transport import Connector, settings
+from sshmr.transport import settings
+from sshmr.transport.connector import Connector
 from tests.support.logins import Login, connect, refusal
 from tests.support.site import wait_for
 from tests.support.sshd import (

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 from sshmr.errors import HostUnreachable
-from sshmr.transport import Connector, Endpoint
+from sshmr.transport.channel import Endpoint
+from sshmr.transport.connector import Connector
 from sshmr.transport.failures import LoginRefused
 from tests.support.logins import Login, connect, refusal
 from tests.support.sshd import USER, LoopbackCluster, free_port, make_key, public_key
@@ -348,7 +349,7 @@ CONNECT_THREE_TIMES = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from sshmr.inventory import Host
-from sshmr.transport import Connector
+from sshmr.transport.connector import Connector
 
 if sys.argv[2] == "terminal":
     import fcntl, termios

@@ -7,7 +7,7 @@ import pytest
 
 from sshmr.errors import HostError
 from sshmr.inventory import Host
-from sshmr.transport import Connector
+from sshmr.transport.connector import Connector
 from tests.support.sshd import public_key
 
 

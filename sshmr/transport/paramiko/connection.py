@@ -18,7 +18,6 @@ from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.channel import Channel, Endpoint, ProcessChannel, StderrTail, shut_down
 from sshmr.transport.known_hosts import KnownHosts
-from sshmr.transport.openssh import ssh_command, without_prompts
 from sshmr.transport.paramiko.credentials import Credentials
 from sshmr.transport.paramiko.login import Login
 from sshmr.transport.settings import Settings, config_arguments
@@ -76,7 +75,7 @@ class _FabricChannel:
         """Connects to the host's sshd. The channel can be used once `start` has run."""
         self.endpoint: Endpoint | None = None
         argv = _proxy_argv(settings)
-        self._proxy = ProcessChannel(argv, grace=0.5, env=without_prompts()) if argv else None
+        self._proxy = ProcessChannel(argv, grace=0.5, prompts=False) if argv else None
         self._socket = self._proxy.stream if self._proxy else _connect(settings)
         # paramiko closes the socket that it is given, so it gets a copy.
         self.transport = _Transport(self._socket.dup())
@@ -110,14 +109,12 @@ class _FabricChannel:
             return b""
 
     def stderr_text(self) -> str:
-        if self._session.eof_received or self._session.closed:
-            self._tail.wait(1)  # the reason for the end may not be drained yet
-        return self._tail.text()
+        return self._tail.text(bool(self._session.eof_received) or self._session.closed)
 
     def close(self) -> None:
         with self._closing:
             self.disconnect()
-            self._tail.wait()
+            self._tail.join()
 
     def disconnect(self) -> None:
         shut_down(self._socket)  # first, since a polite goodbye would block on a stalled host
@@ -145,7 +142,21 @@ def open_fabric(
     started = time.monotonic()
     try:
         _tune(channel.transport, settings, known_hosts)
-        connection = _connection(settings, channel.transport, login)
+        connection = _Connection(
+            settings.hostname,
+            user=settings.user,
+            port=settings.port,
+            config=_empty_config(),
+            forward_agent=False,
+            connect_timeout=settings.connect_seconds + settings.login_seconds,
+            connect_kwargs={
+                "sock": channel.transport.sock,
+                "transport_factory": lambda *_, **__: channel.transport,
+                "auth_strategy": login,
+                "banner_timeout": settings.connect_seconds,
+                "auth_timeout": settings.login_seconds,
+            },
+        )
         connection.client.set_missing_host_key_policy(policy)
         connection.open()
         channel.start(command, settings.login_seconds)
@@ -166,24 +177,6 @@ def open_fabric(
         raise channel.explain_hang_up() from None
     channel.endpoint = settings.endpoint(policy.verified)
     return channel
-
-
-def _connection(settings: Settings, transport: paramiko.Transport, login: Login) -> Any:
-    return _Connection(
-        settings.hostname,
-        user=settings.user,
-        port=settings.port,
-        config=_empty_config(),
-        forward_agent=False,
-        connect_timeout=settings.connect_seconds + settings.login_seconds,
-        connect_kwargs={
-            "sock": transport.sock,
-            "transport_factory": lambda *_, **__: transport,
-            "auth_strategy": login,
-            "banner_timeout": settings.connect_seconds,
-            "auth_timeout": settings.login_seconds,
-        },
-    )
 
 
 @functools.cache
@@ -211,13 +204,10 @@ def _tune(transport: paramiko.Transport, settings: Settings, known_hosts: KnownH
 
 
 def _connect(settings: Settings) -> socket.socket:
-    source = settings.get("bindaddress")
+    address, bind = (settings.hostname, settings.port), settings.get("bindaddress")
+    source = (bind, 0) if bind else None
     try:
-        sock = socket.create_connection(
-            (settings.hostname, settings.port),
-            settings.connect_seconds,
-            (source, 0) if source else None,
-        )
+        sock = socket.create_connection(address, settings.connect_seconds, source)
     except (socket.gaierror, UnicodeError):
         raise failures.unknown_address() from None
     except OSError as error:
@@ -234,7 +224,7 @@ def _proxy_argv(settings: Settings) -> list[str] | None:
         jump = _JUMP_HOST.fullmatch(last)
         assert jump
         return [
-            *ssh_command(settings),
+            *settings.ssh_command(),
             *config_arguments(settings.host),
             *(["-J", ",".join(earlier)] if earlier else []),
             *(["-p", jump["port"]] if jump["port"] else []),

@@ -6,6 +6,7 @@ import atexit
 import getpass
 import termios
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -37,18 +38,21 @@ class Credentials:
         """Loads a file once. A public key, a certificate or a FIDO key gives only a fingerprint."""
         with self._loading:
             if path not in self._files:
-                self._files[path] = _read_key_file(path)
+                described = describe_key(path)
+                file = self._files[path] = KeyFile(described.fingerprint if described else None)
+                try:
+                    file.key = _load(path, None)
+                except TypeError:  # how cryptography says that a passphrase is needed
+                    file.encrypted = True
             return self._files[path]
 
     def unlock(self, path: str) -> PKey | None:
         file = self.key_file(path)
         with self._prompting:
             for _ in range(0 if file.asked else PASSPHRASE_TRIES):
-                passphrase = _ask_secret(f"Passphrase for {path}: ")
-                if passphrase is None:
-                    break
-                file.key = _load(path, passphrase.encode())
-                if file.key:
+                if passphrase := _ask_secret(f"Passphrase for {path}: "):
+                    file.key = _load(path, passphrase.encode())
+                if file.key or not passphrase:
                     break
             file.asked = True
         return file.key
@@ -56,19 +60,9 @@ class Credentials:
     def password(self, user: str, host_name: str) -> str | None:
         with self._prompting:
             if user not in self._passwords:
-                self._passwords[user] = _ask_secret(
-                    f"Password for {user} on {host_name} (and other hosts that ask): "
-                )
+                prompt = f"Password for {user} on {host_name} (and other hosts that ask): "
+                self._passwords[user] = _ask_secret(prompt)
             return self._passwords[user]
-
-
-def _read_key_file(path: str) -> KeyFile:
-    described = describe_key(path)
-    fingerprint = described.fingerprint if described else None
-    try:
-        return KeyFile(fingerprint, _load(path, None))
-    except TypeError:  # how cryptography says that a passphrase is needed
-        return KeyFile(fingerprint, encrypted=True)
 
 
 def _load(path: str, passphrase: bytes | None) -> PKey | None:
@@ -85,24 +79,19 @@ def _load(path: str, passphrase: bytes | None) -> PKey | None:
 
 
 def has_terminal() -> bool:
-    try:
-        with open("/dev/tty", "rb"):
-            return True
-    except OSError:
-        return False
+    with suppress(OSError), open("/dev/tty", "rb"):
+        return True
+    return False
 
 
 def _ask_secret(prompt: str) -> str | None:
     """Asks on the terminal, if there is one, and never on stdin, which may be the job's input."""
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            modes = termios.tcgetattr(terminal)
-            restore_echo = partial(termios.tcsetattr, terminal, termios.TCSANOW, modes)
-            # Ctrl-C interrupts the main thread, and would leave this one's echo switched off.
-            atexit.register(restore_echo)
-            try:
-                return getpass.getpass(prompt) or None
-            finally:
-                atexit.unregister(restore_echo)
-    except (OSError, EOFError, termios.error):
-        return None
+    with suppress(OSError, EOFError, termios.error), open("/dev/tty", "rb", 0) as terminal:
+        modes = termios.tcgetattr(terminal)
+        # Ctrl-C interrupts the main thread, and would leave this one's echo switched off.
+        restore_echo = atexit.register(partial(termios.tcsetattr, terminal, termios.TCSANOW, modes))
+        try:
+            return getpass.getpass(prompt) or None
+        finally:
+            atexit.unregister(restore_echo)
+    return None

@@ -69,17 +69,18 @@ class Login:
         if preferred := self._settings.algorithms("preferredauthentications"):
             self._methods = [method for method in self._methods if method in preferred]
         self.started = True
-        kerberos = "gssapi-with-mic" in self._methods and self._settings.enabled(
-            "gssapiauthentication"
-        )
+        kerberos = self._may_use("gssapi-with-mic", "gssapiauthentication")
         if kerberos and self._settings.host.transport == "auto" and _has_kerberos_ticket():
             raise failures.needs_openssh("Kerberos")
-        if "publickey" in self._methods and self._settings.enabled("pubkeyauthentication"):
+        if self._may_use("publickey", "pubkeyauthentication"):
             self._try_keys(transport)
         if transport.is_active() and not transport.is_authenticated():
             self._try_password(transport)
         if not transport.is_authenticated():
             raise self._refusal(hung_up=not transport.is_active())
+
+    def _may_use(self, method: str, option: str) -> bool:
+        return method in self._methods and self._settings.enabled(option)
 
     def _try_keys(self, transport: Transport) -> None:
         with _agent_identities(self._settings.agent_socket) as agent_keys:
@@ -87,12 +88,10 @@ class Login:
                 self._tried.append(label)
                 self._has_offered = True
                 with suppress(SSHException, OSError, EOFError):
-                    further_methods = transport.auth_publickey(self._settings.user, key)
-                    if further_methods:
+                    if further_methods := transport.auth_publickey(self._settings.user, key):
                         self._methods, self._needs_second_factor = further_methods, True
-                if transport.is_authenticated() or not transport.is_active():
-                    return
-                if "publickey" not in self._methods:
+                wants_key = transport.is_active() and "publickey" in self._methods
+                if transport.is_authenticated() or not wants_key:
                     return
 
     def _offers(self, agent_keys: list[AgentIdentity]) -> Iterator[tuple[str, PKey]]:
@@ -128,18 +127,12 @@ class Login:
                 self._tried.append(f"{path} (skipped: it needs its passphrase, or ssh-add)")
 
     def _try_password(self, transport: Transport) -> None:
-        settings = self._settings
-        plain = "password" in self._methods and settings.enabled("passwordauthentication")
-        interactive = (
-            "keyboard-interactive" in self._methods
-            and settings.enabled("kbdinteractiveauthentication")
-            and not self._needs_second_factor
-        )
-        if not plain and not interactive:
+        user, host = self._settings.user, self._settings.host
+        plain = self._may_use("password", "passwordauthentication")
+        interactive = self._may_use("keyboard-interactive", "kbdinteractiveauthentication")
+        if not (plain or (interactive and not self._needs_second_factor)):
             return
-        password = self._may_prompt and self._credentials.password(
-            settings.user, settings.host.name
-        )
+        password = self._may_prompt and self._credentials.password(user, host.name)
         if not password:
             self._tried.append("a password (skipped: none was given on a terminal)")
             return
@@ -153,9 +146,9 @@ class Login:
 
         with suppress(SSHException, OSError, EOFError):
             if plain:
-                transport.auth_password(settings.user, password, fallback=False)
+                transport.auth_password(user, password, fallback=False)
             else:
-                transport.auth_interactive(settings.user, answer)
+                transport.auth_interactive(user, answer)
 
     def _refusal(self, hung_up: bool) -> HostError:
         details = {
