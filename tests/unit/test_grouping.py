@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from sshmr.worker.codec.keys import encode_key, key_prefix, prefix_finder
 from sshmr.worker.errors import Refusal
 from sshmr.worker.operators.groups import group_pairs, join_groups, read_once
-from sshmr.worker.operators.records import CurrentKey, leading_fields, split_block
+from sshmr.worker.operators.records import CurrentKey, split_block
 from sshmr.worker.operators.reductions import encode_pairs
+from sshmr.worker.shuffle.runs import leading_fields
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 ATOM = st.sampled_from(["", "a", "ab", "t", 1, 10, None, ()])

@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sshmr.worker.errors import Damaged
-from sshmr.worker.operators.records import leading_fields
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
-from sshmr.worker.shuffle import runs, sorting
+from sshmr.worker.shuffle import runs
 from sshmr.worker.shuffle.merging import expand, merge_runs, widest_merge
 from sshmr.worker.shuffle.pieces import OutputWriter, Piece, ShardStore, read_index, seal, tally
+from sshmr.worker.shuffle.runs import leading_fields
 from sshmr.worker.shuffle.sorting import LineBuffer, Partitioner, choose_boundaries
 
 # Bytes on both sides of TAB and LF, and digits, which counts are made of.
@@ -53,7 +53,7 @@ def merged(folder, pieces, budget=1 << 20):
 def test_partitions_are_sorted_complete_and_keep_keys_together(blocks, count, fields, budget):
     key_of = leading_fields(fields)
     with tempfile.TemporaryDirectory() as folder:
-        partitioner = Partitioner(count, None if fields == 1 else key_of)
+        partitioner = Partitioner(count, key_of)
         sent, index = write(Path(folder, "out"), blocks, partitioner, budget)
         partitions = [merged(folder, index[number], budget) for number in range(count)]
     everything = [line for partition in partitions for line in partition]
@@ -71,22 +71,11 @@ def test_ranges_concatenate_in_order_and_keep_keys_together(blocks, sample, coun
     key_of = leading_fields(1)
     boundaries = choose_boundaries([(key_of(line) + b"\t", 1) for line in sample], count)
     with tempfile.TemporaryDirectory() as folder:
-        _, index = write(Path(folder, "out"), blocks, Partitioner(count, None, boundaries))
+        _, index = write(Path(folder, "out"), blocks, Partitioner(count, key_of, boundaries))
         partitions = [merged(folder, index[number]) for number in range(count)]
     everything = sorted(line for block in blocks for line in block)
     assert [line for partition in partitions for line in partition] == everything
     assert sum(len(set(map(key_of, p))) for p in partitions) == len(set(map(key_of, everything)))
-
-
-@pytest.mark.parametrize("prefix", [b"", b"same"], ids=["in piles", "in one piece"])
-def test_a_large_buffer_is_sorted(prefix):
-    rng = random.Random(0)
-    lines = [prefix + rng.randbytes(rng.randrange(9)) + b"\n" for _ in range(sorting.PILED_LINES)]
-    lines += [prefix + b"\xff\n", prefix + b"\0\n"]
-    expected = sorted(lines)
-    assert sorting._first_bytes_vary(lines) == (not prefix)
-    sorting.sort(lines)
-    assert lines == expected
 
 
 @pytest.mark.parametrize("budget", [1 << 16, 1 << 26], ids=["in passes", "at once"])

@@ -27,7 +27,7 @@ def unpack_shipped(context):
 
 
 def unpack_archive(context):
-    members = [archives._Member("a/b", 0o600, io.BytesIO())]
+    members = [("a/b", 0o600, io.BytesIO())]
     archives._extract(context, iter(members), context.workspace.path("files", "lib"))
 
 

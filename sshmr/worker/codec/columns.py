@@ -8,11 +8,12 @@ one list per position.
 from __future__ import annotations
 
 from contextlib import suppress
+from decimal import Decimal
 from itertools import chain, repeat
 from typing import Any, Sequence
 
 from sshmr.worker.codec.keys import encode_key
-from sshmr.worker.codec.tokens import CONTROLS, SEPARATOR, type_name
+from sshmr.worker.codec.tokens import CONTROLS, SEPARATOR
 from sshmr.worker.codec.values import MALFORMED, decode_value, encode_value
 from sshmr.worker.errors import Damaged
 
@@ -22,12 +23,12 @@ DEEPEST = 3
 _DECIMAL = b"m1"  # and then its digits as a string
 
 
-def common_type(items: Sequence[Any]) -> type | None:
-    kinds = set(map(type, items))
-    return kinds.pop() if len(kinds) == 1 else None
+def _common_type(items: Sequence[Any]) -> type | None:
+    """Returns the type that all the items have, unless they are few."""
+    return type(items[0]) if len(items) > FEW and len(set(map(type, items))) == 1 else None
 
 
-def positions_of(rows: Sequence[Any], depth: int = 0) -> list[Sequence[Any]] | None:
+def _positions_of(rows: Sequence[Any], depth: int = 0) -> list[Sequence[Any]] | None:
     """Tuples or lists of one length, as one list per position."""
     width = len(rows[0])
     if depth == DEEPEST or not 0 < width <= WIDEST or len(set(map(len, rows))) > 1:
@@ -47,19 +48,19 @@ def _tagged(tag: bytes, items: Sequence[Any]) -> list[bytes] | None:
 
 
 def encode_values(values: Sequence[Any], depth: int = 0) -> list[bytes]:
-    kind = common_type(values) if len(values) > FEW else None
+    kind = _common_type(values)
     tokens = None
     if kind is int:
         with suppress(ValueError):  # past Python's limit on digits
             tokens = (b"%d " * len(values) % tuple(values)).split()
     elif kind is float:
         tokens = (b"f%r " * len(values) % tuple(values)).split()
-    elif kind and type_name(values[0]) == "decimal.Decimal":
+    elif kind is Decimal:
         tokens = (f"{_DECIMAL.decode()}\v'%s\n" * len(values) % tuple(values)).encode().split(b"\n")
         tokens.pop()
     elif kind is str or kind is bytes:
         tokens = _tagged(b"'" if kind is str else b"b", values)
-    elif (kind is tuple or kind is list) and (positions := positions_of(values, depth)):
+    elif (kind is tuple or kind is list) and (positions := _positions_of(values, depth)):
         head = b"%c%d" % (b"(" if kind is tuple else b"[", len(positions))
         parts = [encode_values(position, depth + 1) for position in positions]
         tokens = list(map(SEPARATOR.join, zip(repeat(head), *parts)))
@@ -100,8 +101,6 @@ def _decode_next(positions: list[list[bytes]]) -> list[Any]:
     """Takes the tokens of one item of every row from the end of `positions`."""
     tokens = positions.pop()
     if tokens[0] == _DECIMAL and tokens.count(_DECIMAL) == len(tokens):
-        from decimal import Decimal
-
         return list(map(Decimal, decode_values(positions.pop())))
     if (tag := tokens[0][:1]) not in (b"(", b"["):
         return decode_values(tokens)
@@ -112,14 +111,11 @@ def _decode_next(positions: list[list[bytes]]) -> list[Any]:
 
 
 def encode_keys(keys: Sequence[Any], depth: int = 0) -> list[bytes]:
-    kind = common_type(keys) if len(keys) > FEW else None
+    kind = _common_type(keys)
     tokens = None
     if kind is str or kind is bytes:
         tokens = _tagged(b"s" if kind is str else b"b", keys)
-    elif kind is int or kind is float:
-        distinct = set(keys)
-        tokens = list(map(dict(zip(distinct, map(encode_key, distinct))).__getitem__, keys))
-    elif kind is tuple and (positions := positions_of(keys, depth)):
+    elif kind is tuple and (positions := _positions_of(keys, depth)):
         first, *parts = [encode_keys(position, depth + 1) for position in positions]
         tokens = list(map(SEPARATOR.join, zip(map(b"t".__add__, first), *parts, repeat(b""))))
     return tokens or list(map(encode_key, keys))

@@ -38,11 +38,9 @@ def number(key: Any, value: Any, option: str) -> Exact:
         value = arrays.to_python(value)
     if isinstance(value, int):
         return int(value)
-    text = _as_text(value)
+    text = str(value) if isinstance(value, Decimal) else _as_text(value)
     if isinstance(value, float):
         text = float.__repr__(value)
-    elif isinstance(value, Decimal):
-        text = str(value)
     if isinstance(text, str):
         if _WHOLE.fullmatch(text := text.strip()):
             return Decimal(text) if isinstance(value, Decimal) else int(text)
@@ -56,11 +54,8 @@ def number(key: Any, value: Any, option: str) -> Exact:
             "a tab, and not a space, comes before the number; --aggregate count needs none\n"
             "for a table with commas or semicolons, add --format csv"
         )
-    raise Refusal(
-        f"{option} met a value that is not a number",
-        record=f"key {show.repr(_as_text(key))}, value {show.repr(_as_text(value))}",
-        next=advice,
-    )
+    record = f"key {show.repr(_as_text(key))}, value {show.repr(_as_text(value))}"
+    raise Refusal(f"{option} met a value that is not a number", record=record, next=advice)
 
 
 def _as_text(item: Any) -> Any:
@@ -120,10 +115,9 @@ def _parse(lines: bytes, count: int) -> list[Exact]:
     # int and Decimal alone would also take 1_000 and nan.
     marks = lines.translate(None, b"0123456789+-\n")
     exponents = marks.replace(b".", b"")
-    if exponents.strip(b"eE") or (exponents and _has_long_exponent(lines)):
-        raise ValueError("not all are plain numbers")
     texts = lines.decode().split("\n")
-    if len(texts) != count or max(map(len, texts)) > MAX_DIGITS:
+    is_odd = exponents.strip(b"eE") or (exponents and _has_long_exponent(lines))
+    if is_odd or len(texts) != count or max(map(len, texts)) > MAX_DIGITS:
         raise ValueError("not all are plain numbers")
     return list(map(UNBOUNDED.create_decimal if marks else int, texts))
 

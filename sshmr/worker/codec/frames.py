@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timezone
 from typing import Any, Callable, Sequence
 
 from sshmr.worker.codec.arrays import library
@@ -47,10 +48,8 @@ def _frequency(pandas: Any, index: Any) -> Any:
     try:
         return type(index)(type(index)(index, freq=None), freq=index.freq).freq
     except ValueError:  # as for every other month's end, where months differ in length
-        raise Refusal(
-            f"an index does not follow its own frequency, {index.freq}",
-            next="set index.freq = None",
-        ) from None
+        message = f"an index does not follow its own frequency, {index.freq}"
+        raise Refusal(message, next="set index.freq = None") from None
 
 
 def _offset_options(pandas: Any, offset: Any) -> dict[str, object]:
@@ -75,10 +74,8 @@ def _zone(zone: Any) -> Any:
         return None
     name = getattr(zone, "key", None) or getattr(zone, "zone", None)
     if name is None and zone.utcoffset(None) is None:
-        raise Refusal(
-            f"the rules of the time zone {zone} cannot reach a reducer",
-            next='use tz_convert with the name of a zone, such as "Europe/Oslo"',
-        )
+        fix = 'use tz_convert with the name of a zone, such as "Europe/Oslo"'
+        raise Refusal(f"the rules of the time zone {zone} cannot reach a reducer", next=fix)
     return name or zone.utcoffset(None)
 
 
@@ -130,8 +127,6 @@ def _index(pandas: Any, data: Any, name: Any, frequency: Any) -> Any:
 
 
 def _in_zone(instants: Any, zone: Any) -> Any:
-    from datetime import timezone
-
     if zone is None:
         return instants
     return instants.tz_localize("UTC").tz_convert(zone if isinstance(zone, str) else timezone(zone))
@@ -156,10 +151,6 @@ def _offset(pandas: Any, name: str, n: int, normalize: bool, options: dict[str, 
     return kind(n, normalize, **options)
 
 
-def _periods(pandas: Any, ordinals: Any, frequency: Any) -> Any:
-    return pandas.arrays.PeriodArray(ordinals, dtype=pandas.PeriodDtype(frequency))
-
-
 def _arrow(pandas: Any, stream: bytes) -> Any:
     arrow = library("pyarrow")
     if int(arrow.__version__.partition(".")[0]) < 15:  # they unpickle what a stream tells them to
@@ -173,9 +164,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "frame": _frame,
     "series": _series,
     "index": _index,
-    "range": lambda pandas, start, stop, step, name: pandas.RangeIndex(
-        start, stop, step, name=name
-    ),
+    "range": lambda pandas, *parts: pandas.RangeIndex(*parts[:3], name=parts[3]),
     "levels": lambda pandas, levels, codes, names: pandas.MultiIndex(levels, codes, names=names),
     "missing": lambda pandas, is_time: pandas.NaT if is_time else pandas.NA,
     "timestamp": lambda pandas, instant, zone: _in_zone(pandas.Timestamp(instant), zone),
@@ -184,7 +173,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "interval": lambda pandas, *ends: pandas.Interval(*ends),
     "categories": lambda pandas, *coded: pandas.Categorical.from_codes(*coded),
     "instants": lambda pandas, utc, zone: _in_zone(pandas.DatetimeIndex(utc), zone).array,
-    "periods": _periods,
+    "periods": lambda pandas, data, freq: pandas.arrays.PeriodArray(data, pandas.PeriodDtype(freq)),
     "intervals": lambda pandas, *ends: pandas.arrays.IntervalArray.from_arrays(*ends),
     "masked": _masked,
     "objects": _objects,

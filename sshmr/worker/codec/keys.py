@@ -16,20 +16,12 @@ from __future__ import annotations
 
 import math
 import re
+from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
 from typing import Any, Callable
 
-from sshmr.worker.codec import arrays
-from sshmr.worker.codec.tokens import (
-    MAX_DEPTH,
-    SEPARATOR,
-    escape,
-    escape_text,
-    format_int,
-    parse_int,
-    type_name,
-    unescape,
-    unescape_text,
-)
+from sshmr.worker.codec import arrays, tokens
+from sshmr.worker.codec.tokens import MAX_DEPTH, SEPARATOR, escape, escape_text, format_int
 from sshmr.worker.codec.values import MALFORMED, encode_value
 from sshmr.worker.errors import Damaged, Refusal
 
@@ -38,7 +30,6 @@ _MINUS_INFINITY, _NEGATIVE, _ZERO, _POSITIVE, _INFINITY = b"#", b"-", b"0", b"1"
 _DATE, _NAIVE, _AWARE = b"D", b"M", b"Z"
 _BYTES, _STR, _TUPLE, _FROZENSET = b"b", b"s", b"t", b"u"
 _CONTAINERS = _TUPLE + _FROZENSET
-_find_nested = re.compile(b"%s[%s]" % (SEPARATOR, _CONTAINERS)).search
 
 _SHORT_EXPONENTS = range(-40, 41)  # these take one byte
 _EXPONENT_ZERO = ord("P")
@@ -66,12 +57,9 @@ def encode_key(key: Any, depth: int = 0) -> bytes:
     if depth == MAX_DEPTH:
         raise Refusal(f"a key is nested more than {MAX_DEPTH} deep", next="flatten the key")
     items = [encode_key(item, depth + 1) for item in key]
-    tag = _TUPLE
     if isinstance(key, frozenset):
-        tag = _FROZENSET
-        items.sort()
-    items.append(b"")
-    return tag + SEPARATOR.join(items)
+        return _FROZENSET + SEPARATOR.join([*sorted(items), b""])
+    return _TUPLE + SEPARATOR.join([*items, b""])
 
 
 def decode_key(data: bytes) -> Any:
@@ -79,9 +67,9 @@ def decode_key(data: bytes) -> Any:
     try:
         if data[0] not in _CONTAINERS:
             return _decode_atom(data)
-        tokens = data.split(SEPARATOR)[::-1]
-        key = _decode_container(tokens.pop(), tokens)
-        if tokens:
+        unread = data.split(SEPARATOR)[::-1]
+        key = _decode_container(unread.pop(), unread)
+        if unread:
             raise ValueError("too many tokens")
         return key
     except MALFORMED as error:
@@ -111,11 +99,8 @@ def key_prefix(data: bytes, count: int) -> bytes:
     """The bytes that stand for `key[:count]`, or the whole of a key that is no tuple."""
     if data[:1] != _TUPLE:
         return data
-    body = data[1:]
-    if _find_nested(SEPARATOR + body) is None:
-        return data[: len(data) - len(body.split(SEPARATOR, count)[-1])]
     end, depth = 1, 0
-    for token in body.split(SEPARATOR)[:-1]:
+    for token in data[1:].split(SEPARATOR)[:-1]:
         if not count:
             break
         end += len(token) + 1
@@ -126,25 +111,20 @@ def key_prefix(data: bytes, count: int) -> bytes:
 
 
 def prefix_finder(count: int) -> Callable[[bytes], bytes]:
-    """A function from a shuffled line to its `key_prefix`, quick for a flat tuple."""
+    """Returns a function from a key or its line to its `key_prefix`, quick for a flat tuple."""
     flat = re.compile(b"%s(?:[^%s\v\t][^\v\t]*\v){%d}" % (_TUPLE, _CONTAINERS, count)).match
-    return lambda line: m[0] if (m := flat(line)) else key_prefix(line[: line.find(9)], count)
+    return lambda line: m[0] if (m := flat(line)) else key_prefix(line.partition(b"\t")[0], count)
 
 
 def _encode_int(key: int) -> bytes:
-    if 0 < key < 10**40:
-        digits = b"%d" % key
-        return _POSITIVE_HEADS[len(digits)] + digits.rstrip(b"0")
     digits = format_int(abs(key))
     return _encode_number(key < 0, digits, len(digits))
 
 
 def _encode_float(key: float) -> bytes:
     if math.isnan(key):
-        raise Refusal(
-            "NaN cannot be a key, since it does not equal itself",
-            next="skip such records, or use None as their key",
-        )
+        fix = "skip such records, or use None as their key"
+        raise Refusal("NaN cannot be a key, since it does not equal itself", next=fix)
     if math.isinf(key):
         return _INFINITY if key > 0 else _MINUS_INFINITY
     numerator, denominator = key.as_integer_ratio()
@@ -182,12 +162,8 @@ def _encode_rare(key: Any) -> bytes:
         return _encode_int(int.__int__(key))
     if isinstance(key, float):
         return _encode_float(float.__float__(key))
-
     if arrays.is_scalar(key) and not arrays.is_scalar(equal := arrays.to_python(key)):
         return encode_key(equal)
-
-    from datetime import date, datetime, timedelta
-
     if isinstance(key, datetime) and type(key).__name__ == "Timestamp":
         if key.nanosecond:  # type: ignore[attr-defined]
             raise Refusal("a key cannot hold nanoseconds", next='use key.floor("us"), or key.value')
@@ -195,22 +171,18 @@ def _encode_rare(key: Any) -> bytes:
     if type(key) is date:
         return _DATE + key.isoformat().encode()
     if type(key) is datetime:
-        offset = key.utcoffset()
-        if offset is None:
+        if (offset := key.utcoffset()) is None:
             return _NAIVE + key.isoformat("T", "microseconds").encode()
         # The extra day keeps the earliest instant of the easternmost zone positive.
         elapsed = key.replace(tzinfo=None) - datetime.min - offset + timedelta(days=1)
         return _AWARE + b"%018d" % (elapsed // timedelta.resolution)
-
-    from decimal import Decimal
-
     if type(key) is Decimal:
         if not key.is_finite():
             return _encode_float(math.nan if key.is_nan() else float(key))
         digits = "".join(map(str, key.as_tuple().digits)).encode()
         return _encode_number(key.is_signed(), digits, key.adjusted() + 1)
 
-    name = type_name(key)
+    name = tokens.type_name(key)
     fix = _FIXES.get(name, "use a string, a number, bytes, a date, None or a tuple of these")
     raise Refusal(f"a key cannot be of type {name}", next=fix)
 
@@ -228,13 +200,18 @@ def _decode_container(first: bytes, later: list[bytes]) -> Any:
 def _decode_atom(token: bytes) -> Any:
     tag = token[:1]
     if tag == _STR:
-        return unescape_text(token[1:])
+        return tokens.unescape_text(token[1:])
     if tag in (_POSITIVE, _NEGATIVE):
         return _decode_number(token)
     if tag == _BYTES:
-        return unescape(token[1:])
-    if tag in (_DATE, _NAIVE, _AWARE):
-        return _decode_time(tag, token[1:])
+        return tokens.unescape(token[1:])
+    if tag in (_DATE, _NAIVE):
+        return (date if tag == _DATE else datetime).fromisoformat(token[1:].decode())
+    if tag == _AWARE:
+        elapsed = timedelta(days=-1, microseconds=int(token[1:]))
+        # UTC, unless the instant is before year 1 or after year 9999 there.
+        on_clock = min(max(elapsed, timedelta(0)), datetime.max - datetime.min)
+        return (datetime.min + on_clock).replace(tzinfo=timezone(on_clock - elapsed))
     return _CONSTANTS[token]
 
 
@@ -250,28 +227,9 @@ def _decode_number(token: bytes) -> Any:
     if zeros > _MAX_TRAILING_ZEROS:
         raise ValueError("exponent out of range")
     if zeros >= 0:
-        return parse_int(sign + digits) * 10**zeros
+        return tokens.parse_int(sign + digits) * 10**zeros
     text = b"%s%se%d" % (sign, digits, zeros)
-    nearest = float(text)
-    if _encode_float(nearest) == token:
-        return nearest
-
-    from decimal import Decimal
-
-    return Decimal(text.decode())
-
-
-def _decode_time(tag: bytes, body: bytes) -> Any:
-    from datetime import date, datetime, timedelta, timezone
-
-    if tag == _DATE:
-        return date.fromisoformat(body.decode())
-    if tag == _NAIVE:
-        return datetime.fromisoformat(body.decode())
-    elapsed = timedelta(days=-1, microseconds=int(body))
-    # UTC, unless the instant is before year 1 or after year 9999 there.
-    on_clock = min(max(elapsed, timedelta(0)), datetime.max - datetime.min)
-    return (datetime.min + on_clock).replace(tzinfo=timezone(on_clock - elapsed))
+    return nearest if _encode_float(nearest := float(text)) == token else Decimal(text.decode())
 
 
 def _decodes_unchanged(key: Any) -> bool:
@@ -282,13 +240,9 @@ def _decodes_unchanged(key: Any) -> bool:
         return all(map(_decodes_unchanged, key))
     if kind is float:
         return not key.is_integer()
-
-    from datetime import date, datetime
-
     return kind is date or (kind is datetime and key.tzinfo is None and not key.fold)
 
 
-_POSITIVE_HEADS = [_POSITIVE + _encode_exponent(exponent) for exponent in range(41)]
 _CONSTANTS = {_NONE: None, _ZERO: 0, _INFINITY: math.inf, _MINUS_INFINITY: -math.inf}
 _ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
     str: lambda key: _STR + (key.encode() if key.isprintable() else escape_text(key)),

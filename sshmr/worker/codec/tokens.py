@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from decimal import Decimal
 
 SEPARATOR = b"\x0b"
 MAX_DEPTH = 100
@@ -53,8 +54,6 @@ def format_int(number: int) -> bytes:
     try:
         return b"%d" % number
     except ValueError:  # past Python's limit on digits, which does not bind Decimal
-        from decimal import Decimal
-
         return str(Decimal(number)).encode()
 
 
@@ -64,13 +63,10 @@ def parse_int(digits: bytes) -> int:
     except ValueError:
         if not digits.lstrip(b"-").isdigit():
             raise
-        from decimal import Decimal
-
         return int(Decimal(digits.decode()))
 
 
 def type_name(value: object) -> str:
     kind = type(value)
-    if kind.__module__ == "builtins":
-        return kind.__qualname__
-    return f"{kind.__module__}.{kind.__qualname__}"
+    module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
+    return module + kind.__qualname__

@@ -8,7 +8,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from typing import IO, Iterator, NamedTuple
+from typing import IO, Iterator, Tuple, Union
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.runtime.context import Context
@@ -16,13 +16,8 @@ from sshmr.worker.runtime.workspace import make_folders
 
 _UNREADABLE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 _CLASHES = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
-
-
-class _Member(NamedTuple):
-    name: str
-    mode: int
-    content: IO[bytes] | None = None
-    link: str | None = None  # with neither, it is a folder
+# A name, a mode, and the content of a file or the target of a link. A folder has neither.
+_Member = Tuple[str, int, Union[IO[bytes], str, None]]
 
 
 def unpack_archives(context: Context, names: list[str]) -> None:
@@ -49,17 +44,15 @@ def _members(archive: IO[bytes]) -> Iterator[_Member]:
         for info in zipped.infolist():
             mode = info.external_attr >> 16
             if stat.S_ISLNK(mode):
-                yield _Member(info.filename, mode, link=os.fsdecode(zipped.read(info)))
+                yield info.filename, mode, os.fsdecode(zipped.read(info))
             else:
-                yield _Member(info.filename, mode, None if info.is_dir() else zipped.open(info))
+                yield info.filename, mode, None if info.is_dir() else zipped.open(info)
         return
     for entry in tar:
-        if entry.issym():
-            yield _Member(entry.name, entry.mode, link=entry.linkname)
-        elif entry.isdev():
+        if entry.isdev():
             raise ValueError(f"{entry.name} is a device or a pipe")
-        else:  # a hard link is read as the member that it names
-            yield _Member(entry.name, entry.mode, tar.extractfile(entry))
+        # A hard link is read as the member that it names.
+        yield entry.name, entry.mode, entry.linkname if entry.issym() else tar.extractfile(entry)
 
 
 def _extract(context: Context, members: Iterator[_Member], folder: str) -> None:
@@ -72,10 +65,10 @@ def _extract(context: Context, members: Iterator[_Member], folder: str) -> None:
         return path
 
     links = {}
-    for name, mode, content, link in members:
+    for name, mode, content in members:
         context.steps += 1
-        if link is not None:
-            links[name] = link
+        if isinstance(content, str):
+            links[name] = content
         elif content is None:
             make_folders(folder, os.path.relpath(place(name), folder))
         else:

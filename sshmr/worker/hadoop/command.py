@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Iterator, Sequence
 
 from sshmr.worker.errors import Refusal
@@ -46,10 +46,8 @@ def _words(context: Context, command: str) -> list[str]:
         os.chmod(name, 0o700)
     if not (path := shutil.which(os.path.join(".", name)) or shutil.which(name)):
         raise FileNotFoundError(f"there is no program {name}, or it may not be run")
-    if os.access(path, os.R_OK):
-        with open(path, "rb") as file:
-            head = file.read(80)
-        if not head.startswith(b"#!") and b"\0" not in head:
+    with suppress(PermissionError), open(path, "rb") as file:
+        if not (head := file.read(80)).startswith(b"#!") and b"\0" not in head:
             return ["/bin/sh", path, *arguments]  # as execvp runs a script
     return [path, *arguments]
 
@@ -58,8 +56,7 @@ def _hint(command: str, status: int) -> str:
     if _SHELL_SYNTAX.search(command):
         return "as in Hadoop, no shell runs the command; write sh -c '...' to have one"
     if status == 1 and _ONE_MEANS_NO_MATCH.search(command):
-        option = "-D stream.non.zero.exit.is.failure=false"
-        return f"if 1 means no match, as it does for grep, add {option}"
+        return "if 1 means no match, as for grep, add -D stream.non.zero.exit.is.failure=false"
     return ""
 
 

@@ -78,15 +78,12 @@ def sort_token(key: bytes, rules: HadoopRules) -> bytes:
     """Returns bytes that sort as KeyFieldBasedComparator sorts the key."""
     specs, token = rules["sort_on"], b""
     for spec, field in zip(specs, _selected(key, specs, rules["field_separator"])):
-        item = _number(field) if spec["numeric"] and field is not None else field
+        item: object = field
+        if spec["numeric"] and field is not None:
+            item = Decimal(number[0].decode()) if (number := _NUMBER.match(field)) else 0
         encoded = encode_key(item) + SEPARATOR
         token += encoded.translate(_MIRROR) if spec["reverse"] else encoded
     return token
-
-
-def _number(field: bytes) -> Decimal | int:
-    match = _NUMBER.match(field)
-    return Decimal(match[0].decode()) if match else 0
 
 
 def partition_hash(key: bytes, rules: HadoopRules) -> int:

@@ -13,21 +13,12 @@ from decimal import Decimal
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice, repeat
 from operator import itemgetter
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from sshmr.worker.codec.tokens import escape, unescape
 from sshmr.worker.errors import Refusal
-from sshmr.worker.hadoop.keys import (
-    KeyValue,
-    end_lines_at_cr,
-    is_plain,
-    joined,
-    partition_hash,
-    records_of,
-    rejoined,
-    sort_token,
-    splitter,
-)
+from sshmr.worker.hadoop import keys as hadoop
+from sshmr.worker.hadoop.keys import KeyValue, joined, splitter
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.records import Records, Text, decode
 from sshmr.worker.operators.reductions import Operator, TextReduction, strange_key
@@ -36,8 +27,6 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import BLOCK_LINES, LineBatch, split_lines
 from sshmr.worker.shuffle.sorting import Partitioner, SortedPartitions
-
-_REMEMBERED_TOKENS = 1024
 
 CountedValues = Iterator[Tuple[bytes, int]]  # in order, each with how often it occurs
 _LONG = re.compile(rb" *[-+]?\d{1,1000} *")
@@ -52,17 +41,17 @@ class HadoopReduction(TextReduction):
         rules = context.job["hadoop"]
         assert rules
         self.combines |= rules["aggregate"]
-        self.key_of = self._key_of
+        self.key_of = lambda line: unescape(line.split(b"\t", self._tokens + 1)[-2])
         self._rules = rules
         self._tokens = 1 if rules["sort_on"] else 0  # fields before the key
-        self._sort_token = lru_cache(_REMEMBERED_TOKENS)(partial(sort_token, rules=rules))
+        self._sort_token = lru_cache(1024)(partial(hadoop.sort_token, rules=rules))
 
     def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> SortedPartitions:
         def by_hash(lines: list[bytes]) -> list[list[bytes]]:
             lines.sort()  # first, so that each key is hashed once
             buckets: list[list[bytes]] = [[] for _ in range(partitions)]
-            for key, members in groupby(lines, self._key_of):
-                buckets[partition_hash(key, self._rules) % partitions] += members
+            for key, members in groupby(lines, self.key_of):
+                buckets[hadoop.partition_hash(key, self._rules) % partitions] += members
             return buckets
 
         return by_hash if partitions > 1 else Partitioner(1).deal
@@ -75,9 +64,6 @@ class HadoopReduction(TextReduction):
     def _decode(self, line: bytes) -> KeyValue:
         parts = line.split(b"\t", self._tokens + 1)
         return unescape(parts[-2]), parts[-1][:-1]
-
-    def _key_of(self, line: bytes) -> bytes:
-        return unescape(line.split(b"\t", self._tokens + 1)[-2])
 
     def _text(self, batches: Iterable[LineBatch], separator: str) -> Iterator[bytes]:
         for block in self.context.stepping(expand(batches)):
@@ -94,18 +80,13 @@ class HadoopReduction(TextReduction):
 
     def lines_of(self, block: bytes) -> list[bytes]:
         layout = self._rules["map_output"]
-        if not self._tokens and is_plain(block, layout):
+        if not self._tokens and hadoop.is_plain(block, layout):
             return split_lines(block)
-        return self._encode(records_of(block, layout))
+        return self._encode(hadoop.records_of(block, layout))
 
     def combine(self, batch: LineBatch, keys: set[bytes]) -> Iterable[list[bytes]]:
-        if self.combiner and not self._rules["aggregate"]:
-            return map(self._encode, self._run_combiner(self.combiner, batch, keys))
-        return map(self._encode, self._aggregate([batch], final=False))
-
-    def _run_combiner(
-        self, combiner: Operator, batch: LineBatch, keys: set[bytes]
-    ) -> Iterator[list[KeyValue]]:
+        if self._rules["aggregate"] or not self.combiner:
+            return map(self._encode, self._aggregate([batch], final=False))
         # A combiner stands for both sides, so its key may end where either side's does.
         splits = splitter(self._rules["map_output"]), splitter(self._rules["reduce_output"])
 
@@ -115,8 +96,8 @@ class HadoopReduction(TextReduction):
                     return record
             raise strange_key(record[0])
 
-        for block in self._run(combiner, [batch]):
-            yield list(map(parse, split_lines(end_lines_at_cr(block))))
+        blocks = map(hadoop.end_lines_at_cr, self._run(self.combiner, [batch]))
+        return (self._encode(map(parse, split_lines(block))) for block in blocks)
 
     def _run(self, operator: Operator, batches: Iterable[LineBatch]) -> Iterator[bytes]:
         blocks = self._text(batches, self._rules["reduce_input_separator"])
@@ -132,7 +113,7 @@ class HadoopReduction(TextReduction):
         output = self._run(self.reducer, chain(first, batches))
         if not first:
             deque(output, maxlen=0)  # Hadoop runs an empty partition's reducer, and keeps nothing
-        return Text(rejoined(output, self._rules["reduce_output"], separator))
+        return Text(hadoop.rejoined(output, self._rules["reduce_output"], separator))
 
 
 class Aggregator(NamedTuple):
@@ -168,11 +149,9 @@ def _double_sum(values: CountedValues) -> list[bytes]:
     numbers = [(_double(text), times) for text, times in values]
     terms: list[float] = []
     try:
-        while True:
+        while not terms or (terms[-1] and math.isfinite(terms[-1])):
             repeated = chain.from_iterable(repeat(number, times) for number, times in numbers)
             terms.append(math.fsum(chain(repeated, [-term for term in terms])))
-            if not (terms[-1] and math.isfinite(terms[-1])):
-                break
     except (OverflowError, ValueError):  # where Java gives Infinity or NaN
         terms = [sum(number * times for number, times in numbers)]
     return [java_double(term) for term in terms if term] or [b"0.0"]
@@ -204,15 +183,11 @@ def _folding(fold: Callable[[CountedValues], bytes]) -> Aggregator:
     return Aggregator(lambda values: [fold(values)], fold)
 
 
-def _longs(choose: Callable[[Any], int]) -> Aggregator:
-    return _folding(lambda values: b"%d" % choose(map(_long, _distinct(values))))
-
-
 TYPES = {
     "LongValueSum": _folding(lambda values: b"%d" % sum(_long(v) * times for v, times in values)),
     "DoubleValueSum": Aggregator(_double_sum, lambda values: _double_sum(values)[0]),
-    "LongValueMax": _longs(max),
-    "LongValueMin": _longs(min),
+    "LongValueMax": _folding(lambda values: b"%d" % max(map(_long, _distinct(values)))),
+    "LongValueMin": _folding(lambda values: b"%d" % min(map(_long, _distinct(values)))),
     "StringValueMax": _folding(lambda values: max(_distinct(values))),
     "StringValueMin": _folding(lambda values: min(_distinct(values))),
     "UniqValueCount": Aggregator(_distinct, lambda some: b"%d" % sum(1 for _ in _distinct(some))),
@@ -242,8 +217,6 @@ def aggregated(records: Iterable[tuple[KeyValue, int]], final: bool) -> Iterator
             else:
                 yield from zip(repeat(key), aggregator.combine(values))
         except ValueError as error:
-            raise Refusal(
-                f"-reducer aggregate cannot use a value: {error}",
-                key=decode(key[:80]),
-                next="have the mapper skip such records, or choose another type",
-            ) from None
+            message = f"-reducer aggregate cannot use a value: {error}"
+            fix = "have the mapper skip such records, or choose another type"
+            raise Refusal(message, key=decode(key[:80]), next=fix) from None

@@ -12,23 +12,9 @@ from sshmr.worker.codec import exact
 from sshmr.worker.codec.columns import encode_keys
 from sshmr.worker.codec.keys import decode_key
 from sshmr.worker.jobapi import Step
-from sshmr.worker.operators.batches import (
-    ENTRY_BYTES,
-    Columns,
-    CombiningBuffer,
-    MeasuredDict,
-    PairBatch,
-)
-from sshmr.worker.operators.groups import GroupedBlock, group_pairs, join_groups
-from sshmr.worker.operators.records import (
-    CurrentKey,
-    Pairs,
-    Records,
-    Text,
-    decode,
-    split_block,
-    text_keys,
-)
+from sshmr.worker.operators.batches import Columns, CombiningBuffer, MeasuredDict, PairBatch
+from sshmr.worker.operators.groups import GroupedBlock, group_pairs
+from sshmr.worker.operators.records import Pairs, Records, Text, decode, split_block, text_keys
 from sshmr.worker.operators.reductions import COMBINING_SHARE, Reduction, text_key_name, write_pairs
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
@@ -36,7 +22,6 @@ from sshmr.worker.shuffle.runs import LineBatch
 from sshmr.worker.shuffle.sorting import Spill
 
 PARSED_BYTES = 1 << 15  # so that a block's fields leave the processor's cache to the table
-_NUMBER_BYTES = 104  # a Decimal
 _STATES_AT_ONCE = 8192
 _BLANK_LINE = re.compile(rb"^[^\S\n]*\n", re.MULTILINE)
 
@@ -98,11 +83,13 @@ class NumericAggregate(Aggregate):
     cannot be added exactly one by one, so they are left to `combine`.
     """
 
-    entry_bytes = ENTRY_BYTES + _NUMBER_BYTES
+    value_bytes = 104  # a Decimal
 
     def __init__(self, option: str) -> None:
         super().__init__(option)
-        self._tables: dict[int, MeasuredDict] = {}
+        self._tables: dict[int, MeasuredDict] = defaultdict(
+            lambda: MeasuredDict(defaultdict(int), self.value_bytes)
+        )
 
     def update(self, results: dict[Any, Any], keys: Sequence[Any], numbers: Sequence[Any]) -> None:
         """Takes ints or Decimals into `results`, where a missing key reads as 0."""
@@ -112,10 +99,8 @@ class NumericAggregate(Aggregate):
         numbers, places = exact.fixed_point(values) or (exact.numbers(keys, values, self.option), 0)
         if not places and float in set(map(type, numbers)):
             super().add(keys, numbers)
-            return
-        if places not in self._tables:
-            self._tables[places] = MeasuredDict(defaultdict(int), self.entry_bytes)
-        self.update(self._tables[places].entries, keys, numbers)
+        else:
+            self.update(self._tables[places].entries, keys, numbers)
 
     def fits(self, budget: float) -> bool:
         used = sum(table.measure() for table in self._tables.values())
@@ -176,7 +161,7 @@ class Sum(NumericAggregate):
 class Mean(Sum):
     """A state is one number, or a partial sum and how many numbers it adds to the count."""
 
-    entry_bytes = Sum.entry_bytes + ENTRY_BYTES
+    value_bytes = 2 * Sum.value_bytes  # with its count
 
     def __init__(self, option: str) -> None:
         super().__init__(option)
@@ -190,16 +175,9 @@ class Mean(Sum):
         return list(zip(results, map(self._counts.pop, keys, repeat(0))))
 
     def combine(self, states: list[Any]) -> list[Any]:
-        kinds = set(map(type, states))
-        numbers: Sequence[Any] = states
-        count = len(states)
-        if tuple in kinds:
-            if len(kinds) > 1:
-                states = [state if type(state) is tuple else (state, 1) for state in states]
-            numbers, counts = zip(*states)
-            count = sum(counts)
+        numbers, counts = zip(*[state if type(state) is tuple else (state, 1) for state in states])
         first, *others = exact.partial_sums(numbers)
-        return [(first, count), *zip(others, repeat(0))]
+        return [(first, sum(counts)), *zip(others, repeat(0))]
 
     def finish(self, states: Iterator[Any]) -> Any:
         terms, (count, *_) = zip(*self._combine_all(states))
@@ -226,23 +204,21 @@ class AggregateReduction(Reduction):
         self._has_decimal_objects = False
 
     def write(self, records: Records, spill: Spill, budget: float) -> None:
-        batches = (
-            self._from_text(records) if isinstance(records, Text) else self._from_pairs(records)
-        )
+        batches = self._of_lines(records) if isinstance(records, Text) else self._of_pairs(records)
         states = self._aggregate.combined(batches, budget * COMBINING_SHARE)
         write_pairs(map(self._for_shuffle, states), spill, budget * (1 - COMBINING_SHARE))
 
-    def _from_text(self, text: Text) -> Iterator[PairBatch]:
+    def _of_lines(self, text: Text) -> Iterator[PairBatch]:
         needs_numbers = isinstance(self._aggregate, NumericAggregate)
         for block in _cut_small(text.blocks):
             keys, values = split_block(block, self._key_fields)
-            if needs_numbers and (not all(values) or _has_space(values)):
+            if needs_numbers and not all(map(bytes.strip, values)):
                 # A blank line has neither key nor number, so it adds to nothing.
                 keys, values = split_block(_BLANK_LINE.sub(b"", block), self._key_fields)
             self._count_emitted(keys, text_key_name)
             yield PairBatch(keys, values, [], [])
 
-    def _from_pairs(self, pairs: Pairs) -> Iterator[PairBatch]:
+    def _of_pairs(self, pairs: Pairs) -> Iterator[PairBatch]:
         fields = self.step.key_fields
         for batch in self._counted_batches(pairs):
             keys, values = batch.keys + batch.ones, batch.values + [1] * len(batch.ones)
@@ -270,12 +246,11 @@ class AggregateReduction(Reduction):
 
     def read(self, batches: Iterator[LineBatch]) -> Records:
         blocks = map(self._from_shuffle, group_pairs(expand(batches)))
-        groups = join_groups(self.context, blocks, current := CurrentKey())
-        results = ((key, self._aggregate.finish(states)) for key, states in groups)
-        pairs = ((k, self._present(r) if type(r) is Decimal else r) for k, r in results)
-        return Pairs(pairs, self.verbatim, current)
+        return self._reduce(blocks, lambda key, states: [(key, self._result(states))])
 
-    def _present(self, result: Decimal) -> Any:
+    def _result(self, states: Iterator[Any]) -> Any:
+        if type(result := self._aggregate.finish(states)) is not Decimal:
+            return result
         if self._consumer == "text":
             return exact.simplest(result)
         if self._has_decimal_objects:
@@ -284,7 +259,9 @@ class AggregateReduction(Reduction):
 
     def grouped(self, batches: Iterator[LineBatch]) -> Iterator[GroupedBlock]:
         for block in map(self._from_shuffle, group_pairs(expand(batches))):
-            yield block._replace(values=list(map(_shown, block.values)))
+            # A state of bytes is a value that `distinct` has encoded as a key.
+            values = (decode_key(s) if type(s) is bytes else s for s in block.values)
+            yield block._replace(values=[decode(v) if type(v) is bytes else v for v in values])
 
 
 def _cut_small(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -294,14 +271,3 @@ def _cut_small(blocks: Iterator[bytes]) -> Iterator[bytes]:
             end = block.find(b"\n", start + PARSED_BYTES) + 1 or len(block)
             yield block[start:end]
             start = end
-
-
-def _has_space(values: list[bytes]) -> bool:
-    joined = b"".join(values)
-    return any(space in joined for space in b" \t\r\v\f")
-
-
-def _shown(state: Any) -> Any:
-    """Returns a state as `--sample` shows it. One of bytes is a value, encoded as a key."""
-    value = decode_key(state) if type(state) is bytes else state
-    return decode(value) if isinstance(value, bytes) else value

@@ -6,16 +6,21 @@ loops that fill a batch are the only Python code of sshmr's that runs for every 
 
 from __future__ import annotations
 
+import re
+import reprlib
 import time
 from collections import Counter, defaultdict, deque
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from itertools import chain, islice, repeat
 from sys import getsizeof
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from sshmr.worker.codec.keys import encode_key
+from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.codec.values import encode_value
-from sshmr.worker.operators.records import CurrentKey, Pairs, check_pair
+from sshmr.worker.errors import Refusal
+from sshmr.worker.operators.records import CurrentKey, Pair, Pairs
 
 BATCH_RECORDS = 4096
 BATCH_BYTES = 1 << 20
@@ -24,16 +29,10 @@ _SAMPLE_STEP = 13  # a prime, so that it follows no pattern in the data
 _SAMPLED_FROM = 256
 
 IMMUTABLE = {int, float, str, bytes, bool, type(None), complex}  # grows as others are met
-_IMMUTABLE_NAMES = {"Decimal", "Fraction", "date", "datetime", "time", "timedelta", "Timestamp"}
-_IMMUTABLE_MODULES = {
-    "decimal",
-    "fractions",
-    "datetime",
-    "pandas",
-    "pandas._libs.tslibs.timestamps",
-}
+_ALSO_IMMUTABLE = re.compile(
+    r"(decimal|fractions|datetime)\.\w+|pandas\..*Timestamp|numpy\.(u?int|float|complex|bool)\w*"
+)
 _SEQUENCES = {tuple, list, set, frozenset}
-_all_immutable = IMMUTABLE.issuperset
 
 Columns = Tuple[Sequence[Any], Sequence[Any]]  # keys, and a value for each
 Combine = Callable[[Iterable[Tuple[Any, Iterable[Any]]]], Columns]
@@ -53,10 +52,20 @@ class PairBatch(NamedTuple):
     reduced_keys: list[bytes]  # from `ordered_batches`: what CurrentKey held for each pair
 
 
+def is_pair(item: object) -> bool:
+    # A string of two characters, or a dict of two keys, would unpack without complaint.
+    return isinstance(item, (tuple, list)) and len(item) == 2
+
+
+def check_pair(role: str, item: Any) -> Pair:
+    if is_pair(item):
+        return item[0], item[1]
+    message = f"the {role} gave {reprlib.repr(item)}, which is not a pair"
+    raise Refusal(message, next="write `yield key, value`")
+
+
 def snapshot(value: Any) -> Any:
     """Returns a copy of the value as it is now, since a function may change what it has yielded."""
-    if type(value) is tuple and _all_immutable(map(type, value)):
-        return value
     try:
         return _copy(value)
     except RecursionError:
@@ -66,41 +75,27 @@ def snapshot(value: Any) -> Any:
 
 def _copy(value: Any) -> Any:
     kind = type(value)
+    is_plain_tuple = isinstance(value, tuple) and not kind.__dictoffset__
+    if is_plain_tuple and IMMUTABLE.issuperset(map(type, value)):
+        return value
     if kind is tuple or kind is list:
-        if _all_immutable(map(type, value)):
-            return value[:]
         return kind([item if type(item) in IMMUTABLE else _copy(item) for item in value])
     if kind is dict:
         return {k: item if type(item) in IMMUTABLE else _copy(item) for k, item in value.items()}
-    if kind is set or kind is bytearray:
+    if kind is set:
         return value.copy()
-    if kind.__module__ == "numpy" and kind.__name__ == "ndarray" and not value.dtype.hasobject:
-        return value.copy()
-    if kind in IMMUTABLE or _is_immutable(kind):
+    if kind in IMMUTABLE or _ALSO_IMMUTABLE.fullmatch(type_name(value)):
         IMMUTABLE.add(kind)
-        return value
-    if isinstance(value, tuple) and _all_immutable(map(type, value)) and not kind.__dictoffset__:
-        return value
-    if not hasattr(kind, "__next__"):
-        from copy import deepcopy
-
-        with suppress(TypeError):
+    elif not hasattr(kind, "__next__"):
+        with suppress(TypeError):  # its type is refused when it is encoded or written
             return deepcopy(value)
-    return value  # of a type that is refused when it is encoded or written
-
-
-def _is_immutable(kind: type) -> bool:
-    if kind.__module__ == "numpy":
-        return any(base.__name__ in ("number", "bool", "bool_") for base in kind.__mro__)
-    return kind.__name__ in _IMMUTABLE_NAMES and kind.__module__ in _IMMUTABLE_MODULES
+    return value
 
 
 def footprint(items: Sequence[Any]) -> int:
     """Returns the memory that the items take, estimated from a sample where they are many."""
-    if len(items) < _SAMPLED_FROM:
-        return _exact_footprint(items, 0)
-    sample = items[::_SAMPLE_STEP]
-    return _exact_footprint(sample, 0) * len(items) // len(sample)
+    sample = items if len(items) < _SAMPLED_FROM else items[::_SAMPLE_STEP]
+    return _exact_footprint(sample, 0) * len(items) // (len(sample) or 1)
 
 
 def _exact_footprint(items: Sequence[Any], depth: int) -> int:
@@ -191,10 +186,10 @@ def ordered_batches(pairs: Pairs) -> Iterator[PairBatch]:
 
 
 class MeasuredDict:
-    """Tracks the memory of a growing dict: its keys, and a fixed amount for each entry."""
+    """Tracks the memory of a growing dict: its keys, and a fixed amount for each value."""
 
-    def __init__(self, table: dict[Any, Any], per_entry: int = ENTRY_BYTES) -> None:
-        self.entries, self._per_entry = table, per_entry
+    def __init__(self, table: dict[Any, Any], value_bytes: int = 0) -> None:
+        self.entries, self._per_entry = table, ENTRY_BYTES + value_bytes
         self._known = self._size = 0
 
     def measure(self) -> int:
@@ -233,7 +228,7 @@ class CombiningBuffer:
         self._combine = combine
         self._groups: dict[Any, list[Any]] = defaultdict(list)
         self._ones: Counter[Any] = Counter()
-        self._measured_groups = MeasuredDict(self._groups, ENTRY_BYTES + LIST_BYTES)
+        self._measured_groups = MeasuredDict(self._groups, LIST_BYTES)
         self._measured_ones = MeasuredDict(self._ones)
         self._held = self._value_bytes = 0
 
@@ -274,23 +269,12 @@ class CombiningBuffer:
         self._held, self._value_bytes = len(values), footprint(values)
 
     def drain(self) -> Iterator[Columns]:
-        ones = self._ones
         for keys, lists in self._measured_groups.drain():
-            for key, values in zip(keys, lists) if ones else ():
-                if key in ones and ones[key] <= COMBINED_AT_ONCE:
-                    values += repeat(1, ones.pop(key))
             yield self._combine((key, values) for key, values in zip(keys, lists) if values)
         for keys, counts in self._measured_ones.drain():
-            yield self._combine(_in_slices(keys, counts))
+            yield self._combine(  # in slices, since a combiner may hold all that it is given
+                (key, repeat(1, min(COMBINED_AT_ONCE, count - start)))
+                for key, count in zip(keys, counts)
+                for start in range(0, count, COMBINED_AT_ONCE)
+            )
         self._held = self._value_bytes = 0
-
-
-def _in_slices(keys: list[Any], counts: list[int]) -> Iterable[tuple[Any, Iterable[int]]]:
-    """Returns each key with its ones, in several groups if a combiner could not hold them all."""
-    if max(counts) <= COMBINED_AT_ONCE:
-        return zip(keys, map(repeat, repeat(1), counts))
-    return (
-        (key, repeat(1, min(COMBINED_AT_ONCE, count - start)))
-        for key, count in zip(keys, counts)
-        for start in range(0, count, COMBINED_AT_ONCE)
-    )

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
@@ -74,8 +75,7 @@ class CommandOperator:
         """
         yield from self._execute(feed := iter(blocks), arguments, file)
         # A command may stop reading, but the input is still counted and checked to its end.
-        for _ in feed:
-            pass
+        deque(feed, maxlen=0)
 
     def _execute(
         self, feed: Iterator[bytes], arguments: Sequence[str], file: InputFile | None
@@ -120,9 +120,7 @@ class CommandOperator:
         except OSError as error:
             details = {"command": self.text, "cause": error.strerror or str(error)}
             if isinstance(error, (FileNotFoundError, PermissionError)):
-                details["hint"] = (
-                    "install the program on the host or ship it, and check its #! line"
-                )
+                details["hint"] = "install or ship the program, and check its #! line"
             raise Failure(f"the {self.role} cannot start", **details) from None
 
     def _failure(self, status: int, part: str | None, hint: str) -> Failure:
@@ -268,10 +266,7 @@ def _hint(command: str, shell: Shell, status: int) -> str:
     if status == 1 and "grep" in command and not shell.has_grep:
         return 'if this is "no match" from a grep that another program started, add --ok-exit 1'
     if status == 126 and is_noexec("."):
-        return (
-            "the work folder is mounted noexec: put an interpreter in front of the script, "
-            "or set work_dir in the inventory (TMPDIR for a local job) to another disk"
-        )
+        return "the work folder is mounted noexec: call an interpreter, or set another work_dir"
     if status == 126:
         return "a script needs execute permission, or an interpreter in front of it"
     if status == 127:

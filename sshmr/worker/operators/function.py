@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import reprlib
 from itertools import chain, starmap
+from operator import length_hint
 from typing import Any, Callable, Iterable, Iterator
 
 from sshmr.worker import jobapi
 from sshmr.worker.errors import Failure, Refusal
-from sshmr.worker.operators.batches import IMMUTABLE, snapshot
+from sshmr.worker.operators.batches import IMMUTABLE, check_pair, is_pair, snapshot
 from sshmr.worker.operators.groups import GroupedBlock, group_text, join_groups, read_once
-from sshmr.worker.operators.records import (
-    CurrentKey,
-    Pair,
-    Pairs,
-    Records,
-    Text,
-    as_pairs,
-    check_pair,
-    is_pair,
-)
+from sshmr.worker.operators.records import CurrentKey, Pair, Pairs, Records, Text, as_pairs
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.tracebacks import user_failure
 
@@ -57,20 +49,16 @@ class FunctionOperator:
 
     def _call_on_each(self, arguments: Iterable[Pair]) -> Pairs:
         """Returns all that the function yields, with no Python frame before the consumer."""
-        exhausted: list[bool] = []
-
-        def note_end() -> Iterator[Pair]:
-            exhausted.append(True)
-            yield from ()
+        end = iter([()])  # is taken once the arguments have run out
 
         def check_end() -> Iterator[Iterable[Pair]]:
             # The iterators in C take a function's own StopIteration for the end of the input.
-            if not exhausted:
+            if length_hint(end):
                 raise Failure(f"the {self.role} raised StopIteration", hint="next() found no item")
             yield from ()
 
-        results = chain(starmap(self._call, chain(arguments, note_end())), check_end())
-        return Pairs(chain.from_iterable(results), unchecked=self.role)
+        calls = starmap(self._call, chain(arguments, chain.from_iterable(end)))
+        return Pairs(chain.from_iterable(chain(calls, check_end())), unchecked=self.role)
 
     def combine(self, groups: Iterable[tuple[Any, Iterable[Any]]]) -> tuple[list[Any], list[Any]]:
         """Calls the function on each group, and returns the keys and values that it yields."""
@@ -91,11 +79,8 @@ class FunctionOperator:
 
 
 def changed_key(change: str) -> Refusal:
-    return Refusal(
-        "the combiner changed a key",
-        key=change,
-        next="a combiner may run any number of times, so it must keep keys as they are",
-    )
+    fix = "a combiner may run any number of times, so it must keep keys as they are"
+    return Refusal("the combiner changed a key", key=change, next=fix)
 
 
 def _series(role: str, key: Any, result: Any) -> Any:
@@ -107,8 +92,6 @@ def _series(role: str, key: Any, result: Any) -> Any:
     is_two = type(result) is tuple and len(result) == 2
     is_one_pair = is_two and (result[0] is key or not all(map(is_pair, result)))
     if is_one_pair or isinstance(result, (int, float, str, bytes)):
-        raise Refusal(
-            f"the {role} returned {reprlib.repr(result)}",
-            next="write `yield key, value`, or return a list of such pairs, or None",
-        )
+        fix = "write `yield key, value`, or return a list of such pairs, or None"
+        raise Refusal(f"the {role} returned {reprlib.repr(result)}", next=fix)
     return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from bisect import bisect_left, bisect_right
 from collections import deque
 from itertools import chain, compress, count, islice, repeat
 from operator import length_hint, ne
@@ -11,7 +10,7 @@ from types import CodeType
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from sshmr.worker.codec import columns
-from sshmr.worker.codec.keys import decode_key, key_prefix
+from sshmr.worker.codec.keys import decode_key, prefix_finder
 from sshmr.worker.codec.values import decode_value
 from sshmr.worker.errors import Damaged, Refusal
 from sshmr.worker.operators.records import CurrentKey, Text, decode_all, split_block, text_keys
@@ -33,17 +32,6 @@ def _edges(keys: Sequence[bytes]) -> list[int]:
     return [0, *compress(count(1), map(ne, keys, islice(keys, 1, None))), len(keys)]
 
 
-def _prefix_edges(keys: Sequence[bytes], fields: int) -> list[int]:
-    edges = [0]
-    while (start := edges[-1]) < len(keys):
-        prefix = key_prefix(keys[start], fields)
-        end = bisect_left(keys, prefix + b"\xff", start)  # no item starts with that byte
-        if key_prefix(keys[end - 1], fields) != prefix:  # a key that is too short, or no tuple
-            end = bisect_right(keys, keys[start], start)
-        edges.append(end)
-    return edges
-
-
 def group_text(text: Text) -> Iterator[GroupedBlock]:
     for block in filter(None, text.blocks):
         keys, values = split_block(block, text.key_fields)
@@ -57,20 +45,18 @@ def group_pairs(blocks: Iterable[bytes], key_fields: int | None = None) -> Itera
     """Decodes and groups pairs. Items of a tuple past `key_fields` only order the values."""
     for block in blocks:
         tokens, values = split_block(block)
-        edges = _prefix_edges(tokens, key_fields) if key_fields else _edges(tokens)
-        starts = edges[:-1]
-        encoded = list(map(tokens.__getitem__, starts))
-        keys = list(map(decode_key, encoded))
+        grouping = list(map(prefix_finder(key_fields), tokens)) if key_fields else tokens
+        *starts, _ = edges = _edges(grouping)
+        keys = [decode_key(tokens[start]) for start in starts]
         if any(map(bytes.__contains__, values, repeat(9))):  # a third field holds an exact key
             fields = [value.split(b"\t") for value in values]
             values = [field[0] for field in fields]
             firsts = map(fields.__getitem__, starts)
             keys = [decode_value(f[1]) if len(f) > 1 else key for key, f in zip(keys, firsts)]
         if key_fields:
-            encoded = [key_prefix(token, key_fields) for token in encoded]
             keys = [key[:key_fields] if isinstance(key, tuple) else key for key in keys]
-        values = columns.decode_values(values)
-        yield GroupedBlock(encoded, keys, edges, values)
+        encoded = [grouping[start] for start in starts]
+        yield GroupedBlock(encoded, keys, edges, columns.decode_values(values))
 
 
 def join_groups(context: Context, blocks: Iterator[GroupedBlock], current: CurrentKey) -> Groups:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import reprlib
 from itertools import chain, repeat
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs.limits import LINE_BYTES, MIB
-from sshmr.worker.shuffle.runs import split_lines
+from sshmr.worker.shuffle.runs import leading_fields, split_lines
 
 Pair = Tuple[Any, Any]
 BLOCK_BYTES = 1 << 17
@@ -59,19 +58,10 @@ def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
         else:
             held.append(chunk)
         if size > LINE_BYTES + BLOCK_BYTES:
-            raise Refusal(
-                f"a record is longer than the limit of {LINE_BYTES // MIB} MiB",
-                next="end each record with a newline",
-            )
+            message = f"a record is longer than the limit of {LINE_BYTES // MIB} MiB"
+            raise Refusal(message, next="end each record with a newline")
     if rest := b"".join(held):
         yield rest if rest.endswith(b"\n") else rest + b"\n"
-
-
-def leading_fields(count: int) -> Callable[[bytes], bytes]:
-    """Returns a function from a line to its first fields. A line with too few is all key."""
-    if count == 1:
-        return lambda line: line[: line.find(9)]
-    return lambda line: b"\t".join(line[:-1].split(b"\t", count)[:count])
 
 
 def split_block(block: bytes, key_fields: int = 1) -> tuple[list[bytes], list[bytes]]:
@@ -80,17 +70,11 @@ def split_block(block: bytes, key_fields: int = 1) -> tuple[list[bytes], list[by
         keys = block.split(b"\n")
         keys.pop()
         return keys, [b""] * len(keys)
-    first_end = block.find(b"\n")
-    if first_end < LONG_LINE and block.count(b"\t", 0, first_end) == key_fields:
-        separators, step = block.translate(None, _NOT_SEPARATORS), key_fields + 1
-        if separators == (b"\t" * key_fields + b"\n") * (len(separators) // step):
+    if key_fields == 1 and block.find(b"\n") < LONG_LINE:
+        separators = block.translate(None, _NOT_SEPARATORS)
+        if separators == b"\t\n" * (len(separators) // 2):
             fields = block.replace(b"\n", b"\t").split(b"\t")
-            keys = fields[0:-1:step]
-            if key_fields > 1:
-                columns = (fields[start::step] for start in range(1, key_fields))
-                keys = list(map(b"\t".join, zip(keys, *columns)))
-            return keys, fields[key_fields::step]
-    if first_end < LONG_LINE and key_fields == 1:
+            return fields[0:-1:2], fields[1::2]
         parts = list(chain.from_iterable(map(bytes.partition, block.split(b"\n"), repeat(b"\t"))))
         return parts[0:-3:3], parts[2:-3:3]
     lines = split_lines(block)
@@ -111,17 +95,3 @@ def as_pairs(records: Records) -> Pairs:
     columns = (split_block(block, fields) for block in records.blocks)
     pairs = (zip(text_keys(keys, fields), decode_all(values)) for keys, values in columns)
     return Pairs(chain.from_iterable(pairs), verbatim=True)
-
-
-def is_pair(item: object) -> bool:
-    # A string of two characters, or a dict of two keys, would unpack without complaint.
-    return isinstance(item, (tuple, list)) and len(item) == 2
-
-
-def check_pair(role: str, item: Any) -> Pair:
-    if is_pair(item):
-        return item[0], item[1]
-    raise Refusal(
-        f"the {role} gave {reprlib.repr(item)}, which is not a pair",
-        next="write `yield key, value`",
-    )

@@ -9,43 +9,28 @@ exactly.
 from __future__ import annotations
 
 import heapq
+import math
 import random
 import reprlib
 from collections import Counter
 from functools import partial
-from itertools import chain, compress, filterfalse, islice, repeat
+from itertools import chain, compress, filterfalse, islice, repeat, starmap
 from operator import ge
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Union
 
 from sshmr.worker.codec import columns, exact
 from sshmr.worker.codec.keys import encode_key, exact_key, prefix_finder
 from sshmr.worker.jobapi import Step
-from sshmr.worker.operators.batches import (
-    ENTRY_BYTES,
-    Columns,
-    CombiningBuffer,
-    MeasuredDict,
-    PairBatch,
-    hashing,
-    ordered_batches,
-    unordered_batches,
-)
+from sshmr.worker.operators import batches as batching
+from sshmr.worker.operators.batches import Columns, CombiningBuffer, MeasuredDict, PairBatch
 from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.operators.function import FunctionOperator, changed_key
 from sshmr.worker.operators.groups import GroupedBlock, group_pairs, group_text, join_groups
-from sshmr.worker.operators.records import (
-    CurrentKey,
-    Pairs,
-    Records,
-    Text,
-    as_pairs,
-    decode,
-    leading_fields,
-)
+from sshmr.worker.operators.records import CurrentKey, Pairs, Records, Text, as_pairs, decode
 from sshmr.worker.operators.rendering import as_text, tsv_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
-from sshmr.worker.shuffle.runs import LineBatch, split_lines
+from sshmr.worker.shuffle.runs import LineBatch, leading_fields, split_lines
 from sshmr.worker.shuffle.sorting import LineBuffer, Partitioner, SortedPartitions, Spill, batch_of
 
 Operator = Union[CommandOperator, FunctionOperator]  # a mapper, combiner or reducer of the user's
@@ -57,7 +42,6 @@ HEAVY_KEYS_KEPT = 200
 SHOWN_KEY_LENGTH = 200
 LARGEST_HEAP = 50_000
 RANKED_KEY_LENGTH = 4096  # a longer key is not copied into the rank
-_AT_ONCE = 1024
 
 
 class Reduction:
@@ -89,22 +73,28 @@ class Reduction:
         """Turns merged lines into keys with their values, as a reducer or `--sample` gets them."""
         return group_pairs(expand(batches), self.step.key_fields)
 
-    def partition_key(self) -> Callable[[bytes], bytes] | None:
-        """Returns a function from a line to what decides its partition. None is its first field."""
+    def partition_key(self) -> Callable[[bytes], bytes]:
+        """Returns a function from a line to what decides its partition."""
         fields = self.step.partition_fields or self.step.key_fields
-        return prefix_finder(fields) if fields else None
+        return prefix_finder(fields) if fields else leading_fields(1)
 
     def boundary(self, line: bytes) -> bytes:
         """Returns a cut before this line that separates no lines that must meet."""
-        return (self.partition_key() or leading_fields(1))(line) + b"\t"
+        return self.partition_key()(line) + b"\t"
 
     def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> SortedPartitions:
         return Partitioner(partitions, self.partition_key(), boundaries).deal
 
+    def _reduce(
+        self, blocks: Iterator[GroupedBlock], reduce: Callable[[Any, Iterator[Any]], Iterable[Any]]
+    ) -> Pairs:
+        """Returns the pairs that `reduce` makes of each key and its values."""
+        groups = join_groups(self.context, blocks, current := CurrentKey())
+        return Pairs(chain.from_iterable(starmap(reduce, groups)), self.verbatim, current)
+
     def _counted_batches(self, pairs: Pairs) -> Iterator[PairBatch]:
-        for batch in unordered_batches(pairs):
-            self._count_emitted(batch.keys, _pair_key_name)
-            self._count_emitted(batch.ones, _pair_key_name)
+        for batch in batching.unordered_batches(pairs):
+            self._count_emitted(batch.keys + batch.ones, _pair_key_name)
             yield batch
 
     def _count_emitted(self, items: Sequence[Any], name_of: Callable[[Any], str]) -> None:
@@ -149,9 +139,8 @@ class PairReduction(Reduction):
     def read(self, batches: Iterator[LineBatch]) -> Records:
         if self.reducer:
             return self.reducer.reduce(self.grouped(batches))
-        groups = join_groups(self.context, group_pairs(expand(batches)), current := CurrentKey())
-        pairs = chain.from_iterable(zip(repeat(key), values) for key, values in groups)
-        return Pairs(pairs, self.verbatim, current)
+        blocks = group_pairs(expand(batches))
+        return self._reduce(blocks, lambda key, values: zip(repeat(key), values))
 
 
 def encode_pairs(keys: Sequence[Any], values: Sequence[Any]) -> list[bytes]:
@@ -171,7 +160,7 @@ def write_pairs(batches: Iterable[Columns], spill: Spill, budget: float) -> None
 def _spilling_ones(batches: Iterable[PairBatch], spill: Spill, budget: float) -> Iterator[Columns]:
     """Counts and spills the pairs whose value is 1, encoding each key once. Yields the others."""
     ones: Counter[Any] = Counter()
-    table = MeasuredDict(ones, 2 * ENTRY_BYTES)  # each entry becomes one of a table of lines
+    table = MeasuredDict(ones, batching.ENTRY_BYTES)  # each entry becomes one of a table of lines
 
     def flush() -> None:
         lines: dict[bytes, int] = {}
@@ -181,7 +170,7 @@ def _spilling_ones(batches: Iterable[PairBatch], spill: Spill, budget: float) ->
         spill(list(lines), lines if lines and max(lines.values()) > 1 else None)
 
     for batch in batches:
-        with hashing(batch.ones):
+        with batching.hashing(batch.ones):
             ones.update(batch.ones)
         if table.measure() > budget:
             flush()
@@ -199,9 +188,8 @@ class TextReduction(Reduction):
         self._key_fields = step.key_fields or 1
         self.key_of = leading_fields(self._key_fields)
 
-    def partition_key(self) -> Callable[[bytes], bytes] | None:
-        fields = self.step.partition_fields or self._key_fields
-        return None if fields == 1 else leading_fields(fields)
+    def partition_key(self) -> Callable[[bytes], bytes]:
+        return leading_fields(self.step.partition_fields or self._key_fields)
 
     def write(self, records: Records, spill: Spill, budget: float) -> None:
         if isinstance(self.combiner, FunctionOperator) and isinstance(records, Pairs):
@@ -263,7 +251,7 @@ class Top(Reduction):
         if isinstance(records, Text):
             batches: Iterable[Columns] = map(_last_fields, records.blocks)
         else:
-            batches = (batch[:2] for batch in ordered_batches(records))
+            batches = (batch[:2] for batch in batching.ordered_batches(records))
         if self._count <= LARGEST_HEAP:
             batches = self._best(batches)
         ranked = ((list(map(_shuffle_key, *batch)), list(zip(*batch))) for batch in batches)
@@ -271,21 +259,16 @@ class Top(Reduction):
 
     def _best(self, batches: Iterable[Columns]) -> Iterator[Columns]:
         best: list[tuple[Any, Any, Any]] = []  # with their numbers
-        least = None  # that can still get in
+        least = -math.inf  # that can still get in
         for keys, values in batches:
             self.context.steps += 1
             numbers = exact.numbers(keys, values, "--top")
-            rows: Iterable[tuple[Any, Any, Any]] = zip(keys, values, numbers)
-            if least is None and len(numbers) >= self._count:
-                least = heapq.nlargest(self._count, numbers)[-1]
-            best += rows if least is None else compress(rows, map(ge, numbers, repeat(least)))
+            best += compress(zip(keys, values, numbers), map(ge, numbers, repeat(least)))
             if len(best) > 2 * self._count:
                 best = heapq.nsmallest(self._count, best, key=lambda row: _rank(*row))
                 least = best[-1][2]
-        best = heapq.nsmallest(self._count, best, key=lambda row: _rank(*row))
-        for start in range(0, len(best), _AT_ONCE):
-            keys, values, _ = zip(*best[start : start + _AT_ONCE])
-            yield keys, values
+        for key, value, _ in heapq.nsmallest(self._count, best, key=lambda row: _rank(*row)):
+            yield [key], [value]
 
     def read(self, batches: Iterator[LineBatch]) -> Records:
         records = chain.from_iterable(block.values for block in self.grouped(batches))

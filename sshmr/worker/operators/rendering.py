@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import reprlib
 from contextlib import suppress
+from functools import partial
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
-from sshmr.worker.codec.columns import positions_of
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.codec.tokens import format_int
 from sshmr.worker.codec.values import advice_on_type
@@ -25,25 +25,15 @@ def as_text(records: Records) -> Iterator[bytes]:
 def tsv_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -> bytes:
     """Writes each pair as a line, with one field for each item of a tuple."""
     text: Callable[[str], str] = str.__str__ if verbatim else escape
-    columns: list[Sequence[Any]] = []
-    for items in (keys, values):
-        kinds = set(map(type, items))
-        if not any(issubclass(kind, tuple) for kind in kinds):
-            columns.append(items)
-        elif len(kinds) == 1 and (positions := positions_of(items)):
-            columns += positions
-        else:
-            rows = ((*_spread(key), *_spread(value)) for key, value in zip(keys, values))
-            return _encoded("\t".join([_field(item, text) for item in row]) for row in rows)
-    return _encoded(map("\t".join, zip(*(_fields(column, text) for column in columns))))
+    if any(issubclass(kind, tuple) for kind in {*map(type, keys), *map(type, values)}):
+        rows = ((*_spread(key), *_spread(value)) for key, value in zip(keys, values))
+        return _encoded("\t".join([_field(item, text) for item in row]) for row in rows)
+    return _encoded(map("\t".join, zip(_fields(keys, text), _fields(values, text))))
 
 
 def json_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -> bytes:
-    lines = (
-        f'{{"key": {_to_strict_json(key)}, "value": {_json_value(value)}}}'
-        for key, value in zip(keys, values)
-    )
-    return _encoded(lines)
+    line = '{{"key": {}, "value": {}}}'.format
+    return _encoded(map(line, map(_to_strict_json, keys), map(_json_value, values)))
 
 
 def _json_value(value: Any) -> str:
@@ -100,7 +90,7 @@ def _plain(item: Any) -> Any:
     if name in ("Decimal", "Fraction", "complex", "timedelta", "UUID"):
         return str(item)
     if type(item).__module__.startswith("pandas") and name in ("DataFrame", "Series", "NAType"):
-        return _plain_pandas(item, name)
+        return None if name == "NAType" else _plain_pandas(item, name)
     if hasattr(type(item), "isoformat"):
         return item.isoformat()
     if hasattr(type(item), "tolist"):
@@ -117,8 +107,6 @@ def _plain(item: Any) -> Any:
 
 def _plain_pandas(item: Any, name: str) -> Any:
     """Returns the rows as a list, with the index unless that only numbers them."""
-    if name == "NAType":
-        return None
     numbered = item.index.names == [None] and list(item.index) == list(range(len(item)))
     if name == "Series" and numbered:
         return item.tolist()
@@ -128,17 +116,12 @@ def _plain_pandas(item: Any, name: str) -> Any:
     return table.to_dict("records")
 
 
-def _json_writer(**options: Any) -> Callable[[Any], str]:
-    encoder = json.JSONEncoder(default=_plain, **options)
-
-    def write(item: Any) -> str:
-        try:
-            return format_int(item).decode() if type(item) is int else encoder.encode(item)
-        except (TypeError, ValueError) as error:
-            raise Refusal(f"JSON cannot hold a value: {error}", value=reprlib.repr(item)) from None
-
-    return write
+def _json(encoder: json.JSONEncoder, item: Any) -> str:
+    try:
+        return format_int(item).decode() if type(item) is int else encoder.encode(item)
+    except (TypeError, ValueError) as error:
+        raise Refusal(f"JSON cannot hold a value: {error}", value=reprlib.repr(item)) from None
 
 
-_to_json = _json_writer(ensure_ascii=False)
-_to_strict_json = _json_writer(allow_nan=False)
+_to_json = partial(_json, json.JSONEncoder(default=_plain, ensure_ascii=False))
+_to_strict_json = partial(_json, json.JSONEncoder(default=_plain, allow_nan=False))

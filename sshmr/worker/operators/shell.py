@@ -54,7 +54,6 @@ class Shell:
 
     def __init__(self, text: str, scratch: str) -> None:
         self._text = text
-        self._program = find_shell()
         self._statuses = os.path.join(scratch, f".statuses-{os.urandom(6).hex()}")
         script = _parse(text)
         self.only_reader = script.only_reader if script else ""  # of the command's input
@@ -66,13 +65,9 @@ class Shell:
         """Returns the program to start, which gives the command `arguments` as $1 and so on."""
         text = self._text
         if self._script:
-            wrappers = _WRAPPERS % shlex.quote(self._statuses)
-            text = (
-                wrappers
-                + ("" if _LOOKS_UP.search(text) else _GREP_AS_TEXT)
-                + _wrapped(self._script)
-            )
-        return [*self._program, "-c", text, "sh", *arguments]
+            greps = "" if _LOOKS_UP.search(text) else _GREP_AS_TEXT
+            text = _WRAPPERS % shlex.quote(self._statuses) + greps + _wrapped(self._script)
+        return [*find_shell(), "-c", text, "sh", *arguments]
 
     def failures(self, status: int) -> list[tuple[int, str | None]]:
         """Returns each failed status, in order of time, with its command or None for the whole."""
@@ -100,11 +95,10 @@ class Shell:
         return list(failures)
 
     def _recorded(self, script: Script, status: int) -> Iterator[tuple[ShellCommand, int]]:
-        commands = _numbered(script)
         with suppress(FileNotFoundError), open(self._statuses, "rb") as lines:
             os.unlink(self._statuses)
             for number, code in map(bytes.split, lines):
-                yield commands[int(number)], int(code)
+                yield script.marked[int(number)], int(code)
         yield script.whole, status
 
 
@@ -116,15 +110,11 @@ def _parse(text: str) -> Script | None:
         return None  # so it runs as it is, and only the shell's own status counts
 
 
-def _numbered(script: Script) -> list[ShellCommand]:
-    return [*script.piped, *script.relays, *script.greps, *script.restarts]
-
-
 def _wrapped(script: Script) -> str:
     # `||` would switch `set -e` off within the command, and a trap would overwrite PIPESTATUS.
     by_trap = re.search(r"\bset\s+[-+]", script.text)
     insertions = []  # position, order at that position, text
-    for number, command in enumerate(_numbered(script)):
+    for number, command in enumerate(script.marked):
         if by_trap:
             before, after = f" ( __at_exit {number} $? && :; ( ", " ) )"
         else:

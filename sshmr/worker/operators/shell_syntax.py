@@ -14,6 +14,7 @@ _BLANKS = r"(?:[ \t]|\\\n)*(?:#[^\n]*)?"
 _WORD_ENDS = r"(?![^ \t\n;&|()<>`])"
 _LIST_END = rf"\Z|\)|;[;&]|(?:then|elif|else|fi|do|done|esac|\}}){_WORD_ENDS}"
 _REDIRECTION = r"(?:\d+|\{\w+\})?(<<<|<<-?|[<>]&|<>|>[>|]|[<>](?!\())|&>>?"
+_FUNCTION = r"function[ \t]+([\w:.-]+)(?:[ \t]*\(\))?|([\w:.-]+)[ \t]*\([ \t]*\)"
 _ASSIGNMENT = r"\w+(?:\[.*\])?\+?="
 # A grep, after any programs that only start it and pass its status on.
 _GREP = (
@@ -69,6 +70,7 @@ class Script:
         if not self._take(r"\Z") or _SEES_ITSELF.search(text):
             raise UnknownSyntax(text)
         self.only_reader = self._readers[0] if len(self._readers) == 1 else ""
+        self.marked = [*self.piped, *self.relays, *self.greps, *self.restarts]
 
     def _forget(self, start: int) -> None:
         """Leaves the text from there on as it is."""
@@ -99,16 +101,13 @@ class Script:
         while self._take("\n"):
             documents, self._here_documents = self._here_documents, []
             for operator, delimiter in documents:
-                self._here_document(operator, delimiter)
+                bare = re.sub(r"""['"\\]""", "", delimiter)
+                indent = r"\t*" if operator == "<<-" else ""
+                while not self._read(rf"{indent}{re.escape(bare)}(?:\n|\Z)|\Z"):
+                    while not self._read(r"\n|\Z"):
+                        if bare != delimiter or not self._expansion(quoted=True):
+                            self._at += 1
         self._read(_BLANKS)
-
-    def _here_document(self, operator: str, delimiter: str) -> None:
-        bare = re.sub(r"""['"\\]""", "", delimiter)
-        indent = r"\t*" if operator == "<<-" else ""
-        while not self._read(rf"{indent}{re.escape(bare)}(?:\n|\Z)|\Z"):
-            while not self._read(r"\n|\Z"):
-                if bare != delimiter or not self._expansion(quoted=True):
-                    self._at += 1
 
     def _list(self) -> Sequence[ShellCommand]:
         """Like each rule below, returns the deciders of what it has read."""
@@ -166,9 +165,7 @@ class Script:
     def _command(self) -> ShellCommand:
         self._read(_BLANKS)
         start = self._at
-        if name := self._take(
-            r"function[ \t]+([\w:.-]+)(?:[ \t]*\(\))?|([\w:.-]+)[ \t]*\([ \t]*\)"
-        ):
+        if name := self._take(_FUNCTION):
             self._skip_lines()
             self._functions[name[1] or name[2]] = self._command().deciders
             if _SHOWS_FUNCTIONS.search(self.text):
@@ -246,12 +243,8 @@ class Script:
         begin, start = self._at, self._at
         words: list[str] = []
         self._substituted = ()
-        while True:
-            if self._redirection():
-                continue
-            if not (word := self._word()):
-                break
-            if words or not re.match(_ASSIGNMENT, word):
+        while (is_redirection := self._redirection()) or (word := self._word()):
+            if not is_redirection and (words or not re.match(_ASSIGNMENT, word)):
                 start = start if words else self._at - len(word)
                 words.append(word)
         if self._at == begin:

@@ -12,6 +12,7 @@ import errno
 import hashlib
 import json
 import os
+import site
 import sys
 import zlib
 from contextlib import suppress
@@ -20,13 +21,9 @@ from typing import Dict, Tuple, TypedDict
 from sshmr.worker.errors import Damaged, Refusal
 from sshmr.worker.host.storage import CACHE_BYTES, link_or_copy, surplus_entries
 from sshmr.worker.packages.imports import JOB_LINK, SITE_PACKAGES, entry_of
+from sshmr.worker.runtime import workspace
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.workspace import (
-    claim_private_folder,
-    is_noexec,
-    make_folders,
-    remove_tree,
-)
+from sshmr.worker.runtime.workspace import is_noexec, make_folders, remove_tree
 
 _LISTINGS = ".sshmr-listings"  # in an entry: one for each distribution, as old as its last check
 
@@ -70,7 +67,7 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> li
 
     `uploads` has the paths, within the job's folder, of the archives that have been sent.
     """
-    claim_private_folder(cache := _folder(context))
+    workspace.claim_private_folder(cache := _folder(context))
     make_folders(context.workspace.root, "tasks")
     name = hashlib.sha256(json.dumps([sorted(digests), sys.executable]).encode()).hexdigest()
     entry = os.path.join(cache, name[:32])
@@ -153,7 +150,6 @@ def _build(context: Context, draft: str, digests: list[str], uploads: dict[str, 
 
 def _make_venv(draft: str) -> list[str]:
     """Makes a venv of this Python, for which the wheels were chosen, and lists its files."""
-    import site
     import venv
 
     make_folders(draft, SITE_PACKAGES)
@@ -176,11 +172,9 @@ def _unpack(context: Context, path: str, draft: str) -> list[str]:
             for member in archive.infolist():
                 executable = member.external_attr >> 16 & 0o100
                 if noexec and (executable or member.filename.endswith(".so")):
-                    raise Refusal(
-                        "packages cannot run from a disk that is mounted noexec",
-                        folder=context.workspace.work_dir,
-                        next="set another work_dir in the inventory",
-                    )
+                    message = "packages cannot run from a disk that is mounted noexec"
+                    fix = "set another work_dir in the inventory"
+                    raise Refusal(message, folder=context.workspace.work_dir, next=fix)
                 # A file that two distributions share may be linked to another entry.
                 if not os.path.lexists(os.path.join(draft, member.filename)):
                     os.chmod(archive.extract(member, draft), 0o700 if executable else 0o600)
@@ -252,7 +246,7 @@ def _trim(context: Context, most_bytes: int) -> None:
 def clear(context: Context) -> bool:
     """Removes the cache. False if some of it has to stay, since another job is using it."""
     if os.path.lexists(cache := _folder(context)):
-        claim_private_folder(cache)
+        workspace.claim_private_folder(cache)
         with suppress(FileNotFoundError):
             os.unlink(context.workspace.path(JOB_LINK))
         _trim(context, 0)

@@ -46,10 +46,8 @@ _DISTRIBUTIONS = {
 def advice_on_missing(module: str) -> str:
     top = module.partition(".")[0]
     name = _DISTRIBUTIONS.get(top, top)
-    return (
-        f'send it with --with {name} (in the library, packages=["{name}"]); '
-        "a module of your own goes with --file"
-    )
+    sending = f'send it with --with {name} (in the library, packages=["{name}"])'
+    return f"{sending}; a module of your own goes with --file"
 
 
 class CachingLoader(machinery.SourceFileLoader):

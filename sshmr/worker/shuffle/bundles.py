@@ -7,22 +7,15 @@ import hashlib
 import io
 import os
 import zlib
+from collections import deque
 from contextlib import contextmanager
 from typing import IO, Iterator, Sequence, Tuple, TypedDict, cast
 
 from sshmr.worker.errors import Damaged
 from sshmr.worker.host.storage import chunks_of
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle.pieces import (
-    Acknowledgement,
-    Piece,
-    ShardStore,
-    read_index,
-    seal,
-    unseal,
-    verify,
-)
-from sshmr.worker.shuffle.runs import Run, read_blocks
+from sshmr.worker.shuffle.pieces import Acknowledgement, Piece, ShardStore, read_index, seal, unseal
+from sshmr.worker.shuffle.runs import Block, Run, read_blocks
 
 Outputs = Sequence[Tuple[str, str, str]]  # each one's task, attempt and version
 
@@ -47,8 +40,8 @@ def _own_pieces(context: Context, outputs: Outputs, partitions: list[int]) -> It
         raise
 
 
-def _runs_of(pieces: list[Piece]) -> Iterator[Run]:
-    return (run for piece in pieces for run in piece.runs)
+def _checked_blocks(context: Context, pieces: list[Piece]) -> Iterator[Block]:
+    return context.stepping(read_blocks(run for piece in pieces for run in piece.runs))
 
 
 def pack(
@@ -77,7 +70,7 @@ def _write_bundle(
     with _own_pieces(context, outputs, partitions) as pieces:
         header = seal({"pieces": [(*p[:3], [run[2:] for run in p.runs]) for p in pieces]})
         bundle.write(header)
-        for block in context.stepping(read_blocks(_runs_of(pieces))):
+        for block in _checked_blocks(context, pieces):
             bundle.writelines(block)
     return hashlib.sha256(header).hexdigest()
 
@@ -91,7 +84,7 @@ def _open(path: str, mode: str, compressed: bool) -> IO[bytes]:
 def adopt(context: Context, shard: str, outputs: Outputs, partitions: list[int]) -> Acknowledgement:
     """Checks a host's own pieces like any others, and enters them where they are."""
     with _own_pieces(context, outputs, partitions) as pieces:
-        verify(context, _runs_of(pieces))
+        deque(_checked_blocks(context, pieces), maxlen=0)
     return ShardStore(context.workspace, shard).register(pieces)
 
 
@@ -156,10 +149,10 @@ def _checked_pieces(
         raise Damaged("a copy holds other pieces than were asked for", file=path)
     pieces, offset = [], len(header)
     for task, version, partition, listed in content["pieces"]:
-        piece = []
+        runs = []
         for size, *rest in listed:
-            piece.append(Run(path, offset, size, *rest))
+            runs.append(Run(path, offset, size, *rest))
             offset += size
-        pieces.append(Piece(task, version, partition, piece))
-    verify(context, _runs_of(pieces))
+        pieces.append(Piece(task, version, partition, runs))
+    deque(_checked_blocks(context, pieces), maxlen=0)
     return pieces

@@ -9,16 +9,9 @@ from operator import add
 from typing import Iterable, Iterator, Sequence
 
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle.runs import (
-    BLOCK_BYTES,
-    Block,
-    LineBatch,
-    Run,
-    read_blocks,
-    split_lines,
-    write_run,
-)
-from sshmr.worker.shuffle.sorting import LINE_OVERHEAD, sort
+from sshmr.worker.shuffle import runs as run_files
+from sshmr.worker.shuffle.runs import Block, LineBatch, Run, read_blocks, split_lines, write_run
+from sshmr.worker.shuffle.sorting import LINE_OVERHEAD
 
 EXPANDED_BYTES = 1 << 18
 MAX_FAN_IN = 200  # below every system's default limit on open files
@@ -33,8 +26,7 @@ class _Cursor:
         self._blocks = iter(blocks)
         self._low_water = 0
         self.records: list[bytes] = []
-        self.counted = False
-        self.exhausted = False
+        self.counted = self.exhausted = False
 
     def top_up(self) -> None:
         # Topping up before the head is empty lets every run advance in each round.
@@ -60,7 +52,7 @@ def _open_and_merge(runs: Sequence[Run]) -> Iterator[LineBatch]:
     small = _Cursor(())
     for block in read_blocks(sorted(run for run in runs if run.size <= SMALL_RUN_BYTES)):
         small.take(block)
-    sort(small.records)
+    small.records.sort()
     small.exhausted = True
     large = [_Cursor(read_blocks([run])) for run in runs if run.size > SMALL_RUN_BYTES]
     return _merge([*large, small])
@@ -87,16 +79,14 @@ def _merge(cursors: list[_Cursor]) -> Iterator[LineBatch]:
 def _separate_counts(records: list[bytes]) -> LineBatch:
     lines: list[bytes] = []
     counts: list[int] = []
-    previous = None
     for record in records:
         line = record.rstrip(_DIGITS)
         count = int(record[len(line) :] or 1)
-        if line == previous:
+        if lines and line == lines[-1]:
             counts[-1] += count
         else:
             lines.append(line)
             counts.append(count)
-            previous = line
     return lines, counts
 
 
@@ -127,24 +117,18 @@ def _repeat(lines: list[bytes], counts: list[int]) -> Iterator[bytes]:
 def _memory_to_merge(run: Run) -> int:
     if run.size <= SMALL_RUN_BYTES:  # a count of repeats takes at least two bytes
         return 2 * run.size + 2 * LINE_OVERHEAD * min(run.records, run.size // 2)
-    return 6 * min(run.size * 2, max(BLOCK_BYTES, run.widest))
+    return 6 * min(run.size * 2, max(run_files.BLOCK_BYTES, run.widest))
 
 
 def widest_merge(runs: Sequence[Run], budget: float) -> int:
     """Says how many of the first runs can be merged at once."""
-    width = files = 0
-    for run in runs:
+    files = 0
+    for width, run in enumerate(runs):
         budget -= _memory_to_merge(run)
         files += run.size > SMALL_RUN_BYTES
         if (budget < 0 or files > MAX_FAN_IN) and width >= 2:
-            break
-        width += 1
-    return width
-
-
-def _merge_to_file(context: Context, runs: Sequence[Run]) -> Run:
-    with open(os.path.join(context.scratch, f"{os.urandom(8).hex()}.run"), "xb") as file:
-        return write_run(file, context.stepping(_open_and_merge(runs)))
+            return width
+    return len(runs)
 
 
 def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator[LineBatch]:
@@ -154,8 +138,9 @@ def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator
     while (width := widest_merge(queue, budget)) < len(queue):
         # The last pass can be full, so no more is merged twice than has to be.
         group = [queue.popleft() for _ in range(min(width, len(queue) - width + 1))]
-        queue.append(_merge_to_file(context, group))
-        scratch.add(queue[-1].path)
+        with open(os.path.join(context.scratch, f"{os.urandom(8).hex()}.run"), "xb") as file:
+            queue.append(write_run(file, context.stepping(_open_and_merge(group))))
+        scratch.add(file.name)
         for run in group:
             if run.path in scratch:
                 os.unlink(run.path)

@@ -91,15 +91,11 @@ def verify(context: Context, runs: Iterable[Run]) -> None:
 
 
 def read_index(path: str, partitions: Iterable[int] | None = None) -> dict[int, list[Run]]:
-    try:
-        with open(path + ".index", "rb") as file:
-            index = unseal(file.read())
-    except OSError:
-        index = None
-    if index is None:
-        raise Damaged("a task's output is missing or damaged", file=path)
-    wanted = map(int, index) if partitions is None else partitions
-    return {p: [Run(path, *run) for run in index.get(str(p), ())] for p in wanted}
+    with suppress(OSError), open(path + ".index", "rb") as file:
+        if (index := unseal(file.read())) is not None:
+            wanted = map(int, index) if partitions is None else partitions
+            return {p: [Run(path, *run) for run in index.get(str(p), ())] for p in wanted}
+    raise Damaged("a task's output is missing or damaged", file=path)
 
 
 class Acknowledgement(TypedDict):

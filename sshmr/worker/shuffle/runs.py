@@ -7,7 +7,7 @@ import io
 import struct
 from itertools import groupby
 from operator import attrgetter
-from typing import BinaryIO, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import BinaryIO, Callable, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
 from sshmr.worker.errors import Damaged
 
@@ -37,6 +37,13 @@ def split_lines(block: bytes) -> list[bytes]:
 
 def count_lines(block: bytes) -> int:
     return len(block) - len(block.replace(b"\n", b""))  # unlike count, this skips with memchr
+
+
+def leading_fields(count: int) -> Callable[[bytes], bytes]:
+    """Returns a function from a line to its first fields. A line with too few is all key."""
+    if count == 1:
+        return lambda line: line[: line.find(9)]  # with no tab, -1 drops just the LF
+    return lambda line: b"\t".join(line[:-1].split(b"\t", count)[:count])
 
 
 def write_run(file: BinaryIO, batches: Iterable[LineBatch]) -> Run:

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import time
-from contextlib import suppress
+from pathlib import Path
 from typing import TypedDict
 
 from sshmr.worker.backoff import pauses
@@ -83,10 +83,8 @@ def _program(name: str) -> str:
 
 def _failure(stderr: bytes) -> Failure:
     text = stderr.decode(errors="replace")
-    lines = text.strip().splitlines()
-    telling = [
-        line for line in lines if not line.endswith(("Connection closed", "lost connection"))
-    ]
+    noise = "Connection closed", "lost connection"
+    telling = [line for line in text.strip().splitlines() if not line.endswith(noise)]
     return Failure((telling or ["the connection closed"])[-1], cause=diagnose(text) or "")
 
 
@@ -95,10 +93,8 @@ def connect_peer(context: Context, peer: Peer, job_key: str | None) -> None:
     os.chdir(context.workspace.path("peers"))
     _program("scp")  # or the login would be for nothing
     for stale in (peer["label"], peer["label"] + KEY_SUFFIX):  # from an earlier connection
-        with suppress(FileNotFoundError):
-            os.unlink(stale)
-    with open(peer["label"] + ".hosts", "w") as known_hosts:
-        known_hosts.writelines(f"peer {key}\n" for key in peer["host_keys"])
+        Path(stale).unlink(missing_ok=True)
+    Path(peer["label"] + ".hosts").write_text("".join(f"peer {key}\n" for key in peer["host_keys"]))
     ssh = _program("ssh")
     arguments = [*_options(peer), *_identities(peer, job_key), "--", peer["hostname"]]
     configured = subprocess.run([ssh, "-G", *arguments], capture_output=True).stdout

@@ -14,12 +14,11 @@ from operator import itemgetter
 from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Optional, Sequence
 from zlib import crc32
 
-from sshmr.worker.shuffle.runs import LineBatch
+from sshmr.worker.shuffle.runs import LineBatch, leading_fields
 
 LINE_OVERHEAD = sys.getsizeof(b"") + 32  # the object, its padding, and two lists' pointers
 COUNTED_LINE_OVERHEAD = LINE_OVERHEAD + 100  # and a dict entry, with room to grow
 TRIAL_LINES = 50_000
-PILED_LINES = 1 << 15
 
 Spill = Callable[["list[bytes]", Optional[Mapping[bytes, int]]], None]
 SortedPartitions = Callable[["list[bytes]"], "list[list[bytes]]"]  # deals lines out, in order
@@ -66,45 +65,21 @@ class LineBuffer:
             self._spill(lines, counts if repeats else None)
 
 
-def sort(lines: list[bytes]) -> None:
-    """Sorts in place. Many lines are first dealt into piles that fit the processor's cache."""
-    if len(lines) < PILED_LINES or not _first_bytes_vary(lines):
-        return lines.sort()
-    piles: list[list[bytes]] = [[] for _ in range(256)]
-    for line in lines:
-        piles[line[0]].append(line)
-    lines.clear()
-    for pile in piles:
-        pile.sort()
-        lines += pile
-        pile.clear()
-
-
-def _first_bytes_vary(lines: list[bytes]) -> bool:
-    sample = [line[0] for line in lines[:: len(lines) // 128]]
-    return max(Counter(sample).values()) < len(sample) / 4
-
-
 class Partitioner(NamedTuple):
     partitions: int
-    # The part of a line that decides its partition. None is the first field, the hot case.
-    key: Callable[[bytes], bytes] | None = None
+    key: Callable[[bytes], bytes] = leading_fields(1)  # the part of a line that is hashed
     boundaries: Sequence[bytes] | None = None  # for key ranges instead of hashing
 
     def deal(self, lines: list[bytes]) -> list[list[bytes]]:
-        if self.boundaries is not None or self.partitions == 1:
-            sort(lines)
-            return [lines[low:high] for low, high in cut(lines, self.boundaries or ())]
-        count = self.partitions
+        count, key, boundaries = self
+        if boundaries is not None or count == 1:
+            lines.sort()
+            return [lines[low:high] for low, high in cut(lines, boundaries or ())]
         buckets: list[list[bytes]] = [[] for _ in range(count)]
-        if (key := self.key) is None:
-            for line in lines:  # with no tab, find gives -1 and so drops just the LF
-                buckets[crc32(line[: line.find(9)]) % count].append(line)
-        else:
-            for line in lines:
-                buckets[crc32(key(line)) % count].append(line)
+        for line in lines:
+            buckets[crc32(key(line)) % count].append(line)
         for bucket in buckets:
-            sort(bucket)
+            bucket.sort()
         return buckets
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from typing import Any, Iterator
 
 from sshmr.worker.inputs import limits, text
@@ -48,10 +49,10 @@ class Whole(Bytes):
 
     def _decode(self, content: bytes) -> str:
         is_utf8 = self.codec == "utf-8"
-        if self.encoding is None or not is_utf8:  # naming UTF-8 lets any binary file through
-            problem = text.encoding_objection(content[: limits.HEAD_BYTES], self.encoding)
-            if problem:
-                raise problem
+        is_checked = self.encoding is None or not is_utf8  # naming UTF-8 lets any file through
+        head = content[: limits.HEAD_BYTES]
+        if is_checked and (problem := text.encoding_objection(head, self.encoding)):
+            raise problem
         try:
             return content.decode(self.codec, "surrogateescape" if is_utf8 else "strict")
         except UnicodeError as error:
@@ -71,8 +72,6 @@ class Path(Format):
         reader.advance([1])
         planned = reader.split["file"]["path"]
         if reader.copy:
-            import tempfile
-
             # Programs go by a file's extension, and name their output after it.
             with tempfile.TemporaryDirectory(dir=os.path.dirname(reader.copy)) as folder:
                 os.link(reader.copy, path := os.path.join(folder, os.path.basename(planned)))

@@ -85,10 +85,8 @@ def _complaint(line: bytes, error: ValueError) -> tuple[str, str]:
     if isinstance(error, json.JSONDecodeError):
         cause = f"{error.msg}: column {error.pos + 1}"
     start = line[:80].decode(errors="replace").rstrip("\n")
-    return (
-        f"a line is not JSON ({cause}): {start!r}",
-        "put one whole value on each line, or read a JSON document with --format whole",
-    )
+    fix = "put one whole value on each line, or read a JSON document with --format whole"
+    return f"a line is not JSON ({cause}): {start!r}", fix
 
 
 def _parse_together(block: bytes) -> list[Any]:
@@ -111,21 +109,16 @@ def _may_be_too_deep(lines: bytes) -> bool:
 
 
 def _parse(line: bytes, **hooks: Any) -> Any:
-    if len(line) > limits.JSON_DEPTH and _may_be_too_deep(line) and _is_too_deep(line):
-        raise MalformedLine(
-            f"a JSON value is nested more than {limits.JSON_DEPTH} levels deep",
-            "read the file with --format lines and parse it in the mapper",
-        )
+    if len(line) > limits.JSON_DEPTH and _may_be_too_deep(line):
+        marks = line.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
+        brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # those outside strings
+        depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+        if max(depths, default=0) > limits.JSON_DEPTH:
+            message = f"a JSON value is nested more than {limits.JSON_DEPTH} levels deep"
+            raise MalformedLine(message, "read the file as lines, and parse it in the mapper")
     return json.loads(line.decode(), **hooks)
 
 
 def _check(line: bytes) -> None:
     """Checks a line, and drops each object once it is parsed, to save memory."""
     _parse(line, object_hook=bool)
-
-
-def _is_too_deep(line: bytes) -> bool:
-    marks = line.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
-    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # those outside strings
-    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
-    return max(depths, default=0) > limits.JSON_DEPTH

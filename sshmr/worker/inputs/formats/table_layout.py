@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import collections
 import csv
-import functools
 import re
+from functools import partial
 from typing import Iterator, NamedTuple
 
 from sshmr.worker.inputs import limits
@@ -68,10 +68,8 @@ def find_layout(lines: Iterator[str], options: InputFormat) -> Layout:
         raise Malformed("the table has cells in single quotes", fix)
     rows, _ = _parse(sample, separator, dialect, strict=False)
     if header_line and not is_empty and (not rows or rows[0].line != header_line):
-        raise Malformed(
-            f"line {header_line:,} cannot be the header: it is empty or past the end of the file",
-            "for --header-line, count the lines from 1, with the empty ones",
-        )
+        message = f"line {header_line:,} cannot be the header: it is empty or past the end"
+        raise Malformed(message, "for --header-line, count the lines from 1, with the empty ones")
     if not rows:
         return Layout(separator, False, [], [], 0, len(sample), 0)
     index = _header_index(rows, options) if header_line is None and skip is None else 0
@@ -81,10 +79,8 @@ def find_layout(lines: Iterator[str], options: InputFormat) -> Layout:
         width = _fit_to_names(width, width, options)
         top = len(above) if header_line == 0 else header.line - 1
         return Layout(separator, False, [], [""] * width, 0, top, width)
-    parse = functools.partial(
-        dialect.reader, separator=separator, spaced=header.spaced, strict=False
-    )
     above += sample[len(above) : header.line - 1]
+    parse = partial(dialect.reader, separator=separator, spaced=header.spaced, strict=False)
     titles = list(filter(filled_width, (cells for line in above for cells in parse([line]))))
     cells = next(parse(sample[header.line - 1 :]))
     width = filled_width(cells)
@@ -110,10 +106,8 @@ def _fit_to_names(width: int, cells: int, options: InputFormat) -> int:
     """The width of a table whose rows have that many `cells`, with each column that is named."""
     given = options.get("given_names", 0)
     if given > cells and not options.get("null_padding"):
-        raise Malformed(
-            f"the query names {given} columns, but the table has {cells}",
-            "check names, columns and delim, or give null_padding = true",
-        )
+        message = f"the query names {given} columns, but the table has {cells}"
+        raise Malformed(message, "check names, columns and delim, or give null_padding = true")
     return max(width, given)
 
 
@@ -123,12 +117,9 @@ def _is_header(row: _Row, below: list[_Row], options: InputFormat) -> bool:
         return True
     if doubtful == "record":
         return False
-    raise Malformed(
-        f"the row that starts {row.cells[0][:40]!r} may be the header or the first record",
-        f"if it is the header, give --header-line {row.line}; "
-        "if the table has none, --header-line 0",
-        row.line,
-    )
+    message = f"the row that starts {row.cells[0][:40]!r} may be the header or the first record"
+    fix = f"if it is the header, give --header-line {row.line}; if there is none, --header-line 0"
+    raise Malformed(message, fix, row.line)
 
 
 def _numeric_columns(row: _Row, below: list[_Row]) -> Iterator[tuple[str, list[str]]]:
@@ -193,8 +184,7 @@ def _parse(
     line, after_gap = 1, False
     try:
         for cells in reader:
-            filled = filled_width(cells)
-            if filled:
+            if filled := filled_width(cells):
                 spaced = _is_spaced(lines[line - 1], separator)
                 rows.append(_Row(line, reader.line_num, cells, spaced, after_gap))
             after_gap = after_gap if dialect.is_comment(lines[line - 1]) else not filled
@@ -224,10 +214,8 @@ def _find_separator(lines: list[str], dialect: Dialect) -> str:
             misfits[separator] = (sum(len(row.cells) != width for row in rows), broken)
     best = [separator for separator in misfits if misfits[separator] == min(misfits.values())]
     if len(best) > 1:
-        raise Malformed(
-            f"the table's separator could be {' or '.join(map(repr, best))}",
-            "name it with --delimiter",
-        )
+        message = f"the table's separator could be {' or '.join(map(repr, best))}"
+        raise Malformed(message, "name it with --delimiter")
     return best[0] if best else ","
 
 

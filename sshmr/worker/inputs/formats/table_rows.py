@@ -156,9 +156,8 @@ class RowParser:
     def _take_if_regular(self, block: bytes) -> bool:
         reader, layout = self._reader, self._layout
         block, separator = _with_lf(block), layout.separator.encode()
-        if len(separator) > 1 or layout.spaced or self._padded_titles or b"\r" in block:
-            return False
-        if self._dialect.matters_in(block):
+        is_special = len(separator) > 1 or layout.spaced or self._padded_titles
+        if is_special or b"\r" in block or self._dialect.matters_in(block):
             return False
         count = _block_check(separator, tuple(layout.header[: layout.width])).count_rows(block)
         if not count:
@@ -237,6 +236,7 @@ class RowParser:
             cells += [""] * (layout.width - len(cells))
         filled = filled_width(cells)
         fits = filled <= layout.width <= len(cells)
+        top = f"header on line {layout.header_line:,}" if layout.header_line else "table"
         if not filled and not (cells == [""] and layout.width == 1):  # a quoted, empty value
             reader.skipped["empty_rows"] += 1
         elif fits and cells[: layout.width] == self._header:
@@ -247,40 +247,29 @@ class RowParser:
         elif cells in layout.titles:
             reader.skipped["title_rows"] += 1
         elif layout.width < len(cells) <= len(layout.header):
-            reader.reject(
-                line,
-                f"column {filled} has a value, "
-                f"but no name in the header on line {layout.header_line:,}",
-                "name every column, in a header of one row",
-            )
+            message = f"column {filled} has a value, but no name in the {top}"
+            reader.reject(line, message, "name every column, in a header of one row")
         else:
-            top = f"header on line {layout.header_line:,}" if layout.header_line else "table"
-            reader.reject(
-                line,
-                f"the {top} has {layout.width} "
-                f"{'column' if layout.width == 1 else 'columns'}, but this row has {len(cells)}",
-                "give each row one cell per column, and quote cells that hold the separator; "
-                "--delimiter and --header-line name another separator or header",
-            )
+            columns = f"{layout.width} {'column' if layout.width == 1 else 'columns'}"
+            message = f"the {top} has {columns}, but this row has {len(cells)}"
+            fix = "quote cells that hold the separator, or give --delimiter or --header-line"
+            reader.reject(line, message, f"give each row one cell per column; {fix}")
 
     def _drop_titles(self, line: int) -> None:
         """Takes back the titles above the repeated header on this line."""
         records, width = self._held, self._layout.width
         for title in reversed(self._padded_titles):
-            if records and records[-1][1] == title[:width]:
-                records.pop()
-                self._reader.skipped["title_rows"] += 1
-                continue
-            in_earlier_split = not (records or self._reader.records) and self._reader.split["start"]
-            if in_earlier_split or (
-                records and filled_width(records[-1][1]) <= filled_width(title)
-            ):
-                raise Malformed(
-                    "cannot tell whether the row above this repeated header is a record or a title",
-                    "read the files as they were before they were joined, or remove the titles",
-                    line,
-                )
+            if not records or records[-1][1] != title[:width]:
+                break
+            records.pop()
+            self._reader.skipped["title_rows"] += 1
+        else:
             return
+        in_earlier_split = not (records or self._reader.records) and self._reader.split["start"]
+        if in_earlier_split or (records and filled_width(records[-1][1]) <= filled_width(title)):
+            doubt = "cannot tell whether the row above this repeated header is a record or a title"
+            fix = "read the files as they were before they were joined, or remove the titles"
+            raise Malformed(doubt, fix, line)
 
 
 def _with_lf(block: bytes) -> bytes:
@@ -296,8 +285,7 @@ def _unreadable(content: bytes) -> tuple[str, str] | None:
     if b"\0" in content:
         return _NUL
     try:
-        if not content.isascii():
-            content.decode()
+        content.decode()
     except UnicodeDecodeError as error:
         return text.not_utf8(error)
     return None

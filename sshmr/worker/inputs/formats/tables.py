@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import csv
-import functools
 import itertools
 import json
 import re
-from typing import Any, Callable, Counter, Iterable, Iterator, Sequence
+from typing import Any, Counter, Iterator
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import limits, line_ends, text
@@ -35,9 +34,8 @@ class Csv(TextFormat):
         super().__init__(options)
         separator = options.get("delimiter")
         if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
-            raise Refusal(
-                f"{separator!r} cannot separate cells", next="give --delimiter one character"
-            )
+            message = f"{separator!r} cannot separate cells"
+            raise Refusal(message, next="give --delimiter one character")
         csv.field_size_limit(max(csv.field_size_limit(), 4 * limits.ROW_BYTES))
 
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -54,7 +52,7 @@ class Csv(TextFormat):
                     "give each column its own name, or use a command, which gets cells by position",
                     None if reader.split["start"] else layout.header_line,
                 )
-            yield _dict_maker(columns)(rows.cells())
+            yield list(map(dict, map(zip, itertools.repeat(columns), rows.cells())))
 
     def table(self, reader: SplitReader, chunks: Iterator[bytes]) -> tuple[Layout, Iterator[Rows]]:
         """Returns the layout, and the records of one block at a time."""
@@ -127,24 +125,8 @@ def _rows(reader: SplitReader, layout: Layout, blocks: Iterator[bytes]) -> Itera
     rows = None
     for rows in RowParser(reader, layout).parse(blocks):
         yield rows
-    if rows and reader.split["end"] == reader.split["file"]["size"] and _ends_in_total(rows):
-        reader.doubts.append((reader.batch_lines[-1], "may be a row of totals"))
-
-
-def _ends_in_total(rows: Rows) -> bool:
-    if rows.text and b"total" not in rows.text[-limits.HEAD_BYTES :].lower():
-        return False
-    *_, last = rows.cells()
-    return bool(_TOTAL.fullmatch(next(filter(str.strip, last), "")))
-
-
-@functools.lru_cache(maxsize=16)
-def _dict_maker(columns: tuple[str, ...]) -> Callable[[Iterable[Sequence[str]]], list[Any]]:
-    """Compiles rows to dicts, over twice as fast as dict(zip()). Only numbers enter the source."""
-    numbers = range(len(columns))
-    items = ", ".join(f"name{number}: cell{number}" for number in numbers)
-    cells = "".join(f"cell{number}, " for number in numbers)
-    names = {f"name{number}": name for number, name in enumerate(columns)}
-    source = f"lambda rows: [{{{items}}} for {cells} in rows]"
-    maker: Callable[[Iterable[Sequence[str]]], list[Any]] = eval(source, names)
-    return maker
+    is_last = reader.split["end"] == reader.split["file"]["size"]
+    if rows and is_last and (not rows.text or b"total" in rows.text[-limits.HEAD_BYTES :].lower()):
+        *_, last = rows.cells()
+        if _TOTAL.fullmatch(next(filter(str.strip, last), "")):
+            reader.doubts.append((reader.batch_lines[-1], "may be a row of totals"))
