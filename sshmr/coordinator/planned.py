@@ -9,7 +9,6 @@ from itertools import chain
 from sshmr.coordinator import explain
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import Node, on_each
-from sshmr.coordinator.output.files import fetch_files
 from sshmr.coordinator.output.manifest import build_manifest, final_state, winners_of
 from sshmr.coordinator.output.parts import PartStore, collect, remote_path
 from sshmr.coordinator.planning.splits import check_unchanged, send_job_files, stage_input
@@ -149,7 +148,7 @@ class PlannedJob(Program[Manifest]):
             # Not by the task itself, which never sees what its commands write to stderr.
             await session.call(Request(cache.store, key, order.attempt, report, reply.log))
         if "files" in report:
-            await fetch_files(self.record, session, order, report["files"])
+            await self._parts.files.fetch(session, order, report["files"])
         if wanted and content is not None:
             self._transfers.hold(order.attempt, content)
         return reply

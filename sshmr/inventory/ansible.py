@@ -103,7 +103,9 @@ def _list(path: str, plugins: str | None) -> dict[str, Any]:
         ) from None
     with suppress(ValueError):
         if done.returncode == 0:
-            return convert(json.loads(done.stdout, object_hook=_unwrapped), dict[str, Any])
+            # Ansible wraps the text that comes from a script or a plugin.
+            listing = json.loads(done.stdout, object_hook=lambda o: o.get("__ansible_unsafe", o))
+            return convert(listing, dict[str, Any])
     lines = dict.fromkeys(filter(str.strip, done.stderr.decode(errors="replace").splitlines()))
     raise UsageError(
         "ansible-inventory cannot read the inventory",
@@ -111,11 +113,6 @@ def _list(path: str, plugins: str | None) -> dict[str, Any]:
         ansible="\n".join(lines)[-2000:],
         next="correct it, until `ansible-inventory --list -i FILE` works",
     )
-
-
-def _unwrapped(value: dict[str, object]) -> object:
-    """Removes the mark that Ansible puts on text from a script or a plugin."""
-    return value.get("__ansible_unsafe", value)
 
 
 def _host(name: str, variables: Mapping[str, object]) -> Host:

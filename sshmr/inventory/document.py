@@ -10,11 +10,11 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from sshmr.errors import UsageError
 from sshmr.inventory.names import suggest
 
-MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_ALIASES = 10_000
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # libyaml is ten times as fast
+EMPTY_FIX = "write `hosts: [web1, web2]`"
 HOST_WITH_KEYS = "a host with keys starts as `- name: web1`, and the others line up under `name`"
 _SYNTAX_FIX = (
     "indent with spaces, not tabs, put a plain space after each colon, "
@@ -87,12 +87,6 @@ class Document:
         return self._merged[node]
 
     def _parse(self, data: bytes) -> Node:
-        if len(data) > MAX_BYTES:
-            raise UsageError(
-                f"the inventory is larger than {MAX_BYTES >> 20} MiB",
-                file=self.path,
-                next="use ranges such as web[01-20], and defaults",
-            )
         try:
             self._check_limits(data)
             root: Node | None = yaml.compose(data, _LOADER)
@@ -105,7 +99,7 @@ class Document:
                 "the inventory is not UTF-8 text", file=self.path, next="save it as UTF-8"
             ) from None
         if root is None:
-            raise self._error_at(0, "the inventory is empty", "write `hosts: [web1, web2]`")
+            raise self._error_at(0, "the inventory is empty", EMPTY_FIX)
         return root
 
     def _check_limits(self, data: bytes) -> None:
@@ -137,16 +131,3 @@ def items(node: Node) -> list[Node]:
     """A list's items. A lone value counts as a list of one."""
     values = node.value if isinstance(node, SequenceNode) else [node]
     return [value for value in values if not is_null(value)]
-
-
-def read_bounded(path: str) -> bytes:
-    """Reads the file, up to one byte more than an inventory may have."""
-    try:
-        with open(path, "rb") as file:
-            return file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(
-            f"cannot read the inventory: {error.strerror}",
-            file=path,
-            next="give the path of an inventory, or name the hosts with -H",
-        ) from None

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import textwrap
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import fields, replace
 from itertools import product
 from typing import Any, TypeVar
@@ -12,22 +12,15 @@ from typing import Any, TypeVar
 from yaml import MappingNode, Node
 
 from sshmr.errors import UsageError
+from sshmr.inventory import names
 from sshmr.inventory.ansible import read_ansible
-from sshmr.inventory.document import HOST_WITH_KEYS, Document, is_null, items, read_bounded
-from sshmr.inventory.names import (
-    EVERY_HOST,
-    Inventory,
-    Roster,
-    list_items,
-    no_such_group,
-    no_such_host,
-    parse_hosts,
-    parse_setting,
-)
+from sshmr.inventory.document import EMPTY_FIX, HOST_WITH_KEYS, Document, is_null, items
+from sshmr.inventory.names import EVERY_HOST, Inventory, Roster, parse_hosts
 from sshmr.inventory.records import Cluster, Host
 
 R = TypeVar("R", Host, Cluster)
 
+MAX_BYTES = 1 << 20
 MAX_INPUTS = 1000
 MAX_MEMBERS = 200_000
 
@@ -45,10 +38,23 @@ _UNSPACED_KEY = re.compile(rf"(?:^|\s)({'|'.join(_HOST_KEYS)}):\S")
 
 
 def read_inventory(path: str) -> Inventory:
-    data = b"" if os.path.isdir(path) else read_bounded(path)
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except IsADirectoryError:  # which can only be Ansible's
+        data = b""
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the inventory: {error.strerror}",
+            file=path,
+            next="give the path of an inventory, or name the hosts with -H",
+        ) from None
     plugins = _ansible_plugins(data.decode("utf-8-sig", "replace"))
     if plugins or os.path.isdir(path):
         inventory = read_ansible(path, plugins)
+    elif len(data) > MAX_BYTES:
+        fix = "use ranges such as web[01-20], and defaults"
+        raise UsageError(f"the inventory is larger than {MAX_BYTES >> 20} MiB", file=path, next=fix)
     else:
         inventory = _Loader(Document(path, data)).inventory()
     version = hashlib.sha256(data + ascii(inventory.cluster).encode()).hexdigest()
@@ -77,10 +83,9 @@ class _Loader:
     def inventory(self) -> Inventory:
         document = self._document
         top = document.mapping(document.root, _TOP_KEYS)
-        defaults = self._filled(Host(""), _subset(top, ["ssh_config"]))
+        defaults = self._filled(Host(""), top)
         if "defaults" in top:
-            nodes = document.mapping(top["defaults"], _DEFAULT_KEYS)
-            defaults = self._filled(defaults, nodes)
+            defaults = self._filled(defaults, document.mapping(top["defaults"], _DEFAULT_KEYS))
         roster = Roster()
         groups = self._group_entries(top["groups"]) if "groups" in top else {}
         for entry in items(top["hosts"]) if "hosts" in top else []:
@@ -90,12 +95,9 @@ class _Loader:
                     roster.add(host)
         members = self._members(groups, roster, None if "hosts" in top else defaults)
         if not roster.hosts():
-            raise document.error(
-                top.get("hosts", document.root),
-                "the inventory lists no hosts",
-                "write `hosts: [web1, web2]`",
-            )
-        cluster = self._filled(Cluster(roster.hosts()), _subset(top, ["shuffle", "peer_auth"]))
+            node = top.get("hosts", document.root)
+            raise document.error(node, "the inventory lists no hosts", EMPTY_FIX)
+        cluster = self._filled(Cluster(roster.hosts()), top)
         return Inventory(cluster, members)
 
     def _group_entries(self, node: Node) -> dict[str, Node]:
@@ -122,13 +124,13 @@ class _Loader:
             for entry in items(node):
                 text = self._document.text(entry, "a group's member")
                 with self._document.blaming(entry):
-                    for item in list_items(text):
+                    for item in names.list_items(text):
                         if not item.startswith("@"):
                             found = [_enrol(host, roster, defaults) for host in parse_hosts(item)]
                         elif item[1:] in groups or item[1:] == EVERY_HOST:
                             found = [item]
                         else:
-                            raise no_such_group(item, groups)
+                            raise names.no_such_group(item, groups)
                         members[name] += found
                         if (count := count + len(found)) > MAX_MEMBERS:
                             raise UsageError(
@@ -144,16 +146,13 @@ class _Loader:
         if name_node is None:
             raise document.error(entry, "this host has no name", "add `name: web1`")
         own = self._filled(defaults, nodes)
-        names = document.text(name_node, "a host's name")
+        text = document.text(name_node, "a host's name")
         with document.blaming(name_node):
-            hosts = parse_hosts(names)
+            hosts = parse_hosts(text)
         for key in ("address", "peer_address"):
             if len(hosts) > 1 and key in nodes and getattr(own, key):
-                raise document.error(
-                    nodes[key],
-                    f"{len(hosts)} hosts share one {key}",
-                    "list them one by one: a name cannot hold a space or a comma",
-                )
+                fix = "list them one by one: a name cannot hold a space or a comma"
+                raise document.error(nodes[key], f"{len(hosts)} hosts share one {key}", fix)
         for host, key in product(hosts, nodes.keys() & {"port", "user"}):
             if getattr(host, key) not in (None, getattr(own, key)):
                 raise document.error(name_node, f"the {key} is given twice", "keep one of them")
@@ -168,7 +167,9 @@ class _Loader:
         return {"name": entry}
 
     def _filled(self, record: R, nodes: dict[str, Node]) -> R:
-        return replace(record, **{key: self._value(key, node) for key, node in nodes.items()})
+        """Returns the record with those of the settings that are its own."""
+        keys = (key for key in nodes if key != "hosts" and hasattr(record, key))
+        return replace(record, **{key: self._value(key, nodes[key]) for key in keys})
 
     def _value(self, key: str, node: Node) -> Any:
         is_home = key in ("data_dir", "work_dir") and node.value == "~"
@@ -178,7 +179,7 @@ class _Loader:
             return self._inputs(node)
         text = self._document.text(node, key)
         with self._document.blaming(node):
-            return parse_setting(key, text, self._folder)
+            return names.parse_setting(key, text, self._folder)
 
     def _inputs(self, node: Node) -> tuple[str, ...]:
         if node not in self._input_lists:  # many hosts may share one list through an alias
@@ -191,10 +192,6 @@ class _Loader:
         return self._input_lists[node]
 
 
-def _subset(nodes: dict[str, Node], keys: Iterable[str]) -> dict[str, Node]:
-    return {key: nodes[key] for key in keys if key in nodes}
-
-
 def _named_like(settings: Host, host: Host, fixed: Container[str] = ()) -> Host:
     """Adds what the host's name states, such as a user or a port, except for the `fixed` keys."""
     keys = (key for key in ("name", "address", "port", "user") if key not in fixed)
@@ -204,6 +201,6 @@ def _named_like(settings: Host, host: Host, fixed: Container[str] = ()) -> Host:
 def _enrol(host: Host, roster: Roster, defaults: Host | None) -> str:
     if host.name not in roster:
         if defaults is None:
-            raise no_such_host(host.name, [known.name for known in roster.hosts()])
+            raise names.no_such_host(host.name, [known.name for known in roster.hosts()])
         roster.add(_named_like(defaults, host))
     return host.name

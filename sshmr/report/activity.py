@@ -7,14 +7,7 @@ from itertools import pairwise
 from statistics import median
 
 from sshmr.report.wording import describe_event
-from sshmr.store.history import (
-    AttemptEvent,
-    CollectEvent,
-    CopyEvent,
-    HistoryEvent,
-    HostEvent,
-    TimedEvent,
-)
+from sshmr.store.history import AttemptEvent, HistoryEvent, HostEvent, TimedEvent
 
 STRAGGLER_RATIO = 2.5  # against the median of its stage
 STRAGGLER_SHARE, STRAGGLER_SECONDS = 0.04, 5.0  # it has to be late by one of these, too
@@ -58,11 +51,11 @@ class Activity:
         self._pauses = _pauses(timed)
         self.seconds = max(0.001, self._clock(max([*moments, ended or started])))
         self.resumes = [self._clock(end) for _, end in self._pauses]
-        self.spans = sorted(
-            [*map(self._span, timed), *self._outages(changes)], key=lambda span: span.start
-        )
+        self.spans = [*map(self._span, timed), *self._outages(changes)]
+        self.spans.sort(key=lambda span: span.start)
         self.tasks = [span for span in self.spans if span.is_task]
-        self._mark_stragglers()
+        for stage in {span.stage for span in self.tasks}:
+            self._mark_stragglers([span for span in self.tasks if span.stage == stage])
 
     def load(self, kinds: tuple[str, ...], bins: int) -> list[float]:
         """Counts the spans of these kinds under way, on average, in each slice of the time."""
@@ -80,15 +73,13 @@ class Activity:
 
     def _span(self, event: TimedEvent) -> Span:
         start, end = self._clock(event.start), self._clock(max(event.start, event.end))
-        span = Span("merge", describe_event(event), event.host, start, end, event.outcome)
+        kind = str(event.__struct_config__.tag)
+        problem = event.problem.message if event.problem else ""
+        span = Span(kind, describe_event(event), event.host, start, end, event.outcome, problem)
+        span.bytes = getattr(event, "bytes", 0)
         if isinstance(event, AttemptEvent):
             span.kind = "reduce" if event.stage else "map"
             span.attempt, span.stage = event.id, event.stage
-        elif isinstance(event, CopyEvent | CollectEvent):
-            span.kind = "copy" if isinstance(event, CopyEvent) else "collect"
-            span.bytes = event.bytes
-        if event.problem:
-            span.problem = event.problem.message
         return span
 
     def _outages(self, changes: Sequence[HostEvent]) -> Iterator[Span]:
@@ -104,17 +95,11 @@ class Activity:
                 yield outage(left, self._clock(event.time))
         yield from (outage(left, self.seconds) for left in away.values())
 
-    def _mark_stragglers(self) -> None:
-        stages: dict[int, list[Span]] = defaultdict(list)
-        for span in self.tasks:
-            stages[span.stage].append(span)
-        for spans in stages.values():
-            if finished := [span.seconds for span in spans if span.outcome == "done"]:
-                usual = median(finished)
-                late = min(STRAGGLER_SHARE * self.seconds, STRAGGLER_SECONDS)
-                limit = max(STRAGGLER_RATIO * usual, usual + late)
-                for span in spans:
-                    span.straggler = span.seconds > limit
+    def _mark_stragglers(self, spans: list[Span]) -> None:
+        if finished := [span.seconds for span in spans if span.outcome == "done"]:
+            usual, late = median(finished), min(STRAGGLER_SHARE * self.seconds, STRAGGLER_SECONDS)
+            for span in spans:
+                span.straggler = span.seconds > max(STRAGGLER_RATIO * usual, usual + late)
 
 
 def _pauses(timed: Sequence[TimedEvent]) -> list[tuple[float, float]]:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from statistics import mean, median
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -15,16 +14,9 @@ from sshmr.coordinator.explain import on_hosts
 from sshmr.coordinator.output.manifest import figures_of, winners_of
 from sshmr.inventory import fold_hosts
 from sshmr.job.plan import Plan
+from sshmr.report import wording
 from sshmr.report.activity import Activity, Span
 from sshmr.report.timeline import Timeline
-from sshmr.report.wording import (
-    bytes_by_route,
-    describe_input,
-    describe_relays,
-    describe_skew,
-    describe_work,
-    gather_logs,
-)
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.policy import SLOW_RATIO
 from sshmr.store.manifest import Amount, Copies, Manifest
@@ -61,11 +53,11 @@ def render_report(record: JobRecord) -> str:
         id=record.id,
         status=status,
         job=request.job,
-        work=describe_work(request.job),
-        source=describe_input(request.job),
+        work=wording.describe_work(request.job),
+        source=wording.describe_input(request.job),
         started=datetime.fromtimestamp(request.started, timezone.utc),
         seconds=seconds if manifest and not activity.resumes else activity.seconds,
-        headline=_headline(status, activity, plan, ledger, figures),
+        headline=_headline(status, activity, sum(plan.slots.values()), ledger, figures),
         figures=figures,
         tasks=(len(winners_of(ledger.tasks.values())), len(ledger.tasks)) if plan.slots else None,
         failures=figures["tasks"]["failed_attempts"],
@@ -73,32 +65,22 @@ def render_report(record: JobRecord) -> str:
         longest=[(span, _reading(span, plan, ledger)) for span in longest],
         matrix=matrix,
         most_bytes=max((cell.total() for row in matrix.values() for cell in row), default=0),
-        routes=bytes_by_route(figures["transfers"]),
-        relays=describe_relays(figures["transfers"]),
-        logs=gather_logs(record, history),
+        routes=wording.bytes_by_route(figures["transfers"]),
+        relays=wording.describe_relays(figures["transfers"]),
+        logs=wording.gather_logs(record, history),
     )
 
 
 def _environment() -> jinja2.Environment:
-    def as_text(value: Any) -> Any:
-        return printable(value) if type(value) is str else value
-
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("sshmr.report"),
         autoescape=True,
-        finalize=as_text,
+        finalize=lambda value: printable(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        size=size,
-        duration=duration,
-        counted=counted,
-        one_line=one_line,
-        fold=fold_hosts,
-        partition_bars=_partition_bars,
-        number="{:,}".format,
-    )
+    environment.filters |= {f.__name__: f for f in (size, duration, counted, one_line)}
+    environment.filters.update(fold=fold_hosts, partition_bars=_bars, number="{:,}".format)
     return environment
 
 
@@ -112,20 +94,6 @@ def _figures_so_far(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
             inputs[number]["bytes"] += read
             inputs[number]["records"] += records
     return {"inputs": inputs, **figures_of(record, plan, ledger)}
-
-
-def _headline(
-    status: Status, activity: Activity, plan: Plan, ledger: Ledger, figures: Manifest
-) -> str:
-    if status.state == "failed":
-        return f"The job failed: {(status.error or 'no reason was kept').splitlines()[0]}."
-    if status.state in ("interrupted", "stopped"):
-        return f"The job was {status.state}."
-    if status.state == "running":
-        return "The job is still running. Each task appears here once it has ended."
-    if not activity.tasks:
-        return "The job finished, and its record holds no task's times."
-    return verdict(activity, sum(plan.slots.values()), ledger, figures)
 
 
 def _reading(span: Span, plan: Plan, ledger: Ledger) -> str:
@@ -151,7 +119,7 @@ def _matrix(transfers: Iterable[Copies], hosts: Sequence[str]) -> dict[str, list
     return rows
 
 
-def _partition_bars(records: Sequence[int]) -> Iterable[tuple[int, int]]:
+def _bars(records: Sequence[int]) -> Iterable[tuple[int, int]]:
     """Numbers the partitions' sizes. Of too many, each bar is the largest of its neighbours."""
     step = max(1, math.ceil(len(records) / PARTITION_BARS))
     numbered = list(enumerate(records))
@@ -159,11 +127,20 @@ def _partition_bars(records: Sequence[int]) -> Iterable[tuple[int, int]]:
     return [max(numbered[at : at + step], key=lambda pair: pair[1]) for at in starts]
 
 
-def verdict(activity: Activity, slots: int, ledger: Ledger, figures: Manifest) -> str:
-    """Says what limited the job. Each slice of its time is put down to one cause."""
+def _headline(
+    status: Status, activity: Activity, slots: int, ledger: Ledger, figures: Manifest
+) -> str:
+    """Says how the job ended, or what limited it. Each slice of its time is given one cause."""
+    if status.state == "failed":
+        return f"The job failed: {(status.error or 'no reason was kept').splitlines()[0]}."
+    if status.state in ("interrupted", "stopped"):
+        return f"The job was {status.state}."
+    if status.state == "running":
+        return "The job is still running. Each task appears here once it has ended."
+    if not activity.tasks:
+        return "The job finished, and its record holds no task's times."
     loads = zip(*(activity.load((kind,), BINS) for kind in KINDS), strict=True)
-    first = min((span.start for span in activity.tasks), default=activity.seconds)
-    begun = BINS * first / activity.seconds
+    begun = BINS * activity.tasks[0].start / activity.seconds
     causes = [
         "start" if index < begun else _cause(dict(zip(KINDS, load, strict=True)), slots)
         for index, load in enumerate(loads)
@@ -201,14 +178,13 @@ def _cause(load: dict[str, float], slots: int) -> str:
 
 def _processor_use(kind: str, activity: Activity, ledger: Ledger) -> str:
     spans = {span.attempt: span for span in activity.tasks if span.kind == kind}
-    winners = [won for won in winners_of(ledger.tasks.values()) if won.attempt in spans]
-    timed = [won for won in winners if "cached" not in won.report]
+    winners = winners_of(ledger.tasks.values())
+    timed = [won for won in winners if won.attempt in spans and "cached" not in won.report]
     seconds = sum(spans[won.attempt].seconds for won in timed)
     own = sum(won.report.get("cpu", 0) for won in timed)
     commands = sum(won.report.get("command_cpu", 0) for won in timed)
     if own + commands < WAITING_SHARE * seconds:
-        used = (own + commands) / seconds
-        return f"but mostly waited: each used only {used:.0%} of a core"
+        return f"but mostly waited: each used only {(own + commands) / seconds:.0%} of a core"
     if commands > own:
         return "mostly computing in the job's commands, so more cores would help"
     return "mostly computing, so more cores would help"
@@ -224,7 +200,7 @@ def _holdup(spans: list[Span], moments: list[float], slots: int, figures: Manife
     task = f"{culprit.what}{on_hosts([culprit.host])} ({duration(culprit.seconds)})"
     if stage := culprit.stage:
         shuffle = figures["shuffles"][stage - 1]
-        skew, sizes = describe_skew(shuffle, HEAVY_SHARE), shuffle["partitions"]
+        skew, sizes = wording.describe_skew(shuffle, HEAVY_SHARE), shuffle["partitions"]
         if skew and max(sizes) > 1.5 * mean(sizes):
             return f"waiting for {task}: {skew}"
     peers = [span for span in spans if span.stage == stage]

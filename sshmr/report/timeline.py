@@ -47,9 +47,7 @@ class Timeline:
         self.rows = [self._row(host, slots[host], lanes[host], by_host[host]) for host in slots]
         self.resumes = list(map(self._across, activity.resumes))
         self.ticks = {zoom: list(self._ticks(zoom)) for zoom in ZOOMS}
-        self.styles = {
-            style for row in self.rows for bar in row.bars for style in bar.style.split()
-        }
+        self.styles = {word for row in self.rows for bar in row.bars for word in bar.style.split()}
         self.slots = sum(slots.values())
         maps, tasks = activity.load(("map",), BINS), activity.load(("map", "reduce"), BINS)
         copies = activity.load(("copy", "collect"), BINS)
@@ -92,7 +90,11 @@ class Timeline:
         outcome = span.outcome if span.outcome != "done" else "straggler" * span.straggler
         width = max(MIN_BAR, self._across(span.seconds))
         x = round(min(self._across(span.start), 100 - width), 3)
-        return Bar(f"{span.kind} {outcome}".strip(), x, width, y, height, _title(span))
+        what = counted(span.copies, "transfer") if span.copies else span.what
+        ending = "" if span.outcome == "done" else span.problem or span.outcome
+        words = [duration(span.seconds), size(span.bytes) if span.bytes else "", ending]
+        title = f"{what}: {', '.join(filter(None, words))}"
+        return Bar(f"{span.kind} {outcome}".strip(), x, width, y, height, title)
 
 
 def _lanes(spans: Sequence[Span]) -> list[list[Span]]:
@@ -120,14 +122,6 @@ def _bands(spans: Sequence[Span]) -> list[Span]:
         band.copies += 1
         band.bytes += span.bytes
     return joined
-
-
-def _title(span: Span) -> str:
-    what = counted(span.copies, "transfer") if span.copies else span.what
-    words = [duration(span.seconds), size(span.bytes) if span.bytes else ""]
-    if span.outcome != "done":
-        words.append(span.problem or span.outcome)
-    return f"{what}: {', '.join(filter(None, words))}"
 
 
 def _area(loads: Sequence[float], ceiling: float) -> str:

@@ -11,15 +11,7 @@ from datetime import datetime
 from sshmr.coordinator.explain import can_rerun, on_hosts
 from sshmr.inventory import fold_hosts
 from sshmr.job.options import Job
-from sshmr.store.history import (
-    AttemptEvent,
-    CollectEvent,
-    CopyEvent,
-    HistoryEvent,
-    HostEvent,
-    MergeEvent,
-    TimedEvent,
-)
+from sshmr.store import history
 from sshmr.store.manifest import Copies, ShuffleTotals
 from sshmr.store.record import JobRecord
 from sshmr.wording import one_line
@@ -32,14 +24,14 @@ def _quoted(word: str) -> str:
 
 def describe_work(job: Job) -> str:
     """Returns the options that say what the job computes, as they would be typed."""
-    words = [os.path.basename(job.script)] if job.script and not job.in_memory else []
-    for name in ("mapper", "combiner", "reducer", "aggregate", "top"):
-        if (value := getattr(job, name)) is not None:
-            words += [f"--{name}", str(value)]
     if job.in_memory:
         return "map_reduce()"
     if job.query is not None:
-        words = ["sql", " ".join(job.query.split())]
+        return f"sql {_quoted(' '.join(job.query.split()))}"
+    words = [os.path.basename(job.script)] if job.script else []
+    for name in ("mapper", "combiner", "reducer", "aggregate", "top"):
+        if (value := getattr(job, name)) is not None:
+            words += [f"--{name}", str(value)]
     plain = "no mapper or reducer" if job.program == "steps" else job.program
     return " ".join(map(_quoted, words)) or plain
 
@@ -47,26 +39,24 @@ def describe_work(job: Job) -> str:
 def describe_input(job: Job) -> str:
     options = {"-i": job.input, "--shared-input": job.shared_input, "--upload": job.upload}
     options |= {"--source": job.source, "--from": job.earlier}
-    words = (word for name, found in options.items() for glob in found for word in (name, glob))
-    edges = {"--since": job.since, "--until": job.until}
-    stamps = {flag: datetime.fromtimestamp(t).astimezone() for flag, t in edges.items() if t}
-    window = (
-        word for flag, t in stamps.items() for word in (flag, t.isoformat(timespec="seconds"))
-    )
-    return "" if job.in_memory else shlex.join([*words, *window])
+    words = [word for name, found in options.items() for glob in found for word in (name, glob)]
+    for flag, edge in (("--since", job.since), ("--until", job.until)):
+        if edge:
+            words += [flag, datetime.fromtimestamp(edge).astimezone().isoformat(timespec="seconds")]
+    return "" if job.in_memory else shlex.join(words)
 
 
 def describe_job(job: Job) -> str:
     return one_line(f"{describe_work(job)} {describe_input(job)}".strip())
 
 
-def describe_event(event: TimedEvent) -> str:
+def describe_event(event: history.TimedEvent) -> str:
     match event:
-        case AttemptEvent():
+        case history.AttemptEvent():
             return event.task
-        case CopyEvent():
+        case history.CopyEvent():
             return " ".join(filter(None, ["a", event.route, "copy from", event.source]))
-        case CollectEvent():
+        case history.CollectEvent():
             return f"fetching the part of {event.task}"
     return "an early merge"
 
@@ -121,17 +111,15 @@ class Log:
         return self.what + on_hosts([self.host]) + outcome
 
 
-def gather_logs(record: JobRecord, history: Iterable[HistoryEvent]) -> list[Log]:
+def gather_logs(record: JobRecord, events: Iterable[history.HistoryEvent]) -> list[Log]:
     """Returns the logs of these events: failed ones first, and then by host and task."""
     plan = record.plan()
-    repeatable = (
-        bool(record.request.cluster.hosts) and plan is not None and can_rerun(plan, record.id)
-    )
+    repeatable = record.request.cluster.hosts and plan and can_rerun(plan, record.id)
     logs: dict[str, Log] = {}
-    for event in history:
-        if isinstance(event, HostEvent | MergeEvent) or not (event.problem or event.log):
+    for event in events:
+        if isinstance(event, history.HostEvent) or not (event.problem or event.log):
             continue
-        is_failed_task = isinstance(event, AttemptEvent) and event.problem
+        is_failed_task = isinstance(event, history.AttemptEvent) and event.problem
         what = describe_event(event)
         rerun = f"sshmr rerun {record.id} {what}" if repeatable and is_failed_task else ""
         details = dict(event.problem.details if event.problem else {})

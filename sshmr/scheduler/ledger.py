@@ -178,7 +178,10 @@ class Ledger:
                 self.takes_offers = False
                 self.outstanding -= 1
             case m.DiskSeen():
-                self._change_disk(fact)
+                self.disks[fact.host] = fact.disk
+                for exchange in self.exchanges:
+                    if outbox := exchange.outboxes.get(fact.host):
+                        outbox.wiped = len(outbox.log)
             case m.Placed():
                 self._place(fact)
             case m.Revoked():
@@ -187,10 +190,8 @@ class Ledger:
                 self._divide(self.tasks[fact.task], fact.ranges)
             case m.Coalesced():
                 self._coalesce(self.exchanges[fact.stage - 1], fact.tasks)
-            case m.Collected():
-                self._collect(self.tasks[fact.task])
-            case m.Unverified():
-                self._unverify(self.tasks[fact.task])
+            case m.Collected() | m.Unverified():
+                self._mark_collected(self.tasks[fact.task], isinstance(fact, m.Collected))
             case m.Skipped():
                 # Every task of the file is redone, so that no part of the file counts.
                 files = set(fact.files)
@@ -253,9 +254,8 @@ class Ledger:
     def _readers_of_other_version(self, task: Task, earlier: str | None) -> list[Task]:
         # Invariant 7: a mapper that samples or shuffles gives other output on its second run.
         # Reducing some partitions from each run would lose and double records.
-        return (
-            list(task.sink.consumers) if task.sink and earlier not in (None, task.version) else []
-        )
+        has_changed = earlier not in (None, task.version)
+        return list(task.sink.consumers) if task.sink and has_changed else []
 
     def _revoke(self, task: Task) -> None:
         if task.winner is None:
@@ -270,23 +270,14 @@ class Ledger:
         self.uncollected[task.winner.host].pop(task, None)
         task.winner, task.collected = None, False
 
-    def _collect(self, task: Task) -> None:
+    def _mark_collected(self, task: Task, collected: bool) -> None:
         assert task.winner
-        del self.uncollected[task.winner.host][task]
-        task.collected = True
-        self.outstanding -= 1
-
-    def _unverify(self, task: Task) -> None:
-        assert task.winner
-        self.uncollected[task.winner.host][task] = None
-        task.collected = False
-        self.outstanding += 1
-
-    def _change_disk(self, fact: m.DiskSeen) -> None:
-        self.disks[fact.host] = fact.disk
-        for exchange in self.exchanges:
-            if outbox := exchange.outboxes.get(fact.host):
-                outbox.wiped = len(outbox.log)
+        if collected:
+            del self.uncollected[task.winner.host][task]
+        else:
+            self.uncollected[task.winner.host][task] = None
+        task.collected = collected
+        self.outstanding += -1 if collected else 1
 
     def _place(self, fact: m.Placed) -> None:
         tasks = [self.tasks[name] for name in fact.tasks]

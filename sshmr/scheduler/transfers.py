@@ -127,7 +127,7 @@ def on_ended(state: State, transfer: Shipment | Collection, event: m.Event) -> N
 
 
 def _on_shipment_failed(state: State, shipment: Shipment, problem: m.Problem) -> None:
-    send_queue, shard = shipment.send_queue, shipment.shard
+    send_queue, outbox, shard = shipment.send_queue, shipment.send_queue.outbox, shipment.shard
     if output := next((o for o in shipment.outputs if o.attempt == problem.attempt), None):
         task = state.ledger.tasks[output.task]
         if task.winner and task.winner.attempt == output.attempt:
@@ -145,19 +145,14 @@ def _on_shipment_failed(state: State, shipment: Shipment, problem: m.Problem) ->
         resume_at = state.now + 0.1 * 2 ** min(send_queue.failures[shard.id], 8)
         heapq.heappush(state.pauses, (resume_at, shipment.id, shipment))
     elif state.is_awaited(shard):
-        _give_up_shipment(state, shipment, problem)
-
-
-def _give_up_shipment(state: State, shipment: Shipment, problem: m.Problem) -> None:
-    """A host too full to pack a bundle has its outputs made again elsewhere, if all can be."""
-    outbox, shard = shipment.send_queue.outbox, shipment.shard
-    unsent = outbox.winners(outbox.cursors[shard.id], len(outbox.log))
-    tasks = [state.ledger.tasks[output.task] for output in unsent]
-    cannot_pack = problem.kind == "disk-full" and problem.host == outbox.host
-    if not (cannot_pack and all(map(state.has_space_for, tasks))):
-        raise Failed(m.Abort("transfer", None, (problem,), (outbox.host, shard.host)))
-    state.redo_lost(tasks)
-    shipment.send_queue.waiting.append(shard)
+        # A host too full to pack a bundle has its outputs made again elsewhere, if all can be.
+        unsent = outbox.winners(outbox.cursors[shard.id], len(outbox.log))
+        tasks = [state.ledger.tasks[output.task] for output in unsent]
+        cannot_pack = problem.kind == "disk-full" and problem.host == outbox.host
+        if not (cannot_pack and all(map(state.has_space_for, tasks))):
+            raise Failed(m.Abort("transfer", None, (problem,), (outbox.host, shard.host)))
+        state.redo_lost(tasks)
+        send_queue.waiting.append(shard)
 
 
 def end_pauses(state: State) -> None:

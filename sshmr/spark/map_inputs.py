@@ -9,6 +9,8 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Iterator
+from contextlib import closing
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sshmr.coordinator.explain import listed
@@ -78,24 +80,19 @@ def plan_input(
     files = paths + whole
     feeds = []
     maps = plan_maps(paths, {HOST: slots}, uncut)
+    if job.split_lines and remote:
+        raise UsageError("--split-lines cannot cut a URL's file", next="mount it, or use --split")
     if job.split_lines:
-        if remote:
-            raise UsageError(
-                "--split-lines cannot cut a URL's file", next="mount it, or use --split"
-            )
         check_splittable(paths)
         views: list[Any] = [file.first for file in paths]
         maps = tasks_between(paths, cuts_of(views, job.input_format, job.split_lines))
     if maps:
         feeds.append(MapInput("path", maps, context.parallelize([], len(maps))))
     for ranges in plan_maps(whole, {HOST: slots}, uncut):
-        urls = [_literal(whole[part.file].first["path"]) for part in ranges if part.end]
-        rdd = (
-            context.binaryFiles(",".join(urls)).coalesce(1) if urls else context.parallelize([], 1)
-        )
-        feeds.append(
-            MapInput("files", [[r._replace(file=r.file + len(paths)) for r in ranges]], rdd)
-        )
+        urls = ",".join(_literal(whole[part.file].first["path"]) for part in ranges if part.end)
+        rdd = context.binaryFiles(urls).coalesce(1) if urls else context.parallelize([], 1)
+        renumbered = [part._replace(file=part.file + len(paths)) for part in ranges]
+        feeds.append(MapInput("files", [renumbered], rdd))
     for file in (file for file in remote if file.first["splittable"]):
         feeds.append(_split_lines(context, file, len(files), job.memory // WHOLE_SHARE))
         files.append(file)
@@ -116,10 +113,8 @@ def _split_lines(context: SparkContext, file: PlannedFile, number: int, size: in
         batchSize=0,
     )
     starts = [index * size for index in range(rdd.getNumPartitions())]
-    ends = [*starts[1:], file.first["size"]]
-    return MapInput(
-        "lines", [[Range(number, *edges)] for edges in zip(starts, ends, strict=True)], rdd
-    )
+    maps = [[Range(number, *edges)] for edges in pairwise([*starts, file.first["size"]])]
+    return MapInput("lines", maps, rdd)
 
 
 def _literal(url: str) -> str:
@@ -147,12 +142,12 @@ def _list_urls(context: SparkContext, job: Job, uncut: bool) -> FoundFiles:
                 if job.modified_since and status.getModificationTime() < 1000 * job.modified_since:
                     older.add(path.toString())
                     continue
-                splittable = (
-                    not uncut
-                    and size > job.memory // WHOLE_SHARE
-                    and not hadoop.io.compress.CompressionCodecFactory(conf).getCodec(path)
-                    and _is_plain_text(_head(system, path), job)
-                )
+                splittable = not uncut and size > job.memory // WHOLE_SHARE
+                if splittable:
+                    codec = hadoop.io.compress.CompressionCodecFactory(conf).getCodec(path)
+                    with closing(system.open(path)) as stream:
+                        head = bytes(stream.readNBytes(limits.HEAD_BYTES))
+                    splittable = not codec and _is_plain_text(head, job)
                 files[path.toString()] = _planned(path.toString(), size, splittable)
         except Py4JJavaError as error:
             raise UsageError(
@@ -173,14 +168,6 @@ def _files_under(system: Any, statuses: Any) -> Iterator[Any]:
             yield from _files_under(system, system.listStatus(status.getPath()))
         else:
             yield status
-
-
-def _head(system: Any, path: Any) -> bytes:
-    stream = system.open(path)
-    try:
-        return bytes(stream.readNBytes(limits.HEAD_BYTES))
-    finally:
-        stream.close()
 
 
 def _is_plain_text(head: bytes, job: Job) -> bool:

@@ -31,33 +31,10 @@ _EXCEPTION = re.compile(
 )
 
 
-class _SharedContext:
-    """A process has one context for all its threads. One started here ends with its last job."""
-
-    def __init__(self) -> None:
-        self._lock, self._started, self._jobs = threading.Lock(), ExitStack(), 0
-
-    @contextmanager
-    def use(self, master: str, name: str, log: Path) -> Iterator[SparkContext]:
-        from pyspark import SparkContext
-
-        with ExitStack() as stack:
-            with self._lock:
-                self._jobs += 1
-                stack.callback(self._leave)
-                active = SparkContext._active_spark_context
-                context = active or _start(self._started, master, name, log)
-            yield context
-
-    def _leave(self) -> None:
-        with self._lock:
-            self._jobs -= 1
-            if not self._jobs:
-                self._started.close()
-
-
-_shared = _SharedContext()
-_shipping = threading.Lock()
+# A process has one context for all its threads. One that is started here ends with its last job.
+_lock = threading.Lock()
+_jobs: set[str] = set()
+_started = ExitStack()
 
 
 def is_on_this_machine(master: str) -> bool:
@@ -87,27 +64,34 @@ def _reason(text: str) -> str:
 def spark_context(master: str, name: str, log: Path) -> Iterator[SparkContext]:
     """Gives a context, and turns its errors into sshmr's. `log` gets a new JVM's output."""
     from py4j.protocol import Py4JError
+    from pyspark import SparkContext
     from pyspark.errors import PySparkException
 
-    with _shared.use(master, name, log) as context:
-        if context.master != master:
-            raise UsageError(
-                f"this process already has a SparkContext, on {context.master}",
-                next=f"pass spark={context.master!r}, or stop that context first",
-            )
-        try:
-            with _shipping:
-                _ship_code(context)
-            yield context
-        except (Py4JError, PySparkException, ConnectionError) as error:
-            raise JobFailed(
-                "Spark could not finish the job",
-                cause=cause_of(error),
-                next=f"see Spark's own log{f', {log}' if log.exists() else ''}",
-            ) from None
+    try:
+        with _lock:
+            _jobs.add(name)
+            context = SparkContext._active_spark_context or _start(master, name, log)
+            if context.master != master:
+                raise UsageError(
+                    f"this process already has a SparkContext, on {context.master}",
+                    next=f"pass spark={context.master!r}, or stop that context first",
+                )
+            _ship_code(context)
+        yield context
+    except (Py4JError, PySparkException, ConnectionError) as error:
+        raise JobFailed(
+            "Spark could not finish the job",
+            cause=cause_of(error),
+            next=f"see Spark's own log{f', {log}' if log.exists() else ''}",
+        ) from None
+    finally:
+        with _lock:
+            _jobs.discard(name)
+            if not _jobs:
+                _started.close()
 
 
-def _start(stack: ExitStack, master: str, name: str, log: Path) -> SparkContext:
+def _start(master: str, name: str, log: Path) -> SparkContext:
     from py4j.protocol import Py4JError
     from pyspark import SparkConf, SparkContext
     from pyspark.errors import PySparkRuntimeError
@@ -122,7 +106,7 @@ def _start(stack: ExitStack, master: str, name: str, log: Path) -> SparkContext:
         with open(log, "ab") as output:
             streams = {"stdout": output, "stderr": output}
             gateway = launch_gateway(conf, streams)  # type: ignore[no-untyped-call]
-        stack.callback(_end_java, gateway)
+        _started.callback(_end_java, gateway)
         return gateway
 
     interrupt = signal.getsignal(signal.SIGINT)
@@ -139,7 +123,7 @@ def _start(stack: ExitStack, master: str, name: str, log: Path) -> SparkContext:
             next="check the master, such as 'local[*]' or spark://HOST:7077, "
             "and that Java 17 or newer is on the PATH or in JAVA_HOME",
         ) from None
-    stack.callback(_stop, context)
+    _started.callback(_stop, context)
     server: Any = context._accumulatorServer
     server.handle_error = lambda *_: None  # or it prints a traceback when the JVM dies
     if threading.current_thread() is threading.main_thread():
@@ -175,12 +159,8 @@ def _ship_code(context: SparkContext) -> None:
     """Sends the worker once for each context, with bytecode, since every task starts one."""
     if any(shipped.endswith(ARCHIVE) for shipped in context.listFiles):
         return
-    executor = Path(__file__).with_name("executor.py").read_text("utf-8")
-    sources = {
-        **worker_sources(),
-        "sshmr/spark/__init__.py": "",
-        "sshmr/spark/executor.py": executor,
-    }
+    sources = {**worker_sources(), "sshmr/spark/__init__.py": ""}
+    sources["sshmr/spark/executor.py"] = Path(__file__).with_name("executor.py").read_text("utf-8")
     # Executors that join later fetch it too, so it lives as long as the context's own files.
     archive = Path(context._temp_dir, ARCHIVE)
     with zipfile.ZipFile(archive, "w") as zipped, tempfile.TemporaryDirectory() as folder:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -22,6 +21,7 @@ from sshmr.spark.executor import AttemptReport, Kit, Order, PartChunk
 from sshmr.spark.map_inputs import HOST, MapInput
 from sshmr.store.history import AttemptEvent
 from sshmr.store.record import JobRecord
+from sshmr.transport.link import start_thread
 from sshmr.worker.shuffle.sorting import choose_boundaries
 from sshmr.worker.task.program import JobShape
 
@@ -95,9 +95,8 @@ class Stages:
         for won in self._winners.values():
             self._decide(ledger, won)
         # Spark repeats the tasks whose output it loses. The tallies show if they differed.
-        if any(task.winner is None for task in ledger.tasks.values()) or not all(
-            exchange.reconciles() for exchange in ledger.exchanges
-        ):
+        is_finished = all(task.winner for task in ledger.tasks.values())
+        if not (is_finished and all(exchange.reconciles() for exchange in ledger.exchanges)):
             raise unrepeatable()
         return result
 
@@ -135,17 +134,13 @@ class Stages:
 
     def _await(self, action: Callable[[], T]) -> T:
         """Runs an action in a thread, so that Ctrl-C or a failed task cancels this job alone."""
-        outcome: Future[T] = Future()
         group = f"sshmr {self._record.id}"
 
-        def act() -> None:
-            try:
-                self._context.setJobGroup(group, group, interruptOnCancel=True)
-                outcome.set_result(action())
-            except BaseException as error:
-                outcome.set_exception(error)
+        def act() -> T:
+            self._context.setJobGroup(group, group, interruptOnCancel=True)
+            return action()
 
-        threading.Thread(target=act, name="sshmr-spark", daemon=True).start()
+        outcome = start_thread(act)
         try:
             while True:
                 done = wait([outcome], TICK_SECONDS).done
@@ -160,16 +155,9 @@ class Stages:
 
     def _hear(self, heard: AttemptReport) -> None:
         """Records an attempt. Of a task that Spark ran twice, the later run counts."""
-        task, outcome = heard.task, heard.outcome
-        event = AttemptEvent(
-            id=heard.id,
-            task=task,
-            start=heard.start,
-            end=heard.end,
-            stage=self._ledger.tasks[task].stage,
-            host=HOST,
-            log=outcome.get("log", ""),
-        )
+        task, stage, outcome = heard.task, self._ledger.tasks[heard.task].stage, heard.outcome
+        event = AttemptEvent(id=heard.id, task=task, stage=stage, host=HOST)
+        event.start, event.end, event.log = heard.start, heard.end, outcome.get("log", "")
         if failure := outcome.get("problem"):
             details = {**failure["details"], "executor": heard.executor}
             problem = m.Problem(HOST, failure["kind"], failure["message"], details)
@@ -203,6 +191,4 @@ def _orders(plan: Plan, tasks: Sequence[Task]) -> list[Order]:
     stage, sink = tasks[0].stage, tasks[0].sink
     partitioning = plan.partitioning(stage)
     fanout = len(sink.consumers) if sink else 0
-    return [
-        Order(task.id, stage, task.partition, partitioning, fanout, task.ranges) for task in tasks
-    ]
+    return [Order(t.id, stage, t.partition, partitioning, fanout, t.ranges) for t in tasks]

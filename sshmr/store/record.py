@@ -16,15 +16,15 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-import secrets
 import shutil
 import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from random import SystemRandom
 from typing import IO, Any, Literal, TypeVar, cast
 
 import msgspec
@@ -87,11 +87,8 @@ def jobs_folder() -> Path:
 
 def encode(value: object) -> bytes:
     # json, and not msgspec, because file names may hold bytes that are no UTF-8.
-    return json.dumps(value, separators=(",", ":"), default=_fields).encode()
-
-
-def _fields(value: Any) -> object:
-    return msgspec.to_builtins(value, str_keys=True, enc_hook=FileTable.stored)
+    fields = partial(msgspec.to_builtins, str_keys=True, enc_hook=FileTable.stored)
+    return json.dumps(value, separators=(",", ":"), default=fields).encode()
 
 
 def in_pieces(manifest: Manifest, indent: int | None = None) -> Iterator[bytes]:
@@ -113,11 +110,9 @@ def write_whole(path: Path, content: bytes | Iterable[bytes], durably: bool = Tr
 
 def sync_folder(path: Path) -> None:
     folder = os.open(path, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems refuse
-            os.fsync(folder)
-    finally:
-        os.close(folder)
+    with suppress(OSError):  # some network file systems refuse
+        os.fsync(folder)
+    os.close(folder)
 
 
 class JobRecord:
@@ -137,9 +132,8 @@ class JobRecord:
         try:
             jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
             while True:
-                suffix = ("" if listed else _UNLISTED_MARK) + "".join(
-                    secrets.choice("abcdefghjkmnpqrstuvwxyz23456789") for _ in range(6)
-                )
+                letters = SystemRandom().choices("abcdefghjkmnpqrstuvwxyz23456789", k=6)
+                suffix = ("" if listed else _UNLISTED_MARK) + "".join(letters)
                 with suppress(FileExistsError):
                     (folder := jobs_folder() / f"{time.strftime('%Y%m%d')}-{suffix}").mkdir(0o700)
                     return cls(folder)
@@ -250,15 +244,11 @@ class JobRecord:
             write_whole(self.folder / f"{name}.json", content, self.durable)
             if self.durable:
                 sync_folder(self.folder)  # or a power cut could keep the journal and lose its plan
-        if isinstance(value, Status) and not self._may_run_again(value):
-            self.forget_secrets()
-
-    def _may_run_again(self, status: Status) -> bool:
-        """Whether it can be resumed, or has failed in a way that `sshmr rerun` is for."""
-        if status.resumable or status.state == "running":
-            return True
-        has_tasks = status.state == "failed" and (self.folder / "plan.json").exists()
-        return has_tasks and bool(self.request.cluster.hosts) and not self.request.job.in_memory
+        if isinstance(value, Status) and not (value.resumable or value.state == "running"):
+            # `sshmr rerun` needs the secrets for the tasks of a job that failed on its hosts.
+            has_tasks = value.state == "failed" and (self.folder / "plan.json").exists()
+            if not (has_tasks and self.request.cluster.hosts and not self.request.job.in_memory):
+                self.forget_secrets()
 
     def forget_secrets(self) -> None:
         """Removes the values of --env, and any URL that an earlier release has kept."""
@@ -271,9 +261,9 @@ class JobRecord:
             self.save("job", bare)
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # which orders the jobs
 
-    def withdraw(self, name: str) -> None:
+    def withdraw_manifest(self) -> None:
         with self.writing(), suppress(FileNotFoundError):
-            (self.folder / f"{name}.json").unlink()
+            (self.folder / "manifest.json").unlink()
             sync_folder(self.folder)
 
     def load(self, name: str, kind: type[T]) -> T | None:
@@ -298,8 +288,7 @@ class JobRecord:
     def request(self) -> JobRequest:
         request = self.load("job", JobRequest)
         assert request
-        cluster = self.load("cluster", Cluster) or request.cluster
-        return replace(request, cluster=cluster)
+        return replace(request, cluster=self.load("cluster", Cluster) or request.cluster)
 
     def change_cluster(self, cluster: Cluster) -> None:
         self.save("cluster", cluster)  # not in job.json, whose time orders the jobs
@@ -330,12 +319,11 @@ class JobRecord:
         self._unwritten += b"%08x %b\n" % (zlib.crc32(text), text)
 
     def flush(self, durably: bool = False) -> None:
-        if self._unwritten or durably:
-            with self.writing():
-                while self._unwritten:
-                    del self._unwritten[: self._journal.write(self._unwritten)]
-                if durably and self.durable:
-                    os.fsync(self._journal.fileno())
+        with self.writing():
+            while self._unwritten:
+                del self._unwritten[: self._journal.write(self._unwritten)]
+            if durably and self.durable:
+                os.fsync(self._journal.fileno())
 
     def facts(self, repair: bool = False) -> list[Fact]:
         """Any prefix is a valid past, so reading stops at a torn line. `repair` cuts it off."""

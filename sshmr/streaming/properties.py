@@ -9,14 +9,15 @@ from sshmr.worker.spec import HadoopRules, KeyLayout, KeySpec
 
 MAX_FIELDS = 1 << 20
 PARTITIONER = "mapreduce.job.partitioner.class"
+_COMPARATOR = "mapreduce.job.output.key.comparator.class"
 _OUTPUT = "mapreduce.output.fileoutputformat"
 _INPUT = "mapreduce.input.fileinputformat"
 OLD_NAMES = {
     "mapreduce.job.name": "mapred.job.name",
     "mapreduce.job.maps": "mapred.map.tasks",
     "mapreduce.job.reduces": "mapred.reduce.tasks",
-    "mapreduce.job.partitioner.class": "mapred.partitioner.class",
-    "mapreduce.job.output.key.comparator.class": "mapred.output.key.comparator.class",
+    PARTITIONER: "mapred.partitioner.class",
+    _COMPARATOR: "mapred.output.key.comparator.class",
     "mapreduce.map.output.key.field.separator": "map.output.key.field.separator",
     "mapreduce.partition.keypartitioner.options": "mapred.text.key.partitioner.options",
     "mapreduce.partition.keycomparator.options": "mapred.text.key.comparator.options",
@@ -110,6 +111,13 @@ class Properties:
             raise UsageError(f"{self.spelling(name)} cannot be empty or hold a line end")
         return text
 
+    def java_class(self, name: str, *supported: str) -> str:
+        """Returns one of the supported classes, by default the last."""
+        return known_class(self.text(name, supported[-1]), self.spelling(name), *supported)
+
+    def key_specs(self, name: str) -> list[KeySpec]:
+        return parse_key_specs(self.text(name), self.spelling(name))
+
     def ignored(self) -> Iterator[str]:
         """Yields Hadoop's properties that nothing asked for, and refuses one that would matter."""
         for name, value in self._values.items():
@@ -137,6 +145,18 @@ class Properties:
 def hadoop_rules(
     properties: Properties, aggregate: bool, archives: list[str], lazy: bool
 ) -> HadoopRules:
+    partition_on, sort_on = None, []
+    partitioner = properties.java_class(PARTITIONER, "KeyFieldBasedPartitioner", "HashPartitioner")
+    if partitioner == "KeyFieldBasedPartitioner":
+        if fields := properties.number("num.key.fields.for.partition", 0, 0, MAX_FIELDS):
+            partition_on = parse_key_specs(f"-k1,{fields}", "num.key.fields.for.partition")
+        else:
+            partition_on = properties.key_specs("mapreduce.partition.keypartitioner.options")
+    comparator = properties.java_class(_COMPARATOR, "KeyFieldBasedComparator", "Text$Comparator")
+    if comparator == "KeyFieldBasedComparator":
+        sort_on = properties.key_specs("mapreduce.partition.keycomparator.options")
+    if gzip := properties.switch(f"{_OUTPUT}.compress", False):
+        properties.java_class(f"{_OUTPUT}.compress.codec", "GzipCodec")
     return {
         "maps": properties.number("mapreduce.job.maps", 2, 0) or 1,
         "least_split": properties.number("mapreduce.input.fileinputformat.split.minsize", 0, 0),
@@ -145,11 +165,11 @@ def hadoop_rules(
         "reduce_output": _layout(properties, "reduce"),
         "output_separator": properties.text("mapreduce.output.textoutputformat.separator", "\t"),
         "field_separator": properties.separator("mapreduce.map.output.key.field.separator"),
-        "partition_on": _partition_specs(properties),
-        "sort_on": _sort_specs(properties),
+        "partition_on": partition_on,
+        "sort_on": sort_on,
         "aggregate": aggregate,
         "archives": archives,
-        "gzip": _is_gzipped(properties),
+        "gzip": gzip,
         "lazy_output": lazy,
     }
 
@@ -159,38 +179,6 @@ def _layout(properties: Properties, side: str) -> KeyLayout:
         "separator": properties.separator(f"stream.{side}.output.field.separator"),
         "key_fields": properties.number(f"stream.num.{side}.output.key.fields", 1, 1, MAX_FIELDS),
     }
-
-
-def _chooses(properties: Properties, name: str, wanted: str, default: str) -> bool:
-    chosen = properties.text(name, default)
-    return known_class(chosen, properties.spelling(name), wanted, default) == wanted
-
-
-def _key_specs(properties: Properties, name: str) -> list[KeySpec]:
-    return parse_key_specs(properties.text(name), properties.spelling(name))
-
-
-def _partition_specs(properties: Properties) -> list[KeySpec] | None:
-    if not _chooses(properties, PARTITIONER, "KeyFieldBasedPartitioner", "HashPartitioner"):
-        return None
-    if fields := properties.number("num.key.fields.for.partition", 0, 0, MAX_FIELDS):
-        return parse_key_specs(f"-k1,{fields}", "num.key.fields.for.partition")
-    return _key_specs(properties, "mapreduce.partition.keypartitioner.options")
-
-
-def _sort_specs(properties: Properties) -> list[KeySpec]:
-    name = "mapreduce.job.output.key.comparator.class"
-    if not _chooses(properties, name, "KeyFieldBasedComparator", "Text$Comparator"):
-        return []
-    return _key_specs(properties, "mapreduce.partition.keycomparator.options")
-
-
-def _is_gzipped(properties: Properties) -> bool:
-    name = "mapreduce.output.fileoutputformat.compress"
-    if compressed := properties.switch(name, False):
-        codec = f"{name}.codec"
-        known_class(properties.text(codec, "GzipCodec"), properties.spelling(codec), "GzipCodec")
-    return compressed
 
 
 def known_class(name: str, source: str, *supported: str) -> str:

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from sshmr.errors import BadInputPath, UsageError
 from sshmr.job.options import Job, current_folder, make_job
@@ -115,12 +114,8 @@ def _flag_in(word: str) -> tuple[str, str | None]:
     return ALIASES.get(name, name), value if equals else None
 
 
-class Translation(NamedTuple):
-    job: Job
-    ignored: list[str]  # flags and properties
-
-
-def translate(arguments: Arguments) -> Translation:
+def translate(arguments: Arguments) -> tuple[Job, list[str]]:
+    """Returns the job, and the flags and properties that it ignores."""
     _check_flags(arguments)
     current_folder()  # relative paths need one
     properties = _properties(arguments)
@@ -130,6 +125,9 @@ def translate(arguments: Arguments) -> Translation:
     # With no reducers, Hadoop runs nothing but the mapper. The aggregator is its own combiner.
     roles = ("mapper", "combiner", "reducer") if reducers and not aggregate else ("mapper",)
     fails_on_status = properties.switch("stream.non.zero.exit.is.failure", True)
+    # The higher of the two limits holds, since sshmr has one for both kinds of task.
+    limits = ("mapreduce.map.maxattempts", "mapreduce.reduce.maxattempts")
+    attempts = (properties.number(name, 1, 1) for name in limits if properties.text(name))
     job = make_job(
         **{role: _command(role, arguments.one(role), files) for role in roles},
         reducers=reducers,
@@ -140,15 +138,14 @@ def translate(arguments: Arguments) -> Translation:
         named_files=files,
         env={**properties.variables(), **dict(arguments.settings("cmdenv"))},
         ok_exit=() if fails_on_status else tuple(range(1, 256)),
-        retries=_attempts(properties) - 1,
+        retries=max(attempts, default=DEFAULT_ATTEMPTS) - 1,
         task_timeout=properties.number("mapreduce.task.timeout", 600_000, 0) / 1000,
         hadoop=hadoop_rules(properties, aggregate, archives, "lazyOutput" in arguments),
     )
     idle = [*_IDLE_FLAGS, *(["combiner"] * ("combiner" not in roles))]
     if not reducers and arguments.one("reducer") != "NONE":
         idle.append("reducer")
-    ignored = [*(f"-{flag}" for flag in idle if flag in arguments), *properties.ignored()]
-    return Translation(job, ignored)
+    return job, [*(f"-{flag}" for flag in idle if flag in arguments), *properties.ignored()]
 
 
 def _check_flags(arguments: Arguments) -> None:
@@ -186,13 +183,6 @@ def _shipped(arguments: Arguments) -> tuple[dict[str, str], list[str]]:
         if files.setdefault(name, path) != path:
             raise UsageError(f"two shipped files are named {name}", next="rename one: PATH#NAME")
     return files, list(dict(archives))
-
-
-def _attempts(properties: Properties) -> int:
-    """Returns the higher of the two limits, since sshmr has one for both kinds of task."""
-    names = ("mapreduce.map.maxattempts", "mapreduce.reduce.maxattempts")
-    given = (properties.number(name, 1, 1) for name in names if properties.text(name))
-    return max(given, default=DEFAULT_ATTEMPTS)
 
 
 def _command(role: str, text: str | None, shipped: Mapping[str, str]) -> str | None:

@@ -30,13 +30,8 @@ class LinkDown(Exception):
     """The worker may be dead, frozen or cut off, or it has lost the job's folder."""
 
 
-async def in_thread(
-    function: Callable[[], T], discard: Callable[[T], object] = lambda _: None
-) -> T:
-    """Like asyncio.to_thread, but a call that hangs cannot keep the program from exiting.
-
-    `discard` gets a result that comes after the wait for it was cancelled.
-    """
+def start_thread(function: Callable[[], T]) -> Future[T]:
+    """Calls it in a thread that, should it hang, cannot keep the program from exiting."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -47,6 +42,14 @@ async def in_thread(
             future.set_exception(error)
 
     threading.Thread(target=work, name="sshmr-call", daemon=True).start()
+    return future
+
+
+async def in_thread(
+    function: Callable[[], T], discard: Callable[[T], object] = lambda _: None
+) -> T:
+    """Awaits `start_thread`. `discard` gets a result that comes after the wait was cancelled."""
+    future = start_thread(function)
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:

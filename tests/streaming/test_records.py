@@ -129,7 +129,7 @@ def test_more_than_fits_in_memory_is_combined_partitioned_and_ordered(tmp_path):
         f" -D mapred.output.key.comparator.class={COMPARATOR}"
         " -D mapred.text.key.comparator.options=-k2nr"
     )
-    job = replace(translate(Arguments(words.split())).job, memory=MIN_MEMORY)
+    job = replace(translate(Arguments(words.split()))[0], memory=MIN_MEMORY)
     assert start_job(job, local_cluster(), quiet=True) == 0
     for part, wanted in enumerate("ba"):
         numbers = sorted((n for name, n in records if name == wanted), reverse=True)

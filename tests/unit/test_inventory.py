@@ -221,8 +221,8 @@ def test_the_local_cluster_works_in_tmpdir(monkeypatch):
 
 def test_a_local_run_imports_no_slow_library():
     code = (
-        "import sys; from sshmr import inventory, transport\n"
-        "transport.Connector().open(inventory.local_cluster().hosts[0], ['true']).close()\n"
+        "import sys; from sshmr import inventory; from sshmr.transport import connector\n"
+        "connector.Connector().open(inventory.local_cluster().hosts[0], ['true']).close()\n"
         "print({'yaml', 'ClusterShell', 'paramiko', 'fabric'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -8,19 +8,12 @@ from typing import NamedTuple
 from sshmr.coordinator.output.manifest import counters_of
 from sshmr.coordinator.planned import PlannedJob
 from sshmr.inventory import fold_hosts
-from sshmr.report.wording import describe_event
 from sshmr.scheduler import Scheduler
+from sshmr.scheduler.in_flight import HostState
 from sshmr.scheduler.ledger import Exchange, Task
-from sshmr.store.history import (
-    AttemptEvent,
-    HistoryEvent,
-    HostEvent,
-    MergeEvent,
-)
 from sshmr.wording import clock, counted, size
 
 NOTICEABLE_SECONDS = 3.0  # a task that is slow for a moment is no news
-
 RATE_SECONDS = 10.0
 SHOWN_PHASES = 5
 
@@ -58,22 +51,11 @@ class Observer:
         return Snapshot(
             scheduler.now,
             list(self._phases(program, scheduler)),
-            dict(self._hosts(scheduler)),
+            {name: _activity(host, scheduler) for name, host in scheduler.hosts.items()},
             {name: node.error.message for name, node in program.fleet.nodes.items() if node.error},
             min(deadlines, default=None),
             counters_of(scheduler.ledger),
         )
-
-    def _hosts(self, scheduler: Scheduler) -> Iterator[tuple[str, str]]:
-        now, pace = scheduler.now, scheduler.pace
-        for name, host in scheduler.hosts.items():
-            ages = ((attempt.task, now - attempt.started) for attempt in host.running.values())
-            if host.state != "up":
-                yield name, host.state
-            elif any(age > NOTICEABLE_SECONDS and pace.is_slow(t, age) for t, age in ages):
-                yield name, "slow"
-            else:
-                yield name, "busy" if host.running or host.transfers else "idle"
 
     def _phases(self, program: PlannedJob, scheduler: Scheduler) -> Iterator[Phase]:
         ledger, plan = scheduler.ledger, program.plan
@@ -92,12 +74,22 @@ class Observer:
                 yield _shuffle_phase("shuffle" + suffix, ledger.exchanges[stage - 1])
             name = "reduce" + suffix if stage <= steps else "top"
             tasks = [t for t in ledger.tasks.values() if t.stage == stage and not t.ranges]
-            yield _tasks_phase(name, tasks, _partition_bytes(tasks), underway)
+            estimates = {task.id: _bytes_of(task.records, task.source) for task in tasks}
+            yield _tasks_phase(name, tasks, estimates, underway)
         parts = ledger.parts()
         if all(task.winner for task in parts):
             arrived = [t.winner.produced.size for t in parts if t.winner and t.collected]
             share = len(arrived) / len(parts) if parts else 1
             yield Phase("collect", share, sum(arrived), (len(arrived), len(parts)))
+
+
+def _activity(host: HostState, scheduler: Scheduler) -> str:
+    if host.state != "up":
+        return host.state
+    ages = ((attempt.task, scheduler.now - attempt.started) for attempt in host.running.values())
+    if any(age > NOTICEABLE_SECONDS and scheduler.pace.is_slow(task, age) for task, age in ages):
+        return "slow"
+    return "busy" if host.running or host.transfers else "idle"
 
 
 def _tasks_phase(
@@ -109,15 +101,9 @@ def _tasks_phase(
     return Phase(name, share, done, (finished, len(tasks)))
 
 
-def _bytes_per_record(exchange: Exchange) -> float:
-    size = sum(task.winner.produced.size for task in exchange.producers.values() if task.winner)
-    return size / max(1, exchange.records)
-
-
-def _partition_bytes(tasks: Sequence[Task]) -> dict[str, int]:
-    """Estimates each reduce's bytes, since the ledger counts a partition in records."""
-    widths = {source: _bytes_per_record(source) for source in {t.source for t in tasks} if source}
-    return {t.id: int(t.records * widths[t.source]) if t.source else 0 for t in tasks}
+def _bytes_of(records: int, exchange: Exchange | None) -> int:
+    """Estimates their size, since the ledger counts a partition in records."""
+    return records * exchange.size // max(1, exchange.records) if exchange else 0
 
 
 def _shuffle_phase(name: str, exchange: Exchange) -> Phase:
@@ -129,7 +115,7 @@ def _shuffle_phase(name: str, exchange: Exchange) -> Phase:
         produced = 1 - exchange.unfinished / max(1, len(exchange.producers))
         arrived = sum(shard.delivered for shard in shards) / max(1, exchange.logged * len(shards))
         share = min(0.99, produced * arrived)
-    return Phase(name, share, int(records * _bytes_per_record(exchange)))
+    return Phase(name, share, _bytes_of(records, exchange))
 
 
 class Row(NamedTuple):
@@ -199,29 +185,3 @@ def plain_line(seconds: float, snapshot: Snapshot, rows: list[Row], failures: in
         f"{label} {text}" for label, text in remarks(snapshot, failures) if label != "counted"
     )
     return f"{clock(seconds)} {'; '.join(parts)}"
-
-
-def event_line(event: HistoryEvent, verbose: bool, absent: set[str]) -> str | None:
-    """Words an entry of the history. Hosts that go and come back are news at any verbosity."""
-    if isinstance(event, HostEvent):
-        return _host_line(event, verbose, absent)
-    if not verbose or isinstance(event, MergeEvent):
-        return None
-    extras = [] if isinstance(event, AttemptEvent) else [size(event.bytes)]
-    if event.problem:
-        extras.append(event.problem.message)
-    what = f"{describe_event(event)} on {event.host}"
-    return ", ".join([f"{what}: {event.outcome} after {event.end - event.start:.1f} s", *extras])
-
-
-def _host_line(event: HostEvent, verbose: bool, absent: set[str]) -> str | None:
-    host = event.host
-    if event.state == "up" and host not in absent:
-        return f"{host} is ready" if verbose else None
-    if event.state == "up":
-        absent.remove(host)
-        return f"{host} is back"
-    absent.add(host)
-    if event.state == "lost":
-        return f"gave up waiting for {host}"
-    return f"{host} is down: {event.reason or 'the connection was lost'}"

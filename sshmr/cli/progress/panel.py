@@ -69,26 +69,18 @@ def _labelled(label: str, text: Text, style: str = "") -> Text:
 
 def _phase_lines(rows: list[Row], width: int, ascii_only: bool) -> list[Text]:
     digits = max(len(str(row.phase.tasks[1])) if row.phase.tasks else 1 for row in rows)
-    figures = [
-        " {:>4} {:>{}} {:>10} {:>12} {:>10}".format(
-            percent(phase.share),
-            "{}/{}".format(*phase.tasks) if phase.tasks else "",
-            2 * digits + 1,
-            size(phase.bytes) if phase.share else "",
-            rate,
-            left,
-        )
-        for phase, rate, left in rows
-    ]
-    room = width - LABEL_WIDTH - max(map(len, figures))
-    length = max(BAR_WIDTHS[0], min(BAR_WIDTHS[-1], room))
+    longest = max(10, *(len(row.left) for row in rows))
     full, empty = "#-" if ascii_only else "━─"
     lines = []
-    for (phase, _, _), text in zip(rows, figures, strict=True):
-        done = int(length * phase.share)
-        colour = "green" if phase.share >= 1 else "cyan"
-        bar = Text.assemble((full * done, colour), (empty * (length - done), "dim"), text.rstrip())
-        lines.append(_labelled(phase.name, bar))
+    for phase, rate, left in rows:
+        tasks = "{}/{}".format(*phase.tasks) if phase.tasks else ""
+        amount = size(phase.bytes) if phase.share else ""
+        figures = f" {percent(phase.share):>4} {tasks:>{2 * digits + 1}}"
+        figures += f" {amount:>10} {rate:>12} {left:>{longest}}"
+        length = max(BAR_WIDTHS[0], min(BAR_WIDTHS[-1], width - LABEL_WIDTH - len(figures)))
+        done, colour = int(length * phase.share), "green" if phase.share >= 1 else "cyan"
+        bar = (full * done, colour), (empty * (length - done), "dim")
+        lines.append(_labelled(phase.name, Text.assemble(*bar, figures.rstrip())))
     return lines
 
 

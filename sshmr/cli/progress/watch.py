@@ -24,11 +24,12 @@ from sshmr.coordinator.watcher import Watcher
 from sshmr.errors import Interrupted
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
+from sshmr.report.wording import describe_event
 from sshmr.scheduler import Scheduler
-from sshmr.store.history import AttemptEvent, HistoryEvent
+from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HistoryEvent, HostEvent
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
-from sshmr.wording import clock
+from sshmr.wording import clock, size
 
 if TYPE_CHECKING:
     from sshmr.cli.progress.panel import Panel
@@ -158,24 +159,42 @@ class Progress(Watcher):
         while self._events:
             event = self._events.popleft()
             self._failures += isinstance(event, AttemptEvent) and event.outcome == "failed"
-            if line := display.event_line(event, self._verbose, self._absent):
+            if line := self._describe(event):
                 tell = self._panel.say if self._panel else say
                 tell(f"{clock(time.monotonic() - self._began)} {line}")
+
+    def _describe(self, event: HistoryEvent) -> str | None:
+        """Words an event. Hosts that go and come back are news at any verbosity."""
+        if not isinstance(event, HostEvent):
+            if not self._verbose:
+                return None
+            words = [f"{event.outcome} after {event.end - event.start:.1f} s"]
+            words += [size(event.bytes)] if isinstance(event, CopyEvent | CollectEvent) else []
+            words += [event.problem.message] if event.problem else []
+            return f"{describe_event(event)} on {event.host}: {', '.join(words)}"
+        host = event.host
+        if event.state == "up" and host not in self._absent:
+            return f"{host} is ready" if self._verbose else None
+        if event.state == "up":
+            self._absent.remove(host)
+            return f"{host} is back"
+        self._absent.add(host)
+        if event.state == "lost":
+            return f"gave up waiting for {host}"
+        return f"{host} is down: {event.reason or 'the connection was lost'}"
 
 
 def _may_draw() -> bool:
     """Tells whether stderr is a terminal that can move its cursor, and is not another's."""
     if os.environ.get("TERM", "dumb") in ("dumb", "unknown", "") or os.environ.get("CI"):
         return False
-    try:
+    with suppress(OSError):
         return os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp() and not _is_prompting()
-    except OSError:
-        return False
+    return False
 
 
 def _is_prompting() -> bool:
     """Tells whether the echo is off, as at a password prompt or in a pager."""
-    try:
+    with suppress(termios.error):
         return not termios.tcgetattr(sys.stderr)[3] & termios.ECHO
-    except termios.error:
-        return False
+    return False

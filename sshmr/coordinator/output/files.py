@@ -26,49 +26,41 @@ from sshmr.worker.task.report import OutputFile
 FILES = "files"
 
 
-async def fetch_files(
-    record: JobRecord, session: Session, order: Order, files: list[OutputFile]
-) -> None:
-    if not record.request.job.output:
-        message = "a task left files in SSHMR_OUTPUT_DIR, and the job has no folder for them"
-        details = {"file": files[0]["name"], "next": "name one with -o, or output= in Python"}
-        raise CallFailed(Problem(order.host, "refused", message, details))
-    try:
-        await FileStore(record).fetch(session, order.task, order.attempt, files)
-    except OSError as error:
-        folder = record.files_folder.parent
-        raise JobFailed(f"cannot write the output files to {folder}: {error.strerror}") from None
-    await session.call(Request(discard, [f"out/{order.attempt}{PACK_SUFFIX}"]), inline=True)
-
-
 class FileStore:
     """Holds files by their digests and names, so that attempts that differ do not collide."""
 
     def __init__(self, record: JobRecord) -> None:
-        self.folder = record.files_folder
+        self.folder, self._is_wanted = record.files_folder, bool(record.request.job.output)
         self._from_earlier_run = self.folder.exists()
 
-    async def fetch(
-        self, session: Session, task: str, attempt: str, files: Sequence[OutputFile]
-    ) -> None:
+    async def fetch(self, session: Session, order: Order, files: Sequence[OutputFile]) -> None:
         def problem(kind: str, message: str, **details: str) -> CallFailed:
             return CallFailed(Problem(session.name, kind, message, details))
 
-        self.folder.mkdir(exist_ok=True)
-        for name in (file["name"] for file in files):
-            if not _stays_inside(name):
-                raise problem("refused", "an output file's name leads outside", file=name)
-            if self._writer_of(name, task) != task:
-                error = same_name(name)
-                raise problem(error.kind, error.message, **error.details)
-        size, draft, rest = sum(file["bytes"] for file in files), self.folder / attempt, b""
-        async with aclosing(session.download(f"out/{attempt}{PACK_SUFFIX}", size)) as chunks:
-            for file in files:
-                rest, digest = await _save(draft, file["bytes"], rest, chunks)
-                if digest != file["sha256"]:
-                    raise problem("error", "an output file is damaged", file=file["name"])
-                draft.rename(self._path(file["name"], digest))
-        await asyncio.to_thread(_sync, (self._path(f["name"], f["sha256"]) for f in files))
+        if not self._is_wanted:
+            message = "a task left files in SSHMR_OUTPUT_DIR, and the job has no folder for them"
+            advice = "name one with -o, or output= in Python"
+            raise problem("refused", message, file=files[0]["name"], next=advice)
+        pack, draft, rest = f"out/{order.attempt}{PACK_SUFFIX}", self.folder / order.attempt, b""
+        try:
+            self.folder.mkdir(exist_ok=True)
+            for name in (file["name"] for file in files):
+                if not _stays_inside(name):
+                    raise problem("refused", "an output file's name leads outside", file=name)
+                if self._writer_of(name, order.task) != order.task:
+                    error = same_name(name)
+                    raise problem(error.kind, error.message, **error.details)
+            async with aclosing(session.download(pack, sum(f["bytes"] for f in files))) as chunks:
+                for file in files:
+                    rest, digest = await _save(draft, file["bytes"], rest, chunks)
+                    if digest != file["sha256"]:
+                        raise problem("error", "an output file is damaged", file=file["name"])
+                    draft.rename(self._path(file["name"], digest))
+            await asyncio.to_thread(_sync, (self._path(f["name"], f["sha256"]) for f in files))
+        except OSError as error:
+            message = f"cannot write the output files to {self.folder.parent}: {error.strerror}"
+            raise JobFailed(message) from None
+        await session.call(Request(discard, [pack]), inline=True)
 
     def place(self, files: Iterable[Amount], staging: Path) -> None:
         """Gives the manifest's files their names in the staging folder."""

@@ -44,7 +44,7 @@ class PartStore:
 
     def __init__(self, record: JobRecord) -> None:
         self.folder = record.staging_folder
-        self._files = FileStore(record)
+        self.files = FileStore(record)
         self._record, self._job = record, record.request.job
 
     def open(self) -> None:
@@ -107,7 +107,7 @@ class PartStore:
             for path in list(self.folder.iterdir()):
                 if path.name not in names:
                     path.unlink()  # from an attempt that was revoked, or an empty part left out
-            self._files.place(manifest.get("output_files", ()), self.folder)
+            self.files.place(manifest.get("output_files", ()), self.folder)
             for attempt, name in names.items() if not self._job.keep_remote else ():
                 (self.folder / attempt).rename(self.folder / name)
             write_whole(self.folder / MANIFEST, in_pieces(manifest, indent=1))
@@ -142,7 +142,7 @@ class PartStore:
         if not self._job.output:
             return None
         if os.path.lexists(self.folder):
-            self._record.withdraw("manifest")  # or the folder's removal would look like the rename
+            self._record.withdraw_manifest()  # or the folder's removal would look like the rename
         return self._record.manifest()
 
     def cannot_write(self, error: OSError) -> JobFailed:
