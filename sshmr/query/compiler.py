@@ -14,7 +14,7 @@ from sshmr.query.planner.carrier import no_rows, packing
 from sshmr.query.planner.functions import is_volatile
 from sshmr.query.planner.queries import plan_statement
 from sshmr.query.planner.relations import AS_WRITTEN, Fetched, Place, Relation, Rewrite, Scan, Size
-from sshmr.query.planner.stages import Partitions, StageBuilder
+from sshmr.query.planner.stages import StageBuilder
 from sshmr.query.pruning import Places, needed_files
 from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import HIDDEN, InputTable
@@ -192,7 +192,7 @@ class Compiler:
     def compile(
         self,
         rows: Mapping[str, float],
-        partitions: Partitions,
+        partitions: int,
         output: results.ResultFormat,
         fetching: Fetching,
     ) -> tuple[Query, Relation]:
@@ -204,10 +204,10 @@ class Compiler:
             rewrites &= ~Rewrite.RANGES
 
         def fetch(root: Relation, name: str, most: int, is_sample: bool) -> Fetched | None:
-            query = self._as_query(root, Partitions(1, 1), packing, "FORMAT parquet")
+            query = self._as_query(root, 1, packing, "FORMAT parquet")
             return fetching.fetch(root, query, name, most, is_sample)
 
-        builder = self._builder(rewrites, rows, partitions.for_rows)
+        builder = self._builder(rewrites, rows, partitions)
         builder.most_rows, builder.compute = fetching.most_rows, fetch
         root = plan_statement(builder, self._bound)
         if output.format == "parquet" and not output.is_folder:
@@ -221,7 +221,7 @@ class Compiler:
         builder, sql = self._builder(Rewrite.NONE, {}), self._binder.render(self._bound)
         root = builder.query(sql, builder.referenced(self._bound), Place.MAPS)
         root.note = AS_WRITTEN
-        query = self._as_query(root, Partitions(1, 1), output.select_list, output.copy_options)
+        query = self._as_query(root, 1, output.select_list, output.copy_options)
         return None if any(table["checks"] for table in query["tables"].values()) else query
 
     def _builder(self, rewrites: Rewrite, rows: Mapping[str, float], parts: int = 1) -> Builder:
@@ -234,7 +234,7 @@ class Compiler:
     def _as_query(
         self,
         root: Relation,
-        partitions: Partitions,
+        partitions: int,
         select_list: Callable[[Sequence[Column]], str],
         copy_options: str,
     ) -> Query:

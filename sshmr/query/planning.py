@@ -31,7 +31,6 @@ from sshmr.query.compiler import Compiler
 from sshmr.query.fetching import MOST_BYTES, Fetching, fetched_tables
 from sshmr.query.planner.ordering import IN_RANGES
 from sshmr.query.planner.relations import in_order
-from sshmr.query.planner.stages import Partitions
 from sshmr.query.pruning import Places
 from sshmr.query.results import ResultFormat
 from sshmr.query.sampling import EarlyMaps
@@ -48,7 +47,7 @@ SEARCHED_BYTES = 32 << 20  # for each slot, that are sampled before a query is r
 LEAST_TASK_BYTES = 8 << 20
 LARGEST_TASK_BYTES = 256 << 20
 PARTITION_BYTES = 32 << 20  # of input; filters and partial aggregates leave much less
-MOST_PARTITIONS_OF_GROUPS = 64  # each map writes a file for each, however few its groups
+MOST_CACHED_PARTITIONS = 64  # under --incremental, where a map keeps a piece for each
 
 
 @dataclass
@@ -266,8 +265,7 @@ class QueryJob(PlannedJob):
         partitions = partitions_for(sum(one.used_bytes for one in self.inputs), slots, job.memory)
         fetching = Fetching(early.run, len(slots), job.memory, self.record.folder)
         if job.incremental:  # or the cache would be lost as the input grows, or be passed over
-            count = min(sum(slots.values()), MOST_PARTITIONS_OF_GROUPS)
-            partitions = Partitions(count, count)
+            partitions = min(sum(slots.values()), MOST_CACHED_PARTITIONS)
             fetching.barred = {one.table.name for one in self.inputs if one.weight > MOST_BYTES}
         rows = {one.table.name: one.rows for one in self.inputs}
         while True:
@@ -305,11 +303,9 @@ def count_maps(total: int, slots: int) -> int:
     return max(1, min(slots * waves, total // LEAST_TASK_BYTES))
 
 
-def partitions_for(total: int, slots: Mapping[str, int], memory: int) -> Partitions:
+def partitions_for(total: int, slots: Mapping[str, int], memory: int) -> int:
     """Returns how many the shuffles get: one, where more would cost more than they save."""
-    cores = sum(slots.values())
-    busy = max(1, min(total // min(PARTITION_BYTES, memory // 8), cores))
+    busy = min(total // min(PARTITION_BYTES, memory // 8), sum(slots.values()))
     # Rows that may not fit in memory need a shuffle by key, by which a reduce can slice them.
     least = 2 if total > memory // 32 else 1
-    for_rows = min(max(busy, least, total // memory), MAX_DEFAULT_PARTITIONS)
-    return Partitions(for_rows, for_groups=min(busy, MOST_PARTITIONS_OF_GROUPS))
+    return min(max(busy, least, total // memory), MAX_DEFAULT_PARTITIONS)

@@ -31,6 +31,11 @@ def walk(tree: Any, into_queries: bool = True) -> Iterator[Tree]:
         pending.extend(below if into_queries else filterfalse(is_query, below))
 
 
+def classes(tree: Any, into_queries: bool = True) -> set[str]:
+    """Returns the classes of the expressions in the tree."""
+    return {node["class"] for node in walk(tree, into_queries) if "class" in node}
+
+
 def nesting(tree: Tree) -> int:
     """Returns how many expressions lie inside one another, at most."""
     return ("class" in tree) + max(map(nesting, children(tree)), default=0)

@@ -19,7 +19,6 @@ from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
 from sshmr.query.fetching import Fetching
 from sshmr.query.planner.relations import Rewrite
-from sshmr.query.planner.stages import Partitions
 from sshmr.query.results import ResultFormat
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import SplitReader, list_files
@@ -100,8 +99,7 @@ class Chain:
             fetching = Fetching(run_maps, 1, MEMORY, root)
             fetching.most_rows = lambda beside: most
             self._small, output = fetching.files, ResultFormat("rows", False)
-            count = Partitions(partitions, partitions)
-            return self._compiler.compile(self._rows, count, output, fetching)[0]
+            return self._compiler.compile(self._rows, partitions, output, fetching)[0]
 
     def rows(self, **plan):
         query, self.readers = self.compile(**plan), []

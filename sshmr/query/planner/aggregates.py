@@ -39,7 +39,7 @@ class Grouping:
         return self._names[print_]
 
     def over_groups(self, expression: Tree) -> Tree:
-        """The expression in terms of the columns that `compute` gives."""
+        """Returns the expression in terms of the columns that `compute` gives."""
 
         def replace(node: Tree) -> Tree | None:
             if syntax.is_query(node) or syntax.is_a(node, "CONSTANT"):
@@ -54,8 +54,7 @@ class Grouping:
                 return None
             return {**syntax.column(name), "alias": node.get("alias", "")}
 
-        rewritten: Tree = syntax.rewrite(expression, replace)
-        return rewritten
+        return dict(syntax.rewrite(expression, replace))
 
     def compute(self, source: Relation, correlation: Correlation | None = None) -> Relation:
         """With a correlation, the partial results are those that any outer row could need."""
@@ -75,9 +74,8 @@ class Grouping:
         source = builder.grouped(source, common, "for an aggregate over all rows")
         source = partial.expanded(source) if partial else source
         items = {**{key: Term.of(key) for key in self._keys}, **values}
-        result = builder.select(
-            source, items or {builder.fresh("value"): Term("count(*)")}, _group_by(self._sets)
-        )
+        items = items or {builder.fresh("value"): Term("count(*)")}
+        result = builder.select(source, items, _group_by(self._sets))
         result.size = size
         return result
 
@@ -87,9 +85,7 @@ class Grouping:
         calls = {n: c for n, c in self._calls.items() if c["type"] != "GROUPING_FUNCTION"}
         types = self._builder.types_of(partial.source, [values[name] for name in calls])
         for (name, call), type_name in zip(calls.items(), types, strict=True):
-            if not can_carry(type_name) or not (
-                final := partial.add(call, values[name], type_name)
-            ):
+            if not (final := can_carry(type_name) and partial.add(call, values[name], type_name)):
                 return None
             finals[name] = Term.format("CAST({} AS {})", final, Term(type_name))
         return finals or (self._keys and {key: Term.of(key) for key in self._keys}) or None
@@ -116,7 +112,6 @@ class _Partial:
         builder, keys = self.builder, [*keys, *self.keys]
         items = {**{key: Term.of(key) for key in keys}, **self.values}
         combined = builder.select(builder.extend(self.source, self.keys), items, _group_by([keys]))
-        combined.is_combined = not self.keys
         combined.size = self.source.size.grouped() if keys else Size(1, 1)
         return combined
 
@@ -132,7 +127,7 @@ class _Partial:
         """Returns the term that gives the aggregate's value from the partial results."""
         builder, function = self.builder, call["function_name"].lower()
         arguments = syntax.arguments(call)
-        if call["order_bys"]["orders"] or call["export_state"] or functions.is_volatile(call):
+        if call["order_bys"]["orders"] or call.get("export_state") or functions.is_volatile(call):
             return None
         if call["distinct"]:
             return builder.term(self._over_keys(call))
@@ -158,11 +153,9 @@ class _Partial:
             state = self._value(Term.format("CAST({} EXPORT_STATE AS VARCHAR)", whole))
             used = [column for column in self.source.columns if column.name in whole.uses]
             like = Term(f"(SELECT {whole.sql} EXPORT_STATE FROM ({no_rows(used)}))")
-            if function in ("approx_count_distinct", "regr_count"):
-                return Term.format(
-                    "coalesce(finalize(combine_aggr(cast_to_type({}, {}))), 0)", state, like
-                )
-            return Term.format("finalize(combine_aggr(cast_to_type({}, {})))", state, like)
+            final = Term.format("finalize(combine_aggr(cast_to_type({}, {})))", state, like)
+            is_count = function in ("approx_count_distinct", "regr_count")
+            return Term.format("coalesce({}, 0)", final) if is_count else final
         return None
 
     def _value(self, term: Term) -> Term:

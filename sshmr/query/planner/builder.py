@@ -40,6 +40,8 @@ _CONSTANT = Size(10, 1e6)  # a list in the query, which is likely to select few 
 class Builder:
     """DuckDB binds each step, which checks it and tells its types."""
 
+    plan: Callable[[Tree], Relation]  # plans a query within the one in hand
+
     def __init__(self, binder: Binder, partitions: int, rewrites: Rewrite) -> None:
         self.binder, self.partitions, self.rewrites = binder, partitions, rewrites
         # How many rows are cheaper to send to every host than so many others are to shuffle.
@@ -56,8 +58,9 @@ class Builder:
 
     def add(self, relation: R, sql: str = "") -> R:
         """Its view has only its columns where they can be spelled, which is quicker to bind."""
-        is_plain = all(can_carry(column.type) for column in relation.columns)
-        self.binder.declare(relation.name, no_rows(relation.columns) if is_plain else sql)
+        self.binder.declare(
+            relation.name, no_rows(relation.columns) if _is_plain(relation) else sql
+        )
         self.relations[relation.name] = relation
         return relation
 
@@ -71,21 +74,16 @@ class Builder:
     def term(self, expression: Tree) -> Term:
         nodes, subqueries = list(syntax.walk(expression)), self.referenced(expression)
         for node in nodes:
-            is_in = (
-                node.get("subquery_type") == "ANY" and node["comparison_type"] == "COMPARE_EQUAL"
-            )
-            rows = self.relations.get(node["subquery"]["node"].get("rows_of")) if is_in else None
+            if node.get("subquery_type") != "ANY" or node["comparison_type"] != "COMPARE_EQUAL":
+                continue
+            rows = self.relations.get(node["subquery"]["node"].get("rows_of"))
             if isinstance(rows, Lookup) and len(rows.columns) == 1:
                 pairs = [(self.term(node["child"]), Term.of(rows.names[0]))]
                 subqueries[subqueries.index(rows)] = replace(rows, pairs=pairs, is_membership=True)
-        render = (
-            self.binder.render if syntax.is_query(expression) else self.binder.render_expression
-        )
-        return Term(
-            render(expression),
-            frozenset(node["column_names"][0] for node in nodes if syntax.is_a(node, "COLUMN_REF")),
-            tuple(subqueries),
-        )
+        uses = frozenset(n["column_names"][0] for n in nodes if syntax.is_a(n, "COLUMN_REF"))
+        if syntax.is_query(expression):
+            return Term(self.binder.render(expression), uses, tuple(subqueries))
+        return Term(self.binder.render_expression(expression), uses, tuple(subqueries))
 
     def pairs(self, conditions: Iterable[Tree], right: Relation) -> Pairs:
         """Returns the equalities between `right` and other rows, with its own side last."""
@@ -111,9 +109,8 @@ class Builder:
     def query(self, sql: str, inputs: Sequence[Relation], place: Place) -> Cte:
         size = max((relation.size for relation in inputs), default=_CONSTANT)
         columns = self.binder.describe(f"FROM ({sql})")
-        return self.add(
-            Cte(self.fresh("step"), columns, place, size, [*inputs], None, Term(sql)), sql
-        )
+        step = Cte(self.fresh("step"), columns, place, size, [*inputs], None, Term(sql))
+        return self.add(step, sql)
 
     def step(
         self,
@@ -152,9 +149,8 @@ class Builder:
         written = Term.format("FROM {} {}", Term(source.name), clauses)
         step = self.step([source], items, written, source.place, is_checked=not clauses.sql)
         renamed = {term.column: column for column, term in items.items()}
-        step.keys = (
-            tuple(map(renamed.__getitem__, source.keys)) if {*source.keys} <= {*renamed} else ()
-        )
+        if {*source.keys} <= {*renamed}:
+            step.keys = tuple(renamed[key] for key in source.keys)
         step.placed, step.conditions = placed, conditions
         return step
 
@@ -188,12 +184,14 @@ class Builder:
             return source
         is_hopeless = source.size.rows > most and not (source.size.is_guess or is_sample)
         is_fixed = not is_sample and not self.fixed.isdisjoint(in_order(source))
-        if Rewrite.FETCH not in self.rewrites or is_hopeless or is_fixed:
-            return None
-        if not all(can_carry(column.type) for column in source.columns):
+        if Rewrite.FETCH not in self.rewrites or is_hopeless or is_fixed or not _is_plain(source):
             return None
         fetched = self.compute(self.whole(source, ""), self.fresh("small"), most, is_sample)
         return fetched and self.add(fetched)
+
+    def lookup(self, rows: Relation, pairs: Pairs | None = None) -> Lookup:
+        lookup = Lookup(self.fresh("rows"), rows.columns, rows.place, rows.size, rows, pairs or [])
+        return self.add(lookup, f"FROM {rows.name}")
 
     # Places
 
@@ -214,10 +212,8 @@ class Builder:
                 source, placed[label] = self.colocated(source, rows, pairs)
                 may_move = False
                 if lookup.is_membership:  # each task learns whether any row, or any NULL, exists
-                    first = self.select(
-                        rows, None, Term(f"ORDER BY {pairs[0][1].sql} NULLS FIRST LIMIT 1")
-                    )
-                    both = [placed[label], self.replicated(first)]
+                    first = Term(f"ORDER BY {pairs[0][1].sql} NULLS FIRST LIMIT 1")
+                    both = [placed[label], self.replicated(self.select(rows, None, first))]
                     union = " UNION ALL ".join(f"FROM {one.name}" for one in both)
                     placed[label] = self.query(union, both, Place.PARTITIONS)
         if not (others := [lookups[label] for label in lookups if label not in placed]):
@@ -285,9 +281,8 @@ class Builder:
         """Returns `source` in partitions of any kind."""
         if source.place is Place.PARTITIONS:
             return source
-        return self.dealt(
-            source, Term(f"row_number() OVER () % {self.partitions}"), "dealt out evenly"
-        )
+        in_turn = Term(f"row_number() OVER () % {self.partitions}")
+        return self.dealt(source, in_turn, "dealt out evenly")
 
     def dealt(self, source: Relation, partition: Term, note: str) -> Relation:
         shuffled = self._shuffled(source, Place.PARTITIONS, note)
@@ -302,11 +297,15 @@ class Builder:
         return shuffled
 
     def _shuffled(self, source: Relation, place: Place, note: str) -> Shuffled:
-        if not all(can_carry(column.type) for column in source.columns):
+        if not _is_plain(source):
             raise Undistributable("a type that cannot be shuffled")
         source = self.single(source) if source.place is Place.ANYWHERE else source
         view = self.fresh("shuffle")
         return self.add(Shuffled(view, source.columns, place, source.size, source, note=note))
+
+
+def _is_plain(relation: Relation) -> bool:
+    return all(can_carry(column.type) for column in relation.columns)
 
 
 def _partitioned_by(source: Relation, pairs: Pairs) -> Pairs:

@@ -3,7 +3,7 @@
 FROM a POSITIONAL JOIN b WHERE a.x > 0   ->   the same, over the gathered a and b
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from sshmr.query import syntax
@@ -20,12 +20,40 @@ from sshmr.query.planner.relations import (
 )
 from sshmr.query.syntax import Tree
 
+_KNOWN = {
+    # COLLATE is missing: it changes which values are equal, but survives no shuffle.
+    "class": """BETWEEN CASE CAST COLUMN_REF COMPARISON CONJUNCTION CONSTANT FUNCTION LAMBDA
+        OPERATOR POSITIONAL_REFERENCE STAR SUBQUERY TYPE WINDOW""",
+    "join_type": "INNER LEFT RIGHT FULL SEMI ANTI",
+    "ref_type": "REGULAR CROSS NATURAL ASOF POSITIONAL",
+    "setop_type": "UNION UNION_BY_NAME EXCEPT INTERSECT",
+    "subquery_type": "SCALAR EXISTS NOT_EXISTS ANY",
+    "aggregate_handling": "STANDARD_HANDLING FORCE_AGGREGATES",
+}
+_VALUES = {field: frozenset(values.split()) for field, values in _KNOWN.items()}
+_UNKNOWN_FIELDS = ("at_clause", "ranking_expression")
+# Others, such as histogram(t, a) and query_table('t'), can name a table in their arguments.
+_TABLE_FUNCTIONS = ("unnest", "range", "generate_series", "repeat", "json_each", "json_tree")
 
-def gather(
-    builder: Builder, query: Tree, plan: Callable[[Tree], Relation] | None, why: str
-) -> Relation:
-    """With `plan`, each subquery that stands alone is planned, and only its result is gathered."""
-    if plan and _works_row_by_row(builder, query):
+
+def unknown_syntax(query: Tree) -> str | None:
+    """Returns the name of the first thing in the query that the planner does not understand.
+
+    The lists say what is known, so syntax that a later DuckDB adds is safe without a change here.
+    """
+    for node in syntax.walk(query):
+        unknown = [field for field in _UNKNOWN_FIELDS if node.get(field)]
+        unknown += (node[f] for f in _VALUES.keys() & node.keys() if node[f] not in _VALUES[f])
+        if syntax.is_table(node, "TABLE_FUNCTION"):
+            unknown += {syntax.function_name(node["function"]) or ""} - {*_TABLE_FUNCTIONS}
+        if unknown:
+            return unknown[0].replace("_", " ")
+    return None
+
+
+def gather(builder: Builder, query: Tree, why: str, plans_parts: bool = False) -> Relation:
+    """With `plans_parts`, each subquery that stands alone is planned, and its result gathered."""
+    if plans_parts and _works_row_by_row(builder, query):
         (source,) = builder.referenced(query)
         return builder.query(builder.binder.render(query), [source], source.place)
     mentioned = syntax.mentioned_names(query)
@@ -33,9 +61,9 @@ def gather(
     def inside(owner: Tree) -> Tree:
         def replace(node: Tree) -> Tree | None:
             if syntax.is_query(node):
-                if plan and builder.referenced(node):
+                if plans_parts and builder.referenced(node):
                     with suppress(Rejected, Undistributable):  # it refers to the query around it
-                        relation = builder.whole(plan(node), why)
+                        relation = builder.whole(builder.plan(node), why)
                         return syntax.select([syntax.star()], syntax.table(relation.name))
                 return inside(node)
             if syntax.is_table(node, "BASE_TABLE") and builder.referenced(node):
@@ -67,37 +95,24 @@ def _works_row_by_row(builder: Builder, query: Tree) -> bool:
 
 
 def _needed(builder: Builder, owner: Tree, table: Tree, mentioned: set[str]) -> Relation:
-    """The rows and columns of `table` that the SELECT `owner` can see."""
+    """Returns the rows and columns of `table` that the SELECT `owner` can see."""
     (relation,) = builder.referenced(table)
     if not relation.is_spread or table["column_name_alias"] or "from_table" not in owner:
         return relation
     is_filterable = any(table is other for other in _filterable(owner["from_table"]))
-    if Rewrite.FILTER in builder.rewrites and is_filterable and not owner.get("sample"):
-        relation = _filtered(builder, owner, table, mentioned)
-    if _sees_all_columns(owner, table):
-        return relation
-    return builder.keep(relation, mentioned)
-
-
-def _filtered(builder: Builder, owner: Tree, table: Tree, mentioned: set[str]) -> Relation:
-    """The table after those of the SELECT's conditions that concern it alone."""
-    (relation,) = builder.referenced(table)
-    conditions = [
-        builder.binder.render_expression(condition)
-        for condition in syntax.conjuncts(owner.get("where_clause"))
-        if _stands_alone(builder, table, condition)
-    ]
-    if not conditions:
-        return relation
-    written = builder.binder.render(syntax.select([syntax.star()], table))
-    clauses = written.removeprefix("SELECT * ") + " WHERE " + " AND ".join(conditions)
-    as_struct = table["alias"].lower() in syntax.bare_names(owner)
-    uses = frozenset(name for name in relation.names if as_struct or name.lower() in mentioned)
-    return builder.step([relation], relation.terms(), Term(clauses, uses), relation.place)
+    may_filter = Rewrite.FILTER in builder.rewrites and is_filterable and not owner.get("sample")
+    conditions = syntax.conjuncts(owner.get("where_clause")) if may_filter else []
+    is_struct = table["alias"].lower() in syntax.bare_names(owner)
+    if own := [one for one in conditions if _stands_alone(builder, relation, table, one)]:
+        query = {**syntax.select([syntax.star()], table), "where_clause": syntax.conjunction(own)}
+        clauses = builder.binder.render(query).removeprefix("SELECT * ")
+        uses = frozenset(name for name in relation.names if is_struct or name.lower() in mentioned)
+        relation = builder.step([relation], relation.terms(), Term(clauses, uses), relation.place)
+    return relation if is_struct or _sees_all_columns(owner) else builder.keep(relation, mentioned)
 
 
 def _filterable(table: Tree) -> Iterator[Tree]:
-    """The tables whose rows reach the WHERE clause as they are."""
+    """Yields the tables whose rows reach the WHERE clause as they are."""
     if table.get("sample"):
         return
     if not syntax.is_table(table, "JOIN"):
@@ -109,30 +124,25 @@ def _filterable(table: Tree) -> Iterator[Tree]:
             yield from _filterable(table["right"])
 
 
-def _stands_alone(builder: Builder, table: Tree, condition: Tree) -> bool:
-    classes = {node.get("class") for node in syntax.walk(condition)}
-    if is_volatile(condition) or classes & {"SUBQUERY", "STAR", "POSITIONAL_REFERENCE"}:
+def _stands_alone(builder: Builder, relation: Relation, table: Tree, test: Tree) -> bool:
+    """Whether the condition concerns nothing but this table."""
+    if is_volatile(test) or syntax.classes(test) & {"SUBQUERY", "STAR", "POSITIONAL_REFERENCE"}:
         return False
-    (relation,) = builder.referenced(table)
-    own = {name.lower() for name in relation.names}
-    alias = table["alias"].lower()
-    references = (n["column_names"] for n in syntax.walk(condition) if syntax.is_a(n, "COLUMN_REF"))
-    if not all(names[0].lower() in own or names[0].lower() == alias for names in references):
+    own = {name.lower() for name in (*relation.names, table["alias"])}
+    references = (n["column_names"] for n in syntax.walk(test) if syntax.is_a(n, "COLUMN_REF"))
+    if not all(names[0].lower() in own for names in references):
         return False
     try:
-        builder.binder.describe(builder.binder.render(syntax.select([condition], table)))
+        builder.binder.describe(builder.binder.render(syntax.select([test], table)))
     except Rejected:
         return False
     return True
 
 
-def _sees_all_columns(owner: Tree, table: Tree) -> bool:
+def _sees_all_columns(owner: Tree) -> bool:
     for node in syntax.walk(owner, into_queries=False):
-        if (
-            node.get("class") in ("STAR", "POSITIONAL_REFERENCE")
-            or node.get("ref_type") == "NATURAL"
-        ):
+        if node.get("class") in ("STAR", "POSITIONAL_REFERENCE") or syntax.is_table(node, "PIVOT"):
             return True
-        if syntax.is_table(node, "PIVOT") or (syntax.is_table(node, "JOIN") and node["alias"]):
+        if syntax.is_table(node, "JOIN") and (node["alias"] or node["ref_type"] == "NATURAL"):
             return True
-    return table["alias"].lower() in syntax.bare_names(owner)
+    return False

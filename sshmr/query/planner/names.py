@@ -68,9 +68,8 @@ class Resolver:
 
         def replace(node: Tree) -> Tree | None:
             if syntax.is_a(node, "SUBQUERY"):
-                inner = self.plan_subquery(
-                    node["subquery"]["node"], node["subquery_type"], self.scope
-                )
+                query, kind = node["subquery"]["node"], node["subquery_type"]
+                inner = self.plan_subquery(query, kind, self.scope)
                 rest = syntax.rewrite_children({**node, "subquery": None}, replace)
                 return {**rest, "subquery": {**node["subquery"], "node": inner}}
             if syntax.is_a(node, "COLUMN_REF"):
@@ -87,8 +86,7 @@ class Resolver:
                 return self.resolve(node, aliases, None, parameters)
             return None
 
-        resolved: Tree = syntax.rewrite(expression, replace)
-        return resolved
+        return dict(syntax.rewrite(expression, replace))
 
     def _column(
         self,
@@ -122,7 +120,7 @@ class Resolver:
         return syntax.column(*found["column_names"], *fields) if fields else found
 
     def select_list(self, items: list[Tree]) -> Iterator[tuple[str, Tree]]:
-        """Each column of the result: the name that ORDER BY knows it by, and its expression."""
+        """Yields each column: the name that ORDER BY knows it by, and its expression."""
         aliases: dict[str, Tree] = {}
         for item in items:
             if syntax.is_a(item, "STAR"):

@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from sshmr.query import syntax
 from sshmr.query.planner.builder import Builder
-from sshmr.query.planner.relations import Lookup, Place, Relation, Rewrite, Term, Undistributable
+from sshmr.query.planner.relations import Place, Relation, Rewrite, Term, Undistributable
 from sshmr.query.syntax import Tree
 from sshmr.worker.sql.quoting import name
 
@@ -98,11 +98,9 @@ class Modifiers:
         key = Term.format("create_sort_key({})", Term.join(", ", keys))
         some = Term(f"USING SAMPLE reservoir({SAMPLED_ROWS} ROWS) REPEATABLE (1)")
         rows = builder.select(source, {"key": key}, some)
-        late = Lookup(builder.fresh("rows"), rows.columns, rows.place, rows.size, rows, [])
-        if not (found := builder.add(late) if is_late else builder.fetch(rows, many, True)):
+        if not (found := builder.lookup(rows) if is_late else builder.fetch(rows, many, True)):
             return builder.whole(source, "to be sorted, since no sample could be taken")
-        cuts = f"quantile_disc(key, {[n / count for n in range(1, count)]})"
-        bounds = Term(f"(SELECT {cuts} FROM {found.name})", subqueries=(found,))
+        bounds = found.subquery(f"quantile_disc(key, {[n / count for n in range(1, count)]})")
         source = builder.extend(source, {"_sort_key": key, "_bounds": bounds})
         number = Term(_bisection(0, count), frozenset(["_sort_key", "_bounds"]))
         return builder.dealt(source, number, IN_RANGES)
@@ -150,7 +148,6 @@ def distinct(
     keys, size = on or source.names, source.size.grouped()
     if Rewrite.COMBINE in builder.rewrites and not builder.is_grouped(source, keys):
         source = distinct_in_place(builder, source, on, order)
-        source.is_combined = not on
     result = distinct_in_place(builder, builder.grouped(source, keys, ""), on, order)
     result.size = size
     return result

@@ -11,9 +11,8 @@ from sshmr.query import syntax
 from sshmr.query.binder import Column, Rejected
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.carrier import can_carry
-from sshmr.query.planner.dialect import unknown_syntax
 from sshmr.query.planner.functions import is_volatile
-from sshmr.query.planner.gather import gather
+from sshmr.query.planner.gather import gather, unknown_syntax
 from sshmr.query.planner.ordering import Modifiers, distinct, distinct_in_place
 from sshmr.query.planner.relations import Place, Relation, Rewrite, Size, Term, Undistributable
 from sshmr.query.planner.select import Select
@@ -28,7 +27,7 @@ def plan_statement(builder: Builder, query: Tree) -> Relation:
         with suppress(Undistributable, Rejected):
             relation = _Planner(builder).plan(query, is_result=True)
     try:
-        relation = relation or gather(builder, query, None, _since(unknown or _UNUSUAL))
+        relation = relation or gather(builder, query, _since(unknown or _UNUSUAL))
     except Undistributable:
         raise UsageError("a table has a column whose type cannot be shuffled") from None
     return relation if relation.is_spread else builder.single(relation)
@@ -40,7 +39,7 @@ def _since(feature: object) -> str:
 
 class _Planner:
     def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+        self._builder, builder.plan = builder, self.plan
         self._planned: dict[str, Relation] = {}  # by their SQL
 
     def plan(self, query: Tree, is_result: bool = False) -> Relation:
@@ -60,7 +59,7 @@ class _Planner:
             except Rejected:
                 pass
         if relation is None or relation.columns != columns:
-            relation = gather(builder, query, self.plan, why)
+            relation = gather(builder, query, why, plans_parts=True)
         if not is_volatile(query):
             self._planned[sql] = relation
         return relation
@@ -70,7 +69,7 @@ class _Planner:
         if query["cte_map"]["map"]:
             raise Undistributable("a WITH that is recursive or random")
         if query["type"] == "SELECT_NODE":
-            return Select(self._builder, self.plan, query).relation(names, is_result)
+            return Select(self._builder, query).relation(names, is_result)
         if query["type"] == "SET_OPERATION_NODE":
             modifiers = Modifiers(query, names, names, _refuse_column)
             return modifiers.apply(self._builder, self._set_operation(query, columns), is_result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -107,7 +107,6 @@ class Relation:
     place: Place
     size: Size
     keys: tuple[str, ...] = field(default=(), kw_only=True)  # whose hash gave the partitions
-    is_combined: bool = field(default=False, kw_only=True)  # it has partial results, by group
     note: str = field(default="", kw_only=True)  # for --explain
 
     @property
@@ -125,6 +124,9 @@ class Relation:
 
     def terms(self) -> dict[str, Term]:
         return {column: Term.of(column) for column in self.names}
+
+    def subquery(self, items: str) -> Term:
+        return Term(f"(SELECT {items} FROM {self.name})", subqueries=(self,))
 
 
 @dataclass(eq=False)
@@ -184,15 +186,13 @@ class Cte(Relation):
         return [*self.inputs, *(self.placed.get(one.name, one) for one in subqueries)]
 
 
-def in_order(
-    root: Relation, is_end: Callable[[Relation], bool] = lambda _: False
-) -> list[Relation]:
+def in_order(root: Relation, across_shuffles: bool = True) -> list[Relation]:
     """Returns `root` and all that it depends on, each after what it reads."""
     ordered: dict[Relation, None] = {}
 
     def add(relation: Relation) -> None:
         if relation not in ordered:
-            for source in () if is_end(relation) else relation.reads:
+            for source in relation.reads if across_shuffles or isinstance(relation, Cte) else ():
                 add(source)
             ordered[relation] = None
 

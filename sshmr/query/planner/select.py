@@ -4,15 +4,13 @@ SELECT k, sum(x) FROM t WHERE x > 0 GROUP BY k ORDER BY 2
 ->  a step for each of FROM with WHERE, GROUP BY, the select list and ORDER BY
 """
 
-from collections.abc import Callable
-
 from sshmr.query import syntax
 from sshmr.query.binder import Rejected
 from sshmr.query.planner import functions
 from sshmr.query.planner.aggregates import Grouping
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.joins.clause import FromClause
-from sshmr.query.planner.names import Binding, Resolver, Scope
+from sshmr.query.planner.names import Binding, Preference, Resolver, Scope
 from sshmr.query.planner.ordering import Modifiers, distinct_in_place
 from sshmr.query.planner.relations import Cte, Relation, Rewrite, Undistributable
 from sshmr.query.planner.subqueries import Correlation, standing_alone
@@ -21,35 +19,25 @@ from sshmr.query.syntax import Tree
 
 
 class Select:
-    def __init__(
-        self,
-        builder: Builder,
-        plan: Callable[[Tree], Relation],
-        query: Tree,
-        outer: Scope | None = None,
-    ) -> None:
+    def __init__(self, builder: Builder, query: Tree, outer: Scope | None = None) -> None:
         """A correlated subquery has the `outer` query's columns too."""
         if query.get("sample"):
             raise Undistributable("a sample")
-        self._builder, self._plan, self._query = builder, plan, query
+        self._builder, self._query = builder, query
         self._outer = outer.uniques if outer else set()
-        self._from = FromClause(
-            builder, plan, self._plan_subquery, query["from_table"], self._outer
-        )
+        self._from = FromClause(builder, self._plan_subquery, query["from_table"], self._outer)
         self._resolver = Resolver(self._from.scope, self._plan_subquery, outer)
-        self._labels, self._items = zip(
-            *self._resolver.select_list(query["select_list"]), strict=True
-        )
+        columns = list(self._resolver.select_list(query["select_list"]))
+        self._labels, self._items = zip(*columns, strict=True)
         written = {item["alias"].lower() for item in query["select_list"] if item.get("alias")}
-        pairs = zip(map(str.lower, self._labels), self._items, strict=True)
-        self._aliases = {label: item for label, item in pairs if label in written}
+        self._aliases = {label.lower(): item for label, item in columns if label.lower() in written}
         self._keys, self._sets = self._group_keys()
 
     def _plan_subquery(self, query: Tree, kind: str, scope: Scope) -> Tree:
         builder = self._builder
         if kind != "LATERAL":
             try:
-                return standing_alone(builder, self._plan(query), kind)
+                return standing_alone(builder, builder.plan(query), kind)
             except Rejected:
                 pass  # it refers to this query
         is_plain = query["type"] == "SELECT_NODE" and not query["cte_map"]["map"]
@@ -57,10 +45,10 @@ class Select:
             raise Undistributable("a correlated subquery that is more than one SELECT")
         if kind == "EXISTS" and all(syntax.is_a(item, "STAR") for item in query["select_list"]):
             query = {**query, "select_list": builder.binder.parse("SELECT 1")[0]["select_list"]}
-        return Select(builder, self._plan, query, scope).correlated(kind)
+        return Select(builder, query, scope).correlated(kind)
 
     def correlated(self, kind: str) -> Tree:
-        builder, where = self._builder, self._conditions("where_clause", None)
+        builder, where = self._builder, self._conditions("where_clause")
         linking = [c for c in where if self._outer & syntax.mentioned_names(c)]
         names = [label or builder.fresh("value") for label in self._labels]
         correlation = Correlation(builder, linking)
@@ -70,7 +58,7 @@ class Select:
 
     def relation(self, names: list[str], is_result: bool) -> Relation:
         """`names` are those of its columns. The result's order is the only one that users see."""
-        return self._steps(names, self._conditions("where_clause", None), is_result=is_result)
+        return self._steps(names, self._conditions("where_clause"), is_result=is_result)
 
     def _steps(
         self,
@@ -106,9 +94,7 @@ class Select:
             having, qualify = (list(map(grouping.over_groups, part)) for part in (having, qualify))
             source = builder.filter(grouping.compute(source, correlation), having)
         elif correlation:
-            counts_rows = query["modifiers"] or any(
-                syntax.is_a(n, "WINDOW") for n in syntax.walk(above)
-            )
+            counts_rows = query["modifiers"] or "WINDOW" in syntax.classes(above)
             if is_set and not counts_rows and Rewrite.COMBINE in builder.rewrites:
                 source = distinct_in_place(builder, source)
             source = correlation.apply(source)
@@ -122,40 +108,32 @@ class Select:
             result.pinned = frozenset(unnested)
         return modifiers.apply(builder, result, is_result)
 
-    def _conditions(
-        self, clause: str, prefers_alias: Callable[[Binding], bool] | None
-    ) -> list[Tree]:
+    def _conditions(self, clause: str, prefers_alias: Preference | None = None) -> list[Tree]:
         parts = syntax.conjuncts(self._query.get(clause))
         return [self._resolver.resolve(part, self._aliases, prefers_alias) for part in parts]
 
     def _in_having(self, column: Binding) -> bool:
-        return column.unique.lower() not in syntax.mentioned_names(self._keys) or self._in_doubt(
-            column
-        )
+        is_key = column.unique.lower() in syntax.mentioned_names(self._keys)
+        return not is_key or self._in_doubt(column)
 
     def _in_doubt(self, column: Binding) -> bool:
         raise Undistributable(f"both a column and an alias {column.name}")
 
     def _group_keys(self) -> tuple[list[Tree], list[list[int]]]:
-        query = self._query
+        query, resolve = self._query, self._resolver.resolve
         if query["aggregate_handling"] == "FORCE_AGGREGATES":  # GROUP BY ALL
             keys = [item for item in self._items if self._is_implied_key(item)]
             if not keys and not functions.has_aggregate(list(self._items)):
                 raise Undistributable("GROUP BY ALL over constants")
             return keys, [list(range(len(keys)))]
-        keys = []
-        for key in query.get("group_expressions", ()):
-            position = syntax.integer(key)
-            keys.append(
-                self._items[position - 1]
-                if position
-                else self._resolver.resolve(key, self._aliases)
-            )
+        keys = [
+            self._items[n - 1] if (n := syntax.integer(key)) else resolve(key, self._aliases)
+            for key in query.get("group_expressions", ())
+        ]
         return keys, query.get("group_sets", [])
 
     def _is_implied_key(self, item: Tree) -> bool:
-        nodes = list(syntax.walk(item, into_queries=False))
-        if any(syntax.is_a(node, "WINDOW") or functions.is_aggregate(node) for node in nodes):
+        if functions.has_aggregate(item) or "WINDOW" in syntax.classes(item, into_queries=False):
             return False
         if functions.is_volatile(item) or self._builder.referenced(item):
             raise Undistributable("GROUP BY ALL over a random value or a subquery")

@@ -6,7 +6,6 @@ carried through the shuffles between, unopened.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from sshmr.query.binder import Column
 from sshmr.query.planner import carrier
@@ -25,23 +24,9 @@ from sshmr.query.planner.relations import (
 from sshmr.worker.sql.model import PARTITION, Import, SmallTable, SqlStage, Statement
 
 
-def _is_shuffled(relation: Relation) -> bool:
-    return isinstance(relation, Shuffled)
-
-
-class Partitions(NamedTuple):
-    """How many a plan gets, by what it shuffles."""
-
-    for_rows: int
-    for_groups: int  # where every shuffle by key follows a partial aggregate
-
-
 class StageBuilder:
-    def __init__(self, root: Relation, partitions: Partitions, prune: bool) -> None:
-        self._root, self._relations = root, in_order(root)
-        spread = (r for r in self._relations if isinstance(r, Shuffled) and r.is_spread)
-        only_groups = all(one.to_all or (one.by and one.source.is_combined) for one in spread)
-        self._partitions = partitions.for_groups if only_groups else partitions.for_rows
+    def __init__(self, root: Relation, partitions: int, prune: bool) -> None:
+        self._root, self._relations, self._partitions = root, in_order(root), partitions
         self._needed: dict[Relation, set[str]] = defaultdict(set)
         self._needed[root].update(root.names)
         for relation in reversed(self._relations):
@@ -59,7 +44,7 @@ class StageBuilder:
         return {r.name: self.columns(r) for r in self._relations if isinstance(r, Scan)}
 
     def columns(self, relation: Relation) -> list[Column]:
-        """Those that the query uses."""
+        """Returns those of its columns that the query uses."""
         return [column for column in relation.columns if column.name in self._needed[relation]]
 
     def _pass_needs_down(self, relation: Relation) -> None:
@@ -76,9 +61,7 @@ class StageBuilder:
                 self._needed[source].update(n for n in source.names if n in uses or not is_pruned)
 
     def _items(self, step: Cte) -> dict[str, Term]:
-        return {
-            name: term for name, term in (step.items or {}).items() if name in self._needed[step]
-        }
+        return {c: term for c, term in (step.items or {}).items() if c in self._needed[step]}
 
     def stages(self, result: Callable[[Sequence[Column]], str]) -> list[SqlStage]:
         """`result` gives the select list that writes the parts."""
@@ -87,16 +70,12 @@ class StageBuilder:
             SqlStage(partitions=1, imports={}, statements=[], carried=[])
             for _ in range(self.stage_of[root] + 1)
         ]
-        writers: list[tuple[Relation, Shuffled | None]] = [
-            (relation.source, relation)
-            for relation in self._relations
-            if isinstance(relation, Shuffled)
-        ]
-        for source, shuffled in [*writers, (root, None)]:
+        for shuffled in [*(one for one in self._relations if isinstance(one, Shuffled)), None]:
+            source = shuffled.source if shuffled else root
             number = self.stage_of[source]
             items = self._packing(shuffled) if shuffled else result(root.columns)
             stages[number]["statements"].append(self._statement(source, items, shuffled))
-            for read in in_order(source, _is_shuffled):
+            for read in in_order(source, across_shuffles=False):
                 if isinstance(read, Shuffled):
                     stages[number]["imports"][read.name] = self.as_import(read)
                     for passed in range(self.stage_of[read], number + 1):
@@ -125,16 +104,15 @@ class StageBuilder:
 
     def _packing(self, shuffled: Shuffled) -> str:
         items = carrier.packing(self.columns(shuffled))
-        if not shuffled.by:
-            return (
-                f"{items}, {shuffled.partition.sql} AS {PARTITION}" if shuffled.partition else items
-            )
+        if shuffled.partition:
+            return f"{items}, {shuffled.partition.sql} AS {PARTITION}"
         # Hashing twice keeps a partition's rows from sharing the bits that its hash tables use.
         keys = Term.join(", ", shuffled.by).sql
-        return f"{items}, hash(hash({keys})) % {self._partitions} AS {PARTITION}"
+        return f"{items}, hash(hash({keys})) % {self._partitions} AS {PARTITION}" if keys else items
 
     def _statement(self, source: Relation, items: str, shuffled: Shuffled | None) -> Statement:
-        relations = in_order(source, _is_shuffled)
+        relations = in_order(source, across_shuffles=False)
+        keys = [*shuffled.by, shuffled.partition] if shuffled else []
         reads = Counter([source])
         for relation in reversed(relations):
             if isinstance(relation, Cte):
@@ -145,9 +123,7 @@ class StageBuilder:
             query=f"SELECT {items} FROM {source.name}",
             scans={r.name: reads[r] for r in relations if isinstance(r, Scan)},
             shuffle=shuffled.name if shuffled else None,
-            keys=[term.sql for term in (*shuffled.by, shuffled.partition) if term]
-            if shuffled
-            else [],
+            keys=[term.sql for term in keys if term],
             copies=self._partitions if shuffled and shuffled.to_all else 1,
             is_ordered=not any(relation.note == AS_WRITTEN for relation in relations),
             notes={r.name: r.note for r in (*relations, shuffled) if r and r.note},

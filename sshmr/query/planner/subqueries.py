@@ -15,7 +15,6 @@ from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.ordering import distinct_in_place
 from sshmr.query.planner.relations import (
     Cte,
-    Lookup,
     Pairs,
     Place,
     Relation,
@@ -33,10 +32,7 @@ _ROWS_THAT_DECIDE = {"EXISTS": 1, "SCALAR": 2}
 def looked_up(builder: Builder, rows: Relation, pairs: Pairs | None = None) -> Relation:
     """Returns the relation that a subquery over `rows` is to name."""
     largest = max(r.size.rows for r in builder.relations.values() if isinstance(r, Scan))
-    if small := builder.fetch(rows, builder.most_rows(largest)):
-        return small
-    lookup = Lookup(builder.fresh("rows"), rows.columns, rows.place, rows.size, rows, pairs or [])
-    return builder.add(lookup, f"FROM {rows.name}")
+    return builder.fetch(rows, builder.most_rows(largest)) or builder.lookup(rows, pairs)
 
 
 def standing_alone(builder: Builder, rows: Relation, kind: str) -> Tree:

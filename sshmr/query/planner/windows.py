@@ -14,6 +14,7 @@ from sshmr.query.syntax import Tree
 
 _RANKS = ("row_number", "rank", "dense_rank")
 _AT_MOST = ("COMPARE_LESSTHAN", "COMPARE_LESSTHANOREQUALTO", "COMPARE_EQUAL")
+_DEFAULT_FRAME = ("UNBOUNDED_PRECEDING", "CURRENT_ROW_RANGE", "NO_OTHER")
 
 
 class Windows:
@@ -24,7 +25,7 @@ class Windows:
         self._calls: dict[str, tuple[str, Tree]] = {}  # with their names, by fingerprint
 
     def over_windows(self, expression: Tree) -> Tree:
-        """The expression in terms of the columns that `compute` adds."""
+        """Returns the expression in terms of the columns that `compute` adds."""
 
         def replace(node: Tree) -> Tree | None:
             if syntax.is_query(node):
@@ -37,8 +38,7 @@ class Windows:
             name, _ = self._calls.setdefault(syntax.fingerprint(node), named)
             return {**syntax.column(name), "alias": node.get("alias", "")}
 
-        rewritten: Tree = syntax.rewrite(expression, replace)
-        return rewritten
+        return dict(syntax.rewrite(expression, replace))
 
     def compute(self, source: Relation, qualify: list[Tree]) -> Relation:
         builder = self._builder
@@ -49,21 +49,15 @@ class Windows:
             source = self._with_totals(source, {name: calls.pop(name) for name in totals})
         if not all(call["partitions"] for call in calls.values()):
             source = builder.whole(source, "for a window without PARTITION BY")
+        prints = {n: set(map(syntax.fingerprint, call["partitions"])) for n, call in calls.items()}
         while calls:
             # The window with the fewest keys serves every other that has those keys too.
-            keys = min((call["partitions"] for call in calls.values()), key=len)
-            prints = set(map(syntax.fingerprint, keys))
-            served = [
-                name
-                for name, call in calls.items()
-                if not source.is_spread
-                or prints <= set(map(syntax.fingerprint, call["partitions"]))
-            ]
+            fewest = min(calls, key=lambda name: len(prints[name]))
+            keys, served = calls[fewest]["partitions"], list(calls)
             if source.is_spread:
-                columns = {
-                    syntax.bare_column(key) or builder.fresh("key"): builder.term(key)
-                    for key in keys
-                }
+                served = [name for name in calls if prints[name] >= prints[fewest]]
+                names = [syntax.bare_column(key) or builder.fresh("key") for key in keys]
+                columns = dict(zip(names, map(builder.term, keys), strict=True))
                 source = builder.grouped(builder.extend(source, columns), list(columns), "")
             values = {name: builder.term(calls.pop(name)) for name in served}
             source = builder.select(source, {**source.terms(), **values})
@@ -74,15 +68,10 @@ class Windows:
         grouping, columns = Grouping(builder, [], []), {}
         for name, window in calls.items():
             call = syntax.call(window["function_name"], *syntax.arguments(window))
-            call.update(
-                distinct=window["distinct"], filter=window["filter_expr"], export_state=False
-            )
+            call.update(distinct=window["distinct"], filter=window["filter_expr"])
             columns[name] = builder.term(grouping.over_groups(call)).sql
         rows = looked_up(builder, grouping.compute(source))
-        values = {
-            n: Term(f"(SELECT {c} FROM {rows.name})", subqueries=(rows,))
-            for n, c in columns.items()
-        }
+        values = {name: rows.subquery(column) for name, column in columns.items()}
         return builder.extend(source, values)
 
     def _top_rows(self, source: Relation, calls: dict[str, Tree], qualify: list[Tree]) -> Relation:
@@ -94,19 +83,15 @@ class Windows:
         if call["function_name"].lower() not in _RANKS or call["arg_orders"] or is_volatile(call):
             return source
         for condition in qualify:
-            is_bound = (
-                condition["type"] in _AT_MOST and syntax.bare_column(condition["left"]) == name
-            )
-            if is_bound and (most := syntax.integer(condition["right"])) is not None:
+            bounded = syntax.bare_column(condition["left"]) if condition["type"] in _AT_MOST else ""
+            if bounded == name and (most := syntax.integer(condition["right"])) is not None:
                 clause = Term.format(f"QUALIFY {{}} <= {most}", builder.term(call))
                 return builder.select(source, None, clause)
         return source
 
 
 def _is_total(call: Tree) -> bool:
-    frame = call["start"], call["end"], call["exclude_clause"]
+    is_whole = (call["start"], call["end"], call["exclude_clause"]) == _DEFAULT_FRAME
     is_plain = not (call["partitions"] or call["orders"] or call["arg_orders"])
     combines = call["function_name"].lower() in {*SELF_COMBINING, "count", "count_star", "avg"}
-    return (
-        is_plain and combines and frame == ("UNBOUNDED_PRECEDING", "CURRENT_ROW_RANGE", "NO_OTHER")
-    )
+    return is_plain and combines and is_whole

@@ -6,7 +6,7 @@ FROM a LEFT JOIN b ON … WHERE a.x > 0 AND (a.y = 1 AND b.y = 1 OR a.y = 2 AND 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sshmr.query import syntax
@@ -69,15 +69,10 @@ def _factored(condition: Tree) -> list[Tree]:
 
 class FromClause:
     def __init__(
-        self,
-        builder: Builder,
-        plan: Callable[[Tree], Relation],
-        plan_subquery: SubqueryPlanner,
-        clause: Tree,
-        outer: set[str],
+        self, builder: Builder, plan_subquery: SubqueryPlanner, clause: Tree, outer: set[str]
     ) -> None:
         """`outer` has the names of the query around it, which its columns must not hide."""
-        self._builder, self._plan, self._plan_subquery = builder, plan, plan_subquery
+        self._builder, self._plan_subquery = builder, plan_subquery
         self._taken = set(outer)  # in lower case
         self._tree, self.scope = self._bind(clause)
 
@@ -111,13 +106,13 @@ class FromClause:
 
     def _leaf(self, node: Tree) -> Relation:
         if syntax.is_table(node, "SUBQUERY"):
-            return self._plan(node["subquery"]["node"])
+            return self._builder.plan(node["subquery"]["node"])
         relations = self._builder.referenced(node)
         if relations and syntax.is_table(node, "BASE_TABLE"):
             return relations[0]
         if relations or syntax.is_table(node, "EMPTY"):
             raise Undistributable("PIVOT, or a table function over a table")
-        return self._plan(syntax.select([syntax.star()], node))
+        return self._builder.plan(syntax.select([syntax.star()], node))
 
     def _bind_join(self, node: Tree) -> tuple[JoinTree, Scope]:
         kind, how = node["join_type"], node["ref_type"]
@@ -128,11 +123,8 @@ class FromClause:
             right, inner = self._bind(node["right"])
         except Rejected:  # it refers to the left side
             is_always = how == "CROSS" or syntax.constant_text(node["condition"] or {}) == "true"
-            if (
-                not is_always
-                or kind not in ("INNER", "LEFT")
-                or syntax.is_table(node["right"], "JOIN")
-            ):
+            is_single = not syntax.is_table(node["right"], "JOIN")
+            if not (is_always and is_single and kind in ("INNER", "LEFT")):
                 raise Undistributable("a lateral join with a condition") from None
             return self._bind_lateral(left, outer, node)
         both = Scope(outer.visible + inner.visible, outer.qualified + inner.qualified)
@@ -173,16 +165,14 @@ class FromClause:
 
         beside = _columns(left)
         found = builder.binder.describe(f"FROM ({no_rows(beside)}), {written(planned).sql}")
-        bindings = self._bindings(node, [column.name for column in found[len(beside) :]])
-        columns = [
-            Column(b.unique, c.type) for b, c in zip(bindings, found[len(beside) :], strict=True)
-        ]
+        own = found[len(beside) :]
+        bindings = self._bindings(node, [column.name for column in own])
+        columns = [Column(b.unique, c.type) for b, c in zip(bindings, own, strict=True)]
         names = [binding.unique for binding in bindings]
         table = written({**planned, "alias": builder.fresh("row"), "column_name_alias": names})
         clause = Term.format(f"{join['join_type']} JOIN {{}} ON true", table)
-        return Lateral(left, clause, columns), Scope(
-            outer.visible + bindings, outer.qualified + bindings
-        )
+        both = Scope(outer.visible + bindings, outer.qualified + bindings)
+        return Lateral(left, clause, columns), both
 
     def _build(self, tree: JoinTree, conditions: list[Tree], needed: set[str]) -> Relation:
         builder = self._builder
@@ -215,12 +205,8 @@ class FromClause:
         self, tree: Join, above: list[Tree], needed: set[str]
     ) -> tuple[Relation, list[Tree]]:
         """Returns any join but a plain inner one, and the conditions that are left for after it."""
-        builder, kind, on, trees = (
-            self._builder,
-            tree.kind,
-            tree.conditions,
-            [tree.left, tree.right],
-        )
+        builder, kind, on = self._builder, tree.kind, tree.conditions
+        trees = [tree.left, tree.right]
         if kind[:2] == ("RIGHT", False):
             kind, trees = JoinKind("LEFT"), trees[::-1]
         own: list[list[Tree]] = [[], []]
@@ -228,15 +214,12 @@ class FromClause:
             own[0], above = self._split(above, trees[0])
             if not kind.asof:
                 own[1], on = self._split(on, trees[1])
-        wanted = (
-            needed | syntax.mentioned_names(on + above) | Term.join("", kind.merged.values()).uses
-        )
+        merged = Term.join("", kind.merged.values()).uses
+        wanted = needed | syntax.mentioned_names(on + above) | merged
         left, right = (self._build(t, c, wanted) for t, c in zip(trees, own, strict=True))
         if kind.word in BY_LEFT_ROW:
             keys = [c for c in on if builder.pairs([c], right) and not builder.referenced(c)]
-            right = shrink(
-                builder, [left, right], lambda source, _: [] if source else keys, stays=0
-            )[1]
+            _, right = shrink(builder, [left, right], lambda side, _: [] if side else keys, stays=0)
         return join(builder, kind, left, right, on), above
 
     def _needs_shuffle(self, condition: Tree) -> bool:
@@ -248,20 +231,15 @@ class FromClause:
             return [], conditions
         others = self._taken.difference(column.lower() for column, _ in _columns(side))
 
-        def movable(condition: Tree) -> bool:
-            return others.isdisjoint(syntax.mentioned_names(condition)) and not is_volatile(
-                condition
-            )
+        def movable(test: Tree) -> bool:
+            return others.isdisjoint(syntax.mentioned_names(test)) and not is_volatile(test)
 
         below: list[Tree] = []
         left: list[Tree] = []
         for condition in conditions:
             (below if (moves := movable(condition)) else left).append(condition)
-            if (
-                not moves
-                and condition["type"] == "CONJUNCTION_OR"
-                and not self._builder.referenced(condition)
-            ):
+            is_choice = condition["type"] == "CONJUNCTION_OR"
+            if is_choice and not moves and not self._builder.referenced(condition):
                 parts = [list(filter(movable, syntax.conjuncts(b))) for b in condition["children"]]
                 if all(parts):
                     below.append({**condition, "children": list(map(syntax.conjunction, parts))})

@@ -7,7 +7,7 @@ only other conditions link come after those, and a cross product comes last of a
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Set
 from itertools import combinations
 
 from sshmr.query import syntax
@@ -37,9 +37,8 @@ class JoinGraph:
         return Part(self._owners[n] for n in syntax.mentioned_names(tree) if n in self._owners)
 
     def _add(self, condition: Tree) -> None:
-        sides = (
-            [condition["left"], condition["right"]] if condition["type"] == "COMPARE_EQUAL" else []
-        )
+        is_equality = condition["type"] == "COMPARE_EQUAL"
+        sides = [condition["left"], condition["right"]] if is_equality else []
         parts = list(map(self._part_of, sides))
         if [len(part) for part in parts] != [1, 1] or parts[0] == parts[1]:
             self._others.append((self._part_of(condition), condition))
@@ -57,13 +56,11 @@ class JoinGraph:
                 self._mergeable.update({side["column_names"][0]: key for side in key.values()})
         self._keys.append(key)
 
-    def _linking(self, first: Iterable[int], second: Iterable[int]) -> list[Key]:
-        return [
-            k for k in self._keys if not (k.keys().isdisjoint(first) or k.keys().isdisjoint(second))
-        ]
+    def _linking(self, first: Set[int], second: Set[int]) -> list[Key]:
+        return [key for key in self._keys if key.keys() & first and key.keys() & second]
 
     def _links(self, source: int, target: int) -> list[Tree]:
-        return [syntax.equality(k[target], k[source]) for k in self._linking([source], [target])]
+        return [syntax.equality(k[target], k[source]) for k in self._linking({source}, {target})]
 
     def joined(self) -> Relation:
         builder, given = self._builder, self._tables

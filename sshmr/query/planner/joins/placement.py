@@ -77,11 +77,8 @@ def _hot_keys(builder: Builder, side: Relation, keys: list[Term]) -> Relation | 
     hashed = _hash_of(keys)
     origins = (r for r in reversed(in_order(side)) if r.place is Place.MAPS)
     origin = next((r for r in origins if hashed.uses <= set(r.names)), None)
-    if (
-        Rewrite.SALT not in builder.rewrites
-        or not origin
-        or side.size.rows < builder.most_rows(0) * WORTH_A_SAMPLE
-    ):
+    is_large = side.size.rows >= builder.most_rows(0) * WORTH_A_SAMPLE
+    if not (Rewrite.SALT in builder.rewrites and origin and is_large):
         return None
     sample = builder.whole(builder.project(origin, {"hash": hashed}), "")
     is_hot = f"count(*) > greatest(20, sum(count(*)) OVER () / {2 * builder.partitions})"
