@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice, zip_longest
 
 from sshmr.cli.terminal import clipped, say, write_lines, write_out
@@ -19,23 +20,18 @@ SHOWN_FILES = 5
 StageViews = list[tuple[str, ViewReport]]  # one point of the job, on each host that got there
 
 
-class _Terminal:
-    def __init__(self, stdin_is_data: bool) -> None:
-        self._stdin_is_data = stdin_is_data
-
-    def write(self, text: str) -> None:
-        write_out(printable(text).encode())
-
-    def read_line(self) -> bytes:
-        # Unbuffered, so that Ctrl-C can end the program while this thread waits.
-        source = "/dev/tty" if self._stdin_is_data else 0
-        with suppress(OSError), open(source, "rb", 0, closefd=self._stdin_is_data) as keyboard:
+def _converse(stdin_is_data: bool, text: str, wants_line: bool) -> bytes:
+    write_out(printable(text).encode())
+    # Unbuffered, so that Ctrl-C can end the program while this thread waits.
+    source = "/dev/tty" if stdin_is_data else 0
+    if wants_line:
+        with suppress(OSError), open(source, "rb", 0, closefd=stdin_is_data) as keyboard:
             return keyboard.readline()
-        return b""
+    return b""
 
 
 def show_sample(job: Job, cluster: Cluster, limit: int, quiet: bool) -> int:
-    rehearsal = rehearse(job, cluster, limit, _Terminal(stdin_is_data="-" in job.upload))
+    rehearsal = rehearse(job, cluster, limit, partial(_converse, "-" in job.upload))
     mapped = ([(host, view) for view in views] for host, views in rehearsal.mapped.items())
     stages: list[StageViews] = [list(filter(None, stage)) for stage in zip_longest(*mapped)]
     stages += ([("", view)] for view in rehearsal.reduced)
@@ -105,21 +101,17 @@ def _notes(stages: list[StageViews], job: Job) -> Iterator[tuple[str, str]]:
         name, tabbed = stage[0][1]["name"], [view["tabbed"] for _, view in stage]
         if not _finished(stage):
             return
-        if not _records(stage):
+        if not (records := _records(stage)):
             role = {"mapped": "mapper", "reduced": "reducer"}.get(name)
             if before is None:
                 yield "note", "the input holds no records"
             elif role:
-                advice = "if it filters, try a larger --sample"
-                yield "note", f"the {role} emitted nothing; {advice}"
+                yield "note", f"the {role} emitted nothing; if it filters, try a larger --sample"
             return
-        if None not in tabbed and (bare := _records(stage) - sum(filter(None, tabbed))):
-            which = (
-                "the mapper's lines have no tab, so each whole line is a key"
-                if bare == _records(stage)
-                else f"{bare:,} of the mapper's {_records(stage):,} lines have no tab, "
-                "and are all key"
-            )
+        if None not in tabbed and (bare := records - sum(filter(None, tabbed))):
+            which = f"{bare:,} of the mapper's {records:,} lines have no tab, and are all key"
+            if bare == records:
+                which = "the mapper's lines have no tab, so each whole line is a key"
             advice = "" if job.aggregate == "count" else "\nto give a value, print key<TAB>value"
             yield "note", which + advice
 

@@ -7,7 +7,7 @@ from itertools import chain
 
 from sshmr.cli.terminal import say
 from sshmr.coordinator.explain import fold_stderr, hosts_without_input, listed
-from sshmr.coordinator.output.receipts import cautions, lost_records, skips
+from sshmr.coordinator.output.manifest import cautions, lost_records, skips
 from sshmr.coordinator.shuffle.route_failures import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts

@@ -15,11 +15,11 @@ from sshmr.coordinator import explain
 from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.nodes import HOST_FAULTS, Node, as_error
 from sshmr.coordinator.program import Program, finished
-from sshmr.coordinator.watcher import Watcher
 from sshmr.errors import HostUnreachable
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.store import history
+from sshmr.store.history import HistoryEvent
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed
 from sshmr.worker.runtime.calls import Request
@@ -27,6 +27,22 @@ from sshmr.worker.runtime.cleanup import discard_attempt
 from sshmr.worker.runtime.clock import WakingClock
 
 TICK_SECONDS = 0.1
+
+
+class Watcher:
+    """How a front end follows a job. It is called on the client's loop, and must not block."""
+
+    def phase(self, name: str) -> None:
+        """One of "connecting" or "installing", then "planning", "running" and "cleaning"."""
+
+    def tick(self, program: Program[Any], scheduler: Scheduler) -> None:
+        """Ten times a second, while tasks run."""
+
+    def event(self, event: HistoryEvent) -> None:
+        """Each entry of the history, as it is written."""
+
+    def released(self) -> None:
+        """The hosts are released, and the result is next. This call is in the caller's thread."""
 
 
 class Driver:

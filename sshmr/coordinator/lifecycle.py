@@ -14,10 +14,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from sshmr.coordinator.client import Client
-from sshmr.coordinator.driver import Driver
+from sshmr.coordinator.driver import Driver, Watcher
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.program import Program
-from sshmr.coordinator.watcher import Watcher
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.inherited import check_exports, inherited_digests

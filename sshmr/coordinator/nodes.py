@@ -61,15 +61,13 @@ async def on_each(
 ) -> tuple[dict[str, T], dict[str, SshmrError]]:
     """Runs an action on all hosts at once. Returns the results and the errors, by host."""
 
-    async def attempt(node: Node) -> T | SshmrError:
+    async def attempt(node: Node) -> tuple[str, T | SshmrError]:
         try:
-            return await action(node)
+            return node.name, await action(node)
         except HOST_FAULTS as error:
-            return as_error(error)
+            return node.name, as_error(error)
 
-    nodes = list(nodes)
-    names = [node.name for node in nodes]
-    outcomes = list(zip(names, await asyncio.gather(*map(attempt, nodes)), strict=True))
+    outcomes = await asyncio.gather(*map(attempt, nodes))
     return (
         {name: one for name, one in outcomes if not isinstance(one, SshmrError)},
         {name: one for name, one in outcomes if isinstance(one, SshmrError)},

@@ -117,22 +117,18 @@ def _list(path: str, plugins: str | None) -> dict[str, Any]:
 
 def _host(name: str, variables: Mapping[str, object]) -> Host:
     for variable, value in variables.items():
-        _check_variable(variable, str(value))
+        if variable == "ansible_connection" and not _SSH_CONNECTION.fullmatch(str(value)):
+            raise UsageError(
+                f"sshmr cannot honour {variable}={value}", next="reach the host by ssh"
+            )
+        if variable in _HONOURED or _HARMLESS.fullmatch(variable):
+            continue
+        for pattern, fix in _REFUSED.items():
+            if re.match(pattern, variable) and str(value).lower() not in _OFF:
+                raise UsageError(f"sshmr cannot honour {variable}", next=fix)
     given = (variable for variable in _HONOURED if variables.get(variable) not in (None, ""))
     settings = {_HONOURED[variable]: _setting(variable, variables[variable]) for variable in given}
     return Host(checked_name(name), **settings)
-
-
-def _check_variable(variable: str, value: str) -> None:
-    if variable == "ansible_connection" and not _SSH_CONNECTION.fullmatch(value):
-        raise UsageError(
-            f"sshmr cannot honour ansible_connection={value}", next="reach the host by ssh"
-        )
-    if variable in _HONOURED or _HARMLESS.fullmatch(variable):
-        return
-    for pattern, fix in _REFUSED.items():
-        if re.match(pattern, variable) and value.lower() not in _OFF:
-            raise UsageError(f"sshmr cannot honour {variable}", next=fix)
 
 
 def _setting(variable: str, value: object) -> Any:

@@ -1,29 +1,43 @@
-"""What each key of an inventory file means."""
+"""Reads an inventory file, and gives each key its meaning.
+
+The YAML is read as a tree of text with line numbers, so `no`, `010` and `1.10` stay as typed.
+"""
 
 import hashlib
 import os
 import re
 import textwrap
-from collections.abc import Container
+from collections.abc import Collection, Container, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from itertools import product
 from typing import Any, TypeVar
 
-from yaml import MappingNode, Node
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from sshmr.errors import UsageError
 from sshmr.inventory import names
 from sshmr.inventory.ansible import read_ansible
-from sshmr.inventory.document import EMPTY_FIX, HOST_WITH_KEYS, Document, is_null, items
-from sshmr.inventory.names import EVERY_HOST, Inventory, Roster, parse_hosts
+from sshmr.inventory.names import EVERY_HOST, Inventory, Roster, parse_hosts, suggest
 from sshmr.inventory.records import Cluster, Host
 
 R = TypeVar("R", Host, Cluster)
 
 MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_ALIASES = 10_000
 MAX_INPUTS = 1000
 MAX_MEMBERS = 200_000
 
+_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # libyaml is ten times as fast
+_EMPTY_FIX = "write `hosts: [web1, web2]`"
+_HOST_WITH_KEYS = "a host with keys starts as `- name: web1`, and the others line up under `name`"
+_SYNTAX_FIX = (
+    "indent with spaces, not tabs, put a plain space after each colon, "
+    "and quote a value that starts with "
+    "*, @ or [, or that holds a range inside [...]\n" + _HOST_WITH_KEYS
+)
 _TOP_KEYS = ("hosts", "groups", "defaults", "shuffle", "peer_auth", "ssh_config")
 _HOST_KEYS = tuple(field.name for field in fields(Host))
 _DEFAULT_KEYS = tuple(key for key in _HOST_KEYS if key != "name")
@@ -56,7 +70,7 @@ def read_inventory(path: str) -> Inventory:
         fix = "use ranges such as web[01-20], and defaults"
         raise UsageError(f"the inventory is larger than {MAX_BYTES >> 20} MiB", file=path, next=fix)
     else:
-        inventory = _Loader(Document(path, data)).inventory()
+        inventory = _Reader(path).inventory(data)
     version = hashlib.sha256(data + ascii(inventory.cluster).encode()).hexdigest()
     return replace(inventory, cluster=replace(inventory.cluster, version=version))
 
@@ -74,43 +88,43 @@ def _ansible_plugins(text: str) -> str | None:
     return "ini" if _ANSIBLE_INI.match(lines[0].strip()) else None
 
 
-class _Loader:
-    def __init__(self, document: Document) -> None:
-        self._document = document
-        self._folder = os.path.dirname(os.path.abspath(document.path))
-        self._input_lists: dict[Node, tuple[str, ...]] = {}
+class _Reader:
+    """Reads one of sshmr's own inventories. Its methods raise UsageError with the line at fault."""
 
-    def inventory(self) -> Inventory:
-        document = self._document
-        top = document.mapping(document.root, _TOP_KEYS)
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._merged: dict[Node, dict[str, Node]] = {}
+        self._input_lists: dict[Node, tuple[str, ...]] = {}
+        self._folder = os.path.dirname(os.path.abspath(path))
+
+    def inventory(self, data: bytes) -> Inventory:
+        top = self._mapping(root := self._parse(data), _TOP_KEYS)
         defaults = self._filled(Host(""), top)
         if "defaults" in top:
-            defaults = self._filled(defaults, document.mapping(top["defaults"], _DEFAULT_KEYS))
+            defaults = self._filled(defaults, self._mapping(top["defaults"], _DEFAULT_KEYS))
         roster = Roster()
         groups = self._group_entries(top["groups"]) if "groups" in top else {}
-        for entry in items(top["hosts"]) if "hosts" in top else []:
+        for entry in _items(top["hosts"]) if "hosts" in top else []:
             hosts = self._hosts(entry, defaults)
-            with document.blaming(entry):
+            with self._blaming(entry):
                 for host in hosts:
                     roster.add(host)
         members = self._members(groups, roster, None if "hosts" in top else defaults)
         if not roster.hosts():
-            node = top.get("hosts", document.root)
-            raise document.error(node, "the inventory lists no hosts", EMPTY_FIX)
-        cluster = self._filled(Cluster(roster.hosts()), top)
-        return Inventory(cluster, members)
+            raise self._error(top.get("hosts", root), "the inventory lists no hosts", _EMPTY_FIX)
+        return Inventory(self._filled(Cluster(roster.hosts()), top), members)
 
     def _group_entries(self, node: Node) -> dict[str, Node]:
-        document, example = self._document, "under `groups:`, write lines like `web: web[01-20]`"
-        if not (isinstance(node, MappingNode) or is_null(node)):
-            raise document.error(node, "expected lines of `name: hosts`", example)
+        example = "under `groups:`, write lines like `web: web[01-20]`"
+        if not (isinstance(node, MappingNode) or _is_null(node)):
+            raise self._error(node, "expected lines of `name: hosts`", example)
         groups = {}
-        for key, value in [] if is_null(node) else node.value:
-            name = document.text(key, "a group's name")
+        for key, value in [] if _is_null(node) else node.value:
+            name = self._text(key, "a group's name")
             if name in groups:
-                raise document.error(key, f"the group {name} is repeated", "keep one of them")
+                raise self._error(key, f"the group {name} is repeated", "keep one of them")
             if name == EVERY_HOST or not _GROUP_NAME.fullmatch(name):
-                raise document.error(key, f"a group cannot be named {name!r}", example)
+                raise self._error(key, f"a group cannot be named {name!r}", example)
             groups[name] = value
         return groups
 
@@ -121,16 +135,16 @@ class _Loader:
         members: dict[str, list[str]] = {name: [] for name in groups}
         count = 0
         for name, node in groups.items():
-            for entry in items(node):
-                text = self._document.text(entry, "a group's member")
-                with self._document.blaming(entry):
+            for entry in _items(node):
+                text = self._text(entry, "a group's member")
+                with self._blaming(entry):
                     for item in names.list_items(text):
                         if not item.startswith("@"):
                             found = [_enrol(host, roster, defaults) for host in parse_hosts(item)]
                         elif item[1:] in groups or item[1:] == EVERY_HOST:
                             found = [item]
                         else:
-                            raise names.no_such_group(item, groups)
+                            raise names.no_such("group", item, [f"@{name}" for name in groups])
                         members[name] += found
                         if (count := count + len(found)) > MAX_MEMBERS:
                             raise UsageError(
@@ -140,31 +154,27 @@ class _Loader:
         return members
 
     def _hosts(self, entry: Node, defaults: Host) -> list[Host]:
-        document = self._document
-        nodes = self._keys(entry)
+        nodes = {"name": entry}
+        if isinstance(entry, MappingNode):
+            nodes = self._mapping(entry, _HOST_KEYS)
+        elif found := _UNSPACED_KEY.search(self._text(entry, "a host's name")):
+            # Or `slots:4` would be one more host, with a port.
+            raise self._error(entry, f"{found[1]}: needs a space after it", _HOST_WITH_KEYS)
         name_node = nodes.pop("name", None) or nodes.get("address")
         if name_node is None:
-            raise document.error(entry, "this host has no name", "add `name: web1`")
+            raise self._error(entry, "this host has no name", "add `name: web1`")
         own = self._filled(defaults, nodes)
-        text = document.text(name_node, "a host's name")
-        with document.blaming(name_node):
+        text = self._text(name_node, "a host's name")
+        with self._blaming(name_node):
             hosts = parse_hosts(text)
         for key in ("address", "peer_address"):
             if len(hosts) > 1 and key in nodes and getattr(own, key):
                 fix = "list them one by one: a name cannot hold a space or a comma"
-                raise document.error(nodes[key], f"{len(hosts)} hosts share one {key}", fix)
+                raise self._error(nodes[key], f"{len(hosts)} hosts share one {key}", fix)
         for host, key in product(hosts, nodes.keys() & {"port", "user"}):
             if getattr(host, key) not in (None, getattr(own, key)):
-                raise document.error(name_node, f"the {key} is given twice", "keep one of them")
+                raise self._error(name_node, f"the {key} is given twice", "keep one of them")
         return [_named_like(own, host, nodes) for host in hosts]
-
-    def _keys(self, entry: Node) -> dict[str, Node]:
-        if isinstance(entry, MappingNode):
-            return self._document.mapping(entry, _HOST_KEYS)
-        # Or `slots:4` would be one more host, with a port.
-        if found := _UNSPACED_KEY.search(self._document.text(entry, "a host's name")):
-            raise self._document.error(entry, f"{found[1]}: needs a space after it", HOST_WITH_KEYS)
-        return {"name": entry}
 
     def _filled(self, record: R, nodes: dict[str, Node]) -> R:
         """Returns the record with those of the settings that are its own."""
@@ -173,23 +183,121 @@ class _Loader:
 
     def _value(self, key: str, node: Node) -> Any:
         is_home = key in ("data_dir", "work_dir") and node.value == "~"
-        if is_null(node) and not is_home:
+        if _is_null(node) and not is_home:
             return _BUILT_IN[key]
         if key == "inputs":
             return self._inputs(node)
-        text = self._document.text(node, key)
-        with self._document.blaming(node):
+        text = self._text(node, key)
+        with self._blaming(node):
             return names.parse_setting(key, text, self._folder)
 
     def _inputs(self, node: Node) -> tuple[str, ...]:
         if node not in self._input_lists:  # many hosts may share one list through an alias
-            patterns = items(node)
+            patterns = _items(node)
             if len(patterns) > MAX_INPUTS:
-                raise self._document.error(
+                raise self._error(
                     node, f"there are more than {MAX_INPUTS:,} inputs", "use globs or folders"
                 )
-            self._input_lists[node] = tuple(self._document.text(n, "an input") for n in patterns)
+            self._input_lists[node] = tuple(self._text(n, "an input") for n in patterns)
         return self._input_lists[node]
+
+    # The tree of YAML
+
+    def _error(self, node: Node, message: str, fix: str) -> UsageError:
+        return self._error_at(node.start_mark.line, message, fix)
+
+    @contextmanager
+    def _blaming(self, node: Node) -> Iterator[None]:
+        """Adds the node's line to an error from code that knows no file."""
+        try:
+            yield
+        except UsageError as error:
+            raise self._error(node, error.message, error.details["next"]) from None
+
+    def _mapping(self, node: Node, keys: Collection[str], depth: int = 0) -> dict[str, Node]:
+        """Returns the values by key, with `<<` merged in."""
+        if _is_null(node):
+            return {}
+        if not isinstance(node, MappingNode):
+            fix = f"the keys here are {', '.join(keys)}"
+            raise self._error(node, "expected lines of `key: value`", fix)
+        values: dict[str, Node] = {}
+        for key_node, value in node.value:
+            typed = self._text(key_node, "a key")
+            key = re.sub(r"[- ]", "_", typed.casefold())
+            if key in values:
+                raise self._error(key_node, f"the key {typed!r} is repeated", "keep one of them")
+            if key != "<<" and key not in keys:
+                raise self._error(key_node, f"unknown key {typed!r}", suggest(key, keys, "keys"))
+            values[key] = value
+        inherited = self._inherited(values.pop("<<"), keys, depth) if "<<" in values else {}
+        return inherited | values
+
+    def _text(self, node: Node, what: str) -> str:
+        if not isinstance(node, ScalarNode):
+            fix = "give one; quote it if it has [ or {"
+            raise self._error(node, f"{what} must be a single value", fix)
+        text: str = node.value.strip()
+        if not text or not text.isprintable():
+            raise self._error(
+                node, f"{what} is empty, or has an invisible or control character", "type it again"
+            )
+        return text
+
+    def _inherited(self, node: Node, keys: Collection[str], depth: int) -> dict[str, Node]:
+        if depth == MAX_DEPTH:
+            raise self._error(node, "`<<` is nested too deeply", "move shared keys to defaults")
+        if node not in self._merged:  # or a few aliases could multiply the work without bound
+            values: dict[str, Node] = {}
+            for source in _items(node):
+                values = self._mapping(source, keys, depth + 1) | values
+            self._merged[node] = values
+        for key in self._merged[node].keys() - set(keys):
+            raise self._error(node, f"the merged key {key!r} does not belong here", "remove it")
+        return self._merged[node]
+
+    def _parse(self, data: bytes) -> Node:
+        try:
+            self._check_limits(data)
+            root: Node | None = yaml.compose(data, _PARSER)
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line if error.problem_mark else 0
+            problem = ", ".join(filter(None, [error.context, error.problem]))
+            raise self._error_at(line, f"invalid YAML: {problem}", _SYNTAX_FIX) from None
+        except yaml.YAMLError:
+            raise UsageError(
+                "the inventory is not UTF-8 text", file=self._path, next="save it as UTF-8"
+            ) from None
+        if root is None:
+            raise self._error_at(0, "the inventory is empty", _EMPTY_FIX)
+        return root
+
+    def _check_limits(self, data: bytes) -> None:
+        """Checks the nesting and aliases on the flat events, since building the tree recurses."""
+        depth = aliases = 0
+        for event in yaml.parse(data, _PARSER):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            line = event.start_mark.line if event.start_mark else 0
+            if depth > MAX_DEPTH:
+                raise self._error_at(line, "the inventory is nested too deeply", "flatten it")
+            if aliases > MAX_ALIASES:
+                raise self._error_at(line, "the inventory has too many aliases", "use defaults")
+
+    def _error_at(self, line_index: int, message: str, fix: str) -> UsageError:
+        return UsageError(message, file=f"{self._path}, line {line_index + 1}", next=fix)
+
+
+def _is_null(node: Node) -> bool:
+    is_plain = isinstance(node, ScalarNode) and not node.style
+    return is_plain and node.value in ("", "~", "null", "Null", "NULL")
+
+
+def _items(node: Node) -> list[Node]:
+    """A list's items. A lone value counts as a list of one."""
+    values = node.value if isinstance(node, SequenceNode) else [node]
+    return [value for value in values if not _is_null(value)]
 
 
 def _named_like(settings: Host, host: Host, fixed: Container[str] = ()) -> Host:
@@ -201,6 +309,6 @@ def _named_like(settings: Host, host: Host, fixed: Container[str] = ()) -> Host:
 def _enrol(host: Host, roster: Roster, defaults: Host | None) -> str:
     if host.name not in roster:
         if defaults is None:
-            raise names.no_such_host(host.name, [known.name for known in roster.hosts()])
+            raise names.no_such("host", host.name, [known.name for known in roster.hosts()])
         roster.add(_named_like(defaults, host))
     return host.name

@@ -85,14 +85,12 @@ def suggest(word: str, choices: Collection[str], plural: str) -> str:
 
 def split_address(text: str) -> tuple[str, int | None]:
     """Splits `host`, `host:22`, `::1` or `[::1]:22` into the host and the port."""
-    if _is_ipv6(text):
-        return text, None
     address, colon, port = text.rpartition(":")
-    if not colon or "]" in port:
-        address = text
+    has_port = colon and "]" not in port and not _is_ipv6(text)
+    address = address if has_port else text
     if address.startswith("[") and address.endswith("]") and _is_ipv6(address[1:-1]):
         address = address[1:-1]
-    return address, _port(port) if colon and "]" not in port else None
+    return address, _port(port) if has_port else None
 
 
 def _port(text: str) -> int:
@@ -239,16 +237,22 @@ class Inventory:
     def choose(self, text: str = f"@{EVERY_HOST}") -> Cluster:
         """Takes a list such as `@db,web[01-03]`. A host that it names twice is chosen once."""
         known = {host.name.casefold(): host.name for host in self.cluster.hosts}
-        members = []
-        for item in list_items(text):
-            if item.startswith("@") or item.casefold() in known:
-                members.append(item)
+        every = {EVERY_HOST: list(known.values()), **self.groups}
+        groups = {f"@{name}": members for name, members in every.items()}
+        items, names = list_items(text), set()
+        for item in items:  # which grows by the members of each group, once
+            if item.casefold() in known:
+                names.add(known[item.casefold()])
+            elif item in groups:
+                items += groups[item]
+                groups[item] = ()
+            elif item.startswith("@"):
+                raise no_such("group", item, groups)
             else:
-                members += (_plain_name(host, known) for host in parse_hosts(item))
-        chosen = self.only(self._expand(members, known))
-        if not chosen.hosts:
+                names.update(_known_name(host, known) for host in parse_hosts(item))
+        if not names:
             raise UsageError(f"there is no host in {text}", next="name other hosts with -H")
-        return chosen
+        return self.only(names)
 
     def only(self, names: Collection[str]) -> Cluster:
         """Returns those of the named hosts that it has, in its own order."""
@@ -258,37 +262,16 @@ class Inventory:
                 raise self.unusable[host.name]
         return replace(self.cluster, hosts=hosts)
 
-    def _expand(self, members: list[str], known: Mapping[str, str]) -> set[str]:
-        groups = {EVERY_HOST: list(known.values()), **self.groups}
-        names, seen = set(), set()
-        while members:
-            member = members.pop()
-            if member in seen:
-                continue
-            seen.add(member)
-            if not member.startswith("@"):
-                names.add(known[member.casefold()])
-            elif member[1:] in groups:
-                members += groups[member[1:]]
-            else:
-                raise no_such_group(member, groups)
-        return names
 
-
-def _plain_name(host: Host, known: Mapping[str, str]) -> str:
-    if host.name.casefold() not in known:
-        raise no_such_host(host.name, known.values())
+def _known_name(host: Host, known: Mapping[str, str]) -> str:
+    if (name := known.get(host.name.casefold())) is None:
+        raise no_such("host", host.name, known.values())
     if host.user:
-        raise UsageError(
-            f"with an inventory, -H cannot give {host.name} a user", next="set it in the inventory"
-        )
-    return host.name
+        fix = "set it in the inventory"
+        raise UsageError(f"with an inventory, -H cannot give {host.name} a user", next=fix)
+    return name
 
 
-def no_such_group(member: str, groups: Collection[str]) -> UsageError:
-    names = [f"@{name}" for name in groups]
-    return UsageError(f"the inventory has no group {member}", next=suggest(member, names, "groups"))
-
-
-def no_such_host(name: str, hosts: Collection[str]) -> UsageError:
-    return UsageError(f"the inventory has no host {name}", next=suggest(name, hosts, "hosts"))
+def no_such(kind: str, name: str, choices: Collection[str]) -> UsageError:
+    advice = suggest(name, choices, f"{kind}s")
+    return UsageError(f"the inventory has no {kind} {name}", next=advice)

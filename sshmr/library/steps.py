@@ -10,7 +10,7 @@ from typing import Any
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.lifecycle import run_job
-from sshmr.coordinator.output.receipts import warn_of_cautions
+from sshmr.coordinator.output.manifest import warn_of_cautions
 from sshmr.coordinator.planning.scatter import ScatterJob
 from sshmr.coordinator.planning.steps import StepsJob
 from sshmr.errors import JobFailed, UsageError

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.lifecycle import open_job, run_job
-from sshmr.coordinator.output.receipts import warn_of_cautions
+from sshmr.coordinator.output.manifest import warn_of_cautions
 from sshmr.coordinator.planned import Consumer
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster

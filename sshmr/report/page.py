@@ -15,8 +15,7 @@ from sshmr.coordinator.output.manifest import figures_of, winners_of
 from sshmr.inventory import fold_hosts
 from sshmr.job.plan import Plan
 from sshmr.report import wording
-from sshmr.report.activity import Activity, Span
-from sshmr.report.timeline import Timeline
+from sshmr.report.timeline import Activity, Span, Timeline
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.policy import SLOW_RATIO
 from sshmr.store.manifest import Amount, Copies, Manifest

@@ -95,14 +95,9 @@ class Log:
     what: str
     host: str
     message: str  # empty unless it failed
-    details: dict[str, str]
+    rows: list[tuple[str, str]]  # the details of the failure
     stderr: str
-    rerun: str
     times: int = 0
-
-    @property
-    def rows(self) -> list[tuple[str, str]]:
-        return [(k, text) for k, text in [*self.details.items(), ("rerun", self.rerun)] if text]
 
     @property
     def title(self) -> str:
@@ -119,12 +114,11 @@ def gather_logs(record: JobRecord, events: Iterable[history.HistoryEvent]) -> li
     for event in events:
         if isinstance(event, history.HostEvent) or not (event.problem or event.log):
             continue
-        is_failed_task = isinstance(event, history.AttemptEvent) and event.problem
-        what = describe_event(event)
-        rerun = f"sshmr rerun {record.id} {what}" if repeatable and is_failed_task else ""
-        details = dict(event.problem.details if event.problem else {})
-        details.pop("stderr", None)  # the log has all of it
-        message = event.problem.message if event.problem else ""
-        log = Log(what, event.host, message, details, event.log, rerun)
+        what, problem = describe_event(event), event.problem
+        details = dict(problem.details if problem else {})
+        if problem and repeatable and isinstance(event, history.AttemptEvent):
+            details["rerun"] = f"sshmr rerun {record.id} {what}"
+        rows = [(label, text) for label, text in details.items() if text and label != "stderr"]
+        log = Log(what, event.host, problem.message if problem else "", rows, event.log)
         logs.setdefault(repr(log), log).times += 1
     return sorted(logs.values(), key=lambda log: (not log.message, log.host, log.what))

@@ -19,6 +19,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -211,9 +212,8 @@ def _attempt(sidecar: Sidecar, order: Order, name: str, received: list[Any]) -> 
     }
     if not order.stage:
         return sidecar.call(Request(run_map, attempt, received))
-    return sidecar.call(
-        Request(run_reduce, attempt, order.stage, "in", [order.partition], received, order.ranges)
-    )
+    shard = "in", [order.partition], received
+    return sidecar.call(Request(run_reduce, attempt, order.stage, *shard, order.ranges))
 
 
 def _stage_input(sidecar: Sidecar, order: Order, delivered: Iterable[Any]) -> list[TaskSplit]:
@@ -221,23 +221,23 @@ def _stage_input(sidecar: Sidecar, order: Order, delivered: Iterable[Any]) -> li
         return [_with_file(r, _own_view(r["split"]["file"]), None) for r in order.readings]
     if order.delivery == "lines":
         [reading] = order.readings
-        with open(sidecar.workspace.path("uploads/lines"), "xb") as copy:
-            copy.writelines(_exact_line(line, reading["split"]["file"]) for _, line in delivered)
+        with open(sidecar.workspace.path("uploads/lines"), "xb") as lines:
+            lines.writelines(_exact_line(line, reading["split"]["file"]) for _, line in delivered)
         return [{**reading, "copy": "uploads/lines"}]
     staged = {}
     wanted = {reading["split"]["file"]["path"]: reading for reading in order.readings}
-    for url, reading in wanted.items():
-        if not reading["split"]["file"]["size"]:  # Spark was not asked for it
-            staged[url] = _store_file(sidecar, reading, b"")
-    for url, content in delivered:
-        if url in wanted and len(content) == wanted[url]["split"]["file"]["size"]:
-            staged[url] = _store_file(sidecar, wanted[url], content)
+    sizes = {url: reading["split"]["file"]["size"] for url, reading in wanted.items()}
+    empty = ((url, b"") for url, size in sizes.items() if not size)  # Spark was not asked for them
+    for url, content in chain(empty, delivered):
+        if len(content) == sizes.get(url):
+            reading, packing = wanted[url], archives.recognise(content[: limits.HEAD_BYTES], url)
+            Path(sidecar.workspace.path(copy := f"uploads/{reading['file']}")).write_bytes(content)
+            file = reading["split"]["file"].copy()
+            file["compression"], file["compressed"] = packing, bool(packing)
+            staged[url] = _with_file(reading, file, copy)
     if missing := wanted.keys() - staged.keys():
-        raise BadInput(
-            "the input changed after the job was planned",
-            input=min(missing),
-            next="run the job again",
-        )
+        message = "the input changed after the job was planned"
+        raise BadInput(message, input=min(missing), next="run the job again")
     return [staged[url] for url in wanted]
 
 
@@ -256,14 +256,6 @@ def _own_view(file: InputFile) -> InputFile:
     if same_disk or planned.startswith("network:") or status.st_size != file["size"]:
         return file
     return {**file, "inode": status.st_ino, "mtime_ns": status.st_mtime_ns}
-
-
-def _store_file(sidecar: Sidecar, reading: TaskSplit, content: bytes) -> TaskSplit:
-    file = reading["split"]["file"]
-    with open(sidecar.workspace.path(copy := f"uploads/{reading['file']}"), "wb") as stored:
-        stored.write(content)
-    packing = archives.recognise(content[: limits.HEAD_BYTES], file["path"])
-    return _with_file(reading, {**file, "compression": packing, "compressed": bool(packing)}, copy)
 
 
 def _exact_line(line: str, file: InputFile) -> bytes:

@@ -52,18 +52,17 @@ _IDENTITY = {
 }
 
 
-class Arguments:
-    """The command line's flags. Click and argparse would read `-combinr` as `-c ombinr`."""
+class Arguments(dict[str, list[str]]):
+    """Each flag's values. Click and argparse would read `-combinr` as `-c ombinr`."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self._values: dict[str, list[str]] = {}
         rest = deque(words)
         while rest:
             word = rest.popleft()
             flag, attached = _flag_in(word)
-            if flag in SINGLE and flag in self._values:
+            if flag in SINGLE and flag in self:
                 raise UsageError(f"{word} is given twice", next="keep one")
-            values = self._values.setdefault(flag, [])
+            values = self.setdefault(flag, [])
             if flag in SWITCHES:
                 if attached is not None:
                     raise UsageError(f"{word.partition('=')[0]} takes no value")
@@ -74,11 +73,8 @@ class Arguments:
             while flag in TAKE_SEVERAL and rest and not rest[0].startswith("-"):
                 values.append(rest.popleft())
 
-    def __contains__(self, flag: str) -> bool:
-        return flag in self._values
-
     def all(self, flag: str) -> list[str]:
-        return self._values.get(flag, [])
+        return self.get(flag, [])
 
     def one(self, flag: str) -> str | None:
         return next(iter(self.all(flag)), None)

@@ -84,7 +84,7 @@ class ProcessChannel:
         with child_stream, child_stderr:
             try:
                 # In its own session, Ctrl-C reaches the coordinator alone, which then tidies up.
-                self._process = subprocess.Popen(
+                self.process = subprocess.Popen(
                     argv,
                     stdin=child_stream.fileno(),
                     stdout=child_stream.fileno(),
@@ -100,11 +100,6 @@ class ProcessChannel:
                     next="check that it is installed, and this machine's limits (ulimit -a)",
                 ) from None
         self._tail = StderrTail(self._stderr.recv)
-
-    @property
-    def exit_status(self) -> int | None:
-        """Known after close."""
-        return self._process.returncode
 
     def send(self, data: bytes) -> None:
         self.stream.sendall(memoryview(data))
@@ -122,14 +117,14 @@ class ProcessChannel:
 
     def close(self) -> None:
         with self._closing:
-            if self._process.returncode is not None:
+            if self.process.returncode is not None:
                 return
             shut_down(self.stream, socket.SHUT_WR)
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(self._grace)
+                self.process.wait(self._grace)
             with suppress(ProcessLookupError, PermissionError):  # the group may be gone
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
             shut_down(self.stream)
             self._tail.join(0.2)
             shut_down(self._stderr)  # a process that left the group may still hold it

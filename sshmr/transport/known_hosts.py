@@ -54,12 +54,8 @@ class KnownHosts:
         name = self._name
         if self._settings.enabled("hashknownhosts"):
             name = _hashed(name, os.urandom(20))
-        self._append(f"{name} {key}\n")
+        self.append(f"{name} {key}\n")
         return [key]
-
-    def end_last_line(self) -> None:
-        """Adds the file's last newline if it is missing, or some versions of ssh glue a key on."""
-        self._append("")
 
     def changed(self, new_fingerprint: str) -> HostError:
         paths = {line.path for line in self._lines if not line.marker}
@@ -86,7 +82,7 @@ class KnownHosts:
                     lines.append(_Line(marker, f"{words[1]} {words[2]}", path))
         return lines
 
-    def _append(self, line: str) -> None:
+    def append(self, line: str) -> None:
         for path in self._settings.user_known_hosts[:1]:
             try:
                 os.makedirs(os.path.dirname(os.path.abspath(path)), 0o700, exist_ok=True)

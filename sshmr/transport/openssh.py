@@ -28,7 +28,7 @@ def open_openssh(
 ) -> Channel:
     """Logs in and starts the command. `skipped` lists the keys that paramiko could not use."""
     if known_hosts.accept_new and not known_hosts.trusted and not known_hosts.has_authority:
-        known_hosts.end_last_line()
+        known_hosts.append("")  # which ends the last line, or some versions of ssh glue a key on
     marker = f"{_LOGGED_IN}\n".encode()
     with tempfile.TemporaryDirectory(prefix="sshmr-") as folder:
         key_log = Path(folder, "host-key")
@@ -68,7 +68,7 @@ def _explain(
     skipped: str,
 ) -> HostError:
     stderr = channel.stderr_text().strip()
-    if channel.exit_status != 255:
+    if channel.process.returncode != 255:
         return HostError(
             "the login did not reach a shell that runs commands",
             stdout=stdout.decode(errors="replace").strip(),

@@ -7,8 +7,8 @@ import re
 import shutil
 import subprocess
 
-from sshmr.report.activity import Activity
 from sshmr.report.page import render_report
+from sshmr.report.timeline import Activity
 from sshmr.store.history import AttemptEvent, event_from
 from sshmr.wording import size
 from tests.cli.synthetic import large_record

@@ -16,11 +16,11 @@ from sshmr.cli.progress.display import Observer, Snapshot
 from sshmr.cli.summary import conclude
 from sshmr.cli.terminal import say, write_results
 from sshmr.coordinator.client import Client
+from sshmr.coordinator.driver import Watcher
 from sshmr.coordinator.lifecycle import Factory, run_job
 from sshmr.coordinator.planned import PlannedJob
 from sshmr.coordinator.planning.steps import StepsJob
 from sshmr.coordinator.program import Program
-from sshmr.coordinator.watcher import Watcher
 from sshmr.errors import Interrupted
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job

@@ -3,10 +3,10 @@
 import asyncio
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -33,12 +33,8 @@ from sshmr.worker.task.sample import SampleReport, ViewReport, map_sample, reduc
 SPARE_FILES = 20  # beyond one for each record, for files that turn out to hold none
 READ_AHEAD_BYTES = 2 << 20
 
-
-class Terminal(Protocol):
-    def write(self, text: str) -> None: ...
-
-    def read_line(self) -> bytes:
-        """Blocks. Gives nothing at the end of the input."""
+# Shows the text, and if told to, waits for a line. It gives nothing at the end of the input.
+Terminal = Callable[[str, bool], bytes]
 
 
 @dataclass
@@ -79,9 +75,8 @@ async def _rehearse(fleet: Fleet, limit: int, terminal: Terminal) -> Rehearsal:
         node: Node, request: Request[SampleReport], views: list[ViewReport]
     ) -> SampleReport:
         async def answer(prompt: debugger.Prompt) -> None:
-            terminal.write(prompt["text"])
+            line = await in_thread(lambda: terminal(prompt["text"], prompt["wants_line"]))
             if prompt["wants_line"]:
-                line = await in_thread(terminal.read_line)
                 await node.session.call(Request(debugger.give_line, line), inline=True)
 
         stream = Stream(debugger.Prompt, answer) if _is_local(fleet.cluster) else None

@@ -67,6 +67,8 @@ class FileSearch:
         self.bases: set[str] = set()  # where relative patterns started
         self.omitted: list[Omission] = []
         self.unmatched: dict[str, list[str]] = defaultdict(list)
+        bare = (node.name for node in fleet.nodes.values() if not node.host.inputs)
+        self.without_inputs = [] if job.names_input else list(bare)
         self._fleet, self._job, self._runs_sources = fleet, job, runs_sources
         self._listings: dict[str, list[tuple[Sequence[str], bool, Listing]]] = {}
         self._sources: dict[str, list[ListedFile]] = defaultdict(list)
@@ -78,11 +80,6 @@ class FileSearch:
     @property
     def older_files(self) -> int:
         return self._older.total()
-
-    @property
-    def without_inputs(self) -> list[str]:
-        nodes = self._fleet.nodes.values()
-        return [node.name for node in nodes if not (self._job.names_input or node.host.inputs)]
 
     @cached_property
     def _earlier(self) -> dict[str, _Manifest]:
@@ -147,11 +144,10 @@ class FileSearch:
         self._nodes = nodes
         if errors := {n.name: self._errors[n.name] for n in nodes if n.name in self._errors}:
             raise folded(errors)
-        self.omitted += (
-            Omission(name, None, error.message)
-            for name, error in absent.items()
-            if self._job.shared_input or self._has_own_input(self._fleet.nodes[name])
-        )
+        for name, error in absent.items():
+            has_own = self.own_patterns(self._fleet.nodes[name]) or name in self._parts
+            if has_own or self._job.source or self._job.shared_input:
+                self.omitted.append(Omission(name, None, error.message))
         own: list[Iterator[ListedFile]] = []
         shared: list[ListedFile] = []
         for node in nodes:
@@ -202,9 +198,6 @@ class FileSearch:
         job = self._job
         return job.input or (() if job.names_input else node.host.inputs)
 
-    def _has_own_input(self, node: Node) -> bool:
-        return bool(self.own_patterns(node) or self._job.source or node.name in self._parts)
-
     @property
     def _here(self) -> str:
         """The holder of this machine's files. A worker on it reads them where they are."""
@@ -242,12 +235,11 @@ class FileSearch:
 
     def check_patterns(self) -> None:
         if nowhere := [pattern for pattern in self.unmatched if pattern not in self._matched]:
-            local = self._nodes[0].host.is_local or nowhere[0] in self._job.upload
+            if self._nodes[0].host.is_local or nowhere[0] in self._job.upload:
+                raise BadInputPath(f"no file matches {nowhere[0]}", next="check the pattern")
             raise BadInputPath(
-                f"no file matches {nowhere[0]}" + ("" if local else " on any host"),
-                next="check the pattern"
-                if local
-                else "quote the pattern, and mind that it is relative to each host's data_dir; "
+                f"no file matches {nowhere[0]} on any host",
+                next="quote the pattern, and mind that it is relative to each host's data_dir; "
                 "for files on this machine, `run` has --upload and SQL has upload('GLOB')",
             )
 

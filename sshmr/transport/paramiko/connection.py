@@ -128,7 +128,8 @@ class _FabricChannel:
 
     def explain_hang_up(self) -> HostError:
         """Says why the stream ended before the login. Call it after `disconnect`."""
-        if self._proxy and self._proxy.exit_status and (text := self._proxy.stderr_text().strip()):
+        proxy = self._proxy
+        if proxy and proxy.process.returncode and (text := proxy.stderr_text().strip()):
             return failures.not_reached(text) or failures.proxy_failed(text)
         return failures.dropped()
 
