@@ -11,9 +11,11 @@ from sshmr.worker.jobapi import Step, count, once
 if TYPE_CHECKING:
     from sshmr.api import Client, Result, Table, connect, map, map_reduce, run, sql
     from sshmr.errors import HostError, Interrupted, ItemFailed, JobFailed, SshmrError, UsageError
+    from sshmr.executor.standalone import Executor
 
 __all__ = [
     "Client",
+    "Executor",
     "HostError",
     "Interrupted",
     "ItemFailed",
@@ -50,4 +52,5 @@ def __getattr__(name: str) -> object:
         return type(name, (_Absent,), {})
     if sys.platform == "win32":
         raise ImportError(errors.NEEDS_UNIX)
-    return getattr(errors, name, None) or getattr(import_module("sshmr.api"), name)
+    home = "sshmr.executor.standalone" if name == "Executor" else "sshmr.api"
+    return getattr(errors, name, None) or getattr(import_module(home), name)

@@ -1,4 +1,4 @@
-"""The library. It prints nothing, and raises the errors of `sshmr.errors`."""
+"""The library. It prints only what a sweep's function does, and raises `sshmr.errors`."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from sshmr.library.steps import Data, PathLike, reduce_data, run_steps
 from sshmr.library.steps import Result as Result
 from sshmr.query.table import Table as Table
 from sshmr.store.record import JobRecord
-
-if TYPE_CHECKING:
-    from sshmr.query.definitions import Definitions
 from sshmr.worker.jobapi import Part, Step
 from sshmr.worker.operators.records import Pair
+
+if TYPE_CHECKING:
+    from sshmr.executor import ClientExecutor
+    from sshmr.query.definitions import Definitions
+    from sshmr.sweep.options import SweepOptions
 
 _NOT_FOR_DATA = [name for name, flag in job_flags().items() if flag.heading in (INPUT, OUTPUT)]
 
@@ -71,11 +73,13 @@ def map(
     with `errors="return"` is yielded in the result's place. With a `checkpoint` folder, the same
     call made again computes only what is missing.
     """
+    from sshmr.sweep.options import SweepOptions
     from sshmr.sweep.run import Sweep
 
-    _check_keywords(options)
-    sweep = Sweep(function, items, ordered, errors, checkpoint, options)
-    return sweep.results(_cluster(cluster, hosts), progress)
+    _check_keywords(options, "trusted")
+    where = _cluster(cluster, hosts)
+    sweep = Sweep(function, items, ordered, errors, checkpoint, SweepOptions.of(where, options))
+    return sweep.results(where, progress)
 
 
 def sql(
@@ -117,9 +121,10 @@ class Client:
     """Runs jobs on one cluster, from any number of threads. `sshmr.connect` makes one."""
 
     def __init__(self, cluster: Cluster, defaults: Mapping[str, Any] | None = None) -> None:
-        _check_keywords(defaults or {})
+        _check_keywords(defaults or {}, "trusted")
         self._client = coordinator.Client(cluster, lasting=defaults is not None)
         self._defaults = dict(defaults or {})
+        self._trust = {"trusted": self._defaults.pop("trusted", None)}  # which only sweeps take
 
     def __enter__(self) -> Client:
         return self
@@ -172,11 +177,44 @@ class Client:
         **options: Any,
     ) -> Generator[Any, None, None]:
         """As `sshmr.map`."""
-        from sshmr.sweep.run import OPTIONS, Sweep
+        from sshmr.sweep.run import Sweep
 
-        given = {n: v for n, v in self._with_defaults(options).items() if n in (*OPTIONS, *options)}
-        sweep = Sweep(function, items, ordered, errors, checkpoint, given)
+        sweep = Sweep(function, items, ordered, errors, checkpoint, self._for_sweep(options))
         return sweep.results(self._client, progress)
+
+    def executor(
+        self,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[object] = (),
+        **options: Any,
+    ) -> ClientExecutor:
+        """A `concurrent.futures.Executor` on the hosts. The options are those of `map`."""
+        from sshmr.executor import ClientExecutor
+
+        return ClientExecutor(self._client, self._for_executor(options), initializer, initargs)
+
+    def joblib(self, **options: Any) -> Any:
+        """A backend for `joblib.parallel_config`. The options are those of `executor`."""
+        from sshmr.executor.joblib import JoblibBackend
+
+        self.executor(**options)  # which checks them
+        slots = self._client.count_slots(options.get("slots") or self._defaults.get("slots"))
+        return JoblibBackend(lambda: self.executor(**options), slots)
+
+    def _for_executor(self, options: Mapping[str, Any]) -> SweepOptions:
+        """An executor starts jobs as it goes, so by default a host that is away holds none up."""
+        lenient = {"allow_partial": True, "host_timeout": 15}
+        return self._for_sweep(
+            {n: self._defaults.get(n, v) for n, v in lenient.items()} | {**options}
+        )
+
+    def _for_sweep(self, options: Mapping[str, Any]) -> SweepOptions:
+        from sshmr.sweep.options import OPTIONS, SweepOptions
+
+        merged = {**self._trust, **self._with_defaults(options, "trusted")}
+        given = {name: value for name, value in merged.items() if name in (*OPTIONS, *options)}
+        return SweepOptions.of(self._client.cluster, given)
 
     def sql(self, query: str, *, spark: str | None = None, **options: Any) -> Table:
         """As `sshmr.sql`."""
@@ -194,10 +232,10 @@ class Client:
 
         return Definitions()
 
-    def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def _with_defaults(self, options: Mapping[str, Any], *others: str) -> dict[str, Any]:
         """A job's options replace the client's, but its packages add to them."""
         self._client.check_usable()
-        _check_keywords(options)
+        _check_keywords(options, *others)
         merged = {**self._defaults, **options}
         if shared := self._defaults.get("packages"):
             own = options.get("packages") or ()
@@ -205,6 +243,6 @@ class Client:
         return merged
 
 
-def _check_keywords(options: Mapping[str, object]) -> None:
-    for name in options.keys() - job_flags().keys():
+def _check_keywords(options: Mapping[str, object], *others: str) -> None:
+    for name in options.keys() - job_flags().keys() - set(others):
         raise TypeError(f"sshmr has no option {name!r}")

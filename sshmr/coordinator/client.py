@@ -41,8 +41,8 @@ class Client:
         self.capacity = Capacity()
         self.jobs: dict[str, Callable[[Event], None]] = {}  # how to reach each running scheduler
         self.background = Background()  # what may go on after its job has returned
-        # By digest: sends a host the caller's files if it lacks them, and returns their path.
-        self.projects: dict[str, Callable[[str], Awaitable[str]]] = {}
+        # By digest: sends a host a file that many jobs use if it lacks it, and returns its path.
+        self.kept: dict[str, Callable[[str], Awaitable[str]]] = {}
         self.on_close: list[Callable[[], Awaitable[None]]] = []
         self._connector = Connector(accept_new)
         self._links: dict[str, Link] = {}
@@ -97,6 +97,11 @@ class Client:
         self.run_on_loop(lambda: asyncio.gather(*map(attempt, self.cluster.hosts)))
         if len(errors) == len(self.cluster.hosts):
             raise folded({host.name: errors[host.name] for host in self.cluster.hosts})
+
+    def count_slots(self, each: int | None) -> int:
+        """Adds up the hosts' slots. One that has not told its cores yet counts as one."""
+        cores = {name: link.machine.cores for name, link in self._links.items() if link.machine}
+        return sum(each or h.slots or cores.get(h.name, 1) for h in self.cluster.hosts)
 
     async def link_to(self, host: Host, timeout: float) -> Link:
         """Returns the host's open link, or else a new one to a new worker."""

@@ -235,13 +235,17 @@ class Fleet:
     async def _prepare(self, node: Node, payload: Payload) -> JobShape:
         async def send() -> JobShape:
             name, content = f"code-{random.getrandbits(48):x}", None
-            if sum(file.size for file in payload.files) <= SMALL_PAYLOAD_BYTES:
-                content = payload.content
+            project, rest = [
+                await self.client.kept[digest](node.name) if digest in self.client.kept else ""
+                for digest in (self.job.project, payload.rest_digest)
+            ]
+            sent = payload.files[: 1 if rest else None]
+            if sum(file.size for file in sent) <= SMALL_PAYLOAD_BYTES:
+                content = b"".join(payload.chunks(sent)) if rest else payload.content
             else:
-                await node.session.upload(f"uploads/{name}", chunks_in_thread(payload.chunks()))
-            deliver = self.client.projects.get(self.job.project)
-            project = await deliver(node.name) if deliver else ""
-            request = Request(prepare, name, [file[:3] for file in payload.files], content, project)
+                await node.session.upload(f"uploads/{name}", chunks_in_thread(payload.chunks(sent)))
+            files = [file[:3] for file in payload.files]
+            request = Request(prepare, name, files, content, project, rest)
             return (await node.session.run(request, slot=True)).result
 
         try:

@@ -7,9 +7,10 @@ platforms or failed to connect. A host is sent only the distributions that its c
 import asyncio
 import os
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
 
@@ -77,6 +78,7 @@ class Packages:
         self._stop_awaiting(node)
         if packages := await self._choose(target):
             caches.note([node.host])
+            self._compare(packages)
             await self._send(node, {package.digest: package for package in packages})
 
     def _are_importable_here(self, target: Target) -> bool:
@@ -91,6 +93,19 @@ class Packages:
         from sshmr.job.packages.solver import are_installed
 
         return are_installed(self._job.packages, target)
+
+    def _compare(self, packages: list[Package]) -> None:
+        """Warns the library's caller, whose code was tried with the versions here."""
+        from importlib import metadata
+
+        for package in packages if self._job.python_path else ():
+            with suppress(metadata.PackageNotFoundError):
+                own = metadata.version(package.name)
+                if own.partition("+")[0] != package.version.partition("+")[0]:
+                    warnings.warn(
+                        f"a host gets {package.name} {package.version}, and you have {own}",
+                        stacklevel=1,
+                    )
 
     async def _choose(self, target: Target) -> list[Package]:
         if not self._is_chosen(target):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from sshmr.errors import UsageError
@@ -42,9 +43,13 @@ class Payload:
             self.files = [file for name, path in roots.items() for file in _walk(name, path, ())]
         self._script: bytes | None = None
         digest = hashlib.sha256(repr([file[:3] for file in self.files]).encode())
-        for chunk in self.chunks():
-            digest.update(chunk)
-        self.digest = digest.hexdigest()
+        rest = hashlib.sha256()  # the files after the first, which a client's jobs may share
+        for file in self.files:
+            for chunk in self.chunks([file]):
+                digest.update(chunk)
+                rest.update(chunk if job.file and file is not self.files[0] else b"")
+        self.digest, self.rest_digest = digest.hexdigest(), rest.hexdigest()
+        self.rest_size = sum(file.size for file in self.files[1:])
         if job.script and os.path.basename(job.script) != PICKLED_STEPS:
             with reading():
                 self._script = without_header_secrets(_checked_script(job.script))
@@ -55,8 +60,12 @@ class Payload:
         """Read once for all hosts, where it is small."""
         return b"".join(self.chunks())
 
-    def chunks(self) -> Iterator[bytes]:
-        for file in self.files:
+    def write_rest(self, path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(self.chunks(self.files[1:]))
+
+    def chunks(self, files: Sequence[ShippedFile] = ()) -> Iterator[bytes]:
+        for file in files or self.files:
             if self._script is not None and file is self.files[0]:
                 yield self._script
                 continue

@@ -8,8 +8,8 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -17,19 +17,20 @@ import cloudpickle
 from msgspec.structs import replace
 
 from sshmr.coordinator.client import Client
+from sshmr.coordinator.fleet import SMALL_PAYLOAD_BYTES
 from sshmr.coordinator.planning.scatter import ScatteredFiles
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
+from sshmr.job.payload import Payload
 from sshmr.job.pickling import Code
-from sshmr.job.pickling.project import Project
 from sshmr.store.record import JobRecord
 from sshmr.worker.spec import PICKLED_STEPS, PROJECT_ARCHIVE
 
-KEPT_PROJECTS = 4  # each edit of a file makes another
+KEPT_FILES, KEPT_BYTES = 4, 2 << 30  # that no job uses now
 _lock = threading.Lock()
 
 
-class _KeptProject(ScatteredFiles):
+class _KeptFile(ScatteredFiles):
     jobs = 0  # that use it now
 
     async def __call__(self, host: str) -> str:
@@ -52,31 +53,40 @@ def shipped(code: Code, where: Client | Cluster, record: JobRecord) -> Iterator[
     hosts = (where.cluster if isinstance(where, Client) else where).hosts
     is_local = hosts and all(host.is_local for host in hosts)
     job = job if is_local else replace(job, left_behind=code.project.left_behind())
-    if is_local or not code.project.files:
+    client = where if isinstance(where, Client) and where.lasting and not is_local else None
+    with ExitStack() as stack:
+        if client and code.project.files:
+            stack.enter_context(kept(client, code.project.digest, code.project.write))
+            job = replace(job, project=code.project.digest)
+        elif code.project.files and not is_local:
+            code.project.write(archive := record.folder / PROJECT_ARCHIVE)
+            job = replace(job, file=(*job.file, str(archive)))
+        if client and code.job.file and (payload := Payload(job)).rest_size > SMALL_PAYLOAD_BYTES:
+            stack.enter_context(kept(client, payload.rest_digest, payload.write_rest))
         yield job
-    elif isinstance(where, Client) and where.lasting:
-        with _kept(code.project, where):
-            yield replace(job, project=code.project.digest)
-    else:
-        code.project.write(archive := record.folder / PROJECT_ARCHIVE)
-        yield replace(job, file=(*job.file, str(archive)))
 
 
 @contextmanager
-def _kept(project: Project, client: Client) -> Iterator[None]:
-    def store(folder: Path) -> None:
-        project.write(folder / PROJECT_ARCHIVE[1:])  # a hidden file is no input
-
-    kept = cast("dict[str, _KeptProject]", client.projects)
+def kept(client: Client, digest: str, write: Callable[[Path], object]) -> Iterator[None]:
+    """Has `client.kept` hold a file during the block, and for a while after it."""
+    files = cast("dict[str, _KeptFile]", client.kept)
     with _lock:
-        files = kept.pop(project.digest) if project.digest in kept else _KeptProject(client, store)
-        kept[project.digest] = files  # as the latest
-        files.jobs += 1
-        for digest in [digest for digest in list(kept)[:-KEPT_PROJECTS] if not kept[digest].jobs]:
-            client.on_close.remove(release := kept.pop(digest)._release)
+        file = files.pop(digest, None) or _KeptFile(
+            client, lambda folder: write(_made(folder) / "kept")
+        )
+        files[digest] = file  # as the latest
+        file.jobs += 1
+        spare = [name for name, one in files.items() if not one.jobs]
+        while len(spare) > KEPT_FILES or sum(files[n].files[0]["size"] for n in spare) > KEPT_BYTES:
+            client.on_close.remove(release := files.pop(spare.pop(0))._release)
             client.run_on_loop(release)
     try:
         yield
     finally:
         with _lock:
-            files.jobs -= 1
+            file.jobs -= 1
+
+
+def _made(folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    return folder

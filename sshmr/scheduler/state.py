@@ -147,6 +147,8 @@ class State:
         elif task.spec and (hosts := list(self.candidates(task))):
             tries = self.tries[task]
             failures = Counter([*tries.data_losses, *(problem.host for problem in tries.problems)])
+            if self.ledger.is_open:  # where a busy host may stay so for ever
+                hosts = [host for host in hosts if host.has_room and not host.full] or hosts
             host = min(hosts, key=lambda h: (h.full, failures[h.name], h.state != "up", h.load))
             (host.queue.appendleft if is_urgent else host.queue.append)(task)
             self.ready[host] = None

@@ -28,20 +28,27 @@ class Batch:
 
 
 class Batcher:
-    def __init__(self, total: int, wanted: Sequence[int]) -> None:
+    def __init__(self, wanted: Sequence[int]) -> None:
         """`wanted` has the positions, in rising order, of the items that are to be computed."""
         self._wanted, self._taken = wanted, 0
         self._returned: list[int] = []  # a heap
-        self._settled = bytearray(total)
+        self._open: set[int] = set()  # taken, and not yet settled
         self._suspects: set[int] = set()
         self.unsettled = len(wanted)
         self.failures: Counter[int] = Counter()
         self._batch_seconds = BATCH_SECONDS
         self._seconds_each, self._measured, self._bytes_each = BATCH_SECONDS, 1, 1.0
 
+    def grow(self, total: int) -> None:
+        """For a sweep without an end: all items up to `total` are wanted."""
+        if not self.unsettled:  # the next ones may be of another kind
+            self._seconds_each, self._measured = BATCH_SECONDS, 1
+        self.unsettled += total - len(self._wanted)
+        self._wanted = range(total)
+
     @property
     def next_waiting(self) -> int | None:
-        while self._returned and self._settled[self._returned[0]]:
+        while self._returned and self._returned[0] not in self._open:
             heapq.heappop(self._returned)  # a rival attempt has done it meanwhile
         if self._returned:
             return self._returned[0]
@@ -60,6 +67,7 @@ class Batcher:
                 return self._batch(held)
         fresh = self._wanted[self._taken : self._taken + size - len(held)]
         self._taken += len(fresh)
+        self._open.update(fresh)
         return self._batch([*held, *fresh])
 
     def _batch(self, held: list[int]) -> Batch:
@@ -81,13 +89,15 @@ class Batcher:
         self._bytes_each = max(1.0, size / max(1, items))
 
     def open_items(self, batch: Batch) -> list[int]:
-        return [item for item in batch.held if not self._settled[item]]
+        return [item for item in batch.held if item in self._open]
 
     def settle(self, item: int) -> bool:
         """False if the item was settled before, so that each has exactly one outcome."""
-        if self._settled[item]:
+        if item not in self._open:
             return False
-        self._settled[item] = True
+        self._open.remove(item)
+        self._suspects.discard(item)
+        self.failures.pop(item, None)
         self.unsettled -= 1
         return True
 

@@ -14,8 +14,8 @@ from sshmr.job.pickling.items import Freezer, is_large, items_of, may_reuse_item
 from sshmr.job.pickling.reach import ATOMS
 from sshmr.sweep import format1
 from sshmr.sweep.checkpoint import Checkpoint, Stored, item_keys
-from sshmr.worker.codec.ranges import FileRange, decode_range
-from sshmr.worker.codec.values import decode_value, shipped_classes
+from sshmr.sweep.results import decode_result
+from sshmr.worker.codec.ranges import FileRange
 
 
 def _digest(item: Any, fingerprint: Callable[[Any], str]) -> str:
@@ -27,7 +27,32 @@ def _digest(item: Any, fingerprint: Callable[[Any], str]) -> str:
     return fingerprint(restore(item))
 
 
-class Items:
+class ItemSource:
+    """What a sweep's job needs of its items, which it knows by position."""
+
+    checkpoint: Checkpoint | None = None
+    is_open = False  # more may come
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def dump(self, positions: list[int]) -> tuple[bytes, int]:
+        """As `pickling.dump_items`."""
+        raise NotImplementedError
+
+    def start(self, position: int) -> bool:
+        """Hears that the item is about to run, and tells whether it is still wanted."""
+        return True
+
+    def kept_files(self, positions: list[int]) -> set[str]:
+        """The digests of the client's kept files that the items need."""
+        return set()
+
+    def save(self, results: list[tuple[int, bytes | FileRange]]) -> None:
+        pass
+
+
+class Items(ItemSource):
     """An item of a collection is pickled only when it is sent, and a generator's at once."""
 
     def __init__(self, given: Iterable[Any], are_returned: bool) -> None:
@@ -43,7 +68,6 @@ class Items:
                 )
         else:
             self._originals = self.values = given if isinstance(given, range) else list(given)
-        self.checkpoint: Checkpoint | None = None
         self.are_seeds = False  # each item's key decides the random numbers that it gets
         self.classes: list[type] = []  # results refer to them by position
         self._digest_of = functools.cache(pickling.fingerprint)  # for classes and functions
@@ -79,7 +103,6 @@ class Items:
         return list(item_keys(_digest(value, fingerprint) for value in self.values))
 
     def dump(self, positions: list[int]) -> tuple[bytes, int]:
-        """As `pickling.dump_items`."""
         values = [self.values[position] for position in positions]
         labels = [self._keys[position] for position in positions] if self.are_seeds else None
         dumped = pickling.dump_items(labels, values, self.classes)
@@ -96,17 +119,13 @@ class Items:
             keyed = [(self._keys[n], result) for n, result in results if n not in self._changed]
             self.checkpoint.add(keyed, list(map(self._digest_of, self.classes)))
 
-    def decode(self, position: int, result: bytes | FileRange | Stored) -> Any:
+    def decode(self, position: int, result: bytes | FileRange | Stored, is_trusted: bool) -> Any:
         classes = self.classes
         if isinstance(result, Stored):
             assert self.checkpoint
             classes = self._classes_of(position, result)
             result = self.checkpoint.read(result)
-        before = shipped_classes.set(classes)
-        try:
-            return decode_value(result) if isinstance(result, bytes) else decode_range(result)
-        finally:
-            shipped_classes.reset(before)
+        return decode_result(result, classes, is_trusted)
 
     def _classes_of(self, position: int, stored: Stored) -> list[type]:
         """An earlier call may have met the classes in another order, and others besides."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from sshmr.sweep.checkpoint import Stored
@@ -17,6 +20,7 @@ class ItemProblem(NamedTuple):
     host: str
     message: str
     details: dict[str, str]
+    error: bytes = b""  # the encoded exception
 
 
 Outcome = bytes | FileRange | Stored | ItemProblem  # the first two: an encoded result
@@ -32,8 +36,21 @@ class Outcomes:
         self._error: BaseException | None = None
         self.is_abandoned = False  # the caller will take no more
         self.on_change: Callable[[], object] = lambda: None  # tells the job of that
+        self.is_job_awake = False  # it has been told of news, and has not yet looked
         self.count = self.failures = 0
         self.strays: list[str] = []  # some files that the function left in its task's folder
+        self.notices: list[str] = []  # for the caller's thread to warn of
+        self.lost_a_host = math.inf  # when, by the monotonic clock
+
+    def wake_job(self) -> None:
+        if not self.is_job_awake:
+            self.is_job_awake = True
+            with suppress(RuntimeError):  # the loop has closed
+                self.on_change()
+
+    def warn(self) -> None:
+        while self.notices:
+            warnings.warn(self.notices.pop(0), stacklevel=3)
 
     def put(self, outcomes: Iterable[tuple[int, Outcome]]) -> None:
         with self._changed:

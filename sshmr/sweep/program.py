@@ -6,8 +6,10 @@ no failure of its task, unless the item is alone there and is to be tried again.
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -19,25 +21,31 @@ from sshmr.coordinator.program import Program
 from sshmr.errors import JobFailed, UsageError
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
+from sshmr.store.record import Status
 from sshmr.sweep.batches import Batch, Batcher
-from sshmr.sweep.items import Items
+from sshmr.sweep.items import Items, ItemSource
 from sshmr.sweep.lines import ResultLines
+from sshmr.sweep.options import SweepOptions
 from sshmr.sweep.outcomes import ItemProblem, Outcomes
 from sshmr.transport.link import in_thread
 from sshmr.transport.session import CallFailed, Reply, Stream
+from sshmr.wording import printable
 from sshmr.worker import errors
 from sshmr.worker.codec.values import decode_value
+from sshmr.worker.runtime.output import Throttle
 from sshmr.worker.task import sweep
 from sshmr.worker.task.report import Report
 
 INLINE_BYTES = 1 << 20  # of items that travel in the request
+OUTPUT_BYTES_PER_SECOND = 32 << 10  # from all hosts
+KEPT_LOGS = 1000
 COPY_SPEEDUP = 32  # how much quicker it is to copy what items share than to send it
 
 
 class _Attempt:
     def __init__(self, host: str, batch: Batch, positions: list[int]) -> None:
         self.host, self.batch, self.positions = host, batch, positions
-        self.received = 0
+        self.received, self.log = 0, ""
         self.lines = ResultLines()
         self.to_retry: ItemProblem | None = None
 
@@ -48,38 +56,45 @@ class SweepJob(Program[None]):
     def __init__(
         self,
         fleet: Fleet,
-        items: Items,
+        items: ItemSource,
         look_up: Callable[[Fleet], Batcher],
         outcomes: Outcomes,
-        retries_errors: bool,
+        options: SweepOptions,
     ) -> None:
-        """`look_up` gives the items that are to be computed, once the packages are chosen.
-
-        Without `retries_errors`, only an item that ends or stalls its process is retried.
-        """
+        """`look_up` gives the items that are to be computed, once the packages are chosen."""
         super().__init__(fleet)
         self._items, self._look_up, self._outcomes = items, look_up, outcomes
-        self._retries_errors = retries_errors
+        self._retries_errors = options.retries_errors
         self._batches: dict[str, Batch] = {}  # by their task
+        self._has_no_end = not isinstance(items, Items)
+        self._throttle, self._logs = Throttle(OUTPUT_BYTES_PER_SECOND), 0
         self._began = time.monotonic()
         outcomes.on_change = lambda: self.on_change()
 
     async def begin(self) -> Scheduler:
-        nodes, _ = await self.fleet.set_up_all(self.fleet.nodes, (), self.job.allow_partial)
+        nodes, absent = await self.fleet.set_up_all(self.fleet.nodes, (), self.job.allow_partial)
         self._batcher = await in_thread(partial(self._look_up, self.fleet))
+        if absent:
+            self._outcomes.lost_a_host = time.monotonic()
+            self._outcomes.notices.append(f"going on without {explain.folded(absent).message}")
         slots = {node.name: self.fleet.slots(node) for node in nodes}
         self._slots = sum(slots.values())
         return self.schedule(m.Work(slots, is_open=True))
 
     def offers(self, scheduler: Scheduler) -> Iterator[m.MapOffered | m.NoMoreMaps]:
-        batcher = self._batcher
+        batcher, is_open = self._batcher, self._items.is_open
+        self._outcomes.is_job_awake = False
+        if not all(host.session for host in scheduler.hosts.values()):
+            return  # they are all about to be up, and the first must not take everything
+        if self._has_no_end:
+            batcher.grow(len(self._items))
         while (position := batcher.next_waiting) is not None:
             if not (scheduler.wants_map and self._outcomes.wants(position)):
                 return
             index, elapsed = scheduler.ledger.offers, time.monotonic() - self._began
             self._batches[m.map_id(index)] = batcher.take(self._slots, elapsed)
             yield m.MapOffered(index)
-        if not batcher.unsettled:
+        if not (batcher.unsettled or is_open):
             yield m.NoMoreMaps()
 
     @property
@@ -90,33 +105,48 @@ class SweepJob(Program[None]):
         for command in commands:
             if isinstance(command, m.Won):
                 del self._batches[command.task]
+            elif isinstance(command, m.Abandon):
+                self._outcomes.lost_a_host = min(self._outcomes.lost_a_host, time.monotonic())
             elif isinstance(command, m.Dropped) and (problem := command.problem):
                 raise JobFailed(
                     problem.message + explain.on_hosts([problem.host]), **problem.details
                 )
+
+    async def end(self, error: BaseException | None) -> None:
+        """Keeps the record where `sshmr logs` has something to show."""
+        if self._logs:
+            self.fleet.status = Status("failed" if self._outcomes.failures else "done", time.time())
 
     def result(self) -> None:
         """The outcomes have all been passed on."""
 
     async def run(self, order: m.Order) -> Reply[Report]:
         batch = self._batches[order.task]
+        for position in self._batcher.open_items(batch):
+            if not self._items.start(position) and self._batcher.settle(position):
+                self._outcomes.put([(position, ItemProblem("", "it was cancelled", {}))])
         attempt = _Attempt(order.host, batch, self._batcher.open_items(batch))
         try:
             await self._run_batch(order, attempt)
         except CallFailed as failure:
             if failure.problem.kind not in (errors.Failure.kind, errors.BadInput.kind):
                 raise
+            attempt.log = failure.log
             self._blame(attempt, explain.with_stderr(failure.problem, failure.log))
         if (retry := attempt.to_retry) and len(batch.held) == 1:
             raise CallFailed(m.Problem(retry.host, "error", retry.message, retry.details))
         self._batcher.give_back(batch, batch.held)
-        return Reply({"produced": (0, 0, m.Tally().digest)}, "", {})
+        self._logs += bool(attempt.log)
+        log = attempt.log if self._logs <= KEPT_LOGS else ""
+        return Reply({"produced": (0, 0, m.Tally().digest)}, log, {})
 
     async def _run_batch(self, order: m.Order, attempt: _Attempt) -> None:
         session = self.fleet.nodes[order.host].session
         content, copied = self._dump(attempt)
         self._batcher.note_size(len(attempt.positions), max(len(content), copied // COPY_SPEEDUP))
+        files, needed = self.fleet.client.kept, self._items.kept_files(attempt.positions)
         settings: sweep.BatchSpec = {
+            "kept": {digest: await files[digest](order.host) for digest in needed},
             "items": content,
             "tells_files": self._items.checkpoint is not None,
             "careful": attempt.batch.careful,
@@ -127,6 +157,7 @@ class SweepJob(Program[None]):
             await session.upload(path, chunks_in_thread(iter([content])))
         stream = Stream(bytes | sweep.BatchNews, partial(self._receive, attempt))
         reply = await self.call_task(order, settings, stream=stream)
+        attempt.log = reply.log
         self._outcomes.strays = self._outcomes.strays or reply.result.get("strays", [])
 
     def _dump(self, attempt: _Attempt) -> tuple[bytes, int]:
@@ -150,6 +181,8 @@ class SweepJob(Program[None]):
                 return self._receive_lines(attempt, message)
             except (msgspec.ValidationError, errors.Failure, IndexError):
                 raise JobFailed(f"the worker on {attempt.host} sent a malformed result") from None
+        if "output" in message:
+            await self._show(attempt.host, message["output"])
         if self._items.checkpoint and "files" in message:
             self._items.checkpoint.add_code(message["files"])
         if "kept" in message:
@@ -159,16 +192,22 @@ class SweepJob(Program[None]):
                 self._batcher.give_back(attempt.batch, given_up)
                 self.on_change()
 
+    async def _show(self, host: str, output: bytes) -> None:
+        lines = self._throttle.admit(output).decode(errors="backslashreplace").split("\n")[:-1]
+        # Of a progress bar, the last state.
+        shown = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
+        if text := "".join(f"{host}: {printable(line)}\n" for line in shown):
+            with suppress(OSError, ValueError):  # a closed stderr fails no item
+                await in_thread(lambda: print(text, end="", file=sys.stderr, flush=True))
+
     def _receive_lines(self, attempt: _Attempt, data: bytes) -> None:
         results = []
         for line in attempt.lines.feed(data):
             position = attempt.positions[attempt.received]
             attempt.received += 1
             if isinstance(line, bytes) and not line.startswith(sweep.RESULT):
-                message, details = msgspec.convert(
-                    decode_value(line[1:]), tuple[str, dict[str, str]]
-                )
-                failure = ItemProblem(attempt.host, message, details)
+                parts = msgspec.convert(decode_value(line[1:]), tuple[str, dict[str, str], bytes])
+                failure = ItemProblem(attempt.host, *parts)
                 self._fail(attempt, position, failure, self._retries_errors)
             elif self._batcher.settle(position):
                 results.append((position, line[1:] if isinstance(line, bytes) else line))

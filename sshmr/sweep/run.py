@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import reprlib
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
@@ -12,36 +11,32 @@ from typing import Any
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.fleet import Fleet
-from sshmr.coordinator.lifecycle import run_job
-from sshmr.errors import ItemFailed, UsageError
+from sshmr.coordinator.lifecycle import Factory, run_job
+from sshmr.errors import UsageError
 from sshmr.inventory import Cluster
 from sshmr.job import flags, pickling
-from sshmr.job.options import make_job
 from sshmr.job.packages.resolution import requirements_key
 from sshmr.job.payload import Payload
 from sshmr.library.shipping import shipped
 from sshmr.store.record import JobRecord
-from sshmr.sweep import format1
+from sshmr.sweep import format1, results
 from sshmr.sweep.background import in_background
 from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Checkpoint
 from sshmr.sweep.items import Items
+from sshmr.sweep.options import SweepOptions
 from sshmr.sweep.outcomes import ItemProblem, Outcomes
 from sshmr.sweep.program import SweepJob
 from sshmr.sweep.progress import progress_bar
-from sshmr.wording import one_line, printable
 from sshmr.worker import errors as worker_errors
 from sshmr.worker.unpickling import settings
 
-OPTIONS = (
-    *("file", "env", "packages", "slots", "memory", "retries"),
-    *("task_timeout", "host_timeout", "allow_partial", "speculate"),
-)
 WAIT_SECONDS = 0.2  # also lets in a Ctrl-C that the kernel gave to another thread
 
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 200
-_brief.maxtuple = _brief.maxlist = _brief.maxdict = 20
+
+def run_sweep(code: pickling.Code, where: Client | Cluster, program: Factory[None]) -> None:
+    with shipped(code, where, record := JobRecord.create()) as job:
+        run_job(where, job, program, record)
 
 
 class Sweep:
@@ -52,7 +47,7 @@ class Sweep:
         ordered: bool,
         errors: str,
         checkpoint: object,
-        options: Mapping[str, Any],
+        options: SweepOptions,
     ) -> None:
         """Checks the call, and takes the function as it is now. Nothing runs yet."""
         if not callable(function):
@@ -64,11 +59,7 @@ class Sweep:
             )
         if errors not in ("raise", "return"):
             raise UsageError(f'errors= is "raise" or "return", not {errors!r}')
-        given = {name: value for name, value in options.items() if value is not None}
-        for name in given.keys() - OPTIONS:
-            raise UsageError(f"{name}= has no meaning for map", next="use run or map_reduce")
-        self._job = make_job(**{"task_timeout": 0, **given}, program="sweep", resumable=False)
-        self._retries_errors = "retries" in given
+        self._options, self._job = options, options.job
         self._ordered, self._raises = ordered, errors == "raise"
         self._checkpoint: Checkpoint | None = None
         self._old_files: list[Path] = []  # in format 1, with results that still hold
@@ -101,9 +92,7 @@ class Sweep:
         packages = pickling.fingerprint({name: sorted(versions[name]) for name in sorted(versions)})
         stored, total = self._items.look_up(packages, self._old_files), len(self._items)
         outcomes.put(stored.items())
-        return Batcher(
-            total, [n for n in range(total) if n not in stored] if stored else range(total)
-        )
+        return Batcher([n for n in range(total) if n not in stored] if stored else range(total))
 
     def results(self, where: Client | Cluster, progress: bool) -> Generator[Any, None, None]:
         items, total = self._items, len(self._items)
@@ -121,6 +110,7 @@ class Sweep:
             left = total
             while left:
                 left -= len(taken := outcomes.take(WAIT_SECONDS))
+                outcomes.warn()
                 for position, outcome in taken:
                     show(outcomes.count, outcomes.failures)
                     if self._ordered:  # no variable may keep a result while the next is decoded
@@ -138,16 +128,11 @@ class Sweep:
     def _result(self, position: int, outcome: Any) -> Any:
         if not isinstance(outcome, ItemProblem):
             try:
-                return self._items.decode(position, outcome)
+                return self._items.decode(position, outcome, self._options.is_trusted)
             except worker_errors.Failure as error:
                 outcome = ItemProblem("", error.message, error.details)
-        item = self._items[position]
-        host = f" on {outcome.host}" if outcome.host else ""
-        message = f"the item {_brief.repr(item)} failed{host}: {outcome.message}"
-        details = {one_line(label): printable(text) for label, text in outcome.details.items()}
-        failed = ItemFailed(one_line(message))
-        failed.details = {label: text for label, text in details.items() if text}
-        failed.item, failed.position, failed.host = item, position, outcome.host
+        failed = results.item_failed("the item", self._items[position], position, outcome)
+        failed.__cause__ = results.raised(outcome, self._items.classes, self._options.is_trusted)
         if self._raises:
             raise failed
         return failed
@@ -160,7 +145,6 @@ class Sweep:
             return batcher or self._look_up(outcomes, versions)
 
         def program(fleet: Fleet) -> SweepJob:
-            return SweepJob(fleet, self._items, look_up, outcomes, self._retries_errors)
+            return SweepJob(fleet, self._items, look_up, outcomes, self._options)
 
-        with shipped(self._code, where, record := JobRecord.create()) as job:
-            run_job(where, job, program, record)
+        run_sweep(self._code, where, program)

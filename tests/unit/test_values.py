@@ -145,8 +145,8 @@ def test_decoding_builds_only_record_classes():
 @pytest.mark.parametrize(
     ("value", "named", "fix"),
     [
-        (defaultdict(int), "defaultdict", "dict(value)"),
-        ([range(3)], "range", "list(value)"),
+        (defaultdict(lambda: 1), "defaultdict", "dict(value)"),
+        ([iter(range(3))], "range", "list(value)"),
         (object(), "object", "dataclass"),
         (namedtuple("Unbound", "x")(1), "Unbound", "top level"),
     ],

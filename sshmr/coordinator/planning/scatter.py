@@ -34,7 +34,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class ScatteredFiles:
-    def __init__(self, client: Client, store: Callable[[Path], None]) -> None:
+    def __init__(self, client: Client, store: Callable[[Path], object]) -> None:
         """`store` writes the files into the folder that it is given."""
         with ExitStack() as stack:
             self.client, self._fleet = client, stack.enter_context(open_job(client, Job()))

@@ -29,7 +29,7 @@ Members = dict[str, Path | bytes]  # the content of files, by their paths in a v
 # Installers start a long path to Python through sh, in lines that Python reads as a string.
 _STARTS_PYTHON = re.compile(rb"#![^\n]*python[^\n]*\n|#!/bin/sh\n(?='''exec')")
 _RECORD = re.compile(rf"{SITE_PACKAGES}/[^/]+\.dist-info/RECORD")
-_INSTALLERS_OWN = re.compile(r"[^/]+\.dist-info/(INSTALLER|REQUESTED|direct_url\.json|uv_.*)")
+INSTALLERS_OWN = re.compile(r"[^/]+\.dist-info/(INSTALLER|REQUESTED|direct_url\.json|uv_.*)")
 
 
 class Package(Struct, frozen=True):
@@ -114,7 +114,7 @@ def _members(distribution: Distribution) -> Members:
     for listed in sorted(row[0] for row in rows if row):
         # Programs and data lie above site-packages.
         name = re.sub(rf"^{SITE_PACKAGES}/(\.\./)+", "", f"{SITE_PACKAGES}/{listed}")
-        if "__pycache__" in name or _INSTALLERS_OWN.fullmatch(listed):
+        if "__pycache__" in name or INSTALLERS_OWN.fullmatch(listed):
             continue
         if not (path := Path(str(distribution.locate_file(listed)))).is_file():
             raise UsageError(

@@ -14,14 +14,12 @@ from typing import TypedDict
 import msgspec
 
 from sshmr.errors import UsageError
+from sshmr.job.packages.urls import without_secrets
 from sshmr.worker.spec import PICKLED_STEPS
 
 _OPENING, _CLOSING = "# /// script", "# ///"
 _HEADER = re.compile(rf"{_OPENING}.*(?:\n#.*)*")
-# A password may hold a quote, an @, and either a blank or a slash.
-_URL = re.compile(r"(?<!file)://(?:[^/\n]*\S@)?(?:\S*@)?(?P<host>[\w.:\[\]-]*)\S*", re.ASCII)
 _PLACES = ("url", "path", "index-url", "extra-index-url", "find-links")  # keys of tool.uv
-WITHHELD = "/****"
 
 
 class Header(msgspec.Struct, frozen=True, rename="kebab"):
@@ -36,11 +34,6 @@ class PackageFields(TypedDict):
     uv_table: str
 
 
-def without_secrets(text: str) -> str:
-    """Cuts each URL down to its host, since a login, a path and a query may all hold a token."""
-    return _URL.sub(rf"://\g<host>{WITHHELD}", text)
-
-
 def without_header_secrets(script: bytes) -> bytes:
     text = _HEADER.sub(lambda found: without_secrets(found[0]), script.decode("latin-1"))
     return text.encode("latin-1")
@@ -52,8 +45,17 @@ def wanted_packages(given: Iterable[object], script: str | None) -> PackageField
     if script and os.path.basename(script) != PICKLED_STEPS and os.path.isfile(script):
         with suppress(OSError):  # shipping the file will explain that
             header = read_header(script)
-    packages = checked([*map(str, given), *header.dependencies])
+    texts = [*map(str, given), *header.dependencies]
     table = _anchored(header.tool.get("uv"), os.path.dirname(script or ""))
+    if any(re.search(r"^[.~]|/|\.(txt|in|toml|lock|gz|zip)$", text) for text in texts):
+        from sshmr.job.packages.projects import expand, read_project
+
+        for path in (Path(text.partition("[")[0]).expanduser().absolute() for text in texts):
+            own = read_project(path).get("tool", {}).get("uv", {}) if os.path.exists(path) else {}
+            if own := {key: own[key] for key in own.keys() & {"sources", "index", *_PLACES}}:
+                table = table or _anchored(own, str(path if path.is_dir() else path.parent))
+        texts = [one for text in texts for one in expand(text, Path.cwd())]
+    packages = checked(texts)
     text = json.dumps(table, default=str, ensure_ascii=False) if table and packages else ""
     return {"packages": packages, "requires_python": header.requires_python, "uv_table": text}
 
@@ -89,11 +91,11 @@ def _spelled(text: str) -> str:
     except InvalidRequirement:
         advice = "give one package at a time, as in --with numpy --with 'pillow>=11'"
         if text and path.is_dir():
-            advice = "build it as a wheel and give that file, or ship the folder with --file"
+            advice = "write a project's folder as ./NAME, and ship any other with --file"
         shown = "".join(text.partition("://")[:2])  # a broken URL may hold a password anywhere
         raise UsageError(f"{shown!r} is not a requirement", next=advice) from None
-    if requirement.name.endswith(".txt") and path.is_file():
-        raise UsageError(f"{text} is a file, not a package", next="give each line as a --with")
+    if re.search(r"\.(txt|toml|lock)$", requirement.name):
+        raise UsageError(f"there is no file {text}")
     requirement.name = canonicalize_name(requirement.name)
     return str(requirement)
 

@@ -16,8 +16,8 @@ import msgspec
 from sshmr.errors import UsageError
 from sshmr.job.packages import archives, settings
 from sshmr.job.packages.archives import Package
-from sshmr.job.packages.requirements import WITHHELD
 from sshmr.job.packages.targets import Target
+from sshmr.job.packages.urls import WITHHELD
 
 Sets = list[tuple[Target, list[Package]]]
 

@@ -20,9 +20,11 @@ from uv import find_uv_bin
 
 from sshmr.errors import UsageError
 from sshmr.job.packages import settings
-from sshmr.job.packages.requirements import checked, without_secrets
+from sshmr.job.packages.projects import build
+from sshmr.job.packages.requirements import checked
 from sshmr.job.packages.stand_in import stand_in
 from sshmr.job.packages.targets import NoWheel, Target
+from sshmr.job.packages.urls import without_secrets
 
 Pins = dict[str, Requirement]  # by name: each an exact version or a URL
 _DEFAULT_INDEX = ("--index-url", "https://pypi.org/simple")
@@ -36,6 +38,7 @@ class Uv:
         self._variables["UV_CONSTRAINT"] = f"/dev/stdin {os.getenv('UV_CONSTRAINT', '')}".strip()
         self._variables.pop("UV_COMPILE_BYTECODE", None)  # the stand-in cannot
         self._options: list[str] = []
+        self._built: set[str] = set()
         self._table: dict[str, object] = {}
         self._accepted: dict[tuple[str, Target], bool] = {}
         places = self._places(any_target)
@@ -75,11 +78,27 @@ class Uv:
         with TemporaryDirectory() as folder:
             # uv keeps the versions that it finds in its output file.
             (pinned := Path(folder, "pinned.txt")).write_text("\n".join(preferred), "utf-8")
-            self._run(["compile", "--no-annotate", "-o", str(pinned)], target, wanted, limits)
+            while not self._pin(str(pinned), target, wanted, limits):
+                pass
             lines = [line.rstrip(" \\") for line in pinned.read_text("utf-8").splitlines()]
         # Besides pins there are options and comments, and the paths that tool.uv.sources gave.
         pins = map(Requirement, checked(line for line in lines if re.match(r"[\w/]|-e", line)))
         return {pin.name: pin for pin in pins}
+
+    def _pin(self, output: str, target: Target, *wanted: Sequence[str]) -> bool:
+        """False: a package had no wheel and has been built here, so another try may succeed."""
+        try:
+            self._run(["compile", "--no-annotate", "-o", output], target, *wanted)
+        except NoWheel as error:
+            lacking = re.findall(
+                r"([\w.-]+(?:[=<>][^\s]+)?) ha(?:s|ve) no usable wheels", error.details["uv"]
+            )
+            if self._table or not (lacking := [one for one in lacking if one not in self._built]):
+                raise
+            self._built.add(lacking[-1])
+            self._options += ["--find-links", str(build(lacking[-1], self._options).parent)]
+            return False
+        return True
 
     def install(self, pin: Requirement, target: Target, prefix: str) -> Distribution:
         """Installs one distribution. Without --reinstall, uv's cache would hide a rebuilt wheel."""

@@ -12,6 +12,7 @@ import io
 import itertools
 import os
 import pickle
+import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -34,6 +35,7 @@ from sshmr.job.pickling.seeds import check_lazy_data, draws, seeded_states
 from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.unpickling import randomness, settings
 from sshmr.worker.unpickling.paths import MAX_FILES
+from sshmr.worker.unpickling.versions import same_versions
 
 _LISTERS = {"listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir", "subprocess"}
 FILE_BYTES = 2 << 20
@@ -51,10 +53,17 @@ class Code:
         self.job = replace(job, env=variables | job.env)
         texts = {t for t in paths_in(data) if "/" in t or "." in t or reach.names & _LISTERS}
         reach.texts.update(texts, self.job.env.values(), self.job.env.get("PATH", "").split(":"))
-        self.project = Project(reach, job.file)
+        self.project, self.classes = Project(reach, job.file), classes
         pickler = _CodePickler(file := io.BytesIO(), reach)
-        with _explained(pickler, "a function"):
+        with explained(pickler, "a function"):
             pickler.dump_all([*pickler.overlays(reach), *pickler.caches(reach)], thing, classes)
+        script = vars(sys.modules["__main__"])
+        self._bindings = [(script, n, v) for n, v in pickler.captured if script.get(n, self) is v]
+        self._bindings += [
+            (vars(owner), name, vars(owner)[name])
+            for owner, names in reach.attributes.items()
+            for name in names
+        ]
         found, seeded = pickler.generators, seeded_states(reach)
         self.is_random, self.may_draw = bool(found or seeded), bool(found) or draws(reach)
         if self.is_random:
@@ -68,10 +77,15 @@ class Code:
         hash_seed = os.getenv("PYTHONHASHSEED", "") if "hash" in reach.names else ""
         pickler.dump(Call(settings.require, secrets, hash_seed))
         classes += [kind for kind in pickler.classes if kind not in classes]
+        pickler.dump(same_versions(pickler.kinds))
         pickler.dump(tuple(classes))
         # Loading ignores the tail, by which --incremental sees an edit to any of the files.
         tail = self.project.digest.encode() if job.incremental else b""
         self.content = pickle.dumps(self.project.layout, 5) + file.getvalue() + tail
+
+    def is_current(self) -> bool:
+        """Whether each global and attribute that travels is still bound to the same object."""
+        return all(names.get(name) is value for names, name, value in self._bindings)
 
 
 class _CodePickler(CompletePickler):
@@ -104,11 +118,12 @@ def dump_data(thing: object, classes: list[type], met: set[Any] | None = None) -
     `met` collects the caller's classes, functions and modules that are in it.
     """
     pickler = CompletePickler(file := io.BytesIO(), is_code=False)
-    with _explained(pickler, "an item of the input"):
+    with explained(pickler, "an item of the input"):
         pickler.dump_all(thing)
     classes += [kind for kind in pickler.classes if kind not in classes]
     if met is not None:
         met |= pickler.met
+    pickler.dump(same_versions(pickler.kinds))
     pickler.dump(tuple((classes.index(kind), kind) for kind in pickler.classes))
     return file.getvalue()
 
@@ -132,7 +147,7 @@ def dump_items(
 
 
 @contextmanager
-def _explained(pickler: Pickler, what: str) -> Iterator[None]:
+def explained(pickler: Pickler, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # whatever an object's own __reduce__ raises

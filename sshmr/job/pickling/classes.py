@@ -47,6 +47,10 @@ def token_of(kind: type) -> str:
     return _tokens[kind]
 
 
+def class_of(token: str) -> type | None:
+    return next((kind for kind, known in list(_tokens.items()) if known == token), None)
+
+
 def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
     attributes = {
         name: value

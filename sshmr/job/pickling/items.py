@@ -27,6 +27,7 @@ from sshmr.worker.jobapi import Once
 from sshmr.worker.unpickling import functions
 from sshmr.worker.unpickling.items import definition, thaw
 from sshmr.worker.unpickling.paths import MAX_FILES
+from sshmr.worker.unpickling.versions import same_versions
 
 _CONTAINERS = frozenset((tuple, list, dict, set, frozenset))
 _UNCHANGING = type, enum.Enum, numbers.Number, datetime.date, pathlib.PurePath
@@ -53,8 +54,21 @@ class Freezer(Pickler):
     def freeze(self, item: Any) -> Frozen:
         self.memo: dict[int, Any] = {}
         self._frozen = Frozen([], [], [])
+        self.kinds.clear()
         self.dump(item)
+        self._frozen.definitions.extend(same_versions(self.kinds))
         return self._frozen
+
+    def forget(self) -> None:
+        """Lets go of all that earlier items held, as a freezer with a long life must."""
+        for notes in (
+            self.seen_classes,
+            self.definitions,
+            self.met,
+            self.captured,
+            self._namespaces,
+        ):
+            notes.clear()
 
     def snapshot(self, item: Any) -> Any:
         """What stands for the item as it is now: itself, a flat copy, or a `Frozen`."""

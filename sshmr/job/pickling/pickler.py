@@ -64,6 +64,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.met: set[Any] = set()  # the caller's, whether it took them apart or not
         self.generators: list[Any] = []  # the sources of randomness that code has captured
         self.captured: list[tuple[str, Any]] = []  # variables by name, to explain a failure
+        self.kinds: set[type] = set()  # of the other objects
         self.names: set[str] = set()  # that its functions mention
         self._modules: dict[str, ModuleType] = {}  # that they hold
         self._namespaces: dict[int, dict[str, object]] = {}
@@ -98,6 +99,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self.reduce_code(thing)
         if kind is CACHED_FUNCTION and not _is_importable(thing):
             return functions.make_cached, (thing.__wrapped__, thing.cache_parameters())
+        self.kinds.add(kind)
         reduced = _reduce_builtin(thing) or _reduce_numeric(thing) or self.reduce_generator(thing)
         return reduced or NotImplemented
 

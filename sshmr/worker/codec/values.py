@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import sys
 from binascii import a2b_base64, b2a_base64
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from contextvars import ContextVar
 from functools import lru_cache
 from importlib import import_module
@@ -42,11 +42,14 @@ DECODED = -1  # in a pair with a value, it stands for a token that was too long 
 # What decoding raises on bytes that encoding did not make.
 MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 # A dataclass with such a base has contents besides its fields.
-_BUILT_IN_STATE = BaseException, dict, list, tuple, set, frozenset, str, bytes, int, float
+_BUILT_IN_STATE = dict, list, tuple, set, frozenset, str, bytes, int, float
+_FACTORIES = (None, int, float, str, list, set, dict, Counter, deque, bool, tuple)
+_PATHS = ("PosixPath", "PurePosixPath", "PureWindowsPath")
 
 
 def can_ship(kind: type) -> bool:
-    return any(hasattr(kind, mark) for mark in ("__members__", "_fields", "__dataclass_fields__"))
+    marks = "__members__", "_fields", "__dataclass_fields__", "__traceback__"
+    return any(hasattr(kind, mark) for mark in marks)
 
 
 def encode_value(value: Any) -> bytes:
@@ -118,10 +121,18 @@ def _take_apart(value: Any) -> tuple[bytes, Iterable[Any]]:
         return b"Q", (value.maxlen, *value)
     if kind is complex:
         return b"j", (value.real, value.imag)
+    if kind is range:
+        return b"r", (value.start, value.stop, value.step)
+    if kind is defaultdict and value.default_factory in _FACTORIES:
+        return b"D", (_FACTORIES.index(value.default_factory), dict(value))
     # By name, so that jobs which use none of these types never import their modules.
     name = type_name(value)
     if name == "decimal.Decimal":
         return b"m", (str(value),)
+    if name == "uuid.UUID":
+        return b"U", (value.hex,)
+    if name.startswith("pathlib.") and kind.__name__ in _PATHS:
+        return b"H", (_PATHS.index(kind.__name__), str(value))
     if name == "fractions.Fraction":
         return b"/", (value.numerator, value.denominator)
     if name == "datetime.timedelta":
@@ -209,16 +220,46 @@ def _build_zone(offset: Any, name: str | None) -> Any:
 
 
 def _fields_of(value: Any) -> Iterable[Any] | None:
-    """The contents of an enum member, namedtuple or dataclass; None for anything else."""
+    """The contents of an enum member, namedtuple, dataclass or exception; else None."""
     kind: Any = type(value)
     if hasattr(kind, "__members__"):
         return (value.name,) if getattr(value, "name", None) in kind.__members__ else None
+    if isinstance(value, BaseException):
+        return _fields_of_exception(value)
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return [*value, *_other_attributes(value, ())]
     if hasattr(kind, "__dataclass_fields__") and not isinstance(value, _BUILT_IN_STATE):
         names = _dataclass_fields(kind)
         return [*(getattr(value, name) for name in names), *_other_attributes(value, names)]
     return None
+
+
+def _fields_of_exception(error: BaseException) -> tuple[Any, Any] | None:
+    """Its arguments and attributes, unless it has a state that those do not give."""
+    kind, base = type(error), _built_in_base(type(error))
+    if any(getattr(one, "__slots__", ()) for one in kind.__mro__):
+        return None
+    _, arguments, *state = base.__reduce__(error)
+    try:
+        _build_exception(kind, arguments, {})
+    except TypeError:  # a class of an extension module
+        return None
+    return arguments, (state or [{}])[0]
+
+
+def _built_in_base(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__ == "builtins")
+
+
+def _build_exception(kind: type, arguments: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    error = (base := _built_in_base(kind)).__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    for name, value in state.items():
+        if name in vars(base) and not name.startswith("_"):  # as ImportError's `name` is
+            base.__setattr__(error, name, value)
+        else:
+            vars(error)[name] = value
+    return error
 
 
 def _other_attributes(value: Any, fields: Container[str]) -> Iterator[Any]:
@@ -239,6 +280,8 @@ def _build_instance(parts: list[Any]) -> Any:
         )
     if hasattr(kind, "__members__"):
         return kind.__members__[fields[0]]
+    if issubclass(kind, BaseException):
+        return _build_exception(kind, *fields)
     is_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
     names = kind._fields if is_tuple else _dataclass_fields(kind)
     fields, others = fields[: len(names)], fields[len(names) :]
@@ -317,6 +360,10 @@ _BUILDERS: dict[int, Callable[[list[Any]], Any]] = {
     ord("O"): lambda parts: OrderedDict(_pair_up(parts)),
     ord("Q"): lambda parts: deque(parts[1:], parts[0]),
     ord("j"): lambda parts: complex(*parts),
+    ord("r"): lambda parts: range(*parts),
+    ord("D"): lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
+    ord("U"): _builder("uuid", "UUID"),
+    ord("H"): lambda parts: _builder("pathlib", _PATHS[parts[0]])(parts[1:]),
     ord("m"): _builder("decimal", "Decimal"),
     ord("/"): _builder("fractions", "Fraction"),
     ord("p"): _builder("datetime", "timedelta"),

@@ -23,11 +23,13 @@ def prepare(
     files: list[tuple[str, int, bool]],
     content: bytes | None,
     project: str = "",
+    rest: str = "",
 ) -> JobShape:
     """Unpacks the shipped files and loads the job, so that its faults show before any map.
 
     `content` is all the files' bytes. Where it is None, they were uploaded under `name`. `project`
-    is the path of an archive of the caller's files that the host keeps for many jobs.
+    is the path of an archive of the caller's files that the host keeps for many jobs, and `rest`
+    that of the bytes of all files but the first.
     """
     job, workspace = context.job, context.workspace
     _check_python(job["python_version"])
@@ -36,6 +38,10 @@ def prepare(
     if os.path.isdir(folder := workspace.path("files")) and os.listdir(folder):
         remove_tree(folder)
     make_folders(workspace.root, "files")
+    if rest:
+        with open(rest, "rb") as source:
+            _unpack(source, folder, files[1:])
+        files = files[:1]
     if content is None:
         with open(upload := workspace.path("uploads", name), "rb") as source:
             _unpack(source, folder, files)

@@ -16,12 +16,14 @@ from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.runtime import processes, protocol, slot
 from sshmr.worker.runtime.calls import Outcome, outcome_of
 from sshmr.worker.runtime.clock import WakingClock
+from sshmr.worker.runtime.output import Throttle
 from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.runtime.tasklog import MAX_COUNTERS, TaskLog
 from sshmr.worker.spec import JobSpec
 
 # A task that only waits still wakes a few times a second, and the clock ticks every 10 ms.
 IDLE_CPU_SHARE, IDLE_CPU_SECONDS = 0.05, 0.035
+OUTPUT_BYTES_PER_SECOND = 8 << 10
 _READ_BYTES = 1 << 18
 _WRITE_SECONDS = 2  # a child that is stopped must not stop the server
 
@@ -30,6 +32,7 @@ class Child:
     def __init__(self, request: Frame, job: JobSpec, clock: WakingClock) -> None:
         self._clock = clock
         self._decoder = protocol.Decoder()
+        self._throttle = Throttle(OUTPUT_BYTES_PER_SECOND)
         self._status: int | None = None
         self.silent = False  # its end of the socket has closed
         self._begin(request, job)
@@ -57,13 +60,14 @@ class Child:
     def _begin(self, request: Frame, job: JobSpec) -> None:
         self.session, self.id = request.session, request.call
         self.job = job
+        self._shows_output = job["program"] == "sweep" and request.body.name == "run_map"
         self.active = self._clock.now()
         self.stays = False  # it has finished, and waits for another task
         self.modules: list[str] = []  # those of the worker's that it had to load
         self._timeout: float = request.body.timeout
         self._windows = 0  # of messages, unacknowledged. With two, the child waits
         self._halfway: processes.CpuUse | None = None
-        self._log = TaskLog()
+        self._log, self._output = TaskLog(), b""
         self._outcome: Outcome | None = None
 
     def take(self, request: Frame, job: JobSpec) -> bool:
@@ -102,7 +106,14 @@ class Child:
         data = os.read(self.stderr, _READ_BYTES)
         self.active = self._clock.now()
         self._log.feed(data)
+        self._output += data if self._shows_output else b""
         return data
+
+    def output_frames(self, is_last: bool = False) -> Iterator[Frame]:
+        """Yields what a sweep's task has printed, for the caller to see."""
+        lines, self._output = self._throttle.admit(self._output, is_last), b""
+        if lines:
+            yield Frame("message", self.session, self.id, {"output": lines})
 
     def reaped(self) -> bool:
         if self._status is None:

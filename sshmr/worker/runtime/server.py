@@ -229,12 +229,16 @@ class Server:
         def on_stderr() -> None:
             if not child.read_stderr():
                 self._selector.unregister(child.stderr)
+            for frame in child.output_frames():
+                self._send(frame)
 
         self._selector.register(child.messages, selectors.EVENT_READ, on_messages)
         self._selector.register(child.stderr, selectors.EVENT_READ, on_stderr)
         return child
 
     def _finish(self, child: Child, reply: Outcome) -> None:
+        for frame in child.output_frames(is_last=True):
+            self._send(frame)
         if child.stays:
             self._idle.append(self._children.pop(child.id))
         else:
@@ -264,5 +268,5 @@ class Server:
 
 def _runs_python(job: JobSpec) -> bool:
     """Whether anything but the worker's own code may be imported."""
-    is_plain = job["program"] in ("steps", "grep")
+    is_plain = job["program"] in ("steps", "grep", "follow")
     return not is_plain or bool(job["script"] or job["in_memory"] or job.get("packages"))

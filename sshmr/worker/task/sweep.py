@@ -26,8 +26,9 @@ from sshmr.worker.task.output_files import OUTPUT_FOLDER
 from sshmr.worker.task.program import Destination, Program
 from sshmr.worker.task.report import Report
 from sshmr.worker.tracebacks import loading, user_failure
-from sshmr.worker.unpickling import LoadedFiles
+from sshmr.worker.unpickling import LoadedFiles, calls
 from sshmr.worker.unpickling.items import thaw
+from sshmr.worker.unpickling.results import encode_result
 
 RESULT, FAILURE = b"=", b"!"
 QUICK_ITEM_SECONDS = 0.002  # the results of quicker items wait, to share a message
@@ -42,6 +43,7 @@ class BatchSpec(TypedDict):
         bytes | str
     )  # pickled, with any labels for their random numbers, or the path of such a file
     tells_files: bool  # of the code that it has loaded
+    kept: dict[str, str]  # the paths of the large parts that the items lack, by digest
     careful: bool  # no result waits
     patience: float  # the seconds after which it gives items back
 
@@ -51,6 +53,7 @@ class BatchNews(TypedDict, total=False):
 
     kept: int  # the task will finish no more than this many of its items, which took `seconds`
     seconds: float
+    output: bytes  # lines that the task printed. The server sends them
     files: dict[str, bool]  # later results may depend on these. False marks one that has changed
 
 
@@ -58,6 +61,21 @@ class _Job(NamedTuple):
     function: Callable[[Any], Any]
     files: LoadedFiles
     search_path: list[str]
+
+
+_printed: deque[str] = deque(maxlen=200)  # by the current item, for the report of its failure
+
+
+class _Recorder(io.TextIOWrapper):
+    @classmethod
+    def on(cls, descriptor: int) -> _Recorder:
+        file = io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False))
+        return cls(file, "utf-8", "backslashreplace", line_buffering=True)
+
+    def write(self, text: str) -> int:
+        count = super().write(text)
+        _printed.append(text[-4000:])
+        return count
 
 
 class SweepProgram(Program):
@@ -68,6 +86,7 @@ class SweepProgram(Program):
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         batch: BatchSpec = self.settings
+        calls.kept_paths = batch["kept"]
         waiting = deque(self._load_items(batch["items"]))
         files = self._files if batch["tells_files"] else None
         sender = _Sender(self.context, waiting, batch["patience"], files)
@@ -101,6 +120,7 @@ class SweepProgram(Program):
         return list(zip(labels or repeat(None), values))
 
     def _outcome(self, label: bytes | None, item: Any) -> bytes:
+        _printed.clear()
         try:
             if self._are_frozen:
                 with loading("loading of the item"):
@@ -109,14 +129,17 @@ class SweepProgram(Program):
                 unpickling.reseed(label.decode())
             result = self._function(item)
             unpickling.check_task()
-            return b"%b%b\n" % (RESULT, encode_value(result))
+            return b"%b%b\n" % (RESULT, encode_result(result))
         except BaseException as error:
             failure = user_failure(error, {}, "function")
             if not isinstance(failure, Failure):
                 raise  # the disk is full, which is the scheduler's business
             details = {label: text for label, text in failure.details.items() if label != "hint"}
             message = failure.message if failure is error else _summary(error)
-            return FAILURE + encode_value((message, details)) + b"\n"
+            details["output"], encoded = "".join(list(_printed)).rstrip()[-4000:], b""
+            with suppress(Refusal):
+                encoded = b"" if failure is error else encode_result(error)
+            return FAILURE + encode_value((message, details, encoded)) + b"\n"
 
 
 PROGRAM = SweepProgram
@@ -131,6 +154,7 @@ def _jobs() -> list[_Job]:
 def _load_job(context: Context) -> _Job:
     if not (loaded := _jobs()):
         workspace = context.workspace
+        sys.stdout, sys.stderr = _Recorder.on(1), _Recorder.on(2)
         files = LoadedFiles(workspace.root, os.path.join(workspace.work_dir, "sshmr-cache-"))
         with loading("loading of the function"):
             loaded.append(_Job(unpickling.load_job(context.job), files, sys.path[:]))

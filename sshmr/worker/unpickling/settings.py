@@ -55,6 +55,12 @@ SETTINGS = {
         lambda numpy, values: numpy.seterr(**values),
         {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
     ),
+    "logging": Setting(
+        "logging",
+        lambda logging: {"level": logging.root.level if logging.root.handlers else logging.WARNING},
+        lambda logging, values: logging.basicConfig(**values, force=True),
+        {"level": 30},
+    ),
     "mpmath": Setting(
         "mpmath",
         lambda mpmath: {"prec": mpmath.mp.prec},
@@ -80,7 +86,7 @@ SETTINGS = {
         {"limit": 1000},
     ),
 }  # fmt: skip
-_INCIDENTAL = "numpy printing", "recursion"
+_INCIDENTAL = "logging", "numpy printing", "recursion"
 
 _HOST_FILTERS = list(warnings.filters)
 

@@ -1,0 +1,144 @@
+"""Turns projects, lock files and source packages into requirements that wheels can meet."""
+
+import hashlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from uv import find_uv_bin
+
+from sshmr.errors import UsageError
+from sshmr.job.packages import archives, settings
+from sshmr.job.packages.urls import without_secrets
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+DEEPEST = 20  # requirements files within each other
+_NOT_SOURCE = re.compile(r"\..*|__pycache__|build|dist|.*\.egg-info|.*venv|node_modules")
+_SOURCE_URL = re.compile(r"git\+|://\S*\.(?:tar\.gz|tgz|zip)(?:[#?\s]|$)")
+_RUN = os.urandom(8).hex()  # what a URL holds may change, so it is built once in each process
+
+
+def read_project(path: Path) -> dict[str, Any]:
+    """Returns the pyproject.toml of a folder, of a lock file, or at the path. It may be empty."""
+    if path.is_dir() or path.name == "uv.lock":
+        path = (path if path.is_dir() else path.parent) / "pyproject.toml"
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig")) if path.name == "pyproject.toml" else {}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+
+
+def expand(text: str, base: Path, depth: int = 0) -> Iterator[str]:
+    """Yields the requirements and wheels that the text stands for."""
+    requirement, _, marker = (part.strip() for part in text.partition(" ;"))
+    place, extras = re.fullmatch(r"(.*?)(\[[\w, -]*\])?", requirement, re.S).groups("")  # type: ignore[union-attr]
+    path = base / os.path.expanduser(place)
+    is_path = bool(re.search(r"^[.~]|/|\.(txt|in|toml|lock|gz|zip)$", place)) and os.path.exists(
+        path
+    )
+    project = read_project(path) if is_path else {}
+    is_built = "build-system" in project or (path / "setup.py").is_file() if is_path else False
+    if is_path and path.name == "uv.lock":
+        options = (
+            "--frozen",
+            "--no-hashes",
+            "--no-dev",
+            "--no-editable",
+            "--project",
+            str(path.parent),
+        )
+        yield from _listed(_uv(path.name, "export", *options), path.parent, depth)
+    elif project and not (is_built and path.is_dir()):
+        fields = project.get("project", {})
+        if "dependencies" in fields.get("dynamic", ()) or not fields:
+            raise UsageError(f"{place} does not list its dependencies", next="give its folder")
+        yield from fields.get("dependencies", ())
+        for extra in re.findall(r"[\w-]+", extras):
+            yield from fields["optional-dependencies"][extra]
+    elif is_path and path.suffix in (".txt", ".in"):
+        yield from _listed(path.read_text("utf-8-sig"), path.parent, depth)
+    elif is_built or (is_path and path.suffix in (".gz", ".zip")) or _SOURCE_URL.search(place):
+        wheel = build(os.path.abspath(path) if is_path else place)
+        yield f"{wheel.name.partition('-')[0]}{extras} @ {wheel.as_uri()}" + f" ; {marker}" * bool(
+            marker
+        )
+    else:
+        yield str(path) if is_path else text
+
+
+def _listed(content: str, base: Path, depth: int) -> Iterator[str]:
+    """Reads a requirements file."""
+    for line in re.sub(r"(?m)(^|\s)#.*", "", content.replace("\\\n", " ")).splitlines():
+        line = re.sub(r"^(-[re]|--requirement|--editable)[ =]*|\s--hash[= ]\S+", "", line.strip())
+        if line.startswith("-") or depth > DEEPEST:
+            raise UsageError(
+                f"sshmr cannot follow {shlex.split(line)[0]} in a requirements file",
+                next="set indexes and constraints in uv's or pip's configuration",
+            )
+        yield from expand(line.strip(), base, depth + 1) if line.strip() else ()
+
+
+def build(source: str, indexes: Sequence[str] | None = None) -> Path:
+    """Returns a wheel for this machine's Python, which is built unless the cache has it.
+
+    `indexes` are uv's options for where to look, if they are known already.
+    """
+    stamps: list[object] = [os.stat(source).st_mtime_ns] if os.path.isfile(source) else []
+    for folder, inner, names in os.walk(source):
+        inner[:] = sorted(name for name in inner if not _NOT_SOURCE.fullmatch(name))
+        stamps += ((name, os.lstat(f"{folder}/{name}").st_mtime_ns) for name in sorted(names))
+    key = hashlib.sha256(ascii([source, sys.version, stamps or _RUN]).encode()).hexdigest()[:24]
+    for wheel in (place := archives.cache_folder() / f"built-{key}").glob("*.whl"):
+        os.utime(place)
+        return wheel
+    with TemporaryDirectory() as folder:
+        options = "--no-deps", "--reinstall", "--python", sys.executable, "--target", folder
+        _uv(source, "pip", "install", *options, "-r", "-", indexes=indexes)
+        (info,) = Path(folder).glob("*.dist-info")
+        tags = re.findall(r"(?m)^Tag: *(\S+)-(\S+)-(\S+)", (info / "WHEEL").read_text())
+        tag = "-".join(".".join(sorted(set(part))) for part in zip(*tags, strict=True))
+        wheel = place / f"{info.stem}-{tag}.whl"
+        listed = [
+            row.rsplit(",", 2)[0].strip('"') for row in (info / "RECORD").read_text().splitlines()
+        ]
+        with (
+            archives.writing(wheel) as file,
+            zipfile.ZipFile(file, "w", strict_timestamps=False) as zip_,
+        ):
+            for name in listed:
+                if not archives.INSTALLERS_OWN.fullmatch(name):
+                    inside = re.sub("^bin/", f"{info.stem}.data/scripts/", name)
+                    zip_.write(Path(folder, name), inside)
+    return wheel
+
+
+def _uv(subject: str, *arguments: str, indexes: Sequence[str] | None = ()) -> str:
+    """The subject goes to stdin, since it may hold a password."""
+    variables = {"UV_CONSTRAINT": "", **os.environ}
+    as_pip = settings.follow_pip(variables, set())
+    command = [
+        find_uv_bin(),
+        *arguments,
+        *(as_pip if indexes is None else indexes),
+        "--color=never",
+    ]
+    done = subprocess.run(
+        command, input=subject, env={k: v for k, v in variables.items() if v}, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        said = without_secrets("\n".join(done.stderr.splitlines()[-20:]))
+        raise UsageError(f"uv cannot use {without_secrets(subject)} on this machine", uv=said)
+    return done.stdout
