@@ -94,7 +94,10 @@ class Definitions(dict[tuple[str, str], Definition]):
             )
         found = _all_statements(text)
         for statement in found or [text]:
-            if not self._obey(statement):
+            if re.fullmatch(r"\s*SHOW\s+(ALL\s+)?TABLES\s*", statement, re.I):
+                views = ", ".join(literal(name) for kind, name in sorted(self) if kind == "view")
+                yield f"SELECT unnest([{views}]::VARCHAR[]) AS name"
+            elif not self._obey(statement):
                 yield statement.strip() if len(found) > 1 else text
 
     def _obey(self, statement: str) -> bool:

@@ -48,7 +48,9 @@ def make_log(draw, path, shape, count=9000):
     writers, lines = draw.sample(WRITERS, draw.choice([1, 1, 3])), []
     for n, when in enumerate(times):
         lines.append((draw.choice(writers)(when, n) + " " * 30, when))
-        lines += [(f"\tat Frame{n}.java:12:34", when)] * (draw.random() < 0.02) * 40
+        trace = [f"\tat Frame{n}.java:12:34", '  "due": "2001-01-01T10:00:00Z",']
+        trace.append("app.LateError: it was due at 2001-01-01 10:00:00")
+        lines += [(line, when) for line in trace * 13 * (draw.random() < 0.02)]
     content = "".join(f"{line}\n" for line, _ in lines).encode()
     path.write_bytes(gzip.compress(content, 1) if shape == "packed" else content)
     os.utime(path, (END.timestamp(),) * 2)
@@ -126,6 +128,12 @@ def test_a_syslog_of_several_years(tmp_path):
         '{"t":{"$date":"2026-03-07T15:00:00.000+00:00"}}',
         '{"__REALTIME_TIMESTAMP":"1772895600000000"}',
         '{"Time":1772895600000000000}',
+        "Sat  7 Mar 15:00:00 UTC 2026 backup",
+        "[07-Mar-2026 16:00:00 Europe/Berlin] PHP Warning: x",
+        "2026-03-07 23:00:00 GMT+8 up",
+        "Mar 7, 2026, 10:00:00\u202fAM up",
+        "2026-03-07 10:00:00 +12ms",
+        " INFO [main] 2026-03-07 10:00:00,000 up",
         "date=2026-03-07 time=10:00:00 action=deny",
     ],
 )
@@ -134,7 +142,17 @@ def test_spellings(line):
     assert times.of(line.encode()) == times.of(line.encode()) == 1772895600 * 10**6
 
 
-@pytest.mark.parametrize("line", [b"01/02/2026 10:00:00", b"2026-03-07 10:00:00 IST"])
+@pytest.mark.parametrize(
+    "line", [b"01/02/2026 10:00:00", b"2026-03-07 10:00:00 IST", b"2026-03-07 10:00:00,1-1130-INFO"]
+)
 def test_an_unclear_stamp_is_refused(line):
     with pytest.raises(Malformed):
         RecordTimes(int(END.timestamp()) * 10**9).of(line)
+
+
+def test_a_window_takes_the_time_of_a_log_format(tmp_path):
+    (log := tmp_path / "log").write_text("h/a?t=2020-01-01T00:00:00Z 1772895600.000\nh/b 1.000\n")
+    table = f"read_access_log('{log}', log_format := '$host$uri$is_args$args $msec')"
+    log.write_text(log.read_text().replace(" 1.000", " 1572895600.000"))
+    rows = sshmr.sql(f"select host, uri, args from {table}", since="2026-01-01").rows
+    assert rows == [("h", "/a", "t=2020-01-01T00:00:00Z")]

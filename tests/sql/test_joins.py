@@ -137,3 +137,14 @@ def test_one_host_needs_no_shuffle_while_its_memory_lasts(local):
     medians = "select sum(m) from (select median(id % 2) as m from 't.parquet' group by name)"
     outcome = sql(local, medians, "--memory", "16M", "--slots", 1)
     assert outcome.lines[1:] == ["200000.0"] and "starting again, in tasks" in outcome.stderr
+
+
+def test_a_damaged_page_is_its_files_fault(local):
+    for name in "ab":
+        write(local.folder / f"{name}.parquet", "select md5(id::text) as h from range(50000) t(id)")
+    with open(local.folder / "b.parquet", "r+b") as file:
+        file.seek(2000)
+        file.write(b"\xff" * 300_000)
+    query = "select count(*), max(h) from '*.parquet'"
+    assert "b.parquet" in sql(local, query, status=1).stderr
+    assert sql(local, query, "--allow-partial", status=3).lines[1].startswith("50000\t")

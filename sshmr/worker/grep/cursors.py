@@ -186,7 +186,15 @@ class Follower:
         return found
 
     def _take_new_files(self) -> Iterator[NewLines]:
+        was_held_up = time.monotonic() > self._listing_due + 1
         listed, now = self._list(), time.monotonic()
+        inodes = {status.st_ino for status in listed.values()}
+        for key in [key for key in self._open if self.cursors[key]["inode"] not in inodes]:
+            if was_held_up or now - self._last_seen[key] > LINGER_SECONDS:
+                file = self._open[key]
+                yield from self._pass(key, file, file.chunks(self.cursors[key]["offset"], 1 << 62))
+                self._detach(key)
+                self._lost += [key] * was_held_up  # its successors may have gone the same way
         for key in self._lost:
             self.cursors[key]["is_open"] = False
         self._settled &= set(map(_signature, listed.values()))
@@ -212,14 +220,8 @@ class Follower:
                 except Malformed as error:
                     self._complain(file.path, file.status(), error)
         for key in set(self._lost).difference(self._open):
-            self._say(
-                f"{self.cursors[key]['path']} was emptied or removed; its last lines may be missing"
-            )
+            self._say(f"{self.cursors[key]['path']} was emptied or removed; lines may be missing")
         self._lost = []
-        for key in [key for key in self._open if now - self._last_seen[key] > LINGER_SECONDS]:
-            file = self._open[key]
-            yield from self._pass(key, file, file.chunks(self.cursors[key]["offset"], 1 << 62))
-            self._detach(key)
         for key in [key for key in self.cursors if key not in self._open][:-KEPT_CURSORS]:
             del self.cursors[key]
 

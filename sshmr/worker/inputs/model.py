@@ -21,6 +21,7 @@ class _FormatOptions(TypedDict, total=False):
     since: float | None  # with `until`: only the records of this window, in seconds since 1970
     until: float | None
     by_time: bool  # a record runs from one time stamp to the next, also without a window
+    time_pattern: str  # whose last group is a line's time, in place of its first stamp
     with_years: bool  # the window's lines have the year before each of syslog's stamps
     hadoop_lines: bool  # any CR ends a line, and NULs are data
 

@@ -12,7 +12,8 @@ import time
 from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
-from typing import Iterator, Match, Pattern
+from importlib import import_module
+from typing import Any, Iterator, Match, Pattern
 
 from sshmr.worker.inputs.model import Malformed
 from sshmr.worker.logs import stamps
@@ -26,8 +27,15 @@ _MINUTE = re.compile(r":[0-5]\d|T\d{6}")  # what every stamp has
 _EPOCH = re.compile(r"\d{9,19}(?:\.\d+)?")
 _LEADING_EPOCH = re.compile(r"\[?(1\d{9}(?:\.\d+|(?=\])))|(?:\S+ ){1,2}msg=audit\((\d+\.\d+)")
 _LOGFMT = re.compile(r"""([\w.@-]+)=("(?:[^"\\]|\\.)*"|'[^']*'|\S*)""")
+_AREAS = "Africa|America|Asia|Atlantic|Australia|Europe|Indian|Pacific"
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_UNCLEAR_ZONE = re.compile(r" ?(CST|IST)\b")
+# A zone that the formats leave out: a name of several, a place, or the hours of GMT+8.
+_FURTHER_ZONE = re.compile(rf" ?(CST|IST)\b|[ \[]((?:{_AREAS})/[\w/-]+)|(?<=[TC])([-+]\d)\b")
+# A stack trace's lines, whose times are data: those that are indented, and an exception's own.
+_IN_A_TRACE = re.compile(
+    r"\s+(?![\s\d\[]|INFO|WARN|[A-Z][a-z]{2} +\d)"
+    r"|(?:Caused by: )?[\w.$]+(?:Error|Exception|Warning|Violation)\w*:"
+)
 _REACH = 48  # characters of a stamp on either side of its minute
 
 
@@ -45,8 +53,10 @@ class RecordTimes:
         text = line.decode("latin-1").lstrip("\0\xef\xbb\xbf")
         if text[4:6] == " <":  # a year before syslog's priority
             text = re.sub(r"<\d+>", "", text, count=1)
-        if "\x1b" in text:
-            text = _COLOUR.sub("", text)
+        if "\x1b" in text or not text.isascii():
+            text = _COLOUR.sub("", text).replace("\xe2\x80\xaf", " ")  # a narrow space before PM
+        if _IN_A_TRACE.match(text):
+            return None
         if text[:1] == "{":
             with suppress(ValueError, RecursionError):
                 return self._by_key(json.loads(text, parse_float=str))
@@ -58,12 +68,14 @@ class RecordTimes:
             return _from_epoch(epoch[1] or epoch[2])
         return self._first_stamp(text)
 
+    def of_field(self, value: object) -> int | None:
+        text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+        return _from_epoch(text) if _EPOCH.fullmatch(text) else self._first_stamp(text)
+
     def _by_key(self, record: dict[str, object]) -> int | None:
         values = {key.lower(): value for key, value in record.items()}
         for value in filter(None, map(values.get, TIME_KEYS)):
-            text = str(value)
-            found = _from_epoch(text) if _EPOCH.fullmatch(text) else self._first_stamp(text)
-            if found is not None:
+            if (found := self.of_field(value)) is not None:
                 return found
         # Some firewalls write the two apart.
         return self._first_stamp(f"{values.get('date')} {values.get('time')}")
@@ -91,10 +103,7 @@ class RecordTimes:
             latest = self._modified + _DAY
             instants = [one for one in instants if latest - 3650 * _DAY < one < latest] or instants
         if len(instants) > 1:
-            raise Malformed(
-                f"{readings[instants[0]][0]!r} does not show which number is the day",
-                "read the file with read_regex and strptime, and put the time in a WHERE",
-            )
+            raise _unclear(f"{readings[instants[0]][0]!r} does not show which number is the day")
         if instants and not re.match(stamps.SHORT_DATE, (found := readings[instants[0]])[0]):
             self._usual, self._lead = found.re, at - found.start()
         return instants[0] if instants else None
@@ -103,12 +112,19 @@ class RecordTimes:
         *parts, second, fraction = found.group(
             "year", "month", "day", "hour", "minute", "half", "offset", "zone", "second", "fraction"
         )
-        zone = _UNCLEAR_ZONE.match(found.string, found.end())
-        if zone and zone[1] not in time.tzname:
-            raise Malformed(
-                f"{zone[1]} names several zones, and is not this host's",
-                "read the file with read_regex, and put the time in a WHERE",
-            )
+        after, further = found.string[found.end() :], _FURTHER_ZONE.match(found.string, found.end())
+        if (
+            found["offset"]
+            and found.end("offset") == found.end()
+            and re.match("[a-z%]|-[A-Z]", after)
+        ):
+            if after[0] == "-" and ":" not in found["offset"]:
+                raise _unclear(f"{found['offset']} may be a zone or a number")
+            parts[6] = parts[6] if after[0] == "-" else None  # as in +12ms
+        elif further and further[1] and further[1] not in time.tzname:
+            raise _unclear(f"{further[1]} names several zones, and is not this host's")
+        elif further and not found["offset"]:
+            parts[6:] = further[3] and f"{further[3][0]}0{further[3][1]}", further[2]
         if (minute := self._minute(*parts)) is None:
             return None
         return minute + int(second or 0) * SECOND + int((fraction or "")[:6].ljust(6, "0"))
@@ -118,7 +134,7 @@ class RecordTimes:
     ) -> int | None:
         half, offset, zone = rest
         hours = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour)
-        tzinfo = None
+        tzinfo = _named_zone(zone) if zone and "/" in zone else None
         if offset := offset or stamps.ZONES.get(zone or ""):
             digits = offset[1:].replace(":", "")
             ahead = timedelta(hours=int(digits[:2]), minutes=int(digits[2:] or 0))
@@ -140,14 +156,26 @@ def _patterns() -> list[Pattern[str]]:
     # Without its year, a stamp must not be the start of one that has it, as `date` writes them.
     ends = {stamps.WITHOUT_YEAR: r"(?![.,:]?\d|(?: ?[AP]M)?(?: [-+\w]{1,5})? 20\d\d\b)"}
     texts = [stamps.pattern(name) + ends.get(name, "") for name in stamps.FORMATS]
-    texts.append(stamps.pattern(stamps.GLOG))
+    texts += map(stamps.pattern, stamps.ONLY_IN_LOGS)
     return [re.compile(rf"(?<!\d){text}", re.ASCII) for text in texts]
 
 
 def _covering(pattern: Pattern[str], text: str, at: int) -> Iterator[Match[str]]:
     for found in pattern.finditer(text, max(0, at - _REACH), at + _REACH):
-        if found.start() < at < found.end() and found["minute"]:
+        is_the_hour = len(found["year"] or "") == 2 and text[found.end("year") :][:1] == ":"
+        if found.start() < at < found.end() and found["minute"] and not is_the_hour:
             yield found
+
+
+def _unclear(why: str) -> Malformed:
+    return Malformed(why, "read the file with read_regex and strptime, and put the time in a WHERE")
+
+
+def _named_zone(name: str) -> Any:
+    try:
+        return import_module("zoneinfo").ZoneInfo(name)
+    except (ImportError, KeyError, ValueError):
+        raise _unclear(f"this host's Python does not know the zone {name}") from None
 
 
 def _from_epoch(text: str) -> int:

@@ -46,8 +46,11 @@ for _mark, _year in ("/", "Y"), (".", "Y"), ("-", "Y"), ("/", "y"), (".", "y"), 
         _time = " {clock}{zone}" if _mark + _year == ".y" else "{time}"
         _TEMPLATES[_mark.join(f"%{part}" for part in _order)] = _date + _time
 FORMATS = tuple(_TEMPLATES)
-GLOG = "%m%d %H:%M:%S"  # Kubernetes' own logs. It is known only behind a level, at a line's start
-_TEMPLATES[GLOG] = r"^[IWEF](?P<month>\d\d)(?P<day>\d\d) {clock}"
+ONLY_IN_LOGS = {
+    "%m%d %H:%M:%S": r"^[IWEF](?P<month>\d\d)(?P<day>\d\d) {clock}",  # Kubernetes' own
+    "%d %b %H:%M:%S %Y": r"{d} {b} {clock}{zone}(?: {Y}\b)?",  # `date` in Britain
+}
+_TEMPLATES.update(ONLY_IN_LOGS)
 
 _MONTH = (
     "(?i:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"

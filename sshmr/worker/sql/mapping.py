@@ -104,6 +104,9 @@ class MapTask:
         self, error: engine.EngineError, table: TableScan, source: Feed | parquet.Files
     ) -> Exception:
         found = _BAD_ROW.fullmatch(error.message)
+        if damaged := re.search(r'Failed to read file "(\d+)\.parquet": (.*)', error.message):
+            self.reading = int(damaged[1]) - 1
+            return parquet.unreadable(self.readers[self.reading].split, damaged[2])
         if not found:
             return error
         split, row, problem = map(int, found.groups()[:3])

@@ -8,6 +8,7 @@ from sshmr.errors import UsageError
 from sshmr.query.tables.base import Parse
 from sshmr.query.tables.logs.access import ACCESS_TYPES, access_value, request_parts
 from sshmr.query.tables.logs.fields import FieldsTable, extract_groups
+from sshmr.worker.inputs import InputFormat
 from sshmr.worker.sql.quoting import literal
 
 _VARIABLE = {
@@ -35,6 +36,7 @@ _STAMPS = {
 }
 _WHOLE = r"(?:body_)?bytes_\w+|request_length|connection(?:_requests)?|pid|\w+_port|keepalive_\w+"
 _UPSTREAM_SUM = r"upstream_(?:\w+_time|response_length|bytes_\w+)"
+_FIRST_CHARACTERS = {"request_uri": "/", "uri": "/", "is_args": "?", "query_string": "?"}
 _NEXT_UPSTREAM = "(?:, | : )"
 _NUMBER = r"(?:-|\d+(?:\.\d+)?)?"
 _TEXT = r'(?:\\.|[^"\\])*?'  # the servers escape each quote in a value
@@ -47,11 +49,14 @@ class FormattedLogTable(FieldsTable):
         """Takes the string, or the whole directive as the server's configuration has it."""
         self._variables: list[tuple[str, int]] = []  # each with its units to a second
         self._pattern, self.types = "^", {}
-        for variable, unit, after in _parts(_unquoted(written)):
+        self._time_pattern, parts = "", [*_parts(_unquoted(written)), ("", 1, "")]
+        for (variable, unit, after), (following, _, _) in pairwise(parts):
             if variable:
-                self._pattern += f"({_pattern_of(variable, after)})"
+                self._pattern += f"({_pattern_of(variable, after, '' if after else following)})"
                 self._variables.append((variable, unit))
             self._pattern += re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", after)
+            if variable in _STAMPS:
+                self._time_pattern = self._time_pattern or self._pattern
         self._pattern += "$"
         self._groups: dict[str, int] = {}  # by column
         variables = [variable for variable, _ in self._variables]
@@ -66,6 +71,9 @@ class FormattedLogTable(FieldsTable):
         if not self._groups:
             raise UsageError("log_format has no $variable or %directive", next="give the string")
         self.names = list(self._groups)
+
+    def input_format(self) -> InputFormat:
+        return {**super().input_format(), "time_pattern": self._time_pattern}
 
     def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
         parse.skip_blank_lines()
@@ -154,7 +162,14 @@ def _type(column: str, variable: str) -> str | None:
     return "INTEGER" if variable == "upstream_status" else ACCESS_TYPES.get(column)
 
 
-def _pattern_of(variable: str, after: str) -> str:
+def _pattern_of(variable: str, after: str, adjacent: str) -> str:
+    """`adjacent` is the variable that follows with nothing between, if any."""
+    if variable == "is_args":
+        return r"\??"
+    if adjacent:
+        if not (mark := _FIRST_CHARACTERS.get(adjacent)):
+            raise UsageError(f"log_format has nothing between {variable} and {adjacent}")
+        return f'[^{mark}"]*'
     if variable in _STAMPS:
         return _STAMPS[variable][0]
     is_number = _type(_COLUMNS.get(variable, variable), variable)

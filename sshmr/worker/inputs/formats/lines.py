@@ -36,7 +36,13 @@ class TextFormat(Format):
         """Returns a function that gives a line's time, if the line starts a record."""
         from sshmr.worker.logs.record_times import RecordTimes
 
-        time_of, start = RecordTimes(mtime_ns).of, self._record_start
+        times, start = RecordTimes(mtime_ns), self._record_start
+        time_of = times.of
+        if pattern := self.options.get("time_pattern"):
+            match = re.compile(pattern.encode()).match
+            return lambda line: (
+                times.of_field(found.groups()[-1]) if (found := match(line)) else None
+            )
         if start is None:
             return time_of
         return lambda line: time_of(line) if start.search(self._as_read(_undated(line))) else None
