@@ -7,7 +7,7 @@ plan.json     the input as it was frozen
 parents.json  the folders that were made to hold the output
 journal       the scheduler's facts, one a line, each behind a checksum
 history       every attempt, copy and lost host, for `sshmr logs` and the report
-manifest.json the receipt, from just before the result is published; earlier releases may gzip it
+manifest.json the receipt, from just before the result is published; gzipped if it is long
 status.json   how the last run ended
 """
 
@@ -43,6 +43,7 @@ from sshmr.store.manifest import Manifest
 
 T = TypeVar("T")
 FORMAT = 2
+PLAIN_INPUTS = 10_000
 KEPT_SECONDS = 30 * 24 * 3600
 _UNLISTED_MARK = "check0"  # no job's id has a 0 after its date
 _pruned: dict[Path, float] = {}
@@ -97,6 +98,12 @@ def in_pieces(manifest: Manifest, indent: int | None = None) -> Iterator[bytes]:
     while piece := "".join(islice(pieces, 10_000)):
         yield piece.encode()
     yield b"\n"
+
+
+def _gzipped(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = zlib.compressobj(1, wbits=31)
+    yield from map(compressor.compress, pieces)
+    yield compressor.flush()
 
 
 def write_whole(path: Path, content: bytes | Iterable[bytes], durably: bool = True) -> None:
@@ -239,7 +246,8 @@ class JobRecord:
     def save(self, name: str, value: object) -> None:
         if isinstance(value, JobRequest):
             value = value.without_urls()
-        content = in_pieces(cast(Manifest, value)) if name == "manifest" else encode(value)
+        is_long = isinstance(value, dict) and len(value.get("inputs", ())) > PLAIN_INPUTS
+        content = _gzipped(in_pieces(cast(Manifest, value))) if is_long else encode(value)
         with self.writing():
             write_whole(self.folder / f"{name}.json", content, self.durable)
             if self.durable:
