@@ -95,7 +95,9 @@ class ClientExecutor(concurrent.futures.Executor):
         return super().map(fn, *iterables, **options)
 
     def _generation_for(self, needs: list[Any]) -> Generation:
-        wanted = {getattr(one, "__code__", one): one for one in needs if type(one) is not SameVersion}
+        wanted = {
+            getattr(one, "__code__", one): one for one in needs if type(one) is not SameVersion
+        }
         latest = self._generations[-1] if self._generations else None
         if latest and latest.is_current and wanted.keys() <= self._needed.keys():
             return latest

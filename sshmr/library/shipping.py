@@ -77,7 +77,9 @@ def kept(client: Client, digest: str, write: Callable[[Path], object]) -> Iterat
         files[digest] = file  # as the latest
         file.jobs += 1
         spare = [name for name, one in files.items() if not one.jobs]
-        while len(spare) > KEPT_FILES or sum(files[n].files[0]["size"] for n in spare) > KEPT_BYTES:
+        while (
+            len(spare) >= KEPT_FILES or sum(files[n].files[0]["size"] for n in spare) > KEPT_BYTES
+        ):
             client.on_close.remove(release := files.pop(spare.pop(0))._release)
             client.run_on_loop(release)
     try:

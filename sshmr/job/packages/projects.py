@@ -23,6 +23,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+Indexes = tuple[Sequence[str], dict[str, str]]
 DEEPEST = 20  # requirements files within each other
 _NOT_SOURCE = re.compile(r"\..*|__pycache__|build|dist|.*\.egg-info|.*venv|node_modules")
 _SOURCE_URL = re.compile(r"git\+|://\S*\.(?:tar\.gz|tgz|zip)(?:[#?\s]|$)")
@@ -91,10 +92,10 @@ def _listed(content: str, base: Path, depth: int) -> Iterator[str]:
         yield from expand(line.strip(), base, depth + 1) if line.strip() else ()
 
 
-def build(source: str, indexes: Sequence[str] | None = None) -> Path:
+def build(source: str, indexes: Indexes | None = None) -> Path:
     """Returns a wheel for this machine's Python, which is built unless the cache has it.
 
-    `indexes` are uv's options for where to look, if they are known already.
+    `indexes` are uv's options and variables for where to look, if they are known already.
     """
     stamps: list[object] = [os.stat(source).st_mtime_ns] if os.path.isfile(source) else []
     for folder, inner, names in os.walk(source):
@@ -125,19 +126,13 @@ def build(source: str, indexes: Sequence[str] | None = None) -> Path:
     return wheel
 
 
-def _uv(subject: str, *arguments: str, indexes: Sequence[str] | None = ()) -> str:
+def _uv(subject: str, *arguments: str, indexes: Indexes | None = None) -> str:
     """The subject goes to stdin, since it may hold a password."""
     variables = {"UV_CONSTRAINT": "", **os.environ}
-    as_pip = settings.follow_pip(variables, set())
-    command = [
-        find_uv_bin(),
-        *arguments,
-        *(as_pip if indexes is None else indexes),
-        "--color=never",
-    ]
-    done = subprocess.run(
-        command, input=subject, env={k: v for k, v in variables.items() if v}, capture_output=True, text=True, errors="replace"
-    )
+    options, variables = indexes or (settings.follow_pip(variables, set()), variables)
+    variables = {name: text for name, text in variables.items() if name != "UV_CONSTRAINT"}
+    command = [find_uv_bin(), *arguments, *options, "--color=never"]
+    done = subprocess.run(command, input=subject, env=variables, capture_output=True, text=True)
     if done.returncode:
         said = without_secrets("\n".join(done.stderr.splitlines()[-20:]))
         raise UsageError(f"uv cannot use {without_secrets(subject)} on this machine", uv=said)

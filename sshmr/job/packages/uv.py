@@ -96,7 +96,9 @@ class Uv:
             if self._table or not (lacking := [one for one in lacking if one not in self._built]):
                 raise
             self._built.add(lacking[-1])
-            self._options += ["--find-links", str(build(lacking[-1], self._options).parent)]
+            folder = build(lacking[-1], (self._options, self._variables)).parent
+            links = filter(None, [self._variables.get("UV_FIND_LINKS"), str(folder)])
+            self._variables["UV_FIND_LINKS"] = ",".join(links)
             return False
         return True
 
