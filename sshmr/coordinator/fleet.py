@@ -312,7 +312,7 @@ class Fleet:
         session.stop()
         try:
             if self.cluster.peer_auth == "job-key":
-                from sshmr.coordinator.shuffle.peer_logins import revoke_at
+                from sshmr.coordinator.shuffle.routes import revoke_at
 
                 await revoke_at(session)
             if self.keeps_folders:

@@ -18,11 +18,12 @@ from sshmr.coordinator.planning.search import list_here
 from sshmr.coordinator.planning.steps import check_splittable, keeps_files_whole, tasks_between
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
-from sshmr.job.plan import PlannedFile, Range, plan_maps
+from sshmr.job.plan import Plan, PlannedFile, Range, plan_maps, plan_shuffles
 from sshmr.spark.session import cause_of
 from sshmr.worker import inputs
 from sshmr.worker.host.discovery import cuts_of
 from sshmr.worker.inputs import archives, limits, text
+from sshmr.worker.task.program import JobShape
 
 if TYPE_CHECKING:
     from pyspark import RDD, SparkContext
@@ -42,12 +43,7 @@ class MapInput(NamedTuple):
     rdd: RDD[Any]
 
 
-class FoundFiles(NamedTuple):
-    files: list[PlannedFile]
-    older: int  # left out by --modified-since
-
-
-def list_paths(job: Job) -> FoundFiles:
+def list_paths(job: Job) -> inputs.Listing:
     """Lists the input that is no URL. It needs no Spark, so a typo is reported at once."""
     patterns = [_FILE_URL.sub("", pattern) for pattern in job.shared_input]
     paths = [pattern for pattern in patterns if not _URL.match(pattern)]
@@ -60,7 +56,7 @@ def list_paths(job: Job) -> FoundFiles:
             input=listed(f"{entry['path']}: {entry['reason']}" for entry in listing["unreadable"]),
             next="fix the permissions or narrow the pattern",
         )
-    return FoundFiles([PlannedFile({HOST: file}) for file in listing["files"]], listing["older"])
+    return listing
 
 
 def _no_match(pattern: str) -> UsageError:
@@ -71,15 +67,17 @@ def _no_match(pattern: str) -> UsageError:
 
 
 def plan_input(
-    context: SparkContext, job: Job, listed_paths: FoundFiles, slots: int, by_command: bool
-) -> tuple[FoundFiles, list[MapInput]]:
-    uncut = keeps_files_whole(job, by_command)
-    paths = listed_paths.files
+    context: SparkContext, job: Job, listing: inputs.Listing, shape: JobShape
+) -> tuple[Plan, list[MapInput]]:
+    """Call it once an executor has joined, since only then does Spark know of its cores."""
+    hosts = {HOST: context.defaultParallelism}
+    uncut = keeps_files_whole(job, shape["maps_by_command"])
+    paths = [PlannedFile({HOST: file}) for file in listing["files"]]
     remote, older = _list_urls(context, job, uncut)
     whole = [file for file in remote if not file.first["splittable"]]
     files = paths + whole
     feeds = []
-    maps = plan_maps(paths, {HOST: slots}, uncut)
+    maps = plan_maps(paths, hosts, uncut)
     if job.split_lines and remote:
         raise UsageError("--split-lines cannot cut a URL's file", next="mount it, or use --split")
     if job.split_lines:
@@ -88,7 +86,7 @@ def plan_input(
         maps = tasks_between(paths, cuts_of(views, job.input_format, job.split_lines))
     if maps:
         feeds.append(MapInput("path", maps, context.parallelize([], len(maps))))
-    for ranges in plan_maps(whole, {HOST: slots}, uncut):
+    for ranges in plan_maps(whole, hosts, uncut):
         urls = ",".join(_literal(whole[part.file].first["path"]) for part in ranges if part.end)
         rdd = context.binaryFiles(urls).coalesce(1) if urls else context.parallelize([], 1)
         renumbered = [part._replace(file=part.file + len(paths)) for part in ranges]
@@ -96,7 +94,9 @@ def plan_input(
     for file in (file for file in remote if file.first["splittable"]):
         feeds.append(_split_lines(context, file, len(files), job.memory // WHOLE_SHARE))
         files.append(file)
-    return FoundFiles(files, listed_paths.older + older), feeds
+    maps = [ranges for feed in feeds for ranges in feed.maps]
+    shuffles = plan_shuffles(shape["shuffles"], hosts)
+    return Plan(hosts, files, maps, shuffles, older_files=listing["older"] + older), feeds
 
 
 def _split_lines(context: SparkContext, file: PlannedFile, number: int, size: int) -> MapInput:
@@ -123,7 +123,8 @@ def _literal(url: str) -> str:
     return str(place + re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", path).replace(",", r"{\,}"))
 
 
-def _list_urls(context: SparkContext, job: Job, uncut: bool) -> FoundFiles:
+def _list_urls(context: SparkContext, job: Job, uncut: bool) -> tuple[list[PlannedFile], int]:
+    """Returns the URLs' files, and how many --modified-since left out."""
     from py4j.protocol import Py4JJavaError
 
     java: Any = context._jvm
@@ -157,7 +158,7 @@ def _list_urls(context: SparkContext, job: Job, uncut: bool) -> FoundFiles:
             ) from None
         if not found:
             raise _no_match(url)
-    return FoundFiles([files[url] for url in sorted(files)], len(older))
+    return [files[url] for url in sorted(files)], len(older)
 
 
 def _files_under(system: Any, statuses: Any) -> Iterator[Any]:

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from sshmr.coordinator.output.files import _stays_inside
+from sshmr.coordinator.output.parts import _stays_inside
 from tests.support.site import wait_for
 
 COPY = 'cat >"$SSHMR_OUTPUT_DIR/${mapreduce_map_input_file##*/}"'

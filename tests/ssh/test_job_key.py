@@ -15,7 +15,7 @@ from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import on_each
-from sshmr.coordinator.shuffle import peer_logins, route_failures
+from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.routes import Routes
 from sshmr.inventory import load_inventory
 from sshmr.job.options import Job
@@ -172,9 +172,9 @@ def test_the_key_expires_whatever_the_users_zone_and_is_renewed_for_a_late_login
             await on_each(nodes, fleet.attach)
             routes = Routes(background, fleet.cluster)
             with monkeypatch.context() as long_ago:
-                long_ago.setattr(peer_logins, "LIFETIME_SECONDS", -2 * 3600)
+                long_ago.setattr("sshmr.coordinator.shuffle.routes.LIFETIME_SECONDS", -2 * 3600)
                 assert await log_in(routes, first) == route_failures.JOB_KEY_REFUSED
-            monkeypatch.setattr(peer_logins, "RENEWAL_SECONDS", 0)
+            monkeypatch.setattr("sshmr.coordinator.shuffle.routes.RENEWAL_SECONDS", 0)
             assert await log_in(routes, second) is None
             assert jobs_in(target.authorized_keys) == [b"20270101"]
         finally:

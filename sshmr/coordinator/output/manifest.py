@@ -9,8 +9,7 @@ from itertools import groupby
 from typing import Literal, cast
 
 from sshmr.coordinator.explain import listed
-from sshmr.coordinator.output.files import FILES
-from sshmr.coordinator.output.parts import named_parts
+from sshmr.coordinator.output.parts import FILES, named_parts
 from sshmr.errors import JobFailed
 from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, Omission, Plan, PlannedFile

@@ -1,25 +1,48 @@
-"""The connections between workers: opened for a copy, reused, and closed when idle."""
+"""The connections between workers: opened at a safe pace, reused, and closed when idle."""
 
 import asyncio
 import os
 import re
 import time
 from collections import defaultdict
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
 from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.shuffle import route_failures
-from sshmr.coordinator.shuffle.peer_logins import Connection, NoLogin, PeerLogins
 from sshmr.coordinator.shuffle.route_failures import RouteFailure, route_failure_of
 from sshmr.inventory import Cluster, split_address
+from sshmr.store.refusals import Refusals
+from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed, Session
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.shuffle.scp import Peer, copy_to_peer
+from sshmr.worker.shuffle.job_key import admit, revoke
+from sshmr.worker.shuffle.scp import Peer, connect_peer, copy_to_peer
 
 CONNECTIONS_PER_HOST = 16  # in each direction
 IDLE_SECONDS = 10
 _SAFE_PATH = re.compile(r"/[\w./-]+", re.ASCII)  # scp's old protocol hands it to a shell
+# Only a new login needs the key, so it is renewed then. What is left of its life is always over
+# an hour, which a change of daylight saving time can take away.
+LIFETIME_SECONDS = 2 * 3600
+RENEWAL_SECONDS = 30 * 60
+EDIT_SECONDS = 60
+
+HANDSHAKES_PER_HOST = 4  # in and out; sshd starts to drop connections at ten
+# Hosts behind one NAT share an address, which a third refusal would get banned. And behind a
+# firewall, every further try would wait out its timeout.
+FAILURES_PER_HOST = 2
+
+Connection = asyncio.Future[object]  # the call that holds it open; cancelling that closes it
+
+
+@dataclass
+class _Pool:
+    """The routes into or out of one host that are open or opening."""
+
+    routes: list["Route"] = field(default_factory=list)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass(eq=False)
@@ -28,6 +51,7 @@ class Route:
 
     source: Session
     target: Session
+    pools: tuple[_Pool, _Pool]  # of those out of the source, and of those into the target
     peer: Peer | None
     failure: RouteFailure | None
     presumed: bool = False  # the failure is one that other hosts met
@@ -43,13 +67,10 @@ class Route:
     def is_spare(self) -> bool:
         return bool(self.connection) and not self.awaits_copy and not self.copying.locked()
 
-
-@dataclass
-class _Pool:
-    """The routes into or out of one host that are open or opening."""
-
-    routes: list[Route] = field(default_factory=list)
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    def notify(self) -> None:
+        """Wakes those that wait for room at either host."""
+        for pool in self.pools:
+            pool.changed.set()
 
 
 class Routes:
@@ -64,7 +85,8 @@ class Routes:
         """Starts to log in for a copy, if the route is closed. `settled` says when that is over."""
         ends = source.session, target.session
         if ends not in self._routes:
-            self._routes[ends] = Route(*ends, *_describe(target))
+            pools = self._pools["out", source.name], self._pools["in", target.name]
+            self._routes[ends] = Route(*ends, pools, *_describe(target))
             self._routes[ends].settled.set()
         self._open(route := self._routes[ends])
         return route
@@ -74,7 +96,7 @@ class Routes:
         if self._routes.get((route.source, route.target)) is route:
             del self._routes[route.source, route.target]
             route.awaits_copy = False
-            self._notify(route)
+            route.notify()
 
     async def copy(self, route: Route, name: str) -> RouteFailure | None:
         """Sends a file from outbox to inbox. Returns what prevented that."""
@@ -92,7 +114,7 @@ class Routes:
             return route_failure_of(failure.problem)
         finally:
             route.used, route.awaits_copy = time.monotonic(), False
-            self._notify(route)
+            route.notify()
 
     def _open(self, route: Route) -> None:
         route.used, route.awaits_copy = time.monotonic(), True
@@ -102,17 +124,16 @@ class Routes:
             self._background.start(self._keep_open(route))
 
     async def _keep_open(self, route: Route) -> None:
-        assert route.peer
         try:
             await self._take_place(route)
-            login = await self._logins.log_in(route.source, route.target, route.peer)
-            if isinstance(login, NoLogin):
-                route.failure, route.presumed = login
+            login = await self._logins.log_in(route)
+            if isinstance(login, RouteFailure):
+                route.failure = login
                 return self._close(route)
             route.connection, route.used = login, time.monotonic()
         finally:
             route.settled.set()
-        self._notify(route)
+        route.notify()
         while route.connection is login:
             await asyncio.wait([login], timeout=IDLE_SECONDS / 4)
             is_idle = not route.copying.locked() and time.monotonic() - route.used > IDLE_SECONDS
@@ -121,31 +142,23 @@ class Routes:
 
     async def _take_place(self, route: Route) -> None:
         """Waits until both hosts have room, and takes it at both at once, so none can deadlock."""
-        pools = self._pools_of(route)
-        while full := [pool for pool in pools if len(pool.routes) >= CONNECTIONS_PER_HOST]:
+        while full := [pool for pool in route.pools if len(pool.routes) >= CONNECTIONS_PER_HOST]:
             if spare := [other for other in full[0].routes if other.is_spare]:
                 # Copies go round the peers in turn, so the latest is needed last.
                 self._close(max(spare, key=lambda other: other.used))
             else:
                 full[0].changed.clear()
                 await full[0].changed.wait()
-        for pool in pools:
+        for pool in route.pools:
             pool.routes.append(route)
 
     def _close(self, route: Route) -> None:
         if route.connection:
             route.connection.cancel()
             route.connection = None
-        for pool in self._pools_of(route):
+        for pool in route.pools:
             pool.routes.remove(route)
-        self._notify(route)
-
-    def _notify(self, route: Route) -> None:
-        for pool in self._pools_of(route):
-            pool.changed.set()
-
-    def _pools_of(self, route: Route) -> tuple[_Pool, _Pool]:
-        return self._pools["out", route.source.name], self._pools["in", route.target.name]
+        route.notify()
 
 
 def _describe(target: Node) -> tuple[Peer | None, RouteFailure | None]:
@@ -168,3 +181,113 @@ def _describe(target: Node) -> tuple[Peer | None, RouteFailure | None]:
         "inbox": f"{target.root}/inbox",
     }
     return peer, None
+
+
+class JobKey:
+    """`peer_auth: job-key`: a key that exists for one run of one job, and is never stored here."""
+
+    def __init__(self) -> None:
+        from cryptography.hazmat.primitives import serialization as forms
+        from cryptography.hazmat.primitives.asymmetric import ec
+
+        key = ec.generate_private_key(ec.SECP256R1())  # a host in FIPS mode refuses Ed25519
+        self.private = key.private_bytes(
+            forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption()
+        ).decode()
+        self._public = (
+            key.public_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
+        ).decode()
+        self._admitted: dict[Session, float] = {}
+        self._locks: dict[Session, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def admit_at(self, target: Session) -> None:
+        """Makes sure that the key can log in there now."""
+        async with self._locks[target]:
+            now = time.time()  # the monotonic clock stops while a laptop sleeps
+            if now - self._admitted.get(target, 0) > RENEWAL_SECONDS:
+                request = Request(admit, self._public, LIFETIME_SECONDS)
+                await target.call(request, timeout=EDIT_SECONDS)
+                self._admitted[target] = now
+
+
+async def revoke_at(target: Session) -> None:
+    await target.call(Request(revoke), timeout=EDIT_SECONDS)
+
+
+class PeerLogins:
+    """Paces the logins between workers, and leaves out those that are bound to fail."""
+
+    def __init__(self, background: Background, cluster: Cluster) -> None:
+        self._background = background
+        self._uses_job_key = cluster.peer_auth == "job-key"
+        self._key: JobKey | None = None
+        self._handshakes: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(HANDSHAKES_PER_HOST)
+        )
+        self._first_contact: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._has_admitted: set[str] = set()
+        self._was_admitted: set[str] = set()
+        # Both by target. That it was not reached is forgotten with its session.
+        self._unreached: dict[Session, set[str]] = defaultdict(set)
+        self._refused: dict[str, dict[str, RouteFailure]] = defaultdict(dict)
+        self._stored = Refusals(cluster)
+        for source, target in self._stored.pairs():
+            self._refused[target][source] = route_failures.REFUSED_EARLIER
+
+    async def log_in(self, route: Route) -> Connection | RouteFailure:
+        source, target = route.source.name, route.target.name
+        async with AsyncExitStack() as held:
+            # One at a time, until the target has let somebody in.
+            await held.enter_async_context(self._first_contact[target])
+            if target in self._has_admitted:
+                await held.aclose()
+            if source in self._refused[target]:
+                return self._refused[target][source]
+            if target not in self._has_admitted and (failure := self._presumed_failure(route)):
+                route.presumed = True
+                return failure
+            await held.enter_async_context(self._handshakes["in", target])
+            await held.enter_async_context(self._handshakes["out", source])
+            try:
+                connection = await self._connect(route)
+            except LinkDown:
+                return route_failures.UNREACHABLE
+            except CallFailed as error:
+                failure = route_failure_of(error.problem)
+                if failure == route_failures.REFUSED:
+                    failure = route_failures.JOB_KEY_REFUSED if self._uses_job_key else failure
+                    self._refused[target][source] = failure
+                    self._stored.add(source, target)
+                elif failure == route_failures.UNREACHABLE:
+                    self._unreached[route.target].add(source)
+                return failure
+            self._has_admitted.add(target)
+            self._was_admitted.add(source)
+            return connection
+
+    def _presumed_failure(self, route: Route) -> RouteFailure | None:
+        """Returns what other hosts met at the target, if this one would fare no better."""
+        refused, unreached = self._refused[route.target.name], self._unreached[route.target]
+        # With the job key all sources are alike. Otherwise one that got in elsewhere may here.
+        promising = route.source.name in self._was_admitted
+        if len(refused) >= FAILURES_PER_HOST and (self._uses_job_key or not promising):
+            return next(iter(refused.values()))
+        if len(unreached - {route.source.name}) >= FAILURES_PER_HOST and not promising:
+            return route_failures.UNREACHABLE
+        return None
+
+    async def _connect(self, route: Route) -> Connection:
+        assert route.peer
+        if self._uses_job_key:
+            self._key = self._key or JobKey()
+            await self._key.admit_at(route.target)
+        connected = asyncio.Event()
+        request = Request(connect_peer, route.peer, self._key.private if self._key else None)
+        call = route.source.run(request, timeout=0, on_progress=lambda _: connected.set())
+        connection: Connection = asyncio.ensure_future(call)
+        self._background.start(connection)
+        connection.add_done_callback(lambda _: connected.set())
+        await connected.wait()
+        if connection.done():
+            connection.result()
+        return connection

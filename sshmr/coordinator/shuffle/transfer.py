@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from contextlib import aclosing, suppress
 
 from sshmr.coordinator.concurrency import Background
@@ -93,29 +92,22 @@ class Transfers:
             receipt = await source.session.call(request, inline=small)
             event.route, event.bytes = "local", receipt["size"]
             return receipt
+        if small and not order.direct:
+            contents: list[tuple[bundles.Outputs, bytes]]
+            contents = [([output], held[output[1]]) for output in outputs if output[1] in held]
+            if rest := [output for output in outputs if output[1] not in held]:
+                pack = Request(bundles.pack_small, rest, partitions)
+                contents.append((rest, await source.session.call(pack, inline=True)))
+            event.route, event.bytes = "relay", sum(len(content) for _, content in contents)
+            bundle = order.shard, order.transfer, contents, partitions
+            return await target.session.call(Request(bundles.accept_small, *bundle), inline=True)
         try:
-            if small and not order.direct:
-                return await self._relay_small(order, outputs, event, held)
             return await self._send_bundle(order, outputs, event)
         except CallFailed as failure:
             is_torn = failure.problem.kind == "damaged" and failure.problem.host == target.name
             if is_torn and self._mode == "auto" and event.route == "direct":
                 self._routes.between(source, target).failure = route_failures.NOT_WHOLE
             raise
-
-    async def _relay_small(
-        self, order: Ship, outputs: bundles.Outputs, event: CopyEvent, held: Mapping[str, bytes]
-    ) -> Acknowledgement:
-        source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
-        partitions = list(order.partitions)
-        contents: list[tuple[bundles.Outputs, bytes]]
-        contents = [([output], held[output[1]]) for output in outputs if output[1] in held]
-        if rest := [output for output in outputs if output[1] not in held]:
-            pack = Request(bundles.pack_small, rest, partitions)
-            contents.append((rest, await source.session.call(pack, inline=True)))
-        event.route, event.bytes = "relay", sum(len(content) for _, content in contents)
-        accept = Request(bundles.accept_small, order.shard, order.transfer, contents, partitions)
-        return await target.session.call(accept, inline=True)
 
     async def _send_bundle(
         self, order: Ship, outputs: bundles.Outputs, event: CopyEvent
@@ -130,7 +122,7 @@ class Transfers:
             pack = Request(bundles.pack, name, outputs, partitions, event.compressed)
             packed = await source.session.call(pack)
             event.bytes, packing = packed["size"], time.monotonic() - began
-            if route:
+            if route and not route.settled.is_set():
                 is_hasty = self._mode == "auto" and event.bytes < PATIENT_BYTES
                 left = route.opened + ROUTE_PATIENCE_SECONDS - time.monotonic()
                 with suppress(asyncio.TimeoutError):
