@@ -48,10 +48,8 @@ class CsvTable(TextTable):
         if any(len(sample["columns"]) >= MOST_COLUMNS for sample in samples):
             raise UsageError(f"{self.label} has {MOST_COLUMNS:,} columns or more: too many")
         if (given := self.options.columns) and len(profiles) != len(given):
-            raise UsageError(
-                f"{self.label} has {len(profiles)} columns, but the option names {len(given)}",
-                next="name them all, or give only some of their types with types = {name: 'TYPE'}",
-            )
+            message = f"{self.label} has {len(profiles)} columns, but the option names {len(given)}"
+            raise UsageError(message, next="name them all, or give some as types = {name: 'TYPE'}")
         self.cells = list(profiles)
         if self.options.normalize_names:
             reserved = binder.rows("FROM duckdb_keywords() WHERE keyword_category <> 'column_name'")

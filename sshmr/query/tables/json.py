@@ -9,7 +9,6 @@ from typing import NamedTuple
 from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import Parse
 from sshmr.query.tables.options import canonical_type
-from sshmr.query.tables.schema.keys import keys_by_column, reject_new_keys
 from sshmr.query.tables.schema.text import ITEMS, VALUES, Doubt, FieldPath, Use, names_in
 from sshmr.query.tables.typed import Conversion, InferredTable, given_conversion, reject_misfit
 from sshmr.worker.sql.inference import MOST_FIELDS, Profile, merged, merged_fields
@@ -40,7 +39,7 @@ class JsonTable(InferredTable):
             self._schemas = {c: self._given(binder, type_name) for c, type_name in types.items()}
             return [Column(*entry) for entry in types.items()]
         profiles = merged_fields(sample["columns"] for sample in samples)
-        self._keys = keys_by_column(self, list(profiles))
+        self._keys = self.keys_by_column(list(profiles))
         self._schemas = {c: self._schema((c,), profiles[key]) for c, key in self._keys.items()}
         for column in (c for c in self._keys if c.lower() in self.usage.as_json):
             self._note_numbers((column,), profiles[self._keys[column]])
@@ -88,7 +87,7 @@ class JsonTable(InferredTable):
             return _Schema("JSON", [])  # {} is all that is known to fit
         has_twins = len(set(map(str.lower, fields))) < len(fields)
         if kinds == ["object"] and not (has_twins and is_asked):
-            keys = keys_by_column(self, list(fields)).items()
+            keys = self.keys_by_column(list(fields)).items()
             members = [(n, key, self._schema((*path, n), fields[key])) for n, key in keys]
             types = ", ".join(f"{name(n)} {member.type}" for n, _, member in members)
             return _Schema(f"STRUCT({types})", kinds, fields=members)
@@ -178,7 +177,7 @@ class JsonTable(InferredTable):
             _reject_repeats(parse, [self._keys[column] for column in used])
         if not self.options.columns:
             absences = {column: f"found[{index}] IS NULL" for index, column in enumerate(used, 1)}
-            reject_new_keys(self, parse, self._keys, absences, "TRY(json_keys(line))")
+            self.reject_new_keys(parse, absences, "TRY(json_keys(line))")
         labels = {column: f"j{index}" for index, column in enumerate(used, 1)}
         present = "CASE WHEN found[{0}]::VARCHAR <> 'null' THEN found[{0}] END".format
         parse.add(**{label: present(label[1:]) for label in labels.values()})

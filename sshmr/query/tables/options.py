@@ -43,25 +43,18 @@ _TAKES = {
     "read_logfmt": f"{_TEXT} {_TYPES}",
     "read_regex": f"{_TEXT} {_TYPES} record_start",
 }
+_TRUE, _NOT_SMALL = "true|t|1", r"[2-9]\d{6}|[1-9]\d{7,}"
 # These ask for what sshmr does anyway: the values for which that is so, and what it does.
 _ALWAYS = {
-    "union_by_name": ("true|t|1", "columns are always matched by name"),
-    "compression": (
-        "auto|auto_detect|infer|none|uncompressed|gzip|zstd",
-        "archives are recognised by their content",
-    ),
+    "union_by_name": (_TRUE, "columns are always matched by name"),
+    "compression": ("auto(_detect)?|infer|none|uncompressed|gzip|zstd", "a file's content decides"),
     "new_line": (r"\\r|\\n|\\r\\n", r"a row ends at \n, \r\n or \r"),
-    "strict_mode": ("true|t|1", "a malformed row is an error, unless ignore_errors skips it"),
-    "format": (
-        "auto|array|newline_delimited|nd|unstructured",
-        "a file has one object on each line, or is one array",
-    ),
-    "parallel": ("true|t|1|false|f|0", "--slots decides how many tasks read at once"),
+    "strict_mode": (_TRUE, "a malformed row is an error, unless ignore_errors skips it"),
+    "format": ("auto|array|newline_delimited|nd|unstructured", "a file has lines, or is one array"),
+    "parallel": (f"{_TRUE}|false|f|0", "--slots decides how many tasks read at once"),
     "buffer_size": (r"\d+", "buffers grow as they must"),
-    **dict.fromkeys(
-        ("max_line_size", "maximum_object_size"),
-        (r"[2-9]\d{6}|[1-9]\d{7,}", "no record is refused for so small a size"),
-    ),
+    "max_line_size": (_NOT_SMALL, "no line is refused for so small a size"),
+    "maximum_object_size": (_NOT_SMALL, "no object is refused for so small a size"),
     **dict.fromkeys(("files_to_sniff", "maximum_sample_files"), ("-1", "every file is sampled")),
 }
 
@@ -123,10 +116,8 @@ def parse_options(function: str, given: Iterable[tuple[str, object]]) -> Options
         if name in values or value is None:
             raise UsageError(f"{function} needs one value for {name}, which is not NULL")
         if name in _ALWAYS and not re.fullmatch(_ALWAYS[name][0], str(value).lower()):
-            raise UsageError(
-                f"{function} cannot obey {written} = {json.dumps(value)}: {_ALWAYS[name][1]}",
-                next=f"leave out {written}",
-            )
+            cause = f"{function} cannot obey {written} = {json.dumps(value)}: {_ALWAYS[name][1]}"
+            raise UsageError(cause, next=f"leave out {written}")
         values[name] = "\t" if (name, value) == ("delim", "\\t") else value
     if function == "read_csv" and str(values.get("auto_detect")).lower() in ("false", "0"):
         values = {"header": False, "delim": ",", "quote": '"', **values}  # DuckDB's defaults

@@ -29,9 +29,7 @@ class ParquetTable(InputTable):
         schemas = (schema for sample in samples for schema in sample["parquet"])
         written = by_name(entry for schema in schemas for entry in schema.items())
         self._may_round: set[str] = set()
-        self._own = {
-            c: self._common(binder, c, list(dict.fromkeys(some))) for c, some in written.items()
-        }
+        self._own = {column: self._common(binder, column, some) for column, some in written.items()}
         self.cells = [f"NULL::{type_} AS {name(column)}" for column, type_ in self._own.items()]
         return [Column(c, "BLOB" if t == _BINARY_OR_TEXT else t) for c, t in self._own.items()]
 
@@ -39,7 +37,7 @@ class ParquetTable(InputTable):
         """Returns the type that holds the values of all the files."""
         for type_name in set(written) - _CANONICAL.keys():
             _CANONICAL[type_name] = canonical_type(binder, type_name)
-        types = [_CANONICAL[type_name] for type_name in written]
+        types = [_CANONICAL[type_name] for type_name in dict.fromkeys(written)]
         if len(types) == 1:
             return types[0]
         try:
@@ -61,10 +59,7 @@ class ParquetTable(InputTable):
         for column, label in labels.items():
             as_bytes = f"coalesce({label}.bytes, encode({label}.string))"
             parse.values[column] = as_bytes if self._own[column] == _BINARY_OR_TEXT else label
-        for column in self._may_round.intersection(used):
-            parse.reject(
-                f"isfinite({labels[column]}) AND abs({labels[column]}) >= {2**53}",
-                f"{labels[column]}::VARCHAR",
-                f"{column} is a DOUBLE in only some files, and this value may be rounded",
-                "read those files as a table of their own",
-            )
+            if column in self._may_round:
+                message = f"{column} is a DOUBLE in only some files, and this value may be rounded"
+                is_large = f"isfinite({label}) AND abs({label}) >= {2**53}"
+                parse.reject(is_large, f"{label}::VARCHAR", message, "read those files apart")

@@ -12,11 +12,10 @@ from sshmr.query.tables.base import InputTable, Sources
 from sshmr.query.tables.csv import CsvTable
 from sshmr.query.tables.json import JsonTable
 from sshmr.query.tables.logs.access import AccessLogTable
-from sshmr.query.tables.logs.lines import LinesTable, RegexTable
+from sshmr.query.tables.logs.lines import ContainerLogTable, LinesTable, LogTable, RegexTable
 from sshmr.query.tables.logs.log_format import FormattedLogTable
 from sshmr.query.tables.logs.logfmt import LogfmtTable
 from sshmr.query.tables.logs.syslog import SyslogTable
-from sshmr.query.tables.logs.timed import ContainerLogTable, LogTable
 from sshmr.query.tables.options import Options, parse_options
 from sshmr.query.tables.parquet import ParquetTable
 
@@ -41,7 +40,6 @@ _BY_EXTENSION = {
 _EXTENSION = re.compile(rf"\.({'|'.join(_BY_EXTENSION)})(\.(gz|bz2|xz|zst))?\*?$", re.IGNORECASE)
 _PLACES = {"shared": "shared_input", "upload": "upload", "source": "source"}
 FUNCTIONS = tuple(_KINDS)
-_TABLES = ", ".join(FUNCTIONS)
 
 
 class References:
@@ -49,12 +47,8 @@ class References:
 
     def __init__(self, binder: Binder, query: Tree, skip_bad: bool) -> None:
         self._binder, self._skip_bad = binder, skip_bad
-        self._ctes = {
-            entry["key"].lower()
-            for node in syntax.walk(query)
-            if syntax.is_query(node)
-            for entry in node["cte_map"]["map"]
-        }
+        queries = filter(syntax.is_query, syntax.walk(query))
+        self._ctes = {entry["key"].lower() for one in queries for entry in one["cte_map"]["map"]}
         self._by_call: dict[str, InputTable] = {}
         self.query: Tree = syntax.rewrite(query, self._replace)
         self.tables = list(self._by_call.values())
@@ -83,22 +77,16 @@ class References:
         found = map(_EXTENSION.search, patterns)
         function, *others = {one and _BY_EXTENSION[one[1].lower()] for one in found}
         if others or not function:
-            raise UsageError(
-                f"cannot tell the format of {', '.join(patterns)} from the extension",
-                next=f"name it with one of {_TABLES}",
-            )
+            message = f"cannot tell the format of {', '.join(patterns)} from the extension"
+            raise UsageError(message, next=f"name it with one of {', '.join(FUNCTIONS)}")
         table = self._table(function, sources, Options(), "")
         stem = os.path.basename(pattern).lstrip(".").split(".")[0]
         return syntax.table(table.name, node, pattern if re.search(r"[*?[]", pattern) else stem)
 
     def _called(self, function: str, call: Tree) -> InputTable:
-        positional: list[Tree] = []
-        named: list[tuple[str, object]] = []
-        for argument in call["arguments"]:
-            if option := _option(argument):
-                named.append((option[0], self._value(option[1])))
-            else:
-                positional.append(argument["expression"])
+        options = filter(None, map(_option, call["arguments"]))
+        named = [(name, self._value(value)) for name, value in options]
+        positional = [one["expression"] for one in call["arguments"] if not _option(one)]
         patterns = [text for argument in positional[1:] for text in self._texts(argument)]
         if not positional or len(patterns) != (function == "read_regex"):
             usage = "'GLOB', 'PATTERN'" if function == "read_regex" else "'GLOB'"
@@ -128,10 +116,8 @@ class References:
         for item in syntax.arguments(argument) if is_list else [argument]:
             place = _PLACES.get(syntax.function_name(item) or "")
             if place and any(map(_option, item["arguments"])):
-                raise UsageError(
-                    f"{syntax.function_name(item)} takes no options",
-                    next="give them to the table, as in read_csv(upload('a.csv'), delim = ';')",
-                )
+                fix = "give them to the table, as in read_csv(upload('a.csv'), delim = ';')"
+                raise UsageError(f"{syntax.function_name(item)} takes no options", next=fix)
             for value in syntax.arguments(item) if place else [item]:
                 found[place or "input"] += self._texts(value)
         patterns = [pattern for patterns in found.values() for pattern in patterns]

@@ -13,7 +13,8 @@ from sshmr.query.tables.schema.text import FieldPath, doubt_about, names_in, sta
 from sshmr.worker.logs import stamps
 from sshmr.worker.sql import inference
 from sshmr.worker.sql.inference import FORMS, Form, Profile, Spelling, given_form, plain_numbers
-from sshmr.worker.sql.quoting import literal
+from sshmr.worker.sql.quoting import literal, name
+from sshmr.worker.sql.records import column_names
 
 _EXACT = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL\(.*\)")
 _NUMERIC = re.compile(rf"{_EXACT.pattern}|DOUBLE|FLOAT")
@@ -100,18 +101,18 @@ def _is_exact_double(text: str, value: str) -> str:
 
 def _stamp_formats(profile: Profile, spelling: Spelling) -> list[str]:
     """Returns those that fit all the values. A format that the query gives rules out its rivals."""
-    fits = [name for name in profile["fits"] or () if name in stamps.FORMATS]
+    fits = [one for one in profile["fits"] or () if one in stamps.FORMATS]
     has_clock = any(":" in text for text in profile["amounts"])
     given = (has_clock and spelling["timestamp_format"]) or spelling["date_format"]
-    return [name for name in fits if not given or name in (given, stamps.ISO) or "%b" in name]
+    return [one for one in fits if not given or one in (given, stamps.ISO) or "%b" in one]
 
 
 def _inferred(profile: Profile, spelling: Spelling, formats: Sequence[str]) -> Conversion:
     """Chooses the first form that holds every value, or else the only one of the stamp formats."""
     amounts = profile["amounts"]
-    for name, form in inference.forms_for(spelling).items():
-        if name in (profile["fits"] or ()):
-            if name != "decimal":
+    for kind, form in inference.forms_for(spelling).items():
+        if kind in (profile["fits"] or ()):
+            if kind != "decimal":
                 return Conversion(form.type, form)
             parts = [text.strip(" +-").partition(".") for text in plain_numbers(amounts, spelling)]
             digits, _, scale = (max(map(len, some)) for some in zip(*parts, strict=True))
@@ -148,6 +149,8 @@ def reject_misfit(parse: Parse, text: str, column: str, conversion: Conversion) 
 
 class InferredTable(InputTable):
     """A table whose types come from the profiles of its values."""
+
+    _keys: dict[str, str]  # by column, where the records name their own: in JSON and logfmt
 
     def infer(self, path: FieldPath, profile: Profile) -> Conversion:
         """Chooses the type at a path, and notes what the compiler must know of it."""
@@ -188,6 +191,53 @@ class InferredTable(InputTable):
             return stays_harmless(profile, text) if self.watches_text else ""
 
         return Conversion("VARCHAR", is_usual=is_usual if doubt.is_unproven else None)
+
+    def keys_by_column(self, keys: Sequence[str]) -> dict[str, str]:
+        """Names columns or fields as DuckDB does, and refuses a name that two keys answer to."""
+        columns = dict(zip(column_names(keys), keys, strict=True))
+        names = self.usage.names
+        for column, key in columns.items():
+            if column != key and key.lower() in names and column.lower() not in names:
+                first = next(other for other in columns if other.lower() == key.lower())
+                raise UsageError(
+                    f"{self.label} has the keys {first} and {key}, which are one name in SQL",
+                    next=f"the second is called {name(column)}: "
+                    f"write coalesce({name(first)}, {name(column)}) for both, or name both",
+                )
+        return columns
+
+    def reject_new_keys(self, parse: Parse, absences: Mapping[str, str], found: str) -> None:
+        """Stops a map at a key that could change the answer.
+
+        That is where the query takes all columns, or has a name that the key would answer to, as
+        `level` does to `Level`. `absences` has, for each used column, the SQL that tells that a
+        line lacks it, and `found` is that of the line's keys.
+        """
+        if self.is_certain:
+            return
+        usage, keys = self.usage, self._keys
+        known = f"[{', '.join(map(literal, keys.values()))}]::VARCHAR[]"
+        if usage.picks_unnamed or (usage.has_unnamed and keys.keys() <= dict(self.used).keys()):
+            test = f"NOT list_has_all({known}, {found})"
+        else:
+            unknown = sorted(usage.bare - set(map(str.lower, keys)))
+            suspects = {word: self._may_have(word) for word in unknown}
+            for column, is_absent in absences.items():
+                word = keys[column].lower()
+                suspects[word] = f"CASE WHEN {is_absent} THEN {self._may_have(word)} END"
+            if not suspects:
+                return
+            names = ", ".join(map(literal, suspects))
+            is_new = f"lower(key) IN ({names}) AND NOT list_contains({known}, key)"
+            new = f"list_filter({found}, lambda key: {is_new})"
+            test = f"CASE WHEN {' OR '.join(suspects.values())} THEN len({new}) > 0 END"
+        fix = "give the table sample_size = -1, which finds the keys of every line"
+        parse.reject(test, "line", "a line has a key that the first lines lack", fix, "")
+
+    def _may_have(self, key: str) -> str:
+        """Returns a quick test for the key's last letters. A writer may have escaped any others."""
+        ending = re.sub(r"(?s).*[^a-z0-9_]", "", key) + ('"' if self.kind == "json" else "")
+        return f"contains(lower(line), '{ending}')"
 
 
 class TextTable(InferredTable):

@@ -20,7 +20,6 @@ from sshmr.worker.errors import Damaged
 FEW = 8  # no quicker at once than one by one
 WIDEST = 32  # positions of a tuple
 DEEPEST = 3
-_DECIMAL = b"m1"  # and then its digits as a string
 
 
 def _common_type(items: Sequence[Any]) -> type | None:
@@ -56,8 +55,7 @@ def encode_values(values: Sequence[Any], depth: int = 0) -> list[bytes]:
     elif kind is float:
         tokens = (b"f%r " * len(values) % tuple(values)).split()
     elif kind is Decimal:
-        tokens = (f"{_DECIMAL.decode()}\v'%s\n" * len(values) % tuple(values)).encode().split(b"\n")
-        tokens.pop()
+        tokens = ("m1\v'%s\n" * len(values) % tuple(values)).encode().split(b"\n")[:-1]
     elif kind is str or kind is bytes:
         tokens = _tagged(b"'" if kind is str else b"b", values)
     elif (kind is tuple or kind is list) and (positions := _positions_of(values, depth)):
@@ -80,13 +78,7 @@ def _decode_alike(tokens: Sequence[bytes]) -> list[Any] | None:
     if tag.isdigit() or tag == b"-":
         return list(map(int, tokens))
     if tag in (b"(", b"[", b"m"):
-        step = tokens[0].count(SEPARATOR) + 1
-        flat = SEPARATOR.join(tokens).split(SEPARATOR)
-        if len(flat) != rows * step:
-            return None
-        positions = [flat[start::step] for start in reversed(range(step))]
-        values = _decode_next(positions)
-        return None if positions else values
+        return _decode_flat(tokens)
     joined = b"\n".join(tokens)
     bodies = joined[1:].replace(b"\n" + tag, b"\n")
     all_have_the_tag = len(joined) - len(bodies) == rows
@@ -97,17 +89,16 @@ def _decode_alike(tokens: Sequence[bytes]) -> list[Any] | None:
     return bodies.split(b"\n") if tag == b"b" else list(map(float, bodies.split(b"\n")))
 
 
-def _decode_next(positions: list[list[bytes]]) -> list[Any]:
-    """Takes the tokens of one item of every row from the end of `positions`."""
-    tokens = positions.pop()
-    if tokens[0] == _DECIMAL and tokens.count(_DECIMAL) == len(tokens):
-        return list(map(Decimal, decode_values(positions.pop())))
-    if (tag := tokens[0][:1]) not in (b"(", b"["):
-        return decode_values(tokens)
-    if tokens.count(tokens[0]) != len(tokens) or not (width := int(tokens[0][1:])):
-        raise ValueError("the rows differ in shape")
-    rows = zip(*[_decode_next(positions) for _ in range(width)])
-    return list(rows if tag == b"(" else map(list, rows))
+def _decode_flat(tokens: Sequence[bytes]) -> list[Any] | None:
+    """Decodes tuples, lists or Decimals of one length. A nested one raises Damaged."""
+    flat = SEPARATOR.join(tokens).split(SEPARATOR)
+    head, step = flat[0], int(flat[0][1:]) + 1
+    if step == 1 or len(flat) != len(tokens) * step or set(flat[::step]) != {head}:
+        return None
+    positions = [decode_values(flat[start::step]) for start in range(1, step)]
+    if head[:1] == b"m":
+        return list(map(Decimal, *positions))
+    return list(map(tuple if head[:1] == b"(" else list, zip(*positions)))
 
 
 def encode_keys(keys: Sequence[Any], depth: int = 0) -> list[bytes]:

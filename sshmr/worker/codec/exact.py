@@ -162,15 +162,6 @@ def is_integer(value: Exact) -> bool:
     return isinstance(value, int) or value.same_quantum(_ONE)
 
 
-def negated(value: Exact | float) -> Exact | float:
-    return value.copy_negate() if isinstance(value, Decimal) else -value  # unary minus would round
-
-
-def int_or_float(value: Decimal) -> Exact | float:
-    """Converts to the type that Python would have given the numbers that it comes from."""
-    return int(value) if is_integer(value) else rounded_quotient([value], 1)
-
-
 def simplest(value: Decimal) -> Exact | float:
     """Picks one spelling for each number, so that 1.0 and 1.00 give the same result."""
     nearest = float(text := str(value))

@@ -10,7 +10,7 @@ import zlib
 from contextlib import contextmanager, suppress
 from typing import Iterator, Sequence
 
-from sshmr.worker.errors import Refusal
+from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.runtime.context import Context
 
@@ -31,9 +31,7 @@ class HadoopOperator(CommandOperator):
     def _execute(
         self, feed: Iterator[bytes], arguments: Sequence[str], file: object
     ) -> Iterator[bytes]:
-        with self._starting():
-            words = _words(self.context, self.text)
-        status = yield from self._exchange(words, feed, None)
+        status = yield from self._exchange(_words(self.context, self.text), feed, None)
         if status and status not in self.context.job["ok_exit"]:
             raise self._failure(status, None, _hint(self.text, status))
 
@@ -45,7 +43,7 @@ def _words(context: Context, command: str) -> list[str]:
     if os.path.isfile(name) and os.path.realpath(name).startswith(shipped):
         os.chmod(name, 0o700)
     if not (path := shutil.which(os.path.join(".", name)) or shutil.which(name)):
-        raise FileNotFoundError(f"there is no program {name}, or it may not be run")
+        raise Failure(f"there is no program {name} that may be run", hint="install or ship it")
     with suppress(PermissionError), open(path, "rb") as file:
         if not (head := file.read(80)).startswith(b"#!") and b"\0" not in head:
             return ["/bin/sh", path, *arguments]  # as execvp runs a script

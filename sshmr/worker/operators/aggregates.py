@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter, defaultdict
 from decimal import Decimal, localcontext
 from itertools import groupby, islice, repeat
@@ -11,11 +12,13 @@ from typing import Any, Iterable, Iterator, Sequence
 from sshmr.worker.codec import exact
 from sshmr.worker.codec.columns import encode_keys
 from sshmr.worker.codec.keys import decode_key
+from sshmr.worker.inputs.line_ends import whole_lines
+from sshmr.worker.inputs.text import in_slices
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.batches import Columns, CombiningBuffer, MeasuredDict, PairBatch
 from sshmr.worker.operators.groups import GroupedBlock, group_pairs
 from sshmr.worker.operators.records import Pairs, Records, Text, decode, split_block, text_keys
-from sshmr.worker.operators.reductions import COMBINING_SHARE, Reduction, text_key_name, write_pairs
+from sshmr.worker.operators.reductions import COMBINING_SHARE, Reduction, write_pairs
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import LineBatch
@@ -45,13 +48,8 @@ class Aggregate(CombiningBuffer):
         raise NotImplementedError
 
     def _combine_groups(self, groups: Iterable[tuple[Any, Any]]) -> Columns:
-        keys: list[Any] = []
-        states: list[Any] = []
-        for key, group in groups:
-            fewer = self.combine(group)
-            keys += [key] * len(fewer)
-            states += fewer
-        return keys, states
+        pairs = [(key, state) for key, group in groups for state in self.combine(group)]
+        return [key for key, _ in pairs], [state for _, state in pairs]
 
 
 class Count(Aggregate):
@@ -210,19 +208,18 @@ class AggregateReduction(Reduction):
 
     def _of_lines(self, text: Text) -> Iterator[PairBatch]:
         needs_numbers = isinstance(self._aggregate, NumericAggregate)
-        for block in _cut_small(text.blocks):
+        for block in whole_lines(in_slices(text.blocks, PARSED_BYTES), sys.maxsize):
             keys, values = split_block(block, self._key_fields)
             if needs_numbers and not all(map(bytes.strip, values)):
                 # A blank line has neither key nor number, so it adds to nothing.
                 keys, values = split_block(_BLANK_LINE.sub(b"", block), self._key_fields)
-            self._count_emitted(keys, text_key_name)
+            self._count_emitted(keys, lambda key: key)
             yield PairBatch(keys, values, [], [])
 
     def _of_pairs(self, pairs: Pairs) -> Iterator[PairBatch]:
-        fields = self.step.key_fields
         for batch in self._counted_batches(pairs):
-            keys, values = batch.keys + batch.ones, batch.values + [1] * len(batch.ones)
-            if fields:
+            keys, values = batch.columns()
+            if fields := self.step.key_fields:
                 keys = [key[:fields] if isinstance(key, tuple) else key for key in keys]
             self._has_decimal_objects |= Decimal in set(map(type, batch.values))
             yield PairBatch(keys, values, [], [])
@@ -255,19 +252,12 @@ class AggregateReduction(Reduction):
             return exact.simplest(result)
         if self._has_decimal_objects:
             return result
-        return exact.int_or_float(result) if self._consumer == "python" else str(result)
+        if self._consumer == "python":  # as Python would have added the numbers
+            return int(result) if exact.is_integer(result) else exact.rounded_quotient([result], 1)
+        return str(result)
 
     def grouped(self, batches: Iterator[LineBatch]) -> Iterator[GroupedBlock]:
         for block in map(self._from_shuffle, group_pairs(expand(batches))):
             # A state of bytes is a value that `distinct` has encoded as a key.
             values = (decode_key(s) if type(s) is bytes else s for s in block.values)
             yield block._replace(values=[decode(v) if type(v) is bytes else v for v in values])
-
-
-def _cut_small(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    for block in blocks:
-        start = 0
-        while start < len(block):
-            end = block.find(b"\n", start + PARSED_BYTES) + 1 or len(block)
-            yield block[start:end]
-            start = end

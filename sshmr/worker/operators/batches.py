@@ -10,7 +10,7 @@ import re
 import reprlib
 import time
 from collections import Counter, defaultdict, deque
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from copy import deepcopy
 from itertools import chain, islice, repeat
 from sys import getsizeof
@@ -50,6 +50,10 @@ class PairBatch(NamedTuple):
     values: list[Any]
     ones: list[Any]  # from `unordered_batches`: the keys of more pairs, whose value is 1
     reduced_keys: list[bytes]  # from `ordered_batches`: what CurrentKey held for each pair
+
+    def columns(self) -> tuple[list[Any], list[Any]]:
+        """Returns the keys and values of all its pairs."""
+        return self.keys + self.ones, self.values + [1] * len(self.ones)
 
 
 def is_pair(item: object) -> bool:
@@ -211,16 +215,6 @@ class MeasuredDict:
         self._known = self._size = 0
 
 
-@contextmanager
-def hashing(keys: Iterable[Any]) -> Iterator[None]:
-    """Turns the TypeError for a key such as a list into the codec's advice."""
-    try:
-        yield
-    except TypeError:
-        deque(map(encode_key, keys), maxlen=0)
-        raise
-
-
 class CombiningBuffer:
     """Holds values by key, and combines them when they are many or memory runs short."""
 
@@ -236,9 +230,12 @@ class CombiningBuffer:
         """Yields what the pairs come down to, holding at most `budget` bytes of them."""
         added = 0
         for keys, values, ones, _ in batches:
-            with hashing(chain(keys, ones)):
+            try:
                 self._ones.update(ones)
                 self.add(keys, values)
+            except TypeError:  # for a key such as a list, on which the codec has advice
+                deque(map(encode_key, keys + ones), maxlen=0)
+                raise
             before, added = added, added + len(keys) + len(ones)
             is_due = before // CHECKED_EVERY < added // CHECKED_EVERY
             if is_due and self._held > VALUES_PER_KEY * len(self._groups):

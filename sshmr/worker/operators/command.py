@@ -96,7 +96,7 @@ class CommandOperator:
         self, words: list[str], feed: int | Iterator[bytes], log: TaskLog | None
     ) -> Generator[bytes, None, int]:
         """Yields the process's output as it comes, and returns its status."""
-        with self._starting():
+        try:
             process = subprocess.Popen(
                 words,
                 stdin=feed if isinstance(feed, int) else subprocess.PIPE,
@@ -105,6 +105,11 @@ class CommandOperator:
                 bufsize=0,
                 close_fds=False,  # the lifeline has to survive this process
             )
+        except OSError as error:
+            details = {"command": self.text, "cause": f"{words[0]}: {error.strerror}"}
+            if isinstance(error, (FileNotFoundError, PermissionError)):
+                details["hint"] = "install or ship the program, and check its #! line"
+            raise Failure(f"the {self.role} cannot start", **details) from None
         _running.add(process)
         try:
             yield from _pump(self.context, process, feed, log)
@@ -112,16 +117,6 @@ class CommandOperator:
             for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
                 pipe.close()
         return process.wait()
-
-    @contextmanager
-    def _starting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            details = {"command": self.text, "cause": error.strerror or str(error)}
-            if isinstance(error, (FileNotFoundError, PermissionError)):
-                details["hint"] = "install or ship the program, and check its #! line"
-            raise Failure(f"the {self.role} cannot start", **details) from None
 
     def _failure(self, status: int, part: str | None, hint: str) -> Failure:
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

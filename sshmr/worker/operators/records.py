@@ -6,11 +6,12 @@ from itertools import chain, repeat
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 from sshmr.worker.errors import Refusal
+from sshmr.worker.inputs import line_ends
 from sshmr.worker.inputs.limits import LINE_BYTES, MIB
+from sshmr.worker.inputs.model import MalformedLine
 from sshmr.worker.shuffle.runs import leading_fields, split_lines
 
 Pair = Tuple[Any, Any]
-BLOCK_BYTES = 1 << 17
 LONG_LINE = 1000  # from here on, searching each line is quicker than scanning the block
 _NOT_SEPARATORS = bytes(set(range(256)) - set(b"\t\n"))
 
@@ -47,21 +48,12 @@ def decode_all(fields: Sequence[bytes]) -> list[str]:
 
 
 def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Gathers a command's output into blocks that end at LF, and ends its last line."""
-    held: list[bytes] = []
-    size = 0
-    for chunk in chunks:
-        size += len(chunk)
-        if size >= BLOCK_BYTES and (end := chunk.rfind(b"\n") + 1):
-            block, held, size = b"".join([*held, chunk[:end]]), [chunk[end:]], len(chunk) - end
-            yield block
-        else:
-            held.append(chunk)
-        if size > LINE_BYTES + BLOCK_BYTES:
-            message = f"a record is longer than the limit of {LINE_BYTES // MIB} MiB"
-            raise Refusal(message, next="end each record with a newline")
-    if rest := b"".join(held):
-        yield rest if rest.endswith(b"\n") else rest + b"\n"
+    """Regroups a command's output into blocks that end at LF, and ends its last line."""
+    try:
+        yield from line_ends.whole_lines(chunks, LINE_BYTES)
+    except MalformedLine:
+        message = f"a record is longer than the limit of {LINE_BYTES // MIB} MiB"
+        raise Refusal(message, next="end each record with a newline") from None
 
 
 def split_block(block: bytes, key_fields: int = 1) -> tuple[list[bytes], list[bytes]]:

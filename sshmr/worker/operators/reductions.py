@@ -13,16 +13,17 @@ import math
 import random
 import reprlib
 from collections import Counter
+from decimal import Decimal
 from functools import partial
 from itertools import chain, compress, filterfalse, islice, repeat, starmap
 from operator import ge
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Union
+from typing import Any, Callable, Iterable, Iterator, Sequence, Union
 
 from sshmr.worker.codec import columns, exact
 from sshmr.worker.codec.keys import encode_key, exact_key, prefix_finder
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators import batches as batching
-from sshmr.worker.operators.batches import Columns, CombiningBuffer, MeasuredDict, PairBatch
+from sshmr.worker.operators.batches import Columns, CombiningBuffer, PairBatch
 from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.operators.function import FunctionOperator, changed_key
 from sshmr.worker.operators.groups import GroupedBlock, group_pairs, group_text, join_groups
@@ -36,7 +37,6 @@ from sshmr.worker.shuffle.sorting import LineBuffer, Partitioner, SortedPartitio
 Operator = Union[CommandOperator, FunctionOperator]  # a mapper, combiner or reducer of the user's
 
 COMBINING_SHARE = 0.7  # of the budget. The rest is for the lines that it becomes.
-ONES_SHARE = 0.3
 SAMPLED_PER_BATCH = 32
 HEAVY_KEYS_KEPT = 200
 SHOWN_KEY_LENGTH = 200
@@ -45,6 +45,8 @@ RANKED_KEY_LENGTH = 4096  # a longer key is not copied into the rank
 
 
 class Reduction:
+    """The reduction of Python pairs. Its subclasses are for text, aggregates and --top."""
+
     yields_pairs = True
     verbatim = False  # it is given fields of text lines, and gives them on without a function
 
@@ -63,11 +65,19 @@ class Reduction:
 
     def write(self, records: Records, spill: Spill, budget: float) -> None:
         """Spills a task's records as lines for the shuffle, holding at most `budget` bytes."""
-        raise NotImplementedError
+        if isinstance(self.combiner, FunctionOperator):
+            fewer = self._combined(self.combiner, as_pairs(records), budget)
+            write_pairs(fewer, spill, budget * (1 - COMBINING_SHARE))
+        else:
+            batches = self._counted_batches(as_pairs(records))
+            write_pairs(map(PairBatch.columns, batches), spill, budget)
 
     def read(self, batches: Iterator[LineBatch]) -> Records:
         """Turns a partition's merged lines into the step's results."""
-        raise NotImplementedError
+        if isinstance(self.reducer, FunctionOperator):
+            return self.reducer.reduce(self.grouped(batches))
+        blocks = group_pairs(expand(batches))
+        return self._reduce(blocks, lambda key, values: zip(repeat(key), values))
 
     def grouped(self, batches: Iterator[LineBatch]) -> Iterator[GroupedBlock]:
         """Turns merged lines into keys with their values, as a reducer or `--sample` gets them."""
@@ -94,16 +104,16 @@ class Reduction:
 
     def _counted_batches(self, pairs: Pairs) -> Iterator[PairBatch]:
         for batch in batching.unordered_batches(pairs):
-            self._count_emitted(batch.keys + batch.ones, _pair_key_name)
+            self._count_emitted(batch.keys + batch.ones, lambda key: key)
             yield batch
 
-    def _count_emitted(self, items: Sequence[Any], name_of: Callable[[Any], str]) -> None:
+    def _count_emitted(self, items: Sequence[Any], key_of: Callable[[Any], Any]) -> None:
         """Counts the records, and estimates from a few of them which keys are commonest."""
         self.context.steps += 1
         self.emitted += len(items)
         few = len(items) <= 2 * SAMPLED_PER_BATCH
         sample = items if few else self._random.choices(items, k=SAMPLED_PER_BATCH)
-        for name, times in Counter(map(name_of, sample)).items():
+        for name, times in Counter(_name(key_of(item)) for item in sample).items():
             self.heavy[name] += times * len(items) // len(sample)
         if len(self.heavy) > 2 * HEAVY_KEYS_KEPT:
             self.heavy = Counter(dict(self.heavy.most_common(HEAVY_KEYS_KEPT)))
@@ -115,37 +125,15 @@ class Reduction:
         return buffer.combined(self._counted_batches(pairs), budget * COMBINING_SHARE)
 
 
-def text_key_name(key: bytes) -> str:
-    return decode(key[: 4 * SHOWN_KEY_LENGTH])[:SHOWN_KEY_LENGTH]
-
-
-def _pair_key_name(key: Any) -> str:
+def _name(key: Any) -> str:
+    """Returns a key as the summary shows it."""
+    key = decode(key[: 4 * SHOWN_KEY_LENGTH]) if isinstance(key, bytes) else key
     return (key if isinstance(key, str) else repr(key))[:SHOWN_KEY_LENGTH]
-
-
-class PairReduction(Reduction):
-    combiner: FunctionOperator | None
-    reducer: FunctionOperator | None
-
-    def write(self, records: Records, spill: Spill, budget: float) -> None:
-        if self.combiner:
-            fewer = self._combined(self.combiner, as_pairs(records), budget)
-            write_pairs(fewer, spill, budget * (1 - COMBINING_SHARE))
-        else:
-            batches = self._counted_batches(as_pairs(records))
-            others = _spilling_ones(batches, spill, budget * ONES_SHARE)
-            write_pairs(others, spill, budget * (1 - ONES_SHARE))
-
-    def read(self, batches: Iterator[LineBatch]) -> Records:
-        if self.reducer:
-            return self.reducer.reduce(self.grouped(batches))
-        blocks = group_pairs(expand(batches))
-        return self._reduce(blocks, lambda key, values: zip(repeat(key), values))
 
 
 def encode_pairs(keys: Sequence[Any], values: Sequence[Any]) -> list[bytes]:
     tokens = columns.encode_values(values)
-    if any(exact_keys := list(map(exact_key, keys))):
+    if not set(map(type, keys)) <= {str, int} and any(exact_keys := list(map(exact_key, keys))):
         tokens = [token + b"\t" + key if key else token for token, key in zip(tokens, exact_keys)]
     return list(map(b"".join, zip(columns.encode_keys(keys), repeat(b"\t"), tokens, repeat(b"\n"))))
 
@@ -155,27 +143,6 @@ def write_pairs(batches: Iterable[Columns], spill: Spill, budget: float) -> None
     for keys, values in batches:
         buffer.add(encode_pairs(keys, values))
     buffer.flush()
-
-
-def _spilling_ones(batches: Iterable[PairBatch], spill: Spill, budget: float) -> Iterator[Columns]:
-    """Counts and spills the pairs whose value is 1, encoding each key once. Yields the others."""
-    ones: Counter[Any] = Counter()
-    table = MeasuredDict(ones, batching.ENTRY_BYTES)  # each entry becomes one of a table of lines
-
-    def flush() -> None:
-        lines: dict[bytes, int] = {}
-        for keys, counts in table.drain():
-            for line, count in zip(encode_pairs(keys, [1] * len(keys)), counts):
-                lines[line] = lines.get(line, 0) + count
-        spill(list(lines), lines if lines and max(lines.values()) > 1 else None)
-
-    for batch in batches:
-        with batching.hashing(batch.ones):
-            ones.update(batch.ones)
-        if table.measure() > budget:
-            flush()
-        yield batch.keys, batch.values
-    flush()
 
 
 class TextReduction(Reduction):
@@ -202,7 +169,7 @@ class TextReduction(Reduction):
             first = LineBuffer(budget / 2, partial(self._combine, last)) if self.combines else last
             for block in as_text(records):
                 lines = self.lines_of(block)
-                self._count_emitted(lines, lambda line: text_key_name(self.key_of(line)))
+                self._count_emitted(lines, self.key_of)
                 first.add(lines, len(block))
             first.flush()
         last.flush()
@@ -211,12 +178,10 @@ class TextReduction(Reduction):
         """Turns a block of a mapper's output into the lines that cross the shuffle."""
         return split_lines(block)
 
-    def _combine(
-        self, buffer: LineBuffer, lines: list[bytes], counts: Mapping[bytes, int] | None
-    ) -> None:
+    def _combine(self, into: LineBuffer, lines: list[bytes], counts: Counter[bytes] | None) -> None:
         lines.sort()
         for result in self.combine(batch_of(lines, counts), set(map(self.key_of, lines))):
-            buffer.add(result)
+            into.add(result)
 
     def combine(self, batch: LineBatch, keys: set[bytes]) -> Iterable[list[bytes]]:
         assert self.combiner
@@ -288,9 +253,10 @@ def _last_fields(block: bytes) -> tuple[Sequence[str], Sequence[str]]:
 
 def _rank(key: Any, value: Any, number: Any) -> tuple[Any, ...]:
     """Returns a sort key that puts the best first."""
+    negated = number.copy_negate() if isinstance(number, Decimal) else -number  # minus would round
     if isinstance(key, (str, bytes)) and len(key) > RANKED_KEY_LENGTH:
-        return exact.negated(number), encode_key(key[: RANKED_KEY_LENGTH + 1]), key
-    return exact.negated(number), encode_key(key), str(value)
+        return negated, encode_key(key[: RANKED_KEY_LENGTH + 1]), key
+    return negated, encode_key(key), str(value)
 
 
 def _shuffle_key(key: Any, value: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections import Counter
 from itertools import groupby, islice
 from operator import itemgetter
-from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Optional, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 from zlib import crc32
 
 from sshmr.worker.shuffle.runs import LineBatch, leading_fields
@@ -20,7 +20,7 @@ LINE_OVERHEAD = sys.getsizeof(b"") + 32  # the object, its padding, and two list
 COUNTED_LINE_OVERHEAD = LINE_OVERHEAD + 100  # and a dict entry, with room to grow
 TRIAL_LINES = 50_000
 
-Spill = Callable[["list[bytes]", Optional[Mapping[bytes, int]]], None]
+Spill = Callable[["list[bytes]", "Counter[bytes] | None"], None]
 SortedPartitions = Callable[["list[bytes]"], "list[list[bytes]]"]  # deals lines out, in order
 
 

@@ -15,7 +15,7 @@ from sshmr.worker.operators.aggregates import AggregateReduction
 from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.operators.function import FunctionOperator
 from sshmr.worker.operators.records import Records, Text
-from sshmr.worker.operators.reductions import Operator, PairReduction, Reduction, TextReduction, Top
+from sshmr.worker.operators.reductions import Operator, Reduction, TextReduction, Top
 from sshmr.worker.operators.rendering import as_text
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.spec import PICKLED_STEPS, JobSpec
@@ -114,7 +114,7 @@ def _reduction(context: Context, step: Step, of_pairs: bool, consumer: str) -> R
         )
     if step.aggregate:
         return AggregateReduction(context, step, of_text, consumer)
-    return (TextReduction if of_text else PairReduction)(context, step, combiner, reducer)
+    return (TextReduction if of_text else Reduction)(context, step, combiner, reducer)
 
 
 def _consumer(later_steps: list[Step], output_format: str) -> str:

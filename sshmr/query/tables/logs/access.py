@@ -45,9 +45,8 @@ class AccessLogTable(FieldsTable):
         parse.add(usual=f"CASE WHEN {' '.join(_USUAL.split())} THEN true ELSE false END")
         fields = ("client", "who", "stamp", "request", "status", "bytes", "tail")
         parse.add(g=f"CASE WHEN NOT usual THEN {extract_groups('line', _ANY, fields)} END")
-        parse.reject_line(
-            "g.client = ''", "a line is not in the common or combined log format", _OTHER_LAYOUT
-        )
+        fault = "a line is not in the common or combined log format"
+        parse.reject_line("g.client = ''", fault, _OTHER_LAYOUT)
         parse.add(r=request_parts("g.request"))
         texts = {
             "client": ("word[1]", "g.client"),
@@ -66,10 +65,7 @@ class AccessLogTable(FieldsTable):
         if "time" in used:
             parse.add(instant="try_strptime(time_text, '[%d/%b/%Y:%H:%M:%S %z]')")
             parse.reject_line("instant IS NULL", "a line's time does not exist", "repair the line")
-        return {
-            **{column: access_value(column, f"{column}_text") for column in used},
-            "time": "instant",
-        }
+        return {c: "instant" if c == "time" else access_value(c, f"{c}_text") for c in used}
 
 
 def request_parts(text: str) -> str:
@@ -92,11 +88,9 @@ def access_value(column: str, text: str) -> str:
 def _tail(parse: Parse) -> dict[str, str]:
     """Returns the first two quoted fields as the referrer and agent, and the others as `rest`."""
     parse.add(quoted="string_split(line, '\"')")
-    parse.add(
-        simple="usual AND len(quoted) = 7 AND quoted[5] = ' ' AND quoted[7] = '' "
-        "AND quoted[3] = concat(' ', word[9], ' ', word[10], ' ') "
-        "AND NOT contains(line, '\\')"
-    )
+    is_combined = "len(quoted) = 7 AND quoted[5] = ' ' AND quoted[7] = ''"
+    follows_size = "quoted[3] = concat(' ', word[9], ' ', word[10], ' ')"
+    parse.add(simple=f"usual AND {is_combined} AND {follows_size} AND NOT contains(line, '\\')")
     tail = "CASE WHEN usual THEN array_to_string([''] || word[11:], ' ') ELSE g.tail END"
     groups = extract_groups(tail, _TAIL, ("before", "referrer", "inside", "agent", "after"))
     parse.add(t=f"CASE WHEN NOT simple THEN {groups} END")

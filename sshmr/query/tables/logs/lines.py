@@ -1,4 +1,4 @@
-"""`read_lines` and `read_regex`: each line as it is, or as a pattern takes it apart."""
+"""Tables of lines in any format: as they are, as a pattern takes them apart, or with their time."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,7 +8,10 @@ from sshmr.query.binder import Binder, Rejected
 from sshmr.query.tables.base import Parse
 from sshmr.query.tables.logs.fields import FieldsTable, extract_groups
 from sshmr.query.tables.typed import unescaped
+from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.sql.quoting import literal, name
+
+_TIMED = {"time": "TIMESTAMPTZ"}
 
 
 class LinesTable(FieldsTable):
@@ -38,10 +41,8 @@ class RegexTable(LinesTable):
         self._labels = [group or f"#{index}" for index, group in enumerate(groups)]
         names = [group.lower() for group in groups if group]
         if not names or len(set(names)) < len(names):
-            raise UsageError(
-                "the pattern of read_regex needs named groups, each with a name of its own",
-                next=r"write each column as a group such as (?P<status>\d+)",
-            )
+            message = "the pattern of read_regex needs named groups, each with a name of its own"
+            raise UsageError(message, next=r"write each column as a group such as (?P<status>\d+)")
         self._pattern, self.names = pattern, list(filter(None, groups))
 
     def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
@@ -57,3 +58,34 @@ class RegexTable(LinesTable):
         text, number = f"g.{name(column)}", self._labels.index(column) + 1
         again = f"regexp_extract_all(record, {literal(self._pattern)}, {number})[1]"
         return f"if({text} = '', {again}, {text})" if (column, "VARCHAR") in self.columns else text
+
+
+class LogTable(FieldsTable):
+    """The maps find each record's time, and put it in front."""
+
+    kind, types = "log", _TIMED
+    names: Sequence[str] = ("time", "message")
+
+    def input_format(self) -> InputFormat:
+        return {**super().input_format(), "by_time": True}
+
+    def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
+        parse.add(record=_after_space("line"))
+        time = "make_timestamptz(TRY_CAST(split_part(line, ' ', 1) AS BIGINT))"
+        return {"time": time, "message": unescaped("record")}
+
+
+class ContainerLogTable(LogTable):
+    kind, names = "container", ("time", "stream", "message")
+
+    def can_cut(self, file: InputFile) -> bool:
+        return False  # the parts of one message may lie far apart
+
+    def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
+        fields = super().fields(parse, used)
+        parse.add(part=_after_space("record"))
+        return {**fields, "stream": "split_part(record, ' ', 1)", "message": unescaped("part")}
+
+
+def _after_space(text: str) -> str:
+    return f"{text}[strpos({text}, ' ') + 1 :]"

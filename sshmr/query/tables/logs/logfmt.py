@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import Parse
 from sshmr.query.tables.logs.fields import OTHER_FORMAT, decode_escapes
-from sshmr.query.tables.schema.keys import keys_by_column, reject_new_keys
 from sshmr.query.tables.typed import TextTable
 from sshmr.worker.sql.inference import merged, merged_fields
 from sshmr.worker.sql.model import RAW
@@ -45,7 +44,7 @@ class LogfmtTable(TextTable):
         if isinstance(self.options.types, dict):  # which may name keys that the sample lacks
             known = {key.lower() for key in fields}
             fields.update({k: merged() for k in self.options.types if k.lower() not in known})
-        self._keys = keys_by_column(self, list(fields))
+        self._keys = self.keys_by_column(list(fields))
         return self.typed_columns(binder, {name: fields[key] for name, key in self._keys.items()})
 
     def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
@@ -58,13 +57,11 @@ class LogfmtTable(TextTable):
         parse.add(**{f"raw{n}": f"found{n}[1][{len(key) + 2}:-2]" for n, key in enumerate(keys)})
         parse.add(**{f"inside{n}": f"raw{n}[2:-2]" for n in range(len(keys))})
         absences = {column: f"raw{n} IS NULL" for n, column in enumerate(used)}
-        reject_new_keys(self, parse, self._keys, absences, _KEYS)
+        self.reject_new_keys(parse, absences, _KEYS)
         for n, key in enumerate(keys):
-            parse.reject_line(
-                f"CASE WHEN len(found{n}) > 1 THEN list_unique(found{n}) > 1 END",
-                f"a line gives the key {key} different values",
-                "if one is part of a message without quotes, pick the other with read_regex",
-            )
+            differ = f"CASE WHEN len(found{n}) > 1 THEN list_unique(found{n}) > 1 END"
+            fix = "if one is part of a message without quotes, pick the other with read_regex"
+            parse.reject_line(differ, f"a line gives the key {key} different values", fix)
         return {column: _text(n, keys[n]) for n, column in enumerate(used)}
 
 

@@ -6,9 +6,9 @@ tries each choice that changes the report, depth first.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from sshmr.query.binder import Column, Rejected
+from sshmr.query.binder import Rejected
 from sshmr.query.tables.base import ANY_TYPE, InputTable
 
 _MOST_STEPS = 60
@@ -31,21 +31,17 @@ def bind_by_guessing(
             if report in errors:
                 continue
             errors[report] = sum(map(len, guesses.values())), error
-            pending += [
-                {**guesses, table: {**guesses[table], column: type_name}}
-                for table in tables
-                for column, type_name in _choices(table, report[0])
-            ][::-1]
+            for table in reversed(tables):
+                for column, type_name in reversed(_choices(table, report[0])):
+                    pending.append({**guesses, table: {**guesses[table], column: type_name}})
         else:
             return None
     return max(errors.values(), key=lambda found: found[0])[1]
 
 
-def _choices(table: InputTable, message: str) -> Iterator[Column]:
-    """Yields the columns, or new types for columns, that might answer DuckDB's message."""
+def _choices(table: InputTable, message: str) -> list[tuple[str, str]]:
+    """Returns the columns, or new types for columns, that might answer DuckDB's message."""
     missing = [n for n in re.findall(r'"([^"]+)"', message) if n.lower() in table.usage.names]
-    if table.is_empty and missing and missing[-1] not in table.open_types:
-        yield Column(missing[-1], ANY_TYPE[0])
-    for column, types in table.open_types.items():
-        if column.lower() in table.usage.names:
-            yield from (Column(column, type_name) for type_name in types)
+    new = [(n, ANY_TYPE[0]) for n in missing[-1:] if table.is_empty and n not in table.open_types]
+    named = [column for column in table.open_types if column.lower() in table.usage.names]
+    return new + [(column, type_name) for column in named for type_name in table.open_types[column]]

@@ -53,10 +53,8 @@ def set_own_zone(binder: Binder) -> str:
     ):
         binder.rows(f"SET TimeZone = {literal(row['name'])}")
         return str(row["name"])
-    raise UsageError(
-        "DuckDB knows no time zone with this machine's offsets from UTC",
-        next="set TZ to a zone's name, as in TZ=Asia/Tokyo",
-    )
+    message = "DuckDB knows no time zone with this machine's offsets from UTC"
+    raise UsageError(message, next="set TZ to a zone's name, as in TZ=Asia/Tokyo")
 
 
 class _Origin(Flag):

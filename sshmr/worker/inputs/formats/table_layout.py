@@ -118,8 +118,8 @@ def _is_header(row: _Row, below: list[_Row], options: InputFormat) -> bool:
     if doubtful == "record":
         return False
     message = f"the row that starts {row.cells[0][:40]!r} may be the header or the first record"
-    fix = f"if it is the header, give --header-line {row.line}; if there is none, --header-line 0"
-    raise Malformed(message, fix, row.line)
+    fix = f"give --header-line {row.line}; if the table has none, --header-line 0"
+    raise Malformed(message, f"if it is the header, {fix}", row.line)
 
 
 def _numeric_columns(row: _Row, below: list[_Row]) -> Iterator[tuple[str, list[str]]]:
