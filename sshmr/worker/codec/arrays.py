@@ -26,10 +26,9 @@ def library(name: str) -> Any:
     try:
         return sys.modules.get(name) or import_module(name)
     except ImportError:
-        raise Refusal(
-            f"a value needs {name}, which is not installed where it arrived",
-            next=f"the library's results need {name} on this machine; hosts need --with {name}",
-        ) from None
+        message = f"a value needs {name}, which is not installed where it arrived"
+        fix = f"the library's results need {name} on this machine; hosts need --with {name}"
+        raise Refusal(message, next=fix) from None
 
 
 def is_scalar(value: Any) -> bool:
@@ -127,9 +126,8 @@ def take_apart(value: Any) -> tuple[Any, ...]:
     """Gives `build` the parts of records, and of arrays of objects or of strings of any length."""
     numpy, dtype = library("numpy"), value.dtype
     if dtype.names is not None:
-        array = numpy.asarray(value)
-        fields = [array[name] for name in dtype.names]
-        names = dtype.names
+        array, names = numpy.asarray(value), dtype.names
+        fields = [array[name] for name in names]
         if dtype != _record_dtype(names, fields, array.ndim):  # it has gaps or titles
             offsets = [dtype.fields[name][1] for name in names]
             titles = [(*dtype.fields[name], None)[2] for name in names]

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import math
 import re
+from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Any, Callable
@@ -49,8 +50,7 @@ _FIXES = {
 
 
 def encode_key(key: Any, depth: int = 0) -> bytes:
-    encode_atom = _ATOM_ENCODERS.get(type(key))
-    if encode_atom is not None:
+    if encode_atom := _ATOM_ENCODERS.get(type(key)):
         return encode_atom(key)
     if not isinstance(key, (tuple, frozenset)):
         return _encode_rare(key)
@@ -81,12 +81,10 @@ def exact_key(key: Any) -> bytes | None:
 
     numpy's scalars become Python's, so that a reducer's key does not depend on which came first.
     """
-    if _decodes_unchanged(key) or _decodes_unchanged(key := _without_numpy(key)):
-        return None
-    try:
-        return encode_value(key)
-    except Refusal:
-        return None
+    if not (_decodes_unchanged(key) or _decodes_unchanged(key := _without_numpy(key))):
+        with suppress(Refusal):
+            return encode_value(key)
+    return None
 
 
 def _without_numpy(key: Any) -> Any:

@@ -29,11 +29,9 @@ def unpack_archives(context: Context, names: list[str]) -> None:
             try:
                 _extract(context, _members(archive), os.path.realpath(folder))
             except (*_UNREADABLE, *_CLASHES, KeyError, ValueError) as error:
-                raise Refusal(
-                    f"cannot unpack the archive {name}",
-                    cause=str(error).replace(folder + os.sep, ""),
-                    next="-archives takes a zip, jar or tar of plain files, folders and links",
-                ) from None
+                cause = str(error).replace(folder + os.sep, "")
+                fix = "-archives takes a zip, jar or tar of plain files, folders and links"
+                raise Refusal(f"cannot unpack the archive {name}", cause=cause, next=fix) from None
 
 
 def _members(archive: IO[bytes]) -> Iterator[_Member]:

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import zlib
 from contextlib import contextmanager, suppress
-from typing import Iterator, Sequence
+from typing import Iterator
 
 from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.operators.command import CommandOperator
@@ -28,9 +28,7 @@ _OLD_NAMES = {
 
 
 class HadoopOperator(CommandOperator):
-    def _execute(
-        self, feed: Iterator[bytes], arguments: Sequence[str], file: object
-    ) -> Iterator[bytes]:
+    def _execute(self, feed: Iterator[bytes], *_: object) -> Iterator[bytes]:
         status = yield from self._exchange(_words(self.context, self.text), feed, None)
         if status and status not in self.context.job["ok_exit"]:
             raise self._failure(status, None, _hint(self.text, status))
@@ -74,8 +72,6 @@ def task_variables(context: Context, attempt: str, partition: int, is_map: bool)
     os.environ.update({old: os.environ.get(new, "") for new, old in _OLD_NAMES.items()})
     yield
     if os.path.isdir(side_files) and (written := os.listdir(side_files)):
-        raise Refusal(
-            "a task wrote to mapreduce_task_output_dir, whose files sshmr does not collect",
-            file=min(written),
-            next="print the records, or write to a folder of your own",
-        )
+        message = "a task wrote to mapreduce_task_output_dir, whose files sshmr does not collect"
+        fix = "print the records, or write to a folder of your own"
+        raise Refusal(message, file=min(written), next=fix)

@@ -13,15 +13,16 @@ from decimal import Decimal
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice, repeat
 from operator import itemgetter
-from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple
+from typing import Callable, Iterable, Iterator, Sequence, Tuple
 
 from sshmr.worker.codec.tokens import escape, unescape
 from sshmr.worker.errors import Refusal
 from sshmr.worker.hadoop import keys as hadoop
 from sshmr.worker.hadoop.keys import KeyValue, joined, splitter
 from sshmr.worker.jobapi import Step
+from sshmr.worker.operators.function import changed_key
 from sshmr.worker.operators.records import Records, Text, decode
-from sshmr.worker.operators.reductions import Operator, TextReduction, strange_key
+from sshmr.worker.operators.reductions import Operator, TextReduction
 from sshmr.worker.operators.rendering import as_text
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
@@ -94,7 +95,7 @@ class HadoopReduction(TextReduction):
             for split in splits:
                 if (record := split(line))[0] in keys:
                     return record
-            raise strange_key(record[0])
+            raise changed_key(decode(record[0]))
 
         blocks = map(hadoop.end_lines_at_cr, self._run(self.combiner, [batch]))
         return (self._encode(map(parse, split_lines(block))) for block in blocks)
@@ -114,11 +115,6 @@ class HadoopReduction(TextReduction):
         if not first:
             deque(output, maxlen=0)  # Hadoop runs an empty partition's reducer, and keeps nothing
         return Text(hadoop.rejoined(output, self._rules["reduce_output"], separator))
-
-
-class Aggregator(NamedTuple):
-    combine: Callable[[CountedValues], Iterable[bytes]]
-    report: Callable[[CountedValues], bytes]
 
 
 def _long(text: bytes) -> int:
@@ -179,23 +175,23 @@ def _distinct(values: CountedValues) -> Iterator[bytes]:
     return map(itemgetter(0), groupby(values, itemgetter(0)))
 
 
-def _folding(fold: Callable[[CountedValues], bytes]) -> Aggregator:
-    return Aggregator(lambda values: [fold(values)], fold)
-
-
-TYPES = {
-    "LongValueSum": _folding(lambda values: b"%d" % sum(_long(v) * times for v, times in values)),
-    "DoubleValueSum": Aggregator(_double_sum, lambda values: _double_sum(values)[0]),
-    "LongValueMax": _folding(lambda values: b"%d" % max(map(_long, _distinct(values)))),
-    "LongValueMin": _folding(lambda values: b"%d" % min(map(_long, _distinct(values)))),
-    "StringValueMax": _folding(lambda values: max(_distinct(values))),
-    "StringValueMin": _folding(lambda values: min(_distinct(values))),
-    "UniqValueCount": Aggregator(_distinct, lambda some: b"%d" % sum(1 for _ in _distinct(some))),
-    "ValueHistogram": Aggregator(
-        lambda values: [b"%s\t%d" % entry for entry in _histogram(values).items()], _statistics
-    ),
+# Each gives a key's result. Unless it is among the combiners below, it also combines.
+TYPES: dict[str, Callable[[CountedValues], bytes]] = {
+    "LongValueSum": lambda values: b"%d" % sum(_long(text) * times for text, times in values),
+    "DoubleValueSum": lambda values: _double_sum(values)[0],
+    "LongValueMax": lambda values: b"%d" % max(map(_long, _distinct(values))),
+    "LongValueMin": lambda values: b"%d" % min(map(_long, _distinct(values))),
+    "StringValueMax": lambda values: max(_distinct(values)),
+    "StringValueMin": lambda values: min(_distinct(values)),
+    "UniqValueCount": lambda values: b"%d" % sum(1 for _ in _distinct(values)),
+    "ValueHistogram": _statistics,
 }
-_BY_PREFIX = {name.lower().encode() + b":": aggregator for name, aggregator in TYPES.items()}
+_COMBINERS: dict[str, Callable[[CountedValues], Iterable[bytes]]] = {
+    "DoubleValueSum": _double_sum,
+    "UniqValueCount": _distinct,
+    "ValueHistogram": lambda values: [b"%s\t%d" % entry for entry in _histogram(values).items()],
+}
+_BY_PREFIX = {name.lower().encode() + b":": name for name in TYPES}
 
 
 def aggregated(records: Iterable[tuple[KeyValue, int]], final: bool) -> Iterator[KeyValue]:
@@ -204,18 +200,16 @@ def aggregated(records: Iterable[tuple[KeyValue, int]], final: bool) -> Iterator
     Takes sorted records with their repeats. Until it is `final`, a key keeps its type.
     """
     for key, group in groupby(records, lambda entry: entry[0][0]):
-        kind, colon, name = key.partition(b":")
-        if not (aggregator := _BY_PREFIX.get(kind.lower() + colon)):
-            raise Refusal(
-                f"-reducer aggregate found no type in the key {decode(key[:80])!r}",
-                next=f"print TYPE:KEY<TAB>VALUE, where TYPE is one of {', '.join(TYPES)}",
-            )
+        prefix, colon, name = key.partition(b":")
+        if not (kind := _BY_PREFIX.get(prefix.lower() + colon)):
+            message = f"-reducer aggregate found no type in the key {decode(key[:80])!r}"
+            raise Refusal(message, next=f"print TYPE:KEY<TAB>VALUE, with one of {', '.join(TYPES)}")
         values = ((value, times) for (_, value), times in group)
         try:
-            if final:
-                yield name, aggregator.report(values)
+            if final or kind not in _COMBINERS:
+                yield name if final else key, TYPES[kind](values)
             else:
-                yield from zip(repeat(key), aggregator.combine(values))
+                yield from zip(repeat(key), _COMBINERS[kind](values))
         except ValueError as error:
             message = f"-reducer aggregate cannot use a value: {error}"
             fix = "have the mapper skip such records, or choose another type"

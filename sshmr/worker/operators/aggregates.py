@@ -195,10 +195,9 @@ class AggregateReduction(Reduction):
 
     def __init__(self, context: Context, step: Step, of_text: bool, consumer: str) -> None:
         """`consumer` is what reads the results: "python", "aggregate" or "text"."""
-        super().__init__(context, step)
+        super().__init__(context, step, None, None)
         self._aggregate = _KINDS[step.aggregate or ""](f"--aggregate {step.aggregate}")
         self._of_text, self._consumer = of_text, consumer
-        self._key_fields = step.key_fields or 1
         self._has_decimal_objects = False
 
     def write(self, records: Records, spill: Spill, budget: float) -> None:

@@ -70,7 +70,7 @@ class FunctionOperator:
                         check_pair(self.role, pair)
                     same, value = pair
                     if same is not key and same != key:
-                        raise changed_key(f"{reprlib.repr(key)} became {reprlib.repr(same)}")
+                        raise changed_key(same)
                     keys.append(key)
                     results.append(value if type(value) in IMMUTABLE else snapshot(value))
         except Exception as error:
@@ -78,7 +78,8 @@ class FunctionOperator:
         return keys, results
 
 
-def changed_key(change: str) -> Refusal:
+def changed_key(new: object) -> Refusal:
+    change = f"{reprlib.repr(new)} was not in its input"
     fix = "a combiner may run any number of times, so it must keep keys as they are"
     return Refusal("the combiner changed a key", key=change, next=fix)
 

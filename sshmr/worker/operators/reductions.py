@@ -11,7 +11,6 @@ from __future__ import annotations
 import heapq
 import math
 import random
-import reprlib
 from collections import Counter
 from decimal import Decimal
 from functools import partial
@@ -51,14 +50,11 @@ class Reduction:
     verbatim = False  # it is given fields of text lines, and gives them on without a function
 
     def __init__(
-        self,
-        context: Context,
-        step: Step,
-        combiner: Operator | None = None,
-        reducer: Operator | None = None,
+        self, context: Context, step: Step, combiner: Operator | None, reducer: Operator | None
     ) -> None:
         self.context, self.step = context, step
         self.combiner, self.reducer = combiner, reducer
+        self._key_fields = step.key_fields or 1  # of a line of text
         self.emitted = 0  # records, before combining
         self.heavy: Counter[str] = Counter()  # estimated records of the commonest keys
         self._random = random.Random(0)
@@ -118,10 +114,8 @@ class Reduction:
         if len(self.heavy) > 2 * HEAVY_KEYS_KEPT:
             self.heavy = Counter(dict(self.heavy.most_common(HEAVY_KEYS_KEPT)))
 
-    def _combined(
-        self, combiner: FunctionOperator, pairs: Pairs, budget: float
-    ) -> Iterator[Columns]:
-        buffer = CombiningBuffer(combiner.combine)
+    def _combined(self, by: FunctionOperator, pairs: Pairs, budget: float) -> Iterator[Columns]:
+        buffer = CombiningBuffer(by.combine)
         return buffer.combined(self._counted_batches(pairs), budget * COMBINING_SHARE)
 
 
@@ -152,7 +146,6 @@ class TextReduction(Reduction):
         super().__init__(context, step, combiner, reducer)
         self.combines = combiner is not None
         self.yields_pairs = bool(reducer and reducer.yields_pairs)
-        self._key_fields = step.key_fields or 1
         self.key_of = leading_fields(self._key_fields)
 
     def partition_key(self) -> Callable[[bytes], bytes]:
@@ -190,7 +183,7 @@ class TextReduction(Reduction):
             output = output._replace(verbatim=True)
         for lines in map(split_lines, as_text(output)):
             if strangers := set(map(self.key_of, lines)) - keys:
-                raise strange_key(min(strangers))
+                raise changed_key(decode(min(strangers)))
             yield lines
 
     def read(self, batches: Iterator[LineBatch]) -> Records:
@@ -201,15 +194,11 @@ class TextReduction(Reduction):
         return group_text(Text(expand(batches), self._key_fields))
 
 
-def strange_key(key: bytes) -> Exception:
-    return changed_key(f"{reprlib.repr(decode(key))} was not in its input")
-
-
 class Top(Reduction):
     """`--top`: each task sends its best to one reducer, keyed so that they arrive in order."""
 
     def __init__(self, context: Context, count: int) -> None:
-        super().__init__(context, Step(reducers=1))
+        super().__init__(context, Step(reducers=1), None, None)
         self._count = count
 
     def write(self, records: Records, spill: Spill, budget: float) -> None:

@@ -18,6 +18,7 @@ from sshmr.worker.shuffle.pieces import Acknowledgement, Piece, ShardStore, read
 from sshmr.worker.shuffle.runs import Block, Run, read_blocks
 
 Outputs = Sequence[Tuple[str, str, str]]  # each one's task, attempt and version
+Small = Tuple[Outputs, bytes]  # a bundle that travels in a message
 
 
 class Packed(TypedDict):
@@ -118,11 +119,7 @@ def accept(
 
 
 def accept_small(
-    context: Context,
-    shard: str,
-    name: str,
-    bundles: list[tuple[Outputs, bytes]],
-    partitions: list[int],
+    context: Context, shard: str, name: str, bundles: Sequence[Small], partitions: list[int]
 ) -> Acknowledgement:
     """Stores and checks bundles that came in the request itself."""
     store, pieces = ShardStore(context.workspace, shard), []
@@ -139,8 +136,7 @@ def _checked_pieces(
 ) -> list[Piece]:
     with open(path, "rb") as bundle:
         header = bundle.readline(256 << 20)
-    content = unseal(header)
-    if content is None or hashlib.sha256(header).hexdigest() != digest:
+    if (content := unseal(header)) is None or hashlib.sha256(header).hexdigest() != digest:
         raise Damaged("a copy did not arrive whole", file=path)
     # The sender chose the digest too. It must not pass off pieces as another host's, and a
     # partition's number becomes a file name.

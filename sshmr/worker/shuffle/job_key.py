@@ -72,8 +72,7 @@ def revoke(context: Context) -> None:
 
 def _remove_line(job: str) -> None:
     with _editing() as path:
-        content = _read(path)
-        rest = _without(content, job)
+        rest = _without(content := _read(path), job)
         made = max((match["made"] for match in _LINE.finditer(content)), default=b"")
         if made and not rest:
             path.unlink()
@@ -86,11 +85,8 @@ def _remove_line(job: str) -> None:
 
 def _without(content: bytes, job: str) -> bytes:
     """Returns the content less this job's line, and less those that expired long ago."""
-    stale = _in_sshd_zone(time.time() - STALE_SECONDS).encode()
-    return _LINE.sub(
-        lambda line: b"" if line["job"] == job.encode() or line["expiry"] < stale else line[0],
-        content,
-    )
+    own, stale = job.encode(), _in_sshd_zone(time.time() - STALE_SECONDS).encode()
+    return _LINE.sub(lambda m: b"" if m["job"] == own or m["expiry"] < stale else m[0], content)
 
 
 def _in_sshd_zone(moment: float) -> str:

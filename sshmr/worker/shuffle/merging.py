@@ -93,39 +93,31 @@ def _separate_counts(records: list[bytes]) -> LineBatch:
 def expand(batches: Iterable[LineBatch]) -> Iterator[bytes]:
     """Writes the repeats out, in blocks of bounded size."""
     for lines, counts in batches:
-        if counts:
-            yield from _repeat(lines, counts)
-        else:
-            for start in range(0, len(lines), 2048):
-                yield b"".join(lines[start : start + 2048])
-
-
-def _repeat(lines: list[bytes], counts: list[int]) -> Iterator[bytes]:
-    block = bytearray()
-    for line, count in zip(lines, counts):
-        while count:
-            times = min(count, 1 + EXPANDED_BYTES // len(line))
-            block += line * times
-            count -= times
-            if len(block) >= EXPANDED_BYTES:
-                yield bytes(block)
-                block.clear()
-    if block:
-        yield bytes(block)
-
-
-def _memory_to_merge(run: Run) -> int:
-    if run.size <= SMALL_RUN_BYTES:  # a count of repeats takes at least two bytes
-        return 2 * run.size + 2 * LINE_OVERHEAD * min(run.records, run.size // 2)
-    return 6 * min(run.size * 2, max(run_files.BLOCK_BYTES, run.widest))
+        if not counts:
+            yield from (b"".join(lines[at : at + 2048]) for at in range(0, len(lines), 2048))
+            continue
+        block = bytearray()
+        for line, count in zip(lines, counts):
+            while count:
+                times = min(count, 1 + EXPANDED_BYTES // len(line))
+                block += line * times
+                count -= times
+                if len(block) >= EXPANDED_BYTES:
+                    yield bytes(block)
+                    block.clear()
+        if block:
+            yield bytes(block)
 
 
 def widest_merge(runs: Sequence[Run], budget: float) -> int:
     """Says how many of the first runs can be merged at once."""
     files = 0
     for width, run in enumerate(runs):
-        budget -= _memory_to_merge(run)
-        files += run.size > SMALL_RUN_BYTES
+        if run.size <= SMALL_RUN_BYTES:  # a count of repeats takes at least two bytes
+            budget -= 2 * run.size + 2 * LINE_OVERHEAD * min(run.records, run.size // 2)
+        else:
+            budget -= 6 * min(run.size * 2, max(run_files.BLOCK_BYTES, run.widest))
+            files += 1
         if (budget < 0 or files > MAX_FAN_IN) and width >= 2:
             return width
     return len(runs)

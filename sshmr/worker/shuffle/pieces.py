@@ -127,16 +127,6 @@ class ShardStore:
             receipt["size"] += sum(run.size for run in runs)
         return receipt
 
-    def _pieces(self, partition: int) -> dict[tuple[str, str], list[Run]]:
-        """Returns the runs of each piece in the table, by its task and version."""
-        pieces = {}
-        with suppress(FileNotFoundError), open(self.path(f"{partition}.table"), "rb") as table:
-            for entry in filter(None, map(unseal, table)):
-                # Earlier releases also entered merged copies of pieces, which can be passed over.
-                for task, version, runs in entry.get("pieces", ()):
-                    pieces[task, version] = [Run(*run) for run in runs]
-        return pieces
-
     def runs_to_reduce(
         self, partitions: Iterable[int], wanted: Sequence[Sequence[str]]
     ) -> tuple[list[Run], tuple[int, int, str]]:
@@ -144,7 +134,12 @@ class ShardStore:
         names = {(task, version) for task, version in wanted}
         consumed: list[tuple[int, list[Run]]] = []
         for partition in partitions:
-            pieces = self._pieces(partition)
+            pieces = {}
+            with suppress(FileNotFoundError), open(self.path(f"{partition}.table"), "rb") as table:
+                for entry in filter(None, map(unseal, table)):
+                    # Earlier releases also entered merged copies, which can be passed over.
+                    for task, version, runs in entry.get("pieces", ()):
+                        pieces[task, version] = [Run(*run) for run in runs]
             if missing := names - pieces.keys():
                 raise Damaged("a partition lost pieces that had arrived", task=min(missing)[0])
             consumed += ((partition, pieces[name]) for name in sorted(names))

@@ -22,19 +22,6 @@ SLOWEST_BYTES_PER_SECOND = 200_000
 SESSION_TRIES = 6
 KEY_SUFFIX = ".key"
 _DEFAULT_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
-_OPTIONS = {
-    "StrictHostKeyChecking": "yes",
-    "GlobalKnownHostsFile": os.devnull,
-    "UpdateHostKeys": "no",
-    "VerifyHostKeyDNS": "no",
-    "NoHostAuthenticationForLocalhost": "no",
-    "CheckHostIP": "no",
-    "ControlPersist": "no",
-    "ConnectTimeout": "10",
-    "ServerAliveInterval": "5",
-    "ServerAliveCountMax": "3",
-    "Compression": "no",
-}
 # Without these, ssh answers a refused session or a dead master with a login of its own. The
 # master has used the user's configuration, which could only get in a session's way.
 _MASTER_ONLY = ("-F", os.devnull, "-oControlMaster=no", "-oProxyCommand=false", "-oBatchMode=yes")
@@ -53,7 +40,17 @@ class Peer(TypedDict):
 def _options(peer: Peer) -> list[str]:
     # Paths are relative to the folder of peers, since a socket's path has to be short.
     options = {
-        **_OPTIONS,
+        "StrictHostKeyChecking": "yes",
+        "GlobalKnownHostsFile": os.devnull,
+        "UpdateHostKeys": "no",
+        "VerifyHostKeyDNS": "no",
+        "NoHostAuthenticationForLocalhost": "no",
+        "CheckHostIP": "no",
+        "ControlPersist": "no",
+        "ConnectTimeout": "10",
+        "ServerAliveInterval": "5",
+        "ServerAliveCountMax": "3",
+        "Compression": "no",
         "Port": str(peer["port"]),
         "User": f'"{peer["user"]}"',
         "HostKeyAlias": "peer",
@@ -156,9 +153,7 @@ def copy_to_peer(
 def _session(command: list[str], patience: float) -> subprocess.CompletedProcess[bytes]:
     for pause in itertools.islice(pauses(0.05), SESSION_TRIES):
         try:
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=patience
-            )
+            done = subprocess.run(command, input=b"", capture_output=True, timeout=patience)
         except subprocess.TimeoutExpired:
             raise Failure("scp stalled") from None
         if b"Session open refused" not in done.stderr:

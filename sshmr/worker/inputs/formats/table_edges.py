@@ -37,8 +37,7 @@ class RowFinder:
         """Finds the first row that starts at or after `offset`, and below the header."""
         offset = self._line_start(max(offset, self._body))
         while self._is_inside_quotes(offset):
-            closing = next(self._runs_after(offset), None)
-            if closing is None:
+            if (closing := self._next_run(offset)) is None:
                 return sys.maxsize  # whoever owns this row refuses it
             offset = self._line_start(closing)
         return offset
@@ -76,11 +75,11 @@ class RowFinder:
                 yield last_run, offset + run.end()
             size = min(2 * size, 16 * limits.SCAN_BYTES)
 
-    def _runs_after(self, offset: int) -> Iterator[int]:
-        """Yields the end of each odd run, as far as a row that the reader accepts could reach."""
+    def _next_run(self, offset: int) -> int | None:
+        """Finds the end of the next odd run, as far as a row that the reader accepts can reach."""
         limit = offset + 3 * limits.ROW_BYTES
         while offset < limit and (window := self._file.at(offset, limits.SCAN_BYTES)):
-            window = window.rstrip(b'"') or window
-            for run in _ODD_RUN.finditer(window):
-                yield offset + run.end()
+            if run := _ODD_RUN.search(window := window.rstrip(b'"') or window):
+                return offset + run.end()
             offset += len(window)
+        return None

@@ -266,11 +266,11 @@ def _has_a_rival(first: _Row, body: list[_Row]) -> bool:
         return True
     if len(first.cells) == 1 and len(body) > 1 and body[0].after_gap:
         return " " in first.cells[0].strip() or _names_numbers(body[0], body[1:])
-    if body and _is_words(body[0]):
-        is_prose = first.spaced and not body[0].spaced
-        if is_prose and (body[0].after_gap or _names_numbers(body[0], body[1:])):
+    if body and _is_words(second := body[0]):
+        is_prose = first.spaced and not second.spaced
+        if is_prose and _names_numbers(second, body[1:]):
             return True
-        if body[0].after_gap and not _is_words(first):
+        if second.after_gap and (is_prose or not _is_words(first)):
             return True
     return any(
         row.after_gap and row.cells != first.cells and _names_numbers(row, body[index + 1 :])

@@ -159,8 +159,8 @@ class RowParser:
         is_special = len(separator) > 1 or layout.spaced or self._padded_titles
         if is_special or b"\r" in block or self._dialect.matters_in(block):
             return False
-        count = _block_check(separator, tuple(layout.header[: layout.width])).count_rows(block)
-        if not count:
+        check = _block_check(separator, tuple(layout.header[: layout.width]))
+        if not (count := check.count_rows(block)):
             return False
         if count == count_lines(block):
             reader.advance_lines(count)
@@ -203,7 +203,11 @@ class RowParser:
                 reader.reject(first_line + taken, *problem)
                 taken += 1
         reader.lines += taken
-        self._drop_ahead(taken - len(lines))
+        while taken > len(lines):  # the last row has used some of the blocks ahead
+            taken -= len(lines)
+            lines = split_rows(self._ahead.popleft())
+            if lines[taken:]:
+                self._ahead.appendleft(_encode("".join(lines[taken:])))
 
     def _lines_ahead(self, line: int) -> Iterator[str]:
         """Yields the lines from `line` on, and keeps their blocks in case the quote is stray."""
@@ -222,13 +226,6 @@ class RowParser:
             lines = split_rows(self._ahead[index])
             size, line = size + len(self._ahead[index]), line + len(lines)
             yield from lines
-
-    def _drop_ahead(self, count: int) -> None:
-        while count > 0:
-            lines = self._ahead.popleft().splitlines(keepends=True)
-            if lines[count:]:
-                self._ahead.appendleft(b"".join(lines[count:]))
-            count -= len(lines)
 
     def _take_unusual(self, line: int, cells: list[str]) -> None:
         reader, layout = self._reader, self._layout
@@ -252,8 +249,8 @@ class RowParser:
         else:
             columns = f"{layout.width} {'column' if layout.width == 1 else 'columns'}"
             message = f"the {top} has {columns}, but this row has {len(cells)}"
-            fix = "quote cells that hold the separator, or give --delimiter or --header-line"
-            reader.reject(line, message, f"give each row one cell per column; {fix}")
+            fix = "give each row one cell per column, and quote cells that hold the separator; "
+            reader.reject(line, message, fix + "--delimiter and --header-line name another layout")
 
     def _drop_titles(self, line: int) -> None:
         """Takes back the titles above the repeated header on this line."""
