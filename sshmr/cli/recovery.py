@@ -97,13 +97,8 @@ def rerun(job_id: str, task: str, env: tuple[str, ...], cluster: str | None) -> 
 
     It reads the same input with the job's files as they are now. Its output is discarded.
     """
-
-    def announce(host: str, changed: bool) -> None:
-        news = ", with the files that have changed since the job began" * changed
-        say(f"running {task}{on_hosts([host])}{news}")
-
     _update_hosts([record := JobRecord.find(job_id)], cluster)
-    outcome = rerun_task(record, task, variables("--env", env), announce)
+    outcome = rerun_task(record, task, variables("--env", env), say)
     if outcome.log:
         say(outcome.log.rstrip("\n"))
     if isinstance(outcome, CallFailed):

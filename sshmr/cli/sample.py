@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, islice, zip_longest
 
 from sshmr.cli.terminal import clipped, say, write_lines, write_out
-from sshmr.coordinator.commands.sample import Rehearsal, rehearse
+from sshmr.coordinator.commands.sample import rehearse
 from sshmr.coordinator.explain import fold_stderr, hosts_without_input, listed
 from sshmr.errors import labelled
 from sshmr.inventory import Cluster, fold_hosts
@@ -32,11 +32,18 @@ def _converse(stdin_is_data: bool, text: str, wants_line: bool) -> bytes:
 
 def show_sample(job: Job, cluster: Cluster, limit: int, quiet: bool) -> int:
     rehearsal = rehearse(job, cluster, limit, partial(_converse, "-" in job.upload))
+    plan = rehearsal.plan
     mapped = ([(host, view) for view in views] for host, views in rehearsal.mapped.items())
     stages: list[StageViews] = [list(filter(None, stage)) for stage in zip_longest(*mapped)]
     stages += ([("", view)] for view in rehearsal.reduced)
-    write_lines(chain(*map(_stage_lines, _without_repeats(stages)), _full_job(rehearsal.plan)))
-    rows = [*_notes(stages, job), *_side_effects(rehearsal)]
+    write_lines(chain(*map(_stage_lines, _without_repeats(stages)), _full_job(plan)))
+    rows = [*_notes(stages, job), *hosts_without_input(plan.unmatched, plan.without_inputs)]
+    effects = {
+        "without": listed(f"{o.host}: {o.path or 'all'}: {o.reason}" for o in plan.omitted),
+        "counted": listed(f"{name}: {n:,}" for name, n in sorted(rehearsal.counters.items())),
+        "stderr": fold_stderr(rehearsal.logs),
+    }
+    rows += ((label, text) for label, text in effects.items() if text)
     if rows or not (quiet or rehearsal.error):
         heading = f"a rehearsal on up to {counted(limit, 'record')} per host: no output was written"
         say("\n" + labelled(heading, rows))
@@ -114,14 +121,3 @@ def _notes(stages: list[StageViews], job: Job) -> Iterator[tuple[str, str]]:
                 which = "the mapper's lines have no tab, so each whole line is a key"
             advice = "" if job.aggregate == "count" else "\nto give a value, print key<TAB>value"
             yield "note", which + advice
-
-
-def _side_effects(rehearsal: Rehearsal) -> Iterator[tuple[str, str]]:
-    plan = rehearsal.plan
-    yield from hosts_without_input(plan.unmatched, plan.without_inputs)
-    if plan.omitted:
-        yield "without", listed(f"{o.host}: {o.path or 'all'}: {o.reason}" for o in plan.omitted)
-    if rehearsal.counters:
-        yield "counted", listed(f"{name}: {n:,}" for name, n in sorted(rehearsal.counters.items()))
-    if stderr := fold_stderr(rehearsal.logs):
-        yield "stderr", stderr

@@ -20,7 +20,7 @@ from sshmr.coordinator.nodes import Action, Node, as_error, on_each
 from sshmr.errors import HostUnreachable, LoginCutShort, SshmrError, UsageError
 from sshmr.inventory import LOCAL
 from sshmr.job.payload import Payload
-from sshmr.store import caches
+from sshmr.store.hosts import note_caches
 from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import NoPython, worker_digest
 from sshmr.transport.link import Link, LinkDown
@@ -187,7 +187,7 @@ class Fleet:
     async def _try_to_set_up(self, node: Node, actions: Sequence[Action]) -> None:
         node.is_set_up = False
         if self.job.incremental:
-            caches.note([node.host])
+            note_caches([node.host])
 
         async def prepare_host(node: Node) -> None:
             if node.prepared_disk:

@@ -21,7 +21,7 @@ from sshmr.errors import HostError, UsageError
 from sshmr.job.packages.archives import Package
 from sshmr.job.packages.resolution import Choice, resolve
 from sshmr.job.packages.targets import NoWheel, Target
-from sshmr.store import caches
+from sshmr.store.hosts import note_caches
 from sshmr.store.manifest import PackageVersions
 from sshmr.store.record import JobRecord
 from sshmr.transport.link import in_thread
@@ -77,7 +77,7 @@ class Packages:
         self._targets[node.name] = target
         self._stop_awaiting(node)
         if packages := await self._choose(target):
-            caches.note([node.host])
+            note_caches([node.host])
             self._compare(packages)
             await self._send(node, {package.digest: package for package in packages})
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct, convert
+from msgspec import convert
 
 from sshmr.errors import UsageError
 from sshmr.inventory.names import EVERY_HOST, Inventory, Roster, checked_name, parse_setting
@@ -46,17 +46,11 @@ _REFUSED = {
 _OFF = ("", "false", "no", "off", "n", "f", "0", "none")
 
 
-class _Group(Struct):
-    hosts: list[str] = []
-    children: list[str] = []
-
-
 def read_ansible(path: str, plugins: str | None) -> Inventory:
     """Reads the inventory with `plugins` alone, or a faulty file may pass as another format."""
-    listing = _list(path, plugins)
-    variables = listing.pop("_meta", {}).get("hostvars", {})
-    groups = convert(listing, dict[str, _Group])
-    names = dict.fromkeys(name for group in groups.values() for name in group.hosts)
+    groups = _list(path, plugins)
+    variables = groups.pop("_meta", {}).get("hostvars", {})
+    names = dict.fromkeys(name for group in groups.values() for name in group.get("hosts", ()))
     roster, unusable = Roster(), {}
     for name in names:
         try:
@@ -68,10 +62,11 @@ def read_ansible(path: str, plugins: str | None) -> Inventory:
         roster.add(host)
     if not names:
         raise UsageError("the inventory lists no hosts", file=path, next="add some")
-    # A group with no members is listed only as a child.
-    members: dict[str, list[str]] = {name: [] for g in groups.values() for name in g.children}
+    members: dict[str, list[str]] = {}
     for name, group in groups.items():
-        members[name] = [*group.hosts, *(f"@{child}" for child in group.children)]
+        children = group.get("children", ())
+        members[name] = [*group.get("hosts", ()), *(f"@{child}" for child in children)]
+        members |= {child: [] for child in children if child not in groups}  # which are empty
     members.pop(EVERY_HOST, None)
     return Inventory(Cluster(roster.hosts()), members, unusable)
 

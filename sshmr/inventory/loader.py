@@ -110,7 +110,7 @@ class _Reader:
                 for host in hosts:
                     roster.add(host)
         members = self._members(groups, roster, None if "hosts" in top else defaults)
-        if not roster.hosts():
+        if not roster:
             raise self._error(top.get("hosts", root), "the inventory lists no hosts", _EMPTY_FIX)
         return Inventory(self._filled(Cluster(roster.hosts()), top), members)
 
@@ -203,8 +203,9 @@ class _Reader:
 
     # The tree of YAML
 
-    def _error(self, node: Node, message: str, fix: str) -> UsageError:
-        return self._error_at(node.start_mark.line, message, fix)
+    def _error(self, place: Node | yaml.Event | None, message: str, fix: str) -> UsageError:
+        line = place.start_mark.line if place and place.start_mark else 0
+        return UsageError(message, file=f"{self._path}, line {line + 1}", next=fix)
 
     @contextmanager
     def _blaming(self, node: Node) -> Iterator[None]:
@@ -261,15 +262,15 @@ class _Reader:
             self._check_limits(data)
             root: Node | None = yaml.compose(data, _PARSER)
         except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line if error.problem_mark else 0
+            place = yaml.Event(error.problem_mark)
             problem = ", ".join(filter(None, [error.context, error.problem]))
-            raise self._error_at(line, f"invalid YAML: {problem}", _SYNTAX_FIX) from None
+            raise self._error(place, f"invalid YAML: {problem}", _SYNTAX_FIX) from None
         except yaml.YAMLError:
             raise UsageError(
                 "the inventory is not UTF-8 text", file=self._path, next="save it as UTF-8"
             ) from None
         if root is None:
-            raise self._error_at(0, "the inventory is empty", _EMPTY_FIX)
+            raise self._error(None, "the inventory is empty", _EMPTY_FIX)
         return root
 
     def _check_limits(self, data: bytes) -> None:
@@ -279,14 +280,10 @@ class _Reader:
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             aliases += isinstance(event, yaml.AliasEvent)
-            line = event.start_mark.line if event.start_mark else 0
             if depth > MAX_DEPTH:
-                raise self._error_at(line, "the inventory is nested too deeply", "flatten it")
+                raise self._error(event, "the inventory is nested too deeply", "flatten it")
             if aliases > MAX_ALIASES:
-                raise self._error_at(line, "the inventory has too many aliases", "use defaults")
-
-    def _error_at(self, line_index: int, message: str, fix: str) -> UsageError:
-        return UsageError(message, file=f"{self._path}, line {line_index + 1}", next=fix)
+                raise self._error(event, "the inventory has too many aliases", "use defaults")
 
 
 def _is_null(node: Node) -> bool:
@@ -307,7 +304,7 @@ def _named_like(settings: Host, host: Host, fixed: Container[str] = ()) -> Host:
 
 
 def _enrol(host: Host, roster: Roster, defaults: Host | None) -> str:
-    if host.name not in roster:
+    if host.name.casefold() not in roster:
         if defaults is None:
             raise names.no_such("host", host.name, [known.name for known in roster.hosts()])
         roster.add(_named_like(defaults, host))

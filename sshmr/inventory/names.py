@@ -35,27 +35,21 @@ _FOLDABLE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]*")
 EVERY_HOST = "all"
 
 
-class Roster:
-    """Collects hosts in order. One listed twice would have its files counted twice."""
-
-    def __init__(self) -> None:
-        self._hosts: dict[str, Host] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name.casefold() in self._hosts
+class Roster(dict[str, Host]):
+    """Hosts in order, by their names in lower case. One listed twice would be counted twice."""
 
     def add(self, host: Host) -> None:
-        if host.name in self:
+        if host.name.casefold() in self:
             raise UsageError(
                 f"the host {host.name} is listed twice",
                 next="remove one, or give each its own name and address in an inventory",
             )
-        if len(self._hosts) == MAX_HOSTS:
+        if len(self) == MAX_HOSTS:
             raise _too_many_hosts()
-        self._hosts[host.name.casefold()] = host
+        self[host.name.casefold()] = host
 
     def hosts(self) -> tuple[Host, ...]:
-        return tuple(self._hosts.values())
+        return tuple(self.values())
 
 
 def list_items(text: str) -> list[str]:

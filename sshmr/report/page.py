@@ -44,10 +44,8 @@ def render_report(record: JobRecord) -> str:
     is_timed = manifest or status.state == "running"
     seconds = figures["timings"]["seconds"]
     activity = Activity(history, request.started, request.started + seconds if is_timed else None)
-    longest = sorted(activity.tasks, key=lambda span: -span.seconds)[:LONGEST_TASKS]
     matrix = _matrix(figures["transfers"], list(plan.slots))
-    template = _environment().get_template("page.html")
-    return template.render(
+    return _PAGES.get_template("page.html").render(
         signature=Markup(SIGNATURE),
         id=record.id,
         status=status,
@@ -61,26 +59,13 @@ def render_report(record: JobRecord) -> str:
         tasks=(len(winners_of(ledger.tasks.values())), len(ledger.tasks)) if plan.slots else None,
         failures=figures["tasks"]["failed_attempts"],
         timeline=Timeline(activity, plan.slots) if activity.spans else None,
-        longest=[(span, _reading(span, plan, ledger)) for span in longest],
+        longest=sorted(activity.tasks, key=lambda span: -span.seconds)[:LONGEST_TASKS],
         matrix=matrix,
         most_bytes=max((cell.total() for row in matrix.values() for cell in row), default=0),
         routes=wording.bytes_by_route(figures["transfers"]),
         relays=wording.describe_relays(figures["transfers"]),
         logs=wording.gather_logs(record, history),
     )
-
-
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("sshmr.report"),
-        autoescape=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {f.__name__: f for f in (size, duration, counted, one_line)}
-    environment.filters.update(fold=fold_hosts, partition_bars=_bars, number="{:,}".format)
-    return environment
 
 
 def _figures_so_far(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
@@ -93,18 +78,6 @@ def _figures_so_far(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
             inputs[number]["bytes"] += read
             inputs[number]["records"] += records
     return {"inputs": inputs, **figures_of(record, plan, ledger)}
-
-
-def _reading(span: Span, plan: Plan, ledger: Ledger) -> str:
-    """Says what a task read."""
-    if not (task := ledger.tasks.get(span.what)):
-        return ""
-    if not task.spec:
-        return counted(task.records, "record") if task.shard else ""
-    ranges = plan.maps[task.order[0]]
-    name = plan.files[ranges[0].file].first["path"].rpartition("/")[2]
-    more = f" and {len(ranges) - 1:,} more" if len(ranges) > 1 else ""
-    return f"{size(sum(part.end - part.start for part in ranges))} of {name}{more}"
 
 
 def _matrix(transfers: Iterable[Copies], hosts: Sequence[str]) -> dict[str, list[Counter[str]]]:
@@ -184,9 +157,8 @@ def _processor_use(kind: str, activity: Activity, ledger: Ledger) -> str:
     commands = sum(won.report.get("command_cpu", 0) for won in timed)
     if own + commands < WAITING_SHARE * seconds:
         return f"but mostly waited: each used only {(own + commands) / seconds:.0%} of a core"
-    if commands > own:
-        return "mostly computing in the job's commands, so more cores would help"
-    return "mostly computing, so more cores would help"
+    place = " in the job's commands" if commands > own else ""
+    return f"mostly computing{place}, so more cores would help"
 
 
 def _holdup(spans: list[Span], moments: list[float], slots: int, figures: Manifest) -> str:
@@ -206,16 +178,27 @@ def _holdup(spans: list[Span], moments: list[float], slots: int, figures: Manife
     tasks = len({span.what for span in peers})
     if tasks <= BUSY_SHARE * slots:
         return f"with only {counted(tasks, culprit.kind + ' task')} for {counted(slots, 'slot')}"
-    if cover(culprit) >= len(moments) / 2:
-        return f"waiting for {task}"
     by_host: Counter[str] = Counter()
     for span in peers:
         by_host[span.host] += cover(span)
     host, covered = by_host.most_common(1)[0]
     others = [span.seconds for span in peers if span.host != host]
+    if cover(culprit) >= len(moments) / 2:
+        return f"waiting for {task}"
     if not others or covered < by_host.total() / 2:
         return f"waiting for the last few {culprit.kind} tasks"
     ratio = median(span.seconds for span in peers if span.host == host) / max(median(others), 1e-3)
     if ratio >= SLOW_RATIO:
         return f"waiting for {host}, whose tasks took {ratio:.1f} times as long as the others'"
     return f"waiting for {host}, which had work left when the others were done"
+
+
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader("sshmr.report"),
+    autoescape=True,
+    finalize=lambda value: printable(value) if type(value) is str else value,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_PAGES.filters |= {function.__name__: function for function in (size, duration, counted, one_line)}
+_PAGES.filters.update(fold=fold_hosts, partition_bars=_bars, number="{:,}".format)

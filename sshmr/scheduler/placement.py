@@ -26,17 +26,14 @@ def place_when_due(state: State, exchange: Exchange) -> None:
         return
     hosts: list[HostState] = []
     if exchange.spec.adaptive and state.rules.shuffle != "direct" and not exchange.shards:
+        enough = BYTES_PER_HOST * min(len(state.hosts), len(exchange.consumers)) / 2
+        fills_hosts = exchange.size >= EVIDENCE_BYTES and exchange.expected_size >= enough
         if not exchange.unfinished:
             hosts = _choose_hosts(state, exchange)
             _coalesce(state, exchange, sum(host.slots for host in hosts))
-        elif not _is_large(exchange, min(len(state.hosts), len(exchange.consumers))):
+        elif exchange.size < LARGE_BYTES and not fills_hosts:
             return
     state.place([task for task in exchange.consumers if task.shard is None], hosts)
-
-
-def _is_large(exchange: Exchange, hosts: int) -> bool:
-    fills_hosts = exchange.expected_size >= BYTES_PER_HOST * hosts / 2
-    return exchange.size >= LARGE_BYTES or (exchange.size >= EVIDENCE_BYTES and fills_hosts)
 
 
 def _choose_hosts(state: State, exchange: Exchange) -> list[HostState]:

@@ -222,7 +222,14 @@ def _stage_input(sidecar: Sidecar, order: Order, delivered: Iterable[Any]) -> li
     if order.delivery == "lines":
         [reading] = order.readings
         with open(sidecar.workspace.path("uploads/lines"), "xb") as lines:
-            lines.writelines(_exact_line(line, reading["split"]["file"]) for _, line in delivered)
+            for _, line in delivered:
+                if "\ufffd" in line:  # what Spark puts in place of bytes that are not UTF-8
+                    raise BadInput(
+                        "Spark cannot split this file without altering it: it is not clean UTF-8",
+                        input=reading["split"]["file"]["path"],
+                        next="set --memory to four times its size, so that it is fetched whole",
+                    )
+                lines.write(line.encode() + b"\n")
         return [{**reading, "copy": "uploads/lines"}]
     staged = {}
     wanted = {reading["split"]["file"]["path"]: reading for reading in order.readings}
@@ -256,16 +263,6 @@ def _own_view(file: InputFile) -> InputFile:
     if same_disk or planned.startswith("network:") or status.st_size != file["size"]:
         return file
     return {**file, "inode": status.st_ino, "mtime_ns": status.st_mtime_ns}
-
-
-def _exact_line(line: str, file: InputFile) -> bytes:
-    if "\ufffd" in line:  # what Spark puts in place of bytes that are not UTF-8
-        raise BadInput(
-            "Spark cannot split this file without altering it: it is not clean UTF-8",
-            input=file["path"],
-            next="set --memory to four times its size, so that it is fetched whole",
-        )
-    return line.encode() + b"\n"
 
 
 def _spool(sidecar: Sidecar, order: Order, items: Iterable[Item]) -> list[tuple[str, str]] | None:

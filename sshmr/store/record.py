@@ -73,7 +73,7 @@ class Status(Struct, frozen=True):
     error: str | None = None
     resumable: bool = False
     unclean: tuple[str, ...] = ()  # hosts that may still hold the job's folder
-    cached: bool = False  # from earlier releases, which had no `caches`: the hosts may hold one
+    cached: bool = False  # from earlier releases, which kept no notes: the hosts may hold one
 
     @property
     def has_leftovers(self) -> bool:
@@ -218,7 +218,7 @@ class JobRecord:
         """Keeps out a second coordinator, and opens the record for writing."""
         with ExitStack() as stack:
             lock = stack.enter_context(open(self.folder / "lock", "ab"))
-            if not _try_lock(lock, fcntl.LOCK_EX, patience=0.2):
+            if not _try_lock(lock, fcntl.LOCK_EX, tries=11):  # `sshmr jobs` holds it for an instant
                 raise UsageError(
                     f"the job {self.id} is still running", next="wait for it, or stop it first"
                 )
@@ -228,7 +228,7 @@ class JobRecord:
 
     def is_running(self) -> bool:
         with suppress(FileNotFoundError), open(self.folder / "lock", "rb") as lock:
-            return not _try_lock(lock, fcntl.LOCK_SH, patience=0)
+            return not _try_lock(lock, fcntl.LOCK_SH)
         return False
 
     @contextmanager
@@ -359,13 +359,10 @@ class JobRecord:
                     yield event_from(json.loads(line))
 
 
-def _try_lock(file: IO[bytes], kind: int, patience: float) -> bool:
-    # A little patience, because `sshmr jobs` holds the lock for an instant.
-    deadline = time.monotonic() + patience
-    while True:
+def _try_lock(file: IO[bytes], kind: int, tries: int = 1) -> bool:
+    for earlier in range(tries):
+        time.sleep(0.02 if earlier else 0)
         with suppress(BlockingIOError):
             fcntl.flock(file, kind | fcntl.LOCK_NB)
             return True
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.02)
+    return False

@@ -112,7 +112,15 @@ def _flag_in(word: str) -> tuple[str, str | None]:
 
 def translate(arguments: Arguments) -> tuple[Job, list[str]]:
     """Returns the job, and the flags and properties that it ignores."""
-    _check_flags(arguments)
+    if not any(flag in arguments for flag in ("input", "shared-input", "upload")):
+        raise UsageError("-input is missing", next="see sshmr streaming -help")
+    if "output" not in arguments:
+        raise UsageError("-output is missing", next="name a new folder with -output")
+    for flag, only in (("inputformat", "TextInputFormat"), ("outputformat", "TextOutputFormat")):
+        known_class(arguments.one(flag) or only, f"-{flag}", only)
+    for flag, harmless in (("io", ("text",)), ("fs", ("local", "file:///"))):
+        if (value := arguments.one(flag)) and value not in harmless:
+            raise UsageError(f"-{flag} {value} is not supported", next=f"use -{flag} {harmless[0]}")
     current_folder()  # relative paths need one
     properties = _properties(arguments)
     reducers = properties.number(_REDUCERS, 1, 0, MAX_REDUCERS)
@@ -142,18 +150,6 @@ def translate(arguments: Arguments) -> tuple[Job, list[str]]:
     if not reducers and arguments.one("reducer") != "NONE":
         idle.append("reducer")
     return job, [*(f"-{flag}" for flag in idle if flag in arguments), *properties.ignored()]
-
-
-def _check_flags(arguments: Arguments) -> None:
-    if not any(flag in arguments for flag in ("input", "shared-input", "upload")):
-        raise UsageError("-input is missing", next="see sshmr streaming -help")
-    if "output" not in arguments:
-        raise UsageError("-output is missing", next="name a new folder with -output")
-    for flag, only in (("inputformat", "TextInputFormat"), ("outputformat", "TextOutputFormat")):
-        known_class(arguments.one(flag) or only, f"-{flag}", only)
-    for flag, harmless in (("io", ("text",)), ("fs", ("local", "file:///"))):
-        if (value := arguments.one(flag)) and value not in harmless:
-            raise UsageError(f"-{flag} {value} is not supported", next=f"use -{flag} {harmless[0]}")
 
 
 def _properties(arguments: Arguments) -> Properties:

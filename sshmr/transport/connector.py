@@ -83,37 +83,34 @@ class Connector:
         retries = pauses(patience=min(settings.timeout, DROP_PATIENCE_SECONDS))
         while True:
             try:
-                with self._paced(settings.first_server):
-                    return self._open_once(settings, command)
+                with self._paced(settings):
+                    return self._log_in(settings, command)
             except ConnectionDropped:
                 if (pause := next(retries, None)) is None:
                     raise
                 time.sleep(pause)
 
     @contextmanager
-    def _paced(self, server: str) -> Iterator[None]:
+    def _paced(self, settings: Settings) -> Iterator[None]:
+        """Waits for the login's turn. It is not tried through a jump host that has refused one."""
+        jumps = settings.get("proxyjump")
+        route = (settings.host.ssh_config, settings.expand_tokens(jumps or ""))
         fresh = threading.Semaphore(MAX_HANDSHAKES_PER_SERVER)
-        with self._server_handshakes.setdefault(server, fresh):
+        with self._server_handshakes.setdefault(settings.first_server, fresh):
             # The queue moves on even with no slot free, or dead hosts would hold up live ones.
             with self._queue:
                 has_slot = self._handshakes.acquire(timeout=QUEUE_SECONDS)
             try:
+                if refusal := self._jump_refusals.get(route):  # one for each host would earn a ban
+                    raise failures.ProxyLoginRefused(refusal.message, **refusal.details)
                 yield
+            except failures.ProxyLoginRefused as error:
+                if jumps:
+                    self._jump_refusals[route] = error
+                raise
             finally:
                 if has_slot:
                     self._handshakes.release()
-
-    def _open_once(self, settings: Settings, command: str) -> Channel:
-        jumps = settings.get("proxyjump")
-        route = (settings.host.ssh_config, settings.expand_tokens(jumps or ""))
-        if refusal := self._jump_refusals.get(route):  # a failed login per host would earn a ban
-            raise failures.ProxyLoginRefused(refusal.message, **refusal.details)
-        try:
-            return self._log_in(settings, command)
-        except failures.ProxyLoginRefused as error:
-            if jumps:
-                self._jump_refusals[route] = error
-            raise
 
     def _log_in(self, settings: Settings, command: str) -> Channel:
         known_hosts = KnownHosts(settings, self._accept_new or settings.accepts_new_keys)

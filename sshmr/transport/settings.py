@@ -9,7 +9,6 @@ import socket
 import subprocess
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from sshmr.errors import HostError
 from sshmr.inventory import Host
@@ -27,11 +26,6 @@ MIN_CONNECT_SECONDS, MIN_LOGIN_SECONDS = 2, 5
 _BETTER_WITH_SSH = ("PKCS11Provider", "HostbasedAuthentication", "BindInterface")
 _COMMON_KEY_TYPES = ("RSA", "DSA", "ECDSA", "ED25519")
 _ASKING = threading.Lock()
-
-
-class KeyDescription(NamedTuple):
-    fingerprint: str
-    kind: str
 
 
 class Settings:
@@ -64,6 +58,11 @@ class Settings:
         certificates = [*options.get("certificatefile", []), *(f"{key}-cert.pub" for key in keys)]
         self.certificate_files = self._existing_files(certificates)
 
+        agent = options.get("identityagent", ["SSH_AUTH_SOCK"])[0]
+        self.agent_socket = None if agent == "none" else self._expand_path(agent)
+        if agent == "SSH_AUTH_SOCK" or agent.startswith("$"):
+            self.agent_socket = os.environ.get(agent.removeprefix("$"))
+
     def get(self, option: str) -> str | None:
         value = self.options.get(option, ["none"])[0]
         return None if value == "none" else value
@@ -73,13 +72,6 @@ class Settings:
 
     def algorithms(self, option: str) -> list[str]:
         return [name for name in (self.get(option) or "").split(",") if name]
-
-    @property
-    def agent_socket(self) -> str | None:
-        agent = self.options.get("identityagent", ["SSH_AUTH_SOCK"])[0]
-        if agent == "SSH_AUTH_SOCK" or agent.startswith("$"):
-            return os.environ.get(agent.removeprefix("$"))
-        return None if agent == "none" else self._expand_path(agent)
 
     def is_better_with_ssh(self) -> bool:
         """Tells whether paramiko's login might be refused where ssh's would not."""
@@ -92,7 +84,7 @@ class Settings:
             # These tokens are left to ssh itself.
             or any(set(re.findall("%(.)", path)) & set("Cj") for path in paths)
             # Such as a FIDO or post-quantum key.
-            or any(key.kind.removesuffix("-CERT") not in _COMMON_KEY_TYPES for key in keys)
+            or any(key["kind"].removesuffix("-CERT") not in _COMMON_KEY_TYPES for key in keys)
             or (_allows_sha1(self.options) and not _allows_sha1(_default_options()))
             or self._has_live_master()
         )
@@ -194,11 +186,10 @@ def client_version() -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
-def describe_key(path: str) -> KeyDescription | None:
-    """Describes a private key, a public key or a certificate."""
+def describe_key(path: str) -> re.Match[str] | None:
+    """Gives the `fingerprint` and `kind` of a private key, a public key or a certificate."""
     listed = _ask_once("ssh-keygen", "-l", "-f", path, version=os.stat(path).st_mtime_ns).stdout
-    found = re.search(r"(SHA256:\S+) .*\((\S+)\)$", listed, re.MULTILINE)
-    return KeyDescription(found[1], found[2]) if found else None
+    return re.search(r"(?P<fingerprint>SHA256:\S+) .*\((?P<kind>\S+)\)$", listed, re.MULTILINE)
 
 
 def config_arguments(host: Host) -> list[str]:
@@ -208,14 +199,10 @@ def config_arguments(host: Host) -> list[str]:
 def host_arguments(host: Host) -> list[str]:
     """What the inventory says about a host, as the last arguments before ssh's command."""
     arguments = config_arguments(host)
-    if host.port:
-        arguments += ["-p", str(host.port)]
-    if host.user:
-        arguments += ["-l", host.user]
-    if host.identity_file:
-        arguments.append(f"-oIdentityFile={quote_path(host.identity_file)}")
-    if host.known_hosts:
-        arguments.append(f"-oUserKnownHostsFile={quote_path(host.known_hosts)}")
+    for flag, value in (("-p", host.port), ("-l", host.user)):
+        arguments += [flag, str(value)] if value else []
+    files = {"IdentityFile": host.identity_file, "UserKnownHostsFile": host.known_hosts}
+    arguments += (f"-o{name}={quote_path(path)}" for name, path in files.items() if path)
     return [*arguments, "--", host.destination]
 
 

@@ -2,8 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from sshmr.coordinator.output.manifest import counters_of
 from sshmr.coordinator.planned import PlannedJob
@@ -24,6 +23,8 @@ class Phase:
     share: float  # from 0 to 1, and 1 only when it is over
     bytes: int
     tasks: tuple[int, int] | None = None  # finished, and all
+    rate: str = ""  # in words, from `Rates`
+    left: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,13 @@ class Observer:
         self._map_bytes: dict[str, int] = {}
 
     def snapshot(self, program: PlannedJob, scheduler: Scheduler) -> Snapshot:
-        deadlines = [
-            deadline - scheduler.now
-            for name, deadline in scheduler.deadlines.items()
-            if scheduler.hosts[name].state == "down"
-        ]
+        down = (name for name in scheduler.deadlines if scheduler.hosts[name].state == "down")
         return Snapshot(
             scheduler.now,
             list(self._phases(program, scheduler)),
             {name: _activity(host, scheduler) for name, host in scheduler.hosts.items()},
             {name: node.error.message for name, node in program.fleet.nodes.items() if node.error},
-            min(deadlines, default=None),
+            min((scheduler.deadlines[name] - scheduler.now for name in down), default=None),
             counters_of(scheduler.ledger),
         )
 
@@ -118,26 +115,20 @@ def _shuffle_phase(name: str, exchange: Exchange) -> Phase:
     return Phase(name, share, _bytes_of(records, exchange))
 
 
-class Row(NamedTuple):
-    phase: Phase
-    rate: str
-    left: str
-
-
 class Rates:
     """Speeds over the last few seconds, so that they follow a host's loss or a resume."""
 
     def __init__(self) -> None:
         self._past: dict[str, deque[tuple[float, Phase]]] = defaultdict(deque)
 
-    def rows(self, snapshot: Snapshot) -> list[Row]:
-        """Returns a row for each phase, or in a long chain, for those around the current one."""
+    def rows(self, snapshot: Snapshot) -> list[Phase]:
+        """Returns the phases with their rates, or of a long chain, those around the current one."""
         rows = [self._row(snapshot.now, phase) for phase in snapshot.phases]
-        current = next((i for i, row in enumerate(rows) if row.phase.share < 1), len(rows))
+        current = next((i for i, row in enumerate(rows) if row.share < 1), len(rows))
         first = max(0, min(current - 2, len(rows) - SHOWN_PHASES))
         return rows[first : first + SHOWN_PHASES]
 
-    def _row(self, now: float, phase: Phase) -> Row:
+    def _row(self, now: float, phase: Phase) -> Phase:
         past = self._past[phase.name]
         if past and not past[-1][1].share:
             past.clear()  # waiting for its turn is no part of its speed
@@ -146,10 +137,10 @@ class Rates:
             past.popleft()
         then, before = past[0]
         if phase.share >= 1 or now - then < 1 or phase.share <= before.share:
-            return Row(phase, "", "")
+            return phase
         rate = max(0, phase.bytes - before.bytes) / (now - then)
         left = (1 - phase.share) * (now - then) / (phase.share - before.share)
-        return Row(phase, f"{size(rate)}/s", f"{clock(left)} left")
+        return replace(phase, rate=f"{size(rate)}/s", left=f"{clock(left)} left")
 
 
 def percent(share: float) -> str:
@@ -170,18 +161,13 @@ def remarks(snapshot: Snapshot, failures: int) -> Iterator[tuple[str, str]]:
         yield "counted", ", ".join(f"{name} {n:,}" for name, n in snapshot.counters.items())
 
 
-def plain_line(seconds: float, snapshot: Snapshot, rows: list[Row], failures: int) -> str:
-    begun = [row for row in rows if row.phase.share] or rows[:1]
-    parts = [
-        f"{phase.name} {percent(phase.share)} ({size(phase.bytes)}, {rate}, {left})"
-        if rate
-        else f"{phase.name} {percent(phase.share)}"
-        for phase, rate, left in begun
-    ]
+def plain_line(seconds: float, snapshot: Snapshot, rows: list[Phase], failures: int) -> str:
+    parts = []
+    for row in [row for row in rows if row.share] or rows[:1]:
+        speed = f" ({size(row.bytes)}, {row.rate}, {row.left})" if row.rate else ""
+        parts.append(f"{row.name} {percent(row.share)}{speed}")
     busy = sum(state in ("busy", "slow") for state in snapshot.hosts.values())
     if len(snapshot.hosts) > 1:
         parts.append(f"{busy} of {len(snapshot.hosts)} hosts busy")
-    parts += (
-        f"{label} {text}" for label, text in remarks(snapshot, failures) if label != "counted"
-    )
+    parts += (" ".join(remark) for remark in remarks(snapshot, failures) if remark[0] != "counted")
     return f"{clock(seconds)} {'; '.join(parts)}"

@@ -6,7 +6,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from sshmr.cli.progress.display import Row, Snapshot, percent, remarks
+from sshmr.cli.progress.display import Phase, Snapshot, percent, remarks
 from sshmr.wording import one_line, printable, size
 
 LABEL_WIDTH = 13
@@ -36,7 +36,7 @@ class Panel:
         self._live.start()
         self._console.show_cursor()  # or a kill would leave the terminal without one
 
-    def show(self, title: str, snapshot: Snapshot | None, rows: list[Row], failures: int) -> None:
+    def show(self, title: str, snapshot: Snapshot | None, rows: list[Phase], failures: int) -> None:
         width = self._console.width - 3  # room for the terminal's echo of ^C
         lines = [Text(title, "bold")]
         if snapshot:
@@ -53,7 +53,7 @@ class Panel:
 
 
 def job_lines(
-    snapshot: Snapshot, rows: list[Row], failures: int, width: int, ascii_only: bool
+    snapshot: Snapshot, rows: list[Phase], failures: int, width: int, ascii_only: bool
 ) -> list[Text]:
     lines = _phase_lines(rows, width, ascii_only)
     if len(snapshot.hosts) > 1:
@@ -67,16 +67,16 @@ def _labelled(label: str, text: Text, style: str = "") -> Text:
     return Text.assemble((f"  {label}".ljust(LABEL_WIDTH), style), text)
 
 
-def _phase_lines(rows: list[Row], width: int, ascii_only: bool) -> list[Text]:
-    digits = max(len(str(row.phase.tasks[1])) if row.phase.tasks else 1 for row in rows)
+def _phase_lines(rows: list[Phase], width: int, ascii_only: bool) -> list[Text]:
+    digits = max(len(str(row.tasks[1])) if row.tasks else 1 for row in rows)
     longest = max(10, *(len(row.left) for row in rows))
     full, empty = "#-" if ascii_only else "━─"
     lines = []
-    for phase, rate, left in rows:
+    for phase in rows:
         tasks = "{}/{}".format(*phase.tasks) if phase.tasks else ""
         amount = size(phase.bytes) if phase.share else ""
         figures = f" {percent(phase.share):>4} {tasks:>{2 * digits + 1}}"
-        figures += f" {amount:>10} {rate:>12} {left:>{longest}}"
+        figures += f" {amount:>10} {phase.rate:>12} {phase.left:>{longest}}"
         length = max(BAR_WIDTHS[0], min(BAR_WIDTHS[-1], width - LABEL_WIDTH - len(figures)))
         done, colour = int(length * phase.share), "green" if phase.share >= 1 else "cyan"
         bar = (full * done, colour), (empty * (length - done), "dim")

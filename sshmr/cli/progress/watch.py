@@ -100,9 +100,8 @@ class Progress(Watcher):
         self._phase = name, time.monotonic()
 
     def tick(self, program: Program[Any], scheduler: Scheduler) -> None:
-        if self._quiet or not isinstance(program, PlannedJob):
-            return
-        if not self._snapshot or scheduler.now - self._snapshot.now >= FRAME_SECONDS:
+        is_due = not self._snapshot or scheduler.now - self._snapshot.now >= FRAME_SECONDS
+        if is_due and not self._quiet and isinstance(program, PlannedJob):
             self._snapshot = self._observer.snapshot(program, scheduler)
 
     def event(self, event: HistoryEvent) -> None:

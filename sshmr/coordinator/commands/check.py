@@ -19,7 +19,7 @@ from sshmr.errors import HostError, SshmrError
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.listed_files import ListedFile, seen_twice
 from sshmr.job.options import Job
-from sshmr.store.refusals import Refusals
+from sshmr.store.hosts import Refusals
 from sshmr.transport.bootstrap import NoPython
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed

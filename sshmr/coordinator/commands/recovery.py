@@ -22,8 +22,8 @@ from sshmr.job.inherited import inherited_digests
 from sshmr.job.options import Job
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.scheduler.messages import Order, RunMap, RunReduce
-from sshmr.store import caches
 from sshmr.store.history import AttemptEvent
+from sshmr.store.hosts import forget_caches, note_caches, with_caches
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord, Status
 from sshmr.transport.link import LinkDown
@@ -64,12 +64,9 @@ def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Fac
 
 
 def rerun_task(
-    record: JobRecord, name: str, env: dict[str, str], announce: Callable[[str, bool], None]
+    record: JobRecord, name: str, env: dict[str, str], say: Callable[[str], None]
 ) -> Reply[Report] | CallFailed:
-    """Runs a task or an attempt again, where it last ran. The job's own state stays as it was.
-
-    `announce` hears the host, and whether the code is new.
-    """
+    """Runs a task or an attempt again, where it last ran. The job's own state stays as it was."""
     if not record.request.cluster.hosts:
         raise UsageError(
             f"the job {record.id} ran on Spark, whose tasks cannot be run again",
@@ -106,7 +103,9 @@ def rerun_task(
                 f"the values of --env have been removed from the record of {record.id}",
                 next=f"add {' '.join(lacking)}",
             )
-        announce(order.host, fleet.payload.digest != request.code)
+        is_new = fleet.payload.digest != request.code
+        news = ", with the files that have changed since the job began" if is_new else ""
+        say(f"running {name}{explain.on_hosts([order.host])}{news}")
         node = fleet.nodes[order.host]
         fleet.keeps_folders, node.may_have_folder = node.may_have_folder, True
         fleet.save_status(status)  # so that `sshmr clean` knows of the folder after a SIGKILL too
@@ -159,7 +158,7 @@ def clean_jobs(
         if status.state == "running" and not named:
             continue
         if status.cached:
-            caches.note(hosts)
+            note_caches(hosts)
         if not (status.has_leftovers or status.state == "running"):
             record.forget_secrets()
             continue
@@ -171,13 +170,13 @@ def clean_jobs(
             yield f"{record.id}: removed what it kept for a resume"
     # Last, since a job's folder keeps its packages in the cache.
     names = {host.name for host in records[0].request.cluster.hosts} if named else None
-    noted = [host for host in caches.hosts() if names is None or host.name in names]
+    noted = [host for host in with_caches() if names is None or host.name in names]
     while some := {host.name: host for host in noted if host not in failed}:
         noted = [host for host in noted if host is not some.get(host.name)]
         cluster = Cluster(tuple(some.values()))
         emptied, errors = _empty_caches(reach(cluster) or cluster)
         failed |= {some[name]: error for name, error in errors.items()}
-        caches.forget(some[name] for name in emptied)
+        forget_caches(some[name] for name in emptied)
         if emptied:
             yield f"emptied the cache{explain.on_hosts(emptied)}"
     if failed:

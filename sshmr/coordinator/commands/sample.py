@@ -49,20 +49,17 @@ class Rehearsal:
 
 def rehearse(job: Job, cluster: Cluster, limit: int, terminal: Terminal) -> Rehearsal:
     """On this machine, `breakpoint()` in the job's code talks to the terminal."""
-    if _is_local(cluster) and "PYTHONBREAKPOINT" not in {*os.environ, *job.env}:
+    is_local = [host.is_local for host in cluster.hosts] == [True]
+    if is_local and "PYTHONBREAKPOINT" not in {*os.environ, *job.env}:
         hook = f"{debugger.__name__}.{debugger.set_trace.__name__}"
         job = replace(job, env={**job.env, "PYTHONBREAKPOINT": hook})
     job = replace(job, output=None, keep_remote=False, incremental=False)
     job.check_input(cluster)
     with open_job(cluster, job) as fleet:
-        return fleet.run(lambda: _rehearse(fleet, limit, terminal))
+        return fleet.run(lambda: _rehearse(fleet, limit, terminal if is_local else None))
 
 
-def _is_local(cluster: Cluster) -> bool:
-    return [host.is_local for host in cluster.hosts] == [True]
-
-
-async def _rehearse(fleet: Fleet, limit: int, terminal: Terminal) -> Rehearsal:
+async def _rehearse(fleet: Fleet, limit: int, terminal: Terminal | None) -> Rehearsal:
     steps = StepsJob(fleet)
     steps.compares_copies = False  # which would read all the input for the sake of a few records
     rehearsal = Rehearsal(await steps.set_up_and_plan())
@@ -75,11 +72,12 @@ async def _rehearse(fleet: Fleet, limit: int, terminal: Terminal) -> Rehearsal:
         node: Node, request: Request[SampleReport], views: list[ViewReport]
     ) -> SampleReport:
         async def answer(prompt: debugger.Prompt) -> None:
+            assert terminal
             line = await in_thread(lambda: terminal(prompt["text"], prompt["wants_line"]))
             if prompt["wants_line"]:
                 await node.session.call(Request(debugger.give_line, line), inline=True)
 
-        stream = Stream(debugger.Prompt, answer) if _is_local(fleet.cluster) else None
+        stream = Stream(debugger.Prompt, answer) if terminal else None
         reply = await node.session.run(request, stream=stream)
         views += reply.result["views"]
         rehearsal.counters.update(reply.counters)

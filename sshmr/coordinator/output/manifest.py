@@ -11,7 +11,6 @@ from typing import Literal, cast
 from sshmr.coordinator.explain import listed
 from sshmr.coordinator.output.parts import FILES, named_parts
 from sshmr.errors import JobFailed
-from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, Omission, Plan, PlannedFile
 from sshmr.scheduler.ledger import Exchange, Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
@@ -47,18 +46,23 @@ def build_manifest(
     record: JobRecord, plan: Plan, ledger: Ledger, locate: Callable[[Won], str] | None
 ) -> Manifest:
     """`locate` gives the paths of parts that stay on their hosts."""
+    job, started = record.request.job, record.request.started
     omitted = plan.omitted + [
         Omission(fact.host, plan.files[number].first["path"], fact.reason)
         for number, fact in ledger.skipped.items()
     ]
     maps = plan.read_early + winners_of(ledger.maps)
-    omitted += unparsed_files(plan, maps, record.request.job.allow_partial)
+    omitted += unparsed_files(plan, maps, job.allow_partial)
     formulas = sum(won.report.get("formulas", 0) for won in winners_of(ledger.parts()))
-    started = record.request.started
+    asked: Manifest = {} if job.query is None else {"query": job.query}
+    if job.since is not None:
+        asked["since"] = datetime.fromtimestamp(job.since, timezone.utc).isoformat()
+    if job.until is not None:
+        asked["until"] = datetime.fromtimestamp(job.until, timezone.utc).isoformat()
     return {
         "format": FORMAT,
         "job": record.id,
-        **_question(record.request.job),
+        **asked,
         "complete": not omitted,
         "started": datetime.fromtimestamp(started, timezone.utc).isoformat(timespec="seconds"),
         "inputs": inputs_read(plan, maps, ledger.skipped),
@@ -76,7 +80,7 @@ def build_manifest(
                 "bytes": won.produced.size,
                 "sha256": won.produced.digest,
             }
-            for name, won in named_parts(record.request.job, winners_of(ledger.parts())).items()
+            for name, won in named_parts(job, winners_of(ledger.parts())).items()
         ],
         "quoted_formulas": plan.header_formulas + formulas,
         **_files_written(winners_of(ledger.tasks.values())),
@@ -95,15 +99,6 @@ def _files_written(winners: list[Won]) -> Manifest:
         "output_files": sorted(files, key=lambda file: file["name"]),
         "discarded": {"tasks": len(strays), "examples": strays[0] if strays else []},
     }
-
-
-def _question(job: Job) -> Manifest:
-    asked: Manifest = {} if job.query is None else {"query": job.query}
-    if job.since is not None:
-        asked["since"] = datetime.fromtimestamp(job.since, timezone.utc).isoformat()
-    if job.until is not None:
-        asked["until"] = datetime.fromtimestamp(job.until, timezone.utc).isoformat()
-    return asked
 
 
 def _shuffle(exchange: Exchange) -> ShuffleTotals:

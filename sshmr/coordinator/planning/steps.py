@@ -21,7 +21,6 @@ from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, Plan, PlannedFile, Range
 from sshmr.store.history import Notes
 from sshmr.worker.host.discovery import MAX_TASKS, cuts_of, find_cuts
-from sshmr.worker.inputs import InputFile
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.cleanup import discard_attempt
 
@@ -114,17 +113,16 @@ async def _plan_by_lines(
     for number, file in enumerate(files):
         numbers[next(iter(file.views))].append(number)
 
-    def views(host: str) -> list[InputFile]:
-        return [files[number].first for number in numbers[host]]
+    views = {host: [files[number].first for number in own] for host, own in numbers.items()}
 
     async def ask(node: Node) -> list[list[int]]:
-        return await fleet.ask(node, Request(find_cuts, views(node.name), lines))
+        return await fleet.ask(node, Request(find_cuts, views[node.name], lines))
 
     found, errors = await on_each((n for n in fleet.nodes.values() if n.name in numbers), ask)
     if errors:
         raise folded(errors)
-    input_format = fleet.job.input_format
-    found[COORDINATOR] = await asyncio.to_thread(cuts_of, views(COORDINATOR), input_format, lines)
+    uploads = views.get(COORDINATOR, [])
+    found[COORDINATOR] = await asyncio.to_thread(cuts_of, uploads, fleet.job.input_format, lines)
     cuts = {n: its for host in found for n, its in zip(numbers[host], found[host], strict=True)}
     return tasks_between(files, [cuts[number] for number in range(len(files))])
 

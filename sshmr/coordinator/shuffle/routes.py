@@ -13,7 +13,7 @@ from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.shuffle import route_failures
 from sshmr.coordinator.shuffle.route_failures import RouteFailure, route_failure_of
 from sshmr.inventory import Cluster, split_address
-from sshmr.store.refusals import Refusals
+from sshmr.store.hosts import Refusals
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed, Session
 from sshmr.worker.runtime.calls import Request
@@ -62,10 +62,6 @@ class Route:
     used: float = 0
     awaits_copy: bool = False
     copying: asyncio.Lock = field(default_factory=asyncio.Lock)  # sshd may allow only one session
-
-    @property
-    def is_spare(self) -> bool:
-        return bool(self.connection) and not self.awaits_copy and not self.copying.locked()
 
     def notify(self) -> None:
         """Wakes those that wait for room at either host."""
@@ -143,7 +139,8 @@ class Routes:
     async def _take_place(self, route: Route) -> None:
         """Waits until both hosts have room, and takes it at both at once, so none can deadlock."""
         while full := [pool for pool in route.pools if len(pool.routes) >= CONNECTIONS_PER_HOST]:
-            if spare := [other for other in full[0].routes if other.is_spare]:
+            unused = (r for r in full[0].routes if not (r.awaits_copy or r.copying.locked()))
+            if spare := [other for other in unused if other.connection]:
                 # Copies go round the peers in turn, so the latest is needed last.
                 self._close(max(spare, key=lambda other: other.used))
             else:

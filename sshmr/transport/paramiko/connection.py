@@ -14,7 +14,7 @@ import fabric
 import paramiko
 from paramiko.common import MSG_SERVICE_REQUEST
 
-from sshmr.errors import HostError, LoginCutShort
+from sshmr.errors import LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.channel import Channel, Endpoint, ProcessChannel, StderrTail, shut_down
 from sshmr.transport.known_hosts import KnownHosts
@@ -64,9 +64,7 @@ class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
         self._known_hosts = known_hosts
         self.verified: list[str] = []
 
-    def missing_host_key(
-        self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey
-    ) -> None:
+    def missing_host_key(self, client: object, hostname: str, key: paramiko.PKey) -> None:
         self.verified = self._known_hosts.verify(f"{key.get_name()} {key.get_base64()}")
 
 
@@ -75,8 +73,8 @@ class _FabricChannel:
         """Connects to the host's sshd. The channel can be used once `start` has run."""
         self.endpoint: Endpoint | None = None
         argv = _proxy_argv(settings)
-        self._proxy = ProcessChannel(argv, grace=0.5, prompts=False) if argv else None
-        self._socket = self._proxy.stream if self._proxy else _connect(settings)
+        self.proxy = ProcessChannel(argv, grace=0.5, prompts=False) if argv else None
+        self._socket = self.proxy.stream if self.proxy else _connect(settings)
         # paramiko closes the socket that it is given, so it gets a copy.
         self.transport = _Transport(self._socket.dup())
         self._closing = threading.Lock()
@@ -122,16 +120,9 @@ class _FabricChannel:
         if self.transport.is_alive():
             self.transport.join()
         self.transport.sock.close()
-        if self._proxy:
-            self._proxy.close()
+        if self.proxy:
+            self.proxy.close()
         self._socket.close()
-
-    def explain_hang_up(self) -> HostError:
-        """Says why the stream ended before the login. Call it after `disconnect`."""
-        proxy = self._proxy
-        if proxy and proxy.process.returncode and (text := proxy.stderr_text().strip()):
-            return failures.not_reached(text) or failures.proxy_failed(text)
-        return failures.dropped()
 
 
 def open_fabric(
@@ -175,7 +166,10 @@ def open_fabric(
             raise failures.needs_openssh("the server's algorithms", ssh=str(error)) from None
         if time.monotonic() - started >= settings.connect_seconds:
             raise failures.unreachable("timed out") from None
-        raise channel.explain_hang_up() from None
+        proxy = channel.proxy
+        if proxy and proxy.process.returncode and (text := proxy.stderr_text().strip()):
+            raise failures.not_reached(text) or failures.proxy_failed(text) from None
+        raise failures.dropped() from None
     channel.endpoint = settings.endpoint(policy.verified)
     return channel
 

@@ -39,7 +39,7 @@ class Credentials:
         with self._loading:
             if path not in self._files:
                 described = describe_key(path)
-                file = self._files[path] = KeyFile(described.fingerprint if described else None)
+                file = self._files[path] = KeyFile(described["fingerprint"] if described else None)
                 try:
                     file.key = _load(path, None)
                 except TypeError:  # how cryptography says that a passphrase is needed

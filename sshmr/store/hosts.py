@@ -1,18 +1,49 @@
-"""The logins between workers that were refused, kept from job to job.
+"""What is remembered about hosts from job to job: their caches, and the logins that they refused.
 
-sshd adds up an address's refusals and then bans it, so a later job must not repeat them.
+A cache of packages or of map outputs outlives the job that filled it, and that job's record. So
+each host that may hold one has a file here, by which `sshmr clean` finds it.
 """
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
-from sshmr.inventory import Cluster
-from sshmr.store.record import jobs_folder
+import msgspec
+
+from sshmr.inventory import Cluster, Host
+from sshmr.store.record import encode, jobs_folder, write_whole
+
+
+def _cache_note(host: Host) -> Path:
+    place = encode(replace(host, slots=None, data_dir=None, inputs=()))
+    return jobs_folder().with_name("caches") / f"{hashlib.sha256(place).hexdigest()[:32]}.json"
+
+
+def note_caches(hosts: Iterable[Host]) -> None:
+    for host in hosts:
+        if not (path := _cache_note(host)).exists():
+            with suppress(OSError):  # another process is writing it
+                path.parent.mkdir(0o700, exist_ok=True)
+                write_whole(path, encode(host))
+
+
+def with_caches() -> Iterator[Host]:
+    for path in sorted(jobs_folder().with_name("caches").glob("*.json")):
+        with suppress(OSError, ValueError):
+            yield msgspec.json.decode(path.read_bytes(), type=Host)
+
+
+def forget_caches(hosts: Iterable[Host]) -> None:
+    for host in hosts:
+        _cache_note(host).unlink(missing_ok=True)
 
 
 class Refusals:
-    """One file for each version of an inventory, with a line for each pair.
+    """Refused logins between workers: a file for each version of an inventory, a line a pair.
 
+    sshd adds up an address's refusals and then bans it, so a later job must not repeat them.
     A state folder that cannot be used costs only a repeated login, so its errors are ignored.
     """
 
