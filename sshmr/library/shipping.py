@@ -70,25 +70,22 @@ def shipped(code: Code, where: Client | Cluster, record: JobRecord) -> Iterator[
 def kept(client: Client, digest: str, write: Callable[[Path], object]) -> Iterator[None]:
     """Has `client.kept` hold a file during the block, and for a while after it."""
     files = cast("dict[str, _KeptFile]", client.kept)
+
+    def store(folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        write(folder / "kept")
+
     with _lock:
-        file = files.pop(digest, None) or _KeptFile(
-            client, lambda folder: write(_made(folder) / "kept")
-        )
+        file = files.pop(digest, None) or _KeptFile(client, store)
         files[digest] = file  # as the latest
         file.jobs += 1
-        spare = [name for name, one in files.items() if not one.jobs]
-        while (
-            len(spare) >= KEPT_FILES or sum(files[n].files[0]["size"] for n in spare) > KEPT_BYTES
-        ):
-            client.on_close.remove(release := files.pop(spare.pop(0))._release)
+        spare = {name: one.files[0]["size"] for name, one in files.items() if not one.jobs}
+        while len(spare) >= KEPT_FILES or sum(spare.values()) > KEPT_BYTES:
+            del spare[oldest := next(iter(spare))]
+            client.on_close.remove(release := files.pop(oldest)._release)
             client.run_on_loop(release)
     try:
         yield
     finally:
         with _lock:
             file.jobs -= 1
-
-
-def _made(folder: Path) -> Path:
-    folder.mkdir(exist_ok=True)
-    return folder

@@ -6,19 +6,18 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.lifecycle import run_job
 from sshmr.coordinator.output.manifest import warn_of_cautions
-from sshmr.coordinator.planning.scatter import ScatterJob
+from sshmr.coordinator.planning.scatter import ScatteredFiles, ScatterJob
 from sshmr.coordinator.planning.steps import StepsJob
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job import pickling
 from sshmr.job.flags import several
 from sshmr.job.options import make_job
-from sshmr.library.scatter import Scattered
 from sshmr.library.shipping import shipped
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
@@ -30,6 +29,23 @@ from sshmr.worker.operators.records import Pair
 
 PathLike = str | os.PathLike[str]
 Data = Mapping[Any, Any] | Iterable[Any]
+
+
+class Scattered:
+    """Items that the hosts keep, which stand for data in `client.map_reduce` until it closes."""
+
+    def __init__(self, client: Client, data: Data) -> None:
+        self.classes: list[type] = []
+        self.definitions: set[Any] = set()  # of the caller's, which are in the data
+
+        def store(folder: Path) -> None:
+            self.definitions = pickling.store_data(folder, data, self.classes)
+
+        self.files = ScatteredFiles(client, store)
+        client.run_on_loop(self.files.spread)
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError("scattered data is on the hosts", next="pass it to client.map_reduce")
 
 
 @dataclass(frozen=True)

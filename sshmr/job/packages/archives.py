@@ -76,7 +76,7 @@ def pack(distributions: Mapping[str, Distribution]) -> list[Package]:
 
 
 def _archive(name: str, version: str, members: Members) -> Package:
-    import zipfile
+    from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
     digest = hashlib.sha256()
     for member, content in members.items():
@@ -85,15 +85,12 @@ def _archive(name: str, version: str, members: Members) -> Package:
     with suppress(FileNotFoundError):
         os.utime(package.archive)
         return package
-    with (
-        writing(package.archive) as file,
-        zipfile.ZipFile(file, "w", strict_timestamps=False) as archive,
-    ):
+    with writing(package.archive) as file, ZipFile(file, "w", strict_timestamps=False) as archive:
         for member, content in members.items():
             if isinstance(content, Path):
-                archive.write(content, member, zipfile.ZIP_DEFLATED, compresslevel=1)
+                archive.write(content, member, ZIP_DEFLATED, compresslevel=1)
             else:
-                entry = zipfile.ZipInfo(member)
+                entry = ZipInfo(member)
                 entry.external_attr = (0o700 if member.startswith("bin/") else 0o600) << 16
                 archive.writestr(entry, content)
     return package

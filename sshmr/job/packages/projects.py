@@ -1,16 +1,17 @@
 """Turns projects, lock files and source packages into requirements that wheels can meet."""
 
+import csv
 import hashlib
 import os
 import re
 import shlex
 import subprocess
 import sys
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from zipfile import ZipFile
 
 from uv import find_uv_bin
 
@@ -47,20 +48,11 @@ def expand(text: str, base: Path, depth: int = 0) -> Iterator[str]:
     requirement, _, marker = (part.strip() for part in text.partition(" ;"))
     place, extras = re.fullmatch(r"(.*?)(\[[\w, -]*\])?", requirement, re.S).groups("")  # type: ignore[union-attr]
     path = base / os.path.expanduser(place)
-    is_path = bool(re.search(r"^[.~]|/|\.(txt|in|toml|lock|gz|zip)$", place)) and os.path.exists(
-        path
-    )
+    is_path = re.search(r"^[.~]|/|\.(txt|in|toml|lock|gz|zip)$", place) and os.path.exists(path)
     project = read_project(path) if is_path else {}
     is_built = "build-system" in project or (path / "setup.py").is_file() if is_path else False
     if is_path and path.name == "uv.lock":
-        options = (
-            "--frozen",
-            "--no-hashes",
-            "--no-dev",
-            "--no-editable",
-            "--project",
-            str(path.parent),
-        )
+        options = "--frozen", "--no-hashes", "--no-dev", "--no-editable", f"--project={path.parent}"
         yield from _listed(_uv(path.name, "export", *options), path.parent, depth)
     elif project and not (is_built and path.is_dir()):
         fields = project.get("project", {})
@@ -73,9 +65,8 @@ def expand(text: str, base: Path, depth: int = 0) -> Iterator[str]:
         yield from _listed(path.read_text("utf-8-sig"), path.parent, depth)
     elif is_built or (is_path and path.suffix in (".gz", ".zip")) or _SOURCE_URL.search(place):
         wheel = build(os.path.abspath(path) if is_path else place)
-        yield f"{wheel.name.partition('-')[0]}{extras} @ {wheel.as_uri()}" + f" ; {marker}" * bool(
-            marker
-        )
+        built = f"{wheel.name.partition('-')[0]}{extras} @ {wheel.as_uri()}"
+        yield f"{built} ; {marker}" if marker else built
     else:
         yield str(path) if is_path else text
 
@@ -109,21 +100,20 @@ def build(source: str, indexes: Indexes | None = None) -> Path:
         options = "--no-deps", "--reinstall", "--python", sys.executable, "--target", folder
         _uv(source, "pip", "install", *options, "-r", "-", indexes=indexes)
         (info,) = Path(folder).glob("*.dist-info")
-        tags = re.findall(r"(?m)^Tag: *(\S+)-(\S+)-(\S+)", (info / "WHEEL").read_text())
-        tag = "-".join(".".join(sorted(set(part))) for part in zip(*tags, strict=True))
-        wheel = place / f"{info.stem}-{tag}.whl"
-        listed = [
-            row.rsplit(",", 2)[0].strip('"') for row in (info / "RECORD").read_text().splitlines()
-        ]
-        with (
-            archives.writing(wheel) as file,
-            zipfile.ZipFile(file, "w", strict_timestamps=False) as zip_,
-        ):
-            for name in listed:
+        wheel = place / f"{info.stem}-{wheel_tag((info / 'WHEEL').read_text())}.whl"
+        rows = csv.reader((info / "RECORD").read_text().splitlines())
+        with archives.writing(wheel) as file, ZipFile(file, "w", strict_timestamps=False) as zip_:
+            for name, *_ in rows:
                 if not archives.INSTALLERS_OWN.fullmatch(name):
                     inside = re.sub("^bin/", f"{info.stem}.data/scripts/", name)
                     zip_.write(Path(folder, name), inside)
     return wheel
+
+
+def wheel_tag(description: str) -> str:
+    """Returns the end of a wheel's name, such as py2.py3-none-any, from its file WHEEL."""
+    tags = re.findall(r"(?m)^Tag: *(\S+)-(\S+)-(\S+)", description) or [("py3", "none", "any")]
+    return "-".join(".".join(sorted(set(part))) for part in zip(*tags, strict=True))
 
 
 def _uv(subject: str, *arguments: str, indexes: Indexes | None = None) -> str:

@@ -50,8 +50,6 @@ class NoWheel(UsageError):
     """A target cannot have the packages."""
 
     def __init__(self, target: Target, message: str, **details: str) -> None:
-        details.setdefault(
-            "next", "ask for another version, or set another python in the inventory"
-        )
-        super().__init__(message, **details)
+        advice = "ask for another version, or set another python in the inventory"
+        super().__init__(message, **{**details, "next": details.get("next", advice)})
         self.target = target

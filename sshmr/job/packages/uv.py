@@ -4,10 +4,13 @@ Requirements and settings reach it in files and variables. They may hold passwor
 a command's arguments to every user.
 """
 
+import hashlib
 import json
 import os
 import re
+import shlex
 import subprocess
+import sys
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,15 +22,27 @@ from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 from sshmr.errors import UsageError
-from sshmr.job.packages import settings
-from sshmr.job.packages.projects import build
+from sshmr.job.packages import archives, settings
+from sshmr.job.packages.projects import build, wheel_tag
 from sshmr.job.packages.requirements import checked
-from sshmr.job.packages.stand_in import stand_in
 from sshmr.job.packages.targets import NoWheel, Target
 from sshmr.job.packages.urls import without_secrets
 
 Pins = dict[str, Requirement]  # by name: each an exact version or a URL
 _DEFAULT_INDEX = ("--index-url", "https://pypi.org/simple")
+_WITHOUT_WHEELS = re.compile(r"([\w.-]+(?:[=<>]\S+)?) ha(?:s|ve) no usable wheels")
+_LINUX = {"glibc": "manylinux", "musl": "musllinux"}
+# Where uv has no name for a system or machine, one that has only pure wheels will do.
+_SYSTEMS = ("macos", "freebsd", "netbsd", "openbsd")
+_MACHINES = {"x86_64", "amd64", "i686", "aarch64", "arm64", "armv6l", "armv7l"}
+_MACHINES |= {"ppc64le", "ppc64", "s390x", "riscv64", "loongarch64"}
+_ANSWER = """
+import json, subprocess, sys
+answer = json.loads(subprocess.check_output([sys.executable, *sys.argv[3:]]).splitlines()[-1])
+facts = json.loads(sys.argv[1]) | {"sys_executable": sys.argv[2]}  # or uv would ask at every run
+assert facts.keys() <= answer.keys(), "sshmr does not know this version of uv"
+print(json.dumps({**answer, **facts, "markers": answer["markers"] | facts["markers"]}))
+"""
 
 
 class Uv:
@@ -58,8 +73,7 @@ class Uv:
         That wheel is gone, so uv is shown an empty one with the same name, version and tags.
         """
         stem = f"{re.sub('[-.]+', '_', found.name)}-{found.version}"
-        tags = re.findall(r"(?m)^Tag: *(\S+)-(\S+)-(\S+)", found.read_text("WHEEL") or "")
-        tag = "-".join(".".join(set(part)) for part in zip(*tags, strict=True)) or "py3-none-any"
+        tag = wheel_tag(found.read_text("WHEEL") or "")
         if (stem, target) not in self._accepted:
             self._accepted[stem, target] = False
             with TemporaryDirectory() as folder, suppress(NoWheel):
@@ -78,29 +92,26 @@ class Uv:
         with TemporaryDirectory() as folder:
             # uv keeps the versions that it finds in its output file.
             (pinned := Path(folder, "pinned.txt")).write_text("\n".join(preferred), "utf-8")
-            while not self._pin(str(pinned), target, wanted, limits):
-                pass
+            while True:
+                try:
+                    self._run(["compile", "--no-annotate", f"-o{pinned}"], target, wanted, limits)
+                    break
+                except NoWheel as error:
+                    self._build_lacking(error)
             lines = [line.rstrip(" \\") for line in pinned.read_text("utf-8").splitlines()]
         # Besides pins there are options and comments, and the paths that tool.uv.sources gave.
         pins = map(Requirement, checked(line for line in lines if re.match(r"[\w/]|-e", line)))
         return {pin.name: pin for pin in pins}
 
-    def _pin(self, output: str, target: Target, *wanted: Sequence[str]) -> bool:
-        """False: a package had no wheel and has been built here, so another try may succeed."""
-        try:
-            self._run(["compile", "--no-annotate", "-o", output], target, *wanted)
-        except NoWheel as error:
-            lacking = re.findall(
-                r"([\w.-]+(?:[=<>][^\s]+)?) ha(?:s|ve) no usable wheels", error.details["uv"]
-            )
-            if self._table or not (lacking := [one for one in lacking if one not in self._built]):
-                raise
-            self._built.add(lacking[-1])
-            folder = build(lacking[-1], (self._options, self._variables)).parent
-            links = filter(None, [self._variables.get("UV_FIND_LINKS"), str(folder)])
-            self._variables["UV_FIND_LINKS"] = ",".join(links)
-            return False
-        return True
+    def _build_lacking(self, error: NoWheel) -> None:
+        """Builds here a package that has no wheel, so that another try may succeed."""
+        named = _WITHOUT_WHEELS.findall(error.details["uv"])
+        if self._table or not (lacking := [one for one in named if one not in self._built]):
+            raise error
+        self._built.add(lacking[-1])
+        folder = build(lacking[-1], (self._options, self._variables)).parent
+        links = filter(None, [self._variables.get("UV_FIND_LINKS"), str(folder)])
+        self._variables["UV_FIND_LINKS"] = ",".join(links)
 
     def install(self, pin: Requirement, target: Target, prefix: str) -> Distribution:
         """Installs one distribution. Without --reinstall, uv's cache would hide a rebuilt wheel."""
@@ -171,3 +182,30 @@ def _shown(text: str) -> str:
     lines = [line.strip() for line in without_secrets(text).splitlines()]
     lines = [line for line in lines if line and not re.search("^Using |/dev/stdin", line)]
     return "\n".join(lines if len(lines) <= 14 else [*lines[:6], "...", *lines[-7:]])
+
+
+def stand_in(target: Target) -> str:
+    """Writes a program that uv takes for the target's Python, and returns its path.
+
+    uv's own --python-platform has no name for armv7l, ppc64le, a free-threaded Python or most
+    versions of glibc. But uv learns about any interpreter from a script that prints JSON. The
+    stand-in has this machine's Python run that script, and puts the host's facts into the answer.
+    """
+    major, minor = target.release or (1, 2)  # musl does not tell its version
+    system = target.system.rstrip("0123456789")
+    name = system if system in _SYSTEMS else _LINUX.get(system, "haiku")
+    facts = {
+        "markers": target.markers,
+        "os": {"name": name, "major": major, "minor": minor, "release": ""},
+        "arch": target.machine if target.machine in _MACHINES else "wasm32",
+        "manylinux_compatible": target.system in _LINUX,
+        "gil_disabled": "t" in target.abi.partition("-")[2],
+    }
+    command = shlex.join([sys.executable, "-Ic", _ANSWER, json.dumps(facts)])
+    script = f'#!/bin/sh\nexec {command} "$0" "$@"\n'.encode()
+    path = archives.cache_folder() / f"python-{hashlib.sha256(script).hexdigest()[:24]}"
+    if not path.exists():  # uv remembers the answer until the file's ctime moves
+        with archives.writing(path) as file:
+            file.write(script)
+            os.fchmod(file.fileno(), 0o700)
+    return str(path)

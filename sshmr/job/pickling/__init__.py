@@ -15,7 +15,7 @@ import pickle
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -59,11 +59,7 @@ class Code:
             pickler.dump_all([*pickler.overlays(reach), *pickler.caches(reach)], thing, classes)
         script = vars(sys.modules["__main__"])
         self._bindings = [(script, n, v) for n, v in pickler.captured if script.get(n, self) is v]
-        self._bindings += [
-            (vars(owner), name, vars(owner)[name])
-            for owner, names in reach.attributes.items()
-            for name in names
-        ]
+        self._bindings += reach.bindings()
         found, seeded = pickler.generators, seeded_states(reach)
         self.is_random, self.may_draw = bool(found or seeded), bool(found) or draws(reach)
         if self.is_random:
@@ -92,9 +88,8 @@ class _CodePickler(CompletePickler):
     """Marks the values for which a host may have its own: see `Importer.own_version`."""
 
     def __init__(self, file: io.BytesIO, reach: Reach) -> None:
-        values = (vars(owner)[name] for owner, names in reach.attributes.items() for name in names)
         # A call for each object slows down large values, so it is made only where it is needed.
-        if marked := {id(value) for value in values if type(value) not in ATOMS}:
+        if marked := {id(value) for _, _, value in reach.bindings() if type(value) not in ATOMS}:
             self.persistent_id = lambda thing: thing if id(thing) in marked else None
         super().__init__(file, is_code=True)
 
@@ -168,14 +163,14 @@ def store_data(
     """
     keys = iter(data.keys()) if isinstance(data, Mapping) else None
     items = data.values() if isinstance(data, Mapping) else items_of(data)
-    take, position, batch, met = _taker(items), 0, 1, set[Any]()
+    rest, position, batch, met = iter(items), 0, 1, set[Any]()
     folder.mkdir()
     for number in itertools.count():
         left = len(items) // FILES + 1 if isinstance(items, Sized) else 2 ** min(number // 32, 20)
         with open(folder / f"{number:08}", "xb") as file:
             held = 0
             while left and held < FILE_BYTES:
-                values = take(position, min(batch, left))
+                values = _take(items, rest, position, min(batch, left))
                 if not (count := len(values)):
                     break
                 positions = range(position, position + count)
@@ -190,20 +185,14 @@ def store_data(
     return met
 
 
-def _taker(items: Any) -> Callable[[int, int], Sequence[Any]]:
-    """A function from a position and a count to at most so many of the next items."""
+def _take(items: Any, rest: Iterator[Any], position: int, count: int) -> Sequence[Any]:
+    """At most so many of the next items. Where they could change, snapshots up to a large one."""
     if type(items) in (list, tuple, range) or type_name(items) == "numpy.ndarray":
-        return lambda position, count: items[position : position + count]
-    iterator = iter(items)
+        return items[position : position + count]  # type: ignore[no-any-return]
     if type(items) in (set, frozenset, type({}.values())):
-        return lambda position, count: list(itertools.islice(iterator, count))
-    return lambda position, count: _take_from_iterator(iterator, count)
-
-
-def _take_from_iterator(items: Iterator[Any], count: int) -> list[Any]:
-    """Snapshots of the items, which the iterator could change. It stops at a large one."""
+        return list(itertools.islice(rest, count))
     taken = []
-    for item in map(Freezer().snapshot, itertools.islice(items, count)):
+    for item in map(Freezer().snapshot, itertools.islice(rest, count)):
         taken.append(item)
         if is_large(item):
             break

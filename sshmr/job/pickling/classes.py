@@ -15,14 +15,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from sshmr.job.pickling.modules import is_own
-from sshmr.worker.unpickling.classes import (
-    ClassState,
-    fill_class,
-    make_class,
-    make_enum,
-    make_namedtuple,
-    set_fields,
-)
+from sshmr.worker.unpickling import classes
 
 # Python makes these for each class, or they describe its source.
 _IMPLIED = {"__dict__", "__weakref__", "_abc_impl", "__orig_bases__", "__parameters__"}
@@ -58,34 +51,33 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
         if name not in _IMPLIED and not _is_generated(value)
     }
     attributes["__qualname__"] = kind.__qualname__
-    state = ClassState(attributes, {}, {}, None)
+    state = classes.ClassState(attributes, {}, {}, None)
     skeleton: tuple[Any, ...]
     if issubclass(kind, enum.Enum):
         members = kind.__members__
-        skeleton = make_enum, (token, kind.__name__, kind.__bases__, _enum_values(kind))
+        skeleton = classes.make_enum, (token, kind.__name__, kind.__bases__, _enum_values(kind))
         for name, value in list(attributes.items()):
             if name in members or _is_enum_machinery(name, value):
                 del attributes[name]
-        if (boundary := vars(kind).get("_boundary_")) != getattr(
-            kind.__bases__[-1], "_boundary_", None
-        ):
+        boundary = vars(kind).get("_boundary_")
+        if boundary != getattr(kind.__bases__[-1], "_boundary_", None):
             attributes["_boundary_"] = boundary
         for name, member in members.items():
             own = {n: v for n, v in vars(member).items() if not _is_enum_machinery(n, v)}
             state.member_attributes[name] = own
     elif kind.__bases__ == (tuple,) and "_field_defaults" in attributes:
         defaults = list(kind._field_defaults.values())
-        skeleton = make_namedtuple, (token, kind.__name__, kind._fields, defaults)
+        skeleton = classes.make_namedtuple, (token, kind.__name__, kind._fields, defaults)
         for name in vars(namedtuple("Plain", kind._fields, rename=True)):
             is_override = getattr(attributes.get(name), "__globals__", {}).get("__name__")
             if name not in ("__module__", "__doc__") and is_override != kind.__module__:
                 attributes.pop(name, None)
     else:
         bases = vars(kind).get("__orig_bases__", kind.__bases__)
-        skeleton = make_class, (token, type(kind), kind.__name__, bases)
+        skeleton = classes.make_class, (token, type(kind), kind.__name__, bases)
         if "__dataclass_fields__" in attributes:
             state = _dataclass_state(kind, attributes)
-    return *skeleton, state, None, None, fill_class
+    return *skeleton, state, None, None, classes.fill_class
 
 
 def _enum_values(kind: Any) -> dict[str, object]:
@@ -102,21 +94,19 @@ def hints_of(thing: Any) -> tuple[dict[str, object], dict[str, object]]:
     except NameError:  # from Python 3.14 on, they are evaluated only now
         hints = inspect.get_annotations(thing, format=_AS_STRINGS)  # type: ignore[call-arg]
     names = getattr(sys.modules.get(thing.__module__), "__dict__", {})
-    words = re.findall(
-        r"\w+", repr([hint for hint in hints.values() if not isinstance(hint, type)])
-    )
-    return hints, {word: names[word] for word in words if _is_hint(names.get(word))}
-
-
-def _is_hint(value: object) -> bool:
-    return isinstance(value, type | ModuleType) or type(value).__module__ in ("typing", "types")
+    text = repr([hint for hint in hints.values() if not isinstance(hint, type)])
+    named = {word: names.get(word) for word in re.findall(r"\w+", text)}
+    return hints, {
+        word: value
+        for word, value in named.items()
+        if isinstance(value, type | ModuleType) or type(value).__module__ in ("typing", "types")
+    }
 
 
 def registrations(kind: type) -> list[tuple[type, type]]:
     """The calls of `ABC.register` in which it took either part."""
     pairs = [(base(), registered()) for base, registered in _registered(abc.get_cache_token())]
-    own = [(b, r) for b, r in pairs if b and r and (b is kind or r is kind)]
-    return sorted(own, key=repr)
+    return sorted(((b, r) for b, r in pairs if b and r and (b is kind or r is kind)), key=repr)
 
 
 @functools.lru_cache(1)
@@ -154,7 +144,7 @@ def _is_enum_machinery(name: str, value: object) -> bool:
     return name.startswith("_") and name.endswith("_")
 
 
-def _dataclass_state(kind: Any, attributes: dict[str, object]) -> ClassState:
+def _dataclass_state(kind: Any, attributes: dict[str, object]) -> classes.ClassState:
     fields = {}
     real = {field.name for field in dataclasses.fields(kind)}
     for name, field in kind.__dataclass_fields__.items():
@@ -165,16 +155,13 @@ def _dataclass_state(kind: Any, attributes: dict[str, object]) -> ClassState:
             if field.kw_only is True:
                 options["kw_only"] = True
             fields[name] = field.type if name in real else dataclasses.InitVar, options
-    kept = {
-        name: value
-        for name, value in attributes.items()
-        if name not in fields and not _is_dataclass_machinery(name, value)
-    }
+    others = {name: value for name, value in attributes.items() if name not in fields}
+    kept = {n: v for n, v in others.items() if not _is_dataclass_machinery(n, v)}
     if getattr(kept.get("__setstate__"), "__module__", None) == "dataclasses":
-        kept["__setstate__"] = set_fields
+        kept["__setstate__"] = classes.set_fields
         del kept["__getstate__"]
     options = {name: getattr(kind.__dataclass_params__, name) for name in _DATACLASS_OPTIONS}
-    return ClassState(kept, {}, fields, options)
+    return classes.ClassState(kept, {}, fields, options)
 
 
 def _is_dataclass_machinery(name: str, value: Any) -> bool:

@@ -37,9 +37,8 @@ class CompletePickler(Pickler):
         for owner in [*loaded, *sorted(inner, key=lambda o: (o.__module__, o.__qualname__))]:
             values = {n: v for n, v in vars(owner).items() if n in reach.attributes[owner]}
             if type(owner) is FunctionType:
-                values |= {
-                    n: v for n in ("__defaults__", "__kwdefaults__") if (v := getattr(owner, n))
-                }
+                defaults = {n: getattr(owner, n) for n in ("__defaults__", "__kwdefaults__")}
+                values |= {name: value for name, value in defaults.items() if value}
             calls += [Call(overlay, owner, n, v) for n, v in values.items() if self.can_pickle(v)]
         return calls
 

@@ -25,7 +25,7 @@ from sshmr.job.pickling.reach import ATOMS
 from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.jobapi import Once
 from sshmr.worker.unpickling import functions
-from sshmr.worker.unpickling.items import definition, thaw
+from sshmr.worker.unpickling.namespaces import definition, thaw
 from sshmr.worker.unpickling.paths import MAX_FILES
 from sshmr.worker.unpickling.versions import same_versions
 
@@ -61,13 +61,7 @@ class Freezer(Pickler):
 
     def forget(self) -> None:
         """Lets go of all that earlier items held, as a freezer with a long life must."""
-        for notes in (
-            self.seen_classes,
-            self.definitions,
-            self.met,
-            self.captured,
-            self._namespaces,
-        ):
+        for notes in self.seen_classes, self.definitions, self.met, self.captured, self._namespaces:
             notes.clear()
 
     def snapshot(self, item: Any) -> Any:

@@ -11,20 +11,13 @@ import os
 import random
 import sys
 import threading
+import types
 import typing
 from contextlib import suppress
 from contextvars import Context, ContextVar
 from importlib import import_module
 from importlib.util import MAGIC_NUMBER
-from types import (
-    CellType,
-    CodeType,
-    FunctionType,
-    GenericAlias,
-    ModuleType,
-    SimpleNamespace,
-    UnionType,
-)
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -72,9 +65,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     @property
     def classes(self) -> list[type]:
         """Those whose instances could become a job's values."""
-        return [
-            k for k in self.seen_classes if can_ship(k) and not k.__module__.startswith("sshmr.")
-        ]
+        shippable = filter(can_ship, self.seen_classes)
+        return [kind for kind in shippable if not kind.__module__.startswith("sshmr.")]
 
     def dump_all(self, *things: object) -> None:
         """Pickles the things one after another, and then the calls that complete them."""
@@ -235,9 +227,8 @@ def is_by_value(thing: Any) -> bool:
 
 def _overloads_of(function: Any) -> Any:
     """Those of a `singledispatch` function, to which any module may have added."""
-    return getattr(function, "__globals__", None) is vars(functools) and vars(function).get(
-        "registry"
-    )
+    is_wrapper = getattr(function, "__globals__", None) is vars(functools)
+    return is_wrapper and vars(function).get("registry")
 
 
 def _is_built_in(kind: type) -> bool:
@@ -262,7 +253,7 @@ def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
     if kind is typing.ForwardRef:
         # From Python 3.14 on, it lives in a module that earlier ones lack.
         return kind if kind.__module__ == "typing" else make_reference, (thing.__forward_arg__,)
-    if kind is CellType:
+    if kind is types.CellType:
         return functions.make_cell, ()
     if kind is ContextVar:
         defaults = Context().run(value_of, thing)
@@ -273,9 +264,9 @@ def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
         return kind, (), vars(thing) or None if kind is threading.local else None
     if kind is functools.cached_property:
         return kind, (thing.func,), {"attrname": thing.attrname}
-    if kind is GenericAlias:
+    if kind is types.GenericAlias:
         return make_alias, (thing.__origin__, thing.__args__)
-    if kind is UnionType:
+    if kind is types.UnionType:
         return make_union, (thing.__args__,)
     if kind is typing.TypeVar:
         return kind, (thing.__name__,)

@@ -42,8 +42,8 @@ class Project:
         self._reach, self._given, self._folder = reach, given, os.getcwd()
         self._code = code = [file for file, _ in places.values() if file]
         self._packages = {folder for _, folders in places.values() for folder in folders}
-        folders = {self._folder, *map(os.path.dirname, (*code, script_path()))}
         sources = *code, script_path()
+        folders = {self._folder, *map(os.path.dirname, sources)}
         self._located = [f for f in sources if "__file__" in read_module(f).mentions.names]
         self._tops = {*chain(*map(_top_of, folders)), *map(os.path.dirname, self._located)}
         self._tops |= self._packages
@@ -83,9 +83,8 @@ class Project:
 
     @cached_property
     def digest(self) -> str:
-        listing = [
-            (p, S_ISDIR(s.st_mode) or (s.st_size, s.st_ctime_ns)) for p, s in self.files.items()
-        ]
+        files = self.files.items()
+        listing = [(p, S_ISDIR(s.st_mode) or (s.st_size, s.st_ctime_ns)) for p, s in files]
         return hashlib.sha256(ascii(sorted(listing)).encode()).hexdigest()
 
     def left_behind(self) -> dict[str, list[str]]:
@@ -121,10 +120,8 @@ class Project:
         for text in texts:
             if text.partition("/")[0] in starts and text.strip("./"):
                 start = re.split(r"[*?[{%]", text)[0]  # a pattern takes its folder
-                path = os.path.join(
-                    self._folder, start if start == text else os.path.dirname(start)
-                )
-                path = os.path.normpath(path)
+                start = start if start == text else os.path.dirname(start)
+                path = os.path.normpath(os.path.join(self._folder, start))
                 inner = min((os.path.relpath(path, base) for base in bases), key=len).split("/")
                 is_near = is_within(path, self._tops if text[0] == "/" else bases)
                 if is_near and not any(map(LEFT_OUT.fullmatch, set(inner) - {".", ".."})):

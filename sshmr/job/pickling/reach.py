@@ -41,6 +41,7 @@ PROCESS_STARTERS = {"subprocess", "system", "popen", "Popen", "check_output", "c
 _VARIABLE_READERS = {"environ", "getenv", "BaseSettings"}
 _INTERPRETERS_OWN = re.compile(r"__.*__|_+(\d*|i+\d*|[iod]h)|In|Out|exit|quit|get_ipython")
 _SECRET_NAME = re.compile(r"secret|passw|credential|apikey|(^|_)(token|pass|pwd?|key)$", re.I)
+_SECRET_WORDS = r"passw|secret|api_?key|_token\b"
 
 
 class Reach:
@@ -53,9 +54,8 @@ class Reach:
         self.specs: dict[str, ModuleSpec] = {}  # of all that a host may import from the caller
         # The caller's modules, classes and functions, with the attributes that the code may use.
         self.attributes: dict[Any, set[str]] = {}
-        self.with_effects = list(
-            filterfalse(_SECRET_NAME.search, modules.with_effects() if is_job else ())
-        )
+        with_effects = modules.with_effects() if is_job else ()
+        self.with_effects = list(filterfalse(_SECRET_NAME.search, with_effects))
         self._classes: list[type] = []
         self._held: set[str] = set()  # the modules that the code has as objects
         self._open: set[str] = set()  # those whose functions look globals up by computed names
@@ -72,6 +72,10 @@ class Reach:
     def words(self) -> set[str]:
         text = " ".join(self.strings)
         return {*re.findall(r"[\w.-]+", text), *re.findall(r"\w+", text)}
+
+    def bindings(self) -> Iterator[tuple[Any, str, object]]:
+        """The namespace, name and value of each of the `attributes`."""
+        return ((vars(o), n, vars(o)[n]) for o, names in self.attributes.items() for n in names)
 
     def _walk(self, level: list[Any], is_data: bool = False) -> None:
         """In data only code matters, which the collector tracks."""
@@ -228,10 +232,8 @@ def holds_secret(name: str, value: object) -> bool:
     """Judges a function's cached results, which it may have made of secrets that stay here."""
     if _is_secret(name, {"": value}):
         return True
-    own = (
-        re.escape(v) for n, v in os.environ.items() if _SECRET_NAME.search(n) and n[-3:] != "PWD"
-    )
-    marks = "|".join(["passw|secret|api_?key|_token\\b", *(mark for mark in own if len(mark) > 3)])
+    own = (v for n, v in os.environ.items() if _SECRET_NAME.search(n) and n[-3:] != "PWD")
+    marks = "|".join([_SECRET_WORDS, *(mark for mark in map(re.escape, own) if len(mark) > 3)])
     return bool(re.search(os.fsencode(marks), cloudpickle.dumps(value), re.I))
 
 

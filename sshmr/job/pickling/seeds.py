@@ -44,9 +44,8 @@ def check_lazy_data(reach: Reach, seeded: Mapping[str, bytes]) -> None:
     unseeded = [one for name, one in randomness.global_generators().items() if name not in seeded]
     for function, steps in _lazy_parts(reach):
         names = {step.argval for step in steps if type(step.argval) is str}
-        names = names.union(
-            *(mentions(s.argval).names for s in steps if type(s.argval) is CodeType)
-        )
+        codes = (step.argval for step in steps if type(step.argval) is CodeType)
+        names = names.union(*(mentions(code).names for code in codes))
         used = [function.__globals__.get(name) for name in names]
         used += [vars(one).get(name) for one in used if type(one) is ModuleType for name in names]
         inner = Reach([*used, function.__closure__], is_job=False)

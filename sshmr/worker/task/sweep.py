@@ -27,7 +27,7 @@ from sshmr.worker.task.program import Destination, Program
 from sshmr.worker.task.report import Report
 from sshmr.worker.tracebacks import loading, user_failure
 from sshmr.worker.unpickling import LoadedFiles, calls
-from sshmr.worker.unpickling.items import thaw
+from sshmr.worker.unpickling.namespaces import thaw
 from sshmr.worker.unpickling.results import encode_result
 
 RESULT, FAILURE = b"=", b"!"

@@ -14,12 +14,10 @@ from typing import Any, BinaryIO
 from sshmr.worker.codec.values import shipped_classes
 from sshmr.worker.spec import PICKLED_STEPS, PROJECT_ARCHIVE, JobSpec
 from sshmr.worker.unpickling import patching, settings
-from sshmr.worker.unpickling.items import thaw
-from sshmr.worker.unpickling.loaded_files import LoadedFiles
-from sshmr.worker.unpickling.namespaces import registry
+from sshmr.worker.unpickling.namespaces import registry, thaw
 from sshmr.worker.unpickling.paths import LeftBehind, ProjectLayout
 from sshmr.worker.unpickling.pools import allow_pools
-from sshmr.worker.unpickling.project import importer
+from sshmr.worker.unpickling.project import LoadedFiles, importer
 from sshmr.worker.unpickling.randomness import check_generators, reseed, streams
 
 __all__ = ["LoadedFiles", "check_task", "load_data", "load_job", "read_pairs", "reseed"]
@@ -46,9 +44,8 @@ def load_code(path: str, left_behind: LeftBehind | None = None) -> Any:
     with open(path, "rb") as file:
         unpickler = _Unpickler(file)
         if isinstance(thing := unpickler.load(), ProjectLayout):  # which earlier releases lack
-            importer.enter(
-                thing, os.path.join(os.path.dirname(path), PROJECT_ARCHIVE), left_behind or {}
-            )
+            archive = os.path.join(os.path.dirname(path), PROJECT_ARCHIVE)
+            importer.enter(thing, archive, left_behind or {})
             unpickler = _Unpickler(file)
             _, thing = unpickler.load(), unpickler.load()  # first the values to lay over modules
         shipped_classes.set(list(_classes_after(unpickler)))

@@ -14,8 +14,7 @@ from contextlib import suppress
 from typing import Any, Sequence
 
 from sshmr.worker.errors import Refusal
-from sshmr.worker.unpickling.items import thaw
-from sshmr.worker.unpickling.namespaces import registry
+from sshmr.worker.unpickling.namespaces import registry, thaw
 
 _HOOK = "__init_subclass__"
 _FrozenHints = typing.Dict[str, typing.Tuple[Any, ...]]  # by name, what `thaw` takes

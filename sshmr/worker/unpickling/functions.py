@@ -78,9 +78,8 @@ def load_bytecode(
     if magic == MAGIC_NUMBER:
         code: CodeType = marshal.loads(bytecode)
         return code
-    heading = "the function {} from Python {} cannot run under Python {}.{}".format(
-        name, version, *sys.version_info
-    )
+    own = "{}.{}".format(*sys.version_info)
+    heading = f"the function {name} from Python {version} cannot run under Python {own}"
     if source is None:
         raise Refusal(
             f"{heading}, because its source was not found",

@@ -1,17 +1,21 @@
-"""Stands in for the caller's script, which travels by value."""
+"""Stands in for the caller's script, which travels by value, and gives items its definitions."""
 
 from __future__ import annotations
 
 import builtins
 import os
+import pickle
 import sys
 from contextlib import suppress
+from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Sequence
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.unpickling.project import importer
+
+_definitions: ContextVar[Sequence[Any]] = ContextVar("definitions")
 
 
 class Registry:
@@ -89,3 +93,14 @@ def import_submodule(name: str) -> None:
     """The caller had imported it, and so the job's code may reach it through its package."""
     with suppress(ImportError):  # the code may mean something else by the name
         import_module(name)
+
+
+def thaw(chunks: Sequence[bytes], buffers: Sequence[bytes], definitions: Sequence[Any]) -> Any:
+    """Loads a copy of its own from the parts of a `sshmr.job.pickling.items.Frozen`."""
+    _definitions.set(definitions)
+    return pickle.loads(b"".join(chunks), buffers=map(bytearray, buffers))
+
+
+def definition(index: int) -> Any:
+    """A class, function or module to which the pickle refers."""
+    return _definitions.get()[index]

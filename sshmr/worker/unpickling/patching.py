@@ -132,9 +132,8 @@ class _FileFunction:
 
     def _lead(self, files: CallersFiles, path: str, mode: Any, is_guarded: bool) -> str:
         is_raw = self._name == "open" and isinstance(mode, int)
-        if self._name == "mkdir" or (
-            mode & 3 if is_raw else re.fullmatch("[rbt]*[wax+][bt+]*", str(mode))
-        ):
+        writes = mode & 3 if is_raw else re.fullmatch("[rbt]*[wax+][bt+]*", str(mode))
+        if writes or self._name == "mkdir":
             return files.to_write(path) if is_guarded else path
         is_plain = self._name in ("lstat", "readlink")  # or realpath would leave the project
         own = path if is_plain else files.in_task(path, self._name == "chdir")

@@ -89,15 +89,14 @@ class CallersFiles:
         self.left_behind, self._has_side_files = left_behind, layout.has_side_files
         self.modules, self._has_told_folder = layout.modules, False
         self._job = os.path.abspath("../../..")
+        self._near = *self._tops, self._job
         self._task = re.compile(rf"{re.escape(self._job)}/tasks/[^/]+(?=/(?!tmp|scratch|output)|$)")
         self._job_id = os.getenv(_JOB_ID)  # a process may stay for other jobs
         self.miss: Refusal | None = None  # kept, since the job's code may swallow it
 
     def concerns(self, path: str) -> bool:
         """A quick test, which most absolute paths fail on this machine."""
-        is_near = (
-            path[:1] != "/" or path.startswith((*self._tops, self._job)) or path.endswith(".py")
-        )
+        is_near = path[:1] != "/" or path.startswith(self._near) or path.endswith(".py")
         return bool(path and (is_near or self._root)) and os.getenv(_JOB_ID) == self._job_id
 
     def current_folder(self) -> str:

@@ -23,10 +23,12 @@ from sshmr.worker.inputs.identity import Identities
 from sshmr.worker.packages.imports import CachingLoader
 from sshmr.worker.runtime.workspace import remove_tree
 from sshmr.worker.unpickling import patching
-from sshmr.worker.unpickling.paths import CallersFiles, LeftBehind, ProjectLayout
+from sshmr.worker.unpickling.paths import CallersFiles, LeftBehind, ProjectLayout, read_at
 from sshmr.worker.unpickling.randomness import global_generators, source_of_randomness
 
 _NO_PROJECT = ProjectLayout({}, {}, {}, [], "", [], False, "", [])
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_AT_START = frozenset(sys.modules) | {"__main__"}  # the package imports this before any job's code
 
 
 def stamps(paths: Iterable[str]) -> dict[str, str]:
@@ -92,9 +94,7 @@ class Importer:
         return spec
 
     def _check(self, name: str, file: str) -> None:
-        fits = os.path.basename(file).partition(".")[2] in (
-            suffix[1:] for suffix in machinery.EXTENSION_SUFFIXES
-        )
+        fits = "." + os.path.basename(file).partition(".")[2] in machinery.EXTENSION_SUFFIXES
         if file.endswith(".so") and not (fits and self.layout.machine == machine()):
             raise Refusal(
                 f"the module {name} is compiled for another Python or platform than the host's",
@@ -179,3 +179,35 @@ def _unpacked(archive: str, folders: Iterable[str]) -> str:
     for folder in folders:
         os.makedirs(root + folder, exist_ok=True)
     return root
+
+
+class LoadedFiles:
+    """The code and data that a job has read in this process, on which its checkpoint depends."""
+
+    def __init__(self, *shipped: str) -> None:
+        """Files under the `shipped` prefixes came with the job, and are in its key."""
+        self._shipped = tuple(map(os.path.realpath, shipped))
+        self._modules = _AT_START
+        self._told: set[str] = set()
+        for path in read_at.keys() - self._module_files():  # of the jobs before
+            del read_at[path]
+        self._modules = _AT_START
+
+    def take_new(self) -> dict[str, bool]:
+        """The files since the last call, by the caller's names, and whether each is as loaded."""
+        new = (self._module_files() | read_at.keys()) - self._told
+        self._told |= new
+        return {
+            name: path not in read_at or read_at[path] == os.stat(path).st_mtime_ns
+            for path, name in sorted((path, path.replace(importer.root, "", 1)) for path in new)
+            if ("-packages" in name or not name.startswith(_STANDARD_LIBRARY))
+            and not os.path.realpath(name).startswith(self._shipped)
+            and os.path.exists(path)
+        }
+
+    def _module_files(self) -> set[str]:
+        names = frozenset(sys.modules) - self._modules
+        self._modules |= names
+        modules = (sys.modules.get(name) for name in names if not name.startswith("sshmr."))
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+        return {os.path.abspath(file) for file in files if isinstance(file, str)}

@@ -102,9 +102,7 @@ def changed_settings() -> dict[str, Values]:
 
 def deciding() -> list[object]:
     """For a checkpoint's key: leaves out what a notebook's user changes without a thought."""
-    found: list[object] = [
-        item for item in changed_settings().items() if item[0] not in _INCIDENTAL
-    ]
+    found: list[object] = [one for one in changed_settings().items() if one[0] not in _INCIDENTAL]
     return found + [rule for rule in warnings.filters if rule[0] == "error"]
 
 
@@ -122,9 +120,8 @@ def apply(changed: dict[str, Values], filters: list[tuple[Any, ...]]) -> None:
         with suppress(ImportError, LookupError, AttributeError):
             if isinstance(category, str):
                 module, _, name = category.partition(":")
-                category = attrgetter(name)(
-                    import_module(module) if decides else sys.modules[module]
-                )
+                home = import_module(module) if decides else sys.modules[module]
+                category = attrgetter(name)(home)
             own.append((action, message, category, *place))
     warnings.resetwarnings()  # which also forgets what has been shown
     warnings.filters[:] = own[::-1]  # type: ignore[index]
