@@ -62,6 +62,7 @@ def map(
     errors: Literal["raise", "return"] = "raise",
     checkpoint: PathLike | None = None,
     progress: bool = False,
+    detach: bool = False,
     cluster: PathLike | None = None,
     hosts: str | Sequence[str] | None = None,
     **options: Any,
@@ -70,14 +71,16 @@ def map(
 
     Without `ordered` it yields `(item, result)` as they finish. A failure raises `ItemFailed`, or
     with `errors="return"` is yielded in the result's place. With a `checkpoint` folder, the same
-    call made again computes only what is missing.
+    call made again computes only what is missing, and with `detach` the hosts go on meanwhile.
     """
     from sshmr.sweep.options import SweepOptions
     from sshmr.sweep.run import Sweep
 
     _check_keywords(options, "trusted")
     where = _cluster(cluster, hosts)
-    sweep = Sweep(function, items, ordered, errors, checkpoint, SweepOptions.of(where, options))
+    sweep = Sweep(
+        function, items, ordered, errors, checkpoint, SweepOptions.of(where, options), detach
+    )
     return sweep.results(where, progress)
 
 
@@ -173,12 +176,15 @@ class Client:
         errors: Literal["raise", "return"] = "raise",
         checkpoint: PathLike | None = None,
         progress: bool = False,
+        detach: bool = False,
         **options: Any,
     ) -> Generator[Any, None, None]:
         """As `sshmr.map`."""
         from sshmr.sweep.run import Sweep
 
-        sweep = Sweep(function, items, ordered, errors, checkpoint, self._for_sweep(options))
+        sweep = Sweep(
+            function, items, ordered, errors, checkpoint, self._for_sweep(options), detach
+        )
         return sweep.results(self._client, progress)
 
     def executor(

@@ -2,6 +2,8 @@
 
 import re
 
+from sshmr.errors import UsageError
+
 # Controls other than tab and newline, marks that reorder text, and bytes that were no UTF-8.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -42,3 +44,9 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def parse_size(flag: str, text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", text.strip().lower())):
+        raise UsageError(f"{text!r} is not a size", next=f"write {flag} 512M or {flag} 2G")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))

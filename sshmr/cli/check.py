@@ -42,6 +42,12 @@ def check(
     else:
         rows = (_cells(host, name in findings.errors) for name, host in findings.hosts.items())
         write_lines(aligned([_COLUMNS, *rows]))
+        for host in (host for host in findings.hosts.values() if host.gpus):
+            gpus = [
+                (f"GPU {g['index']}", g["name"] + ", in use by another" * g["is_taken"])
+                for g in host.gpus or ()
+            ]
+            write_lines(["\n" + labelled(host.name, gpus)])
         write_lines("\n" + text for text in _describe_pairs(findings.pairs, where.shuffle))
         write_lines(f"\nnote: {note}" for note in findings.notes)
         if not input and any(host.inputs for host in where.hosts):

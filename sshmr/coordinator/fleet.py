@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import chunks_in_thread, to_the_end
 from sshmr.coordinator.explain import folded
+from sshmr.coordinator.needs import TooSmall, equip
 from sshmr.coordinator.nodes import Action, Node, as_error, on_each
 from sshmr.errors import HostUnreachable, LoginCutShort, SshmrError, UsageError
 from sshmr.inventory import LOCAL
@@ -167,6 +168,12 @@ class Fleet:
         if misused := {name: e for name, e in absent.items() if isinstance(e, UsageError)}:
             raise folded(misused)
         present = [node for node in nodes if node.name not in absent]
+        small = {name: e for name, e in absent.items() if isinstance(e, TooSmall)}
+        if small and len(small) == len(nodes):
+            refusal = folded(small)
+            raise UsageError(refusal.message, **refusal.details)
+        if not self.job.reads_hosts:  # so the others can do all of it
+            absent = {name: error for name, error in absent.items() if name not in small}
         is_hopeful = can_wait and any(isinstance(e, HostUnreachable) for e in absent.values())
         if absent and not (may_lack and (present or is_hopeful)):
             error = folded(absent)
@@ -190,6 +197,8 @@ class Fleet:
             note_caches([node.host])
 
         async def prepare_host(node: Node) -> None:
+            if self.job.cpus or self.job.gpus or self.job.ram:
+                await equip(node, self.job, self.client.capacity[node.name])
             if node.prepared_disk:
                 await node.opened.wait()
                 if node.prepared_disk == node.disk:
@@ -284,7 +293,8 @@ class Fleet:
         await on_each(self.nodes.values(), self._leave)
 
     async def _leave(self, node: Node) -> None:
-        if node.connected and self.client.lasting and node.session.round_trip > NEAR_SECONDS:
+        is_far = node.connected and node.session.round_trip > NEAR_SECONDS
+        if is_far and self.client.lasting and not self.job.detach:
             # The caller need not wait: this worker removes the folder even if the link is cut.
             self.client.background.start(self._tidy(node))
             node.may_have_folder = False

@@ -30,6 +30,8 @@ class Node:
         self.sending = asyncio.Lock()  # held while those are sent
         self.returning = asyncio.Lock()  # held while it is waited for, before the scheduler runs
         self.opened = asyncio.Event()  # `machine`, `disk` and `root` are this session's
+        self.gpus: tuple[str, ...] = ()  # that the job may use
+        self.gpu_order = ""
         self.is_set_up = False
         self.may_have_folder = False
         self.accepts_login = False  # one has worked, and none was refused since
@@ -38,6 +40,10 @@ class Node:
     def machine(self) -> Machine:
         assert self.session.link.machine
         return self.session.link.machine
+
+    def variables_for(self, gpus: tuple[str, ...]) -> dict[str, str]:
+        variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": self.gpu_order}
+        return variables if gpus else {}
 
     @property
     def connected(self) -> bool:

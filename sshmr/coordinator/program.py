@@ -54,6 +54,8 @@ class Program(Generic[R]):
             job.keep_remote,
             fleet.cluster.shuffle,
         )
+        needs = m.Needs(job.cpus or work.needs.cpus, job.gpus or 0, job.ram or 0)
+        work = replace(work, needs=needs, gpus={n: node.gpus for n, node in fleet.nodes.items()})
         return Scheduler(work, rules, facts, fleet.client.capacity, self.record.id)
 
     async def lost_parts(self) -> list[str]:
@@ -63,7 +65,7 @@ class Program(Generic[R]):
     async def on_return(self, node: Node) -> None:
         """Is called when a host is back, before it gets any work."""
 
-    def offers(self, scheduler: Scheduler) -> Iterable[m.MapOffered | m.NoMoreMaps]:
+    def offers(self, scheduler: Scheduler) -> Iterable[m.Event]:
         """More maps for open work. It is asked after every event, and ten times a second."""
         return ()
 
@@ -125,9 +127,15 @@ class Program(Generic[R]):
         def on_progress(done: int) -> None:
             self.progress[order.attempt] = done
 
-        session = self.fleet.nodes[order.host].session
+        node = self.fleet.nodes[order.host]
         try:
-            reply = await session.run(request, slot=True, on_progress=on_progress, stream=stream)
+            reply = await node.session.run(
+                request,
+                slot=True,
+                on_progress=on_progress,
+                stream=stream,
+                variables=node.variables_for(order.gpus),
+            )
         except CallFailed as failure:
             # Otherwise a host could have another's file left out.
             if failure.problem.file not in {split["file"] for split in splits}:

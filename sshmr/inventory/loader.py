@@ -187,8 +187,10 @@ class _Reader:
             return _BUILT_IN[key]
         if key == "inputs":
             return self._inputs(node)
-        text = self._text(node, key)
+        text = ",".join(self._text(one, key) for one in (_items(node) if key == "gpus" else [node]))
         with self._blaming(node):
+            if key == "gpus" and text.isdigit() and text == node.value:
+                raise UsageError(f"gpus: {text} could be a count", next="list them, as in [0, 1]")
             return names.parse_setting(key, text, self._folder)
 
     def _inputs(self, node: Node) -> tuple[str, ...]:

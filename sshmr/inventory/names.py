@@ -11,6 +11,7 @@ from typing import Any
 
 from sshmr.errors import UsageError
 from sshmr.inventory.records import Cluster, Host
+from sshmr.wording import parse_size
 
 MAX_HOSTS = 10_000
 MAX_NAME_LENGTH = 255
@@ -122,6 +123,14 @@ def parse_setting(key: str, text: str, folder: str) -> Any:
                 return int(text)
             fix = f"give a number from 1 to {MAX_SLOTS}, or leave it out to use every core"
             raise UsageError(f"slots cannot be {text!r}", next=fix)
+        case "gpus":
+            if re.fullmatch(r"[0-9]{1,3}( *, *[0-9]{1,3})*|", text):
+                return tuple(map(int, re.findall("[0-9]+", text)))
+            raise UsageError(f"gpus cannot be {text!r}", next="list their numbers, as in [0, 1]")
+        case "ram":
+            if (amount := parse_size("ram:", text)) >= 1 << 20:
+                return amount
+            raise UsageError(f"ram cannot be {text!r}", next="give a unit, as in 64G")
         case "user":
             return _checked_user(text)
         case "address":

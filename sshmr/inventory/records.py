@@ -25,6 +25,8 @@ class Host:
     work_dir: str = "/var/tmp"
     inputs: tuple[str, ...] = ()
     transport: str = "auto"
+    gpus: tuple[int, ...] | None = None  # by nvidia-smi's numbers
+    ram: int | None = None
 
     @property
     def destination(self) -> str:

@@ -8,17 +8,18 @@ from datetime import date, datetime, timedelta
 from typing import Any, NamedTuple
 
 from sshmr.errors import UsageError
+from sshmr.wording import parse_size
 
 # The headings of --help, in order.
 INPUT = "Input (quote the patterns)"
 WORK = "The job"
 KEYS = "Keys and partitions"
 OUTPUT = "Output"
+NEEDS = "What one task needs"
 LIMITS = "Resources and failures"
 
 _AGE = re.compile(r"(\d+(?:\.\d+)?) ?([smhdw])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", re.IGNORECASE)
 
 
 class Flag(NamedTuple):
@@ -77,11 +78,7 @@ def output_folder(flag: str, value: object) -> str | None:
 
 
 def size(flag: str, value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    if not (match := _SIZE.fullmatch(value.strip())):
-        raise UsageError(f"{value!r} is not a size", next=f"write {flag} 512M or {flag} 2G")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2].lower() or " "))
+    return parse_size(flag, value) if isinstance(value, str) else value
 
 
 def delimiter(_flag: str, value: object) -> object:

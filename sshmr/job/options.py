@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from sshmr.errors import OutputExists, UsageError
 from sshmr.inventory import Cluster, Host
 from sshmr.job import flags
-from sshmr.job.flags import INPUT, KEYS, LIMITS, OUTPUT, WORK, Flag
+from sshmr.job.flags import INPUT, KEYS, LIMITS, NEEDS, OUTPUT, WORK, Flag
 from sshmr.job.packages.requirements import wanted_packages
 from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import FORMATS, InputFormat, format_for
@@ -28,6 +28,13 @@ Natural = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0)]
 Strings = tuple[str, ...]
 
+_THREAD_COUNTS = (
+    *(
+        f"{library}_NUM_THREADS"
+        for library in ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA", "RAYON")
+    ),
+    *("VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS", "LOKY_MAX_CPU_COUNT"),
+)
 MIN_MEMORY = 16 << 20
 
 
@@ -190,6 +197,13 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
         Annotated[int, Meta(ge=1, le=4096)] | None,
         Flag(LIMITS, "Tasks at once per host. Default: its cores.", "N"),
     ] = None
+    cpus: Annotated[Positive | None, Flag(NEEDS, "Slots that one task takes. Default: 1.", "N")] = (
+        None
+    )
+    gpus: Annotated[Natural | None, Flag(NEEDS, "GPUs that one task has to itself.", "N")] = None
+    ram: Annotated[
+        Natural | None, Flag(NEEDS, "Memory that one task takes.", "SIZE", parse=flags.size)
+    ] = None
     memory: Annotated[
         int, Flag(LIMITS, "sshmr's memory per slot. Default: 256M.", "SIZE", parse=flags.size)
     ] = 256 << 20
@@ -211,6 +225,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     script: str | None = None  # a job file, or the library's pickled steps
     query: str | None = None  # the text of `sshmr sql`
     resumable: bool = True
+    detach: bool = False  # its hosts go on without the coordinator
     in_memory: bool = False
     directory: str = "."  # the base of relative paths on this machine
     named_files: dict[str, str] = {}  # paths, by the names that tasks see
@@ -227,6 +242,12 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     def names_input(self) -> bool:
         """Whether an option names the input. If none does, the inventory's inputs are read."""
         return bool(self.input or self.shared_input or self.upload or self.source or self.earlier)
+
+    @property
+    def reads_hosts(self) -> bool:
+        """Whether some of its input may be on one host alone."""
+        is_sent = self.program == "sweep" or self.in_memory or bool(self.upload)
+        return not is_sent or bool(self.input or self.shared_input or self.source or self.earlier)
 
     def check_input(self, cluster: Cluster) -> None:
         if not (self.names_input or any(host.inputs for host in cluster.hosts)):
@@ -256,6 +277,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             "options": {name: getattr(self, name) for name in Step._fields},
             "python_path": self.python_path if host.is_local else (),
             "packages": bool(self.packages),  # whose URLs may hold passwords
+            "env": dict.fromkeys(_THREAD_COUNTS if self.cpus else (), str(self.cpus)) | self.env,
             "host": host.name,
             "memory": None,
             "slots": None,
@@ -269,8 +291,8 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
             "id": job_id,
             "work_dir": host.work_dir,
             "folder": folder,
-            "ephemeral": not self.resumable,
-            "slot_key": _digest(packages, self.env, spec["python_path"], slots, only_for),
+            "ephemeral": not (self.resumable or self.detach),
+            "slot_key": _digest(packages, spec["env"], spec["python_path"], slots, only_for),
             "memory": self.memory,
             "slots": slots,
             "merge_parts": self.output is None,
@@ -325,6 +347,8 @@ def _check(job: Job) -> None:
         raise UsageError("- is no file of a host's", next="`sshmr run` reads stdin with --upload -")
     if job.since is not None and job.until is not None and job.since >= job.until:
         raise UsageError("--since is not before --until", next="write --since 2h --until 1h")
+    if job.gpus and "CUDA_VISIBLE_DEVICES" in job.env:
+        raise UsageError("--gpus sets CUDA_VISIBLE_DEVICES", next="name GPUs in the inventory")
     if job.keep_remote and not job.output:
         raise UsageError("--keep-remote needs -o", next="name a folder for the manifest with -o")
     if job.format not in FORMATS:

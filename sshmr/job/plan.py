@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, convert
 
-from sshmr.scheduler.messages import MapSpec, ShuffleSpec, Won, Work
+from sshmr.scheduler.messages import MapSpec, Needs, ShuffleSpec, Won, Work
 from sshmr.worker.inputs import InputFile, InputFormat
 from sshmr.worker.inputs.model import needed_bytes
 from sshmr.worker.inputs.pages import PagedList
@@ -118,7 +118,7 @@ class Plan(Struct, frozen=True):
             )
             for ranges, preferred in zip_longest(self.maps, self.preferred)
         )
-        return Work(self.slots, tuple(maps), tuple(self.shuffles), cpus=self.cpus)
+        return Work(self.slots, tuple(maps), tuple(self.shuffles), needs=Needs(self.cpus))
 
     def partitioning(self, stage: int) -> Partitioning | None:
         """How a stage's tasks partition their output, or None where they write parts."""

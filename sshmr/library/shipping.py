@@ -53,7 +53,12 @@ def shipped(code: Code, where: Client | Cluster, record: JobRecord) -> Iterator[
     hosts = (where.cluster if isinstance(where, Client) else where).hosts
     is_local = hosts and all(host.is_local for host in hosts)
     job = job if is_local else replace(job, left_behind=code.project.left_behind())
-    client = where if isinstance(where, Client) and where.lasting and not is_local else None
+    client = (
+        where
+        if isinstance(where, Client) and where.lasting and not (is_local or job.detach)
+        else None
+    )
+    (record.folder / PROJECT_ARCHIVE).unlink(missing_ok=True)  # of a detached sweep's last call
     with ExitStack() as stack:
         if client and code.project.files:
             stack.enter_context(kept(client, code.project.digest, code.project.write))

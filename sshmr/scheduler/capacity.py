@@ -1,11 +1,14 @@
-"""A client's one account of each host, from which all of its jobs draw their slots.
+"""A client's one account of each host, from which all of its jobs draw slots, GPUs and memory.
 
-A job that finds a host full waits in that host's line, and only the first in line may take a slot.
-Having taken one, it goes to the back. So jobs take turns, and none is starved.
+A job that finds a host full waits in that host's line. It may take only what leaves enough for a
+task of each job ahead of it, and then goes to the back. So jobs take turns, and none is starved.
 """
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
+
+from sshmr.scheduler.messages import Needs
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -14,45 +17,64 @@ class Claim:
 
     job: str
     slots: int  # the most that the job may hold there at once
-    cpus: int = 1  # the slots that each of its tasks takes
+    needs: Needs
+    gpus: tuple[str, ...] = ()  # that it may use
     held: int = 0
+
+    @property
+    def may_grow(self) -> bool:
+        return self.held + self.needs.cpus <= self.slots
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Account:
-    """One host's slots. It has as many as the job on it that was given the most."""
+    """What one host has given out. It has as many slots as the job on it with the most."""
 
     used: int = 0
+    ram: int = 0
+    all_ram: int = 0
+    gpus: set[str] = field(default_factory=set)
     holders: dict[Claim, None] = field(default_factory=dict)
     line: dict[Claim, None] = field(default_factory=dict)
 
-    def _fits(self, claim: Claim) -> bool:
-        needed = self.used + claim.cpus
-        return needed <= claim.slots or any(needed <= other.slots for other in self.holders)
-
     def admits(self, claim: Claim) -> bool:
-        """Whether the job could take a slot now."""
-        is_first = next(iter(self.line), claim) is claim
-        return claim.held < claim.slots and is_first and self._fits(claim)
+        """Whether the job could start a task now."""
+        due = [one.needs for one in (*takewhile(lambda c: c is not claim, self.line), claim)]
+        cpus, gpus, ram = map(sum, zip(*due, strict=True))
+        return (
+            claim.may_grow
+            and any(self.used + cpus <= one.slots for one in (claim, *self.holders))
+            and not (claim.needs.ram and self.ram + ram > self.all_ram)
+            and not (claim.needs.gpus and gpus > len(set(claim.gpus) - self.gpus))
+        )
 
-    def take(self, claim: Claim) -> None:
+    def take(self, claim: Claim) -> tuple[str, ...]:
+        """Returns the task's GPUs."""
         self.line.pop(claim, None)
         self.holders[claim] = None
-        self.used, claim.held = self.used + claim.cpus, claim.held + claim.cpus
+        gpus = tuple(gpu for gpu in claim.gpus if gpu not in self.gpus)[: claim.needs.gpus]
+        self.gpus.update(gpus)
+        self._count(claim, 1)
+        return gpus
 
-    def give_back(self, claim: Claim) -> None:
-        self.used, claim.held = self.used - claim.cpus, claim.held - claim.cpus
+    def give_back(self, claim: Claim, gpus: tuple[str, ...]) -> None:
+        self.gpus.difference_update(gpus)
+        self._count(claim, -1)
         if not claim.held:
             del self.holders[claim]
 
+    def _count(self, claim: Claim, tasks: int) -> None:
+        self.used += tasks * claim.needs.cpus
+        claim.held += tasks * claim.needs.cpus
+        self.ram += tasks * claim.needs.ram
+
     def set_waiting(self, claim: Claim, is_waiting: bool) -> str | None:
         """Joins or leaves the line. Returns the job whose turn it now is, if there is room."""
-        if is_waiting and claim.held < claim.slots:
+        if is_waiting and claim.may_grow:
             self.line[claim] = None
         else:
             self.line.pop(claim, None)
-        first = next(iter(self.line), None)
-        return first.job if first and self._fits(first) else None
+        return next((one.job for one in self.line if self.admits(one)), None)
 
 
 class Capacity(defaultdict[str, Account]):

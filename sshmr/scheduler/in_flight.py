@@ -26,7 +26,7 @@ class HostState:
     session: int = 0
     drops: int = 0  # connections lost since the host last got something done
     wipes: int = 0  # times it came back without the job's folder
-    full: bool = False
+    full: bool = False  # its disk is, or it is shunned: it gets only what no other can do
     outrun: bool = False  # a backup beat one of its tasks
     queue: deque[Task] = field(default_factory=deque)
     pools: list[Pool] = field(default_factory=list)
@@ -68,6 +68,7 @@ class Attempt:
     host: HostState
     started: float
     shard: Shard | None  # the one that it reads, even after the task has moved
+    gpus: tuple[str, ...]
 
 
 @dataclass(eq=False, slots=True, repr=False)

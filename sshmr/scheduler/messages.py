@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -59,6 +59,14 @@ class ShuffleSpec(Struct, frozen=True):
     adaptive: bool = False  # its size decides how many hosts and tasks reduce it
 
 
+class Needs(NamedTuple):
+    """What one task takes. A core is a slot."""
+
+    cpus: int = 1
+    gpus: int = 0
+    ram: int = 0
+
+
 class Work(Struct, frozen=True):
     """Closed work has all its tasks from the start.
 
@@ -70,7 +78,8 @@ class Work(Struct, frozen=True):
     maps: tuple[MapSpec, ...] = ()
     shuffles: tuple[ShuffleSpec, ...] = ()
     is_open: bool = False
-    cpus: int = 1  # the slots that each task takes
+    needs: Needs = Needs()
+    gpus: dict[str, tuple[str, ...]] = {}  # that it may use, by host
 
 
 class Policy(Struct, frozen=True):
@@ -105,6 +114,13 @@ class HostAbsent(Message, frozen=True):
     """A host that was to join cannot."""
 
     host: str
+
+
+class HostShunned(Message, frozen=True):
+    """Whether the host is from now on only the last resort."""
+
+    host: str
+    is_shunned: bool
 
 
 class HostDown(Message, frozen=True):
@@ -160,6 +176,7 @@ Event = (
     | HostUp
     | HostDown
     | HostAbsent
+    | HostShunned
     | SlotFreed
     | TaskFinished
     | TaskFailed
@@ -282,6 +299,7 @@ class RunMap(Message, frozen=True):
     host: str
     index: int
     files: tuple[int, ...]  # the task's files, less those skipped
+    gpus: tuple[str, ...] = ()
 
 
 class RunReduce(Message, frozen=True):
@@ -293,6 +311,7 @@ class RunReduce(Message, frozen=True):
     partitions: tuple[int, ...]
     pieces: tuple[tuple[str, str], ...]  # every producer, with the version to read
     ranges: int  # above 0: do not reduce, but cut the partition into this many key ranges
+    gpus: tuple[str, ...] = ()
 
 
 class TaskOutput(Struct, frozen=True, gc=False):

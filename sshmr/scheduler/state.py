@@ -43,7 +43,7 @@ class State:
                 name,
                 n,
                 accounts[name],
-                Claim(job, slots, work.cpus),
+                Claim(job, slots, work.needs, work.gpus.get(name, ())),
                 "down" if slots else "joining",
             )
             for n, (name, slots) in enumerate(work.slots.items())
@@ -83,7 +83,7 @@ class State:
         attempt = self.attempts.pop(name, None)
         if attempt:
             del attempt.host.running[name]
-            attempt.host.account.give_back(attempt.host.claim)
+            attempt.host.account.give_back(attempt.host.claim, attempt.gpus)
             self.tries[attempt.task].running.remove(attempt)
             self.ready[attempt.host] = None
         return attempt

@@ -76,17 +76,20 @@ def _run(state: State, task: Task, host: HostState) -> None:
     if task.source and not (task.version or task.ranges or tries.running):
         _divide_if_skewed(state, task)
     name = state.new_id(task.id)
-    attempt = Attempt(name, task, host, state.now, task.shard)
+    attempt = Attempt(name, task, host, state.now, task.shard, host.account.take(host.claim))
     state.attempts[name] = host.running[name] = attempt
-    host.account.take(host.claim)
     tries.running.append(attempt)
     tries.wants_backup = False
     command: m.Command
     if task.shard:
         source = task.shard.id, task.partitions, task.shard.exchange.pieces()
-        command = m.RunReduce(name, task.id, host.name, task.stage, *source, task.ranges)
+        command = m.RunReduce(
+            name, task.id, host.name, task.stage, *source, task.ranges, attempt.gpus
+        )
     else:
-        command = m.RunMap(name, task.id, host.name, task.partition, state.ledger.files_of(task))
+        command = m.RunMap(
+            name, task.id, host.name, task.partition, state.ledger.files_of(task), attempt.gpus
+        )
     state.commands.append(command)
 
 

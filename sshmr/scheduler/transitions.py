@@ -91,6 +91,9 @@ class Scheduler(State):
                 hosts.on_down(self, self.hosts[event.host], event.session)
             case m.HostAbsent():
                 hosts.on_absent(self, self.hosts[event.host])
+            case m.HostShunned():
+                self.hosts[event.host].full = event.is_shunned
+                self.mark_ready(self.hosts.values())
             case m.SlotFreed():
                 self.mark_ready([self.hosts[event.host]])
             case m.MapOffered() if self.ledger.takes_offers and event.index == self.ledger.offers:

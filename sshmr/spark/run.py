@@ -57,6 +57,7 @@ _REFUSED = {
     "source": ("Spark chooses where a task runs, so no host has output of its own", _EVERYWHERE),
     "earlier": ("executors read the input themselves", _EVERYWHERE),
     **dict.fromkeys(("since", "until"), ("Spark cuts the files itself", "filter in the mapper")),
+    **dict.fromkeys(("cpus", "gpus", "ram"), ("Spark schedules the tasks", "set spark.task.*")),
     "keep_remote": ("an executor's files go when it does", "leave it out"),
     "incremental": ("executors keep no cache between jobs", "leave it out"),
     "allow_partial": ("Spark finishes every task or none", "leave it out"),

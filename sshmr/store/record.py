@@ -48,7 +48,7 @@ KEPT_SECONDS = 30 * 24 * 3600
 _UNLISTED_MARK = "check0"  # no job's id has a 0 after its date
 _pruned: dict[Path, float] = {}
 
-JobState = Literal["running", "done", "partial", "failed", "interrupted", "stopped"]
+JobState = Literal["running", "done", "partial", "failed", "interrupted", "stopped", "detached"]
 
 
 class JobRequest(Struct, frozen=True):
@@ -320,7 +320,12 @@ class JobRecord:
         job = self.request.job
         resumable = bool(hosts) and job.resumable  # Spark's have no hosts
         cached = job.incremental or bool(job.packages)
-        return Status("interrupted", resumable=resumable, unclean=hosts, cached=cached)
+        return Status(
+            "detached" if job.detach else "interrupted",
+            resumable=resumable,
+            unclean=hosts,
+            cached=cached,
+        )
 
     def write(self, fact: Fact) -> None:
         text = encode(fact)

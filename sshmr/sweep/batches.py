@@ -70,6 +70,12 @@ class Batcher:
         self._open.update(fresh)
         return self._batch([*held, *fresh])
 
+    def take_all(self) -> Sequence[int]:
+        """For a job that deals the items out itself."""
+        self._open.update(self._wanted)
+        self._taken = len(self._wanted)
+        return self._wanted
+
     def _batch(self, held: list[int]) -> Batch:
         careful = len(held) == 1 or not self._suspects.isdisjoint(held)
         return Batch(held, careful, self._batch_seconds)

@@ -73,6 +73,11 @@ class Checkpoint:
     def is_new(self) -> bool:
         return not any(self.folder.glob(f"{self._call}-*.results"))
 
+    @property
+    def job_file(self) -> Path:
+        """Holds the id of the job that the same call has detached."""
+        return self.folder / f"{self._call}.detached"
+
     def warn_of_other_seeds(self) -> None:
         if self.is_new and any(self.folder.glob(f"{self._call.rpartition('-')[0]}-*.results")):
             warnings.warn(

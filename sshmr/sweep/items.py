@@ -99,6 +99,10 @@ class Items(ItemSource):
         found = self.checkpoint.load(packages, self._keys)
         return stored | {n: found[key] for n, key in enumerate(self._keys) if key in found}
 
+    def name_of(self, position: int) -> str:
+        """The same in each call, and valid as a file's name."""
+        return self._keys[position].decode()
+
     def _keys_by(self, fingerprint: Callable[[Any], str]) -> list[bytes]:
         return list(item_keys(_digest(value, fingerprint) for value in self.values))
 

@@ -11,6 +11,7 @@ from sshmr.job.options import Job, make_job
 
 OPTIONS = (
     *("file", "env", "packages", "slots", "memory", "retries", "trusted"),
+    *("cpus", "gpus", "ram"),
     *("task_timeout", "host_timeout", "allow_partial", "speculate"),
 )
 

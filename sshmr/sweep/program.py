@@ -23,13 +23,14 @@ from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.store.record import Status
 from sshmr.sweep.batches import Batch, Batcher
+from sshmr.sweep.health import Health
 from sshmr.sweep.items import Items, ItemSource
 from sshmr.sweep.lines import ResultLines
 from sshmr.sweep.options import SweepOptions
 from sshmr.sweep.outcomes import ItemProblem, Outcomes
 from sshmr.transport.link import in_thread
 from sshmr.transport.session import CallFailed, Reply, Stream
-from sshmr.wording import printable
+from sshmr.wording import one_line, printable
 from sshmr.worker import errors
 from sshmr.worker.codec.values import decode_value
 from sshmr.worker.runtime.output import Throttle
@@ -42,7 +43,7 @@ KEPT_LOGS = 1000
 COPY_SPEEDUP = 32  # how much quicker it is to copy what items share than to send it
 
 
-class _Attempt:
+class Delivery:
     def __init__(self, host: str, batch: Batch, positions: list[int]) -> None:
         self.host, self.batch, self.positions = host, batch, positions
         self.received, self.log = 0, ""
@@ -68,6 +69,7 @@ class SweepJob(Program[None]):
         self._batches: dict[str, Batch] = {}  # by their task
         self._has_no_end = not isinstance(items, Items)
         self._throttle, self._logs = Throttle(OUTPUT_BYTES_PER_SECOND), 0
+        self._health, self._shunned = Health(self._report, self._warn), set[str]()
         self._began = time.monotonic()
         outcomes.on_change = lambda: self.on_change()
 
@@ -75,19 +77,28 @@ class SweepJob(Program[None]):
         nodes, absent = await self.fleet.set_up_all(self.fleet.nodes, (), self.job.allow_partial)
         self._batcher = await in_thread(partial(self._look_up, self.fleet))
         if absent:
-            self._outcomes.lost_a_host = time.monotonic()
-            self._outcomes.notices.append(f"going on without {explain.folded(absent).message}")
+            self._warn(f"going on without {explain.folded(absent).message}")
         slots = {node.name: self.fleet.slots(node) for node in nodes}
-        self._slots = sum(slots.values())
+        self._slots = sum(count // (self.job.cpus or 1) for count in slots.values())
         return self.schedule(m.Work(slots, is_open=True))
 
-    def offers(self, scheduler: Scheduler) -> Iterator[m.MapOffered | m.NoMoreMaps]:
+    def offers(self, scheduler: Scheduler) -> Iterator[m.Event]:
         batcher, is_open = self._batcher, self._items.is_open
         self._outcomes.is_job_awake = False
         if not all(host.session for host in scheduler.hosts.values()):
             return  # they are all about to be up, and the first must not take everything
         if self._has_no_end:
             batcher.grow(len(self._items))
+        yield from self._review(scheduler, batcher.next_waiting is None)
+        while self._health.reruns:
+            failed, suspect = self._health.reruns.pop()
+            batch = Batch([failed], careful=True, seconds=0)
+            if suspect is None:
+                batcher.give_back(batch, [failed])
+            else:
+                self._batches[m.map_id(index := scheduler.ledger.offers)] = batch
+                others = tuple(h for h in scheduler.hosts if not self._health.is_shunned(h))
+                yield m.MapOffered(index, m.MapSpec((0,), others, 0))
         while (position := batcher.next_waiting) is not None:
             if not (scheduler.wants_map and self._outcomes.wants(position)):
                 return
@@ -96,6 +107,23 @@ class SweepJob(Program[None]):
             yield m.MapOffered(index)
         if not (batcher.unsettled or is_open):
             yield m.NoMoreMaps()
+
+    def _review(self, scheduler: Scheduler, is_all_taken: bool) -> Iterator[m.Event]:
+        """Has the held failures judged, and tells the scheduler which hosts to shun."""
+        hosts, health = scheduler.hosts, self._health
+        usable = [name for name, host in hosts.items() if host.state != "lost"]
+        health.review(usable, lambda name: is_all_taken and hosts[name].is_idle, time.monotonic())
+        for name in self._shunned ^ (now := set(filter(health.is_shunned, hosts))):
+            yield m.HostShunned(name, name in now)
+        self._shunned = now
+
+    def _report(self, position: int, failure: ItemProblem) -> None:
+        if self._batcher.settle(position):
+            self._outcomes.put([(position, failure)])
+
+    def _warn(self, text: str) -> None:
+        self._outcomes.notices.append(one_line(text))
+        self._outcomes.lost_a_host = min(self._outcomes.lost_a_host, time.monotonic())
 
     @property
     def wants_to_stop(self) -> bool:
@@ -106,7 +134,9 @@ class SweepJob(Program[None]):
             if isinstance(command, m.Won):
                 del self._batches[command.task]
             elif isinstance(command, m.Abandon):
-                self._outcomes.lost_a_host = min(self._outcomes.lost_a_host, time.monotonic())
+                self._warn(f"going on without {command.host}, which is lost")
+            elif isinstance(command, m.Dropped) and not command.problem:  # a trial, without hosts
+                self._batcher.give_back(batch := self._batches.pop(command.task), batch.held)
             elif isinstance(command, m.Dropped) and (problem := command.problem):
                 raise JobFailed(
                     problem.message + explain.on_hosts([problem.host]), **problem.details
@@ -123,9 +153,9 @@ class SweepJob(Program[None]):
     async def run(self, order: m.Order) -> Reply[Report]:
         batch = self._batches[order.task]
         for position in self._batcher.open_items(batch):
-            if not self._items.start(position) and self._batcher.settle(position):
-                self._outcomes.put([(position, ItemProblem("", "it was cancelled", {}))])
-        attempt = _Attempt(order.host, batch, self._batcher.open_items(batch))
+            if not self._items.start(position):
+                self._report(position, ItemProblem("", "it was cancelled", {}))
+        attempt = Delivery(order.host, batch, self._batcher.open_items(batch))
         try:
             await self._run_batch(order, attempt)
         except CallFailed as failure:
@@ -140,7 +170,7 @@ class SweepJob(Program[None]):
         log = attempt.log if self._logs <= KEPT_LOGS else ""
         return Reply({"produced": (0, 0, m.Tally().digest)}, log, {})
 
-    async def _run_batch(self, order: m.Order, attempt: _Attempt) -> None:
+    async def _run_batch(self, order: m.Order, attempt: Delivery) -> None:
         session = self.fleet.nodes[order.host].session
         content, copied = self._dump(attempt)
         self._batcher.note_size(len(attempt.positions), max(len(content), copied // COPY_SPEEDUP))
@@ -160,7 +190,7 @@ class SweepJob(Program[None]):
         attempt.log = reply.log
         self._outcomes.strays = self._outcomes.strays or reply.result.get("strays", [])
 
-    def _dump(self, attempt: _Attempt) -> tuple[bytes, int]:
+    def _dump(self, attempt: Delivery) -> tuple[bytes, int]:
         """An item that cannot be pickled fails, and the others go without it."""
         try:
             return self._items.dump(attempt.positions)
@@ -175,7 +205,7 @@ class SweepJob(Program[None]):
         attempt.positions = self._batcher.open_items(attempt.batch)
         return self._items.dump(attempt.positions)
 
-    async def _receive(self, attempt: _Attempt, message: bytes | sweep.BatchNews) -> None:
+    async def _receive(self, attempt: Delivery, message: bytes | sweep.BatchNews) -> None:
         if isinstance(message, bytes):
             try:
                 return self._receive_lines(attempt, message)
@@ -200,7 +230,7 @@ class SweepJob(Program[None]):
             with suppress(OSError, ValueError):  # a closed stderr fails no item
                 await in_thread(lambda: print(text, end="", file=sys.stderr, flush=True))
 
-    def _receive_lines(self, attempt: _Attempt, data: bytes) -> None:
+    def _receive_lines(self, attempt: Delivery, data: bytes) -> None:
         results = []
         for line in attempt.lines.feed(data):
             position = attempt.positions[attempt.received]
@@ -212,9 +242,11 @@ class SweepJob(Program[None]):
             elif self._batcher.settle(position):
                 results.append((position, line[1:] if isinstance(line, bytes) else line))
         self._items.save(results)  # first, so that whatever the caller has seen is on disk
+        if results:
+            self._health.succeeded(attempt.host, [position for position, _ in results])
         self._outcomes.put(results)
 
-    def _blame(self, attempt: _Attempt, problem: m.Problem) -> None:
+    def _blame(self, attempt: Delivery, problem: m.Problem) -> None:
         """The process has ended, stalled, or failed to load its items."""
         lost = attempt.positions[attempt.received :]
         unloadable = problem.kind == errors.BadInput.kind
@@ -227,10 +259,14 @@ class SweepJob(Program[None]):
             self._fail(attempt, lost[0], failure, self._retries_errors or not unloadable)
 
     def _fail(
-        self, attempt: _Attempt, position: int, failure: ItemProblem, may_retry: bool
+        self, attempt: Delivery, position: int, failure: ItemProblem, may_retry: bool
     ) -> None:
         if may_retry and self._batcher.failures[position] < self.job.retries:
             self._batcher.failures[position] += 1
             attempt.to_retry = failure
-        elif self._batcher.settle(position):
-            self._outcomes.put([(position, failure)])
+        elif not failure.host:
+            self._report(position, failure)
+        elif position in attempt.batch.held:
+            attempt.batch.held.remove(position)
+            self._health.failed(position, failure, time.monotonic())
+            self._outcomes.wake_job()

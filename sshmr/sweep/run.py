@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.lifecycle import Factory, run_job
@@ -23,6 +25,7 @@ from sshmr.sweep import format1, results
 from sshmr.sweep.background import in_background
 from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Checkpoint
+from sshmr.sweep.detached import DetachedJob, record_for
 from sshmr.sweep.items import Items
 from sshmr.sweep.options import SweepOptions
 from sshmr.sweep.outcomes import ItemProblem, Outcomes
@@ -34,8 +37,13 @@ from sshmr.worker.unpickling import settings
 WAIT_SECONDS = 0.2  # also lets in a Ctrl-C that the kernel gave to another thread
 
 
-def run_sweep(code: pickling.Code, where: Client | Cluster, program: Factory[None]) -> None:
-    with shipped(code, where, record := JobRecord.create()) as job:
+def run_sweep(
+    code: pickling.Code,
+    where: Client | Cluster,
+    program: Factory[None],
+    record: JobRecord | None = None,
+) -> None:
+    with shipped(code, where, record := record or JobRecord.create()) as job:
         run_job(where, job, program, record)
 
 
@@ -48,6 +56,7 @@ class Sweep:
         errors: str,
         checkpoint: object,
         options: SweepOptions,
+        detach: bool = False,
     ) -> None:
         """Checks the call, and takes the function as it is now. Nothing runs yet."""
         if not callable(function):
@@ -59,7 +68,11 @@ class Sweep:
             )
         if errors not in ("raise", "return"):
             raise UsageError(f'errors= is "raise" or "return", not {errors!r}')
-        self._options, self._job = options, options.job
+        if detach and (checkpoint is None or options.job.task_timeout or options.job.speculate):
+            raise UsageError(
+                "detach=True needs checkpoint=, and takes no task_timeout= or speculate="
+            )
+        self._options, self._job = options, replace(options.job, detach=bool(detach))
         self._ordered, self._raises = ordered, errors == "raise"
         self._checkpoint: Checkpoint | None = None
         self._old_files: list[Path] = []  # in format 1, with results that still hold
@@ -104,7 +117,7 @@ class Sweep:
             needs_hosts = self._checkpoint and self._job.packages and total
             batcher = None if needs_hosts else self._look_up(outcomes, {})
             show = stack.enter_context(progress_bar(total, outcomes.count, progress))
-            if batcher is None or batcher.unsettled:
+            if batcher is None or batcher.unsettled or self._has_runners:
                 run = partial(self._run_job, where, batcher, outcomes)
                 stack.enter_context(in_background(run, outcomes))
             left = total
@@ -124,6 +137,11 @@ class Sweep:
                 "return their contents, or write to an absolute path",
                 stacklevel=2,
             )
+
+    @property
+    def _has_runners(self) -> bool:
+        """Whether an earlier call has left the hosts at work, or left their folders."""
+        return bool(self._job.detach and self._checkpoint and self._checkpoint.job_file.exists())
 
     def _result(self, position: int, outcome: Any) -> Any:
         if not isinstance(outcome, ItemProblem):
@@ -145,6 +163,8 @@ class Sweep:
             return batcher or self._look_up(outcomes, versions)
 
         def program(fleet: Fleet) -> SweepJob:
-            return SweepJob(fleet, self._items, look_up, outcomes, self._options)
+            kind = DetachedJob if record else SweepJob
+            return kind(fleet, self._items, look_up, outcomes, self._options)
 
-        run_sweep(self._code, where, program)
+        record = self._checkpoint and self._job.detach and record_for(self._checkpoint, where)
+        run_sweep(self._code, where, program, record or None)

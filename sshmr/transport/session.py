@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -103,14 +103,18 @@ class Session:
         timeout: float | None = None,
         on_progress: Callable[[int], None] | None = None,
         stream: Stream[Any] | None = None,
+        variables: Mapping[str, str] = {},
     ) -> Reply[R]:
         """Like `call`, with the operation's stderr, counters, progress and messages.
 
         `slot` lets it use a process that stayed from an earlier task, and stay in its turn.
-        `on_progress` gets the bytes of input that are done.
+        `on_progress` gets the bytes of input that are done. `variables` are added to the job's.
         """
         timeout = self._timeout if timeout is None else timeout
-        call = self._send("call", request.call._replace(timeout=timeout, inline=inline, slot=slot))
+        call = self._send(
+            "call",
+            request.call._replace(timeout=timeout, inline=inline, slot=slot, variables=variables),
+        )
         return await self._receive(call, _reply_type(request.operation), on_progress, stream)
 
     def stop(self) -> None:

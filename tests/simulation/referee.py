@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from sshmr.scheduler import messages as m
+from tests.simulation.scenario import RAM
 
 PATIENCE_SLACK = 1.0  # the scheduler knows the time only from ticks
 
@@ -131,7 +132,7 @@ class Referee:
         """Returns whether the event is stale."""
         self.event, self.ended = event, None
         match event:
-            case m.Tick() | m.SlotFreed():
+            case m.Tick() | m.SlotFreed() | m.HostShunned():
                 return False
             case m.HostAbsent():
                 return event.host not in self.joining
@@ -242,7 +243,12 @@ class Referee:
         require(self.busy(host) < world.scenario.slots[host], "a host runs one task to a slot")
         busy = {job: job.referee.busy(host) for job in world.jobs.values() if job.referee}
         slots = max(job.scenario.slots[host] for job in busy if busy[job] or job is world)
-        require(sum(busy.values()) < slots, "a client's jobs together never overdraw a host")
+        tasks = [world.work.needs, *(job.work.needs for job in busy for _ in range(busy[job]))]
+        cpus, _, ram = map(sum, zip(*tasks, strict=True))
+        require(cpus <= slots and ram <= RAM, "a client's jobs together never overdraw a host")
+        others = (one for job in busy for one in job.referee._attempts() if one.host == host)
+        free = set(world.work.gpus.get(host, ())).difference(*(one.gpus for one in others))
+        require(len(free & set(order.gpus)) == tasks[0].gpus, "a task has its GPUs to itself")
         self.begun.add(order.task)
         self._start(order.attempt, order, order.host)
 

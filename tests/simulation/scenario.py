@@ -11,6 +11,8 @@ HOST_TIMEOUT = 12.0
 # One of these must not fail a job whose input other hosts can read too.
 SURVIVABLE = ("lose_host", "fill_disk", "fill_disk_to_the_brim", "spoil_disk")
 
+RAM = 3  # of each host
+
 
 @dataclass
 class Scenario:
@@ -29,6 +31,7 @@ class Scenario:
     joins: dict[str, float] = field(default_factory=dict)  # when each late host is set up
     absent: tuple[str, ...] = ()  # those for which that fails
     late_slots: dict[str, int] = field(default_factory=dict)
+    shunnings: dict[int, m.HostShunned] = field(default_factory=dict)  # before which offer
     cancelled_at: float | None = None
 
     @property
@@ -70,9 +73,16 @@ def _opened(rng, job):
         time += rng.choice((0, 0, 0, 0.7, 5))
         is_bound = rng.random() < 0.3
         offers.append((time, m.MapSpec((number,) * is_bound, (rng.choice(names),) * is_bound, 0)))
+    needs = m.Needs()
+    if rng.random() < 0.5:
+        needs = m.Needs(min(job.slots.values()), rng.choice((0, 1, 2)), rng.choice((0, 1, RAM)))
+    slots = {name: 0 if name in late else job.slots[name] for name in names}
+    gpus = {name: tuple(rng.sample("012", 2)) for name in names}
+    shunnings = [m.HostShunned(rng.choice(names), rng.random() < 0.7) for _ in range(3)]
     return replace(
         job,
-        work=m.Work({n: 0 if n in late else job.slots[n] for n in names}, is_open=True),
+        work=m.Work(slots, is_open=True, needs=needs, gpus=gpus),
+        shunnings={rng.randrange(20): event for event in shunnings if rng.random() < 0.2},
         offers=tuple(offers),
         joins={name: rng.choice((0, 0.3, 3, 2 * HOST_TIMEOUT)) for name in late},
         absent=tuple(name for name in late if rng.random() < 0.2),

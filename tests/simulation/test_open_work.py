@@ -25,8 +25,8 @@ def test_every_invariant_holds():
 
 
 def test_a_host_that_is_overdrawn_is_noticed(monkeypatch):
-    monkeypatch.setattr(Account, "_fits", lambda account, claim: True)
-    with pytest.raises(Violation, match="overdraw"):
+    monkeypatch.setattr(Account, "admits", lambda account, claim: claim.may_grow)
+    with pytest.raises(Violation, match="overdraw|GPUs"):
         play(range(600))
 
 
@@ -49,7 +49,7 @@ def test_every_item_is_settled_once_however_batches_end():
     for seed in range(200):
         rng, settled, running = random.Random(seed), [], []
         wanted = sorted(rng.sample(range(300), rng.randrange(300)))
-        batcher = Batcher(300, wanted)
+        batcher = Batcher(wanted)
         while batcher.unsettled:
             while len(running) < 4 and batcher.next_waiting is not None:
                 running.append(batcher.take(4, 0))

@@ -20,6 +20,7 @@ from tests.simulation import records
 from tests.simulation.faults import FAULTS
 from tests.simulation.machine import Link, Machine, Trouble
 from tests.simulation.referee import Referee, require
+from tests.simulation.scenario import RAM
 
 TICK_SECONDS = 0.5
 SILENCE_SECONDS = 1.0  # until heartbeats find a dead link
@@ -31,11 +32,16 @@ def play_together(worlds):
     capacity, jobs = Capacity(), {f"job{n}": world for n, world in enumerate(worlds)}
     for name, world in jobs.items():
         world.name, world.capacity, world.jobs = name, capacity, jobs
+        for host in world.scenario.slots:
+            capacity[host].all_ram = RAM
     for world in worlds:
         world.begin_run()
     while going := [world for world in worlds if not world.is_over]:
         min(going, key=lambda world: world.next_time).step()
-    require(not any(a.used or a.line for a in capacity.values()), "every slot is given back")
+    require(
+        not any(a.used or a.line or a.ram or a.gpus for a in capacity.values()),
+        "every slot is given back",
+    )
     return worlds
 
 
@@ -179,6 +185,8 @@ class World:
             if ledger.offers == len(offers):
                 self._hand_over(m.NoMoreMaps())
             elif offers[ledger.offers][0] <= self.now:
+                if shunning := self.scenario.shunnings.get(ledger.offers):
+                    self._hand_over(shunning)
                 self._hand_over(offer := m.MapOffered(ledger.offers, offers[ledger.offers][1]))
                 self._hand_over(offer)  # a repeat, which must change nothing
             else:

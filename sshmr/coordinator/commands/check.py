@@ -25,6 +25,7 @@ from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed
 from sshmr.transport.settings import require_recent_client
 from sshmr.worker.host.discovery import list_input
+from sshmr.worker.host.equipment import Gpu, survey
 from sshmr.worker.host.inspection import inspect_host
 from sshmr.worker.inputs import Listing
 from sshmr.worker.runtime.calls import Request, read_file, write_file
@@ -57,6 +58,7 @@ class HostReport:
     noexec: bool | None = None
     fips: bool | None = None
     no_sql: str | None = None  # why queries cannot run there
+    gpus: list[Gpu] | None = None
     input: InputReport | None = None
 
 
@@ -140,6 +142,7 @@ async def _examine_host(
     inspection = await node.session.call(Request(inspect_host))
     report.scratch, report.noexec = inspection["free"], inspection["noexec"]
     report.fips, report.no_sql = inspection["fips"], inspection["no_sql"]
+    report.gpus = (await node.session.call(Request(survey, True)))["gpus"]
     if patterns:
         listing = await node.session.call(Request(list_input, list(patterns), node.host.data_dir))
         findings.listings[node.name] = listing

@@ -47,7 +47,12 @@ def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Fac
         if not status.resumable or (request.job.program != "steps" and record.plan() is None):
             finished = status.state in ("done", "partial")
             why = "has finished" if finished else "left nothing to resume"
-            raise UsageError(f"the job {record.id} {why}", next="start it anew with sshmr run")
+            fix = (
+                "make the same call of map again"
+                if request.job.detach
+                else "start it anew with sshmr run"
+            )
+            raise UsageError(f"the job {record.id} {why}", next=fix)
         changed = ["the job file or a shipped file"] * (fleet.payload.digest != request.code)
         if request.inherited is not None:
             now = inherited_digests(request.job, record.id)
@@ -191,6 +196,8 @@ def _remove_folders(record: JobRecord) -> dict[str, SshmrError]:
             # It was killed while publishing, and the output may name parts kept on the hosts.
             status = replace(status, state=final_state(manifest))
         fleet.keeps_parts = status.state in ("done", "partial")
+        if status.state == "detached":
+            status = replace(status, state="stopped")
         # First, so that a job that is half removed is never resumed.
         ended = status.ended or time.time()
         fleet.save_status(replace(status, resumable=False, cached=False, ended=ended))

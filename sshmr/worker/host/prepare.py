@@ -5,22 +5,24 @@ from __future__ import annotations
 import io
 import os
 import sys
-from typing import BinaryIO
+from typing import BinaryIO, List, Tuple
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.host.storage import chunks_of
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.workspace import make_folders, remove_tree
+from sshmr.worker.runtime.workspace import Workspace, make_folders, remove_tree
 from sshmr.worker.spec import PROJECT_ARCHIVE
 from sshmr.worker.task import cache
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.program import JobShape, load_program
 
+Files = List[Tuple[str, int, bool]]  # names, sizes, and whether each is executable
+
 
 def prepare(
     context: Context,
     name: str,
-    files: list[tuple[str, int, bool]],
+    files: Files,
     content: bytes | None,
     project: str = "",
     rest: str = "",
@@ -35,6 +37,19 @@ def prepare(
     _check_python(job["python_version"])
     workspace.remove_expired()
     cache.trim(context)
+    if not os.path.isdir(workspace.path("detached")):  # or runners are using these very files
+        _store(workspace, name, files, content, project, rest)
+    if job["hadoop"] and (archives := job["hadoop"]["archives"]):
+        from sshmr.worker.hadoop.archives import unpack_archives
+
+        unpack_archives(context, archives)
+    with task_folder(context, name):
+        return load_program(context).shape()
+
+
+def _store(
+    workspace: Workspace, name: str, files: Files, content: bytes | None, project: str, rest: str
+) -> None:
     if os.path.isdir(folder := workspace.path("files")) and os.listdir(folder):
         remove_tree(folder)
     make_folders(workspace.root, "files")
@@ -50,12 +65,6 @@ def prepare(
         _unpack(io.BytesIO(content), folder, files)
     if project:
         os.symlink(project, os.path.join(folder, PROJECT_ARCHIVE))
-    if job["hadoop"] and (archives := job["hadoop"]["archives"]):
-        from sshmr.worker.hadoop.archives import unpack_archives
-
-        unpack_archives(context, archives)
-    with task_folder(context, name):
-        return load_program(context).shape()
 
 
 def _check_python(needed: tuple[int, int] | None) -> None:
@@ -69,7 +78,7 @@ def _check_python(needed: tuple[int, int] | None) -> None:
         )
 
 
-def _unpack(source: BinaryIO, folder: str, files: list[tuple[str, int, bool]]) -> None:
+def _unpack(source: BinaryIO, folder: str, files: Files) -> None:
     for name, size, executable in files:
         make_folders(folder, os.path.dirname(name))
         with open(path := os.path.join(folder, name), "xb") as target:

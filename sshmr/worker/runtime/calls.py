@@ -34,7 +34,7 @@ R = TypeVar("R")
 
 
 class Invocation(NamedTuple):
-    """A request as it travels. `Session.run` explains the last three fields."""
+    """A request as it travels. `Session.run` explains the last four fields."""
 
     module: str
     name: str
@@ -43,6 +43,7 @@ class Invocation(NamedTuple):
     timeout: float = 0
     inline: bool = False
     slot: bool = False
+    variables: Mapping[str, str] = {}
 
 
 class Outcome(TypedDict, total=False):

@@ -125,7 +125,7 @@ class Child:
         """Returns the outcome, if there is one yet. A `dead` child has nothing left to be read."""
         if self._outcome is None:
             if dead:
-                self._fail(_death(self._status or 0))
+                self._fail(death(self._status or 0))
             elif self._timeout and self._windows < 2 and self._has_stalled():
                 self._fail(_stall(self._timeout))
             else:
@@ -185,7 +185,7 @@ def _pipe(undo: ExitStack) -> tuple[int, int]:
     return ends
 
 
-def _death(status: int) -> Failure:
+def death(status: int) -> Failure:
     if not os.WIFSIGNALED(status):
         return Failure(f"the task exited with status {os.WEXITSTATUS(status)} before it finished")
     number = os.WTERMSIG(status)
@@ -207,16 +207,6 @@ def _isolate(messages: int, stderr: int, lifeline: int) -> None:
     os.setpgid(0, 0)
     os.dup2(stderr, 1)  # a stray print() must not become data
     os.dup2(stderr, 2)
-    low, high = sorted((messages, lifeline))
     # A copy of the channel or of another task's lifeline would keep it open.
-    for start, end in ((3, low), (low + 1, high), (high + 1, _descriptor_bound())):
-        os.closerange(start, end)
+    processes.close_all_but([messages, lifeline])
     processes.hold_lifeline(lifeline)
-
-
-def _descriptor_bound() -> int:
-    """Returns a number above every open descriptor. FreeBSD's /dev/fd may list only 0 to 2."""
-    try:
-        return max(map(int, os.listdir("/proc/self/fd"))) + 1
-    except OSError:
-        return min(os.sysconf("SC_OPEN_MAX"), 1 << 16)

@@ -6,8 +6,10 @@ import os
 import signal
 import time
 from contextlib import suppress
+from importlib import import_module
 
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.processes import is_detached
 from sshmr.worker.runtime.workspace import remove_tree
 
 
@@ -43,6 +45,8 @@ def _output_files(attempts: list[str]) -> list[str]:
 
 def remove_job(context: Context, kept: str | None) -> None:
     """Removes the job's folder, and the folder of kept parts where one is named."""
+    if os.path.isdir(context.workspace.path("detached")):
+        import_module("sshmr.worker.task.detached").stop_runners(context)
     context.workspace.remove()
     if context.job["cache_key"]:
         from sshmr.worker.task import cache
@@ -61,6 +65,7 @@ def kill_orphans() -> None:
                 orphans = set(map(int, children.read().split())) - {os.getpid()}
         except OSError:
             return
+        orphans = {pid for pid in orphans if not is_detached(pid)}
         # Should the parent have died, its place is taken by a process that is not sshmr's.
         if not orphans or os.getsid(0) != parent:
             return

@@ -14,6 +14,7 @@ from typing import Iterator, NamedTuple
 
 NICENESS = 10
 _PR_SET_CHILD_SUBREAPER = 36
+DETACHED = b"sshmr-detached"
 
 
 class _Process(NamedTuple):
@@ -57,17 +58,19 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def guard_session() -> None:
+def guard_session(is_detached: bool = False) -> None:
     """Forks. The parent stays to kill whatever the worker's tasks have left once it has gone.
 
-    That catches programs that leave their task's process group, as `timeout` and daemons do.
+    That catches programs that leave their task's process group, as `timeout` and daemons do. The
+    guard of a detached sweep's runner takes a name by which the others know to spare it.
     """
     with suppress(PermissionError):
         os.setsid()
-    adopts = _adopt_orphans()
+    adopts, name = _adopt_orphans(), _name_of(os.getpid())
+    _set_name(DETACHED if is_detached else name)
     worker = os.fork()
     if worker == 0:
-        return
+        return _set_name(name)
     with suppress(ChildProcessError):  # where SIGCHLD is ignored, the kernel reaps
         while os.wait()[0] != worker:
             pass
@@ -81,6 +84,31 @@ def guard_session() -> None:
                 os.kill(pid, signal.SIGKILL)
         killed |= alive
     os._exit(0)
+
+
+def _name_of(pid: int) -> bytes:
+    with suppress(OSError):
+        return _read(f"/proc/{pid}/comm").strip()
+    return b""
+
+
+def _set_name(name: bytes) -> None:
+    with suppress(OSError), open("/proc/self/comm", "wb") as file:
+        file.write(name)
+
+
+def is_detached(pid: int) -> bool:
+    return _name_of(pid) == DETACHED
+
+
+def close_all_but(kept: list[int]) -> None:
+    """Closes every descriptor above 2. FreeBSD's /dev/fd may list only 0 to 2."""
+    try:
+        bound = max(map(int, os.listdir("/proc/self/fd"))) + 1
+    except OSError:
+        bound = min(os.sysconf("SC_OPEN_MAX"), 1 << 16)
+    for low, high in zip([2, *sorted(kept)], [*sorted(kept), bound]):
+        os.closerange(low + 1, high)
 
 
 def _has_children() -> bool:
@@ -101,7 +129,8 @@ def _adopt_orphans() -> bool:
 
 
 def _left_behind() -> set[int]:
-    family = _descendants(os.getpid(), _processes())
+    processes = {pid: one for pid, one in _processes().items() if not is_detached(pid)}
+    family = _descendants(os.getpid(), processes)
     return {*family, *(_session_mates() if os.getsid(0) == os.getpid() else ())}
 
 

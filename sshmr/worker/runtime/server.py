@@ -186,6 +186,13 @@ class Server:
             from sshmr.worker.packages.imports import entry_of
 
             job = {**job, "slot_key": job["slot_key"] + entry_of(workspace.root)}
+        if gpus := call.variables.get("CUDA_VISIBLE_DEVICES"):
+            job = {
+                **job,
+                "env": {**job["env"], **call.variables},
+                "slot_key": job["slot_key"] + gpus,
+            }
+            self._free_gpus(job)
         try:
             child = self._reuse_slot(request, job) if call.slot else None
             self._children[request.call] = child or self._fork(request, job)
@@ -207,6 +214,16 @@ class Server:
         for child in self._spare_slots():
             self._end(child)
         return None
+
+    def _free_gpus(self, job: JobSpec) -> None:
+        """Ends the idle processes of other tasks that may still hold memory on the task's GPUs."""
+        gpus = set(job["env"]["CUDA_VISIBLE_DEVICES"].split(","))
+        for child in list(self._idle):
+            # One of the same job without GPUs has loaded its code, and could see them all.
+            theirs = child.job["env"].get("CUDA_VISIBLE_DEVICES")
+            overlaps = gpus & set(theirs.split(",")) if theirs else child.job["id"] == job["id"]
+            if overlaps and child.job["slot_key"] != job["slot_key"]:
+                self._end(child)
 
     def _spare_slots(self) -> list[Child]:
         return [child for child in self._idle if child.session not in self._sessions]

@@ -105,6 +105,11 @@ class SweepProgram(Program):
             sender.close()
         return {"produced": (0, 0, "0" * 64)}
 
+    def run_alone(self, content: bytes) -> tuple[bytes, str, dict[str, bool]]:
+        """Returns one item's line, what it printed, and any new files that it has read."""
+        line = self._outcome(*self._load_items(content)[0])
+        return line, "".join(list(_printed))[-4000:], self._files.take_new()
+
     def _load_items(self, items: bytes | str) -> list[tuple[bytes | None, Any]]:
         if isinstance(items, str):
             with open(path := self.context.workspace.path(items), "rb") as upload:
@@ -139,10 +144,14 @@ class SweepProgram(Program):
             details["output"], encoded = "".join(list(_printed)).rstrip()[-4000:], b""
             with suppress(Refusal):
                 encoded = b"" if failure is error else encode_result(error)
-            return FAILURE + encode_value((message, details, encoded)) + b"\n"
+            return failure_line(Failure(message, **details), encoded)
 
 
 PROGRAM = SweepProgram
+
+
+def failure_line(failure: Failure, encoded_error: bytes = b"") -> bytes:
+    return FAILURE + encode_value((failure.message, failure.details, encoded_error)) + b"\n"
 
 
 @jobapi.once

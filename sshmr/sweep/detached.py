@@ -1,0 +1,243 @@
+"""The program of a detached sweep. The items are dealt out to queues on the hosts, all at once.
+
+Each task attends one runner: it holds that runner's place in the client's account, collects its
+outcomes, and finds it more items when its host's queue is empty. The runners need none of that.
+"""
+
+import asyncio
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import cast
+
+import msgspec
+
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.explain import folded
+from sshmr.coordinator.lifecycle import open_job
+from sshmr.coordinator.nodes import Node, on_each
+from sshmr.errors import HostError, UsageError
+from sshmr.inventory import Cluster
+from sshmr.job import pickling
+from sshmr.job.options import Job
+from sshmr.scheduler import Scheduler
+from sshmr.scheduler import messages as m
+from sshmr.store.record import JobRecord, Status
+from sshmr.sweep.batches import Batch
+from sshmr.sweep.checkpoint import Checkpoint
+from sshmr.sweep.items import Items
+from sshmr.sweep.program import Delivery, SweepJob
+from sshmr.transport.link import LinkDown, in_thread
+from sshmr.transport.session import CallFailed, Reply
+from sshmr.worker.codec.values import decode_value
+from sshmr.worker.runtime.calls import Request
+from sshmr.worker.task import detached
+from sshmr.worker.task.report import Report
+
+DELIVERY_BYTES = 4 << 20
+IDLE_SECONDS, IDLE_LOOKS = 0.1, 10  # for items, between two visits
+
+
+def record_for(checkpoint: Checkpoint, where: Client | Cluster) -> JobRecord:
+    """Returns the record of the job that the same call has detached, or else a new one."""
+    hosts = (where.cluster if isinstance(where, Client) else where).hosts
+    with suppress(OSError, UsageError):
+        earlier = JobRecord.find(checkpoint.job_file.read_text())
+        if earlier.last_status().state == "detached":
+            if [h.name for h in earlier.request.cluster.hosts] == [h.name for h in hosts]:
+                return earlier
+            print(f"sshmr clean {earlier.id} stops this sweep on its other hosts", file=sys.stderr)
+    record = JobRecord.create()
+    checkpoint.folder.mkdir(parents=True, exist_ok=True)
+    checkpoint.job_file.write_text(record.id)
+    return record
+
+
+class DetachedJob(SweepJob):
+    _has_begun = False
+
+    async def begin(self) -> Scheduler:
+        fleet, is_new = self.fleet, not self.record.load("status", Status)
+        if not is_new:  # whatever happens now, the runners go on
+            self._keep_folders()
+            for node in fleet.nodes.values():
+                node.may_have_folder = True
+        scheduler = await super().begin()
+        nodes = [fleet.nodes[name] for name in scheduler.hosts]
+        if is_new:
+            await self._check_logouts(nodes)
+        self._places = {node.name: self._count_runners(node) for node in nodes}
+        self._runners = [(host, n) for host, count in self._places.items() for n in range(count)]
+        self._queues: dict[str, set[int]] = defaultdict(set)  # what each host has, unsettled
+        self._contents = await in_thread(self._pickle_all)
+        self._positions = {self._name(position): position for position in self._contents}
+        self._keep_folders()
+        await asyncio.gather(*map(self.on_return, nodes))
+        held = set[int]().union(*self._queues.values())
+        waiting, count = [n for n in self._contents if n not in held], len(self._runners)
+        shares: dict[str, list[int]] = defaultdict(list)
+        for turn, (host, _) in enumerate(sorted(self._runners, key=lambda runner: runner[1])):
+            shares[host] += waiting[turn::count]
+        await asyncio.gather(*(self._deliver(host, share) for host, share in shares.items()))
+        return scheduler
+
+    def _keep_folders(self) -> None:
+        self.fleet.keeps_folders = True
+        self.fleet.save_status(Status("detached"))
+
+    def _count_runners(self, node: Node) -> int:
+        job, all_ram = self.job, self.fleet.client.capacity[node.name].all_ram
+        limits = [(self.fleet.slots(node), job.cpus or 1), (len(node.gpus), job.gpus)]
+        return min(amount // need for amount, need in [*limits, (all_ram, job.ram)] if need)
+
+    def _pickle_all(self) -> dict[int, bytes]:
+        contents = {n: self._items.dump([n])[0] for n in self._batcher.take_all()}
+        # Results name classes by position, so they hold only for the same list.
+        self._classes = pickling.fingerprint(cast(Items, self._items).classes)[:8]
+        return contents
+
+    def _name(self, position: int) -> str:
+        return f"{self._classes}-{cast(Items, self._items).name_of(position)}"
+
+    def _position(self, path: str) -> int | None:
+        """A file's name has its position in the call that sent it, for the order, and its name."""
+        position = self._positions.get(path.rpartition("/")[2].partition("-")[2])
+        return position if position in self._contents else None
+
+    async def _check_logouts(self, nodes: Sequence[Node]) -> None:
+        """Leaves a process behind from a second login, and sees whether it outlives that."""
+        locks = {node.name: f"{node.root}/probe" for node in nodes if not node.host.is_local}
+
+        def log_in_and_out() -> dict[str, bool]:
+            async def start(node: Node) -> bool:
+                await fleet.attach(node)
+                return await node.session.call(Request(detached.start_probe, locks[node.name]))
+
+            with open_job(Cluster(tuple(n.host for n in nodes if n.name in locks)), Job()) as fleet:
+                results, errors = fleet.run(lambda: on_each(fleet.nodes.values(), start))
+            if errors:
+                raise folded(errors)
+            time.sleep(0.3)
+            return results
+
+        errors = {}
+        for host, is_set_to in (await in_thread(log_in_and_out) if locks else {}).items():
+            request = Request(detached.end_probe, locks[host])
+            if not await self.fleet.nodes[host].session.call(request) or is_set_to:
+                errors[host] = HostError(
+                    "the host ends a user's processes at logout, so a detached sweep would stop",
+                    next="leave it out, or have KillUserProcesses=no set in its logind.conf",
+                )
+        if errors:
+            raise folded(errors)
+
+    async def on_return(self, node: Node) -> None:
+        """Finds out what the host holds. What it has lost, the first idle runner gets."""
+        names = await node.session.call(Request(detached.inventory), inline=True)
+        held = {n for n in map(self._position, names) if n is not None}
+        self._health.reruns += [(n, None) for n in self._queues[node.name] - held]
+        self._queues[node.name] = held
+
+    async def _deliver(self, host: str, positions: Sequence[int]) -> None:
+        self._queues[host].update(positions)
+        items, size, session = {}, 0, self.fleet.nodes[host].session
+        for number, position in enumerate(positions, 1):
+            if content := self._contents.get(position):
+                items[f"{position:09}-{self._name(position)}"], size = content, size + len(content)
+            if size > DELIVERY_BYTES or number == len(positions):
+                await session.call(Request(detached.deliver, items))
+                items, size = {}, 0
+
+    def offers(self, scheduler: Scheduler) -> Iterator[m.Event]:
+        self._outcomes.is_job_awake = False
+        usable = [name for name, host in scheduler.hosts.items() if host.state != "lost"]
+        self._health.review(usable, lambda host: not self._queues[host], time.monotonic())
+        if not self._has_begun:
+            self._has_begun = True
+            for index, (host, _) in enumerate(self._runners):
+                yield m.MapOffered(index, m.MapSpec((0,), (host,), 0))
+            yield m.NoMoreMaps()
+
+    @property
+    def wants_to_stop(self) -> bool:
+        return super().wants_to_stop or (self._has_begun and not self._batcher.unsettled)
+
+    def note(self, commands: Sequence[m.Command]) -> None:
+        for command in commands:
+            if isinstance(command, m.Abandon):
+                self._health.reruns += [(n, None) for n in self._queues.pop(command.host, ())]
+            if isinstance(command, m.Abandon) or getattr(command, "problem", None):
+                super().note([command])
+
+    async def run(self, order: m.Order) -> Reply[Report]:
+        assert isinstance(order, m.RunMap)
+        host, slot = self._runners[order.index]
+        node, taken = self.fleet.nodes[host], list[str]()
+        while True:
+            request = Request(detached.visit, slot, self._places[host], taken, self.job.retries)
+            variables = node.variables_for(order.gpus)
+            found = (await node.session.run(request, variables=variables)).result
+            for path, size in sorted(found["done"].items()):
+                await self._collect(node, path, size)
+            taken = list(found["done"])
+            for _ in range(IDLE_LOOKS * (not (found["is_busy"] or taken))):
+                if await self._find_work(host):
+                    break
+                await asyncio.sleep(IDLE_SECONDS)
+
+    async def _collect(self, node: Node, path: str, size: int) -> None:
+        position = self._position(path)
+        if position is None or position not in self._queues[node.name]:
+            return
+        delivery, heading = Delivery(node.name, Batch([position], True, 0), [position]), bytearray()
+        async for chunk in node.session.download(path, size):
+            if not heading.endswith(b"\n"):
+                start, end, chunk = chunk.partition(b"\n")
+                if (heading := heading + start + end).endswith(b"\n"):
+                    printed, files = msgspec.convert(
+                        decode_value(bytes(heading[:-1])), tuple[str, dict[str, bool]]
+                    )
+                    await self._receive(
+                        delivery, {"files": files, "output": printed.encode(errors="replace")}
+                    )
+            await self._receive(delivery, chunk)
+        self._queues[node.name].discard(position)
+        if delivery.to_retry or not delivery.received:
+            self._health.reruns.append((position, None))
+        elif not self._batcher.open_items(Batch([position], True, 0)):
+            del self._contents[position]
+
+    async def _find_work(self, host: str) -> bool:
+        """Gives the host items that are to run again, or some that wait on the busiest host."""
+        health, queues = self._health, self._queues
+        if health.is_shunned(host) and any(not health.is_shunned(other) for other in queues):
+            return False
+        others = (name for name in queues if name != host and self.fleet.nodes[name].connected)
+        busiest = max(others, key=lambda name: len(queues[name]) - self._places[name], default=None)
+        if not health.reruns and busiest and len(queues[busiest]) > self._places[busiest]:
+            # Shielded, since what has left one queue must reach another.
+            await asyncio.shield(self._withdraw(busiest))
+        positions = [n for n, avoided in health.reruns if avoided != host]
+        health.reruns[:] = [(n, avoided) for n, avoided in health.reruns if avoided == host]
+        await self._deliver(host, positions)
+        return bool(positions)
+
+    async def _withdraw(self, host: str) -> None:
+        with suppress(LinkDown, CallFailed):  # when it is back, it is asked what it has
+            request = Request(detached.withdraw, 2 * self._places[host])
+            names = await self.fleet.nodes[host].session.call(request, inline=True)
+            positions = self._queues[host].intersection(map(self._position, names))
+            self._queues[host] -= positions
+            self._health.reruns += [(position, None) for position in sorted(positions)]
+
+    async def end(self, error: BaseException | None) -> None:
+        fleet = self.fleet
+        if fleet.keeps_folders and self._has_begun and not self._batcher.unsettled:
+            fleet.keeps_folders, fleet.status = False, None
+            cast(Checkpoint, self._items.checkpoint).job_file.unlink(missing_ok=True)
+        elif fleet.keeps_folders:
+            again = "the same call collects its results"
+            stop = f"sshmr clean {self.record.id} stops it"
+            print(f"the sweep goes on on the hosts: {again}, and {stop}", file=sys.stderr)

@@ -1,0 +1,68 @@
+"""Finds the GPUs and the memory that a host can give to tasks."""
+
+from __future__ import annotations
+
+import csv
+import os
+import re
+import subprocess
+from contextlib import suppress
+from typing import TypedDict
+
+from sshmr.worker.runtime import machine
+from sshmr.worker.runtime.context import Context
+
+
+class Gpu(TypedDict):
+    index: int  # nvidia-smi's
+    name: str
+    id: str  # for CUDA_VISIBLE_DEVICES
+    is_taken: bool  # by another user's process
+
+
+class Equipment(TypedDict):
+    gpus: list[Gpu]
+    order: str  # the CUDA_DEVICE_ORDER under which their ids hold
+    knows_gpus: bool  # nvidia-smi or the login has said which there are
+    free_memory: int
+
+
+def survey(context: Context, wants_gpus: bool) -> Equipment:
+    free = re.search(r"MemAvailable: *(\d+)", machine.read_text("/proc/meminfo"))
+    memory = int(free[1]) << 10 if free else int(str(machine.describe()["memory"]))
+    found = _query("--query-gpu=index,uuid,name") if wants_gpus else []
+    users = _query("--query-compute-apps=gpu_uuid,pid") if found else []
+    taken = {uuid for uuid, pid in users if not _is_mine(pid)}
+    gpus = {u: Gpu(index=int(n), name=name, id=n, is_taken=u in taken) for n, u, name in found}
+    # nvidia-smi counts by the bus, and CUDA by default puts the fastest first.
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return Equipment(
+            gpus=list(gpus.values()), order="PCI_BUS_ID", knows_gpus=bool(gpus), free_memory=memory
+        )
+    order, allowed = os.environ.get("CUDA_DEVICE_ORDER", "FASTEST_FIRST"), []
+    is_unclear = order != "PCI_BUS_ID" and len({name for _, _, name in found}) > 1
+    for word in map(str.strip, visible.split(",")):
+        named = [g for u, g in gpus.items() if word == g["id"] or (word[4:] and u.startswith(word))]
+        if len(named) != 1:  # CUDA too stops at the first that it does not know
+            break
+        is_taken = bool(taken) if is_unclear and word.isdigit() else named[0]["is_taken"]
+        allowed.append(
+            Gpu(index=named[0]["index"], name=named[0]["name"], id=word, is_taken=is_taken)
+        )
+    return Equipment(gpus=allowed, order=order, knows_gpus=True, free_memory=memory)
+
+
+def _query(fields: str) -> list[list[str]]:
+    """Returns no rows where nvidia-smi is missing, or cannot reach its driver."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", fields, "--format=csv,noheader"]
+        lines = subprocess.check_output(command, text=True, timeout=60).splitlines()
+        rows = csv.reader(lines, skipinitialspace=True)
+        return [row for row in rows if len(row) == fields.count(",") + 1]
+    return []
+
+
+def _is_mine(pid: str) -> bool:
+    with suppress(OSError):
+        return os.stat(f"/proc/{pid}").st_uid == os.getuid()
+    return False  # it is hidden, or in another container
