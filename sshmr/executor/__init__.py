@@ -16,6 +16,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from sshmr.coordinator.client import Client
@@ -56,7 +57,7 @@ class ClientExecutor(concurrent.futures.Executor):
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         self._client, self._options = client, options
-        self._initializer, self._initargs = initializer, tuple(initargs)
+        self._initializer = initializer and partial(initializer, *initargs)
         self._lock, self._freezer = threading.RLock(), CallFreezer(client)
         self._needed: dict[object, object] = {}  # definitions by their code, and paths
         self._generations: list[Generation] = []
@@ -116,7 +117,7 @@ class ClientExecutor(concurrent.futures.Executor):
         return self._generations[-1]
 
     def _code(self, needed: dict[object, object]) -> Code:
-        caller = Call(Caller, list(needed.values()), self._initializer, self._initargs)
+        caller = Call(Caller, list(needed.values()), self._initializer, self._options.is_trusted)
         paths = [one for one in needed if isinstance(one, str)]
         return Code(caller, self._options.job, [], paths)
 

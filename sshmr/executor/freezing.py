@@ -56,6 +56,11 @@ class CallFreezer(Freezer):
             name = getattr(fn, "__qualname__", type(fn).__name__)
             return FrozenCall(name, frozen, self._digests, self._holds.pop_all())
 
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing).__name__ == "memmap" and thing.flags.writeable and thing.mode != "c":
+            raise TypeError("writes to a memmap would not reach its file; open it with mode='r'")
+        return super().reducer_override(thing)
+
     def _keep(self, data: Any, parts: list[Any]) -> None:
         if len(data) < LARGE_BYTES:
             return parts.append(bytes(data))

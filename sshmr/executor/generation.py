@@ -111,6 +111,7 @@ class Generation(ItemSource):
                     for position, outcome in outcomes.take(WAIT_SECONDS):
                         self._resolve(position, outcome)
                     outcomes.warn()
+            outcomes.warn()
         except BaseException as error:
             self._error, self.is_open = error, False
             self._fail_all(error)

@@ -165,7 +165,7 @@ class _Expansion:
             if definition is None or definition.is_table == ("class" in node):
                 return None
             given = syntax.rewrite(call.get("arguments", []), replace)
-            body = self._body(key, definition, given, depth)
+            body = self._body(key, definition, given, depth, ctes)
             if not definition.is_table:
                 return {**body, "alias": node["alias"]}
             own, columns = body["column_name_alias"], node["column_name_alias"]
@@ -193,7 +193,14 @@ class _Expansion:
                 new["alias"] = self._binder.render_expression(old)  # the column keeps its name
         return {**expanded, "cte_map": {"map": entries}}
 
-    def _body(self, key: tuple[str, str], one: Definition, given: list[Tree], depth: int) -> Tree:
+    def _body(
+        self,
+        key: tuple[str, str],
+        one: Definition,
+        given: list[Tree],
+        depth: int,
+        ctes: frozenset[str],
+    ) -> Tree:
         self._uses += 1
         if depth > DEEPEST or self._uses > MOST_USES:
             raise UsageError(f"the {key[0]} {key[1]} uses itself, or is used too often")
@@ -212,4 +219,5 @@ class _Expansion:
                 raise UsageError(f"in the macro {key[1]}, write ({first}).{'.'.join(fields)}")
             return {**value, "alias": node["alias"]}
 
-        return dict(syntax.rewrite(self.within(body, frozenset(), depth + 1), filled))
+        seen = ctes if key[0] == "macro" else frozenset()
+        return dict(syntax.rewrite(self.within(body, seen, depth + 1), filled))

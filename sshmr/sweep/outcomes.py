@@ -38,7 +38,6 @@ class Outcomes:
         self.on_change: Callable[[], object] = lambda: None  # tells the job of that
         self.is_job_awake = False  # it has been told of news, and has not yet looked
         self.count = self.failures = 0
-        self.strays: list[str] = []  # some files that the function left in its task's folder
         self.notices: list[str] = []  # for the caller's thread to warn of
         self.lost_a_host = math.inf  # when, by the monotonic clock
 

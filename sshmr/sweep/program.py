@@ -53,6 +53,7 @@ class Delivery:
 
 class SweepJob(Program[None]):
     _batcher: Batcher
+    _has_strays = False
 
     def __init__(
         self,
@@ -188,7 +189,12 @@ class SweepJob(Program[None]):
         stream = Stream(bytes | sweep.BatchNews, partial(self._receive, attempt))
         reply = await self.call_task(order, settings, stream=stream)
         attempt.log = reply.log
-        self._outcomes.strays = self._outcomes.strays or reply.result.get("strays", [])
+        if (strays := reply.result.get("strays")) and not self._has_strays:
+            self._has_strays = True
+            self._outcomes.notices.append(
+                f"files such as {strays[0]!r} were discarded with their tasks' folders: "
+                "return their contents, or write to an absolute path"
+            )
 
     def _dump(self, attempt: Delivery) -> tuple[bytes, int]:
         """An item that cannot be pickled fails, and the others go without it."""

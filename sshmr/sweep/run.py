@@ -131,12 +131,7 @@ class Sweep:
                     else:
                         yield items[position], self._result(position, outcome)
                 show(outcomes.count, outcomes.failures)
-        if outcomes.strays:
-            warnings.warn(
-                f"files such as {outcomes.strays[0]!r} were discarded with their tasks' folders: "
-                "return their contents, or write to an absolute path",
-                stacklevel=2,
-            )
+        outcomes.warn()
 
     @property
     def _has_runners(self) -> bool:

@@ -49,6 +49,7 @@ def make_log(draw, path, shape, count=9000):
     for n, when in enumerate(times):
         lines.append((draw.choice(writers)(when, n) + " " * 30, when))
         trace = [f"\tat Frame{n}.java:12:34", '  "due": "2001-01-01T10:00:00Z",']
+        trace.append("SEVERE: token expired 2001-01-01 10:00:00")
         trace.append("app.LateError: it was due at 2001-01-01 10:00:00")
         lines += [(line, when) for line in trace * 13 * (draw.random() < 0.02)]
     content = "".join(f"{line}\n" for line, _ in lines).encode()
@@ -133,6 +134,9 @@ def test_a_syslog_of_several_years(tmp_path):
         "2026-03-07 23:00:00 GMT+8 up",
         "Mar 7, 2026, 10:00:00\u202fAM up",
         "2026-03-07 10:00:00 +12ms",
+        "2026-03-07 17:00:00:000 +0200 up",
+        'date=2026-03-07 time=17:00:00 tz="+0200"',
+        "2026-03-07, 3:00:00 p.m. UTC",
         " INFO [main] 2026-03-07 10:00:00,000 up",
         "date=2026-03-07 time=10:00:00 action=deny",
     ],
@@ -156,3 +160,9 @@ def test_a_window_takes_the_time_of_a_log_format(tmp_path):
     log.write_text(log.read_text().replace(" 1.000", " 1572895600.000"))
     rows = sshmr.sql(f"select host, uri, args from {table}", since="2026-01-01").rows
     assert rows == [("h", "/a", "t=2020-01-01T00:00:00Z")]
+
+
+def test_the_rest_of_a_record_that_a_rotation_has_cut(local):
+    local.write("log", "java.lang.OutOfMemoryError\n2026-03-07T15:00:00Z next\n")
+    assert local.sshmr("grep", "--since", "2026-03-01", "Memory", "log").lines
+    local.sshmr("grep", "--since", "2026-03-09", "Memory", "log", status=1)

@@ -46,6 +46,7 @@ def test_results_exceptions_and_waiting(make_pool):
                 function(argument)
             error = pool.submit(function, argument).exception()
             assert (type(error), str(error)) == (expected.type, str(expected.value))
+        assert pool.submit(pathlib.Path("/dev/full").write_text, "x").exception().errno == 28
         error = pool.submit(calls.fail_in_its_own_way).exception()
         assert (type(error), error.args) == (calls.OwnError, (7,))
         assert "in fail_in_its_own_way" in str(error.__cause__)
@@ -81,7 +82,7 @@ def test_cancelling(make_pool, tmp_path):
 
 def test_an_initializer(make_pool):
     with make_pool(initializer=calls.initialize, initargs=(5,)) as pool:
-        assert list(pool.map(calls.state, range(30))) == [[5]] * 30
+        assert list(pool.map(calls.state, range(30))) == [[5, "set", "/usr"]] * 30
     with make_pool(initializer=calls.look_up, initargs=("k",)) as pool:
         assert isinstance(pool.submit(abs, 1).exception(), futures.BrokenExecutor)
         with pytest.raises(futures.BrokenExecutor):
@@ -97,6 +98,17 @@ def test_a_crash_or_a_lost_host_fails_at_most_one_call(apart, tmp_path):
         gate.touch()
         assert [future.result() for future in waiting] == list(range(3))
         assert pool.submit(lambda: 6).result() == 6
+
+
+def test_arrays_keep_their_order_and_results_what_they_share(tmp_path):
+    by_columns = numpy.asfortranarray(numpy.arange(6).reshape(2, 3))
+    with sshmr.Executor(slots=1) as pool:
+        copy = pool.submit(numpy.copy, by_columns).result()
+        assert copy.flags.fnc and (copy == by_columns).all()
+        first, second = pool.submit(lambda: [[]] * 2).result()
+        assert first is second
+        shared = numpy.memmap(tmp_path / "shared", mode="w+", shape=4)
+        assert "memmap" in str(pool.submit(len, shared).exception())
 
 
 SCRIPT = """

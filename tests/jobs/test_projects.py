@@ -83,6 +83,8 @@ def test_every_form_of_a_project(site):
             assert list(client.map(use_own, [0], packages=[form])) == [("compiled", "a", "1.0")]
         site.write("own-1.0/data", "b")
         assert next(client.map(use_own, [0], packages=forms[:1]))[1] == "b"
+        subprocess.run(git, shell=True, cwd="own-1.0", check=True)
+        assert next(client.map(use_own, [0], packages=forms[2:3]))[1] == "b"
         with pytest.raises(sshmr.ItemFailed, match="No module named 'own'"):
             list(client.map(use_own, [0], packages=["own-1.0/pyproject.toml"]))
         site.write("more.txt", "--extra-index-url https://example.com\n")

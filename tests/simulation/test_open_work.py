@@ -26,7 +26,7 @@ def test_every_invariant_holds():
 
 def test_a_host_that_is_overdrawn_is_noticed(monkeypatch):
     monkeypatch.setattr(Account, "admits", lambda account, claim: claim.may_grow)
-    with pytest.raises(Violation, match="overdraw|GPUs"):
+    with pytest.raises(Violation, match=r"overdraw|GPUs"):
         play(range(600))
 
 

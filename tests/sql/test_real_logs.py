@@ -182,3 +182,11 @@ def test_the_cris_split_lines(ask):
         (1, "stderr", "e"),
         (3, "stdout", ""),
     ]
+
+
+def test_a_format_with_two_durations_or_bare_texts(ask):
+    query = "from read_access_log('log', log_format := '{}')".format
+    assert ask(query("%T/%D"), {"log": "0/258000\n"}) == [(0.258,)]
+    assert ask(query("$uri $args $status"), {"log": "/a b q=1 404\n"}) == [("/a b", "q=1", 404)]
+    with pytest.raises(BadInput, match="holds the separator"):
+        ask(query("$request_uri|$http_user_agent|$status"), {"log": "/n?a|b|curl|200\n"})

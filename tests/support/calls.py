@@ -37,10 +37,12 @@ def wait_for_file(path, number):
 
 def initialize(value):
     _state.append(value)
+    os.environ["STAGE"] = "set"
+    os.chdir("/usr")
 
 
 def state(_):
-    return _state
+    return [*_state, os.environ["STAGE"], os.getcwd()]
 
 
 def return_a_trap(paths):

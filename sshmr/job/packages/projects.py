@@ -28,7 +28,6 @@ Indexes = tuple[Sequence[str], dict[str, str]]
 DEEPEST = 20  # requirements files within each other
 _NOT_SOURCE = re.compile(r"\..*|__pycache__|build|dist|.*\.egg-info|.*venv|node_modules")
 _SOURCE_URL = re.compile(r"git\+|://\S*\.(?:tar\.gz|tgz|zip)(?:[#?\s]|$)")
-_RUN = os.urandom(8).hex()  # what a URL holds may change, so it is built once in each process
 
 
 def read_project(path: Path) -> dict[str, Any]:
@@ -92,18 +91,19 @@ def build(source: str, indexes: Indexes | None = None) -> Path:
     for folder, inner, names in os.walk(source):
         inner[:] = sorted(name for name in inner if not _NOT_SOURCE.fullmatch(name))
         stamps += ((name, os.lstat(f"{folder}/{name}").st_mtime_ns) for name in sorted(names))
-    key = hashlib.sha256(ascii([source, sys.version, stamps or _RUN]).encode()).hexdigest()[:24]
-    for wheel in (place := archives.cache_folder() / f"built-{key}").glob("*.whl"):
-        os.utime(place)
+    for wheel in _place_for(source, stamps).glob("*.whl"):
+        os.utime(wheel.parent)
         return wheel
     with TemporaryDirectory() as folder:
         options = "--no-deps", "--reinstall", "--python", sys.executable, "--target", folder
         _uv(source, "pip", "install", *options, "-r", "-", indexes=indexes)
         (info,) = Path(folder).glob("*.dist-info")
-        wheel = place / f"{info.stem}-{wheel_tag((info / 'WHEEL').read_text())}.whl"
-        rows = csv.reader((info / "RECORD").read_text().splitlines())
+        # What a URL holds may change, so it is fetched each time, and known by its content.
+        record, tag = (info / "RECORD").read_text(), wheel_tag((info / "WHEEL").read_text())
+        if (wheel := _place_for(source, stamps or [record]) / f"{info.stem}-{tag}.whl").exists():
+            return wheel
         with archives.writing(wheel) as file, ZipFile(file, "w", strict_timestamps=False) as zip_:
-            for name, *_ in rows:
+            for name, *_ in csv.reader(record.splitlines()):
                 if not archives.INSTALLERS_OWN.fullmatch(name):
                     inside = re.sub("^bin/", f"{info.stem}.data/scripts/", name)
                     zip_.write(Path(folder, name), inside)
@@ -114,6 +114,11 @@ def wheel_tag(description: str) -> str:
     """Returns the end of a wheel's name, such as py2.py3-none-any, from its file WHEEL."""
     tags = re.findall(r"(?m)^Tag: *(\S+)-(\S+)-(\S+)", description) or [("py3", "none", "any")]
     return "-".join(".".join(sorted(set(part))) for part in zip(*tags, strict=True))
+
+
+def _place_for(*key: object) -> Path:
+    digest = hashlib.sha256(ascii([*key, sys.version]).encode()).hexdigest()
+    return archives.cache_folder() / f"built-{digest[:24]}"
 
 
 def _uv(subject: str, *arguments: str, indexes: Indexes | None = None) -> str:

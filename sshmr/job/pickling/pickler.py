@@ -279,6 +279,8 @@ def _reduce_numeric(thing: Any) -> tuple[Any, ...] | None:
     """The pickles of numpy and pandas do not load under older versions, which hosts may have."""
     library = type(thing).__module__.partition(".")[0]
     with suppress(Refusal):  # a type or dtype that only pickle can carry
+        if library == "numpy" and arrays.is_by_columns(thing):
+            return getattr, (thing.T, "T")
         if library == "numpy" and arrays.is_plain(thing):
             return arrays.from_buffer, arrays.to_buffer(thing)
         if library == "numpy" and type(thing).__name__ in ("ndarray", "void"):

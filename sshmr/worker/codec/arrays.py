@@ -44,6 +44,11 @@ def is_plain(value: Any) -> bool:
     return bool(dtype.kind in "biufcmMSUV" and dtype.names is None and dtype.isbuiltin != 2)
 
 
+def is_by_columns(value: Any) -> bool:
+    """Whether it is a plain array in Fortran's order, which it keeps by travelling transposed."""
+    return is_plain(value) and bool(value.flags.fnc)
+
+
 def to_python(scalar: Any) -> Any:
     """The equal Python object, or the scalar itself where there is none."""
     if scalar.dtype.kind in "mM":

@@ -83,6 +83,8 @@ def _encode_compound(value: Any, depth: int) -> bytes:
     tag = _COLLECTION_TAGS.get(kind)
     parts = value
     if tag is None:
+        if arrays.is_by_columns(value):
+            return b"t1" + SEPARATOR + arrays.encode(value.T)
         if arrays.is_plain(value):
             return arrays.encode(value)
         tag, parts = _take_apart(value)
@@ -360,6 +362,7 @@ _BUILDERS: dict[int, Callable[[list[Any]], Any]] = {
     ord("O"): lambda parts: OrderedDict(_pair_up(parts)),
     ord("Q"): lambda parts: deque(parts[1:], parts[0]),
     ord("j"): lambda parts: complex(*parts),
+    ord("t"): lambda parts: parts[0].T,
     ord("r"): lambda parts: range(*parts),
     ord("D"): lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
     ord("U"): _builder("uuid", "UUID"),

@@ -135,7 +135,7 @@ class Follower:
         if cursor["head"]:
             cursor["offset"], cursor["tail"] = low + len(before), before[-MARK_BYTES:]
             cursor["line"], cursor["is_numbered"] = line or 0, line is not None
-            cursor["is_open"] = True
+            cursor["is_open"], cursor["is_inside"] = True, False if 0 < offset < file.size else None
             self._lost.append(self._add(cursor))
 
     def settle_others(self, since: float) -> None:

@@ -135,13 +135,15 @@ class _Follow:
         def belongs(line: bytes) -> bool:
             if (instant := time_of(line)) is not None:
                 cursor["is_inside"] = is_wanted(instant)
-            return bool(cursor["is_inside"])
+            return cursor["is_inside"] is not False
 
         for is_inside, lines in itertools.groupby(block.split(b"\n")[:-1], belongs):
             yield is_inside, b"\n".join([*lines, b""])
         if cursor["is_inside"] is None and cursor["path"] not in self._unstamped:
             self._unstamped.add(cursor["path"])
-            self._notice(f"{cursor['path']} has no time stamp so far, so its lines are left out")
+            self._notice(
+                f"{cursor['path']} has no time stamp so far, so its lines may be of any age"
+            )
 
     def _notice(self, text: str) -> None:
         self._unsent["notices"].append(text)

@@ -28,12 +28,14 @@ _EPOCH = re.compile(r"\d{9,19}(?:\.\d+)?")
 _LEADING_EPOCH = re.compile(r"\[?(1\d{9}(?:\.\d+|(?=\])))|(?:\S+ ){1,2}msg=audit\((\d+\.\d+)")
 _LOGFMT = re.compile(r"""([\w.@-]+)=("(?:[^"\\]|\\.)*"|'[^']*'|\S*)""")
 _AREAS = "Africa|America|Asia|Atlantic|Australia|Europe|Indian|Pacific"
+_COLON_MILLIS = re.compile(r"(:\d\d:\d\d):(?=\d{3}\b)")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # A zone that the formats leave out: a name of several, a place, or the hours of GMT+8.
 _FURTHER_ZONE = re.compile(rf" ?(CST|IST)\b|[ \[]((?:{_AREAS})/[\w/-]+)|(?<=[TC])([-+]\d)\b")
 # A stack trace's lines, whose times are data: those that are indented, and an exception's own.
 _IN_A_TRACE = re.compile(
     r"\s+(?![\s\d\[]|INFO|WARN|[A-Z][a-z]{2} +\d)"
+    r"|(?:SEVERE|WARNING|INFO|DETAIL|HINT|CONTEXT): +[A-Za-z]"  # of Java, and PostgreSQL
     r"|(?:Caused by: )?[\w.$]+(?:Error|Exception|Warning|Violation)\w*:"
 )
 _REACH = 48  # characters of a stamp on either side of its minute
@@ -55,6 +57,8 @@ class RecordTimes:
             text = re.sub(r"<\d+>", "", text, count=1)
         if "\x1b" in text or not text.isascii():
             text = _COLOUR.sub("", text).replace("\xe2\x80\xaf", " ")  # a narrow space before PM
+        if ".m." in text or _COLON_MILLIS.search(text):
+            text = _COLON_MILLIS.sub(r"\1.", text).replace("a.m.", "AM").replace("p.m.", "PM")
         if _IN_A_TRACE.match(text):
             return None
         if text[:1] == "{":
@@ -78,7 +82,7 @@ class RecordTimes:
             if (found := self.of_field(value)) is not None:
                 return found
         # Some firewalls write the two apart.
-        return self._first_stamp(f"{values.get('date')} {values.get('time')}")
+        return self._first_stamp(f"{values.get('date')} {values.get('time')} {values.get('tz')}")
 
     def _first_stamp(self, text: str) -> int | None:
         for minute in _MINUTE.finditer(text):

@@ -38,7 +38,7 @@ class Stretch(NamedTuple):
 
 class TimedRecord(NamedTuple):
     line: int
-    time: int | None  # None for the lines above a file's first stamp
+    time: int | None
     text: bytes
 
 
@@ -61,7 +61,7 @@ def stretches(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> 
         blocks, twin = itertools.tee(blocks)
         pairs = zip(map(_lines, blocks), map(_lines, with_years(reader, twin)))
     else:
-        pairs = ((lines, lines) for lines in map(_lines, blocks))
+        pairs = ((lines, lines[:]) for lines in map(_lines, blocks))
     held, size, has_stamp = Stretch([], []), 0, False
     for lines, dated in pairs:
         cut = next((n for n in reversed(range(len(lines))) if time_of(dated[n]) is not None), None)
@@ -71,6 +71,9 @@ def stretches(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> 
             if (size := size + sum(map(len, lines))) > limits.LINE_BYTES:
                 raise _no_stamp(f"{limits.LINE_BYTES // limits.MIB} MiB of the file have")
             continue
+        if not has_stamp and not reader.format.options.get("with_years"):
+            # Lines above the first stamp, as of a record that a rotation has cut, take its time.
+            (held.dated or dated)[0] = next(line for line in dated if time_of(line) is not None)
         if cut or held.lines:
             yield Stretch(held.lines + lines[:cut], held.dated + dated[:cut])
         held, size, has_stamp = Stretch(lines[cut:], dated[cut:]), 0, True

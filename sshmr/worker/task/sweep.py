@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 import os
+import shutil
 import sys
 import threading
 import time
@@ -33,6 +34,7 @@ from sshmr.worker.unpickling.results import encode_result
 RESULT, FAILURE = b"=", b"!"
 QUICK_ITEM_SECONDS = 0.002  # the results of quicker items wait, to share a message
 WAIT_SECONDS = 0.02
+LEAST_FREE_BYTES = 16 << 20
 MESSAGE_BYTES = 1 << 18
 
 
@@ -137,8 +139,10 @@ class SweepProgram(Program):
             return b"%b%b\n" % (RESULT, encode_result(result))
         except BaseException as error:
             failure = user_failure(error, {}, "function")
-            if not isinstance(failure, Failure):
-                raise  # the disk is full, which is the scheduler's business
+            if not isinstance(failure, Failure):  # some disk is full
+                if shutil.disk_usage(self.context.scratch).free < LEAST_FREE_BYTES:
+                    raise  # the work folder's, which is the scheduler's business
+                failure = Failure("")
             details = {label: text for label, text in failure.details.items() if label != "hint"}
             message = failure.message if failure is error else _summary(error)
             details["output"], encoded = "".join(list(_printed)).rstrip()[-4000:], b""

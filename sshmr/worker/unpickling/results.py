@@ -18,11 +18,18 @@ from sshmr.worker.unpickling.versions import same_versions
 PICKLED = b"K"  # before the encoded reason, pickle and versions. No value starts so
 
 
+class ToPickle:
+    """Marks a value that is to be pickled, although the codec may know its types."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
 def encode_result(value: object) -> bytes:
     try:
         return encode_value(value)
     except Refusal as refusal:
-        reason = refusal.message
+        reason, value = refusal.message, value.value if type(value) is ToPickle else value
     import cloudpickle
 
     tokens = {id(kind): token for token, kind in registry.classes.items()}

@@ -60,8 +60,10 @@ class FormattedLogTable(FieldsTable):
         self._pattern += "$"
         self._groups: dict[str, int] = {}  # by column
         variables = [variable for variable, _ in self._variables]
-        for index, variable in enumerate(variables):
+        for index, (variable, unit) in enumerate(self._variables):
             column = _COLUMNS.get(variable, variable)
+            if column in self._groups and unit > self._variables[self._groups[column]][1]:
+                self._groups[column] = index  # the finer of %T and %D
             is_taken = variable == "bytes_sent" and "body_bytes_sent" in variables
             if is_taken or column in self._groups:
                 column = variable
@@ -84,6 +86,10 @@ class FormattedLogTable(FieldsTable):
             "a line does not have the log_format",
             "copy the format from the server's configuration",
         )
+        if len(re.findall(rf'{re.escape(_TEXT)}\)[^"]', self._pattern)) > 1:
+            longest = extract_groups("line", self._pattern.replace(_TEXT, _TEXT[:-1]), labels)
+            why = "a value holds the separator, so the line's fields are unclear"
+            parse.reject_line(f"g <> {longest}", why, "have the server put quotes around them")
         values: dict[str, str] = {}
         for column in used:
             variable, unit = self._variables[index := self._groups[column]]
@@ -174,7 +180,7 @@ def _pattern_of(variable: str, after: str, adjacent: str) -> str:
         return _STAMPS[variable][0]
     is_number = _type(_COLUMNS.get(variable, variable), variable)
     is_word = re.fullmatch(
-        r"\w+_addr|host|server_name|ident|scheme|request_method|ssl_\w+", variable
+        r"\w+_addr|host|server_name|ident|scheme|args|query_string|request_method|ssl_\w+", variable
     )
     one = _NUMBER if is_number else r"[^ \t]*?"
     if variable.startswith("upstream_") and (is_number or is_word):
