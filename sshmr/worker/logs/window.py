@@ -143,7 +143,8 @@ def entry_offset(file: OpenFile, since: float, time_of: TimeOf) -> int:
         for size in (PROBE_BYTES, 16 * PROBE_BYTES, limits.MIB):
             lines = file.at(offset, size).split(b"\n")[bool(offset) : -1]
             if found := [instant for instant in map(time_of, lines) if instant is not None]:
-                return max(found) / SECOND
+                # A longer probe reaches past its neighbours, so only its first stamp counts.
+                return (max(found) if size == PROBE_BYTES else found[0]) / SECOND
         return math.inf
 
     if _JSON_DOCUMENT.match(file.at(0, PROBE_BYTES)):
