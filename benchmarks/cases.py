@@ -220,7 +220,7 @@ CASES = [
     # Dask's bags have no total order.
     Case("sort", "sshmr", f"{SSHMR} --total-order"),
     _shell("sort", "gnu-sort", f'{SORT} "$INPUT"/*'),
-    Case("sort", "duckdb", _duckdb("sort")),
+    *_sql("sort"),
     *_programs("sort", "spark-rdd", "spark-sql"),
     Case("sort", "sshmr-ssh", f"{ON_HOSTS} --total-order", hosts.loopback),
     Case("words", "sshmr-python-ssh", f"{ON_HOSTS} {WORDS}", hosts.loopback),
@@ -280,7 +280,7 @@ COMPARISONS = [
     *((w, "sshmr-sql", "gnu-parallel") for w in ("words", "logs-gz")),
     ("logs", "sshmr-sql-100mbit", "copy-first-100mbit"),
     *((f"amounts-{kind}", "sshmr", "mawk") for kind in AGGREGATES),
-    ("sort", "sshmr", "gnu-sort"),
+    *(("sort", system, "gnu-sort") for system in ("sshmr", "sshmr-sql")),
     ("sort", "sshmr-ssh", "sshmr"),
     *(("twenty", system, "ssh-awk") for system in ("sshmr", "sshmr-no-trust", "sshmr-client")),
     ("tiny", "sshmr-client", "ssh-true"),

@@ -11,7 +11,9 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 
 import click
 
@@ -57,6 +59,17 @@ assert all(other == first for other in others)
 for word, count in first:
     print(word, count, sep="\\t")
 """
+# Its arguments are the inventory and the checkpoint.
+SWEEP = """
+import sys, time, sshmr
+def square(n):
+    time.sleep(0.03)
+    return n * n
+options = {"cluster": sys.argv[1], "checkpoint": sys.argv[2], "detach": True}
+for result in sshmr.map(square, range(30), **options):
+    print(result, flush=True)
+"""
+SWEEP_FAULTS = ("runner", "reboot", "worker", "connection", "sshd", "folder", *SIGNALS)
 
 
 def workloads(site):
@@ -171,6 +184,40 @@ def run_client(site, answer, fault, rng):
     return flaws + remains(site), stderr
 
 
+def run_sweeps(site, seeds, faults):
+    """Strikes detached sweeps, and makes the same call again where the caller has ended."""
+    site.configure(slots=1)
+    for seed in seeds:
+        rng = random.Random(seed)
+        command = [sys.executable, "-c", SWEEP, site.inventory, site.folder / "out"]
+        call = partial(subprocess.Popen, command, env=site.env, stdout=PIPE, stderr=PIPE, bufsize=0)
+        job, fault = call(), rng.choice(faults)
+        first = job.stdout.readline().decode()
+        time.sleep(rng.uniform(0, 0.15))
+        if fault in ("runner", "reboot"):
+            pids = site.processes(rng.choice(site.cluster.servers))
+            for pid in pids if fault == "reboot" else sorted(pids)[-2:]:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        else:
+            strike(site, job, fault, rng)
+        try:
+            status, stdout, stderr = finish(job)
+            if status and fault in SIGNALS:
+                first, (status, stdout, stderr) = "", finish(call())
+            is_right = (first + stdout).split() == [str(n * n) for n in range(30)]
+            flaws = ["failed jobs"] if status else [] if is_right else ["wrong answers"]
+            if fault in SIGNALS and remains(site) == ["folders left"]:
+                finish(site.spawn("clean"))  # the caller was killed during the last tidying
+            flaws += remains(site)
+        except subprocess.TimeoutExpired:
+            flaws, stderr = ["hangs"], ""
+        if flaws:
+            click.echo(f"seed {seed}: {fault}: {', '.join(flaws)}\n{stderr}", err=True)
+        reset(site)
+        yield fault, flaws
+
+
 def remains(site):
     try:
         gates.wait_for_no_processes(site)
@@ -232,16 +279,18 @@ def run_jobs(site, seeds, faults):
     "--seed", default=0, help="The first job's. It fixes the choices, but not the timing."
 )
 @click.option("--only", type=click.Choice(FAULTS), multiple=True, help="Default: every fault.")
-def main(jobs, seed, only):
+@click.option("--detached", is_flag=True, help="Strikes detached sweeps in place of jobs.")
+def main(jobs, seed, only, detached):
     """Kills something in each job, and counts wrong answers, hangs and processes left."""
     faults, flaws, began = Counter(), Counter(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder, LoopbackCluster(Path(folder), HOSTS) as cluster:
         site = Site(Path(folder, "site"), cluster)
-        for fault, found in run_jobs(site, range(seed, seed + jobs), only or FAULTS):
+        run, kinds = (run_sweeps, SWEEP_FAULTS) if detached else (run_jobs, FAULTS)
+        for fault, found in run(site, range(seed, seed + jobs), only or kinds):
             faults[fault] += 1
             flaws.update(found)
     click.echo(f"{jobs} jobs on {HOSTS} hosts in {time.monotonic() - began:.0f} s")
-    click.echo("killed: " + ", ".join(f"{fault} {faults[fault]}" for fault in FAULTS))
+    click.echo("killed: " + ", ".join(f"{fault} {faults[fault]}" for fault in kinds))
     click.echo(", ".join(f"{flaw}: {flaws[flaw]}" for flaw in FLAWS))
     sys.exit(1 if flaws else 0)
 

@@ -29,7 +29,7 @@ def environment() -> dict[str, str]:
     }
 
 
-def _variables(inventory: Path) -> dict[str, str]:
+def variables_of(inventory: Path) -> dict[str, str]:
     """The inventory, and the same hosts for plain ssh."""
     content = yaml.safe_load(inventory.read_text())
     hosts = [content.get("defaults", {}) | host for host in content["hosts"]]
@@ -77,7 +77,7 @@ def loopback(
                 ports[server.name] = {"port": port}
                 with cluster.known_hosts.open("a") as file:
                     file.write(server.known_hosts_line.replace(f":{server.port} ", f":{port} "))
-        yield _variables(cluster.inventory(ports, slots=slots)) | {"DATA": str(cluster.root)}
+        yield variables_of(cluster.inventory(ports, slots=slots)) | {"DATA": str(cluster.root)}
 
 
 @contextmanager
@@ -87,7 +87,7 @@ def containers(data: Path, megabits: float) -> Variables:
         for number, path in enumerate(sorted(data.iterdir())):
             cluster.put(workers[number % len(workers)], f"in/{path.name}", path)
         cluster.cap_bandwidth(megabits)
-        yield _variables(cluster.inventory(workers))
+        yield variables_of(cluster.inventory(workers))
 
 
 @contextmanager

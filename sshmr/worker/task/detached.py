@@ -23,6 +23,7 @@ from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.child import death
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import make_folders
+from sshmr.worker.spec import PICKLED_STEPS
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.sweep import SweepProgram, failure_line
 
@@ -170,6 +171,7 @@ def _work(context: Context, slot: int) -> None:
 
 def _finish(context: Context, item: Path, outcome: tuple[bytes, str, dict[str, bool]]) -> int:
     """Stores a line as a task would send it, after what the item printed and the files it read."""
+    os.stat(context.workspace.path("files", PICKLED_STEPS))  # no item is blamed for a wiped folder
     content = encode_value(outcome[1:]) + b"\n" + outcome[0]
     _write(_folder(context, f"done/{item.parent.name}") / item.name, content, durably=True)
     item.unlink()
