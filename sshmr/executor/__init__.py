@@ -29,7 +29,7 @@ from sshmr.job.pickling.pickler import Call
 from sshmr.sweep.options import SweepOptions
 from sshmr.worker.unpickling.calls import Caller
 from sshmr.worker.unpickling.paths import MAX_FILES
-from sshmr.worker.unpickling.versions import SameVersion
+from sshmr.worker.unpickling.settings import SameVersion
 
 KEPT_DEFINITIONS = 64
 MOST_GENERATIONS = 16  # at once. Beyond that, submit waits

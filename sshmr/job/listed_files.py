@@ -9,7 +9,7 @@ from sshmr.errors import BadInputPath, UsageError
 from sshmr.inventory import fold_hosts
 from sshmr.job.plan import COORDINATOR, FileTable, PlannedFile
 from sshmr.worker.inputs import InputFile
-from sshmr.worker.inputs.identity import path_on_server
+from sshmr.worker.inputs.listing import path_on_server
 
 GROWING_SECONDS = 600  # a file that was written this recently may differ between two listings
 

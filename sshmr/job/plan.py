@@ -13,8 +13,7 @@ from msgspec import Struct, convert
 
 from sshmr.scheduler.messages import MapSpec, Needs, ShuffleSpec, Won, Work
 from sshmr.worker.inputs import InputFile, InputFormat
-from sshmr.worker.inputs.model import needed_bytes
-from sshmr.worker.inputs.pages import PagedList
+from sshmr.worker.inputs.model import PagedList, needed_bytes
 from sshmr.worker.spec import HadoopRules
 from sshmr.worker.sql.model import Query
 from sshmr.worker.task.program import DEFAULT_WAVES, Partitioning, ShuffleShape

@@ -112,6 +112,8 @@ class Binder:
         return sql
 
     def render_expression(self, expression: Tree) -> str:
+        if syntax.is_query(expression):
+            return self.render(expression)
         if syntax.is_a(expression, "COLUMN_REF"):
             return ".".join(map(name, expression["column_names"]))
         return self.render(syntax.select([{**expression, "alias": ""}])).removeprefix("SELECT ")

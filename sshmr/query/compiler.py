@@ -1,21 +1,23 @@
 """Takes a query from its text to stages, in two halves: before the files are known, and after."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timezone
 
 from sshmr.errors import UsageError
-from sshmr.query import results, syntax
+from sshmr.query import syntax
 from sshmr.query.binder import Binder, Column, Rejected
 from sshmr.query.definitions import Definitions
 from sshmr.query.fetching import Fetching
+from sshmr.query.planner import relations
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.carrier import no_rows, packing
 from sshmr.query.planner.functions import is_volatile
 from sshmr.query.planner.queries import plan_statement
-from sshmr.query.planner.relations import AS_WRITTEN, Fetched, Place, Relation, Rewrite, Scan, Size
+from sshmr.query.planner.relations import Cte, Fetched, Place, Relation, Rewrite, Scan, Size, Term
 from sshmr.query.planner.stages import StageBuilder
-from sshmr.query.pruning import Places, needed_files
+from sshmr.query.results import ResultFormat
 from sshmr.query.syntax import Tree
 from sshmr.query.tables.base import HIDDEN, InputTable
 from sshmr.query.tables.references import References
@@ -42,6 +44,7 @@ _CLOCK = {
     "age": "(a) AS system.main.age({}::DATE::TIMESTAMP, a), (a, b) AS system.main.age(a, b)",
 }
 _ALSO_READ_THE_CLOCK = ("ago", "current_timestamp", "current_time", "localtime", "localtimestamp")
+Places = Sequence[tuple[str, str | None]]  # each file's path and host
 
 
 class Compiler:
@@ -142,10 +145,9 @@ class Compiler:
             message = message.replace(table.name, table.label)
         texts = [
             (bool(doubt.unsafe), f"{'.'.join(names_in(path))} is text, because {doubt.why}")
-            for table in self.tables
+            for table in (self.tables if re.search("VARCHAR|JSON|not a struct", message) else ())
             for path, doubt in table.doubts.items()
             if names_in(path)[-1].lower() in self._usage.names
-            and re.search("VARCHAR|JSON|not a struct", message)
         ]
         notes = "\n".join(note for misleads, note in texts if misleads == max(texts)[0])
         if (kind := error.fields.get("exception_type")) == "Permission":
@@ -170,9 +172,8 @@ class Compiler:
                 message = f"there is no column {error.fields['name']}"
             sampled = {table.kind for table in self.tables if not table.is_certain}
             why = "only the first lines were sampled; sample_size = -1 finds every key"
-            return UsageError(
-                message, columns=columns, note=why if sampled & {"json", "logfmt"} else ""
-            )
+            note = why if sampled & {"json", "logfmt"} else ""
+            return UsageError(message, columns=columns, note=note)
         first, _, more = message.partition("\n")
         return UsageError(first, detail="\n".join(more.split("\n")[:6]).strip(), note=notes)
 
@@ -185,16 +186,12 @@ class Compiler:
         root = plan_statement(builder, self._bound)
         self._binder.rows(f"BEGIN; {self._job_clock} SELECT 1")
         try:
-            return {t.name: needed_files(builder, root, t, places[t.name]) for t in tables}
+            return {t.name: _needed_files(builder, root, t, places[t.name]) for t in tables}
         finally:
             self._binder.rows("ROLLBACK")
 
     def compile(
-        self,
-        rows: Mapping[str, float],
-        partitions: int,
-        output: results.ResultFormat,
-        fetching: Fetching,
+        self, rows: Mapping[str, float], partitions: int, output: ResultFormat, fetching: Fetching
     ) -> tuple[Query, Relation]:
         """Returns the query as tasks run it, and its result. `rows` are each table's, roughly."""
         rewrites = self.rewrites
@@ -204,24 +201,23 @@ class Compiler:
             rewrites &= ~Rewrite.RANGES
 
         def fetch(root: Relation, name: str, most: int, is_sample: bool) -> Fetched | None:
-            query = self._as_query(root, 1, packing, "FORMAT parquet")
-            return fetching.fetch(root, query, name, most, is_sample)
+            return fetching.fetch(root, self._as_query(root, 1, None), name, most, is_sample)
 
         builder = self._builder(rewrites, rows, partitions)
         builder.most_rows, builder.compute = fetching.most_rows, fetch
         root = plan_statement(builder, self._bound)
         if output.format == "parquet" and not output.is_folder:
             root = builder.whole(root, "to be one Parquet file")
-        return self._as_query(root, partitions, output.select_list, output.copy_options), root
+        return self._as_query(root, partitions, output), root
 
-    def compile_whole(self, output: results.ResultFormat) -> Query | None:
+    def compile_whole(self, output: ResultFormat) -> Query | None:
         """Returns the query as it is, for one map that has all the files, if those allow it."""
         if Rewrite.ONE_HOST not in self.rewrites or {t.kind for t in self.tables} != {"parquet"}:
             return None
         builder, sql = self._builder(Rewrite.NONE, {}), self._binder.render(self._bound)
         root = builder.query(sql, builder.referenced(self._bound), Place.MAPS)
-        root.note = AS_WRITTEN
-        query = self._as_query(root, 1, output.select_list, output.copy_options)
+        root.note = relations.AS_WRITTEN
+        query = self._as_query(root, 1, output)
         return None if any(table["checks"] for table in query["tables"].values()) else query
 
     def _builder(self, rewrites: Rewrite, rows: Mapping[str, float], parts: int = 1) -> Builder:
@@ -231,13 +227,8 @@ class Compiler:
             builder.relations[table.name] = Scan(table.name, table.columns, Place.MAPS, size)
         return builder
 
-    def _as_query(
-        self,
-        root: Relation,
-        partitions: int,
-        select_list: Callable[[Sequence[Column]], str],
-        copy_options: str,
-    ) -> Query:
+    def _as_query(self, root: Relation, partitions: int, output: ResultFormat | None) -> Query:
+        """Without an `output`, the result is a small table for later steps to read."""
         layout = StageBuilder(root, partitions, prune=Rewrite.PRUNE in self.rewrites)
         used, tables = layout.scanned(), {table.name: table for table in self.tables}
         of_uploads = zone_macro() if any(table.sources.upload for table in self.tables) else ""
@@ -247,8 +238,8 @@ class Compiler:
             table_starts=self.table_starts,
             hostless=self.hostless,
             broadcast=layout.small_tables(),
-            stages=layout.stages(select_list),
-            copy_options=copy_options,
+            stages=layout.stages(output.select_list if output else packing),
+            copy_options=output.copy_options if output else "FORMAT parquet",
             header="",
         )
 
@@ -308,12 +299,42 @@ def _with_columns_hidden(query: Tree, tables: Mapping[str, InputTable]) -> Tree:
             if syntax.is_a(star, "STAR") and not star["expr"]:
                 named = {column.lower() for column in star["exclude_list"]} | joined_on
                 named.update(entry["column"].lower() for entry in star["qualified_exclude_list"])
-                star["qualified_exclude_list"] += [
-                    entry
-                    for entry in hidden
-                    if star["relation_name"].lower() in ("", entry["table"].lower())
-                    and entry["column"] not in named
-                ]
+                table = star["relation_name"].lower()
+                own = (entry for entry in hidden if table in ("", entry["table"].lower()))
+                star["qualified_exclude_list"] += [e for e in own if e["column"] not in named]
         return node
 
     return dict(syntax.rewrite(query, replace))
+
+
+def _needed_files(builder: Builder, root: Relation, table: InputTable, places: Places) -> set[int]:
+    """Returns the numbers of the table's files whose rows can reach the plan's `root`.
+
+    The conditions are tested on a table with one row for each file, as far up the plan as each step
+    works row by row. A file is needed if its row reaches any other step.
+    """
+    paths, hosts = (
+        ", ".join("NULL" if text is None else literal(text) for text in texts)
+        for texts in zip(*places, strict=True)
+    )
+    rows = f"unnest([{paths}]) AS path, unnest([{hosts}]::VARCHAR[]) AS host"
+    listing = Term(f"FROM (SELECT {rows}, unnest(range({len(places)})) AS _number)")
+    number = {"_number": Term.of("_number")}
+    items = {column: Term(sql) for column, sql in table.per_file.items()} | number
+    views = {builder.relations[table.name]: (relations.select_sql(items, listing), set(items))}
+    ends = [root]
+    for relation in relations.in_order(root):
+        reads = relation.reads
+        if isinstance(relation, Cte) and relation.conditions is not None and reads[0] in views:
+            sql, known = views[reads.pop(0)]
+            others = set(relation.inputs[0].names) - known
+            tests = [c for c in relation.conditions if not (c.uses & others or c.subqueries)]
+            where = Term.join(" AND ", tests).sql or "true"
+            items = {n: t for n, t in (relation.items or {}).items() if t.column in known} | number
+            source = Term(f"FROM ({sql}) WHERE {where}")
+            views[relation] = relations.select_sql(items, source), set(items)
+        ends += reads
+    if reached := [f"SELECT _number FROM ({views[end][0]})" for end in ends if end in views]:
+        with suppress(Rejected):  # the job will say why
+            return {row["_number"] for row in builder.binder.rows(" UNION ".join(reached))}
+    return set(range(len(places)))

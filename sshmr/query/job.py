@@ -63,10 +63,7 @@ def make_query_job(**options: Any) -> Job:
     return make_job(**options, program="sql", packages=[_requirement()])
 
 
-def _prepared(
-    binder: Binder, text: str, job: Job, definitions: Definitions
-) -> tuple[Compiler, Job]:
-    compiler = Compiler(binder, text, job.skip_bad, definitions)
+def _prepared(compiler: Compiler, text: str, job: Job) -> Job:
     if (job.since, job.until) != (None, None):
         taken = [table.take_window(job.since, job.until) for table in compiler.tables]
         if taken and not any(taken):
@@ -75,7 +72,7 @@ def _prepared(
                 next="put the time in a WHERE",
             )
     reads_stdin = any("-" in table.sources.upload for table in compiler.tables)
-    return compiler, replace(job, query=text, upload=("-",) if reads_stdin else ())
+    return replace(job, query=text, upload=("-",) if reads_stdin else ())
 
 
 @in_sql_terms()
@@ -89,7 +86,8 @@ def run_query(
 ) -> tuple[T, Compiler]:
     """`start` runs a new job. It is called again if a value proves the first sample too small."""
     with Binder() as binder:
-        compiler, job = _prepared(binder, text, job, definitions)
+        compiler = Compiler(binder, text, job.skip_bad, definitions)
+        job = _prepared(compiler, text, job)
         inputs: list[Input] = []
         failure: JobFailed | None = None
 
@@ -155,8 +153,8 @@ def explain_query(
     text: str, job: Job, definitions: Definitions, cluster: Client | Cluster
 ) -> list[str]:
     with Binder() as binder:
-        compiler, job = _prepared(binder, text, job, definitions)
-        with open_job(cluster, job) as fleet:
+        compiler = Compiler(binder, text, job.skip_bad, definitions)
+        with open_job(cluster, _prepared(compiler, text, job)) as fleet:
             program = QueryJob(fleet, lambda blocks: None, compiler)
             plan = fleet.run(program.set_up_and_plan)
     return list(explain(program.inputs, plan))

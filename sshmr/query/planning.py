@@ -15,23 +15,13 @@ from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.planned import Consumer, PlannedJob
 from sshmr.coordinator.planning.search import FileSearch
 from sshmr.errors import SshmrError, UsageError
-from sshmr.job.plan import (
-    COORDINATOR,
-    MAX_DEFAULT_PARTITIONS,
-    FileTable,
-    Plan,
-    PlannedFile,
-    Range,
-    plan_maps,
-    plan_repeatable_maps,
-    weight,
-)
+from sshmr.job import plan
+from sshmr.job.plan import COORDINATOR, FileTable, Plan, PlannedFile, Range
 from sshmr.query import sampling
-from sshmr.query.compiler import Compiler
+from sshmr.query.compiler import Compiler, Places
 from sshmr.query.fetching import MOST_BYTES, Fetching, fetched_tables
 from sshmr.query.planner.ordering import IN_RANGES
 from sshmr.query.planner.relations import in_order
-from sshmr.query.pruning import Places
 from sshmr.query.results import ResultFormat
 from sshmr.query.sampling import EarlyMaps
 from sshmr.query.tables.base import InputTable
@@ -79,7 +69,7 @@ class Input:
 
     @property
     def weight(self) -> int:
-        return sum(map(weight, self.files))
+        return sum(map(plan.weight, self.files))
 
     @property
     def is_sampled_whole(self) -> bool:
@@ -87,10 +77,8 @@ class Input:
         return not is_pending and all(sample["whole"] for sample in self.samples)
 
     def places(self) -> Places:
-        return [
-            (as_text(file.first["path"]), None if self.has_no_host(file) else file.hosts[0])
-            for file in self.files
-        ]
+        hosts = (None if self.has_no_host(file) else file.hosts[0] for file in self.files)
+        return list(zip((as_text(file.first["path"]) for file in self.files), hosts, strict=True))
 
     def has_no_host(self, file: PlannedFile) -> bool:
         sources = self.table.sources
@@ -113,8 +101,7 @@ class QueryJob(PlannedJob):
 
     def _search_for(self, table: InputTable) -> FileSearch:
         options: dict[str, Any] = {"since": None, "until": None, **table.input_format()}
-        options |= table.sources._asdict()
-        options["format"] = options.pop("name")
+        options |= {"format": options.pop("name"), **table.sources._asdict()}
         options = {k: v for k, v in options.items() if hasattr(self.job, k)}  # a listing's share
         return FileSearch(self.fleet, replace(self.job, **options))
 
@@ -156,14 +143,14 @@ class QueryJob(PlannedJob):
         output = ResultFormat(job.output_format, bool(job.output), job.keep_remote)
         early = EarlyMaps(self.fleet, self._slots, files, maps)
         try:
-            plan = await asyncio.to_thread(self._compile, files, maps, output, early)
+            made = await asyncio.to_thread(self._compile, output, early)
         finally:
             early.stop()
-        assert plan.settings
-        is_one_stream = plan.has_one_part or not output.is_folder
-        plan.settings["header"] = "" if is_one_stream else output.header(names)
+        assert made.settings
+        is_one_stream = made.has_one_part or not output.is_folder
+        made.settings["header"] = "" if is_one_stream else output.header(names)
         return replace(
-            plan,
+            made,
             unmatched={p: hosts for search in searches for p, hosts in search.unmatched.items()},
             omitted=list(dict.fromkeys(o for search in searches for o in search.omitted)),
             older_files=sum(search.older_files for search in searches),
@@ -177,9 +164,8 @@ class QueryJob(PlannedJob):
         table, uncut = one.table, set()
         one.files, table.bases = list(found), one.search.bases
         if table.needs_sample:
-            groups = sampling.by_holder(one.files)
-            one.samples = await self._sample(one, groups, SAMPLE_BYTES)
-            pairs = zip(groups, one.samples, strict=True)
+            await self._sample(one, is_whole=False)
+            pairs = zip(sampling.by_holder(one.files), one.samples, strict=True)
             uncut = {group[n].file for group, sample in pairs for n in sample["uncut"]}
         for number, file in enumerate(one.files):
             # A range of an uploaded Parquet file would arrive without the footer.
@@ -192,40 +178,32 @@ class QueryJob(PlannedJob):
 
     def _cut(self, files: Sequence[PlannedFile]) -> list[list[Range]]:
         if self.job.incremental:
-            return plan_repeatable_maps(files, whole=False)
-        return plan_maps(files, self._slots, count=count_maps)
+            return plan.plan_repeatable_maps(files, whole=False)
+        return plan.plan_maps(files, self._slots, count=count_maps)
 
-    async def _sample(
-        self, one: Input, groups: Sequence[Sequence[Range]], budget: int | None
-    ) -> list[Sample]:
+    async def _sample(self, one: Input, is_whole: bool) -> None:
+        """Samples every record, or the files' starts."""
+        groups = one.maps if is_whole else sampling.by_holder(one.files)
+        budget = None if is_whole else SAMPLE_BYTES
         spec = self._compiler.sample_spec(one.table, budget, tolerant=self.job.allow_partial)
-        return await sampling.take_samples(self.fleet, spec, one.files, groups)
+        one.samples = await sampling.take_samples(self.fleet, spec, one.files, groups)
 
     async def _sample_more(self, one: Input) -> None:
         """Samples every record, or first the files' starts if they can be read again."""
-        if one.samples or self._is_repeat or one.table.sources.can_be_read_once:
-            one.samples = await self._sample(one, one.maps, None)
-        else:
-            one.samples = await self._sample(one, sampling.by_holder(one.files), SAMPLE_BYTES)
+        is_last_chance = self._is_repeat or one.table.sources.can_be_read_once
+        await self._sample(one, is_whole=bool(one.samples) or is_last_chance)
 
     async def _bind(self) -> None:
-        def bind() -> None:
-            samples = {one.table.name: one.samples for one in self.inputs}
-            paths = {one.table.name: [f.first["path"] for f in one.files] for one in self.inputs}
-            self._compiler.bind(samples, paths)
-
+        paths = {one.table.name: [f.first["path"] for f in one.files] for one in self.inputs}
         while True:
-            refusal = None
+            refusal, samples = None, {one.table.name: one.samples for one in self.inputs}
             try:
-                await asyncio.to_thread(bind)
+                await asyncio.to_thread(self._compiler.bind, samples, paths)
             except UsageError as error:  # a later key or value may yet make the query right
                 refusal = error
             limit = SEARCHED_BYTES * sum(self._slots.values()) if refusal else 0
-            lacking = [
-                one
-                for one in self.inputs
-                if not one.is_sampled_whole and (one.table.is_undecided or one.weight <= limit)
-            ]
+            partial = (one for one in self.inputs if not one.is_sampled_whole)
+            lacking = [one for one in partial if one.table.is_undecided or one.weight <= limit]
             if not lacking:
                 break
             for one in lacking:
@@ -248,14 +226,9 @@ class QueryJob(PlannedJob):
                 one.files, one.maps = kept, self._cut(kept)
         return sum(one.pruned for one in self.inputs)
 
-    def _compile(
-        self,
-        files: FileTable,
-        maps: Mapping[str, list[list[Range]]],
-        output: ResultFormat,
-        early: EarlyMaps,
-    ) -> Plan:
+    def _compile(self, output: ResultFormat, early: EarlyMaps) -> Plan:
         job, slots, compiler = self.job, self._slots, self._compiler
+        files, maps = early.files, early.maps
         is_local = len(slots) == 1 and all(file.hosts for file in files)
         may_be_whole = is_local and not (self._is_repeat or job.incremental or job.allow_partial)
         if query := may_be_whole and compiler.compile_whole(output):
@@ -308,4 +281,4 @@ def partitions_for(total: int, slots: Mapping[str, int], memory: int) -> int:
     busy = min(total // min(PARTITION_BYTES, memory // 8), sum(slots.values()))
     # Rows that may not fit in memory need a shuffle by key, by which a reduce can slice them.
     least = 2 if total > memory // 32 else 1
-    return min(max(busy, least, total // memory), MAX_DEFAULT_PARTITIONS)
+    return min(max(busy, least, total // memory), plan.MAX_DEFAULT_PARTITIONS)

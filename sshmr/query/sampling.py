@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from sshmr.coordinator.concurrency import all_of
 from sshmr.coordinator.explain import on_hosts
@@ -12,7 +13,7 @@ from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import as_error
 from sshmr.coordinator.planning.splits import send_job_files, stage_input
 from sshmr.errors import HostError, UnreadableInput
-from sshmr.job.plan import COORDINATOR, PlannedFile, Range, plan_sample
+from sshmr.job.plan import COORDINATOR, FileTable, PlannedFile, Range, plan_sample
 from sshmr.query.fetching import MOST_BYTES, Piece
 from sshmr.scheduler.messages import Tally, Won
 from sshmr.transport.link import LinkDown
@@ -78,22 +79,19 @@ class _GivenUp(Exception):
     """The maps have too much to send, or one has met something that the job must account for."""
 
 
+@dataclass
 class EarlyMaps:
     """Runs maps for the planner, and keeps their reports for the receipt."""
 
-    def __init__(
-        self,
-        fleet: Fleet,
-        slots: Mapping[str, int],
-        files: Sequence[PlannedFile],
-        maps: Mapping[str, list[list[Range]]],
-    ) -> None:
-        self.readings: dict[str, list[Won]] = {}  # by table
-        self.fetched_bytes = 0
-        self._fleet, self._hosts, self._files, self._maps = fleet, list(slots), files, maps
-        self._slots = {host: asyncio.Semaphore(count) for host, count in slots.items()}
-        self._loop, self._is_stopped = asyncio.get_running_loop(), False
-        self._running: asyncio.Task[object] | None = None
+    fleet: Fleet
+    slots: Mapping[str, int]
+    files: FileTable
+    maps: Mapping[str, list[list[Range]]]
+    readings: dict[str, list[Won]] = field(default_factory=dict)  # by table
+    fetched_bytes: int = 0
+    _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    _running: asyncio.Task[object] | None = None
+    _is_stopped: bool = False
 
     def run(
         self, query: Query, small: dict[str, bytes], most: int, is_sample: bool
@@ -110,17 +108,18 @@ class EarlyMaps:
     async def _run(
         self, query: Query, small: dict[str, bytes], most: int, is_sample: bool
     ) -> list[Piece] | None:
-        maps = [(table, ranges) for table in query["tables"] for ranges in self._maps[table]]
+        maps = [(table, ranges) for table in query["tables"] for ranges in self.maps[table]]
         rows: dict[str, int] = defaultdict(int)
+        free = {host: asyncio.Semaphore(count) for host, count in self.slots.items()}
 
         async def export(turn: int, ranges: list[Range]) -> tuple[list[Piece], Won]:
-            hosts = self._files[ranges[0].file].hosts or self._hosts
-            node, name = self._fleet.nodes[hosts[turn % len(hosts)]], f"early-{os.urandom(6).hex()}"
-            async with self._slots[node.name]:
+            hosts = self.files[ranges[0].file].hosts or list(self.slots)
+            node, name = self.fleet.nodes[hosts[turn % len(hosts)]], f"early-{os.urandom(6).hex()}"
+            async with free[node.name]:
                 await send_job_files(node, small)
                 if is_sample:
-                    ranges = plan_sample(self._files, ranges, SAMPLED_POINTS, SAMPLED_BYTES)
-                splits = await stage_input(self._fleet, node, name, self._files, ranges)
+                    ranges = plan_sample(self.files, ranges, SAMPLED_POINTS, SAMPLED_BYTES)
+                splits = await stage_input(self.fleet, node, name, self.files, ranges)
                 request = Request(export_pieces, name, query, splits, MOST_BYTES)
                 pieces, report = (await node.session.run(request, slot=True)).result
             for shuffle, records, content in pieces or ():

@@ -44,10 +44,8 @@ class Table:
             if re.fullmatch(r"U?\w*INT(EGER)?", self.types[index]) and None in cells:
                 fits = all(cell is None or abs(cell) < 2**63 for cell in cells)
                 return pandas.Series(cells, dtype="Int64" if fits else object)
-            if self.types[index] == "TIMESTAMP WITH TIME ZONE" and all(
-                cell is None or getattr(cell, "tzinfo", None)
-                for cell in cells  # unlike infinity
-            ):
+            zoned = (cell is None or getattr(cell, "tzinfo", None) for cell in cells)
+            if self.types[index] == "TIMESTAMP WITH TIME ZONE" and all(zoned):  # infinity has none
                 return pandas.Series(cells, dtype=pandas.DatetimeTZDtype("us", self._zone))
             return pandas.Series(cells)
 

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple, cast
 from sshmr.worker.errors import BadInput
 from sshmr.worker.host.prepare import prepare
 from sshmr.worker.inputs import InputFile, archives, limits
-from sshmr.worker.inputs.identity import Identities
+from sshmr.worker.inputs.listing import Identities
 from sshmr.worker.runtime import protocol
 from sshmr.worker.runtime.calls import Outcome, Request, outcome_of
 from sshmr.worker.runtime.protocol import Frame

@@ -19,7 +19,7 @@ from sshmr.worker.codec.ranges import FileRange, decode_range
 from sshmr.worker.codec.values import decode_value, shipped_classes
 from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.unpickling.results import PICKLED
-from sshmr.worker.unpickling.versions import check_version
+from sshmr.worker.unpickling.settings import check_version
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200

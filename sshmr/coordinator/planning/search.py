@@ -27,7 +27,7 @@ from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
 from sshmr.worker.host import discovery
 from sshmr.worker.inputs import Listing
-from sshmr.worker.inputs.pages import PagedList
+from sshmr.worker.inputs.model import PagedList
 from sshmr.worker.runtime.calls import Request
 
 NO_FOLDER = "the folder does not exist"

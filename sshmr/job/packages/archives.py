@@ -19,7 +19,7 @@ import platformdirs
 from msgspec import Struct
 
 from sshmr.errors import UsageError
-from sshmr.worker.host.storage import CACHE_UNUSED_SECONDS
+from sshmr.worker.host.storage import CACHE_UNUSED_SECONDS, chunks_of, digest_of
 from sshmr.worker.packages.imports import SITE_PACKAGES
 
 if TYPE_CHECKING:
@@ -97,11 +97,8 @@ def _archive(name: str, version: str, members: Members) -> Package:
 
 
 def _digest(content: Path | bytes) -> bytes:
-    digest = hashlib.sha256()
     with open(content, "rb") if isinstance(content, Path) else io.BytesIO(content) as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.digest()
+        return bytes.fromhex(digest_of(chunks_of(file)))
 
 
 def _members(distribution: Distribution) -> Members:

@@ -13,16 +13,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from zipfile import ZipFile
 
+import msgspec
 from uv import find_uv_bin
 
 from sshmr.errors import UsageError
 from sshmr.job.packages import archives, settings
 from sshmr.job.packages.urls import without_secrets
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 Indexes = tuple[Sequence[str], dict[str, str]]
 DEEPEST = 20  # requirements files within each other
@@ -35,10 +31,11 @@ def read_project(path: Path) -> dict[str, Any]:
     if path.is_dir() or path.name == "uv.lock":
         path = (path if path.is_dir() else path.parent) / "pyproject.toml"
     try:
-        return tomllib.loads(path.read_text("utf-8-sig")) if path.name == "pyproject.toml" else {}
+        text = path.read_text("utf-8-sig") if path.name == "pyproject.toml" else ""
+        return dict(msgspec.toml.decode(text))
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, msgspec.DecodeError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 
 

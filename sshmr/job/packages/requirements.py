@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -108,18 +107,14 @@ def read_header(path: str) -> Header:
         return Header()
     from packaging.specifiers import SpecifierSet
 
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
     try:
         if len(blocks) > 1:
             raise ValueError("the file has two such blocks")
         if not (block := re.match(rf"(?m)((?:\n#.*)*?)\n{_CLOSING}[ \t]*$", blocks[0])):
             raise ValueError(f"no line '{_CLOSING}' ends it")
-        header = msgspec.convert(tomllib.loads(re.sub("(?m)^# ?", "", block[1][1:])), Header)
+        header = msgspec.toml.decode(re.sub("(?m)^# ?", "", block[1][1:]), type=Header)
         SpecifierSet(header.requires_python)
-    except (ValueError, msgspec.ValidationError) as error:
+    except (ValueError, msgspec.DecodeError) as error:
         raise UsageError(
             f"the job file's '{_OPENING}' header is not valid: {error}".replace("`$.", "`"),
             file=path,

@@ -35,7 +35,7 @@ from sshmr.job.pickling.seeds import check_lazy_data, draws, seeded_states
 from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.unpickling import randomness, settings
 from sshmr.worker.unpickling.paths import MAX_FILES
-from sshmr.worker.unpickling.versions import same_versions
+from sshmr.worker.unpickling.settings import same_versions
 
 _LISTERS = {"listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir", "subprocess"}
 FILE_BYTES = 2 << 20

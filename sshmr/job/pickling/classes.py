@@ -45,11 +45,7 @@ def class_of(token: str) -> type | None:
 
 
 def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
-    attributes = {
-        name: value
-        for name, value in vars(kind).items()
-        if name not in _IMPLIED and not _is_generated(value)
-    }
+    attributes = {n: v for n, v in vars(kind).items() if not _is_generated(n, v)}
     attributes["__qualname__"] = kind.__qualname__
     state = classes.ClassState(attributes, {}, {}, None)
     skeleton: tuple[Any, ...]
@@ -128,11 +124,11 @@ def own_subclasses(kind: type) -> list[type]:
     return [sub for sub in subclasses if is_own(sys.modules.get(sub.__module__))]
 
 
-def _is_generated(value: object) -> bool:
-    """Whether it is a slot, or a method that `typing` gives a Protocol."""
+def _is_generated(name: str, value: object) -> bool:
+    """Whether it is implied, a slot, or a method that `typing` gives a Protocol."""
     function = value.__func__ if isinstance(value, classmethod) else value
     is_from_typing = inspect.isfunction(function) and function.__module__ == "typing"
-    return is_from_typing or inspect.ismemberdescriptor(value)
+    return name in _IMPLIED or is_from_typing or inspect.ismemberdescriptor(value)
 
 
 def _is_enum_machinery(name: str, value: object) -> bool:

@@ -11,7 +11,6 @@ import enum
 import gc
 import numbers
 import pathlib
-import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -27,7 +26,7 @@ from sshmr.worker.jobapi import Once
 from sshmr.worker.unpickling import functions
 from sshmr.worker.unpickling.namespaces import definition, thaw
 from sshmr.worker.unpickling.paths import MAX_FILES
-from sshmr.worker.unpickling.versions import same_versions
+from sshmr.worker.unpickling.settings import same_versions
 
 _CONTAINERS = frozenset((tuple, list, dict, set, frozenset))
 _UNCHANGING = type, enum.Enum, numbers.Number, datetime.date, pathlib.PurePath
@@ -152,11 +151,12 @@ def may_reuse_items(values: Iterable[Any]) -> bool:
 def items_of(data: Iterable[Any]) -> Iterable[Any]:
     """The data's items. A table's are its rows as dicts, where iterating would give columns."""
     table: Any = data
-    if _is_instance(data, "polars", "DataFrame"):
+    homes = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(data).__mro__}
+    if ("polars", "DataFrame") in homes:
         return list(table.iter_rows(named=True))
-    if _is_instance(data, "pandas", "DataFrame"):
+    if ("pandas", "DataFrame") in homes:
         names, rows = list(table.columns), partial(table.to_dict, "records")
-    elif _is_instance(data, "pyarrow", "Table") or _is_instance(data, "pyarrow", "RecordBatch"):
+    elif homes & {("pyarrow", "Table"), ("pyarrow", "RecordBatch")}:
         names, rows = table.column_names, table.to_pylist
     elif type(data).__name__ in ("DataFrame", "LazyFrame"):
         raise UsageError(
@@ -168,7 +168,3 @@ def items_of(data: Iterable[Any]) -> Iterable[Any]:
     if len(set(names)) < len(names):
         raise UsageError("two columns of the table have one name", next="rename one")
     return list(rows())
-
-
-def _is_instance(data: object, module: str, name: str) -> bool:
-    return isinstance(data, getattr(sys.modules.get(module), name, ()))

@@ -14,7 +14,6 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from importlib.machinery import ModuleSpec
 from itertools import chain, filterfalse, islice
 from pathlib import Path
 from stat import S_ISDIR
@@ -38,7 +37,10 @@ Files = dict[str, os.stat_result]  # by path, with their folders
 class Project:
     def __init__(self, reach: Reach, given: Sequence[str]) -> None:
         """`given` is the job's `file=`. It travels even from a folder that is past the limit."""
-        places = {name: _place_of(spec) for name, spec in reach.specs.items()}
+        places = {}
+        for name, spec in reach.specs.items():
+            inner = list(map(os.path.abspath, spec.submodule_search_locations or ()))
+            places[name] = spec.origin and os.path.abspath(spec.origin), inner
         self._reach, self._given, self._folder = reach, given, os.getcwd()
         self._code = code = [file for file, _ in places.values() if file]
         self._packages = {folder for _, folders in places.values() for folder in folders}
@@ -141,11 +143,6 @@ class Project:
             names = {str(p) for name in map(Path, self.files) for p in (name, *name.parents)}
             for link in sorted(filter(os.path.islink, names)):
                 archive.writestr(zipfile.ZipInfo(paths.link_name(link)), os.readlink(link))
-
-
-def _place_of(spec: ModuleSpec) -> tuple[str | None, list[str]]:
-    folders = map(os.path.abspath, spec.submodule_search_locations or ())
-    return spec.origin and os.path.abspath(spec.origin), list(folders)
 
 
 def _entries(folder: str | Path) -> set[str]:

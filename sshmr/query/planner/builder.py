@@ -8,23 +8,10 @@ from typing import Any, TypeVar
 
 from sshmr.query import syntax
 from sshmr.query.binder import Binder, Column
+from sshmr.query.planner import relations
 from sshmr.query.planner.carrier import can_carry, no_rows
 from sshmr.query.planner.functions import is_volatile
-from sshmr.query.planner.relations import (
-    Cte,
-    Fetched,
-    Lookup,
-    Pairs,
-    Place,
-    Relation,
-    Rewrite,
-    Shuffled,
-    Size,
-    Term,
-    Undistributable,
-    in_order,
-    select_sql,
-)
+from sshmr.query.planner.relations import Cte, Fetched, Pairs, Place, Relation, Rewrite, Term
 from sshmr.query.syntax import Tree
 
 R = TypeVar("R", bound=Relation)
@@ -34,7 +21,7 @@ _FAMILIES = (  # of types that are compared in the widest of them
     re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DOUBLE|FLOAT|DECIMAL\(\d+,\d+\)"),
     re.compile(r"DATE|TIMESTAMP|TIMESTAMP WITH TIME ZONE"),
 )
-_CONSTANT = Size(10, 1e6)  # a list in the query, which is likely to select few rows
+_CONSTANT = relations.Size(10, 1e6)  # a list in the query, which is likely to select few rows
 
 
 class Builder:
@@ -58,9 +45,8 @@ class Builder:
 
     def add(self, relation: R, sql: str = "") -> R:
         """Its view has only its columns where they can be spelled, which is quicker to bind."""
-        self.binder.declare(
-            relation.name, no_rows(relation.columns) if _is_plain(relation) else sql
-        )
+        view = no_rows(relation.columns) if _is_plain(relation) else sql
+        self.binder.declare(relation.name, view)
         self.relations[relation.name] = relation
         return relation
 
@@ -77,12 +63,10 @@ class Builder:
             if node.get("subquery_type") != "ANY" or node["comparison_type"] != "COMPARE_EQUAL":
                 continue
             rows = self.relations.get(node["subquery"]["node"].get("rows_of"))
-            if isinstance(rows, Lookup) and len(rows.columns) == 1:
+            if isinstance(rows, relations.Lookup) and len(rows.columns) == 1:
                 pairs = [(self.term(node["child"]), Term.of(rows.names[0]))]
                 subqueries[subqueries.index(rows)] = replace(rows, pairs=pairs, is_membership=True)
         uses = frozenset(n["column_names"][0] for n in nodes if syntax.is_a(n, "COLUMN_REF"))
-        if syntax.is_query(expression):
-            return Term(self.binder.render(expression), uses, tuple(subqueries))
         return Term(self.binder.render_expression(expression), uses, tuple(subqueries))
 
     def pairs(self, conditions: Iterable[Tree], right: Relation) -> Pairs:
@@ -121,13 +105,16 @@ class Builder:
         is_checked: bool = False,
     ) -> Cte:
         """Clauses that `is_checked` need no binding, since they have nothing of the user's."""
-        sql, types = select_sql(items, clauses), dict(c for one in inputs for c in one.columns)
+        sql, types = (
+            relations.select_sql(items, clauses),
+            dict(c for one in inputs for c in one.columns),
+        )
         if is_checked and all(term.column in types for term in items.values()):
             columns = [Column(label, types[term.column or ""]) for label, term in items.items()]
         else:
             columns = self.binder.describe(sql)
         if [column.name for column in columns] != list(items):
-            raise Undistributable("a struct that is unnested into several columns")
+            raise relations.Undistributable("a struct that is unnested into several columns")
         size = max(relation.size for relation in inputs)
         step = Cte(self.fresh("step"), columns, place, size, [*inputs], {**items}, clauses)
         return self.add(step, sql)
@@ -183,14 +170,15 @@ class Builder:
         if source.place is Place.ANYWHERE and not is_sample:
             return source
         is_hopeless = source.size.rows > most and not (source.size.is_guess or is_sample)
-        is_fixed = not is_sample and not self.fixed.isdisjoint(in_order(source))
+        is_fixed = not is_sample and not self.fixed.isdisjoint(relations.in_order(source))
         if Rewrite.FETCH not in self.rewrites or is_hopeless or is_fixed or not _is_plain(source):
             return None
         fetched = self.compute(self.whole(source, ""), self.fresh("small"), most, is_sample)
         return fetched and self.add(fetched)
 
-    def lookup(self, rows: Relation, pairs: Pairs | None = None) -> Lookup:
-        lookup = Lookup(self.fresh("rows"), rows.columns, rows.place, rows.size, rows, pairs or [])
+    def lookup(self, rows: Relation, pairs: Pairs | None = None) -> Relation:
+        name = self.fresh("rows")
+        lookup = relations.Lookup(name, rows.columns, rows.place, rows.size, rows, pairs or [])
         return self.add(lookup, f"FROM {rows.name}")
 
     # Places
@@ -235,11 +223,9 @@ class Builder:
                 keys.append((first, second))
             elif any(all(map(family.fullmatch, types)) for family in _FAMILIES):
                 common = self.binder.value(f"typeof(coalesce(NULL::{types[0]}, NULL::{types[1]}))")
-                first, second = (
-                    term if own == common else Term.format(f"TRY_CAST({{}} AS {common})", term)
-                    for term, own in zip((first, second), types, strict=True)
-                )
-                keys.append((first, second))
+                cast = f"TRY_CAST({{}} AS {common})"
+                first = first if types[0] == common else Term.format(cast, first)
+                keys.append((first, second if types[1] == common else Term.format(cast, second)))
         return keys
 
     def colocated(self, left: Relation, right: Relation, pairs: Pairs) -> tuple[Relation, Relation]:
@@ -296,12 +282,12 @@ class Builder:
         shuffled.to_all = True
         return shuffled
 
-    def _shuffled(self, source: Relation, place: Place, note: str) -> Shuffled:
+    def _shuffled(self, source: Relation, place: Place, note: str) -> relations.Shuffled:
         if not _is_plain(source):
-            raise Undistributable("a type that cannot be shuffled")
+            raise relations.Undistributable("a type that cannot be shuffled")
         source = self.single(source) if source.place is Place.ANYWHERE else source
-        view = self.fresh("shuffle")
-        return self.add(Shuffled(view, source.columns, place, source.size, source, note=note))
+        fields = self.fresh("shuffle"), source.columns, place, source.size, source
+        return self.add(relations.Shuffled(*fields, note=note))
 
 
 def _is_plain(relation: Relation) -> bool:

@@ -20,25 +20,18 @@ def can_carry(type_name: str) -> bool:
     return not _IMPOSSIBLE.search(re.sub(_QUOTED, "", type_name))
 
 
-def with_leaves_as_text(type_name: str, leaves: re.Pattern[str]) -> str:
-    """`leaves` matches the types to replace, or quoted text, which it captures."""
-    return leaves.sub(lambda match: match[1] or "VARCHAR", type_name)
-
-
 def packing(columns: Sequence[Column]) -> str:
     """The select list that writes a piece. A row needs a column, even if it is only counted."""
     items = []
     for index, column in enumerate(columns):
-        carried = with_leaves_as_text(column.type, _LOSSY)
+        carried = _LOSSY.sub(lambda match: match[1] or "VARCHAR", column.type)
         value = name(column.name)
         items.append(f"{value if carried == column.type else f'{value}::{carried}'} AS c{index}")
     return ", ".join(items) or "true AS c0"
 
 
 def unpacking(columns: Sequence[Column]) -> str:
-    items = (
-        f"c{index}::{type_} AS {name(column)}" for index, (column, type_) in enumerate(columns)
-    )
+    items = (f"c{n}::{type_} AS {name(column)}" for n, (column, type_) in enumerate(columns))
     return ", ".join(items) or "true"
 
 

@@ -8,16 +8,10 @@ from contextlib import suppress
 
 from sshmr.query import syntax
 from sshmr.query.binder import Rejected
+from sshmr.query.planner import relations
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.functions import has_aggregate, is_volatile
-from sshmr.query.planner.relations import (
-    AS_WRITTEN,
-    Place,
-    Relation,
-    Rewrite,
-    Term,
-    Undistributable,
-)
+from sshmr.query.planner.relations import Place, Relation, Rewrite, Term, Undistributable
 from sshmr.query.syntax import Tree
 
 _KNOWN = {
@@ -78,7 +72,7 @@ def gather(builder: Builder, query: Tree, why: str, plans_parts: bool = False) -
     anywhere = all(relation.place is Place.ANYWHERE for relation in inputs)
     place = Place.ANYWHERE if anywhere and not is_volatile(query) else Place.SINGLE
     result = builder.query(builder.binder.render(gathered), inputs, place)
-    result.note = AS_WRITTEN if inputs else ""
+    result.note = relations.AS_WRITTEN if inputs else ""
     return result
 
 

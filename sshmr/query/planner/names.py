@@ -7,7 +7,7 @@ use those. Wherever DuckDB's own choice is not certain, the SELECT is left whole
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sshmr.query import syntax
@@ -56,66 +56,55 @@ class Resolver:
     scope: Scope
     plan_subquery: SubqueryPlanner
     outer: Scope | None = None
+    aliases: Mapping[str, Tree] = field(default_factory=dict)  # the select list's, already resolved
+    prefers_alias: Preference | None = None
+    parameters: frozenset[str] = frozenset()  # of the lambdas around the expression
 
-    def resolve(
-        self,
-        expression: Tree,
-        aliases: Mapping[str, Tree] | None = None,
-        prefers_alias: Preference | None = None,
-        parameters: frozenset[str] = frozenset(),
-    ) -> Tree:
-        """`aliases` are the select list's, already resolved. `parameters` are those of lambdas."""
+    def resolve(self, expression: Tree) -> Tree:
+        return dict(syntax.rewrite(expression, self._resolved))
 
-        def replace(node: Tree) -> Tree | None:
-            if syntax.is_a(node, "SUBQUERY"):
-                query, kind = node["subquery"]["node"], node["subquery_type"]
-                inner = self.plan_subquery(query, kind, self.scope)
-                rest = syntax.rewrite_children({**node, "subquery": None}, replace)
-                return {**rest, "subquery": {**node["subquery"], "node": inner}}
-            if syntax.is_a(node, "COLUMN_REF"):
-                found = self._column(node["column_names"], aliases or {}, prefers_alias, parameters)
-                return {**found, "alias": node.get("alias", "")}
-            if syntax.is_a(node, "LAMBDA") and node["syntax_type"] == "LAMBDA_KEYWORD":
-                bound = parameters | syntax.mentioned_names(node["lhs"])
-                return {**node, "expr": self.resolve(node["expr"], aliases, prefers_alias, bound)}
-            if node.get("class") in ("STAR", "POSITIONAL_REFERENCE"):
-                raise Undistributable("a * or #n inside an expression")
-            if syntax.is_a(node, "FUNCTION") and (call := _as_plain_call(node)):
-                return self.resolve(call, aliases, prefers_alias, parameters)
-            if prefers_alias and is_aggregate(node):  # its arguments are always columns
-                return self.resolve(node, aliases, None, parameters)
-            return None
+    def _resolved(self, node: Tree) -> Tree | None:
+        if syntax.is_a(node, "SUBQUERY"):
+            inner = self.plan_subquery(node["subquery"]["node"], node["subquery_type"], self.scope)
+            rest = syntax.rewrite_children({**node, "subquery": None}, self._resolved)
+            return {**rest, "subquery": {**node["subquery"], "node": inner}}
+        if syntax.is_a(node, "COLUMN_REF"):
+            return {**self._column(node["column_names"]), "alias": node.get("alias", "")}
+        if syntax.is_a(node, "LAMBDA") and node["syntax_type"] == "LAMBDA_KEYWORD":
+            bound = self.parameters | syntax.mentioned_names(node["lhs"])
+            return {**node, "expr": replace(self, parameters=bound).resolve(node["expr"])}
+        if node.get("class") in ("STAR", "POSITIONAL_REFERENCE"):
+            raise Undistributable("a * or #n inside an expression")
+        if syntax.is_a(node, "FUNCTION") and (call := _as_plain_call(node)):
+            return self.resolve(call)
+        if self.prefers_alias and is_aggregate(node):  # its arguments are always columns
+            return replace(self, prefers_alias=None).resolve(node)
+        return None
 
-        return dict(syntax.rewrite(expression, replace))
-
-    def _column(
-        self,
-        names: list[str],
-        aliases: Mapping[str, Tree],
-        prefers_alias: Preference | None,
-        parameters: frozenset[str],
-    ) -> Tree:
+    def _column(self, names: list[str]) -> Tree:
         first, *fields = names
-        if first.lower() in parameters:
+        if first.lower() in self.parameters:
             return syntax.column(*names)
+        alias = self.aliases.get(first.lower())
         if fields and (binding := self.scope.find_in(first, fields[0])):
             found, fields = syntax.column(binding.unique), fields[1:]
         elif binding := self.scope.find(first):
-            found, alias = syntax.column(binding.unique), aliases.get(first.lower())
-            differs = alias is not None and syntax.bare_column(alias) != binding.unique
-            if alias and differs and prefers_alias and prefers_alias(binding):
+            found = syntax.column(binding.unique)
+            differs = alias and syntax.bare_column(alias) != binding.unique
+            if alias and differs and self.prefers_alias and self.prefers_alias(binding):
                 found = alias
         elif any(binding.table == first.lower() for binding in self.scope.qualified):
             raise Undistributable(f"the whole row {first} as a value")
-        elif first.lower() in aliases:
-            found = aliases[first.lower()]
+        elif alias:
+            found = alias
         elif first.lower() in KEYWORDS:
             return syntax.column(*names)
         elif self.outer:
-            return Resolver(self.outer, self.plan_subquery)._column(names, {}, None, parameters)
+            return replace(self, scope=self.outer, outer=None, aliases={})._column(names)
         else:
             raise Undistributable(f"a name that is no column of its FROM, {first}")
-        if parameters & syntax.mentioned_names(found) or (fields and "column_names" not in found):
+        is_hidden = self.parameters & syntax.mentioned_names(found)
+        if is_hidden or (fields and "column_names" not in found):
             raise Undistributable(f"the alias {first} in a lambda or before a dot")
         return syntax.column(*found["column_names"], *fields) if fields else found
 
@@ -126,7 +115,7 @@ class Resolver:
             if syntax.is_a(item, "STAR"):
                 yield from self._expand(item)
                 continue
-            resolved = {**self.resolve(item, aliases), "alias": ""}
+            resolved = {**replace(self, aliases=aliases).resolve(item), "alias": ""}
             alias = item.get("alias")
             if alias and aliases.setdefault(alias.lower(), resolved) is not resolved:
                 raise Undistributable(f"two aliases {alias}")

@@ -24,15 +24,9 @@ SAMPLED_ROWS = 300  # of each task
 
 
 class Modifiers:
-    def __init__(
-        self,
-        query: Tree,
-        columns: Sequence[str],
-        labels: Sequence[str],
-        add_column: Callable[[Tree], str],
-    ) -> None:
-        """The query calls its `columns` by their `labels`. `add_column` names a further one."""
-        self._columns, self._labels, self._add_column = columns, labels, add_column
+    def __init__(self, query: Tree, labels: dict[str, str], add_column: Callable[[Tree], str]):
+        """`labels` has what the query calls each column. `add_column` names a further one."""
+        self._columns, self._labels, self._add_column = list(labels), labels, add_column
         self._distinct: list[str] | None = None
         self._is_distinct_on = False
         self._order: list[tuple[str, str]] = []  # each column, with its direction
@@ -42,7 +36,7 @@ class Modifiers:
                 raise Undistributable("a clause after LIMIT")
             if modifier["type"] == "DISTINCT_MODIFIER":
                 targets = [c for key in modifier["distinct_on_targets"] for c in self._find(key)]
-                self._distinct, self._is_distinct_on = targets or list(columns), bool(targets)
+                self._distinct, self._is_distinct_on = targets or list(labels), bool(targets)
             elif modifier["type"] == "ORDER_MODIFIER" and not self._order:
                 for order in modifier["orders"]:
                     how = "DESC" if order["type"] == "DESCENDING" else "ASC"
@@ -61,8 +55,7 @@ class Modifiers:
         if (position := syntax.integer(key)) is not None:
             return [self._columns[position - 1]]
         label = (syntax.bare_column(key) or "").lower()
-        pairs = zip(self._columns, self._labels, strict=True)
-        found = [column for column, known in pairs if label and known.lower() == label]
+        found = [name for name, known in self._labels.items() if label and known.lower() == label]
         if len(found) > 1:
             raise Undistributable(f"several columns {label}")
         return found or [self._add_column(key)]

@@ -18,6 +18,7 @@ from sshmr.query.planner.relations import Place, Relation, Rewrite, Size, Term, 
 from sshmr.query.planner.select import Select
 from sshmr.query.syntax import Tree
 
+_SINCE = "since the query has "
 _UNUSUAL = "a form that the planner does not take apart"
 
 
@@ -27,14 +28,10 @@ def plan_statement(builder: Builder, query: Tree) -> Relation:
         with suppress(Undistributable, Rejected):
             relation = _Planner(builder).plan(query, is_result=True)
     try:
-        relation = relation or gather(builder, query, _since(unknown or _UNUSUAL))
+        relation = relation or gather(builder, query, _SINCE + (unknown or _UNUSUAL))
     except Undistributable:
         raise UsageError("a table has a column whose type cannot be shuffled") from None
     return relation if relation.is_spread else builder.single(relation)
-
-
-def _since(feature: object) -> str:
-    return f"since the query has {feature}"
 
 
 class _Planner:
@@ -49,13 +46,13 @@ class _Planner:
         if sql in self._planned:
             return self._planned[sql]
         columns = builder.binder.describe(f"FROM ({sql})")
-        relation, why = None, _since(_UNUSUAL)
+        relation, why = None, _SINCE + _UNUSUAL
         if builder.referenced(query):
             query = self._without_ctes(query)
             try:
                 relation = self._take_apart(query, columns, is_result)
             except Undistributable as error:
-                why = _since(error)
+                why = _SINCE + str(error)
             except Rejected:
                 pass
         if relation is None or relation.columns != columns:
@@ -71,7 +68,7 @@ class _Planner:
         if query["type"] == "SELECT_NODE":
             return Select(self._builder, query).relation(names, is_result)
         if query["type"] == "SET_OPERATION_NODE":
-            modifiers = Modifiers(query, names, names, _refuse_column)
+            modifiers = Modifiers(query, {name: name for name in names}, _refuse_column)
             return modifiers.apply(self._builder, self._set_operation(query, columns), is_result)
         raise Undistributable(_UNUSUAL)
 

@@ -4,6 +4,8 @@ SELECT k, sum(x) FROM t WHERE x > 0 GROUP BY k ORDER BY 2
 ->  a step for each of FROM with WHERE, GROUP BY, the select list and ORDER BY
 """
 
+from dataclasses import replace
+
 from sshmr.query import syntax
 from sshmr.query.binder import Rejected
 from sshmr.query.planner import functions
@@ -26,11 +28,12 @@ class Select:
         self._builder, self._query = builder, query
         self._outer = outer.uniques if outer else set()
         self._from = FromClause(builder, self._plan_subquery, query["from_table"], self._outer)
-        self._resolver = Resolver(self._from.scope, self._plan_subquery, outer)
-        columns = list(self._resolver.select_list(query["select_list"]))
+        resolver = Resolver(self._from.scope, self._plan_subquery, outer)
+        columns = list(resolver.select_list(query["select_list"]))
         self._labels, self._items = zip(*columns, strict=True)
         written = {item["alias"].lower() for item in query["select_list"] if item.get("alias")}
-        self._aliases = {label.lower(): item for label, item in columns if label.lower() in written}
+        aliases = {label.lower(): item for label, item in columns if label.lower() in written}
+        self._resolver = replace(resolver, aliases=aliases)
         self._keys, self._sets = self._group_keys()
 
     def _plan_subquery(self, query: Tree, kind: str, scope: Scope) -> Tree:
@@ -75,13 +78,13 @@ class Select:
         outputs = dict(zip(names, self._items, strict=True))
 
         def add_column(key: Tree) -> str:
-            resolved = self._resolver.resolve(key, self._aliases, self._in_doubt)
+            resolved = replace(self._resolver, prefers_alias=self._in_doubt).resolve(key)
             known = {syntax.fingerprint(item): name for name, item in outputs.items()}
             name = known.get(syntax.fingerprint(resolved)) or builder.fresh("order")
             outputs[name] = resolved
             return name
 
-        modifiers = Modifiers(query, names, self._labels, add_column)
+        modifiers = Modifiers(query, dict(zip(names, self._labels, strict=True)), add_column)
         having = self._conditions("having", self._in_having)
         qualify = self._conditions("qualify", self._in_doubt)
         above = [*outputs.values(), *self._keys, *having, *qualify]
@@ -109,8 +112,8 @@ class Select:
         return modifiers.apply(builder, result, is_result)
 
     def _conditions(self, clause: str, prefers_alias: Preference | None = None) -> list[Tree]:
-        parts = syntax.conjuncts(self._query.get(clause))
-        return [self._resolver.resolve(part, self._aliases, prefers_alias) for part in parts]
+        resolver = replace(self._resolver, prefers_alias=prefers_alias)
+        return list(map(resolver.resolve, syntax.conjuncts(self._query.get(clause))))
 
     def _in_having(self, column: Binding) -> bool:
         is_key = column.unique.lower() in syntax.mentioned_names(self._keys)
@@ -126,10 +129,8 @@ class Select:
             if not keys and not functions.has_aggregate(list(self._items)):
                 raise Undistributable("GROUP BY ALL over constants")
             return keys, [list(range(len(keys)))]
-        keys = [
-            self._items[n - 1] if (n := syntax.integer(key)) else resolve(key, self._aliases)
-            for key in query.get("group_expressions", ())
-        ]
+        written = query.get("group_expressions", ())
+        keys = [self._items[n - 1] if (n := syntax.integer(k)) else resolve(k) for k in written]
         return keys, query.get("group_sets", [])
 
     def _is_implied_key(self, item: Tree) -> bool:

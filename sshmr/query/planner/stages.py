@@ -8,25 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from sshmr.query.binder import Column
-from sshmr.query.planner import carrier
-from sshmr.query.planner.relations import (
-    AS_WRITTEN,
-    Cte,
-    Fetched,
-    Place,
-    Relation,
-    Scan,
-    Shuffled,
-    Term,
-    in_order,
-    select_sql,
-)
+from sshmr.query.planner import carrier, relations
+from sshmr.query.planner.relations import Cte, Fetched, Place, Relation, Scan, Shuffled, Term
 from sshmr.worker.sql.model import PARTITION, Import, SmallTable, SqlStage, Statement
 
 
 class StageBuilder:
     def __init__(self, root: Relation, partitions: int, prune: bool) -> None:
-        self._root, self._relations, self._partitions = root, in_order(root), partitions
+        self._root, self._relations, self._partitions = root, relations.in_order(root), partitions
         self._needed: dict[Relation, set[str]] = defaultdict(set)
         self._needed[root].update(root.names)
         for relation in reversed(self._relations):
@@ -36,8 +25,7 @@ class StageBuilder:
         self.stage_of: dict[Relation, int] = {}
         for relation in self._relations:
             latest = max((self.stage_of[source] for source in relation.reads), default=0)
-            if isinstance(relation, Shuffled):
-                latest += 1
+            latest += isinstance(relation, Shuffled)
             self.stage_of[relation] = max(latest, int(relation.place is Place.SINGLE))
 
     def scanned(self) -> dict[str, list[Column]]:
@@ -75,7 +63,7 @@ class StageBuilder:
             number = self.stage_of[source]
             items = self._packing(shuffled) if shuffled else result(root.columns)
             stages[number]["statements"].append(self._statement(source, items, shuffled))
-            for read in in_order(source, across_shuffles=False):
+            for read in relations.in_order(source, across_shuffles=False):
                 if isinstance(read, Shuffled):
                     stages[number]["imports"][read.name] = self.as_import(read)
                     for passed in range(self.stage_of[read], number + 1):
@@ -111,22 +99,22 @@ class StageBuilder:
         return f"{items}, hash(hash({keys})) % {self._partitions} AS {PARTITION}" if keys else items
 
     def _statement(self, source: Relation, items: str, shuffled: Shuffled | None) -> Statement:
-        relations = in_order(source, across_shuffles=False)
+        parts = relations.in_order(source, across_shuffles=False)
         keys = [*shuffled.by, shuffled.partition] if shuffled else []
         reads = Counter([source])
-        for relation in reversed(relations):
+        for relation in reversed(parts):
             if isinstance(relation, Cte):
                 for read in relation.reads:
                     reads[read] += reads[relation]
         return Statement(
-            steps=[(r.name, self._sql(r)) for r in relations if isinstance(r, Cte)],
+            steps=[(r.name, self._sql(r)) for r in parts if isinstance(r, Cte)],
             query=f"SELECT {items} FROM {source.name}",
-            scans={r.name: reads[r] for r in relations if isinstance(r, Scan)},
+            scans={r.name: reads[r] for r in parts if isinstance(r, Scan)},
             shuffle=shuffled.name if shuffled else None,
             keys=[term.sql for term in keys if term],
             copies=self._partitions if shuffled and shuffled.to_all else 1,
-            is_ordered=not any(relation.note == AS_WRITTEN for relation in relations),
-            notes={r.name: r.note for r in (*relations, shuffled) if r and r.note},
+            is_ordered=not any(relation.note == relations.AS_WRITTEN for relation in parts),
+            notes={r.name: r.note for r in (*parts, shuffled) if r and r.note},
             columns=[column.name for column in self.columns(shuffled or source)],
             single=source.place is Place.SINGLE,
         )
@@ -135,4 +123,5 @@ class StageBuilder:
         if step.items is None:
             return step.clauses.sql
         placed = ", ".join(f"{label} AS (FROM {rows.name})" for label, rows in step.placed.items())
-        return (placed and f"WITH {placed} ") + select_sql(self._items(step), step.clauses)
+        sql = relations.select_sql(self._items(step), step.clauses)
+        return f"WITH {placed} {sql}" if placed else sql

@@ -11,19 +11,10 @@ What remains is still a subquery, so DuckDB itself deals with NULLs and with emp
 """
 
 from sshmr.query import syntax
+from sshmr.query.planner import relations
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.ordering import distinct_in_place
-from sshmr.query.planner.relations import (
-    Cte,
-    Pairs,
-    Place,
-    Relation,
-    Rewrite,
-    Scan,
-    Term,
-    Undistributable,
-    select_sql,
-)
+from sshmr.query.planner.relations import Pairs, Place, Relation, Rewrite, Term, Undistributable
 from sshmr.query.syntax import Tree
 
 _ROWS_THAT_DECIDE = {"EXISTS": 1, "SCALAR": 2}
@@ -31,7 +22,7 @@ _ROWS_THAT_DECIDE = {"EXISTS": 1, "SCALAR": 2}
 
 def looked_up(builder: Builder, rows: Relation, pairs: Pairs | None = None) -> Relation:
     """Returns the relation that a subquery over `rows` is to name."""
-    largest = max(r.size.rows for r in builder.relations.values() if isinstance(r, Scan))
+    largest = max(r.size.rows for r in builder.relations.values() if type(r) is relations.Scan)
     return builder.fetch(rows, builder.most_rows(largest)) or builder.lookup(rows, pairs)
 
 
@@ -67,10 +58,10 @@ class Correlation:
 
     def nested(self, step: Relation) -> str:
         """Returns the steps from `apply` to this one as one query."""
-        if not isinstance(step, Cte) or step.place is not Place.ANYWHERE:
+        if not isinstance(step, relations.Cte) or step.place is not Place.ANYWHERE:
             raise Undistributable("a subquery within a correlated one")
         clauses = step.clauses.sql
         if step is not self._start:
             (source,) = step.inputs
             clauses = clauses.replace(f"FROM {source.name}", f"FROM ({self.nested(source)})", 1)
-        return clauses if step.items is None else select_sql(step.items, Term(clauses))
+        return clauses if step.items is None else relations.select_sql(step.items, Term(clauses))

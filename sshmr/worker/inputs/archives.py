@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import os
 import re
 import zlib
 from typing import Any, Callable, Generator, Iterable
@@ -14,17 +13,12 @@ from sshmr.worker.inputs import limits
 from sshmr.worker.inputs.model import Malformed
 from sshmr.worker.inputs.text import in_slices, take
 
-_SIGNATURES = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),  # "BZh" alone could start a text
-    "xz": re.compile(rb"\xfd7zXZ"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-}
-_BY_SUFFIX = {
-    ".gz": ("gzip", b"\x1f\x8b"),
-    ".bz2": ("bzip2", b"BZh91AY&SY"),
-    ".xz": ("xz", b"\xfd7zXZ"),
-    ".zst": ("zstd", b"\x28\xb5\x2f\xfd"),
+_KINDS = {  # the signature, the suffix, and how a whole file starts
+    "gzip": (re.compile(rb"\x1f\x8b"), ".gz", b"\x1f\x8b"),
+    # "BZh" alone could start a text.
+    "bzip2": (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"), ".bz2", b"BZh91AY&SY"),
+    "xz": (re.compile(rb"\xfd7zXZ"), ".xz", b"\xfd7zXZ"),
+    "zstd": (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), ".zst", b"\x28\xb5\x2f\xfd"),
 }
 # Decompressors copy their unused input on every call, so they get little at a time.
 _FEED_BYTES = 32 << 10
@@ -32,14 +26,13 @@ _FEED_BYTES = 32 << 10
 
 def recognise(head: bytes, path: str) -> str | None:
     """Names the compression of a file that starts with `head`."""
-    for name, signature in _SIGNATURES.items():
+    for name, (signature, _, _) in _KINDS.items():
         if signature.match(head):
             return name
-    suffix = os.path.splitext(path)[1]
-    if head and suffix in _BY_SUFFIX:
-        # An archive cut or damaged inside its signature must fail, not pass as a line of text.
-        name, start = _BY_SUFFIX[suffix]
-        if b"\0" in head or start.startswith(re.sub(rb"^BZh[1-8]", b"BZh9", head)):
+    # An archive cut or damaged inside its signature must fail, not pass as a line of text.
+    for name, (_, suffix, start) in _KINDS.items():
+        is_named = head and path.endswith(suffix)
+        if is_named and (b"\0" in head or start.startswith(re.sub(rb"^BZh[1-8]", b"BZh9", head))):
             return name
     return None
 

@@ -12,12 +12,11 @@ from contextlib import closing, suppress
 from typing import Callable, Container, Iterable
 
 from sshmr.worker.inputs import archives, limits
-from sshmr.worker.inputs.identity import Identities
-from sshmr.worker.inputs.model import InputFile, InputFormat, Listing
-from sshmr.worker.inputs.pages import PagedList
+from sshmr.worker.inputs.model import InputFile, InputFormat, Listing, PagedList
 from sshmr.worker.inputs.patterns import Search, reason_of
 from sshmr.worker.inputs.planned import OpenFile, digest_of
 from sshmr.worker.inputs.reader import Format, format_for
+from sshmr.worker.runtime.machine import read_text
 
 LIVE_SECONDS = 300  # a writer with a buffer may pause within a line until it has more to say
 SETTLING_SECONDS = 5
@@ -25,6 +24,10 @@ COARSE_CLOCK_SECONDS = 2  # by which a file system may round the time of a chang
 QUIET_SECONDS = 2  # time enough to flush the copy to disk
 _NUMBERED = re.compile(r"[-._](?=[-._\d]+\Z)")  # where .1 or -2026-03-01 may start
 _ROTATING = "it was being rotated, copied or replaced all the time that its folder was listed"
+_NETWORK_TYPES = re.compile(
+    r"nfs4?|cifs|smb3|smbfs|ceph|lustre|gpfs|beegfs|panfs|wekafs|afs|9p|virtiofs|vboxsf|gfs2|ocfs2"
+    r"|fuse(\.(?!fuse-overlayfs|mergerfs|bindfs|lxcfs).+)?"
+)
 
 
 def list_files(
@@ -173,3 +176,50 @@ def _is_unfinished_copy(file: InputFile, paths: Container[str]) -> bool:
             with suppress(OSError), closing(OpenFile(log, file["size"])) as original:
                 return digest_of(original.ends()) == file["ends"]
     return False
+
+
+class Identities:
+    """Names a file so that two hosts can tell whether they see the very same one.
+
+    A kernel's boot id, a device and an inode name a local file. Containers on one kernel share the
+    boot id. Their own file systems are different devices and a shared volume is one device, so
+    neither the host's name nor the path may take part.
+    """
+
+    def __init__(self, proc: str = "/proc") -> None:
+        self._kernel = read_text(f"{proc}/sys/kernel/random/boot_id").strip() or os.uname().nodename
+        self._mounts = _network_mounts(read_text(f"{proc}/self/mountinfo"))
+
+    def of(self, real_path: str, status: os.stat_result) -> str:
+        for device, point, on_server in self._mounts:
+            if device == status.st_dev and f"{real_path}/".startswith(f"{point}/"):
+                # Each client numbers the device, names the server and places the mount itself.
+                path = on_server + real_path[len(point) :]
+                return f"network:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{path}"
+        return f"{self._kernel}:{status.st_dev}:{status.st_ino}"
+
+
+def _network_mounts(mountinfo: str) -> list[tuple[int, str, str]]:
+    """Returns each one's device, mount point and path on its server, innermost first."""
+    mounts = []
+    for line in mountinfo.split("\n"):
+        before, _, after = line.partition(" - ")
+        kind, _, source_and_options = after.partition(" ")
+        if not _NETWORK_TYPES.fullmatch(kind):
+            continue
+        device, root, point = map(_unquote, before.split(" ")[2:5])
+        _, colon, exported = _unquote(source_and_options.split(" ")[0]).rpartition(":")
+        on_server = (exported.rstrip("/") if colon else "") + root.rstrip("/")
+        if kind.startswith("fuse"):
+            on_server = f"fuse{on_server}"  # its inode numbers may be made up
+        mounts.append((os.makedev(*map(int, device.split(":"))), point.rstrip("/"), on_server))
+    return sorted(mounts, key=lambda mount: -len(mount[1]))
+
+
+def _unquote(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
+def path_on_server(identity: str) -> str | None:
+    """Returns the path that a file has on its server, or None if it is on no network mount."""
+    return identity.split(":", 4)[4] if identity.startswith("network:") else None

@@ -94,9 +94,10 @@ def _reads_as(head: bytes, wide_codec: str) -> bool:
 def as_utf8(chunks: Iterator[bytes], encoding: str | None, starts_file: bool) -> Iterator[bytes]:
     """Yields the text as UTF-8 without a BOM. UTF-8 input passes through unchecked."""
     if starts_file:
-        head, chunks = peek(chunks, limits.HEAD_BYTES)
-        if problem := objection(head, encoding):
+        head = take(chunks, limits.HEAD_BYTES)
+        if problem := objection(head[: limits.HEAD_BYTES], encoding):
             raise problem
+        chunks = itertools.chain([head], chunks)
     if codec_name(encoding) != "utf-8":
         chunks = _transcode(chunks, codec_name(encoding))
     if starts_file:
@@ -113,12 +114,6 @@ def take(chunks: Iterator[bytes], size: int) -> bytes:
         if (size := size - len(chunk)) <= 0:
             break
     return b"".join(taken)
-
-
-def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
-    """Returns the first `size` bytes, and the whole stream with all of them in its first chunk."""
-    taken = take(chunks, size)
-    return taken[:size], itertools.chain([taken], chunks)
 
 
 def in_slices(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:

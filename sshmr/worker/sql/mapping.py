@@ -41,7 +41,7 @@ class MapTask:
                 self.readers = open_readers()
                 return self._map(names, hosts, longest)
             except LongRecord as record:
-                longest = 2 * record.size
+                longest = 2 * record.args[0]
             except engine.EngineError as error:
                 if error.is_out_of_memory and "threads" in self._query:
                     raise Refusal("one DuckDB ran out of memory", **{ONE_TASK: "all"}) from None

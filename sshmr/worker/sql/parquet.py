@@ -105,10 +105,6 @@ def hides_rows(schema: dict[str, str]) -> bool:
     return "file_row_number" in map(str.lower, schema)
 
 
-def _is_whole(split: Split) -> bool:
-    return split["end"] - split["start"] == split["file"]["size"]
-
-
 class Files:
     """A map task's splits. `setup` prints how many rows each of those given by `rows_of` has."""
 
@@ -127,13 +123,15 @@ class Files:
                 self._links[table][number] = self.links.add(number, reader.split, reader.copy)
 
     def rows_of(self, name: str, table: TableScan) -> str:
-        readers, links, nulls = self._readers, self._links[name], table["cells"]
+        links, nulls = self._links[name], table["cells"]
         selects = [f"SELECT {', '.join(nulls)}, 0 AS _split, 0::BIGINT AS _row WHERE false"]
-        for is_whole, group in groupby(links, lambda number: _is_whole(readers[number - 1].split)):
+        splits = {number: self._readers[number - 1].split for number in links}
+        whole = {n for n, one in splits.items() if one["end"] - one["start"] == one["file"]["size"]}
+        for is_whole, group in groupby(links, whole.__contains__):
             if is_whole:
                 selects.append(self._whole({number: links[number] for number in group}))
             else:
-                selects += (self._share(n, links[n], readers[n - 1].split) for n in group)
+                selects += (self._share(n, links[n], splits[n]) for n in group)
         return " UNION ALL BY NAME ".join(selects)
 
     def _whole(self, links: dict[int, str]) -> str:

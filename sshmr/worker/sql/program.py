@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any, Iterator, Mapping, Sequence, cast
 
 from sshmr.worker.errors import BadInput, Refusal
-from sshmr.worker.host.storage import digest_of
+from sshmr.worker.host.storage import chunks_of, digest_of
 from sshmr.worker.inputs import InputFormat, Split, SplitReader
 from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.logs.zone import zone_for
@@ -26,8 +26,6 @@ from sshmr.worker.sql.statements import Runner, Written, reduce
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.program import Destination, JobShape, Program
 from sshmr.worker.task.report import Figures, Report
-
-_CHUNK_BYTES = 1 << 18
 
 
 class SqlProgram(Program):
@@ -91,7 +89,7 @@ class SqlProgram(Program):
 
     def chunks(self, path: str) -> Iterator[bytes]:
         with open(path, "rb") as file:
-            yield from self.context.stepping(iter(lambda: file.read(_CHUNK_BYTES), b""))
+            yield from self.context.stepping(chunks_of(file))
 
     @cached_property
     def _runner(self) -> Runner:

@@ -197,10 +197,7 @@ def _rearranged(block: bytes, names: Sequence[str], wanted: Sequence[str]) -> by
 
 
 class LongRecord(Exception):
-    """DuckDB's buffer is too small for it, and cannot grow."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
+    """DuckDB's buffer, which cannot grow, is too small for a record of so many bytes."""
 
 
 def raw_sql(cells: int | None, numbered_files: bool, longest: int) -> str:
@@ -266,7 +263,7 @@ class Feed:
 
     def blocks(self) -> Iterator[bytes]:
         yield FIRST_LINE
-        rows = 0
+        rows, limit = 0, self._longest
         for number, reader in enumerate(self._readers, 1):
             self._open = reader
             self._on_reading(number - 1)
@@ -277,17 +274,13 @@ class Feed:
                     lines = range(lines[0], lines[-1] + 1)
                 rows += len(lines)
                 self._batches.append(_Batch(rows, reader, lines))
-                self._check_length(block)
+                if len(block) > limit and (size := max(map(len, block.split(b"\n")))) > limit:
+                    raise LongRecord(size)
                 if self._numbered:
                     block = prefix + block.replace(b"\n", b"\n" + prefix, len(lines) - 1)
                 self._on_reading(number - 1)
                 yield block
         self._open = None
-
-    def _check_length(self, block: bytes) -> None:
-        longest = self._longest
-        if len(block) > longest and (size := max(map(len, block.split(b"\n")))) > longest:
-            raise LongRecord(size)
 
     def finish(self, printed: list[Row]) -> bool:
         """Counts the bad rows that were skipped, and tells whether DuckDB left records unread."""

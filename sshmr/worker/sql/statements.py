@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
-from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from sshmr.worker.sql import engine
 from sshmr.worker.sql.model import FORMULAS, PARTITION, Import, Query, SqlStage, Statement
@@ -56,9 +55,8 @@ class Runner:
             query = f"WITH {named}\n{statement['query']}" if steps else statement["query"]
             disabled = "join_order, " * statement.get("is_ordered", False)
             script += f"SET disabled_optimizers = '{disabled}{_NOT_FOR_PIPES * self.reads_a_pipe}';"
-            script += self.copy(
-                query, statement["shuffle"], bool(statement["keys"]), statement.get("copies", 1)
-            )
+            shuffle, copies = statement["shuffle"], statement.get("copies", 1)
+            script += self.copy(query, shuffle, bool(statement["keys"]), copies)
         return script
 
     def copy(
@@ -91,10 +89,8 @@ class Runner:
                 found = re.match(r"out(\d+)(?:/\w+=(\d+))?", row["filename"])
                 assert found
                 (shuffle, copies), first = self._shuffles[int(found[1])], int(found[2] or 0)
-                path = os.path.join(self.folder, row["filename"])
-                written += (
-                    Written(shuffle, first + n, path, int(row["count"])) for n in range(copies)
-                )
+                path, held = os.path.join(self.folder, row["filename"]), int(row["count"])
+                written += (Written(shuffle, first + n, path, held) for n in range(copies))
         return written, rows
 
 
@@ -120,48 +116,43 @@ def reduce(
 
     DuckDB spills groups, joins and sorts to disk, but not the states of lists and exact quantiles.
     """
+
+    def run(statements: list[Statement], batches: list[Sequence[Written]], n: int) -> list[Written]:
+        each = (part for batch in batches for part in _slices(stage, batch, n, runner.folder))
+        script = "".join(runner.copies(statements, sources) for sources in each)
+        return runner.run(script)[0] if script else []
+
     single = [one for one in stage["statements"] if one["single"] and 0 in partitions]
     spread = [one for one in stage["statements"] if not one["single"]]
-    batches = [[piece for piece in pieces if piece.partition == p] for p in partitions]
-    left, slices = list(SLICES[len(batches) == 1 :] if spread else ()), 0
+    apart = [[piece for piece in pieces if piece.partition == p] for p in partitions]
+    left, slices = list(SLICES[len(apart) == 1 :] if spread else ()), 0
     while True:
         try:
             if not slices:
-                return _run(runner, stage, single + spread, [pieces], 1)
-            written = _run(runner, stage, single, [pieces], 1)
-            return written + _as_one_part(runner, _run(runner, stage, spread, batches, slices))
+                return run(single + spread, [pieces], 1)
+            return run(single, [pieces], 1) + _as_one_part(runner, run(spread, [*apart], slices))
         except engine.EngineError as error:
             if not (error.is_out_of_memory and left):
                 raise error.as_failure() from None
             slices = left.pop(0)
 
 
-def _run(
-    runner: Runner,
-    stage: SqlStage,
-    statements: list[Statement],
-    batches: Sequence[Sequence[Written]],
-    slices: int,
-) -> list[Written]:
-    script, copied = "", {name for name, how in stage["imports"].items() if how.get("is_copied")}
-    for batch in batches:
-        files: dict[str | None, list[str]] = defaultdict(list)
-        firsts = {piece.shuffle: piece.partition for piece in batch}
-        for piece in batch:
-            is_copy = piece.shuffle in copied and piece.partition != firsts[piece.shuffle]
-            if not is_copy:
-                files[piece.shuffle].append(os.path.relpath(piece.path, runner.folder))
-        for index in range(slices):
-            sources = {}
-            for name, how in stage["imports"].items():
-                sources[name] = rows = imported(how, files[name])
-                if slices > 1 and how["keys"]:
-                    is_in_slice = f"hash({how['keys']}, 1) % {slices} = {index}"
-                    sources[name] = f"FROM ({rows}) WHERE {is_in_slice}"
-                elif index and name not in copied:
-                    sources[name] = how["empty"]
-            script += runner.copies(statements, sources)
-    return runner.run(script)[0] if script else []
+def _slices(
+    stage: SqlStage, pieces: Sequence[Written], count: int, folder: str
+) -> Iterator[dict[str, str]]:
+    """Yields the SQL of the shuffled rows, by their names, for each of so many slices."""
+    firsts = {piece.shuffle: piece.partition for piece in pieces}
+    for index in range(count):
+        sources = {}
+        for name, how in stage["imports"].items():
+            own = [piece for piece in pieces if piece.shuffle == name]
+            own = [p for p in own if p.partition == firsts[name]] if how.get("is_copied") else own
+            sources[name] = rows = imported(how, [os.path.relpath(p.path, folder) for p in own])
+            if count > 1 and how["keys"]:
+                sources[name] = f"FROM ({rows}) WHERE hash({how['keys']}, 1) % {count} = {index}"
+            elif index and not how.get("is_copied"):
+                sources[name] = how["empty"]
+        yield sources
 
 
 def _as_one_part(runner: Runner, written: list[Written]) -> list[Written]:

@@ -37,11 +37,9 @@ def _folder(context: Context) -> str:
 
 
 def key_for(context: Context, task_splits: list[TaskSplit], partitioning: object) -> str:
-    job = context.job
     fingerprints = [_fingerprint(context, task_split) for task_split in task_splits]
     variables = sorted(item for item in os.environ.items() if not _FLEETING.fullmatch(item[0]))
-    content = job["cache_key"], sys.version, variables, partitioning, fingerprints
-    return _digest(content)
+    return _digest([context.job["cache_key"], sys.version, variables, partitioning, fingerprints])
 
 
 def _digest(value: object) -> str:
@@ -123,12 +121,10 @@ def trim(context: Context) -> None:
     with suppress(OSError):  # another job may be trimming too
         if os.lstat(folder).st_uid != os.getuid() or os.path.islink(folder):
             return
-        for entry in surplus_entries(folder, _size):
+        for entry in surplus_entries(
+            folder, lambda e: sum(f.stat().st_size for f in os.scandir(e))
+        ):
             remove_tree(entry)
-
-
-def _size(entry: os.DirEntry[str]) -> int:
-    return sum(file.stat().st_size for file in os.scandir(entry))
 
 
 def clear(context: Context) -> None:

@@ -56,8 +56,9 @@ def task_folder(
         threads = machine.usable_cores() // job["slots"] if job["slots"] else 1
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
     os.environ.update(job["env"])
-    if "PATH" in job["env"]:
-        os.environ["PATH"] = _search_path(job["env"]["PATH"])
+    if "PATH" in job["env"]:  # no shell on the host reads --env, so this expands $PATH and ~
+        folders = map(os.path.expanduser, job["env"]["PATH"].split(os.pathsep))
+        os.environ["PATH"] = os.pathsep.join(_HOST_PATH if f == "$PATH" else f for f in folders)
     requested = filter(None, job["env"].get("PYTHONPATH", "").split(os.pathsep))
     _import_from([files, *map(os.path.abspath, requested), *job["python_path"]])
     if job["packages"]:
@@ -103,12 +104,6 @@ def _load_characters(name: str) -> bool:
     with suppress(locale.Error):
         return bool(locale.setlocale(locale.LC_CTYPE, name))
     return False
-
-
-def _search_path(requested: str) -> str:
-    """Expands $PATH and ~, since no shell on the host reads --env."""
-    folders = requested.split(os.pathsep)
-    return os.pathsep.join(_HOST_PATH if f == "$PATH" else os.path.expanduser(f) for f in folders)
 
 
 def _import_from(folders: list[str]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import hashlib
 import os
+import stat
 import time
 from contextlib import suppress
 from typing import Iterator
@@ -107,22 +108,16 @@ def _folder(context: Context, name: str) -> str:
     return os.path.join(os.path.dirname(context.scratch), name)
 
 
-def _files_in(folder: str, prefix: str = "") -> Iterator[str]:
-    if os.path.islink(folder):
-        raise _not_a_file("SSHMR_OUTPUT_DIR")
-    with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                yield from _files_in(entry.path, f"{prefix}{entry.name}/")
-            elif entry.is_file(follow_symlinks=False):
-                yield prefix + entry.name
-            else:
-                raise _not_a_file(prefix + entry.name)
-
-
-def _not_a_file(name: str) -> Refusal:
-    return Refusal(
-        "SSHMR_OUTPUT_DIR may hold only files and folders",
-        file=name,
-        next="copy a file there, instead of linking to it",
-    )
+def _files_in(path: str, name: str = "") -> Iterator[str]:
+    with suppress(FileNotFoundError):
+        if stat.S_ISDIR(mode := os.lstat(path).st_mode):
+            for child in os.listdir(path):
+                yield from _files_in(os.path.join(path, child), os.path.join(name, child))
+        elif name and stat.S_ISREG(mode):
+            yield name
+        else:
+            raise Refusal(
+                "SSHMR_OUTPUT_DIR may hold only files and folders",
+                file=name or "SSHMR_OUTPUT_DIR",
+                next="copy a file there, instead of linking to it",
+            )

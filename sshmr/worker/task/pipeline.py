@@ -159,21 +159,13 @@ def load_steps(job: JobSpec) -> list[Step]:
     # -n serves every step that leaves it open. The other options describe the last step.
     if None not in (step.reducers for step in steps) and reducers not in (None, last.reducers):
         raise Refusal("-n conflicts with the reducers in the job file", next="keep one of the two")
-    steps = [
-        *(_with_reducers(step, (reducers or None) if _sorts(step) else 0) for step in earlier),
-        _with_reducers(last._replace(**options), reducers),
-    ]
-    for step in steps:
-        _check(step)
+    steps = [*earlier, last._replace(**options)]
+    for number, step in enumerate(steps):
+        sorts = _reduces(step) or step.key_fields or step.partition_fields
+        default = reducers if number == len(earlier) else (reducers or None) if sorts else 0
+        steps[number] = step._replace(reducers=default) if step.reducers is None else step
+        _check(steps[number])
     return steps
-
-
-def _with_reducers(step: Step, default: int | None) -> Step:
-    return step._replace(reducers=default) if step.reducers is None else step
-
-
-def _sorts(step: Step) -> bool:
-    return bool(_reduces(step) or step.key_fields or step.partition_fields)
 
 
 def _reduces(step: Step) -> bool:
@@ -227,11 +219,8 @@ def _modules_from(folder: str) -> Iterator[types.ModuleType]:
 
 def _check_names(script: str, names: dict[str, Any]) -> None:
     """A part that is left out passes records through, so a misnamed one gives a wrong answer."""
-    defined = {
-        name: value
-        for name, value in names.items()
-        if isinstance(value, types.FunctionType) and value.__module__ == names["__name__"]
-    }
+    functions = {name: one for name, one in names.items() if isinstance(one, types.FunctionType)}
+    defined = {name: one for name, one in functions.items() if one.__module__ == names["__name__"]}
     called = {name for function in defined.values() for name in function.__code__.co_names}
     parts = [names[part] for part in PARTS if part in names]
     unused = [name for name, f in defined.items() if name not in called and f not in parts]

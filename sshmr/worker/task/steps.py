@@ -45,10 +45,13 @@ class StepsProgram(Program):
         self._stages = load_stages(context)
 
     def shape(self) -> JobShape:
+        first, waves = self._stages[0], DEFAULT_WAVES
+        if first.writes and (first.writes.combiner or first.writes.step.aggregate):
+            waves = 2 if first.mappers else 1  # with no mapper, equal bytes take equal time
         return {
             "shuffles": [_shuffle_shape(stage) for stage in self._stages[1:]],
-            "maps_by_command": not all(m.yields_pairs for m in self._stages[0].mappers),
-            "waves": _waves(self._stages[0]),
+            "maps_by_command": not all(m.yields_pairs for m in first.mappers),
+            "waves": waves,
         }
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
@@ -168,12 +171,6 @@ def _write_part(context: Context, records: Records, path: str, interleaved: bool
         size = part.tell()
     order = "ranked" if ranked else "sorted" if in_order else None
     return {"produced": (written, size, digest.hexdigest()), "order": order}
-
-
-def _waves(stage: Stage) -> int:
-    if not (stage.writes and (stage.writes.combiner or stage.writes.step.aggregate)):
-        return DEFAULT_WAVES
-    return 2 if stage.mappers else 1  # with no mapper, equal bytes take equal time
 
 
 def _shuffle_shape(stage: Stage) -> ShuffleShape:

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any, Iterable
 
 from sshmr.worker.errors import Refusal
-from sshmr.worker.inputs.identity import Identities
+from sshmr.worker.inputs.listing import Identities
 from sshmr.worker.packages.imports import CachingLoader
 from sshmr.worker.runtime.workspace import remove_tree
 from sshmr.worker.unpickling import patching

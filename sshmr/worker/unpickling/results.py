@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 from sshmr.worker.codec.values import encode_value
 from sshmr.worker.errors import Refusal
 from sshmr.worker.unpickling.namespaces import registry
-from sshmr.worker.unpickling.versions import same_versions
+from sshmr.worker.unpickling.settings import same_versions
 
 PICKLED = b"K"  # before the encoded reason, pickle and versions. No value starts so
 

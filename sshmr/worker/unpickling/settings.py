@@ -2,6 +2,7 @@
 
 The caller reads them, and the job's pickle passes them to `apply`. Only values other
 than the defaults travel, so a task imports no module for a setting that nobody has changed.
+A package's version cannot be set, so its objects are refused where it differs.
 """
 
 from __future__ import annotations
@@ -11,13 +12,15 @@ import sys
 import time
 import warnings
 from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
 from operator import attrgetter
-from typing import Any, Callable, Dict, NamedTuple
+from typing import Any, Callable, Dict, Iterable, NamedTuple
 
-from sshmr.worker.errors import Refusal
+from sshmr.worker.errors import Failure, Refusal
 
 Values = Dict[str, object]
+_STABLE = ("numpy", "pandas", "joblib", "cloudpickle", "sshmr")  # in the objects that travel
 
 
 class Setting(NamedTuple):
@@ -145,3 +148,38 @@ def reset() -> None:
     """Undoes `apply`, since a process may stay for another job."""
     apply({}, _HOST_FILTERS)
     time.tzset()
+
+
+class SameVersion(NamedTuple):
+    """Is checked as it is unpickled."""
+
+    package: str
+    version: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return check_version, tuple(self)
+
+
+def same_versions(kinds: Iterable[type]) -> list[SameVersion]:
+    tops = sorted({str(kind.__module__).partition(".")[0] for kind in kinds}.difference(_STABLE))
+    return [SameVersion(top, found) for top in tops if (found := _version_of(top))]
+
+
+def check_version(package: str, version: str) -> None:
+    import_module(package)
+    if (own := _version_of(package)) and own.partition("+")[0] != version.partition("+")[0]:
+        raise Failure(
+            f"an object of {package} {version} cannot be used with {package} {own}",
+            next="ask for the caller's version in packages=, or pass plain values",
+        )
+
+
+@lru_cache(maxsize=None)
+def _version_of(package: str) -> str | None:
+    """None for the standard library and the caller's own modules."""
+    module = sys.modules.get(package)
+    if "-packages" in (getattr(module, "__file__", None) or ""):
+        with suppress(ImportError):
+            own = vars(module).get("__version__")
+            return str(own or import_module("importlib.metadata").version(package))
+    return None

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from sshmr.worker.inputs import list_files
-from sshmr.worker.inputs.identity import Identities
+from sshmr.worker.inputs.listing import Identities
 
 LINES = {"name": "lines", "encoding": None, "delimiter": None}
 

@@ -14,9 +14,8 @@ from sshmr.query.binder import Column, Rejected
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.carrier import no_rows
 from sshmr.query.planner.functions import is_volatile
-from sshmr.query.planner.joins.order import JoinGraph
+from sshmr.query.planner.joins.order import JoinGraph, shrink
 from sshmr.query.planner.joins.placement import BY_LEFT_ROW, JoinKind, join
-from sshmr.query.planner.joins.shrinking import shrink
 from sshmr.query.planner.names import Binding, Resolver, Scope, SubqueryPlanner
 from sshmr.query.planner.relations import Lookup, Relation, Rewrite, Term, Undistributable
 from sshmr.query.syntax import Tree
@@ -189,7 +188,8 @@ class FromClause:
             relation = builder.step([left], items, clauses, left.place)
             relation.placed = placed
         elif len(sides) > 1:
-            late = [c for c in conditions if is_volatile(c) or self._needs_shuffle(c)]
+            shuffling = [c for c in conditions if Lookup in map(type, builder.referenced(c))]
+            late = [c for c in conditions if is_volatile(c) or c in shuffling]
             on, conditions, own = [c for c in conditions if c not in late], late, []
             for side in sides:
                 below, on = self._split(on, side)
@@ -221,9 +221,6 @@ class FromClause:
             keys = [c for c in on if builder.pairs([c], right) and not builder.referenced(c)]
             _, right = shrink(builder, [left, right], lambda side, _: [] if side else keys, stays=0)
         return join(builder, kind, left, right, on), above
-
-    def _needs_shuffle(self, condition: Tree) -> bool:
-        return any(isinstance(rows, Lookup) for rows in self._builder.referenced(condition))
 
     def _split(self, conditions: list[Tree], side: JoinTree) -> tuple[list[Tree], list[Tree]]:
         """Returns what can be tested on that side alone, and the conditions that are left."""

@@ -1,4 +1,4 @@
-"""Orders inner joins by their conditions and sizes.
+"""Makes the sides of joins small, and orders inner joins by their conditions and sizes.
 
     FROM a, b, c WHERE a.k = c.k AND b.j = c.j   ->   FROM (c JOIN a ON …) JOIN b ON …
 
@@ -7,13 +7,13 @@ only other conditions link come after those, and a cross product comes last of a
 """
 
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
 from itertools import combinations
 
 from sshmr.query import syntax
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.joins.placement import JoinKind, join
-from sshmr.query.planner.joins.shrinking import shrink
+from sshmr.query.planner.ordering import distinct_in_place
 from sshmr.query.planner.relations import Fetched, Place, Relation, Rewrite, Size
 from sshmr.query.syntax import Tree
 
@@ -21,6 +21,11 @@ WIDENING = 10  # how much worse it is to add a small table's columns before a sh
 
 Part = frozenset[int]  # the tables that have been joined
 Key = dict[int, Tree]  # expressions that must all be equal, by their tables
+SELECTIVE = 0.5  # the share of its rows that a side may have kept, if its keys are to filter
+KEYS_PER_ROW = 4  # how many more keys than whole rows are worth sending
+
+# For two sides: the equalities by which the first may filter the second.
+Links = Callable[[int, int], list[Tree]]
 
 
 class JoinGraph:
@@ -47,9 +52,8 @@ class JoinGraph:
         columns = [syntax.bare_column(side) or "" for side in sides]
         types = {dict(self._tables[n].columns).get(c) for n, c in zip(key, columns, strict=True)}
         if all(columns) and len(types) == 1:  # then a = b and b = c give a = c
-            first, second = (
-                self._mergeable.get(c) or {n: key[n]} for n, c in zip(key, columns, strict=True)
-            )
+            first = self._mergeable.get(columns[0]) or {min(parts[0]): sides[0]}
+            second = self._mergeable.get(columns[1]) or {min(parts[1]): sides[1]}
             if first.keys().isdisjoint(second):
                 self._keys = [one for one in self._keys if one is not first and one is not second]
                 key = first | second
@@ -123,3 +127,58 @@ def _side(key: Key, part: Part, relation: Relation) -> Tree:
     """Of equal expressions, returns one by which the relation is already partitioned."""
     equal = (key[table] for table in sorted(part & key.keys()))
     return min(equal, key=lambda expression: syntax.bare_column(expression) not in relation.keys)
+
+
+def shrink(
+    builder: Builder, given: list[Relation], links: Links, stays: int | None = None
+) -> list[Relation]:
+    """Returns the sides, each fetched, filtered or as it was. One that `stays` lends only keys.
+
+        FROM sales JOIN returns USING (ticket) JOIN days USING (day) WHERE year = 2026
+
+    The days of 2026 are fetched. They are few of all days, so their keys filter `sales` on its
+    maps. That may leave it small enough to be fetched in turn, and to filter `returns`. A side that
+    is too large may still have few keys, and then only those are fetched.
+    """
+    sides, tried = list(given), set[Relation]()
+
+    def large() -> list[int]:
+        return [n for n, side in enumerate(sides) if side.place is not Place.ANYWHERE]
+
+    def share(source: int, keys: Size, target: int) -> float:
+        """Returns about how many of the target's rows the keys would let through."""
+        count = len(links(source, target)) if Rewrite.KEYS in builder.rewrites else 0
+        # Several columns together are taken to tell the target's rows apart.
+        of_target = keys.rows / max(1.0, sides[target].size.unfiltered) if count > 1 else 1
+        return min(keys.share, of_target) if count else 1
+
+    def filter_others(source: int, keys: Relation, targets: list[int]) -> None:
+        for target in targets:
+            if (kept := share(source, keys.size, target)) <= SELECTIVE:
+                size, on = sides[target].size, links(source, target)
+                sides[target] = join(builder, JoinKind("SEMI"), sides[target], keys, on)
+                sides[target].size = size._replace(rows=size.rows * kept)
+
+    for number, side in enumerate(given):
+        if side.place is Place.ANYWHERE:
+            filter_others(number, side, large())
+    while waiting := [number for number in large() if sides[number] not in tried]:
+        number = min(waiting, key=lambda n: sides[n].size.rows)
+        tried.add(side := sides[number])
+        # Computing a side with shuffles of its own pays only if it spares another's first one.
+        others = [n for n in large() if n != number and Place.MAPS in (side.place, sides[n].place)]
+        if not others:
+            continue
+        largest = max(others, key=lambda n: sides[n].size.rows)
+        room = sides[largest].size.rows
+        if number != stays and (small := builder.fetch(side, builder.most_rows(room))):
+            sides[number] = small
+            filter_others(number, small, large())
+        elif side.place is Place.MAPS and share(number, side.size, largest) <= SELECTIVE:
+            columns = syntax.mentioned_names(links(number, largest))
+            keys = distinct_in_place(builder, builder.keep(side, columns))
+            keys.size = side.size
+            most = KEYS_PER_ROW * builder.most_rows(room / KEYS_PER_ROW)
+            if room > 2 * side.size.rows and (few := builder.fetch(keys, most)):
+                filter_others(number, few, [largest])
+    return sides
