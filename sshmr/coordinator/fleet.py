@@ -198,7 +198,7 @@ class Fleet:
 
         async def prepare_host(node: Node) -> None:
             if self.job.cpus or self.job.gpus or self.job.ram:
-                await equip(node, self.job, self.client.capacity[node.name])
+                await equip(node, self.job, self.client.capacity[node.name], [*self.client.jobs])
             if node.prepared_disk:
                 await node.opened.wait()
                 if node.prepared_disk == node.disk:

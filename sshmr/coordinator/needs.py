@@ -13,9 +13,9 @@ class TooSmall(HostError):
     """The host could never run one of the job's tasks."""
 
 
-async def equip(node: Node, job: Job, account: Account) -> None:
+async def equip(node: Node, job: Job, account: Account, attended: list[str]) -> None:
     """Notes the GPUs and the memory that the job may use there, or raises TooSmall."""
-    found = await node.session.call(Request(survey, bool(job.gpus)))
+    found = await node.session.call(Request(survey, bool(job.gpus), attended))
     named, slots = node.host.gpus, job.slots or node.host.slots or node.machine.cores
     usable = [
         g for g in found["gpus"] if (not g["is_taken"] if named is None else g["index"] in named)
@@ -31,7 +31,7 @@ async def equip(node: Node, job: Job, account: Account) -> None:
         raise TooSmall(
             f"a task needs {_words(cpus, gpus, ram)}, and the host has "
             + _words(slots, len(node.gpus) if gpus else None, account.all_ram * bool(ram)),
-            note=f"other users' processes are on {counted(taken, 'GPU')}" if taken else "",
+            note=f"other users or detached sweeps are on {counted(taken, 'GPU')}" if taken else "",
             next="ask for less, or set slots, gpus or ram in the inventory",
         )
 

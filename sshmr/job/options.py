@@ -347,6 +347,8 @@ def _check(job: Job) -> None:
         raise UsageError("- is no file of a host's", next="`sshmr run` reads stdin with --upload -")
     if job.since is not None and job.until is not None and job.since >= job.until:
         raise UsageError("--since is not before --until", next="write --since 2h --until 1h")
+    if 0 < (job.ram or 0) < 1 << 20:
+        raise UsageError("--ram is less than 1M", next="give a unit, as in 30G")
     if job.gpus and "CUDA_VISIBLE_DEVICES" in job.env:
         raise UsageError("--gpus sets CUDA_VISIBLE_DEVICES", next="name GPUs in the inventory")
     if job.keep_remote and not job.output:

@@ -24,8 +24,8 @@ def _quoted(word: str) -> str:
 
 def describe_work(job: Job) -> str:
     """Returns the options that say what the job computes, as they would be typed."""
-    if job.in_memory:
-        return "map_reduce()"
+    if job.in_memory or job.program == "sweep":
+        return "map_reduce()" if job.in_memory else "map()"
     if job.query is not None:
         return f"sql {_quoted(' '.join(job.query.split()))}"
     words = [os.path.basename(job.script)] if job.script else []

@@ -5,10 +5,11 @@ outcomes, and finds it more items when its host's queue is empty. The runners ne
 """
 
 import asyncio
+import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import cast
 
@@ -43,12 +44,18 @@ IDLE_SECONDS, IDLE_LOOKS = 0.1, 10  # for items, between two visits
 def record_for(checkpoint: Checkpoint, where: Client | Cluster) -> JobRecord:
     """Returns the record of the job that the same call has detached, or else a new one."""
     hosts = (where.cluster if isinstance(where, Client) else where).hosts
-    with suppress(OSError, UsageError):
-        earlier = JobRecord.find(checkpoint.job_file.read_text())
-        if earlier.last_status().state == "detached":
-            if [h.name for h in earlier.request.cluster.hosts] == [h.name for h in hosts]:
-                return earlier
-            print(f"sshmr clean {earlier.id} stops this sweep on its other hosts", file=sys.stderr)
+    for file in sorted(checkpoint.folder.glob("*.detached"), key=checkpoint.job_file.__ne__):
+        with suppress(OSError, UsageError):
+            earlier = JobRecord.find(file.read_text())
+            if earlier.last_status().state == "detached":
+                same_hosts = [h.name for h in earlier.request.cluster.hosts] == [
+                    h.name for h in hosts
+                ]
+                if same_hosts and file == checkpoint.job_file:
+                    return earlier
+                print(
+                    f"another sweep is detached; sshmr clean {earlier.id} ends it", file=sys.stderr
+                )
     record = JobRecord.create()
     checkpoint.folder.mkdir(parents=True, exist_ok=True)
     checkpoint.job_file.write_text(record.id)
@@ -57,6 +64,7 @@ def record_for(checkpoint: Checkpoint, where: Client | Cluster) -> JobRecord:
 
 class DetachedJob(SweepJob):
     _has_begun = False
+    _has_others = False  # the hosts also hold items that this call does not ask for
 
     async def begin(self) -> Scheduler:
         fleet, is_new = self.fleet, not self.record.load("status", Status)
@@ -72,7 +80,7 @@ class DetachedJob(SweepJob):
         self._runners = [(host, n) for host, count in self._places.items() for n in range(count)]
         self._queues: dict[str, set[int]] = defaultdict(set)  # what each host has, unsettled
         self._contents = await in_thread(self._pickle_all)
-        self._positions = {self._name(position): position for position in self._contents}
+        self._positions = {self._name(position): position for position in range(len(self._items))}
         self._keep_folders()
         await asyncio.gather(*map(self.on_return, nodes))
         held = set[int]().union(*self._queues.values())
@@ -136,6 +144,7 @@ class DetachedJob(SweepJob):
     async def on_return(self, node: Node) -> None:
         """Finds out what the host holds. What it has lost, the first idle runner gets."""
         names = await node.session.call(Request(detached.inventory), inline=True)
+        self._has_others |= any(name.partition("-")[2] not in self._positions for name in names)
         held = {n for n in map(self._position, names) if n is not None}
         self._health.reruns += [(n, None) for n in self._queues[node.name] - held]
         self._queues[node.name] = held
@@ -199,6 +208,7 @@ class DetachedJob(SweepJob):
                     printed, files = msgspec.convert(
                         decode_value(bytes(heading[:-1])), tuple[str, dict[str, bool]]
                     )
+                    self._refuse_changed(files)
                     await self._receive(
                         delivery, {"files": files, "output": printed.encode(errors="replace")}
                     )
@@ -208,6 +218,16 @@ class DetachedJob(SweepJob):
             self._health.reruns.append((position, None))
         elif not self._batcher.open_items(Batch([position], True, 0)):
             del self._contents[position]
+
+    def _refuse_changed(self, files: Iterable[str]) -> None:
+        """Refuses an outcome for which a file was read that has changed between the calls."""
+        first_call = cast(Checkpoint, self._items.checkpoint).job_file.stat().st_mtime
+        for path in filter(os.path.isfile, files):
+            if first_call < os.stat(path).st_ctime < self.record.request.started:
+                raise UsageError(
+                    f"{path} has changed since the sweep was detached",
+                    next=f"sshmr clean {self.record.id}, and make the call again",
+                )
 
     async def _find_work(self, host: str) -> bool:
         """Gives the host items that are to run again, or some that wait on the busiest host."""
@@ -234,7 +254,7 @@ class DetachedJob(SweepJob):
 
     async def end(self, error: BaseException | None) -> None:
         fleet = self.fleet
-        if fleet.keeps_folders and self._has_begun and not self._batcher.unsettled:
+        if self._has_begun and not (self._batcher.unsettled or self._has_others):
             fleet.keeps_folders, fleet.status = False, None
             cast(Checkpoint, self._items.checkpoint).job_file.unlink(missing_ok=True)
         elif fleet.keeps_folders:

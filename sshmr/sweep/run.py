@@ -117,7 +117,7 @@ class Sweep:
             needs_hosts = self._checkpoint and self._job.packages and total
             batcher = None if needs_hosts else self._look_up(outcomes, {})
             show = stack.enter_context(progress_bar(total, outcomes.count, progress))
-            if batcher is None or batcher.unsettled or self._has_runners:
+            if batcher is None or batcher.unsettled:
                 run = partial(self._run_job, where, batcher, outcomes)
                 stack.enter_context(in_background(run, outcomes))
             left = total
@@ -132,11 +132,6 @@ class Sweep:
                         yield items[position], self._result(position, outcome)
                 show(outcomes.count, outcomes.failures)
         outcomes.warn()
-
-    @property
-    def _has_runners(self) -> bool:
-        """Whether an earlier call has left the hosts at work, or left their folders."""
-        return bool(self._job.detach and self._checkpoint and self._checkpoint.job_file.exists())
 
     def _result(self, position: int, outcome: Any) -> Any:
         if not isinstance(outcome, ItemProblem):

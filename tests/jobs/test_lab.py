@@ -192,3 +192,39 @@ def test_a_host_that_kills_at_logout_is_named(make_site, tmp_path):
     with pytest.raises(sshmr.HostError, match=r"node2: .* at logout"):
         next(sshmr.map(abs, [1], cluster=site.inventory, checkpoint=tmp_path / "kept", detach=True))
     assert site.leftovers() == []
+
+
+def test_a_call_gets_nothing_stale_and_ends_no_other_calls_work(make_apart):
+    site = make_apart(1)
+    script = """
+import sys, time, k, sshmr
+def f(n): return time.sleep(0.2) or n + k.K
+sweep = sshmr.map(f, range(int(sys.argv[2])), cluster=sys.argv[1], checkpoint="kept", detach=True)
+print([next(sweep)] if sys.argv[3:] else list(sweep))
+"""
+
+    def call(*words):
+        command = [sys.executable, site.write("s.py", script), site.inventory, *words]
+        return subprocess.run(
+            command, cwd=site.folder, env=site.env, capture_output=True, text=True
+        )
+
+    site.write("k.py", "K = 10")
+    assert call("12", "leave").stdout == "[10]\n"
+    assert "goes on" in call("5").stderr and site.leftovers()
+    site.write("k.py", "K = 10  # edited")
+    assert "k.py has changed" in call("12").stderr
+    site.sshmr("clean")
+    assert call("2").stdout == "[10, 11]\n" and site.leftovers() == []
+
+
+def test_a_detached_sweep_keeps_its_gpus(make_site, tmp_path):
+    site = make_site(1, {"slots": 4})
+    site.write(site.cluster.servers[0].bin_dir / "nvidia-smi", NVIDIA_SMI).chmod(0o755)
+    with sshmr.connect(cluster=site.inventory) as client:
+        night = client.map(hold, [0, 60], gpus=2, checkpoint=tmp_path / "kept", detach=True)
+        assert next(night)[3] == "0,2"
+        night.close()
+        assert next(client.map(hold, [0], gpus=1))[3] == "3"
+    subprocess.run([sys.executable, "-m", "sshmr", "clean"], check=True)
+    assert site.leftovers() == []

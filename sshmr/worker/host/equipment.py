@@ -7,17 +7,18 @@ import os
 import re
 import subprocess
 from contextlib import suppress
-from typing import TypedDict
+from typing import Sequence, TypedDict
 
 from sshmr.worker.runtime import machine
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.task.detached import gpus_in_use
 
 
 class Gpu(TypedDict):
     index: int  # nvidia-smi's
     name: str
     id: str  # for CUDA_VISIBLE_DEVICES
-    is_taken: bool  # by another user's process
+    is_taken: bool  # by another user's process, or a detached sweep
 
 
 class Equipment(TypedDict):
@@ -27,12 +28,14 @@ class Equipment(TypedDict):
     free_memory: int
 
 
-def survey(context: Context, wants_gpus: bool) -> Equipment:
+def survey(context: Context, wants_gpus: bool, attended: Sequence[str] = ()) -> Equipment:
     free = re.search(r"MemAvailable: *(\d+)", machine.read_text("/proc/meminfo"))
     memory = int(free[1]) << 10 if free else int(str(machine.describe()["memory"]))
     found = _query("--query-gpu=index,uuid,name") if wants_gpus else []
     users = _query("--query-compute-apps=gpu_uuid,pid") if found else []
     taken = {uuid for uuid, pid in users if not _is_mine(pid)}
+    detached = gpus_in_use(context, list(attended)) if found else set()
+    taken |= {u for n, u, _ in found if any(g == n or u.startswith(g) for g in detached if g)}
     gpus = {u: Gpu(index=int(n), name=name, id=n, is_taken=u in taken) for n, u, name in found}
     # nvidia-smi counts by the bus, and CUDA by default puts the fastest first.
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:

@@ -98,7 +98,11 @@ def visit(context: Context, slot: int, slots: int, taken: list[str], retries: in
         for left in _folder(context, f"running/{slot}").iterdir():
             left.rename(_folder(context, "todo") / left.name)
         if any(_folder(context, "todo").iterdir()):
-            _daemon(lock, lambda: _supervise(context, slot, retries))
+            _daemon(
+                lock,
+                lambda: _supervise(context, slot, retries),
+                context.job["env"].get("CUDA_VISIBLE_DEVICES", ""),
+            )
     while True:
         is_busy = _is_held(lock)
         done = {
@@ -111,8 +115,8 @@ def visit(context: Context, slot: int, slots: int, taken: list[str], retries: in
         time.sleep(0.02)
 
 
-def _daemon(lock: Path, work: Callable[[], object]) -> None:
-    """Starts the work in a session of its own, which holds the lock. Its file gets the pid."""
+def _daemon(lock: Path, work: Callable[[], object], gpus: str = "") -> None:
+    """Starts the work in a session of its own, which holds the lock. It notes its pid and GPUs."""
     with open(lock, "wb", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if pid := os.fork():
@@ -124,7 +128,7 @@ def _daemon(lock: Path, work: Callable[[], object]) -> None:
                 os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
             processes.close_all_but([file.fileno()])
             processes.guard_session(is_detached=True)
-            file.write(b"%d" % os.getpid())
+            file.write(f"{os.getpid()} {gpus}".encode())
             work()
         finally:
             os._exit(0)
@@ -193,6 +197,17 @@ def end_probe(context: Context, lock: str) -> bool:
     return is_alive
 
 
+def gpus_in_use(context: Context, attended: list[str]) -> set[str]:
+    """Returns the GPUs of this user's runners, less those of the jobs that the client counts."""
+    locks = Path(context.workspace.work_dir).glob("sshmr-*/detached/runners/*")
+    others = (lock for lock in locks if not any(job in str(lock) for job in attended))
+    return {
+        g
+        for lock in filter(_is_held, others)
+        for g in lock.read_text().partition(" ")[2].split(",")
+    }
+
+
 def stop_runners(context: Context) -> None:
     for lock in _folder(context, "runners").iterdir():
         _stop(lock)
@@ -204,5 +219,5 @@ def _stop(lock: Path) -> None:
         if not _is_held(lock):
             return
         with suppress(OSError, ValueError):
-            os.kill(int(lock.read_text()), signal.SIGKILL)
+            os.kill(int(lock.read_text().partition(" ")[0]), signal.SIGKILL)
         time.sleep(0.01)

@@ -85,6 +85,7 @@ class SweepProgram(Program):
         super().__init__(context, settings)
         self._function, self._files, _ = _load_job(context)
         self._are_frozen = False
+        self._all_files: dict[str, bool] = {}
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         batch: BatchSpec = self.settings
@@ -108,9 +109,10 @@ class SweepProgram(Program):
         return {"produced": (0, 0, "0" * 64)}
 
     def run_alone(self, content: bytes) -> tuple[bytes, str, dict[str, bool]]:
-        """Returns one item's line, what it printed, and any new files that it has read."""
+        """Returns one item's line, what it printed, and the files that have been read so far."""
         line = self._outcome(*self._load_items(content)[0])
-        return line, "".join(list(_printed))[-4000:], self._files.take_new()
+        self._all_files.update(self._files.take_new())
+        return line, "".join(list(_printed))[-4000:], self._all_files
 
     def _load_items(self, items: bytes | str) -> list[tuple[bytes | None, Any]]:
         if isinstance(items, str):
