@@ -50,7 +50,7 @@ def make_log(draw, path, shape, count=9000):
         lines.append((draw.choice(writers)(when, n) + " " * 30, when))
         trace = [f"\tat Frame{n}.java:12:34", '  "due": "2001-01-01T10:00:00Z",']
         trace.append("SEVERE: token expired 2001-01-01 10:00:00")
-        trace.append("app.LateError: it was due at 2001-01-01 10:00:00")
+        trace.append("subprocess.TimeoutExpired: it was due at 2001-01-01 10:00:00")
         lines += [(line, when) for line in trace * 13 * (draw.random() < 0.02)]
     content = "".join(f"{line}\n" for line, _ in lines).encode()
     path.write_bytes(gzip.compress(content, 1) if shape == "packed" else content)
@@ -137,6 +137,9 @@ def test_a_syslog_of_several_years(tmp_path):
         "2026-03-07 17:00:00:000 +0200 up",
         'date=2026-03-07 time=17:00:00 tz="+0200"',
         "2026-03-07, 3:00:00 p.m. UTC",
+        "1772895600000000 ::1 GET /",
+        '::1 "GET /?from=2020-01-01T00:00:00Z" [07/Mar/2026:15:00:00 +0000]',
+        "time=07/Mar/2026:20:30:00 +0530 uri=/",
         " INFO [main] 2026-03-07 10:00:00,000 up",
         "date=2026-03-07 time=10:00:00 action=deny",
     ],

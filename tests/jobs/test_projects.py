@@ -107,3 +107,23 @@ def test_another_version_is_warned_of_and_its_objects_refused(site, monkeypatch)
             pool.submit(id, Thing()).exception()
         )
         assert "gamma 1.0 cannot be used with gamma 2.0" in str(pool.submit(Thing).exception())
+
+
+def test_a_projects_uv_settings_hold_from_outside(site, monkeypatch):
+    monkeypatch.delenv("UV_NO_CONFIG")
+    monkeypatch.setenv("UV_NO_INDEX", "1")
+
+    def versions(_):
+        import beta
+        import delta
+
+        return beta.VERSION, delta.VERSION
+
+    wheels.build_wheel(site.root / "wheels", "beta", "2.0")
+    wheels.build_wheel(site.root / "wheels", "delta", "9.0")
+    fork = wheels.build_wheel(site.folder / "fork", "delta", "0.1")
+    project = f"""project = {{name = "app", version = "1", dependencies = ["beta", "delta"]}}
+        tool.uv.constraint-dependencies = ["beta<2"]
+        tool.uv.sources.delta.path = "../fork/{fork.name}" """
+    options = {"cluster": site.inventory, "packages": [site.write("app/pyproject.toml", project)]}
+    assert list(sshmr.map(versions, [0], **options)) == [("1.0", "0.1")]

@@ -22,6 +22,7 @@ from sshmr.job.packages.urls import without_secrets
 
 Indexes = tuple[Sequence[str], dict[str, str]]
 DEEPEST = 20  # requirements files within each other
+_ABOUT_THE_PROJECT = "workspace package managed dev-dependencies default-groups build-backend"
 _NOT_SOURCE = re.compile(r"\..*|__pycache__|build|dist|.*\.egg-info|.*venv|node_modules")
 _SOURCE_URL = re.compile(r"git\+|://\S*\.(?:tar\.gz|tgz|zip)(?:[#?\s]|$)")
 
@@ -37,6 +38,20 @@ def read_project(path: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
+
+
+def uv_settings(path: Path) -> tuple[dict[str, object], list[str]]:
+    """Returns what a project's `tool.uv` says of resolving, and the folders that it depends on."""
+    own = read_project(path).get("tool", {}).get("uv", {})
+    root = path if path.is_dir() else path.parent
+    found = (one for glob in own.get("workspace", {}).get("members", ()) for one in root.glob(glob))
+    members = {read_project(one).get("project", {}).get("name"): one for one in found}
+    folders = []
+    for name, source in list(own.get("sources", {}).items()):
+        if "path" in source or ("workspace" in source and name in members):
+            folders.append(os.path.abspath(root / (source.get("path") or members[name])))
+            del own["sources"][name]
+    return {k: v for k, v in own.items() if v and k not in _ABOUT_THE_PROJECT.split()}, folders
 
 
 def expand(text: str, base: Path, depth: int = 0) -> Iterator[str]:
@@ -64,7 +79,7 @@ def expand(text: str, base: Path, depth: int = 0) -> Iterator[str]:
         built = f"{wheel.name.partition('-')[0]}{extras} @ {wheel.as_uri()}"
         yield f"{built} ; {marker}" if marker else built
     else:
-        yield str(path) if is_path else text
+        yield os.path.abspath(path) if is_path else text
 
 
 def _listed(content: str, base: Path, depth: int) -> Iterator[str]:

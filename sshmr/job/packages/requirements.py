@@ -47,12 +47,12 @@ def wanted_packages(given: Iterable[object], script: str | None) -> PackageField
     texts = [*map(str, given), *header.dependencies]
     table = _anchored(header.tool.get("uv"), os.path.dirname(script or ""))
     if any(re.search(r"^[.~]|/|\.(txt|in|toml|lock|gz|zip)$", text) for text in texts):
-        from sshmr.job.packages.projects import expand, read_project
+        from sshmr.job.packages.projects import expand, uv_settings
 
-        for path in (Path(text.partition("[")[0]).expanduser().absolute() for text in texts):
-            own = read_project(path).get("tool", {}).get("uv", {}) if os.path.exists(path) else {}
-            if own := {key: own[key] for key in own.keys() & {"sources", "index", *_PLACES}}:
-                table = table or _anchored(own, str(path if path.is_dir() else path.parent))
+        for path in (Path(text.partition("[")[0]).expanduser().absolute() for text in texts[:]):
+            own, folders = uv_settings(path) if os.path.exists(path) else ({}, [])
+            table = table or _anchored(own, str(path if path.is_dir() else path.parent))
+            texts += folders
         texts = [one for text in texts for one in expand(text, Path.cwd())]
     packages = checked(texts)
     text = json.dumps(table, default=str, ensure_ascii=False) if table and packages else ""

@@ -20,13 +20,16 @@ from sshmr.worker.logs import stamps
 
 SECOND = 10**6
 TIME_KEYS = """time ts timestamp @timestamp __realtime_timestamp @t t asctime datetime date_time
-    time_iso8601 time_local eventtime event_time startutc date""".split()  # noqa: SIM905
+    time_iso8601 time_local eventtime event_time startutc timereported msec
+    date""".split()  # noqa: SIM905
 
 _DAY = 24 * 3600 * SECOND
 _MINUTE = re.compile(r":[0-5]\d|T\d{6}")  # what every stamp has
 _EPOCH = re.compile(r"\d{9,19}(?:\.\d+)?")
-_LEADING_EPOCH = re.compile(r"\[?(1\d{9}(?:\.\d+|(?=\])))|(?:\S+ ){1,2}msg=audit\((\d+\.\d+)")
-_LOGFMT = re.compile(r"""([\w.@-]+)=("(?:[^"\\]|\\.)*"|'[^']*'|\S*)""")
+_LEADING_EPOCH = re.compile(
+    r"\[?(1\d{9}(?:\.\d+|(?=\])|(?:\d{3})+\b))|(?:\S+ ){1,2}msg=audit\((\d+\.\d+)"
+)
+_LOGFMT = re.compile(r"""([\w.@-]+)=("(?:[^"\\]|\\.)*"|'[^']*'|\S*(?: [-+]\d{4}\b)?)""")
 _AREAS = "Africa|America|Asia|Atlantic|Australia|Europe|Indian|Pacific"
 _COLON_MILLIS = re.compile(r"(:\d\d:\d\d):(?=\d{3}\b)")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -36,7 +39,7 @@ _FURTHER_ZONE = re.compile(rf" ?(CST|IST)\b|[ \[]((?:{_AREAS})/[\w/-]+)|(?<=[TC]
 _IN_A_TRACE = re.compile(
     r"\s+(?![\s\d\[]|INFO|WARN|[A-Z][a-z]{2} +\d)"
     r"|(?:SEVERE|WARNING|INFO|DETAIL|HINT|CONTEXT): +[A-Za-z]"  # of Java, and PostgreSQL
-    r"|(?:Caused by: )?[\w.$]+(?:Error|Exception|Warning|Violation)\w*:"
+    r"|(?:Caused by: )?(?:(?:[\w$]+\.)+[A-Z]|[A-Z]\w*[a-z][A-Z]|OSE|Exc)[\w$]*: +[^\d]"
 )
 _REACH = 48  # characters of a stamp on either side of its minute
 
@@ -87,6 +90,8 @@ class RecordTimes:
     def _first_stamp(self, text: str) -> int | None:
         for minute in _MINUTE.finditer(text):
             at = minute.start()
+            if text.rfind("?", 0, at) > max(text.rfind(" ", 0, at), text.rfind("\t", 0, at)):
+                continue  # in a URL's query, which a client has chosen
             if self._usual and at >= self._lead:
                 found = self._usual.match(text, at - self._lead)
                 if found and found.start("minute") == at + 1:
