@@ -16,13 +16,13 @@ from sshmr.library.steps import Data, PathLike, Scattered, reduce_data, run_step
 from sshmr.library.steps import Result as Result
 from sshmr.query.table import Table as Table
 from sshmr.store.record import JobRecord
+from sshmr.sweep.options import SWEEP_OPTIONS, SweepOptions
 from sshmr.worker.jobapi import Part, Step
 from sshmr.worker.operators.records import Pair
 
 if TYPE_CHECKING:
     from sshmr.executor import ClientExecutor
     from sshmr.query.definitions import Definitions
-    from sshmr.sweep.options import SweepOptions
 
 _NOT_FOR_DATA = [name for name, flag in job_flags().items() if flag.heading in (INPUT, OUTPUT)]
 
@@ -73,14 +73,12 @@ def map(
     with `errors="return"` is yielded in the result's place. With a `checkpoint` folder, the same
     call made again computes only what is missing, and with `detach` the hosts go on meanwhile.
     """
-    from sshmr.sweep.options import SweepOptions
     from sshmr.sweep.run import Sweep
 
     _check_keywords(options, "trusted")
     where = _cluster(cluster, hosts)
-    sweep = Sweep(
-        function, items, ordered, errors, checkpoint, SweepOptions.of(where, options), detach
-    )
+    checked = SweepOptions.of(where, options)
+    sweep = Sweep(function, items, ordered, errors, checkpoint, checked, detach)
     return sweep.results(where, progress)
 
 
@@ -114,9 +112,8 @@ def _cluster(
 ) -> Cluster:
     if not isinstance(cluster, str | os.PathLike | None):
         raise UsageError("cluster= is the path of an inventory", next="list hosts as hosts=")
-    return choose_cluster(
-        cluster, hosts if isinstance(hosts, str | None) else ",".join(hosts), spark
-    )
+    names = hosts if isinstance(hosts, str | None) else ",".join(hosts)
+    return choose_cluster(cluster, names, spark)
 
 
 class Client:
@@ -158,9 +155,8 @@ class Client:
         for name in _NOT_FOR_DATA:
             if options.get(name):
                 raise UsageError(f"{name}= has no meaning for data in memory", next="use run")
-        return reduce_data(
-            self._client, data, Step(mapper, reducer, combiner), self._with_defaults(options)
-        )
+        step = Step(mapper, reducer, combiner)
+        return reduce_data(self._client, data, step, self._with_defaults(options))
 
     def scatter(self, data: Data) -> Scattered:
         """Sends the items to the hosts now, so that `map_reduce` can use them again and again."""
@@ -182,9 +178,8 @@ class Client:
         """As `sshmr.map`."""
         from sshmr.sweep.run import Sweep
 
-        sweep = Sweep(
-            function, items, ordered, errors, checkpoint, self._for_sweep(options), detach
-        )
+        checked = self._for_sweep(options)
+        sweep = Sweep(function, items, ordered, errors, checkpoint, checked, detach)
         return sweep.results(self._client, progress)
 
     def executor(
@@ -210,15 +205,12 @@ class Client:
     def _for_executor(self, options: Mapping[str, Any]) -> SweepOptions:
         """An executor starts jobs as it goes, so by default a host that is away holds none up."""
         lenient = {"allow_partial": True, "host_timeout": 15}
-        return self._for_sweep(
-            {n: self._defaults.get(n, v) for n, v in lenient.items()} | {**options}
-        )
+        defaults = {name: self._defaults.get(name, value) for name, value in lenient.items()}
+        return self._for_sweep({**defaults, **options})
 
     def _for_sweep(self, options: Mapping[str, Any]) -> SweepOptions:
-        from sshmr.sweep.options import OPTIONS, SweepOptions
-
         merged = {**self._trust, **self._with_defaults(options, "trusted")}
-        given = {name: value for name, value in merged.items() if name in (*OPTIONS, *options)}
+        given = {name: merged[name] for name in merged if name in (*SWEEP_OPTIONS, *options)}
         return SweepOptions.of(self._client.cluster, given)
 
     def sql(self, query: str, *, spark: str | None = None, **options: Any) -> Table:

@@ -86,17 +86,13 @@ class Client:
 
     def log_in(self, timeout: float) -> None:
         """Starts the workers ahead of the first job. Each job tries again a host that fails."""
-        errors: dict[str, SshmrError] = {}
-
-        async def attempt(host: Host) -> None:
-            try:
-                await self.link_to(host, timeout)
-            except SshmrError as error:
-                errors[host.name] = error
-
-        self.run_on_loop(lambda: asyncio.gather(*map(attempt, self.cluster.hosts)))
-        if len(errors) == len(self.cluster.hosts):
-            raise folded({host.name: errors[host.name] for host in self.cluster.hosts})
+        hosts = self.cluster.hosts
+        logins = (self.link_to(host, timeout) for host in hosts)
+        outcomes = self.run_on_loop(lambda: asyncio.gather(*logins, return_exceptions=True))
+        pairs = zip(hosts, outcomes, strict=True)
+        errors = {host.name: one for host, one in pairs if isinstance(one, SshmrError)}
+        if len(errors) == len(hosts):
+            raise folded(errors)
 
     def count_slots(self, each: int | None) -> int:
         """Adds up the hosts' slots. One that has not told its cores yet counts as one."""

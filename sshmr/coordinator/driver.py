@@ -19,7 +19,6 @@ from sshmr.errors import HostUnreachable
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.store import history
-from sshmr.store.history import HistoryEvent
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed
 from sshmr.worker.runtime.calls import Request
@@ -38,7 +37,7 @@ class Watcher:
     def tick(self, program: Program[Any], scheduler: Scheduler) -> None:
         """Ten times a second, while tasks run."""
 
-    def event(self, event: HistoryEvent) -> None:
+    def event(self, event: history.HistoryEvent) -> None:
         """Each entry of the history, as it is written."""
 
     def released(self) -> None:
@@ -56,7 +55,7 @@ class Driver:
     async def run(self) -> None:
         """Returns when the work is finished, or the program wants no more of it."""
         loop, jobs, job_id = asyncio.get_running_loop(), self._fleet.client.jobs, self._fleet.job_id
-        self._outcome: asyncio.Future[None] = loop.create_future()
+        self._outcome: asyncio.Future[Exception | None] = loop.create_future()
         self._program.on_change = partial(loop.call_soon_threadsafe, self._post)
         jobs[job_id] = self._post
         self._spawn("", self._begin)
@@ -66,7 +65,8 @@ class Driver:
                 self._post(m.Tick(self._clock.now()))
                 if self._scheduler and not self._outcome.done():
                     self._watcher.tick(self._program, self._scheduler)
-            self._outcome.result()
+            if error := self._outcome.result():
+                raise error
         finally:
             self._outcome.cancel()
             for task in self._work.values():
@@ -113,7 +113,7 @@ class Driver:
 
     def _end(self, error: Exception | None) -> None:
         if not self._outcome.done():
-            self._outcome.set_exception(error) if error else self._outcome.set_result(None)
+            self._outcome.set_result(error)
 
     def _obey(self, commands: list[m.Command]) -> None:
         self._program.note(commands)

@@ -16,8 +16,7 @@ from msgspec.structs import replace
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import chunks_in_thread, to_the_end
 from sshmr.coordinator.explain import folded
-from sshmr.coordinator.needs import TooSmall, equip
-from sshmr.coordinator.nodes import Action, Node, as_error, on_each
+from sshmr.coordinator.nodes import Action, Node, TooSmall, as_error, on_each
 from sshmr.errors import HostUnreachable, LoginCutShort, SshmrError, UsageError
 from sshmr.inventory import LOCAL
 from sshmr.job.payload import Payload
@@ -198,7 +197,7 @@ class Fleet:
 
         async def prepare_host(node: Node) -> None:
             if self.job.cpus or self.job.gpus or self.job.ram:
-                await equip(node, self.job, self.client.capacity[node.name], [*self.client.jobs])
+                await node.equip(self.job, self.client.capacity[node.name], [*self.client.jobs])
             if node.prepared_disk:
                 await node.opened.wait()
                 if node.prepared_disk == node.disk:

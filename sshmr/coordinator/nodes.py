@@ -6,12 +6,21 @@ from typing import TypeVar
 
 from sshmr.errors import HostError, HostUnreachable, SshmrError
 from sshmr.inventory import Host
+from sshmr.job.options import Job
+from sshmr.scheduler.capacity import Account
 from sshmr.transport.link import LinkDown, Machine
 from sshmr.transport.session import CallFailed, Session
+from sshmr.wording import counted, size
+from sshmr.worker.host.equipment import survey
+from sshmr.worker.runtime.calls import Request
 from sshmr.worker.task.program import JobShape
 
 T = TypeVar("T")
 HOST_FAULTS = (LinkDown, CallFailed, SshmrError)
+
+
+class TooSmall(HostError):
+    """The host could never run one of the job's tasks."""
 
 
 class Node:
@@ -49,6 +58,33 @@ class Node:
     def connected(self) -> bool:
         return self.sessions > 0 and not self.session.reason
 
+    async def equip(self, job: Job, account: Account, attended: list[str]) -> None:
+        """Notes the GPUs and the memory that the job may use here, or raises TooSmall."""
+        found = await self.session.call(Request(survey, bool(job.gpus), attended))
+        named, slots = self.host.gpus, job.slots or self.host.slots or self.machine.cores
+        free = [gpu for gpu in found["gpus"] if not gpu["is_taken"]]
+        usable = free if named is None else [gpu for gpu in found["gpus"] if gpu["index"] in named]
+        self.gpus, self.gpu_order = tuple(gpu["id"] for gpu in usable), found["order"]
+        if named and not found["knows_gpus"]:
+            self.gpus = tuple(map(str, named))
+        if not account.ram:  # or the client's own tasks would count as another's
+            account.all_ram = self.host.ram or found["free_memory"]
+        cpus, gpus, ram = job.cpus or 1, job.gpus or 0, job.ram or 0
+        if cpus > slots or gpus > len(self.gpus) or ram > account.all_ram:
+            taken = sum(gpu["is_taken"] for gpu in found["gpus"] if gpu not in usable)
+            note = f"other users or detached sweeps are on {counted(taken, 'GPU')}"
+            raise TooSmall(
+                f"a task needs {_words(cpus, gpus, ram)}, and the host has "
+                + _words(slots, len(self.gpus) if gpus else None, account.all_ram * bool(ram)),
+                note=note if taken else "",
+                next="ask for less, or set slots, gpus or ram in the inventory",
+            )
+
+
+def _words(cpus: int, gpus: int | None, ram: int) -> str:
+    parts = counted(cpus, "core"), gpus is not None and counted(gpus, "GPU"), ram and size(ram)
+    return ", ".join(str(part) for part in parts if part)
+
 
 Action = Callable[[Node], Awaitable[object]]
 
@@ -74,7 +110,5 @@ async def on_each(
             return node.name, as_error(error)
 
     outcomes = await asyncio.gather(*map(attempt, nodes))
-    return (
-        {name: one for name, one in outcomes if not isinstance(one, SshmrError)},
-        {name: one for name, one in outcomes if isinstance(one, SshmrError)},
-    )
+    errors = {name: one for name, one in outcomes if isinstance(one, SshmrError)}
+    return {name: one for name, one in outcomes if not isinstance(one, SshmrError)}, errors

@@ -5,6 +5,7 @@ plan all their tasks at the start (`planned`). Sweeps and grep offer theirs as t
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
@@ -46,14 +47,9 @@ class Program(Generic[R]):
         self, work: m.Work, facts: Iterable[m.Fact] = (), host_timeout: float | None = None
     ) -> Scheduler:
         job, fleet = self.job, self.fleet
-        rules = m.Policy(
-            job.retries,
-            job.host_timeout if host_timeout is None else host_timeout,
-            job.allow_partial,
-            job.speculate,
-            job.keep_remote,
-            fleet.cluster.shuffle,
-        )
+        patience = job.host_timeout if host_timeout is None else host_timeout
+        switches = job.allow_partial, job.speculate, job.keep_remote
+        rules = m.Policy(job.retries, patience, *switches, fleet.cluster.shuffle)
         needs = m.Needs(job.cpus or work.needs.cpus, job.gpus or 0, job.ram or 0)
         work = replace(work, needs=needs, gpus={n: node.gpus for n, node in fleet.nodes.items()})
         return Scheduler(work, rules, facts, fleet.client.capacity, self.record.id)
@@ -124,17 +120,12 @@ class Program(Generic[R]):
             shard = order.shard, list(order.partitions), list(order.pieces)
             request = Request(run_reduce, attempt, order.stage, *shard, order.ranges)
 
-        def on_progress(done: int) -> None:
-            self.progress[order.attempt] = done
-
         node = self.fleet.nodes[order.host]
+        on_progress = partial(self.progress.__setitem__, order.attempt)
+        variables = node.variables_for(order.gpus)
         try:
             reply = await node.session.run(
-                request,
-                slot=True,
-                on_progress=on_progress,
-                stream=stream,
-                variables=node.variables_for(order.gpus),
+                request, slot=True, on_progress=on_progress, stream=stream, variables=variables
             )
         except CallFailed as failure:
             # Otherwise a host could have another's file left out.

@@ -23,15 +23,15 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 
 
 class Flag(NamedTuple):
-    """Marks a field of `Job` as an option of the command line and a keyword of the library."""
+    """An option of the command line, which is also a keyword of the library."""
 
-    heading: str
-    help: str
     metavar: str | None = None
-    short: str | None = None
-    long: str | None = None  # where it is not the field's name
     parse: Callable[[str, Any], Any] | None = None  # takes the flag, for messages, and the value
     choices: Iterable[str] = ()
+    heading: str = ""
+    help: str = ""
+    short: str | None = None
+    long: str | None = None  # where it is not the field's name
 
     def spelling(self, field: str) -> str:
         return self.long or "--" + field.replace("_", "-")

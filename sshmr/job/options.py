@@ -1,7 +1,8 @@
 """What to run: the options of `sshmr run`, checked, in a form that a job's record can hold.
 
-Each option is declared once, as a field of `Job` with a `Flag`. The command line and the
-library's keywords derive from that, and a field of the same name in `JobSpec` reaches the tasks.
+Each option is declared once, as a field of `Job`. Its annotation has a `Flag` if it takes a value,
+then its heading, its help, and any other spelling. The command line and the library's keywords
+derive from that, and a field of the same name in `JobSpec` reaches the tasks.
 """
 
 import functools
@@ -23,202 +24,140 @@ from sshmr.worker.inputs import FORMATS, InputFormat, format_for
 from sshmr.worker.jobapi import AGGREGATES, Step
 from sshmr.worker.spec import HadoopRules, JobSpec
 
-Positive = Annotated[int, Meta(ge=1)]
-Natural = Annotated[int, Meta(ge=0)]
-Seconds = Annotated[float, Meta(ge=0)]
-Strings = tuple[str, ...]
-
-_THREAD_COUNTS = (
-    *(
-        f"{library}_NUM_THREADS"
-        for library in ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA", "RAYON")
-    ),
-    *("VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS", "LOKY_MAX_CPU_COUNT"),
-)
 MIN_MEMORY = 16 << 20
+_THREADED = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA", "RAYON")
+_THREAD_COUNTS = [f"{library}_NUM_THREADS" for library in _THREADED]
+_THREAD_COUNTS += "VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS", "LOKY_MAX_CPU_COUNT"
+
+Strings = tuple[str, ...]
+Natural = Annotated[int, Meta(ge=0)]
+Count = Annotated[Natural | None, Flag("N")]
+Positive = Annotated[Annotated[int, Meta(ge=1)] | None, Flag("N")]
+Slots = Annotated[Annotated[int, Meta(ge=1, le=4096)] | None, Flag("N")]
+Top = Annotated[Annotated[int, Meta(ge=1, le=1 << 60)] | None, Flag("N")]
+Seconds = Annotated[float, Meta(ge=0), Flag("S")]
+When = Annotated[float | None, Flag("WHEN", flags.moment)]
+Globs = Annotated[Strings, Flag("GLOB", flags.paths)]
+Shell = Annotated[str | None, Flag("CMD")]
 
 
 class Job(Struct, frozen=True, forbid_unknown_fields=True):
-    input: Annotated[
-        Strings, Flag(INPUT, "Each host's own files. Repeatable.", "GLOB", "-i", parse=flags.paths)
-    ] = ()
-    shared_input: Annotated[
-        Strings,
-        Flag(INPUT, "Files that several hosts see. Each is read once.", "GLOB", parse=flags.paths),
-    ] = ()
-    upload: Annotated[
-        Strings, Flag(INPUT, "Files on this machine, or - for stdin.", "GLOB", parse=flags.paths)
-    ] = ()
+    input: Annotated[Globs, INPUT, "Each host's own files. Repeatable.", "-i"] = ()
+    shared_input: Annotated[Globs, INPUT, "Files that several hosts see. Each is read once."] = ()
+    upload: Annotated[Globs, INPUT, "Files on this machine, or - for stdin."] = ()
     source: Annotated[
         Strings,
-        Flag(INPUT, "What a command prints on each host. Repeatable.", "CMD", parse=flags.commands),
+        Flag("CMD", flags.commands),
+        INPUT,
+        "What a command prints on each host. Repeatable.",
     ] = ()
     earlier: Annotated[
         Strings,
-        Flag(
-            INPUT,
-            "An earlier job's parts, wherever they are.",
-            "DIR",
-            long="--from",
-            parse=flags.absolute_paths,
-        ),
+        Flag("DIR", flags.absolute_paths),
+        INPUT,
+        "An earlier job's parts, wherever they are.",
+        "--from",
     ] = ()
-    split: Annotated[
-        bool, Flag(INPUT, "The command treats each line alone, so files may be cut.")
-    ] = False
-    split_lines: Annotated[
-        Positive | None, Flag(INPUT, "N lines to a task, where each is much work.", "N")
-    ] = None
+    split: Annotated[bool, INPUT, "The command treats each line alone, so files may be cut."] = (
+        False
+    )
+    split_lines: Annotated[Positive, INPUT, "N lines to a task, where each is much work."] = None
     format: Annotated[
         str,
-        Flag(
-            INPUT,
-            f"What a record is: {', '.join(FORMATS)}. Default: lines.",
-            "NAME",
-            choices=tuple(FORMATS),
-        ),
+        Flag("NAME", choices=tuple(FORMATS)),
+        INPUT,
+        f"What a record is: {', '.join(FORMATS)}. Default: lines.",
     ] = "lines"
     encoding: Annotated[
-        str | None, Flag(INPUT, "The input's encoding. Default: UTF-8.", "NAME")
+        str | None, Flag("NAME"), INPUT, "The input's encoding. Default: UTF-8."
     ] = None
     delimiter: Annotated[
         str | None,
-        Flag(INPUT, "A CSV's separator, where it cannot be told.", "CHAR", parse=flags.delimiter),
+        Flag("CHAR", flags.delimiter),
+        INPUT,
+        "A CSV's separator, where it cannot be told.",
     ] = None
-    header_line: Annotated[
-        Natural | None, Flag(INPUT, "The line of a CSV's header, or 0 if it has none.", "N")
-    ] = None
+    header_line: Annotated[Count, INPUT, "The line of a CSV's header, or 0 if it has none."] = None
     record_start: Annotated[
-        str | None, Flag(INPUT, "A record runs from a line that matches to the next.", "REGEX")
+        str | None, Flag("REGEX"), INPUT, "A record runs from a line that matches to the next."
     ] = None
-    skip_bad: Annotated[bool, Flag(INPUT, "Skips and counts records that cannot be parsed.")] = (
-        False
-    )
-    modified_since: Annotated[
-        float | None,
-        Flag(INPUT, "Only files changed since 2h, 3d or an ISO date.", "WHEN", parse=flags.moment),
-    ] = None
-    since: Annotated[
-        float | None,
-        Flag(INPUT, "Only records from this time on, such as 15m.", "WHEN", parse=flags.moment),
-    ] = None
-    until: Annotated[
-        float | None, Flag(INPUT, "Only records from before this time.", "WHEN", parse=flags.moment)
-    ] = None
-    incremental: Annotated[bool, Flag(INPUT, "Maps only files that are new or have changed.")] = (
-        False
-    )
+    skip_bad: Annotated[bool, INPUT, "Skips and counts records that cannot be parsed."] = False
+    modified_since: Annotated[When, INPUT, "Only files changed since 2h, 3d or an ISO date."] = None
+    since: Annotated[When, INPUT, "Only records from this time on, such as 15m."] = None
+    until: Annotated[When, INPUT, "Only records from before this time."] = None
+    incremental: Annotated[bool, INPUT, "Maps only files that are new or have changed."] = False
     ignore_names: Annotated[
         bool,
-        Flag(
-            INPUT, "Withholds file names from the mapper, so that --incremental survives rotation."
-        ),
+        INPUT,
+        "Withholds file names from the mapper, so that --incremental survives rotation.",
     ] = False
 
-    mapper: Annotated[
-        str | None, Flag(WORK, "A shell command that prints key<TAB>value lines.", "CMD")
-    ] = None
-    combiner: Annotated[
-        str | None, Flag(WORK, "Reduces a map's output before the shuffle.", "CMD")
-    ] = None
-    reducer: Annotated[
-        str | None, Flag(WORK, "A shell command that reads lines sorted by key.", "CMD")
-    ] = None
+    mapper: Annotated[Shell, WORK, "A shell command that prints key<TAB>value lines."] = None
+    combiner: Annotated[Shell, WORK, "Reduces a map's output before the shuffle."] = None
+    reducer: Annotated[Shell, WORK, "A shell command that reads lines sorted by key."] = None
     aggregate: Annotated[
         str | None,
-        Flag(
-            WORK,
-            f"A built-in combiner and reducer: {', '.join(AGGREGATES)}.",
-            "NAME",
-            choices=tuple(AGGREGATES),
-        ),
+        Flag("NAME", choices=tuple(AGGREGATES)),
+        WORK,
+        f"A built-in combiner and reducer: {', '.join(AGGREGATES)}.",
     ] = None
-    top: Annotated[
-        Annotated[int, Meta(ge=1, le=1 << 60)] | None,
-        Flag(WORK, "Only the N results with the largest values.", "N"),
-    ] = None
+    top: Annotated[Top, WORK, "Only the N results with the largest values."] = None
     file: Annotated[
-        Strings,
-        Flag(WORK, "Ships a file or folder to each task.", "PATH", parse=flags.absolute_paths),
+        Strings, Flag("PATH", flags.absolute_paths), WORK, "Ships a file or folder to each task."
     ] = ()
     packages: Annotated[
         Strings,
-        Flag(
-            WORK,
-            "Sends a package, such as numpy or 'pillow>=11', to every host. Repeatable.",
-            "PACKAGE",
-            long="--with",
-            parse=flags.several,
-        ),
+        Flag("PACKAGE", flags.several),
+        WORK,
+        "Sends a package, such as numpy or 'pillow>=11', to every host. Repeatable.",
+        "--with",
     ] = ()
     env: Annotated[
-        dict[str, str],
-        Flag(WORK, "Sets a variable for each task.", "NAME=VALUE", parse=flags.variables),
+        dict[str, str], Flag("NAME=VALUE", flags.variables), WORK, "Sets a variable for each task."
     ] = {}
     ok_exit: Annotated[
-        tuple[int, ...],
-        Flag(WORK, "Exit statuses that count as success.", "CODES", parse=flags.statuses),
+        tuple[int, ...], Flag("CODES", flags.statuses), WORK, "Exit statuses that count as success."
     ] = ()
 
-    reducers: Annotated[
-        Natural | None, Flag(KEYS, "Exactly N partitions and parts; 0 is map-only.", "N", "-n")
-    ] = None
-    key_fields: Annotated[
-        Positive | None, Flag(KEYS, "The key is the first N fields. Default: 1.", "N")
-    ] = None
-    partition_fields: Annotated[
-        Positive | None, Flag(KEYS, "Partitions on the key's first N fields.", "N")
-    ] = None
-    total_order: Annotated[bool | None, Flag(KEYS, "The parts join in sorted order.")] = None
+    reducers: Annotated[Count, KEYS, "Exactly N partitions and parts; 0 is map-only.", "-n"] = None
+    key_fields: Annotated[Positive, KEYS, "The key is the first N fields. Default: 1."] = None
+    partition_fields: Annotated[Positive, KEYS, "Partitions on the key's first N fields."] = None
+    total_order: Annotated[bool | None, KEYS, "The parts join in sorted order."] = None
 
     output: Annotated[
         str | None,
-        Flag(
-            OUTPUT,
-            "A new folder for the parts. Default: stdout.",
-            "DIR",
-            "-o",
-            parse=flags.output_folder,
-        ),
+        Flag("DIR", flags.output_folder),
+        OUTPUT,
+        "A new folder for the parts. Default: stdout.",
+        "-o",
     ] = None
+    # The flag's choices are those of `run`. The rest are a query's, or a front end's own.
     output_format: Annotated[
-        # The flag's choices are those of `run`. The rest are a query's, or a front end's own.
         Literal["tsv", "jsonl", "pairs", "csv", "parquet", "table", "rows"],
-        Flag(
-            OUTPUT,
-            "How pairs are written: tsv, jsonl. Default: tsv.",
-            "NAME",
-            choices=("tsv", "jsonl"),
-        ),
+        Flag("NAME", choices=("tsv", "jsonl")),
+        OUTPUT,
+        "How pairs are written: tsv, jsonl. Default: tsv.",
     ] = "tsv"
-    keep_remote: Annotated[bool, Flag(OUTPUT, "Leaves the parts on the hosts.")] = False
+    keep_remote: Annotated[bool, OUTPUT, "Leaves the parts on the hosts."] = False
 
-    slots: Annotated[
-        Annotated[int, Meta(ge=1, le=4096)] | None,
-        Flag(LIMITS, "Tasks at once per host. Default: its cores.", "N"),
-    ] = None
-    cpus: Annotated[Positive | None, Flag(NEEDS, "Slots that one task takes. Default: 1.", "N")] = (
-        None
-    )
-    gpus: Annotated[Natural | None, Flag(NEEDS, "GPUs that one task has to itself.", "N")] = None
+    slots: Annotated[Slots, LIMITS, "Tasks at once per host. Default: its cores."] = None
+    cpus: Annotated[Positive, NEEDS, "Slots that one task takes. Default: 1."] = None
+    gpus: Annotated[Count, NEEDS, "GPUs that one task has to itself."] = None
     ram: Annotated[
-        Natural | None, Flag(NEEDS, "Memory that one task takes.", "SIZE", parse=flags.size)
+        Natural | None, Flag("SIZE", flags.size), NEEDS, "Memory that one task takes."
     ] = None
     memory: Annotated[
-        int, Flag(LIMITS, "sshmr's memory per slot. Default: 256M.", "SIZE", parse=flags.size)
+        int, Flag("SIZE", flags.size), LIMITS, "sshmr's memory per slot. Default: 256M."
     ] = 256 << 20
-    retries: Annotated[Natural, Flag(LIMITS, "Attempts after the first. Default: 2.", "N")] = 2
+    retries: Annotated[Natural, Flag("N"), LIMITS, "Attempts after the first. Default: 2."] = 2
     task_timeout: Annotated[
-        Seconds,
-        Flag(LIMITS, "Time a task may go without progress; 0 is for ever. Default: 600.", "S"),
+        Seconds, LIMITS, "Time a task may go without progress; 0 is for ever. Default: 600."
     ] = 600
-    host_timeout: Annotated[
-        Seconds, Flag(LIMITS, "How long to wait for a host. Default: 120.", "S")
-    ] = 120
+    host_timeout: Annotated[Seconds, LIMITS, "How long to wait for a host. Default: 120."] = 120
     allow_partial: Annotated[
-        bool, Flag(LIMITS, "Finishes without unreadable files or lost hosts, and exits with 3.")
+        bool, LIMITS, "Finishes without unreadable files or lost hosts, and exits with 3."
     ] = False
-    speculate: Annotated[bool, Flag(LIMITS, "Starts backup copies of slow tasks.")] = False
+    speculate: Annotated[bool, LIMITS, "Starts backup copies of slow tasks."] = False
 
     # What the front ends set, and users do not.
     program: str = "steps"  # the kind of its tasks
@@ -307,12 +246,15 @@ def _digest(*values: object) -> str:
 @functools.cache
 def job_flags() -> dict[str, Flag]:
     """Returns the options that users can give, by their fields' names."""
-    return {
-        name: mark
-        for name, annotation in get_type_hints(Job, include_extras=True).items()
-        for mark in getattr(annotation, "__metadata__", ())
-        if isinstance(mark, Flag)
-    }
+    found = {}
+    for name, annotation in get_type_hints(Job, include_extras=True).items():
+        marks = getattr(annotation, "__metadata__", ())
+        if texts := [mark for mark in marks if isinstance(mark, str)]:
+            heading, help, other = [*texts, ""][:3]
+            short, long = (None, other) if other.startswith("--") else (other or None, None)
+            flag = next((mark for mark in marks if isinstance(mark, Flag)), Flag())
+            found[name] = flag._replace(heading=heading, help=help, short=short, long=long)
+    return found
 
 
 def make_job(**options: Any) -> Job:

@@ -99,93 +99,80 @@ class Policy(Struct, frozen=True):
 # Events: what happened
 
 
-class Tick(Message, frozen=True):
+class Event(Message, frozen=True):
+    pass
+
+
+class Tick(Event, frozen=True):
     now: float
 
 
-class HostUp(Message, frozen=True):
+class HostUp(Event, frozen=True):
     host: str
     session: int  # counts the host's connections from 1
     disk: str  # changes when the job's folder on the host was lost
     slots: int = 0  # of a host that joins with this
 
 
-class HostAbsent(Message, frozen=True):
+class HostAbsent(Event, frozen=True):
     """A host that was to join cannot."""
 
     host: str
 
 
-class HostShunned(Message, frozen=True):
+class HostShunned(Event, frozen=True):
     """Whether the host is from now on only the last resort."""
 
     host: str
     is_shunned: bool
 
 
-class HostDown(Message, frozen=True):
+class HostDown(Event, frozen=True):
     host: str
     session: int
 
 
-class TaskFinished(Message, frozen=True):
+class TaskFinished(Event, frozen=True):
     attempt: str
     produced: Tally
     consumed: Tally = Tally()
     report: Figures = field(default_factory=Figures)  # kept for the manifest, and not read here
 
 
-class TaskFailed(Message, frozen=True):
+class TaskFailed(Event, frozen=True):
     attempt: str
     problem: Problem
 
 
-class Shipped(Message, frozen=True):
+class Shipped(Event, frozen=True):
     """The receiver has checked the size and digest of every piece."""
 
     transfer: str
     records: dict[int, int] = {}  # by partition
 
 
-class PartCollected(Message, frozen=True):
+class PartCollected(Event, frozen=True):
     transfer: str
 
 
-class TransferFailed(Message, frozen=True):
+class TransferFailed(Event, frozen=True):
     transfer: str
     problem: Problem
 
 
-class SlotFreed(Message, frozen=True):
+class SlotFreed(Event, frozen=True):
     """Another job's Wake has named this one."""
 
     host: str
 
 
-class MapOffered(Message, frozen=True):
+class MapOffered(Event, frozen=True):
     index: int  # counts the offers from 0
     spec: MapSpec = MapSpec((), (), 0)
 
 
-class NoMoreMaps(Message, frozen=True):
+class NoMoreMaps(Event, frozen=True):
     pass
-
-
-Event = (
-    Tick
-    | HostUp
-    | HostDown
-    | HostAbsent
-    | HostShunned
-    | SlotFreed
-    | TaskFinished
-    | TaskFailed
-    | Shipped
-    | PartCollected
-    | TransferFailed
-    | MapOffered
-    | NoMoreMaps
-)
 
 
 # Facts: commands to write the journal, from which a later scheduler continues.

@@ -3,18 +3,10 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 
+from sshmr.scheduler import in_flight, policy
 from sshmr.scheduler import messages as m
-from sshmr.scheduler import policy
 from sshmr.scheduler.capacity import Capacity, Claim
-from sshmr.scheduler.in_flight import (
-    Attempt,
-    Collection,
-    HostState,
-    Pool,
-    SendQueue,
-    Shipment,
-    TaskAttempts,
-)
+from sshmr.scheduler.in_flight import Attempt, Collection, HostState, SendQueue, Shipment
 from sshmr.scheduler.ledger import Exchange, Ledger, Outbox, Shard, Task
 
 MAX_DATA_LOSSES = 8
@@ -38,22 +30,18 @@ class State:
         self.rules, self.job = rules, job
         self.ledger = Ledger(work, facts)
         accounts = Capacity() if capacity is None else capacity
-        self.hosts = {
-            name: HostState(
-                name,
-                n,
-                accounts[name],
-                Claim(job, slots, work.needs, work.gpus.get(name, ())),
-                "down" if slots else "joining",
+        self.hosts: dict[str, HostState] = {}
+        for rank, (name, slots) in enumerate(work.slots.items()):
+            claim = Claim(job, slots, work.needs, work.gpus.get(name, ()))
+            self.hosts[name] = HostState(
+                name, rank, accounts[name], claim, "down" if slots else "joining"
             )
-            for n, (name, slots) in enumerate(work.slots.items())
-        }
-        self.offered = Pool(list(self.hosts.values()), deque())  # maps that any host may take
+        self.offered = in_flight.Pool(list(self.hosts.values()), deque())  # maps for any host
         self.attempts: dict[str, Attempt] = {}
         self.transfers: dict[str, Shipment | Collection] = {}
         self.deadlines: dict[str, float] = {}  # for hosts that are down
         self.pauses: list[tuple[float, str, Shipment]] = []  # failed copies, as a heap
-        self.tries: dict[Task, TaskAttempts] = defaultdict(TaskAttempts)
+        self.tries: dict[Task, in_flight.TaskAttempts] = defaultdict(in_flight.TaskAttempts)
         self.pace = policy.Pace()
         self.now = 0.0
         self.commands: list[m.Command] = []
@@ -80,8 +68,7 @@ class State:
     # Ending what is in flight
 
     def end_attempt(self, name: str) -> Attempt | None:
-        attempt = self.attempts.pop(name, None)
-        if attempt:
+        if attempt := self.attempts.pop(name, None):
             del attempt.host.running[name]
             attempt.host.account.give_back(attempt.host.claim, attempt.gpus)
             self.tries[attempt.task].running.remove(attempt)

@@ -64,40 +64,31 @@ def _next_queue(state: State, host: HostState) -> deque[Task] | None:
     for pool in (*host.pools, state.offered):
         while pool.tasks and not state.needs_attempt(pool.tasks[0]):
             pool.tasks.popleft()
-        if pool.tasks and not (
-            host.full and any(h.state != "lost" and not h.full for h in pool.readers)
-        ):
+        is_spared = host.full and any(h.state != "lost" and not h.full for h in pool.readers)
+        if pool.tasks and not is_spared:
             return pool.tasks
     return None
 
 
 def _run(state: State, task: Task, host: HostState) -> None:
     tries = state.tries[task]
-    if task.source and not (task.version or task.ranges or tries.running):
-        _divide_if_skewed(state, task)
+    is_first_try = not (task.version or task.ranges or tries.running)
+    if task.source and is_first_try and (ranges := policy.ranges_for(task)):  # it is skewed
+        state.decide(m.Divided(task.id, ranges))
+        assert task.sink
+        state.place(task.sink.consumers)
     name = state.new_id(task.id)
     attempt = Attempt(name, task, host, state.now, task.shard, host.account.take(host.claim))
     state.attempts[name] = host.running[name] = attempt
     tries.running.append(attempt)
     tries.wants_backup = False
-    command: m.Command
+    who = name, task.id, host.name
     if task.shard:
         source = task.shard.id, task.partitions, task.shard.exchange.pieces()
-        command = m.RunReduce(
-            name, task.id, host.name, task.stage, *source, task.ranges, attempt.gpus
-        )
+        state.commands.append(m.RunReduce(*who, task.stage, *source, task.ranges, attempt.gpus))
     else:
-        command = m.RunMap(
-            name, task.id, host.name, task.partition, state.ledger.files_of(task), attempt.gpus
-        )
-    state.commands.append(command)
-
-
-def _divide_if_skewed(state: State, task: Task) -> None:
-    if ranges := policy.ranges_for(task):
-        state.decide(m.Divided(task.id, ranges))
-        assert task.sink
-        state.place(task.sink.consumers)
+        files = state.ledger.files_of(task)
+        state.commands.append(m.RunMap(*who, task.partition, files, attempt.gpus))
 
 
 def on_finished(state: State, attempt: Attempt, event: m.TaskFinished) -> None:
@@ -156,12 +147,8 @@ def _give_up(state: State, task: Task, problem: m.Problem) -> None:
         return state.drop(task, problem)
     problems = state.tries[task].problems
     if problem.file is None or not state.rules.allow_partial:
-        alike = {
-            other.host
-            for tries in state.tries.values()
-            for other in tries.problems
-            if other.message == problem.message
-        }
+        others = (other for tries in state.tries.values() for other in tries.problems)
+        alike = {other.host for other in others if other.message == problem.message}
         raise Failed(m.Abort("task", task.id, tuple(problems), tuple(sorted(alike))))
     problems.clear()
     state.decide(m.Skipped((problem.file,), problem.host, problem.message))

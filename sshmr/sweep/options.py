@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 from sshmr.errors import UsageError
 from sshmr.inventory import Cluster
-from sshmr.job.options import Job, make_job
+from sshmr.job.flags import LIMITS, NEEDS
+from sshmr.job.options import Job, job_flags, make_job
 
-OPTIONS = (
-    *("file", "env", "packages", "slots", "memory", "retries", "trusted"),
-    *("cpus", "gpus", "ram"),
-    *("task_timeout", "host_timeout", "allow_partial", "speculate"),
-)
+SWEEP_OPTIONS = {"file", "env", "packages", "trusted"}
+SWEEP_OPTIONS |= {name for name, flag in job_flags().items() if flag.heading in (NEEDS, LIMITS)}
 
 
 class SweepOptions(NamedTuple):
@@ -24,7 +22,7 @@ class SweepOptions(NamedTuple):
     @classmethod
     def of(cls, cluster: Cluster, options: Mapping[str, Any]) -> SweepOptions:
         given = {name: value for name, value in options.items() if value is not None}
-        for name in given.keys() - OPTIONS:
+        for name in given.keys() - SWEEP_OPTIONS:
             raise UsageError(f"{name}= has no meaning for map", next="use run or map_reduce")
         trusted = given.pop("trusted", all(host.is_local for host in cluster.hosts))
         if not isinstance(trusted, bool):

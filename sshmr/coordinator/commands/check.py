@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import Background, to_the_end
@@ -169,16 +170,12 @@ async def _examine_host(
 def _judge_input(findings: Findings, patterns: Mapping[str, Sequence[str]]) -> None:
     """As in a job, a pattern has to match on some host, and no two hosts may see one file."""
     listings = findings.listings
-    matched = {
-        p for host in listings for p in patterns[host] if p not in listings[host]["unmatched"]
-    }
+    matched = {p for h in listings for p in patterns[h] if p not in listings[h]["unmatched"]}
     owners: dict[str, ListedFile] = {}
     for host in filter(listings.__contains__, findings.hosts):
         if nowhere := [p for p in patterns[host] if p not in matched]:
-            error = HostError(
-                f"no file matches {nowhere[0]}",
-                next="quote the pattern, and mind that it is relative to each host's data_dir",
-            )
+            advice = "quote the pattern, and mind that it is relative to each host's data_dir"
+            error = HostError(f"no file matches {nowhere[0]}", next=advice)
             findings.errors.setdefault(host, error)
         if not listings[host]["files"]:
             for path in missing_folders(listings[host], list(listings.values())):
@@ -194,29 +191,22 @@ async def _try_pairs(routes: Routes, nodes: Sequence[Node]) -> list[PairReport]:
     probe = os.urandom(PROBE_BYTES)
     turns = {node.name: asyncio.Semaphore(PROBES_PER_HOST) for node in nodes}
 
-    async def in_turn(source: Node, target: Node) -> PairReport:
-        async with turns[source.name]:
-            return await attempt(source, target)
-
     async def attempt(source: Node, target: Node) -> PairReport:
-        route, name = routes.between(source, target), f"probe-{source.index}-{target.index}"
-        try:
-            await source.session.call(Request(write_file, f"outbox/{name}", 0, probe), inline=True)
-            if not (failure := await routes.copy(route, name)):
-                read = Request(read_file, f"inbox/{name}", 0, PROBE_BYTES + 1)
-                copy = await target.session.call(read, inline=True)
-                failure = None if copy == probe else route_failures.NOT_WHOLE
-        except CallFailed as error:
-            failure = route_failures.route_failure_of(error.problem)
-        except LinkDown:
-            failure = route_failures.UNREACHABLE
+        async with turns[source.name]:
+            route, name = routes.between(source, target), f"probe-{source.index}-{target.index}"
+            write = Request(write_file, f"outbox/{name}", 0, probe)
+            read = Request(read_file, f"inbox/{name}", 0, PROBE_BYTES + 1)
+            try:
+                await source.session.call(write, inline=True)
+                failure = await routes.copy(route, name)
+                if not failure and await target.session.call(read, inline=True) != probe:
+                    failure = route_failures.NOT_WHOLE
+            except CallFailed as error:
+                failure = route_failures.route_failure_of(error.problem)
+            except LinkDown:
+                failure = route_failures.UNREACHABLE
         return PairReport(source.name, target.name, failure, tried=not route.presumed)
 
     # In rounds, so that the hosts do not all start with the same peer.
-    return await asyncio.gather(
-        *(
-            in_turn(source, nodes[(rank + step) % len(nodes)])
-            for step in range(1, len(nodes))
-            for rank, source in enumerate(nodes)
-        )
-    )
+    rounds = (map(attempt, nodes, [*nodes[n:], *nodes[:n]]) for n in range(1, len(nodes)))
+    return await asyncio.gather(*chain(*rounds))

@@ -4,8 +4,6 @@ The hosts send their positions with their matches. After a lost connection the s
 task again, and it goes on from the last position that arrived.
 """
 
-import asyncio
-import math
 from collections.abc import Iterator, Sequence
 
 from sshmr.coordinator.commands.grep import Audience, GrepJob, Receipt
@@ -23,14 +21,10 @@ from sshmr.worker.task.report import Report
 
 class FollowJob(GrepJob):
     def __init__(self, fleet: Fleet, query: GrepSpec, audience: Audience, receipt: Receipt) -> None:
-        super().__init__(fleet, query, audience, receipt, lists_sources=False)
+        super().__init__(fleet, query, audience, receipt)
         self._specs: list[tuple[str, FollowSpec]] = []  # by map, each with its host
         self._begun: set[int] = set()
         self._states: dict[str, str] = {}  # of the hosts, as the user was last told
-
-    async def begin(self) -> Scheduler:
-        work = m.Work(dict.fromkeys(self.fleet.nodes, 0), is_open=True)
-        return self.schedule(work, host_timeout=math.inf)
 
     def offers(self, scheduler: Scheduler) -> Iterator[m.MapOffered | m.NoMoreMaps]:
         for name, host in scheduler.hosts.items():
@@ -79,7 +73,7 @@ class FollowJob(GrepJob):
 
         async def receive(message: FollowMessage) -> None:
             spec["position"] = message["position"]
-            await asyncio.shield(self._tell(show, message))  # no later attempt will show it
+            await self._tell(show, message)
 
         return await self.call_task(order, spec, (), Stream(FollowMessage, receive))
 

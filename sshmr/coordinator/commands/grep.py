@@ -4,6 +4,7 @@ No host waits for another. Each joins once it has listed its files, and its maps
 """
 
 import asyncio
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -60,17 +61,11 @@ class Receipt:
 
 
 class GrepJob(Program[None]):
-    def __init__(
-        self,
-        fleet: Fleet,
-        query: GrepSpec,
-        audience: Audience,
-        receipt: Receipt,
-        lists_sources: bool = True,
-    ) -> None:
+    def __init__(self, fleet: Fleet, query: GrepSpec, audience: Audience, receipt: Receipt) -> None:
         super().__init__(fleet)
         self._query, self._audience, self._receipt = query, audience, receipt
-        self._search = FileSearch(fleet, fleet.job, lists_sources)
+        self._follows = self.job.program == "follow"  # which starts the --source commands itself
+        self._search = FileSearch(fleet, self.job, not self._follows)
         self._listed: dict[str, list[InputFile]] = {}  # by host, until their maps are offered
         self._files: dict[str, dict[int, InputFile]] = {}  # those not yet searched, by host
         self._shown: dict[tuple[str, int], int] = defaultdict(int)  # each file's last line
@@ -98,14 +93,13 @@ class GrepJob(Program[None]):
         old, folder = self._files[node.name][number], node.host.data_dir
         request = Request(run_source, old["path"], folder, self.job.input_format)
         self._files[node.name][number] = new = (await node.session.run(request)).result
-        if self._shown[node.name, number] and (new["size"], new["ends"]) != (
-            old["size"],
-            old["ends"],
-        ):
+        has_changed = (new["size"], new["ends"]) != (old["size"], old["ends"])
+        if self._shown[node.name, number] and has_changed:
             self._end_file(node.name, number, "the connection was lost, and its output has changed")
 
     async def begin(self) -> Scheduler:
-        return self.schedule(m.Work(dict.fromkeys(self.fleet.nodes, 0), is_open=True))
+        work = m.Work(dict.fromkeys(self.fleet.nodes, 0), is_open=True)
+        return self.schedule(work, host_timeout=math.inf if self._follows else None)
 
     def offers(self, scheduler: Scheduler) -> Iterator[m.MapOffered | m.NoMoreMaps]:
         for name in [name for name in self._listed if scheduler.hosts[name].state == "up"]:
@@ -143,23 +137,23 @@ class GrepJob(Program[None]):
             if ended := message.get("ended"):
                 self._end_file(host, number, ended["problem"])
                 if not ended["problem"] and self._query["report"] in ("count", "any"):
-                    await asyncio.shield(
-                        self._tell(self._audience.tally, host, path, ended["matches"])
-                    )
+                    await self._tell(self._audience.tally, host, path, ended["matches"])
             elif found := _after(message["found"], self._shown[host, number]):
                 self._shown[host, number] = found["numbers"][-1]
-                # Shielded, since no later attempt will show these lines.
-                await asyncio.shield(self._tell(self._audience.show, host, path, found))
+                await self._tell(self._audience.show, host, path, found)
 
         return await self.call_task(order, self._query, splits, Stream(GrepMessage, receive))
 
     async def _tell(self, hear: Callable[..., bool], *news: object) -> None:
         """Calls the audience, which may block, for one host at a time."""
-        async with self._turn:
-            receipt = self._receipt
-            if not (receipt.stopped or await in_thread(lambda: hear(*news))):
-                receipt.stopped = True
-                self.on_change()
+
+        async def tell() -> None:
+            async with self._turn:
+                if not (self._receipt.stopped or await in_thread(lambda: hear(*news))):
+                    self._receipt.stopped = True
+                    self.on_change()
+
+        await asyncio.shield(tell())  # since no later attempt will bring this news
 
     def _end_file(self, host: str, number: int, problem: str | None) -> None:
         if (file := self._files[host].pop(number, None)) and problem:
