@@ -42,12 +42,7 @@ def check(
     else:
         rows = (_cells(host, name in findings.errors) for name, host in findings.hosts.items())
         write_lines(aligned([_COLUMNS, *rows]))
-        for host in (host for host in findings.hosts.values() if host.gpus):
-            gpus = [
-                (f"GPU {g['index']}", g["name"] + ", in use by another" * g["is_taken"])
-                for g in host.gpus or ()
-            ]
-            write_lines(["\n" + labelled(host.name, gpus)])
+        write_lines(_describe_gpus(host) for host in findings.hosts.values() if host.gpus)
         write_lines("\n" + text for text in _describe_pairs(findings.pairs, where.shuffle))
         write_lines(f"\nnote: {note}" for note in findings.notes)
         if not input and any(host.inputs for host in where.hosts):
@@ -71,6 +66,14 @@ def _cells(host: HostReport, failed: bool) -> list[str]:
         unreadable = f", {len(found.unreadable):,} unreadable" if found.unreadable else ""
         cells.append(f"{counted(found.files, 'file')}, {size(found.bytes)}{unreadable}")
     return [*cells, "FAILED"] if failed and len(cells) < len(_COLUMNS) else cells
+
+
+def _describe_gpus(host: HostReport) -> str:
+    taken = ", in use by another"
+    rows = [
+        (f"GPU {gpu['index']}", gpu["name"] + taken * gpu["is_taken"]) for gpu in host.gpus or ()
+    ]
+    return "\n" + labelled(host.name, rows)
 
 
 def _describe_pairs(pairs: list[PairReport], shuffle: str) -> Iterator[str]:

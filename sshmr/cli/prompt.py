@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import get_app
@@ -12,7 +12,7 @@ from prompt_toolkit.history import FileHistory
 
 from sshmr.cli.terminal import say
 from sshmr.errors import SshmrError
-from sshmr.query.definitions import statements
+from sshmr.query.definitions import Definitions, statements
 from sshmr.query.tables.references import FUNCTIONS
 from sshmr.store.record import jobs_folder
 
@@ -21,7 +21,7 @@ _WORDS = """SELECT FROM WHERE GROUP ORDER HAVING LIMIT JOIN DESCRIBE CREATE VIEW
     message_pattern log_format _host _file"""
 
 
-def converse(answer: Callable[[str], object], known_names: Callable[[], Iterable[str]]) -> None:
+def converse(answer: Callable[[str], object], columns: set[str], definitions: Definitions) -> None:
     """Passes what is typed to `answer`, until Ctrl-D. An error or Ctrl-C ends only one query."""
 
     @Condition
@@ -29,17 +29,17 @@ def converse(answer: Callable[[str], object], known_names: Callable[[], Iterable
         text = get_app().current_buffer.text
         return bool(statements(text)[1]) and text.strip() not in _EXITS
 
-    (history := jobs_folder().parent / "sql-history").parent.mkdir(
-        0o700, parents=True, exist_ok=True
-    )
+    def known_words() -> list[str]:
+        return sorted({*columns, *(name for _, name in definitions), *FUNCTIONS, *_WORDS.split()})
+
+    history = jobs_folder().parent / "sql-history"
+    history.parent.mkdir(0o700, parents=True, exist_ok=True)
     history.touch(0o600)
     session: PromptSession[str] = PromptSession(
         "sql> ",
         history=FileHistory(history),
         multiline=is_unfinished,
-        completer=WordCompleter(
-            lambda: sorted({*known_names(), *FUNCTIONS, *_WORDS.split()}), ignore_case=True
-        ),
+        completer=WordCompleter(known_words, ignore_case=True),
         complete_while_typing=False,
     )
     for number in (signal.SIGTERM, signal.SIGHUP):  # unlike Ctrl-C, these end the prompt

@@ -106,9 +106,8 @@ class _Console:
             self._format = self._format or "table"
         if self._format == "markdown" and not self._is_printed:
             raise UsageError("Markdown is only printed", next="leave out -o, and redirect it")
-        self._options = options | {"output_format": self._format}
-        if self._format == "markdown":
-            self._options["output_format"] = "table"
+        fetched = "table" if self._format == "markdown" else self._format
+        self._options = options | {"output_format": fetched}
 
     def converse(self, cluster: Cluster) -> int:
         from sshmr.cli.prompt import converse
@@ -117,31 +116,23 @@ class _Console:
             raise UsageError("-o takes one query", next="give it, or leave out -o for a prompt")
         with Client(cluster, lasting=True) as client:
             client.log_in(queries.make_query_job(**self._options).host_timeout)
-            converse(partial(self.answer, client), self._known_names)
+            converse(partial(self.answer, client), self._columns, self._definitions)
         return 0
-
-    def _known_names(self) -> list[str]:
-        return [*self._columns, *(name for _, name in self._definitions)]
 
     def answer(self, where: Client | Cluster, text: str) -> int:
         status, definitions = 0, self._definitions
         start = partial(watch, where, quiet=self._quiet, verbose=self._verbose)
         only_one = isinstance(where, Cluster) or self._format == "parquet"
+        tell = (lambda _: None) if self._quiet else say
         for query in definitions.queries_of(text, only_one):
             job = queries.make_query_job(**self._options)  # so that --since 15m is as of now
             if self._explain:
                 write_lines(queries.explain_query(query, job, definitions, where))
                 continue
-            ending, compiler = queries.run_query(
-                query, job, definitions, self._write, start, self._say
-            )
+            ending, compiler = queries.run_query(query, job, definitions, self._write, start, tell)
             self._columns.update(name for table in compiler.tables for name in table.visible_names)
             status = max(status, ending)
         return status
-
-    def _say(self, text: str) -> None:
-        if not self._quiet:
-            say(text)
 
     def _write(self, blocks: Iterator[bytes]) -> None:
         if self._format not in ("table", "markdown"):

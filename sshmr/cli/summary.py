@@ -36,7 +36,8 @@ def conclude(record: JobRecord, manifest: Manifest, quiet: bool) -> int:
         advice = "if the mapper treats each line alone, --split shares it out"
         rows.append(("hint", f"one task read all of {path} while cores were idle; {advice}"))
     rows += cautions(manifest)
-    rows += _stderr(record, notes)
+    if stderr := _stderr(record, notes):
+        rows.append(("stderr", stderr))
     rows += hosts_without_input(manifest["unmatched"], manifest["without_inputs"])
     rows += _omissions(record, manifest)
     if seconds >= WORTH_A_REPORT_SECONDS and not quiet:
@@ -103,7 +104,15 @@ def _shuffle(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def _notes(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
-    yield from _packages(manifest)
+    if packages := manifest.get("packages"):
+        if packages["sent_bytes"]:
+            yield "sent", f"{size(packages['sent_bytes'])} of packages, which the hosts keep"
+        if differing := [
+            f"{name} " + ", ".join(f"{one} on {fold_hosts(on)}" for one, on in versions.items())
+            for name, versions in packages["versions"].items()
+            if len(versions) > 1
+        ]:
+            yield "differ", listed(differing)
     tasks = manifest["tasks"]
     if tasks["cached_maps"]:
         yield "reused", f"{tasks['cached_maps']:,} of {counted(tasks['maps'], 'map')}"
@@ -122,25 +131,11 @@ def _notes(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
             yield "skew", f"{text}; --explain shows how they were sent"
 
 
-def _stderr(record: JobRecord, notes: Notes) -> Iterator[tuple[str, str]]:
+def _stderr(record: JobRecord, notes: Notes) -> str:
     attempts = (event for event in record.history() if isinstance(event, AttemptEvent))
     logs = {event.task: (event.host, event.log) for event in attempts if event.outcome == "done"}
     by_task = (logs[task] for task in sorted(logs))
-    if text := fold_stderr([*notes.source_logs, *by_task], f": sshmr logs {record.id}"):
-        yield "stderr", text
-
-
-def _packages(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    if not (packages := manifest.get("packages")):
-        return
-    if packages["sent_bytes"]:
-        yield "sent", f"{size(packages['sent_bytes'])} of packages, which the hosts keep"
-    if differing := [
-        f"{name} " + ", ".join(f"{version} on {fold_hosts(on)}" for version, on in hosts.items())
-        for name, hosts in packages["versions"].items()
-        if len(hosts) > 1
-    ]:
-        yield "differ", listed(differing)
+    return fold_stderr([*notes.source_logs, *by_task], f": sshmr logs {record.id}")
 
 
 def _omissions(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:

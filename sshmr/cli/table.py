@@ -27,9 +27,8 @@ def aligned(table: Iterable[Iterable[str]], screen: int | None = None) -> Iterat
         label_width = max(map(cell_len, header))
         for number, row in enumerate(chain(measured, rows), 1):
             yield f"── {number} ".ljust(min(screen, 40), "─")
-            yield from (
-                f"{set_cell_size(n, label_width)}  {v}" for n, v in zip(header, row, strict=True)
-            )
+            for name, value in zip(header, row, strict=True):
+                yield f"{set_cell_size(name, label_width)}  {value}"
         return
     figures = [all(map(_FIGURE.fullmatch, column[1:])) for column in columns]
 

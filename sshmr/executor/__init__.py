@@ -75,12 +75,8 @@ class ClientExecutor(concurrent.futures.Executor):
             future: Future[Any] = Future()
             try:
                 call = self._freezer.freeze_call(fn, args, kwargs)
-                generation = self._generation_for(
-                    [
-                        *call.frozen.definitions,
-                        *_paths([*filter(_is_brief, [*args, *kwargs.values()])]),
-                    ]
-                )
+                paths = _paths(list(filter(_is_brief, [*args, *kwargs.values()])))
+                generation = self._generation_for([*call.frozen.definitions, *paths])
             except SshmrError as error:
                 future.set_exception(error)
             else:
@@ -96,9 +92,8 @@ class ClientExecutor(concurrent.futures.Executor):
         return super().map(fn, *iterables, **options)
 
     def _generation_for(self, needs: list[Any]) -> Generation:
-        wanted = {
-            getattr(one, "__code__", one): one for one in needs if type(one) is not SameVersion
-        }
+        needs = [one for one in needs if type(one) is not SameVersion]
+        wanted = {getattr(one, "__code__", one): one for one in needs}
         latest = self._generations[-1] if self._generations else None
         if latest and latest.is_current and wanted.keys() <= self._needed.keys():
             return latest
@@ -150,6 +145,5 @@ def _is_brief(argument: object) -> bool:
 def _paths(values: Iterable[object]) -> list[str]:
     """Returns those of the texts that name something in the current folder."""
     here = os.path.join(os.getcwd(), "")
-    return [
-        p for p in paths_in(values) if os.path.abspath(p).startswith(here) and os.path.exists(p)
-    ]
+    existing = filter(os.path.exists, paths_in(values))
+    return [path for path in existing if os.path.abspath(path).startswith(here)]

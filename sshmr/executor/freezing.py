@@ -69,8 +69,7 @@ class CallFreezer(Freezer):
         if not (found := next(same, None)):
             self._recent.append(found := (bytes(data), hashlib.sha256(data).hexdigest()))
         content, digest = found
-        self._holds.enter_context(
-            kept(self._client, digest, lambda path: path.write_bytes(content))
-        )
+        hold = kept(self._client, digest, lambda path: path.write_bytes(content))
+        self._holds.enter_context(hold)
         self._digests.append(digest)
         parts.append(_KeptPart(read_kept, digest))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from sshmr.coordinator.client import Client
+from sshmr.coordinator.fleet import Fleet
 from sshmr.errors import JobFailed
 from sshmr.executor.freezing import FrozenCall
 from sshmr.job import pickling
@@ -15,11 +16,12 @@ from sshmr.job.pickling.pickler import Call
 from sshmr.sweep import results
 from sshmr.sweep.background import in_background
 from sshmr.sweep.batches import Batcher
+from sshmr.sweep.checkpoint import Stored
 from sshmr.sweep.items import ItemSource
 from sshmr.sweep.options import SweepOptions
 from sshmr.sweep.outcomes import ItemProblem, Outcome, Outcomes
 from sshmr.sweep.program import SweepJob
-from sshmr.sweep.run import WAIT_SECONDS, run_sweep
+from sshmr.sweep.run import WAIT_SECONDS
 from sshmr.worker.errors import Failure
 from sshmr.worker.unpickling.calls import definition
 
@@ -91,22 +93,18 @@ class Generation(ItemSource):
 
     def dump(self, positions: list[int]) -> tuple[bytes, int]:
         labels = [b"%d" % n for n in positions] if self._code.is_random else None
-        return pickling.dump_items(
-            labels, [self._calls[n][1].frozen for n in positions], self.classes
-        )
+        calls = [self._calls[n][1].frozen for n in positions]
+        return pickling.dump_items(labels, calls, self.classes)
 
     # The thread
 
     def _serve(self, client: Client) -> None:
-        def run() -> None:
-            def program(fleet: Any) -> SweepJob:
-                return SweepJob(fleet, self, lambda _: Batcher(()), outcomes, self._options)
-
-            run_sweep(self._code, client, program)
+        def program(fleet: Fleet) -> SweepJob:
+            return SweepJob(fleet, self, lambda _: Batcher(()), outcomes, self._options)
 
         outcomes = self._outcomes
         try:
-            with in_background(run, outcomes):
+            with in_background(self._code, client, program, outcomes):
                 while self.is_open or self._calls:
                     for position, outcome in outcomes.take(WAIT_SECONDS):
                         self._resolve(position, outcome)
@@ -132,8 +130,9 @@ class Generation(ItemSource):
             return
         is_trusted = self._options.is_trusted
         if not isinstance(outcome, ItemProblem):
+            assert not isinstance(outcome, Stored)
             try:
-                return future.set_result(results.decode_result(outcome, self.classes, is_trusted))  # type: ignore[arg-type]
+                return future.set_result(results.decode_result(outcome, self.classes, is_trusted))
             except Failure as failure:
                 outcome = ItemProblem("", failure.message, failure.details)
         if not (error := results.raised(outcome, self.classes, is_trusted)):

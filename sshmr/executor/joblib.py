@@ -37,8 +37,7 @@ class JoblibBackend(ParallelBackendBase):  # type: ignore[misc]
             self._executors.pop().terminate_workers()  # what still runs is of a call that failed
 
     def submit(self, func: Any, callback: Callable[[Any], object] | None = None) -> Future[Any]:
-        calls = [(f, tuple(map(in_one_piece, args)), kwargs) for f, args, kwargs in func.items]
-        func.items = calls
+        func.items = [(f, tuple(map(in_one_piece, args)), kwargs) for f, args, kwargs in func.items]
         future = self._executors[-1].submit(func)
         if callback:
             future.add_done_callback(callback)

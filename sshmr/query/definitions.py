@@ -14,6 +14,7 @@ from sshmr.query.syntax import Tree
 from sshmr.worker.logs.stamps import TIME_IN_TEXT
 from sshmr.worker.sql.quoting import literal
 
+Key = tuple[str, str]  # "view" or "macro", and the name
 DEEPEST = 30  # definitions within definitions
 MOST_USES = 1000
 _COMMENT = r"--[^\n]*(?![^\n])|/\*(?:[^*]|\*(?!/))*\*/"
@@ -50,13 +51,6 @@ class Definition(NamedTuple):
     is_table: bool
 
 
-def _message_pattern() -> Definition:
-    body = "text::VARCHAR"
-    for pattern, mask in _MASKS.items():
-        body = f"regexp_replace({body}, {literal(pattern)}, '{mask}', 'g')"
-    return Definition("(text)", body, False)
-
-
 def statements(text: str) -> tuple[list[str], str]:
     """Returns the statements that a semicolon ends, and whatever follows them."""
     found, start = [], 0
@@ -80,18 +74,18 @@ def count_queries(text: str) -> int:
     return sum(not (_CREATE.match(one) or _DROP.match(one)) for one in _all_statements(text))
 
 
-class Definitions(dict[tuple[str, str], Definition]):
-    """By kind, which is "view" or "macro", and name."""
-
+class Definitions(dict[Key, Definition]):
     def __init__(self) -> None:
-        super().__init__({("macro", "message_pattern"): _message_pattern()})
+        body = "text::VARCHAR"
+        for pattern, mask in _MASKS.items():
+            body = f"regexp_replace({body}, {literal(pattern)}, '{mask}', 'g')"
+        self["macro", "message_pattern"] = Definition("(text)", body, False)
 
     def queries_of(self, text: str, only_one: bool) -> Iterator[str]:
         """Carries out each CREATE and DROP in its turn, and yields the other statements."""
         if only_one and count_queries(text) > 1:
-            raise UsageError(
-                "the query must be one SELECT", next="`sshmr sql -f FILE` prints several"
-            )
+            advice = "`sshmr sql -f FILE` prints several"
+            raise UsageError("the query must be one SELECT", next=advice)
         found = _all_statements(text)
         for statement in found or [text]:
             if re.fullmatch(r"\s*SHOW\s+(ALL\s+)?TABLES\s*", statement, re.I):
@@ -109,9 +103,8 @@ class Definitions(dict[tuple[str, str], Definition]):
             if not (self.pop(key, None) or found["unless"]):
                 raise UsageError(f"there is no {kind} {found['name']}")
         elif key not in self or found["replace"]:
-            new = Definition(
-                found["list"] or "", found["body"], kind == "view" or bool(found["table"])
-            )
+            is_table = kind == "view" or bool(found["table"])
+            new = Definition(found["list"] or "", found["body"], is_table)
             with Binder() as binder:
                 _Expansion(binder, self).parse(kind, new)
             self[key] = new
@@ -120,11 +113,8 @@ class Definitions(dict[tuple[str, str], Definition]):
         return True
 
     def expand(self, binder: Binder, query: Tree) -> Tree:
-        named = {
-            (n.get("table_name") or n.get("function_name") or "").lower()
-            for n in syntax.walk(query)
-        }
-        if named.isdisjoint(name for _, name in self):
+        named = (n.get("table_name") or n.get("function_name") or "" for n in syntax.walk(query))
+        if {name for _, name in self}.isdisjoint(map(str.lower, named)):
             return query
         return _Expansion(binder, self).within(query, frozenset(), 0)
 
@@ -142,12 +132,10 @@ class _Expansion:
             (select,) = self._binder.parse(sql)
         except (Rejected, ValueError) as error:
             raise UsageError(f"the {kind} is wrong: {getattr(error, 'summary', '')}") from None
-        parameters = {
-            (one["name"] or syntax.bare_column(one["expression"]) or "").lower(): (
-                one["expression"] if one["name"] else None
-            )
-            for one in select["select_list"][0].get("arguments", ())
-        }
+        parameters: dict[str, Tree | None] = {}
+        for one in select["select_list"][0].get("arguments", ()):
+            name = one["name"] or syntax.bare_column(one["expression"]) or ""
+            parameters[name.lower()] = one["expression"] if one["name"] else None
         return select["from_table"] if is_table else select["select_list"][1], parameters
 
     def within(self, tree: Tree, ctes: frozenset[str], depth: int) -> Tree:
@@ -165,7 +153,7 @@ class _Expansion:
             if definition is None or definition.is_table == ("class" in node):
                 return None
             given = syntax.rewrite(call.get("arguments", []), replace)
-            body = self._body(key, definition, given, depth, ctes)
+            body = self._body(key, given, depth, ctes)
             if not definition.is_table:
                 return {**body, "alias": node["alias"]}
             own, columns = body["column_name_alias"], node["column_name_alias"]
@@ -186,21 +174,15 @@ class _Expansion:
             ctes |= {node["cte_name"].lower()}
         rest = {key: value for key, value in node.items() if key != "cte_map"}
         expanded = self.within(rest, ctes, depth)
-        for old, new in zip(
-            node.get("select_list", ()), expanded.get("select_list", ()), strict=True
-        ):
+        columns = node.get("select_list", ()), expanded.get("select_list", ())
+        for old, new in zip(*columns, strict=True):
             if not old["alias"] and old != new and not syntax.is_a(old, "STAR"):
                 new["alias"] = self._binder.render_expression(old)  # the column keeps its name
         return {**expanded, "cte_map": {"map": entries}}
 
-    def _body(
-        self,
-        key: tuple[str, str],
-        one: Definition,
-        given: list[Tree],
-        depth: int,
-        ctes: frozenset[str],
-    ) -> Tree:
+    def _body(self, key: Key, given: list[Tree], depth: int, ctes: frozenset[str]) -> Tree:
+        """Returns the definition's body, written out and with the `given` arguments put in."""
+        one = self._definitions[key]
         self._uses += 1
         if depth > DEEPEST or self._uses > MOST_USES:
             raise UsageError(f"the {key[0]} {key[1]} uses itself, or is used too often")

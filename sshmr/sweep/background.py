@@ -3,30 +3,39 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from sshmr.coordinator.client import Client
+from sshmr.coordinator.lifecycle import Factory, run_job
 from sshmr.errors import Interrupted, JobFailed, UsageError
+from sshmr.inventory import Cluster
+from sshmr.job.pickling import Code
+from sshmr.library.shipping import shipped
+from sshmr.store.record import JobRecord
 from sshmr.sweep.outcomes import Outcomes
 
 GRACE_SECONDS = 1  # for tasks that have sent all their results, and whose processes may stay
 
 
 @contextmanager
-def in_background(run: Callable[[], None], outcomes: Outcomes) -> Iterator[None]:
+def in_background(
+    code: Code,
+    where: Client | Cluster,
+    program: Factory[None],
+    outcomes: Outcomes,
+    record: JobRecord | None = None,
+) -> Iterator[None]:
     """Leaving the block ends the job, and waits for its hosts to be tidied."""
 
     def serve() -> None:
         try:
-            run()
+            with shipped(code, where, its_record := record or JobRecord.create()) as job:
+                run_job(where, job, program, its_record)
             outcomes.end(JobFailed("the sweep ended before its last item"))  # if any is left
         except Interrupted:
-            outcomes.end(
-                UsageError(
-                    "the client was closed before the sweep ended",
-                    next="take the results inside the client's with block",
-                )
-            )
+            advice = "take the results inside the client's with block"
+            outcomes.end(UsageError("the client was closed before the sweep ended", next=advice))
         except BaseException as error:
             outcomes.end(error)
 

@@ -63,6 +63,7 @@ def record_for(checkpoint: Checkpoint, where: Client | Cluster) -> JobRecord:
 
 
 class DetachedJob(SweepJob):
+    _items: Items
     _has_begun = False
     _has_others = False  # the hosts also hold items that this call does not ask for
 
@@ -103,11 +104,11 @@ class DetachedJob(SweepJob):
     def _pickle_all(self) -> dict[int, bytes]:
         contents = {n: self._items.dump([n])[0] for n in self._batcher.take_all()}
         # Results name classes by position, so they hold only for the same list.
-        self._classes = pickling.fingerprint(cast(Items, self._items).classes)[:8]
+        self._classes = pickling.fingerprint(self._items.classes)[:8]
         return contents
 
     def _name(self, position: int) -> str:
-        return f"{self._classes}-{cast(Items, self._items).name_of(position)}"
+        return f"{self._classes}-{self._items.name_of(position)}"
 
     def _position(self, path: str) -> int | None:
         """A file's name has its position in the call that sent it, for the order, and its name."""
@@ -131,9 +132,9 @@ class DetachedJob(SweepJob):
             return results
 
         errors = {}
-        for host, is_set_to in (await in_thread(log_in_and_out) if locks else {}).items():
+        for host, is_set_to_kill in (await in_thread(log_in_and_out) if locks else {}).items():
             request = Request(detached.end_probe, locks[host])
-            if not await self.fleet.nodes[host].session.call(request) or is_set_to:
+            if not await self.fleet.nodes[host].session.call(request) or is_set_to_kill:
                 errors[host] = HostError(
                     "the host ends a user's processes at logout, so a detached sweep would stop",
                     next="leave it out, or have KillUserProcesses=no set in its logind.conf",
@@ -191,7 +192,7 @@ class DetachedJob(SweepJob):
             for path, size in sorted(found["done"].items()):
                 await self._collect(node, path, size)
             taken = list(found["done"])
-            for _ in range(IDLE_LOOKS * (not (found["is_busy"] or taken))):
+            for _ in range(0 if found["is_busy"] or taken else IDLE_LOOKS):
                 if await self._find_work(host):
                     break
                 await asyncio.sleep(IDLE_SECONDS)
@@ -205,13 +206,11 @@ class DetachedJob(SweepJob):
             if not heading.endswith(b"\n"):
                 start, end, chunk = chunk.partition(b"\n")
                 if (heading := heading + start + end).endswith(b"\n"):
-                    printed, files = msgspec.convert(
-                        decode_value(bytes(heading[:-1])), tuple[str, dict[str, bool]]
-                    )
+                    news = decode_value(bytes(heading[:-1]))
+                    printed, files = msgspec.convert(news, tuple[str, dict[str, bool]])
                     self._refuse_changed(files)
-                    await self._receive(
-                        delivery, {"files": files, "output": printed.encode(errors="replace")}
-                    )
+                    output = printed.encode(errors="replace")
+                    await self._receive(delivery, {"files": files, "output": output})
             await self._receive(delivery, chunk)
         self._queues[node.name].discard(position)
         if delivery.to_retry or not delivery.received:

@@ -55,20 +55,16 @@ class Health:
             suspect, problem = self._trials.pop(position)
             self._hosts[suspect].state = "trusted" if suspect == host else "sick"
             if suspect != host:
-                self._warn(
-                    f"{suspect} gets no more items, as they fail only there: {problem.message}"
-                )
+                why = f"they fail only there: {problem.message}"
+                self._warn(f"{suspect} gets no more items, as {why}")
 
     def review(self, usable: Collection[str], is_done: Callable[[str], bool], now: float) -> None:
         """`is_done` tells whether a host has nothing more to run, from which to learn."""
         for host, history in [item for item in self._hosts.items() if item[1].held]:
-            others = [
-                self._hosts[one] for one in usable if one != host and not self.is_shunned(one)
-            ]
-            first = next(iter(history.held))
-            is_telling = _HOSTS_OWN_FAULT.search(history.held[first].message) or (
-                is_done(host) and history.streak > 1
-            )
+            trusted = (one for one in usable if one != host and not self.is_shunned(one))
+            others, first = [self._hosts[one] for one in trusted], next(iter(history.held))
+            has_only_failed = is_done(host) and history.streak > 1
+            is_telling = has_only_failed or _HOSTS_OWN_FAULT.search(history.held[first].message)
             if not others or (history.state == "trusted" and all(one.streak for one in others)):
                 self._release(history)
             elif history.state == "sick":

@@ -63,9 +63,8 @@ class Items(ItemSource):
             self._originals, self.values, freezer = [], [], Freezer()
             for item in given:
                 self.values.append(snapshot := freezer.snapshot(item))
-                self._originals.append(
-                    snapshot if is_large(snapshot) and not are_returned else item
-                )
+                is_dropped = is_large(snapshot) and not are_returned
+                self._originals.append(snapshot if is_dropped else item)
         else:
             self._originals = self.values = given if isinstance(given, range) else list(given)
         self.are_seeds = False  # each item's key decides the random numbers that it gets

@@ -7,7 +7,9 @@ no failure of its task, unless the item is alone there and is to be tried again.
 from __future__ import annotations
 
 import sys
+import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -25,30 +27,64 @@ from sshmr.store.record import Status
 from sshmr.sweep.batches import Batch, Batcher
 from sshmr.sweep.health import Health
 from sshmr.sweep.items import Items, ItemSource
-from sshmr.sweep.lines import ResultLines
 from sshmr.sweep.options import SweepOptions
 from sshmr.sweep.outcomes import ItemProblem, Outcomes
 from sshmr.transport.link import in_thread
 from sshmr.transport.session import CallFailed, Reply, Stream
 from sshmr.wording import one_line, printable
 from sshmr.worker import errors
+from sshmr.worker.codec.ranges import FileRange
 from sshmr.worker.codec.values import decode_value
-from sshmr.worker.runtime.output import Throttle
+from sshmr.worker.runtime.tasklog import Throttle
 from sshmr.worker.task import sweep
 from sshmr.worker.task.report import Report
+from sshmr.worker.task.sweep import RESULT
 
 INLINE_BYTES = 1 << 20  # of items that travel in the request
 OUTPUT_BYTES_PER_SECOND = 32 << 10  # from all hosts
+LARGE_BYTES = 16 << 20  # of a result that waits in a file
 KEPT_LOGS = 1000
 COPY_SPEEDUP = 32  # how much quicker it is to copy what items share than to send it
 
 
 class Delivery:
+    """What one attempt has sent so far. A large result stays out of memory until it is decoded."""
+
     def __init__(self, host: str, batch: Batch, positions: list[int]) -> None:
         self.host, self.batch, self.positions = host, batch, positions
         self.received, self.log = 0, ""
-        self.lines = ResultLines()
         self.to_retry: ItemProblem | None = None
+        self._unfinished = bytearray()
+        self._large: FileRange | None = None
+
+    def lines_of(self, data: bytes) -> list[bytes | FileRange]:
+        """The lines that the data completes. A large result comes in a file, without its mark."""
+        *whole, rest = data.split(b"\n")
+        lines: list[bytes | FileRange] = [*whole]
+        if whole:
+            self._add(whole[0])
+            lines[0] = self._large or bytes(self._unfinished)
+            self._unfinished, self._large = bytearray(), None
+        self._add(rest)
+        return lines
+
+    def _add(self, data: bytes) -> None:
+        self._unfinished += data
+        is_large = len(self._unfinished) > LARGE_BYTES and self._unfinished.startswith(RESULT)
+        try:
+            if is_large and self._large is None:
+                file = tempfile.TemporaryFile()  # noqa: SIM115 (it goes with its range)
+                self._large = FileRange(file, len(RESULT), -len(RESULT))
+                weakref.finalize(self._large, file.close)
+            if self._large is not None:
+                self._large.size += self._large.file.write(self._unfinished)
+                self._large.file.flush()
+                self._unfinished.clear()
+        except OSError as error:
+            raise JobFailed(
+                f"cannot keep a large result in {tempfile.gettempdir()}: {error.strerror}",
+                next="set TMPDIR to a folder with room",
+            ) from None
 
 
 class SweepJob(Program[None]):
@@ -139,9 +175,8 @@ class SweepJob(Program[None]):
             elif isinstance(command, m.Dropped) and not command.problem:  # a trial, without hosts
                 self._batcher.give_back(batch := self._batches.pop(command.task), batch.held)
             elif isinstance(command, m.Dropped) and (problem := command.problem):
-                raise JobFailed(
-                    problem.message + explain.on_hosts([problem.host]), **problem.details
-                )
+                where = explain.on_hosts([problem.host])
+                raise JobFailed(problem.message + where, **problem.details)
 
     async def end(self, error: BaseException | None) -> None:
         """Keeps the record where `sshmr logs` has something to show."""
@@ -205,9 +240,8 @@ class SweepJob(Program[None]):
                 try:
                     self._items.dump([position])
                 except UsageError as error:
-                    self._fail(
-                        attempt, position, ItemProblem("", error.message, error.details), False
-                    )
+                    problem = ItemProblem("", error.message, error.details)
+                    self._fail(attempt, position, problem, retries=False)
         attempt.positions = self._batcher.open_items(attempt.batch)
         return self._items.dump(attempt.positions)
 
@@ -238,10 +272,10 @@ class SweepJob(Program[None]):
 
     def _receive_lines(self, attempt: Delivery, data: bytes) -> None:
         results = []
-        for line in attempt.lines.feed(data):
+        for line in attempt.lines_of(data):
             position = attempt.positions[attempt.received]
             attempt.received += 1
-            if isinstance(line, bytes) and not line.startswith(sweep.RESULT):
+            if isinstance(line, bytes) and not line.startswith(RESULT):
                 parts = msgspec.convert(decode_value(line[1:]), tuple[str, dict[str, str], bytes])
                 failure = ItemProblem(attempt.host, *parts)
                 self._fail(attempt, position, failure, self._retries_errors)
@@ -264,10 +298,8 @@ class SweepJob(Program[None]):
             failure = ItemProblem(attempt.host, problem.message, problem.details)
             self._fail(attempt, lost[0], failure, self._retries_errors or not unloadable)
 
-    def _fail(
-        self, attempt: Delivery, position: int, failure: ItemProblem, may_retry: bool
-    ) -> None:
-        if may_retry and self._batcher.failures[position] < self.job.retries:
+    def _fail(self, attempt: Delivery, position: int, failure: ItemProblem, retries: bool) -> None:
+        if retries and self._batcher.failures[position] < self.job.retries:
             self._batcher.failures[position] += 1
             attempt.to_retry = failure
         elif not failure.host:

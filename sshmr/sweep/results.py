@@ -21,6 +21,7 @@ from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.unpickling.results import PICKLED
 from sshmr.worker.unpickling.settings import check_version
 
+_Pickled = tuple[str, bytes, bytes, dict[str, str]]
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
 _brief.maxtuple = _brief.maxlist = _brief.maxdict = 20
@@ -47,9 +48,7 @@ def decode_result(data: bytes | FileRange, classes: Sequence[type], is_trusted: 
 
 def _load(parts: object, is_trusted: bool) -> Any:
     try:
-        reason, content, magic, versions = msgspec.convert(
-            parts, tuple[str, bytes, bytes, dict[str, str]]
-        )
+        reason, content, magic, versions = msgspec.convert(parts, _Pickled)
         if not is_trusted:
             advice = "pass trusted=True, with which whoever controls a host can run code here"
             raise Refusal(f"{reason} without trusted=True", next=advice)

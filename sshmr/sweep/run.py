@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import ExitStack, closing
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,11 @@ from msgspec.structs import replace
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.fleet import Fleet
-from sshmr.coordinator.lifecycle import Factory, run_job
 from sshmr.errors import UsageError
 from sshmr.inventory import Cluster
 from sshmr.job import flags, pickling
 from sshmr.job.packages.resolution import requirements_key
 from sshmr.job.payload import Payload
-from sshmr.library.shipping import shipped
-from sshmr.store.record import JobRecord
 from sshmr.sweep import format1, results
 from sshmr.sweep.background import in_background
 from sshmr.sweep.batches import Batcher
@@ -28,23 +25,31 @@ from sshmr.sweep.checkpoint import Checkpoint
 from sshmr.sweep.detached import DetachedJob, record_for
 from sshmr.sweep.items import Items
 from sshmr.sweep.options import SweepOptions
-from sshmr.sweep.outcomes import ItemProblem, Outcomes
+from sshmr.sweep.outcomes import ItemProblem, Outcome, Outcomes
 from sshmr.sweep.program import SweepJob
-from sshmr.sweep.progress import progress_bar
 from sshmr.worker import errors as worker_errors
 from sshmr.worker.unpickling import settings
 
 WAIT_SECONDS = 0.2  # also lets in a Ctrl-C that the kernel gave to another thread
+REDRAW_SECONDS = 0.2
+LOG_SECONDS = 30  # where stderr is a file, which keeps every line
 
 
-def run_sweep(
-    code: pickling.Code,
-    where: Client | Cluster,
-    program: Factory[None],
-    record: JobRecord | None = None,
-) -> None:
-    with shipped(code, where, record := record or JobRecord.create()) as job:
-        run_job(where, job, program, record)
+def _progress_bar(total: int, outcomes: Outcomes, stack: ExitStack) -> Callable[[], None]:
+    """Starts a line on stderr, and returns the function that brings it up to date."""
+    from tqdm import tqdm
+
+    pause = REDRAW_SECONDS if sys.stderr.isatty() or "ipykernel" in sys.modules else LOG_SECONDS
+    bar = tqdm(
+        total=total, initial=outcomes.count, unit="item", smoothing=0, miniters=0, mininterval=pause
+    )
+    stack.enter_context(bar)
+
+    def show() -> None:
+        bar.postfix = f"{outcomes.failures:,} failed" if outcomes.failures else None
+        bar.update(outcomes.count - bar.n)
+
+    return show
 
 
 class Sweep:
@@ -116,24 +121,23 @@ class Sweep:
             # The packages' versions, on which stored results depend, are chosen for the hosts.
             needs_hosts = self._checkpoint and self._job.packages and total
             batcher = None if needs_hosts else self._look_up(outcomes, {})
-            show = stack.enter_context(progress_bar(total, outcomes.count, progress))
+            show = _progress_bar(total, outcomes, stack) if progress else lambda: None
             if batcher is None or batcher.unsettled:
-                run = partial(self._run_job, where, batcher, outcomes)
-                stack.enter_context(in_background(run, outcomes))
+                stack.enter_context(self._job_running(where, batcher, outcomes))
             left = total
             while left:
                 left -= len(taken := outcomes.take(WAIT_SECONDS))
                 outcomes.warn()
                 for position, outcome in taken:
-                    show(outcomes.count, outcomes.failures)
+                    show()
                     if self._ordered:  # no variable may keep a result while the next is decoded
                         yield self._result(position, outcome)
                     else:
                         yield items[position], self._result(position, outcome)
-                show(outcomes.count, outcomes.failures)
+                show()
         outcomes.warn()
 
-    def _result(self, position: int, outcome: Any) -> Any:
+    def _result(self, position: int, outcome: Outcome) -> Any:
         if not isinstance(outcome, ItemProblem):
             try:
                 return self._items.decode(position, outcome, self._options.is_trusted)
@@ -145,9 +149,9 @@ class Sweep:
             raise failed
         return failed
 
-    def _run_job(
+    def _job_running(
         self, where: Client | Cluster, batcher: Batcher | None, outcomes: Outcomes
-    ) -> None:
+    ) -> AbstractContextManager[None]:
         def look_up(fleet: Fleet) -> Batcher:
             versions = fleet.packages.digests() if fleet.packages else {}
             return batcher or self._look_up(outcomes, versions)
@@ -156,5 +160,6 @@ class Sweep:
             kind = DetachedJob if record else SweepJob
             return kind(fleet, self._items, look_up, outcomes, self._options)
 
-        record = self._checkpoint and self._job.detach and record_for(self._checkpoint, where)
-        run_sweep(self._code, where, program, record or None)
+        checkpoint = self._checkpoint if self._job.detach else None
+        record = record_for(checkpoint, where) if checkpoint else None
+        return in_background(self._code, where, program, outcomes, record)

@@ -14,7 +14,7 @@ from sshmr.coordinator.commands.grep import GrepJob, Receipt
 from sshmr.coordinator.lifecycle import run_job
 from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import Cluster, choose_cluster
-from sshmr.job.options import make_job
+from sshmr.job.options import Job, make_job
 from sshmr.worker.grep.search import GrepSpec
 
 EXAMPLES = """
@@ -45,22 +45,9 @@ _INSTEAD = {
     "(?:": "(",
     "(?i": "-i",
 }
-_FLAGS = {
-    "ignore_case": "-i",
-    "extended_regexp": "-E",
-    "fixed_strings": "-F",
-    "perl_regexp": "-P",
-    "word_regexp": "-w",
-    "invert_match": "-v",
-    "follow": "--follow",
-    "sort": "--sort",
-    "only_matching": "-o",
-    "files_with_matches": "-l",
-    "count": "--count",
-    "quiet": "-q",
-}
+_JOB_OPTIONS = ("source", "since", "until", "modified_since", "record_start")
 _SYNTAXES = {"-E": "extended", "-F": "fixed", "-P": "perl"}
-_REPORTS = {"-q": "any", "-l": "any", "--count": "count", "-o": "parts"}
+_REPORTS = {"-q": "any", "-l": "any", "--count": "count", "-o": "parts", "--sort": "timeline"}
 _CLASHES = {
     "-E": "-F -P",
     "-F": "-P",
@@ -93,7 +80,7 @@ _lines = partial(option, "Output", metavar="N", type=click.IntRange(0))
 @_pattern("-P", "--perl-regexp", help="It is Perl's, for the hosts' GNU grep.")
 @_pattern("-w", "--word-regexp", help="It must match whole words.")
 @_pattern("-v", "--invert-match", help="Prints what does not match.")
-@job_options(["source", "since", "until", "modified_since", "record_start"])
+@job_options(_JOB_OPTIONS)
 @_output("--follow", help="Goes on to print new matches, from the files' ends or --since.")
 @option("Output", "--sort", type=click.Choice(["time"]), help="One timeline of whole records.")
 @_output("-o", "--only-matching", help="Prints only the parts that match.")
@@ -119,14 +106,16 @@ def grep(
     if not (regexp or words):
         raise UsageError("there is no pattern", next="write sshmr grep PATTERN 'GLOB'")
     text, globs = ("\n".join(regexp), words) if regexp else (words[0], words[1:])
-    flags = {flag for name, flag in _FLAGS.items() if options.pop(name)}
-    has_context = {after_context, before_context, context} != {None}
-    others = {"context": has_context, "--limit": limit, "--until": options["until"]}
-    others["--record-start"] = options["record_start"]
-    _refuse_clashes(flags.union(name for name, value in others.items() if value))
+    call = click.get_current_context()  # which has the options' spellings, the shortest first
+    flags = {one.opts[0] for one in call.command.params if call.params.get(str(one.name))}
+    if has_context := {after_context, before_context, context} != {None}:
+        flags.add("context")
+    for flag in filter(flags.__contains__, _CLASHES):
+        for other in flags.intersection(_CLASHES[flag].split()):
+            raise UsageError(f"{flag} and {other} exclude each other")
     if flags.isdisjoint(("-F", "-P")):
         refuse_perlisms(text, "-E" in flags)
-    style = next((flag for flag in ("-q", "-l", "--count", "-o") if flag in flags), "lines")
+    style = next((flag for flag in _REPORTS if flag in flags), "lines")
     after = (context or 0) if after_context is None else after_context
     printer = Printer(limit, after, has_context, style)
     query: GrepSpec = {
@@ -140,12 +129,16 @@ def grep(
         "before": (context or 0) if before_context is None else before_context,
         "after": after,
         "highlight": printer.coloured,
-        "report": _REPORTS.get(style, "timeline" if "--sort" in flags else "lines"),
+        "report": _REPORTS.get(style, "lines"),
     }
+    options = {name: options[name] for name in ("host_timeout", *_JOB_OPTIONS)}
+    options |= {"input": globs, "format": "raw", "program": "grep", "allow_partial": True}
+    if "--follow" in flags:
+        options |= {"program": "follow", "task_timeout": 0, "slots": len(options["source"]) + 1}
     receipt = Receipt()
     try:
         where = choose_cluster(cluster, hosts)
-        _search(where, {**options, "input": globs}, "--follow" in flags, query, printer, receipt)
+        _search(where, make_job(**options), query, printer, receipt)
         return conclude(receipt, printer.matches, len(where.hosts), style)
     except SshmrError as error:
         error.exit_status = ERROR  # since 1 means that nothing matched
@@ -155,39 +148,22 @@ def grep(
         raise
 
 
-def _refuse_clashes(given: set[str]) -> None:
-    for flag, others in _CLASHES.items():
-        for other in given.intersection(others.split()) if flag in given else ():
-            raise UsageError(f"{flag} and {other} exclude each other")
-
-
-def _search(
-    where: Cluster,
-    options: dict[str, Any],
-    follows: bool,
-    query: GrepSpec,
-    printer: Printer,
-    receipt: Receipt,
-) -> None:
-    kind: type[GrepJob] = GrepJob
-    program = "grep"
-    if follows:
-        from sshmr.coordinator.commands.follow import FollowJob
-
-        kind, program = FollowJob, "follow"
-        options |= {"task_timeout": 0, "slots": len(options["source"]) + 1}
-    job = make_job(format="raw", program=program, allow_partial=True, **options)
+def _search(where: Cluster, job: Job, query: GrepSpec, printer: Printer, receipt: Receipt) -> None:
     if not (job.names_input or any(host.inputs for host in where.hosts)):
         raise UsageError(
             "there is nothing to search",
             next="name the hosts' files after the pattern, in quotes, or use --source",
         )
+    if job.program == "follow":
+        from sshmr.coordinator.commands.follow import FollowJob
+
+        return run_job(where, job, lambda fleet: FollowJob(fleet, query, printer, receipt))
     if query["report"] != "timeline":
-        return run_job(where, job, lambda fleet: kind(fleet, query, printer, receipt))
+        return run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))
     from sshmr.cli.grep.timeline import Sorter
 
     timeline = Sorter(printer)
-    run_job(where, job, lambda fleet: kind(fleet, query, timeline, receipt))
+    run_job(where, job, lambda fleet: GrepJob(fleet, query, timeline, receipt))
     receipt.stopped |= not timeline.print()
 
 

@@ -27,14 +27,13 @@ _MARKS = {MATCH: b":", CONTINUED: b":"}
 
 class Printer:
     def __init__(self, limit: int | None, after: int, separates_groups: bool, style: str) -> None:
-        """`style` is "lines", or the flag that asks for something else: -o, -l, -q or --count."""
+        """`style` is "lines", or the flag that asks for something else, such as -o or --count."""
         self.matches, self._style = 0, style
         self._owed = after  # records of context that are to follow the last match of the limit
         self._limit, self._separates_groups = limit, separates_groups
         self._terminal = sys.stdout.isatty()
-        self.coloured = (
-            self._terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-        )
+        is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        self.coloured = self._terminal and not is_plain
         self._expected: tuple[str, str, int] | None = None  # the line that would go on a group
 
     def show(self, host: str, path: str, found: Matches) -> bool:
@@ -136,7 +135,8 @@ def conclude(receipt: Receipt, matches: int, hosts: int, style: str) -> int:
         heading += f", without {counted(receipt.older, 'older file')}"
     if receipt.older_bytes:
         heading += f", without {size(receipt.older_bytes)} from before --since"
-    if rows or (style != "-q" and (sys.stderr.isatty() or (receipt.older and not receipt.files))):
+    all_were_older = receipt.older and not receipt.files
+    if rows or (style != "-q" and (sys.stderr.isatty() or all_were_older)):
         say(labelled(heading, rows))
     if gaps:
         return PARTIAL

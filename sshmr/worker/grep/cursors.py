@@ -49,11 +49,9 @@ class Position(TypedDict):
 
 
 class NewLines(NamedTuple):
-    """Some whole lines, which the cursor has just passed."""
-
     key: str
     cursor: Cursor
-    block: bytes
+    block: bytes  # whole lines, which the cursor has just passed
 
 
 def new_cursor(path: str, inode: int = 0, head: bytes = b"") -> Cursor:
@@ -79,10 +77,8 @@ def _family(path: str) -> str:
 
 
 def _holds(file: OpenFile, cursor: Cursor) -> bool:
-    head, tail = cursor["head"], cursor["tail"]
-    return (
-        file.at(0, len(head)) == head and file.at(cursor["offset"] - len(tail), len(tail)) == tail
-    )
+    marks = (0, cursor["head"]), (cursor["offset"] - len(cursor["tail"]), cursor["tail"])
+    return all(file.at(offset, len(mark)) == mark for offset, mark in marks)
 
 
 def _packing(file: OpenFile) -> str | None:
@@ -120,7 +116,7 @@ class Follower:
         self._open: dict[str, OpenFile] = {}  # by cursor
         self._last_seen: dict[str, float] = {}  # when each was listed or grew
         # Those that have just lost their files.
-        self._lost = [key for key, cursor in self.cursors.items() if cursor["is_open"]]
+        self._lost = {key for key, cursor in self.cursors.items() if cursor["is_open"]}
         self._complaints: dict[str, str] = {}  # by path: the signature that could not be read
         self._listing_due = 0.0
 
@@ -136,7 +132,7 @@ class Follower:
             cursor["offset"], cursor["tail"] = low + len(before), before[-MARK_BYTES:]
             cursor["line"], cursor["is_numbered"] = line or 0, line is not None
             cursor["is_open"], cursor["is_inside"] = True, False if 0 < offset < file.size else None
-            self._lost.append(self._add(cursor))
+            self._lost.add(self._add(cursor))
 
     def settle_others(self, since: float) -> None:
         """Leaves out what the files without a cursor hold, unless they match and are that new."""
@@ -155,11 +151,13 @@ class Follower:
         for key, file in list(self._open.items()):
             if not _holds(file, self.cursors[key]):
                 self._detach(key)
-                self._lost.append(key)
+                self._lost.add(key)
         if self._lost or time.monotonic() >= self._listing_due:
             yield from self._take_new_files()
         for key in sorted(self._open, key=lambda key: self._open[key].status().st_mtime_ns):
-            yield from self._read_on(key)
+            for lines in self._pass(key, self._open[key], self._new_chunks(key), is_final=False):
+                self._last_seen[key] = time.monotonic()
+                yield lines
 
     def _list(self) -> dict[str, os.stat_result]:
         """Returns the files that match, and those that these were rotated to."""
@@ -194,7 +192,8 @@ class Follower:
                 file = self._open[key]
                 yield from self._pass(key, file, file.chunks(self.cursors[key]["offset"], 1 << 62))
                 self._detach(key)
-                self._lost += [key] * was_held_up  # its successors may have gone the same way
+                if was_held_up:  # its successors may have gone the same way
+                    self._lost.add(key)
         for key in self._lost:
             self.cursors[key]["is_open"] = False
         self._settled &= set(map(_signature, listed.values()))
@@ -211,17 +210,16 @@ class Follower:
                 except (OSError, Malformed) as error:
                     self._complain(path, status, error)
         for key, file in sorted(unread, key=lambda pair: pair[1].status().st_mtime_ns):
+            chunks = _content_from(file, self.cursors[key]["offset"])
             with closing(file):
                 try:
-                    yield from self._pass(
-                        key, file, _content_from(file, self.cursors[key]["offset"])
-                    )
+                    yield from self._pass(key, file, chunks)
                     self._settled.add(_signature(file.status()))
                 except Malformed as error:
                     self._complain(file.path, file.status(), error)
-        for key in set(self._lost).difference(self._open):
+        for key in self._lost.difference(self._open):
             self._say(f"{self.cursors[key]['path']} was emptied or removed; lines may be missing")
-        self._lost = []
+        self._lost.clear()
         for key in [key for key in self.cursors if key not in self._open][:-KEPT_CURSORS]:
             del self.cursors[key]
 
@@ -232,7 +230,7 @@ class Follower:
             file.size = file.status().st_size
             cursor = _cursor_at_start(file)
             if cursor["head"] and (key := self._cursor_for(file, cursor)):
-                self._lost = [lost for lost in self._lost if lost != key]
+                self._lost.discard(key)
                 self.cursors[key]["inode"] = cursor["inode"]
                 stack.pop_all()
                 if _packing(file):
@@ -246,16 +244,15 @@ class Follower:
         family, head = _family(file.path), new["head"]
         for key, known in reversed(list(self.cursors.items())):
             is_same = known["inode"] == new["inode"]
-            is_related = file.path not in (family, known["path"]) and family == _family(
-                known["path"]
-            )
+            origin = known["path"]
+            is_related = file.path not in (family, origin) and family == _family(origin)
             if not (is_same or is_related) or not all(map(int.__eq__, head, known["head"])):
                 continue
             if (original := self._open.get(key)) and _packing(file):
                 return None  # its turn comes once the original is gone
             tail = _bytes_at(file, known["offset"] - len(known["tail"]), len(known["tail"]))
             if len(tail) < len(known["tail"]) and known["tail"].startswith(tail) and not is_same:
-                self._lost = [lost for lost in self._lost if lost != key]
+                self._lost.discard(key)
                 if not original:
                     self._settled.add(_signature(file.status()))
                 return None  # it ends before the cursor
@@ -284,14 +281,11 @@ class Follower:
             self._complaints[path] = str(error)
             self._say(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}")
 
-    def _read_on(self, key: str) -> Iterator[NewLines]:
-        """Yields whole lines. A chunk counts only if the file was not emptied meanwhile."""
+    def _new_chunks(self, key: str) -> Iterator[bytes]:
+        """A chunk counts only if the file was not emptied while it was read."""
         file, cursor = self._open[key], self.cursors[key]
         chunks = file.chunks(cursor["offset"], file.status().st_size)
-        checked = itertools.takewhile(lambda _: _holds(file, cursor), chunks)
-        for lines in self._pass(key, file, checked, is_final=False):
-            self._last_seen[key] = time.monotonic()
-            yield lines
+        return itertools.takewhile(lambda _: _holds(file, cursor), chunks)
 
     def _pass(
         self, key: str, file: OpenFile, chunks: Iterator[bytes], is_final: bool = True
@@ -302,9 +296,8 @@ class Follower:
             held += chunk
             cut = len(held) if is_final and not chunk else held.rfind(b"\n") + 1
             if len(held) - cut > limits.LINE_BYTES and held.strip(b"\0"):
-                raise BadInput(
-                    f"a line is longer than {limits.LINE_BYTES >> 20} MiB", input=file.path
-                )
+                limit = f"{limits.LINE_BYTES >> 20} MiB"
+                raise BadInput(f"a line is longer than {limit}", input=file.path)
             if block := held[:cut]:
                 held = held[cut:]
                 if len(cursor["head"]) < MARK_BYTES:

@@ -18,7 +18,6 @@ from sshmr.worker.inputs.planned import opened
 from sshmr.worker.logs.record_times import RecordTimes
 from sshmr.worker.logs.window import window_test
 from sshmr.worker.operators.command import CommandOperator
-from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.program import Destination, Program
@@ -48,52 +47,45 @@ class FollowMessage(TypedDict):
 class FollowProgram(Program):
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         spec: FollowSpec = self.settings
+        self._format = self.context.job["input_format"]
+        self._found: list[tuple[str, Matches]] = []  # these two are yet to be sent
+        self._notices: list[str] = []
+        self._selections: dict[str, Selection] = {}  # by cursor
+        self._unstamped: set[str] = set()  # paths
         base = os.path.abspath(os.path.expanduser(spec["data_dir"] or "."))
         try:
             if spec["source"] is None:
-                _Follow(self.context, spec["query"]).files(spec, base)
+                self._follow_files(spec, base)
             else:
                 os.chdir(base)
-                _Follow(self.context, spec["query"]).command(spec["source"])
+                self._follow_command(spec["source"])
         except Malformed as error:
             raise BadInput(error.message, next=error.fix) from None
         return {"produced": (0, 0, "")}
 
-
-PROGRAM = FollowProgram
-
-
-class _Follow:
-    def __init__(self, context: Context, query: GrepSpec) -> None:
-        self._context, self._query = context, query
-        self._format = context.job["input_format"]
-        self._unsent = FollowMessage(found=[], notices=[], position=None)
-        self._selections: dict[str, Selection] = {}  # by cursor
-        self._unstamped: set[str] = set()  # paths
-
-    def command(self, text: str) -> None:
+    def _follow_command(self, text: str) -> None:
         cursor = new_cursor(text)
-        output = CommandOperator(self._context, "source command", text).run(())
+        output = CommandOperator(self.context, "source command", text).run(())
         for block in line_ends.whole_lines(output, limits.LINE_BYTES):
             self._search(text, cursor, block)
-            if self._unsent["found"] or self._unsent["notices"]:
+            if self._found or self._notices:
                 self._send(None)
 
-    def files(self, spec: FollowSpec, base: str) -> None:
+    def _follow_files(self, spec: FollowSpec, base: str) -> None:
         position = spec["position"] or Position(cursors={}, settled=[])
-        follower = Follower(spec["patterns"], base, position, self._notice)
+        follower = Follower(spec["patterns"], base, position, self._notices.append)
         if spec["position"] is None:
             self._begin(follower, spec["files"])
         sent, is_due = 0.0, True
         while True:
-            if (is_due and time.monotonic() > sent + POSITION_SECONDS) or self._unsent["notices"]:
+            if (is_due and time.monotonic() > sent + POSITION_SECONDS) or self._notices:
                 self._send(follower.position)
                 sent, is_due = time.monotonic(), False
             is_idle = True
             for key, cursor, block in follower.poll():
                 self._search(key, cursor, block)
                 is_idle, is_due = len(block) < limits.SCAN_BYTES, True
-                if self._unsent["found"]:
+                if self._found:
                     self._send(follower.position)
             for key in self._selections.keys() - follower.cursors.keys():
                 del self._selections[key]
@@ -114,10 +106,9 @@ class _Follow:
 
     def _search(self, key: str, cursor: Cursor, block: bytes) -> None:
         if key not in self._selections:
-            selection = Selection(
-                self._context, self._query, lambda m: self._unsent["found"].append((path, m))
-            )
-            self._selections[key], path = selection, cursor["path"]
+            query, path = self.settings["query"], cursor["path"]
+            selection = Selection(self.context, query, lambda m: self._found.append((path, m)))
+            self._selections[key] = selection
         selection = self._selections[key]
         selection.is_numbered = cursor["is_numbered"]
         for is_wanted, run in self._runs(cursor, block.lstrip(b"\0")):
@@ -139,15 +130,15 @@ class _Follow:
 
         for is_inside, lines in itertools.groupby(block.split(b"\n")[:-1], belongs):
             yield is_inside, b"\n".join([*lines, b""])
-        if cursor["is_inside"] is None and cursor["path"] not in self._unstamped:
-            self._unstamped.add(cursor["path"])
-            self._notice(
-                f"{cursor['path']} has no time stamp so far, so its lines may be of any age"
-            )
-
-    def _notice(self, text: str) -> None:
-        self._unsent["notices"].append(text)
+        if cursor["is_inside"] is None and (path := cursor["path"]) not in self._unstamped:
+            self._unstamped.add(path)
+            self._notices.append(f"{path} has no time stamp so far, so its lines may be of any age")
 
     def _send(self, position: Position | None) -> None:
-        self._context.send({**self._unsent, "position": position})
-        self._unsent = FollowMessage(found=[], notices=[], position=None)
+        self.context.send(
+            FollowMessage(found=self._found, notices=self._notices, position=position)
+        )
+        del self._found[:], self._notices[:]
+
+
+PROGRAM = FollowProgram

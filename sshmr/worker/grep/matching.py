@@ -7,7 +7,7 @@ word needs no other process, and is found here.
 from __future__ import annotations
 
 import re
-from typing import Iterable, Sequence, TypedDict, Union
+from typing import Iterable, Sequence, TypedDict
 
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines
@@ -26,46 +26,24 @@ class Pattern(TypedDict):
     whole_words: bool
 
 
-class WordMatcher:
-    batch_bytes = 0
-
-    def __init__(self, word: bytes) -> None:
-        self._word = word
-
-    def lines(self, blocks: Sequence[bytes]) -> list[int]:
-        """The positions, from 0, of the lines that match."""
-        word = self._word
-        if not any(word in block for block in blocks):
-            return []
-        lines = b"".join(blocks).split(b"\n")[:-1]
-        return [index for index, line in enumerate(lines) if word in line]
-
-    def spans(self, text: bytes) -> list[tuple[int, int]]:
-        """Where each match starts and ends."""
-        return [match.span() for match in re.finditer(re.escape(self._word), text) if match[0]]
-
-    def parts(self, text: bytes) -> list[tuple[int, bytes]]:
-        counts = (line.count(self._word) for line in text.split(b"\n") if self._word)
-        return [(index, self._word) for index, count in enumerate(counts) for _ in range(count)]
-
-
-class GrepMatcher:
-    batch_bytes = GREP_BATCH_BYTES
-
+class Matcher:
     def __init__(self, context: Context, pattern: Pattern) -> None:
-        self._context = context
+        self._context, self._is_word = context, is_plain_word(pattern)
+        self.batch_bytes = 0 if self._is_word else GREP_BATCH_BYTES
         self._pattern = pattern["text"].decode(errors="surrogateescape")
-        self._ignore_case, self._needed = pattern["ignore_case"], _needed_text(pattern)
-        self._command = "grep" + _OPTIONS[pattern["syntax"]]
-        if pattern["ignore_case"]:
-            self._command += " -i"
-        if pattern["whole_words"]:
-            self._command += " -w"
+        self._needed = pattern["text"] if self._is_word else _needed_text(pattern)
+        self._ignore_case = pattern["ignore_case"]
+        options = " -i" * pattern["ignore_case"] + " -w" * pattern["whole_words"]
+        self._command = "grep" + _OPTIONS[pattern["syntax"]] + options
 
     def lines(self, blocks: Sequence[bytes]) -> list[int]:
+        """Returns the positions, from 0, of the lines that match."""
         wanted = list(map(self._may_match, blocks))
         if blocks and not any(wanted):
             return []
+        if self._is_word:
+            word, lines = self._needed, b"".join(blocks).split(b"\n")[:-1]
+            return [index for index, line in enumerate(lines) if word in line]
         # Empty lines stand in for a block that cannot match, and keep the numbers true.
         shown = (b if keep else b"\n" * count_lines(b) for b, keep in zip(blocks, wanted))
         return [int(line[: line.index(b":")]) - 1 for line in self._run('-n -e "$1"', shown)]
@@ -77,13 +55,18 @@ class GrepMatcher:
         return not (self._needed and block.isascii()) or self._needed.lower() in block.lower()
 
     def spans(self, text: bytes) -> list[tuple[int, int]]:
+        """Returns where each match starts and ends."""
+        if self._is_word:
+            return [one.span() for one in re.finditer(re.escape(self._needed), text) if one[0]]
         output = self._run('-o -b -e "$1" 2>/dev/null || true', [text])  # BusyBox has no -b
         found = (line.split(b":", 1) for line in output)
         return [(int(start), int(start) + len(match)) for start, match in found]
 
     def parts(self, text: bytes) -> list[tuple[int, bytes]]:
-        """Each match, with the position of its line."""
-        lines, parts = text.split(b"\n"), []
+        """Returns each match, with the position of its line."""
+        lines, word, parts = text.split(b"\n"), self._needed, []
+        if self._is_word and word:
+            return [(n, word) for n, line in enumerate(lines) for _ in range(line.count(word))]
         for number, part in (found.split(b":", 1) for found in self._run('-n -o -e "$1"', [text])):
             line = lines[int(number) - 1]
             start = line.replace(b"\0", b"\x01").find(part.replace(b"\0", b"\x01"))
@@ -91,9 +74,7 @@ class GrepMatcher:
         return parts
 
     def _run(self, rest: str, blocks: Iterable[bytes]) -> list[bytes]:
-        from sshmr.worker.operators.command import (
-            CommandOperator,  # which a plain word can do without
-        )
+        from sshmr.worker.operators.command import CommandOperator  # a plain word does without
 
         # Some builds of BusyBox end a line at a NUL. Only a pattern that names the next control
         # character can tell the two apart, and it gets an option that BusyBox refuses.
@@ -104,9 +85,6 @@ class GrepMatcher:
         command = CommandOperator(self._context, "search", f"{self._command} {rest}")
         output = command.run(blocks, [self._pattern])
         return b"".join(output).split(b"\n")[:-1]
-
-
-Matcher = Union[WordMatcher, GrepMatcher]
 
 
 def _needed_text(pattern: Pattern) -> bytes:
@@ -123,7 +101,3 @@ def is_plain_word(pattern: Pattern) -> bool:
     is_utf8 = text.decode(errors="ignore").encode() == text
     has_options = pattern["ignore_case"] or pattern["whole_words"]
     return is_utf8 and not has_options and not re.search(_SPECIAL[pattern["syntax"]], text)
-
-
-def matcher_for(context: Context, pattern: Pattern) -> Matcher:
-    return WordMatcher(pattern["text"]) if is_plain_word(pattern) else GrepMatcher(context, pattern)

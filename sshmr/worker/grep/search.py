@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Callable, Iterator, NamedTuple, Sequence, TypedDict, TypeVar
 
 from sshmr.worker.errors import BadInput
-from sshmr.worker.grep.matching import Pattern, matcher_for
+from sshmr.worker.grep.matching import Matcher, Pattern
 from sshmr.worker.inputs import InputFile, SplitReader
 from sshmr.worker.inputs.planned import OpenFile, opened
 from sshmr.worker.runtime.context import Context
@@ -82,11 +82,11 @@ class _Shown(NamedTuple):
 def check_pattern(context: Context, pattern: Pattern) -> None:
     """Fails with grep's own message if the pattern is malformed."""
     with task_folder(context, f"check-{os.urandom(6).hex()}"):
-        matcher_for(context, pattern).lines([])
+        Matcher(context, pattern).lines([])
 
 
 class GrepProgram(Program):
-    """Its settings are a Query. All that it finds goes out as messages, so its parts are empty."""
+    """Its settings are a GrepSpec. All that it finds goes out as messages, so it has no output."""
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         for split in splits:
@@ -96,9 +96,8 @@ class GrepProgram(Program):
     def _search(self, number: int, file: InputFile) -> None:
         send, query, problem = self.context.send, self.settings, None
         selection = Selection(self.context, query, lambda m: send({"file": number, "found": m}))
-        reader = SplitReader(
-            {"file": file, "start": 0, "end": file["size"]}, self.context.job["input_format"]
-        )
+        input_format = self.context.job["input_format"]
+        reader = SplitReader({"file": file, "start": 0, "end": file["size"]}, input_format)
         try:
             if skipped := file.get("skipped"):
                 with opened(file) as handle:
@@ -124,7 +123,7 @@ class Selection:
 
     def __init__(self, context: Context, query: GrepSpec, send: Callable[[Matches], None]) -> None:
         self._context, self._query, self._deliver = context, query, send
-        self._matcher = matcher_for(context, query["pattern"])
+        self._matcher = Matcher(context, query["pattern"])
         self._unshown: list[_Shown] = []  # the latest records, in case a match follows
         self._owed = 0  # records still to show after the latest match
         self._unsent: list[_Shown] = []
@@ -200,8 +199,11 @@ class Selection:
         if not (hits or query["invert"] or self._owed):
             if not (query["before"] and batch.blocks):
                 return
-            if batch.records is None:
-                batch = _last_lines(batch, query["before"])
+            if batch.records is None:  # only its end can be context, so the rest is not split
+                passed, *last = b"".join(batch.blocks).rsplit(b"\n", query["before"] + 1)
+                if len(last) > query["before"]:
+                    first_line = batch.first_line + count_lines(passed) + 1
+                    batch = _Batch(first_line, [b"\n".join(last)], None)
         numbers: Sequence[int]
         if (records := batch.records) is None:
             records = b"".join(batch.blocks).split(b"\n")[:-1]
@@ -292,14 +294,6 @@ def part_of(found: Matches, start: int, text: bytes, place: int) -> Matches:
         "text": text,
         "spans": [(first - place, last - place) for first, last in spans[low:high]],
     }
-
-
-def _last_lines(batch: _Batch, count: int) -> _Batch:
-    """Spares splitting all of a batch of which only the end can be context."""
-    lines = b"".join(batch.blocks).rsplit(b"\n", count + 1)
-    if len(lines) <= count + 1:
-        return batch
-    return _Batch(batch.first_line + count_lines(lines[0]) + 1, [b"\n".join(lines[1:])], None)
 
 
 def _lines_of(record: _Shown) -> Iterator[_Shown]:

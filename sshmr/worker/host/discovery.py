@@ -82,9 +82,7 @@ def checked_parts(
     """For --from: lists an earlier job's parts. One that is missing or changed is unreadable."""
     listing = list_files(filter(os.path.isfile, digests), "/", input_format)
     listing["files"] = [
-        file
-        for file in listing["files"]
-        if has_digest(file["path"], digests.get(file["path"], ""), stepping)
+        f for f in listing["files"] if has_digest(f["path"], digests.get(f["path"], ""), stepping)
     ]
     seen = {entry["path"] for entry in [*listing["files"], *listing["unreadable"]]}
     for path in sorted(digests.keys() - seen):

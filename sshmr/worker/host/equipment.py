@@ -39,19 +39,18 @@ def survey(context: Context, wants_gpus: bool, attended: Sequence[str] = ()) -> 
     gpus = {u: Gpu(index=int(n), name=name, id=n, is_taken=u in taken) for n, u, name in found}
     # nvidia-smi counts by the bus, and CUDA by default puts the fastest first.
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return Equipment(
-            gpus=list(gpus.values()), order="PCI_BUS_ID", knows_gpus=bool(gpus), free_memory=memory
-        )
+        every = list(gpus.values())
+        return Equipment(gpus=every, order="PCI_BUS_ID", knows_gpus=bool(every), free_memory=memory)
     order, allowed = os.environ.get("CUDA_DEVICE_ORDER", "FASTEST_FIRST"), []
     is_unclear = order != "PCI_BUS_ID" and len({name for _, _, name in found}) > 1
     for word in map(str.strip, visible.split(",")):
         named = [g for u, g in gpus.items() if word == g["id"] or (word[4:] and u.startswith(word))]
         if len(named) != 1:  # CUDA too stops at the first that it does not know
             break
-        is_taken = bool(taken) if is_unclear and word.isdigit() else named[0]["is_taken"]
-        allowed.append(
-            Gpu(index=named[0]["index"], name=named[0]["name"], id=word, is_taken=is_taken)
-        )
+        gpu = named[0].copy()
+        gpu["id"] = word
+        gpu["is_taken"] = bool(taken) if is_unclear and word.isdigit() else gpu["is_taken"]
+        allowed.append(gpu)
     return Equipment(gpus=allowed, order=order, knows_gpus=True, free_memory=memory)
 
 

@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from sshmr.worker.host.storage import check_space
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.machine import load_site
+from sshmr.worker.runtime.machine import load_site, read_text
 from sshmr.worker.runtime.workspace import is_noexec
 
 _MACHINES = ("x86_64", "aarch64", "arm64")
@@ -40,9 +40,7 @@ def _is_in_fips_mode() -> bool:
         hashlib.blake2b(digest_size=16)
     except (ValueError, TypeError, AttributeError):
         return True
-    with suppress(OSError), open("/proc/sys/crypto/fips_enabled") as flag:
-        return flag.read().strip() == "1"
-    return False
+    return read_text("/proc/sys/crypto/fips_enabled").strip() == "1"
 
 
 def _why_no_duckdb() -> str | None:

@@ -34,7 +34,12 @@ def prepare(
     that of the bytes of all files but the first.
     """
     job, workspace = context.job, context.workspace
-    _check_python(job["python_version"])
+    if (needed := job["python_version"]) and tuple(needed) != (found := sys.version_info[:2]):
+        raise Refusal(
+            "functions from Python {}.{} cannot run under Python {}.{}".format(*needed, *found),
+            next="put them in a job file, which travels as source, or set python in the "
+            "inventory to the same version",
+        )
     workspace.remove_expired()
     cache.trim(context)
     if not os.path.isdir(workspace.path("detached")):  # or runners are using these very files
@@ -65,17 +70,6 @@ def _store(
         _unpack(io.BytesIO(content), folder, files)
     if project:
         os.symlink(project, os.path.join(folder, PROJECT_ARCHIVE))
-
-
-def _check_python(needed: tuple[int, int] | None) -> None:
-    if needed and sys.version_info[:2] != tuple(needed):
-        raise Refusal(
-            "functions from Python {}.{} cannot run under Python {}.{}".format(
-                *needed, *sys.version_info[:2]
-            ),
-            next="put them in a job file, which travels as source, or set python in the "
-            "inventory to the same version",
-        )
 
 
 def _unpack(source: BinaryIO, folder: str, files: Files) -> None:

@@ -122,11 +122,8 @@ class RecordTimes:
             "year", "month", "day", "hour", "minute", "half", "offset", "zone", "second", "fraction"
         )
         after, further = found.string[found.end() :], _FURTHER_ZONE.match(found.string, found.end())
-        if (
-            found["offset"]
-            and found.end("offset") == found.end()
-            and re.match("[a-z%]|-[A-Z]", after)
-        ):
+        ends_with_offset = found["offset"] and found.end("offset") == found.end()
+        if ends_with_offset and re.match("[a-z%]|-[A-Z]", after):
             if after[0] == "-" and ":" not in found["offset"]:
                 raise _unclear(f"{found['offset']} may be a zone or a number")
             parts[6] = parts[6] if after[0] == "-" else None  # as in +12ms

@@ -26,6 +26,8 @@ DISORDER_SECONDS = 10  # between the writers of one log
 PROBE_BYTES = 2048
 SPREAD_PROBES = 200
 LEAST_SKIP_BYTES = 256 << 10
+_NO_STAMP = "no time stamp that sshmr knows"
+_NO_STAMP_FIX = "narrow the pattern, or choose files by their last change with --modified-since"
 _JSON_DOCUMENT = re.compile(rb"\s*(?:\[\s*\{|\{\s*\n)")
 
 
@@ -69,7 +71,8 @@ def stretches(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> 
             held.lines.extend(lines)
             held.dated.extend(dated)
             if (size := size + sum(map(len, lines))) > limits.LINE_BYTES:
-                raise _no_stamp(f"{limits.LINE_BYTES // limits.MIB} MiB of the file have")
+                limit = f"{limits.LINE_BYTES // limits.MIB} MiB"
+                raise Malformed(f"{limit} of the file have {_NO_STAMP}", _NO_STAMP_FIX)
             continue
         if not has_stamp and not reader.format.options.get("with_years"):
             # Lines above the first stamp, as of a record that a rotation has cut, take its time.
@@ -80,18 +83,11 @@ def stretches(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> 
     if has_stamp:
         yield held
     elif any(map(bytes.strip, held.lines)):
-        raise _no_stamp("the file has")
+        raise Malformed(f"the file has {_NO_STAMP}", _NO_STAMP_FIX)
 
 
 def _lines(block: bytes) -> list[bytes]:
     return block.split(b"\n")[:-1]
-
-
-def _no_stamp(subject: str) -> Malformed:
-    return Malformed(
-        f"{subject} no time stamp that sshmr knows",
-        "narrow the pattern, or choose files by their last change with --modified-since",
-    )
 
 
 def timed_records(

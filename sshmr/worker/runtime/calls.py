@@ -10,23 +10,13 @@ from __future__ import annotations
 import errno
 import os
 from importlib import import_module
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Callable,
-    Generic,
-    Mapping,
-    NamedTuple,
-    Sequence,
-    TypedDict,
-    TypeVar,
-)
+from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypedDict, TypeVar
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.runtime.context import Context
 
 if TYPE_CHECKING:
-    from typing import Concatenate, ParamSpec
+    from typing import Concatenate, Mapping, ParamSpec, Sequence
 
     P = ParamSpec("P")
 

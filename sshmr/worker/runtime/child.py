@@ -16,14 +16,14 @@ from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.runtime import processes, protocol, slot
 from sshmr.worker.runtime.calls import Outcome, outcome_of
 from sshmr.worker.runtime.clock import WakingClock
-from sshmr.worker.runtime.output import Throttle
 from sshmr.worker.runtime.protocol import Frame
-from sshmr.worker.runtime.tasklog import MAX_COUNTERS, TaskLog
+from sshmr.worker.runtime.tasklog import MAX_COUNTERS, TaskLog, Throttle
 from sshmr.worker.spec import JobSpec
 
 # A task that only waits still wakes a few times a second, and the clock ticks every 10 ms.
 IDLE_CPU_SHARE, IDLE_CPU_SECONDS = 0.05, 0.035
 OUTPUT_BYTES_PER_SECOND = 8 << 10
+_WHAT_IS_PROGRESS = "reading, writing and computing are progress; --task-timeout 0 waits for ever"
 _READ_BYTES = 1 << 18
 _WRITE_SECONDS = 2  # a child that is stopped must not stop the server
 
@@ -127,7 +127,8 @@ class Child:
             if dead:
                 self._fail(death(self._status or 0))
             elif self._timeout and self._windows < 2 and self._has_stalled():
-                self._fail(_stall(self._timeout))
+                message = f"the task made no progress for {self._timeout:g} s"
+                self._fail(Failure(message, hint=_WHAT_IS_PROGRESS))
             else:
                 return None
         assert self._outcome
@@ -142,14 +143,11 @@ class Child:
         for name, value in self._outcome.pop("counters", {}).items():
             counters[name] = counters.get(name, 0) + value
         if len(counters) > MAX_COUNTERS:
-            counters = {}
-            self._fail(
-                Refusal(f"a task has over {MAX_COUNTERS:,} counters", next="emit them as keys")
-            )
+            counters, message = {}, f"a task has over {MAX_COUNTERS:,} counters"
+            self._fail(Refusal(message, next="emit them as keys"))
         if self._log.dropped_matches:
-            self._fail(
-                Refusal("grep took its input for binary, and left out matches", next="use grep -a")
-            )
+            message = "grep took its input for binary, and left out matches"
+            self._fail(Refusal(message, next="use grep -a"))
         return {**self._outcome, "log": log, "counters": counters}
 
     def _has_stalled(self) -> bool:
@@ -193,13 +191,6 @@ def death(status: int) -> Failure:
     return Failure(
         f"the task was killed by signal {number} ({signal.strsignal(number)})",
         hint=hint if number == signal.SIGKILL else "",
-    )
-
-
-def _stall(timeout: float) -> Failure:
-    return Failure(
-        f"the task made no progress for {timeout:g} s",
-        hint="reading, writing and computing are progress; --task-timeout 0 waits for ever",
     )
 
 

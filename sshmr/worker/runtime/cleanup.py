@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import signal
 import time
 from contextlib import suppress
 from importlib import import_module
 
+from sshmr.worker.runtime import processes
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.processes import is_detached
 from sshmr.worker.runtime.workspace import remove_tree
 
 
@@ -60,16 +59,10 @@ def kill_orphans() -> None:
     """Ends the daemons that tasks have left. On Linux, the worker's parent has adopted them."""
     parent = os.getppid()
     for _ in range(100):  # again, since the children of one that is killed are adopted in turn
-        try:
-            with open(f"/proc/{parent}/task/{parent}/children") as children:
-                orphans = set(map(int, children.read().split())) - {os.getpid()}
-        except OSError:
-            return
-        orphans = {pid for pid in orphans if not is_detached(pid)}
+        orphans = {pid for pid in processes.children_of(parent) if not processes.is_detached(pid)}
+        orphans.discard(os.getpid())
         # Should the parent have died, its place is taken by a process that is not sshmr's.
         if not orphans or os.getsid(0) != parent:
             return
-        for pid in orphans:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+        processes.kill_all(orphans)
         time.sleep(0.001)

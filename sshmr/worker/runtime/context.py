@@ -14,17 +14,13 @@ T = TypeVar("T")
 PROGRESS_SECONDS = 0.25
 
 
-def _ignore(_: object) -> None:
-    pass
-
-
 class Context:
     def __init__(
         self,
         job: JobSpec,
         workspace: Workspace,
-        tell: Callable[[int], None] = _ignore,
-        send: Callable[[object], None] = _ignore,
+        tell: Callable[[int], None] = lambda _: None,
+        send: Callable[[object], None] = lambda _: None,
     ) -> None:
         self.job = job
         self.workspace = workspace

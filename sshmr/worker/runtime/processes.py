@@ -10,11 +10,14 @@ import stat
 import sys
 from collections import defaultdict
 from contextlib import suppress
-from typing import Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
+from sshmr.worker.runtime.machine import read_text
+
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 NICENESS = 10
 _PR_SET_CHILD_SUBREAPER = 36
-DETACHED = b"sshmr-detached"
+DETACHED = "sshmr-detached"
 
 
 class _Process(NamedTuple):
@@ -32,8 +35,13 @@ class CpuUse(NamedTuple):
 def lower_priority() -> None:
     os.nice(NICENESS)
     # Where Linux schedules sessions as groups, a process's own niceness counts only within one.
-    with suppress(OSError), open("/proc/self/autogroup", "w") as autogroup:
-        autogroup.write(str(NICENESS))
+    _set_own("autogroup", str(NICENESS))
+
+
+def _set_own(name: str, value: str) -> None:
+    """Writes one of this process's files in /proc, on a system that has it."""
+    with suppress(OSError), open(f"/proc/self/{name}", "wb") as file:
+        file.write(os.fsencode(value))
 
 
 def hold_lifeline(pipe: int) -> None:
@@ -58,6 +66,12 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
+def kill_all(pids: Iterable[int]) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
 def guard_session(is_detached: bool = False) -> None:
     """Forks. The parent stays to kill whatever the worker's tasks have left once it has gone.
 
@@ -67,10 +81,9 @@ def guard_session(is_detached: bool = False) -> None:
     with suppress(PermissionError):
         os.setsid()
     adopts, name = _adopt_orphans(), _name_of(os.getpid())
-    _set_name(DETACHED if is_detached else name)
-    worker = os.fork()
-    if worker == 0:
-        return _set_name(name)
+    _set_own("comm", DETACHED if is_detached else name)
+    if not (worker := os.fork()):
+        return _set_own("comm", name)
     with suppress(ChildProcessError):  # where SIGCHLD is ignored, the kernel reaps
         while os.wait()[0] != worker:
             pass
@@ -79,22 +92,17 @@ def guard_session(is_detached: bool = False) -> None:
     killed: set[int] = set()
     # Again until none is new, since a process may fork between the listing and its end.
     while alive := _left_behind() - killed:
-        for pid in alive:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+        kill_all(alive)
         killed |= alive
     os._exit(0)
 
 
-def _name_of(pid: int) -> bytes:
-    with suppress(OSError):
-        return _read(f"/proc/{pid}/comm").strip()
-    return b""
+def _name_of(pid: int) -> str:
+    return read_text(f"/proc/{pid}/comm").strip()
 
 
-def _set_name(name: bytes) -> None:
-    with suppress(OSError), open("/proc/self/comm", "wb") as file:
-        file.write(name)
+def children_of(pid: int) -> list[int]:
+    return list(map(int, read_text(f"/proc/{pid}/task/{pid}/children").split()))
 
 
 def is_detached(pid: int) -> bool:
@@ -146,12 +154,19 @@ def cpu_use_of(leader: int) -> CpuUse:
 def _processes() -> dict[int, _Process]:
     found = {}
     for pid in _others():
-        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-            ticks = sum(map(int, fields[11:15]))  # its own, and those of children that have ended
-            cpu = ticks / os.sysconf("SC_CLK_TCK")
-            found[pid] = _Process(int(fields[1]), int(fields[2]), cpu, fields[0] == b"R")
+        if fields := _stat_of(pid):
+            cpu = _seconds(fields[11:15])  # its own, and those of children that have ended
+            found[pid] = _Process(int(fields[1]), int(fields[2]), cpu, fields[0] == "R")
     return found
+
+
+def _stat_of(pid: int) -> list[str]:
+    """Returns the fields after the process's name, or none if it has gone."""
+    return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def _seconds(ticks: list[str]) -> float:
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 def _processes_by_ps() -> dict[int, _Process]:
@@ -185,9 +200,8 @@ def only_sleepers_hold(pipe: int) -> bool:
     for pid in _session_mates():
         with suppress(OSError):
             if name in _open_files(pid):
-                with open(f"/proc/{pid}/comm") as program:
-                    programs.add(program.read().strip())
-    return programs == {"sleep"}
+                programs.add(_name_of(pid))
+    return programs - {""} == {"sleep"}
 
 
 def writers_in(folder: str) -> dict[int, str]:
@@ -220,36 +234,22 @@ def _others() -> set[int]:
     return {int(name) for name in names if name.isdigit()} - {os.getpid()}
 
 
-RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-
-
 class Resources(NamedTuple):
-    seconds: float = 0
-    peak_memory: int = 0
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
+    seconds: float
+    peak_memory: int
 
 
 def usage_of(pid: int) -> Resources:
     """Returns what a running process has used so far, where the system tells."""
-    with suppress(OSError, IndexError):
-        status, stat = _read(f"/proc/{pid}/status"), _read(f"/proc/{pid}/stat")
-        ticks = sum(map(int, stat.rpartition(b")")[2].split()[11:13]))
-        peak = int(status.split(b"VmHWM:")[1].split()[0]) << 10
-        return Resources(ticks / os.sysconf("SC_CLK_TCK"), peak)
-    return Resources()
+    peak = read_text(f"/proc/{pid}/status").partition("VmHWM:")[2].split()
+    return (
+        Resources(_seconds(_stat_of(pid)[11:13]), int(peak[0]) << 10) if peak else Resources(0, 0)
+    )
 
 
 def usage_of_children() -> Resources:
     """Includes those that still run, such as a DuckDB that waits for the next task."""
-    ended, running = resource.getrusage(resource.RUSAGE_CHILDREN), []
-    with suppress(OSError):
-        pids = _read(f"/proc/self/task/{os.getpid()}/children").split()
-        running = [usage_of(int(pid)) for pid in pids]
-    seconds = ended.ru_utime + ended.ru_stime + sum(one.seconds for one in running)
-    return Resources(
-        seconds, max([ended.ru_maxrss * RSS_UNIT, *(one.peak_memory for one in running)])
-    )
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    ended = Resources(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * RSS_UNIT)
+    seconds, peaks = zip(ended, *map(usage_of, children_of(os.getpid())))
+    return Resources(sum(seconds), max(peaks))

@@ -94,11 +94,12 @@ class Server:
 
     # The channel
 
-    def _send(self, frame: Frame) -> None:
-        self._spoke = self._clock.now()
-        if not self._unsent:
-            self._selector.register(self._outgoing, selectors.EVENT_WRITE, self._flush)
-        self._unsent += protocol.encode(frame)
+    def _send(self, *frames: Frame) -> None:
+        for frame in frames:
+            self._spoke = self._clock.now()
+            if not self._unsent:
+                self._selector.register(self._outgoing, selectors.EVENT_WRITE, self._flush)
+            self._unsent += protocol.encode(frame)
 
     def _flush(self) -> None:
         with suppress(BlockingIOError):
@@ -138,8 +139,9 @@ class Server:
         job, self._lease = request.body
         workspace = Workspace(job["work_dir"], job["folder"])
         try:
-            if _runs_python(job):
-                machine.load_site()
+            is_plain = job["program"] in ("steps", "grep", "follow")
+            if not is_plain or job["script"] or job["in_memory"] or job.get("packages"):
+                machine.load_site()  # since more than the worker's own code may be imported
             disk = workspace.open()
         except Exception as error:
             return outcome_of(error, workspace.work_dir)
@@ -187,11 +189,8 @@ class Server:
 
             job = {**job, "slot_key": job["slot_key"] + entry_of(workspace.root)}
         if gpus := call.variables.get("CUDA_VISIBLE_DEVICES"):
-            job = {
-                **job,
-                "env": {**job["env"], **call.variables},
-                "slot_key": job["slot_key"] + gpus,
-            }
+            env = {**job["env"], **call.variables}
+            job = {**job, "env": env, "slot_key": job["slot_key"] + gpus}
             self._free_gpus(job)
         try:
             child = self._reuse_slot(request, job) if call.slot else None
@@ -238,24 +237,21 @@ class Server:
         child = Child(request, job, self._clock)
 
         def on_messages() -> None:
-            for frame in child.read_frames():
-                self._send(frame)
+            self._send(*child.read_frames())
             if child.silent:
                 self._selector.unregister(child.messages)
 
         def on_stderr() -> None:
             if not child.read_stderr():
                 self._selector.unregister(child.stderr)
-            for frame in child.output_frames():
-                self._send(frame)
+            self._send(*child.output_frames())
 
         self._selector.register(child.messages, selectors.EVENT_READ, on_messages)
         self._selector.register(child.stderr, selectors.EVENT_READ, on_stderr)
         return child
 
     def _finish(self, child: Child, reply: Outcome) -> None:
-        for frame in child.output_frames(is_last=True):
-            self._send(frame)
+        self._send(*child.output_frames(is_last=True))
         if child.stays:
             self._idle.append(self._children.pop(child.id))
         else:
@@ -281,9 +277,3 @@ class Server:
         deadline = time.monotonic() + 2
         while not all(child.reaped() for child in self._dying) and time.monotonic() < deadline:
             time.sleep(0.001)
-
-
-def _runs_python(job: JobSpec) -> bool:
-    """Whether anything but the worker's own code may be imported."""
-    is_plain = job["program"] in ("steps", "grep", "follow")
-    return not is_plain or bool(job["script"] or job["in_memory"] or job.get("packages"))

@@ -84,9 +84,8 @@ def serve(call: Invocation, job: JobSpec, connection: socket.socket) -> None:
                 stream.flush()
         new = sys.modules.keys() - inherited - installed
         own = _sort_modules(new, installed, workspace)
-        stays = (
-            call.slot and "result" in outcome and (context.keeps_slot or _may_stay(installed, own))
-        )
+        has_done_a_task = call.slot and "result" in outcome
+        stays = has_done_a_task and (context.keeps_slot or _may_stay(installed, own))
         ours = [name for name in new if name.startswith("sshmr.")]
         server.write(Frame("reply", body=(outcome, stays, ours)))
         if not stays:
@@ -110,16 +109,14 @@ def serve(call: Invocation, job: JobSpec, connection: socket.socket) -> None:
 
 def _sort_modules(names: set[str], installed: set[str], workspace: Workspace) -> dict[str, str]:
     """Adds the modules of packages to `installed`. Returns the job's own, with their files."""
-    own = {}
+    own, caches = {}, os.path.join(workspace.work_dir, "sshmr-cache-")
     for name in names:
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         if not isinstance(file, str) or name.startswith("sshmr."):
             continue
         if file.startswith(workspace.root + os.sep):
             own[name] = file
-        elif {"site-packages", "dist-packages"}.intersection(file.split(os.sep)) or (
-            file.startswith(os.path.join(workspace.work_dir, "sshmr-cache-"))
-        ):
+        elif {"site-packages", "dist-packages"} & {*file.split(os.sep)} or file.startswith(caches):
             installed.add(name)
         elif not file.startswith(_STANDARD_LIBRARY):
             own[name] = file

@@ -1,9 +1,12 @@
-"""An operation's stderr: counter lines are added up, and the two ends of the rest are kept."""
+"""What an operation prints: its log and counters, and the lines that a sweep shows as they come."""
 
 from __future__ import annotations
 
 import re
+import time
 
+BURST_BYTES = 64 << 10
+LONGEST_LINE_BYTES = 4096
 KEPT_BYTES = 16 << 10  # at each end
 MAX_COUNTERS = 10_000
 _REPORT = re.compile(
@@ -12,12 +15,12 @@ _REPORT = re.compile(
 
 
 class TaskLog:
+    """Adds up the counter lines, and keeps the two ends of the rest."""
+
     def __init__(self) -> None:
         self.counters: dict[str, int] = {}
         self.dropped_matches = False
-        self._line = b""
-        self._head = b""
-        self._tail = b""
+        self._line = self._head = self._tail = b""
         self._dropped = 0
 
     def feed(self, data: bytes) -> None:
@@ -46,3 +49,33 @@ class TaskLog:
         tail = self._tail + data[room:]
         self._dropped += max(0, len(tail) - KEPT_BYTES)
         self._tail = tail[-KEPT_BYTES:]
+
+
+class Throttle:
+    """Passes output on in whole lines, and at a bounded rate."""
+
+    def __init__(self, bytes_per_second: int) -> None:
+        self._rate, self._allowance, self._asked = bytes_per_second, BURST_BYTES, time.monotonic()
+        self._unfinished, self._dropped = b"", 0
+
+    def admit(self, data: bytes, is_last: bool = False) -> bytes:
+        """Returns the lines that are to be shown, after a count of any that were left out."""
+        earned = int((time.monotonic() - self._asked) * self._rate)
+        self._asked += earned / self._rate
+        self._allowance = min(BURST_BYTES, self._allowance + earned)
+        text = self._unfinished + data
+        unfinished = len(text) - text.rfind(b"\n") - 1
+        if unfinished and (is_last or unfinished >= LONGEST_LINE_BYTES):
+            text += b"\n"
+        self._unfinished = text[text.rfind(b"\n") + 1 :]
+        # After a gap it waits for some room, so that gaps and lines do not alternate.
+        room = 0 if self._dropped and self._allowance < self._rate // 2 else self._allowance
+        shown = text[: text.rfind(b"\n", 0, room) + 1]
+        self._allowance -= len(shown)
+        gap = self._end_gap() if shown else b""
+        self._dropped += text.count(b"\n", len(shown))
+        return gap + shown + (self._end_gap() if is_last else b"")
+
+    def _end_gap(self) -> bytes:
+        lines, self._dropped = self._dropped, 0
+        return b"[%d lines left out]\n" % lines if lines else b""

@@ -58,12 +58,17 @@ def _write(path: Path, content: bytes, durably: bool) -> None:
     draft.rename(path)
 
 
+def _requeue(context: Context, slot: int | str) -> None:
+    for item in _folder(context, f"running/{slot}").iterdir():
+        item.rename(_folder(context, "todo") / item.name)
+
+
 def inventory(context: Context) -> list[str]:
     """Returns the names of all its items. Those of runners that have died are waiting again."""
     todo = _folder(context, "todo")
     for lock in _folder(context, "runners").iterdir():
-        for path in () if _is_held(lock) else _folder(context, f"running/{lock.name}").iterdir():
-            path.rename(todo / path.name)
+        if not _is_held(lock):
+            _requeue(context, lock.name)
     for path in todo.glob("*"):
         if not path.stat().st_size:  # it had not reached the disk
             path.unlink()
@@ -92,11 +97,10 @@ def visit(context: Context, slot: int, slots: int, taken: list[str], retries: in
     for path in taken:
         os.unlink(context.workspace.path(path))
     lock, deadline = _folder(context, "runners") / str(slot), time.monotonic() + VISIT_SECONDS
+    _folder(context, f"done/{slot}")
     mine = [f for f in _folder(context, "done").glob("[0-9]*") if int(f.name) % slots == slot]
-    mine = [*{*mine, _folder(context, f"done/{slot}")}]
     if not _is_held(lock):
-        for left in _folder(context, f"running/{slot}").iterdir():
-            left.rename(_folder(context, "todo") / left.name)
+        _requeue(context, slot)
         if any(_folder(context, "todo").iterdir()):
             _daemon(
                 lock,
@@ -105,11 +109,8 @@ def visit(context: Context, slot: int, slots: int, taken: list[str], retries: in
             )
     while True:
         is_busy = _is_held(lock)
-        done = {
-            str(p.relative_to(context.workspace.root)): p.stat().st_size
-            for f in mine
-            for p in f.iterdir()
-        }
+        paths = (path for folder in mine for path in folder.iterdir())
+        done = {str(p.relative_to(context.workspace.root)): p.stat().st_size for p in paths}
         if done or not is_busy or time.monotonic() > deadline:
             return Visit(done=done, is_busy=is_busy)
         time.sleep(0.02)
@@ -156,10 +157,9 @@ def _work(context: Context, slot: int) -> None:
     with task_folder(context, f"runner-{os.urandom(6).hex()}", f"m{slot:05}", slot):
         while names := sorted(os.listdir(todo)):
             for name in names:
-                if (
-                    held > HELD_BYTES
-                    and (held := sum(p.stat().st_size for p in done.iterdir())) > HELD_BYTES
-                ):
+                if held > HELD_BYTES:  # unless some were collected meanwhile
+                    held = sum(path.stat().st_size for path in done.iterdir())
+                if held > HELD_BYTES:
                     return
                 try:
                     os.rename(todo / name, item := running / name)

@@ -16,7 +16,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from itertools import repeat
-from typing import Any, Callable, NamedTuple, TypedDict
+from typing import Any, Callable, TypedDict
 
 from sshmr.worker import jobapi, unpickling
 from sshmr.worker.codec.values import encode_value
@@ -41,9 +41,7 @@ MESSAGE_BYTES = 1 << 18
 class BatchSpec(TypedDict):
     """A task's settings."""
 
-    items: (
-        bytes | str
-    )  # pickled, with any labels for their random numbers, or the path of such a file
+    items: bytes | str  # pickled, with any labels for their random numbers, or such a file's path
     tells_files: bool  # of the code that it has loaded
     kept: dict[str, str]  # the paths of the large parts that the items lack, by digest
     careful: bool  # no result waits
@@ -57,12 +55,6 @@ class BatchNews(TypedDict, total=False):
     seconds: float
     output: bytes  # lines that the task printed. The server sends them
     files: dict[str, bool]  # later results may depend on these. False marks one that has changed
-
-
-class _Job(NamedTuple):
-    function: Callable[[Any], Any]
-    files: LoadedFiles
-    search_path: list[str]
 
 
 _printed: deque[str] = deque(maxlen=200)  # by the current item, for the report of its failure
@@ -83,7 +75,13 @@ class _Recorder(io.TextIOWrapper):
 class SweepProgram(Program):
     def __init__(self, context: Context, settings: Any) -> None:
         super().__init__(context, settings)
-        self._function, self._files, _ = _load_job(context)
+        if not (loaded := _jobs()):
+            workspace = context.workspace
+            sys.stdout, sys.stderr = _Recorder.on(1), _Recorder.on(2)
+            files = LoadedFiles(workspace.root, os.path.join(workspace.work_dir, "sshmr-cache-"))
+            with loading("loading of the function"):
+                loaded.append((unpickling.load_job(context.job), files, sys.path[:]))
+        self._function, self._files, sys.path[:] = loaded[0]
         self._are_frozen = False
         self._all_files: dict[str, bool] = {}
 
@@ -161,20 +159,9 @@ def failure_line(failure: Failure, encoded_error: bytes = b"") -> bytes:
 
 
 @jobapi.once
-def _jobs() -> list[_Job]:
-    """Keeps the job, and with it this process, for the slot's next batch."""
+def _jobs() -> list[tuple[Callable[[Any], Any], LoadedFiles, list[str]]]:
+    """Keeps the function, its files and its search path, and so this process, for later batches."""
     return []
-
-
-def _load_job(context: Context) -> _Job:
-    if not (loaded := _jobs()):
-        workspace = context.workspace
-        sys.stdout, sys.stderr = _Recorder.on(1), _Recorder.on(2)
-        files = LoadedFiles(workspace.root, os.path.join(workspace.work_dir, "sshmr-cache-"))
-        with loading("loading of the function"):
-            loaded.append(_Job(unpickling.load_job(context.job), files, sys.path[:]))
-    sys.path[:] = loaded[0].search_path
-    return loaded[0]
 
 
 def _summary(error: BaseException) -> str:
@@ -229,15 +216,12 @@ class _Sender:
         while not self._closing.wait(WAIT_SECONDS):
             self.flush()
             if time.monotonic() - self._began > patience:
-                return self._give_back()
-
-    def _give_back(self) -> None:
-        with suppress(IndexError):
-            while self._kept > 1:  # or a batch that started late would achieve nothing
-                self._waiting.pop()
-                self._kept -= 1
-        self.flush()
-        self._send_pace()
+                with suppress(IndexError):
+                    while self._kept > 1:  # or a batch that started late would achieve nothing
+                        self._waiting.pop()
+                        self._kept -= 1
+                self.flush()
+                return self._send_pace()
 
     def _send_pace(self) -> None:
         pace: BatchNews = {"kept": self._kept, "seconds": time.monotonic() - self._began}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from sshmr.errors import UsageError
 from sshmr.query.tables.base import Parse
@@ -36,6 +36,7 @@ _STAMPS = {
 }
 _WHOLE = r"(?:body_)?bytes_\w+|request_length|connection(?:_requests)?|pid|\w+_port|keepalive_\w+"
 _UPSTREAM_SUM = r"upstream_(?:\w+_time|response_length|bytes_\w+)"
+_WORDS = r"\w+_addr|host|server_name|ident|scheme|args|query_string|request_method|ssl_\w+"
 _FIRST_CHARACTERS = {"request_uri": "/", "uri": "/", "is_args": "?", "query_string": "?"}
 _NEXT_UPSTREAM = "(?:, | : )"
 _NUMBER = r"(?:-|\d+(?:\.\d+)?)?"
@@ -117,9 +118,8 @@ class FormattedLogTable(FieldsTable):
 
 
 def _unquoted(written: str) -> str:
-    if directive := re.match(
-        r"""\s*log_format\s+\S+\s+(?:escape=\w+\s+)?(['"].*)""", written, re.S
-    ):
+    nginx = r"""\s*log_format\s+\S+\s+(?:escape=\w+\s+)?(['"].*)"""
+    if directive := re.match(nginx, written, re.S):
         pieces = re.findall(r"""(['"])((?:\\.|(?!\1).)*)\1""", directive[1], re.S)
         written = "".join(piece for _, piece in pieces)
     elif directive := re.match(r'\s*LogFormat\s+"(.*)"\s*\S*\s*$', written, re.S):
@@ -134,8 +134,7 @@ def _parts(text: str) -> Iterator[tuple[str, int, str]]:
         text = re.sub("%%|%t|%U%q", lambda m: {"%t": "[%t]", "%%": "%%"}.get(m[0], "%{uri}U"), text)
     found = list(_VARIABLE["nginx" if is_nginx else "apache"].finditer(text))
     yield "", 1, text[: found[0].start()] if found else text
-    for one, following in pairwise([*found, None]):
-        assert one
+    for one, following in zip_longest(found, found[1:]):
         after = text[one.end() : following.start() if following else None]
         if is_nginx:
             yield (one[1] or one[2]).lower(), 1, after
@@ -179,9 +178,7 @@ def _pattern_of(variable: str, after: str, adjacent: str) -> str:
     if variable in _STAMPS:
         return _STAMPS[variable][0]
     is_number = _type(_COLUMNS.get(variable, variable), variable)
-    is_word = re.fullmatch(
-        r"\w+_addr|host|server_name|ident|scheme|args|query_string|request_method|ssl_\w+", variable
-    )
+    is_word = re.fullmatch(_WORDS, variable)
     one = _NUMBER if is_number else r"[^ \t]*?"
     if variable.startswith("upstream_") and (is_number or is_word):
         return f"{one}(?:{_NEXT_UPSTREAM}{one})*"
