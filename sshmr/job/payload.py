@@ -1,7 +1,5 @@
 """The job's own files, which every task finds in its folder."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Iterator, Sequence

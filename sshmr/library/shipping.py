@@ -3,8 +3,6 @@
 A client's hosts keep those files for its later jobs, as they keep scattered data.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

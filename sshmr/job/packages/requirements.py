@@ -1,7 +1,5 @@
 """Requirements as users write them: in `--with`, and in a job file's PEP 723 header."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

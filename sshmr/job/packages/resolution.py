@@ -1,7 +1,5 @@
 """Remembers which packages were chosen, so that a second job needs neither uv nor an index."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

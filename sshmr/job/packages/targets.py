@@ -1,7 +1,5 @@
 """A host's Python and platform, in the terms of requirements' markers."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from msgspec import Meta, Struct

@@ -123,18 +123,14 @@ class Uv:
         raise NoWheel(target, f"uv did not install {pin.name} for {target}")
 
     def _run(
-        self,
-        arguments: list[str],
-        target: Target,
-        wanted: Sequence[str] = (),
-        limits: Sequence[str] = (),
+        self, words: list[str], target: Target, wanted: Sequence[str], limits: Sequence[str] = ()
     ) -> str:
         """Runs `uv pip` on a project, since it reads `tool.uv` from no other file."""
         with TemporaryDirectory() as folder:
             project = {"name": "sshmr-job", "version": "0", "dependencies": list(wanted)}
             text = f"project = {_toml(project)}\ntool.uv = {_toml(self._table)}"
             Path(folder, "pyproject.toml").write_text(text, "utf-8")
-            command = [find_uv_bin(), "pip", *arguments, f"{folder}/pyproject.toml", *self._options]
+            command = [find_uv_bin(), "pip", *words, f"{folder}/pyproject.toml", *self._options]
             command += ["--only-binary", ":all:", "--color", "never"]
             command += ["--python", stand_in(target), "--no-python-downloads"]
             command += ["--project", folder] if self._table else []
@@ -154,7 +150,8 @@ class Uv:
 
     def _places(self, target: Target) -> list[tuple[str, str]]:
         """Lists where uv's settings have it look besides PyPI, each as an option and its URL."""
-        shown = self._run(["compile", "--offline", "--emit-index-url", "--emit-find-links"], target)
+        words = ["compile", "--offline", "--emit-index-url", "--emit-find-links"]
+        shown = self._run(words, target, [])
         places = re.findall(r"^(--(?:(?:extra-)?index-url|find-links)) (.*)", shown, re.MULTILINE)
         return [place for place in places if place != _DEFAULT_INDEX]
 

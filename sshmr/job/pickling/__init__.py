@@ -5,8 +5,6 @@ travel as files, with the values that they have now. `sshmr.worker.unpickling`
 is the other side.
 """
 
-from __future__ import annotations
-
 import functools
 import io
 import itertools

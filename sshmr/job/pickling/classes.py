@@ -1,7 +1,5 @@
 """Takes the caller's classes apart, into what `sshmr.worker.unpickling.classes` rebuilds."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 import enum

@@ -1,6 +1,5 @@
 """Finds the source of a function, so that a host with another Python can compile it."""
 
-from __future__ import annotations
 import __future__
 
 import ast

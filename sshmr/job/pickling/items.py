@@ -4,8 +4,6 @@ Items travel in batches, and one pickle of a batch would keep whatever its items
 frozen, each into a pickle of its own, unless they plainly share nothing.
 """
 
-from __future__ import annotations
-
 import datetime
 import enum
 import gc

@@ -236,7 +236,7 @@ class Builder:
 
     def whole(self, source: Relation, why: str) -> Relation:
         """Returns `source` in a place that has all of its rows."""
-        return self._shuffled(source, Place.SINGLE, why) if source.is_spread else source
+        return self._shuffled(source, Place.SINGLE, note=why) if source.is_spread else source
 
     def single(self, source: Relation, why: str = "") -> Relation:
         if source.place is not Place.ANYWHERE:
@@ -259,9 +259,7 @@ class Builder:
         keys = tuple(term.column or "" for term in by)
         if source.keys == keys:
             return source
-        shuffled = self._shuffled(source, Place.PARTITIONS, "")
-        shuffled.by, shuffled.keys = list(by), keys if all(keys) else ()
-        return shuffled
+        return self._shuffled(source, by=list(by), keys=keys if all(keys) else ())
 
     def partitioned(self, source: Relation) -> Relation:
         """Returns `source` in partitions of any kind."""
@@ -271,23 +269,18 @@ class Builder:
         return self.dealt(source, in_turn, "dealt out evenly")
 
     def dealt(self, source: Relation, partition: Term, note: str) -> Relation:
-        shuffled = self._shuffled(source, Place.PARTITIONS, note)
-        shuffled.partition = partition
-        return shuffled
+        return self._shuffled(source, partition=partition, note=note)
 
     def replicated(self, source: Relation) -> Relation:
-        if source.place is Place.ANYWHERE:
-            return source
-        shuffled = self._shuffled(source, Place.PARTITIONS, "copied")
-        shuffled.to_all = True
-        return shuffled
+        is_everywhere = source.place is Place.ANYWHERE
+        return source if is_everywhere else self._shuffled(source, to_all=True, note="copied")
 
-    def _shuffled(self, source: Relation, place: Place, note: str) -> relations.Shuffled:
+    def _shuffled(self, source: Relation, place: Place = Place.PARTITIONS, **how: Any) -> Relation:
         if not _is_plain(source):
             raise relations.Undistributable("a type that cannot be shuffled")
         source = self.single(source) if source.place is Place.ANYWHERE else source
         fields = self.fresh("shuffle"), source.columns, place, source.size, source
-        return self.add(relations.Shuffled(*fields, note=note))
+        return self.add(relations.Shuffled(*fields, **how))
 
 
 def _is_plain(relation: Relation) -> bool:

@@ -24,7 +24,6 @@ _KNOWN = {
     "subquery_type": "SCALAR EXISTS NOT_EXISTS ANY",
     "aggregate_handling": "STANDARD_HANDLING FORCE_AGGREGATES",
 }
-_VALUES = {field: frozenset(values.split()) for field, values in _KNOWN.items()}
 _UNKNOWN_FIELDS = ("at_clause", "ranking_expression")
 # Others, such as histogram(t, a) and query_table('t'), can name a table in their arguments.
 _TABLE_FUNCTIONS = ("unnest", "range", "generate_series", "repeat", "json_each", "json_tree")
@@ -37,7 +36,7 @@ def unknown_syntax(query: Tree) -> str | None:
     """
     for node in syntax.walk(query):
         unknown = [field for field in _UNKNOWN_FIELDS if node.get(field)]
-        unknown += (node[f] for f in _VALUES.keys() & node.keys() if node[f] not in _VALUES[f])
+        unknown += (node[f] for f in _KNOWN if f in node and node[f] not in _KNOWN[f].split())
         if syntax.is_table(node, "TABLE_FUNCTION"):
             unknown += {syntax.function_name(node["function"]) or ""} - {*_TABLE_FUNCTIONS}
         if unknown:

@@ -4,6 +4,7 @@ SELECT k, sum(x) FROM t WHERE x > 0 GROUP BY k ORDER BY 2
 ->  a step for each of FROM with WHERE, GROUP BY, the select list and ORDER BY
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from sshmr.query import syntax
@@ -39,10 +40,8 @@ class Select:
     def _plan_subquery(self, query: Tree, kind: str, scope: Scope) -> Tree:
         builder = self._builder
         if kind != "LATERAL":
-            try:
+            with suppress(Rejected):  # it refers to this query
                 return standing_alone(builder, builder.plan(query), kind)
-            except Rejected:
-                pass  # it refers to this query
         is_plain = query["type"] == "SELECT_NODE" and not query["cte_map"]["map"]
         if not is_plain or Rewrite.SUBQUERY not in builder.rewrites:
             raise Undistributable("a correlated subquery that is more than one SELECT")

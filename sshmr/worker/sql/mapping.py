@@ -63,7 +63,8 @@ class MapTask:
         else:
             source = Feed(table, readers, longest, self._note_reading)
             blocks, self.runner.reads_a_pipe = source.blocks(), True
-        parsed = {n: _parsed(tables[n], source.rows_of(n, tables[n])) for n in dict.fromkeys(names)}
+        raw = {n: source.rows_of(n, tables[n]) for n in dict.fromkeys(names)}
+        parsed = {n: f"WITH {RAW} AS NOT MATERIALIZED ({raw[n]}) {tables[n]['parse']}" for n in raw}
         script = self._per_file_variables(names, hosts) + source.setup
         if not any(reader.copy for reader in readers):  # the prelude has the zone of uploads
             script += zone_for(table["parse"])
@@ -123,10 +124,6 @@ class MapTask:
     def _note_reading(self, index: int) -> None:
         self.reading = index
         self.runner.on_progress()
-
-
-def _parsed(table: TableScan, raw: str) -> str:
-    return f"WITH {RAW} AS NOT MATERIALIZED ({raw}) {table['parse']}"
 
 
 def _checked(table: TableScan, parsed: str | None) -> str:

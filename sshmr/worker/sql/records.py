@@ -11,7 +11,7 @@ import json
 import re
 from bisect import bisect_left
 from functools import partial
-from typing import Callable, Generator, Iterator, NamedTuple, Sequence
+from typing import Callable, Generator, Iterator, Sequence
 
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.inputs import Split, SplitReader, check_unchanged, limits
@@ -232,12 +232,6 @@ def skips_bad(table: TableScan) -> bool:
     return bool(table["reading"]["format"].get("skip_bad") and table["checks"])
 
 
-class _Batch(NamedTuple):
-    last_row: int  # DuckDB numbers the rows from 1
-    reader: SplitReader
-    lines: Sequence[int]
-
-
 class Feed:
     """Pipes a map task's records into DuckDB, and remembers the file and line of each."""
 
@@ -255,7 +249,7 @@ class Feed:
         self._numbered = bool(table["per_file"]) or skips_bad(table)
         self._is_csv = table["reading"]["kind"] == "csv"
         self._open: SplitReader | None = readers[0] if readers else None
-        self._batches: list[_Batch] = []
+        self._batches: list[tuple[int, SplitReader, Sequence[int]]] = []  # last row, and lines
 
     def rows_of(self, _name: str, table: TableScan) -> str:
         sql = raw_sql(len(table["cells"]) if self._is_csv else None, self._numbered, self._longest)
@@ -273,7 +267,7 @@ class Feed:
                 if lines[-1] - lines[0] == len(lines) - 1:
                     lines = range(lines[0], lines[-1] + 1)
                 rows += len(lines)
-                self._batches.append(_Batch(rows, reader, lines))
+                self._batches.append((rows, reader, lines))
                 if len(block) > limit and (size := max(map(len, block.split(b"\n")))) > limit:
                     raise LongRecord(size)
                 if self._numbered:
@@ -306,5 +300,6 @@ class Feed:
         return reader, reader.name_line(line)
 
     def _line_of(self, row: int) -> tuple[SplitReader, int]:
-        batch = self._batches[bisect_left([batch.last_row for batch in self._batches], row)]
-        return batch.reader, batch.lines[row - batch.last_row - 1]
+        """DuckDB numbers the rows from 1."""
+        last_row, reader, lines = self._batches[bisect_left(self._batches, (row,))]
+        return reader, lines[row - last_row - 1]
