@@ -26,6 +26,7 @@ LOGS_EXAMPLES = """
     sshmr logs
     sshmr logs 20270102-k3f9qm --host web03
 """
+REPORT_OUTPUT = "The page to write, or - for stdout. Default: sshmr-JOB_ID.html."
 HOSTS_WIDTH = 24
 OFFERED_JOBS = 30
 LATEST_JOBS = 10  # that a terminal gets
@@ -117,13 +118,12 @@ def logs(job_id: str | None, host: str | None, task: str | None) -> None:
     record = JobRecord.find(job_id)
     history = list(record.history())
     for field, wanted in (("host", host), ("task", task)):
-        if wanted is not None:
-            history = [entry for entry in history if getattr(entry, field, None) == wanted]
-            if not history:
-                raise UsageError(
-                    f"nothing in the job {record.id} ran with the {field} {wanted}",
-                    next=f"sshmr logs {record.id} shows every host and task",
-                )
+        history = [one for one in history if wanted in (None, getattr(one, field, None))]
+        if wanted is not None and not history:
+            raise UsageError(
+                f"nothing in the job {record.id} ran with the {field} {wanted}",
+                next=f"sshmr logs {record.id} shows every host and task",
+            )
     found, status = gather_logs(record, history), record.status()
     for log in found:
         heading = f"{log.title}: {log.message}" if log.message else log.title
@@ -137,13 +137,7 @@ def logs(job_id: str | None, host: str | None, task: str | None) -> None:
 
 @click.command(cls=Subcommand, epilog="sshmr report -o report.html")
 @job_argument()
-@option(
-    None,
-    "-o",
-    "--output",
-    metavar="FILE",
-    help="The page to write, or - for stdout. Default: sshmr-JOB_ID.html.",
-)
+@option(None, "-o", "--output", metavar="FILE", help=REPORT_OUTPUT)
 def report(job_id: str | None, output: str | None) -> None:
     """Write a job's report, as one HTML file.
 
@@ -154,8 +148,7 @@ def report(job_id: str | None, output: str | None) -> None:
     record = JobRecord.find(job_id)
     page = render_report(record).encode()
     if output == "-":
-        write_results(iter([page]), retry="")
-        return
+        return write_results(iter([page]), retry="")
     path, advice = output or f"sshmr-{record.id}.html", "name another file with -o"
     try:
         if os.path.isfile(path) and os.path.getsize(path):

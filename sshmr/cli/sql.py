@@ -20,6 +20,10 @@ from sshmr.query import job as queries
 from sshmr.query.definitions import Definitions, count_queries
 
 FORMATS = (*queries.FORMATS, "markdown")
+_FORMAT = click.Choice(FORMATS, case_sensitive=False)
+_FORMAT_HELP = f"{', '.join(FORMATS)}. Default: tsv, or a table on a terminal."
+_FILE_HELP = "Reads statements from FILE, or - for stdin."
+_work = partial(option, WORK)
 EXAMPLES = """
     # Which URLs failed most in the last hour, on twenty servers?
     sshmr sql -H 'web[01-20]' --since 1h "
@@ -43,24 +47,9 @@ EXAMPLES = """
 @click.argument("query", required=False)
 @host_options
 @click.option("--spark", hidden=True)
-@option(
-    WORK,
-    "-f",
-    "--file",
-    type=click.File("rb"),
-    metavar="FILE",
-    help="Reads statements from FILE, or - for stdin.",
-)
-@option(
-    WORK, "--explain", is_flag=True, help="Prints the stages and what each ships, and runs nothing."
-)
-@option(
-    OUTPUT,
-    "--output-format",
-    type=click.Choice(FORMATS, case_sensitive=False),
-    metavar="NAME",
-    help=f"{', '.join(FORMATS)}. Default: tsv, or a table on a terminal.",
-)
+@_work("-f", "--file", type=click.File("rb"), metavar="FILE", help=_FILE_HELP)
+@_work("--explain", is_flag=True, help="Prints the stages and what each ships, and runs nothing.")
+@option(OUTPUT, "--output-format", type=_FORMAT, metavar="NAME", help=_FORMAT_HELP)
 @job_options(queries.OPTIONS)
 @verbosity
 def sql(

@@ -12,7 +12,7 @@ import os
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from sshmr.coordinator.concurrency import Background, LoopThread
 from sshmr.coordinator.explain import folded
@@ -24,9 +24,6 @@ from sshmr.transport.bootstrap import start_worker
 from sshmr.transport.connector import Connector
 from sshmr.transport.failures import UnknownKey
 from sshmr.transport.link import Link, in_thread
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 T = TypeVar("T")
 MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
@@ -54,7 +51,7 @@ class Client:
         if lasting:
             atexit.register(self.close)
 
-    def __enter__(self) -> Self:
+    def __enter__(self: T) -> T:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,10 +64,8 @@ class Client:
             task = asyncio.current_task()
             assert task
             self._running.add(task)
-            try:
-                return await work()
-            finally:
-                self._running.remove(task)
+            task.add_done_callback(self._running.remove)
+            return await work()
 
         self.check_usable()
         return self._loop.run(tracked)

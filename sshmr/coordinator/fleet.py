@@ -259,10 +259,9 @@ class Fleet:
         try:
             return await self.with_retries(node, send)
         except CallFailed as failure:
-            error = as_error(failure)
-            if failure.problem.kind != "disk-full":
-                error = UsageError(error.message, **error.details)
-            raise error from None
+            if failure.problem.kind == "disk-full":
+                raise as_error(failure) from None
+            raise UsageError(failure.problem.message, **as_error(failure).details) from None
 
     async def regain(
         self, node: Node, actions: Sequence[Action] = (), patience: float = math.inf

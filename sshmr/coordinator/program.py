@@ -29,15 +29,12 @@ R = TypeVar("R")
 class Program(Generic[R]):
     """All methods but `result` and `explain` are called on the client's loop."""
 
+    set_up_actions: Sequence[Action] = ()  # for each host as soon as it is reached, as a listing
+
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.job, self.record = fleet, fleet.job, fleet.record
         self.progress: dict[str, int] = {}  # bytes done by each running attempt
         self.on_change: Callable[[], object] = lambda: None  # any thread: it has news to offer
-
-    @property
-    def set_up_actions(self) -> Sequence[Action]:
-        """What to do on each host as soon as it is reached, such as listing its files."""
-        return ()
 
     async def begin(self) -> Scheduler:
         """Sets up the hosts that it must wait for. The driver sets up those that are to join."""

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from sshmr.coordinator.client import Client
 from sshmr.errors import SshmrError, UsageError
@@ -31,6 +31,7 @@ from sshmr.worker.unpickling.calls import Caller
 from sshmr.worker.unpickling.paths import MAX_FILES
 from sshmr.worker.unpickling.settings import SameVersion
 
+T = TypeVar("T")
 KEPT_DEFINITIONS = 64
 MOST_GENERATIONS = 16  # at once. Beyond that, submit waits
 
@@ -65,7 +66,7 @@ class ClientExecutor(concurrent.futures.Executor):
         weakref.finalize(self, _close_all, self._generations).atexit = False
         _open.add(self)
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         with self._lock:
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
@@ -83,9 +84,7 @@ class ClientExecutor(concurrent.futures.Executor):
                 generation.add(future, call)
             return future
 
-    def map(
-        self, fn: Callable[..., Any], *iterables: Iterable[Any], **options: Any
-    ) -> Iterator[Any]:
+    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
         with self._lock:  # or each new path would start a generation
             if paths := _paths(one for one in iterables if isinstance(one, list | tuple)):
                 self._generation_for(paths)

@@ -29,6 +29,7 @@ _THREADED = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA", "RAYON")
 _THREAD_COUNTS = [f"{library}_NUM_THREADS" for library in _THREADED]
 _THREAD_COUNTS += "VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS", "LOKY_MAX_CPU_COUNT"
 
+# The kinds of value that options take.
 Strings = tuple[str, ...]
 Natural = Annotated[int, Meta(ge=0)]
 Count = Annotated[Natural | None, Flag("N")]
@@ -39,44 +40,35 @@ Seconds = Annotated[float, Meta(ge=0), Flag("S")]
 When = Annotated[float | None, Flag("WHEN", flags.moment)]
 Globs = Annotated[Strings, Flag("GLOB", flags.paths)]
 Shell = Annotated[str | None, Flag("CMD")]
+Commands = Annotated[Strings, Flag("CMD", flags.commands)]
+Folders = Annotated[Strings, Flag("DIR", flags.absolute_paths)]
+Folder = Annotated[str | None, Flag("DIR", flags.output_folder)]
+Paths = Annotated[Strings, Flag("PATH", flags.absolute_paths)]
+Requirements = Annotated[Strings, Flag("PACKAGE", flags.several)]
+Format = Annotated[str, Flag("NAME", choices=tuple(FORMATS))]
+Aggregate = Annotated[str | None, Flag("NAME", choices=tuple(AGGREGATES))]
+Name = Annotated[str | None, Flag("NAME")]
+Char = Annotated[str | None, Flag("CHAR", flags.delimiter)]
+Variables = Annotated[dict[str, str], Flag("NAME=VALUE", flags.variables)]
+Statuses = Annotated[tuple[int, ...], Flag("CODES", flags.statuses)]
+Size = Annotated[Natural | None, Flag("SIZE", flags.size)]
 
 
 class Job(Struct, frozen=True, forbid_unknown_fields=True):
     input: Annotated[Globs, INPUT, "Each host's own files. Repeatable.", "-i"] = ()
     shared_input: Annotated[Globs, INPUT, "Files that several hosts see. Each is read once."] = ()
     upload: Annotated[Globs, INPUT, "Files on this machine, or - for stdin."] = ()
-    source: Annotated[
-        Strings,
-        Flag("CMD", flags.commands),
-        INPUT,
-        "What a command prints on each host. Repeatable.",
-    ] = ()
-    earlier: Annotated[
-        Strings,
-        Flag("DIR", flags.absolute_paths),
-        INPUT,
-        "An earlier job's parts, wherever they are.",
-        "--from",
-    ] = ()
+    source: Annotated[Commands, INPUT, "What a command prints on each host. Repeatable."] = ()
+    earlier: Annotated[Folders, INPUT, "An earlier job's parts, wherever they are.", "--from"] = ()
     split: Annotated[bool, INPUT, "The command treats each line alone, so files may be cut."] = (
         False
     )
     split_lines: Annotated[Positive, INPUT, "N lines to a task, where each is much work."] = None
-    format: Annotated[
-        str,
-        Flag("NAME", choices=tuple(FORMATS)),
-        INPUT,
-        f"What a record is: {', '.join(FORMATS)}. Default: lines.",
-    ] = "lines"
-    encoding: Annotated[
-        str | None, Flag("NAME"), INPUT, "The input's encoding. Default: UTF-8."
-    ] = None
-    delimiter: Annotated[
-        str | None,
-        Flag("CHAR", flags.delimiter),
-        INPUT,
-        "A CSV's separator, where it cannot be told.",
-    ] = None
+    format: Annotated[Format, INPUT, f"What a record is: {', '.join(FORMATS)}. Default: lines."] = (
+        "lines"
+    )
+    encoding: Annotated[Name, INPUT, "The input's encoding. Default: UTF-8."] = None
+    delimiter: Annotated[Char, INPUT, "A CSV's separator, where it cannot be told."] = None
     header_line: Annotated[Count, INPUT, "The line of a CSV's header, or 0 if it has none."] = None
     record_start: Annotated[
         str | None, Flag("REGEX"), INPUT, "A record runs from a line that matches to the next."
@@ -96,41 +88,25 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     combiner: Annotated[Shell, WORK, "Reduces a map's output before the shuffle."] = None
     reducer: Annotated[Shell, WORK, "A shell command that reads lines sorted by key."] = None
     aggregate: Annotated[
-        str | None,
-        Flag("NAME", choices=tuple(AGGREGATES)),
-        WORK,
-        f"A built-in combiner and reducer: {', '.join(AGGREGATES)}.",
+        Aggregate, WORK, f"A built-in combiner and reducer: {', '.join(AGGREGATES)}."
     ] = None
     top: Annotated[Top, WORK, "Only the N results with the largest values."] = None
-    file: Annotated[
-        Strings, Flag("PATH", flags.absolute_paths), WORK, "Ships a file or folder to each task."
-    ] = ()
+    file: Annotated[Paths, WORK, "Ships a file or folder to each task."] = ()
     packages: Annotated[
-        Strings,
-        Flag("PACKAGE", flags.several),
+        Requirements,
         WORK,
         "Sends a package, such as numpy or 'pillow>=11', to every host. Repeatable.",
         "--with",
     ] = ()
-    env: Annotated[
-        dict[str, str], Flag("NAME=VALUE", flags.variables), WORK, "Sets a variable for each task."
-    ] = {}
-    ok_exit: Annotated[
-        tuple[int, ...], Flag("CODES", flags.statuses), WORK, "Exit statuses that count as success."
-    ] = ()
+    env: Annotated[Variables, WORK, "Sets a variable for each task."] = {}
+    ok_exit: Annotated[Statuses, WORK, "Exit statuses that count as success."] = ()
 
     reducers: Annotated[Count, KEYS, "Exactly N partitions and parts; 0 is map-only.", "-n"] = None
     key_fields: Annotated[Positive, KEYS, "The key is the first N fields. Default: 1."] = None
     partition_fields: Annotated[Positive, KEYS, "Partitions on the key's first N fields."] = None
     total_order: Annotated[bool | None, KEYS, "The parts join in sorted order."] = None
 
-    output: Annotated[
-        str | None,
-        Flag("DIR", flags.output_folder),
-        OUTPUT,
-        "A new folder for the parts. Default: stdout.",
-        "-o",
-    ] = None
+    output: Annotated[Folder, OUTPUT, "A new folder for the parts. Default: stdout.", "-o"] = None
     # The flag's choices are those of `run`. The rest are a query's, or a front end's own.
     output_format: Annotated[
         Literal["tsv", "jsonl", "pairs", "csv", "parquet", "table", "rows"],
@@ -143,9 +119,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     slots: Annotated[Slots, LIMITS, "Tasks at once per host. Default: its cores."] = None
     cpus: Annotated[Positive, NEEDS, "Slots that one task takes. Default: 1."] = None
     gpus: Annotated[Count, NEEDS, "GPUs that one task has to itself."] = None
-    ram: Annotated[
-        Natural | None, Flag("SIZE", flags.size), NEEDS, "Memory that one task takes."
-    ] = None
+    ram: Annotated[Size, NEEDS, "Memory that one task takes."] = None
     memory: Annotated[
         int, Flag("SIZE", flags.size), LIMITS, "sshmr's memory per slot. Default: 256M."
     ] = 256 << 20

@@ -219,7 +219,8 @@ def _find_code(name: str) -> str:
 
 def _digest_of_code(name: str) -> str:
     with suppress(OSError):
-        if (status := (path := Path(_find_code(name))).stat()).st_size > MAX_BYTES:
+        path = Path(_find_code(name))
+        if (status := path.stat()).st_size > MAX_BYTES:
             return f"{status.st_size} {status.st_mtime_ns}"
         return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
     return ""

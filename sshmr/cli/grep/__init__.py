@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from sshmr.cli.conventions import Subcommand
-from sshmr.cli.grep.printer import ERROR, Printer, conclude, say_unfinished
+from sshmr.cli.grep.printer import ERROR, Printer, Sorter, conclude, say_unfinished
 from sshmr.cli.options import WHERE, host_options, job_options, option, paths
 from sshmr.coordinator.commands.grep import GrepJob, Receipt
 from sshmr.coordinator.lifecycle import run_job
@@ -150,18 +150,14 @@ def grep(
 
 def _search(where: Cluster, job: Job, query: GrepSpec, printer: Printer, receipt: Receipt) -> None:
     if not (job.names_input or any(host.inputs for host in where.hosts)):
-        raise UsageError(
-            "there is nothing to search",
-            next="name the hosts' files after the pattern, in quotes, or use --source",
-        )
+        advice = "name the hosts' files after the pattern, in quotes, or use --source"
+        raise UsageError("there is nothing to search", next=advice)
     if job.program == "follow":
         from sshmr.coordinator.commands.follow import FollowJob
 
         return run_job(where, job, lambda fleet: FollowJob(fleet, query, printer, receipt))
     if query["report"] != "timeline":
         return run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))
-    from sshmr.cli.grep.timeline import Sorter
-
     timeline = Sorter(printer)
     run_job(where, job, lambda fleet: GrepJob(fleet, query, timeline, receipt))
     receipt.stopped |= not timeline.print()

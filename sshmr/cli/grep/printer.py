@@ -9,15 +9,18 @@ import select
 import sys
 from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import compress
+
+from msgspec import msgpack
 
 from sshmr.cli.terminal import say, write_out
 from sshmr.coordinator.commands.grep import Receipt
 from sshmr.coordinator.explain import fold_stderr, folded, hosts_without_input, listed
-from sshmr.errors import UsageError, labelled
+from sshmr.errors import JobFailed, UsageError, labelled
 from sshmr.inventory import fold_hosts
 from sshmr.wording import counted, one_line, printable, size
-from sshmr.worker.grep.search import AFTER, CONTINUED, MATCH, TRAILING, Matches
+from sshmr.worker.grep.search import AFTER, CONTINUED, MATCH, TRAILING, Matches, part_of
 
 FOUND, NOT_FOUND, ERROR, PARTIAL = range(4)
 # GNU grep's own colours, and one for the host.
@@ -105,6 +108,46 @@ class Printer:
 
     def _paint(self, colour: str, text: str) -> str:
         return f"\x1b[{colour}m{text}\x1b[m" if self.coloured else text
+
+
+def _records_of(found: Matches) -> Iterator[Matches]:
+    lines, place = found["text"].split(b"\n"), 0
+    for record in re.finditer(f"{MATCH}{CONTINUED}*", found["kinds"]):
+        text = b"\n".join([*lines[record.start() : record.end()], b""])
+        yield part_of(found, record.start(), text, place)
+        place += len(text)
+
+
+class Sorter:
+    """For --sort time: stands in for the printer, and sorts on disk what all hosts have found."""
+
+    def __init__(self, printer: Printer) -> None:
+        import sqlite3
+
+        self._printer, self.has_left = printer, printer.has_left
+        self.notice, self.tally = printer.notice, printer.tally
+        self._database = sqlite3.connect("", check_same_thread=False)
+        self._database.execute("CREATE TABLE found (time, host, path, line, record)")
+
+    def show(self, host: str, path: str, found: Matches) -> bool:
+        rows = (
+            (time, host, os.fsencode(path), one["numbers"][0], msgpack.encode(one))
+            for time, one in zip(found["times"], _records_of(found), strict=True)
+        )
+        try:
+            self._database.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?)", rows)
+        except self._database.Error as error:
+            raise JobFailed(f"cannot keep the matches: {error}", next="set TMPDIR") from None
+        return True
+
+    def print(self) -> bool:
+        """Prints the records in order, and tells whether all of them were wanted."""
+        query = "SELECT host, path, record FROM found ORDER BY time, host, path, line"
+        with closing(self._database):
+            return all(
+                self._printer.show(host, os.fsdecode(path), msgpack.decode(record))
+                for host, path, record in self._database.execute(query)
+            )
 
 
 def _safe(data: bytes) -> str:

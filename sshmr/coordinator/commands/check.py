@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 from sshmr.coordinator.client import Client
@@ -26,8 +27,7 @@ from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed
 from sshmr.transport.settings import require_recent_client
 from sshmr.worker.host.discovery import list_input
-from sshmr.worker.host.equipment import Gpu, survey
-from sshmr.worker.host.inspection import inspect_host
+from sshmr.worker.host.equipment import Gpu, inspect_host, survey
 from sshmr.worker.inputs import Listing
 from sshmr.worker.runtime.calls import Request, read_file, write_file
 
@@ -95,11 +95,9 @@ def examine(cluster: Cluster, patterns: Sequence[str], accept_new: bool) -> Find
 
 def _notes(findings: Findings, cluster: Cluster) -> Iterator[str]:
     """What stops only some jobs."""
-    if fips := [host.name for host in findings.hosts.values() if host.fips]:
-        yield (
-            f"FIPS mode is on for {fold_hosts(fips)}: sshmr works there, "
-            "but a job's own code may be refused MD5 and BLAKE2"
-        )
+    if fips := fold_hosts(host.name for host in findings.hosts.values() if host.fips):
+        effect = "sshmr works there, but a job's own code may be refused MD5 and BLAKE2"
+        yield f"FIPS mode is on for {fips}: {effect}"
     for reason in dict.fromkeys(host.no_sql for host in findings.hosts.values() if host.no_sql):
         hosts = fold_hosts(host.name for host in findings.hosts.values() if host.no_sql == reason)
         yield f"sshmr sql cannot run on {hosts}: {reason}"
@@ -113,9 +111,7 @@ def _notes(findings: Findings, cluster: Cluster) -> Iterator[str]:
 async def _examine(fleet: Fleet, patterns: Mapping[str, Sequence[str]]) -> Findings:
     findings = Findings({name: HostReport(name) for name in fleet.nodes})
     nodes, background = list(fleet.nodes.values()), Background()
-    _, findings.errors = await on_each(
-        nodes, lambda node: _examine_host(fleet, node, patterns[node.name], findings)
-    )
+    _, findings.errors = await on_each(nodes, partial(_examine_host, fleet, patterns, findings))
     if fleet.cluster.shuffle != "relay":
         usable = [node for node in nodes if findings.hosts[node.name].scratch is not None]
         Refusals(fleet.cluster).forget()
@@ -127,9 +123,9 @@ async def _examine(fleet: Fleet, patterns: Mapping[str, Sequence[str]]) -> Findi
 
 
 async def _examine_host(
-    fleet: Fleet, node: Node, patterns: Sequence[str], findings: Findings
+    fleet: Fleet, wanted: Mapping[str, Sequence[str]], findings: Findings, node: Node
 ) -> None:
-    report = findings.hosts[node.name]
+    report, patterns = findings.hosts[node.name], wanted[node.name]
     try:
         await fleet.attach(node)
     except NoPython:

@@ -46,7 +46,7 @@ class FollowJob(GrepJob):
         for pattern in self._search.unmatched_on(node):
             self._audience.notice(f"{node.name}: waiting for a file that matches {pattern}")
         data_dir = job.directory if node.host.is_local else node.host.data_dir
-        for source in [*job.source, *[None] * bool(patterns)]:
+        for source in [*job.source, None] if patterns else job.source:  # None follows the files
             spec = FollowSpec(
                 query=self._query,
                 data_dir=data_dir,

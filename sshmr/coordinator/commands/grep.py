@@ -13,7 +13,7 @@ from typing import Protocol
 
 from sshmr.coordinator.explain import failure_reason, tail
 from sshmr.coordinator.fleet import Fleet
-from sshmr.coordinator.nodes import Action, Node
+from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.planning.search import FileSearch
 from sshmr.coordinator.program import Program
 from sshmr.errors import HostUnreachable, SshmrError, UsageError
@@ -71,10 +71,7 @@ class GrepJob(Program[None]):
         self._shown: dict[tuple[str, int], int] = defaultdict(int)  # each file's last line
         self._maps: dict[int, m.MapSpec] = {}
         self._turn = asyncio.Lock()
-
-    @property
-    def set_up_actions(self) -> Sequence[Action]:
-        return self._check_pattern, self._list_host
+        self.set_up_actions = self._check_pattern, self._list_host
 
     async def _check_pattern(self, node: Node) -> None:
         if not is_plain_word(pattern := self._query["pattern"]):

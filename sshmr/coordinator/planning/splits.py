@@ -15,7 +15,7 @@ from sshmr.scheduler.messages import Problem
 from sshmr.transport.session import CHUNK_BYTES, CallFailed
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
-from sshmr.worker.host.discovery import changed_files, check_input
+from sshmr.worker.host.discovery import check_input
 from sshmr.worker.host.storage import store_files
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
@@ -105,7 +105,7 @@ async def check_unchanged(
         return await fleet.ask(node, Request(check_input, by_host[node.name]))
 
     changed, _ = await on_each((node for node in nodes if node.name in by_host), check)
-    changed["here"] = await asyncio.to_thread(changed_files, by_host[COORDINATOR])
+    changed["here"] = await asyncio.to_thread(check_input, None, by_host[COORDINATOR])
     if lines := [f"{host}: {p}: {why}" for host, found in changed.items() for p, why in found]:
         raise UsageError(
             "the input has changed since the job began",

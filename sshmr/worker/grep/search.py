@@ -15,6 +15,7 @@ from typing import Callable, Iterator, NamedTuple, Sequence, TypedDict, TypeVar
 from sshmr.worker.errors import BadInput
 from sshmr.worker.grep.matching import Matcher, Pattern
 from sshmr.worker.inputs import InputFile, SplitReader
+from sshmr.worker.inputs.formats.lines import TextFormat
 from sshmr.worker.inputs.planned import OpenFile, opened
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import count_lines
@@ -131,7 +132,11 @@ class Selection:
 
     def search(self, reader: SplitReader) -> None:
         if self._query["report"] == "timeline":
-            return self._search_by_time(reader)
+            parse = partial(_matching_records, self._matcher, self._query["invert"])
+            for records in self._context.stepping(reader.read(_without_holes(parse))):
+                self._unsent = records
+                self._send(len(records))
+            return
         try:
             for batch in self._batches(reader):
                 self._select(batch)
@@ -146,14 +151,6 @@ class Selection:
         """Searches some more lines of a log that is being followed, and holds nothing back."""
         self._select(_Batch(first_line, [block], None))
         self._send(len(self._unsent))
-
-    def _search_by_time(self, reader: SplitReader) -> None:
-        from sshmr.worker.grep.timeline import matching_records
-
-        parse = partial(matching_records, self._matcher, self._query["invert"])
-        for records in self._context.stepping(reader.read(_without_holes(parse))):
-            self._unsent = [_Shown(line, MATCH, text, time) for line, time, text in records]
-            self._send(len(records))
 
     def _batches(self, reader: SplitReader) -> Iterator[_Batch]:
         """They start small, so that the first matches come at once."""
@@ -267,6 +264,36 @@ class Selection:
         pieces = [(n, line._replace(record=b"")) for n, line in enumerate(shown)]
         pieces += [(n, _Shown(shown[n].number, CONTINUED, part)) for n, part in parts]
         return [piece for _, piece in sorted(pieces, key=lambda pair: pair[0])]
+
+
+def _matching_records(
+    matcher: Matcher, invert: bool, reader: SplitReader, chunks: Iterator[bytes]
+) -> Iterator[list[_Shown]]:
+    """Yields the window's records of which any line matches, or with `invert` none.
+
+    Only the lines near a match are dated.
+    """
+    from sshmr.worker.logs.window import stretches, window_test
+
+    assert isinstance(reader.format, TextFormat)
+    time_of = reader.format.times(reader.split["file"]["mtime_ns"])
+    is_wanted = window_test(reader.format.options)
+    for lines, dated in stretches(reader, reader.format.all_lines(reader, chunks), time_of):
+        hits = matcher.lines([b"\n".join([*lines, b""])])
+        found, end, matching = [], 0, set(hits)
+        for start in range(len(lines)) if invert else hits:
+            if start < end:
+                continue
+            end = start + 1
+            while (time := time_of(dated[start])) is None and start:
+                start -= 1
+            while end < len(lines) and time_of(dated[end]) is None:
+                end += 1
+            if is_wanted(time) and invert == matching.isdisjoint(range(start, end)):
+                text = b"\n".join(lines[start:end])
+                found.append(_Shown(reader.lines + start + 1, MATCH, text, time))
+        reader.lines += len(lines)
+        yield found
 
 
 def _without_holes(parse: _Parser[T]) -> _Parser[T]:

@@ -45,11 +45,7 @@ def list_input(
     return {**listing, "base": base, "home": os.path.expanduser("~")}
 
 
-def check_input(context: Context, files: list[InputFile]) -> list[tuple[str, str]]:
-    return changed_files(files)
-
-
-def changed_files(files: list[InputFile]) -> list[tuple[str, str]]:
+def check_input(context: Context | None, files: list[InputFile]) -> list[tuple[str, str]]:
     """Returns the paths of the files that are no longer what was planned, each with the reason."""
     changed = []
     for file in files:

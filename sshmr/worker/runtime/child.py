@@ -44,7 +44,12 @@ class Child:
             undo.pop_all()
         if self.pid == 0:
             try:
-                _isolate(theirs.fileno(), stderr, lifeline)
+                os.setpgid(0, 0)
+                os.dup2(stderr, 1)  # a stray print() must not become data
+                os.dup2(stderr, 2)
+                # A copy of the channel or of another task's lifeline would keep it open.
+                processes.close_all_but([theirs.fileno(), lifeline])
+                processes.hold_lifeline(lifeline)
                 slot.serve(request.body, job, theirs)
             finally:
                 os._exit(0)  # whatever happens, the child never returns to the server's loop
@@ -192,12 +197,3 @@ def death(status: int) -> Failure:
         f"the task was killed by signal {number} ({signal.strsignal(number)})",
         hint=hint if number == signal.SIGKILL else "",
     )
-
-
-def _isolate(messages: int, stderr: int, lifeline: int) -> None:
-    os.setpgid(0, 0)
-    os.dup2(stderr, 1)  # a stray print() must not become data
-    os.dup2(stderr, 2)
-    # A copy of the channel or of another task's lifeline would keep it open.
-    processes.close_all_but([messages, lifeline])
-    processes.hold_lifeline(lifeline)

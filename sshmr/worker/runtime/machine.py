@@ -11,11 +11,11 @@ from typing import Iterator
 
 
 def describe() -> dict[str, object]:
-    return {
-        "python": list(sys.version_info[:3]),
-        "cores": usable_cores(),
-        "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-    }
+    return {"python": sys.version_info[:3], "cores": usable_cores(), "memory": total_memory()}
+
+
+def total_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def load_site() -> None:

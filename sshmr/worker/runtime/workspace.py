@@ -8,7 +8,7 @@ import re
 import shutil
 import stat
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from sshmr.worker.errors import Refusal
 
@@ -111,11 +111,10 @@ class Workspace:
         """Puts off the folder's expiry. False if it is wiped, or another worker took over."""
         with suppress(OSError):
             os.utime(self.root)
-        try:
-            whole = all(os.path.isdir(self.path(name)) for name in _LASTING_FOLDERS)
-            return whole and (not self._claim or os.readlink(self.path("worker")) == self._claim)
-        except OSError:
-            return False
+        with suppress(OSError):
+            is_mine = not self._claim or os.readlink(self.path("worker")) == self._claim
+            return is_mine and all(os.path.isdir(self.path(name)) for name in _LASTING_FOLDERS)
+        return False
 
     def close(self) -> None:
         if self._lock is not None:
@@ -129,16 +128,14 @@ class Workspace:
         with suppress(PermissionError), os.scandir(self.work_dir) as entries:
             for entry in entries:
                 if _JOB_FOLDER.fullmatch(entry.name):
-                    with suppress(OSError):
-                        _remove_if_abandoned(entry.path)
+                    _remove_if_abandoned(entry.path)
 
 
 def _remove_if_abandoned(path: str) -> None:
-    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
+    with suppress(OSError), ExitStack() as stack:
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        stack.callback(os.close, folder)
         status = os.fstat(folder)
         if status.st_uid == os.getuid() and time.time() - status.st_mtime > EXPIRY_SECONDS:
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
             remove_tree(path)
-    finally:
-        os.close(folder)
