@@ -142,13 +142,14 @@ class DetachedJob(SweepJob):
         if errors:
             raise folded(errors)
 
-    async def on_return(self, node: Node) -> None:
+    async def on_return(self, node: Node, is_routine: bool = False) -> None:
         """Finds out what the host holds. What it has lost, the first idle runner gets."""
-        names = await node.session.call(Request(detached.inventory), inline=True)
+        async with node.sending:
+            names = await node.session.call(Request(detached.inventory), inline=True)
         self._has_others |= any(name.partition("-")[2] not in self._positions for name in names)
         held = {n for n in map(self._position, names) if n is not None}
         self._health.reruns += [(n, None) for n in self._queues[node.name] - held]
-        self._queues[node.name] = held
+        self._queues[node.name] = held & self._queues[node.name] if is_routine else held
 
     async def _deliver(self, host: str, positions: Sequence[int]) -> None:
         self._queues[host].update(positions)
@@ -192,6 +193,8 @@ class DetachedJob(SweepJob):
             for path, size in sorted(found["done"].items()):
                 await self._collect(node, path, size)
             taken = list(found["done"])
+            if not (found["is_busy"] or taken) and self._queues[host]:
+                await self.on_return(node, is_routine=True)
             for _ in range(0 if found["is_busy"] or taken else IDLE_LOOKS):
                 if await self._find_work(host):
                     break
@@ -238,9 +241,10 @@ class DetachedJob(SweepJob):
         if not health.reruns and busiest and len(queues[busiest]) > self._places[busiest]:
             # Shielded, since what has left one queue must reach another.
             await asyncio.shield(self._withdraw(busiest))
-        positions = [n for n, avoided in health.reruns if avoided != host]
-        health.reruns[:] = [(n, avoided) for n, avoided in health.reruns if avoided == host]
-        await self._deliver(host, positions)
+        async with self.fleet.nodes[host].sending:  # or an inventory would find them missing
+            positions = [n for n, avoided in health.reruns if avoided != host]
+            health.reruns[:] = [(n, avoided) for n, avoided in health.reruns if avoided == host]
+            await self._deliver(host, positions)
         return bool(positions)
 
     async def _withdraw(self, host: str) -> None:

@@ -11,7 +11,7 @@ from sshmr.worker.errors import Refusal
 from sshmr.worker.host.storage import chunks_of
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace, make_folders, remove_tree
-from sshmr.worker.spec import PROJECT_ARCHIVE
+from sshmr.worker.spec import PICKLED_STEPS, PROJECT_ARCHIVE
 from sshmr.worker.task import cache
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.program import JobShape, load_program
@@ -42,7 +42,8 @@ def prepare(
         )
     workspace.remove_expired()
     cache.trim(context)
-    if not os.path.isdir(workspace.path("detached")):  # or runners are using these very files
+    in_use = workspace.path("detached"), workspace.path("files", PICKLED_STEPS)
+    if not all(map(os.path.exists, in_use)):  # or runners are using these very files
         _store(workspace, name, files, content, project, rest)
     if job["hadoop"] and (archives := job["hadoop"]["archives"]):
         from sshmr.worker.hadoop.archives import unpack_archives

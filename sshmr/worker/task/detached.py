@@ -94,6 +94,9 @@ def withdraw(context: Context, share: int) -> list[str]:
 
 def visit(context: Context, slot: int, slots: int, taken: list[str], retries: int) -> Visit:
     """Removes the `taken` outcomes, sees that the slot's runner is at work, and waits for more."""
+    if not os.path.exists(context.workspace.path("files", PICKLED_STEPS)):
+        stop_runners(context)
+        context.workspace.remove()  # the rest too, so that the host is set up anew
     for path in taken:
         os.unlink(context.workspace.path(path))
     lock, deadline = _folder(context, "runners") / str(slot), time.monotonic() + VISIT_SECONDS
