@@ -61,9 +61,8 @@ class Commands(click.Group, Subcommand):
             guesses = [SYNONYMS[name]] if name in SYNONYMS else get_close_matches(name, COMMANDS, 1)
             if name.endswith(".py"):
                 guesses = [f"run {name}"]
-            ctx.fail(
-                f"No such command {name!r}." + "".join(f" Did you mean {g!r}?" for g in guesses)
-            )
+            advice = "".join(f" Did you mean {guess!r}?" for guess in guesses)
+            ctx.fail(f"No such command {name!r}.{advice}")
         return super().resolve_command(ctx, args)
 
 

@@ -14,14 +14,13 @@ from sshmr.executor.freezing import FrozenCall
 from sshmr.job import pickling
 from sshmr.job.pickling.pickler import Call
 from sshmr.sweep import results
-from sshmr.sweep.background import in_background
 from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Stored
 from sshmr.sweep.items import ItemSource
 from sshmr.sweep.options import SweepOptions
 from sshmr.sweep.outcomes import ItemProblem, Outcome, Outcomes
 from sshmr.sweep.program import SweepJob
-from sshmr.sweep.run import WAIT_SECONDS
+from sshmr.sweep.run import WAIT_SECONDS, in_background
 from sshmr.worker.errors import Failure
 from sshmr.worker.unpickling.calls import definition
 

@@ -163,9 +163,8 @@ class State:
         slots = {h.name: h.slots for h in hosts if (h.full, h.state != "up") == best}
         load: Counter[str] = Counter()
         for shard in self.ledger.shards.values():
-            load[shard.host] += sum(
-                t.stage == tasks[0].stage and not (t.winner or t.ranges) for t in shard.tasks
-            )
+            unfinished = (task for task in shard.tasks if not (task.winner or task.ranges))
+            load[shard.host] += sum(task.stage == tasks[0].stage for task in unfinished)
         old = dict.fromkeys(task.shard for task in tasks if task.shard)
         for name, hand in policy.deal(tasks, slots, load).items():
             self.decide(placed := m.Placed(self.new_id("s"), name, tuple(t.id for t in hand)))
@@ -213,10 +212,8 @@ class State:
             self.place([task for task in shard.tasks if not self.tries[task].running], others)
 
     def send_queue(self, outbox: Outbox) -> SendQueue:
-        send_queue = self.hosts[outbox.host].send_queues
-        if outbox not in send_queue:
-            send_queue[outbox] = SendQueue(outbox)
-        return send_queue[outbox]
+        queues = self.hosts[outbox.host].send_queues
+        return queues.get(outbox) or queues.setdefault(outbox, SendQueue(outbox))
 
     def request_missing_outputs(self, shard: Shard) -> None:
         """Queues transfers of the map outputs that this shard lacks."""

@@ -101,9 +101,8 @@ def on_finished(state: State, attempt: Attempt, event: m.TaskFinished) -> None:
         rival.host.outrun |= rival.started < attempt.started
     # Invariant 3: the rivals end here, so whatever they report later is stale.
     state.cancel_attempts(task)
-    state.decide(
-        m.Won(task.id, attempt.id, host.name, event.produced, event.consumed, event.report)
-    )
+    outcome = event.produced, event.consumed, event.report
+    state.decide(m.Won(task.id, attempt.id, host.name, *outcome))
     if state.ledger.is_open:
         del state.tries[task]
     else:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 import sys
+import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +16,15 @@ from msgspec.structs import replace
 
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.fleet import Fleet
-from sshmr.errors import UsageError
+from sshmr.coordinator.lifecycle import Factory, run_job
+from sshmr.errors import Interrupted, JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job import flags, pickling
 from sshmr.job.packages.resolution import requirements_key
 from sshmr.job.payload import Payload
+from sshmr.library.shipping import shipped
+from sshmr.store.record import JobRecord
 from sshmr.sweep import format1, results
-from sshmr.sweep.background import in_background
 from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Checkpoint
 from sshmr.sweep.detached import DetachedJob, record_for
@@ -31,8 +36,54 @@ from sshmr.worker import errors as worker_errors
 from sshmr.worker.unpickling import settings
 
 WAIT_SECONDS = 0.2  # also lets in a Ctrl-C that the kernel gave to another thread
+GRACE_SECONDS = 1  # for tasks that have sent all their results, and whose processes may stay
 REDRAW_SECONDS = 0.2
 LOG_SECONDS = 30  # where stderr is a file, which keeps every line
+
+
+@contextmanager
+def in_background(
+    code: pickling.Code,
+    where: Client | Cluster,
+    program: Factory[None],
+    outcomes: Outcomes,
+    record: JobRecord | None = None,
+) -> Iterator[None]:
+    """Runs a sweep's job in a thread, so that it goes on while the caller works on a result.
+
+    Leaving the block ends the job, and waits for its hosts to be tidied.
+    """
+
+    def serve() -> None:
+        try:
+            with shipped(code, where, its_record := record or JobRecord.create()) as job:
+                run_job(where, job, program, its_record)
+            outcomes.end(JobFailed("the sweep ended before its last item"))  # if any is left
+        except Interrupted:
+            advice = "take the results inside the client's with block"
+            outcomes.end(UsageError("the client was closed before the sweep ended", next=advice))
+        except BaseException as error:
+            outcomes.end(error)
+
+    def stop() -> None:
+        if pid != os.getpid():  # a fork has no thread to wait for
+            return
+        outcomes.is_abandoned = True
+        with suppress(RuntimeError):  # the loop has closed
+            outcomes.on_change()
+        # The garbage collector may close the generator in a thread that the job needs.
+        while thread.is_alive() and not threading.current_thread().name.startswith("sshmr-"):
+            thread.join(0.2)
+
+    pid, thread = os.getpid(), threading.Thread(target=serve, name="sshmr-sweep", daemon=True)
+    atexit.register(stop)  # a script may end with the generator half read
+    thread.start()
+    try:
+        yield
+        thread.join(GRACE_SECONDS)
+    finally:
+        stop()
+        atexit.unregister(stop)
 
 
 def _progress_bar(total: int, outcomes: Outcomes, stack: ExitStack) -> Callable[[], None]:
@@ -74,9 +125,8 @@ class Sweep:
         if errors not in ("raise", "return"):
             raise UsageError(f'errors= is "raise" or "return", not {errors!r}')
         if detach and (checkpoint is None or options.job.task_timeout or options.job.speculate):
-            raise UsageError(
-                "detach=True needs checkpoint=, and takes no task_timeout= or speculate="
-            )
+            rule = "needs checkpoint=, and takes no task_timeout= or speculate="
+            raise UsageError(f"detach=True {rule}")
         self._options, self._job = options, replace(options.job, detach=bool(detach))
         self._ordered, self._raises = ordered, errors == "raise"
         self._checkpoint: Checkpoint | None = None

@@ -24,6 +24,7 @@ TIME_KEYS = """time ts timestamp @timestamp __realtime_timestamp @t t asctime da
     date""".split()  # noqa: SIM905
 
 _DAY = 24 * 3600 * SECOND
+_TO_THE_MINUTE = "year", "month", "day", "hour", "minute", "half", "offset", "zone"
 _MINUTE = re.compile(r":[0-5]\d|T\d{6}")  # what every stamp has
 _EPOCH = re.compile(r"\d{9,19}(?:\.\d+)?")
 _LEADING_EPOCH = re.compile(
@@ -118,9 +119,7 @@ class RecordTimes:
         return instants[0] if instants else None
 
     def _instant(self, found: Match[str]) -> int | None:
-        *parts, second, fraction = found.group(
-            "year", "month", "day", "hour", "minute", "half", "offset", "zone", "second", "fraction"
-        )
+        *parts, second, fraction = found.group(*_TO_THE_MINUTE, "second", "fraction")
         after, further = found.string[found.end() :], _FURTHER_ZONE.match(found.string, found.end())
         ends_with_offset = found["offset"] and found.end("offset") == found.end()
         if ends_with_offset and re.match("[a-z%]|-[A-Z]", after):
