@@ -14,8 +14,7 @@ from sshmr.errors import JobFailed, UsageError
 from sshmr.query import syntax
 from sshmr.query.syntax import Tree
 from sshmr.worker.errors import Refusal
-from sshmr.worker.sql import engine
-from sshmr.worker.sql.engine import Engine
+from sshmr.worker.sql.engine import PACKAGE, Engine, Row, parse_rows
 from sshmr.worker.sql.quoting import literal, name
 
 _SURELY_SHALLOW = 60  # operators and brackets
@@ -35,7 +34,7 @@ class Column(NamedTuple):
 class Rejected(Exception):
     """DuckDB refuses the SQL. `fields` are those of its own report."""
 
-    def __init__(self, message: str, fields: engine.Row) -> None:
+    def __init__(self, message: str, fields: Row) -> None:
         super().__init__(message)
         self.fields = fields
         # Without the excerpt of SQL, which is not the user's own.
@@ -50,7 +49,7 @@ class Binder:
         except (OSError, Refusal) as error:
             raise UsageError(
                 f"DuckDB's program cannot run on this machine: {error}",
-                next=f"pip install {engine.PACKAGE}; it runs on macOS, and on Linux with glibc",
+                next=f"pip install {PACKAGE}; it runs on macOS, and on Linux with glibc",
             ) from None
 
     def __enter__(self) -> Binder:
@@ -62,14 +61,14 @@ class Binder:
         else:
             Engine.idle.append(self._shell)
 
-    def rows(self, sql: str) -> list[engine.Row]:
+    def rows(self, sql: str) -> list[Row]:
         self._shell.send(f"{sql};")
         lines, is_complete = self._shell.reply()
         if not is_complete:
             raise JobFailed("DuckDB stopped on this machine", output="".join(lines).strip())
         if lines and lines[0].startswith("Parser Error"):  # the one error that is not JSON
             raise Rejected("".join(lines), {})
-        rows = engine.parse_rows(lines)
+        rows = parse_rows(lines)
         if rows and "exception_type" in rows[-1]:
             raise Rejected(rows[-1]["exception_message"], rows[-1])
         return rows

@@ -12,19 +12,16 @@ from sshmr.query.definitions import Definitions
 from sshmr.query.fetching import Fetching
 from sshmr.query.planner import relations
 from sshmr.query.planner.builder import Builder
-from sshmr.query.planner.carrier import no_rows, packing
-from sshmr.query.planner.functions import is_volatile
 from sshmr.query.planner.queries import plan_statement
 from sshmr.query.planner.relations import Cte, Fetched, Place, Relation, Rewrite, Scan, Size, Term
 from sshmr.query.planner.stages import StageBuilder
-from sshmr.query.results import ResultFormat
-from sshmr.query.syntax import Tree
-from sshmr.query.tables.base import HIDDEN, InputTable
+from sshmr.query.results import COPY_OPTIONS, ResultFormat
+from sshmr.query.syntax import Tree, is_volatile
+from sshmr.query.tables.base import HIDDEN, Guesses, InputTable, bind_by_guessing
 from sshmr.query.tables.references import References
-from sshmr.query.tables.schema import zones
-from sshmr.query.tables.schema.guessing import Guesses, bind_by_guessing
+from sshmr.query.tables.schema import times
 from sshmr.query.tables.schema.text import names_in
-from sshmr.query.tables.schema.usage import usage_of
+from sshmr.query.tables.schema.usage import Usage
 from sshmr.query.text_uses import check_uses_of_text
 from sshmr.worker.logs.zone import zone_macro
 from sshmr.worker.sql.model import Query
@@ -59,11 +56,11 @@ class Compiler:
         skip_bad: bool = False,
         definitions: Definitions | None = None,
     ) -> None:
-        self._binder, self.zone = binder, zones.set_own_zone(binder)
+        self._binder, self.zone = binder, times.set_own_zone(binder)
         tree = (definitions or Definitions()).expand(binder, _one_select(binder, text))
         references = References(binder, tree, skip_bad)
         self._tree, self.tables = references.query, references.tables
-        self._usage = usage_of(self._tree, len(self.tables))
+        self._usage = Usage(self._tree, len(self.tables))
         self.is_volatile = is_volatile(self._tree)
         self.columns: list[Column] = []
         self.table_starts: list[tuple[int, str]] = []  # these two are as in `Query`
@@ -86,7 +83,7 @@ class Compiler:
             tolerant=tolerant,
         )
 
-    def bind(self, samples: zones.Samples, paths: Mapping[str, list[str]]) -> None:
+    def bind(self, samples: times.Samples, paths: Mapping[str, list[str]]) -> None:
         """Settles the tables' columns, and checks the query against them."""
         binder, now = self._binder, datetime.now(timezone.utc)
         self._job_clock = self._clock(f"(TIMESTAMPTZ '{now.isoformat()}')")
@@ -94,7 +91,7 @@ class Compiler:
         def bind_with(guesses: Guesses) -> None:
             for table in self.tables:
                 table.settle(binder, samples[table.name], paths[table.name], guesses[table])
-                table.columns = binder.describe(no_rows(table.columns), view=table.name)
+                table.columns = binder.describe(relations.no_rows(table.columns), view=table.name)
             self._bound = _with_columns_hidden(self._tree, {t.name: t for t in self.tables})
             self.columns = binder.describe(binder.render(self._bound))
 
@@ -105,13 +102,13 @@ class Compiler:
                 raise self._mistake(error)
 
         settle(wants_instants=False)
-        if abroad := [table for table in self.tables if zones.may_be_abroad(table, samples)]:
+        if abroad := [table for table in self.tables if times.may_be_abroad(table, samples)]:
             clock = self._clock("to_timestamp(random())")
-            uses = zones.TimeUses(binder, self._bound, clock)
+            uses = times.TimeUses(binder, self._bound, clock)
             if hosts := uses.host_zones(abroad, samples):
                 settle(wants_instants=uses.meets_instant and not uses.is_read_as_written)
                 self._bound = uses.guarded(binder, self._bound, hosts)
-                left = zones.TimeUses(binder, self._bound, clock)
+                left = times.TimeUses(binder, self._bound, clock)
                 if left.meets_instant or left.casts_text:
                     raise uses.refusal(hosts, self.zone)
         if not all(table.is_certain for table in self.tables) and self._skips_a_scan():
@@ -197,7 +194,7 @@ class Compiler:
         rewrites = self.rewrites
         if self.is_volatile:  # each of these computes some rows twice
             rewrites &= ~(Rewrite.FETCH | Rewrite.SUBQUERY)
-        if output.needs_one_task:
+        if output.format == "parquet" or output.stays_remote:  # sorted parts could not be joined
             rewrites &= ~Rewrite.RANGES
 
         def fetch(root: Relation, name: str, most: int, is_sample: bool) -> Fetched | None:
@@ -230,16 +227,17 @@ class Compiler:
     def _as_query(self, root: Relation, partitions: int, output: ResultFormat | None) -> Query:
         """Without an `output`, the result is a small table for later steps to read."""
         layout = StageBuilder(root, partitions, prune=Rewrite.PRUNE in self.rewrites)
-        used, tables = layout.scanned(), {table.name: table for table in self.tables}
+        tables = {table.name: table for table in self.tables}
+        scans = [one for one in relations.in_order(root) if isinstance(one, Scan)]
         of_uploads = zone_macro() if any(table.sources.upload for table in self.tables) else ""
         return Query(
             prelude=f"SET TimeZone = {literal(self.zone)};{of_uploads}{self._job_clock}",
-            tables={name: tables[name].compile(columns) for name, columns in used.items()},
+            tables={one.name: tables[one.name].compile(layout.columns(one)) for one in scans},
             table_starts=self.table_starts,
             hostless=self.hostless,
-            broadcast=layout.small_tables(),
-            stages=layout.stages(output.select_list if output else packing),
-            copy_options=output.copy_options if output else "FORMAT parquet",
+            broadcast=layout.small_tables,
+            stages=layout.stages(output.select_list if output else relations.packing),
+            copy_options=COPY_OPTIONS[output.format if output else "parquet"],
             header="",
         )
 
@@ -258,23 +256,18 @@ def _one_select(binder: Binder, text: str) -> Tree:
                 next="-o and --output-format write the result to files; "
                 "a PIVOT must list its values, as in ON year IN (2025, 2026)",
             ) from None
-        place = _pointed_at(text, error.fields.get("position"))
+        place = ""
+        if (position := error.fields.get("position")) is not None:  # in bytes
+            before = text.encode()[: int(position)].decode(errors="ignore")
+            start = before.rfind("\n") + 1
+            line = text[start:].partition("\n")[0].replace("\t", " ")
+            place = f"{line}\n{' ' * (len(before) - start)}^"
         raise UsageError(error.summary, query=place) from None
     if len(statements) != 1:
         raise UsageError("the query must be one SELECT" if statements else "the query is empty")
     if any(syntax.is_a(node, "PARAMETER") for node in syntax.walk(statements)):
         raise UsageError("the query has a parameter, such as $1 or ?", next="write its value")
     return statements[0]
-
-
-def _pointed_at(text: str, position: str | None) -> str:
-    """Returns the query's line with a caret under the byte at `position`."""
-    if position is None:
-        return ""
-    before = text.encode()[: int(position)].decode(errors="ignore")
-    start = before.rfind("\n") + 1
-    line = text[start:].partition("\n")[0].replace("\t", " ")
-    return f"{line}\n{' ' * (len(before) - start)}^"
 
 
 def _with_columns_hidden(query: Tree, tables: Mapping[str, InputTable]) -> Tree:

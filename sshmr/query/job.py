@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -18,7 +18,6 @@ from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.flags import LIMITS
 from sshmr.job.options import Job, job_flags, make_job
-from sshmr.job.plan import Plan
 from sshmr.query import values
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
@@ -50,17 +49,14 @@ def refuse_spark(master: str | None) -> None:
         )
 
 
-def _requirement() -> str:
-    """Reads the version from a folder's name, which is much quicker than importlib.metadata."""
-    for folder in sys.path:
-        for found in glob.glob(os.path.join(glob.escape(folder), "duckdb_cli-*.dist-info")):
-            return f"{engine.PACKAGE}=={found.removesuffix('.dist-info').rpartition('-')[2]}"
-    return engine.PACKAGE  # the binder says that it is missing
-
-
 def make_query_job(**options: Any) -> Job:
     # Every host must have the very same DuckDB, or their hashes and states could differ.
-    return make_job(**options, program="sql", packages=[_requirement()])
+    # Its version is read from a folder's name, which is much quicker than importlib.metadata.
+    patterns = (os.path.join(glob.escape(folder), "duckdb_cli-*.dist-info") for folder in sys.path)
+    found = next((path for pattern in patterns for path in glob.glob(pattern)), "")
+    pin = found and f"=={found.removesuffix('.dist-info').rpartition('-')[2]}"
+    # Without one, the binder says that DuckDB is missing.
+    return make_job(**options, program="sql", packages=[engine.PACKAGE + pin])
 
 
 def _prepared(compiler: Compiler, text: str, job: Job) -> Job:
@@ -157,22 +153,20 @@ def explain_query(
         with open_job(cluster, _prepared(compiler, text, job)) as fleet:
             program = QueryJob(fleet, lambda blocks: None, compiler)
             plan = fleet.run(program.set_up_and_plan)
-    return list(explain(program.inputs, plan))
-
-
-def explain(inputs: Sequence[Input], plan: Plan) -> Iterator[str]:
     query = plan.settings
     assert query
-    for table, files in ((one.table, one.files) for one in inputs):
+    lines = []
+    for table, files in ((one.table, one.files) for one in program.inputs):
         total = size(sum(file.first["size"] for file in files))
-        yield f"{table.name} = {table.label}: {counted(len(files), 'file')}, {total}"
-        yield f"  reads {', '.join(map(' '.join, table.ever_used.items())) or 'no column'}"
+        lines.append(f"{table.name} = {table.label}: {counted(len(files), 'file')}, {total}")
+        lines.append(f"  reads {', '.join(map(' '.join, table.ever_used.items())) or 'no column'}")
     if plan.pruned_files:
-        yield f"{counted(plan.pruned_files, 'file')} left out, whose paths fail the conditions"
+        left_out = counted(plan.pruned_files, "file")
+        lines.append(f"{left_out} left out, whose paths fail the conditions")
     maps = f"map: {counted(len(plan.maps), 'task')}, where the files are"
     if "threads" in query:
         maps = f"map: one DuckDB on {counted(query['threads'], 'slot')}, since one host has all"
-    yield from describe_stages(query, maps)
+    return [*lines, *describe_stages(query, maps)]
 
 
 def describe_stages(query: Query, maps: str) -> Iterator[str]:

@@ -22,8 +22,7 @@ from sshmr.query.compiler import Compiler, Places
 from sshmr.query.fetching import MOST_BYTES, Fetching, fetched_tables
 from sshmr.query.planner.ordering import IN_RANGES
 from sshmr.query.planner.relations import in_order
-from sshmr.query.results import ResultFormat
-from sshmr.query.sampling import EarlyMaps
+from sshmr.query.results import ResultFormat, is_formula
 from sshmr.query.tables.base import InputTable
 from sshmr.scheduler.messages import ShuffleSpec
 from sshmr.store.history import Notes
@@ -141,7 +140,7 @@ class QueryJob(PlannedJob):
             self.record.save("notes", Notes(source_logs=logs))
         job, names = self.job, [column.name for column in compiler.columns]
         output = ResultFormat(job.output_format, bool(job.output), job.keep_remote)
-        early = EarlyMaps(self.fleet, self._slots, files, maps)
+        early = sampling.EarlyMaps(self.fleet, self._slots, files, maps)
         try:
             made = await asyncio.to_thread(self._compile, output, early)
         finally:
@@ -157,7 +156,7 @@ class QueryJob(PlannedJob):
             pruned_files=pruned,
             sticky=job.incremental,
             heading=output.header(names) if is_one_stream else "",
-            header_formulas=output.count_formulas(names),
+            header_formulas=sum(map(is_formula, names)) if output.format == "csv" else 0,
         )
 
     async def _look_into(self, one: Input, found: Sequence[PlannedFile]) -> None:
@@ -226,7 +225,7 @@ class QueryJob(PlannedJob):
                 one.files, one.maps = kept, self._cut(kept)
         return sum(one.pruned for one in self.inputs)
 
-    def _compile(self, output: ResultFormat, early: EarlyMaps) -> Plan:
+    def _compile(self, output: ResultFormat, early: sampling.EarlyMaps) -> Plan:
         job, slots, compiler = self.job, self._slots, self._compiler
         files, maps = early.files, early.maps
         is_local = len(slots) == 1 and all(file.hosts for file in files)

@@ -12,7 +12,7 @@ from sshmr.worker.codec.escaping import escape
 from sshmr.worker.sql.model import FORMULAS
 from sshmr.worker.sql.quoting import literal, name
 
-_COPY_OPTIONS = {
+COPY_OPTIONS = {
     "tsv": "FORMAT csv, HEADER false, DELIMITER '\t', QUOTE '', ESCAPE ''",
     "table": "FORMAT csv, HEADER false, DELIMITER '\t', QUOTE '', ESCAPE '', NULLSTR 'NULL'",
     "csv": "FORMAT csv, HEADER false",
@@ -35,24 +35,12 @@ class ResultFormat(NamedTuple):
     is_folder: bool  # each part is a file of its own, rather than a stretch of one stream
     stays_remote: bool = False
 
-    @property
-    def copy_options(self) -> str:
-        return _COPY_OPTIONS[self.format]
-
-    @property
-    def needs_one_task(self) -> bool:
-        """Whether a sorted result does, since its parts could not be joined into one."""
-        return self.format == "parquet" or self.stays_remote
-
     def header(self, names: Sequence[str]) -> str:
         if self.format == "csv":
-            cells = ("'" * _is_formula(text) + text for text in names)
+            cells = ("'" * is_formula(text) + text for text in names)
             csv.writer(line := io.StringIO()).writerow(cells)  # its own line end quotes a CR too
             return line.getvalue().removesuffix("\r\n") + "\n"
         return "\t".join(map(escape, names)) + "\n" if self.format in ("tsv", "table") else ""
-
-    def count_formulas(self, names: Sequence[str]) -> int:
-        return sum(map(_is_formula, names)) if self.format == "csv" else 0
 
     def select_list(self, columns: Sequence[Column]) -> str:
         if self.format == "rows":
@@ -63,24 +51,21 @@ class ResultFormat(NamedTuple):
         value = name(column.name)
         if self.format in ("tsv", "table") and not _NEVER_ESCAPED.fullmatch(column.type):
             return _escaped(f"{value}::VARCHAR")
-        if self.format == "csv" and not _NEVER_ESCAPED.fullmatch(column.type):
-            return value if column.type == "INTERVAL" else _as_no_formula(f"{value}::VARCHAR")
+        is_text = not _NEVER_ESCAPED.fullmatch(column.type) and column.type != "INTERVAL"
+        if self.format == "csv" and is_text:  # a formula gets an apostrophe, and is counted
+            text = f"{value}::VARCHAR"
+            starts_so = f"regexp_matches({text}, {literal(f'^(?:{_FORMULA})')})"
+            is_unsafe = f"{starts_so} AND NOT regexp_full_match({text}, {literal(_HARMLESS)})"
+            quoted = f"CASE WHEN nextval('{FORMULAS}') > 0 THEN '''' || {text} END"
+            return f"CASE WHEN {is_unsafe} THEN {quoted} ELSE {text} END"
         if self.format == "parquet":  # which would store the HUGEINT of a sum as a double
             exact = _WHOLE_NUMBERS.sub(lambda match: match[1] or "DECIMAL(38,0)", column.type)
             return value if exact == column.type else f"{value}::{exact}"
         return value
 
 
-def _is_formula(text: str) -> bool:
+def is_formula(text: str) -> bool:
     return bool(re.match(_FORMULA, text)) and not re.fullmatch(_HARMLESS, text)
-
-
-def _as_no_formula(text: str) -> str:
-    """Puts an apostrophe before a formula, and counts it."""
-    starts_so = f"regexp_matches({text}, {literal(f'^(?:{_FORMULA})')})"
-    is_formula = f"{starts_so} AND NOT regexp_full_match({text}, {literal(_HARMLESS)})"
-    quoted = f"CASE WHEN nextval('{FORMULAS}') > 0 THEN '''' || {text} END"
-    return f"CASE WHEN {is_formula} THEN {quoted} ELSE {text} END"
 
 
 def _escaped(text: str) -> str:

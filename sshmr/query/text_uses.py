@@ -56,22 +56,18 @@ def check_uses_of_text(binder: Binder, query: Tree, tables: Sequence[InputTable]
     for suspect in suspects:
         harms = possible & suspect.doubt.unsafe
         if harms and (harms := harms & _uses(binder, query, [suspect])):
-            raise _refusal(suspect, harms)
+            column = ".".join(names_in(suspect.path))
+            harm = next(words for use, words in _HARM.items() if use & harms)
+            value = f"{column}.KEY" if suspect.path[-1] == VALUES else column
+            as_text = f"{value} ->> '$'" if suspect.doubt.is_json else f"{value}::VARCHAR"
+            why = f"{column} {harm}, because {suspect.doubt.why}"
+            raise UsageError(why, next=f"if text is meant, write {as_text}")
     for table in tables:
         if not (table.is_certain and table.needs_sample):
             unproven = [s for s in doubted if s.table is table and s.doubt.is_unproven]
             table.watches_text = bool(_uses(binder, query, unproven) & (Use.ORDER | Use.CONVERSION))
             if table.watches_text and not table.needs_sample:
                 table.needs_sample = table.is_undecided = True
-
-
-def _refusal(suspect: _Suspect, harms: Use) -> UsageError:
-    column = ".".join(names_in(suspect.path))
-    harm = next(words for use, words in _HARM.items() if use & harms)
-    value = f"{column}.KEY" if suspect.path[-1] == VALUES else column
-    as_text = f"{value} ->> '$'" if suspect.doubt.is_json else f"{value}::VARCHAR"
-    why = f"{column} {harm}, because {suspect.doubt.why}"
-    return UsageError(why, next=f"if text is meant, write {as_text}")
 
 
 def _may_extract(node: Tree, suspect: _Suspect) -> bool:

@@ -22,7 +22,7 @@ from sshmr.query.planner.relations import Rewrite
 from sshmr.query.results import ResultFormat
 from sshmr.worker.errors import Failure
 from sshmr.worker.inputs import SplitReader, list_files
-from sshmr.worker.sql.mapping import MapTask
+from sshmr.worker.sql.program import MapTask
 from sshmr.worker.sql.sample import sample
 from sshmr.worker.sql.statements import Runner, reduce
 

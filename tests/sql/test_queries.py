@@ -4,7 +4,7 @@
 
 import pytest
 
-from sshmr.query.planner import functions
+from sshmr.query import syntax
 from sshmr.query.planner.relations import Rewrite
 from tests.sql.chain import Chain, assert_same_rows
 from tests.sql.generator import Generator, over_files, over_views, write_tables
@@ -140,10 +140,10 @@ def test_the_planner_knows_every_aggregate_and_volatile_function(data):
 
     windows = "row_number rank dense_rank rank_dense percent_rank cume_dist ntile lag lead fill"
     windows += " first_value last_value nth_value"
-    assert named("function_type = 'aggregate'") - set(windows.split()) <= functions.AGGREGATES
-    assert macros_over(functions.AGGREGATES) <= functions.AGGREGATES
-    assert macros_over(functions.UNNESTING) <= functions.UNNESTING
+    assert named("function_type = 'aggregate'") - set(windows.split()) <= syntax.AGGREGATES
+    assert macros_over(syntax.AGGREGATES) <= syntax.AGGREGATES
+    assert macros_over(syntax.UNNESTING) <= syntax.UNNESTING
     assert (
-        named("stability = 'VOLATILE'") | macros_over(functions.VOLATILE - {"error"})
-        <= functions.VOLATILE
+        named("stability = 'VOLATILE'") | macros_over(syntax.VOLATILE - {"error"})
+        <= syntax.VOLATILE
     )

@@ -12,9 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sshmr.query import syntax
-from sshmr.query.planner import functions
+from sshmr.query.planner import relations
 from sshmr.query.planner.builder import Builder
-from sshmr.query.planner.carrier import can_carry, no_rows
 from sshmr.query.planner.relations import Relation, Rewrite, Size, Term, Undistributable
 from sshmr.query.planner.subqueries import Correlation
 from sshmr.query.syntax import Tree
@@ -48,7 +47,7 @@ class Grouping:
                 return None
             if node["type"] == "GROUPING_FUNCTION":
                 name = self._name(syntax.rewrite_children(node, replace), self._calls, "value")
-            elif functions.is_aggregate(node):
+            elif syntax.is_aggregate(node):
                 name = self._name(node, self._calls, "value")
             elif (name := self._names.get(syntax.fingerprint(node), "")) not in self._keys:
                 return None
@@ -59,7 +58,7 @@ class Grouping:
     def compute(self, source: Relation, correlation: Correlation | None = None) -> Relation:
         """With a correlation, the partial results are those that any outer row could need."""
         builder = self._builder
-        if functions.has_unnest(list(self._keys.values())):
+        if syntax.has_unnest(list(self._keys.values())):
             raise Undistributable("GROUP BY unnest")
         source = builder.extend(source, {n: builder.term(key) for n, key in self._keys.items()})
         values = {name: builder.term(call) for name, call in self._calls.items()}
@@ -85,7 +84,8 @@ class Grouping:
         calls = {n: c for n, c in self._calls.items() if c["type"] != "GROUPING_FUNCTION"}
         types = self._builder.types_of(partial.source, [values[name] for name in calls])
         for (name, call), type_name in zip(calls.items(), types, strict=True):
-            if not (final := can_carry(type_name) and partial.add(call, values[name], type_name)):
+            final = relations.can_carry(type_name) and partial.add(call, values[name], type_name)
+            if not final:
                 return None
             finals[name] = Term.format("CAST({} AS {})", final, Term(type_name))
         return finals or (self._keys and {key: Term.of(key) for key in self._keys}) or None
@@ -127,32 +127,33 @@ class _Partial:
         """Returns the term that gives the aggregate's value from the partial results."""
         builder, function = self.builder, call["function_name"].lower()
         arguments = syntax.arguments(call)
-        if call["order_bys"]["orders"] or call.get("export_state") or functions.is_volatile(call):
+        if call["order_bys"]["orders"] or call.get("export_state") or syntax.is_volatile(call):
             return None
         if call["distinct"]:
             return builder.term(self._over_keys(call))
-        if function in functions.BY_VALUE and self.is_one_group and not whole.subqueries:
+        if function in syntax.BY_VALUE and self.is_one_group and not whole.subqueries:
             self.count = self.count or self._value(Term("count(*)"))
             return builder.term(self._over_keys(call))
         if function in ("count", "count_star"):
             return Term.format("coalesce(sum({}), 0)", self._value(whole))
         if function in ("count_if", "countif"):
             return Term.format("sum({})", self._value(whole))
-        if function in functions.SELF_COMBINING and len(arguments) == 1:
+        if function in syntax.SELF_COMBINING and len(arguments) == 1:
             return Term.format(function + "({})", self._value(whole))
-        if function in functions.BY_EXTREME and len(arguments) == 2:
-            if not can_carry(builder.types_of(self.source, [builder.term(arguments[1])])[0]):
+        if function in syntax.BY_EXTREME and len(arguments) == 2:
+            (by_type,) = builder.types_of(self.source, [builder.term(arguments[1])])
+            if not relations.can_carry(by_type):
                 return None
             value, by = map(builder.term, arguments)
             chosen = builder.term(call["filter"]) if call["filter"] else Term("true")
-            template = functions.BY_EXTREME[function] + "({}) FILTER (({}) IS NOT NULL AND {})"
+            template = syntax.BY_EXTREME[function] + "({}) FILTER (({}) IS NOT NULL AND {})"
             extreme = self._value(Term.format(template, by, value, chosen))
             return Term.format(function + "({}, {})", self._value(whole), extreme)
-        if function in functions.WITH_STATE and type_name in ("DOUBLE", "BIGINT"):
+        if function in syntax.WITH_STATE and type_name in ("DOUBLE", "BIGINT"):
             # A state travels as text, and regains its type from the same call over no rows.
             state = self._value(Term.format("CAST({} EXPORT_STATE AS VARCHAR)", whole))
             used = [column for column in self.source.columns if column.name in whole.uses]
-            like = Term(f"(SELECT {whole.sql} EXPORT_STATE FROM ({no_rows(used)}))")
+            like = Term(f"(SELECT {whole.sql} EXPORT_STATE FROM ({relations.no_rows(used)}))")
             final = Term.format("finalize(combine_aggr(cast_to_type({}, {})))", state, like)
             is_count = function in ("approx_count_distinct", "regr_count")
             return Term.format("coalesce({}, 0)", final) if is_count else final

@@ -9,10 +9,8 @@ from typing import Any, TypeVar
 from sshmr.query import syntax
 from sshmr.query.binder import Binder, Column
 from sshmr.query.planner import relations
-from sshmr.query.planner.carrier import can_carry, no_rows
-from sshmr.query.planner.functions import is_volatile
 from sshmr.query.planner.relations import Cte, Fetched, Pairs, Place, Relation, Rewrite, Term
-from sshmr.query.syntax import Tree
+from sshmr.query.syntax import Tree, is_volatile
 
 R = TypeVar("R", bound=Relation)
 
@@ -45,7 +43,7 @@ class Builder:
 
     def add(self, relation: R, sql: str = "") -> R:
         """Its view has only its columns where they can be spelled, which is quicker to bind."""
-        view = no_rows(relation.columns) if _is_plain(relation) else sql
+        view = relations.no_rows(relation.columns) if _is_plain(relation) else sql
         self.binder.declare(relation.name, view)
         self.relations[relation.name] = relation
         return relation
@@ -105,10 +103,8 @@ class Builder:
         is_checked: bool = False,
     ) -> Cte:
         """Clauses that `is_checked` need no binding, since they have nothing of the user's."""
-        sql, types = (
-            relations.select_sql(items, clauses),
-            dict(c for one in inputs for c in one.columns),
-        )
+        sql = relations.select_sql(items, clauses)
+        types = dict(column for one in inputs for column in one.columns)
         if is_checked and all(term.column in types for term in items.values()):
             columns = [Column(label, types[term.column or ""]) for label, term in items.items()]
         else:
@@ -236,7 +232,7 @@ class Builder:
 
     def whole(self, source: Relation, why: str) -> Relation:
         """Returns `source` in a place that has all of its rows."""
-        return self._shuffled(source, Place.SINGLE, note=why) if source.is_spread else source
+        return self.shuffled(source, Place.SINGLE, note=why) if source.is_spread else source
 
     def single(self, source: Relation, why: str = "") -> Relation:
         if source.place is not Place.ANYWHERE:
@@ -259,23 +255,20 @@ class Builder:
         keys = tuple(term.column or "" for term in by)
         if source.keys == keys:
             return source
-        return self._shuffled(source, by=list(by), keys=keys if all(keys) else ())
+        return self.shuffled(source, by=list(by), keys=keys if all(keys) else ())
 
     def partitioned(self, source: Relation) -> Relation:
         """Returns `source` in partitions of any kind."""
         if source.place is Place.PARTITIONS:
             return source
         in_turn = Term(f"row_number() OVER () % {self.partitions}")
-        return self.dealt(source, in_turn, "dealt out evenly")
-
-    def dealt(self, source: Relation, partition: Term, note: str) -> Relation:
-        return self._shuffled(source, partition=partition, note=note)
+        return self.shuffled(source, partition=in_turn, note="dealt out evenly")
 
     def replicated(self, source: Relation) -> Relation:
         is_everywhere = source.place is Place.ANYWHERE
-        return source if is_everywhere else self._shuffled(source, to_all=True, note="copied")
+        return source if is_everywhere else self.shuffled(source, to_all=True, note="copied")
 
-    def _shuffled(self, source: Relation, place: Place = Place.PARTITIONS, **how: Any) -> Relation:
+    def shuffled(self, source: Relation, place: Place = Place.PARTITIONS, **how: Any) -> Relation:
         if not _is_plain(source):
             raise relations.Undistributable("a type that cannot be shuffled")
         source = self.single(source) if source.place is Place.ANYWHERE else source
@@ -284,7 +277,7 @@ class Builder:
 
 
 def _is_plain(relation: Relation) -> bool:
-    return all(can_carry(column.type) for column in relation.columns)
+    return all(relations.can_carry(column.type) for column in relation.columns)
 
 
 def _partitioned_by(source: Relation, pairs: Pairs) -> Pairs:

@@ -10,9 +10,8 @@ from sshmr.query import syntax
 from sshmr.query.binder import Rejected
 from sshmr.query.planner import relations
 from sshmr.query.planner.builder import Builder
-from sshmr.query.planner.functions import has_aggregate, is_volatile
 from sshmr.query.planner.relations import Place, Relation, Rewrite, Term, Undistributable
-from sshmr.query.syntax import Tree
+from sshmr.query.syntax import Tree, has_aggregate, is_volatile
 
 _KNOWN = {
     # COLLATE is missing: it changes which values are equal, but survives no shuffle.
@@ -101,7 +100,13 @@ def _needed(builder: Builder, owner: Tree, table: Tree, mentioned: set[str]) -> 
         clauses = builder.binder.render(query).removeprefix("SELECT * ")
         uses = frozenset(name for name in relation.names if is_struct or name.lower() in mentioned)
         relation = builder.step([relation], relation.terms(), Term(clauses, uses), relation.place)
-    return relation if is_struct or _sees_all_columns(owner) else builder.keep(relation, mentioned)
+    sees_all_columns = is_struct or any(
+        node.get("class") in ("STAR", "POSITIONAL_REFERENCE")
+        or syntax.is_table(node, "PIVOT")
+        or (syntax.is_table(node, "JOIN") and (node["alias"] or node["ref_type"] == "NATURAL"))
+        for node in syntax.walk(owner, into_queries=False)
+    )
+    return relation if sees_all_columns else builder.keep(relation, mentioned)
 
 
 def _filterable(table: Tree) -> Iterator[Tree]:
@@ -130,12 +135,3 @@ def _stands_alone(builder: Builder, relation: Relation, table: Tree, test: Tree)
     except Rejected:
         return False
     return True
-
-
-def _sees_all_columns(owner: Tree) -> bool:
-    for node in syntax.walk(owner, into_queries=False):
-        if node.get("class") in ("STAR", "POSITIONAL_REFERENCE") or syntax.is_table(node, "PIVOT"):
-            return True
-        if syntax.is_table(node, "JOIN") and (node["alias"] or node["ref_type"] == "NATURAL"):
-            return True
-    return False

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sshmr.query import syntax
-from sshmr.query.planner.functions import KEYWORDS, is_aggregate
 from sshmr.query.planner.relations import Undistributable
-from sshmr.query.syntax import Tree
+from sshmr.query.syntax import KEYWORDS, Tree, is_aggregate
 
 
 class Binding(NamedTuple):
@@ -22,8 +21,7 @@ class Binding(NamedTuple):
     unique: str  # what the steps call it
 
 
-@dataclass
-class Scope:
+class Scope(NamedTuple):
     visible: list[Binding]  # what * and a name without a table can mean
     qualified: list[Binding]  # also has each side's own copy of a USING column
 
@@ -31,18 +29,12 @@ class Scope:
     def uniques(self) -> set[str]:
         return {binding.unique.lower() for binding in (*self.visible, *self.qualified)}
 
-    def find(self, name: str) -> Binding | None:
-        return _only([b for b in self.visible if b.name.lower() == name.lower()])
-
-    def find_in(self, table: str, name: str) -> Binding | None:
-        wanted = table.lower(), name.lower()
-        return _only([b for b in self.qualified if (b.table, b.name.lower()) == wanted])
-
-
-def _only(bindings: list[Binding]) -> Binding | None:
-    if len(bindings) > 1:
-        raise Undistributable(f"several columns {bindings[0].name}")
-    return bindings[0] if bindings else None
+    def find(self, name: str, table: str | None = None) -> Binding | None:
+        among = self.visible if table is None else [b for b in self.qualified if b.table == table]
+        found = [binding for binding in among if binding.name.lower() == name.lower()]
+        if len(found) > 1:
+            raise Undistributable(f"several columns {found[0].name}")
+        return found[0] if found else None
 
 
 # Chooses for a name that is both a column and an alias: True for the alias.
@@ -86,7 +78,7 @@ class Resolver:
         if first.lower() in self.parameters:
             return syntax.column(*names)
         alias = self.aliases.get(first.lower())
-        if fields and (binding := self.scope.find_in(first, fields[0])):
+        if fields and (binding := self.scope.find(fields[0], first.lower())):
             found, fields = syntax.column(binding.unique), fields[1:]
         elif binding := self.scope.find(first):
             found = syntax.column(binding.unique)

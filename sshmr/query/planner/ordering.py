@@ -96,7 +96,7 @@ class Modifiers:
         bounds = found.subquery(f"quantile_disc(key, {[n / count for n in range(1, count)]})")
         source = builder.extend(source, {"_sort_key": key, "_bounds": bounds})
         number = Term(_bisection(0, count), frozenset(["_sort_key", "_bounds"]))
-        return builder.dealt(source, number, IN_RANGES)
+        return builder.shuffled(source, partition=number, note=IN_RANGES)
 
     def _limited(self, builder: Builder, source: Relation, order: Term, limit: Tree) -> Relation:
         count = syntax.integer(limit["limit"])

@@ -9,14 +9,13 @@ from contextlib import suppress
 from sshmr.errors import UsageError
 from sshmr.query import syntax
 from sshmr.query.binder import Column, Rejected
+from sshmr.query.planner import relations
 from sshmr.query.planner.builder import Builder
-from sshmr.query.planner.carrier import can_carry
-from sshmr.query.planner.functions import is_volatile
 from sshmr.query.planner.gather import gather, unknown_syntax
 from sshmr.query.planner.ordering import Modifiers, distinct, distinct_in_place
 from sshmr.query.planner.relations import Place, Relation, Rewrite, Size, Term, Undistributable
 from sshmr.query.planner.select import Select
-from sshmr.query.syntax import Tree
+from sshmr.query.syntax import Tree, is_volatile
 
 _SINCE = "since the query has "
 _UNUSUAL = "a form that the planner does not take apart"
@@ -98,7 +97,7 @@ class _Planner:
         own = {name.lower(): name for name in side.names}
         items = {}
         for index, (name, type_name) in enumerate(columns):
-            if not can_carry(type_name):
+            if not relations.can_carry(type_name):
                 raise Undistributable("a type that cannot be shuffled")
             source = own.get(name.lower()) if by_name else side.names[index]
             value = Term.of(source) if source else Term("NULL")

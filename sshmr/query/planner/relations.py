@@ -1,9 +1,14 @@
-"""The parts of a plan: relations, the places where they are computed, and their sizes."""
+"""The parts of a plan: relations, their places and sizes, and how their rows cross a shuffle.
+
+Pieces are Parquet files. Parquet would round a few of DuckDB's types, such as the HUGEINT of an
+integer sum, so those travel as text. Every column is cast back to its own type on arrival.
+"""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +16,10 @@ from sshmr.query.binder import Column
 from sshmr.worker.sql.quoting import name
 
 AS_WRITTEN = "as it was written"  # the note of a step whose joins are left to DuckDB
+_QUOTED = r"""("[^"]*"|'[^']*')"""  # the name of a field, or a value of an ENUM
+_END = r"(?=[,)\[]|$)"
+_LOSSY = re.compile(rf"{_QUOTED}|\b(?:U?HUGEINT|BIGNUM|INTERVAL|TIME WITH TIME ZONE){_END}")
+_IMPOSSIBLE = re.compile(rf"\bUNION\(|\b(?:AGGREGATE_STATE|STRUCT|TUPLE|TYPE){_END}")
 
 
 class Rewrite(enum.Flag):
@@ -129,7 +138,6 @@ class Relation:
         return Term(f"(SELECT {items} FROM {self.name})", subqueries=(self,))
 
 
-@dataclass(eq=False)
 class Scan(Relation):
     """The rows of a table's files."""
 
@@ -206,3 +214,22 @@ def select_sql(items: Mapping[str, Term], clauses: Term) -> str:
         for column, term in items.items()
     )
     return f"SELECT {', '.join(listed) or 'true'} {clauses.sql}".rstrip()
+
+
+def can_carry(type_name: str) -> bool:
+    return not _IMPOSSIBLE.search(re.sub(_QUOTED, "", type_name))
+
+
+def packing(columns: Sequence[Column]) -> str:
+    """The select list that writes a piece. A row needs a column, even if it is only counted."""
+    items = []
+    for index, column in enumerate(columns):
+        carried = _LOSSY.sub(lambda match: match[1] or "VARCHAR", column.type)
+        value = name(column.name)
+        items.append(f"{value if carried == column.type else f'{value}::{carried}'} AS c{index}")
+    return ", ".join(items) or "true AS c0"
+
+
+def no_rows(columns: Sequence[Column]) -> str:
+    items = ", ".join(f"NULL::{type_} AS {name(column)}" for column, type_ in columns)
+    return f"SELECT {items or 'true'} WHERE false"

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from sshmr.query import syntax
 from sshmr.query.binder import Rejected
-from sshmr.query.planner import functions
 from sshmr.query.planner.aggregates import Grouping
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.joins.clause import FromClause
@@ -89,8 +88,9 @@ class Select:
         above = [*outputs.values(), *self._keys, *having, *qualify]
         if self._outer & (needed := syntax.mentioned_names(above)):
             raise Undistributable("a subquery that uses the outer row outside its WHERE")
-        source = self._from.relation(where, needed | (correlation.names if correlation else set()))
-        if self._sets or having or functions.has_aggregate([*outputs.values(), *qualify]):
+        needed |= correlation.names if correlation else set()
+        source = self._from.build(self._from.tree, where, needed)
+        if self._sets or having or syntax.has_aggregate([*outputs.values(), *qualify]):
             grouping = Grouping(builder, self._keys, self._sets)
             outputs = {name: grouping.over_groups(item) for name, item in outputs.items()}
             having, qualify = (list(map(grouping.over_groups, part)) for part in (having, qualify))
@@ -105,7 +105,7 @@ class Select:
         qualify = list(map(windows.over_windows, qualify))
         source = builder.filter(windows.compute(source, qualify), qualify)
         result = builder.project(source, {n: builder.term(item) for n, item in outputs.items()})
-        if unnested := [name for name, item in outputs.items() if functions.has_unnest(item)]:
+        if unnested := [name for name, item in outputs.items() if syntax.has_unnest(item)]:
             assert isinstance(result, Cte)
             result.pinned = frozenset(unnested)
         return modifiers.apply(builder, result, is_result)
@@ -125,7 +125,7 @@ class Select:
         query, resolve = self._query, self._resolver.resolve
         if query["aggregate_handling"] == "FORCE_AGGREGATES":  # GROUP BY ALL
             keys = [item for item in self._items if self._is_implied_key(item)]
-            if not keys and not functions.has_aggregate(list(self._items)):
+            if not keys and not syntax.has_aggregate(list(self._items)):
                 raise Undistributable("GROUP BY ALL over constants")
             return keys, [list(range(len(keys)))]
         written = query.get("group_expressions", ())
@@ -133,8 +133,8 @@ class Select:
         return keys, query.get("group_sets", [])
 
     def _is_implied_key(self, item: Tree) -> bool:
-        if functions.has_aggregate(item) or "WINDOW" in syntax.classes(item, into_queries=False):
+        if syntax.has_aggregate(item) or "WINDOW" in syntax.classes(item, into_queries=False):
             return False
-        if functions.is_volatile(item) or self._builder.referenced(item):
+        if syntax.is_volatile(item) or self._builder.referenced(item):
             raise Undistributable("GROUP BY ALL over a random value or a subquery")
         return not self._from.scope.uniques.isdisjoint(syntax.mentioned_names(item))

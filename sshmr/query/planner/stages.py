@@ -8,9 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from sshmr.query.binder import Column
-from sshmr.query.planner import carrier, relations
+from sshmr.query.planner import relations
 from sshmr.query.planner.relations import Cte, Fetched, Place, Relation, Scan, Shuffled, Term
 from sshmr.worker.sql.model import PARTITION, Import, SmallTable, SqlStage, Statement
+from sshmr.worker.sql.quoting import name
 
 
 class StageBuilder:
@@ -27,9 +28,11 @@ class StageBuilder:
             latest = max((self.stage_of[source] for source in relation.reads), default=0)
             latest += isinstance(relation, Shuffled)
             self.stage_of[relation] = max(latest, int(relation.place is Place.SINGLE))
-
-    def scanned(self) -> dict[str, list[Column]]:
-        return {r.name: self.columns(r) for r in self._relations if isinstance(r, Scan)}
+        self.small_tables = {
+            one.name: SmallTable(**self.as_import(one), files=[one.file], note=one.note)
+            for one in self._relations
+            if isinstance(one, Fetched)
+        }
 
     def columns(self, relation: Relation) -> list[Column]:
         """Returns those of its columns that the query uses."""
@@ -76,22 +79,16 @@ class StageBuilder:
     def as_import(self, relation: Relation) -> Import:
         columns = self.columns(relation)
         keys = Term.join(", ", relation.by).sql if isinstance(relation, Shuffled) else ""
+        items = (f"c{n}::{type_} AS {name(column)}" for n, (column, type_) in enumerate(columns))
         return Import(
-            items=carrier.unpacking(columns),
+            items=", ".join(items) or "true",
             keys=keys,
-            empty=carrier.no_rows(columns),
+            empty=relations.no_rows(columns),
             is_copied=isinstance(relation, Shuffled) and relation.to_all,
         )
 
-    def small_tables(self) -> dict[str, SmallTable]:
-        return {
-            one.name: SmallTable(**self.as_import(one), files=[one.file], note=one.note)
-            for one in self._relations
-            if isinstance(one, Fetched)
-        }
-
     def _packing(self, shuffled: Shuffled) -> str:
-        items = carrier.packing(self.columns(shuffled))
+        items = relations.packing(self.columns(shuffled))
         if shuffled.partition:
             return f"{items}, {shuffled.partition.sql} AS {PARTITION}"
         # Hashing twice keeps a partition's rows from sharing the bits that its hash tables use.

@@ -7,10 +7,9 @@ x / sum(x) OVER ()               ->   x / (SELECT sum(x) FROM the same rows)
 from sshmr.query import syntax
 from sshmr.query.planner.aggregates import Grouping
 from sshmr.query.planner.builder import Builder
-from sshmr.query.planner.functions import SELF_COMBINING, is_volatile
 from sshmr.query.planner.relations import Place, Relation, Rewrite, Term, Undistributable
 from sshmr.query.planner.subqueries import looked_up
-from sshmr.query.syntax import Tree
+from sshmr.query.syntax import SELF_COMBINING, Tree, is_volatile
 
 _RANKS = ("row_number", "rank", "dense_rank")
 _AT_MOST = ("COMPARE_LESSTHAN", "COMPARE_LESSTHANOREQUALTO", "COMPARE_EQUAL")
@@ -44,7 +43,13 @@ class Windows:
         builder = self._builder
         calls = dict(self._calls.values())
         source = self._top_rows(source, calls, qualify)
-        totals = {name: call for name, call in calls.items() if _is_total(call)}
+        totals = [
+            name
+            for name, call in calls.items()
+            if call["function_name"].lower() in {*SELF_COMBINING, "count", "count_star", "avg"}
+            and (call["start"], call["end"], call["exclude_clause"]) == _DEFAULT_FRAME
+            and not (call["partitions"] or call["orders"] or call["arg_orders"])
+        ]
         if totals and source.place is Place.MAPS and Rewrite.SUBQUERY in builder.rewrites:
             source = self._with_totals(source, {name: calls.pop(name) for name in totals})
         if not all(call["partitions"] for call in calls.values()):
@@ -88,10 +93,3 @@ class Windows:
                 clause = Term.format(f"QUALIFY {{}} <= {most}", builder.term(call))
                 return builder.select(source, None, clause)
         return source
-
-
-def _is_total(call: Tree) -> bool:
-    is_whole = (call["start"], call["end"], call["exclude_clause"]) == _DEFAULT_FRAME
-    is_plain = not (call["partitions"] or call["orders"] or call["arg_orders"])
-    combines = call["function_name"].lower() in {*SELF_COMBINING, "count", "count_star", "avg"}
-    return is_plain and combines and is_whole

@@ -1,13 +1,13 @@
 """What all tables share: columns that come from the file's path, and the frame of their SQL."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from sshmr.errors import UsageError
-from sshmr.query.binder import Binder, Column
-from sshmr.query.planner.carrier import no_rows
+from sshmr.query.binder import Binder, Column, Rejected
+from sshmr.query.planner.relations import no_rows
 from sshmr.query.tables.options import Options
 from sshmr.query.tables.schema.text import Doubt, FieldPath
 from sshmr.query.tables.schema.usage import Usage
@@ -30,6 +30,9 @@ _FOLDER_FORMS = {
     "DATE": _DATE,
     "TIMESTAMP": rf"{_DATE}[ T]\d\d:\d\d(:\d\d(\.\d{{1,6}})?)?Z?",
 }
+_MOST_GUESSES = 60
+
+Guesses = dict["InputTable", dict[str, str]]  # types by column
 
 
 class Sources(NamedTuple):
@@ -272,15 +275,12 @@ def _folder_columns(
         type_name = _folder_type(binder, {folders[key] for folders in found.values()})
         folder = literal(rf"(?:^|[/\\]){re.escape(key)}=([^/\\=?\n]*)[/\\]")
         text = f"regexp_extract(regexp_replace(path, {literal(start)}, ''), {folder}, 1)"
-        columns[Column(key, type_name)] = _folder_value(text, type_name)
+        is_null = f"{text} = '{_NO_VALUE}'"
+        if type_name != "VARCHAR":
+            is_null += f" OR upper({text}) IN ('NULL', '')"
+        value = f"CASE WHEN NOT ({is_null}) THEN url_decode({text}) END"
+        columns[Column(key, type_name)] = f"({value})::{type_name}"
     return columns
-
-
-def _folder_value(text: str, type_name: str) -> str:
-    is_null = f"{text} = '{_NO_VALUE}'"
-    if type_name != "VARCHAR":
-        is_null += f" OR upper({text}) IN ('NULL', '')"
-    return f"(CASE WHEN NOT ({is_null}) THEN url_decode({text}) END)::{type_name}"
 
 
 def _folder_type(binder: Binder, texts: Collection[str]) -> str:
@@ -293,3 +293,35 @@ def _folder_type(binder: Binder, texts: Collection[str]) -> str:
         if fits and binder.value(f"TRY({listed}::{type_name}[]) IS NOT NULL"):
             return type_name
     return "VARCHAR"
+
+
+def bind_by_guessing(
+    tables: Sequence[InputTable], bind: Callable[[Guesses], None]
+) -> Rejected | None:
+    """Calls `bind` until it succeeds, or returns what it raised with the most guesses.
+
+    An empty log has no keys, and a column without values has no type. Any choice then gives the
+    same answer, so an alert need not fail when all is well. DuckDB reports one mistake at a time.
+    The search tries each choice that changes the report, depth first.
+    """
+    errors: dict[tuple[str, object], tuple[int, Rejected]] = {}  # with their numbers of guesses
+    pending: list[Guesses] = [{table: {} for table in tables}]
+    while pending and len(errors) < _MOST_GUESSES:
+        guesses = pending.pop()
+        try:
+            bind(guesses)
+        except Rejected as error:
+            report = error.summary.partition("\n")[0], error.fields.get("position")
+            if report in errors:
+                continue
+            errors[report] = sum(map(len, guesses.values())), error
+            for table in reversed(tables):  # with the columns, or new types, that might answer it
+                names, types = table.usage.names, table.open_types
+                missing = [n for n in re.findall(r'"([^"]+)"', report[0]) if n.lower() in names]
+                new = [(n, ANY_TYPE[0]) for n in missing[-1:] if table.is_empty and n not in types]
+                retyped = [(c, one) for c in types if c.lower() in names for one in types[c]]
+                for column, type_name in reversed(new + retyped):
+                    pending.append({**guesses, table: {**guesses[table], column: type_name}})
+        else:
+            return None
+    return max(errors.values(), key=lambda found: found[0])[1]

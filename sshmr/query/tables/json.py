@@ -173,8 +173,16 @@ class JsonTable(InferredTable):
         is_object = "(starts_with(line, '{') OR regexp_matches(line, '^\\s*\\{'))"
         fix = "put one whole object on each line, with no comment or title above them"
         parse.reject_line(f"found IS NULL OR NOT {is_object}", "a line is not a JSON object", fix)
-        if used:
-            _reject_repeats(parse, [self._keys[column] for column in used])
+        if keys := [self._keys[column] for column in used]:
+            # For a few keys, a search spares a second parse. A writer may have escaped the rest.
+            ends = (re.split(r"(?a)\W", key)[-1] for key in keys)
+            twice = " OR ".join(f"""line LIKE '%{end}"%{end}"%'""" for end in ends)
+            listed = ", ".join(map(literal, keys))
+            found = f"list_filter(json_keys(line), lambda key: key IN ({listed}))"
+            may_repeat = twice if len(keys) <= _MOST_SEARCHES else "true"
+            parse.add(named=f"CASE WHEN {may_repeat} THEN TRY({found}) END")
+            is_repeated = "len(named) > list_unique(named)"
+            parse.reject_line(is_repeated, "a line has a key twice", "repair it")
         if not self.options.columns:
             absences = {column: f"found[{index}] IS NULL" for index, column in enumerate(used, 1)}
             self.reject_new_keys(parse, absences, "TRY(json_keys(line))")
@@ -195,16 +203,6 @@ class JsonTable(InferredTable):
             return f"TRY({self._read_each(f'[{value}]', schema)}[1])"
         parse.add(**{f"{value}t": _text(value, schema.kinds)})
         return self._scalar(f"{value}t", schema.kinds, schema.conversion)
-
-
-def _reject_repeats(parse: Parse, keys: Sequence[str]) -> None:
-    """Adds the check for one of the keys twice. For a few, a search spares the second parse."""
-    ends = (re.split(r"(?a)\W", key)[-1] for key in keys)  # a writer may have escaped the rest
-    twice = " OR ".join(f"""line LIKE '%{end}"%{end}"%'""" for end in ends)
-    found = f"list_filter(json_keys(line), lambda key: key IN ({', '.join(map(literal, keys))}))"
-    may_repeat = twice if len(keys) <= _MOST_SEARCHES else "true"
-    parse.add(named=f"CASE WHEN {may_repeat} THEN TRY({found}) END")
-    parse.reject_line("len(named) > list_unique(named)", "a line has a key twice", "repair it")
 
 
 def _text(value: str, kinds: list[str]) -> str:

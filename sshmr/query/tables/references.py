@@ -6,30 +6,23 @@ import re
 from sshmr.errors import UsageError
 from sshmr.query import syntax
 from sshmr.query.binder import Binder, Rejected
-from sshmr.query.planner.functions import KEYWORDS
-from sshmr.query.syntax import Tree
+from sshmr.query.syntax import KEYWORDS, Tree
+from sshmr.query.tables import csv, json, parquet
 from sshmr.query.tables.base import InputTable, Sources
-from sshmr.query.tables.csv import CsvTable
-from sshmr.query.tables.json import JsonTable
-from sshmr.query.tables.logs.access import AccessLogTable
-from sshmr.query.tables.logs.lines import ContainerLogTable, LinesTable, LogTable, RegexTable
-from sshmr.query.tables.logs.log_format import FormattedLogTable
-from sshmr.query.tables.logs.logfmt import LogfmtTable
-from sshmr.query.tables.logs.syslog import SyslogTable
+from sshmr.query.tables.logs import access, lines, log_format, logfmt, syslog
 from sshmr.query.tables.options import Options, parse_options
-from sshmr.query.tables.parquet import ParquetTable
 
 _KINDS: dict[str, type[InputTable]] = {
-    "read_csv": CsvTable,
-    "read_json": JsonTable,
-    "read_parquet": ParquetTable,
-    "read_lines": LinesTable,
-    "read_access_log": AccessLogTable,
-    "read_log": LogTable,
-    "read_container_log": ContainerLogTable,
-    "read_syslog": SyslogTable,
-    "read_logfmt": LogfmtTable,
-    "read_regex": RegexTable,
+    "read_csv": csv.CsvTable,
+    "read_json": json.JsonTable,
+    "read_parquet": parquet.ParquetTable,
+    "read_lines": lines.LinesTable,
+    "read_access_log": access.AccessLogTable,
+    "read_log": lines.LogTable,
+    "read_container_log": lines.ContainerLogTable,
+    "read_syslog": syslog.SyslogTable,
+    "read_logfmt": logfmt.LogfmtTable,
+    "read_regex": lines.RegexTable,
 }
 _SYNONYMS = {"read_ndjson": "read_json", "parquet_scan": "read_parquet"}
 _BY_EXTENSION = {
@@ -101,11 +94,11 @@ class References:
         key = repr((function, sources, options, pattern))
         if key not in self._by_call:
             name = f"_table{len(self._by_call) + 1}"
-            kind = _KINDS[function] if options.log_format is None else FormattedLogTable
+            kind = _KINDS[function] if options.log_format is None else log_format.FormattedLogTable
             table = kind(name, function, sources, options, self._skip_bad)
-            if isinstance(table, FormattedLogTable):
+            if isinstance(table, log_format.FormattedLogTable):
                 table.set_format(options.log_format or "")
-            if isinstance(table, RegexTable):
+            if isinstance(table, lines.RegexTable):
                 table.set_pattern(self._binder, pattern)
             self._by_call[key] = table
         return self._by_call[key]

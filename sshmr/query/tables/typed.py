@@ -66,8 +66,12 @@ class Conversion(NamedTuple):
         is_plain = f"{text} >= '1' AND strlen({text}) <= 15"
         if self.type == "BIGINT":
             return f"{value}::VARCHAR = {text} OR {test}"
-        if self.type == "DOUBLE":
-            test = f"{test} AND (strlen({text}) <= 15 OR {_is_exact_double(text, value)})"
+        if self.type == "DOUBLE":  # as in the sample, some way of printing it must give the digits
+            digits = "trim(regexp_replace({}, 'e.*|\\D', '', 'g'), '0')".format
+            shown = f"{value}::VARCHAR", f"printf('%.15e', {value})", f"printf('%.16e', {value})"
+            same = f"({text} = {shown[0]} OR {digits(text)} IN ({', '.join(map(digits, shown))}))"
+            exact = f"WHEN {text} ILIKE '%e%' THEN true ELSE {same} AND abs({value}) < {2**53}"
+            test = f"{test} AND (strlen({text}) <= 15 OR CASE {exact} END)"
             return f"CASE WHEN {is_plain} AND contains({text}, '.') THEN true ELSE {test} END"
         if self.type.startswith("DECIMAL"):
             scale = self.type[:-1].split(",")[1]
@@ -89,14 +93,6 @@ def _as_plain_number(text: str, spelling: Spelling) -> str:
     if spelling["decimal_separator"] != ".":
         text = f"replace(replace({text}, '.', '?'), {literal(spelling['decimal_separator'])}, '.')"
     return text
-
-
-def _is_exact_double(text: str, value: str) -> str:
-    """Returns the sample's test that some way of printing the double gives the text's digits."""
-    digits = "trim(regexp_replace({}, 'e.*|\\D', '', 'g'), '0')".format
-    printed = (f"{value}::VARCHAR", f"printf('%.15e', {value})", f"printf('%.16e', {value})")
-    same = f"({text} = {printed[0]} OR {digits(text)} IN ({', '.join(map(digits, printed))}))"
-    return f"CASE WHEN {text} ILIKE '%e%' THEN true ELSE {same} AND abs({value}) < {2**53} END"
 
 
 def _stamp_formats(profile: Profile, spelling: Spelling) -> list[str]:
@@ -273,7 +269,11 @@ class TextTable(InferredTable):
         parse.values.update(self.fields(parse, used))
         texts = {column: parse.values[column] for column in used if column in self._conversions}
         labels, values = {column: f"t{index}" for index, column in enumerate(texts)}, {}
-        parse.add(**{labels[column]: self._present(column, text) for column, text in texts.items()})
+        for column, text in texts.items():  # a log's empty text is NULL only in another type
+            is_kept = self.kind == "csv" or (column, "VARCHAR") in self.columns
+            if nulls := ", ".join(map(literal, self.options.spelling["nulls"][is_kept:])):
+                texts[column] = f"CASE WHEN {text} NOT IN ({nulls}) THEN {text} END"
+        parse.add(**{labels[column]: text for column, text in texts.items()})
         for column, text in labels.items():
             conversion = self._conversions[column]
             value = parse.values[column] = conversion.value(text, self)
@@ -281,12 +281,6 @@ class TextTable(InferredTable):
                 values[f"{text}v"], parse.values[column] = value, f"{text}v"
                 reject_misfit(parse, text, column, conversion)
         parse.add(**values)
-
-    def _present(self, column: str, text: str) -> str:
-        """Returns the text unless it stands for NULL. A log's empty one does so only as no text."""
-        is_kept = self.kind == "csv" or (column, "VARCHAR") in self.columns
-        nulls = ", ".join(map(literal, self.options.spelling["nulls"][is_kept:]))
-        return f"CASE WHEN {text} NOT IN ({nulls}) THEN {text} END" if nulls else text
 
 
 def unescaped(text: str) -> str:

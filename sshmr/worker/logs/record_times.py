@@ -13,7 +13,7 @@ from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from importlib import import_module
-from typing import Any, Iterator, Match, Pattern
+from typing import Iterator, Match, Pattern
 
 from sshmr.worker.inputs.model import Malformed
 from sshmr.worker.logs import stamps
@@ -139,7 +139,10 @@ class RecordTimes:
     ) -> int | None:
         half, offset, zone = rest
         hours = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour)
-        tzinfo = _named_zone(zone) if zone and "/" in zone else None
+        try:
+            tzinfo = import_module("zoneinfo").ZoneInfo(zone) if zone and "/" in zone else None
+        except (ImportError, KeyError, ValueError):
+            raise _unclear(f"this host's Python does not know the zone {zone}") from None
         if offset := offset or stamps.ZONES.get(zone or ""):
             digits = offset[1:].replace(":", "")
             ahead = timedelta(hours=int(digits[:2]), minutes=int(digits[2:] or 0))
@@ -174,13 +177,6 @@ def _covering(pattern: Pattern[str], text: str, at: int) -> Iterator[Match[str]]
 
 def _unclear(why: str) -> Malformed:
     return Malformed(why, "read the file with read_regex and strptime, and put the time in a WHERE")
-
-
-def _named_zone(name: str) -> Any:
-    try:
-        return import_module("zoneinfo").ZoneInfo(name)
-    except (ImportError, KeyError, ValueError):
-        raise _unclear(f"this host's Python does not know the zone {name}") from None
 
 
 def _from_epoch(text: str) -> int:

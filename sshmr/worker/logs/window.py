@@ -7,6 +7,7 @@ start of a file that is in order, and --until only filters.
 from __future__ import annotations
 
 import itertools
+import json
 import math
 import re
 import time
@@ -29,6 +30,7 @@ LEAST_SKIP_BYTES = 256 << 10
 _NO_STAMP = "no time stamp that sshmr knows"
 _NO_STAMP_FIX = "narrow the pattern, or choose files by their last change with --modified-since"
 _JSON_DOCUMENT = re.compile(rb"\s*(?:\[\s*\{|\{\s*\n)")
+_CRI = re.compile(rb"\S+ (stdout|stderr) ([PF])(?::\S*)?(?: (.*))?", re.S)
 
 
 class Stretch(NamedTuple):
@@ -162,3 +164,48 @@ def entry_offset(file: OpenFile, since: float, time_of: TimeOf) -> int:
         if all(top < since and top - one <= DISORDER_SECONDS for top, one in zip(highest, found)):
             return low
     return 0
+
+
+def container_records(
+    reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf
+) -> Iterator[list[TimedRecord]]:
+    """Yields the window's messages from a log of Docker or Kubernetes, with split lines joined.
+
+    Each is behind its stream and a space.
+    """
+    is_wanted = window_test(reader.format.options)
+    begun: dict[bytes, tuple[TimedRecord, list[bytes]]] = {}  # by stream
+
+    def finished(stream: bytes) -> Iterator[TimedRecord]:
+        first, parts = begun.pop(stream)
+        if is_wanted(first.time):
+            yield first._replace(text=stream + b" " + b"".join(parts))
+
+    for block in blocks:
+        records: list[TimedRecord] = []
+        for line in block.split(b"\n")[:-1]:
+            reader.lines += 1
+            if not line.strip():
+                continue
+            try:
+                stream, part, is_last = _container_line(line)
+            except (ValueError, KeyError, TypeError, AttributeError):
+                problem = f"a line is in neither Docker's format nor the CRI's: {line[:100]!r}"
+                reader.reject(reader.lines, problem, "read other logs with read_log")
+                continue
+            if stream not in begun:
+                begun[stream] = TimedRecord(reader.lines, time_of(line), b""), []
+            begun[stream][1].append(part)
+            if is_last:
+                records += finished(stream)
+        yield records
+    yield [record for stream in list(begun) for record in finished(stream)]
+
+
+def _container_line(line: bytes) -> tuple[bytes, bytes, bool]:
+    """Returns the stream, the text, and whether that ends a message."""
+    if found := _CRI.fullmatch(line):
+        return found[1], found[3] or b"", found[2] == b"F"
+    entry = json.loads(line.decode(errors="surrogateescape"))
+    text = entry["log"].encode(errors="surrogateescape")
+    return entry["stream"].encode(), re.sub(rb"\r?\n\Z", b"", text), text.endswith(b"\n")

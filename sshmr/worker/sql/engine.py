@@ -17,7 +17,6 @@ from typing import Any, Callable, Dict, Iterable
 
 from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.runtime.processes import usage_of
-from sshmr.worker.sql.quoting import for_shell
 
 PACKAGE = "duckdb-cli"
 FAILED = "the query failed"
@@ -63,14 +62,6 @@ class EngineError(Exception):
         return Refusal(f"{FAILED}: {message}")
 
 
-def command() -> list[str]:
-    package = importlib.util.find_spec("duckdb_cli")
-    folders = list(package.submodule_search_locations or ()) if package else []
-    if not folders:
-        raise Refusal("DuckDB's program is missing", next=f"pip install {PACKAGE}")
-    return [os.path.join(folders[0], "duckdb"), "-no-init", "-no-agent", "-batch"]
-
-
 class Engine:
     """One running DuckDB. With `has_files` it ends at an error, and without it prints the error."""
 
@@ -79,8 +70,12 @@ class Engine:
 
     def __init__(self, has_files: bool) -> None:
         self._kind = has_files, os.environ.get("TZ")
+        package = importlib.util.find_spec("duckdb_cli")
+        if not (package and package.submodule_search_locations):
+            raise Refusal("DuckDB's program is missing", next=f"pip install {PACKAGE}")
+        program = os.path.join(package.submodule_search_locations[0], "duckdb")
         self.process = subprocess.Popen(
-            [*command(), "-jsonlines", *["-bail"] * has_files],
+            [program, "-no-init", "-no-agent", "-batch", "-jsonlines", *["-bail"] * has_files],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE if has_files else subprocess.STDOUT,
@@ -113,7 +108,7 @@ class Engine:
     def send(self, script: str) -> None:
         assert self.process.stdin
         with suppress(BrokenPipeError):  # the reply says why
-            self.process.stdin.write(for_shell(script).encode())
+            self.process.stdin.write(_for_shell(script).encode())
 
     def reply(self) -> tuple[list[str], bool]:
         """Runs what was sent. Returns the lines that it printed, and whether it got to the end."""
@@ -149,7 +144,7 @@ def run(
     pipe = os.path.join(folder, PIPE)
     limit = max(LEAST_BYTES, memory - OVERHEAD_BYTES)
     with open(os.path.join(folder, "script.sql"), "w", encoding="utf-8") as file:
-        file.write(for_shell(f"SET memory_limit = '{limit}B'; SET threads = {threads};{script}\n"))
+        file.write(_for_shell(f"SET memory_limit = '{limit}B'; SET threads = {threads};{script}\n"))
     try:
         shell = Engine.take(has_files=True)
     except OSError as error:
@@ -179,7 +174,12 @@ def run(
         if not is_complete:
             assert shell.process.stderr
             stderr = shell.process.stderr.read().decode(errors="replace")
-            raise _error(shell.process.wait(), stderr)
+            status = shell.process.wait()
+            for report in (json.loads(line) for line in stderr.splitlines() if line[:1] == "{"):
+                raise EngineError(report["exception_type"], report["exception_message"])
+            if status < 0:
+                raise Failure(f"DuckDB was killed by signal {-status}", stderr=stderr.strip())
+            raise _cannot_start(stderr.strip() or f"it ended with status {status}")
         has_spilled = os.path.exists(os.path.join(folder, "spill"))  # it would go on using that
         stays = usage_of(shell.process.pid).peak_memory < IDLE_BYTES and not has_spilled
         return parse_rows(lines)
@@ -191,6 +191,11 @@ def run(
             if waiter.is_alive():
                 waiter.join()
             shell.close()
+
+
+def _for_shell(script: str) -> str:
+    """DuckDB's shell drops a CR from the end of each line, even inside quotes."""
+    return script.replace("\r\n", "\r\r\n")
 
 
 def parse_rows(lines: Iterable[str]) -> list[Row]:
@@ -223,16 +228,6 @@ def _feed(shell: Engine, pipe: str, blocks: Iterable[bytes]) -> None:
         raise
     finally:
         os.close(descriptor)
-
-
-def _error(status: int, stderr: str) -> Exception:
-    for line in stderr.splitlines():
-        if line.startswith("{"):
-            report = json.loads(line)
-            return EngineError(report["exception_type"], report["exception_message"])
-    if status < 0:
-        return Failure(f"DuckDB was killed by signal {-status}", stderr=stderr.strip())
-    return _cannot_start(stderr.strip() or f"it ended with status {status}")
 
 
 def _cannot_start(reason: str) -> Failure:

@@ -100,11 +100,6 @@ def describe(
     return schemas, int(total["count"])
 
 
-def hides_rows(schema: dict[str, str]) -> bool:
-    """Whether a column of the file takes the name by which DuckDB numbers its rows."""
-    return "file_row_number" in map(str.lower, schema)
-
-
 class Files:
     """A map task's splits. `setup` prints how many rows each of those given by `rows_of` has."""
 

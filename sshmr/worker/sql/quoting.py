@@ -17,8 +17,3 @@ def literal(text: str) -> str:
 def as_text(path: str) -> str:
     """Returns a path as DuckDB can hold it, with bytes that are not UTF-8 as escapes."""
     return os.fsencode(path).decode("utf-8", "backslashreplace")
-
-
-def for_shell(script: str) -> str:
-    """DuckDB's shell drops a CR from the end of each line, even inside quotes."""
-    return script.replace("\r\n", "\r\r\n")

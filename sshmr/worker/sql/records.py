@@ -68,8 +68,7 @@ def blocks(reader: SplitReader, reading: Reading) -> Generator[tuple[list[str], 
 
 def _timed(kind: str, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Yields blocks with a line for each record: its time, a space and its escaped text."""
-    from sshmr.worker.logs.containers import container_records
-    from sshmr.worker.logs.window import timed_records
+    from sshmr.worker.logs.window import container_records, timed_records
 
     assert isinstance(reader.format, TextFormat)
     time_of = reader.format.times(reader.split["file"]["mtime_ns"])
@@ -262,7 +261,13 @@ class Feed:
             self._open = reader
             self._on_reading(number - 1)
             prefix = b"%d%s" % (number, b"\t" if self._is_csv else b"\x01")
-            for block in self._records(reader):
+            for names, block in blocks(reader, self._table["reading"]):
+                if not self._is_csv:
+                    block = escape_line_block(block)
+                elif block:
+                    block = _rearranged(block, names, self._table["cells"])
+                else:
+                    continue
                 lines = reader.batch_lines
                 if lines[-1] - lines[0] == len(lines) - 1:
                     lines = range(lines[0], lines[-1] + 1)
@@ -287,13 +292,6 @@ class Feed:
             found = [(self._line_of(n)[1], checks[which]["message"]) for n, which in row["first"]]
             reader.bad_records = sorted(reader.bad_records + found)[:LINES_LOCATED]
         return self._open is not None
-
-    def _records(self, reader: SplitReader) -> Iterator[bytes]:
-        for names, block in blocks(reader, self._table["reading"]):
-            if not self._is_csv:
-                yield escape_line_block(block)
-            elif block:
-                yield _rearranged(block, names, self._table["cells"])
 
     def locate(self, _split: int, row: int) -> tuple[SplitReader, str]:
         reader, line = self._line_of(row)

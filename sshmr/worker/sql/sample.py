@@ -53,7 +53,9 @@ def sample(
     columns: Iterable[tuple[str, Sequence[Any]]] = ()
     if kind == "parquet":
         found["parquet"], found["rows"] = parquet.describe(splits, folder, memory, spec["tolerant"])
-        found["uncut"] = [n for n, one in enumerate(found["parquet"]) if parquet.hides_rows(one)]
+        # A column may take the name by which DuckDB numbers a file's rows.
+        schemas = enumerate(found["parquet"])
+        found["uncut"] = [n for n, one in schemas if "file_row_number" in map(str.lower, one)]
     elif kind == "csv":
         columns = chain.from_iterable(_csv_columns(names, block) for names, block in blocks)
     elif kind == "json":

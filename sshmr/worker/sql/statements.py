@@ -40,7 +40,9 @@ class Runner:
         self.reads_a_pipe = False
         self.formulas = 0  # in what the scripts that succeeded wrote
         self._threads = query.get("threads", 1)
-        unusual_columns = max(0, _widest(query) - _USUAL_COLUMNS)
+        read = (table["items"].count(" AS ") for table in query["tables"].values())
+        written = (len(one["columns"]) for stage in query["stages"] for one in stage["statements"])
+        unusual_columns = max([_USUAL_COLUMNS, *read, *written]) - _USUAL_COLUMNS
         self._memory = self._threads * memory + _COLUMN_BYTES * unusual_columns
         self._shuffles: list[tuple[str | None, int]] = []  # of each COPY so far, with its copies
 
@@ -92,13 +94,6 @@ class Runner:
                 path, held = os.path.join(self.folder, row["filename"]), int(row["count"])
                 written += (Written(shuffle, first + n, path, held) for n in range(copies))
         return written, rows
-
-
-def _widest(query: Query) -> int:
-    """Returns the most columns that the query reads from one table, or writes at once."""
-    read = (table["items"].count(" AS ") for table in query["tables"].values())
-    written = (len(one["columns"]) for stage in query["stages"] for one in stage["statements"])
-    return max([*read, *written], default=0)
 
 
 def imported(how: Import, files: Sequence[str]) -> str:

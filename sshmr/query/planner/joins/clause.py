@@ -7,30 +7,25 @@ FROM a LEFT JOIN b ON … WHERE a.x > 0 AND (a.y = 1 AND b.y = 1 OR a.y = 2 AND 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sshmr.query import syntax
 from sshmr.query.binder import Column, Rejected
 from sshmr.query.planner.builder import Builder
-from sshmr.query.planner.carrier import no_rows
-from sshmr.query.planner.functions import is_volatile
-from sshmr.query.planner.joins.order import JoinGraph, shrink
-from sshmr.query.planner.joins.placement import BY_LEFT_ROW, JoinKind, join
+from sshmr.query.planner.joins.placement import BY_LEFT_ROW, JoinGraph, JoinKind, join, shrink
 from sshmr.query.planner.names import Binding, Resolver, Scope, SubqueryPlanner
-from sshmr.query.planner.relations import Lookup, Relation, Rewrite, Term, Undistributable
-from sshmr.query.syntax import Tree
+from sshmr.query.planner.relations import Lookup, Relation, Rewrite, Term, Undistributable, no_rows
+from sshmr.query.syntax import Tree, is_volatile
 
 
-@dataclass
-class Join:
+class Join(NamedTuple):
     kind: JoinKind
     left: JoinTree
     right: JoinTree
     conditions: list[Tree]
 
 
-@dataclass
-class Lateral:
+class Lateral(NamedTuple):
     """A table function or a subquery of the row to its left, such as unnest."""
 
     left: JoinTree
@@ -73,11 +68,7 @@ class FromClause:
         """`outer` has the names of the query around it, which its columns must not hide."""
         self._builder, self._plan_subquery = builder, plan_subquery
         self._taken = set(outer)  # in lower case
-        self._tree, self.scope = self._bind(clause)
-
-    def relation(self, conditions: list[Tree], needed: set[str]) -> Relation:
-        """Returns the rows that meet the conditions, with at least the `needed` columns."""
-        return self._build(self._tree, conditions, needed)
+        self.tree, self.scope = self._bind(clause)
 
     def _unique(self, table: str, column: str) -> str:
         choices = column, f"{table}.{column}", self._builder.fresh("column")
@@ -173,7 +164,8 @@ class FromClause:
         both = Scope(outer.visible + bindings, outer.qualified + bindings)
         return Lateral(left, clause, columns), both
 
-    def _build(self, tree: JoinTree, conditions: list[Tree], needed: set[str]) -> Relation:
+    def build(self, tree: JoinTree, conditions: list[Tree], needed: set[str]) -> Relation:
+        """Returns the rows that meet the conditions, with at least the `needed` columns."""
         builder = self._builder
         sides, on = _inner_joins(tree)
         conditions = [part for condition in on + conditions for part in _factored(condition)]
@@ -182,7 +174,7 @@ class FromClause:
         elif isinstance(tree, Lateral):
             below, conditions = self._split(conditions, tree.left)
             wanted = needed | syntax.mentioned_names(conditions) | tree.clause.uses
-            left, placed = builder.beside(self._build(tree.left, below, wanted), tree.clause, True)
+            left, placed = builder.beside(self.build(tree.left, below, wanted), tree.clause, True)
             items = {**left.terms(), **{column: Term.of(column) for column, _ in tree.columns}}
             clauses = Term.format("FROM {} {}", Term(left.name), tree.clause)
             relation = builder.step([left], items, clauses, left.place)
@@ -195,7 +187,7 @@ class FromClause:
                 below, on = self._split(on, side)
                 own.append(below)
             wanted = needed | syntax.mentioned_names(on + late)
-            tables = [self._build(s, c, wanted) for s, c in zip(sides, own, strict=True)]
+            tables = [self.build(s, c, wanted) for s, c in zip(sides, own, strict=True)]
             relation = JoinGraph(builder, tables, on).joined()
         else:
             relation, conditions = self._build_outer(tree, conditions, needed)
@@ -216,7 +208,7 @@ class FromClause:
                 own[1], on = self._split(on, trees[1])
         merged = Term.join("", kind.merged.values()).uses
         wanted = needed | syntax.mentioned_names(on + above) | merged
-        left, right = (self._build(t, c, wanted) for t, c in zip(trees, own, strict=True))
+        left, right = (self.build(t, c, wanted) for t, c in zip(trees, own, strict=True))
         if kind.word in BY_LEFT_ROW:
             keys = [c for c in on if builder.pairs([c], right) and not builder.referenced(c)]
             _, right = shrink(builder, [left, right], lambda side, _: [] if side else keys, stays=0)

@@ -7,7 +7,7 @@ A client chooses the user, the request and the headers, but the server escapes e
 from collections.abc import Collection
 
 from sshmr.query.tables.base import Parse
-from sshmr.query.tables.logs.fields import FieldsTable, decode_escapes, extract_groups
+from sshmr.query.tables.logs.lines import FieldsTable, decode_escapes, extract_groups
 from sshmr.worker.logs.access_layout import TAIL_COLUMNS
 
 # Tests on the words cost a third of what a pattern does.

@@ -7,7 +7,7 @@ from itertools import pairwise, zip_longest
 from sshmr.errors import UsageError
 from sshmr.query.tables.base import Parse
 from sshmr.query.tables.logs.access import ACCESS_TYPES, access_value, request_parts
-from sshmr.query.tables.logs.fields import FieldsTable, extract_groups
+from sshmr.query.tables.logs.lines import FieldsTable, extract_groups
 from sshmr.worker.inputs import InputFormat
 from sshmr.worker.sql.quoting import literal
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import Parse
-from sshmr.query.tables.logs.fields import OTHER_FORMAT, decode_escapes
+from sshmr.query.tables.logs.lines import OTHER_FORMAT, decode_escapes
 from sshmr.query.tables.typed import TextTable
 from sshmr.worker.sql.inference import merged, merged_fields
 from sshmr.worker.sql.model import RAW
@@ -58,16 +58,14 @@ class LogfmtTable(TextTable):
         parse.add(**{f"inside{n}": f"raw{n}[2:-2]" for n in range(len(keys))})
         absences = {column: f"raw{n} IS NULL" for n, column in enumerate(used)}
         self.reject_new_keys(parse, absences, _KEYS)
-        for n, key in enumerate(keys):
+        values = {}
+        for n, (column, key) in enumerate(zip(used, keys, strict=True)):
             differ = f"CASE WHEN len(found{n}) > 1 THEN list_unique(found{n}) > 1 END"
             fix = "if one is part of a message without quotes, pick the other with read_regex"
             parse.reject_line(differ, f"a line gives the key {key} different values", fix)
-        return {column: _text(n, keys[n]) for n, column in enumerate(used)}
-
-
-def _text(n: int, key: str) -> str:
-    """Returns the value of the query's nth key. A key alone is true, unless it also has a value."""
-    is_alone = f"contains(line, {literal(key)}) AND list_contains({_KEYS}, {literal(key)})"
-    return f"""CASE WHEN raw{n} IS NULL THEN CASE WHEN {is_alone} THEN 'true' END
+            # A key alone is true, unless it also has a value.
+            alone = f"contains(line, {literal(key)}) AND list_contains({_KEYS}, {literal(key)})"
+            values[column] = f"""CASE WHEN raw{n} IS NULL THEN CASE WHEN {alone} THEN 'true' END
         WHEN {_IS_QUOTED.format(f"raw{n}")} THEN {decode_escapes(f"inside{n}")}
         ELSE raw{n} END"""
+        return values

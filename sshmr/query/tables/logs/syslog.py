@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from sshmr.query.tables.base import Parse
-from sshmr.query.tables.logs.fields import OTHER_FORMAT, FieldsTable, extract_groups
+from sshmr.query.tables.logs.lines import OTHER_FORMAT, FieldsTable, extract_groups
 from sshmr.worker.inputs import InputFile
 from sshmr.worker.logs.zone import in_host_zone
 from sshmr.worker.sql.quoting import literal

@@ -1,7 +1,6 @@
 """How a query refers to columns, as far as its text shows before any table is known."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from sshmr.query import syntax
 from sshmr.query.syntax import Tree
@@ -9,49 +8,38 @@ from sshmr.query.syntax import Tree
 _CHOICES_OF_STAR = ("columns", "expr", "exclude_list", "qualified_exclude_list", "replace_list")
 
 
-class Usage(NamedTuple):
+class Usage:
     """What a query does with which names. All are in lower case."""
 
-    names: set[str]  # that could stand for a column
-    bare: set[str]  # whose meaning a column of that name would take over
-    taken_apart: set[str]  # as err is in err.code
-    as_json: set[str]  # that it hands to JSON's functions, as in err ->> 'code'
-    parsed: dict[str, str]  # that it hands to strptime: the format, or "" if it hands them as is
-    has_unnamed: bool  # it may use columns without naming them, as * does
-    picks_unnamed: bool  # it may use a new column while it leaves out a known one
-    may_mean_path: bool  # by `filename`, which is no alias and could be of only one table
-
-
-def usage_of(query: Tree, table_count: int) -> Usage:
-    nodes = list(syntax.walk(query))
-    tables = [node for node in nodes if syntax.is_table(node, "BASE_TABLE")]
-    stars = [node for node in nodes if syntax.is_a(node, "STAR")]
-    safe = {id(alias) for node in nodes if "select_list" in node for alias in _safe_aliases(node)}
-    exposed = syntax.rewrite(query, lambda node: syntax.star() if id(node) in safe else None)
-    bare = syntax.bare_names(exposed)
-    picks = any(star[field] for star in stars for field in _CHOICES_OF_STAR) or any(
-        node.get("ref_type") == "NATURAL" or "show_type" in node for node in nodes
-    )
-    has_unnamed = any(t["alias"].lower() in bare or t["column_name_alias"] for t in tables) or any(
-        node.get("type") in ("STAR", "POSITIONAL_REFERENCE", "PIVOT") for node in nodes
-    )
-    excluded = {column.lower() for star in stars for column in star["exclude_list"]}
-    subscripts = [node["children"] for node in nodes if node.get("type") == "ARRAY_EXTRACT"]
-    dotted = [node["column_names"] for node in nodes if syntax.is_a(node, "COLUMN_REF")]
-    keys = {syntax.constant_text(key).lower() for _, key in subscripts}
-    handed = list(_handed_on(nodes))
-    return Usage(
-        names=syntax.mentioned_names(query) | excluded | keys,
-        bare=bare,
-        taken_apart={part.lower() for parts in dotted for part in parts[:-1]}
-        | syntax.mentioned_names([whole for whole, _ in subscripts]),
-        as_json={name for name, written in handed if written is None},
-        parsed={name: written for name, written in handed if written is not None},
-        has_unnamed=has_unnamed or picks,
-        picks_unnamed=picks,
-        may_mean_path=table_count == 1
-        and all(node.get("alias", "").lower() != "filename" for node in nodes),
-    )
+    def __init__(self, query: Tree, table_count: int) -> None:
+        nodes = list(syntax.walk(query))
+        tables = [node for node in nodes if syntax.is_table(node, "BASE_TABLE")]
+        stars = [node for node in nodes if syntax.is_a(node, "STAR")]
+        excluded = {column.lower() for star in stars for column in star["exclude_list"]}
+        subscripts = [node["children"] for node in nodes if node.get("type") == "ARRAY_EXTRACT"]
+        keys = {syntax.constant_text(key).lower() for _, key in subscripts}
+        self.names = syntax.mentioned_names(query) | excluded | keys  # that could be columns
+        safe = {id(use) for node in nodes if "select_list" in node for use in _safe_aliases(node)}
+        exposed = syntax.rewrite(query, lambda node: syntax.star() if id(node) in safe else None)
+        self.bare = syntax.bare_names(exposed)  # whose meaning such a column would take over
+        dotted = [node["column_names"] for node in nodes if syntax.is_a(node, "COLUMN_REF")]
+        self.taken_apart = {part.lower() for parts in dotted for part in parts[:-1]}  # as err.code
+        self.taken_apart |= syntax.mentioned_names([whole for whole, _ in subscripts])
+        handed = list(_handed_on(nodes))
+        self.as_json = {name for name, form in handed if form is None}  # as in err ->> 'code'
+        # Those that it hands to strptime: the format, or "" if it hands them as they are.
+        self.parsed = {name: form for name, form in handed if form is not None}
+        # It may use a new column while it leaves out a known one.
+        self.picks_unnamed = any(star[key] for star in stars for key in _CHOICES_OF_STAR) or any(
+            node.get("ref_type") == "NATURAL" or "show_type" in node for node in nodes
+        )
+        self.has_unnamed = (  # it may use columns without naming them, as * does
+            self.picks_unnamed
+            or any(t["alias"].lower() in self.bare or t["column_name_alias"] for t in tables)
+            or any(node.get("type") in ("STAR", "POSITIONAL_REFERENCE", "PIVOT") for node in nodes)
+        )
+        aliases = {node.get("alias", "").lower() for node in nodes}
+        self.may_mean_path = table_count == 1 and "filename" not in aliases  # by `filename`
 
 
 def _safe_aliases(select: Tree) -> Iterator[Tree]:
