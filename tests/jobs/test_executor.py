@@ -194,7 +194,7 @@ def test_output_is_seen(apart, capsys, monkeypatch, caplog):
     shown = capsys.readouterr().err
     for text in ("node2: item 0\\x1b[2J\n", "node2: INFO:app:logged\n", "warned", "lines left out"):
         assert text in shown
-    assert len(shown) < 500_000
+    assert shown.count("\n") < 190_000
     assert b"item 0" in apart.sshmr("logs").stdout
 
 

@@ -7,6 +7,7 @@ import functools
 import linecache
 import symtable
 import sys
+import threading
 import warnings
 from collections import defaultdict
 from types import CodeType
@@ -17,6 +18,14 @@ from sshmr.worker.unpickling.functions import FunctionSource, compile_function
 Definition = ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef
 _CALLING_FLAGS = 0x2AC  # *args, **kwargs, generator and coroutine
 _Definitions = dict[int, list[tuple[Definition, str | None]]]  # by line, with their classes
+
+_parsing = threading.Lock()
+
+
+def parse(source: str | bytes) -> ast.Module:
+    """As `ast.parse`, which in Python 3.11 fails now and then if two threads are in it."""
+    with _parsing:
+        return ast.parse(source)
 
 
 def behaviour(code: CodeType) -> tuple[Any, ...]:
@@ -76,7 +85,7 @@ def _text_of(code: CodeType) -> str:
 def _parse(text: str) -> tuple[list[str], _Definitions, list[str]]:
     """The lines, the definitions and the names that are imported."""
     try:
-        tree = ast.parse(text)
+        tree = parse(text)
     except (SyntaxError, ValueError):
         return [], {}, []
     definitions = defaultdict(list)

@@ -20,6 +20,8 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 from zipimport import zipimporter
 
+from sshmr.job.pickling.function_source import parse
+
 _IMPORTERS = {"import_module", "__import__", "find_spec", "run_module"}
 _IMPORTERS |= {"resolve_name", "iter_modules", "walk_packages"}
 _TAKE_NAMES = {"IMPORT_NAME", "CALL_KW", "CALL_FUNCTION_KW"}  # in a tuple, which is no text
@@ -154,7 +156,7 @@ def read_module(path: str | None) -> ModuleSource:
 
 @functools.lru_cache(4096)
 def _read_source(source: bytes) -> ModuleSource:
-    code = compile(tree := ast.parse(source), "", "exec", dont_inherit=True)
+    code = compile(tree := parse(source), "", "exec", dont_inherit=True)
     return ModuleSource(mentions(code), _has_effects(tree))
 
 
