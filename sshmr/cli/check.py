@@ -70,9 +70,8 @@ def _cells(host: HostReport, failed: bool) -> list[str]:
 
 def _describe_gpus(host: HostReport) -> str:
     taken = ", in use by another"
-    rows = [
-        (f"GPU {gpu['index']}", gpu["name"] + taken * gpu["is_taken"]) for gpu in host.gpus or ()
-    ]
+    gpus = host.gpus or ()
+    rows = [(f"GPU {gpu['index']}", gpu["name"] + taken * gpu["is_taken"]) for gpu in gpus]
     return "\n" + labelled(host.name, rows)
 
 

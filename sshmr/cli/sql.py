@@ -53,22 +53,14 @@ EXAMPLES = """
 @job_options(queries.OPTIONS)
 @verbosity
 def sql(
-    query: str | None,
-    file: BinaryIO | None,
-    cluster: str | None,
-    hosts: str | None,
-    spark: str | None,
-    explain: bool,
-    quiet: bool,
-    verbose: bool,
-    **options: Any,
+    query: str | None, file: BinaryIO | None, cluster: str | None, hosts: str | None, **options: Any
 ) -> int:
     """Answer one SELECT, in DuckDB's dialect, over the hosts' files."""
-    queries.refuse_spark(spark)
+    queries.refuse_spark(options.pop("spark"))
     if query is not None and file:
         raise UsageError("give either a query or -f FILE", next="put the whole query in quotes")
     where = choose_cluster(cluster, hosts)
-    console = _Console(options, explain, quiet, verbose)
+    console = _Console(**options)
     if query is None and not file and sys.stdin.isatty():
         return console.converse(where)
     # In an ASCII locale, the bytes of an argument arrive undecoded.
@@ -84,7 +76,7 @@ def sql(
 class _Console:
     """Answers statements, and remembers their views, macros and columns."""
 
-    def __init__(self, options: dict[str, Any], explain: bool, quiet: bool, verbose: bool) -> None:
+    def __init__(self, explain: bool, quiet: bool, verbose: bool, **options: Any) -> None:
         self._explain, self._quiet, self._verbose = explain, quiet, verbose
         self._definitions = Definitions()
         self._columns: set[str] = set()

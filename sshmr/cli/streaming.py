@@ -4,18 +4,11 @@ import re
 
 import click
 
+from sshmr import errors
 from sshmr.cli.conventions import Subcommand
 from sshmr.cli.progress.watch import start_job
 from sshmr.cli.run import mention_stdin
 from sshmr.cli.terminal import say, say_interrupted
-from sshmr.errors import (
-    BadInputPath,
-    JobFailed,
-    OutputExists,
-    SshmrError,
-    UnreadableInput,
-    UsageError,
-)
 from sshmr.inventory import choose_cluster
 from sshmr.streaming.translation import Arguments, translate
 
@@ -87,9 +80,9 @@ def streaming(context: click.Context, /, words: list[str]) -> int:
         if "quiet" not in arguments:
             mention_stdin(job, cluster)
         return start_job(job, cluster, "quiet" in arguments, "verbose" in arguments)
-    except SshmrError as error:
+    except errors.SshmrError as error:
         error.exit_status = _hadoop_status(error)
-        if isinstance(error, UsageError) and "next" in error.details:
+        if isinstance(error, errors.UsageError) and "next" in error.details:
             error.details["next"] = re.sub(
                 r"(?<= )-[io](?=,|$)", lambda flag: _RUN_OPTIONS[flag[0]], error.details["next"]
             )
@@ -99,9 +92,9 @@ def streaming(context: click.Context, /, words: list[str]) -> int:
         return INTERRUPTED
 
 
-def _hadoop_status(error: SshmrError) -> int:
-    if isinstance(error, BadInputPath | UnreadableInput):
+def _hadoop_status(error: errors.SshmrError) -> int:
+    if isinstance(error, errors.BadInputPath | errors.UnreadableInput):
         return BAD_INPUT
-    if isinstance(error, UsageError):
-        return OUTPUT_EXISTS if isinstance(error, OutputExists) else BAD_CONFIGURATION
-    return error.exit_status if isinstance(error, JobFailed) else LAUNCH_FAILED
+    if isinstance(error, errors.UsageError):
+        return OUTPUT_EXISTS if isinstance(error, errors.OutputExists) else BAD_CONFIGURATION
+    return error.exit_status if isinstance(error, errors.JobFailed) else LAUNCH_FAILED

@@ -1,14 +1,13 @@
 """The few lines that follow a job, made from its manifest."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 
 from sshmr.cli.terminal import say
 from sshmr.coordinator.explain import fold_stderr, hosts_without_input, listed
-from sshmr.coordinator.output.manifest import cautions, lost_records, skips
-from sshmr.coordinator.shuffle.route_failures import REFUSED
+from sshmr.coordinator.output.manifest import cautions, skips
+from sshmr.coordinator.shuffle.routes import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
 from sshmr.report.wording import bytes_by_route, describe_relays, describe_skew
@@ -63,7 +62,7 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "older", f"{size(before)} at the starts of files, from before --since"
     if pruned := manifest.get("pruned_files"):
         yield "pruned", f"{counted(pruned, 'file')} whose paths fail the query's conditions"
-    if not lost_records(manifest):  # or it is among the cautions
+    if not manifest.get("bad_records"):  # or it is among the cautions
         yield from skips(manifest)
     place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
     if job.keep_remote:
@@ -78,11 +77,6 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     if files := manifest.get("output_files"):
         amount = f"{counted(len(files), 'file')}, {size(sum(file['bytes'] for file in files))}"
         yield "files", f"{amount}, in {job.output}/files"
-    if job.keep_remote and job.output:
-        words = ("sshmr run", record.request.cluster.named_by, "--from", shlex.quote(job.output))
-        yield "next", " ".join(filter(None, words)) + " ... reads them where they are"
-    if not written and job.script and any(entry["records"] for entry in inputs):
-        yield "hint", "functions yield their results; --sample 5 shows each stage"
     if manifest["counters"]:
         yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
 
@@ -104,15 +98,13 @@ def _shuffle(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def _notes(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
-    if packages := manifest.get("packages"):
-        if packages["sent_bytes"]:
-            yield "sent", f"{size(packages['sent_bytes'])} of packages, which the hosts keep"
-        if differing := [
-            f"{name} " + ", ".join(f"{one} on {fold_hosts(on)}" for one, on in versions.items())
-            for name, versions in packages["versions"].items()
-            if len(versions) > 1
-        ]:
-            yield "differ", listed(differing)
+    packages = manifest["packages"]["versions"] if "packages" in manifest else {}
+    if differing := [
+        f"{name} " + ", ".join(f"{one} on {fold_hosts(on)}" for one, on in versions.items())
+        for name, versions in packages.items()
+        if len(versions) > 1
+    ]:
+        yield "differ", listed(differing)
     tasks = manifest["tasks"]
     if tasks["cached_maps"]:
         yield "reused", f"{tasks['cached_maps']:,} of {counted(tasks['maps'], 'map')}"

@@ -4,8 +4,6 @@ Jobs, checks, rehearsals and clean-ups all borrow them in one way: `lifecycle.op
 a `Fleet`, which is its own view of the hosts.
 """
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import os

@@ -123,11 +123,11 @@ class Driver:
                     self._spawn(command.attempt, partial(self._attempt, command))
                 case m.Ship() | m.Collect():
                     self._spawn(command.transfer, partial(self._transfer, command))
-                case m.Cancel(work=name):
-                    self._cancel(name)
-                case m.Abandon(host=name):
-                    self._cancel(name)
-                    self._remember(history.HostEvent(name, "lost", time.time()))
+                case m.Cancel(work=name) | m.Abandon(host=name):
+                    if name in self._work:
+                        self._work[name].cancel()
+                    if isinstance(command, m.Abandon):
+                        self._remember(history.HostEvent(name, "lost", time.time()))
                 case m.Wake():
                     self._wake(command)
                 case m.Finish():
@@ -154,10 +154,6 @@ class Driver:
 
         self._work[name] = asyncio.ensure_future(guarded())
         self._work[name].add_done_callback(forget)
-
-    def _cancel(self, name: str) -> None:
-        if name in self._work:
-            self._work[name].cancel()
 
     def _remember(self, event: history.HistoryEvent) -> None:
         self._fleet.record.remember(event)

@@ -1,7 +1,5 @@
 """One job's view of the hosts: a session on each, prepared for the job and reopened when lost."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import random

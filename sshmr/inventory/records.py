@@ -1,7 +1,5 @@
 """Where a job runs. Every field is plain JSON, so that a job's record can hold it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 LOCAL = "local"  # the name and the transport of the one host of a job without a cluster
@@ -45,7 +43,7 @@ class Cluster:
     named_by: str = field(default="", compare=False)  # the -c or -H, for commands in messages
     version: str = field(default="", compare=False)  # a digest of the whole inventory
 
-    def reached_as_in(self, newer: Cluster) -> Cluster | None:
+    def reached_as_in(self, newer: "Cluster") -> "Cluster | None":
         """Returns these hosts with the logins of their namesakes, or None if they have none."""
         namesakes = {host.name: host for host in newer.hosts}
         if not any(host.name in namesakes and not host.is_local for host in self.hosts):

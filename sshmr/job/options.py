@@ -12,7 +12,6 @@ import os
 from typing import Annotated, Any, Literal, cast, get_type_hints
 
 import msgspec
-from msgspec import Meta, Struct
 
 from sshmr.errors import OutputExists, UsageError
 from sshmr.inventory import Cluster, Host
@@ -31,12 +30,12 @@ _THREAD_COUNTS += "VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS", "LOKY_MAX_CPU_
 
 # The kinds of value that options take.
 Strings = tuple[str, ...]
-Natural = Annotated[int, Meta(ge=0)]
+Natural = Annotated[int, msgspec.Meta(ge=0)]
 Count = Annotated[Natural | None, Flag("N")]
-Positive = Annotated[Annotated[int, Meta(ge=1)] | None, Flag("N")]
-Slots = Annotated[Annotated[int, Meta(ge=1, le=4096)] | None, Flag("N")]
-Top = Annotated[Annotated[int, Meta(ge=1, le=1 << 60)] | None, Flag("N")]
-Seconds = Annotated[float, Meta(ge=0), Flag("S")]
+Positive = Annotated[Annotated[int, msgspec.Meta(ge=1)] | None, Flag("N")]
+Slots = Annotated[Annotated[int, msgspec.Meta(ge=1, le=4096)] | None, Flag("N")]
+Top = Annotated[Annotated[int, msgspec.Meta(ge=1, le=1 << 60)] | None, Flag("N")]
+Seconds = Annotated[float, msgspec.Meta(ge=0), Flag("S")]
 When = Annotated[float | None, Flag("WHEN", flags.moment)]
 Globs = Annotated[Strings, Flag("GLOB", flags.paths)]
 Shell = Annotated[str | None, Flag("CMD")]
@@ -54,7 +53,7 @@ Statuses = Annotated[tuple[int, ...], Flag("CODES", flags.statuses)]
 Size = Annotated[Natural | None, Flag("SIZE", flags.size)]
 
 
-class Job(Struct, frozen=True, forbid_unknown_fields=True):
+class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     input: Annotated[Globs, INPUT, "Each host's own files. Repeatable.", "-i"] = ()
     shared_input: Annotated[Globs, INPUT, "Files that several hosts see. Each is read once."] = ()
     upload: Annotated[Globs, INPUT, "Files on this machine, or - for stdin."] = ()

@@ -1,7 +1,5 @@
 """Which bytes each map task reads, and where it may run. Pure functions of the hosts' listings."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections import defaultdict
@@ -63,7 +61,7 @@ class FileTable(Sequence[PlannedFile]):
         return {"pages": self._rows.pages, "rest": self._rows.rest}
 
     @classmethod
-    def from_stored(cls, stored: Any) -> FileTable:
+    def from_stored(cls, stored: Any) -> "FileTable":
         if isinstance(stored, list):  # as earlier releases wrote a short one
             return cls(PlannedFile(**file) for file in stored)
         table = cls()

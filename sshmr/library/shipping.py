@@ -51,11 +51,8 @@ def shipped(code: Code, where: Client | Cluster, record: JobRecord) -> Iterator[
     hosts = (where.cluster if isinstance(where, Client) else where).hosts
     is_local = hosts and all(host.is_local for host in hosts)
     job = job if is_local else replace(job, left_behind=code.project.left_behind())
-    client = (
-        where
-        if isinstance(where, Client) and where.lasting and not (is_local or job.detach)
-        else None
-    )
+    keeps_files = isinstance(where, Client) and where.lasting and not (is_local or job.detach)
+    client = cast(Client, where) if keeps_files else None
     (record.folder / PROJECT_ARCHIVE).unlink(missing_ok=True)  # of a detached sweep's last call
     with ExitStack() as stack:
         if client and code.project.files:

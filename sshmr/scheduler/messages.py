@@ -1,7 +1,5 @@
 """The scheduler's vocabulary: the work it is given, events, commands, and facts for the journal."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
@@ -23,7 +21,7 @@ class Tally(Struct, frozen=True, array_like=True, gc=False):
     size: int = 0
     digest: str = "0" * 64
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: "Tally") -> "Tally":
         digest = (int(self.digest, 16) + int(other.digest, 16)) % DIGEST_MODULUS
         return Tally(self.records + other.records, self.size + other.size, f"{digest:064x}")
 
@@ -259,22 +257,9 @@ class Closed(Message, frozen=True):
     """Open work has all its maps."""
 
 
-Fact = (
-    Began
-    | MapAdded
-    | Dropped
-    | Closed
-    | DiskSeen
-    | Placed
-    | Won
-    | Revoked
-    | Delivered
-    | Divided
-    | Coalesced
-    | Collected
-    | Unverified
-    | Skipped
-)
+TaskFact = Won | Revoked | Divided | Coalesced | Collected | Unverified | Skipped
+OpenWorkFact = MapAdded | Dropped | Closed
+Fact = Began | DiskSeen | Placed | Delivered | TaskFact | OpenWorkFact
 
 
 # Commands: what to do, in order

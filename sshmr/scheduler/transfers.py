@@ -81,20 +81,12 @@ def _ship(state: State, source: HostState, shipment: Shipment) -> None:
     source.sending += 1
     shipment.send_queue.busy.add(shard)
     partitions = tuple(sorted(p for task in shard.tasks for p in task.partitions))
-    outbox, spec = shipment.send_queue.outbox, shard.exchange.spec
-    state.commands.append(
-        m.Ship(
-            name,
-            source.name,
-            shard.host,
-            shard.id,
-            partitions,
-            shipment.outputs,
-            size=outbox.offsets[shipment.cursor] - outbox.offsets[outbox.cursors[shard.id]],
-            direct=placement.goes_direct(state, outbox, len(partitions)),
-            whole=len(partitions) == spec.partitions,
-        )
-    )
+    outbox = shipment.send_queue.outbox
+    size = outbox.offsets[shipment.cursor] - outbox.offsets[outbox.cursors[shard.id]]
+    direct = placement.goes_direct(state, outbox, len(partitions))
+    whole = len(partitions) == shard.exchange.spec.partitions
+    route = source.name, shard.host, shard.id
+    state.commands.append(m.Ship(name, *route, partitions, shipment.outputs, size, direct, whole))
 
 
 def _deliver(

@@ -22,7 +22,6 @@ from sshmr.job.plan import Plan, PlannedFile, Range, plan_maps, plan_shuffles
 from sshmr.spark.session import cause_of
 from sshmr.worker import inputs
 from sshmr.worker.host.discovery import cuts_of
-from sshmr.worker.inputs import archives, limits, text
 from sshmr.worker.task.program import JobShape
 
 if TYPE_CHECKING:
@@ -147,7 +146,7 @@ def _list_urls(context: SparkContext, job: Job, uncut: bool) -> tuple[list[Plann
                 if splittable:
                     codec = hadoop.io.compress.CompressionCodecFactory(conf).getCodec(path)
                     with closing(system.open(path)) as stream:
-                        head = bytes(stream.readNBytes(limits.HEAD_BYTES))
+                        head = bytes(stream.readNBytes(inputs.limits.HEAD_BYTES))
                     splittable = not codec and _is_plain_text(head, job)
                 files[path.toString()] = _planned(path.toString(), size, splittable)
         except Py4JJavaError as error:
@@ -176,9 +175,9 @@ def _is_plain_text(head: bytes, job: Job) -> bool:
     is_decoded = "encoding" in file_format.takes
     return (
         file_format.line_by_line
-        and text.codec_name(job.encoding) == "utf-8"
-        and not archives.recognise(head, "")
-        and not text.objection(head, job.encoding)
+        and inputs.text.codec_name(job.encoding) == "utf-8"
+        and not inputs.archives.recognise(head, "")
+        and not inputs.text.objection(head, job.encoding)
         and (is_decoded or not head.startswith(codecs.BOM_UTF8))  # Hadoop drops it
         and (b"\n" in head or b"\r" not in head)  # Spark cuts at LF alone
     )

@@ -3,21 +3,20 @@
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
 
 from sshmr.scheduler.messages import Problem
 
 RouteKind = Literal["local", "direct", "relay"]
 
 
-class HostEvent(Struct, tag="host"):
+class HostEvent(msgspec.Struct, tag="host"):
     host: str
     state: Literal["up", "down", "lost"]
     time: float
     reason: str = ""
 
 
-class Timed(Struct, kw_only=True):
+class Timed(msgspec.Struct, kw_only=True):
     """Something that took time on a host. It is filled in as it goes, and stored at its end."""
 
     id: str = ""
@@ -67,6 +66,6 @@ def event_from(stored: dict[str, object]) -> HistoryEvent:
     return event
 
 
-class Notes(Struct):
+class Notes(msgspec.Struct):
     source_logs: list[tuple[str, str]] = []  # hosts, with the stderr of a --source command
     worth_splitting: str | None = None  # a file that is kept whole while cores are idle

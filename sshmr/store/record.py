@@ -11,8 +11,6 @@ manifest.json the receipt, from just before the result is published; gzipped if 
 status.json   how the last run ended
 """
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os
@@ -29,7 +27,6 @@ from typing import IO, Any, Literal, TypeVar, cast
 
 import msgspec
 import platformdirs
-from msgspec import Struct
 from msgspec.structs import replace
 
 from sshmr.errors import JobFailed, UsageError
@@ -51,7 +48,7 @@ _pruned: dict[Path, float] = {}
 JobState = Literal["running", "done", "partial", "failed", "interrupted", "stopped", "detached"]
 
 
-class JobRequest(Struct, frozen=True):
+class JobRequest(msgspec.Struct, frozen=True):
     format: int
     started: float
     job: Job
@@ -60,14 +57,14 @@ class JobRequest(Struct, frozen=True):
     inherited: dict[str, str] | None = None  # digests, where tasks run on this machine
     forgotten: tuple[str, ...] = ()  # the names in `job.env`, once their values have been removed
 
-    def without_urls(self) -> JobRequest:
+    def without_urls(self) -> "JobRequest":
         """As it is stored, since the URL of a package or an index may hold a password."""
         packages = tuple(map(without_secrets, self.job.packages))
         table = without_secrets(self.job.uv_table)
         return replace(self, job=replace(self.job, packages=packages, uv_table=table))
 
 
-class Status(Struct, frozen=True):
+class Status(msgspec.Struct, frozen=True):
     state: JobState
     ended: float | None = None
     error: str | None = None
@@ -134,7 +131,7 @@ class JobRecord:
         self._unwritten = bytearray()  # facts
 
     @classmethod
-    def create(cls, listed: bool = True) -> JobRecord:
+    def create(cls, listed: bool = True) -> "JobRecord":
         """Unless it is `listed`, only `sshmr clean` finds it, as for a check or scattered data."""
         try:
             jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
@@ -151,7 +148,7 @@ class JobRecord:
             ) from None
 
     @classmethod
-    def all(cls, unlisted: bool = False) -> list[JobRecord]:
+    def all(cls, unlisted: bool = False) -> list["JobRecord"]:
         """Newest first."""
         times = {}
         for path in jobs_folder().glob("*/job.json"):
@@ -161,7 +158,7 @@ class JobRecord:
         return [cls(folder) for folder in sorted(times, key=times.__getitem__, reverse=True)]
 
     @classmethod
-    def find(cls, job_id: str | None) -> JobRecord:
+    def find(cls, job_id: str | None) -> "JobRecord":
         """The job with this id, or the latest."""
         for record in cls.all(unlisted=job_id is not None):
             if job_id in (None, record.id):
@@ -293,7 +290,7 @@ class JobRecord:
             raise UsageError(f"the job's record is damaged: {error}", file=str(path)) from None
 
     @cached_property
-    def request(self) -> JobRequest:
+    def request(self) -> "JobRequest":
         request = self.load("job", JobRequest)
         assert request
         return replace(request, cluster=self.load("cluster", Cluster) or request.cluster)
@@ -320,12 +317,8 @@ class JobRecord:
         job = self.request.job
         resumable = bool(hosts) and job.resumable  # Spark's have no hosts
         cached = job.incremental or bool(job.packages)
-        return Status(
-            "detached" if job.detach else "interrupted",
-            resumable=resumable,
-            unclean=hosts,
-            cached=cached,
-        )
+        state: JobState = "detached" if job.detach else "interrupted"
+        return Status(state, resumable=resumable, unclean=hosts, cached=cached)
 
     def write(self, fact: Fact) -> None:
         text = encode(fact)

@@ -18,7 +18,6 @@ from sshmr.errors import HostError
 from sshmr.inventory import Host
 from sshmr.transport import failures
 from sshmr.transport.channel import Channel, ProcessChannel
-from sshmr.transport.failures import ConnectionDropped, LoginRefused, NeedsOpenSsh
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.openssh import open_openssh
 from sshmr.transport.paramiko.credentials import Credentials, has_terminal
@@ -85,7 +84,7 @@ class Connector:
             try:
                 with self._paced(settings):
                     return self._log_in(settings, command)
-            except ConnectionDropped:
+            except failures.ConnectionDropped:
                 if (pause := next(retries, None)) is None:
                     raise
                 time.sleep(pause)
@@ -123,13 +122,13 @@ class Connector:
             if transport == "auto" and settings.is_better_with_ssh():
                 try:
                     return open_openssh(settings, known_hosts, command)
-                except LoginRefused:
+                except failures.LoginRefused:
                     if not has_terminal():  # with one, paramiko can still ask for a secret
                         raise
             from sshmr.transport.paramiko.connection import open_fabric  # takes 200 ms
 
             return open_fabric(settings, known_hosts, self._credentials, command)
-        except NeedsOpenSsh as error:
+        except failures.NeedsOpenSsh as error:
             if transport != "auto":
                 raise
             tried = error.details.get("tried", "")

@@ -25,7 +25,7 @@ class KnownHosts:
     """What is on file for one host. Keys are written "type base64"."""
 
     def __init__(self, settings: Settings, accept_new: bool) -> None:
-        self._settings = settings
+        self.settings = settings
         self.accept_new = accept_new
         hostname, alias = settings.hostname, settings.get("hostkeyalias")
         self._name = alias or (hostname if settings.port == 22 else f"[{hostname}]:{settings.port}")
@@ -52,7 +52,7 @@ class KnownHosts:
         if not self.accept_new:
             raise failures.unknown_key(fingerprint(key))
         name = self._name
-        if self._settings.enabled("hashknownhosts"):
+        if self.settings.enabled("hashknownhosts"):
             name = _hashed(name, os.urandom(20))
         self.append(f"{name} {key}\n")
         return [key]
@@ -70,7 +70,7 @@ class KnownHosts:
 
     def _find(self, name: str) -> list[_Line]:
         lines = []
-        for path in self._settings.user_known_hosts + self._settings.global_known_hosts:
+        for path in self.settings.user_known_hosts + self.settings.global_known_hosts:
             if not os.path.isfile(path):
                 continue
             if not os.access(path, os.R_OK):
@@ -83,7 +83,7 @@ class KnownHosts:
         return lines
 
     def append(self, line: str) -> None:
-        for path in self._settings.user_known_hosts[:1]:
+        for path in self.settings.user_known_hosts[:1]:
             try:
                 os.makedirs(os.path.dirname(os.path.abspath(path)), 0o700, exist_ok=True)
                 with open(path, "a+b") as file:

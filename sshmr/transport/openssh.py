@@ -40,7 +40,7 @@ def open_openssh(
             while not output.endswith(marker):  # bytewise, since what follows is the command's
                 if not (byte := channel.recv(1)):
                     channel.close()
-                    raise _explain(channel, output, settings, known_hosts, skipped)
+                    raise _explain(channel, output, known_hosts, skipped)
                 output = (output + byte)[-STDERR_TAIL_BYTES:]
             channel.stream.settimeout(None)
             if not known_hosts.trusted:
@@ -60,15 +60,9 @@ def _start(
     return _OpenSshChannel(argv, grace=1, prompts=False)
 
 
-def _explain(
-    channel: ProcessChannel,
-    stdout: bytes,
-    settings: Settings,
-    known_hosts: KnownHosts,
-    skipped: str,
-) -> HostError:
-    stderr = channel.stderr_text().strip()
-    if channel.process.returncode != 255:
+def _explain(ssh: ProcessChannel, stdout: bytes, known_hosts: KnownHosts, tried: str) -> HostError:
+    stderr, settings = ssh.stderr_text().strip(), known_hosts.settings
+    if ssh.process.returncode != 255:
         return HostError(
             "the login did not reach a shell that runs commands",
             stdout=stdout.decode(errors="replace").strip(),
@@ -90,7 +84,7 @@ def _explain(
             return failures.LoginRefused(
                 "the login was refused",
                 user=settings.user,
-                tried=skipped,
+                tried=tried,
                 ssh=stderr,
                 next="check the user and identity_file, load your key with ssh-add, "
                 "or log in first with a ControlMaster",

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
-from msgspec import Struct
 
 from sshmr.scheduler.messages import Problem
 from sshmr.transport.link import Link, LinkDown
@@ -24,12 +23,12 @@ CHUNK_BYTES = 1 << 18
 WINDOW_CHUNKS = 8
 
 
-class Opened(Struct, frozen=True):
+class Opened(msgspec.Struct, frozen=True):
     disk: str  # changes whenever the job's folder had to be made anew
     root: str  # that folder
 
 
-class _Envelope(Struct):
+class _Envelope(msgspec.Struct):
     result: Any = None
     problem: dict[str, object] | None = None
     log: str = ""

@@ -7,7 +7,7 @@ import pytest
 
 from sshmr import cli
 from sshmr.cli.summary import conclude
-from sshmr.coordinator.shuffle.route_failures import REFUSED
+from sshmr.coordinator.shuffle.routes import REFUSED
 from sshmr.job.options import Job
 from tests.cli.synthetic import large_record
 from tests.support.site import REPOSITORY

@@ -5,7 +5,7 @@ import struct
 import uuid
 from collections import Counter
 
-from sshmr.coordinator.shuffle import route_failures
+from sshmr.coordinator.shuffle.routes import UNREACHABLE
 from tests.support.compose import DOCKER_DIR, WORKERS, require_engine, run
 from tests.support.shuffles import all_direct, routes
 from tests.support.site import EXAMPLES, Site
@@ -46,7 +46,7 @@ def test_word_count_by_direct_scp_with_the_job_key_and_by_relay(docker_cluster, 
 
     docker_cluster.set_trust(True)
     docker_cluster.isolate_workers()
-    assert count_words() == dict.fromkeys(all_direct(WORKERS), route_failures.UNREACHABLE.reason)
+    assert count_words() == dict.fromkeys(all_direct(WORKERS), UNREACHABLE.reason)
 
 
 def test_packages_reach_containers_that_have_no_route_out(docker_cluster, tmp_path):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from socket import create_server
 
-from sshmr.coordinator.shuffle import route_failures
+from sshmr.coordinator.shuffle.routes import NOT_WHOLE, REFUSED
 from tests.support.pythons import oldest_and_newest
 from tests.support.shuffles import HeldJob, all_direct, count_words, deal_words
 from tests.support.site import wait_for
@@ -188,7 +188,7 @@ def test_one_refused_pair_relays_alone_and_is_not_tried_again(make_site):
     third.authorized_keys.write_text("")
     for key in (site.cluster.identity_file, second.peer_key):
         third.authorize(key)
-    refused = {("node1", "node3"): route_failures.REFUSED.reason}
+    refused = {("node1", "node3"): REFUSED.reason}
     assert count_words(site) == all_direct(site.cluster.names) | refused
     assert (first.logged("Connection from"), third.logged("Connection from")) == (3, 3)
 
@@ -212,7 +212,7 @@ def test_hosts_without_trust_stop_trying_and_never_get_the_agent(make_site, tmp_
             routes = count_words(site, "--mapper", '[ -z "$SSH_AUTH_SOCK" ] && cat')
         finally:
             agent.kill()
-    assert set(routes.values()) == {route_failures.REFUSED.reason}
+    assert set(routes.values()) == {REFUSED.reason}
     assert [server.logged("Connection from") for server in site.cluster.servers] == [1 + 2] * 5
 
 
@@ -231,7 +231,7 @@ def test_a_copy_that_loses_its_data_and_exits_0(make_site):
     scp = site.write(site.cluster.servers[0].bin_dir / "scp", "#!/bin/sh\nexit 0\n")
     scp.chmod(0o755)
     assert count_words(site) == {
-        ("node1", "node2"): route_failures.NOT_WHOLE.reason,
+        ("node1", "node2"): NOT_WHOLE.reason,
         ("node2", "node1"): "direct",
     }
 

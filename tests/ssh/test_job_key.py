@@ -15,8 +15,7 @@ from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import on_each
-from sshmr.coordinator.shuffle import route_failures
-from sshmr.coordinator.shuffle.routes import Routes
+from sshmr.coordinator.shuffle.routes import JOB_KEY_REFUSED, Routes
 from sshmr.inventory import load_inventory
 from sshmr.job.options import Job
 from sshmr.store.record import JobRecord, JobRequest
@@ -144,7 +143,7 @@ def test_sshd_with_its_own_file_of_keys_and_homes_without_one(site):
         server.restart()
     before = homes(site)
     site.configure(peer_auth="job-key")
-    assert set(count_words(site).values()) == {route_failures.JOB_KEY_REFUSED.reason}
+    assert set(count_words(site).values()) == {JOB_KEY_REFUSED.reason}
     assert homes(site) == before
 
 
@@ -173,7 +172,7 @@ def test_the_key_expires_whatever_the_users_zone_and_is_renewed_for_a_late_login
             routes = Routes(background, fleet.cluster)
             with monkeypatch.context() as long_ago:
                 long_ago.setattr("sshmr.coordinator.shuffle.routes.LIFETIME_SECONDS", -2 * 3600)
-                assert await log_in(routes, first) == route_failures.JOB_KEY_REFUSED
+                assert await log_in(routes, first) == JOB_KEY_REFUSED
             monkeypatch.setattr("sshmr.coordinator.shuffle.routes.RENEWAL_SECONDS", 0)
             assert await log_in(routes, second) is None
             assert jobs_in(target.authorized_keys) == [b"20270101"]

@@ -4,7 +4,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import sshmr
-from sshmr.coordinator.shuffle import route_failures, routes
+from sshmr.coordinator.shuffle import routes
 from tests.support.shuffles import all_direct, count_words, deal_words
 from tests.support.shuffles import routes as routes_taken
 from tests.support.site import wait_for
@@ -35,9 +35,9 @@ def test_a_refusal_is_remembered_until_a_check_or_another_inventory(make_site):
         server.sshd = installed_tool("openssh-newest", "sshd")
         server.options["PerSourcePenalties"] = "authfail:4"
         server.restart()
-    assert set(count_words(site).values()) == {route_failures.REFUSED.reason}
+    assert set(count_words(site).values()) == {routes.REFUSED.reason}
     for _ in range(2):
-        assert set(count_words(site).values()) == {route_failures.REFUSED_EARLIER.reason}
+        assert set(count_words(site).values()) == {routes.REFUSED_EARLIER.reason}
     assert refusals(site) == 2
 
     site.configure(slots=1)
@@ -50,7 +50,7 @@ def test_a_refusal_is_remembered_until_a_check_or_another_inventory(make_site):
     assert refusals(site) == 5
     assert count_words(site) == {
         ("node2", "node1"): "direct",
-        ("node1", "node2"): route_failures.REFUSED_EARLIER.reason,
+        ("node1", "node2"): routes.REFUSED_EARLIER.reason,
     }
     assert refusals(site) == 5
 

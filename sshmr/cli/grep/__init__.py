@@ -10,7 +10,7 @@ import click
 from sshmr.cli.conventions import Subcommand
 from sshmr.cli.grep.printer import ERROR, Printer, Sorter, conclude, say_unfinished
 from sshmr.cli.options import WHERE, host_options, job_options, option, paths
-from sshmr.coordinator.commands.grep import GrepJob, Receipt
+from sshmr.coordinator.commands.grep import FollowJob, GrepJob, Receipt
 from sshmr.coordinator.lifecycle import run_job
 from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import Cluster, choose_cluster
@@ -91,24 +91,15 @@ _lines = partial(option, "Output", metavar="N", type=click.IntRange(0))
 @_lines("-B", "--before-context", help="Also prints N lines before each match.")
 @_lines("-C", "--context", help="Also prints N lines on both sides.")
 @_lines("--limit", type=click.IntRange(1), help="Stops every host after N matches in all.")
-def grep(
-    words: tuple[str, ...],
-    regexp: tuple[str, ...],
-    cluster: str | None,
-    hosts: str | None,
-    after_context: int | None,
-    before_context: int | None,
-    context: int | None,
-    limit: int | None,
-    **options: Any,
-) -> int:
+def grep(words: tuple[str, ...], regexp: tuple[str, ...], **options: Any) -> int:
     """Search the hosts' files, and print host:file:line:text."""
     if not (regexp or words):
         raise UsageError("there is no pattern", next="write sshmr grep PATTERN 'GLOB'")
     text, globs = ("\n".join(regexp), words) if regexp else (words[0], words[1:])
     call = click.get_current_context()  # which has the options' spellings, the shortest first
     flags = {one.opts[0] for one in call.command.params if call.params.get(str(one.name))}
-    if has_context := {after_context, before_context, context} != {None}:
+    after, before, context = options["after_context"], options["before_context"], options["context"]
+    if has_context := {after, before, context} != {None}:
         flags.add("context")
     for flag in filter(flags.__contains__, _CLASHES):
         for other in flags.intersection(_CLASHES[flag].split()):
@@ -116,8 +107,8 @@ def grep(
     if flags.isdisjoint(("-F", "-P")):
         refuse_perlisms(text, "-E" in flags)
     style = next((flag for flag in _REPORTS if flag in flags), "lines")
-    after = (context or 0) if after_context is None else after_context
-    printer = Printer(limit, after, has_context, style)
+    after = (context or 0) if after is None else after
+    printer = Printer(options["limit"], after, has_context, style)
     query: GrepSpec = {
         "pattern": {
             "text": os.fsencode(text),
@@ -126,19 +117,19 @@ def grep(
             "whole_words": "-w" in flags,
         },
         "invert": "-v" in flags,
-        "before": (context or 0) if before_context is None else before_context,
+        "before": (context or 0) if before is None else before,
         "after": after,
         "highlight": printer.coloured,
         "report": _REPORTS.get(style, "lines"),
     }
-    options = {name: options[name] for name in ("host_timeout", *_JOB_OPTIONS)}
-    options |= {"input": globs, "format": "raw", "program": "grep", "allow_partial": True}
+    wanted = {name: options[name] for name in ("host_timeout", *_JOB_OPTIONS)}
+    wanted |= {"input": globs, "format": "raw", "program": "grep", "allow_partial": True}
     if "--follow" in flags:
-        options |= {"program": "follow", "task_timeout": 0, "slots": len(options["source"]) + 1}
+        wanted |= {"program": "follow", "task_timeout": 0, "slots": len(options["source"]) + 1}
     receipt = Receipt()
     try:
-        where = choose_cluster(cluster, hosts)
-        _search(where, make_job(**options), query, printer, receipt)
+        where = choose_cluster(options["cluster"], options["hosts"])
+        _search(where, make_job(**wanted), query, printer, receipt)
         return conclude(receipt, printer.matches, len(where.hosts), style)
     except SshmrError as error:
         error.exit_status = ERROR  # since 1 means that nothing matched
@@ -153,8 +144,6 @@ def _search(where: Cluster, job: Job, query: GrepSpec, printer: Printer, receipt
         advice = "name the hosts' files after the pattern, in quotes, or use --source"
         raise UsageError("there is nothing to search", next=advice)
     if job.program == "follow":
-        from sshmr.coordinator.commands.follow import FollowJob
-
         return run_job(where, job, lambda fleet: FollowJob(fleet, query, printer, receipt))
     if query["report"] != "timeline":
         return run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))

@@ -1,7 +1,5 @@
 """Runs a job while the user watches: a live display in a terminal, and plain lines elsewhere."""
 
-from __future__ import annotations
-
 import os
 import sys
 import termios
@@ -12,7 +10,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from sshmr.cli.progress import display
-from sshmr.cli.progress.display import Observer, Snapshot
 from sshmr.cli.summary import conclude
 from sshmr.cli.terminal import say, write_results
 from sshmr.coordinator.client import Client
@@ -81,8 +78,8 @@ class Progress(Watcher):
         self._record, self._quiet, self._verbose = record, quiet, verbose
         self._began = time.monotonic()
         self._phase: tuple[str, float] | None = None  # and when it began
-        self._observer = Observer()
-        self._snapshot: Snapshot | None = None
+        self._observer = display.Observer()
+        self._snapshot: display.Snapshot | None = None
         self._events: deque[HistoryEvent] = deque()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._report, name="sshmr-progress", daemon=True)

@@ -14,9 +14,7 @@ from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.lifecycle import open_job
 from sshmr.coordinator.nodes import Node, on_each
 from sshmr.coordinator.planning.search import NO_FOLDER, missing_folders
-from sshmr.coordinator.shuffle import route_failures
-from sshmr.coordinator.shuffle.route_failures import RouteFailure
-from sshmr.coordinator.shuffle.routes import Routes
+from sshmr.coordinator.shuffle import routes
 from sshmr.errors import HostError, SshmrError
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.listed_files import ListedFile, seen_twice
@@ -67,7 +65,7 @@ class HostReport:
 class PairReport:
     source: str
     target: str
-    failure: RouteFailure | None
+    failure: routes.RouteFailure | None
     tried: bool
 
 
@@ -116,7 +114,7 @@ async def _examine(fleet: Fleet, patterns: Mapping[str, Sequence[str]]) -> Findi
         usable = [node for node in nodes if findings.hosts[node.name].scratch is not None]
         Refusals(fleet.cluster).forget()
         try:
-            findings.pairs = await _try_pairs(Routes(background, fleet.cluster), usable)
+            findings.pairs = await _try_pairs(routes.Routes(background, fleet.cluster), usable)
         finally:
             await to_the_end(background.stop())
     return findings
@@ -183,24 +181,24 @@ def _judge_input(findings: Findings, patterns: Mapping[str, Sequence[str]]) -> N
                 findings.errors[host] = seen_twice(first, host)
 
 
-async def _try_pairs(routes: Routes, nodes: Sequence[Node]) -> list[PairReport]:
+async def _try_pairs(peers: routes.Routes, nodes: Sequence[Node]) -> list[PairReport]:
     probe = os.urandom(PROBE_BYTES)
     turns = {node.name: asyncio.Semaphore(PROBES_PER_HOST) for node in nodes}
 
     async def attempt(source: Node, target: Node) -> PairReport:
         async with turns[source.name]:
-            route, name = routes.between(source, target), f"probe-{source.index}-{target.index}"
+            route, name = peers.between(source, target), f"probe-{source.index}-{target.index}"
             write = Request(write_file, f"outbox/{name}", 0, probe)
             read = Request(read_file, f"inbox/{name}", 0, PROBE_BYTES + 1)
             try:
                 await source.session.call(write, inline=True)
-                failure = await routes.copy(route, name)
+                failure = await peers.copy(route, name)
                 if not failure and await target.session.call(read, inline=True) != probe:
-                    failure = route_failures.NOT_WHOLE
+                    failure = routes.NOT_WHOLE
             except CallFailed as error:
-                failure = route_failures.route_failure_of(error.problem)
+                failure = routes.failure_of(error.problem)
             except LinkDown:
-                failure = route_failures.UNREACHABLE
+                failure = routes.UNREACHABLE
         return PairReport(source.name, target.name, failure, tried=not route.presumed)
 
     # In rounds, so that the hosts do not all start with the same peer.

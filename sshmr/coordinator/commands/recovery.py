@@ -47,11 +47,9 @@ def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Fac
         if not status.resumable or (request.job.program != "steps" and record.plan() is None):
             finished = status.state in ("done", "partial")
             why = "has finished" if finished else "left nothing to resume"
-            fix = (
-                "make the same call of map again"
-                if request.job.detach
-                else "start it anew with sshmr run"
-            )
+            fix = "start it anew with sshmr run"
+            if request.job.detach:
+                fix = "make the same call of map again"
             raise UsageError(f"the job {record.id} {why}", next=fix)
         changed = ["the job file or a shipped file"] * (fleet.payload.digest != request.code)
         if request.inherited is not None:
@@ -83,11 +81,8 @@ def rerun_task(
     record.request = replace(request, job=job)
     with open_job(request.cluster, None, record) as fleet:
         status, plan = record.last_status(), record.plan()
-        attempts = [
-            event
-            for event in record.history()
-            if isinstance(event, AttemptEvent) and name in (event.task, event.id)
-        ]
+        events = (event for event in record.history() if isinstance(event, AttemptEvent))
+        attempts = [event for event in events if name in (event.task, event.id)]
         if not (attempts and plan):
             raise UsageError(
                 f"the job {record.id} ran no task {name}",
@@ -204,9 +199,8 @@ def _remove_folders(record: JobRecord) -> dict[str, SshmrError]:
         record.forget_secrets()
         nodes = [fleet.nodes[name] for name in fleet.unclean]
         _, errors = fleet.run(lambda: on_each(nodes, fleet.attach))
-    return {
-        name: errors.get(name, HostError("the folder is still there")) for name in fleet.unclean
-    }
+    unexplained = HostError("the folder is still there")
+    return {name: errors.get(name, unexplained) for name in fleet.unclean}
 
 
 def _empty_caches(cluster: Cluster) -> tuple[list[str], dict[str, SshmrError]]:

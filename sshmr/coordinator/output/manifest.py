@@ -262,11 +262,6 @@ def _located(manifest: Manifest, records: Sequence[Located]) -> Iterator[str]:
         yield one_line(f"{host}{entry['path']}, line {entry['line']:,}: {entry['reason']}")
 
 
-def lost_records(manifest: Manifest) -> bool:
-    """Whether records were skipped, and not just titles, empty rows and the like."""
-    return bool(manifest.get("bad_records"))
-
-
 def skips(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if skipped := manifest.get("skipped"):
         counts = ", ".join(counted(count, SKIPPED[kind]) for kind, count in skipped.items())
@@ -275,7 +270,7 @@ def skips(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 def cautions(manifest: Manifest) -> Iterator[tuple[str, str]]:
     """What may make a complete result other than its user meant, each with a label."""
-    if lost_records(manifest):
+    if manifest.get("bad_records"):  # and not just titles, empty rows and the like
         yield from skips(manifest)
     doubts = _located(manifest, manifest.get("doubtful_records", ()))
     if places := [f"{one}; read as a record" for one in doubts]:

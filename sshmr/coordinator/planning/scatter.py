@@ -11,7 +11,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 
 from sshmr.coordinator.client import Client
@@ -59,9 +59,8 @@ class ScatteredFiles:
         nodes = self._fleet.nodes
         reached, _ = await on_each(nodes.values(), lambda node: self.check(node.name))
         shares: dict[str, list[int]] = defaultdict(list)
-        for number, host in enumerate(
-            self.homes({h: self._fleet.slots(nodes[h]) for h in reached})
-        ):
+        slots = {host: self._fleet.slots(nodes[host]) for host in reached}
+        for number, host in enumerate(self.homes(slots)):
             shares[host].append(number)
         await on_each(map(nodes.__getitem__, shares), lambda n: self.fetch(n.name, shares[n.name]))
 
@@ -128,15 +127,12 @@ class ScatterJob(PlannedJob):
         homes = self._scattered.homes(slots)
         maps: list[list[Range]] = []
         preferred: list[str] = []
-        for host, group in groupby(
-            sorted(range(len(files)), key=homes.__getitem__), homes.__getitem__
-        ):
+        by_home = sorted(range(len(files)), key=homes.__getitem__)
+        for host, group in groupby(by_home, homes.__getitem__):
             ranges = [Range(number, 0, files[number]["size"]) for number in group]
             count = min(slots[host], len(ranges))
-            maps += (
-                ranges[len(ranges) * n // count : len(ranges) * (n + 1) // count]
-                for n in range(count)
-            )
+            edges = (len(ranges) * n // count for n in range(count + 1))
+            maps += (ranges[start:end] for start, end in pairwise(edges))
             preferred += [host] * count
         planned = [PlannedFile({COORDINATOR: file}) for file in files]
         shuffles = plan_shuffles(nodes[0].shape["shuffles"], slots)

@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import chain
 
 import msgspec
-from msgspec import Struct
 
 from sshmr.coordinator.explain import failure_reason, folded, listed, with_stderr
 from sshmr.coordinator.fleet import Fleet
@@ -26,21 +25,20 @@ from sshmr.transport.session import CallFailed
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
 from sshmr.worker.host import discovery
-from sshmr.worker.inputs import Listing
 from sshmr.worker.inputs.model import PagedList
 from sshmr.worker.runtime.calls import Request
 
 NO_FOLDER = "the folder does not exist"
 
 
-class _Part(Struct):
+class _Part(msgspec.Struct):
     name: str
     host: str
     sha256: str
     path: str | None = None  # on its host, after --keep-remote
 
 
-class _Manifest(Struct):
+class _Manifest(msgspec.Struct):
     complete: bool
     parts: list[_Part]
 
@@ -70,7 +68,7 @@ class FileSearch:
         bare = (node.name for node in fleet.nodes.values() if not node.host.inputs)
         self.without_inputs = [] if job.names_input else list(bare)
         self._fleet, self._job, self._runs_sources = fleet, job, runs_sources
-        self._listings: dict[str, list[tuple[Sequence[str], bool, Listing]]] = {}
+        self._listings: dict[str, list[tuple[Sequence[str], bool, inputs.Listing]]] = {}
         self._sources: dict[str, list[ListedFile]] = defaultdict(list)
         self._errors: dict[str, SshmrError] = {}
         self._matched: set[str] = set()
@@ -213,7 +211,7 @@ class FileSearch:
         )
 
     def _take(
-        self, host: str, patterns: Sequence[str], listing: Listing, shared: bool = False
+        self, host: str, patterns: Sequence[str], listing: inputs.Listing, shared: bool = False
     ) -> Iterator[ListedFile]:
         def name(path: str) -> str | None:
             if not shared:
@@ -283,7 +281,7 @@ class FileSearch:
                     raise listed_files.copies_differ(group[0], copy.host)
 
 
-def list_here(job: Job, patterns: list[str], paged: bool = False) -> Listing:
+def list_here(job: Job, patterns: list[str], paged: bool = False) -> inputs.Listing:
     """Lists files on this machine, as the job would have a host list them."""
     options = job.directory, job.input_format, job.modified_since
     try:
@@ -292,7 +290,7 @@ def list_here(job: Job, patterns: list[str], paged: bool = False) -> Listing:
         raise UsageError(error.message, **error.details) from None
 
 
-def missing_folders(listing: Listing, others: Sequence[Listing]) -> Iterator[str]:
+def missing_folders(listing: inputs.Listing, others: Sequence[inputs.Listing]) -> Iterator[str]:
     """Of absolute patterns, for a host that has no input. It may have lost a mount."""
     for pattern, path in listing["missing"].items():
         # Where the missing path is the whole pattern, only other hosts can show it to be a folder.

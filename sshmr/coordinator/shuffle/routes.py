@@ -7,12 +7,12 @@ import time
 from collections import defaultdict
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.nodes import Node
-from sshmr.coordinator.shuffle import route_failures
-from sshmr.coordinator.shuffle.route_failures import RouteFailure, route_failure_of
 from sshmr.inventory import Cluster, split_address
+from sshmr.scheduler.messages import Problem
 from sshmr.store.hosts import Refusals
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed, Session
@@ -22,6 +22,7 @@ from sshmr.worker.shuffle.scp import Peer, connect_peer, copy_to_peer
 
 CONNECTIONS_PER_HOST = 16  # in each direction
 IDLE_SECONDS = 10
+REASON_CHARACTERS = 300
 _SAFE_PATH = re.compile(r"/[\w./-]+", re.ASCII)  # scp's old protocol hands it to a shell
 # Only a new login needs the key, so it is renewed then. What is left of its life is always over
 # an hour, which a change of daylight saving time can take away.
@@ -35,6 +36,72 @@ HANDSHAKES_PER_HOST = 4  # in and out; sshd starts to drop connections at ten
 FAILURES_PER_HOST = 2
 
 Connection = asyncio.Future[object]  # the call that holds it open; cancelling that closes it
+
+
+class RouteFailure(NamedTuple):
+    """Why a worker cannot scp to another. It names no host, so that equal ones fold."""
+
+    reason: str
+    fix: str
+
+
+REFUSED = RouteFailure(
+    "the login is refused",
+    "set peer_auth: job-key in the inventory, or give the workers keys for each other",
+)
+REFUSED_EARLIER = RouteFailure(
+    "the login was refused in an earlier job, and only sshmr check tries it again", REFUSED.fix
+)
+JOB_KEY_REFUSED = RouteFailure(
+    "the job key is refused",
+    "it needs OpenSSH 7.7 or later, and an AuthorizedKeysFile that includes .ssh/authorized_keys",
+)
+UNREACHABLE = RouteFailure(
+    "the peer cannot be reached",
+    "set peer_address to where other workers find its sshd, or open the firewall between them",
+)
+NO_HOST_KEY = RouteFailure(
+    "the peer's host key is not known", "add its plain key to known_hosts on this machine"
+)
+UNSAFE_PATH = RouteFailure(
+    "the peer's work_dir has characters that scp cannot be trusted with",
+    "choose a work_dir of letters, digits, dots, dashes and underscores",
+)
+SLOW_LOGIN = RouteFailure("the login was slow", UNREACHABLE.fix)
+NOT_WHOLE = RouteFailure(
+    "scp did not deliver the file whole",
+    "check that peer_address leads to that host, and that scp there is OpenSSH's",
+)
+_WRONG_KEY = RouteFailure(
+    "a server with another host key answers",
+    "set peer_address to where other workers find this very host",
+)
+_DROPPED = RouteFailure(
+    "the peer drops connections", "raise MaxStartups in its sshd, or check peer_address"
+)
+_BY_CAUSE = {
+    "refused": REFUSED,
+    "unreachable": UNREACHABLE,
+    "unknown-address": UNREACHABLE,
+    "changed-key": _WRONG_KEY,
+    "unknown-key": _WRONG_KEY,
+    "dropped": _DROPPED,
+    "silent": _DROPPED,
+    "noisy": RouteFailure(
+        "the peer's login script prints, which breaks scp",
+        "have it print in interactive shells only",
+    ),
+    "no-scp": RouteFailure(
+        "ssh or scp is not installed", "install the OpenSSH client on both hosts"
+    ),
+}
+
+
+def failure_of(problem: Problem) -> RouteFailure:
+    cause, fix = problem.details.get("cause", ""), "try scp between these hosts by hand"
+    if cause == "read-only":
+        fix = "make it and the home folder writable, or give the workers keys for each other"
+    return _BY_CAUSE.get(cause, RouteFailure(problem.message[:REASON_CHARACTERS], fix))
 
 
 @dataclass
@@ -107,7 +174,7 @@ class Routes:
                 route.flags = ["-O"] if await route.source.call(request, timeout=0) else []
                 return None
         except CallFailed as failure:
-            return route_failure_of(failure.problem)
+            return failure_of(failure.problem)
         finally:
             route.used, route.awaits_copy = time.monotonic(), False
             route.notify()
@@ -161,9 +228,9 @@ class Routes:
 def _describe(target: Node) -> tuple[Peer | None, RouteFailure | None]:
     endpoint = target.session.link.channel.endpoint
     if endpoint is None or not endpoint.host_keys:
-        return None, route_failures.NO_HOST_KEY
+        return None, NO_HOST_KEY
     if not _SAFE_PATH.fullmatch(target.root):
-        return None, route_failures.UNSAFE_PATH
+        return None, UNSAFE_PATH
     hostname, port = endpoint.hostname, endpoint.port
     if target.host.peer_address:
         hostname, named_port = split_address(target.host.peer_address)
@@ -188,12 +255,10 @@ class JobKey:
         from cryptography.hazmat.primitives.asymmetric import ec
 
         key = ec.generate_private_key(ec.SECP256R1())  # a host in FIPS mode refuses Ed25519
-        self.private = key.private_bytes(
-            forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption()
-        ).decode()
-        self._public = (
-            key.public_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
-        ).decode()
+        private_form = forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption()
+        public_form = forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH
+        self.private = key.private_bytes(*private_form).decode()
+        self._public = key.public_key().public_bytes(*public_form).decode()
         self._admitted: dict[Session, float] = {}
         self._locks: dict[Session, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -229,7 +294,7 @@ class PeerLogins:
         self._refused: dict[str, dict[str, RouteFailure]] = defaultdict(dict)
         self._stored = Refusals(cluster)
         for source, target in self._stored.pairs():
-            self._refused[target][source] = route_failures.REFUSED_EARLIER
+            self._refused[target][source] = REFUSED_EARLIER
 
     async def log_in(self, route: Route) -> Connection | RouteFailure:
         source, target = route.source.name, route.target.name
@@ -248,14 +313,14 @@ class PeerLogins:
             try:
                 connection = await self._connect(route)
             except LinkDown:
-                return route_failures.UNREACHABLE
+                return UNREACHABLE
             except CallFailed as error:
-                failure = route_failure_of(error.problem)
-                if failure == route_failures.REFUSED:
-                    failure = route_failures.JOB_KEY_REFUSED if self._uses_job_key else failure
+                failure = failure_of(error.problem)
+                if failure == REFUSED:
+                    failure = JOB_KEY_REFUSED if self._uses_job_key else failure
                     self._refused[target][source] = failure
                     self._stored.add(source, target)
-                elif failure == route_failures.UNREACHABLE:
+                elif failure == UNREACHABLE:
                     self._unreached[route.target].add(source)
                 return failure
             self._has_admitted.add(target)
@@ -270,7 +335,7 @@ class PeerLogins:
         if len(refused) >= FAILURES_PER_HOST and (self._uses_job_key or not promising):
             return next(iter(refused.values()))
         if len(unreached - {route.source.name}) >= FAILURES_PER_HOST and not promising:
-            return route_failures.UNREACHABLE
+            return UNREACHABLE
         return None
 
     async def _connect(self, route: Route) -> Connection:

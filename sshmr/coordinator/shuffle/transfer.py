@@ -8,9 +8,7 @@ from contextlib import aclosing, suppress
 from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import Node
-from sshmr.coordinator.shuffle import route_failures
-from sshmr.coordinator.shuffle.route_failures import RouteFailure
-from sshmr.coordinator.shuffle.routes import Route, Routes
+from sshmr.coordinator.shuffle.routes import NOT_WHOLE, SLOW_LOGIN, Route, RouteFailure, Routes
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler.messages import Order, Problem, Ship
 from sshmr.store.history import CopyEvent
@@ -106,7 +104,7 @@ class Transfers:
         except CallFailed as failure:
             is_torn = failure.problem.kind == "damaged" and failure.problem.host == target.name
             if is_torn and self._mode == "auto" and event.route == "direct":
-                self._routes.between(source, target).failure = route_failures.NOT_WHOLE
+                self._routes.between(source, target).failure = NOT_WHOLE
             raise
 
     async def _send_bundle(
@@ -165,7 +163,7 @@ class Transfers:
     async def _scp(self, route: Route, name: str) -> RouteFailure | None:
         """Returns what kept the copy from being made."""
         is_slow = self._mode == "auto" and not route.settled.is_set()
-        failure = route_failures.SLOW_LOGIN if is_slow else route.failure
+        failure = SLOW_LOGIN if is_slow else route.failure
         if not failure and (failure := await self._routes.copy(route, name)):
             # sftp reports a full disk as a bare "Failure", so the target is asked.
             await route.target.call(Request(check_space))

@@ -1,7 +1,5 @@
 """The coordinator's cache of distributions, each a zip file in the form that hosts use."""
 
-from __future__ import annotations
-
 import csv
 import hashlib
 import io
@@ -65,7 +63,7 @@ def remove_unused() -> None:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def pack(distributions: Mapping[str, Distribution]) -> list[Package]:
+def pack(distributions: Mapping[str, "Distribution"]) -> list[Package]:
     """Puts each in the cache. Of a file that several hold, all get the content of the last."""
     members = {name: _members(distribution) for name, distribution in distributions.items()}
     venv = {member: content for own in members.values() for member, content in own.items()}
@@ -80,7 +78,8 @@ def _archive(name: str, version: str, members: Members) -> Package:
 
     digest = hashlib.sha256()
     for member, content in members.items():
-        digest.update(member.encode() + b"\0" + _digest(content))
+        with open(content, "rb") if isinstance(content, Path) else io.BytesIO(content) as source:
+            digest.update(member.encode() + b"\0" + bytes.fromhex(digest_of(chunks_of(source))))
     package = Package(name, version, digest.hexdigest())
     with suppress(FileNotFoundError):
         os.utime(package.archive)
@@ -96,12 +95,7 @@ def _archive(name: str, version: str, members: Members) -> Package:
     return package
 
 
-def _digest(content: Path | bytes) -> bytes:
-    with open(content, "rb") if isinstance(content, Path) else io.BytesIO(content) as file:
-        return bytes.fromhex(digest_of(chunks_of(file)))
-
-
-def _members(distribution: Distribution) -> Members:
+def _members(distribution: "Distribution") -> Members:
     """Lists its files, without what tells where or how they were installed."""
     members: Members = {}
     rows = csv.reader((distribution.read_text("RECORD") or "").split("\n"))

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
 
 import msgspec
 
@@ -25,18 +24,12 @@ class Header(msgspec.Struct, frozen=True, rename="kebab"):
     tool: dict[str, dict[str, object]] = {}
 
 
-class PackageFields(TypedDict):
-    packages: tuple[str, ...]
-    requires_python: str
-    uv_table: str
-
-
 def without_header_secrets(script: bytes) -> bytes:
     text = _HEADER.sub(lambda found: without_secrets(found[0]), script.decode("latin-1"))
     return text.encode("latin-1")
 
 
-def wanted_packages(given: Iterable[object], script: str | None) -> PackageFields:
+def wanted_packages(given: Iterable[object], script: str | None) -> dict[str, object]:
     """Returns a job's fields, from its option and its file's header."""
     header = Header()
     if script and os.path.basename(script) != PICKLED_STEPS and os.path.isfile(script):

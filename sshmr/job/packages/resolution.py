@@ -13,11 +13,10 @@ import msgspec
 
 from sshmr.errors import UsageError
 from sshmr.job.packages import archives, settings
-from sshmr.job.packages.archives import Package
 from sshmr.job.packages.targets import Target
 from sshmr.job.packages.urls import WITHHELD
 
-Sets = list[tuple[Target, list[Package]]]
+Sets = list[tuple[Target, list[archives.Package]]]
 
 
 class Choice(msgspec.Struct):
@@ -30,7 +29,7 @@ class Choice(msgspec.Struct):
 
 def resolve(
     requirements: Sequence[str], targets: Iterable[Target], table: str = ""
-) -> dict[Target, list[Package]]:
+) -> dict[Target, list[archives.Package]]:
     """Returns each target's packages, chosen anew only if what they came from has changed.
 
     If that fails, as without a network, an earlier choice that covers the targets will do, unless

@@ -19,7 +19,6 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from sshmr.job.packages import archives, settings
-from sshmr.job.packages.archives import Package
 from sshmr.job.packages.targets import NoWheel, Target
 from sshmr.job.packages.uv import Pins, Uv
 from sshmr.worker.packages.cache import describe_platform
@@ -41,7 +40,7 @@ class Solver:
         self._requirements, self._targets, self._table = requirements, targets, table
         self._uv, self._pool = Uv(table, targets[0]), ThreadPoolExecutor(8)
 
-    def solve(self) -> list[list[Package]]:
+    def solve(self) -> list[list[archives.Package]]:
         """Returns each target's packages, packed and in the cache."""
         with self._pool:
             return list(map(self._fetch, self._targets, self._agree()))
@@ -103,7 +102,7 @@ class Solver:
         is_settled = found and (_is_exact(needed, found) or _origin(found))
         return found if is_settled else None
 
-    def _fetch(self, target: Target, pins: Pins) -> list[Package]:
+    def _fetch(self, target: Target, pins: Pins) -> list[archives.Package]:
         """Packs the pinned distributions. Each is installed apart, as two may hold one file."""
         with TemporaryDirectory() as folder:
 

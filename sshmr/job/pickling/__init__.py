@@ -33,7 +33,6 @@ from sshmr.job.pickling.seeds import check_lazy_data, draws, seeded_states
 from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.unpickling import randomness, settings
 from sshmr.worker.unpickling.paths import MAX_FILES
-from sshmr.worker.unpickling.settings import same_versions
 
 _LISTERS = {"listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir", "subprocess"}
 FILE_BYTES = 2 << 20
@@ -71,7 +70,7 @@ class Code:
         hash_seed = os.getenv("PYTHONHASHSEED", "") if "hash" in reach.names else ""
         pickler.dump(Call(settings.require, secrets, hash_seed))
         classes += [kind for kind in pickler.classes if kind not in classes]
-        pickler.dump(same_versions(pickler.kinds))
+        pickler.dump(settings.same_versions(pickler.kinds))
         pickler.dump(tuple(classes))
         # Loading ignores the tail, by which --incremental sees an edit to any of the files.
         tail = self.project.digest.encode() if job.incremental else b""
@@ -116,7 +115,7 @@ def dump_data(thing: object, classes: list[type], met: set[Any] | None = None) -
     classes += [kind for kind in pickler.classes if kind not in classes]
     if met is not None:
         met |= pickler.met
-    pickler.dump(same_versions(pickler.kinds))
+    pickler.dump(settings.same_versions(pickler.kinds))
     pickler.dump(tuple((classes.index(kind), kind) for kind in pickler.classes))
     return file.getvalue()
 
