@@ -19,8 +19,8 @@ from sshmr.coordinator.concurrency import chunks_in_thread
 from sshmr.coordinator.nodes import Node
 from sshmr.errors import HostError, UsageError
 from sshmr.job.packages.archives import Package
+from sshmr.job.packages.requirements import NoWheel, Target
 from sshmr.job.packages.resolution import Choice, resolve
-from sshmr.job.packages.targets import NoWheel, Target
 from sshmr.store.hosts import note_caches
 from sshmr.store.manifest import PackageVersions
 from sshmr.store.record import JobRecord

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -147,15 +148,13 @@ def fold_hosts(names: Iterable[str]) -> str:
     """Writes web03 and web07 as `web[03,07]`. Names that do not fold are listed as they are."""
     unique = sorted(set(names))
     regular = [name for name in unique if _FOLDABLE.fullmatch(name)]
-    if len(regular) < 2:
-        return ",".join(unique)
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+    if len(regular) > 1:
+        from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
-    try:
-        folded = str(NodeSet(",".join(regular), resolver=RESOLVER_NOGROUP))
-    except (NodeSetException, ValueError):  # it refuses some names, such as very long numbers
-        return ",".join(unique)
-    return ",".join([folded, *(name for name in unique if not _FOLDABLE.fullmatch(name))])
+        with suppress(NodeSetException, ValueError):  # as for a name with a very long number
+            folded = str(NodeSet(",".join(regular), resolver=RESOLVER_NOGROUP))
+            return ",".join([folded, *(name for name in unique if not _FOLDABLE.fullmatch(name))])
+    return ",".join(unique)
 
 
 def _parse_item(item: str) -> list[Host]:

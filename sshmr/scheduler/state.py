@@ -196,11 +196,9 @@ class State:
             return
         healthy = (host for host in self.hosts.values() if host.state == "up" and not host.full)
         others = [host for host in healthy if host.name not in suspects]
-        if others and (self.can_copy_input(task) or all(map(self._can_run_now, self.ledger.maps))):
+        can_run = (any(h.state == "up" for h in self.candidates(t)) for t in self.ledger.maps)
+        if others and (self.can_copy_input(task) or all(can_run)):
             self.place([task], others)
-
-    def _can_run_now(self, task: Task) -> bool:
-        return any(host.state == "up" for host in self.candidates(task))
 
     def vacate(self, host: HostState) -> None:
         """Moves what can be moved off a full disk."""

@@ -10,13 +10,13 @@ commands, ahead of those that rely on it. A crash may keep any prefix of the fac
 repairs what a prefix leaves half done. Events name an attempt, a transfer or a session, and one
 that names nothing in flight is stale and changes nothing.
 
-The rules are in `tasks`, `transfers`, `placement` and `hosts`. They change the `State`, and note
+The rules are in `tasks`, `transfers` and `hosts`. They change the `State`, and note
 which hosts may have something new to do. After the event, those hosts start it.
 """
 
 from collections.abc import Iterable
 
-from sshmr.scheduler import hosts, placement, tasks, transfers
+from sshmr.scheduler import hosts, tasks, transfers
 from sshmr.scheduler import messages as m
 from sshmr.scheduler.state import Failed, State
 
@@ -45,7 +45,7 @@ class Scheduler(State):
             self.begin_rounds(exchange)
             for shard in exchange.shards.values():
                 self.offer(shard)
-            placement.place_when_due(self, exchange)
+            transfers.place_when_due(self, exchange)
         return self.handle(m.Tick(now))
 
     def handle(self, event: m.Event) -> list[m.Command]:

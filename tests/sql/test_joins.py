@@ -10,7 +10,7 @@ import sshmr
 from sshmr.query import fetching, planning
 from sshmr.query.compiler import Compiler
 from sshmr.query.planner.relations import Rewrite
-from sshmr.scheduler import placement
+from sshmr.scheduler import transfers
 from tests.sql.test_jobs import job_folders, sql
 
 ROWS = 30_000  # on each host
@@ -26,8 +26,8 @@ def shop(ssh, monkeypatch):
     """A client, and DuckDB over the same files. Over 1,000 rows count as many."""
     monkeypatch.setattr(planning, "PARTITION_BYTES", 1)
     monkeypatch.setattr(fetching, "FEW_ROWS", 1000)
-    monkeypatch.setattr(placement, "BYTES_PER_HOST", 1)
-    monkeypatch.setattr(placement, "BYTES_PER_TASK", 1)
+    monkeypatch.setattr(transfers, "BYTES_PER_HOST", 1)
+    monkeypatch.setattr(transfers, "BYTES_PER_TASK", 1)
     for host in range(3):
         ids = f"from range({host * ROWS}, {(host + 1) * ROWS}) t(id)"
         customer = "if(id % 10 < 7, 7, id) as customer"

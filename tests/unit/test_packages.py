@@ -11,10 +11,9 @@ import pytest
 from uv import find_uv_bin
 
 from sshmr.errors import UsageError
-from sshmr.job.packages.requirements import checked, read_header
+from sshmr.job.packages.requirements import Target, checked, read_header
 from sshmr.job.packages.resolution import resolve
 from sshmr.job.packages.solver import are_installed
-from sshmr.job.packages.targets import Target
 from sshmr.worker.packages.cache import describe_platform
 from sshmr.worker.packages.imports import SITE_PACKAGES
 from tests.support.wheels import build_wheel, only_from

@@ -200,5 +200,3 @@ def _gaps(receipt: Receipt) -> Iterator[tuple[str, str]]:
     if receipt.omitted:
         lines = (f"{o.host}: {one_line(o.path or '')}: {o.reason}" for o in receipt.omitted)
         yield "without", listed(sorted(lines))
-    if receipt.unreadable:
-        yield "hint", "root's files can be searched with --source 'sudo -n cat FILE'"

@@ -55,7 +55,6 @@ class Receipt:
     stopped: bool = False  # the audience wanted no more
     errors: dict[str, SshmrError] = field(default_factory=dict)  # by host
     omitted: list[Omission] = field(default_factory=list)
-    unreadable: bool = False  # some of those could not even be opened
     unmatched: dict[str, list[str]] = field(default_factory=dict)  # globs, with their hosts
     without_inputs: list[str] = field(default_factory=list)
     logs: list[tuple[str, str]] = field(default_factory=list)  # hosts, with their stderr
@@ -183,7 +182,6 @@ class GrepJob(Program[None]):
                 receipt.unfinished.add(name)
         search.review([nodes[name] for name in self._files])
         receipt.omitted += search.omitted
-        receipt.unreadable = any(entry.path not in self.job.source for entry in search.omitted)
         receipt.unmatched, receipt.without_inputs = search.unmatched, search.without_inputs
         receipt.older, receipt.logs = search.older_files, search.notes.source_logs
 

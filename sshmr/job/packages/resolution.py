@@ -13,7 +13,7 @@ import msgspec
 
 from sshmr.errors import UsageError
 from sshmr.job.packages import archives, settings
-from sshmr.job.packages.targets import Target
+from sshmr.job.packages.requirements import Target
 from sshmr.job.packages.urls import WITHHELD
 
 Sets = list[tuple[Target, list[archives.Package]]]

@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from sshmr.job.packages import archives, settings
-from sshmr.job.packages.targets import NoWheel, Target
+from sshmr.job.packages.requirements import NoWheel, Target
 from sshmr.job.packages.uv import Pins, Uv
 from sshmr.worker.packages.cache import describe_platform
 
