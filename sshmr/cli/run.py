@@ -45,16 +45,9 @@ EXAMPLES = """
     help="Rehearses on N records per host, and shows each stage.",
 )
 @verbosity
-def run(
-    cluster: str | None,
-    hosts: str | None,
-    spark: str | None,
-    sample: int | None,
-    quiet: bool,
-    verbose: bool,
-    **options: Any,
-) -> int:
+def run(cluster: str | None, hosts: str | None, quiet: bool, verbose: bool, **options: Any) -> int:
     """Run a job: a Python job file, or shell commands."""
+    spark, sample = options.pop("spark"), options.pop("sample")
     where = choose_cluster(cluster, hosts, spark)
     if spark is not None and sample:
         raise UsageError("--sample does not run on Spark", next="leave out --spark to rehearse")

@@ -12,8 +12,8 @@ from typing import Any
 from msgspec import convert
 
 from sshmr.errors import UsageError
-from sshmr.inventory.names import EVERY_HOST, Inventory, Roster, checked_name, parse_setting
-from sshmr.inventory.records import Cluster, Host
+from sshmr.inventory import names
+from sshmr.inventory.names import Cluster, Host, Inventory
 
 # Where a host has both spellings, Ansible takes the later one here.
 _HONOURED = {
@@ -50,9 +50,9 @@ def read_ansible(path: str, plugins: str | None) -> Inventory:
     """Reads the inventory with `plugins` alone, or a faulty file may pass as another format."""
     groups = _list(path, plugins)
     variables = groups.pop("_meta", {}).get("hostvars", {})
-    names = dict.fromkeys(name for group in groups.values() for name in group.get("hosts", ()))
-    roster, unusable = Roster(), {}
-    for name in names:
+    hosts = dict.fromkeys(name for group in groups.values() for name in group.get("hosts", ()))
+    roster, unusable = names.Roster(), {}
+    for name in hosts:
         try:
             host = _host(name, variables.get(name, {}))
         except UsageError as error:
@@ -60,14 +60,14 @@ def read_ansible(path: str, plugins: str | None) -> Inventory:
             fix = f"{error.details['next']}; or leave the host out, by naming others with -H"
             unusable[name] = UsageError(error.message, file=path, host=name, next=fix)
         roster.add(host)
-    if not names:
+    if not hosts:
         raise UsageError("the inventory lists no hosts", file=path, next="add some")
     members: dict[str, list[str]] = {}
     for name, group in groups.items():
         children = group.get("children", ())
         members[name] = [*group.get("hosts", ()), *(f"@{child}" for child in children)]
         members |= {child: [] for child in children if child not in groups}  # which are empty
-    members.pop(EVERY_HOST, None)
+    members.pop(names.EVERY_HOST, None)
     return Inventory(Cluster(roster.hosts()), members, unusable)
 
 
@@ -123,7 +123,7 @@ def _host(name: str, variables: Mapping[str, object]) -> Host:
                 raise UsageError(f"sshmr cannot honour {variable}", next=fix)
     given = (variable for variable in _HONOURED if variables.get(variable) not in (None, ""))
     settings = {_HONOURED[variable]: _setting(variable, variables[variable]) for variable in given}
-    return Host(checked_name(name), **settings)
+    return Host(names.checked_name(name), **settings)
 
 
 def _setting(variable: str, value: object) -> Any:
@@ -136,6 +136,6 @@ def _setting(variable: str, value: object) -> Any:
         is_automatic = re.fullmatch(r"auto(_legacy)?(_silent)?", text)
         return Host.python if is_automatic else text.removeprefix("/usr/bin/env ")
     try:
-        return parse_setting(key, text, os.curdir)
+        return names.parse_setting(key, text, os.curdir)
     except UsageError as error:
         raise UsageError(f"{variable}: {error.message}", **error.details) from None

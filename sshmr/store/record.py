@@ -32,7 +32,7 @@ from msgspec.structs import replace
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
-from sshmr.job.packages.urls import without_secrets
+from sshmr.job.packages import without_secrets
 from sshmr.job.plan import FileTable, Plan
 from sshmr.scheduler.messages import Fact
 from sshmr.store.history import HistoryEvent, event_from

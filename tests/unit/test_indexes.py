@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from sshmr.errors import UsageError
+from sshmr.job.packages import without_secrets
 from sshmr.job.packages.requirements import Target, wanted_packages
 from sshmr.job.packages.resolution import resolve
 from sshmr.job.packages.settings import pip_settings
-from sshmr.job.packages.urls import without_secrets
 from tests.support.indexes import only_index, serving
 from tests.support.wheels import build_wheel
 

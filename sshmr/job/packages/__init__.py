@@ -5,3 +5,14 @@ up the choice for them, or has `solver` make one from what is installed here and
 under the user's `settings`. Either way a package is an installed distribution, which `archives`
 packs for the hosts.
 """
+
+import re
+
+# A password may hold a quote, an @, and either a blank or a slash.
+_URL = re.compile(r"(?<!file)://(?:[^/\n]*\S@)?(?:\S*@)?(?P<host>[\w.:\[\]-]*)\S*", re.ASCII)
+WITHHELD = "/****"
+
+
+def without_secrets(text: str) -> str:
+    """Cuts each URL down to its host, since a login, a path and a query may all hold a token."""
+    return _URL.sub(rf"://\g<host>{WITHHELD}", text)

@@ -17,8 +17,7 @@ import msgspec
 from uv import find_uv_bin
 
 from sshmr.errors import UsageError
-from sshmr.job.packages import archives, settings
-from sshmr.job.packages.urls import without_secrets
+from sshmr.job.packages import archives, settings, without_secrets
 
 Indexes = tuple[Sequence[str], dict[str, str]]
 DEEPEST = 20  # requirements files within each other

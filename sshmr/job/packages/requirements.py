@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 
 from sshmr.errors import UsageError
-from sshmr.job.packages.urls import without_secrets
+from sshmr.job.packages import without_secrets
 from sshmr.worker.spec import PICKLED_STEPS
 
 _OPENING, _CLOSING = "# /// script", "# ///"

@@ -12,9 +12,8 @@ from urllib.parse import unquote
 import msgspec
 
 from sshmr.errors import UsageError
-from sshmr.job.packages import archives, settings
+from sshmr.job.packages import WITHHELD, archives, settings
 from sshmr.job.packages.requirements import Target
-from sshmr.job.packages.urls import WITHHELD
 
 Sets = list[tuple[Target, list[archives.Package]]]
 

@@ -22,10 +22,9 @@ from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 from sshmr.errors import UsageError
-from sshmr.job.packages import archives, settings
+from sshmr.job.packages import archives, settings, without_secrets
 from sshmr.job.packages.projects import build, wheel_tag
 from sshmr.job.packages.requirements import NoWheel, Target, checked
-from sshmr.job.packages.urls import without_secrets
 
 Pins = dict[str, Requirement]  # by name: each an exact version or a URL
 _DEFAULT_INDEX = ("--index-url", "https://pypi.org/simple")
