@@ -12,8 +12,8 @@ from sshmr.errors import UsageError
 from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job.flags import INPUT, OUTPUT, several
 from sshmr.job.options import job_flags, make_job
-from sshmr.library.steps import Data, PathLike, Scattered, reduce_data, run_steps
-from sshmr.library.steps import Result as Result
+from sshmr.library import Data, PathLike, Scattered, reduce_data, run_steps
+from sshmr.library import Result as Result
 from sshmr.query.table import Table as Table
 from sshmr.store.record import JobRecord
 from sshmr.sweep.options import SWEEP_OPTIONS, SweepOptions

@@ -1,7 +1,5 @@
 """The SparkContext: the caller's if there is one, or else a quiet one that ends with the job."""
 
-from __future__ import annotations
-
 import os
 import py_compile
 import re
@@ -61,7 +59,7 @@ def _reason(text: str) -> str:
 
 
 @contextmanager
-def spark_context(master: str, name: str, log: Path) -> Iterator[SparkContext]:
+def spark_context(master: str, name: str, log: Path) -> Iterator["SparkContext"]:
     """Gives a context, and turns its errors into sshmr's. `log` gets a new JVM's output."""
     from py4j.protocol import Py4JError
     from pyspark import SparkContext
@@ -91,7 +89,7 @@ def spark_context(master: str, name: str, log: Path) -> Iterator[SparkContext]:
                 _started.close()
 
 
-def _start(master: str, name: str, log: Path) -> SparkContext:
+def _start(master: str, name: str, log: Path) -> "SparkContext":
     from py4j.protocol import Py4JError
     from pyspark import SparkConf, SparkContext
     from pyspark.errors import PySparkRuntimeError
@@ -133,7 +131,7 @@ def _start(master: str, name: str, log: Path) -> SparkContext:
     return context
 
 
-def _stop(context: SparkContext) -> None:
+def _stop(context: "SparkContext") -> None:
     try:
         context.stop()
     except ConnectionError:  # the JVM has gone, and the second call tidies up without it
@@ -155,7 +153,7 @@ def _end_java(gateway: Any) -> None:
     gateway.proc.wait()
 
 
-def _ship_code(context: SparkContext) -> None:
+def _ship_code(context: "SparkContext") -> None:
     """Sends the worker once for each context, with bytecode, since every task starts one."""
     if any(shipped.endswith(ARCHIVE) for shipped in context.listFiles):
         return

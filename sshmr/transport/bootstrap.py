@@ -98,17 +98,14 @@ def worker_digest() -> str:
     return hashlib.sha256("\0".join(worker_sources().values()).encode()).hexdigest()
 
 
-def _bytecode(origin: str) -> bytes:
-    """Returns a module's cached bytecode. Compiling would be most of a small job's cost."""
-    loader = SourceFileLoader("worker", str(Path(__file__).parents[2] / origin))
-    return marshal.dumps(loader.get_code("worker"))
-
-
 @functools.cache
 def _payload(compiled: bool, compressed: bool) -> bytes:
     folders: dict[str, dict[str, str | bytes]] = defaultdict(dict)
     for origin, source in worker_sources().items():
-        folders[origin.rpartition("/")[0]][origin] = _bytecode(origin) if compiled else source
+        # Cached bytecode, since compiling would be most of a small job's cost.
+        cache = SourceFileLoader("worker", str(Path(__file__).parents[2] / origin))
+        module = marshal.dumps(cache.get_code("worker")) if compiled else source
+        folders[origin.rpartition("/")[0]][origin] = module
     packed = {
         folder: zlib.compress(marshal.dumps(modules, _MARSHAL_VERSION), 1 if compressed else 0)
         for folder, modules in folders.items()

@@ -1,7 +1,5 @@
 """Key files and passwords, shared by all hosts so that each is loaded or asked for once."""
 
-from __future__ import annotations
-
 import atexit
 import getpass
 import termios
@@ -22,7 +20,7 @@ PASSPHRASE_TRIES = 3
 @dataclass
 class KeyFile:
     fingerprint: str | None
-    key: PKey | None = None
+    key: "PKey | None" = None
     encrypted: bool = False
     asked: bool = False
 
@@ -46,7 +44,7 @@ class Credentials:
                     file.encrypted = True
             return self._files[path]
 
-    def unlock(self, path: str) -> PKey | None:
+    def unlock(self, path: str) -> "PKey | None":
         file = self.key_file(path)
         with self._prompting:
             for _ in range(0 if file.asked else PASSPHRASE_TRIES):
@@ -65,7 +63,7 @@ class Credentials:
             return self._passwords[user]
 
 
-def _load(path: str, passphrase: bytes | None) -> PKey | None:
+def _load(path: str, passphrase: bytes | None) -> "PKey | None":
     from cryptography.exceptions import UnsupportedAlgorithm
     from paramiko import PKey, SSHException
     from paramiko.pkey import UnknownKeyType

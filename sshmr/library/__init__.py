@@ -1,1 +1,0 @@
-"""What the library does before and after a job, which `sshmr.api` presents."""
