@@ -7,8 +7,14 @@ from decimal import Decimal
 import pytest
 
 from sshmr.streaming.properties import parse_key_specs
-from sshmr.worker.hadoop.keys import joined, partition_hash, records_of, rejoined, sort_token
-from sshmr.worker.hadoop.reduction import java_double
+from sshmr.worker.hadoop.reduction import (
+    java_double,
+    joined,
+    partition_hash,
+    records_of,
+    rejoined,
+    sort_token,
+)
 
 HELLO = 99162322  # "hello".hashCode() in Java
 

@@ -18,19 +18,8 @@ from importlib import import_module
 from itertools import chain
 from typing import Any, Callable, Container, Iterable, Iterator, Sequence
 
-from sshmr.worker.codec import arrays, frames
-from sshmr.worker.codec.tokens import (
-    CONTROLS,
-    MAX_DEPTH,
-    SEPARATOR,
-    escape,
-    escape_text,
-    format_int,
-    parse_int,
-    type_name,
-    unescape,
-    unescape_text,
-)
+from sshmr.worker.codec import arrays, frames, tokens
+from sshmr.worker.codec.tokens import MAX_DEPTH, SEPARATOR, escape_text, type_name, unescape_text
 from sshmr.worker.errors import Damaged, Refusal
 
 # The classes that came with the library's functions and data. They go by position, since they are
@@ -63,10 +52,10 @@ def decode_value(data: bytes) -> Any:
     return decode_tokens(iter(data.split(SEPARATOR)), data)
 
 
-def decode_tokens(tokens: Iterator[bytes], shown: bytes) -> Any:
+def decode_tokens(unread: Iterator[bytes], shown: bytes) -> Any:
     try:
-        (value,) = _decode_all(tokens, 1)
-        if next(tokens, None) is not None:
+        (value,) = _decode_all(unread, 1)
+        if next(unread, None) is not None:
             raise ValueError("too many tokens")
     except MALFORMED as error:
         raise Damaged(f"a shuffled value is malformed: {shown[:80]!r}") from error
@@ -88,25 +77,25 @@ def _encode_compound(value: Any, depth: int) -> bytes:
         if arrays.is_plain(value):
             return arrays.encode(value)
         tag, parts = _take_apart(value)
-    tokens = []
+    encoded = []
     for part in parts:
         encode_atom = _ATOM_ENCODERS.get(type(part))
-        tokens.append(encode_atom(part) if encode_atom else _encode_compound(part, depth + 1))
+        encoded.append(encode_atom(part) if encode_atom else _encode_compound(part, depth + 1))
     if kind is set or kind is frozenset:
-        tokens.sort()  # their own order changes with the hash seed
-    tokens.insert(0, b"%c%d" % (tag, len(tokens)))
-    return SEPARATOR.join(tokens)
+        encoded.sort()  # their own order changes with the hash seed
+    encoded.insert(0, b"%c%d" % (tag, len(encoded)))
+    return SEPARATOR.join(encoded)
 
 
-def _decode_all(tokens: Iterator[bytes], count: int) -> list[Any]:
+def _decode_all(unread: Iterator[bytes], count: int) -> list[Any]:
     values: list[Any] = []
     if count:
-        for token in tokens:
+        for token in unread:
             decode_atom = _ATOM_DECODERS.get(token[0])
             if decode_atom is not None:
                 values.append(decode_atom(token))
             else:
-                values.append(_BUILDERS[token[0]](_decode_all(tokens, int(token[1:]))))
+                values.append(_BUILDERS[token[0]](_decode_all(unread, int(token[1:]))))
             if len(values) == count:
                 break
         else:
@@ -319,9 +308,9 @@ def _find_class(module: str | int, name: str) -> Any:
 
 def _encode_bytes(data: bytes) -> bytes:
     """Escapes the bytes, or uses base64 for long binary data, which has too many to escape."""
-    if len(data) > LONG_BYTES and len(set(data[:LONG_BYTES]).intersection(CONTROLS)) > 3:
+    if len(data) > LONG_BYTES and len(set(data[:LONG_BYTES]).intersection(tokens.CONTROLS)) > 3:
         return b"x" + b2a_base64(data, newline=False)
-    return b"b" + escape(data)
+    return b"b" + tokens.escape(data)
 
 
 def _pair_up(parts: list[Any]) -> dict[Any, Any]:
@@ -329,21 +318,21 @@ def _pair_up(parts: list[Any]) -> dict[Any, Any]:
 
 
 _ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
-    int: format_int,
+    int: tokens.format_int,
     str: lambda text: b"'" + (text.encode() if text.isprintable() else escape_text(text)),
     float: lambda number: b"f%r" % number,
     bytes: _encode_bytes,
-    bytearray: lambda data: b"a" + escape(bytes(data)),
+    bytearray: lambda data: b"a" + tokens.escape(bytes(data)),
     bool: lambda truth: b"T" if truth else b"F",
     type(None): lambda _: b"N",
 }
 _ATOM_DECODERS: dict[int, Callable[[bytes], Any]] = {
-    **dict.fromkeys(b"-0123456789", parse_int),
+    **dict.fromkeys(b"-0123456789", tokens.parse_int),
     ord("'"): lambda token: unescape_text(token[1:]),
     ord("f"): lambda token: float(token[1:]),
-    ord("b"): lambda token: unescape(token[1:]),
+    ord("b"): lambda token: tokens.unescape(token[1:]),
     ord("x"): lambda token: a2b_base64(memoryview(token)[1:]),
-    ord("a"): lambda token: bytearray(unescape(token[1:])),
+    ord("a"): lambda token: bytearray(tokens.unescape(token[1:])),
     ord("T"): lambda _: True,
     ord("F"): lambda _: False,
     ord("N"): lambda _: None,

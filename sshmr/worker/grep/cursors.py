@@ -21,6 +21,7 @@ from sshmr.worker.inputs import archives, limits
 from sshmr.worker.inputs.model import Malformed
 from sshmr.worker.inputs.patterns import GrepSearch
 from sshmr.worker.inputs.planned import OpenFile
+from sshmr.worker.inputs.text import take
 
 MARK_BYTES = 512
 KEPT_CURSORS = 200  # of logs that are gone, in case a copy turns up
@@ -96,11 +97,7 @@ def _content_from(file: OpenFile, offset: int) -> Iterator[bytes]:
 def _bytes_at(file: OpenFile, offset: int, count: int) -> bytes:
     if not _packing(file):
         return file.at(offset, count)
-    found = b""
-    for chunk in _content_from(file, offset):
-        if len(found := found + chunk) >= count:
-            break
-    return found[:count]
+    return take(_content_from(file, offset), count)[:count]
 
 
 def _cursor_at_start(file: OpenFile) -> Cursor:

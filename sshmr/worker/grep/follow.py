@@ -139,6 +139,3 @@ class FollowProgram(Program):
             FollowMessage(found=self._found, notices=self._notices, position=position)
         )
         del self._found[:], self._notices[:]
-
-
-PROGRAM = FollowProgram

@@ -111,9 +111,6 @@ class GrepProgram(Program):
         send({"file": number, "ended": Ended(matches=selection.matches, problem=problem)})
 
 
-PROGRAM = GrepProgram
-
-
 def lines_before(file: OpenFile, offset: int) -> int | None:
     """Counts the line ends before the offset, unless that would take long."""
     return sum(map(count_lines, file.chunks(0, offset))) if offset <= COUNTED_BYTES else None

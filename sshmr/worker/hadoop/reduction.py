@@ -1,4 +1,4 @@
-"""The reduction under Hadoop's rules, with its aggregators.
+"""The reduction under Hadoop's rules: where keys end, their order and partition, and aggregators.
 
 A record travels as its escaped key, a TAB and its value, behind the comparator's token and a TAB
 where there is one. Such lines sort bytewise as Hadoop sorts their keys.
@@ -7,7 +7,9 @@ where there is one. Such lines sort bytewise as Hadoop sorts their keys.
 from __future__ import annotations
 
 import math
+import os
 import re
+import struct
 from collections import Counter, deque
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -15,10 +17,9 @@ from itertools import chain, groupby, islice, repeat
 from operator import itemgetter
 from typing import Callable, Iterable, Iterator, Sequence, Tuple
 
-from sshmr.worker.codec.tokens import escape, unescape
+from sshmr.worker.codec.keys import encode_key
+from sshmr.worker.codec.tokens import SEPARATOR, escape, unescape
 from sshmr.worker.errors import Refusal
-from sshmr.worker.hadoop import keys as hadoop
-from sshmr.worker.hadoop.keys import KeyValue, joined, splitter
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.function import changed_key
 from sshmr.worker.operators.records import Records, Text, decode
@@ -28,10 +29,99 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import BLOCK_LINES, LineBatch, split_lines
 from sshmr.worker.shuffle.sorting import Partitioner, SortedPartitions
+from sshmr.worker.spec import HadoopRules, KeyLayout, KeySpec
 
+KeyValue = Tuple[bytes, bytes]
+_NOT_CONTROLS = bytes(range(0x0E, 0x100))
+_NUMBER = re.compile(rb"-?(?:\d+(?:\.\d+)?|\.\d+)")
+# Reverses the order of the bytes that an encoded key may hold, and yields no TAB or LF.
+_MIRROR = bytes.maketrans(bytes(range(SEPARATOR[0], 256)), bytes(range(255, SEPARATOR[0] - 1, -1)))
 CountedValues = Iterator[Tuple[bytes, int]]  # in order, each with how often it occurs
 _LONG = re.compile(rb" *[-+]?\d{1,1000} *")
 _DOUBLE = re.compile(rb"\s*([-+]?(?:NaN|Infinity|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?))[dDfF]?\s*")
+
+
+def end_lines_at_cr(block: bytes) -> bytes:
+    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+
+
+def splitter(layout: KeyLayout) -> Callable[[bytes], KeyValue]:
+    """Returns a function that splits a line into key and value. Too few fields are all key."""
+    separator, count = os.fsencode(layout["separator"]), layout["key_fields"]
+
+    def split(line: bytes) -> KeyValue:
+        fields = line[:-1].split(separator, count)
+        return separator.join(fields[:count]), fields[count] if len(fields) > count else b""
+
+    return split
+
+
+def records_of(block: bytes, layout: KeyLayout) -> Iterator[KeyValue]:
+    return map(splitter(layout), split_lines(end_lines_at_cr(block)))
+
+
+def joined(records: Iterable[KeyValue], separator: str) -> bytes:
+    between = os.fsencode(separator)
+    return b"".join([b"%s%s%s\n" % (key, between, value) for key, value in records])
+
+
+def is_plain(block: bytes, layout: KeyLayout) -> bool:
+    """Tells whether each line is a key, a tab and a value, with no other control bytes."""
+    if layout != {"separator": "\t", "key_fields": 1}:
+        return False
+    controls = b"\n" + block.translate(None, _NOT_CONTROLS)
+    return b"\n\n" not in controls and not controls.translate(None, b"\t\n")
+
+
+def rejoined(blocks: Iterable[bytes], layout: KeyLayout, separator: str) -> Iterator[bytes]:
+    """Yields a program's output as a part file holds it."""
+    for block in blocks:
+        unchanged = separator == "\t" and is_plain(block, layout)
+        yield block if unchanged else joined(records_of(block, layout), separator)
+
+
+def _selected(key: bytes, specs: list[KeySpec], separator: str) -> Iterator[bytes | None]:
+    """Yields the bytes that each spec covers, or None where the key ends before they start."""
+    between = os.fsencode(separator)
+    starts = [0]  # of each field, and of the one that would follow the last
+    for field in key.split(between):
+        starts.append(starts[-1] + len(field) + len(between))
+    for spec in specs:
+        first, last, last_char = spec["first"], spec["last"], spec["last_char"]
+        start = starts[first - 1] + spec["first_char"] - 1 if first < len(starts) else len(key)
+        end = len(key)
+        if 0 < last < len(starts):
+            end = starts[last - 1] + last_char if last_char else starts[last] - len(between)
+        yield key[start:end] if start < len(key) else None
+
+
+def sort_token(key: bytes, rules: HadoopRules) -> bytes:
+    """Returns bytes that sort as KeyFieldBasedComparator sorts the key."""
+    specs, token = rules["sort_on"], b""
+    for spec, field in zip(specs, _selected(key, specs, rules["field_separator"])):
+        item: object = field
+        if spec["numeric"] and field is not None:
+            item = Decimal(number[0].decode()) if (number := _NUMBER.match(field)) else 0
+        encoded = encode_key(item) + SEPARATOR
+        token += encoded.translate(_MIRROR) if spec["reverse"] else encoded
+    return token
+
+
+def partition_hash(key: bytes, rules: HadoopRules) -> int:
+    specs = rules["partition_on"]
+    if specs is None:
+        return _java_hash(1, memoryview(key).cast("b"))
+    if not specs:
+        units = key.decode(errors="replace").encode("utf-16-be")
+        return _java_hash(0, struct.unpack(f">{len(units) // 2}H", units))
+    chosen = b"".join(filter(None, _selected(key, specs, rules["field_separator"])))
+    return _java_hash(0, memoryview(chosen).cast("b"))
+
+
+def _java_hash(total: int, units: Iterable[int]) -> int:
+    for unit in units:
+        total = (31 * total + unit) & 0x7FFFFFFF  # the sign bit never reaches the others
+    return total
 
 
 class HadoopReduction(TextReduction):
@@ -45,14 +135,14 @@ class HadoopReduction(TextReduction):
         self.key_of = lambda line: unescape(line.split(b"\t", self._tokens + 1)[-2])
         self._rules = rules
         self._tokens = 1 if rules["sort_on"] else 0  # fields before the key
-        self._sort_token = lru_cache(1024)(partial(hadoop.sort_token, rules=rules))
+        self._sort_token = lru_cache(1024)(partial(sort_token, rules=rules))
 
     def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> SortedPartitions:
         def by_hash(lines: list[bytes]) -> list[list[bytes]]:
             lines.sort()  # first, so that each key is hashed once
             buckets: list[list[bytes]] = [[] for _ in range(partitions)]
             for key, members in groupby(lines, self.key_of):
-                buckets[hadoop.partition_hash(key, self._rules) % partitions] += members
+                buckets[partition_hash(key, self._rules) % partitions] += members
             return buckets
 
         return by_hash if partitions > 1 else Partitioner(1).deal
@@ -81,9 +171,9 @@ class HadoopReduction(TextReduction):
 
     def lines_of(self, block: bytes) -> list[bytes]:
         layout = self._rules["map_output"]
-        if not self._tokens and hadoop.is_plain(block, layout):
+        if not self._tokens and is_plain(block, layout):
             return split_lines(block)
-        return self._encode(hadoop.records_of(block, layout))
+        return self._encode(records_of(block, layout))
 
     def combine(self, batch: LineBatch, keys: set[bytes]) -> Iterable[list[bytes]]:
         if self._rules["aggregate"] or not self.combiner:
@@ -97,7 +187,7 @@ class HadoopReduction(TextReduction):
                     return record
             raise changed_key(decode(record[0]))
 
-        blocks = map(hadoop.end_lines_at_cr, self._run(self.combiner, [batch]))
+        blocks = map(end_lines_at_cr, self._run(self.combiner, [batch]))
         return (self._encode(map(parse, split_lines(block))) for block in blocks)
 
     def _run(self, operator: Operator, batches: Iterable[LineBatch]) -> Iterator[bytes]:
@@ -114,7 +204,7 @@ class HadoopReduction(TextReduction):
         output = self._run(self.reducer, chain(first, batches))
         if not first:
             deque(output, maxlen=0)  # Hadoop runs an empty partition's reducer, and keeps nothing
-        return Text(hadoop.rejoined(output, self._rules["reduce_output"], separator))
+        return Text(rejoined(output, self._rules["reduce_output"], separator))
 
 
 def _long(text: bytes) -> int:

@@ -10,7 +10,7 @@ from typing import BinaryIO, List, Tuple
 from sshmr.worker.errors import Refusal
 from sshmr.worker.host.storage import chunks_of
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.workspace import Workspace, make_folders, remove_tree
+from sshmr.worker.runtime.workspace import make_folders, remove_tree
 from sshmr.worker.spec import PICKLED_STEPS, PROJECT_ARCHIVE
 from sshmr.worker.task import cache
 from sshmr.worker.task.environment import task_folder
@@ -44,33 +44,27 @@ def prepare(
     cache.trim(context)
     in_use = workspace.path("detached"), workspace.path("files", PICKLED_STEPS)
     if not all(map(os.path.exists, in_use)):  # or runners are using these very files
-        _store(workspace, name, files, content, project, rest)
+        if os.path.isdir(folder := workspace.path("files")) and os.listdir(folder):
+            remove_tree(folder)
+        make_folders(workspace.root, "files")
+        if rest:
+            with open(rest, "rb") as source:
+                _unpack(source, folder, files[1:])
+            files = files[:1]
+        if content is None:
+            with open(upload := workspace.path("uploads", name), "rb") as source:
+                _unpack(source, folder, files)
+            os.unlink(upload)
+        else:
+            _unpack(io.BytesIO(content), folder, files)
+        if project:
+            os.symlink(project, os.path.join(folder, PROJECT_ARCHIVE))
     if job["hadoop"] and (archives := job["hadoop"]["archives"]):
         from sshmr.worker.hadoop.archives import unpack_archives
 
         unpack_archives(context, archives)
     with task_folder(context, name):
         return load_program(context).shape()
-
-
-def _store(
-    workspace: Workspace, name: str, files: Files, content: bytes | None, project: str, rest: str
-) -> None:
-    if os.path.isdir(folder := workspace.path("files")) and os.listdir(folder):
-        remove_tree(folder)
-    make_folders(workspace.root, "files")
-    if rest:
-        with open(rest, "rb") as source:
-            _unpack(source, folder, files[1:])
-        files = files[:1]
-    if content is None:
-        with open(upload := workspace.path("uploads", name), "rb") as source:
-            _unpack(source, folder, files)
-        os.unlink(upload)
-    else:
-        _unpack(io.BytesIO(content), folder, files)
-    if project:
-        os.symlink(project, os.path.join(folder, PROJECT_ARCHIVE))
 
 
 def _unpack(source: BinaryIO, folder: str, files: Files) -> None:

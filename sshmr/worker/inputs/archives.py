@@ -58,12 +58,9 @@ def _library(name: str) -> tuple[Callable[[], Any], type[Exception]]:
     if name == "gzip":
         return lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), zlib.error
     if name == "bzip2":
-        import bz2
-
-        return bz2.BZ2Decompressor, OSError
+        return importlib.import_module("bz2").BZ2Decompressor, OSError
     if name == "xz":
-        import lzma
-
+        lzma = importlib.import_module("lzma")
         return lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, limits.XZ_MEMORY_BYTES), lzma.LZMAError
     zstd = importlib.import_module("compression.zstd")
     return zstd.ZstdDecompressor, zstd.ZstdError

@@ -11,6 +11,7 @@ from sshmr.worker.inputs import limits
 from sshmr.worker.inputs.model import MalformedLine
 from sshmr.worker.inputs.planned import OpenFile
 
+LineTest = Callable[[bytes], bool]
 _LF = re.compile(rb"\n")
 _ANY_LINE_END = re.compile(rb"\r\n?|\n")
 _NULS_AFTER_LF = re.compile(rb"\0(?<=\n\0)\0*")
@@ -35,10 +36,7 @@ def seek_line(file: OpenFile, offset: int, cr_ends_line: bool) -> Iterator[int]:
 
 
 def whole_lines(
-    chunks: Iterable[bytes],
-    limit: int,
-    cr_ends_line: bool = False,
-    keeps_last: Callable[[bytes], bool] = bool,
+    chunks: Iterable[bytes], limit: int, cr_ends_line: bool = False, keeps_last: LineTest = bool
 ) -> Iterator[bytes]:
     """Regroups `chunks` so that no line and no CRLF is cut.
 

@@ -115,11 +115,10 @@ def _list_once(
 
 
 def _inode_of(path: str) -> int | None:
-    try:
+    with suppress(OSError):  # the listing reports it
         status = os.stat(path)
-    except OSError:
-        return None  # the listing reports it
-    return status.st_dev << 64 | status.st_ino
+        return status.st_dev << 64 | status.st_ino
+    return None
 
 
 def _describe(path: str, real_path: str, identities: Identities, file_format: Format) -> InputFile:

@@ -106,6 +106,10 @@ def as_utf8(chunks: Iterator[bytes], encoding: str | None, starts_file: bool) ->
     yield from chunks
 
 
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
 def take(chunks: Iterator[bytes], size: int) -> bytes:
     """Joins the next chunks, until they hold at least `size` bytes or the stream ends."""
     taken = []

@@ -15,7 +15,7 @@ from collections import deque
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
-from typing import Generator, Iterable, Iterator, Sequence
+from typing import Generator, Iterable, Iterator, Sequence, Union
 from weakref import WeakSet
 
 from sshmr.worker.errors import Failure
@@ -31,6 +31,7 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.tasklog import TaskLog
 from sshmr.worker.runtime.workspace import is_noexec
 
+Feed = Union[int, Iterator[bytes]]  # a command's input: a descriptor, or blocks for a pipe
 PIPE_BYTES = 1 << 18
 # Commands read and write 4 KiB at a time. Waking for each costs more than the work on it.
 TRICKLE_BYTES = 1 << 15
@@ -93,7 +94,7 @@ class CommandOperator:
                 raise self._failure(status, part, doubt)
 
     def _exchange(
-        self, words: list[str], feed: int | Iterator[bytes], log: TaskLog | None
+        self, words: list[str], feed: Feed, log: TaskLog | None
     ) -> Generator[bytes, None, int]:
         """Yields the process's output as it comes, and returns its status."""
         try:
@@ -128,7 +129,7 @@ class CommandOperator:
 @contextmanager
 def _stdin_for(
     context: Context, only_reader: str, blocks: Iterator[bytes], file: InputFile | None
-) -> Iterator[int | Iterator[bytes]]:
+) -> Iterator[Feed]:
     """Gives a command its input as `CMD < FILE` does: a descriptor, or else blocks for a pipe.
 
     In `head -n1; sort`, head reads a whole buffer and seeks back to the end of its line. In a pipe
@@ -188,10 +189,7 @@ def _is_program(name: str) -> bool:
 
 
 def _pump(
-    context: Context,
-    process: subprocess.Popen[bytes],
-    feed: int | Iterator[bytes],
-    log: TaskLog | None,
+    context: Context, process: subprocess.Popen[bytes], feed: Feed, log: TaskLog | None
 ) -> Iterator[bytes]:
     """Feeds the process blocks, unless it reads a file, and yields its stdout as it comes."""
     assert process.stdout

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import os
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypedDict, TypeVar
 
@@ -78,11 +79,9 @@ def outcome_of(error: BaseException, work_dir: str) -> Outcome:
 
 def read_file(context: Context, path: str, offset: int, size: int) -> bytes:
     """Reads from the job's folder. A short or missing file is no error: a digest will show it."""
-    try:
-        with open(context.workspace.path(path), "rb") as file:
-            return os.pread(file.fileno(), size, offset)
-    except FileNotFoundError:
-        return b""
+    with suppress(FileNotFoundError), open(context.workspace.path(path), "rb") as file:
+        return os.pread(file.fileno(), size, offset)
+    return b""
 
 
 def write_file(context: Context, path: str, offset: int, data: bytes) -> None:

@@ -10,10 +10,6 @@ from contextlib import suppress
 from typing import Iterator
 
 
-def describe() -> dict[str, object]:
-    return {"python": sys.version_info[:3], "cores": usable_cores(), "memory": total_memory()}
-
-
 def total_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

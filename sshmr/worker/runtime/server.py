@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import os
 import selectors
+import sys
 import time
 from contextlib import suppress
 from importlib import import_module
-from typing import NamedTuple
 
 from sshmr.worker.runtime import cleanup, machine, protocol
 from sshmr.worker.runtime.calls import Invocation, Outcome, outcome_of, perform
@@ -29,11 +29,6 @@ FIRST_LEASE_SECONDS = 120.0
 IDLE_SLOT_SECONDS = 300.0  # after its job has ended
 
 
-class Session(NamedTuple):
-    job: JobSpec
-    workspace: Workspace
-
-
 class Server:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._incoming, self._outgoing = incoming, outgoing
@@ -42,7 +37,7 @@ class Server:
         os.set_blocking(outgoing, False)  # a frozen coordinator must not freeze the lease
         self._decoder = protocol.Decoder()
         self._unsent = bytearray()
-        self._sessions: dict[int, Session] = {}
+        self._sessions: dict[int, Context] = {}  # each one's job and folder
         self._stopped: set[int] = set()  # sessions whose folder may now be removed
         self._children: dict[int, Child] = {}
         self._idle: list[Child] = []
@@ -52,7 +47,8 @@ class Server:
         self._heard = self._spoke = self._renewed = self._clock.now()
 
     def serve(self, first_frames: bytes) -> None:
-        self._send(Frame("machine", body=machine.describe()))
+        offer = {"cores": machine.usable_cores(), "memory": machine.total_memory()}
+        self._send(Frame("machine", body={"python": sys.version_info[:3], **offer}))
         with suppress(EOFError, ConnectionError):
             self._handle(first_frames)
             while self._clock.now() - self._heard < self._lease:
@@ -60,10 +56,10 @@ class Server:
         for child in [*self._children.values(), *self._idle]:
             self._end(child)
         self._await_dying()
-        for number, (job, workspace) in self._sessions.items():
-            if job["ephemeral"] and (number in self._stopped or workspace.renew()):
+        for number, session in self._sessions.items():
+            if session.job["ephemeral"] and (number in self._stopped or session.workspace.renew()):
                 with suppress(OSError):
-                    workspace.remove()
+                    session.workspace.remove()
 
     def _poll(self) -> None:
         exiting = any(child.silent for child in self._children.values())
@@ -147,7 +143,7 @@ class Server:
             return outcome_of(error, workspace.work_dir)
         # A child changes its current folder, so the path must not be relative.
         job["work_dir"] = workspace.work_dir
-        self._sessions[request.session] = Session(job, workspace)
+        self._sessions[request.session] = Context(job, workspace)
         return {"result": {"disk": disk, "root": workspace.root}}
 
     def _is_open(self, number: int) -> bool:
@@ -181,7 +177,7 @@ class Server:
         number, call = request.session, request.body
         if not (call.inline and number in self._sessions) and not self._is_open(number):
             return
-        job, workspace = self._sessions[number]
+        job, workspace = self._sessions[number].job, self._sessions[number].workspace
         if call.inline:
             return self._reply(number, request.call, perform(call, Context(job, workspace)))
         if job.get("packages"):  # a process that has imported one build cannot run another

@@ -15,7 +15,6 @@ from sshmr.worker.errors import Refusal
 EXPIRY_SECONDS = 7 * 24 * 3600
 _JOB_FOLDER = re.compile(r"sshmr-\d{8}-[a-z0-9]+-\d+")
 _LASTING_FOLDERS = ("uploads", "tasks", "out", "outbox", "inbox", "shards", "peers")
-_FOLDERS = ("files", *_LASTING_FOLDERS)
 
 
 def claim_private_folder(path: str) -> None:
@@ -74,7 +73,7 @@ class Workspace:
             os.makedirs(self.work_dir, 0o700, exist_ok=True)
             self._remove_remnant()
             claim_private_folder(self.root)
-            for name in _FOLDERS:
+            for name in ("files", *_LASTING_FOLDERS):
                 make_folders(self.root, name)
             with suppress(FileExistsError):
                 os.symlink(os.urandom(8).hex(), self.path("disk"))  # atomic, and needs no block

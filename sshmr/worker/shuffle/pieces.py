@@ -9,12 +9,11 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections import defaultdict, deque
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, TypedDict
 
 from sshmr.worker.errors import Damaged
-from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace, make_folders
 from sshmr.worker.shuffle.runs import LineBatch, Run, read_blocks, write_run
 from sshmr.worker.shuffle.sorting import Partitioner, SortedPartitions, batch_of
@@ -84,10 +83,6 @@ class OutputWriter:
 def read_bytes(run: Run) -> Iterator[bytes]:
     """Yields the chunks that `add_bytes` stored, checked as they are read."""
     return (chunk for _, chunk, _ in read_blocks([run]))
-
-
-def verify(context: Context, runs: Iterable[Run]) -> None:
-    deque(context.stepping(read_blocks(runs)), maxlen=0)
 
 
 def read_index(path: str, partitions: Iterable[int] | None = None) -> dict[int, list[Run]]:

@@ -293,6 +293,3 @@ def _checked(table: TableScan, parsed: str | None) -> str:
     stops = f"CASE WHEN _problem IS NULL THEN true ELSE {_STOP} END"
     good = "_problem IS NULL" if skips_bad(table) else stops
     return f"SELECT {table['items']} FROM ({parsed} OFFSET 0) WHERE {good} OFFSET 0"
-
-
-PROGRAM = SqlProgram

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+from collections import deque
 from contextlib import suppress
 from itertools import chain
 from typing import cast
@@ -16,7 +17,8 @@ from sshmr.worker.host.storage import check_part, digest_of, surplus_entries
 from sshmr.worker.inputs import SplitReader, format_for
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
-from sshmr.worker.shuffle.pieces import read_index, seal, unseal, verify
+from sshmr.worker.shuffle.pieces import read_index, seal, unseal
+from sshmr.worker.shuffle.runs import read_blocks
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import PACK_SUFFIX, check_pack
 from sshmr.worker.task.program import Destination
@@ -87,7 +89,8 @@ def restore(context: Context, key: str, splits: list[TaskSplit], to: Destination
         if to.partitioning is None:
             check_part(context, output, result["produced"][2])
         else:
-            verify(context, chain.from_iterable(read_index(output).values()))
+            runs = chain.from_iterable(read_index(output).values())
+            deque(context.stepping(read_blocks(runs)), maxlen=0)  # which checks them
         os.utime(entry)
     except (FileNotFoundError, Damaged):
         remove_tree(entry)

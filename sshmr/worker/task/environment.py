@@ -60,7 +60,11 @@ def task_folder(
         folders = map(os.path.expanduser, job["env"]["PATH"].split(os.pathsep))
         os.environ["PATH"] = os.pathsep.join(_HOST_PATH if f == "$PATH" else f for f in folders)
     requested = filter(None, job["env"].get("PYTHONPATH", "").split(os.pathsep))
-    _import_from([files, *map(os.path.abspath, requested), *job["python_path"]])
+    importable = [files, *map(os.path.abspath, requested), *job["python_path"]]
+    # They come after the standard library, which a shipped random.py must not hide.
+    installed = [index for index, path in enumerate(sys.path) if path.endswith("-packages")]
+    first = min(installed, default=len(sys.path))
+    sys.path[first:first] = [path for path in importable if path not in sys.path[:first]]
     if job["packages"]:
         use_packages(context.workspace.root, sys.path.index(files) + 1)
     processes.lower_priority()
@@ -104,10 +108,3 @@ def _load_characters(name: str) -> bool:
     with suppress(locale.Error):
         return bool(locale.setlocale(locale.LC_CTYPE, name))
     return False
-
-
-def _import_from(folders: list[str]) -> None:
-    """Puts the folders after the standard library, which a shipped random.py must not hide."""
-    installed = [index for index, path in enumerate(sys.path) if path.endswith("-packages")]
-    first = min(installed, default=len(sys.path))
-    sys.path[first:first] = [folder for folder in folders if folder not in sys.path[:first]]

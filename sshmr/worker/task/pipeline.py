@@ -53,12 +53,8 @@ def load_stages(context: Context) -> list[Stage]:
         from sshmr.worker.unpickling import randomness
 
         randomness.reseed(os.environ.get("mapreduce_task_id", ""))  # noqa: SIM112
-    return _build_stages(context, _loaded[job["id"]])
-
-
-def _build_stages(context: Context, steps: list[Step]) -> list[Stage]:
-    stages = [Stage(None, [], None)]
-    pairs = context.job["in_memory"]
+    steps, stages = _loaded[job["id"]], [Stage(None, [], None)]
+    pairs = job["in_memory"]
     verbatim = not pairs  # no function has had the records since they were lines
 
     def end_stage(reduction: Reduction) -> None:
@@ -135,7 +131,7 @@ def map_input(context: Context, stage: Stage, task_input: TaskInput) -> Records:
     else:
         records = apply_mappers(stage.mappers, task_input.records(for_function=bool(first)))
     if (rules := context.job["hadoop"]) and not stage.writes:
-        from sshmr.worker.hadoop.keys import rejoined
+        from sshmr.worker.hadoop.reduction import rejoined
 
         return Text(rejoined(as_text(records), rules["map_output"], rules["output_separator"]))
     return records

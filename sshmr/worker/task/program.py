@@ -14,13 +14,13 @@ from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.spec import JobSpec, TaskSplit
 from sshmr.worker.task.report import Report
 
-# Each kind's module, which has a subclass of Program under the name PROGRAM.
+# Each kind's module, and its subclass of Program. A job imports only its own.
 PROGRAMS = {
-    "sql": "sshmr.worker.sql.program",
-    "steps": "sshmr.worker.task.steps",
-    "sweep": "sshmr.worker.task.sweep",
-    "follow": "sshmr.worker.grep.follow",
-    "grep": "sshmr.worker.grep.search",
+    "sql": ("sshmr.worker.sql.program", "SqlProgram"),
+    "steps": ("sshmr.worker.task.steps", "StepsProgram"),
+    "sweep": ("sshmr.worker.task.sweep", "SweepProgram"),
+    "follow": ("sshmr.worker.grep.follow", "FollowProgram"),
+    "grep": ("sshmr.worker.grep.search", "GrepProgram"),
 }
 DEFAULT_WAVES = 4
 
@@ -88,12 +88,13 @@ class Program:
 
 
 def load_program(context: Context, settings: Any = None) -> Program:
-    program: Program = import_module(PROGRAMS[context.job["program"]]).PROGRAM(context, settings)
-    return program
+    module, name = PROGRAMS[context.job["program"]]
+    kind: type[Program] = getattr(import_module(module), name)
+    return kind(context, settings)
 
 
 def preload_program(job: JobSpec) -> None:
     """Imports the job's program in the server, or its first child and then it would both do so."""
-    import_module(PROGRAMS[job["program"]])
+    import_module(PROGRAMS[job["program"]][0])
     if job["script"]:
         import_module("sshmr.worker.unpickling.pools")

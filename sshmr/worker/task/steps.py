@@ -109,9 +109,6 @@ class StepsProgram(Program):
         return {"produced": writer.finish()}
 
 
-PROGRAM = StepsProgram
-
-
 def sample_order(context: Context, name: str, splits: list[TaskSplit]) -> list[tuple[bytes, float]]:
     """Maps a little of the input, and returns weighted keys from which to cut key ranges."""
     with task_folder(context, name):

@@ -151,9 +151,6 @@ class SweepProgram(Program):
             return failure_line(Failure(message, **details), encoded)
 
 
-PROGRAM = SweepProgram
-
-
 def failure_line(failure: Failure, encoded_error: bytes = b"") -> bytes:
     return FAILURE + encode_value((failure.message, failure.details, encoded_error)) + b"\n"
 

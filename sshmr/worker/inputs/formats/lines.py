@@ -14,6 +14,8 @@ from sshmr.worker.inputs.planned import OpenFile
 from sshmr.worker.inputs.reader import Format, SplitReader
 from sshmr.worker.shuffle.runs import count_lines
 
+# The year that `logs.years` puts before one of syslog's stamps.
+_YEAR = re.compile(rb"^\d{4} (?=(?:<\d+>)?[A-Z][a-z][a-z] +\d\d? )")
 _POSIX_CLASS = re.compile(r"\[:([a-z]+):\](?=[^\[]*\]|\[:)")
 _POSIX_CLASSES = {
     "alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "blank": r" \t", "digit": "0-9", "lower": "a-z",
@@ -37,15 +39,15 @@ class TextFormat(Format):
         from sshmr.worker.logs.record_times import RecordTimes
 
         times, start = RecordTimes(mtime_ns), self._record_start
-        time_of = times.of
         if pattern := self.options.get("time_pattern"):
             match = re.compile(pattern.encode()).match
             return lambda line: (
                 times.of_field(found.groups()[-1]) if (found := match(line)) else None
             )
         if start is None:
-            return time_of
-        return lambda line: time_of(line) if start.search(self._as_read(_undated(line))) else None
+            return times.of
+        search, as_read = start.search, self._as_read
+        return lambda line: times.of(line) if search(as_read(_YEAR.sub(b"", line))) else None
 
     def skippable_bytes(self, file: OpenFile) -> int:
         if (since := self.options.get("since")) is None:
@@ -84,10 +86,7 @@ class TextFormat(Format):
         return line[: len(line) - ending].lstrip(b"\0").decode(self.codec, errors)
 
     def line_blocks(
-        self,
-        reader: SplitReader,
-        chunks: Iterator[bytes],
-        keeps_last: Callable[[bytes], bool] = bool,
+        self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: line_ends.LineTest = bool
     ) -> Iterator[bytes]:
         """Yields blocks of the window's lines, in UTF-8 and with LF. The caller counts them."""
         blocks = self.all_lines(reader, chunks, keeps_last)
@@ -98,10 +97,7 @@ class TextFormat(Format):
         return within_window(reader, blocks, self.times(reader.split["file"]["mtime_ns"]))
 
     def all_lines(
-        self,
-        reader: SplitReader,
-        chunks: Iterator[bytes],
-        keeps_last: Callable[[bytes], bool] = bool,
+        self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: line_ends.LineTest = bool
     ) -> Iterator[bytes]:
         starts_file = reader.split["start"] == 0
         chunks = text.as_utf8(chunks, self.encoding, starts_file)
@@ -126,7 +122,7 @@ class Lines(TextFormat):
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
         if self._record_start:
             for records in self._multiline(reader, chunks, self._record_start):
-                yield _encode("\n".join([*map(_as_one_line, records), ""]))
+                yield text.to_bytes("\n".join([*map(_as_one_line, records), ""]))
             return
         for block in self.line_blocks(reader, chunks):
             reader.advance_lines(count_lines(block))
@@ -193,7 +189,7 @@ class Raw(Lines):
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
         if self._record_start:
             for records in super().batches(reader, chunks):
-                yield list(map(_encode, records))
+                yield list(map(text.to_bytes, records))
             return
         for block in self.blocks(reader, chunks):
             yield block.split(b"\n")[:-1]
@@ -231,19 +227,10 @@ def _compile(pattern: str) -> re.Pattern[str]:
         ) from None
 
 
-def _undated(line: bytes) -> bytes:
-    """Takes off the year that `logs.years` puts before one of syslog's stamps."""
-    return re.sub(rb"^\d{4} (?=(?:<\d+>)?[A-Z][a-z][a-z] +\d\d? )", b"", line)
-
-
 def _split(block: bytes) -> list[str]:
     lines = block.decode("utf-8", "surrogateescape").split("\n")
     lines.pop()
     return lines
-
-
-def _encode(record: str) -> bytes:
-    return record.encode("utf-8", "surrogateescape")
 
 
 def _as_one_line(record: str) -> str:

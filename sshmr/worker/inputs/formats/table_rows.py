@@ -70,7 +70,7 @@ class _BlockCheck:
         self._not_shape = bytes(set(range(256)) - set(separator + b"\n"))
         kinds = {**dict.fromkeys(separator + b"\n", ord(",")), ord('"'): ord('"')}
         self._byte_kinds = bytes(kinds.get(byte, ord("x")) for byte in range(256))
-        names = [re.escape(_encode(name.replace('"', '""'))) for name in header]
+        names = [re.escape(text.to_bytes(name.replace('"', '""'))) for name in header]
         again = re.escape(separator).join(b'"?%s"?' % name for name in names)
         self._no_record = re.compile(rb'\n(?:[ \t"%s]*|%s)\n' % (re.escape(separator), again))
 
@@ -184,7 +184,7 @@ class RowParser:
                 for cells in parser:
                     line, end = first_line + taken, offset + parser.line_num
                     is_checked = is_readable and end <= len(lines)
-                    if not is_checked and (problem := _unreadable(_encode("".join(cells)))):
+                    if not is_checked and (problem := _unreadable(text.to_bytes("".join(cells)))):
                         reader.reject(line, *problem)
                     elif len(cells) == width and cells[0].strip() and cells != header:
                         self._held.append((line, cells))
@@ -207,7 +207,7 @@ class RowParser:
             taken -= len(lines)
             lines = split_rows(self._ahead.popleft())
             if lines[taken:]:
-                self._ahead.appendleft(_encode("".join(lines[taken:])))
+                self._ahead.appendleft(text.to_bytes("".join(lines[taken:])))
 
     def _lines_ahead(self, line: int) -> Iterator[str]:
         """Yields the lines from `line` on, and keeps their blocks in case the quote is stray."""
@@ -271,10 +271,6 @@ class RowParser:
 
 def _with_lf(block: bytes) -> bytes:
     return block.replace(b"\r\n", b"\n") if b"\r" in block else block
-
-
-def _encode(content: str) -> bytes:
-    return content.encode("utf-8", "surrogateescape")
 
 
 def _unreadable(content: bytes) -> tuple[str, str] | None:
