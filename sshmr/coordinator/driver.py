@@ -21,9 +21,9 @@ from sshmr.scheduler import messages as m
 from sshmr.store import history
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed
+from sshmr.worker.host.storage import discard_attempt
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.runtime.cleanup import discard_attempt
-from sshmr.worker.runtime.clock import WakingClock
+from sshmr.worker.runtime.machine import WakingClock
 
 TICK_SECONDS = 0.1
 

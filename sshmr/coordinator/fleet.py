@@ -23,11 +23,11 @@ from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import NoPython, worker_digest
 from sshmr.transport.link import Link, LinkDown
 from sshmr.transport.session import CallFailed, Session
-from sshmr.worker.backoff import pauses
 from sshmr.worker.errors import Failure
-from sshmr.worker.host.prepare import prepare
+from sshmr.worker.host.prepare import prepare, remove_job
+from sshmr.worker.host.storage import discard
+from sshmr.worker.openssh import pauses
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.runtime.cleanup import discard, remove_job
 from sshmr.worker.task.program import JobShape
 
 if TYPE_CHECKING:

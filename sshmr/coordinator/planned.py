@@ -23,7 +23,7 @@ from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobState, Status
 from sshmr.transport.link import LinkDown
 from sshmr.transport.session import CallFailed, Reply
-from sshmr.worker.runtime import cleanup
+from sshmr.worker.host import storage
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task import cache
@@ -103,7 +103,7 @@ class PlannedJob(Program[Manifest]):
         shards = [shard.id for shard in ledger.shards.values() if shard.host == node.name]
         self.record.flush(durably=True)  # invariant 9
         with suppress(LinkDown, CallFailed):  # the driver looks at the session
-            await node.session.call(Request(cleanup.keep_only, outputs, shards), timeout=0)
+            await node.session.call(Request(storage.keep_only, outputs, shards), timeout=0)
 
     def note(self, commands: Sequence[m.Command]) -> None:
         if not self._has_begun:
@@ -112,7 +112,7 @@ class PlannedJob(Program[Manifest]):
             if isinstance(command, m.DropShard):
                 self.record.flush(durably=True)  # invariant 9
                 session = self.fleet.nodes[command.host].session
-                discard = Request(cleanup.discard, [f"shards/{command.shard}"])
+                discard = Request(storage.discard, [f"shards/{command.shard}"])
                 self._transfers.background.start(session.call(discard))
             elif isinstance(command, m.Fact):
                 self.record.write(command)

@@ -21,7 +21,7 @@ from sshmr.job.options import Job
 from sshmr.job.plan import Plan, PlannedFile, Range, plan_maps, plan_shuffles
 from sshmr.spark.session import cause_of
 from sshmr.worker import inputs
-from sshmr.worker.host.discovery import cuts_of
+from sshmr.worker.host.discovery import find_cuts
 from sshmr.worker.task.program import JobShape
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def plan_input(
     if job.split_lines:
         check_splittable(paths)
         views: list[Any] = [file.first for file in paths]
-        maps = tasks_between(paths, cuts_of(views, job.input_format, job.split_lines))
+        maps = tasks_between(paths, find_cuts(None, views, job.input_format, job.split_lines))
     if maps:
         feeds.append(MapInput("path", maps, context.parallelize([], len(maps))))
     for ranges in plan_maps(whole, hosts, uncut):

@@ -18,7 +18,7 @@ from sshmr.wording import one_line, printable
 from sshmr.worker.codec.ranges import FileRange, decode_range
 from sshmr.worker.codec.values import decode_value, shipped_classes
 from sshmr.worker.errors import Failure, Refusal
-from sshmr.worker.unpickling.results import PICKLED
+from sshmr.worker.unpickling.calls import PICKLED
 from sshmr.worker.unpickling.settings import check_version
 
 _Pickled = tuple[str, bytes, bytes, dict[str, str]]

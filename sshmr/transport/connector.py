@@ -22,7 +22,7 @@ from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.openssh import open_openssh
 from sshmr.transport.paramiko.credentials import Credentials, has_terminal
 from sshmr.transport.settings import Settings, resolve
-from sshmr.worker.backoff import pauses
+from sshmr.worker.openssh import pauses
 
 MAX_LOOKUPS = 8
 MAX_HANDSHAKES = 32

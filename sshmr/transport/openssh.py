@@ -10,7 +10,7 @@ from sshmr.transport import failures
 from sshmr.transport.channel import STDERR_TAIL_BYTES, Channel, ProcessChannel
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.settings import Settings, client_version, host_arguments, quote_path
-from sshmr.worker.openssh import diagnose, ended_before_login
+from sshmr.worker.openssh import BEFORE_LOGIN, diagnose
 
 _LOGGED_IN = "sshmr-logged-in"
 _CHATTER = re.compile(
@@ -71,7 +71,7 @@ def _explain(ssh: ProcessChannel, stdout: bytes, known_hosts: KnownHosts, tried:
         )
     if error := failures.not_reached(stderr):
         return error
-    if ended_before_login(stderr):
+    if BEFORE_LOGIN in stderr:
         return failures.proxy_failed(stderr)
     match diagnose(stderr):
         case "revoked-key":

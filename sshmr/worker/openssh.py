@@ -1,12 +1,15 @@
-"""How to run OpenSSH's client unattended, and what its complaints mean.
+"""How to run OpenSSH's client unattended, what its complaints mean, and when to try again.
 
 The coordinator uses this for its logins, and workers for their copies to each other.
 """
 
 from __future__ import annotations
 
+import math
+import random
 import re
-from typing import Iterable, Literal
+import time
+from typing import Iterable, Iterator, Literal
 
 Cause = Literal[
     "revoked-key",
@@ -38,7 +41,8 @@ _NEWER = {
     "sessiontype": "default",
 }
 _FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")  # half the others' CPU
-_BEFORE_LOGIN = "exchange_identification"
+# The host never answered, so any refusal in the same text is a jump host's.
+BEFORE_LOGIN = "exchange_identification"
 # The first match counts. A jump host's failure is followed by the same lines as a drop.
 _SIGNS: dict[Cause, str] = {
     "revoked-key": r"REVOKED HOST KEY|revoked by file",
@@ -49,8 +53,8 @@ _SIGNS: dict[Cause, str] = {
     "unreachable": r"(?:connect to host .* port \d+|open failed: [^:]*): (.+)",
     "silent": r"timed out during banner exchange",
     "no-scp": r"scp: (?:[Cc]ommand )?not found|Unknown command:? '?scp",
-    "proxy": rf"(?s)(?:not found|No such file|Connection refused).*{_BEFORE_LOGIN}",
-    "dropped": _BEFORE_LOGIN,
+    "proxy": rf"(?s)(?:not found|No such file|Connection refused).*{BEFORE_LOGIN}",
+    "dropped": BEFORE_LOGIN,
 }
 
 
@@ -77,11 +81,18 @@ def diagnose(stderr: str) -> Cause | None:
     return next((cause for cause, sign in _SIGNS.items() if re.search(sign, stderr)), None)
 
 
-def ended_before_login(stderr: str) -> bool:
-    """Whether the host never answered, so that any refusal in the text is a jump host's."""
-    return _BEFORE_LOGIN in stderr
-
-
 def why_unreachable(stderr: str) -> str:
     found = re.search(_SIGNS["unreachable"], stderr)
     return found[1].strip() if found else "timed out"
+
+
+def pauses(first: float = 0.1, longest: float = 2, patience: float = math.inf) -> Iterator[float]:
+    """Yields doubling pauses, with jitter so that many who failed together return apart.
+
+    They end `patience` seconds after the first one is taken.
+    """
+    deadline = time.monotonic() + patience
+    pause = first
+    while time.monotonic() < deadline:
+        yield random.uniform(pause, 2 * pause)
+        pause = min(2 * pause, longest)

@@ -41,6 +41,7 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     report.stack[:] = theirs
     # With no frame of theirs, the call itself failed, or what came back was no series of pairs.
     misfit = not theirs and isinstance(error, (TypeError, ValueError))
+    hint = "mapper(key, value) and reducer(key, values) each `yield key, value`"
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
     advice = advice_on_missing(missing) if missing else ""
     if type(error).__module__ == "bdb" and "PYTHONBREAKPOINT" not in os.environ:
@@ -48,8 +49,6 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     return Failure(
         f"the {role} failed",
         traceback="".join(report.format()).rstrip()[-8000:],
-        hint="mapper(key, value) and reducer(key, values) each `yield key, value`"
-        if misfit
-        else "",
+        hint=hint if misfit else "",
         next=advice,
     )

@@ -8,7 +8,7 @@ import pytest
 from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
-from sshmr.worker.shuffle import bundles, runs
+from sshmr.worker.shuffle import pieces, runs
 from sshmr.worker.shuffle.pieces import ShardStore, seal
 
 
@@ -28,7 +28,7 @@ def arrive(context, task, partition):
     path.write_bytes(header + Path(run.path).read_bytes())
     order = {"outputs": [["m1", "attempt", "v"]], "partitions": [0], "compressed": False}
     digest = hashlib.sha256(header).hexdigest()
-    return path, lambda: bundles.accept(context, "s", "copy", digest, guarded=True, **order)
+    return path, lambda: pieces.accept(context, "s", "copy", digest, guarded=True, **order)
 
 
 def test_a_file_that_is_still_open_cannot_change_what_was_checked(context):

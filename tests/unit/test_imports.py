@@ -80,12 +80,12 @@ def test_no_folder_is_crowded():
 
 
 def test_no_two_classes_share_a_name():
-    """Three have a class on each side of the library's or the worker's edge."""
+    """Two have a class on each side of the library's or the worker's edge."""
     sources = (path.read_text() for path in (REPOSITORY / "sshmr").rglob("*.py"))
     classes = (node for text in sources for node in ast.parse(text).body)
     names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
     repeated = {name for name, count in names.items() if count > 1 and not name.startswith("_")}
-    assert repeated == {"Client", "Program", "Session"}
+    assert repeated == {"Client", "Program"}
 
 
 def test_the_operators_know_nothing_of_tasks_or_hosts():

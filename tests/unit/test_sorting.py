@@ -15,10 +15,16 @@ from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.shuffle import runs
-from sshmr.worker.shuffle.merging import expand, merge_runs, widest_merge
 from sshmr.worker.shuffle.pieces import OutputWriter, Piece, ShardStore, read_index, seal, tally
 from sshmr.worker.shuffle.runs import leading_fields
-from sshmr.worker.shuffle.sorting import LineBuffer, Partitioner, choose_boundaries
+from sshmr.worker.shuffle.sorting import (
+    LineBuffer,
+    Partitioner,
+    choose_boundaries,
+    expand,
+    merge_runs,
+    widest_merge,
+)
 
 # Bytes on both sides of TAB and LF, and digits, which counts are made of.
 LINE = st.lists(st.sampled_from([b"\0", b"\t", b"\x0b", b"\r", b"1", b":", b"a"]), max_size=4).map(

@@ -17,11 +17,10 @@ from sshmr.scheduler.messages import Collect, Order, Problem, Tally, Won
 from sshmr.store.manifest import Amount, Manifest
 from sshmr.store.record import JobRecord, in_pieces, sync_folder, write_whole
 from sshmr.transport.session import CallFailed, Session
-from sshmr.worker.host.storage import chunks_of, digest_of, has_digest, keep_part
+from sshmr.worker.host.storage import chunks_of, digest_of, discard, has_digest, keep_part
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.runtime.cleanup import discard
-from sshmr.worker.shuffle.merging import expand, merge
 from sshmr.worker.shuffle.runs import Block, split_lines
+from sshmr.worker.shuffle.sorting import expand, merge
 from sshmr.worker.task.output_files import PACK_SUFFIX, same_name
 from sshmr.worker.task.report import OutputFile
 

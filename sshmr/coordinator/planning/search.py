@@ -112,8 +112,8 @@ class FileSearch:
                     request = Request(discovery.list_input, list(patterns), *options, paged=True)
                     listings.append((patterns, is_shared, await self._fleet.ask(node, request)))
             if digests := self._parts.get(node.name):
-                listing = await self._fleet.ask(node, Request(discovery.list_parts, digests))
-                listings.append(((), False, listing))
+                request = Request(discovery.list_parts, digests, job.input_format)
+                listings.append(((), False, await self._fleet.ask(node, request)))
             self._sources[node.name].clear()
             for command in job.source if self._runs_sources else ():
                 await self._run_source(node, command, data_dir)
@@ -158,7 +158,7 @@ class FileSearch:
             own.append(iter(self._sources[node.name]))
         if self._job.earlier:
             digests, input_format = self._parts[COORDINATOR], self._job.input_format
-            listing = await asyncio.to_thread(discovery.checked_parts, digests, input_format)
+            listing = await asyncio.to_thread(discovery.list_parts, None, digests, input_format)
             gap = "the job that wrote it went without some of its input"
             partial = (folder for folder, found in self._earlier.items() if not found.complete)
             listing["unreadable"] += ({"path": folder, "reason": gap} for folder in partial)

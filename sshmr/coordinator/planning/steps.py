@@ -20,9 +20,9 @@ from sshmr.job import plan as planning
 from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, Plan, PlannedFile, Range
 from sshmr.store.history import Notes
-from sshmr.worker.host.discovery import MAX_TASKS, cuts_of, find_cuts
+from sshmr.worker.host.discovery import MAX_TASKS, find_cuts
+from sshmr.worker.host.storage import discard_attempt
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.runtime.cleanup import discard_attempt
 
 # A backup starts its task over, so smaller tasks let the others make up for a slow host sooner.
 FINER_FOR_BACKUPS = 3
@@ -114,15 +114,16 @@ async def _plan_by_lines(
         numbers[next(iter(file.views))].append(number)
 
     views = {host: [files[number].first for number in own] for host, own in numbers.items()}
+    form = fleet.job.input_format
 
     async def ask(node: Node) -> list[list[int]]:
-        return await fleet.ask(node, Request(find_cuts, views[node.name], lines))
+        return await fleet.ask(node, Request(find_cuts, views[node.name], form, lines))
 
     found, errors = await on_each((n for n in fleet.nodes.values() if n.name in numbers), ask)
     if errors:
         raise folded(errors)
     uploads = views.get(COORDINATOR, [])
-    found[COORDINATOR] = await asyncio.to_thread(cuts_of, uploads, fleet.job.input_format, lines)
+    found[COORDINATOR] = await asyncio.to_thread(find_cuts, None, uploads, form, lines)
     cuts = {n: its for host in found for n, its in zip(numbers[host], found[host], strict=True)}
     return tasks_between(files, [cuts[number] for number in range(len(files))])
 

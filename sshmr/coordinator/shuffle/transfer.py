@@ -13,10 +13,9 @@ from sshmr.scheduler import Scheduler
 from sshmr.scheduler.messages import Order, Problem, Ship
 from sshmr.store.history import CopyEvent
 from sshmr.transport.session import CallFailed
-from sshmr.worker.host.storage import check_space
+from sshmr.worker.host.storage import check_space, discard
 from sshmr.worker.runtime.calls import Request
-from sshmr.worker.runtime.cleanup import discard
-from sshmr.worker.shuffle import bundles
+from sshmr.worker.shuffle import pieces
 from sshmr.worker.shuffle.pieces import Acknowledgement
 
 MEASURABLE_BYTES = 2 << 20
@@ -86,19 +85,19 @@ class Transfers:
         outputs = [(output.task, output.attempt, output.version) for output in order.outputs]
         partitions, small = list(order.partitions), order.size <= SMALL_BYTES
         if source is target:
-            request = Request(bundles.adopt, order.shard, outputs, partitions)
+            request = Request(pieces.adopt, order.shard, outputs, partitions)
             receipt = await source.session.call(request, inline=small)
             event.route, event.bytes = "local", receipt["size"]
             return receipt
         if small and not order.direct:
-            contents: list[tuple[bundles.Outputs, bytes]]
+            contents: list[tuple[pieces.Outputs, bytes]]
             contents = [([output], held[output[1]]) for output in outputs if output[1] in held]
             if rest := [output for output in outputs if output[1] not in held]:
-                pack = Request(bundles.pack_small, rest, partitions)
+                pack = Request(pieces.pack_small, rest, partitions)
                 contents.append((rest, await source.session.call(pack, inline=True)))
             event.route, event.bytes = "relay", sum(len(content) for _, content in contents)
             bundle = order.shard, order.transfer, contents, partitions
-            return await target.session.call(Request(bundles.accept_small, *bundle), inline=True)
+            return await target.session.call(Request(pieces.accept_small, *bundle), inline=True)
         try:
             return await self._send_bundle(order, outputs, event)
         except CallFailed as failure:
@@ -108,7 +107,7 @@ class Transfers:
             raise
 
     async def _send_bundle(
-        self, order: Ship, outputs: bundles.Outputs, event: CopyEvent
+        self, order: Ship, outputs: pieces.Outputs, event: CopyEvent
     ) -> Acknowledgement:
         source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
         name, partitions = order.transfer, list(order.partitions)
@@ -117,7 +116,7 @@ class Transfers:
         route = self._routes.between(source, target) if order.direct else None  # logs in meanwhile
         try:
             began = time.monotonic()
-            pack = Request(bundles.pack, name, outputs, partitions, event.compressed)
+            pack = Request(pieces.pack, name, outputs, partitions, event.compressed)
             packed = await source.session.call(pack)
             event.bytes, packing = packed["size"], time.monotonic() - began
             if route and not route.settled.is_set():
@@ -135,7 +134,7 @@ class Transfers:
             compression.note(packed["plain"], packed["size"], packing, sending, sharing)
             bundle = order.shard, arrived, packed["digest"], outputs, partitions
             guarded = self._fleet.cluster.peer_auth == "job-key"
-            accept = Request(bundles.accept, *bundle, compressed=event.compressed, guarded=guarded)
+            accept = Request(pieces.accept, *bundle, compressed=event.compressed, guarded=guarded)
             return await target.session.call(accept)
         except BaseException:
             self._discard(target, f"inbox/{name}", f"inbox/{name}r")

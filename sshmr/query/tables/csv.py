@@ -9,7 +9,7 @@ from sshmr.query.binder import Binder, Column
 from sshmr.query.tables.base import Parse, by_name
 from sshmr.query.tables.typed import TextTable, unescaped
 from sshmr.worker.inputs import InputFile, InputFormat
-from sshmr.worker.inputs.formats.table_dialect import Dialect
+from sshmr.worker.inputs.formats.table_layout import Dialect
 from sshmr.worker.sql.inference import merged
 from sshmr.worker.sql.records import column_names
 from sshmr.worker.sql.sample import MOST_COLUMNS, Sample

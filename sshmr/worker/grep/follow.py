@@ -11,10 +11,11 @@ from typing import Iterator, TypedDict
 from sshmr.worker.errors import BadInput
 from sshmr.worker.grep.cursors import Cursor, Follower, Position, new_cursor
 from sshmr.worker.grep.search import GrepSpec, Matches, Selection, lines_before
-from sshmr.worker.inputs import InputFile, limits, line_ends
+from sshmr.worker.inputs import InputFile, limits
 from sshmr.worker.inputs.listing import COARSE_CLOCK_SECONDS
 from sshmr.worker.inputs.model import Malformed
 from sshmr.worker.inputs.planned import opened
+from sshmr.worker.inputs.text import whole_lines
 from sshmr.worker.logs.record_times import RecordTimes
 from sshmr.worker.logs.window import window_test
 from sshmr.worker.operators.command import CommandOperator
@@ -66,7 +67,7 @@ class FollowProgram(Program):
     def _follow_command(self, text: str) -> None:
         cursor = new_cursor(text)
         output = CommandOperator(self.context, "source command", text).run(())
-        for block in line_ends.whole_lines(output, limits.LINE_BYTES):
+        for block in whole_lines(output, limits.LINE_BYTES):
             self._search(text, cursor, block)
             if self._found or self._notices:
                 self._send(None)
@@ -135,7 +136,6 @@ class FollowProgram(Program):
             self._notices.append(f"{path} has no time stamp so far, so its lines may be of any age")
 
     def _send(self, position: Position | None) -> None:
-        self.context.send(
-            FollowMessage(found=self._found, notices=self._notices, position=position)
-        )
+        message = FollowMessage(found=self._found, notices=self._notices, position=position)
+        self.context.send(message)
         del self._found[:], self._notices[:]

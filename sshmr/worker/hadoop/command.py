@@ -31,7 +31,12 @@ class HadoopOperator(CommandOperator):
     def _execute(self, feed: Iterator[bytes], *_: object) -> Iterator[bytes]:
         status = yield from self._exchange(_words(self.context, self.text), feed, None)
         if status and status not in self.context.job["ok_exit"]:
-            raise self._failure(status, None, _hint(self.text, status))
+            hint = ""
+            if _SHELL_SYNTAX.search(self.text):
+                hint = "as in Hadoop, no shell runs the command; write sh -c '...' to have one"
+            elif status == 1 and _ONE_MEANS_NO_MATCH.search(self.text):
+                hint = "if 1 means no match, add -D stream.non.zero.exit.is.failure=false"
+            raise self._failure(status, None, hint)
 
 
 def _words(context: Context, command: str) -> list[str]:
@@ -46,14 +51,6 @@ def _words(context: Context, command: str) -> list[str]:
         if not (head := file.read(80)).startswith(b"#!") and b"\0" not in head:
             return ["/bin/sh", path, *arguments]  # as execvp runs a script
     return [path, *arguments]
-
-
-def _hint(command: str, status: int) -> str:
-    if _SHELL_SYNTAX.search(command):
-        return "as in Hadoop, no shell runs the command; write sh -c '...' to have one"
-    if status == 1 and _ONE_MEANS_NO_MATCH.search(command):
-        return "if 1 means no match, as for grep, add -D stream.non.zero.exit.is.failure=false"
-    return ""
 
 
 @contextmanager

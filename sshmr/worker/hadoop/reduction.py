@@ -26,9 +26,8 @@ from sshmr.worker.operators.records import Records, Text, decode
 from sshmr.worker.operators.reductions import Operator, TextReduction
 from sshmr.worker.operators.rendering import as_text
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import BLOCK_LINES, LineBatch, split_lines
-from sshmr.worker.shuffle.sorting import Partitioner, SortedPartitions
+from sshmr.worker.shuffle.sorting import Partitioner, SortedPartitions, expand
 from sshmr.worker.spec import HadoopRules, KeyLayout, KeySpec
 
 KeyValue = Tuple[bytes, bytes]

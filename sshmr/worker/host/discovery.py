@@ -68,15 +68,10 @@ def digest_input(context: Context, files: list[InputFile], threads: int) -> dict
         return dict(pool.map(digest, files))
 
 
-def list_parts(context: Context, digests: dict[str, str]) -> Listing:
-    return checked_parts(digests, context.job["input_format"], context.stepping)
-
-
-def checked_parts(
-    digests: dict[str, str], input_format: InputFormat, stepping: Stepping = iter
-) -> Listing:
+def list_parts(context: Context | None, digests: dict[str, str], form: InputFormat) -> Listing:
     """For --from: lists an earlier job's parts. One that is missing or changed is unreadable."""
-    listing = list_files(filter(os.path.isfile, digests), "/", input_format)
+    stepping: Stepping = context.stepping if context else iter
+    listing = list_files(filter(os.path.isfile, digests), "/", form)
     listing["files"] = [
         f for f in listing["files"] if has_digest(f["path"], digests.get(f["path"], ""), stepping)
     ]
@@ -87,12 +82,8 @@ def checked_parts(
     return listing
 
 
-def find_cuts(context: Context, files: list[InputFile], records: int) -> list[list[int]]:
-    return cuts_of(files, context.job["input_format"], records, context.stepping)
-
-
-def cuts_of(
-    files: list[InputFile], input_format: InputFormat, records: int, stepping: Stepping = iter
+def find_cuts(
+    context: Context | None, files: list[InputFile], input_format: InputFormat, records: int
 ) -> list[list[int]]:
     """For --split-lines: returns each file's offsets after every nth record, up to MAX_TASKS."""
     found: list[list[int]] = []
@@ -100,7 +91,7 @@ def cuts_of(
     for file in files:
         cuts: list[int] = []
         with suppress(BadInput):  # the map that meets the fault reports it
-            lines = _first_lines(file, input_format, records, stepping)
+            lines = _first_lines(file, input_format, records, context.stepping if context else iter)
             cuts += islice(_offsets(file, lines), room)
         found.append(cuts)
         room -= len(cuts)

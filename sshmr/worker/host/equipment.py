@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Sequence, TypedDict
 
 from sshmr.worker.host.storage import check_space
+from sshmr.worker.packages.cache import describe_platform
 from sshmr.worker.runtime import machine
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import is_noexec
@@ -86,21 +87,18 @@ def _is_mine(pid: str) -> bool:
 def inspect_host(context: Context) -> Inspection:
     machine.load_site()  # as for a Python job
     hashlib.sha256()  # the one digest that jobs need
-    return {
-        "free": check_space(context),
-        "noexec": is_noexec(context.workspace.root),
-        "fips": _is_in_fips_mode(),
-        "no_sql": _why_no_duckdb(),
-    }
-
-
-def _is_in_fips_mode() -> bool:
     try:
         hashlib.md5()
         hashlib.blake2b(digest_size=16)
+        is_fips = machine.read_text("/proc/sys/crypto/fips_enabled").strip() == "1"
     except (ValueError, TypeError, AttributeError):
-        return True
-    return machine.read_text("/proc/sys/crypto/fips_enabled").strip() == "1"
+        is_fips = True
+    return {
+        "free": check_space(context),
+        "noexec": is_noexec(context.workspace.root),
+        "fips": is_fips,
+        "no_sql": _why_no_duckdb(),
+    }
 
 
 def _why_no_duckdb() -> str | None:
@@ -108,15 +106,12 @@ def _why_no_duckdb() -> str | None:
     system = os.uname()
     if system.sysname not in ("Linux", "Darwin") or system.machine not in _MACHINES:
         return f"DuckDB has no build for {system.sysname} on {system.machine}"
-    if system.sysname == "Darwin":
+    if (platform := describe_platform())["system"] == "macos":
         return None
-    libc = ""
-    with suppress(OSError, ValueError):
-        libc = os.confstr("CS_GNU_LIBC_VERSION") or ""
-    if not libc.startswith("glibc "):
+    if platform["system"] != "glibc":
         return "DuckDB needs glibc, and has no build for musl"
-    if tuple(map(int, libc.split()[1].split(".")[:2])) < _OLDEST_GLIBC:
-        return f"DuckDB needs glibc {'.'.join(map(str, _OLDEST_GLIBC))}, not {libc}"
+    if tuple(release := platform["release"]) < _OLDEST_GLIBC:
+        return "DuckDB needs glibc {}.{}, not glibc {}.{}".format(*_OLDEST_GLIBC, *release)
     with suppress(ImportError):
         import ctypes
 

@@ -1,10 +1,11 @@
-"""Makes a host ready for a job's tasks."""
+"""Makes a host ready for a job's tasks, and clears the job away afterwards."""
 
 from __future__ import annotations
 
 import io
 import os
 import sys
+from importlib import import_module
 from typing import BinaryIO, List, Tuple
 
 from sshmr.worker.errors import Refusal
@@ -73,3 +74,14 @@ def _unpack(source: BinaryIO, folder: str, files: Files) -> None:
         with open(path := os.path.join(folder, name), "xb") as target:
             target.writelines(chunks_of(source, size))
         os.chmod(path, 0o700 if executable else 0o600)
+
+
+def remove_job(context: Context, kept: str | None) -> None:
+    """Removes the job's folder, and the folder of kept parts where one is named."""
+    if os.path.isdir(context.workspace.path("detached")):
+        import_module("sshmr.worker.task.detached").stop_runners(context)
+    context.workspace.remove()
+    if context.job["cache_key"]:
+        cache.trim(context)
+    if kept:
+        remove_tree(os.path.join(context.workspace.work_dir, kept))

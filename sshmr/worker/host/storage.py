@@ -1,4 +1,4 @@
-"""A host's disk: its free space, the files that stay on it, and the bounds of its caches."""
+"""A host's disk: its free space, the files that stay or go, and the bounds of its caches."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import IO, Any, Callable, Iterable, Iterator
 from sshmr.worker.errors import Damaged
 from sshmr.worker.runtime.calls import write_file
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.runtime.workspace import claim_private_folder
+from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
 
 CHUNK_BYTES = 1 << 20
 CACHE_BYTES = 10 << 30
@@ -102,3 +102,36 @@ def upload_sizes(context: Context) -> dict[str, int]:
 def store_files(context: Context, files: list[tuple[str, bytes]]) -> None:
     for path, content in files:
         write_file(context, path, 0, content)
+
+
+def discard(context: Context, paths: list[str]) -> None:
+    """Removes files and folders from the job's folder."""
+    for path in map(context.workspace.path, paths):
+        with suppress(OSError):  # a dying process may still write there; the job's end removes it
+            if os.path.isdir(path):
+                remove_tree(path)
+            else:
+                os.unlink(path)
+
+
+def discard_attempt(context: Context, attempt: str) -> None:
+    """Removes all that an attempt which did not win was given or has written.
+
+    A process that is killed cannot tidy up after itself.
+    """
+    uploads = os.listdir(context.workspace.path("uploads"))
+    own = [f"uploads/{name}" for name in uploads if name.startswith(f"{attempt}-")]
+    written = [f"out/{name}" for name in _output_files([attempt])]
+    discard(context, [f"tasks/{attempt}", *written, *own])
+
+
+def keep_only(context: Context, outputs: list[str], shards: list[str]) -> None:
+    """After a lost connection or coordinator: keeps these outputs and shards, and no other data."""
+    kept = {"out": _output_files(outputs), "shards": shards}
+    for folder in ("out", "shards", "tasks", "uploads", "outbox", "inbox"):
+        unwanted = set(os.listdir(context.workspace.path(folder))).difference(kept.get(folder, ()))
+        discard(context, [f"{folder}/{name}" for name in unwanted])
+
+
+def _output_files(attempts: list[str]) -> list[str]:
+    return [attempt + suffix for attempt in attempts for suffix in ("", ".index", ".files")]

@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import stat
+from contextlib import suppress
 from typing import Iterator
 
 from sshmr.worker.inputs.model import Unreadable
@@ -157,7 +158,6 @@ def _is_literal(part: str) -> bool:
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
+    with suppress(OSError):
         return entry.is_dir()
-    except OSError:
-        return False  # opening it as a file reports the reason
+    return False  # opening it as a file reports the reason

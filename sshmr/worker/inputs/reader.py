@@ -14,10 +14,9 @@ from typing import Any, BinaryIO, Callable, Generator, Iterator, Sequence, TypeV
 
 from sshmr.worker.errors import BadInput, Damaged, Refusal
 from sshmr.worker.inputs import archives, limits
-from sshmr.worker.inputs.line_ends import with_lf_endings
 from sshmr.worker.inputs.model import InputFormat, Malformed, MalformedLine, ReadNotes, Split
 from sshmr.worker.inputs.planned import OpenFile, is_from_format_1, opened
-from sshmr.worker.inputs.text import codec_name
+from sshmr.worker.inputs.text import codec_name, with_lf_endings
 
 T = TypeVar("T")
 LINES_LOCATED = 10

@@ -12,17 +12,15 @@ from typing import Any, Iterable, Iterator, Sequence
 from sshmr.worker.codec import exact
 from sshmr.worker.codec.columns import encode_keys
 from sshmr.worker.codec.keys import decode_key
-from sshmr.worker.inputs.line_ends import whole_lines
-from sshmr.worker.inputs.text import in_slices
+from sshmr.worker.inputs.text import in_slices, whole_lines
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.batches import Columns, CombiningBuffer, MeasuredDict, PairBatch
 from sshmr.worker.operators.groups import GroupedBlock, group_pairs
 from sshmr.worker.operators.records import Pairs, Records, Text, decode, split_block, text_keys
 from sshmr.worker.operators.reductions import COMBINING_SHARE, Reduction, write_pairs
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import LineBatch
-from sshmr.worker.shuffle.sorting import Spill
+from sshmr.worker.shuffle.sorting import Spill, expand
 
 PARSED_BYTES = 1 << 15  # so that a block's fields leave the processor's cache to the table
 _STATES_AT_ONCE = 8192

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 from sshmr.worker.errors import Refusal
-from sshmr.worker.inputs import line_ends
+from sshmr.worker.inputs import text as input_text
 from sshmr.worker.inputs.limits import LINE_BYTES, MIB
 from sshmr.worker.inputs.model import MalformedLine
 from sshmr.worker.shuffle.runs import leading_fields, split_lines
@@ -50,7 +50,7 @@ def decode_all(fields: Sequence[bytes]) -> list[str]:
 def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Regroups a command's output into blocks that end at LF, and ends its last line."""
     try:
-        yield from line_ends.whole_lines(chunks, LINE_BYTES + (1 << 17))  # and room for a key
+        yield from input_text.whole_lines(chunks, LINE_BYTES + (1 << 17))  # and room for a key
     except MalformedLine:
         message = f"a record is longer than the limit of {LINE_BYTES // MIB} MiB"
         raise Refusal(message, next="end each record with a newline") from None

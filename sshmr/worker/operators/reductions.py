@@ -29,9 +29,15 @@ from sshmr.worker.operators.groups import GroupedBlock, group_pairs, group_text,
 from sshmr.worker.operators.records import CurrentKey, Pairs, Records, Text, as_pairs, decode
 from sshmr.worker.operators.rendering import as_text, tsv_lines
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle.merging import expand
 from sshmr.worker.shuffle.runs import LineBatch, leading_fields, split_lines
-from sshmr.worker.shuffle.sorting import LineBuffer, Partitioner, SortedPartitions, Spill, batch_of
+from sshmr.worker.shuffle.sorting import (
+    LineBuffer,
+    Partitioner,
+    SortedPartitions,
+    Spill,
+    batch_of,
+    expand,
+)
 
 Operator = Union[CommandOperator, FunctionOperator]  # a mapper, combiner or reducer of the user's
 
@@ -46,7 +52,6 @@ RANKED_KEY_LENGTH = 4096  # a longer key is not copied into the rank
 class Reduction:
     """The reduction of Python pairs. Its subclasses are for text, aggregates and --top."""
 
-    yields_pairs = True
     verbatim = False  # it is given fields of text lines, and gives them on without a function
 
     def __init__(
@@ -55,6 +60,8 @@ class Reduction:
         self.context, self.step = context, step
         self.combiner, self.reducer = combiner, reducer
         self._key_fields = step.key_fields or 1  # of a line of text
+        self.key_of = leading_fields(self._key_fields)
+        self.combines = combiner is not None
         self.emitted = 0  # records, before combining
         self.heavy: Counter[str] = Counter()  # estimated records of the commonest keys
         self._random = random.Random(0)
@@ -140,14 +147,6 @@ def write_pairs(batches: Iterable[Columns], spill: Spill, budget: float) -> None
 
 
 class TextReduction(Reduction):
-    def __init__(
-        self, context: Context, step: Step, combiner: Operator | None, reducer: Operator | None
-    ) -> None:
-        super().__init__(context, step, combiner, reducer)
-        self.combines = combiner is not None
-        self.yields_pairs = bool(reducer and reducer.yields_pairs)
-        self.key_of = leading_fields(self._key_fields)
-
     def partition_key(self) -> Callable[[bytes], bytes]:
         return leading_fields(self.step.partition_fields or self._key_fields)
 

@@ -104,10 +104,9 @@ class Shell:
 
 @functools.lru_cache(maxsize=16)
 def _parse(text: str) -> Script | None:
-    try:
+    with suppress(UnknownSyntax, RecursionError):
         return Script(text)
-    except (UnknownSyntax, RecursionError):
-        return None  # so it runs as it is, and only the shell's own status counts
+    return None  # so it runs as it is, and only the shell's own status counts
 
 
 def _wrapped(script: Script) -> str:

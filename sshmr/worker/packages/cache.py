@@ -9,7 +9,6 @@ entry, and nothing removes an entry while such a link exists.
 from __future__ import annotations
 
 import errno
-import hashlib
 import json
 import os
 import site
@@ -19,7 +18,7 @@ from contextlib import suppress
 from typing import Dict, Tuple, TypedDict
 
 from sshmr.worker.errors import Damaged, Refusal
-from sshmr.worker.host.storage import CACHE_BYTES, link_or_copy, surplus_entries
+from sshmr.worker.host.storage import CACHE_BYTES, digest_of, link_or_copy, surplus_entries
 from sshmr.worker.packages.imports import JOB_LINK, SITE_PACKAGES, entry_of
 from sshmr.worker.runtime import workspace
 from sshmr.worker.runtime.context import Context
@@ -69,7 +68,7 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> li
     """
     workspace.claim_private_folder(cache := _folder(context))
     make_folders(context.workspace.root, "tasks")
-    name = hashlib.sha256(json.dumps([sorted(digests), sys.executable]).encode()).hexdigest()
+    name = digest_of([json.dumps([sorted(digests), sys.executable]).encode()])
     entry = os.path.join(cache, name[:32])
     os.symlink(entry, link := context.workspace.path("tasks", f"link-{os.urandom(8).hex()}"))
     os.replace(link, context.workspace.path(JOB_LINK))  # before the check, so that the entry stays

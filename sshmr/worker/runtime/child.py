@@ -23,8 +23,8 @@ from sshmr.worker import jobapi
 from sshmr.worker.errors import Failure, Refusal
 from sshmr.worker.runtime import processes, protocol
 from sshmr.worker.runtime.calls import Invocation, Outcome, outcome_of, perform
-from sshmr.worker.runtime.clock import WakingClock
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.machine import WakingClock
 from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.runtime.tasklog import MAX_COUNTERS, TaskLog, Throttle
 from sshmr.worker.runtime.workspace import Workspace

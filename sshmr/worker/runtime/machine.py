@@ -1,4 +1,4 @@
-"""What a host has to offer."""
+"""What a host has to offer, and its clock."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import builtins
 import math
 import os
 import sys
+import time
 from contextlib import suppress
 from typing import Iterator
+
+LONGEST_STEP_SECONDS = 1.0
 
 
 def total_memory() -> int:
@@ -53,3 +56,19 @@ def read_text(path: str) -> str:
     with suppress(OSError), open(path, errors="surrogateescape") as file:
         return file.read()
     return ""
+
+
+class WakingClock:
+    """A monotonic clock that leaves out suspensions, so that they cause no timeouts.
+
+    Read it at least once a second. A longer gap between readings counts as one second.
+    """
+
+    def __init__(self) -> None:
+        self._read = time.monotonic()
+        self._lived = 0.0
+
+    def now(self) -> float:
+        previous, self._read = self._read, time.monotonic()
+        self._lived += min(self._read - previous, LONGEST_STEP_SECONDS)
+        return self._lived

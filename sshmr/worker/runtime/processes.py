@@ -8,6 +8,7 @@ import resource
 import signal
 import stat
 import sys
+import time
 from collections import defaultdict
 from contextlib import suppress
 from typing import Iterable, Iterator, NamedTuple
@@ -72,6 +73,19 @@ def kill_all(pids: Iterable[int]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
+def kill_orphans() -> None:
+    """Ends the daemons that tasks have left. On Linux, the worker's parent has adopted them."""
+    parent = os.getppid()
+    for _ in range(100):  # again, since the children of one that is killed are adopted in turn
+        orphans = {pid for pid in children_of(parent) if _name_of(pid) != DETACHED}
+        orphans.discard(os.getpid())
+        # Should the parent have died, its place is taken by a process that is not sshmr's.
+        if not orphans or os.getsid(0) != parent:
+            return
+        kill_all(orphans)
+        time.sleep(0.001)
+
+
 def guard_session(is_detached: bool = False) -> None:
     """Forks. The parent stays to kill whatever the worker's tasks have left once it has gone.
 
@@ -105,10 +119,6 @@ def children_of(pid: int) -> list[int]:
     return list(map(int, read_text(f"/proc/{pid}/task/{pid}/children").split()))
 
 
-def is_detached(pid: int) -> bool:
-    return _name_of(pid) == DETACHED
-
-
 def close_all_but(kept: list[int]) -> None:
     """Closes every descriptor above 2. FreeBSD's /dev/fd may list only 0 to 2."""
     try:
@@ -137,7 +147,7 @@ def _adopt_orphans() -> bool:
 
 
 def _left_behind() -> set[int]:
-    processes = {pid: one for pid, one in _processes().items() if not is_detached(pid)}
+    processes = {pid: one for pid, one in _processes().items() if _name_of(pid) != DETACHED}
     family = _descendants(os.getpid(), processes)
     return {*family, *(_session_mates() if os.getsid(0) == os.getpid() else ())}
 

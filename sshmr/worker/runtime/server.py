@@ -14,11 +14,11 @@ import time
 from contextlib import suppress
 from importlib import import_module
 
-from sshmr.worker.runtime import cleanup, machine, protocol
+from sshmr.worker.runtime import machine, processes, protocol
 from sshmr.worker.runtime.calls import Invocation, Outcome, outcome_of, perform
 from sshmr.worker.runtime.child import Child
-from sshmr.worker.runtime.clock import LONGEST_STEP_SECONDS, WakingClock
 from sshmr.worker.runtime.context import Context
+from sshmr.worker.runtime.machine import LONGEST_STEP_SECONDS, WakingClock
 from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.runtime.workspace import Workspace
 from sshmr.worker.spec import JobSpec
@@ -163,7 +163,7 @@ class Server:
                 self._end(child)
         self._await_dying()
         if self._sessions.keys() <= self._stopped:
-            cleanup.kill_orphans()
+            processes.kill_orphans()
 
     def _close(self, number: int) -> None:
         self._stop(number)
@@ -227,9 +227,11 @@ class Server:
         with suppress(ImportError):  # the child reports it
             import_module(request.body.module)  # once here, and not again in every child
             if request.body.slot:
-                from sshmr.worker.task.program import preload_program
+                from sshmr.worker.task.program import PROGRAMS
 
-                preload_program(job)
+                import_module(PROGRAMS[job["program"]][0])
+                if job["script"]:
+                    import_module("sshmr.worker.unpickling")
         child = Child(request, job, self._clock)
 
         def on_messages() -> None:

@@ -78,7 +78,12 @@ class Workspace:
             with suppress(FileExistsError):
                 os.symlink(os.urandom(8).hex(), self.path("disk"))  # atomic, and needs no block
             os.utime(self.root)
-            self._take_over()
+            # This tells an earlier worker, whose connection was cut without its knowing, to go.
+            with suppress(FileNotFoundError):
+                os.unlink(self.path("worker"))
+            with suppress(OSError):  # a full disk must not keep `sshmr clean` out
+                os.symlink(claim := os.urandom(8).hex(), self.path("worker"))
+                self._claim = claim
             # Held until the job leaves the host, so that a long job does not expire.
             with suppress(OSError):
                 self._lock = os.open(self.root, os.O_RDONLY)
@@ -98,14 +103,6 @@ class Workspace:
             if ours and status.st_mode & 0o077 and os.listdir(self.root) == ["tasks"]:
                 remove_tree(self.root)
 
-    def _take_over(self) -> None:
-        """Tells an earlier worker, whose connection was cut without its knowing, to go."""
-        with suppress(FileNotFoundError):
-            os.unlink(self.path("worker"))
-        with suppress(OSError):  # a full disk must not keep `sshmr clean` out
-            os.symlink(claim := os.urandom(8).hex(), self.path("worker"))
-            self._claim = claim
-
     def renew(self) -> bool:
         """Puts off the folder's expiry. False if it is wiped, or another worker took over."""
         with suppress(OSError):
@@ -124,10 +121,9 @@ class Workspace:
 
     def remove_expired(self) -> None:
         """Removes what this user's abandoned jobs left beside this folder."""
-        with suppress(PermissionError), os.scandir(self.work_dir) as entries:
-            for entry in entries:
-                if _JOB_FOLDER.fullmatch(entry.name):
-                    _remove_if_abandoned(entry.path)
+        with suppress(PermissionError):
+            for name in filter(_JOB_FOLDER.fullmatch, os.listdir(self.work_dir)):
+                _remove_if_abandoned(os.path.join(self.work_dir, name))
 
 
 def _remove_if_abandoned(path: str) -> None:

@@ -67,20 +67,16 @@ def revoke(context: Context) -> None:
     Path(context.workspace.path(_GATE)).unlink(missing_ok=True)
     with suppress(PermissionError, NotADirectoryError):
         if f"sshmr-job-{job}".encode() in _read(_authorized_keys()) or _lock_file().exists():
-            _remove_line(job)
-
-
-def _remove_line(job: str) -> None:
-    with _editing() as path:
-        rest = _without(content := _read(path), job)
-        made = max((match["made"] for match in _LINE.finditer(content)), default=b"")
-        if made and not rest:
-            path.unlink()
-            if made == b" made-folder":
-                with suppress(OSError):  # it has got other files since
-                    path.parent.rmdir()
-        elif rest != content:
-            _replace(path, rest, content)
+            with _editing() as path:
+                rest = _without(content := _read(path), job)
+                made = max((match["made"] for match in _LINE.finditer(content)), default=b"")
+                if made and not rest:
+                    path.unlink()
+                    if made == b" made-folder":
+                        with suppress(OSError):  # it has got other files since
+                            path.parent.rmdir()
+                elif rest != content:
+                    _replace(path, rest, content)
 
 
 def _without(content: bytes, job: str) -> bytes:

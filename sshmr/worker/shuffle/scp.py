@@ -10,9 +10,8 @@ import time
 from pathlib import Path
 from typing import TypedDict
 
-from sshmr.worker.backoff import pauses
 from sshmr.worker.errors import Failure
-from sshmr.worker.openssh import diagnose, parse_configuration, unattended_options
+from sshmr.worker.openssh import diagnose, parse_configuration, pauses, unattended_options
 from sshmr.worker.runtime.context import Context
 
 DROP_PATIENCE_SECONDS = 30  # longer than sshd's first ban, which looks like a MaxStartups drop

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
@@ -45,7 +44,7 @@ def key_for(context: Context, task_splits: list[TaskSplit], partitioning: object
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    return digest_of([json.dumps(value).encode()])
 
 
 def _fingerprint(context: Context, task_split: TaskSplit) -> list[object]:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import types
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from sshmr.worker import jobapi
 from sshmr.worker.errors import Refusal
@@ -69,7 +69,7 @@ def load_stages(context: Context) -> list[Stage]:
         if step.reducers != 0:
             consumer = _consumer(steps[number + 1 :], context.job["output_format"])
             reduction = _reduction(context, step, pairs, consumer)
-            pairs = reduction.yields_pairs
+            pairs = callable(step.reducer) or not isinstance(reduction, TextReduction)
             verbatim = not pairs or (verbatim and not step.reducer and not step.combiner)
             end_stage(reduction)
     if top := context.job["top"]:
@@ -170,19 +170,23 @@ def _reduces(step: Step) -> bool:
 
 def _declared_steps(job: JobSpec, script: str) -> list[Step]:
     from sshmr.worker import unpickling  # which a job of commands does without
-    from sshmr.worker.unpickling import pools, randomness
+    from sshmr.worker.unpickling import patching, randomness
 
     steps: Any
     if script == PICKLED_STEPS:
         steps = unpickling.load_job(job)
     else:
         unpickling.forget_job()
-        pools.allow_pools(run_file, os.path.realpath(script))
+        patching.allow_pools(run_file, os.path.realpath(script))
         module = run_file(script)
         # A top level may have seeded them, and it runs in every task.
         shipped = os.path.dirname(os.path.realpath(script)) + os.sep
-        for own in [module, *_modules_from(shipped)]:
-            randomness.track_generators(vars(own).values())
+        tops = {name.partition(".")[0] for name in os.listdir(shipped)}
+        randomness.track_generators(vars(module).values())
+        for name, own in sorted(sys.modules.items()):
+            path = getattr(own, "__file__", None) if name.partition(".")[0] in tops else None
+            if path and os.path.realpath(path).startswith(shipped):
+                randomness.track_generators(vars(own).values())
         randomness.track_generators(randomness.global_generators().values())
         parts = {name: vars(module)[name] for name in PARTS if name in vars(module)}
         if "steps" not in vars(module):
@@ -202,15 +206,6 @@ def run_file(path: str) -> types.ModuleType:
     with open(path, "rb") as file:
         exec(compile(file.read(), path, "exec", dont_inherit=True), vars(module))
     return module
-
-
-def _modules_from(folder: str) -> Iterator[types.ModuleType]:
-    names = {name.partition(".")[0] for name in os.listdir(folder)}
-    for name, module in sorted(sys.modules.items()):
-        if name.partition(".")[0] in names:
-            path = getattr(module, "__file__", None) or ""
-            if os.path.realpath(path).startswith(folder):
-                yield module
 
 
 def _check_names(script: str, names: dict[str, Any]) -> None:

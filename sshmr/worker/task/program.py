@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Sequence, TypedDict
 
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import Run
-from sshmr.worker.spec import JobSpec, TaskSplit
+from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.report import Report
 
 # Each kind's module, and its subclass of Program. A job imports only its own.
@@ -91,10 +91,3 @@ def load_program(context: Context, settings: Any = None) -> Program:
     module, name = PROGRAMS[context.job["program"]]
     kind: type[Program] = getattr(import_module(module), name)
     return kind(context, settings)
-
-
-def preload_program(job: JobSpec) -> None:
-    """Imports the job's program in the server, or its first child and then it would both do so."""
-    import_module(PROGRAMS[job["program"]][0])
-    if job["script"]:
-        import_module("sshmr.worker.unpickling.pools")

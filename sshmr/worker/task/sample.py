@@ -17,9 +17,9 @@ from sshmr.worker.operators.records import CurrentKey, Pair, Records, Text, deco
 from sshmr.worker.operators.reductions import Operator, Reduction, Top
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.debugger import borrow_terminal
-from sshmr.worker.shuffle.merging import merge_runs
 from sshmr.worker.shuffle.pieces import OutputWriter
 from sshmr.worker.shuffle.runs import Run, split_lines
+from sshmr.worker.shuffle.sorting import merge_runs
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.pipeline import Stage, load_stages, map_input

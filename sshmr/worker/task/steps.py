@@ -19,10 +19,9 @@ from sshmr.worker.operators.records import Pairs, Records, Text, as_pairs
 from sshmr.worker.operators.reductions import Reduction
 from sshmr.worker.operators.rendering import json_lines, tsv_lines
 from sshmr.worker.runtime.context import Context
-from sshmr.worker.shuffle.merging import merge_runs
 from sshmr.worker.shuffle.pieces import OutputWriter
 from sshmr.worker.shuffle.runs import Run, count_lines, read_batches, split_lines
-from sshmr.worker.shuffle.sorting import choose_boundaries, cut_batches
+from sshmr.worker.shuffle.sorting import choose_boundaries, cut_batches, merge_runs
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.environment import task_folder
 from sshmr.worker.task.pipeline import Stage, apply_mappers, load_stages, map_input

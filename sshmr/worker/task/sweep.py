@@ -29,7 +29,6 @@ from sshmr.worker.task.report import Report
 from sshmr.worker.tracebacks import loading, user_failure
 from sshmr.worker.unpickling import LoadedFiles, calls
 from sshmr.worker.unpickling.namespaces import thaw
-from sshmr.worker.unpickling.results import encode_result
 
 RESULT, FAILURE = b"=", b"!"
 QUICK_ITEM_SECONDS = 0.002  # the results of quicker items wait, to share a message
@@ -61,10 +60,9 @@ _printed: deque[str] = deque(maxlen=200)  # by the current item, for the report 
 
 
 class _Recorder(io.TextIOWrapper):
-    @classmethod
-    def on(cls, descriptor: int) -> _Recorder:
+    def __init__(self, descriptor: int) -> None:
         file = io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False))
-        return cls(file, "utf-8", "backslashreplace", line_buffering=True)
+        super().__init__(file, "utf-8", "backslashreplace", line_buffering=True)
 
     def write(self, text: str) -> int:
         count = super().write(text)
@@ -77,7 +75,7 @@ class SweepProgram(Program):
         super().__init__(context, settings)
         if not (loaded := _jobs()):
             workspace = context.workspace
-            sys.stdout, sys.stderr = _Recorder.on(1), _Recorder.on(2)
+            sys.stdout, sys.stderr = _Recorder(1), _Recorder(2)
             files = LoadedFiles(workspace.root, os.path.join(workspace.work_dir, "sshmr-cache-"))
             with loading("loading of the function"):
                 loaded.append((unpickling.load_job(context.job), files, sys.path[:]))
@@ -136,7 +134,7 @@ class SweepProgram(Program):
                 unpickling.reseed(label.decode())
             result = self._function(item)
             unpickling.check_task()
-            return b"%b%b\n" % (RESULT, encode_result(result))
+            return b"%b%b\n" % (RESULT, calls.encode_result(result))
         except BaseException as error:
             failure = user_failure(error, {}, "function")
             if not isinstance(failure, Failure):  # some disk is full
@@ -147,7 +145,7 @@ class SweepProgram(Program):
             message = failure.message if failure is error else _summary(error)
             details["output"], encoded = "".join(list(_printed)).rstrip()[-4000:], b""
             with suppress(Refusal):
-                encoded = b"" if failure is error else encode_result(error)
+                encoded = b"" if failure is error else calls.encode_result(error)
             return failure_line(Failure(message, **details), encoded)
 
 

@@ -10,8 +10,7 @@ from typing import Iterator, TypedDict
 
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.processes import RSS_UNIT, usage_of_children
-from sshmr.worker.shuffle import bundles
-from sshmr.worker.shuffle.pieces import ShardStore
+from sshmr.worker.shuffle.pieces import ShardStore, pack_small
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task import cache, output_files
 from sshmr.worker.task.environment import task_folder
@@ -106,7 +105,7 @@ def _with_content(
         if output.partitioning:
             outputs = [(attempt["task"], attempt["id"], digest)]
             partitions = list(range(output.partitioning["partitions"]))
-            report["content"] = bundles.pack_small(context, outputs, partitions)
+            report["content"] = pack_small(context, outputs, partitions)
         else:
             with open(output.path, "rb") as part:
                 report["content"] = part.read()

@@ -16,7 +16,6 @@ from sshmr.worker.spec import PICKLED_STEPS, PROJECT_ARCHIVE, JobSpec
 from sshmr.worker.unpickling import patching, settings
 from sshmr.worker.unpickling.namespaces import registry, thaw
 from sshmr.worker.unpickling.paths import LeftBehind, ProjectLayout
-from sshmr.worker.unpickling.pools import allow_pools
 from sshmr.worker.unpickling.project import LoadedFiles, importer
 from sshmr.worker.unpickling.randomness import check_generators, reseed, streams
 
@@ -33,7 +32,7 @@ def forget_job() -> None:
 def load_job(job: JobSpec) -> Any:
     """Loads the pickled code of a job, from within a task."""
     path = os.path.join(job["work_dir"], job["folder"], "files", PICKLED_STEPS)
-    allow_pools(load_code, path)
+    patching.allow_pools(load_code, path)
     return load_code(path, job["left_behind"])
 
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.errors import Refusal
-from sshmr.worker.inputs import limits, line_ends, text
+from sshmr.worker.inputs import limits, text
 from sshmr.worker.inputs.model import InputFormat, Malformed
 from sshmr.worker.inputs.planned import OpenFile
 from sshmr.worker.inputs.reader import Format, SplitReader
@@ -32,6 +32,8 @@ class TextFormat(Format):
         super().__init__(options)
         pattern = options.get("record_start")
         self._record_start = None if pattern is None else _compile(pattern)
+        self.line_by_line &= pattern is None
+        self._has_ascii_line_ends = bool(text.ASCII_LINE_ENDS.match(self.codec))
         self.has_window = (options.get("since"), options.get("until")) != (None, None)
 
     def times(self, mtime_ns: int) -> Callable[[bytes], int | None]:
@@ -58,14 +60,14 @@ class TextFormat(Format):
 
     def is_splittable(self, head: bytes) -> bool:
         # Only the first split sees the head, so a file that it refuses must have no others.
-        return text.has_ascii_line_ends(self.codec) and not text.objection(head, self.encoding)
+        return self._has_ascii_line_ends and not text.objection(head, self.encoding)
 
     def seek_record(self, file: OpenFile, offset: int) -> Iterator[int]:
-        if not text.has_ascii_line_ends(self.codec):
+        if not self._has_ascii_line_ends:
             yield file.size
             return
         position = offset
-        for position in line_ends.seek_line(file, offset, self.cr_ends_line):
+        for position in text.seek_line(file, offset, self.cr_ends_line):
             yield position
         starts: Callable[[bytes], object]
         if self.has_window or self.options.get("by_time"):
@@ -86,7 +88,7 @@ class TextFormat(Format):
         return line[: len(line) - ending].lstrip(b"\0").decode(self.codec, errors)
 
     def line_blocks(
-        self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: line_ends.LineTest = bool
+        self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: text.LineTest = bool
     ) -> Iterator[bytes]:
         """Yields blocks of the window's lines, in UTF-8 and with LF. The caller counts them."""
         blocks = self.all_lines(reader, chunks, keeps_last)
@@ -97,27 +99,24 @@ class TextFormat(Format):
         return within_window(reader, blocks, self.times(reader.split["file"]["mtime_ns"]))
 
     def all_lines(
-        self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: line_ends.LineTest = bool
+        self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: text.LineTest = bool
     ) -> Iterator[bytes]:
         starts_file = reader.split["start"] == 0
         chunks = text.as_utf8(chunks, self.encoding, starts_file)
         only_cr = False
         if not self.cr_ends_line:
-            chunks = line_ends.without_leading_nuls(chunks, reader.skipped)
+            chunks = text.without_leading_nuls(chunks, reader.skipped)
             if starts_file:  # any other split follows an LF
-                only_cr, chunks = line_ends.has_only_cr_endings(chunks)
-        chunks = line_ends.with_lf_endings(chunks, self.cr_ends_line or only_cr)
+                only_cr, chunks = text.has_only_cr_endings(chunks)
+        chunks = text.with_lf_endings(chunks, self.cr_ends_line or only_cr)
         if only_cr:
-            chunks = line_ends.without_leading_nuls(chunks, reader.skipped)
-        return line_ends.whole_lines(chunks, limits.LINE_BYTES, keeps_last=keeps_last)
+            chunks = text.without_leading_nuls(chunks, reader.skipped)
+        return text.whole_lines(chunks, limits.LINE_BYTES, keeps_last=keeps_last)
 
 
 class Lines(TextFormat):
     takes: tuple[str, ...] = ("encoding", "record_start", "since", "until")
-
-    def __init__(self, options: InputFormat) -> None:
-        super().__init__(options)
-        self.line_by_line = self._record_start is None
+    line_by_line = True
 
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
         if self._record_start:
@@ -184,7 +183,7 @@ class Raw(Lines):
     def all_lines(
         self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: object = None
     ) -> Iterator[bytes]:
-        return line_ends.whole_lines(chunks, limits.LINE_BYTES)
+        return text.whole_lines(chunks, limits.LINE_BYTES)
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
         if self._record_start:

@@ -16,8 +16,7 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.inputs import limits, text
-from sshmr.worker.inputs.formats.table_dialect import Dialect
-from sshmr.worker.inputs.formats.table_layout import Layout, filled_width
+from sshmr.worker.inputs.formats.table_layout import Dialect, Layout, filled_width
 from sshmr.worker.inputs.model import Malformed, MalformedLine
 from sshmr.worker.inputs.reader import SplitReader
 from sshmr.worker.shuffle.runs import count_lines

@@ -11,7 +11,7 @@ import sys
 from typing import Any, Counter, Iterator
 
 from sshmr.worker.errors import Refusal
-from sshmr.worker.inputs import limits, line_ends, text
+from sshmr.worker.inputs import limits, text
 from sshmr.worker.inputs.formats.lines import TextFormat
 from sshmr.worker.inputs.formats.table_layout import Layout, find_layout
 from sshmr.worker.inputs.formats.table_rows import RowParser, Rows, split_rows
@@ -97,8 +97,8 @@ class Csv(TextFormat):
     ) -> Iterator[bytes]:
         """Whole lines of UTF-8, with their own endings."""
         chunks = text.as_utf8(chunks, self.encoding, starts_file)
-        chunks = line_ends.without_leading_nuls(chunks, skipped, cr_ends_line=True)
-        blocks = line_ends.whole_lines(chunks, limits.ROW_BYTES, cr_ends_line=True)
+        chunks = text.without_leading_nuls(chunks, skipped, cr_ends_line=True)
+        blocks = text.whole_lines(chunks, limits.ROW_BYTES, cr_ends_line=True)
         return map(text.without_boms, blocks)
 
     def _find_layout(self, blocks: Iterator[bytes]) -> tuple[Layout, Iterator[bytes]]:
@@ -166,7 +166,7 @@ class RowFinder:
         return offset
 
     def _line_start(self, offset: int) -> int:
-        return max(line_ends.seek_line(self._file, offset, cr_ends_line=True))
+        return max(text.seek_line(self._file, offset, cr_ends_line=True))
 
     def _is_inside_quotes(self, offset: int) -> bool:
         reversed_since = False
