@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -68,7 +69,7 @@ def window(days, cache):
             path.write_bytes(gzip.compress(content, 1) if day > 1 else content)
             os.utime(path, (end, end))
             for host in range(4):
-                (site.data_dir(host) / path.name).hardlink_to(path)
+                shutil.copy2(path, site.data_dir(host))
         for host in range(4):
             site.write(site.data_dir(host) / "tiny", log_of(now - 1, now))
         since = time.strftime("%Y-%m-%dT%TZ", time.gmtime(now - 900))

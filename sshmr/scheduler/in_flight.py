@@ -2,7 +2,8 @@
 
 A client has one account of each host, from which all of its jobs draw slots, GPUs and memory.
 A job that finds a host full waits in that host's line. It may take only what leaves enough for a
-task of each job ahead of it, and then goes to the back. So jobs take turns, and none is starved.
+task of each job that holds fewer slots, or as many and has waited longer. So jobs take turns, and
+none is starved.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Literal
 
 from sshmr.scheduler.ledger import Outbox, Shard, Task
@@ -49,7 +49,8 @@ class Account:
 
     def admits(self, claim: Claim) -> bool:
         """Whether the job could start a task now."""
-        due = [one.needs for one in (*takewhile(lambda c: c is not claim, self.line), claim)]
+        order = sorted({**self.line, claim: None}, key=lambda one: one.held)
+        due = [one.needs for one in order[: order.index(claim) + 1]]
         cpus, gpus, ram = map(sum, zip(*due, strict=True))
         return (
             claim.may_grow

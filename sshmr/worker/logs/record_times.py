@@ -95,7 +95,7 @@ class RecordTimes:
                 continue  # in a URL's query, which a client has chosen
             if self._usual and at >= self._lead:
                 found = self._usual.match(text, at - self._lead)
-                if found and found.start("minute") == at + 1:
+                if found and found["minute"] and at < found.end():
                     return self._instant(found)
             if (instant := self._stamp_around(text, at)) is not None:
                 return instant

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import mmap
 import os
 import sys
 from importlib.util import MAGIC_NUMBER
@@ -19,9 +20,10 @@ _definitions: list[Any] = []
 PICKLED = b"K"  # before the encoded reason, pickle and versions. No value starts so
 
 
-def read_kept(digest: str) -> bytes:
+def read_kept(digest: str) -> mmap.mmap:
+    """Returns a copy of the file, of which only the pages that are written to cost anything."""
     with open(kept_paths[digest], "rb") as file:
-        return file.read()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def definition(index: int) -> Any:

@@ -98,7 +98,8 @@ def import_submodule(name: str) -> None:
 def thaw(chunks: Sequence[bytes], buffers: Sequence[bytes], definitions: Sequence[Any]) -> Any:
     """Loads a copy of its own from the parts of a `sshmr.job.pickling.items.Frozen`."""
     _definitions.set(definitions)
-    return pickle.loads(b"".join(chunks), buffers=map(bytearray, buffers))
+    own = (bytearray(one) if type(one) is bytes else one for one in buffers)
+    return pickle.loads(b"".join(chunks), buffers=own)
 
 
 def definition(index: int) -> Any:
