@@ -16,7 +16,7 @@ from sshmr.coordinator.concurrency import Background, LoopThread
 from sshmr.coordinator.explain import folded
 from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import Cluster, Host
-from sshmr.scheduler.in_flight import Capacity
+from sshmr.scheduler.capacity import Capacity
 from sshmr.scheduler.messages import Event
 from sshmr.transport.bootstrap import start_worker
 from sshmr.transport.connector import Connector

@@ -19,8 +19,9 @@ from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.program import Program
 from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
+from sshmr.job.inherited import check_exports, inherited_digests
 from sshmr.job.options import Job
-from sshmr.job.payload import Payload, check_exports, inherited_digests
+from sshmr.job.payload import Payload
 from sshmr.store.record import FORMAT, JobRecord, JobRequest, Status
 
 R = TypeVar("R")

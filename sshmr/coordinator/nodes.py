@@ -7,7 +7,7 @@ from typing import TypeVar
 from sshmr.errors import HostError, HostUnreachable, SshmrError
 from sshmr.inventory import Host
 from sshmr.job.options import Job
-from sshmr.scheduler.in_flight import Account
+from sshmr.scheduler.capacity import Account
 from sshmr.transport.link import LinkDown, Machine
 from sshmr.transport.session import CallFailed, Session
 from sshmr.wording import counted, size

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from sshmr.scheduler import in_flight, policy
 from sshmr.scheduler import messages as m
+from sshmr.scheduler.capacity import Capacity, Claim
 from sshmr.scheduler.in_flight import Attempt, Collection, HostState, SendQueue, Shipment
 from sshmr.scheduler.ledger import Exchange, Ledger, Outbox, Shard, Task
 
@@ -22,16 +23,16 @@ class State:
         work: m.Work,
         rules: m.Policy,
         facts: Iterable[m.Fact] = (),
-        capacity: in_flight.Capacity | None = None,
+        capacity: Capacity | None = None,
         job: str = "",
     ) -> None:
         """The client's jobs share its `capacity`, and are known there by their `job` ids."""
         self.rules, self.job = rules, job
         self.ledger = Ledger(work, facts)
-        accounts = in_flight.Capacity() if capacity is None else capacity
+        accounts = Capacity() if capacity is None else capacity
         self.hosts: dict[str, HostState] = {}
         for rank, (name, slots) in enumerate(work.slots.items()):
-            claim = in_flight.Claim(job, slots, work.needs, work.gpus.get(name, ()))
+            claim = Claim(job, slots, work.needs, work.gpus.get(name, ()))
             self.hosts[name] = HostState(
                 name, rank, accounts[name], claim, "down" if slots else "joining"
             )

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from sshmr.scheduler import messages as m
-from sshmr.scheduler.in_flight import Account
+from sshmr.scheduler.capacity import Account
 from sshmr.sweep.batches import Batcher
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import Scenario, draw_jobs

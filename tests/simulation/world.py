@@ -15,7 +15,7 @@ import msgspec
 
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
-from sshmr.scheduler.in_flight import Capacity
+from sshmr.scheduler.capacity import Capacity
 from tests.simulation import records
 from tests.simulation.faults import FAULTS
 from tests.simulation.machine import Link, Machine, Trouble

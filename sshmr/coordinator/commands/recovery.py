@@ -18,8 +18,8 @@ from sshmr.coordinator.planned import Consumer, PlannedJob
 from sshmr.coordinator.planning.steps import StepsJob
 from sshmr.errors import HostError, SshmrError, UsageError
 from sshmr.inventory import Cluster, Host
+from sshmr.job.inherited import inherited_digests
 from sshmr.job.options import Job
-from sshmr.job.payload import inherited_digests
 from sshmr.scheduler.ledger import Ledger, Task
 from sshmr.scheduler.messages import Order, RunMap, RunReduce
 from sshmr.store.history import AttemptEvent

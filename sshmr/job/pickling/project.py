@@ -18,9 +18,10 @@ from itertools import chain, filterfalse, islice
 from pathlib import Path
 from stat import S_ISDIR
 
+from sshmr.job.inherited import MACHINES_OWN
 from sshmr.job.packages import without_secrets
 from sshmr.job.packages.requirements import without_header_secrets
-from sshmr.job.payload import MACHINES_OWN, reading
+from sshmr.job.payload import reading
 from sshmr.job.pickling.modules import read_module, script_path
 from sshmr.job.pickling.reach import ARGV_READERS, PROCESS_STARTERS, Reach
 from sshmr.worker.unpickling import paths

@@ -23,7 +23,7 @@ from typing import Any
 
 import cloudpickle
 
-from sshmr.job.payload import MACHINES_OWN, scripts_text
+from sshmr.job.inherited import MACHINES_OWN, scripts_text
 from sshmr.job.pickling import modules
 from sshmr.job.pickling.classes import HINT_READERS, hints_of, own_subclasses
 
