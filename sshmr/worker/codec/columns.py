@@ -27,7 +27,7 @@ def _common_type(items: Sequence[Any]) -> type | None:
     return type(items[0]) if len(items) > FEW and len(set(map(type, items))) == 1 else None
 
 
-def _positions_of(rows: Sequence[Any], depth: int = 0) -> list[Sequence[Any]] | None:
+def positions_of(rows: Sequence[Any], depth: int = 0) -> list[Sequence[Any]] | None:
     """Tuples or lists of one length, as one list per position."""
     width = len(rows[0])
     if depth == DEEPEST or not 0 < width <= WIDEST or len(set(map(len, rows))) > 1:
@@ -58,7 +58,7 @@ def encode_values(values: Sequence[Any], depth: int = 0) -> list[bytes]:
         tokens = ("m1\v'%s\n" * len(values) % tuple(values)).encode().split(b"\n")[:-1]
     elif kind is str or kind is bytes:
         tokens = _tagged(b"'" if kind is str else b"b", values)
-    elif (kind is tuple or kind is list) and (positions := _positions_of(values, depth)):
+    elif (kind is tuple or kind is list) and (positions := positions_of(values, depth)):
         head = b"%c%d" % (b"(" if kind is tuple else b"[", len(positions))
         parts = [encode_values(position, depth + 1) for position in positions]
         tokens = list(map(SEPARATOR.join, zip(repeat(head), *parts)))
@@ -106,7 +106,10 @@ def encode_keys(keys: Sequence[Any], depth: int = 0) -> list[bytes]:
     tokens = None
     if kind is str or kind is bytes:
         tokens = _tagged(b"s" if kind is str else b"b", keys)
-    elif kind is tuple and (positions := _positions_of(keys, depth)):
+    elif kind is int or kind is float:
+        distinct = set(keys)
+        tokens = list(map(dict(zip(distinct, map(encode_key, distinct))).__getitem__, keys))
+    elif kind is tuple and (positions := positions_of(keys, depth)):
         first, *parts = [encode_keys(position, depth + 1) for position in positions]
         tokens = list(map(SEPARATOR.join, zip(map(b"t".__add__, first), *parts, repeat(b""))))
     return tokens or list(map(encode_key, keys))

@@ -115,6 +115,9 @@ def prefix_finder(count: int) -> Callable[[bytes], bytes]:
 
 
 def _encode_int(key: int) -> bytes:
+    if 0 < key < 10**40:  # the common case, with a short exponent
+        digits = b"%d" % key
+        return _POSITIVE_HEADS[len(digits)] + digits.rstrip(b"0")
     digits = format_int(abs(key))
     return _encode_number(key < 0, digits, len(digits))
 
@@ -241,6 +244,7 @@ def _decodes_unchanged(key: Any) -> bool:
     return kind is date or (kind is datetime and key.tzinfo is None and not key.fold)
 
 
+_POSITIVE_HEADS = [_POSITIVE + _encode_exponent(exponent) for exponent in range(41)]
 _CONSTANTS = {_NONE: None, _ZERO: 0, _INFINITY: math.inf, _MINUS_INFINITY: -math.inf}
 _ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
     str: lambda key: _STR + (key.encode() if key.isprintable() else escape_text(key)),

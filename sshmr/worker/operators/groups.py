@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+from bisect import bisect_left, bisect_right
 from collections import deque
 from itertools import chain, compress, count, islice, repeat
 from operator import length_hint, ne
 from types import CodeType
-from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from sshmr.worker.codec import columns
 from sshmr.worker.codec.keys import decode_key, prefix_finder
@@ -32,6 +33,18 @@ def _edges(keys: Sequence[bytes]) -> list[int]:
     return [0, *compress(count(1), map(ne, keys, islice(keys, 1, None))), len(keys)]
 
 
+def _prefix_edges(keys: Sequence[bytes], prefix_of: Callable[[bytes], bytes]) -> list[int]:
+    """Finds where each prefix starts by searching, so that no Python runs per record."""
+    edges = [0]
+    while (start := edges[-1]) < len(keys):
+        prefix = prefix_of(keys[start])
+        end = bisect_left(keys, prefix + b"\xff", start)  # no item starts with that byte
+        if prefix_of(keys[end - 1]) != prefix:  # a key that is too short, or no tuple
+            end = bisect_right(keys, keys[start], start)
+        edges.append(end)
+    return edges
+
+
 def group_text(text: Text) -> Iterator[GroupedBlock]:
     for block in filter(None, text.blocks):
         keys, values = split_block(block, text.key_fields)
@@ -43,19 +56,20 @@ def group_text(text: Text) -> Iterator[GroupedBlock]:
 
 def group_pairs(blocks: Iterable[bytes], key_fields: int | None = None) -> Iterator[GroupedBlock]:
     """Decodes and groups pairs. Items of a tuple past `key_fields` only order the values."""
+    prefix_of = prefix_finder(key_fields or 1)
     for block in blocks:
         tokens, values = split_block(block)
-        grouping = list(map(prefix_finder(key_fields), tokens)) if key_fields else tokens
-        *starts, _ = edges = _edges(grouping)
-        keys = [decode_key(tokens[start]) for start in starts]
+        *starts, _ = edges = _prefix_edges(tokens, prefix_of) if key_fields else _edges(tokens)
+        encoded = list(map(tokens.__getitem__, starts))
+        keys = list(map(decode_key, encoded))
         if any(map(bytes.__contains__, values, repeat(9))):  # a third field holds an exact key
             fields = [value.split(b"\t") for value in values]
             values = [field[0] for field in fields]
             firsts = map(fields.__getitem__, starts)
             keys = [decode_value(f[1]) if len(f) > 1 else key for key, f in zip(keys, firsts)]
         if key_fields:
+            encoded = list(map(prefix_of, encoded))
             keys = [key[:key_fields] if isinstance(key, tuple) else key for key in keys]
-        encoded = [grouping[start] for start in starts]
         yield GroupedBlock(encoded, keys, edges, columns.decode_values(values))
 
 

@@ -62,11 +62,17 @@ def split_block(block: bytes, key_fields: int = 1) -> tuple[list[bytes], list[by
         keys = block.split(b"\n")
         keys.pop()
         return keys, [b""] * len(keys)
-    if key_fields == 1 and block.find(b"\n") < LONG_LINE:
-        separators = block.translate(None, _NOT_SEPARATORS)
-        if separators == b"\t\n" * (len(separators) // 2):
+    first_end = block.find(b"\n")
+    if first_end < LONG_LINE and block.count(b"\t", 0, first_end) == key_fields:
+        separators, step = block.translate(None, _NOT_SEPARATORS), key_fields + 1
+        if separators == (b"\t" * key_fields + b"\n") * (len(separators) // step):
             fields = block.replace(b"\n", b"\t").split(b"\t")
-            return fields[0:-1:2], fields[1::2]
+            keys = fields[0:-1:step]
+            if key_fields > 1:
+                columns = (fields[start::step] for start in range(1, key_fields))
+                keys = list(map(b"\t".join, zip(keys, *columns)))
+            return keys, fields[key_fields::step]
+    if first_end < LONG_LINE and key_fields == 1:
         parts = list(chain.from_iterable(map(bytes.partition, block.split(b"\n"), repeat(b"\t"))))
         return parts[0:-3:3], parts[2:-3:3]
     lines = split_lines(block)

@@ -16,13 +16,13 @@ from decimal import Decimal
 from functools import partial
 from itertools import chain, compress, filterfalse, islice, repeat, starmap
 from operator import ge
-from typing import Any, Callable, Iterable, Iterator, Sequence, Union
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Union
 
 from sshmr.worker.codec import columns, exact
 from sshmr.worker.codec.keys import encode_key, exact_key, prefix_finder
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators import batches as batching
-from sshmr.worker.operators.batches import Columns, CombiningBuffer, PairBatch
+from sshmr.worker.operators.batches import Columns, CombiningBuffer, MeasuredDict, PairBatch
 from sshmr.worker.operators.command import CommandOperator
 from sshmr.worker.operators.function import FunctionOperator, changed_key
 from sshmr.worker.operators.groups import GroupedBlock, group_pairs, group_text, join_groups
@@ -42,6 +42,7 @@ from sshmr.worker.shuffle.sorting import (
 Operator = Union[CommandOperator, FunctionOperator]  # a mapper, combiner or reducer of the user's
 
 COMBINING_SHARE = 0.7  # of the budget. The rest is for the lines that it becomes.
+ONES_SHARE = 0.3  # of the budget, for counting the pairs whose value is 1
 SAMPLED_PER_BATCH = 32
 HEAVY_KEYS_KEPT = 200
 SHOWN_KEY_LENGTH = 200
@@ -73,7 +74,8 @@ class Reduction:
             write_pairs(fewer, spill, budget * (1 - COMBINING_SHARE))
         else:
             batches = self._counted_batches(as_pairs(records))
-            write_pairs(map(PairBatch.columns, batches), spill, budget)
+            others = _spilling_ones(batches, spill, budget * ONES_SHARE)
+            write_pairs(others, spill, budget * (1 - ONES_SHARE))
 
     def read(self, batches: Iterator[LineBatch]) -> Records:
         """Turns a partition's merged lines into the step's results."""
@@ -146,6 +148,37 @@ def write_pairs(batches: Iterable[Columns], spill: Spill, budget: float) -> None
     buffer.flush()
 
 
+def _spilling_ones(batches: Iterable[PairBatch], spill: Spill, budget: float) -> Iterator[Columns]:
+    """Counts and spills the pairs whose value is 1, encoding each key once. Yields the others."""
+    ones: Counter[Any] = Counter()
+    table = MeasuredDict(ones, batching.ENTRY_BYTES)  # each entry becomes one of a table of lines
+
+    def flush() -> None:
+        lines: dict[bytes, int] = {}
+        for keys, counts in table.drain():
+            lines.update(zip(encode_pairs(keys, [1] * len(keys)), counts))
+        if lines:
+            spill(list(lines), lines if max(lines.values()) > 1 else None)
+
+    for batch in batches:
+        if _are_plain(batch.ones):
+            ones.update(batch.ones)
+            if table.measure() > budget:
+                flush()
+            yield batch.keys, batch.values
+        else:
+            yield batch.columns()
+    flush()
+
+
+def _are_plain(keys: Sequence[Any]) -> bool:
+    """Tells whether the keys are equal only where their lines are, unlike 1 and True."""
+    kinds = set(map(type, keys))
+    if kinds == {tuple}:
+        kinds = set(map(type, chain.from_iterable(keys)))
+    return kinds <= {str, int, bytes}
+
+
 class TextReduction(Reduction):
     def partition_key(self) -> Callable[[bytes], bytes]:
         return leading_fields(self.step.partition_fields or self._key_fields)
@@ -170,7 +203,9 @@ class TextReduction(Reduction):
         """Turns a block of a mapper's output into the lines that cross the shuffle."""
         return split_lines(block)
 
-    def _combine(self, into: LineBuffer, lines: list[bytes], counts: Counter[bytes] | None) -> None:
+    def _combine(
+        self, into: LineBuffer, lines: list[bytes], counts: Mapping[bytes, int] | None
+    ) -> None:
         lines.sort()
         for result in self.combine(batch_of(lines, counts), set(map(self.key_of, lines))):
             into.add(result)

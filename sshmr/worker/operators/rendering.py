@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
+from sshmr.worker.codec.columns import positions_of
 from sshmr.worker.codec.escaping import escape
 from sshmr.worker.codec.tokens import format_int
 from sshmr.worker.codec.values import advice_on_type
@@ -25,10 +26,17 @@ def as_text(records: Records) -> Iterator[bytes]:
 def tsv_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -> bytes:
     """Writes each pair as a line, with one field for each item of a tuple."""
     text: Callable[[str], str] = str.__str__ if verbatim else escape
-    if any(issubclass(kind, tuple) for kind in {*map(type, keys), *map(type, values)}):
-        rows = ((*_spread(key), *_spread(value)) for key, value in zip(keys, values))
-        return _encoded("\t".join([_field(item, text) for item in row]) for row in rows)
-    return _encoded(map("\t".join, zip(_fields(keys, text), _fields(values, text))))
+    columns: list[Sequence[Any]] = []
+    for items in (keys, values):
+        kinds = set(map(type, items))
+        if not any(issubclass(kind, tuple) for kind in kinds):
+            columns.append(items)
+        elif len(kinds) == 1 and (positions := positions_of(items)):
+            columns += positions
+        else:
+            rows = ((*_spread(key), *_spread(value)) for key, value in zip(keys, values))
+            return _encoded("\t".join([_field(item, text) for item in row]) for row in rows)
+    return _encoded(map("\t".join, zip(*(_fields(column, text) for column in columns))))
 
 
 def json_lines(keys: Sequence[Any], values: Sequence[Any], verbatim: bool) -> bytes:

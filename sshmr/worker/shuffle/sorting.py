@@ -32,7 +32,7 @@ LINE_OVERHEAD = sys.getsizeof(b"") + 32  # the object, its padding, and two list
 COUNTED_LINE_OVERHEAD = LINE_OVERHEAD + 100  # and a dict entry, with room to grow
 TRIAL_LINES = 50_000
 
-Spill = Callable[["list[bytes]", "Counter[bytes] | None"], None]
+Spill = Callable[["list[bytes]", "Mapping[bytes, int] | None"], None]
 SortedPartitions = Callable[["list[bytes]"], "list[list[bytes]]"]  # deals lines out, in order
 EXPANDED_BYTES = 1 << 18
 MAX_FAN_IN = 200  # below every system's default limit on open files
