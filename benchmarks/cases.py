@@ -193,7 +193,8 @@ yes 0.01 | head -2000 | parallel --ssh "$ssh" --sshlogin "${logins%,}" --control
 # The environment is part of the cache's key, so the earlier run and the timed one get the same.
 SAME_ENVIRONMENT = 'env -i PATH="$PATH" TMPDIR="$TMPDIR" XDG_STATE_HOME="$TMPDIR"'
 INCREMENTAL = f'{SAME_ENVIRONMENT} sshmr run {LOGS} -i "$FILES" --incremental'
-SQL_IN_PLACE = f"""{_sshmr_sql("tiny", "in/0.txt")} -c "$CLUSTER" >/dev/null; mkdir "$OUTPUT"
+SQL_IN_PLACE = f"""{_sshmr_sql("tiny", "in/0.txt")} -c "$CLUSTER" --incremental >/dev/null
+mkdir "$OUTPUT"
 TIMEFORMAT=%R; {{ time {_sshmr_sql("logs", "in/*")} -c "$CLUSTER" -q |
     tail -n +2 >"$OUTPUT/part"; }} 2>seconds"""
 TWICE = "TIMEFORMAT=%R; {0} >/dev/null; {{ time {0} >/dev/null; }} 2>seconds"

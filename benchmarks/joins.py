@@ -107,6 +107,7 @@ def main(numbers, suite, scale, systems, cache):
             inventory = start_hosts(stack, folder).inventory(slots=1)
             client = stack.enter_context(sshmr.connect(cluster=inventory))
             runners["hosts"] = lambda query: client.sql(over_files(query, tables))
+            client.sql("SELECT 1", incremental=True)  # which sends DuckDB
         if "spark" in systems:
             spark = _spark(stack, folder, tables)
             runners["spark"] = lambda query: spark.sql(query.strip().rstrip(";")).collect()

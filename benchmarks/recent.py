@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -9,13 +10,14 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import click
 
 import sshmr
 from benchmarks import data
+from benchmarks.delay import Bandwidth, delayed
 from benchmarks.hosts import variables_of
 from tests.support.site import SSHMR, Site
 from tests.support.sshd import LoopbackCluster
@@ -30,7 +32,7 @@ def site_of(count, cache):
     cache.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(dir=cache) as root,
-        LoopbackCluster(Path(root), count) as hosts,
+        LoopbackCluster(Path(root), count, True, {"KexAlgorithms": None}) as hosts,
     ):
         os.environ["XDG_STATE_HOME"] = root
         yield Site(Path(root, "site"), hosts, slots=1)
@@ -78,6 +80,7 @@ def window(days, cache):
         def run(command, *words):
             return site.sshmr(command, "-c", site.inventory, *words).lines
 
+        site.send_duckdb(site.cluster.names)
         assert run("sql", "--since", since, QUERY.format("access*"))[1:] == [
             f"{s}\t{n}" for s, n in rows
         ]
@@ -97,6 +100,54 @@ def window(days, cache):
         logins = [["ssh", "-F", config, name, awk] for name in site.cluster.names]
         theirs = median_of(lambda: list(ThreadPoolExecutor(4).map(subprocess.check_call, logins)))
         click.echo(f"open client: {ours:.2f} s, tiny {tiny:.2f} s, ssh with awk {theirs:.2f} s")
+
+
+@main.command()
+@data.folder_option
+def first(cache):
+    """The window's query on 20 hosts that never had DuckDB, over one link of 20 Mbit/s."""
+    link, random_, now = (Bandwidth(20), Bandwidth(20)), random.Random(1), int(time.time())
+    # Clients and URLs vary as in a real log, or the window would pack to nearly nothing.
+    varied = b"".join(
+        line.replace(b"0.0.1", b"%d.%d.%d" % (*random_.randbytes(3),)).replace(
+            b"/item", b"/item/%x" % random_.getrandbits(48)
+        )
+        for line in log_of(now - 1000, now).splitlines(keepends=True)
+    )
+    with site_of(20, cache) as site, ExitStack() as stack:
+        ports, content = {}, log_of(now - DAY, now - 1000) + varied
+        for host, server in enumerate(site.cluster.servers):
+            site.put(host, "access.log", content)
+            port = stack.enter_context(delayed(server.port, 0, link))
+            ports[server.name] = {"port": port}
+            with site.cluster.known_hosts.open("a") as file:
+                file.write(server.known_hosts_line.replace(f":{server.port} ", f":{port} "))
+        site.configure(ports, slots=1)
+        since = time.strftime("%Y-%m-%dT%TZ", time.gmtime(now - 900))
+        began = time.perf_counter()
+        outcome = site.sshmr("sql", "-c", site.inventory, "--since", since, QUERY.format("in/*"))
+        seconds, (out, back) = time.perf_counter() - began, (way.carried / 1e6 for way in link)
+        assert outcome.lines[1:] == [f"200\t{20 * 900 * (PER_SECOND - 1)}", f"500\t{20 * 900}"]
+        click.echo(f"{seconds:.1f} s, with {out:.1f} MB out and {back:.1f} MB back")
+
+
+@main.command()
+@data.folder_option
+def tiny(cache):
+    """A query of six lines on each of three hosts, before and after they have DuckDB."""
+    with site_of(3, cache) as site:
+        for host in range(3):
+            site.put(host, "tiny", log_of(0, 1))
+        query, config = QUERY.format("in/tiny"), variables_of(site.inventory)["SSH_CONFIG"]
+        login = ["ssh", "-F", config, site.cluster.names[0], "true"]
+        for state in ("without", "with"):
+            theirs = median_of(lambda: subprocess.check_call(login))
+            command = median_of(lambda: site.sshmr("sql", "-c", site.inventory, query))
+            with sshmr.connect(cluster=site.inventory) as client:
+                ours = median_of(lambda: client.sql(query))
+            times = f"command {command:.3f} s, open client {ours:.3f} s, ssh true {theirs:.3f} s"
+            click.echo(f"{state} DuckDB: {times}")
+            site.send_duckdb(site.cluster.names)
 
 
 @main.command()

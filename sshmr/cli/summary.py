@@ -1,5 +1,6 @@
 """The few lines that follow a job, made from its manifest."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
@@ -10,7 +11,7 @@ from sshmr.coordinator.output.manifest import cautions, skips
 from sshmr.coordinator.shuffle.routes import REFUSED
 from sshmr.errors import labelled
 from sshmr.inventory import fold_hosts
-from sshmr.report.wording import bytes_by_route, describe_relays, describe_skew
+from sshmr.report.wording import bytes_by_route, describe_moves, describe_relays, describe_skew
 from sshmr.store.history import AttemptEvent, Notes
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
@@ -62,6 +63,7 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "older", f"{size(before)} at the starts of files, from before --since"
     if pruned := manifest.get("pruned_files"):
         yield "pruned", f"{counted(pruned, 'file')} whose paths fail the query's conditions"
+    yield from describe_moves(manifest.get("downloads", {}), manifest.get("packages"))
     if not manifest.get("bad_records"):  # or it is among the cautions
         yield from skips(manifest)
     place = f" in {counted(len(parts), 'part')} to {job.output}" if job.output else ""
@@ -77,6 +79,9 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     if files := manifest.get("output_files"):
         amount = f"{counted(len(files), 'file')}, {size(sum(file['bytes'] for file in files))}"
         yield "files", f"{amount}, in {job.output}/files"
+    if job.keep_remote and job.output:
+        words = ("sshmr run", record.request.cluster.named_by, "--from", shlex.quote(job.output))
+        yield "next", " ".join(filter(None, words)) + " ... reads them where they are"
     if manifest["counters"]:
         yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
 
@@ -110,7 +115,7 @@ def _notes(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "reused", f"{tasks['cached_maps']:,} of {counted(tasks['maps'], 'map')}"
     if failed := tasks["failed_attempts"]:
         yield "retried", f"{counted(failed, 'attempt')}: sshmr logs {record.id}"
-    slots = sum(host["slots"] for host in manifest["hosts"])
+    slots = sum(host["slots"] for host in manifest["hosts"]) or 1
     if manifest["lost_hosts"]:
         yield "lost", fold_hosts(manifest["lost_hosts"])
     for number, shuffle in enumerate(manifest["shuffles"], 1):

@@ -76,7 +76,10 @@ def job_failure(abort: Abort, files: Sequence[PlannedFile], nodes: Mapping[str, 
             error = JobFailed(last.message + on_hosts([last.host]), **last.details, copy=copy)
         case "task":
             last, tries, several = abort.problems[-1], len(abort.problems), len(abort.hosts) > 1
-            message = last.message + on_hosts(abort.hosts)
+            at_fault = (
+                abort.hosts if last.file is None else map(files[last.file].read_by, abort.hosts)
+            )
+            message = last.message + on_hosts(at_fault)
             if tries > 1:
                 message += f" ({tries} attempts{' at one task' if several else ''})"
             error = JobFailed(message, **{"host": last.host if several else "", **last.details})
@@ -114,7 +117,7 @@ def hosts_without_input(
 
 def can_rerun(plan: Plan, job_id: str) -> bool:
     """Not where the input is a copy in the job's record, or a --source command's output."""
-    return not any(job_id in file.first.get("real_path", "") for file in plan.files)
+    return not any(f.download or job_id in f.first.get("real_path", "") for f in plan.files)
 
 
 def fold_stderr(logs: Iterable[tuple[str, str]], whole: str = "") -> str:

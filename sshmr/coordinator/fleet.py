@@ -49,7 +49,7 @@ class Fleet:
         """`earlier` says how the job's last run ended, where there was one."""
         self.client, self.record, self.job_id = client, record, record.id
         self.job, self.cluster = record.request.job, record.request.cluster
-        self.nodes = {host.name: Node(host, i) for i, host in enumerate(self.cluster.hosts)}
+        self.nodes = {host.name: Node(host, i) for i, host in enumerate(record.request.workers)}
         for name in earlier.unclean if earlier else ():
             self.nodes[name].may_have_folder = True
         self.status = earlier  # for the record in the end. None: it is kept only for leftovers
@@ -212,6 +212,8 @@ class Fleet:
 
         if self.packages is None:
             await self.attach(node, prepare_host, *actions)
+        elif not node.gets_packages:
+            await self.attach(node, self.packages.find_engine, prepare_host, *actions)
         else:
             with self.packages.awaiting(node):
                 await self.attach(node, install_first)
@@ -317,7 +319,7 @@ class Fleet:
         session.on_down = lambda: None
         session.stop()
         try:
-            if self.cluster.peer_auth == "job-key":
+            if self.cluster.peer_auth == "job-key" and not node.host.is_local:
                 from sshmr.coordinator.shuffle.routes import revoke_at
 
                 await revoke_at(session)

@@ -42,6 +42,7 @@ class Node:
         self.gpus: tuple[str, ...] = ()  # that the job may use
         self.gpu_order = ""
         self.is_set_up = False
+        self.gets_packages = True  # a new query sends its DuckDB only where that pays
         self.may_have_folder = False
         self.accepts_login = False  # one has worked, and none was refused since
 

@@ -42,6 +42,7 @@ class Packages:
         self._choosing = asyncio.Lock()
         self._refusal: UsageError | None = None
         self._sent = 0
+        self._versions: dict[str, list[tuple[str, str]]] = {}  # of each host's packages, by name
 
     @contextmanager
     def awaiting(self, node: Node) -> Iterator[None]:
@@ -58,6 +59,16 @@ class Packages:
         if not self._awaited:
             self._all_described.set()
 
+    async def find_engine(self, node: Node) -> None:
+        """Gives a query the DuckDB that the host has from an earlier one, if it has any."""
+        name, _, version = self._job.packages[0].partition("==")
+        request = Request(cache.use_cached, f"{name.replace('-', '_')}-{version}")
+        if node.host.is_local:
+            node.gets_packages = True
+        elif await node.session.call(request, inline=True):
+            node.gets_packages, self._versions[node.name] = True, [(name, version)]
+            note_caches([node.host])
+
     async def install(self, node: Node) -> None:
         described = await node.session.call(Request(cache.describe_platform), inline=True)
         try:
@@ -72,7 +83,7 @@ class Packages:
                     f"the job file requires Python {wanted}, not {target.python_version}",
                     next="set python in the inventory, or change requires-python in its header",
                 )
-        if not self._job.packages or self._are_importable_here(target):
+        if not self._job.packages or self._are_importable_here(node, target):
             return
         self._targets[node.name] = target
         self._stop_awaiting(node)
@@ -80,10 +91,12 @@ class Packages:
             note_caches([node.host])
             self._compare(packages)
             await self._send(node, {package.digest: package for package in packages})
+            self._versions[node.name] = [(package.name, package.version) for package in packages]
 
-    def _are_importable_here(self, target: Target) -> bool:
+    def _are_importable_here(self, node: Node, target: Target) -> bool:
         """A job on this machine alone uses what its own Python has."""
-        if not all(host.is_local and host.python == sys.executable for host in self._hosts):
+        hosts = [node.host] if self._job.query else self._hosts
+        if not all(host.is_local and host.python == sys.executable for host in hosts):
             return False
         # The key of --incremental must change with their contents, and a table names their index.
         if self._job.incremental or self._job.uv_table:
@@ -167,9 +180,9 @@ class Packages:
     def receipt(self) -> PackageVersions:
         """For the manifest: the hosts that have each version of each package."""
         versions: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for name in (host.name for host in self._hosts if host.name in self._targets):
-            for package in self._chosen.get(self._targets[name], ()):
-                versions[package.name][package.version].append(name)
+        for host in self._hosts:
+            for name, version in self._versions.get(host.name, ()):
+                versions[name][version].append(host.name)
         return {
             "versions": {name: dict(hosts) for name, hosts in sorted(versions.items())},
             "sent_bytes": self._sent,

@@ -15,7 +15,7 @@ from sshmr.coordinator.planning.splits import check_unchanged, send_job_files, s
 from sshmr.coordinator.program import Program
 from sshmr.coordinator.shuffle.transfer import Transfers
 from sshmr.errors import Interrupted, JobFailed, SshmrError
-from sshmr.job.plan import Plan, Range
+from sshmr.job.plan import HERE, Plan, Range
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent
@@ -61,7 +61,8 @@ class PlannedJob(Program[Manifest]):
 
     async def set_up_and_plan(self) -> Plan:
         fleet = self.fleet
-        hosts = await fleet.set_up_all(fleet.nodes, [self.list_host], self.may_lack_hosts)
+        names = [host.name for host in fleet.cluster.hosts]
+        hosts = await fleet.set_up_all(names, [self.list_host], self.may_lack_hosts)
         return await self.make_plan(*hosts)
 
     async def begin(self) -> Scheduler:
@@ -73,6 +74,12 @@ class PlannedJob(Program[Manifest]):
         if self._stored_plan:
             self.plan = self._stored_plan
             present, _ = await self.fleet.set_up_all(self.plan.slots, (), True, can_wait=True)
+            idle = {*self.plan.downloads, HERE}.intersection(self.fleet.unclean) - {
+                *self.plan.slots
+            }
+            await on_each(
+                map(self.fleet.nodes.__getitem__, idle), self.fleet.attach
+            )  # to tidy them
         else:
             self.plan, present = await self.set_up_and_plan(), []
             self.record.save("plan", self.plan)

@@ -8,15 +8,17 @@ from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 from msgspec import Struct, convert
+from msgspec.structs import astuple
 
 from sshmr.scheduler.messages import MapSpec, Needs, ShuffleSpec, Won, Work
-from sshmr.worker.inputs import InputFile, InputFormat
-from sshmr.worker.inputs.model import PagedList, needed_bytes
+from sshmr.worker.inputs import InputFile, InputFormat, Split
+from sshmr.worker.inputs.model import Download, PagedList, needed_bytes
 from sshmr.worker.spec import HadoopRules
 from sshmr.worker.sql.model import Query
 from sshmr.worker.task.program import DEFAULT_WAVES, Partitioning, ShuffleShape
 
 COORDINATOR = ""  # stands for the host of an uploaded file
+HERE = "this machine"  # as a host, which computes a query for those without DuckDB
 
 MAX_TASK_BYTES = 128 << 20
 LARGE_TASK_BYTES = 16 << 20
@@ -35,6 +37,8 @@ HADOOP_SLACK = 0.1  # a split may be this much too long, rather than leave a sho
 class PlannedFile(Struct, frozen=True):
     views: dict[str, InputFile]  # as each holder sees it
     format: InputFormat | None = None  # in place of the job's
+    mapped_on: tuple[str, ...] = ()  # in place of its holders, where some lack DuckDB
+    download: Download | None = None
 
     @property
     def first(self) -> InputFile:
@@ -42,14 +46,36 @@ class PlannedFile(Struct, frozen=True):
 
     @property
     def hosts(self) -> tuple[str, ...]:
-        return () if COORDINATOR in self.views else tuple(self.views)
+        return tuple(self.mapped_on or (() if COORDINATOR in self.views else self.views))
+
+    @property
+    def is_packed(self) -> bool:
+        is_parquet = self.format is not None and self.format["name"] == "bytes"
+        return self.first["compressed"] or is_parquet
+
+    @property
+    def group(self) -> tuple[tuple[str, ...], str | None]:
+        """Is equal for files that one task may read, which has one time zone."""
+        return self.hosts, self.download and self.download["clock"]
+
+    def read_by(self, host: str) -> str:
+        """Returns the host that read the file for a map on `host`."""
+        return self.download["host"] if self.download else host
+
+    def split(self, host: str, start: int, end: int) -> Split:
+        split = Split(file=self.views[self.read_by(host)], start=start, end=end)
+        if self.format:
+            split["format"] = self.format
+        if self.download:
+            split["download"] = self.download
+        return split
 
 
 class FileTable(Sequence[PlannedFile]):
     """A plan's files, compressed, since a job may have hundreds of thousands."""
 
     def __init__(self, files: Iterable[PlannedFile] = ()) -> None:
-        self._rows = PagedList((file.views, file.format) for file in files)
+        self._rows = PagedList(map(astuple, files))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -99,6 +125,7 @@ class Plan(Struct, frozen=True):
     job_files: dict[str, bytes] = {}  # made by the planner, and sent to each host once
     read_early: list[Won] = []  # the maps that the planner ran, of files that no other map reads
     fetched_bytes: int = 0  # that the planner's maps sent to the coordinator
+    downloads: dict[str, int] = {}  # the bytes from each host that goes without DuckDB
     pruned_files: int = 0  # left out since their paths fail the query's conditions
     cpus: int = 1  # the slots that each task takes
     has_one_part: bool = False  # the parts are joined, behind the heading, also under -o
@@ -132,8 +159,7 @@ class Plan(Struct, frozen=True):
 
 def weight(file: PlannedFile, size: int | None = None) -> int:
     """About the bytes of text that the file, or `size` bytes of it, stand for."""
-    is_parquet = file.format is not None and file.format["name"] == "bytes"
-    ratio = UNPACKED_RATIO if file.first["compressed"] or is_parquet else 1
+    ratio = UNPACKED_RATIO if file.is_packed else 1
     return (needed_bytes(file.first) if size is None else size) * ratio + FILE_COST_BYTES
 
 
@@ -155,11 +181,11 @@ def plan_maps(
     `count` says how many, from the weight of the files that some hosts hold, and their slots.
     Invariant 1: the ranges cover each byte of each file once.
     """
-    by_hosts: dict[tuple[str, ...], list[tuple[int, int]]] = defaultdict(list)
+    groups: dict[tuple[tuple[str, ...], str | None], list[tuple[int, int]]] = defaultdict(list)
     for number, file in enumerate(files):
-        by_hosts[file.hosts].append((number, weight(file)))
+        groups[file.group].append((number, weight(file)))
     tasks: list[list[Range]] = []
-    for hosts, weights in by_hosts.items():
+    for (hosts, _), weights in groups.items():
         total = sum(heft for _, heft in weights)
         target = total / count(total, sum(slots[host] for host in hosts or slots))
         shares: dict[int, list[Range]] = defaultdict(list)

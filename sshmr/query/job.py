@@ -18,6 +18,7 @@ from sshmr.errors import JobFailed, UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.flags import LIMITS
 from sshmr.job.options import Job, job_flags, make_job
+from sshmr.job.plan import HERE
 from sshmr.query import values
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
@@ -25,6 +26,7 @@ from sshmr.query.definitions import Definitions
 from sshmr.query.planning import Input, QueryJob
 from sshmr.query.table import Table
 from sshmr.query.tables.advice import in_sql_terms
+from sshmr.report.wording import describe_moves
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord
 from sshmr.wording import counted, size
@@ -163,7 +165,10 @@ def explain_query(
     if plan.pruned_files:
         left_out = counted(plan.pruned_files, "file")
         lines.append(f"{left_out} left out, whose paths fail the conditions")
-    maps = f"map: {counted(len(plan.maps), 'task')}, where the files are"
+    assert fleet.packages
+    lines += map(" ".join, describe_moves(plan.downloads, fleet.packages.receipt()))
+    where = "on this machine" if list(plan.slots) == [HERE] else "where the files are"
+    maps = f"map: {counted(len(plan.maps), 'task')}, {where}"
     if "threads" in query:
         maps = f"map: one DuckDB on {counted(query['threads'], 'slot')}, since one host has all"
     return [*lines, *describe_stages(query, maps)]

@@ -19,6 +19,7 @@ from sshmr.job import plan
 from sshmr.job.plan import COORDINATOR, FileTable, Plan, PlannedFile, Range
 from sshmr.query import sampling
 from sshmr.query.compiler import Compiler, Places
+from sshmr.query.downloads import Downloads
 from sshmr.query.fetching import MOST_BYTES, Fetching, fetched_tables
 from sshmr.query.planner.ordering import IN_RANGES
 from sshmr.query.planner.relations import in_order
@@ -76,12 +77,12 @@ class Input:
         return not is_pending and all(sample["whole"] for sample in self.samples)
 
     def places(self) -> Places:
-        hosts = (None if self.has_no_host(file) else file.hosts[0] for file in self.files)
+        hosts = (None if self.has_no_host(file) else next(iter(file.views)) for file in self.files)
         return list(zip((as_text(file.first["path"]) for file in self.files), hosts, strict=True))
 
     def has_no_host(self, file: PlannedFile) -> bool:
         sources = self.table.sources
-        return len(file.hosts) != 1 or not (sources.input or sources.source)
+        return not (file.hosts and len(file.views) == 1 and (sources.input or sources.source))
 
 
 class QueryJob(PlannedJob):
@@ -97,6 +98,9 @@ class QueryJob(PlannedJob):
         self._compiler, self._is_repeat = compiler, bool(earlier)
         self.earlier_error: SshmrError | None = None  # it stands if no type changes
         self.inputs = [*earlier] or [Input(t, self._search_for(t)) for t in compiler.tables]
+        for node in fleet.nodes.values():
+            # The key of --incremental covers the packages, so even this machine is given them.
+            node.gets_packages = node.host.is_local and self.job.incremental
 
     def _search_for(self, table: InputTable) -> FileSearch:
         options: dict[str, Any] = {"since": None, "until": None, **table.input_format()}
@@ -109,12 +113,16 @@ class QueryJob(PlannedJob):
             await one.search.list_host(node)
 
     async def make_plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
+        for one in self.inputs:
+            if lost := {h: absent[h] for file in one.files for h in file.views if h in absent}:
+                raise folded(lost)
+            found = one.files if self._is_repeat else await one.search.files(nodes, absent)
+            one.files = [PlannedFile(file.views, one.table.input_format()) for file in found]
+        tables = [(one.table.reading_for_any_query, one.files) for one in self.inputs]
+        nodes = await (downloads := Downloads(self.fleet)).place(nodes, tables)
         self._slots = {node.name: self.fleet.slots(node) for node in nodes}
         for one in self.inputs:
-            if not self._is_repeat:
-                await self._look_into(one, await one.search.files(nodes, absent))
-            elif lost := {h: absent[h] for file in one.files for h in file.views if h in absent}:
-                raise folded(lost)
+            await self._look_into(one)
             # What a command prints cannot be had again, if the sample should prove too small.
             is_asked = one.table.options.sample_size == -1 or one.table.sources.can_be_read_once
             if (self._is_repeat or is_asked) and not one.is_sampled_whole:
@@ -151,7 +159,9 @@ class QueryJob(PlannedJob):
         return replace(
             made,
             unmatched={p: hosts for search in searches for p, hosts in search.unmatched.items()},
-            omitted=list(dict.fromkeys(o for search in searches for o in search.omitted)),
+            omitted=list(dict.fromkeys(o for one in searches for o in one.omitted))
+            + downloads.omitted,
+            downloads=downloads.moved,
             older_files=sum(search.older_files for search in searches),
             pruned_files=pruned,
             sticky=job.incremental,
@@ -159,20 +169,22 @@ class QueryJob(PlannedJob):
             header_formulas=sum(map(is_formula, names)) if output.format == "csv" else 0,
         )
 
-    async def _look_into(self, one: Input, found: Sequence[PlannedFile]) -> None:
+    async def _look_into(self, one: Input) -> None:
+        """Takes a first sample where the table needs one, and cuts its files into maps."""
         table, uncut = one.table, set()
-        one.files, table.bases = list(found), one.search.bases
-        if table.needs_sample:
+        table.bases = one.search.bases
+        if table.needs_sample and not self._is_repeat:
             await self._sample(one, is_whole=False)
             pairs = zip(sampling.by_holder(one.files), one.samples, strict=True)
             uncut = {group[n].file for group, sample in pairs for n in sample["uncut"]}
         for number, file in enumerate(one.files):
             # A range of an uploaded Parquet file would arrive without the footer.
             is_whole = number in uncut or (table.kind == "parquet" and COORDINATOR in file.views)
+            is_whole |= bool(file.download) and table.kind != "parquet"
             cut = table.can_cut(file.first) and not is_whole
+            cut &= file.first["splittable"] or not self._is_repeat  # as the first sample found
             for view in file.views.values():
                 view["splittable"] = cut
-            one.files[number] = PlannedFile(file.views, table.input_format())
         one.maps = self._cut(one.files)
 
     def _cut(self, files: Sequence[PlannedFile]) -> list[list[Range]]:

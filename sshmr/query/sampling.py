@@ -30,8 +30,9 @@ SAMPLED_POINTS, SAMPLED_BYTES = 16, 16 << 10  # in each map's input, and at each
 
 
 def by_holder(files: Sequence[PlannedFile]) -> list[list[Range]]:
-    """Returns the files of each host, whole."""
-    wholes = ((next(iter(f.views)), Range(n, 0, f.first["size"])) for n, f in enumerate(files))
+    """Returns the files of each host, whole. Downloads go by their hosts' zones."""
+    holders = (f.download["clock"] if f.download else "".join(f.hosts[:1]) for f in files)
+    wholes = zip(holders, (Range(n, 0, f.first["size"]) for n, f in enumerate(files)), strict=True)
     return list(by_key(wholes).values())
 
 
@@ -42,8 +43,8 @@ async def take_samples(
     slots: dict[str, asyncio.Semaphore] = {}
 
     async def take(ranges: Sequence[Range]) -> Sample:
-        host = next(iter(files[ranges[0].file].views))
-        splits = [Split(file=files[r.file].views[host], start=r.start, end=r.end) for r in ranges]
+        host = next(iter(files[ranges[0].file].hosts), COORDINATOR)
+        splits = [files[r.file].split(host, r.start, r.end) for r in ranges]
         count = 1 if host == COORDINATOR else fleet.slots(fleet.nodes[host])
         async with slots.setdefault(host, asyncio.Semaphore(count)):
             if host == COORDINATOR:
@@ -72,7 +73,8 @@ async def _sample_there(fleet: Fleet, host: str, spec: SampleSpec, splits: list[
         is_input = isinstance(failure, CallFailed) and failure.problem.kind == BadInput.kind
         error = as_error(failure)
         kind = UnreadableInput if is_input else HostError
-        raise kind(error.message + on_hosts([host]), **error.details) from None
+        place = on_hosts([error.details.pop("host", host)])
+        raise kind(error.message + place, **error.details) from None
 
 
 class _GivenUp(Exception):

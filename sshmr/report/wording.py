@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -12,9 +12,9 @@ from sshmr.coordinator.explain import can_rerun, on_hosts
 from sshmr.inventory import fold_hosts
 from sshmr.job.options import Job
 from sshmr.store import history
-from sshmr.store.manifest import Copies, ShuffleTotals
+from sshmr.store.manifest import Copies, PackageVersions, ShuffleTotals
 from sshmr.store.record import JobRecord
-from sshmr.wording import one_line
+from sshmr.wording import one_line, size
 
 
 def _quoted(word: str) -> str:
@@ -67,6 +67,17 @@ def describe_skew(shuffle: ShuffleTotals, least_share: float) -> str | None:
         if (share := heavy["estimated_records"] / max(1, shuffle["emitted"])) >= least_share:
             return f"the key {heavy['key'][:40]!r} has about {min(share, 1):.0%} of the records"
     return None
+
+
+def describe_moves(
+    downloads: Mapping[str, int], packages: PackageVersions | None
+) -> Iterator[tuple[str, str]]:
+    """Says what crossed this machine's link so that the job could start, each with a label."""
+    if packages and packages["sent_bytes"]:
+        yield "sent", f"{size(packages['sent_bytes'])} of {', '.join(packages['versions'])}"
+    if hosts := fold_hosts(host for host, moved in downloads.items() if moved):
+        amount = size(sum(downloads.values()))
+        yield "fetched", f"{amount} from {hosts}, and computed here in place of sending DuckDB"
 
 
 def describe_relays(transfers: Iterable[Copies]) -> list[str]:

@@ -1,4 +1,4 @@
-"""What is remembered about hosts from job to job: their caches, and the logins that they refused.
+"""What is remembered about hosts from job to job: caches, downloads and refused logins.
 
 A cache of packages or of map outputs outlives the job that filled it, and that job's record. So
 each host that may hold one has a file here, by which `sshmr clean` finds it.
@@ -16,14 +16,14 @@ from sshmr.inventory import Cluster, Host
 from sshmr.store.record import encode, jobs_folder, write_whole
 
 
-def _cache_note(host: Host) -> Path:
+def _note(host: Host, folder: str = "caches") -> Path:
     place = encode(replace(host, slots=None, data_dir=None, inputs=()))
-    return jobs_folder().with_name("caches") / f"{hashlib.sha256(place).hexdigest()[:32]}.json"
+    return jobs_folder().with_name(folder) / f"{hashlib.sha256(place).hexdigest()[:32]}.json"
 
 
 def note_caches(hosts: Iterable[Host]) -> None:
     for host in hosts:
-        if not (path := _cache_note(host)).exists():
+        if not (path := _note(host)).exists():
             with suppress(OSError):  # another process is writing it
                 path.parent.mkdir(0o700, exist_ok=True)
                 write_whole(path, encode(host))
@@ -37,7 +37,20 @@ def with_caches() -> Iterator[Host]:
 
 def forget_caches(hosts: Iterable[Host]) -> None:
     for host in hosts:
-        _cache_note(host).unlink(missing_ok=True)
+        _note(host).unlink(missing_ok=True)
+
+
+def downloaded_bytes(host: Host) -> int:
+    """Returns what queries have paid for going without DuckDB there, since it was last sent."""
+    with suppress(OSError, ValueError):
+        return int(_note(host, "downloads").read_text())
+    return 0
+
+
+def note_downloaded_bytes(host: Host, total: int) -> None:
+    with suppress(OSError):
+        (path := _note(host, "downloads")).parent.mkdir(0o700, exist_ok=True)
+        path.write_text(str(total))
 
 
 class Refusals:

@@ -96,6 +96,7 @@ class Manifest(TypedDict, total=False):
     unmatched: dict[str, list[str]]
     without_inputs: list[str]
     shuffles: list[ShuffleTotals]
+    downloads: dict[str, int]
     broadcast_bytes: int
     parts: list[Amount]
     quoted_formulas: int

@@ -11,6 +11,7 @@ manifest.json the receipt, from just before the result is published; gzipped if 
 status.json   how the last run ended
 """
 
+import dataclasses
 import fcntl
 import json
 import os
@@ -30,10 +31,10 @@ import platformdirs
 from msgspec.structs import replace
 
 from sshmr.errors import JobFailed, UsageError
-from sshmr.inventory import Cluster
+from sshmr.inventory import Cluster, Host, local_cluster
 from sshmr.job.options import Job
 from sshmr.job.packages import without_secrets
-from sshmr.job.plan import FileTable, Plan
+from sshmr.job.plan import HERE, FileTable, Plan
 from sshmr.scheduler.messages import Fact
 from sshmr.store.history import HistoryEvent, event_from
 from sshmr.store.manifest import Manifest
@@ -56,6 +57,14 @@ class JobRequest(msgspec.Struct, frozen=True):
     code: str  # the digest of the job file and the shipped files
     inherited: dict[str, str] | None = None  # digests, where tasks run on this machine
     forgotten: tuple[str, ...] = ()  # the names in `job.env`, once their values have been removed
+
+    @property
+    def workers(self) -> tuple[Host, ...]:
+        """The hosts, and this machine where it may compute a query for some of them."""
+        hosts = self.cluster.hosts
+        if self.job.query and not all(host.is_local for host in hosts):
+            return *hosts, dataclasses.replace(local_cluster().hosts[0], name=HERE)
+        return hosts
 
     def without_urls(self) -> "JobRequest":
         """As it is stored, since the URL of a package or an index may hold a password."""
@@ -313,7 +322,7 @@ class JobRecord:
         status = self.load("status", Status)
         if status and status.state != "running":
             return status
-        hosts = tuple(host.name for host in self.request.cluster.hosts)
+        hosts = tuple(host.name for host in self.request.workers)
         job = self.request.job
         resumable = bool(hosts) and job.resumable  # Spark's have no hosts
         cached = job.incremental or bool(job.packages)

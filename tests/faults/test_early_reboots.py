@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import sshmr
+from sshmr.query import downloads
 from sshmr.transport.session import Session
 from tests.support.wheels import build_wheel, only_from
 
@@ -49,8 +50,12 @@ def test_a_job(reboot_before, operation, monkeypatch):
     assert result.pairs == [("1", 1), ("2", 1), ("n", 2)]
 
 
-def test_a_query_that_is_sampling(reboot_before):
-    site = reboot_before("sample_on_host")
+@pytest.mark.parametrize(
+    ("operation", "engine_bytes"), [("sample_on_host", -1), ("install", -1), ("send_records", 100)]
+)
+def test_a_query_that_is_being_planned(reboot_before, monkeypatch, operation, engine_bytes):
+    monkeypatch.setattr(downloads, "ENGINE_BYTES", engine_bytes)
+    site = reboot_before(operation)
     assert sshmr.sql("select sum(n) from 'in/t.csv'", cluster=site.inventory).rows == [(3,)]
     assert site.rebooted
 
@@ -59,3 +64,15 @@ def test_a_host_that_stays_away_is_named(reboot_before):
     site = reboot_before("list_input", returns=False)
     with pytest.raises(sshmr.HostError, match="node2: the connection was lost"):
         sshmr.run(input="in", aggregate="count", cluster=site.inventory, host_timeout=1)
+
+
+def test_a_host_that_is_lost_before_its_records_are_fetched(reboot_before):
+    site = reboot_before("send_records", returns=False)
+    options = {"cluster": site.inventory, "host_timeout": 1}
+    with pytest.raises(sshmr.SshmrError, match="node2"):
+        sshmr.sql("select sum(n) from 'in/t.csv'", **options)
+    site.cluster.servers[1].start()
+    site.rebooted = False
+    table = sshmr.sql("select sum(n) from 'in/t.csv'", **options, allow_partial=True)
+    assert table.rows == [(1,)]
+    assert [gap["host"] for gap in table.manifest["omitted"]] == ["node2"]

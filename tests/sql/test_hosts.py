@@ -1,8 +1,6 @@
 """Known answers over SSH, hosts that fail, and the bound on memory."""
 
-import json
 import shutil
-import sys
 
 import duckdb
 import pytest
@@ -49,6 +47,7 @@ def test_the_known_answers(make_site):
     files = sorted(real_data("books").parent.glob("*/*.*"))
     for number, path in enumerate(files):
         site.put(number % 2, path.name, path.read_bytes())
+    site.send_duckdb(["node1"])
     with sshmr.connect(cluster=site.inventory) as client:
         for query, rows in KNOWN_ANSWERS.items():
             assert client.sql(query).rows == rows, query
@@ -117,24 +116,3 @@ def test_medians_of_more_groups_than_fit_in_memory(local):
     sql(local, query, "--memory", "16M", "--slots", 1, "-o", "out", "--output-format", "parquet")
     totals = duckdb.sql(f"select count(*), sum(m) from read_parquet('{local.folder}/out/part-*')")
     assert totals.fetchall() == [(500_000, 500_000)]
-
-
-MUSL_PYTHON = """#!{python}
-import os, sys
-os.confstr = lambda name: None
-start = sys.argv.index("-Sc") + 1
-code, sys.argv = sys.argv[start], sys.argv[start:]
-exec(code)
-"""
-
-
-def test_a_host_that_cannot_run_duckdb_is_named(make_site):
-    """The host is a stand-in: its Python says that the C library is not glibc."""
-    site = make_site(2)
-    python = site.write("bin/musl", MUSL_PYTHON.format(python=sys.executable))
-    python.chmod(0o755)
-    site.configure({"node2": {"python": python}})
-    found = json.loads(site.sshmr("check", "--json").stdout)
-    assert found["notes"] == [
-        "sshmr sql cannot run on node2: DuckDB needs glibc, and has no build for musl"
-    ]

@@ -39,6 +39,7 @@ def put_logs(site):
 
 def test_each_hosts_logs_joined_with_a_local_table(ssh):
     put_logs(ssh)
+    ssh.send_duckdb(ssh.cluster.names)
     ssh.write("names.csv", "status;name\n200;fine\n500;it\tbroke\n")
     query = f"""select l._host, name, count(*) as hits from {LOGS} l join upload('names.csv') n
         using (status) group by all order by all"""
@@ -78,6 +79,7 @@ def test_random_queries_through_the_scheduler(ssh, monkeypatch):
     monkeypatch.setattr(planning, "PARTITION_BYTES", 1)
     monkeypatch.setattr(fetching, "FEW_ROWS", 5)
     database = write_tables(2, [ssh.data_dir(host) for host in range(3)])
+    ssh.send_duckdb(["node1", "node2"])
     with sshmr.connect(cluster=ssh.inventory) as client:
         for seed in range(100, 108):
             query, is_ordered = Generator(seed).query()
@@ -85,7 +87,9 @@ def test_random_queries_through_the_scheduler(ssh, monkeypatch):
             assert_same_rows(client.sql(over_files(query)).rows, expected, is_ordered, query)
 
 
-def test_a_bad_line_stops_the_query_or_is_counted(ssh):
+@pytest.mark.parametrize("equipped", [[], ["node3"]])
+def test_a_bad_line_stops_the_query_or_is_counted(ssh, equipped):
+    ssh.send_duckdb(equipped)
     put_logs(ssh)
     path = ssh.put(2, "b.log", LINE.format(0, "x", 200) + "oops\n")
     query = f"select count(*) from {LOGS}"

@@ -7,7 +7,7 @@ import duckdb
 import pytest
 
 import sshmr
-from sshmr.query import fetching, planning
+from sshmr.query import downloads, fetching, planning
 from sshmr.query.compiler import Compiler
 from sshmr.query.planner.relations import Rewrite
 from sshmr.scheduler import transfers
@@ -24,6 +24,7 @@ def write(path, query):
 @pytest.fixture
 def shop(ssh, monkeypatch):
     """A client, and DuckDB over the same files. Over 1,000 rows count as many."""
+    monkeypatch.setattr(downloads, "ENGINE_BYTES", -1)
     monkeypatch.setattr(planning, "PARTITION_BYTES", 1)
     monkeypatch.setattr(fetching, "FEW_ROWS", 1000)
     monkeypatch.setattr(transfers, "BYTES_PER_HOST", 1)

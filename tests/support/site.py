@@ -145,6 +145,19 @@ class Site:
             wait_for(lambda: not self.processes(), "the job's processes to end", 10)
         return outcome
 
+    def send_duckdb(self, hosts):
+        """Without it, a small query would be computed on this machine."""
+        if hosts:
+            self.sshmr(
+                "sql",
+                "-c",
+                self.inventory,
+                "-H",
+                ",".join(hosts),
+                "--incremental",
+                "from (values (1))",
+            )
+
     def record(self):
         """The folder of the latest job's record."""
         requests = (self.root / "state" / "sshmr" / "jobs").glob("*/job.json")

@@ -98,7 +98,7 @@ def _notes(findings: Findings, cluster: Cluster) -> Iterator[str]:
         yield f"FIPS mode is on for {fips}: {effect}"
     for reason in dict.fromkeys(host.no_sql for host in findings.hosts.values() if host.no_sql):
         hosts = fold_hosts(host.name for host in findings.hosts.values() if host.no_sql == reason)
-        yield f"sshmr sql cannot run on {hosts}: {reason}"
+        yield f"sshmr sql fetches the records of {hosts}, and computes here: {reason}"
     if any(findings.hosts[host.name].login and not host.is_local for host in cluster.hosts):
         try:
             require_recent_client()

@@ -11,7 +11,7 @@ from typing import Literal, cast
 from sshmr.coordinator.explain import listed
 from sshmr.coordinator.output.parts import FILES, named_parts
 from sshmr.errors import JobFailed
-from sshmr.job.plan import COORDINATOR, Omission, Plan, PlannedFile
+from sshmr.job.plan import Omission, Plan, PlannedFile
 from sshmr.scheduler.ledger import Exchange, Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
 from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HostEvent
@@ -48,7 +48,7 @@ def build_manifest(
     """`locate` gives the paths of parts that stay on their hosts."""
     job, started = record.request.job, record.request.started
     omitted = plan.omitted + [
-        Omission(fact.host, plan.files[number].first["path"], fact.reason)
+        Omission(*_place(plan.files[number], fact.host), fact.reason)
         for number, fact in ledger.skipped.items()
     ]
     maps = plan.read_early + winners_of(ledger.maps)
@@ -69,6 +69,7 @@ def build_manifest(
         **passed_over(plan, maps),
         "omitted": [{"host": o.host, "path": o.path, "reason": o.reason} for o in omitted],
         "without_inputs": plan.without_inputs,
+        "downloads": plan.downloads,
         "broadcast_bytes": plan.fetched_bytes
         + len(plan.slots) * sum(map(len, plan.job_files.values())),
         "parts": [
@@ -136,7 +137,9 @@ def figures_of(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
     outcomes: Counter[str] = Counter()
     copies: dict[tuple[str, str, str], Copies] = {}
     spans: dict[str, list[float]] = defaultdict(lambda: [float("inf"), 0.0])
-    lost = {host.name: True for host in record.request.cluster.hosts if host.name not in plan.slots}
+    slots = dict.fromkeys(plan.downloads, 0) | plan.slots
+    names = [host.name for host in record.request.cluster.hosts] or list(slots)
+    lost = {name: True for name in names if name not in slots}
     for event in record.history():
         if isinstance(event, HostEvent):
             lost[event.host] = event.state == "lost"
@@ -159,7 +162,7 @@ def figures_of(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
         for phase, (first, last) in spans.items()
     }
     return {
-        "hosts": [{"name": name, "slots": slots} for name, slots in plan.slots.items()],
+        "hosts": [{"name": name, "slots": slots[name]} for name in names if name in slots],
         "files": len(plan.files) - len(ledger.skipped),
         "unmatched": plan.unmatched,
         "shuffles": list(map(_shuffle, ledger.exchanges[: len(plan.shuffles)])),
@@ -195,9 +198,9 @@ def inputs_read(plan: Plan, maps: Sequence[Won], skipped: Container[int]) -> lis
                 "a file was not read exactly once, so nothing was published",
                 input=f"{file.first['path']}: {read:,} of {planned:,} bytes",
             )
-        for host, group in groupby(own, key=lambda entry: entry[1]):
+        for mapper, group in groupby(own, key=lambda entry: entry[1]):
             _, _, sizes, counts = zip(*group, strict=True)
-            path = _path_on(file, host)
+            host, path = _place(file, mapper)
             entries.append(Amount(host=host, path=path, bytes=sum(sizes), records=sum(counts)))
     return entries
 
@@ -209,8 +212,8 @@ def unparsed_files(plan: Plan, maps: Sequence[Won], allow_partial: bool) -> list
     for won in maps:
         for index, reason in won.report.get("read_notes", {}).get("only_bad", ()):
             if (number := won.report["read"][index][0]) not in parsed:
-                path = _path_on(plan.files[number], won.host)
-                found.setdefault(number, Omission(won.host, path, f"no record parses: {reason}"))
+                place = _place(plan.files[number], won.host)
+                found.setdefault(number, Omission(*place, f"no record parses: {reason}"))
     if found and not allow_partial:
         raise JobFailed(
             "a file has only bad records, so it is not skipped",
@@ -236,9 +239,9 @@ def passed_over(plan: Plan, maps: Sequence[Won]) -> Manifest:
             for won, notes in noted
             for index, start, line, reason in notes[kind]
         )
-        for number, start, line, reason, host in sorted(found)[:LINES_LOCATED]:
+        for number, start, line, reason, mapper in sorted(found)[:LINES_LOCATED]:
             line += sum(count for earlier, count in lines[number] if earlier < start)
-            path = _path_on(plan.files[number], host)
+            host, path = _place(plan.files[number], mapper)
             yield {"host": host, "path": path, "line": line, "reason": reason}
 
     return {
@@ -251,8 +254,10 @@ def passed_over(plan: Plan, maps: Sequence[Won]) -> Manifest:
     }
 
 
-def _path_on(file: PlannedFile, host: str) -> str:
-    return str((file.views.get(host) or file.views[COORDINATOR])["path"])
+def _place(file: PlannedFile, mapper: str) -> tuple[str, str]:
+    """Returns the host that read the file for a map on the host `mapper`, and its path there."""
+    host = file.read_by(mapper)
+    return host, file.views.get(host, file.first)["path"]
 
 
 def _located(manifest: Manifest, records: Sequence[Located]) -> Iterator[str]:

@@ -19,7 +19,7 @@ from sshmr.inventory import LOCAL, fold_hosts
 from sshmr.job import listed_files
 from sshmr.job.listed_files import ListedFile
 from sshmr.job.options import Job
-from sshmr.job.plan import COORDINATOR, FileTable, Omission
+from sshmr.job.plan import COORDINATOR, HERE, FileTable, Omission
 from sshmr.store.history import Notes
 from sshmr.transport.session import CallFailed
 from sshmr.worker import inputs
@@ -90,7 +90,7 @@ class FileSearch:
         digests: dict[str, dict[str, str]] = defaultdict(dict)
         for folder, manifest in self._earlier.items():
             for part in manifest.parts:
-                is_here = part.path is None or part.host == LOCAL
+                is_here = part.path is None or part.host in (LOCAL, HERE)
                 path = part.path or os.path.join(folder, part.name)
                 digests[COORDINATOR if is_here else part.host][path] = part.sha256
         if strangers := digests.keys() - self._fleet.nodes.keys() - {COORDINATOR}:

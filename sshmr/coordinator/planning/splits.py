@@ -85,9 +85,7 @@ def splits_on(
     for index, (number, start, end) in enumerate(ranges):
         file = files[number]
         copy = f"uploads/{name}-{index}" if COORDINATOR in file.views else None
-        split = inputs.Split(file=file.views[COORDINATOR if copy else host], start=start, end=end)
-        if file.format:
-            split["format"] = file.format
+        split = file.split(COORDINATOR if copy else host, start, end)
         task_splits.append({"file": number, "split": split, "copy": copy})
     return task_splits
 

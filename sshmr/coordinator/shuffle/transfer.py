@@ -5,10 +5,13 @@ import time
 from collections import Counter, defaultdict
 from contextlib import aclosing, suppress
 
+from msgspec.structs import replace
+
 from sshmr.coordinator.concurrency import Background
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.shuffle.routes import NOT_WHOLE, SLOW_LOGIN, Route, RouteFailure, Routes
+from sshmr.job.plan import HERE
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler.messages import Order, Problem, Ship
 from sshmr.store.history import CopyEvent
@@ -89,6 +92,8 @@ class Transfers:
             receipt = await source.session.call(request, inline=small)
             event.route, event.bytes = "local", receipt["size"]
             return receipt
+        if HERE in (source.name, target.name):  # which has no sshd
+            order = replace(order, direct=False)
         if small and not order.direct:
             contents: list[tuple[pieces.Outputs, bytes]]
             contents = [([output], held[output[1]]) for output in outputs if output[1] in held]

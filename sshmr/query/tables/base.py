@@ -133,6 +133,11 @@ class InputTable:
         return Reading(kind=self.kind, format=self.input_format(), names=names)
 
     @property
+    def reading_for_any_query(self) -> Reading:
+        """Is for records that are read before it is known which columns are used."""
+        return self.reading if self.kind == "csv" else {**self.reading, "names": ["time"]}
+
+    @property
     def visible_names(self) -> list[str]:
         return [column for column, _ in self.columns if column not in self.hidden]
 

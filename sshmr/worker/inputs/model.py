@@ -80,8 +80,17 @@ class Listing(_HostFolders):
     older: int  # files left out by --modified-since
 
 
+class Download(TypedDict):
+    """Where on the coordinator's machine a query has a file of a host without DuckDB."""
+
+    host: str
+    copy: str
+    clock: str  # a file that describes the host's time zone
+
+
 class _SplitOptions(TypedDict, total=False):
     format: InputFormat  # in place of the job's
+    download: Download
 
 
 class Split(_SplitOptions):

@@ -65,16 +65,16 @@ def in_host_zone(timestamp: str) -> str:
     return f"{_MACRO}({timestamp})"
 
 
-def zone_macro() -> str:
-    """Returns the SQL that defines the macro for this machine's zone."""
-    instant = f"make_timestamptz(epoch_us(stamp) - {_offset(local_periods())})"
+def zone_macro(periods: Sequence[tuple[int, int]] = ()) -> str:
+    """Returns the SQL that defines the macro, by default for this machine's zone."""
+    instant = f"make_timestamptz(epoch_us(stamp) - {_offset(periods or local_periods())})"
     any_instant = f"CASE WHEN isinf(stamp) THEN stamp::TIMESTAMPTZ ELSE {instant} END"
     return f"CREATE OR REPLACE MACRO {_MACRO}(stamp) AS {any_instant};\n"
 
 
-def zone_for(sql: str) -> str:
+def zone_for(sql: str, periods: Sequence[tuple[int, int]] = ()) -> str:
     """Returns `zone_macro` if the SQL calls it. Other queries are spared the search for changes."""
-    return zone_macro() if f"{_MACRO}(" in sql else ""
+    return zone_macro(periods) if f"{_MACRO}(" in sql else ""
 
 
 def _offset(periods: Sequence[tuple[int, int]]) -> str:

@@ -66,13 +66,7 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> li
 
     `uploads` has the paths, within the job's folder, of the archives that have been sent.
     """
-    workspace.claim_private_folder(cache := _folder(context))
-    make_folders(context.workspace.root, "tasks")
-    name = digest_of([json.dumps([sorted(digests), sys.executable]).encode()])
-    entry = os.path.join(cache, name[:32])
-    os.symlink(entry, link := context.workspace.path("tasks", f"link-{os.urandom(8).hex()}"))
-    os.replace(link, context.workspace.path(JOB_LINK))  # before the check, so that the entry stays
-    if not _is_whole(entry, digests):
+    if not _use(context, entry := _entry_for(context, digests), digests):
         draft = context.workspace.path("tasks", f"packages-{os.urandom(8).hex()}")
         try:
             if lacking := _build(context, draft, digests, uploads):
@@ -82,10 +76,36 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> li
             remove_tree(draft)
     for path in uploads.values():
         os.unlink(context.workspace.path(path))
-    with suppress(FileNotFoundError):  # another job's `_remove` is about to put it back
-        os.utime(entry)
     _trim(context, CACHE_BYTES)
     return []
+
+
+def use_cached(context: Context, distribution: str) -> bool:
+    """Gives the job an environment that has this name and version, if the cache has one."""
+    with suppress(OSError):
+        for entry in (entry.path for entry in list(os.scandir(_folder(context)))):
+            if os.path.isdir(f"{entry}/{SITE_PACKAGES}/{distribution}.dist-info"):
+                digests = [name for name in os.listdir(f"{entry}/{_LISTINGS}") if name != "python"]
+                if entry == _entry_for(context, digests) and _use(context, entry, digests):
+                    return True
+    return False
+
+
+def _entry_for(context: Context, digests: list[str]) -> str:
+    """Returns its path. Hosts of several platforms may share one disk."""
+    name = digest_of([json.dumps([sorted(digests), sys.executable, describe_platform()]).encode()])
+    return os.path.join(_folder(context), name[:32])
+
+
+def _use(context: Context, entry: str, digests: list[str]) -> bool:
+    """Links the job to the entry, so that it stays, and then tells whether it is whole."""
+    workspace.claim_private_folder(_folder(context))
+    make_folders(context.workspace.root, "tasks")
+    os.symlink(entry, link := context.workspace.path("tasks", f"link-{os.urandom(8).hex()}"))
+    os.replace(link, context.workspace.path(JOB_LINK))
+    with suppress(FileNotFoundError):
+        os.utime(entry)
+    return _is_whole(entry, digests)
 
 
 def _folder(context: Context) -> str:

@@ -33,7 +33,7 @@ class Links:
 
     def add(self, number: int, split: Split, copy: str | None = None) -> str:
         """Makes a link, and returns its name as SQL."""
-        name, path = f"{number}.parquet", copy
+        name, path = f"{number}.parquet", split["download"]["copy"] if "download" in split else copy
         if path is None:
             with opened(split["file"]) as file:
                 path, status = file.path, file.status()

@@ -14,16 +14,17 @@ from typing import Any, Callable, Iterator, Mapping, Sequence, cast
 
 from sshmr.worker.errors import BadInput, Refusal
 from sshmr.worker.host.storage import chunks_of, digest_of
-from sshmr.worker.inputs import InputFormat, Split, SplitReader
+from sshmr.worker.inputs import InputFile, InputFormat, Split, SplitReader
 from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.inputs.reader import LINES_LOCATED
-from sshmr.worker.logs.zone import zone_for
+from sshmr.worker.logs.zone import local_periods, local_zone, zone_for
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.pieces import OutputWriter, read_bytes
 from sshmr.worker.shuffle.runs import Run
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.sql import engine, parquet
-from sshmr.worker.sql.model import ONE_TASK, PARSED, RAW, UNSAMPLED, Query, TableScan
+from sshmr.worker.sql import engine, parquet, records
+from sshmr.worker.sql.download import Clock, clock_of, open_reader, packed
+from sshmr.worker.sql.model import ONE_TASK, PARSED, RAW, UNSAMPLED, Query, Reading, TableScan
 from sshmr.worker.sql.quoting import as_text
 from sshmr.worker.sql.records import USUAL_BLOCK_BYTES, Feed, LongRecord, skips_bad
 from sshmr.worker.sql.statements import BUFFERS, Runner, Written, reduce
@@ -55,7 +56,7 @@ class SqlProgram(Program):
         """Leaves out the numbers of the files, which change from run to run."""
         unnumbered = {**self.settings, "table_starts": None, "hostless": None}
         table = self._tables_of(splits)[0]
-        zone = zone_for(self.settings["tables"][table]["parse"])
+        zone = _zone_macro(self.settings["tables"][table], [split["split"] for split in splits])
         return unnumbered, table, list(map(self._host_of, splits)), zone
 
     def reduce(
@@ -121,19 +122,20 @@ class SqlProgram(Program):
 
     def _host_of(self, split: TaskSplit) -> str | None:
         has_none = any(start <= split["file"] < end for start, end in self.settings["hostless"])
-        return None if has_none else self.context.job["host"]
+        download = split["split"].get("download")
+        return None if has_none else download["host"] if download else self.context.job["host"]
 
     def run_splits(self, splits: list[TaskSplit]) -> tuple[list[Written], Figures]:
         task = self._map_task = MapTask(self._runner)
         names, hosts = self._tables_of(splits), list(map(self._host_of, splits))
         reading = self.settings["tables"][names[0]]["reading"]
 
-        def open_reader(split: TaskSplit) -> SplitReader:
+        def reader_of(split: TaskSplit) -> SplitReader:
             copy = split["copy"] and self.context.workspace.path(split["copy"])
-            return SplitReader(_migrated(split["split"], reading), reading["format"], copy)
+            return open_reader(_migrated(split["split"], reading), reading["format"], copy)
 
         try:
-            written = task.run(names, lambda: list(map(open_reader, splits)), hosts)
+            written = task.run(names, lambda: list(map(reader_of, splits)), hosts)
         except BadInput as failure:
             if task.reading is not None:
                 failure.culprit["file"] = splits[task.reading]["file"]
@@ -146,6 +148,10 @@ class SqlProgram(Program):
         if task.stopped_early:
             figures["stopped_early"] = True
         return written, figures
+
+
+def _zone_macro(table: TableScan, splits: Sequence[Split]) -> str:
+    return zone_for(table["parse"], clock["periods"] if (clock := clock_of(splits)) else ())
 
 
 def _migrated(split: Split, reading: Mapping[str, Any]) -> Split:
@@ -170,6 +176,20 @@ def export_pieces(
             return None, figures
         pieces = [(str(p.shuffle), p.records, b"".join(program.chunks(p.path))) for p in written]
         return pieces, figures
+
+
+def send_records(context: Context, files: list[tuple[Reading, InputFile]]) -> Clock:
+    """Streams the downloads of the files, each chunk behind its file's number."""
+    context.keeps_slot = True
+    for number, (reading, file) in enumerate(files):
+        reader = SplitReader(Split(file=file, start=0, end=file["size"]), reading["format"])
+        is_parquet = reading["kind"] == "parquet"
+        chunks = (
+            reader.stored_bytes() if is_parquet else packed(reader, records.blocks(reader, reading))
+        )
+        for chunk in filter(None, context.stepping(chunks)):
+            context.send((number, chunk))
+    return Clock(zone=local_zone(), periods=local_periods())
 
 
 class MapTask:
@@ -219,8 +239,9 @@ class MapTask:
         raw = {n: source.rows_of(n, tables[n]) for n in dict.fromkeys(names)}
         parsed = {n: f"WITH {RAW} AS NOT MATERIALIZED ({raw[n]}) {tables[n]['parse']}" for n in raw}
         script = self._per_file_variables(names, hosts) + source.setup
-        if not any(reader.copy for reader in readers):  # the prelude has the zone of uploads
-            script += zone_for(table["parse"])
+        # The prelude has the zone of uploads.
+        if not any(reader.copy and "download" not in reader.split for reader in readers):
+            script += _zone_macro(table, [reader.split for reader in readers])
         if skips or (blocks and sum(statement["scans"][name] for statement in statements) > 1):
             script += f"CREATE TABLE {PARSED} AS {parsed[name]};\n"
             parsed[name] = f"FROM {PARSED}"

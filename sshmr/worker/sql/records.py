@@ -24,6 +24,7 @@ from sshmr.worker.inputs.reader import LINES_LOCATED
 from sshmr.worker.logs.access_layout import with_layout_checked
 from sshmr.worker.logs.years import with_years
 from sshmr.worker.shuffle.runs import count_lines
+from sshmr.worker.sql.download import Block, Replay
 from sshmr.worker.sql.engine import PIPE, Row
 from sshmr.worker.sql.model import Reading, TableScan
 
@@ -46,22 +47,25 @@ _RESTORED = (
 )
 
 
-def blocks(reader: SplitReader, reading: Reading) -> Generator[tuple[list[str], bytes], None, None]:
+def blocks(reader: SplitReader, reading: Reading) -> Generator[Block, None, None]:
     """Yields blocks of records, each with the names of its cells if it is of a CSV.
 
     A CSV without rows gives one empty block. In other text, a byte that is not UTF-8 becomes \\xff.
     """
     kind, names = reading["kind"], reading["names"] or ()
-    if kind == "csv":
+    if kind == "access":
+        texts = (block for _, block in blocks(reader, {**reading, "kind": "lines"}))
+        yield from (([], block) for block in with_layout_checked(reader, texts, names))
+    elif isinstance(reader, Replay):
+        yield from reader.replay()
+    elif kind == "csv":
         yield from reader.read(partial(_csv_rows, names))
     elif kind == "json":
         yield from (([], _as_utf8(block, "\\\\")) for block in reader.read(_json_values))
     elif kind in ("log", "container"):
         yield from (([], _as_utf8(block, "\\\\")) for block in reader.read(partial(_timed, kind)))
     else:
-        texts: Iterator[bytes] = (_as_utf8(block, "\\") for block in reader.blocks())
-        if kind == "access":
-            texts = with_layout_checked(reader, texts, names)
+        texts = (_as_utf8(block, "\\") for block in reader.blocks())
         is_dated = kind == "syslog" and "time" in names and "with_years" not in reading["format"]
         yield from (([], block) for block in (with_years(reader, texts) if is_dated else texts))
 
@@ -93,7 +97,7 @@ def _as_utf8(block: bytes, backslash: str) -> bytes:
 
 def starts_json_document(split: Split) -> bool:
     """Whether the split starts a file that could be cut, were it not one JSON document."""
-    if split["start"] or not split["file"]["splittable"]:
+    if split["start"] or "download" in split or not split["file"]["splittable"]:
         return False
     with opened(split["file"]) as file:
         return bool(_JSON_DOCUMENT.match(file.at(0, limits.BLOCK_BYTES)))
@@ -162,7 +166,7 @@ def _json_document(reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[byt
 
 def _csv_rows(
     given: Sequence[str], reader: SplitReader, chunks: Iterator[bytes]
-) -> Iterator[tuple[list[str], bytes]]:
+) -> Iterator[Block]:
     assert isinstance(reader.format, Csv)
     layout, batches = reader.format.table(reader, chunks)
     names = column_names(layout.columns, given)

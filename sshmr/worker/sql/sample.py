@@ -9,10 +9,11 @@ from typing import Any, Iterable, Iterator, Sequence, TypedDict
 
 from sshmr.worker.errors import BadInput
 from sshmr.worker.host.storage import Stepping
-from sshmr.worker.inputs import Split, SplitReader, limits
+from sshmr.worker.inputs import Split, limits
 from sshmr.worker.logs.zone import Zone, local_zone
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.sql import engine, parquet, records
+from sshmr.worker.sql.download import clock_of, open_reader
 from sshmr.worker.sql.inference import Profile, Spelling, add_json, add_texts, by_key, merged
 from sshmr.worker.sql.model import RAW, Reading
 from sshmr.worker.task.environment import task_folder
@@ -47,7 +48,8 @@ def sample(
     spec: SampleSpec, splits: Sequence[Split], folder: str, memory: int, stepping: Stepping = iter
 ) -> Sample:
     """Reads the splits, or their starts."""
-    found = Sample(columns={}, whole=True, uncut=[], parquet=[], rows=0, zone=local_zone())
+    zone = clock["zone"] if (clock := clock_of(splits)) else local_zone()
+    found = Sample(columns={}, whole=True, uncut=[], parquet=[], rows=0, zone=zone)
     kind, wanted, profiles = spec["reading"]["kind"], spec["wanted"], found["columns"]
     blocks = iter(stepping(_sampled_blocks(spec, splits, found)))
     columns: Iterable[tuple[str, Sequence[Any]]] = ()
@@ -86,7 +88,7 @@ def _sampled_blocks(
     for index, split in enumerate(splits):
         # What small files leave over goes to the later ones.
         share = None if left is None else max(LEAST_BYTES, left // (len(splits) - index))
-        taken, blocks = 0, records.blocks(SplitReader(split, reading["format"]), reading)
+        taken, blocks = 0, records.blocks(open_reader(split, reading["format"]), reading)
         with suppress(*([BadInput] if spec["tolerant"] else [])), closing(blocks):
             if reading["kind"] == "json" and records.starts_json_document(split):
                 found["uncut"].append(index)
