@@ -169,3 +169,15 @@ def test_the_rest_of_a_record_that_a_rotation_has_cut(local):
     local.write("log", "java.lang.OutOfMemoryError\n2026-03-07T15:00:00Z next\n")
     assert local.sshmr("grep", "--since", "2026-03-01", "Memory", "log").lines
     local.sshmr("grep", "--since", "2026-03-09", "Memory", "log", status=1)
+
+
+def test_lines_that_end_only_in_cr(local):
+    old, new = "2020-01-01T00:00:00Z old", "2026-03-07T15:00:00Z new"
+    log, since = local.write("log", f"{old}\r{new}\r{old}\r"), ("--since", "2026-03-01")
+    assert local.sshmr("grep", *since, "Z", "log").lines == [f"local:{log}:2:{new}"]
+    timeline = local.sshmr("grep", "--sort", "time", "Z", "log").lines
+    assert timeline == [f"local:{log}:{line}" for line in (f"1:{old}", f"3:{old}", f"2:{new}")]
+    assert local.run(*since, "-i", "log", "--format", "raw", "--mapper", "cat").lines == [new]
+    assert sshmr.sql(f"select message from read_log('{log}')", since=since[1]).rows == [(new,)]
+    local.write("log", f"{old}\r{new}\r\n")
+    assert "end in CR" in local.run(*since, "-i", "log", "--mapper", "cat", status=1).stderr

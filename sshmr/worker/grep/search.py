@@ -97,7 +97,8 @@ class GrepProgram(Program):
     def _search(self, number: int, file: InputFile) -> None:
         send, query, problem = self.context.send, self.settings, None
         selection = Selection(self.context, query, lambda m: send({"file": number, "found": m}))
-        input_format = self.context.job["input_format"]
+        input_format = self.context.job["input_format"].copy()
+        input_format["by_time"] = query["report"] == "timeline"
         reader = SplitReader({"file": file, "start": 0, "end": file["size"]}, input_format)
         try:
             if skipped := file.get("skipped"):

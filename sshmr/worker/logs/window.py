@@ -58,7 +58,10 @@ def window_test(options: InputFormat) -> Callable[[int | None], bool]:
 
 def stretches(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> Iterator[Stretch]:
     """Regroups the blocks so that no record is cut. Refuses a file that has no stamp."""
-    first = list(itertools.islice(blocks, 1))
+    first = list(itertools.islice(blocks, 2))
+    is_one_line = len(first) == 1 == first[0].count(b"\n") and reader.split["start"] == 0
+    if is_one_line and any(map(time_of, first[0].split(b"\r")[1:])):
+        raise Malformed("its stamped lines end in CR, but the file in LF", "turn each CR into LF")
     blocks = itertools.chain(first, blocks)
     pairs: Iterator[tuple[list[bytes], list[bytes]]]
     if first and starts_without_year(first[0]):

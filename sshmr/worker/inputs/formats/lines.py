@@ -35,6 +35,7 @@ class TextFormat(Format):
         self.line_by_line &= pattern is None
         self._has_ascii_line_ends = bool(text.ASCII_LINE_ENDS.match(self.codec))
         self.has_window = (options.get("since"), options.get("until")) != (None, None)
+        self._is_by_time = self.has_window or options.get("by_time", False)
 
     def times(self, mtime_ns: int) -> Callable[[bytes], int | None]:
         """Returns a function that gives a line's time, if the line starts a record."""
@@ -70,7 +71,7 @@ class TextFormat(Format):
         for position in text.seek_line(file, offset, self.cr_ends_line):
             yield position
         starts: Callable[[bytes], object]
-        if self.has_window or self.options.get("by_time"):
+        if self._is_by_time:
             starts = self.times(file.status().st_mtime_ns)
         elif pattern := self._record_start:
             starts = lambda line: pattern.search(self._as_read(line))  # noqa: E731
@@ -183,6 +184,9 @@ class Raw(Lines):
     def all_lines(
         self, reader: SplitReader, chunks: Iterator[bytes], keeps_last: object = None
     ) -> Iterator[bytes]:
+        if self._is_by_time and reader.split["start"] == 0:  # or all lines would get one time
+            only_cr, chunks = text.has_only_cr_endings(chunks)
+            chunks = text.with_lf_endings(chunks, True) if only_cr else chunks
         return text.whole_lines(chunks, limits.LINE_BYTES)
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
