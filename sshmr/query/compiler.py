@@ -19,7 +19,7 @@ from sshmr.query.results import COPY_OPTIONS, ResultFormat
 from sshmr.query.syntax import Tree, is_volatile
 from sshmr.query.tables.base import HIDDEN, Guesses, InputTable, bind_by_guessing
 from sshmr.query.tables.references import References
-from sshmr.query.tables.schema import times
+from sshmr.query.tables.schema import zones
 from sshmr.query.tables.schema.text import names_in
 from sshmr.query.tables.schema.usage import Usage
 from sshmr.query.text_uses import check_uses_of_text
@@ -56,7 +56,7 @@ class Compiler:
         skip_bad: bool = False,
         definitions: Definitions | None = None,
     ) -> None:
-        self._binder, self.zone = binder, times.set_own_zone(binder)
+        self._binder, self.zone = binder, zones.set_own_zone(binder)
         tree = (definitions or Definitions()).expand(binder, _one_select(binder, text))
         references = References(binder, tree, skip_bad)
         self._tree, self.tables = references.query, references.tables
@@ -83,7 +83,7 @@ class Compiler:
             tolerant=tolerant,
         )
 
-    def bind(self, samples: times.Samples, paths: Mapping[str, list[str]]) -> None:
+    def bind(self, samples: zones.Samples, paths: Mapping[str, list[str]]) -> None:
         """Settles the tables' columns, and checks the query against them."""
         binder, now = self._binder, datetime.now(timezone.utc)
         self._job_clock = self._clock(f"(TIMESTAMPTZ '{now.isoformat()}')")
@@ -102,13 +102,13 @@ class Compiler:
                 raise self._mistake(error)
 
         settle(wants_instants=False)
-        if abroad := [table for table in self.tables if times.may_be_abroad(table, samples)]:
+        if abroad := [table for table in self.tables if zones.may_be_abroad(table, samples)]:
             clock = self._clock("to_timestamp(random())")
-            uses = times.TimeUses(binder, self._bound, clock)
+            uses = zones.TimeUses(binder, self._bound, clock)
             if hosts := uses.host_zones(abroad, samples):
                 settle(wants_instants=uses.meets_instant and not uses.is_read_as_written)
                 self._bound = uses.guarded(binder, self._bound, hosts)
-                left = times.TimeUses(binder, self._bound, clock)
+                left = zones.TimeUses(binder, self._bound, clock)
                 if left.meets_instant or left.casts_text:
                     raise uses.refusal(hosts, self.zone)
         if not all(table.is_certain for table in self.tables) and self._skips_a_scan():
