@@ -58,10 +58,7 @@ def window_test(options: InputFormat) -> Callable[[int | None], bool]:
 
 def stretches(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> Iterator[Stretch]:
     """Regroups the blocks so that no record is cut. Refuses a file that has no stamp."""
-    first = list(itertools.islice(blocks, 2))
-    is_one_line = len(first) == 1 == first[0].count(b"\n") and reader.split["start"] == 0
-    if is_one_line and any(map(time_of, first[0].split(b"\r")[1:])):
-        raise Malformed("its stamped lines end in CR, but the file in LF", "turn each CR into LF")
+    first = list(itertools.islice(blocks, 1))
     blocks = itertools.chain(first, blocks)
     pairs: Iterator[tuple[list[bytes], list[bytes]]]
     if first and starts_without_year(first[0]):
@@ -85,6 +82,9 @@ def stretches(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> 
         if cut or held.lines:
             yield Stretch(held.lines + lines[:cut], held.dated + dated[:cut])
         held, size, has_stamp = Stretch(lines[cut:], dated[cut:]), 0, True
+    is_one_line = len(held.lines) == 1 and not (reader.lines or reader.split["start"])
+    if is_one_line and any(map(time_of, held.lines[0].split(b"\r")[1:])):
+        raise Malformed("its stamped lines end in CR, but the file in LF", "turn each CR into LF")
     if has_stamp:
         yield held
     elif any(map(bytes.strip, held.lines)):
