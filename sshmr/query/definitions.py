@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sshmr.errors import UsageError
 from sshmr.query import syntax
 from sshmr.query.binder import Binder, Rejected
-from sshmr.query.syntax import Tree
+from sshmr.query.syntax import Names, Tree
 from sshmr.worker.logs.stamps import TIME_IN_TEXT
 from sshmr.worker.sql.quoting import literal
 
@@ -113,9 +113,6 @@ class Definitions(dict[Key, Definition]):
         return True
 
     def expand(self, binder: Binder, query: Tree) -> Tree:
-        named = (n.get("table_name") or n.get("function_name") or "" for n in syntax.walk(query))
-        if {name for _, name in self}.isdisjoint(map(str.lower, named)):
-            return query
         return _Expansion(binder, self).within(query, frozenset(), 0)
 
 
@@ -138,12 +135,15 @@ class _Expansion:
             parameters[name.lower()] = one["expression"] if one["name"] else None
         return select["from_table"] if is_table else select["select_list"][1], parameters
 
-    def within(self, tree: Tree, ctes: frozenset[str], depth: int) -> Tree:
-        """`ctes` are the names that hide views here."""
+    def within(self, tree: Tree, outer: Names, depth: int) -> Tree:
+        """Returns the tree with its definitions written out. The `outer` CTEs hide views."""
 
-        def replace(node: Tree) -> Tree | None:
-            if syntax.is_query(node):
-                return self._query(node, ctes, depth)
+        def changes(node: Tree) -> bool:  # a subquery's tables get other names in any case
+            return (
+                syntax.is_query(node) or ("macro", syntax.function_name(node)) in self._definitions
+            )
+
+        def replace(node: Tree, ctes: Names) -> Tree | None:
             call = node["function"] if syntax.is_table(node, "TABLE_FUNCTION") else node
             if syntax.is_table(node, "BASE_TABLE") and node["table_name"].lower() not in ctes:
                 key = "view", node["table_name"].lower()
@@ -152,7 +152,7 @@ class _Expansion:
             definition = self._definitions.get(key)
             if definition is None or definition.is_table == ("class" in node):
                 return None
-            given = syntax.rewrite(call.get("arguments", []), replace)
+            given = syntax.rewrite_in_scope(call.get("arguments", []), replace, ctes)
             body = self._body(key, given, depth, ctes)
             if not definition.is_table:
                 return {**body, "alias": node["alias"]}
@@ -163,24 +163,10 @@ class _Expansion:
                 "sample": node["sample"],
             }
 
-        return dict(syntax.rewrite(tree, replace))
+        named = syntax.with_aliases(tree, self._binder.render_expression, changes)
+        return dict(syntax.rewrite_in_scope(named, replace, outer))
 
-    def _query(self, node: Tree, ctes: frozenset[str], depth: int) -> Tree:
-        entries = []
-        for entry in node["cte_map"]["map"]:  # each sees the earlier ones
-            entries.append(self.within(entry, ctes, depth))
-            ctes |= {entry["key"].lower()}
-        if "cte_name" in node:  # a recursive one sees itself
-            ctes |= {node["cte_name"].lower()}
-        rest = {key: value for key, value in node.items() if key != "cte_map"}
-        expanded = self.within(rest, ctes, depth)
-        columns = node.get("select_list", ()), expanded.get("select_list", ())
-        for old, new in zip(*columns, strict=True):
-            if not old["alias"] and old != new and not syntax.is_a(old, "STAR"):
-                new["alias"] = self._binder.render_expression(old)  # the column keeps its name
-        return {**expanded, "cte_map": {"map": entries}}
-
-    def _body(self, key: Key, given: list[Tree], depth: int, ctes: frozenset[str]) -> Tree:
+    def _body(self, key: Key, given: list[Tree], depth: int, ctes: Names) -> Tree:
         """Returns the definition's body, written out and with the `given` arguments put in."""
         one = self._definitions[key]
         self._uses += 1

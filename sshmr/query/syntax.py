@@ -7,6 +7,7 @@ from typing import Any
 
 # DuckDB defines these trees, and sshmr passes on every field that it does not know.
 Tree = dict[str, Any]
+Names = frozenset[str]
 
 
 def _names(text: str) -> frozenset[str]:
@@ -55,6 +56,44 @@ def rewrite(tree: Any, replace: Callable[[Tree], Tree | None]) -> Any:
 
 def rewrite_children(node: Tree, replace: Callable[[Tree], Tree | None]) -> Tree:
     return {k: rewrite(v, replace) if type(v) in _NESTED else v for k, v in node.items()}
+
+
+def rewrite_in_scope(
+    tree: Any, replace: Callable[[Tree, Names], Tree | None], ctes: Names = frozenset()
+) -> Any:
+    """As `rewrite`, but `replace` also gets the CTEs that the node can see, in lower case."""
+
+    def visit(node: Tree) -> Tree | None:
+        if not is_query(node):
+            return replace(node, ctes)
+        seen, entries = ctes, []
+        for entry in node["cte_map"]["map"]:  # each sees the earlier ones
+            entries.append(rewrite_in_scope(entry, replace, seen))
+            seen |= {entry["key"].lower()}
+        if "cte_name" in node:  # a recursive one sees itself
+            seen |= {node["cte_name"].lower()}
+        rest = {key: value for key, value in node.items() if key != "cte_map"}
+        return {**node, **rewrite_in_scope(rest, replace, seen), "cte_map": {"map": entries}}
+
+    return rewrite(tree, visit)
+
+
+def with_aliases(tree: Tree, render: Callable[[Tree], str], changes: Callable[[Tree], bool]) -> Any:
+    """Gives its text as an alias to each selected item with a node that a later rewrite `changes`.
+
+    DuckDB names such a column after its text, which is to stay the user's own.
+    """
+
+    def replace(node: Tree) -> Tree | None:
+        if "select_list" not in node:
+            return None
+        named = rewrite_children(node, replace)
+        for old, new in zip(node["select_list"], named["select_list"], strict=True):
+            if any(map(changes, walk(old))) and "STAR" not in classes(old, into_queries=False):
+                new["alias"] = old["alias"] or render(old)
+        return named
+
+    return rewrite(tree, replace)
 
 
 def fingerprint(tree: Any) -> str:

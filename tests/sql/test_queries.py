@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501
 
+import duckdb
 import pytest
 
 from sshmr.query import syntax
@@ -147,3 +148,20 @@ def test_the_planner_knows_every_aggregate_and_volatile_function(data):
         named("stability = 'VOLATILE'") | macros_over(syntax.VOLATILE - {"error"})
         <= syntax.VOLATILE
     )
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "select (select max(a) from '{t}'), a in (from (select b from read_csv('{t}'))) from '{t}'",
+        "from (select exists (from '{t}' u where u.a = t.a), _file is null from (select *, 1 as _file from '{t}') t)",
+        "with c as (from '{t}') select (select max(a) from c), (select max(a) from c) + 1 from c",
+        "select columns(*) + (select max(a) from '{t}') from '{t}'",
+    ],
+)
+def test_a_subquery_names_its_column_as_it_was_written(tmp_path, query):
+    (table := tmp_path / "t.csv").write_text("a,b\n1,2\n")
+    expected = duckdb.sql(query := query.format(t=table))
+    with Chain(query, tmp_path) as chain:
+        assert (chain.columns, chain.rows()) == (expected.columns, expected.fetchall())
+        assert chain.compile()["stages"][-1]["statements"][-1]["columns"] == expected.columns

@@ -157,19 +157,10 @@ def _refuse_column(key: Tree) -> str:
 def _substitute(query: Tree, name: str, replacement: str) -> Tree:
     """Points each reference to the CTE `name` at `replacement`, except where another hides it."""
 
-    def replace(node: Tree) -> Tree | None:
-        if syntax.is_query(node):
-            return _substitute(node, name, replacement)
+    def replace(node: Tree, ctes: syntax.Names) -> Tree | None:
         path = node["qualified_name"]["path"] if syntax.is_table(node, "BASE_TABLE") else ()
-        if [part.lower() for part in path] == [name]:
+        if [part.lower() for part in path] == [name] and name not in ctes:
             return syntax.table(replacement, node, alias=node["table_name"])
         return None
 
-    entries = query["cte_map"]["map"]
-    hiding = next((i for i, entry in enumerate(entries) if entry["key"].lower() == name), None)
-    if hiding is None:
-        return syntax.rewrite_children(query, replace)
-    # Those before the one that hides it still see it, and so does that one unless it is recursive.
-    recursive = entries[hiding]["value"]["query_node"]["type"] == "RECURSIVE_CTE_NODE"
-    end = hiding if recursive else hiding + 1
-    return {**query, "cte_map": {"map": syntax.rewrite(entries[:end], replace) + entries[end:]}}
+    return dict(syntax.rewrite_in_scope(query, replace))

@@ -40,13 +40,11 @@ class References:
 
     def __init__(self, binder: Binder, query: Tree, skip_bad: bool) -> None:
         self._binder, self._skip_bad = binder, skip_bad
-        queries = filter(syntax.is_query, syntax.walk(query))
-        self._ctes = {entry["key"].lower() for one in queries for entry in one["cte_map"]["map"]}
         self._by_call: dict[str, InputTable] = {}
-        self.query: Tree = syntax.rewrite(query, self._replace)
+        self.query: Tree = syntax.rewrite_in_scope(query, self._replace)
         self.tables = list(self._by_call.values())
 
-    def _replace(self, node: Tree) -> Tree | None:
+    def _replace(self, node: Tree, ctes: syntax.Names) -> Tree | None:
         """Returns the view for a node that names files."""
         if syntax.is_table(node, "TABLE_FUNCTION"):
             written = node["function"].get("function_name", "").lower()
@@ -60,7 +58,7 @@ class References:
             return syntax.table(self._called(function, node["function"]).name, node, written)
         if syntax.is_table(node, "BASE_TABLE"):
             path = ".".join(node["qualified_name"]["path"])
-            is_path = path.lower() not in self._ctes and re.search(r"[/*]", path)
+            is_path = path.lower() not in ctes and re.search(r"[/*]", path)
             if is_path or _EXTENSION.search(path):
                 return self._by_extension(node, Sources(input=(path,)))
         return None

@@ -152,7 +152,8 @@ class TimeUses:
             checked = syntax.rewrite(guard, lambda x: text if syntax.bare_column(x) else None)
             return {**node, "child": checked}
 
-        return dict(syntax.rewrite(query, replace))
+        named = syntax.with_aliases(query, binder.render_expression, lambda n: bool(replace(n)))
+        return dict(syntax.rewrite(named, replace))
 
     def refusal(self, hosts: Collection[str], own: str) -> UsageError:
         zone = min(hosts) if len(hosts) == 1 and re.search("/|^UTC$", min(hosts)) else "Area/City"
