@@ -1,7 +1,6 @@
 """`sshmr sql`."""
 
 import shutil
-import signal
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -14,22 +13,18 @@ from sshmr.cli.options import host_options, job_options, option, verbosity
 from sshmr.cli.progress.watch import watch
 from sshmr.cli.terminal import say, write_lines, write_results
 from sshmr.coordinator.client import Client
-from sshmr.errors import SshmrError, UsageError
+from sshmr.errors import UsageError
 from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job.flags import OUTPUT, WORK
 from sshmr.query import job as queries
-from sshmr.query.definitions import Definitions, count_queries, statements
+from sshmr.query.definitions import Definitions, count_queries
 from sshmr.query.tables.references import FUNCTIONS
-from sshmr.store.record import jobs_folder
 
 FORMATS = (*queries.FORMATS, "markdown")
 _FORMAT = click.Choice(FORMATS, case_sensitive=False)
 _FORMAT_HELP = f"{', '.join(FORMATS)}. Default: tsv, or a table on a terminal."
 _FILE_HELP = "Reads statements from FILE, or - for stdin."
 _work = partial(option, WORK)
-_EXITS = ("exit", "quit", ".exit", ".quit", r"\q")
-_WORDS = """SELECT FROM WHERE GROUP ORDER HAVING LIMIT JOIN DESCRIBE CREATE VIEW MACRO
-    message_pattern log_format _host _file"""
 EXAMPLES = """
     # Which URLs failed most in the last hour, on twenty servers?
     sshmr sql -H 'web[01-20]' --since 1h "
@@ -97,56 +92,17 @@ class _Console:
         self._options = options | {"output_format": fetched}
 
     def converse(self, cluster: Cluster) -> int:
+        from sshmr.cli.prompt import prompt
+
         if not self._is_printed:
             raise UsageError("-o takes one query", next="give it, or leave out -o for a prompt")
         with Client(cluster, lasting=True) as client:
             client.log_in(queries.make_query_job(**self._options).host_timeout)
-            self._prompt(client)
+            prompt(partial(self.answer, client), self._names)
         return 0
 
-    def _prompt(self, client: Client) -> None:
-        """Answers what is typed, until Ctrl-D. An error or Ctrl-C ends only one query."""
-        from prompt_toolkit import PromptSession
-        from prompt_toolkit.application import get_app
-        from prompt_toolkit.completion import WordCompleter
-        from prompt_toolkit.filters import Condition
-        from prompt_toolkit.history import FileHistory
-
-        @Condition
-        def is_unfinished() -> bool:
-            text = get_app().current_buffer.text
-            return bool(statements(text)[1]) and text.strip() not in _EXITS
-
-        def known_words() -> list[str]:
-            defined = (name for _, name in self._definitions)
-            return sorted({*self._columns, *defined, *FUNCTIONS, *_WORDS.split()})
-
-        history = jobs_folder().parent / "sql-history"
-        history.parent.mkdir(0o700, parents=True, exist_ok=True)
-        history.touch(0o600)
-        session: PromptSession[str] = PromptSession(
-            "sql> ",
-            history=FileHistory(history),
-            multiline=is_unfinished,
-            completer=WordCompleter(known_words, ignore_case=True),
-            complete_while_typing=False,
-        )
-        for number in (signal.SIGTERM, signal.SIGHUP):  # unlike Ctrl-C, these end the prompt
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-        say("A semicolon ends a statement, Tab completes, and Ctrl-D leaves.")
-        while True:
-            try:
-                text = session.prompt()
-                if text.strip(" ;") in _EXITS:
-                    return
-                if statements(text)[0]:
-                    self.answer(client, text)
-            except EOFError:
-                return
-            except KeyboardInterrupt:
-                say("interrupted")
-            except SshmrError as error:
-                say(f"error: {error}")
+    def _names(self) -> list[str]:
+        return [*self._columns, *(name for _, name in self._definitions), *FUNCTIONS]
 
     def answer(self, where: Client | Cluster, text: str) -> int:
         status, definitions = 0, self._definitions

@@ -6,12 +6,12 @@ import sys
 from dataclasses import replace
 
 from sshmr.errors import UsageError
-from sshmr.inventory.names import LOCAL as LOCAL
-from sshmr.inventory.names import Cluster as Cluster
-from sshmr.inventory.names import Host as Host
 from sshmr.inventory.names import Inventory, Roster, parse_hosts
 from sshmr.inventory.names import fold_hosts as fold_hosts
 from sshmr.inventory.names import split_address as split_address
+from sshmr.inventory.records import LOCAL as LOCAL
+from sshmr.inventory.records import Cluster as Cluster
+from sshmr.inventory.records import Host as Host
 
 
 def load_inventory(path: str | os.PathLike[str], hosts: str | None = None) -> Cluster:

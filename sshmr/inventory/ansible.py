@@ -13,7 +13,7 @@ from msgspec import convert
 
 from sshmr.errors import UsageError
 from sshmr.inventory import names
-from sshmr.inventory.names import Cluster, Host, Inventory
+from sshmr.inventory.records import Cluster, Host
 
 # Where a host has both spellings, Ansible takes the later one here.
 _HONOURED = {
@@ -46,7 +46,7 @@ _REFUSED = {
 _OFF = ("", "false", "no", "off", "n", "f", "0", "none")
 
 
-def read_ansible(path: str, plugins: str | None) -> Inventory:
+def read_ansible(path: str, plugins: str | None) -> names.Inventory:
     """Reads the inventory with `plugins` alone, or a faulty file may pass as another format."""
     groups = _list(path, plugins)
     variables = groups.pop("_meta", {}).get("hostvars", {})
@@ -68,7 +68,7 @@ def read_ansible(path: str, plugins: str | None) -> Inventory:
         members[name] = [*group.get("hosts", ()), *(f"@{child}" for child in children)]
         members |= {child: [] for child in children if child not in groups}  # which are empty
     members.pop(names.EVERY_HOST, None)
-    return Inventory(Cluster(roster.hosts()), members, unusable)
+    return names.Inventory(Cluster(roster.hosts()), members, unusable)
 
 
 def _list(path: str, plugins: str | None) -> dict[str, Any]:

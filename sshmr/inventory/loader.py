@@ -19,7 +19,8 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from sshmr.errors import UsageError
 from sshmr.inventory import names
 from sshmr.inventory.ansible import read_ansible
-from sshmr.inventory.names import EVERY_HOST, Cluster, Host, Inventory, Roster, parse_hosts, suggest
+from sshmr.inventory.names import EVERY_HOST, Inventory, Roster, parse_hosts, suggest
+from sshmr.inventory.records import Cluster, Host
 
 R = TypeVar("R", Host, Cluster)
 

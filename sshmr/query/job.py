@@ -58,7 +58,8 @@ def make_query_job(**options: Any) -> Job:
     found = next((path for pattern in patterns for path in glob.glob(pattern)), "")
     pin = found and f"=={found.removesuffix('.dist-info').rpartition('-')[2]}"
     # Without one, the binder says that DuckDB is missing.
-    return make_job(**options, program="sql", packages=[engine.PACKAGE + pin])
+    # The requirement goes in afterwards, since checking it would import `packaging`.
+    return replace(make_job(**options, program="sql"), packages=(engine.PACKAGE + pin,))
 
 
 def _prepared(compiler: Compiler, text: str, job: Job) -> Job:

@@ -10,7 +10,7 @@ import click
 from sshmr.cli.conventions import Subcommand
 from sshmr.cli.grep.printer import ERROR, Printer, Sorter, conclude, say_unfinished
 from sshmr.cli.options import WHERE, host_options, job_options, option, paths
-from sshmr.coordinator.commands.grep import FollowJob, GrepJob, Receipt
+from sshmr.coordinator.commands.grep import GrepJob, Receipt
 from sshmr.coordinator.lifecycle import run_job
 from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import Cluster, choose_cluster
@@ -144,6 +144,8 @@ def _search(where: Cluster, job: Job, query: GrepSpec, printer: Printer, receipt
         advice = "name the hosts' files after the pattern, in quotes, or use --source"
         raise UsageError("there is nothing to search", next=advice)
     if job.program == "follow":
+        from sshmr.coordinator.commands.follow import FollowJob
+
         return run_job(where, job, lambda fleet: FollowJob(fleet, query, printer, receipt))
     if query["report"] != "timeline":
         return run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))

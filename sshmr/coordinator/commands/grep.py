@@ -1,10 +1,9 @@
-"""The programs of `sshmr grep`: open work, whose findings are passed on as they come.
+"""The program of `sshmr grep`: open work, whose findings are passed on as they come.
 
 No host waits for another. Each joins once it has listed its files, and its maps are offered then.
 """
 
 import asyncio
-import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,6 @@ from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.transport.link import in_thread
 from sshmr.transport.session import CallFailed, Reply, Stream
-from sshmr.worker.grep.follow import FollowMessage, FollowSpec
 from sshmr.worker.grep.matching import is_plain_word
 from sshmr.worker.grep.search import MATCH, GrepMessage, GrepSpec, Matches, check_pattern, part_of
 from sshmr.worker.host.discovery import run_source
@@ -61,11 +59,13 @@ class Receipt:
 
 
 class GrepJob(Program[None]):
+    _runs_sources = True  # while the hosts are listed
+    _host_timeout: float | None = None  # in place of the job's
+
     def __init__(self, fleet: Fleet, query: GrepSpec, audience: Audience, receipt: Receipt) -> None:
         super().__init__(fleet)
         self._query, self._audience, self._receipt = query, audience, receipt
-        self._follows = self.job.program == "follow"  # which starts the --source commands itself
-        self._search = FileSearch(fleet, self.job, not self._follows)
+        self._search = FileSearch(fleet, self.job, self._runs_sources)
         self._listed: dict[str, list[InputFile]] = {}  # by host, until their maps are offered
         self._files: dict[str, dict[int, InputFile]] = {}  # those not yet searched, by host
         self._shown: dict[tuple[str, int], int] = defaultdict(int)  # each file's last line
@@ -96,7 +96,7 @@ class GrepJob(Program[None]):
 
     async def begin(self) -> Scheduler:
         work = m.Work(dict.fromkeys(self.fleet.nodes, 0), is_open=True)
-        return self.schedule(work, host_timeout=math.inf if self._follows else None)
+        return self.schedule(work, host_timeout=self._host_timeout)
 
     def offers(self, scheduler: Scheduler) -> Iterator[m.MapOffered | m.NoMoreMaps]:
         for name in [name for name in self._listed if scheduler.hosts[name].state == "up"]:
@@ -161,9 +161,12 @@ class GrepJob(Program[None]):
     def note(self, commands: Sequence[m.Command]) -> None:
         for command in commands:
             if isinstance(command, m.Dropped) and command.problem:
-                spec = self._maps[command.index]
-                for number in spec.files:
-                    self._end_file(spec.hosts[0], number, failure_reason(command.problem))
+                self._give_up(command.index, failure_reason(command.problem))
+
+    def _give_up(self, index: int, why: str) -> None:
+        """Notes what a map leaves unsearched, once it has failed for good."""
+        for number in self._maps[index].files:
+            self._end_file(self._maps[index].hosts[0], number, why)
 
     def failure(self, abort: m.Abort) -> None:
         """Every host is lost, and the receipt names them."""
@@ -188,82 +191,6 @@ class GrepJob(Program[None]):
     def result(self) -> None:
         if len(self._files) == len(self.fleet.nodes) and not self._receipt.stopped:
             self._search.check_patterns()
-
-
-class FollowJob(GrepJob):
-    """For --follow: on each host, tasks that never end.
-
-    The hosts send their positions with their matches. After a lost connection the scheduler runs a
-    task again, and it goes on from the last position that arrived.
-    """
-
-    def __init__(self, fleet: Fleet, query: GrepSpec, audience: Audience, receipt: Receipt) -> None:
-        super().__init__(fleet, query, audience, receipt)
-        self._specs: list[tuple[str, FollowSpec]] = []  # by map, each with its host
-        self._begun: set[int] = set()
-        self._states: dict[str, str] = {}  # of the hosts, as the user was last told
-
-    def offers(self, scheduler: Scheduler) -> Iterator[m.MapOffered | m.NoMoreMaps]:
-        for name, host in scheduler.hosts.items():
-            node, before = self.fleet.nodes[name], self._states.get(name)
-            self._states[name] = host.state
-            if before != host.state and (host.state in ("down", "lost") or before == "down"):
-                news = {"down": "waiting for it", "lost": "going on without it", "up": "it is back"}
-                why = f"{node.error.message}; " if node.error else ""
-                self._audience.notice(f"{name}: {why}{news[host.state]}")
-            if host.state == "up" and name in self._listed:
-                yield from self._offer(node)
-        if "joining" not in self._states.values():
-            yield m.NoMoreMaps()
-
-    def _offer(self, node: Node) -> Iterator[m.MapOffered]:
-        job, patterns = self.job, list(self._search.own_patterns(node))
-        files, self._files[node.name] = self._listed.pop(node.name), {}
-        self._receipt.files += len(files)
-        for pattern in self._search.unmatched_on(node):
-            self._audience.notice(f"{node.name}: waiting for a file that matches {pattern}")
-        data_dir = job.directory if node.host.is_local else node.host.data_dir
-        for source in [*job.source, None] if patterns else job.source:  # None follows the files
-            spec = FollowSpec(
-                query=self._query,
-                data_dir=data_dir,
-                source=source,
-                patterns=patterns,
-                files=files,
-                position=None,
-            )
-            self._specs.append((node.name, spec))
-            yield m.MapOffered(len(self._specs) - 1, m.MapSpec((0,), (node.name,), 0))
-
-    async def run(self, order: m.Order) -> Reply[Report]:
-        assert isinstance(order, m.RunMap)
-        host, spec = self._specs[order.index]
-        if spec["source"] and order.index in self._begun:
-            again = "is run again, so lines may be missing or repeated"
-            self._audience.notice(f"{host}: {spec['source']} {again}")
-        self._begun.add(order.index)
-
-        def show(message: FollowMessage) -> bool:
-            for text in message["notices"]:
-                self._audience.notice(f"{host}: {text}")
-            return all(self._audience.show(host, *found) for found in message["found"])
-
-        async def receive(message: FollowMessage) -> None:
-            spec["position"] = message["position"]
-            await self._tell(show, message)
-
-        return await self.call_task(order, spec, (), Stream(FollowMessage, receive))
-
-    def note(self, commands: Sequence[m.Command]) -> None:
-        for command in commands:
-            if isinstance(command, m.Dropped) and command.problem:
-                (host, spec), why = self._specs[command.index], failure_reason(command.problem)
-                what = spec["source"] or " ".join(spec["patterns"])
-                self._receipt.omitted.append(Omission(host, what, why))
-                self._audience.notice(f"{host}: {what} is no longer followed: {why}")
-
-    def result(self) -> None:
-        """A pattern that matches nothing yet is no error."""
 
 
 def _after(found: Matches, line: int) -> Matches | None:

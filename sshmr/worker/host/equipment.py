@@ -15,7 +15,6 @@ from sshmr.worker.packages.cache import describe_platform
 from sshmr.worker.runtime import machine
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import is_noexec
-from sshmr.worker.task.detached import gpus_in_use
 
 _MACHINES = ("x86_64", "aarch64", "arm64")
 _OLDEST_GLIBC = (2, 25)
@@ -43,6 +42,8 @@ class Inspection(TypedDict):
 
 
 def survey(context: Context, wants_gpus: bool, attended: Sequence[str] = ()) -> Equipment:
+    from sshmr.worker.task.detached import gpus_in_use  # which brings all that sweeps need
+
     free = re.search(r"MemAvailable: *(\d+)", machine.read_text("/proc/meminfo"))
     memory = int(free[1]) << 10 if free else machine.total_memory()
     found = _query("--query-gpu=index,uuid,name") if wants_gpus else []
