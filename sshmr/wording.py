@@ -21,11 +21,8 @@ def one_line(text: str) -> str:
 
 
 def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):  # noqa: B007
-        if count < 1024:
-            break
-        count /= 1024
-    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+    power = sum(count >= 1024**n for n in range(1, 6))
+    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{count:.0f} B"
 
 
 def clock(seconds: float) -> str:

@@ -76,14 +76,17 @@ def _only_value(_: click.Context, option: click.Parameter, values: Sequence[obje
 
 
 def _check_options(context: click.Context, words: Sequence[str]) -> None:
-    """Refuses -output and `-o -q`, which Click would take for `-o utput` and a folder named -q."""
+    """Refuses -output and `-o -q`, which Click would take for `-o utput` and a folder named -q.
+
+    A pattern of grep's may look like anything.
+    """
     options = _options(context)
     words = words[: words.index("--")] if "--" in words else words
+    words = ["" if flag in ("-e", "--regexp") else word for flag, word in pairwise(["", *words])]
     for word, following in pairwise([*words, ""]):
         if word.startswith("-") and "-" + (name := word.partition("=")[0]) in options:
             raise UsageError(f"{name} needs two dashes", next=f"write -{name}")
-        takes_dashes = word in ("-e", "--regexp")
-        if word in options and not (options[word].is_flag or takes_dashes) and following in options:
+        if word in options and not options[word].is_flag and following in options:
             raise UsageError(f"{word} needs a value", next=_QUOTES)
 
 

@@ -179,3 +179,19 @@ def test_other_reports(local, logs, words):
     expected = subprocess.check_output(command, env={**os.environ, "LC_ALL": "C.UTF-8"})
     found = local.sshmr("grep", *words, *files).stdout.split(b"\n")[:-1]
     assert sorted(found) == sorted(b"local:" + line for line in expected.split(b"\n")[:-1])
+
+
+def test_a_pattern_may_look_like_an_option(local):
+    path = local.write("flags", "ls -count\nls\n")
+    assert local.sshmr("grep", "--count", "-e", "-count", "-e", "-v", path).lines == [
+        f"local:{path}:1"
+    ]
+
+
+@pytest.mark.parametrize(("words", "status"), [(["-q", "hit"], 0), (["-q", "no"], 1), (["no"], 3)])
+def test_a_reader_that_has_left_does_not_make_it_say_that_nothing_matches(local, words, status):
+    read, write = os.pipe()
+    os.close(read)
+    search = local.spawn("grep", *words, local.write("a", "hit\n"), stdout=write)
+    os.close(write)
+    assert local.finish(search, status=None).status == status

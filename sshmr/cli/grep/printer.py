@@ -78,7 +78,8 @@ class Printer:
         """Tells whether stdout's reader has gone, without waiting for the next match to fail."""
         poller = select.poll()
         poller.register(sys.stdout, 0)
-        return any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0))
+        is_gone = any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0))
+        return is_gone and self._style != "-q"  # whose answer is its status
 
     def _within_limit(self, kinds: str) -> str:
         """Cuts the lines after the last wanted match and its context, where nothing is a match."""
@@ -181,7 +182,7 @@ def conclude(receipt: Receipt, matches: int, hosts: int, style: str) -> int:
     all_were_older = receipt.older and not receipt.files
     if rows or (style != "-q" and (sys.stderr.isatty() or all_were_older)):
         say(labelled(heading, rows))
-    if gaps:
+    if gaps or (receipt.stopped and not matches):  # the rest might have held one
         return PARTIAL
     return FOUND if matches else NOT_FOUND
 
