@@ -108,7 +108,8 @@ def grep(words: tuple[str, ...], regexp: tuple[str, ...], **options: Any) -> int
         refuse_perlisms(text, "-E" in flags)
     style = next((flag for flag in _REPORTS if flag in flags), "lines")
     after = (context or 0) if after is None else after
-    printer = Printer(options["limit"], after, has_context, style)
+    limit = options["limit"]
+    printer = Sorter(limit) if style == "--sort" else Printer(limit, after, has_context, style)
     query: GrepSpec = {
         "pattern": {
             "text": os.fsencode(text),
@@ -147,11 +148,9 @@ def _search(where: Cluster, job: Job, query: GrepSpec, printer: Printer, receipt
         from sshmr.coordinator.commands.follow import FollowJob
 
         return run_job(where, job, lambda fleet: FollowJob(fleet, query, printer, receipt))
-    if query["report"] != "timeline":
-        return run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))
-    timeline = Sorter(printer)
-    run_job(where, job, lambda fleet: GrepJob(fleet, query, timeline, receipt))
-    receipt.stopped |= not timeline.print()
+    run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))
+    if isinstance(printer, Sorter):
+        receipt.stopped |= not printer.print()
 
 
 def refuse_perlisms(pattern: str, extended: bool) -> None:

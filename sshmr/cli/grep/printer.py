@@ -119,14 +119,13 @@ def _records_of(found: Matches) -> Iterator[Matches]:
         place += len(text)
 
 
-class Sorter:
-    """For --sort time: stands in for the printer, and sorts on disk what all hosts have found."""
+class Sorter(Printer):
+    """For --sort time: sorts on disk what all hosts have found, and prints it at the end."""
 
-    def __init__(self, printer: Printer) -> None:
+    def __init__(self, limit: int | None) -> None:
         import sqlite3
 
-        self._printer, self.has_left = printer, printer.has_left
-        self.notice, self.tally = printer.notice, printer.tally
+        super().__init__(limit, 0, False, "lines")
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.execute("CREATE TABLE found (time, host, path, line, record)")
 
@@ -146,7 +145,7 @@ class Sorter:
         query = "SELECT host, path, record FROM found ORDER BY time, host, path, line"
         with closing(self._database):
             return all(
-                self._printer.show(host, os.fsdecode(path), msgpack.decode(record))
+                Printer.show(self, host, os.fsdecode(path), msgpack.decode(record))
                 for host, path, record in self._database.execute(query)
             )
 
