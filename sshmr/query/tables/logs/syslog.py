@@ -21,15 +21,14 @@ _PRIORITY = rf"(?: (?:(?:{_FACILITY})\.(?:{_LEVEL})|<\d+>))?"  # BusyBox's
 _TAG = r"(?:([^ \[]+?)(?:\[(\d{1,18})\](?:: ?| |$)|(?:\[[^ \]]*\])?:(?: |$)))?"
 _LINE = rf"{_STAMP}{_HOSTNAME}{_PRIORITY}(?: +{_TAG}(.*))?$"
 _ELEMENTS = r'(?:\[(?:[^\]"]|"(?:\\.|[^"\\])*")*\])+'  # RFC 5424's structured data
-_RFC_5424 = rf"^<\d+>1 (\S+) (\S+) (\S+) (\S+) \S+ (?:-|({_ELEMENTS}))(?: \x{{FEFF}}? ?(.*))?$"
+_RFC_5424 = rf"^<\d+>1 (\S+) (\S+) (\S+) (\S+) \S+ (?:-|{_ELEMENTS})(?: \x{{FEFF}}? ?(.*))?$"
 _JOURNAL_NOTE = r"^-- (?:Boot|Reboot|Logs begin|Journal begins|No entries|Suppressed)\b"
 _TYPES = {"time": "TIMESTAMPTZ", "pid": "BIGINT"}
 _FIELDS = ("year", "iso", "zone", "day", "hostname", "program", "pid", "message")
 _FROM_RFC_5424 = r"""{year: '', iso: regexp_extract(n.time, '^.{19}[.\d]*'),
     zone: regexp_extract(n.time, '(?:Z|[-+]\d\d:\d\d)$'), day: '',
     hostname: nullif(n.hostname, '-'), program: nullif(n.program, '-'),
-    pid: regexp_extract(n.pid, '^\d{1,18}$'),
-    message: concat_ws(' ', nullif(n.data, ''), nullif(n.text, ''))}"""
+    pid: regexp_extract(n.pid, '^\d{1,18}$'), message: n.message}"""
 
 
 class SyslogTable(FieldsTable):
@@ -43,9 +42,7 @@ class SyslogTable(FieldsTable):
     def fields(self, parse: Parse, used: Collection[str]) -> dict[str, str]:
         parse.skip_blank_lines()
         parse.sql = f"FROM ({parse.sql} WHERE NOT regexp_matches(line, '{_JOURNAL_NOTE}'))"
-        new = extract_groups(
-            "line", _RFC_5424, ("time", "hostname", "program", "pid", "data", "text")
-        )
+        new = extract_groups("line", _RFC_5424, ("time", "hostname", "program", "pid", "message"))
         parse.add(n=f"CASE WHEN regexp_matches(line, {literal(_RFC_5424)}) THEN {new} END")
         old = extract_groups("line", _LINE, _FIELDS)
         parse.add(g=f"CASE WHEN n IS NULL THEN {old} ELSE {_FROM_RFC_5424} END")
