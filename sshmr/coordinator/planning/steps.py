@@ -109,23 +109,19 @@ async def _plan_by_lines(
     fleet: Fleet, files: Sequence[PlannedFile], lines: int
 ) -> list[list[Range]]:
     check_splittable(files)
-    numbers: dict[str, list[int]] = defaultdict(list)
-    for number, file in enumerate(files):
-        numbers[next(iter(file.views))].append(number)
-
-    views = {host: [files[number].first for number in own] for host, own in numbers.items()}
-    form = fleet.job.input_format
+    views, form = defaultdict(list), fleet.job.input_format
+    for file in files:
+        views[next(iter(file.views))].append(file.first)
 
     async def ask(node: Node) -> list[list[int]]:
         return await fleet.ask(node, Request(find_cuts, views[node.name], form, lines))
 
-    found, errors = await on_each((n for n in fleet.nodes.values() if n.name in numbers), ask)
+    found, errors = await on_each((n for n in fleet.nodes.values() if n.name in views), ask)
     if errors:
         raise folded(errors)
-    uploads = views.get(COORDINATOR, [])
-    found[COORDINATOR] = await asyncio.to_thread(find_cuts, None, uploads, form, lines)
-    cuts = {n: its for host in found for n, its in zip(numbers[host], found[host], strict=True)}
-    return tasks_between(files, [cuts[number] for number in range(len(files))])
+    found[COORDINATOR] = await asyncio.to_thread(find_cuts, None, views[COORDINATOR], form, lines)
+    cuts = {host: iter(of_each_file) for host, of_each_file in found.items()}
+    return tasks_between(files, [next(cuts[next(iter(file.views))]) for file in files])
 
 
 def check_splittable(files: Sequence[PlannedFile]) -> None:

@@ -15,7 +15,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from contextvars import ContextVar
 from functools import lru_cache
 from importlib import import_module
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Callable, Container, Iterable, Iterator, Sequence
 
 from sshmr.worker.codec import arrays, frames, tokens
@@ -41,13 +41,6 @@ def can_ship(kind: type) -> bool:
     return any(hasattr(kind, mark) for mark in marks)
 
 
-def encode_value(value: Any) -> bytes:
-    encode_atom = _ATOM_ENCODERS.get(type(value))
-    if encode_atom is not None:
-        return encode_atom(value)
-    return _encode_compound(value, 0)
-
-
 def decode_value(data: bytes) -> Any:
     return decode_tokens(iter(data.split(SEPARATOR)), data)
 
@@ -62,13 +55,14 @@ def decode_tokens(unread: Iterator[bytes], shown: bytes) -> Any:
     return value
 
 
-def _encode_compound(value: Any, depth: int) -> bytes:
+def encode_value(value: Any, depth: int = 0) -> bytes:
+    if encode_atom := _ATOM_ENCODERS.get(kind := type(value)):
+        return encode_atom(value)
     if depth == MAX_DEPTH:
         raise Refusal(
             f"a value contains itself, or is nested more than {MAX_DEPTH} deep",
             next="yield a flatter copy of it",
         )
-    kind = type(value)
     tag = _COLLECTION_TAGS.get(kind)
     parts = value
     if tag is None:
@@ -80,7 +74,7 @@ def _encode_compound(value: Any, depth: int) -> bytes:
     encoded = []
     for part in parts:
         encode_atom = _ATOM_ENCODERS.get(type(part))
-        encoded.append(encode_atom(part) if encode_atom else _encode_compound(part, depth + 1))
+        encoded.append(encode_atom(part) if encode_atom else encode_value(part, depth + 1))
     if kind is set or kind is frozenset:
         encoded.sort()  # their own order changes with the hash seed
     encoded.insert(0, b"%c%d" % (tag, len(encoded)))
@@ -89,17 +83,13 @@ def _encode_compound(value: Any, depth: int) -> bytes:
 
 def _decode_all(unread: Iterator[bytes], count: int) -> list[Any]:
     values: list[Any] = []
-    if count:
-        for token in unread:
-            decode_atom = _ATOM_DECODERS.get(token[0])
-            if decode_atom is not None:
-                values.append(decode_atom(token))
-            else:
-                values.append(_BUILDERS[token[0]](_decode_all(unread, int(token[1:]))))
-            if len(values) == count:
-                break
+    for token in islice(unread, count):
+        if decode_atom := _ATOM_DECODERS.get(token[0]):
+            values.append(decode_atom(token))
         else:
-            raise ValueError("too few tokens")
+            values.append(_BUILDERS[token[0]](_decode_all(unread, int(token[1:]))))
+    if len(values) < count:
+        raise ValueError("too few tokens")
     return values
 
 

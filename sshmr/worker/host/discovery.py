@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
-from itertools import accumulate, islice
+from itertools import chain, count, islice
 from typing import Iterator
 
 from sshmr.worker.errors import BadInput, Failure
 from sshmr.worker.host.storage import Stepping, digest_of, has_digest
 from sshmr.worker.inputs import InputFile, InputFormat, Listing, SplitReader, export, list_files
+from sshmr.worker.inputs.limits import BLOCK_BYTES
 from sshmr.worker.inputs.patterns import GrepSearch, HadoopSearch, Search
 from sshmr.worker.inputs.planned import check_unchanged, opened
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import make_folders
-from sshmr.worker.shuffle.runs import count_lines
 from sshmr.worker.task.environment import task_folder
 
 MAX_TASKS = 100_000
@@ -83,7 +84,7 @@ def list_parts(context: Context | None, digests: dict[str, str], form: InputForm
 
 
 def find_cuts(
-    context: Context | None, files: list[InputFile], input_format: InputFormat, records: int
+    context: Context | None, files: list[InputFile], form: InputFormat, records: int
 ) -> list[list[int]]:
     """For --split-lines: returns each file's offsets after every nth record, up to MAX_TASKS."""
     found: list[list[int]] = []
@@ -91,37 +92,23 @@ def find_cuts(
     for file in files:
         cuts: list[int] = []
         with suppress(BadInput):  # the map that meets the fault reports it
-            lines = _first_lines(file, input_format, records, context.stepping if context else iter)
-            cuts += islice(_offsets(file, lines), room)
+            cuts += islice(_cuts(file, form, records, context.stepping if context else iter), room)
         found.append(cuts)
         room -= len(cuts)
     return found
 
 
-def _first_lines(
-    file: InputFile, input_format: InputFormat, records: int, stepping: Stepping
-) -> Iterator[int]:
-    """Yields the line at which each later task begins. A record may take several lines."""
-    reader = SplitReader({"file": file, "start": 0, "end": file["size"]}, input_format)
-    before, due = 0, records
-    for _ in stepping(reader.blocks()):
-        while due < reader.records:
-            yield reader.batch_lines[due - before]
-            due += records
-        before = reader.records
-
-
-def _offsets(file: InputFile, lines: Iterator[int]) -> Iterator[int]:
-    wanted, line, position = next(lines, None), 1, 0  # `line` is the one that `position` is in
+def _cuts(file: InputFile, form: InputFormat, records: int, stepping: Stepping) -> Iterator[int]:
+    """Yields the offset at which each later task begins. A record may take several lines."""
+    reader = SplitReader({"file": file, "start": 0, "end": file["size"]}, form)
+    first_lines = chain.from_iterable(reader.batch_lines for _ in stepping(reader.blocks()))
     with opened(file) as handle:
-        for chunk in handle.chunks(0, file["size"]):
-            last = line + count_lines(chunk)
-            if wanted is not None and wanted <= last:
-                ends = list(accumulate(len(piece) + 1 for piece in chunk.split(b"\n")))
-                while wanted is not None and wanted <= last:
-                    yield position + ends[wanted - line - 1]
-                    wanted = next(lines, None)
-            line, position = last, position + len(chunk)
+        chunks = zip(count(0, BLOCK_BYTES), handle.chunks(0, file["size"]))
+        line_ends = (at + end.end() for at, chunk in chunks for end in re.finditer(b"\n", chunk))
+        line = 1
+        for wanted in islice(first_lines, records, None, records):
+            yield from islice(line_ends, wanted - line - 1, wanted - line)
+            line = wanted
 
 
 def run_source(
