@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sshmr.worker.codec.keys import encode_key, key_prefix, prefix_finder
+from sshmr.worker.codec.keys import encode_key, prefix_finder
 from sshmr.worker.errors import Refusal
 from sshmr.worker.operators.groups import group_pairs, join_groups, read_once
 from sshmr.worker.operators.records import CurrentKey, split_block
@@ -37,7 +37,8 @@ def test_groups_are_whole_wherever_blocks_end(keys, size, fields, read_all):
         (key, [value for _, value in members][:limit]) for key, members in expected
     ]
     for (key, _), line in zip(pairs, lines, strict=True):
-        assert prefix_finder(fields or 1)(line) == key_prefix(encode_key(key), fields or 1)
+        prefix = key[: fields or 1] if isinstance(key, tuple) else key
+        assert prefix_finder(fields or 1)(line) == encode_key(prefix)
 
 
 @seeded

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sshmr.worker.codec.keys import decode_key, encode_key, exact_key, key_prefix
+from sshmr.worker.codec.keys import decode_key, encode_key, exact_key, prefix_finder
 from sshmr.worker.errors import Damaged, Refusal
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -145,14 +145,14 @@ def test_common_keys_survive_and_so_do_those_that_no_value_could_carry():
 @given(st.lists(rows, max_size=8) | st.lists(tables, max_size=8), st.integers(0, 4))
 def test_a_prefix_groups_keys_and_bounds_their_lines(some, count):
     for a, b in product(some, repeat=2):
-        prefix = key_prefix(encode_key(a), count)
+        prefix = prefix_finder(count)(encode_key(a))
         assert prefix == encode_key(a[:count])
         assert (line(b) < prefix) == (b[:count] < a[:count])
 
 
 def test_the_prefix_of_other_keys_is_the_whole_key():
     for key in ["text", 12, frozenset("ab")]:
-        assert key_prefix(encode_key(key), 1) == encode_key(key)
+        assert prefix_finder(1)(encode_key(key)) == encode_key(key)
 
 
 @pytest.mark.parametrize(

@@ -93,25 +93,16 @@ def _without_numpy(key: Any) -> Any:
     return arrays.to_python(key) if arrays.is_scalar(key) else key
 
 
-def key_prefix(data: bytes, count: int) -> bytes:
-    """The bytes that stand for `key[:count]`, or the whole of a key that is no tuple."""
-    if data[:1] != _TUPLE:
-        return data
-    end, depth = 1, 0
-    for token in data[1:].split(SEPARATOR)[:-1]:
-        if not count:
-            break
-        end += len(token) + 1
-        atom = token.lstrip(_CONTAINERS)
-        depth += len(token) - len(atom) - (not atom)
-        count -= not depth
-    return data[:end]
-
-
 def prefix_finder(count: int) -> Callable[[bytes], bytes]:
-    """Returns a function from a key or its line to its `key_prefix`, quick for a flat tuple."""
-    flat = re.compile(b"%s(?:[^%s\v\t][^\v\t]*\v){%d}" % (_TUPLE, _CONTAINERS, count)).match
-    return lambda line: m[0] if (m := flat(line)) else key_prefix(line.partition(b"\t")[0], count)
+    """Returns a function from a key or its line to the bytes of `key[:count]`, if it is a tuple."""
+    atom = b"[^%s\v\t][^\v\t]*\v" % _CONTAINERS
+    shallow = re.compile(b"%s(?:%s|[%s](?:%s)*\v){%d}" % (_TUPLE, atom, _CONTAINERS, atom, count))
+
+    def by_decoding(line: bytes) -> bytes:
+        data = line.partition(b"\t")[0]
+        return encode_key(decode_key(data)[:count]) if data[:1] == _TUPLE else data
+
+    return lambda line: found[0] if (found := shallow.match(line)) else by_decoding(line)
 
 
 def _encode_int(key: int) -> bytes:
@@ -123,13 +114,17 @@ def _encode_int(key: int) -> bytes:
 
 
 def _encode_float(key: float) -> bytes:
-    if math.isnan(key):
-        fix = "skip such records, or use None as their key"
-        raise Refusal("NaN cannot be a key, since it does not equal itself", next=fix)
-    if math.isinf(key):
+    try:
+        numerator, denominator = key.as_integer_ratio()
+    except OverflowError:
         return _INFINITY if key > 0 else _MINUS_INFINITY
-    numerator, denominator = key.as_integer_ratio()
+    except ValueError:
+        fix = "skip such records, or use None as their key"
+        raise Refusal("NaN cannot be a key, since it does not equal itself", next=fix) from None
     places = denominator.bit_length() - 1  # n / 2**k is n * 5**k / 10**k
+    if 1e-20 < key < 1e39:  # the common case, with a short exponent
+        digits = b"%d" % (numerator * _POWERS_OF_FIVE[places])
+        return _POSITIVE_HEADS[len(digits) - places] + digits.rstrip(b"0")
     digits = format_int(abs(numerator) * 5**places)
     return _encode_number(numerator < 0, digits, len(digits) - places)
 
@@ -244,7 +239,8 @@ def _decodes_unchanged(key: Any) -> bool:
     return kind is date or (kind is datetime and key.tzinfo is None and not key.fold)
 
 
-_POSITIVE_HEADS = [_POSITIVE + _encode_exponent(exponent) for exponent in range(41)]
+_POSITIVE_HEADS = {short: _POSITIVE + _encode_exponent(short) for short in _SHORT_EXPONENTS}
+_POWERS_OF_FIVE = [5**places for places in range(128)]
 _CONSTANTS = {_NONE: None, _ZERO: 0, _INFINITY: math.inf, _MINUS_INFINITY: -math.inf}
 _ATOM_ENCODERS: dict[type, Callable[[Any], bytes]] = {
     str: lambda key: _STR + (key.encode() if key.isprintable() else escape_text(key)),
