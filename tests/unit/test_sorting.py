@@ -3,6 +3,7 @@
 import random
 import tempfile
 from collections import Counter
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from unittest.mock import patch
@@ -19,8 +20,8 @@ from sshmr.worker.shuffle.pieces import OutputWriter, Piece, ShardStore, read_in
 from sshmr.worker.shuffle.runs import leading_fields
 from sshmr.worker.shuffle.sorting import (
     LineBuffer,
-    Partitioner,
     choose_boundaries,
+    deal,
     expand,
     merge_runs,
     widest_merge,
@@ -40,14 +41,14 @@ def context_in(folder):
     return context
 
 
-def write(path, blocks, partitioner, budget=1000):
-    writer = OutputWriter(str(path), partitioner.deal)
+def write(path, blocks, count=1, budget=1000, **rules):
+    writer = OutputWriter(str(path), partial(deal, partitions=count, **rules))
     buffer = LineBuffer(budget, writer.spill)
     with patch.object(runs, "BLOCK_LINES", 3), patch("sshmr.worker.shuffle.sorting.TRIAL_LINES", 5):
         for block in blocks:
             buffer.add(list(block), sum(map(len, block)))
         buffer.flush()
-    return writer.finish(), read_index(str(path), range(partitioner.partitions))
+    return writer.finish(), read_index(str(path), range(count))
 
 
 def merged(folder, pieces, budget=1 << 20):
@@ -59,8 +60,7 @@ def merged(folder, pieces, budget=1 << 20):
 def test_partitions_are_sorted_complete_and_keep_keys_together(blocks, count, fields, budget):
     key_of = leading_fields(fields)
     with tempfile.TemporaryDirectory() as folder:
-        partitioner = Partitioner(count, key_of)
-        sent, index = write(Path(folder, "out"), blocks, partitioner, budget)
+        sent, index = write(Path(folder, "out"), blocks, count, budget, key=key_of)
         partitions = [merged(folder, index[number], budget) for number in range(count)]
     everything = [line for partition in partitions for line in partition]
     assert Counter(everything) == Counter(line for block in blocks for line in block)
@@ -77,7 +77,7 @@ def test_ranges_concatenate_in_order_and_keep_keys_together(blocks, sample, coun
     key_of = leading_fields(1)
     boundaries = choose_boundaries([(key_of(line) + b"\t", 1) for line in sample], count)
     with tempfile.TemporaryDirectory() as folder:
-        _, index = write(Path(folder, "out"), blocks, Partitioner(count, key_of, boundaries))
+        _, index = write(Path(folder, "out"), blocks, count, boundaries=boundaries)
         partitions = [merged(folder, index[number]) for number in range(count)]
     everything = sorted(line for block in blocks for line in block)
     assert [line for partition in partitions for line in partition] == everything
@@ -98,7 +98,7 @@ def test_thousands_of_small_runs_merge_with_large_ones(tmp_path, budget):
 
 
 def test_damage_to_any_byte_is_found(tmp_path):
-    _, index = write(tmp_path / "out", [[b"a\n", b"a\n", b"b\n", b"c\n", b"d\n"]], Partitioner(1))
+    _, index = write(tmp_path / "out", [[b"a\n", b"a\n", b"b\n", b"c\n", b"d\n"]])
     [run] = index[0]
     whole = (tmp_path / "out").read_bytes()
     for position in range(len(whole)):
@@ -116,7 +116,7 @@ def test_a_reduce_reads_only_the_versions_that_it_is_given(tmp_path):
 
     def arrive(task, version):
         lines = [[f"{task} {version}\n".encode()]]
-        _, index = write(tmp_path / f"{task}{version}", lines, Partitioner(1))
+        _, index = write(tmp_path / f"{task}{version}", lines)
         shard.register([Piece(task, version, 0, index[0])])
 
     arrive("m0", "old")

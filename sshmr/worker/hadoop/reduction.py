@@ -15,7 +15,7 @@ from decimal import Decimal
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice, repeat
 from operator import itemgetter
-from typing import Callable, Iterable, Iterator, Sequence, Tuple
+from typing import Callable, Iterable, Iterator, Tuple
 
 from sshmr.worker.codec.keys import encode_key
 from sshmr.worker.codec.tokens import SEPARATOR, escape, unescape
@@ -27,7 +27,7 @@ from sshmr.worker.operators.reductions import Operator, TextReduction
 from sshmr.worker.operators.rendering import as_text
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import BLOCK_LINES, LineBatch, split_lines
-from sshmr.worker.shuffle.sorting import Partitioner, SortedPartitions, expand
+from sshmr.worker.shuffle.sorting import expand
 from sshmr.worker.spec import HadoopRules, KeyLayout, KeySpec
 
 KeyValue = Tuple[bytes, bytes]
@@ -136,15 +136,14 @@ class HadoopReduction(TextReduction):
         self._tokens = 1 if rules["sort_on"] else 0  # fields before the key
         self._sort_token = lru_cache(1024)(partial(sort_token, rules=rules))
 
-    def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> SortedPartitions:
-        def by_hash(lines: list[bytes]) -> list[list[bytes]]:
-            lines.sort()  # first, so that each key is hashed once
-            buckets: list[list[bytes]] = [[] for _ in range(partitions)]
-            for key, members in groupby(lines, self.key_of):
-                buckets[partition_hash(key, self._rules) % partitions] += members
-            return buckets
-
-        return by_hash if partitions > 1 else Partitioner(1).deal
+    def deal(self, count: int, ranges: list[bytes] | None, lines: list[bytes]) -> list[list[bytes]]:
+        lines.sort()  # first, so that each key is hashed once
+        if count == 1:
+            return [lines]
+        buckets: list[list[bytes]] = [[] for _ in range(count)]
+        for key, members in groupby(lines, self.key_of):
+            buckets[partition_hash(key, self._rules) % count] += members
+        return buckets
 
     def _encode(self, records: Iterable[KeyValue]) -> list[bytes]:
         if self._tokens:

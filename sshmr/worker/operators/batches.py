@@ -12,6 +12,7 @@ import time
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from copy import deepcopy
+from datetime import timezone, tzinfo
 from itertools import chain, islice, repeat
 from sys import getsizeof
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple
@@ -215,21 +216,52 @@ class MeasuredDict:
         self._known = self._size = 0
 
 
+def are_plain(keys: Sequence[Any]) -> bool:
+    """Tells whether the keys are equal only where they are spelled alike, unlike 1 and True."""
+    kinds = set(map(type, keys))
+    if kinds == {tuple}:
+        kinds = set(map(type, chain.from_iterable(keys)))
+    return kinds <= {str, int, bytes}
+
+
+def _have_no_fold(keys: Sequence[Any]) -> bool:
+    """In the hour that clocks repeat, Python takes two instants of one zone to be equal."""
+    while keys and tzinfo.__subclasses__() != [timezone] and not are_plain(keys):
+        if any(getattr(key, "fold", 0) for key in keys):
+            return False
+        keys = [item for key in keys if isinstance(key, (tuple, frozenset)) for item in key]
+    return True
+
+
 class CombiningBuffer:
     """Holds values by key, and combines them when they are many or memory runs short."""
 
-    def __init__(self, combine: Combine) -> None:
+    def __init__(self, combine: Combine, as_text: bool = False) -> None:
         self._combine = combine
+        self._are_safe = are_plain if as_text else _have_no_fold  # as keys of one dict
         self._groups: dict[Any, list[Any]] = defaultdict(list)
         self._ones: Counter[Any] = Counter()
         self._measured_groups = MeasuredDict(self._groups, LIST_BYTES)
         self._measured_ones = MeasuredDict(self._ones)
         self._held = self._value_bytes = 0
 
+    def _parts(self, batch: PairBatch) -> Iterable[tuple[str, PairBatch]]:
+        """Sets apart, by its spelling, each key that may equal one that the shuffle keeps apart."""
+        if self._are_safe(batch.keys) and self._are_safe(batch.ones):
+            return [("", batch)]
+        parts: dict[str, PairBatch] = defaultdict(lambda: PairBatch([], [], [], []))
+        for key, value in zip(*batch.columns()):
+            part = parts["" if self._are_safe([key]) else repr(key)]
+            part.keys.append(key)
+            part.values.append(value)
+        return parts.items()
+
     def combined(self, batches: Iterable[PairBatch], budget: float) -> Iterator[Columns]:
         """Yields what the pairs come down to, holding at most `budget` bytes of them."""
-        added = 0
-        for keys, values, ones, _ in batches:
+        added, held = 0, ""
+        for spelling, (keys, values, ones, _) in chain.from_iterable(map(self._parts, batches)):
+            if held != (held := spelling):
+                yield from self.drain()
             try:
                 self._ones.update(ones)
                 self.add(keys, values)

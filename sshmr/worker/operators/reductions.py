@@ -30,14 +30,7 @@ from sshmr.worker.operators.records import CurrentKey, Pairs, Records, Text, as_
 from sshmr.worker.operators.rendering import as_text, tsv_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import LineBatch, leading_fields, split_lines
-from sshmr.worker.shuffle.sorting import (
-    LineBuffer,
-    Partitioner,
-    SortedPartitions,
-    Spill,
-    batch_of,
-    expand,
-)
+from sshmr.worker.shuffle.sorting import LineBuffer, Spill, batch_of, deal, expand
 
 Operator = Union[CommandOperator, FunctionOperator]  # a mapper, combiner or reducer of the user's
 
@@ -97,8 +90,8 @@ class Reduction:
         """Returns a cut before this line that separates no lines that must meet."""
         return self.partition_key()(line) + b"\t"
 
-    def partitioner(self, partitions: int, boundaries: Sequence[bytes] | None) -> SortedPartitions:
-        return Partitioner(partitions, self.partition_key(), boundaries).deal
+    def deal(self, count: int, ranges: list[bytes] | None, lines: list[bytes]) -> list[list[bytes]]:
+        return deal(lines, count, self.partition_key(), ranges)
 
     def _reduce(
         self, blocks: Iterator[GroupedBlock], reduce: Callable[[Any, Iterator[Any]], Iterable[Any]]
@@ -116,15 +109,15 @@ class Reduction:
         """Counts the records, and estimates from a few of them which keys are commonest."""
         self.context.steps += 1
         self.emitted += len(items)
-        few = len(items) <= 2 * SAMPLED_PER_BATCH
-        sample = items if few else self._random.choices(items, k=SAMPLED_PER_BATCH)
+        size = min(SAMPLED_PER_BATCH, 1 + len(items) // min(128, 1 + self.emitted // 1000))
+        sample = items if len(items) <= 2 * size else self._random.choices(items, k=size)
         for name, times in Counter(_name(key_of(item)) for item in sample).items():
             self.heavy[name] += times * len(items) // len(sample)
         if len(self.heavy) > 2 * HEAVY_KEYS_KEPT:
             self.heavy = Counter(dict(self.heavy.most_common(HEAVY_KEYS_KEPT)))
 
     def _combined(self, by: FunctionOperator, pairs: Pairs, budget: float) -> Iterator[Columns]:
-        buffer = CombiningBuffer(by.combine)
+        buffer = CombiningBuffer(by.combine, as_text=isinstance(self, TextReduction))
         return buffer.combined(self._counted_batches(pairs), budget * COMBINING_SHARE)
 
 
@@ -136,7 +129,7 @@ def _name(key: Any) -> str:
 
 def encode_pairs(keys: Sequence[Any], values: Sequence[Any]) -> list[bytes]:
     tokens = columns.encode_values(values)
-    if not set(map(type, keys)) <= {str, int} and any(exact_keys := list(map(exact_key, keys))):
+    if not batching.are_plain(keys) and any(exact_keys := list(map(exact_key, keys))):
         tokens = [token + b"\t" + key if key else token for token, key in zip(tokens, exact_keys)]
     return list(map(b"".join, zip(columns.encode_keys(keys), repeat(b"\t"), tokens, repeat(b"\n"))))
 
@@ -161,7 +154,7 @@ def _spilling_ones(batches: Iterable[PairBatch], spill: Spill, budget: float) ->
             spill(list(lines), lines if max(lines.values()) > 1 else None)
 
     for batch in batches:
-        if _are_plain(batch.ones):
+        if batching.are_plain(batch.ones):
             ones.update(batch.ones)
             if table.measure() > budget:
                 flush()
@@ -169,14 +162,6 @@ def _spilling_ones(batches: Iterable[PairBatch], spill: Spill, budget: float) ->
         else:
             yield batch.columns()
     flush()
-
-
-def _are_plain(keys: Sequence[Any]) -> bool:
-    """Tells whether the keys are equal only where their lines are, unlike 1 and True."""
-    kinds = set(map(type, keys))
-    if kinds == {tuple}:
-        kinds = set(map(type, chain.from_iterable(keys)))
-    return kinds <= {str, int, bytes}
 
 
 class TextReduction(Reduction):

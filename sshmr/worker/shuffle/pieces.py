@@ -33,7 +33,7 @@ from sshmr.worker.host.storage import chunks_of, digest_of
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace, make_folders
 from sshmr.worker.shuffle.runs import Block, LineBatch, Run, read_blocks, write_run
-from sshmr.worker.shuffle.sorting import Partitioner, SortedPartitions, batch_of
+from sshmr.worker.shuffle.sorting import SortedPartitions, batch_of, deal
 
 Outputs = Sequence[Tuple[str, str, str]]  # each one's task, attempt and version
 Small = Tuple[Outputs, bytes]  # a bundle that travels in a message
@@ -74,8 +74,8 @@ def unseal(line: bytes) -> Any:
 
 
 class OutputWriter:
-    def __init__(self, path: str, partitioner: SortedPartitions | None = None) -> None:
-        self._partitioner = partitioner or Partitioner(1).deal
+    def __init__(self, path: str, partitioner: SortedPartitions = deal) -> None:
+        self._partitioner = partitioner
         self._file = open(path, "xb", buffering=1 << 18)  # noqa: SIM115 (closed by finish)
         self.runs: dict[int, list[Run]] = defaultdict(list)
 

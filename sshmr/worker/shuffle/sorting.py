@@ -13,20 +13,12 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from itertools import groupby, islice
 from operator import add, itemgetter
-from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, Sequence
 from zlib import crc32
 
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle import runs as run_files
-from sshmr.worker.shuffle.runs import (
-    Block,
-    LineBatch,
-    Run,
-    leading_fields,
-    read_blocks,
-    split_lines,
-    write_run,
-)
+from sshmr.worker.shuffle.runs import Block, LineBatch, Run, read_blocks, split_lines, write_run
 
 LINE_OVERHEAD = sys.getsizeof(b"") + 32  # the object, its padding, and two lists' pointers
 COUNTED_LINE_OVERHEAD = LINE_OVERHEAD + 100  # and a dict entry, with room to grow
@@ -81,22 +73,22 @@ class LineBuffer:
             self._spill(lines, counts if repeats else None)
 
 
-class Partitioner(NamedTuple):
-    partitions: int
-    key: Callable[[bytes], bytes] = leading_fields(1)  # the part of a line that is hashed
-    boundaries: Sequence[bytes] | None = None  # for key ranges instead of hashing
-
-    def deal(self, lines: list[bytes]) -> list[list[bytes]]:
-        count, key, boundaries = self
-        if boundaries is not None or count == 1:
-            lines.sort()
-            return [lines[low:high] for low, high in cut(lines, boundaries or ())]
-        buckets: list[list[bytes]] = [[] for _ in range(count)]
-        for line in lines:
-            buckets[crc32(key(line)) % count].append(line)
-        for bucket in buckets:
-            bucket.sort()
-        return buckets
+def deal(
+    lines: list[bytes],
+    partitions: int = 1,
+    key: Callable[[bytes], bytes] = bytes,
+    boundaries: Sequence[bytes] | None = None,
+) -> list[list[bytes]]:
+    """Sorts lines into partitions: by the ranges, if there are any, or else by their key's hash."""
+    if boundaries is not None or partitions == 1:
+        lines.sort()
+        return [lines[low:high] for low, high in cut(lines, boundaries or ())]
+    buckets: list[list[bytes]] = [[] for _ in range(partitions)]
+    for line in lines:
+        buckets[crc32(key(line)) % partitions].append(line)
+    for bucket in buckets:
+        bucket.sort()
+    return buckets
 
 
 def cut(lines: list[bytes], boundaries: Sequence[bytes]) -> Iterator[tuple[int, int]]:
@@ -150,23 +142,18 @@ class _Cursor:
         self.records += map(add, lines, numbers.split()) if numbers else lines
 
 
-def merge(runs: Iterable[Iterable[Block]]) -> Iterator[LineBatch]:
-    """Merges runs of blocks, holding about a block and a half of each."""
-    return _merge([_Cursor(run) for run in runs])
-
-
 def _open_and_merge(runs: Sequence[Run]) -> Iterator[LineBatch]:
-    """Merges stored runs. The small ones become one, since each cursor slows every round."""
-    small = _Cursor(())
-    for block in read_blocks(sorted(run for run in runs if run.size <= SMALL_RUN_BYTES)):
-        small.take(block)
-    small.records.sort()
-    small.exhausted = True
-    large = [_Cursor(read_blocks([run])) for run in runs if run.size > SMALL_RUN_BYTES]
-    return _merge([*large, small])
+    small = read_blocks(sorted(run for run in runs if run.size <= SMALL_RUN_BYTES))
+    return merge((read_blocks([run]) for run in runs if run.size > SMALL_RUN_BYTES), small)
 
 
-def _merge(cursors: list[_Cursor]) -> Iterator[LineBatch]:
+def merge(runs: Iterable[Iterable[Block]], small: Iterable[Block] = ()) -> Iterator[LineBatch]:
+    """Merges runs of blocks, holding about a block and a half of each, and all the `small` ones."""
+    cursors = [joined := _Cursor(()), *map(_Cursor, runs)]
+    for block in small:  # which become one run, since each cursor slows every round
+        joined.take(block)
+    joined.records.sort()
+    joined.exhausted = True
     while cursors:
         for cursor in cursors:
             # Topping up before the head is empty lets every run advance in each round.

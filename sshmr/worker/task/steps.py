@@ -9,6 +9,7 @@ import zlib
 from bisect import bisect_right
 from collections import deque
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, count
 from typing import Any, Iterator, Sequence
 
@@ -89,7 +90,7 @@ class StepsProgram(Program):
             return _write_part(context, records, path, interleaved=hashed)
         limits = partitioning["boundaries"]
         boundaries = None if limits is None else list(map(bytes.fromhex, limits))
-        partitioner = stage.writes.partitioner(partitioning["partitions"], boundaries)
+        partitioner = partial(stage.writes.deal, partitioning["partitions"], boundaries)
         writer = OutputWriter(path, partitioner)
         stage.writes.write(records, writer.spill, context.job["memory"] * share)
         heavy = dict(stage.writes.heavy.most_common(5))
