@@ -146,6 +146,19 @@ def _logs_stored_as(workload: str, reader: str = "") -> list[Case]:
     ]
 
 
+def _small_files(workload: str) -> list[Case]:
+    """A command for each file, and one for many, each beside its peer."""
+    ours = f"{SSHMR} {_awk('--mapper', 'logs_totals')} --aggregate sum --split --ignore-names"
+    awk, total = '"$AWK" -f "$JOBS/logs_totals.awk"', '"$AWK" -f "$JOBS/sum_unsorted.awk"'
+    # Each prints less than a pipe takes in one piece, so their lines cannot mix.
+    each = f'printf "%s\\0" "$INPUT"/* | xargs -0 -n 1 -P "$CORES" {awk} | {total}'
+    return [
+        Case(workload, "sshmr-awk-joined", ours),
+        _shell(workload, "xargs", each),
+        _shell(workload, "pipeline", f'cat "$INPUT"/* | {awk}'),
+    ]
+
+
 def _amounts(kind: str) -> list[Case]:
     workload, awk = f"amounts-{kind}", f'"$AWK" -v kind={kind} -f "$JOBS/amounts.awk" "$INPUT"/*'
     return [Case(workload, "sshmr", f"{SSHMR} --aggregate {kind}"), _shell(workload, "mawk", awk)]
@@ -207,6 +220,7 @@ CASES = [
     *(case for end, tool in UNPACKERS.items() for case in _logs_stored_as(f"logs-{end}", tool)),
     *_logs_stored_as("logs-one-file"),
     *_logs_stored_as("logs-small-files"),
+    *_small_files("logs-small-files"),
     Case("sales-csv", "sshmr-python", f"{SSHMR} {SALES} --format csv"),
     *_sql("sales-csv"),
     *_programs("sales-csv", "plain-loop", *PEERS),
@@ -276,11 +290,16 @@ COMPARISONS = [
     *((w, "sshmr-python", "plain-loop") for w in ("sales-csv", "sales-jsonl")),
     *((w, "sshmr-awk-totals", "gnu-parallel") for w in ("words", "logs")),
     ("logs", "sshmr-awk", "pipeline"),
+    ("logs-small-files", "sshmr-awk-totals", "xargs"),
+    ("logs-small-files", "sshmr-awk-joined", "pipeline"),
     *((w, "sshmr-sql", "duckdb") for w in ("words", "logs", "sales-csv", "sales-jsonl")),
     *((w, "sshmr-sql", "spark-sql", "dask-dataframe") for w in ("words", "logs", "sales-csv")),
     *((w, "sshmr-sql", "gnu-parallel") for w in ("words", "logs-gz")),
     ("logs", "sshmr-sql-100mbit", "copy-first-100mbit"),
     *((f"amounts-{kind}", "sshmr", "mawk") for kind in AGGREGATES),
+    ("amounts-sum", "sshmr-tuples", "mawk"),
+    ("amounts-sum", "sshmr-two-steps", "mawk"),
+    ("amounts-min", "sshmr-secondary-sort", "mawk"),
     *(("sort", system, "gnu-sort") for system in ("sshmr", "sshmr-sql")),
     ("sort", "sshmr-ssh", "sshmr"),
     *(("twenty", system, "ssh-awk") for system in ("sshmr", "sshmr-no-trust", "sshmr-client")),

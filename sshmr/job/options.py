@@ -80,7 +80,7 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ignore_names: Annotated[
         bool,
         INPUT,
-        "Withholds file names from the mapper, so that --incremental survives rotation.",
+        "Withholds file names, so --incremental survives rotation and --split joins files.",
     ] = False
 
     mapper: Annotated[Shell, WORK, "A shell command that prints key<TAB>value lines."] = None

@@ -62,6 +62,7 @@ class JobSpec(TypedDict):
     top: int | None
     input_format: InputFormat
     in_memory: bool  # each input file is a series of pickled pairs
+    split: bool  # a command treats each line alone
     ignore_names: bool  # mappers are not told which file they read
     output_format: str  # "tsv", "jsonl", or "pairs" for the library
     merge_parts: bool  # the coordinator joins the parts in key order

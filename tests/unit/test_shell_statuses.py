@@ -10,6 +10,7 @@ import pytest
 
 from sshmr.worker.errors import Failure
 from sshmr.worker.operators.command import CommandOperator
+from sshmr.worker.operators.shell import Shell
 from sshmr.worker.runtime import processes
 from tests.support.tiers import require
 
@@ -53,6 +54,10 @@ SUCCESSES = [
     "cat >f && grep absent f | wc -l && grep a f | wc -l",
     "grep absent",
     "grep -c absent",
+    """awk -v 'x=a  b' -v y="c'|d"'' -F ' ' '{ print x, y, $2 || 0 }'""",
+    "sed s/a/~/ - #c",
+    'sed "s,a,$HOME,"',
+    r"cut -d\  -f2",
     "exec grep absent",
     'G=$(command -v grep); [ -x "$G" ] && "$G" -c a',
     "command -pv grep; command -V fgrep; type grep | cat",
@@ -105,6 +110,7 @@ SUCCESSES = [
     f"{LONG} | xargs -n1 echo | head -2",
 ]
 BASH_SUCCESSES = [
+    "tr {a,b}",
     "true | grep x; echo ${PIPESTATUS[*]} $? | cat; echo a b; echo $_ $#",
     "set -o pipefail; grep absent | cat",
     "[[ a =~ ^(a|b)$ || b < c ]] && (( 1 | 2 )) && cat |& cat",
@@ -131,6 +137,12 @@ def test_a_command_does_what_it_does_at_a_prompt(shell):
 def test_grep_reads_text_however_it_is_named(shell):
     for grep in ("grep a", "eval grep a", "${G:-fgrep} a", "{ type grep >/dev/null && grep a; }"):
         assert run(rf"printf 'a\0\n' | {grep}").startswith(b"a"), grep
+
+
+def test_a_lone_filter_needs_no_shell_unless_one_could_change_it(shell, monkeypatch):
+    assert Shell("grep -c 'a b'", ".").words() == ["grep", "-a", "-c", "a b"]
+    monkeypatch.setenv("BASH_FUNC_rev%%", "() { echo mine; }")
+    assert run("rev") == at_a_prompt(shell, "rev")
 
 
 def test_a_failure_inside_a_pipeline_is_never_missed(shell):

@@ -22,7 +22,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Iterator, Sequence
 
-from sshmr.worker.operators.shell_syntax import Script, ShellCommand, UnknownSyntax
+from sshmr.worker.operators.shell_syntax import FILTER, Script, ShellCommand, UnknownSyntax
 
 # What a command gives when a later one, such as head, has stopped reading.
 _CUT_SHORT = 128 + signal.SIGPIPE
@@ -39,9 +39,11 @@ _WRAPPERS = (
 # One odd byte in a log makes grep take it for a binary file, drop the matches, and exit 0. `__grep`
 # adds -a where the parser sees a grep. These functions reach `eval grep` and `$GREP` too, but are
 # left out of a text that looks commands up, where they would hide the program's path.
-_GREP_AS_TEXT = "".join(f'{g}() {{ command {g} -a "$@"; }}; ' for g in ("grep", "egrep", "fgrep"))
+_GREPS = "grep", "egrep", "fgrep"
+_GREP_AS_TEXT = "".join(f'{grep}() {{ command {grep} -a "$@"; }}; ' for grep in _GREPS)
 _LOOKS_UP = re.compile(r"\bcommand\s+-[-p\s]*[vV]|(?<![\w-])(?:type|hash|declare -[fF]|compgen)\b")
 _MAY_NEED_WRAPPERS = re.compile(r"\||grep|\b(?:rg|ag|look)\b")
+_NOTHING_TO_EXPAND = re.compile(r"""(?:[\w ./,:%+@=-]|'[^']*'|"[^"$`\\]*")+""")
 
 
 def find_shell() -> list[str]:
@@ -64,6 +66,8 @@ class Shell:
     def words(self, arguments: Sequence[str] = ()) -> list[str]:
         """Returns the program to start, which gives the command `arguments` as $1 and so on."""
         text = self._text
+        if words := _lone_filter(text):
+            return words
         if self._script:
             greps = "" if _LOOKS_UP.search(text) else _GREP_AS_TEXT
             text = _WRAPPERS % shlex.quote(self._statuses) + greps + _wrapped(self._script)
@@ -95,6 +99,8 @@ class Shell:
         return list(failures)
 
     def _recorded(self, script: Script, status: int) -> Iterator[tuple[ShellCommand, int]]:
+        if script.greps and _lone_filter(self._text):
+            yield script.greps[0], status
         with suppress(FileNotFoundError), open(self._statuses, "rb") as lines:
             os.unlink(self._statuses)
             for number, code in map(bytes.split, lines):
@@ -107,6 +113,16 @@ def _parse(text: str) -> Script | None:
     with suppress(UnknownSyntax, RecursionError):
         return Script(text)
     return None  # so it runs as it is, and only the shell's own status counts
+
+
+@functools.lru_cache(maxsize=16)
+def _lone_filter(text: str) -> list[str] | None:
+    """Returns the words of a filter that needs no shell, whose start costs more than its own."""
+    has_settings = any(name.startswith("BASH_") for name in os.environ)  # or exported functions
+    if has_settings or not (FILTER.match(text) and _NOTHING_TO_EXPAND.fullmatch(text)):
+        return None
+    name, *arguments = shlex.split(text)
+    return [name, *["-a"] * (name in _GREPS), *arguments] if shutil.which(name) else None
 
 
 def _wrapped(script: Script) -> str:

@@ -6,15 +6,21 @@ import os
 from itertools import chain, repeat
 from typing import Any, Iterable, Iterator
 
-from sshmr.worker.inputs import SplitReader
+from sshmr.worker.inputs import SplitReader, format_for
 from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.inputs.reader import open_stored
-from sshmr.worker.operators.command import CommandOperator
+from sshmr.worker.inputs.text import take
+from sshmr.worker.operators.command import PIPE_BYTES, CommandOperator
 from sshmr.worker.operators.records import Pair, Pairs, Records, Text, whole_lines
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.runs import split_lines
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.output_files import set_aside
+
+
+def _announce(file: str, start: int | str, length: int | str) -> None:
+    for name, value in ("file", file), ("start", start), ("length", length):
+        os.environ[f"mapreduce_map_input_{name}"] = os.environ[f"map_input_{name}"] = str(value)
 
 
 class TaskInput:
@@ -26,7 +32,9 @@ class TaskInput:
         self._task_splits = task_splits
         self._limit = limit
         self._reader: SplitReader | None = None
+        self._name = ""  # of its file, as mappers are told
         self._by_record = False
+        self._is_joined = False  # one command reads all the splits
         self._cut = 0  # records of the batch in hand that are past the limit
         self.current: TaskSplit | None = None  # the one in hand
         self.receipts: list[tuple[int, int, int]] = []  # file, bytes, records
@@ -38,10 +46,17 @@ class TaskInput:
         if for_function:
             self._by_record = True
             return Pairs(chain.from_iterable(self._batches()))
-        return Text(chain.from_iterable(map(self._lines, self._readers())))
+        return Text(chain.from_iterable(map(whole_lines, map(self._blocks, self._readers()))))
 
     def through(self, command: CommandOperator) -> Text:
-        """Returns the command's output. It starts once per file, to be told the file's name."""
+        """Returns the command's output. It starts once per file, unless it cannot tell."""
+        job = self._context.job
+        is_blind = job["split"] and job["ignore_names"] and "map_input_" not in command.text
+        if is_blind and self._task_splits[1:] and not format_for(job["input_format"]).whole_file:
+            self._is_joined = True
+            _announce("", "", "")
+            blocks = chain.from_iterable(map(self._blocks, self._readers()))
+            return Text(whole_lines(command.run(iter(lambda: take(blocks, PIPE_BYTES // 2), b""))))
         outputs = (whole_lines(self._run(command, reader)) for reader in self._readers())
         return Text(chain.from_iterable(outputs))
 
@@ -60,30 +75,29 @@ class TaskInput:
         if not (self.current and self._reader) or self._context.job["in_memory"]:
             return ""
         path = self.current["split"]["file"]["path"]
+        if self._is_joined:
+            return f"{path}, or a file that the same command read before it"
         if with_line and self._by_record and self._reader.records:
             taken = self._reader.records - self._cut - self._context.unread
             return f"{path}, {self._reader.locate(taken - 1)}"
         return path
-
-    def _name(self) -> str:
-        assert self.current
-        return "" if self._context.job["ignore_names"] else self.current["split"]["file"]["path"]
 
     def _readers(self) -> Iterator[SplitReader]:
         for task_split in self._task_splits:
             split, copy = task_split["split"], task_split["copy"]
             stored = self._context.workspace.path(copy) if copy else None
             self.current, self._cut = task_split, 0
+            self._name = "" if self._context.job["ignore_names"] else split["file"]["path"]
             self._reader = reader = SplitReader(split, self._context.job["input_format"], stored)
-            start, length = split["start"], split["end"] - split["start"]
-            for name, value in (("file", self._name()), ("start", start), ("length", length)):
-                os.environ[f"mapreduce_map_input_{name}"] = str(value)
-                os.environ[f"map_input_{name}"] = str(value)
+            if not self._is_joined:
+                _announce(self._name, split["start"], split["end"] - split["start"])
             yield reader
-            set_aside(self._context)
+            if not self._is_joined:
+                set_aside(self._context)
             reader.add_to(self.notes, len(self.receipts))
             self.receipts.append((task_split["file"], reader.bytes_read, reader.records))
-        self.current = None
+        if not self._is_joined:  # or the command may yet fail on what it has been given
+            self.current = None
 
     def _metered(self, reader: SplitReader, items: Iterable[Any]) -> Iterator[Any]:
         before = self._context.done
@@ -100,10 +114,6 @@ class TaskInput:
                 return
             yield block
 
-    def _lines(self, reader: SplitReader) -> Iterator[bytes]:
-        blocks = self._blocks(reader)
-        return whole_lines(blocks) if reader.format.whole_file else blocks
-
     def _batches(self) -> Iterator[Iterator[Pair]]:
         for reader in self._readers():
             for batch in self._metered(reader, reader.batches()):
@@ -111,7 +121,7 @@ class TaskInput:
                 if excess > 0:
                     del batch[-excess:]
                     self._cut = excess
-                yield zip(repeat(self._name()), self._context.watch(batch))
+                yield zip(repeat(self._name), self._context.watch(batch))
                 if excess >= 0:
                     break
 
