@@ -13,7 +13,7 @@ from sshmr.job import pickling
 from sshmr.job.pickling.items import Freezer, Frozen
 from sshmr.job.pickling.pickler import Call
 from sshmr.job.pickling.reach import ATOMS
-from sshmr.library import kept
+from sshmr.shipping import kept
 from sshmr.worker.unpickling.calls import read_kept
 
 LARGE_BYTES = 1 << 20

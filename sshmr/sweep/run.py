@@ -22,7 +22,7 @@ from sshmr.inventory import Cluster
 from sshmr.job import flags, pickling
 from sshmr.job.packages.resolution import requirements_key
 from sshmr.job.payload import Payload
-from sshmr.library import shipped
+from sshmr.shipping import shipped
 from sshmr.store.record import JobRecord
 from sshmr.sweep import format1, results
 from sshmr.sweep.batches import Batcher

@@ -64,7 +64,7 @@ def test_every_worker_module_loads(which):
 @pytest.mark.parametrize("package", ["coordinator", "job", "store", "transport", "inventory"])
 def test_the_engine_imports_no_front_end(package):
     front_ends = ("sshmr.cli", "sshmr.api", "sshmr.streaming", "sshmr.spark", "sshmr.report")
-    front_ends += ("sshmr.library", "sshmr.sweep", "sshmr.query")
+    front_ends += ("sshmr.library", "sshmr.shipping", "sshmr.sweep", "sshmr.query")
     assert [name for name in imports_of(package) if name.startswith(front_ends)] == []
 
 

@@ -170,14 +170,14 @@ def _reduces(step: Step) -> bool:
 
 def _declared_steps(job: JobSpec, script: str) -> list[Step]:
     from sshmr.worker import unpickling  # which a job of commands does without
-    from sshmr.worker.unpickling import patching, randomness
+    from sshmr.worker.unpickling import pools, randomness
 
     steps: Any
     if script == PICKLED_STEPS:
         steps = unpickling.load_job(job)
     else:
         unpickling.forget_job()
-        patching.allow_pools(run_file, os.path.realpath(script))
+        pools.allow_pools(run_file, os.path.realpath(script))
         module = run_file(script)
         # A top level may have seeded them, and it runs in every task.
         shipped = os.path.dirname(os.path.realpath(script)) + os.sep

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from sshmr.worker.codec.values import shipped_classes
 from sshmr.worker.spec import PICKLED_STEPS, PROJECT_ARCHIVE, JobSpec
-from sshmr.worker.unpickling import patching, settings
+from sshmr.worker.unpickling import patching, pools, settings
 from sshmr.worker.unpickling.namespaces import registry, thaw
 from sshmr.worker.unpickling.paths import LeftBehind, ProjectLayout
 from sshmr.worker.unpickling.project import LoadedFiles, importer
@@ -32,7 +32,7 @@ def forget_job() -> None:
 def load_job(job: JobSpec) -> Any:
     """Loads the pickled code of a job, from within a task."""
     path = os.path.join(job["work_dir"], job["folder"], "files", PICKLED_STEPS)
-    patching.allow_pools(load_code, path)
+    pools.allow_pools(load_code, path)
     return load_code(path, job["left_behind"])
 
 
