@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -123,7 +123,6 @@ class Client:
         _check_keywords(defaults or {}, "trusted")
         self._client = coordinator.Client(cluster, lasting=defaults is not None)
         self._defaults = dict(defaults or {})
-        self._trust = {"trusted": self._defaults.pop("trusted", None)}  # which only sweeps take
 
     def __enter__(self) -> Client:
         return self
@@ -137,7 +136,7 @@ class Client:
 
     def run(self, job: PathLike | Step | Sequence[Step] | None = None, **options: Any) -> Result:
         """As `sshmr.run`."""
-        options = self._with_defaults(options)
+        options = self._with_defaults(options, job_flags())
         return run_steps(self._client, JobRecord.create(), job, options)
 
     def map_reduce(
@@ -156,7 +155,7 @@ class Client:
             if options.get(name):
                 raise UsageError(f"{name}= has no meaning for data in memory", next="use run")
         step = Step(mapper, reducer, combiner)
-        return reduce_data(self._client, data, step, self._with_defaults(options))
+        return reduce_data(self._client, data, step, self._with_defaults(options, job_flags()))
 
     def scatter(self, data: Data) -> Scattered:
         """Sends the items to the hosts now, so that `map_reduce` can use them again and again."""
@@ -178,7 +177,7 @@ class Client:
         """As `sshmr.map`."""
         from sshmr.sweep.run import Sweep
 
-        checked = self._for_sweep(options)
+        checked = SweepOptions.of(self._client.cluster, self._with_defaults(options, SWEEP_OPTIONS))
         sweep = Sweep(function, items, ordered, errors, checkpoint, checked, detach)
         return sweep.results(self._client, progress)
 
@@ -204,24 +203,16 @@ class Client:
 
     def _for_executor(self, options: Mapping[str, Any]) -> SweepOptions:
         """An executor starts jobs as it goes, so by default a host that is away holds none up."""
-        lenient = {"allow_partial": True, "host_timeout": 15}
-        defaults = {name: self._defaults.get(name, value) for name, value in lenient.items()}
-        return self._for_sweep({**defaults, **options})
-
-    def _for_sweep(self, options: Mapping[str, Any]) -> SweepOptions:
-        merged = {**self._trust, **self._with_defaults(options, "trusted")}
-        given = {name: merged[name] for name in merged if name in (*SWEEP_OPTIONS, *options)}
+        given = {"allow_partial": True, "host_timeout": 15}
+        given |= self._with_defaults(options, SWEEP_OPTIONS)
         return SweepOptions.of(self._client.cluster, given)
 
     def sql(self, query: str, *, spark: str | None = None, **options: Any) -> Table:
         """As `sshmr.sql`."""
         from sshmr.query.job import OPTIONS, fetch, refuse_spark
 
-        self._client.check_usable()
         refuse_spark(spark)
-        _check_keywords(options)
-        defaults = {name: value for name, value in self._defaults.items() if name in OPTIONS}
-        return fetch(self._client, query, self._definitions, defaults | options)
+        return fetch(self._client, query, self._definitions, self._with_defaults(options, OPTIONS))
 
     @cached_property
     def _definitions(self) -> Definitions:
@@ -229,12 +220,13 @@ class Client:
 
         return Definitions()
 
-    def _with_defaults(self, options: Mapping[str, Any], *others: str) -> dict[str, Any]:
-        """A job's options replace the client's, but its packages add to them."""
+    def _with_defaults(self, options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+        """Adds the client's options that the job knows. Its own replace them, but packages add."""
         self._client.check_usable()
-        _check_keywords(options, *others)
-        merged = {**self._defaults, **options}
-        if shared := self._defaults.get("packages"):
+        _check_keywords(options, *known)
+        defaults = {name: value for name, value in self._defaults.items() if name in known}
+        merged = {**defaults, **options}
+        if shared := defaults.get("packages"):
             own = options.get("packages") or ()
             merged["packages"] = several("--with", shared) + several("--with", own)
         return merged

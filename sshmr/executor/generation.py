@@ -8,18 +8,15 @@ from contextlib import suppress
 from typing import Any
 
 from sshmr.coordinator.client import Client
-from sshmr.coordinator.fleet import Fleet
 from sshmr.errors import JobFailed
 from sshmr.executor.freezing import FrozenCall
 from sshmr.job import pickling
 from sshmr.job.pickling.pickler import Call
 from sshmr.sweep import results
-from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Stored
 from sshmr.sweep.items import ItemSource
 from sshmr.sweep.options import SweepOptions
 from sshmr.sweep.outcomes import ItemProblem, Outcome, Outcomes
-from sshmr.sweep.program import SweepJob
 from sshmr.sweep.run import WAIT_SECONDS, in_background
 from sshmr.worker.errors import Failure
 from sshmr.worker.unpickling.calls import definition
@@ -98,12 +95,9 @@ class Generation(ItemSource):
     # The thread
 
     def _serve(self, client: Client) -> None:
-        def program(fleet: Fleet) -> SweepJob:
-            return SweepJob(fleet, self, lambda _: Batcher(()), outcomes, self._options)
-
         outcomes = self._outcomes
         try:
-            with in_background(self._code, client, program, outcomes):
+            with in_background(self._code, client, self, outcomes, self._options):
                 while self.is_open or self._calls:
                     for position, outcome in outcomes.take(WAIT_SECONDS):
                         self._resolve(position, outcome)

@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sshmr.errors import UsageError
-from sshmr.job.inherited import (
-    command_text,
-)
+from sshmr.job.inherited import command_text
 from sshmr.job.options import Job
 from sshmr.job.packages.requirements import without_header_secrets
 from sshmr.worker.spec import PICKLED_STEPS

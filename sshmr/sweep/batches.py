@@ -5,8 +5,6 @@ ones. A batch that turns out slow gives back the items that it has not begun, an
 has not settled when it ends is waiting again. Waiting items go out lowest first.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Sequence

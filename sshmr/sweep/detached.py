@@ -43,14 +43,12 @@ IDLE_SECONDS, IDLE_LOOKS = 0.1, 10  # for items, between two visits
 
 def record_for(checkpoint: Checkpoint, where: Client | Cluster) -> JobRecord:
     """Returns the record of the job that the same call has detached, or else a new one."""
-    hosts = (where.cluster if isinstance(where, Client) else where).hosts
+    names = [host.name for host in (where.cluster if isinstance(where, Client) else where).hosts]
     for file in sorted(checkpoint.folder.glob("*.detached"), key=checkpoint.job_file.__ne__):
         with suppress(OSError, UsageError):
             earlier = JobRecord.find(file.read_text())
             if earlier.last_status().state == "detached":
-                same_hosts = [h.name for h in earlier.request.cluster.hosts] == [
-                    h.name for h in hosts
-                ]
+                same_hosts = names == [host.name for host in earlier.request.cluster.hosts]
                 if same_hosts and file == checkpoint.job_file:
                     return earlier
                 print(

@@ -1,11 +1,9 @@
 """A sweep's items: how they travel, and how their results enter and leave the checkpoint."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import marshal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,9 @@ from sshmr.job import pickling
 from sshmr.job.pickling.items import Freezer, is_large, items_of, may_reuse_items, restore
 from sshmr.job.pickling.reach import ATOMS
 from sshmr.sweep import format1
+from sshmr.sweep.batches import Batcher
 from sshmr.sweep.checkpoint import Checkpoint, Stored, item_keys
+from sshmr.sweep.outcomes import Outcomes
 from sshmr.sweep.results import decode_result
 from sshmr.worker.codec.ranges import FileRange
 
@@ -39,6 +39,10 @@ class ItemSource:
     def dump(self, positions: list[int]) -> tuple[bytes, int]:
         """As `pickling.dump_items`."""
         raise NotImplementedError
+
+    def look_up(self, versions: Mapping[str, Iterable[str]], outcomes: Outcomes) -> Batcher:
+        """Passes on the results that are stored for these packages, and returns the other items."""
+        return Batcher(())
 
     def start(self, position: int) -> bool:
         """Hears that the item is about to run, and tells whether it is still wanted."""
@@ -72,7 +76,8 @@ class Items(ItemSource):
         self._digest_of = functools.cache(pickling.fingerprint)  # for classes and functions
         self._old_digest_of = functools.cache(format1.fingerprint)
         self._fingerprint = functools.partial(pickling.fingerprint, digest_of=self._digest_of)
-        self._old_files: Sequence[Path] = ()
+        self.old_files: Sequence[Path] = ()  # in format 1, with results that still hold
+        self._batcher: Batcher | None = None
         self._keys: list[bytes] = []
         self._changed: set[int] = set()  # by the caller, since they were looked up
 
@@ -85,14 +90,21 @@ class Items(ItemSource):
         is_unchanged = item is snapshot or snapshot == Freezer().snapshot(item)
         return restore(item if is_unchanged else snapshot)
 
-    def look_up(self, packages: str, old_files: Sequence[Path]) -> dict[int, Stored]:
-        """The results that the checkpoint has, by position. `old_files` are in format 1."""
+    def look_up(self, versions: Mapping[str, Iterable[str]], outcomes: Outcomes) -> Batcher:
+        if self._batcher is None:
+            packages = pickling.fingerprint({n: sorted(versions[n]) for n in sorted(versions)})
+            outcomes.put((stored := self._stored(packages)).items())
+            every = range(len(self))
+            self._batcher = Batcher([n for n in every if n not in stored] if stored else every)
+        return self._batcher
+
+    def _stored(self, packages: str) -> dict[int, Stored]:
         if self.checkpoint or self.are_seeds:
             self._keys = self._keys_by(self._fingerprint)
         if self.checkpoint is None:
             return {}
-        self._old_files, stored = old_files, {}
-        if found := self.checkpoint.load_files(old_files, 1):
+        stored = {}
+        if found := self.checkpoint.load_files(self.old_files, 1):
             keys = self._keys_by(format1.fingerprint)
             stored = {position: found[key] for position, key in enumerate(keys) if key in found}
         found = self.checkpoint.load(packages, self._keys)
@@ -134,7 +146,7 @@ class Items(ItemSource):
         """An earlier call may have met the classes in another order, and others besides."""
         if not stored.classes:
             return []
-        digest_of = self._old_digest_of if stored.path in self._old_files else self._digest_of
+        digest_of = self._old_digest_of if stored.path in self.old_files else self._digest_of
         by_digest = {digest_of(kind): kind for kind in self.classes}
         if not by_digest.keys() >= set(stored.classes) and type(self.values[position]) not in ATOMS:
             pickling.dump_data(restore(self.values[position]), found := list(self.classes))

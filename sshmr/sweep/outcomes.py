@@ -1,7 +1,5 @@
 """Hands a sweep's outcomes from the client's loop to the caller's thread."""
 
-from __future__ import annotations
-
 import math
 import threading
 import warnings

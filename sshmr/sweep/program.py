@@ -4,13 +4,11 @@ The scheduler places the tasks, and deals with lost hosts and full disks. A fail
 no failure of its task, unless the item is alone there and is to be tried again.
 """
 
-from __future__ import annotations
-
 import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -92,16 +90,10 @@ class SweepJob(Program[None]):
     _has_strays = False
 
     def __init__(
-        self,
-        fleet: Fleet,
-        items: ItemSource,
-        look_up: Callable[[Fleet], Batcher],
-        outcomes: Outcomes,
-        options: SweepOptions,
+        self, fleet: Fleet, items: ItemSource, outcomes: Outcomes, options: SweepOptions
     ) -> None:
-        """`look_up` gives the items that are to be computed, once the packages are chosen."""
         super().__init__(fleet)
-        self._items, self._look_up, self._outcomes = items, look_up, outcomes
+        self._items, self._outcomes = items, outcomes
         self._retries_errors = options.retries_errors
         self._batches: dict[str, Batch] = {}  # by their task
         self._has_no_end = not isinstance(items, Items)
@@ -112,7 +104,8 @@ class SweepJob(Program[None]):
 
     async def begin(self) -> Scheduler:
         nodes, absent = await self.fleet.set_up_all(self.fleet.nodes, (), self.job.allow_partial)
-        self._batcher = await in_thread(partial(self._look_up, self.fleet))
+        versions = self.fleet.packages.digests() if self.fleet.packages else {}
+        self._batcher = await in_thread(partial(self._items.look_up, versions, self._outcomes))
         if absent:
             self._warn(f"going on without {explain.folded(absent).message}")
         slots = {node.name: self.fleet.slots(node) for node in nodes}

@@ -6,13 +6,20 @@ under the user's `settings`. Either way a package is an installed distribution, 
 packs for the hosts.
 """
 
+import hashlib
 import re
 
 # A password may hold a quote, an @, and either a blank or a slash.
 _URL = re.compile(r"(?<!file)://(?:[^/\n]*\S@)?(?:\S*@)?(?P<host>[\w.:\[\]-]*)\S*", re.ASCII)
 WITHHELD = "/****"
+MAY_BE_PATH = re.compile(r"^[.~]|/|\.(txt|in|toml|lock|gz|zip)$")  # rather than a requirement
 
 
 def without_secrets(text: str) -> str:
     """Cuts each URL down to its host, since a login, a path and a query may all hold a token."""
     return _URL.sub(rf"://\g<host>{WITHHELD}", text)
+
+
+def short_digest(content: object) -> str:
+    """Digests plain values, for a name in the cache or a checkpoint's key."""
+    return hashlib.sha256(ascii(content).encode()).hexdigest()[:24]

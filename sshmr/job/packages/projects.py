@@ -1,7 +1,6 @@
 """Turns projects, lock files and source packages into requirements that wheels can meet."""
 
 import csv
-import hashlib
 import os
 import re
 import shlex
@@ -17,7 +16,7 @@ import msgspec
 from uv import find_uv_bin
 
 from sshmr.errors import UsageError
-from sshmr.job.packages import archives, settings, without_secrets
+from sshmr.job.packages import MAY_BE_PATH, archives, settings, short_digest, without_secrets
 
 Indexes = tuple[Sequence[str], dict[str, str]]
 DEEPEST = 20  # requirements files within each other
@@ -58,7 +57,7 @@ def expand(text: str, base: Path, depth: int = 0) -> Iterator[str]:
     requirement, _, marker = (part.strip() for part in text.partition(" ;"))
     place, extras = re.fullmatch(r"(.*?)(\[[\w, -]*\])?", requirement, re.S).groups("")  # type: ignore[union-attr]
     path = base / os.path.expanduser(place)
-    is_path = re.search(r"^[.~]|/|\.(txt|in|toml|lock|gz|zip)$", place) and os.path.exists(path)
+    is_path = MAY_BE_PATH.search(place) and os.path.exists(path)
     project = read_project(path) if is_path else {}
     is_built = "build-system" in project or (path / "setup.py").is_file() if is_path else False
     if is_path and path.name == "uv.lock":
@@ -128,8 +127,7 @@ def wheel_tag(description: str) -> str:
 
 
 def _place_for(*key: object) -> Path:
-    digest = hashlib.sha256(ascii([*key, sys.version]).encode()).hexdigest()
-    return archives.cache_folder() / f"built-{digest[:24]}"
+    return archives.cache_folder() / f"built-{short_digest([*key, sys.version])}"
 
 
 def _uv(subject: str, *arguments: str, indexes: Indexes | None = None) -> str:

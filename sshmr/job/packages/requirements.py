@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 
 from sshmr.errors import UsageError
-from sshmr.job.packages import without_secrets
+from sshmr.job.packages import MAY_BE_PATH, without_secrets
 from sshmr.worker.spec import PICKLED_STEPS
 
 _OPENING, _CLOSING = "# /// script", "# ///"
@@ -83,7 +83,7 @@ def wanted_packages(given: Iterable[object], script: str | None) -> dict[str, ob
             header = read_header(script)
     texts = [*map(str, given), *header.dependencies]
     table = _anchored(header.tool.get("uv"), os.path.dirname(script or ""))
-    if any(re.search(r"^[.~]|/|\.(txt|in|toml|lock|gz|zip)$", text) for text in texts):
+    if any(map(MAY_BE_PATH.search, texts)):
         from sshmr.job.packages.projects import expand, uv_settings
 
         for path in (Path(text.partition("[")[0]).expanduser().absolute() for text in texts[:]):

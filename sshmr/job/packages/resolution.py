@@ -1,6 +1,5 @@
 """Remembers which packages were chosen, so that a second job needs neither uv nor an index."""
 
-import hashlib
 import os
 import re
 import sys
@@ -12,7 +11,7 @@ from urllib.parse import unquote
 import msgspec
 
 from sshmr.errors import UsageError
-from sshmr.job.packages import WITHHELD, archives, settings
+from sshmr.job.packages import WITHHELD, archives, settings, short_digest
 from sshmr.job.packages.requirements import Target
 
 Sets = list[tuple[Target, list[archives.Package]]]
@@ -39,8 +38,9 @@ def resolve(
             "the job's packages must be fetched again, and its record keeps no URLs",
             next="run the job anew",
         )
-    wanted, sources, stem = sorted(set(targets)), {**settings.sources(), "": asked}, _digest(asked)
-    path = archives.cache_folder() / f"{stem}-{_digest([wanted, sorted(sources.items())])}.json"
+    wanted, sources = sorted(set(targets)), {**settings.sources(), "": asked}
+    stem, variant = short_digest(asked), short_digest([wanted, sorted(sources.items())])
+    path = archives.cache_folder() / f"{stem}-{variant}.json"
     if (saved := _load(path)) and saved == _as_of_now(saved.sets, sources):
         return dict(saved.sets)
     from sshmr.job.packages.solver import Solver
@@ -64,10 +64,6 @@ def resolve(
     return dict(sets)
 
 
-def requirements_key(requirements: Sequence[str]) -> str:
-    return _digest(list(requirements))
-
-
 def _load(path: Path) -> Choice | None:
     """Reads a choice whose archives all exist, and marks it and them as used."""
     with suppress(OSError, msgspec.DecodeError):
@@ -85,8 +81,8 @@ def _as_of_now(sets: Sets, sources: Mapping[str, str]) -> Choice:
     indexes = {f"{place}/{name}" for place in filter(os.path.isdir, places) for name in names}
     wheels = _stamps(places | indexes, names, ".whl")
     variables = sorted(item for item in os.environ.items() if item[0].startswith(("UV_", "PIP_")))
-    environment = _digest([variables, sorted(_stamps(sys.path, names, ".dist-info"))])
-    return Choice(sets, frozenset(map(_digest, [*sources.items(), *wheels])), environment)
+    environment = short_digest([variables, sorted(_stamps(sys.path, names, ".dist-info"))])
+    return Choice(sets, frozenset(map(short_digest, [*sources.items(), *wheels])), environment)
 
 
 def _places(source: str, text: str) -> Iterator[str]:
@@ -104,7 +100,3 @@ def _stamps(folders: Iterable[str], names: set[str], suffix: str) -> Iterator[tu
                 name = re.sub("[_.]+", "-", entry.name.partition("-")[0].lower())
                 if entry.name.endswith(suffix) and name in names:
                     yield os.path.abspath(entry), entry.stat().st_mtime_ns, entry.stat().st_size
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(ascii(content).encode()).hexdigest()[:24]

@@ -4,7 +4,6 @@ Requirements and settings reach it in files and variables. They may hold passwor
 a command's arguments to every user.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -22,7 +21,7 @@ from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 from sshmr.errors import UsageError
-from sshmr.job.packages import archives, settings, without_secrets
+from sshmr.job.packages import archives, settings, short_digest, without_secrets
 from sshmr.job.packages.projects import build, wheel_tag
 from sshmr.job.packages.requirements import NoWheel, Target, checked
 
@@ -198,7 +197,7 @@ def stand_in(target: Target) -> str:
     }
     command = shlex.join([sys.executable, "-Ic", _ANSWER, json.dumps(facts)])
     script = f'#!/bin/sh\nexec {command} "$0" "$@"\n'.encode()
-    path = archives.cache_folder() / f"python-{hashlib.sha256(script).hexdigest()[:24]}"
+    path = archives.cache_folder() / f"python-{short_digest(script)}"
     if not path.exists():  # uv remembers the answer until the file's ctime moves
         with archives.writing(path) as file:
             file.write(script)
