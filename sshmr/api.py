@@ -183,6 +183,7 @@ class Client:
 
     def executor(
         self,
+        max_workers: int | None = None,
         *,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[object] = (),
@@ -191,7 +192,8 @@ class Client:
         """A `concurrent.futures.Executor` on the hosts. The options are those of `map`."""
         from sshmr.executor import ClientExecutor
 
-        return ClientExecutor(self._client, self._for_executor(options), initializer, initargs)
+        checked = self._for_executor(options)
+        return ClientExecutor(self._client, checked, max_workers, initializer, initargs)
 
     def joblib(self, **options: Any) -> Any:
         """A backend for `joblib.parallel_config`. The options are those of `executor`."""

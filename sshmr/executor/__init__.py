@@ -11,6 +11,7 @@ generation, and the last one ends when its calls have.
 import concurrent.futures
 import concurrent.futures.process
 import concurrent.futures.thread  # whose exit handler must come after ours
+import math
 import os
 import threading
 import weakref
@@ -52,12 +53,15 @@ class ClientExecutor(concurrent.futures.Executor):
         self,
         client: Client,
         options: SweepOptions,
-        initializer: Callable[..., object] | None = None,
-        initargs: Iterable[object] = (),
+        max_workers: int | None,
+        initializer: Callable[..., object] | None,
+        initargs: Iterable[object],
     ) -> None:
+        if max_workers is not None and max_workers <= 0:
+            raise ValueError("max_workers must be greater than 0")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        self._client, self._options = client, options
+        self._client, self._options, self._max_workers = client, options, max_workers or math.inf
         self._initializer = initializer and partial(initializer, *initargs)
         self._lock, self._freezer = threading.RLock(), CallFreezer(client)
         self._needed: dict[object, object] = {}  # definitions by their code, and paths
@@ -86,7 +90,8 @@ class ClientExecutor(concurrent.futures.Executor):
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
         with self._lock:  # or each new path would start a generation
-            if paths := _paths(one for one in iterables if isinstance(one, list | tuple)):
+            paths = _paths(one for one in iterables if isinstance(one, list | tuple))
+            if paths and not self._is_shut_down:
                 self._generation_for(paths)
         return super().map(fn, *iterables, **options)
 
@@ -94,7 +99,7 @@ class ClientExecutor(concurrent.futures.Executor):
         needs = [one for one in needs if type(one) is not SameVersion]
         wanted = {getattr(one, "__code__", one): one for one in needs}
         latest = self._generations[-1] if self._generations else None
-        if latest and latest.is_current and wanted.keys() <= self._needed.keys():
+        if latest is not None and latest.is_current and wanted.keys() <= self._needed.keys():
             return latest
         paths = sum(isinstance(one, str) for one in self._needed)
         earlier = dict(list(self._needed.items())[-(KEPT_DEFINITIONS + min(paths, MAX_FILES)) :])
@@ -107,8 +112,10 @@ class ClientExecutor(concurrent.futures.Executor):
         self._generations[:] = [one for one in self._generations if one.is_alive()]
         for oldest in self._generations[: 1 - MOST_GENERATIONS]:
             oldest.wait()
-        self._generations.append(Generation(self._client, self._options, code, [*needed.values()]))
-        return self._generations[-1]
+        limit = self._max_workers, self._generations
+        latest = Generation(self._client, self._options, code, [*needed.values()], *limit)
+        self._generations.append(latest)
+        return latest
 
     def _code(self, needed: dict[object, object]) -> Code:
         caller = Call(Caller, list(needed.values()), self._initializer, self._options.is_trusted)

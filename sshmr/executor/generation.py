@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor, Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
@@ -26,8 +27,15 @@ SECOND_CHANCE_SECONDS = 300  # after which a new job tries the hosts that were l
 
 class Generation(ItemSource):
     def __init__(
-        self, client: Client, options: SweepOptions, code: pickling.Code, definitions: list[Any]
+        self,
+        client: Client,
+        options: SweepOptions,
+        code: pickling.Code,
+        definitions: list[Any],
+        max_workers: float,
+        earlier: Iterable["Generation"],
     ) -> None:
+        self._max_workers, self._calls_ahead = max_workers, [one._calls for one in earlier]
         self._options, self._code, self._definitions = options, code, definitions
         self._places = {id(one): index for index, one in enumerate(definitions)}
         self.classes, self.is_open = code.classes, True
@@ -80,6 +88,10 @@ class Generation(ItemSource):
     def __len__(self) -> int:
         return self._count
 
+    def most_batches(self) -> float:
+        """Leaves a worker for each call of the earlier generations, which get no more of them."""
+        return self._max_workers - sum(map(len, self._calls_ahead))
+
     def start(self, position: int) -> bool:
         future = self._calls[position][0]
         return future.running() or future.set_running_or_notify_cancel()
@@ -109,8 +121,8 @@ class Generation(ItemSource):
 
     def _fail_all(self, error: BaseException) -> None:
         with self._lock:
-            calls, self._calls = self._calls, {}
-        for future, call in calls.values():
+            calls = [self._calls.popitem()[1] for _ in range(len(self._calls))]
+        for future, call in reversed(calls):
             call.holds.close()
             with suppress(RuntimeError):  # its waiters have heard of its cancellation already
                 if future.running() or future.set_running_or_notify_cancel():

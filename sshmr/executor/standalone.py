@@ -13,6 +13,7 @@ class Executor(ClientExecutor):
 
     def __init__(
         self,
+        max_workers: int | None = None,
         *,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[object] = (),
@@ -20,7 +21,8 @@ class Executor(ClientExecutor):
     ) -> None:
         client = api.connect(**options)
         try:
-            super().__init__(client._client, client._for_executor({}), initializer, initargs)
+            checked = client._for_executor({})
+            super().__init__(client._client, checked, max_workers, initializer, initargs)
         except BaseException:
             client.close()
             raise

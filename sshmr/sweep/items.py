@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import marshal
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,10 @@ class ItemSource:
     def look_up(self, versions: Mapping[str, Iterable[str]], outcomes: Outcomes) -> Batcher:
         """Passes on the results that are stored for these packages, and returns the other items."""
         return Batcher(())
+
+    def most_batches(self) -> float:
+        """How many may run at once."""
+        return math.inf
 
     def start(self, position: int) -> bool:
         """Hears that the item is about to run, and tells whether it is still wanted."""

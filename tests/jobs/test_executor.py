@@ -80,6 +80,27 @@ def test_cancelling(make_pool, tmp_path):
     assert {int(path.name[4:]) for path in tmp_path.glob("ran-*")} <= set(range(9))
 
 
+def test_max_workers_bounds_the_calls_that_run_at_once(apart, tmp_path):
+    def alone(number):
+        os.mkdir(tmp_path / "busy")  # which fails if another call is here
+        with open(tmp_path / "order", "a") as order:
+            subprocess.run(["echo", str(number)], stdout=order, check=True)
+        os.rmdir(tmp_path / "busy")
+
+    with sshmr.Executor(1, cluster=apart.inventory) as pool:
+        waiting = [pool.submit(alone, n) for n in range(30)]
+        waiting += [pool.submit(lambda n: alone(n), n) for n in range(30, 60)]  # in a second job
+    assert [future.exception() for future in waiting] == [None] * 60
+    assert (tmp_path / "order").read_text().split() == list(map(str, range(60)))
+
+    with sshmr.connect(slots=3) as client, client.executor(max_workers=2) as pool:
+        first = pool.submit(calls.wait_for_file, str(gate := tmp_path / "gate"), 7)
+        pool.submit(lambda: gate.touch())
+        assert first.result(60) == 7
+        with pytest.raises(ValueError, match="greater than 0"):
+            client.executor(0)
+
+
 def test_an_initializer(make_pool):
     with make_pool(initializer=calls.initialize, initargs=(5,)) as pool:
         assert list(pool.map(calls.state, range(30))) == [[5, "set", "/usr"]] * 30
