@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ NEEDS = "What one task needs"
 LIMITS = "Resources and failures"
 
 _AGE = re.compile(r"(\d+(?:\.\d+)?) ?([smhdw])")
+# Python reads 10.30 as ten o'clock, and takes a digit or a zone's sign after a date for the T.
+_MISREAD = re.compile(r"\d{4}-?\d\d-?\d\d([\d+-]|.\d\d(:?\d\d)?[.,])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 
 
@@ -92,13 +95,13 @@ def moment(flag: str, value: object) -> float:
     text = value.isoformat() if isinstance(value, date) else str(value).strip()
     if age := _AGE.fullmatch(text):
         return time.time() - float(age[1]) * _SECONDS[age[2]]
-    try:
-        return datetime.fromisoformat(re.sub("[zZ]$", "+00:00", text)).timestamp()
-    except (ValueError, OverflowError):
-        raise UsageError(
-            f"{flag} {text!r} is not an age, a date or a time",
-            next="write 30m, 2h, 3d, 2026-03-02 or 2026-03-02T10:00Z",
-        ) from None
+    with suppress(ValueError, OverflowError):
+        if not _MISREAD.match(text):
+            return datetime.fromisoformat(re.sub("[zZ]$", "+00:00", text)).timestamp()
+    raise UsageError(
+        f"{flag} {text!r} is not an age, a date or a time",
+        next="write 30m, 2h, 3d, 2026-03-02 or 2026-03-02T10:00Z",
+    )
 
 
 def variables(flag: str, value: object) -> dict[str, str]:

@@ -100,13 +100,14 @@ def test_older_files_are_left_out_and_counted(site):
 
 def test_the_ways_to_give_a_moment():
     utc = datetime.datetime(2026, 3, 2, 10, tzinfo=datetime.timezone.utc)
-    for when in utc, "2026-03-02T10:00Z", "2026-03-02 12:00:00+02:00":
+    for when in utc, "2026-03-02T10:00Z", "2026-03-02 12:00:00+02:00", "2026-03-02T10:00:00.000Z":
         assert make_job(modified_since=when).modified_since == utc.timestamp()
     midnight = time.mktime((2026, 3, 2, 0, 0, 0, 0, 0, -1))
     assert make_job(modified_since="2026-03-02").modified_since == midnight
     for age in "3d", "72h", datetime.timedelta(days=3):
         assert round((time.time() - make_job(modified_since=age).modified_since) / 3600) == 72
-    for unclear in "2", "01/02/2026", "2M":
+    misread = "2026-03-02 10.30", "2026-03-02T10:30,5", "2026-03-02+02:00", 1701011512345
+    for unclear in "2", "01/02/2026", "2M", *misread:
         with pytest.raises(UsageError, match="--modified-since"):
             make_job(modified_since=unclear)
 
