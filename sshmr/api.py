@@ -192,8 +192,8 @@ class Client:
         """A `concurrent.futures.Executor` on the hosts. The options are those of `map`."""
         from sshmr.executor import ClientExecutor
 
-        checked = self._for_executor(options)
-        return ClientExecutor(self._client, checked, max_workers, initializer, initargs)
+        checked = self._for_executor(max_workers, options)
+        return ClientExecutor(self._client, checked, initializer, initargs)
 
     def joblib(self, **options: Any) -> Any:
         """A backend for `joblib.parallel_config`. The options are those of `executor`."""
@@ -203,11 +203,13 @@ class Client:
         slots = self._client.count_slots(options.get("slots") or self._defaults.get("slots"))
         return JoblibBackend(lambda: self.executor(**options), slots)
 
-    def _for_executor(self, options: Mapping[str, Any]) -> SweepOptions:
+    def _for_executor(self, max_workers: int | None, options: Mapping[str, Any]) -> SweepOptions:
         """An executor starts jobs as it goes, so by default a host that is away holds none up."""
+        if max_workers is not None and max_workers <= 0:
+            raise ValueError("max_workers must be greater than 0")
         given = {"allow_partial": True, "host_timeout": 15}
         given |= self._with_defaults(options, SWEEP_OPTIONS)
-        return SweepOptions.of(self._client.cluster, given)
+        return SweepOptions.of(self._client.cluster, given)._replace(max_workers=max_workers)
 
     def sql(self, query: str, *, spark: str | None = None, **options: Any) -> Table:
         """As `sshmr.sql`."""

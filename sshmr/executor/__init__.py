@@ -11,7 +11,6 @@ generation, and the last one ends when its calls have.
 import concurrent.futures
 import concurrent.futures.process
 import concurrent.futures.thread  # whose exit handler must come after ours
-import math
 import os
 import threading
 import weakref
@@ -53,15 +52,12 @@ class ClientExecutor(concurrent.futures.Executor):
         self,
         client: Client,
         options: SweepOptions,
-        max_workers: int | None,
         initializer: Callable[..., object] | None,
         initargs: Iterable[object],
     ) -> None:
-        if max_workers is not None and max_workers <= 0:
-            raise ValueError("max_workers must be greater than 0")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        self._client, self._options, self._max_workers = client, options, max_workers or math.inf
+        self._client, self._options = client, options
         self._initializer = initializer and partial(initializer, *initargs)
         self._lock, self._freezer = threading.RLock(), CallFreezer(client)
         self._needed: dict[object, object] = {}  # definitions by their code, and paths
@@ -112,8 +108,9 @@ class ClientExecutor(concurrent.futures.Executor):
         self._generations[:] = [one for one in self._generations if one.is_alive()]
         for oldest in self._generations[: 1 - MOST_GENERATIONS]:
             oldest.wait()
-        limit = self._max_workers, self._generations
-        latest = Generation(self._client, self._options, code, [*needed.values()], *limit)
+        latest = Generation(
+            self._client, self._options, code, [*needed.values()], self._generations
+        )
         self._generations.append(latest)
         return latest
 

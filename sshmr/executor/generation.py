@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor, Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
@@ -32,10 +31,9 @@ class Generation(ItemSource):
         options: SweepOptions,
         code: pickling.Code,
         definitions: list[Any],
-        max_workers: float,
-        earlier: Iterable["Generation"],
+        earlier: list["Generation"],
     ) -> None:
-        self._max_workers, self._calls_ahead = max_workers, [one._calls for one in earlier]
+        self._calls_ahead = [one._calls for one in earlier]
         self._options, self._code, self._definitions = options, code, definitions
         self._places = {id(one): index for index, one in enumerate(definitions)}
         self.classes, self.is_open = code.classes, True
@@ -88,9 +86,10 @@ class Generation(ItemSource):
     def __len__(self) -> int:
         return self._count
 
-    def most_batches(self) -> float:
+    def has_room(self, batches: int) -> bool:
         """Leaves a worker for each call of the earlier generations, which get no more of them."""
-        return self._max_workers - sum(map(len, self._calls_ahead))
+        most = self._options.max_workers
+        return not most or batches + sum(map(len, self._calls_ahead)) < most
 
     def start(self, position: int) -> bool:
         future = self._calls[position][0]

@@ -21,8 +21,8 @@ class Executor(ClientExecutor):
     ) -> None:
         client = api.connect(**options)
         try:
-            checked = client._for_executor({})
-            super().__init__(client._client, checked, max_workers, initializer, initargs)
+            checked = client._for_executor(max_workers, {})
+            super().__init__(client._client, checked, initializer, initargs)
         except BaseException:
             client.close()
             raise

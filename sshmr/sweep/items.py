@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import marshal
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,9 +44,9 @@ class ItemSource:
         """Passes on the results that are stored for these packages, and returns the other items."""
         return Batcher(())
 
-    def most_batches(self) -> float:
-        """How many may run at once."""
-        return math.inf
+    def has_room(self, batches: int) -> bool:
+        """Whether another batch may start while so many are out."""
+        return True
 
     def start(self, position: int) -> bool:
         """Hears that the item is about to run, and tells whether it is still wanted."""

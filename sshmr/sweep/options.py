@@ -18,6 +18,7 @@ class SweepOptions(NamedTuple):
     job: Job
     is_trusted: bool  # results may be unpickled
     retries_errors: bool  # otherwise only an item that ends or stalls its process is retried
+    max_workers: int | None = None  # of an executor: the most calls that run at once
 
     @classmethod
     def of(cls, cluster: Cluster, options: Mapping[str, Any]) -> SweepOptions:

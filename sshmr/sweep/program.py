@@ -120,8 +120,7 @@ class SweepJob(Program[None]):
         if self._has_no_end:
             batcher.grow(len(self._items))
         yield from self._review(scheduler, batcher.next_waiting is None)
-        most = self._items.most_batches()
-        while self._health.reruns and len(self._batches) < most:
+        while self._health.reruns and self._items.has_room(len(self._batches)):
             failed, suspect = self._health.reruns.pop()
             batch = Batch([failed], careful=True, seconds=0)
             if suspect is None:
@@ -130,8 +129,9 @@ class SweepJob(Program[None]):
                 self._batches[m.map_id(index := scheduler.ledger.offers)] = batch
                 others = tuple(h for h in scheduler.hosts if not self._health.is_shunned(h))
                 yield m.MapOffered(index, m.MapSpec((0,), others, 0))
-        while (position := batcher.next_waiting) is not None and len(self._batches) < most:
-            if not (scheduler.wants_map and self._outcomes.wants(position)):
+        while (position := batcher.next_waiting) is not None:
+            is_wanted = scheduler.wants_map and self._outcomes.wants(position)
+            if not (is_wanted and self._items.has_room(len(self._batches))):
                 return
             index, elapsed = scheduler.ledger.offers, time.monotonic() - self._began
             self._batches[m.map_id(index)] = batcher.take(self._slots, elapsed)
