@@ -97,6 +97,12 @@ def test_thousands_of_small_runs_merge_with_large_ones(tmp_path, budget):
     assert (widest_merge(writer.runs[0], budget) == 3003) == (budget > 1 << 20)
 
 
+def test_lines_that_start_with_many_bytes_sort_like_any_others():
+    rng = random.Random(5)
+    lines = [rng.randbytes(rng.randrange(3)) + b"\n" for _ in range(80_000)]
+    assert deal(list(lines)) == [sorted(lines)]
+
+
 def test_damage_to_any_byte_is_found(tmp_path):
     _, index = write(tmp_path / "out", [[b"a\n", b"a\n", b"b\n", b"c\n", b"d\n"]])
     [run] = index[0]

@@ -34,11 +34,8 @@ class OpenFile:
     def at(self, offset: int, size: int) -> bytes:
         """Reads `size` bytes, or fewer only where the file ends."""
         data = b""
-        while len(data) < size:
-            more = os.pread(self.descriptor, size - len(data), offset + len(data))
-            if not more:
-                break
-            data += more
+        while size > 0 and (more := os.pread(self.descriptor, size, offset + len(data))):
+            data, size = data + more, size - len(more)
         return data
 
     def chunks(self, start: int, stop: int) -> Iterator[bytes]:

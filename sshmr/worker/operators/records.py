@@ -59,8 +59,7 @@ def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 def split_block(block: bytes, key_fields: int = 1) -> tuple[list[bytes], list[bytes]]:
     """Returns each line's key and value. Where all lines are alike, no Python runs per line."""
     if b"\t" not in block:
-        keys = block.split(b"\n")
-        keys.pop()
+        keys = block.split(b"\n")[:-1]
         return keys, [b""] * len(keys)
     first_end = block.find(b"\n")
     if first_end < LONG_LINE and block.count(b"\t", 0, first_end) == key_fields:

@@ -86,10 +86,6 @@ class Reduction:
         fields = self.step.partition_fields or self.step.key_fields
         return prefix_finder(fields) if fields else leading_fields(1)
 
-    def boundary(self, line: bytes) -> bytes:
-        """Returns a cut before this line that separates no lines that must meet."""
-        return self.partition_key()(line) + b"\t"
-
     def deal(self, count: int, ranges: list[bytes] | None, lines: list[bytes]) -> list[list[bytes]]:
         return deal(lines, count, self.partition_key(), ranges)
 

@@ -11,7 +11,7 @@ import os
 import sys
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import add, itemgetter
 from typing import Callable, Iterable, Iterator, Mapping, Sequence
 from zlib import crc32
@@ -23,6 +23,7 @@ from sshmr.worker.shuffle.runs import Block, LineBatch, Run, read_blocks, split_
 LINE_OVERHEAD = sys.getsizeof(b"") + 32  # the object, its padding, and two lists' pointers
 COUNTED_LINE_OVERHEAD = LINE_OVERHEAD + 100  # and a dict entry, with room to grow
 TRIAL_LINES = 50_000
+PILE_STRIDE = 2000  # between the lines whose first bytes tell whether piles would help
 
 Spill = Callable[["list[bytes]", "Mapping[bytes, int] | None"], None]
 SortedPartitions = Callable[["list[bytes]"], "list[list[bytes]]"]  # deals lines out, in order
@@ -81,7 +82,14 @@ def deal(
 ) -> list[list[bytes]]:
     """Sorts lines into partitions: by the ranges, if there are any, or else by their key's hash."""
     if boundaries is not None or partitions == 1:
-        lines.sort()
+        if len({line[0] for line in lines[::PILE_STRIDE]}) > 16:
+            piles: list[list[bytes]] = [[] for _ in range(256)]  # each fits the processor's cache
+            for line in lines:
+                piles[line[0]].append(line)
+            lines.clear()
+            lines += chain.from_iterable(map(sorted, piles))
+        else:
+            lines.sort()
         return [lines[low:high] for low, high in cut(lines, boundaries or ())]
     buckets: list[list[bytes]] = [[] for _ in range(partitions)]
     for line in lines:

@@ -200,12 +200,13 @@ def blaming(stage: Stage, task_input: TaskInput | None = None) -> Iterator[None]
 def _sample_keys(
     context: Context, reduction: Reduction, runs: Sequence[Run]
 ) -> Iterator[tuple[bytes, float]]:
-    """Yields the boundary at every nth record, weighted by the records that it stands for."""
+    """Yields a cut before every nth record's key, weighted by the records that it stands for."""
+    key_of = reduction.partition_key()
     stride = max(1, sum(run.records for run in runs) // SAMPLED_KEYS)
     due = stride // 2  # records until the next one to take
     for run in runs:
         for lines, counts in context.stepping(read_batches(run)):
             ends = list(accumulate(counts)) if counts else range(1, len(lines) + 1)
             for record in range(due, ends[-1], stride):
-                yield reduction.boundary(lines[bisect_right(ends, record)]), stride
+                yield key_of(lines[bisect_right(ends, record)]) + b"\t", stride
             due = (due - ends[-1]) % stride

@@ -68,8 +68,7 @@ class TaskInput:
             yield from command.run(blocks, file=file if is_whole else None)
             return
         yield from command.run((), [os.fsdecode(next(blocks))])
-        for _ in blocks:  # which checks that the file has not changed meanwhile
-            pass
+        next(blocks, None)  # which checks that the file has not changed meanwhile
 
     def position(self, with_line: bool) -> str:
         if not (self.current and self._reader) or self._context.job["in_memory"]:
