@@ -258,8 +258,11 @@ CASES = [
     _unchecked("twenty", "sshmr-no-trust", TOP_URLS, partial(TWENTY, trust=False)),
     _library("twenty", "sshmr-client", "top_urls", TWENTY),
     _unchecked("twenty", "ssh-awk", SSH_AWK, TWENTY),
-    _unchecked("twenty", "sshmr-100-hosts", TOP_URLS, partial(TWENTY, count=100, trust=False)),
-    _unchecked("twenty", "sshmr-200-hosts", TOP_URLS, partial(TWENTY, count=200, trust=False)),
+    *(
+        _unchecked("twenty", f"{system}-{n}-hosts", script, partial(TWENTY, count=n, trust=False))
+        for n in (100, 200, 500)
+        for system, script in (("sshmr", TOP_URLS), ("ssh-awk", SSH_AWK))
+    ),
     _unchecked("needle", "sshmr-grep", NEEDLE, FOUR),
     _unchecked("needle", "ssh-zgrep", _on_all(f"zgrep -Hn -F {RARE} in/*"), FOUR),
     _unchecked("needle", "sshmr-limit", 'sshmr grep -c "$CLUSTER" --limit 20 GET in', FOUR),
@@ -303,6 +306,7 @@ COMPARISONS = [
     *(("sort", system, "gnu-sort") for system in ("sshmr", "sshmr-sql")),
     ("sort", "sshmr-ssh", "sshmr"),
     *(("twenty", system, "ssh-awk") for system in ("sshmr", "sshmr-no-trust", "sshmr-client")),
+    *(("twenty", f"sshmr-{n}-hosts", f"ssh-awk-{n}-hosts") for n in (200, 500)),
     ("tiny", "sshmr-client", "ssh-true"),
     ("needle", "sshmr-grep", "ssh-zgrep"),
     ("integers", "sshmr", "dask-bag"),

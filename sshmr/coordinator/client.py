@@ -7,9 +7,9 @@ a `Fleet`, which is its own view of the hosts.
 import asyncio
 import atexit
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import TypeVar
 
 from sshmr.coordinator.concurrency import Background, LoopThread
@@ -18,13 +18,15 @@ from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import Cluster, Host
 from sshmr.scheduler.capacity import Capacity
 from sshmr.scheduler.messages import Event
-from sshmr.transport.bootstrap import start_worker
+from sshmr.store.record import jobs_folder
+from sshmr.transport.bootstrap import Starter
 from sshmr.transport.connector import Connector
 from sshmr.transport.failures import UnknownKey
-from sshmr.transport.link import Link, in_thread
+from sshmr.transport.link import Link, Turns
 
 T = TypeVar("T")
 MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
+BEAT_SECONDS = 0.5
 
 
 class Client:
@@ -39,11 +41,15 @@ class Client:
         # By digest: sends a host a file that many jobs use if it lacks it, and returns its path.
         self.kept: dict[str, Callable[[str], Awaitable[str]]] = {}
         self.on_close: list[Callable[[], Awaitable[None]]] = []
-        self._connector = Connector(accept_new)
+        self._turns = Turns()
+        connector = Connector(jobs_folder().with_name("logins"), accept_new)
+        self._starter = Starter(connector, self._turns)
         self._links: dict[str, Link] = {}
         self._logins: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._running: set[asyncio.Task[object]] = set()
         self._loop = LoopThread()
+        self._stopped = threading.Event()
+        threading.Thread(target=self._beat, name="sshmr-heartbeats", daemon=True).start()
         self._closed = False
         self._pid = os.getpid()
         if lasting:
@@ -100,15 +106,18 @@ class Client:
                 if not link.reason:
                     link.silence = silence
                     return link
-                await self._links.pop(host.name).close()
+                await self._links.pop(host.name).close(self._turns)
             try:
-                start = partial(start_worker, self._connector, host, timeout)
-                channel = await in_thread(start, lambda late: late.close())
+                link = self._links[host.name] = await self._starter.start(host, timeout, silence)
             except UnknownKey as error:
                 error.details["next"] += f" {self.cluster.named_by}"
                 raise
-            link = self._links[host.name] = Link(host.name, channel, silence)
             return link
+
+    def _beat(self) -> None:
+        while not self._stopped.wait(BEAT_SECONDS):
+            for link in list(self._links.values()):
+                link.beat()
 
     def close(self) -> None:
         """Interrupts the jobs that are still running, and ends every worker.
@@ -121,6 +130,7 @@ class Client:
             try:
                 self._loop.run(self._disconnect)
             finally:
+                self._stopped.set()
                 self._loop.stop()
 
     async def _disconnect(self) -> None:
@@ -131,4 +141,4 @@ class Client:
             await asyncio.gather(*(release() for release in self.on_close))
             await self.background.finish()
         finally:
-            await asyncio.gather(*(link.close() for link in self._links.values()))
+            await asyncio.gather(*(link.close(self._turns) for link in self._links.values()))

@@ -1,29 +1,35 @@
 """Starts the worker on a host, from code sent over the channel. Nothing is written there."""
 
+import asyncio
 import functools
 import hashlib
 import marshal
-import math
 import re
 import sys
-import threading
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 from sshmr.errors import HostUnreachable, LoginCutShort
 from sshmr.inventory import Host
+from sshmr.transport import failures
 from sshmr.transport.channel import Channel
 from sshmr.transport.connector import Connector
+from sshmr.transport.link import Link, Turns
+from sshmr.worker.runtime.protocol import Frame, encode
 
 START_SECONDS = 45
 MIN_START_SECONDS = 5
 MAX_NOISE_BYTES = 1 << 20
 OLDEST_PYTHON = (3, 8)
+FIRST_HOSTS = 3
+QUICK_BYTES_PER_SECOND = 3 << 20
+QUICK_SECONDS = 0.25  # about what the bytecode takes at that rate
 
 # Reversed on the command line, so that a shell which echoes commands does not print it.
 _MARKER = "sshmr-worker-starts-here"
@@ -36,13 +42,21 @@ _STUB = (
     "magic and magic.hex())).encode());"
     " exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
 )
-# Each folder is unpacked, and each module loaded, only if the job imports it.
+# It sends heartbeats while the code arrives, which on a shared link may take minutes. Each folder
+# is unpacked, and each module loaded, only if the job imports it.
 _LOADER = """
 import gc, marshal, zlib
 gc.disable()
 
+def chunks(left):
+    while left:
+        chunk = sys.stdin.buffer.read1(left) or os._exit(1)
+        left -= len(chunk)
+        os.write(1, %r if left else %r)
+        yield chunk
+
 class Importer:
-    packed = marshal.loads(sys.stdin.buffer.read(%d))
+    packed = marshal.loads(b"".join(chunks(%d)))
     modules = {}
 
     def find_spec(self, name, path=None, target=None):
@@ -80,7 +94,6 @@ _FIND_PYTHON = (
 # A fixed hash seed makes a mapper that walks a set repeatable. Without coercion, commands get
 # the host's own locale, and file names are UTF-8 whatever that is.
 WORKER_ENVIRONMENT = ["PYTHONHASHSEED=0", "PYTHONCOERCECLOCALE=0", "PYTHONUTF8=1"]
-_PACKING = threading.Lock()
 
 
 class NoPython(LoginCutShort):
@@ -99,7 +112,9 @@ def worker_digest() -> str:
 
 
 @functools.cache
-def _payload(compiled: bool, compressed: bool) -> bytes:
+def worker_code(compiled: bool, compressed: bool) -> bytes:
+    """Packs the worker's modules behind their loader."""
+    level = (1 if compiled else 6) if compressed else 0
     folders: dict[str, dict[str, str | bytes]] = defaultdict(dict)
     for origin, source in worker_sources().items():
         # Cached bytecode, since compiling would be most of a small job's cost.
@@ -107,19 +122,47 @@ def _payload(compiled: bool, compressed: bool) -> bytes:
         module = marshal.dumps(cache.get_code("worker")) if compiled else source
         folders[origin.rpartition("/")[0]][origin] = module
     packed = {
-        folder: zlib.compress(marshal.dumps(modules, _MARSHAL_VERSION), 1 if compressed else 0)
+        folder: zlib.compress(marshal.dumps(modules, _MARSHAL_VERSION), level)
         for folder, modules in folders.items()
     }
     code = marshal.dumps(packed, _MARSHAL_VERSION)
-    loader = (_LOADER % len(code)).encode()
+    loader = (_LOADER % (encode(Frame("heartbeat")), encode(Frame("loaded")), len(code))).encode()
     return b"%d\n%b%b" % (len(loader), loader, code)
 
 
-def start_worker(connector: Connector, host: Host, timeout: float = math.inf) -> Channel:
-    """Blocks until the worker's code is sent. What the channel carries next is frames.
+class Starter:
+    """Starts workers. It sends bytecode, unless many hosts share a slow network.
 
-    `timeout` shortens each of the usual waits for the host.
+    Source is a third the size, and costs a host some 50 ms of compiling. The first hosts get
+    bytecode, and the time that it takes to arrive decides for the others.
     """
+
+    def __init__(self, connector: Connector, turns: Turns) -> None:
+        self._connector, self._turns = connector, turns
+        self._started, self._is_quick = 0, asyncio.Event()
+
+    async def start(self, host: Host, timeout: float, silence: float) -> Link:
+        """`timeout` shortens each of the usual waits for the host."""
+        reach = functools.partial(_reach_python, self._connector, host, timeout)
+        channel, is_compiled = await self._turns.run(reach, lambda late: late[0].close())
+        self._started += 1
+        if is_compiled and self._started > FIRST_HOSTS:
+            try:
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._is_quick.wait(), QUICK_SECONDS)
+            except asyncio.CancelledError:
+                channel.close()
+                raise
+            is_compiled = self._is_quick.is_set()
+        code = worker_code(is_compiled, not host.is_local)
+        link = Link(host.name, channel, silence, code)
+        due = time.monotonic() + len(code) / QUICK_BYTES_PER_SECOND * (not host.is_local)
+        link.on_loaded = lambda: self._is_quick.set() if time.monotonic() < due else None
+        return link
+
+
+def _reach_python(connector: Connector, host: Host, timeout: float) -> tuple[Channel, bool]:
+    """Blocks until the host's Python waits for its code. Tells whether it runs our bytecode."""
     try:
         return _start(connector, host, [host.python], timeout)
     except NoPython as error:
@@ -131,49 +174,36 @@ def start_worker(connector: Connector, host: Host, timeout: float = math.inf) ->
             raise error from None
 
 
-def _start(connector: Connector, host: Host, python: Sequence[str], timeout: float) -> Channel:
+def _start(
+    connector: Connector, host: Host, python: Sequence[str], timeout: float
+) -> tuple[Channel, bool]:
     argv = ["env", *WORKER_ENVIRONMENT, *python, "-Sc", _STUB, _MARKER[::-1]]
     channel = connector.open(host, argv, timeout)
-    seconds = min(START_SECONDS, max(timeout, MIN_START_SECONDS))
-    deadline, watchdog = time.monotonic() + seconds, threading.Timer(seconds, channel.close)
-    watchdog.daemon = True
-    watchdog.start()
     try:
-        version, magic = _await_marker(channel, host, deadline)
+        seconds = min(START_SECONDS, max(timeout, MIN_START_SECONDS))
+        version, magic = _await_marker(channel, host, time.monotonic() + seconds)
         if version < OLDEST_PYTHON:
             raise NoPython(
                 "Python is too old: {}.{}, where sshmr needs 3.8".format(*version),
                 next="set python in the inventory to a newer one",
             )
-        with _PACKING:  # or every host's thread would pack it
-            payload = _payload(magic == MAGIC_NUMBER, not host.is_local)
-        channel.send(payload)
-    except BaseException as error:
+    except BaseException:
         channel.close()
-        if isinstance(error, OSError):
-            raise HostUnreachable("the connection closed while the worker was starting") from None
         raise
-    finally:
-        watchdog.cancel()
-    return channel
+    return channel, magic == MAGIC_NUMBER
 
 
 def _await_marker(channel: Channel, host: Host, deadline: float) -> tuple[tuple[int, int], bytes]:
     """Passes over whatever login scripts print. Returns Python's version and bytecode tag."""
     seen = b""
-    while len(seen) < MAX_NOISE_BYTES and (data := channel.recv(65536)):
+    while len(seen) < MAX_NOISE_BYTES and (data := channel.recv(deadline - time.monotonic())):
         seen += data
         if found := _GREETING.search(seen):
             return (int(found[1]), int(found[2])), bytes.fromhex(found[3].decode())
     expired = time.monotonic() >= deadline
-    channel.close()
     output = (seen[-500:].decode(errors="replace") + channel.stderr_text()[-1000:]).strip()
     if expired or len(seen) >= MAX_NOISE_BYTES:
-        raise LoginCutShort(
-            "the login did not get as far as starting Python",
-            output=output,
-            next="a login script may be waiting for input: run it in interactive shells only",
-        )
+        raise failures.stalled_login(output)
     if not output:
         raise HostUnreachable("the connection closed before Python started")
     raise NoPython(

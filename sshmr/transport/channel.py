@@ -1,18 +1,21 @@
 """What every transport provides, and the channel to a child process."""
 
+import asyncio
 import os
+import select
 import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
 
 from sshmr.errors import HostError
 
 STDERR_TAIL_BYTES = 16 * 1024
+READ_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -31,54 +34,51 @@ class Endpoint:
     identity_files: tuple[str, ...]
 
 
-class Channel(Protocol):
-    """The standard streams of a running command. One thread may send while another receives."""
+class Channel:
+    """The standard streams of a running command.
 
-    endpoint: Endpoint | None
+    The thread that logs in uses `recv`. Then the event loop takes over, from `attach` to `detach`.
+    """
+
+    endpoint: Endpoint | None = None
+    _stderr_tail = b""  # stderr is always read, since otherwise it would block stdout
+
+    def recv(self, seconds: float) -> bytes:
+        """Blocks for some bytes. Gives b"" at the end, whatever caused it, or after `seconds`."""
+        raise NotImplementedError
+
+    def attach(self, receive: Callable[[bytes], None]) -> None:
+        """Has the running loop call `receive` with whatever arrives, and with b"" at the end."""
+        raise NotImplementedError
 
     def send(self, data: bytes) -> None:
-        """Blocks until all is sent. Raises OSError once the channel has ended."""
+        """Sends or queues it, from any thread and without blocking. After the end it is lost."""
+        raise NotImplementedError
 
-    def recv(self, size: int) -> bytes:
-        """Blocks for up to `size` bytes. Gives b"" at the end, whatever caused it."""
+    def detach(self) -> None:
+        """Takes the channel off the loop."""
+
+    def close(self) -> None:
+        """Ends the connection, which may block briefly. Bytes still in flight may be lost."""
+        raise NotImplementedError
 
     def stderr_text(self) -> str:
         """The last of the command's stderr."""
+        return self._stderr_tail.decode(errors="replace")
 
-    def close(self) -> None:
-        """Releases blocked calls, from any thread. Bytes still in flight may be lost."""
-
-
-class StderrTail(threading.Thread):
-    """Drains a stream, since unread stderr would block stdout, and keeps its end."""
-
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        super().__init__(name="sshmr-stderr", daemon=True)
-        self._read, self._tail = read, b""
-        self.start()
-
-    def run(self) -> None:
-        with suppress(Exception):  # each transport has its own errors for a stream that has ended
-            while data := self._read(65536):
-                self._tail = (self._tail + data)[-STDERR_TAIL_BYTES:]
-
-    def text(self, has_ended: bool) -> str:
-        self.join(1 if has_ended else 0)  # the reason for the end may still be on its way
-        return self._tail.decode(errors="replace")
+    def _keep_stderr(self, data: bytes) -> None:
+        self._stderr_tail = (self._stderr_tail + data)[-STDERR_TAIL_BYTES:]
 
 
-class ProcessChannel:
-    """A local worker, the system's ssh or a proxy command, as a channel.
-
-    It talks over sockets, since closing a pipe would not wake a blocked thread.
-    """
+class ProcessChannel(Channel):
+    """A local worker, the system's ssh or a proxy command, as a channel. It needs no thread."""
 
     def __init__(self, argv: Sequence[str], *, grace: float, prompts: bool = True) -> None:
         """Without `prompts` no ssh that it starts, not even a jump host's, opens a dialog."""
-        self.endpoint: Endpoint | None = None
-        self._grace = grace
-        self._closing = threading.Lock()
-        self._ended = False
+        self.grace = grace  # the seconds for which `close` lets the process end by itself
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._sending, self._unsent = threading.Lock(), bytearray()
+        self.has_ended = False
         self.stream, child_stream = socket.socketpair()
         self._stderr, child_stderr = socket.socketpair()
         with child_stream, child_stderr:
@@ -99,36 +99,101 @@ class ProcessChannel:
                     f"cannot start {argv[0]}: {error.strerror}",
                     next="check that it is installed, and this machine's limits (ulimit -a)",
                 ) from None
-        self._tail = StderrTail(self._stderr.recv)
+        self._stderr.setblocking(False)
 
-    def send(self, data: bytes) -> None:
-        self.stream.sendall(memoryview(data))
+    def recv(self, seconds: float, flags: int = 0) -> bytes:
+        return (
+            self._read(flags) if not self.has_ended and self._await(seconds, self.stream) else b""
+        )
 
-    def recv(self, size: int) -> bytes:
-        try:
-            data = self.stream.recv(size)
-        except OSError:
-            data = b""
-        self._ended = not data
+    def _await(self, seconds: float, *streams: socket.socket) -> bool:
+        """Reads stderr until one of the streams is readable, or with none until stderr ends."""
+        deadline, poller, stderr = time.monotonic() + seconds, select.poll(), self._stderr.fileno()
+        for stream in (self._stderr, *streams):
+            poller.register(stream, select.POLLIN)
+        while (left := deadline - time.monotonic()) > 0:
+            for descriptor, _ in poller.poll(left * 1000):
+                if descriptor != stderr:
+                    return True
+                if not self._read_stderr():
+                    if not streams:
+                        return True
+                    poller.unregister(stderr)
+        return False
+
+    def _read(self, flags: int = 0) -> bytes:
+        data = b""
+        with suppress(ConnectionError):
+            data = self.stream.recv(READ_BYTES, flags)
+        self.has_ended = not data
         return data
 
+    def _read_stderr(self) -> bool:
+        """Returns whether more may come."""
+        with suppress(BlockingIOError):
+            self._keep_stderr(data := self._stderr.recv(READ_BYTES))
+            if not data and self._loop:
+                self._loop.remove_reader(self._stderr)
+            return bool(data)
+        return True
+
+    def attach(self, receive: Callable[[bytes], None]) -> None:
+        def on_readable() -> None:
+            if not (data := self._read()):
+                loop.remove_reader(self.stream)
+            receive(data)
+
+        self.stream.setblocking(False)
+        (loop := self.attach_stderr()).add_reader(self.stream, on_readable)
+
+    def attach_stderr(self) -> asyncio.AbstractEventLoop:
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._stderr, self._read_stderr)
+        return self._loop
+
+    def send(self, data: bytes = b"") -> None:
+        with self._sending:
+            if self._loop:
+                was_behind = bool(self._unsent)
+                self._unsent += data
+                try:
+                    del self._unsent[: self.stream.send(self._unsent)]
+                except BlockingIOError:
+                    pass
+                except OSError:  # the reader sees the end too
+                    self._unsent.clear()
+                if was_behind != bool(self._unsent):
+                    self._loop.call_soon_threadsafe(self._watch_backlog)
+
+    def _watch_backlog(self) -> None:
+        if self._loop and self._unsent:
+            self._loop.add_writer(self.stream, self.send)
+        elif self._loop:
+            self._loop.remove_writer(self.stream)
+
+    def detach(self) -> None:
+        with self._sending:
+            if loop := self._loop:
+                loop.remove_reader(self._stderr)
+                loop.remove_reader(self.stream)
+                loop.remove_writer(self.stream)
+            self._loop = None
+
     def stderr_text(self) -> str:
-        return self._tail.text(self._ended)
+        if self.has_ended and self.process.returncode is None:
+            self._await(1)  # the reason for the end may still be on its way
+        return super().stderr_text()
 
     def close(self) -> None:
-        with self._closing:
-            if self.process.returncode is not None:
-                return
+        if self.process.returncode is None:
             shut_down(self.stream, socket.SHUT_WR)
+            began = time.monotonic()
+            self._await(self.grace)  # stderr ends with the process, which `wait` would see later
             with suppress(subprocess.TimeoutExpired):
-                self.process.wait(self._grace)
+                self.process.wait(began + self.grace - time.monotonic())
             with suppress(ProcessLookupError, PermissionError):  # the group may be gone
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-            shut_down(self.stream)
-            self._tail.join(0.2)
-            shut_down(self._stderr)  # a process that left the group may still hold it
-            self._tail.join()
             self.stream.close()
             self._stderr.close()
 

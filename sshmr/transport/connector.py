@@ -1,10 +1,11 @@
 """Opens a channel to any host: as a local process, by paramiko, or by the system's ssh.
 
-Logins keep a pace that stays within the servers' limits. The transport is chosen before a key is
-offered, since a failed login may earn a ban.
+Logins keep a pace that stays within the servers' limits. `auto` prefers ssh, which needs no thread
+and no slow import, and turns to paramiko where that can ask for a secret.
 """
 
 import errno
+import hashlib
 import math
 import os
 import re
@@ -13,6 +14,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from sshmr.errors import HostError
 from sshmr.inventory import Host
@@ -21,13 +23,10 @@ from sshmr.transport.channel import Channel, ProcessChannel
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.openssh import open_openssh
 from sshmr.transport.paramiko.credentials import Credentials, has_terminal
-from sshmr.transport.settings import Settings, resolve
+from sshmr.transport.settings import Settings, old_client_version, resolve
 from sshmr.worker.openssh import pauses
 
-MAX_LOOKUPS = 8
-MAX_HANDSHAKES = 32
 MAX_HANDSHAKES_PER_SERVER = 6  # by default, sshd starts to drop connections at 10
-QUEUE_SECONDS = 0.1
 DROP_PATIENCE_SECONDS = 25  # longer than sshd's shortest ban, which looks like a drop
 DESCRIPTORS_PER_HOST = 3  # two for the connection, and one for a file on its way
 SPARE_DESCRIPTORS = 96
@@ -43,15 +42,13 @@ _UNQUOTABLE = re.compile(r"(['\\!])")
 class Connector:
     """Opens channels, from any number of threads. It remembers passwords and passphrases.
 
-    `accept_new` records the keys of hosts that have none on file.
+    `accept_new` records the keys of hosts that have none on file. The folder `notes` tells which
+    hosts only paramiko could log in to, since a refusal of ssh in every job might earn a ban.
     """
 
-    def __init__(self, accept_new: bool = False) -> None:
-        self._accept_new = accept_new
+    def __init__(self, notes: Path, accept_new: bool = False) -> None:
+        self._accept_new, self._notes = accept_new, notes
         self._credentials = Credentials()
-        self._lookups = threading.Semaphore(MAX_LOOKUPS)
-        self._handshakes = threading.Semaphore(MAX_HANDSHAKES)
-        self._queue = threading.Lock()
         self._server_handshakes: dict[str, threading.Semaphore] = {}
         self._jump_refusals: dict[tuple[str | None, str], HostError] = {}
         self._counting = threading.Lock()
@@ -69,8 +66,7 @@ class Connector:
             self._hosts.add(host.name)
             _allow_descriptors(SPARE_DESCRIPTORS + DESCRIPTORS_PER_HOST * len(self._hosts))
         try:
-            with self._lookups:
-                settings = resolve(host, timeout)
+            settings = resolve(host, timeout)
             return self._open_patiently(settings, " ".join(["exec", *map(_quote, argv)]))
         except OSError as error:
             if error.errno != errno.EMFILE:
@@ -96,9 +92,6 @@ class Connector:
         route = (settings.host.ssh_config, settings.expand_tokens(jumps or ""))
         fresh = threading.Semaphore(MAX_HANDSHAKES_PER_SERVER)
         with self._server_handshakes.setdefault(settings.first_server, fresh):
-            # The queue moves on even with no slot free, or dead hosts would hold up live ones.
-            with self._queue:
-                has_slot = self._handshakes.acquire(timeout=QUEUE_SECONDS)
             try:
                 if refusal := self._jump_refusals.get(route):  # one for each host would earn a ban
                     raise failures.ProxyLoginRefused(refusal.message, **refusal.details)
@@ -107,32 +100,43 @@ class Connector:
                 if jumps:
                     self._jump_refusals[route] = error
                 raise
-            finally:
-                if has_slot:
-                    self._handshakes.release()
 
     def _log_in(self, settings: Settings, command: str) -> Channel:
         known_hosts = KnownHosts(settings, self._accept_new or settings.accepts_new_keys)
         transport = settings.host.transport
+        if transport == "paramiko":
+            return self._open_paramiko(settings, known_hosts, command)
         if transport == "openssh":
             return open_openssh(settings, known_hosts, command)
+        account = ascii((settings.user, settings.hostname, settings.port)).encode()
+        note = self._notes / hashlib.sha256(account).hexdigest()[:32]
+        if old_client_version() or (os.path.exists(note) and not settings.has_live_master()):
+            try:
+                return self._open_paramiko(settings, known_hosts, command)
+            except (failures.LoginRefused, failures.NeedsOpenSsh) as error:
+                with suppress(OSError):
+                    note.unlink()
+                if isinstance(error, failures.LoginRefused):
+                    raise
         try:
-            if lacking := _beyond_paramiko(settings, known_hosts):
-                raise failures.needs_openssh(lacking)
-            if transport == "auto" and settings.is_better_with_ssh():
-                try:
-                    return open_openssh(settings, known_hosts, command)
-                except failures.LoginRefused:
-                    if not has_terminal():  # with one, paramiko can still ask for a secret
-                        raise
-            from sshmr.transport.paramiko.connection import open_fabric  # takes 200 ms
+            return open_openssh(settings, known_hosts, command)
+        except failures.LoginRefused as error:
+            # paramiko can ask for a secret, and offers a named key before those of a full agent.
+            if has_terminal() or "Too many" in error.details["ssh"]:
+                with suppress(failures.NeedsOpenSsh):
+                    channel = self._open_paramiko(settings, known_hosts, command)
+                    with suppress(OSError):
+                        self._notes.mkdir(0o700, parents=True, exist_ok=True)
+                        note.touch()
+                    return channel
+            raise
 
-            return open_fabric(settings, known_hosts, self._credentials, command)
-        except failures.NeedsOpenSsh as error:
-            if transport != "auto":
-                raise
-            tried = error.details.get("tried", "")
-        return open_openssh(settings, known_hosts, command, tried)
+    def _open_paramiko(self, settings: Settings, known_hosts: KnownHosts, command: str) -> Channel:
+        if lacking := _beyond_paramiko(settings, known_hosts):
+            raise failures.needs_openssh(lacking)
+        from sshmr.transport.paramiko.connection import open_paramiko  # takes 200 ms
+
+        return open_paramiko(settings, known_hosts, self._credentials, command)
 
 
 def _beyond_paramiko(settings: Settings, known_hosts: KnownHosts) -> str | None:

@@ -1,6 +1,6 @@
 """Why a connection failed, in the same words for both SSH transports."""
 
-from sshmr.errors import HostError, HostUnreachable
+from sshmr.errors import HostError, HostUnreachable, LoginCutShort
 from sshmr.worker.openssh import diagnose, why_unreachable
 
 CHECK_ADDRESS = "check the address and port, and that sshd runs there and no firewall is in the way"
@@ -41,6 +41,14 @@ def unreachable(reason: str, **details: str) -> HostError:
 def unknown_address(**details: str) -> HostError:
     return HostUnreachable(
         "the address is unknown", **details, next="check its spelling, or set the host's `address`"
+    )
+
+
+def stalled_login(output: str) -> HostError:
+    return LoginCutShort(
+        "the login did not get as far as starting Python",
+        output=output,
+        next="a login script may be waiting for input: run it in interactive shells only",
     )
 
 

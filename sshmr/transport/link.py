@@ -2,8 +2,8 @@
 
 import asyncio
 import itertools
-import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -18,6 +18,8 @@ from sshmr.worker.runtime.protocol import Frame
 T = TypeVar("T")
 HEARTBEAT = Frame("heartbeat")
 HEARTBEATS_PER_SILENCE = 5
+MAX_TURNS = 32
+QUEUE_SECONDS = 0.1
 
 
 class Machine(Struct, frozen=True):
@@ -57,54 +59,72 @@ async def in_thread(
         raise
 
 
+class Turns:
+    """Runs logins and logouts in threads, a few at a time however many hosts there are."""
+
+    def __init__(self) -> None:
+        self._queue, self._turns = asyncio.Lock(), asyncio.Semaphore(MAX_TURNS)
+
+    async def run(
+        self, function: Callable[[], T], discard: Callable[[T], object] = lambda _: None
+    ) -> T:
+        has_turn = False
+        # The queue moves on even with no turn free, or dead hosts would hold up live ones.
+        async with self._queue:
+            with suppress(asyncio.TimeoutError):
+                has_turn = await asyncio.wait_for(self._turns.acquire(), QUEUE_SECONDS)
+        try:
+            return await in_thread(function, discard)
+        finally:
+            if has_turn:
+                self._turns.release()
+
+
 class Link:
-    def __init__(self, name: str, channel: Channel, silence: float) -> None:
+    def __init__(self, name: str, channel: Channel, silence: float, code: bytes) -> None:
+        """Sends the worker's `code`, which the channel's command waits for."""
         self.name = name
         self.channel = channel
         self.silence = silence  # seconds without a byte from the worker, after which it is down
         self.reason: str | None = None  # why it is down
+        self.on_loaded: Callable[[], None] = lambda: None  # the code has reached the host
         self.machine: Machine | None = None  # known once the worker has started
         self.ids = itertools.count()  # for calls and sessions
         self.sessions: dict[int, Callable[[Frame], None]] = {}  # who gets each one's frames
-        self._loop = asyncio.get_running_loop()
-        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._heard = True
-        self._ended: asyncio.Future[None] = self._loop.create_future()
-        self._threads = [
-            threading.Thread(target=work, name=f"sshmr-link-{name}", daemon=True)
-            for work in (self._read_frames, self._write_frames)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._decoder = protocol.Decoder()
+        self._heard, self._spoke = True, time.monotonic()
         self._watchdog = asyncio.ensure_future(self._watch())
+        channel.attach(self._receive)
+        channel.send(code)
 
     def send(self, frame: Frame) -> None:
         if not self.reason:
-            self._outgoing.put(protocol.encode(frame))
+            self._spoke = time.monotonic()
+            self.channel.send(protocol.encode(frame))
+
+    def beat(self) -> None:
+        """Sends a heartbeat if one is due. A thread calls this, since the loop may be busy."""
+        if time.monotonic() - self._spoke > self.silence / HEARTBEATS_PER_SILENCE:
+            self.send(HEARTBEAT)
 
     def go_down(self, reason: str) -> None:
         if self.reason:
             return
         self.reason = reason
         self._watchdog.cancel()
-        self._outgoing.put(None)
         for deliver in list(self.sessions.values()):
             deliver(Frame("lost"))
 
-    async def close(self) -> None:
+    async def close(self, turns: Turns) -> None:
         """Ends the worker. Where a session is still open, this waits for its tasks to end."""
         try:
             if self.sessions and not self.reason:
                 self.send(Frame("exit"))
-                await asyncio.wait([self._ended], timeout=3)
+                await asyncio.wait([self._watchdog], timeout=3)  # which ends with the link
         finally:
             self.go_down("the connection was closed")
-            await in_thread(self._release)
-
-    def _release(self) -> None:
-        self.channel.close()
-        for thread in self._threads:
-            thread.join(5)
+            self.channel.detach()
+            await turns.run(self.channel.close)
 
     async def _watch(self) -> None:
         # This counts its own steps and not seconds, so a stall of the coordinator blames no host.
@@ -114,39 +134,19 @@ class Link:
             quiet, self._heard = 0 if self._heard else quiet + 1, False
         self.go_down(f"no answer for {self.silence:g} s")
 
-    def _read_frames(self) -> None:
-        decoder = protocol.Decoder()
-        reason = "the connection closed"
-        with suppress(RuntimeError):  # the loop has closed
-            try:
-                while data := self.channel.recv(1 << 20):
-                    self._heard = True
-                    if frames := [frame for frame in decoder.feed(data) if frame != HEARTBEAT]:
-                        self._loop.call_soon_threadsafe(self._deliver, frames)
-            except protocol.ProtocolError as error:
-                reason = f"the worker's output was garbled: {error}"
-            self._loop.call_soon_threadsafe(self._ended.set_result, None)
-            self._loop.call_soon_threadsafe(self.go_down, reason)
-
-    def _deliver(self, frames: list[Frame]) -> None:
-        for frame in frames:
-            if frame.kind == "machine":
-                try:
+    def _receive(self, data: bytes) -> None:
+        self._heard = True
+        try:
+            for frame in () if self.reason else self._decoder.feed(data):
+                if frame.kind == "loaded":
+                    self.on_loaded()
+                elif frame.kind == "machine":
                     self.machine = convert(frame.body, Machine)
-                except ValidationError as error:
-                    self.go_down(f"the worker sent a malformed reply: {error}")
-            elif deliver := self.sessions.get(frame.session):
-                deliver(frame)
-
-    def _write_frames(self) -> None:
-        with suppress(OSError):  # the reader sees the end too
-            while True:
-                try:
-                    frames = [self._outgoing.get(timeout=self.silence / HEARTBEATS_PER_SILENCE)]
-                except queue.Empty:
-                    frames = [protocol.encode(HEARTBEAT)]
-                while len(frames) < 8 and not self._outgoing.empty():
-                    frames.append(self._outgoing.get())
-                if None in frames:
-                    return
-                self.channel.send(b"".join(filter(None, frames)))
+                elif frame != HEARTBEAT and (deliver := self.sessions.get(frame.session)):
+                    deliver(frame)
+        except protocol.ProtocolError as error:
+            self.go_down(f"the worker's output was garbled: {error}")
+        except ValidationError as error:
+            self.go_down(f"the worker sent a malformed reply: {error}")
+        if not data:
+            self.go_down("the connection closed")

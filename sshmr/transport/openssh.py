@@ -1,18 +1,18 @@
-"""The system's client, for logins that paramiko cannot make."""
+"""Logins through the system's client."""
 
 import re
+import socket
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
-from sshmr.transport.channel import STDERR_TAIL_BYTES, Channel, ProcessChannel
+from sshmr.transport.channel import Channel, ProcessChannel
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.settings import Settings, client_version, host_arguments, quote_path
 from sshmr.worker.openssh import BEFORE_LOGIN, diagnose
 
-_LOGGED_IN = "sshmr-logged-in"
 _CHATTER = re.compile(
     r"^(Authenticated to |Transferred: |Bytes per second: |OpenSSH_).*\n?", re.MULTILINE
 )
@@ -23,26 +23,24 @@ class _OpenSshChannel(ProcessChannel):
         return _CHATTER.sub("", super().stderr_text())
 
 
-def open_openssh(
-    settings: Settings, known_hosts: KnownHosts, command: str, skipped: str = ""
-) -> Channel:
-    """Logs in and starts the command. `skipped` lists the keys that paramiko could not use."""
+def open_openssh(settings: Settings, known_hosts: KnownHosts, command: str) -> Channel:
+    """Logs in, and waits until the command prints or ends."""
     if known_hosts.accept_new and not known_hosts.trusted and not known_hosts.has_authority:
         known_hosts.append("")  # which ends the last line, or some versions of ssh glue a key on
-    marker = f"{_LOGGED_IN}\n".encode()
-    with tempfile.TemporaryDirectory(prefix="sshmr-") as folder:
-        key_log = Path(folder, "host-key")
-        options = _key_logging(settings, key_log) if known_hosts.has_authority else []
-        channel = _start(settings, known_hosts.accept_new, options, f"echo {_LOGGED_IN}; {command}")
+    with ExitStack() as stack:
+        key_log, options = None, []
+        if known_hosts.has_authority:
+            key_log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sshmr-")), "key")
+            options = _key_logging(settings, key_log)
+        channel = _start(settings, known_hosts.accept_new, options, command)
         try:
-            channel.stream.settimeout(settings.connect_seconds + settings.login_seconds)
-            output = b""
-            while not output.endswith(marker):  # bytewise, since what follows is the command's
-                if not (byte := channel.recv(1)):
-                    channel.close()
-                    raise _explain(channel, output, known_hosts, skipped)
-                output = (output + byte)[-STDERR_TAIL_BYTES:]
-            channel.stream.settimeout(None)
+            if not channel.recv(settings.connect_seconds + settings.login_seconds, socket.MSG_PEEK):
+                if not channel.has_ended:
+                    raise failures.stalled_login(channel.stderr_text().strip())
+                channel.close()
+                if channel.process.returncode == 255:  # any other status is the command's
+                    raise _explain(channel, known_hosts)
+            channel.grace = 0  # its exit status is of no further use
             if not known_hosts.trusted:
                 known_hosts = KnownHosts(settings, accept_new=False)  # ssh may have added one
             channel.endpoint = settings.endpoint(_logged_keys(key_log) or known_hosts.trusted)
@@ -60,15 +58,8 @@ def _start(
     return _OpenSshChannel(argv, grace=1, prompts=False)
 
 
-def _explain(ssh: ProcessChannel, stdout: bytes, known_hosts: KnownHosts, tried: str) -> HostError:
+def _explain(ssh: ProcessChannel, known_hosts: KnownHosts) -> HostError:
     stderr, settings = ssh.stderr_text().strip(), known_hosts.settings
-    if ssh.process.returncode != 255:
-        return HostError(
-            "the login did not reach a shell that runs commands",
-            stdout=stdout.decode(errors="replace").strip(),
-            stderr=stderr,
-            next="check that `ssh HOST true` returns at once, without asking anything",
-        )
     if error := failures.not_reached(stderr):
         return error
     if BEFORE_LOGIN in stderr:
@@ -84,10 +75,10 @@ def _explain(ssh: ProcessChannel, stdout: bytes, known_hosts: KnownHosts, tried:
             return failures.LoginRefused(
                 "the login was refused",
                 user=settings.user,
-                tried=tried,
+                keys="\n".join(settings.identity_files),
                 ssh=stderr,
-                next="check the user and identity_file, load your key with ssh-add, "
-                "or log in first with a ControlMaster",
+                next="check the user and identity_file, use ssh-add for a key that needs its "
+                "passphrase, or log in first with a ControlMaster",
             )
     return LoginCutShort("ssh failed", ssh=stderr, next="check that `ssh HOST true` works")
 
@@ -95,8 +86,7 @@ def _explain(ssh: ProcessChannel, stdout: bytes, known_hosts: KnownHosts, tried:
 def _ask_fingerprint(settings: Settings) -> str:
     """Connects again with debugging on, the only way that ssh names a refused host key."""
     probe = _start(settings, False, ["-oLogLevel=DEBUG1"], "true")
-    probe.stream.settimeout(settings.login_seconds)
-    probe.recv(1)
+    probe.recv(settings.login_seconds)
     probe.close()
     found = re.search(r"Server host \w+: (\S+ [\w:+/]+)", probe.stderr_text())
     return found[1] if found else ""
@@ -110,8 +100,8 @@ def _key_logging(settings: Settings, log: Path) -> list[str]:
     return [f"-oKnownHostsCommand=/bin/sh -c {script} {quote_path(str(log))} %t %K"]
 
 
-def _logged_keys(log: Path) -> list[str]:
-    if not log.exists():
+def _logged_keys(log: Path | None) -> list[str]:
+    if not (log and log.exists()):
         return []
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization

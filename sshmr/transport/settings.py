@@ -22,9 +22,6 @@ LOGIN_SECONDS = 60
 # A busy host gets this long, however short the timeout.
 MIN_CONNECT_SECONDS, MIN_LOGIN_SECONDS = 2, 5
 
-# One of these may or may not matter to a login.
-_BETTER_WITH_SSH = ("PKCS11Provider", "HostbasedAuthentication", "BindInterface")
-_COMMON_KEY_TYPES = ("RSA", "DSA", "ECDSA", "ED25519")
 _ASKING = threading.Lock()
 
 
@@ -73,22 +70,6 @@ class Settings:
     def algorithms(self, option: str) -> list[str]:
         return [name for name in (self.get(option) or "").split(",") if name]
 
-    def is_better_with_ssh(self) -> bool:
-        """Tells whether paramiko's login might be refused where ssh's would not."""
-        named = ("identityfile", "certificatefile", "identityagent", "userknownhostsfile")
-        paths = (path for option in named for path in self.options.get(option, []))
-        keys = filter(None, map(describe_key, self.identity_files))
-        return (
-            any(self.enabled(option.lower()) for option in _BETTER_WITH_SSH)
-            or self.get("addressfamily") != "any"
-            # These tokens are left to ssh itself.
-            or any(set(re.findall("%(.)", path)) & set("Cj") for path in paths)
-            # Such as a FIDO or post-quantum key.
-            or any(key["kind"].removesuffix("-CERT") not in _COMMON_KEY_TYPES for key in keys)
-            or (_allows_sha1(self.options) and not _allows_sha1(_default_options()))
-            or self._has_live_master()
-        )
-
     def endpoint(self, host_keys: Sequence[str]) -> Endpoint:
         keys = tuple(self.named_identity_files)
         return Endpoint(self.hostname, self.port, self.user, tuple(host_keys), keys)
@@ -96,6 +77,10 @@ class Settings:
     def ssh_command(self, *options: str) -> list[str]:
         """Returns the start of a command line. ssh takes the first value given for an option."""
         require_recent_client()
+        if self.host.transport == "auto" and (kinds := self.algorithms("kexalgorithms")):
+            # sntrup761 takes several times the CPU of all the rest of a login. ML-KEM stays first.
+            kinds.sort(key=lambda kind: kind.startswith("sntrup"))
+            options = (*options, f"-oKexAlgorithms={','.join(kinds)}", "-oUpdateHostKeys=no")
         return [
             *("ssh", "-T", *options),
             *unattended_options(self.options),
@@ -123,7 +108,7 @@ class Settings:
         }
         return re.sub(r"%(.)", lambda token: tokens.get(token[1], token[0]), text)
 
-    def _has_live_master(self) -> bool:
+    def has_live_master(self) -> bool:
         path = self.get("controlpath")
         # Older clients print the path with its tokens unexpanded.
         if not path or not (re.search("[%~$]", path) or os.path.exists(path)):
@@ -166,19 +151,18 @@ def _default_options() -> dict[str, list[str]]:
     return parse_configuration(_ask_once("ssh", "-G", "-T", "-F", os.devnull, "host").stdout)
 
 
-def _allows_sha1(options: dict[str, list[str]]) -> bool:
-    """Tells whether SHA-1 signatures are on, as for an old server. paramiko cannot make them."""
-    return any("ssh-rsa" in text.split(",") for text in options.get("pubkeyacceptedalgorithms", []))
-
-
 def require_recent_client() -> None:
-    version = client_version()
-    if version and version < OLDEST_CLIENT:
+    if version := old_client_version():
         found, needed = ("{}.{}".format(*numbers) for numbers in (version, OLDEST_CLIENT))
         raise HostError(
             f"the ssh on this machine is too old: OpenSSH {found}, where sshmr needs {needed}",
             next="install a newer OpenSSH client, and put it first on PATH",
         )
+
+
+def old_client_version() -> tuple[int, int] | None:
+    version = client_version()
+    return version if version and version < OLDEST_CLIENT else None
 
 
 def client_version() -> tuple[int, int] | None:

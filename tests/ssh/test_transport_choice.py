@@ -9,8 +9,7 @@ from contextlib import closing
 import pytest
 
 from sshmr.transport import settings
-from sshmr.transport.connector import Connector
-from tests.support.logins import Login, connect, refusal
+from tests.support.logins import Login, connect, new_connector, refusal
 from tests.support.site import wait_for
 from tests.support.sshd import (
     USER,
@@ -48,9 +47,17 @@ def client_that_logs_in(site, config="", key=True):
     return log.rpartition("remote software version ")[2].partition("_")[0]
 
 
-def test_paramiko_is_the_first_choice(site):
-    assert client_that_logs_in(site, f"ControlPath {site.root}/no-master") == "paramiko"
+def test_ssh_is_the_first_choice(site):
+    assert client_that_logs_in(site) == "OpenSSH"
     assert site.server.logged("Connection from") == 1
+
+
+@pytest.mark.parametrize("transport", ["auto", "openssh"])
+def test_only_auto_puts_the_slow_key_exchange_last(site, transport):
+    kinds = "sntrup761x25519-sha512@openssh.com,curve25519-sha256"
+    site.reconfigure(KexAlgorithms=kinds)
+    connect(site.host(transport, f"KexAlgorithms {kinds}"))
+    assert site.server.logged("kex: algorithm: sntrup") == (transport == "openssh")
 
 
 @pytest.mark.parametrize("kex", ["sntrup761x25519-sha512@openssh.com", "curve25519-sha256"])
@@ -151,7 +158,9 @@ def test_a_server_written_in_go(site):
             assert any(b"listening" in line for line in rclone.stderr)
             # It knows a few commands of its own, and no `exec`: the login is all that can work.
             wrong = make_key(site.root / "wrong")
-            with closing(Connector().open(site.host("auto", f"IdentityFile {wrong}"), ["df"])) as c:
+            with closing(
+                new_connector().open(site.host("auto", f"IdentityFile {wrong}"), ["df"])
+            ) as c:
                 assert c.endpoint.host_keys == (site.host_key,)
         finally:
             rclone.kill()
@@ -176,7 +185,7 @@ TEST = {{
 """
 
 
-def test_kerberos_is_used_once_there_is_a_ticket(site, monkeypatch):
+def test_kerberos_is_used(site, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/usr/sbin")
     require("Kerberos", shutil.which("krb5kdc"), "install krb5-kdc, krb5-admin-server, krb5-user")
     root, port = site.root, free_port()
@@ -194,8 +203,6 @@ def test_kerberos_is_used_once_there_is_a_ticket(site, monkeypatch):
         subprocess.run(["kadmin.local", "addprinc", "-randkey", name], check=True)
         subprocess.run(["kadmin.local", "ktadd", "-k", root / "keytab", name], check=True)
     site.reconfigure(GSSAPIAuthentication="yes", GSSAPIStrictAcceptorCheck="no")
-    assert client_that_logs_in(site, "GSSAPIAuthentication yes") == "paramiko"
-
     site.server.authorized_keys.write_text("")
     with subprocess.Popen(["krb5kdc", "-n"]) as kdc, socket.socket() as probe:
         try:

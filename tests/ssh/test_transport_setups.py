@@ -16,9 +16,8 @@ import pytest
 
 from sshmr.errors import HostUnreachable
 from sshmr.transport.channel import Endpoint
-from sshmr.transport.connector import Connector
 from sshmr.transport.failures import LoginRefused
-from tests.support.logins import Login, connect, refusal
+from tests.support.logins import Login, connect, new_connector, refusal
 from tests.support.sshd import USER, LoopbackCluster, free_port, make_key, public_key
 from tests.support.tiers import require
 
@@ -107,7 +106,7 @@ def test_jump_hosts_are_passed_in_order(tmp_path, transport):
         target.stop()
         assert isinstance(refusal(host), HostUnreachable)
         first.authorized_keys.write_text("")
-        connector = Connector()
+        connector = new_connector()
         for host_behind in (host, replace(host, port=second.port)):
             error = refusal(host_behind, connector)
             assert "jump host" in error.message
@@ -178,7 +177,7 @@ def test_a_busy_server_is_tried_again(site, transport):
 
 def test_many_channels_stay_within_the_default_max_startups(site):
     site.reconfigure(MaxStartups=10, MaxSessions=1)
-    host, connector = site.host(), Connector()
+    host, connector = site.host(), new_connector()
     with ThreadPoolExecutor(24) as pool:
         list(pool.map(lambda _: connect(host, connector), range(24)))
     assert site.server.logged("MaxStartups") == 0
@@ -214,7 +213,7 @@ def test_first_contact(site, transport):
     assert site.known_hosts.read_text() == before
     assert site.server.logged("publickey") == 0
 
-    assert connect(host, Connector(accept_new=True)).host_keys == (site.host_key,)
+    assert connect(host, new_connector(accept_new=True)).host_keys == (site.host_key,)
     assert site.known_hosts.read_text().startswith(before + "\n|1|")
     connect(site.host("openssh"))
     connect(site.host("paramiko"))
@@ -237,7 +236,9 @@ def test_a_changed_or_revoked_key_is_never_accepted(site, transport, problem):
         "revoked": f"{site.server.known_hosts_line}@revoked * {site.host_key}\n",
     }[problem]
     site.known_hosts.write_text(text)
-    error = refusal(site.host(transport, "StrictHostKeyChecking no"), Connector(accept_new=True))
+    error = refusal(
+        site.host(transport, "StrictHostKeyChecking no"), new_connector(accept_new=True)
+    )
     assert problem in error.message
     assert fingerprint_of(site.server.host_key) in error.details["fingerprint"]
     assert site.known_hosts.read_text() == text
@@ -276,7 +277,7 @@ def test_a_host_certificate_needs_openssh_which_gives_its_plain_key(site):
         HostCertificate=certify(authority, site.server.host_key, "-h", "-n", "127.0.0.1")
     )
     site.known_hosts.write_text(f"@cert-authority * {public_key(authority)}\n")
-    assert "host certificates" in str(refusal(site.host(), Connector(accept_new=True)))
+    assert "host certificates" in str(refusal(site.host(), new_connector(accept_new=True)))
     [key] = connect(site.host("auto")).host_keys
     site.known_hosts.write_text(f"{site.name_on_file} {key}\n")
     assert connect(site.host("openssh")).host_keys == (site.host_key,)
@@ -304,7 +305,7 @@ def test_a_failed_login_is_not_tried_again(site, transport):
 def test_the_agent_is_used_but_never_forwarded(site, agent, transport):
     config = agent(site.cluster.identity_file) + "ForwardAgent yes"
     host = site.host(transport, config, key=False)
-    with closing(Connector().open(host, ["sh", "-c", 'echo "[$SSH_AUTH_SOCK]"'])) as channel:
+    with closing(new_connector().open(host, ["sh", "-c", 'echo "[$SSH_AUTH_SOCK]"'])) as channel:
         assert channel.recv(100) == b"[]\n"
         assert channel.endpoint.identity_files == ()
 
@@ -348,16 +349,18 @@ def test_a_second_factor_names_the_control_master(site):
 CONNECT_THREE_TIMES = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from sshmr.inventory import Host
 from sshmr.transport.connector import Connector
 
 if sys.argv[2] == "terminal":
     import fcntl, termios
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-connector = Connector()
+connector = Connector(Path(sys.argv[1]).with_name("logins"))
 def connect(_):
     try:
-        return connector.open(Host("box", ssh_config=sys.argv[1]), ["echo", "ok"]).recv(2).decode()
+        channel = connector.open(Host("box", ssh_config=sys.argv[1]), ["printf", "ok"])
+        return channel.recv(60).decode()
     except Exception as error:
         return str(error)
 print(*ThreadPoolExecutor().map(connect, range(3)), "finished")
@@ -400,5 +403,8 @@ def test_a_password_is_asked_for_once_and_tried_once(site):
     screen = on_a_terminal(host, ["sesame"])
     assert (screen.count("Password for"), "sesame" in screen) == (1, False)
     assert "ok ok ok" in screen
+    before = site.server.logged("Connection from")
+    assert "ok ok ok" in on_a_terminal(host, ["sesame"])
+    assert site.server.logged("Connection from") == before + 3  # ssh is not refused again
     assert on_a_terminal(host, ["typo"]).count("the login was refused") == 3
     assert site.server.logged("Failed password") == 3

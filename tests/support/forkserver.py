@@ -27,7 +27,6 @@ LAZY_MODULES = (
     "sshmr.coordinator.packages",
     "sshmr.inventory.loader",
     "sshmr.query.job",
-    "sshmr.transport.paramiko.connection",
 )
 
 
@@ -160,7 +159,7 @@ def serve():
         import_module(module)
     for compiled in (False, True):
         for compressed in (False, True):
-            bootstrap._payload(compiled, compressed)
+            bootstrap.worker_code(compiled, compressed)
     gc.freeze()
 
     streams, (arguments, cwd, env) = _await_command()

@@ -1,7 +1,9 @@
 """One login at a time, for the tests of how hosts are reached."""
 
 import math
+import os
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,11 @@ from sshmr.errors import HostError
 from sshmr.inventory import Host
 from sshmr.transport.connector import Connector
 from tests.support.sshd import public_key
+
+
+def new_connector(accept_new=False):
+    """One that remembers nothing of earlier logins."""
+    return Connector(Path(os.devnull), accept_new)
 
 
 class Login:
@@ -37,8 +44,8 @@ class Login:
 
 
 def connect(host, connector=None, timeout=math.inf):
-    with closing((connector or Connector()).open(host, ["echo", "ok"], timeout)) as channel:
-        assert channel.recv(10) == b"ok\n"
+    with closing((connector or new_connector()).open(host, ["echo", "ok"], timeout)) as channel:
+        assert channel.recv(60) == b"ok\n"
         return channel.endpoint
 
 

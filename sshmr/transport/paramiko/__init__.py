@@ -1,1 +1,1 @@
-"""Logins through Fabric and paramiko."""
+"""Logins through paramiko."""

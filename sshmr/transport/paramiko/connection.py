@@ -1,22 +1,23 @@
-"""One Fabric connection with one long-lived channel, over TCP, `ssh -W` or a ProxyCommand."""
+"""One paramiko connection with one long-lived channel, over TCP, `ssh -W` or a ProxyCommand."""
 
+import asyncio
 import errno
-import functools
 import logging
 import os
 import re
 import socket
 import threading
 import time
-from typing import Any
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 
-import fabric
 import paramiko
 from paramiko.common import MSG_SERVICE_REQUEST
 
 from sshmr.errors import LoginCutShort
 from sshmr.transport import failures
-from sshmr.transport.channel import Channel, Endpoint, ProcessChannel, StderrTail, shut_down
+from sshmr.transport.channel import READ_BYTES, Channel, ProcessChannel, shut_down
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.paramiko.credentials import Credentials
 from sshmr.transport.paramiko.login import Login
@@ -53,31 +54,46 @@ class _Transport(paramiko.Transport):
             super()._send_message(message)  # type: ignore[misc]
 
 
-class _Connection(fabric.Connection):  # type: ignore[misc]
-    inline_ssh_env = None  # or Fabric would write it into the configuration that all hosts share
+class _Errand:
+    """Does its work after each `set`, in a thread that lives only while there is some.
+
+    Any read or write of paramiko's may block. Its buffers take this in place of an Event.
+    """
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work, self._lock = work, threading.Lock()
+        self._is_due = self._is_running = False
+
+    def set(self) -> None:
+        with self._lock:
+            self._is_due = True
+            if not self._is_running:
+                threading.Thread(target=self._run, name="sshmr-errand", daemon=True).start()
+                self._is_running = True
+
+    def clear(self) -> None:
+        pass
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                self._is_running, self._is_due = self._is_due, False
+                if not self._is_running:
+                    return
+            with suppress(*_SSH_ERRORS, RuntimeError):  # the connection or the loop has ended
+                self._work()
 
 
-class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
-    """Verifies every host key, since the client is given none. Fabric's policy accepts any."""
-
-    def __init__(self, known_hosts: KnownHosts) -> None:
-        self._known_hosts = known_hosts
-        self.verified: list[str] = []
-
-    def missing_host_key(self, client: object, hostname: str, key: paramiko.PKey) -> None:
-        self.verified = self._known_hosts.verify(f"{key.get_name()} {key.get_base64()}")
-
-
-class _FabricChannel:
+class _ParamikoChannel(Channel):
     def __init__(self, settings: Settings) -> None:
         """Connects to the host's sshd. The channel can be used once `start` has run."""
-        self.endpoint: Endpoint | None = None
         argv = _proxy_argv(settings)
         self.proxy = ProcessChannel(argv, grace=0.5, prompts=False) if argv else None
         self._socket = self.proxy.stream if self.proxy else _connect(settings)
         # paramiko closes the socket that it is given, so it gets a copy.
         self.transport = _Transport(self._socket.dup())
-        self._closing = threading.Lock()
+        self._unsent: deque[bytes] = deque()
+        self._writer, self._reading_stderr = _Errand(self._write), threading.Lock()
 
     def start(self, command: str, seconds: float) -> None:
         """Runs the command after the login, within `seconds`. exec_command has no timeout."""
@@ -91,30 +107,53 @@ class _FabricChannel:
             watchdog.cancel()
             watchdog.join()
         self.transport.sock.settimeout(IDLE_SECONDS)
-        self._tail = StderrTail(self._session.recv_stderr)
+        self._session.in_stderr_buffer.set_event(_Errand(self._read_stderr))  # type: ignore
+
+    def recv(self, seconds: float) -> bytes:
+        self._session.settimeout(max(0, seconds))
+        with suppress(*_SSH_ERRORS):
+            return self._session.recv(READ_BYTES)
+        return b""
+
+    def attach(self, receive: Callable[[bytes], None]) -> None:
+        loop, session = asyncio.get_running_loop(), self._session
+
+        def read() -> None:
+            has_ended = session.eof_received or session.closed
+            while session.recv_ready():
+                loop.call_soon_threadsafe(receive, session.recv(1 << 20))
+            if has_ended:
+                loop.call_soon_threadsafe(receive, b"")
+
+        session.settimeout(None)
+        session.in_buffer.set_event(_Errand(read))  # type: ignore
+        if self.proxy:
+            self.proxy.attach_stderr()
 
     def send(self, data: bytes) -> None:
-        try:
-            # sendall copies the remainder for every packet, unless it is a view.
-            self._session.sendall(memoryview(data))  # type: ignore[arg-type]
-        except (paramiko.SSHException, EOFError) as error:
-            raise BrokenPipeError("the SSH connection has ended") from error
+        self._unsent.append(data)
+        self._writer.set()
 
-    def recv(self, size: int) -> bytes:
-        try:
-            return self._session.recv(size)
-        except _SSH_ERRORS:
-            return b""
+    def _write(self) -> None:
+        data = b"".join([self._unsent.popleft() for _ in range(len(self._unsent))])
+        # sendall copies the remainder for every packet, unless it is a view.
+        self._session.sendall(memoryview(data))  # type: ignore[arg-type]
+
+    def _read_stderr(self) -> None:
+        with self._reading_stderr:
+            while self._session.recv_stderr_ready():
+                self._keep_stderr(self._session.recv_stderr(READ_BYTES))
 
     def stderr_text(self) -> str:
-        return self._tail.text(bool(self._session.eof_received) or self._session.closed)
+        with suppress(*_SSH_ERRORS):
+            self._read_stderr()
+        return super().stderr_text()
+
+    def detach(self) -> None:
+        if self.proxy:
+            self.proxy.detach()
 
     def close(self) -> None:
-        with self._closing:
-            self.disconnect()
-            self._tail.join()
-
-    def disconnect(self) -> None:
         shut_down(self._socket)  # first, since a polite goodbye would block on a stalled host
         self.transport.close()
         if self.transport.is_alive():
@@ -125,35 +164,21 @@ class _FabricChannel:
         self._socket.close()
 
 
-def open_fabric(
+def open_paramiko(
     settings: Settings, known_hosts: KnownHosts, credentials: Credentials, command: str
 ) -> Channel:
-    policy = _HostKeyPolicy(known_hosts)
     login = Login(settings, credentials)
-    channel = _FabricChannel(settings)
+    channel = _ParamikoChannel(settings)
     started = time.monotonic()
     try:
-        _tune(channel.transport, settings, known_hosts)
-        connection = _Connection(
-            settings.hostname,
-            user=settings.user,
-            port=settings.port,
-            config=_empty_config(),
-            forward_agent=False,
-            connect_timeout=settings.connect_seconds + settings.login_seconds,
-            connect_kwargs={
-                "sock": channel.transport.sock,
-                "transport_factory": lambda *_, **__: channel.transport,
-                "auth_strategy": login,
-                "banner_timeout": settings.connect_seconds,
-                "auth_timeout": settings.login_seconds,
-            },
-        )
-        connection.client.set_missing_host_key_policy(policy)
-        connection.open()
+        _tune(transport := channel.transport, settings, known_hosts)
+        transport.start_client(timeout=settings.connect_seconds + settings.login_seconds)
+        key = transport.get_remote_server_key()
+        verified = known_hosts.verify(f"{key.get_name()} {key.get_base64()}")
+        login.authenticate(transport)
         channel.start(command, settings.login_seconds)
     except BaseException as error:
-        channel.disconnect()
+        channel.close()
         if not isinstance(error, _SSH_ERRORS):
             raise
         if login.started:
@@ -170,18 +195,14 @@ def open_fabric(
         if proxy and proxy.process.returncode and (text := proxy.stderr_text().strip()):
             raise failures.not_reached(text) or failures.proxy_failed(text) from None
         raise failures.dropped() from None
-    channel.endpoint = settings.endpoint(policy.verified)
+    channel.endpoint = settings.endpoint(verified)
     return channel
-
-
-@functools.cache
-def _empty_config() -> Any:
-    """Keeps Fabric from reading its own files or ssh's, since `ssh -G` has read the latter."""
-    return fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
 
 
 def _tune(transport: paramiko.Transport, settings: Settings, known_hosts: KnownHosts) -> None:
     transport.set_log_channel(_LOG.name)
+    transport.banner_timeout = settings.connect_seconds
+    transport.auth_timeout = settings.login_seconds
     # A rekey that paramiko starts can deadlock with a channel request. sshd starts its own.
     transport.packetizer.REKEY_BYTES = 1 << 40
     transport.packetizer.REKEY_PACKETS = 1 << 31

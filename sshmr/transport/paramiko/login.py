@@ -1,8 +1,6 @@
 """One login through paramiko: keys in the order most likely to work, then a password."""
 
 import copy
-import os
-import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +12,7 @@ from paramiko.pkey import PublicBlob
 from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.paramiko.credentials import Credentials
-from sshmr.transport.settings import LOGIN_SECONDS, Settings, run_tool
+from sshmr.transport.settings import LOGIN_SECONDS, Settings
 
 
 class AgentIdentity(AgentKey):
@@ -49,7 +47,7 @@ def _agent_identities(path: str | None) -> Iterator[list[AgentIdentity]]:
 
 
 class Login:
-    """An `auth_strategy` for paramiko, whose own reports only its last error and never prompts."""
+    """paramiko's own way to log in reports only its last error, and never prompts."""
 
     def __init__(self, settings: Settings, credentials: Credentials) -> None:
         self._settings = settings
@@ -69,9 +67,6 @@ class Login:
         if preferred := self._settings.algorithms("preferredauthentications"):
             self._methods = [method for method in self._methods if method in preferred]
         self.started = True
-        kerberos = self._may_use("gssapi-with-mic", "gssapiauthentication")
-        if kerberos and self._settings.host.transport == "auto" and _has_kerberos_ticket():
-            raise failures.needs_openssh("Kerberos")
         if self._may_use("publickey", "pubkeyauthentication"):
             self._try_keys(transport)
         if transport.is_active() and not transport.is_authenticated():
@@ -176,9 +171,3 @@ def _with_certificate(key: PKey, certificate: PublicBlob) -> PKey:
     certified = copy.copy(key)  # other hosts share the original
     certified.public_blob = certificate
     return certified
-
-
-def _has_kerberos_ticket() -> bool:
-    if shutil.which("klist"):
-        return run_tool(["klist", "-s"]).returncode == 0
-    return "KRB5CCNAME" in os.environ or os.path.exists(f"/tmp/krb5cc_{os.getuid()}")

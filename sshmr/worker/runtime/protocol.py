@@ -31,6 +31,7 @@ class Frame(NamedTuple):
         "ack",  # it has dealt with a window of the call's messages
         "exit",
         # From the worker
+        "loaded",  # its code has arrived
         "machine",  # what the host has to offer, at the start
         "progress",  # the bytes of input that the call has done
         "message",  # what the call streams
