@@ -6,10 +6,14 @@ a `Fleet`, which is its own view of the hosts.
 
 import asyncio
 import atexit
+import itertools
 import os
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from sshmr.coordinator.concurrency import Background, LoopThread
@@ -19,14 +23,18 @@ from sshmr.inventory import Cluster, Host
 from sshmr.scheduler.capacity import Capacity
 from sshmr.scheduler.messages import Event
 from sshmr.store.record import jobs_folder
-from sshmr.transport.bootstrap import Starter
-from sshmr.transport.connector import Connector
+from sshmr.transport.bootstrap import reach_python, worker_code
+from sshmr.transport.channel import Channel
+from sshmr.transport.connector import Connector, allow_descriptors
 from sshmr.transport.failures import UnknownKey
-from sshmr.transport.link import Link, Turns
+from sshmr.transport.link import Link, in_thread
 
 T = TypeVar("T")
 MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
 BEAT_SECONDS = 0.5
+MAX_TURNS, QUEUE_SECONDS = 32, 0.1
+# The first hosts get bytecode. The others wait to see it arrive quickly, or else get source.
+FIRST_HOSTS, QUICK_SECONDS, QUICK_BYTES_PER_SECOND = 3, 0.25, 3 << 20
 
 
 class Client:
@@ -41,9 +49,9 @@ class Client:
         # By digest: sends a host a file that many jobs use if it lacks it, and returns its path.
         self.kept: dict[str, Callable[[str], Awaitable[str]]] = {}
         self.on_close: list[Callable[[], Awaitable[None]]] = []
-        self._turns = Turns()
-        connector = Connector(jobs_folder().with_name("logins"), accept_new)
-        self._starter = Starter(connector, self._turns)
+        self._connector = Connector(jobs_folder().with_name("logins"), accept_new)
+        self._queue, self._turns = asyncio.Lock(), asyncio.Semaphore(MAX_TURNS)
+        self._reached, self._is_quick = itertools.count(1), threading.Event()
         self._links: dict[str, Link] = {}
         self._logins: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._running: set[asyncio.Task[object]] = set()
@@ -106,13 +114,45 @@ class Client:
                 if not link.reason:
                     link.silence = silence
                     return link
-                await self._links.pop(host.name).close(self._turns)
-            try:
-                link = self._links[host.name] = await self._starter.start(host, timeout, silence)
-            except UnknownKey as error:
-                error.details["next"] += f" {self.cluster.named_by}"
-                raise
+                await self._close(self._links.pop(host.name))
+            async with self._turn():
+                reach = partial(self._reach, host, timeout)
+                channel, is_compiled = await in_thread(reach, lambda late: late[0].close())
+            code = worker_code(is_compiled, not host.is_local)
+            link = self._links[host.name] = Link(host.name, channel, silence, code)
+            due = time.monotonic() + len(code) / QUICK_BYTES_PER_SECOND * (not host.is_local)
+            link.on_loaded = lambda: self._is_quick.set() if time.monotonic() < due else None
             return link
+
+    def _reach(self, host: Host, timeout: float) -> tuple[Channel, bool]:
+        """Blocks until the host waits for the worker. Tells whether that is to be bytecode."""
+        allow_descriptors(len(self.cluster.hosts))
+        try:
+            channel, runs_bytecode = reach_python(self._connector, host, timeout)
+        except UnknownKey as error:
+            error.details["next"] += f" {self.cluster.named_by}"
+            raise
+        is_first = host.is_local or next(self._reached) <= FIRST_HOSTS
+        return channel, runs_bytecode and (is_first or self._is_quick.wait(QUICK_SECONDS))
+
+    async def _close(self, link: Link) -> None:
+        await link.hang_up()
+        async with self._turn():
+            await in_thread(link.channel.close)
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Bounds the logins and logouts under way, each of which takes a thread."""
+        has_turn = False
+        # The queue moves on even with no turn free, or dead hosts would hold up live ones.
+        async with self._queue:
+            with suppress(asyncio.TimeoutError):
+                has_turn = await asyncio.wait_for(self._turns.acquire(), QUEUE_SECONDS)
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._turns.release()
 
     def _beat(self) -> None:
         while not self._stopped.wait(BEAT_SECONDS):
@@ -141,4 +181,4 @@ class Client:
             await asyncio.gather(*(release() for release in self.on_close))
             await self.background.finish()
         finally:
-            await asyncio.gather(*(link.close(self._turns) for link in self._links.values()))
+            await asyncio.gather(*map(self._close, self._links.values()))

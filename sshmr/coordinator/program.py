@@ -114,7 +114,7 @@ class Program(Generic[R]):
         if isinstance(order, m.RunMap):
             request = Request(run_map, attempt, list(splits))
         else:
-            shard = order.shard, list(order.partitions), list(order.pieces)
+            shard = order.shard, list(order.partitions), order.producers
             request = Request(run_reduce, attempt, order.stage, *shard, order.ranges)
 
         node = self.fleet.nodes[order.host]

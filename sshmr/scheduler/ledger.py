@@ -107,7 +107,8 @@ class Exchange:
     weight: int = 0  # of all producers
     finished_weight: int = 0
     placed: int = 0  # consumers that have a shard
-    _pieces: tuple[tuple[str, str], ...] | None = None
+    changed: dict[str, str] = field(default_factory=dict)  # see Producers
+    _sent: m.Tally | None = None
 
     @property
     def is_placed(self) -> bool:
@@ -118,14 +119,18 @@ class Exchange:
         """Its bytes in the end, if the other producers are like those that have finished."""
         return self.size * self.weight / max(1, self.finished_weight)
 
-    def pieces(self) -> tuple[tuple[str, str], ...]:
-        if self._pieces is None:
-            self._pieces = tuple((t.id, t.version or "") for t in self.producers.values())
-        return self._pieces
+    @property
+    def sent(self) -> m.Tally:
+        """Is asked only while every producer has a winner."""
+        winners = (task.winner for task in self.producers.values() if task.winner)
+        self._sent = self._sent or sum((won.produced for won in winners), m.Tally())
+        return self._sent
+
+    def summary(self) -> m.Producers:
+        return m.Producers(len(self.producers), self.sent.digest, dict(self.changed))
 
     def reconciles(self) -> bool:
-        sent = sum((t.winner.produced for t in self.producers.values() if t.winner), m.Tally())
-        return sent == sum((t.winner.consumed for t in self.consumers if t.winner), m.Tally())
+        return self.sent == sum((t.winner.consumed for t in self.consumers if t.winner), m.Tally())
 
 
 class Ledger:
@@ -248,14 +253,16 @@ class Ledger:
         sink.records += won.produced.records
         sink.size += won.produced.size
         sink.finished_weight += task.weight
-        sink._pieces = None
+        sink._sent = None
         return self._readers_of_other_version(task, earlier)
 
     def _readers_of_other_version(self, task: Task, earlier: str | None) -> list[Task]:
         # Invariant 7: a mapper that samples or shuffles gives other output on its second run.
         # Reducing some partitions from each run would lose and double records.
-        has_changed = earlier not in (None, task.version)
-        return list(task.sink.consumers) if task.sink and has_changed else []
+        if not (task.sink and task.version) or earlier in (None, task.version):
+            return []
+        task.sink.changed[task.id] = task.version
+        return list(task.sink.consumers)
 
     def _revoke(self, task: Task) -> None:
         if task.winner is None:

@@ -274,6 +274,14 @@ class RunMap(Message, frozen=True):
     gpus: tuple[str, ...] = ()
 
 
+class Producers(NamedTuple):
+    """Names one piece from every producer, in a size that does not grow with their number."""
+
+    number: int
+    digest: str  # the sum of their versions
+    changed: dict[str, str]  # the version to read, of each that has had more than one
+
+
 class RunReduce(Message, frozen=True):
     attempt: str
     task: str
@@ -281,7 +289,7 @@ class RunReduce(Message, frozen=True):
     stage: int
     shard: str
     partitions: tuple[int, ...]
-    pieces: tuple[tuple[str, str], ...]  # every producer, with the version to read
+    producers: Producers
     ranges: int  # above 0: do not reduce, but cut the partition into this many key ranges
     gpus: tuple[str, ...] = ()
 
@@ -298,7 +306,7 @@ class Ship(Message, frozen=True):
     destination: str
     shard: str
     partitions: tuple[int, ...]
-    outputs: tuple[TaskOutput, ...]
+    outputs: tuple[TaskOutput, ...]  # the source gets their attempts, and the receiver a digest
     size: int  # the bytes of those outputs, over all their partitions
     direct: bool  # by scp if that works, and not over the coordinator's connections
     whole: bool  # the shard takes every partition

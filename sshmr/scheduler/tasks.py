@@ -84,7 +84,7 @@ def _run(state: State, task: Task, host: HostState) -> None:
     tries.wants_backup = False
     who = name, task.id, host.name
     if task.shard:
-        source = task.shard.id, task.partitions, task.shard.exchange.pieces()
+        source = task.shard.id, task.partitions, task.shard.exchange.summary()
         state.commands.append(m.RunReduce(*who, task.stage, *source, task.ranges, attempt.gpus))
     else:
         files = state.ledger.files_of(task)

@@ -212,7 +212,7 @@ def _attempt(sidecar: Sidecar, order: Order, name: str, received: list[Any]) -> 
     }
     if not order.stage:
         return sidecar.call(Request(run_map, attempt, received))
-    shard = "in", [order.partition], received
+    shard = "in", [order.partition], None  # the driver compares the tallies
     return sidecar.call(Request(run_reduce, attempt, order.stage, *shard, order.ranges))
 
 
@@ -300,7 +300,7 @@ def _output(sidecar: Sidecar, order: Order, attempt: str, version: str) -> Itera
             for offset, data in chunks(0, os.path.getsize(path)):
                 yield result_partition(order.task, offset), PartChunk(order.task, offset, data)
             return
-        for partition, runs in read_index(path).items():
+        for partition, runs in read_index(path)[0].items():
             for run in runs:
                 for offset, data in chunks(run.offset, run.size):
                     yield partition, RunChunk(order.task, version, run, offset, data)

@@ -1,6 +1,5 @@
 """Starts the worker on a host, from code sent over the channel. Nothing is written there."""
 
-import asyncio
 import functools
 import hashlib
 import marshal
@@ -10,7 +9,6 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
@@ -20,16 +18,12 @@ from sshmr.inventory import Host
 from sshmr.transport import failures
 from sshmr.transport.channel import Channel
 from sshmr.transport.connector import Connector
-from sshmr.transport.link import Link, Turns
 from sshmr.worker.runtime.protocol import Frame, encode
 
 START_SECONDS = 45
 MIN_START_SECONDS = 5
 MAX_NOISE_BYTES = 1 << 20
 OLDEST_PYTHON = (3, 8)
-FIRST_HOSTS = 3
-QUICK_BYTES_PER_SECOND = 3 << 20
-QUICK_SECONDS = 0.25  # about what the bytecode takes at that rate
 
 # Reversed on the command line, so that a shell which echoes commands does not print it.
 _MARKER = "sshmr-worker-starts-here"
@@ -113,7 +107,7 @@ def worker_digest() -> str:
 
 @functools.cache
 def worker_code(compiled: bool, compressed: bool) -> bytes:
-    """Packs the worker's modules behind their loader."""
+    """Packs the worker. Source is a third the size of bytecode, and takes 50 ms to compile."""
     level = (1 if compiled else 6) if compressed else 0
     folders: dict[str, dict[str, str | bytes]] = defaultdict(dict)
     for origin, source in worker_sources().items():
@@ -130,38 +124,7 @@ def worker_code(compiled: bool, compressed: bool) -> bytes:
     return b"%d\n%b%b" % (len(loader), loader, code)
 
 
-class Starter:
-    """Starts workers. It sends bytecode, unless many hosts share a slow network.
-
-    Source is a third the size, and costs a host some 50 ms of compiling. The first hosts get
-    bytecode, and the time that it takes to arrive decides for the others.
-    """
-
-    def __init__(self, connector: Connector, turns: Turns) -> None:
-        self._connector, self._turns = connector, turns
-        self._started, self._is_quick = 0, asyncio.Event()
-
-    async def start(self, host: Host, timeout: float, silence: float) -> Link:
-        """`timeout` shortens each of the usual waits for the host."""
-        reach = functools.partial(_reach_python, self._connector, host, timeout)
-        channel, is_compiled = await self._turns.run(reach, lambda late: late[0].close())
-        self._started += 1
-        if is_compiled and self._started > FIRST_HOSTS:
-            try:
-                with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._is_quick.wait(), QUICK_SECONDS)
-            except asyncio.CancelledError:
-                channel.close()
-                raise
-            is_compiled = self._is_quick.is_set()
-        code = worker_code(is_compiled, not host.is_local)
-        link = Link(host.name, channel, silence, code)
-        due = time.monotonic() + len(code) / QUICK_BYTES_PER_SECOND * (not host.is_local)
-        link.on_loaded = lambda: self._is_quick.set() if time.monotonic() < due else None
-        return link
-
-
-def _reach_python(connector: Connector, host: Host, timeout: float) -> tuple[Channel, bool]:
+def reach_python(connector: Connector, host: Host, timeout: float) -> tuple[Channel, bool]:
     """Blocks until the host's Python waits for its code. Tells whether it runs our bytecode."""
     try:
         return _start(connector, host, [host.python], timeout)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 from sshmr.errors import HostError
 
@@ -34,33 +35,29 @@ class Endpoint:
     identity_files: tuple[str, ...]
 
 
-class Channel:
+class Channel(Protocol):
     """The standard streams of a running command.
 
     The thread that logs in uses `recv`. Then the event loop takes over, from `attach` to `detach`.
     """
 
     endpoint: Endpoint | None = None
-    _stderr_tail = b""  # stderr is always read, since otherwise it would block stdout
+    _stderr_tail: bytes = b""  # stderr is always read, since otherwise it would block stdout
 
     def recv(self, seconds: float) -> bytes:
         """Blocks for some bytes. Gives b"" at the end, whatever caused it, or after `seconds`."""
-        raise NotImplementedError
 
     def attach(self, receive: Callable[[bytes], None]) -> None:
         """Has the running loop call `receive` with whatever arrives, and with b"" at the end."""
-        raise NotImplementedError
 
     def send(self, data: bytes) -> None:
         """Sends or queues it, from any thread and without blocking. After the end it is lost."""
-        raise NotImplementedError
 
     def detach(self) -> None:
         """Takes the channel off the loop."""
 
     def close(self) -> None:
         """Ends the connection, which may block briefly. Bytes still in flight may be lost."""
-        raise NotImplementedError
 
     def stderr_text(self) -> str:
         """The last of the command's stderr."""
@@ -187,10 +184,9 @@ class ProcessChannel(Channel):
     def close(self) -> None:
         if self.process.returncode is None:
             shut_down(self.stream, socket.SHUT_WR)
-            began = time.monotonic()
-            self._await(self.grace)  # stderr ends with the process, which `wait` would see later
-            with suppress(subprocess.TimeoutExpired):
-                self.process.wait(began + self.grace - time.monotonic())
+            if self._await(self.grace):  # stderr ends with the process, which `wait` sees late
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(self.grace)
             with suppress(ProcessLookupError, PermissionError):  # the group may be gone
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()

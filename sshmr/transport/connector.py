@@ -12,8 +12,8 @@ import re
 import resource
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from sshmr.errors import HostError
@@ -51,8 +51,6 @@ class Connector:
         self._credentials = Credentials()
         self._server_handshakes: dict[str, threading.Semaphore] = {}
         self._jump_refusals: dict[tuple[str | None, str], HostError] = {}
-        self._counting = threading.Lock()
-        self._hosts: set[str] = set()
 
     def open(self, host: Host, argv: Sequence[str], timeout: float = math.inf) -> Channel:
         """Runs argv on the host. Raises HostUnreachable or HostError.
@@ -62,9 +60,6 @@ class Connector:
         if host.is_local:
             words = [os.path.expanduser(word) if word.startswith("~/") else word for word in argv]
             return ProcessChannel(words, grace=3)
-        with self._counting:
-            self._hosts.add(host.name)
-            _allow_descriptors(SPARE_DESCRIPTORS + DESCRIPTORS_PER_HOST * len(self._hosts))
         try:
             settings = resolve(host, timeout)
             return self._open_patiently(settings, " ".join(["exec", *map(_quote, argv)]))
@@ -74,69 +69,59 @@ class Connector:
             raise _too_many_files() from None
 
     def _open_patiently(self, settings: Settings, command: str) -> Channel:
-        """Tries again for as long as the server drops the connection before the login."""
-        retries = pauses(patience=min(settings.timeout, DROP_PATIENCE_SECONDS))
-        while True:
-            try:
-                with self._paced(settings):
-                    return self._log_in(settings, command)
-            except failures.ConnectionDropped:
-                if (pause := next(retries, None)) is None:
-                    raise
-                time.sleep(pause)
-
-    @contextmanager
-    def _paced(self, settings: Settings) -> Iterator[None]:
-        """Waits for the login's turn. It is not tried through a jump host that has refused one."""
+        """Waits for the server's turn, and tries again while that drops it before the login."""
         jumps = settings.get("proxyjump")
         route = (settings.host.ssh_config, settings.expand_tokens(jumps or ""))
         fresh = threading.Semaphore(MAX_HANDSHAKES_PER_SERVER)
-        with self._server_handshakes.setdefault(settings.first_server, fresh):
-            try:
+        retries = pauses(patience=min(settings.timeout, DROP_PATIENCE_SECONDS))
+        while True:
+            with self._server_handshakes.setdefault(settings.first_server, fresh):
                 if refusal := self._jump_refusals.get(route):  # one for each host would earn a ban
                     raise failures.ProxyLoginRefused(refusal.message, **refusal.details)
-                yield
-            except failures.ProxyLoginRefused as error:
-                if jumps:
-                    self._jump_refusals[route] = error
-                raise
+                try:
+                    return self._log_in(settings, command)
+                except failures.ProxyLoginRefused as error:
+                    if jumps:
+                        self._jump_refusals[route] = error
+                    raise
+                except failures.ConnectionDropped:
+                    if (pause := next(retries, None)) is None:
+                        raise
+            time.sleep(pause)
 
     def _log_in(self, settings: Settings, command: str) -> Channel:
         known_hosts = KnownHosts(settings, self._accept_new or settings.accepts_new_keys)
-        transport = settings.host.transport
-        if transport == "paramiko":
-            return self._open_paramiko(settings, known_hosts, command)
-        if transport == "openssh":
+        if settings.host.transport == "openssh":
             return open_openssh(settings, known_hosts, command)
+        if settings.host.transport == "paramiko" or old_client_version():
+            return self._open_paramiko(settings, known_hosts, command)
         account = ascii((settings.user, settings.hostname, settings.port)).encode()
         note = self._notes / hashlib.sha256(account).hexdigest()[:32]
-        if old_client_version() or (os.path.exists(note) and not settings.has_live_master()):
+        if not os.path.exists(note) or settings.has_live_master():
             try:
-                return self._open_paramiko(settings, known_hosts, command)
-            except (failures.LoginRefused, failures.NeedsOpenSsh) as error:
-                with suppress(OSError):
-                    note.unlink()
-                if isinstance(error, failures.LoginRefused):
+                return open_openssh(settings, known_hosts, command)
+            except failures.LoginRefused as error:
+                # paramiko can ask for a secret, and offers a named key before a full agent's.
+                may_help = has_terminal() or "Too many" in error.details["ssh"]
+                if not may_help or _beyond_paramiko(settings, known_hosts):
                     raise
         try:
-            return open_openssh(settings, known_hosts, command)
-        except failures.LoginRefused as error:
-            # paramiko can ask for a secret, and offers a named key before those of a full agent.
-            if has_terminal() or "Too many" in error.details["ssh"]:
-                with suppress(failures.NeedsOpenSsh):
-                    channel = self._open_paramiko(settings, known_hosts, command)
-                    with suppress(OSError):
-                        self._notes.mkdir(0o700, parents=True, exist_ok=True)
-                        note.touch()
-                    return channel
+            channel = self._open_paramiko(settings, known_hosts, command)
+        except (failures.LoginRefused, failures.NeedsOpenSsh):
+            with suppress(OSError):
+                note.unlink()
             raise
+        with suppress(OSError):
+            self._notes.mkdir(0o700, parents=True, exist_ok=True)
+            note.touch()
+        return channel
 
     def _open_paramiko(self, settings: Settings, known_hosts: KnownHosts, command: str) -> Channel:
         if lacking := _beyond_paramiko(settings, known_hosts):
             raise failures.needs_openssh(lacking)
-        from sshmr.transport.paramiko.connection import open_paramiko  # takes 200 ms
+        from sshmr.transport.paramiko.connection import open_fabric  # takes 200 ms
 
-        return open_paramiko(settings, known_hosts, self._credentials, command)
+        return open_fabric(settings, known_hosts, self._credentials, command)
 
 
 def _beyond_paramiko(settings: Settings, known_hosts: KnownHosts) -> str | None:
@@ -162,8 +147,9 @@ def _quote(word: str) -> str:
     return "'" + _UNQUOTABLE.sub(r"'\\\1'", word) + "'"
 
 
-def _allow_descriptors(needed: int) -> None:
+def allow_descriptors(hosts: int) -> None:
     """Raises the soft limit, which is 256 on macOS, with room for jump hosts and parallel jobs."""
+    needed = SPARE_DESCRIPTORS + DESCRIPTORS_PER_HOST * hosts
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft, hard = (math.inf if limit == resource.RLIM_INFINITY else limit for limit in limits)
     if needed > hard:

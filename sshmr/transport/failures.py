@@ -53,7 +53,7 @@ def stalled_login(output: str) -> HostError:
 
 
 def needs_openssh(lacking: str, **details: str) -> HostError:
-    fix = "remove `transport: paramiko` for this host in the inventory"
+    fix = "use OpenSSH 7.6 or later here, and no `transport: paramiko` in the inventory"
     return NeedsOpenSsh(f"paramiko does not support {lacking}", **details, next=fix)
 
 

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct, ValidationError, convert
@@ -18,8 +17,6 @@ from sshmr.worker.runtime.protocol import Frame
 T = TypeVar("T")
 HEARTBEAT = Frame("heartbeat")
 HEARTBEATS_PER_SILENCE = 5
-MAX_TURNS = 32
-QUEUE_SECONDS = 0.1
 
 
 class Machine(Struct, frozen=True):
@@ -59,27 +56,6 @@ async def in_thread(
         raise
 
 
-class Turns:
-    """Runs logins and logouts in threads, a few at a time however many hosts there are."""
-
-    def __init__(self) -> None:
-        self._queue, self._turns = asyncio.Lock(), asyncio.Semaphore(MAX_TURNS)
-
-    async def run(
-        self, function: Callable[[], T], discard: Callable[[T], object] = lambda _: None
-    ) -> T:
-        has_turn = False
-        # The queue moves on even with no turn free, or dead hosts would hold up live ones.
-        async with self._queue:
-            with suppress(asyncio.TimeoutError):
-                has_turn = await asyncio.wait_for(self._turns.acquire(), QUEUE_SECONDS)
-        try:
-            return await in_thread(function, discard)
-        finally:
-            if has_turn:
-                self._turns.release()
-
-
 class Link:
     def __init__(self, name: str, channel: Channel, silence: float, code: bytes) -> None:
         """Sends the worker's `code`, which the channel's command waits for."""
@@ -115,8 +91,8 @@ class Link:
         for deliver in list(self.sessions.values()):
             deliver(Frame("lost"))
 
-    async def close(self, turns: Turns) -> None:
-        """Ends the worker. Where a session is still open, this waits for its tasks to end."""
+    async def hang_up(self) -> None:
+        """Ends the worker's open sessions, and leaves the channel ready to be closed."""
         try:
             if self.sessions and not self.reason:
                 self.send(Frame("exit"))
@@ -124,7 +100,6 @@ class Link:
         finally:
             self.go_down("the connection was closed")
             self.channel.detach()
-            await turns.run(self.channel.close)
 
     async def _watch(self) -> None:
         # This counts its own steps and not seconds, so a stall of the coordinator blames no host.

@@ -13,8 +13,11 @@ from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.settings import Settings, client_version, host_arguments, quote_path
 from sshmr.worker.openssh import BEFORE_LOGIN, diagnose
 
+# All up to the login, such as a banner, and then ssh's own words on how the connection ended.
 _CHATTER = re.compile(
-    r"^(Authenticated to |Transferred: |Bytes per second: |OpenSSH_).*\n?", re.MULTILINE
+    r"\A(?s:.*)^Authenticated to .*\n?|^(Transferred: |Bytes per second: |OpenSSH_|client_loop: "
+    r"|Connection to \S+ closed|Read from remote host ).*\n?",
+    re.MULTILINE,
 )
 
 

@@ -47,9 +47,17 @@ class Machine:
 
     def run_reduce(self, order, salt):
         shard = self.shards.get(order.shard, {})
-        pieces = [(p, shard.get((p, *piece))) for p in order.partitions for piece in order.pieces]
-        if any(piece is None for _, piece in pieces):
-            raise Trouble(self, "damaged")
+        pieces, (producers, digest, changed) = [], order.producers
+        for partition in order.partitions:
+            latest = {
+                task: (int(version, 16), piece)
+                for (p, task, version), piece in shard.items()
+                if p == partition and changed.get(task, version) == version
+            }
+            total = sum(version for version, _ in latest.values()) % 2**256
+            if (len(latest), total) != (producers, int(digest, 16)):
+                raise Trouble(self, "damaged")
+            pieces += ((partition, latest[task][1]) for task in sorted(latest))
         self._check_health()
         read = [record for _, piece in pieces for record in piece]
         if order.ranges:
@@ -79,7 +87,8 @@ class Machine:
     def accept(self, order, bundle):
         if self.full:
             raise Trouble(self, "disk-full")
-        self.shards.setdefault(order.shard, {}).update(bundle)
+        earlier = self.shards.get(order.shard, {})
+        self.shards[order.shard] = {k: v for k, v in earlier.items() if k not in bundle} | bundle
         counts = dict.fromkeys(order.partitions, 0)
         for (partition, _, _), piece in bundle.items():
             counts[partition] += len(piece) * RECORD_WEIGHT

@@ -35,6 +35,7 @@ class Account:
         self.wins, self.versions, self.disks = {}, {}, {}
         self.shard_of, self.shard_hosts = {}, {}
         self.collected, self.skipped = set(), set()
+        self.changed = set()  # tasks that have won with more than one version
         self.confirmed = set()  # parts collected since the last win
         self.doubted = set()  # attempts whose output is known to be gone or damaged
         for fact in facts:
@@ -60,6 +61,7 @@ class Account:
             case m.Won(task=task, produced=produced):
                 if self.versions.get(task, produced.digest) != produced.digest:
                     void = self.consumers(self.writes[task])
+                    self.changed.add(task)
                 self.wins[task], self.versions[task] = fact, produced.digest
                 self.confirmed.clear()
             case m.Placed():
@@ -263,10 +265,18 @@ class Referee:
         wins = self.account.pieces(self.account.reads[order.task])
         require(all(wins.values()), "invariant 6: every producer has a winner")
         require(order.partitions == self.account.partitions[order.task], "no partition is left out")
+        versions = {task: won.produced.digest for task, won in wins.items()}
+        total = sum(int(version, 16) for version in versions.values()) % 2**256
         require(
-            sorted(order.pieces) == sorted((t, won.produced.digest) for t, won in wins.items()),
-            "invariant 6: a reduce lists one piece from the winner of every producer",
+            order.producers[:2] == (len(wins), f"{total:064x}")
+            and order.producers.changed.items() <= versions.items(),
+            "invariant 6: a reduce reads one piece from the winner of every producer",
         )
+        require(
+            order.producers.changed.keys() <= self.account.changed,
+            "a reduce is sent the name of no map whose output never changed",
+        )
+        self.world.read_by[order.attempt] = versions.items()
         require(
             self.account.shard_hosts[order.shard] == order.host
             and all((order.shard, won.attempt) in self.world.arrived for won in wins.values()),
@@ -321,12 +331,11 @@ class Referee:
     def _won(self, fact):
         require(fact.task not in self.account.wins, "invariant 3: a task has one winner")
         require(self.ended and self.ended.attempt == fact.attempt, "invariant 3: a winner finished")
-        if isinstance(self.ended, m.RunReduce):
+        if read := self.world.read_by.setdefault(fact.attempt, ()):
             require(
-                all(self.account.versions[task] == v for task, v in self.ended.pieces),
+                all(self.account.versions[task] == v for task, v in read),
                 "invariant 7: a reduce of a superseded version does not win",
             )
-        self.world.read_by[fact.attempt] = getattr(self.ended, "pieces", ())
         self.problems.pop(fact.task, None)
 
     def _revoked(self, fact):

@@ -4,8 +4,10 @@ import argparse
 import random
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
+
+import msgspec
 
 from sshmr.job.plan import MAX_TASK_BYTES, plan_shuffles
 from sshmr.scheduler import Scheduler
@@ -23,6 +25,16 @@ class Cost(NamedTuple):
     attempts: int
     events: int
     spent: float  # in the scheduler alone, by the meter given
+    counts: Counter  # of the commands and facts, by kind
+    sizes: Counter  # their bytes
+
+
+def size_of(command):
+    """Its bytes as JSON. Of a shipment's outputs, only the attempts are sent."""
+    if isinstance(command, m.Ship):
+        attempts = [output.attempt for output in command.outputs]
+        command = msgspec.structs.replace(command, outputs=attempts)
+    return len(msgspec.json.encode(command))
 
 
 def simulate(hosts, maps, shared=False, meter=time.process_time):
@@ -43,6 +55,7 @@ def simulate(hosts, maps, shared=False, meter=time.process_time):
     scheduler.start(0.0)
     spent = meter() - began
     tick = events = attempts = 0
+    counts, sizes = Counter(), Counter()
     while due:
         # A tick's events are timed together, so that reading the meter costs next to nothing.
         batch = [m.Tick(tick * TICK_SECONDS), *due.pop(tick, ())]
@@ -52,6 +65,8 @@ def simulate(hosts, maps, shared=False, meter=time.process_time):
         events += len(batch)
         for command in commands:
             ticks = COPY_TICKS
+            counts[type(command).__name__] += 1
+            sizes[type(command).__name__] += size_of(command)
             match command:
                 case m.Ship():
                     share = OUTPUT.records * len(command.outputs) // shuffle.partitions
@@ -64,7 +79,7 @@ def simulate(hosts, maps, shared=False, meter=time.process_time):
                 case m.Collect():
                     reply = m.PartCollected(command.transfer)
                 case m.Finish():
-                    return Cost(shuffle.partitions, attempts, events, spent)
+                    return Cost(shuffle.partitions, attempts, events, spent, counts, sizes)
                 case _:
                     continue
             due[tick + rng.randint(*ticks)].append(reply)
@@ -86,7 +101,8 @@ def main():
         print(
             f"{hosts:,} hosts, {maps:,} maps, {cost.partitions} partitions: "
             f"{cost.events:,} events, {cost.spent:.1f} CPU seconds in the scheduler, "
-            f"{per_event[-1] * 1e6:.1f} µs an event",
+            f"{per_event[-1] * 1e6:.1f} µs an event\n  "
+            + ", ".join(f"{kind} {size / 1e6:,.2f} MB" for kind, size in cost.sizes.most_common(5)),
             flush=True,
         )
     ratio = per_event[1] / per_event[0]

@@ -73,3 +73,12 @@ def test_copies_grow_slower_than_pieces(shared):
     cost = simulate(hosts, maps, shared)
     assert cost.attempts == maps + cost.partitions
     assert cost.events < maps * hosts / 4
+
+
+@pytest.mark.parametrize("maps", [200, 4000])
+def test_no_message_grows_with_the_maps_but_a_shipment_s_names(maps):
+    hosts = 20
+    cost = simulate(hosts, maps)
+    names = 20 * maps * hosts  # each output's, once for each host that it goes to
+    for kind, size in cost.sizes.items():
+        assert size <= 350 * cost.counts[kind] + names * (kind == "Ship"), kind

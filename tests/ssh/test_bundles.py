@@ -23,10 +23,11 @@ def arrive(context, task, partition):
     """Puts a well-formed bundle into the inbox. Returns its path, and a call that accepts it."""
     with open(context.workspace.path("out", "run"), "wb") as file:
         run = runs.write_run(file, [([b"a\n"], None)])
-    header = seal({"pieces": [(task, "v", partition, [run[2:]])]})
+    header = seal({"pieces": [(task, "0a", partition, [run[2:]])]})
     path = Path(context.workspace.path("inbox", "copy"))
     path.write_bytes(header + Path(run.path).read_bytes())
-    order = {"outputs": [["m1", "attempt", "v"]], "partitions": [0], "compressed": False}
+    names = pieces.digest_of_names([("m1", "0a")])
+    order = {"order": names, "partitions": [0], "compressed": False}
     digest = hashlib.sha256(header).hexdigest()
     return path, lambda: pieces.accept(context, "s", "copy", digest, guarded=True, **order)
 
@@ -36,7 +37,7 @@ def test_a_file_that_is_still_open_cannot_change_what_was_checked(context):
     with open(path, "r+b", buffering=0) as still_open:
         accept()
         still_open.write(bytes(4096))
-    (run,), _ = ShardStore(context.workspace, "s").runs_to_reduce([0], [["m1", "v"]])
+    (run,), _ = ShardStore(context.workspace, "s").runs_to_reduce([0], (1, "0a", {}))
     assert list(runs.read_batches(run)) == [([b"a\n"], None)]
 
 

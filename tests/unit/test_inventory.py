@@ -223,6 +223,6 @@ def test_a_local_run_imports_no_slow_library():
     code = (
         "import sys; from sshmr import inventory; from sshmr.transport import connector\n"
         "connector.Connector(None).open(inventory.local_cluster().hosts[0], ['true']).close()\n"
-        "print({'yaml', 'ClusterShell', 'paramiko'} & set(sys.modules))"
+        "print({'yaml', 'ClusterShell', 'paramiko', 'fabric'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -48,7 +48,7 @@ def write(path, blocks, count=1, budget=1000, **rules):
         for block in blocks:
             buffer.add(list(block), sum(map(len, block)))
         buffer.flush()
-    return writer.finish(), read_index(str(path), range(count))
+    return writer.finish(), read_index(str(path), range(count))[0]
 
 
 def merged(folder, pieces, budget=1 << 20):
@@ -125,14 +125,15 @@ def test_a_reduce_reads_only_the_versions_that_it_is_given(tmp_path):
         _, index = write(tmp_path / f"{task}{version}", lines)
         shard.register([Piece(task, version, 0, index[0])])
 
-    arrive("m0", "old")
-    arrive("m1", "old")
+    arrive("m0", "1")
+    arrive("m1", "2")
     with open(shard.path("0.table"), "ab") as table:  # as earlier releases noted an early merge
-        table.write(seal({"merged": [["m0", "old"], ["m1", "old"]], "run": ["x", 0, 1, 2, 1, ""]}))
-    arrive("m1", "new")
-    for version in ("old", "new"):
-        pieces, consumed = shard.runs_to_reduce([0], [("m0", "old"), ("m1", version)])
+        table.write(seal({"merged": [["m0", "1"], ["m1", "2"]], "run": ["x", 0, 1, 2, 1, ""]}))
+    arrive("m1", "4")
+    for version, changed in [(2, {"m1": "2"}), (4, {"m1": "4"}), (4, {})]:
+        pieces, consumed = shard.runs_to_reduce([0], (2, f"{1 + version}", changed))
         assert (len(pieces), consumed[0]) == (2, 2)
-        assert merged(tmp_path, pieces) == [b"m0 old\n", f"m1 {version}\n".encode()]
-    with pytest.raises(Damaged):
-        shard.runs_to_reduce([0], [("m0", "old"), ("m2", "old")])
+        assert merged(tmp_path, pieces) == [b"m0 1\n", f"m1 {version}\n".encode()]
+    for producers in [(3, "5", {}), (2, "3", {}), (2, "9", {"m1": "8"})]:
+        with pytest.raises(Damaged):
+            shard.runs_to_reduce([0], producers)

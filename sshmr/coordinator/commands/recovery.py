@@ -127,10 +127,8 @@ def _order(task: Task, host: str, attempt: str) -> Order:
             f"the input of {task.id} is no longer on a host",
             next="resume the job, or rehearse it with --sample",
         )
-    pieces = shard.exchange.pieces()
-    return RunReduce(
-        attempt, task.id, shard.host, task.stage, shard.id, task.partitions, pieces, task.ranges
-    )
+    source = shard.id, task.partitions, shard.exchange.summary()
+    return RunReduce(attempt, task.id, shard.host, task.stage, *source, task.ranges)
 
 
 async def _attempt(program: PlannedJob, order: Order, node: Node) -> Reply[Report] | CallFailed:

@@ -13,7 +13,7 @@ from sshmr.coordinator.nodes import Node
 from sshmr.coordinator.shuffle.routes import NOT_WHOLE, SLOW_LOGIN, Route, RouteFailure, Routes
 from sshmr.job.plan import HERE
 from sshmr.scheduler import Scheduler
-from sshmr.scheduler.messages import Order, Problem, Ship
+from sshmr.scheduler.messages import Order, Problem, Ship, TaskOutput
 from sshmr.store.history import CopyEvent
 from sshmr.transport.session import CallFailed
 from sshmr.worker.host.storage import check_space, discard
@@ -29,6 +29,10 @@ ROUTE_PATIENCE_SECONDS = 12  # then a small bundle takes the relay while the log
 PATIENT_BYTES = 32 << 20  # a larger one waits for the login
 SMALL_BYTES = 1 << 20  # of whole outputs: their bundle fits in one message
 HELD_BYTES = 16 << 20  # of small outputs that came with their replies
+
+
+def _digest(*outputs: TaskOutput) -> str:
+    return pieces.digest_of_names([(output.task, output.version) for output in outputs])
 
 
 class Compression:
@@ -85,26 +89,25 @@ class Transfers:
         taken = ((output.attempt, self.take_held(output.attempt)) for output in order.outputs)
         held = {attempt: content for attempt, content in taken if content and order.whole}
         source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
-        outputs = [(output.task, output.attempt, output.version) for output in order.outputs]
+        attempts = [output.attempt for output in order.outputs]
         partitions, small = list(order.partitions), order.size <= SMALL_BYTES
         if source is target:
-            request = Request(pieces.adopt, order.shard, outputs, partitions)
+            request = Request(pieces.adopt, order.shard, attempts, partitions)
             receipt = await source.session.call(request, inline=small)
             event.route, event.bytes = "local", receipt["size"]
             return receipt
         if HERE in (source.name, target.name):  # which has no sshd
             order = replace(order, direct=False)
         if small and not order.direct:
-            contents: list[tuple[pieces.Outputs, bytes]]
-            contents = [([output], held[output[1]]) for output in outputs if output[1] in held]
-            if rest := [output for output in outputs if output[1] not in held]:
-                pack = Request(pieces.pack_small, rest, partitions)
-                contents.append((rest, await source.session.call(pack, inline=True)))
+            contents = [(_digest(o), held[o.attempt]) for o in order.outputs if o.attempt in held]
+            if rest := [output for output in order.outputs if output.attempt not in held]:
+                pack = Request(pieces.pack_small, [output.attempt for output in rest], partitions)
+                contents.append((_digest(*rest), await source.session.call(pack, inline=True)))
             event.route, event.bytes = "relay", sum(len(content) for _, content in contents)
             bundle = order.shard, order.transfer, contents, partitions
             return await target.session.call(Request(pieces.accept_small, *bundle), inline=True)
         try:
-            return await self._send_bundle(order, outputs, event)
+            return await self._send_bundle(order, attempts, event)
         except CallFailed as failure:
             is_torn = failure.problem.kind == "damaged" and failure.problem.host == target.name
             if is_torn and self._mode == "auto" and event.route == "direct":
@@ -112,7 +115,7 @@ class Transfers:
             raise
 
     async def _send_bundle(
-        self, order: Ship, outputs: pieces.Outputs, event: CopyEvent
+        self, order: Ship, attempts: list[str], event: CopyEvent
     ) -> Acknowledgement:
         source, target = self._fleet.nodes[order.source], self._fleet.nodes[order.destination]
         name, partitions = order.transfer, list(order.partitions)
@@ -121,7 +124,7 @@ class Transfers:
         route = self._routes.between(source, target) if order.direct else None  # logs in meanwhile
         try:
             began = time.monotonic()
-            pack = Request(pieces.pack, name, outputs, partitions, event.compressed)
+            pack = Request(pieces.pack, name, attempts, partitions, event.compressed)
             packed = await source.session.call(pack)
             event.bytes, packing = packed["size"], time.monotonic() - began
             if route and not route.settled.is_set():
@@ -137,7 +140,7 @@ class Transfers:
             finally:
                 self._sending[source.name] -= 1
             compression.note(packed["plain"], packed["size"], packing, sending, sharing)
-            bundle = order.shard, arrived, packed["digest"], outputs, partitions
+            bundle = order.shard, arrived, packed["digest"], _digest(*order.outputs), partitions
             guarded = self._fleet.cluster.peer_auth == "job-key"
             accept = Request(pieces.accept, *bundle, compressed=event.compressed, guarded=guarded)
             return await target.session.call(accept)

@@ -1,1 +1,1 @@
-"""Logins through paramiko."""
+"""Logins through Fabric and paramiko."""

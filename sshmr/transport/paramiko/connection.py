@@ -1,7 +1,8 @@
-"""One paramiko connection with one long-lived channel, over TCP, `ssh -W` or a ProxyCommand."""
+"""One Fabric connection with one long-lived channel, over TCP, `ssh -W` or a ProxyCommand."""
 
 import asyncio
 import errno
+import functools
 import logging
 import os
 import re
@@ -11,7 +12,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
+import fabric
 import paramiko
 from paramiko.common import MSG_SERVICE_REQUEST
 
@@ -19,6 +22,7 @@ from sshmr.errors import LoginCutShort
 from sshmr.transport import failures
 from sshmr.transport.channel import READ_BYTES, Channel, ProcessChannel, shut_down
 from sshmr.transport.known_hosts import KnownHosts
+from sshmr.transport.link import start_thread
 from sshmr.transport.paramiko.credentials import Credentials
 from sshmr.transport.paramiko.login import Login
 from sshmr.transport.settings import Settings, config_arguments
@@ -54,37 +58,28 @@ class _Transport(paramiko.Transport):
             super()._send_message(message)  # type: ignore[misc]
 
 
-class _Errand:
-    """Does its work after each `set`, in a thread that lives only while there is some.
+class _Connection(fabric.Connection):  # type: ignore[misc]
+    inline_ssh_env = None  # or Fabric would write it into the configuration that all hosts share
 
-    Any read or write of paramiko's may block. Its buffers take this in place of an Event.
-    """
+
+class _Errand(threading.Event):
+    """Does its work after each `set`, in a passing thread: paramiko's reads and writes block."""
 
     def __init__(self, work: Callable[[], None]) -> None:
-        self._work, self._lock = work, threading.Lock()
-        self._is_due = self._is_running = False
+        super().__init__()
+        self._work, self._waiting, self._working = work, threading.Lock(), threading.Lock()
 
     def set(self) -> None:
-        with self._lock:
-            self._is_due = True
-            if not self._is_running:
-                threading.Thread(target=self._run, name="sshmr-errand", daemon=True).start()
-                self._is_running = True
+        if self._waiting.acquire(blocking=False):
+            start_thread(lambda: self.run(self._waiting.release))
 
-    def clear(self) -> None:
-        pass
-
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                self._is_running, self._is_due = self._is_due, False
-                if not self._is_running:
-                    return
-            with suppress(*_SSH_ERRORS, RuntimeError):  # the connection or the loop has ended
-                self._work()
+    def run(self, on_start: Callable[[], None] = lambda: None) -> None:
+        with self._working, suppress(*_SSH_ERRORS):
+            on_start()
+            self._work()
 
 
-class _ParamikoChannel(Channel):
+class _FabricChannel(Channel):
     def __init__(self, settings: Settings) -> None:
         """Connects to the host's sshd. The channel can be used once `start` has run."""
         argv = _proxy_argv(settings)
@@ -93,7 +88,7 @@ class _ParamikoChannel(Channel):
         # paramiko closes the socket that it is given, so it gets a copy.
         self.transport = _Transport(self._socket.dup())
         self._unsent: deque[bytes] = deque()
-        self._writer, self._reading_stderr = _Errand(self._write), threading.Lock()
+        self._writer, self._stderr_reader = _Errand(self._write), _Errand(self._read_stderr)
 
     def start(self, command: str, seconds: float) -> None:
         """Runs the command after the login, within `seconds`. exec_command has no timeout."""
@@ -107,7 +102,7 @@ class _ParamikoChannel(Channel):
             watchdog.cancel()
             watchdog.join()
         self.transport.sock.settimeout(IDLE_SECONDS)
-        self._session.in_stderr_buffer.set_event(_Errand(self._read_stderr))  # type: ignore
+        self._session.in_stderr_buffer.set_event(self._stderr_reader)
 
     def recv(self, seconds: float) -> bytes:
         self._session.settimeout(max(0, seconds))
@@ -126,7 +121,7 @@ class _ParamikoChannel(Channel):
                 loop.call_soon_threadsafe(receive, b"")
 
         session.settimeout(None)
-        session.in_buffer.set_event(_Errand(read))  # type: ignore
+        session.in_buffer.set_event(_Errand(read))
         if self.proxy:
             self.proxy.attach_stderr()
 
@@ -140,13 +135,11 @@ class _ParamikoChannel(Channel):
         self._session.sendall(memoryview(data))  # type: ignore[arg-type]
 
     def _read_stderr(self) -> None:
-        with self._reading_stderr:
-            while self._session.recv_stderr_ready():
-                self._keep_stderr(self._session.recv_stderr(READ_BYTES))
+        while self._session.recv_stderr_ready():
+            self._keep_stderr(self._session.recv_stderr(READ_BYTES))
 
     def stderr_text(self) -> str:
-        with suppress(*_SSH_ERRORS):
-            self._read_stderr()
+        self._stderr_reader.run()
         return super().stderr_text()
 
     def detach(self) -> None:
@@ -164,18 +157,26 @@ class _ParamikoChannel(Channel):
         self._socket.close()
 
 
-def open_paramiko(
+def open_fabric(
     settings: Settings, known_hosts: KnownHosts, credentials: Credentials, command: str
 ) -> Channel:
-    login = Login(settings, credentials)
-    channel = _ParamikoChannel(settings)
+    login = Login(settings, known_hosts, credentials)
+    channel = _FabricChannel(settings)
     started = time.monotonic()
     try:
-        _tune(transport := channel.transport, settings, known_hosts)
-        transport.start_client(timeout=settings.connect_seconds + settings.login_seconds)
-        key = transport.get_remote_server_key()
-        verified = known_hosts.verify(f"{key.get_name()} {key.get_base64()}")
-        login.authenticate(transport)
+        _tune(channel.transport, settings, known_hosts)
+        _Connection(
+            settings.hostname,
+            config=_empty_config(),
+            connect_timeout=settings.connect_seconds + settings.login_seconds,
+            connect_kwargs={
+                "sock": channel.transport.sock,
+                "transport_factory": lambda *_, **__: channel.transport,
+                "auth_strategy": login,
+                "banner_timeout": settings.connect_seconds,
+                "auth_timeout": settings.login_seconds,
+            },
+        ).open()
         channel.start(command, settings.login_seconds)
     except BaseException as error:
         channel.close()
@@ -195,14 +196,18 @@ def open_paramiko(
         if proxy and proxy.process.returncode and (text := proxy.stderr_text().strip()):
             raise failures.not_reached(text) or failures.proxy_failed(text) from None
         raise failures.dropped() from None
-    channel.endpoint = settings.endpoint(verified)
+    channel.endpoint = settings.endpoint(login.host_keys)
     return channel
+
+
+@functools.cache
+def _empty_config() -> Any:
+    """Keeps Fabric from reading its own files or ssh's, since `ssh -G` has read the latter."""
+    return fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
 
 
 def _tune(transport: paramiko.Transport, settings: Settings, known_hosts: KnownHosts) -> None:
     transport.set_log_channel(_LOG.name)
-    transport.banner_timeout = settings.connect_seconds
-    transport.auth_timeout = settings.login_seconds
     # A rekey that paramiko starts can deadlock with a channel request. sshd starts its own.
     transport.packetizer.REKEY_BYTES = 1 << 40
     transport.packetizer.REKEY_PACKETS = 1 << 31

@@ -11,6 +11,7 @@ from paramiko.pkey import PublicBlob
 
 from sshmr.errors import HostError, LoginCutShort
 from sshmr.transport import failures
+from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.paramiko.credentials import Credentials
 from sshmr.transport.settings import LOGIN_SECONDS, Settings
 
@@ -47,19 +48,21 @@ def _agent_identities(path: str | None) -> Iterator[list[AgentIdentity]]:
 
 
 class Login:
-    """paramiko's own way to log in reports only its last error, and never prompts."""
+    """An `auth_strategy` for paramiko, whose own reports only its last error and never prompts."""
 
-    def __init__(self, settings: Settings, credentials: Credentials) -> None:
-        self._settings = settings
-        self._credentials = credentials
+    def __init__(
+        self, settings: Settings, known_hosts: KnownHosts, credentials: Credentials
+    ) -> None:
+        self._settings, self._known_hosts, self._credentials = settings, known_hosts, credentials
         self._may_prompt = not settings.enabled("batchmode")
         self._methods: list[str] = []
         self._tried: list[str] = []
-        self._has_offered = False
         self._needs_second_factor = False
         self.started = False
 
     def authenticate(self, transport: Transport) -> None:
+        key = transport.get_remote_server_key()  # Fabric has accepted it unseen
+        self.host_keys = self._known_hosts.verify(f"{key.get_name()} {key.get_base64()}")
         try:
             transport.auth_none(self._settings.user)  # sshd does not count this as a failure
         except BadAuthenticationType as refusal:
@@ -81,7 +84,6 @@ class Login:
         with _agent_identities(self._settings.agent_socket) as agent_keys:
             for label, key in self._offers(agent_keys):
                 self._tried.append(label)
-                self._has_offered = True
                 with suppress(SSHException, OSError, EOFError):
                     if further_methods := transport.auth_publickey(self._settings.user, key):
                         self._methods, self._needs_second_factor = further_methods, True
@@ -132,7 +134,6 @@ class Login:
             self._tried.append("a password (skipped: none was given on a terminal)")
             return
         self._tried.append("a password")
-        self._has_offered = True
         answers = [password]
 
         def answer(title: str, instructions: str, prompts: list[tuple[str, bool]]) -> list[str]:
@@ -157,11 +158,7 @@ class Login:
             fix = "the server hung up after too many keys: name the right one as identity_file"
         else:
             fix = "check the user and identity_file, or load your key with ssh-add"
-        kind: type[HostError] = failures.LoginRefused
-        if hung_up and len(self._tried) <= 1:
-            kind = LoginCutShort
-        elif not hung_up and not self._has_offered:
-            kind = failures.NeedsOpenSsh
+        kind = LoginCutShort if hung_up and len(self._tried) <= 1 else failures.LoginRefused
         return kind("the login was refused", **details, next=fix)
 
 

@@ -9,9 +9,7 @@ from __future__ import annotations
 import json
 import struct
 from contextlib import suppress
-from typing import Any, Dict, Iterator, Literal, NamedTuple
-
-Json = Dict[str, Any]
+from typing import Any, Iterator, Literal, NamedTuple
 
 MAX_FRAME_BYTES = 256 << 20  # room for a listing of half a million files
 _LENGTHS = struct.Struct("!II")

@@ -15,18 +15,7 @@ import os
 import zlib
 from collections import defaultdict, deque
 from contextlib import contextmanager, suppress
-from typing import (
-    IO,
-    Any,
-    Iterable,
-    Iterator,
-    Mapping,
-    NamedTuple,
-    Sequence,
-    Tuple,
-    TypedDict,
-    cast,
-)
+from typing import IO, Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, TypedDict, cast
 
 from sshmr.worker.errors import Damaged
 from sshmr.worker.host.storage import chunks_of, digest_of
@@ -34,9 +23,6 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import Workspace, make_folders
 from sshmr.worker.shuffle.runs import Block, LineBatch, Run, read_blocks, write_run
 from sshmr.worker.shuffle.sorting import SortedPartitions, batch_of, deal
-
-Outputs = Sequence[Tuple[str, str, str]]  # each one's task, attempt and version
-Small = Tuple[Outputs, bytes]  # a bundle that travels in a message
 
 
 class Piece(NamedTuple):
@@ -95,9 +81,11 @@ class OutputWriter:
 
     def finish(self) -> tuple[int, int, str]:
         self._file.close()
+        produced = tally(self.runs.items())
+        listed = {str(p): [run[1:] for run in runs] for p, runs in self.runs.items()}
         with open(self._file.name + ".index", "xb") as index:
-            index.write(seal({p: [run[1:] for run in runs] for p, runs in self.runs.items()}))
-        return tally(self.runs.items())
+            index.write(seal({**listed, "version": produced[2]}))
+        return produced
 
 
 def read_bytes(run: Run) -> Iterator[bytes]:
@@ -105,11 +93,17 @@ def read_bytes(run: Run) -> Iterator[bytes]:
     return (chunk for _, chunk, _ in read_blocks([run]))
 
 
-def read_index(path: str, partitions: Iterable[int] | None = None) -> dict[int, list[Run]]:
+def read_index(
+    path: str, partitions: Iterable[int] | None = None
+) -> tuple[dict[int, list[Run]], str]:
+    """Returns the runs of an output's partitions, and its version."""
     with suppress(OSError), open(path + ".index", "rb") as file:
         if (index := unseal(file.read())) is not None:
+            version = index.pop("version", None)  # which earlier releases left out
             wanted = map(int, index) if partitions is None else partitions
-            return {p: [Run(path, *run) for run in index.get(str(p), ())] for p in wanted}
+            runs = {p: [Run(path, *run) for run in index.get(str(p), ())] for p in wanted}
+            whole = ((int(p), [Run(path, *run) for run in listed]) for p, listed in index.items())
+            return runs, version or tally(whole)[2]
     raise Damaged("a task's output is missing or damaged", file=path)
 
 
@@ -143,10 +137,12 @@ class ShardStore:
         return receipt
 
     def runs_to_reduce(
-        self, partitions: Iterable[int], wanted: Sequence[Sequence[str]]
+        self, partitions: Iterable[int], producers: tuple[int, str, dict[str, str]] | None
     ) -> tuple[list[Run], tuple[int, int, str]]:
-        """Returns the runs of exactly the wanted pieces (invariant 6), and their tally."""
-        names = {(task, version) for task, version in wanted}
+        """Returns the runs of each task's latest piece, and their tally.
+
+        Invariant 6: they must be those of the scheduler's Producers.
+        """
         consumed: list[tuple[int, list[Run]]] = []
         for partition in partitions:
             pieces = {}
@@ -154,10 +150,12 @@ class ShardStore:
                 for entry in filter(None, map(unseal, table)):
                     # Earlier releases also entered merged copies, which can be passed over.
                     for task, version, runs in entry.get("pieces", ()):
-                        pieces[task, version] = [Run(*run) for run in runs]
-            if missing := names - pieces.keys():
-                raise Damaged("a partition lost pieces that had arrived", task=min(missing)[0])
-            consumed += ((partition, pieces[name]) for name in sorted(names))
+                        if not producers or producers[2].get(task, version) == version:
+                            pieces[task] = version, [Run(*run) for run in runs]
+            total = sum(int(version, 16) for version, _ in pieces.values()) % 2**256
+            if producers and (len(pieces), total) != (producers[0], int(producers[1], 16)):
+                raise Damaged("a partition lost pieces that had arrived")
+            consumed += ((partition, pieces[task][1]) for task in sorted(pieces))
         return [run for _, runs in consumed for run in runs], tally(consumed)
 
 
@@ -168,14 +166,16 @@ class Packed(TypedDict):
 
 
 @contextmanager
-def _own_pieces(context: Context, outputs: Outputs, partitions: list[int]) -> Iterator[list[Piece]]:
+def _own_pieces(
+    context: Context, attempts: list[str], partitions: list[int]
+) -> Iterator[list[Piece]]:
     """Gives the pieces of this host's attempts. Damage found meanwhile names its attempt."""
     try:
-        yield [
-            Piece(task, version, *entry)
-            for task, attempt, version in outputs
-            for entry in read_index(context.workspace.path("out", attempt), partitions).items()
-        ]
+        pieces: list[Piece] = []
+        for attempt in attempts:
+            runs, version = read_index(context.workspace.path("out", attempt), partitions)
+            pieces += (Piece(attempt.rpartition("-")[0], version, *entry) for entry in runs.items())
+        yield pieces
     except Damaged as error:
         error.culprit["attempt"] = os.path.basename(error.details["file"])
         raise
@@ -186,29 +186,29 @@ def _checked_blocks(context: Context, pieces: list[Piece]) -> Iterator[Block]:
 
 
 def pack(
-    context: Context, name: str, outputs: Outputs, partitions: list[int], compress: bool
+    context: Context, name: str, attempts: list[str], partitions: list[int], compress: bool
 ) -> Packed:
     """Writes a bundle into the outbox."""
     with _open(path := context.workspace.path("outbox", name), "wb", compress) as bundle:
-        digest = _write_bundle(context, bundle, outputs, partitions)
+        digest = _write_bundle(context, bundle, attempts, partitions)
         plain = bundle.tell()
     return {"size": os.path.getsize(path), "plain": plain, "digest": digest}
 
 
-def pack_small(context: Context, outputs: Outputs, partitions: list[int]) -> bytes:
+def pack_small(context: Context, attempts: list[str], partitions: list[int]) -> bytes:
     """Returns a bundle that is small enough to travel in a message."""
-    _write_bundle(context, bundle := io.BytesIO(), outputs, partitions)
+    _write_bundle(context, bundle := io.BytesIO(), attempts, partitions)
     return bundle.getvalue()
 
 
 def _write_bundle(
-    context: Context, bundle: IO[bytes], outputs: Outputs, partitions: list[int]
+    context: Context, bundle: IO[bytes], attempts: list[str], partitions: list[int]
 ) -> str:
     """Writes a header and the runs, and returns the header's digest, which covers the runs'.
 
     The runs are checked as they are copied, so any damage that a receiver finds came on the way.
     """
-    with _own_pieces(context, outputs, partitions) as pieces:
+    with _own_pieces(context, attempts, partitions) as pieces:
         header = seal({"pieces": [(*p[:3], [run[2:] for run in p.runs]) for p in pieces]})
         bundle.write(header)
         for block in _checked_blocks(context, pieces):
@@ -222,9 +222,11 @@ def _open(path: str, mode: str, compressed: bool) -> IO[bytes]:
     return open(path, mode)
 
 
-def adopt(context: Context, shard: str, outputs: Outputs, partitions: list[int]) -> Acknowledgement:
+def adopt(
+    context: Context, shard: str, attempts: list[str], partitions: list[int]
+) -> Acknowledgement:
     """Checks a host's own pieces like any others, and enters them where they are."""
-    with _own_pieces(context, outputs, partitions) as pieces:
+    with _own_pieces(context, attempts, partitions) as pieces:
         deque(_checked_blocks(context, pieces), maxlen=0)
     return ShardStore(context.workspace, shard).register(pieces)
 
@@ -234,7 +236,7 @@ def accept(
     shard: str,
     name: str,
     digest: str,
-    outputs: Outputs,
+    order: str,
     partitions: list[int],
     compressed: bool,
     guarded: bool,
@@ -255,24 +257,33 @@ def accept(
             os.rename(arrived, path)
     except (FileNotFoundError, EOFError, zlib.error, gzip.BadGzipFile):
         raise Damaged("a copy did not arrive whole", file=arrived) from None
-    return store.register(_checked_pieces(context, path, digest, outputs, partitions))
+    return store.register(_checked_pieces(context, path, digest, order, partitions))
 
 
 def accept_small(
-    context: Context, shard: str, name: str, bundles: Sequence[Small], partitions: list[int]
+    context: Context,
+    shard: str,
+    name: str,
+    bundles: Sequence[tuple[str, bytes]],
+    partitions: list[int],
 ) -> Acknowledgement:
     """Stores and checks bundles that came in the request itself."""
     store, pieces = ShardStore(context.workspace, shard), []
-    for index, (outputs, content) in enumerate(bundles):
+    for index, (order, content) in enumerate(bundles):
         with open(path := store.path(f"{name}-{index}"), "xb") as bundle:
             bundle.write(content)
         digest = digest_of([content[: content.find(b"\n") + 1]])
-        pieces += _checked_pieces(context, path, digest, outputs, partitions)
+        pieces += _checked_pieces(context, path, digest, order, partitions)
     return store.register(pieces)
 
 
+def digest_of_names(names: Sequence[Sequence[str]]) -> str:
+    """Stands for a bundle's tasks and versions in the `order` that its receiver gets."""
+    return seal(names)[:64].decode()
+
+
 def _checked_pieces(
-    context: Context, path: str, digest: str, outputs: Outputs, partitions: list[int]
+    context: Context, path: str, digest: str, order: str, partitions: list[int]
 ) -> list[Piece]:
     with open(path, "rb") as bundle:
         header = bundle.readline(256 << 20)
@@ -280,8 +291,9 @@ def _checked_pieces(
         raise Damaged("a copy did not arrive whole", file=path)
     # The sender chose the digest too. It must not pass off pieces as another host's, and a
     # partition's number becomes a file name.
-    ordered = [[task, version, p] for task, _, version in outputs for p in partitions]
-    if [piece[:3] for piece in content["pieces"]] != ordered:
+    names = [piece[:2] for piece in content["pieces"][:: len(partitions)]]
+    ordered = [[*name, partition] for name in names for partition in partitions]
+    if digest_of_names(names) != order or [piece[:3] for piece in content["pieces"]] != ordered:
         raise Damaged("a copy holds other pieces than were asked for", file=path)
     pieces, offset = [], len(header)
     for task, version, partition, listed in content["pieces"]:

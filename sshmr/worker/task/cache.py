@@ -88,7 +88,7 @@ def restore(context: Context, key: str, splits: list[TaskSplit], to: Destination
         if to.partitioning is None:
             check_part(context, output, result["produced"][2])
         else:
-            runs = chain.from_iterable(read_index(output).values())
+            runs = chain.from_iterable(read_index(output)[0].values())
             deque(context.stepping(read_blocks(runs)), maxlen=0)  # which checks them
         os.utime(entry)
     except (FileNotFoundError, Damaged):

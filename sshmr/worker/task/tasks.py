@@ -53,12 +53,12 @@ def run_reduce(
     stage: int,
     shard: str,
     partitions: list[int],
-    pieces: list[tuple[str, str]],
+    producers: tuple[int, str, dict[str, str]] | None,
     ranges: int,
 ) -> Report:
     """Reduces the pieces, or with `ranges` only cuts their partition into that many key ranges."""
     began = _cpu_seconds()
-    runs, consumed = ShardStore(context.workspace, shard).runs_to_reduce(partitions, pieces)
+    runs, consumed = ShardStore(context.workspace, shard).runs_to_reduce(partitions, producers)
     with _running(context, attempt, is_map=False) as (program, output):
         if ranges:
             report = program.cut_into_ranges(stage, runs, ranges, output.path)
@@ -100,12 +100,10 @@ def _complete(report: Report, program: Program, output: Destination, began: list
 def _with_content(
     context: Context, attempt: AttemptSpec, output: Destination, report: Report
 ) -> Report:
-    _, size, digest = report["produced"]
-    if attempt["return_small"] and size <= SMALL_OUTPUT_BYTES:
+    if attempt["return_small"] and report["produced"][1] <= SMALL_OUTPUT_BYTES:
         if output.partitioning:
-            outputs = [(attempt["task"], attempt["id"], digest)]
             partitions = list(range(output.partitioning["partitions"]))
-            report["content"] = pack_small(context, outputs, partitions)
+            report["content"] = pack_small(context, [attempt["id"]], partitions)
         else:
             with open(output.path, "rb") as part:
                 report["content"] = part.read()
