@@ -6,13 +6,12 @@ a `Fleet`, which is its own view of the hosts.
 
 import asyncio
 import atexit
-import itertools
 import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -27,14 +26,14 @@ from sshmr.transport.bootstrap import reach_python, worker_code
 from sshmr.transport.channel import Channel
 from sshmr.transport.connector import Connector, allow_descriptors
 from sshmr.transport.failures import UnknownKey
-from sshmr.transport.link import Link, in_thread
+from sshmr.transport.link import HEARTBEAT, Link, cancel_all, in_thread
 
 T = TypeVar("T")
 MIN_SILENCE_SECONDS, MAX_SILENCE_SECONDS = 8.0, 15.0
-BEAT_SECONDS = 0.5
+BEAT_SECONDS = 3  # a worker waits for twice the silence
 MAX_TURNS, QUEUE_SECONDS = 32, 0.1
 # The first hosts get bytecode. The others wait to see it arrive quickly, or else get source.
-FIRST_HOSTS, QUICK_SECONDS, QUICK_BYTES_PER_SECOND = 3, 0.25, 3 << 20
+FIRST_HOSTS, QUICK_SECONDS, QUICK_BYTES_PER_SECOND = 3, 0.25, 4 << 20
 
 
 class Client:
@@ -51,10 +50,9 @@ class Client:
         self.on_close: list[Callable[[], Awaitable[None]]] = []
         self._connector = Connector(jobs_folder().with_name("logins"), accept_new)
         self._queue, self._turns = asyncio.Lock(), asyncio.Semaphore(MAX_TURNS)
-        self._reached, self._is_quick = itertools.count(1), threading.Event()
+        self._first, self._is_quick = threading.Semaphore(FIRST_HOSTS), threading.Event()
         self._links: dict[str, Link] = {}
         self._logins: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._running: set[asyncio.Task[object]] = set()
         self._loop = LoopThread()
         self._stopped = threading.Event()
         threading.Thread(target=self._beat, name="sshmr-heartbeats", daemon=True).start()
@@ -71,16 +69,8 @@ class Client:
 
     def run_on_loop(self, work: Callable[[], Awaitable[T]]) -> T:
         """Blocks until the work is done. Any thread may call it."""
-
-        async def tracked() -> T:
-            task = asyncio.current_task()
-            assert task
-            self._running.add(task)
-            task.add_done_callback(self._running.remove)
-            return await work()
-
         self.check_usable()
-        return self._loop.run(tracked)
+        return self._loop.run(work)
 
     def check_usable(self) -> None:
         if self._closed:
@@ -115,9 +105,8 @@ class Client:
                     link.silence = silence
                     return link
                 await self._close(self._links.pop(host.name))
-            async with self._turn():
-                reach = partial(self._reach, host, timeout)
-                channel, is_compiled = await in_thread(reach, lambda late: late[0].close())
+            reach = partial(in_thread, lambda: self._reach(host, timeout), lambda r: r[0].close())
+            channel, is_compiled = await self._in_turn(reach)
             code = worker_code(is_compiled, not host.is_local)
             link = self._links[host.name] = Link(host.name, channel, silence, code)
             due = time.monotonic() + len(code) / QUICK_BYTES_PER_SECOND * (not host.is_local)
@@ -132,16 +121,14 @@ class Client:
         except UnknownKey as error:
             error.details["next"] += f" {self.cluster.named_by}"
             raise
-        is_first = host.is_local or next(self._reached) <= FIRST_HOSTS
+        is_first = host.is_local or self._first.acquire(blocking=False)
         return channel, runs_bytecode and (is_first or self._is_quick.wait(QUICK_SECONDS))
 
     async def _close(self, link: Link) -> None:
         await link.hang_up()
-        async with self._turn():
-            await in_thread(link.channel.close)
+        await self._in_turn(partial(in_thread, link.channel.close))
 
-    @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
+    async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
         """Bounds the logins and logouts under way, each of which takes a thread."""
         has_turn = False
         # The queue moves on even with no turn free, or dead hosts would hold up live ones.
@@ -149,15 +136,16 @@ class Client:
             with suppress(asyncio.TimeoutError):
                 has_turn = await asyncio.wait_for(self._turns.acquire(), QUEUE_SECONDS)
         try:
-            yield
+            return await work()
         finally:
             if has_turn:
                 self._turns.release()
 
     def _beat(self) -> None:
+        """Sends all the heartbeats. It has a thread, since the loop may be busy."""
         while not self._stopped.wait(BEAT_SECONDS):
             for link in list(self._links.values()):
-                link.beat()
+                link.send(HEARTBEAT)
 
     def close(self) -> None:
         """Interrupts the jobs that are still running, and ends every worker.
@@ -175,9 +163,7 @@ class Client:
 
     async def _disconnect(self) -> None:
         try:
-            for task in self._running:
-                task.cancel()
-            await asyncio.gather(*self._running, return_exceptions=True)
+            await cancel_all(self._loop.running - {asyncio.current_task()})
             await asyncio.gather(*(release() for release in self.on_close))
             await self.background.finish()
         finally:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from sshmr.errors import Interrupted
-from sshmr.transport.link import LinkDown
+from sshmr.transport.link import LinkDown, cancel_all
 from sshmr.transport.session import CallFailed
 
 T = TypeVar("T")
@@ -18,6 +18,7 @@ class LoopThread:
     """Runs coroutines for callers that block. It is a thread, as a notebook has its own loop."""
 
     def __init__(self) -> None:
+        self.running: set[asyncio.Future[Any]] = set()  # for the callers of `run`
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="sshmr-loop", daemon=True)
         self._thread.start()
@@ -33,6 +34,7 @@ class LoopThread:
         tasks: list[asyncio.Future[T]] = []
 
         def settle(task: asyncio.Future[T]) -> None:
+            self.running.remove(task)
             if error := Interrupted() if task.cancelled() else task.exception():
                 outcome.set_exception(error)
             else:
@@ -41,6 +43,7 @@ class LoopThread:
         def start() -> None:
             tasks.append(asyncio.ensure_future(work()))
             tasks[0].add_done_callback(settle)
+            self.running.add(tasks[0])
 
         try:
             self._loop.call_soon_threadsafe(start)
@@ -76,9 +79,7 @@ async def all_of(works: Iterable[Awaitable[T]]) -> list[T]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
 
 
 async def chunks_in_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
@@ -109,6 +110,5 @@ class Background:
 
     async def stop(self) -> None:
         while self._tasks:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks)
+            await cancel_all(self._tasks)
+            await asyncio.sleep(0)  # for `_forget`

@@ -91,11 +91,11 @@ class Driver:
         for name, host in scheduler.hosts.items():
             node = self._fleet.nodes[name]
             if host.state == "joining":
-                self._spawn(name, partial(self._join, node))
+                self._spawn(name, partial(self._connect, node, is_joining=True))
             elif node.error is None:
                 self._on_connected(node)
             elif isinstance(node.error, HostUnreachable):
-                self._spawn(name, partial(self._regain, node))
+                self._spawn(name, partial(self._connect, node))
 
     def _post(self, event: m.Event | None = None) -> None:
         """Hands the event to the scheduler, and then whatever the program has to offer."""
@@ -161,12 +161,17 @@ class Driver:
 
     # Hosts
 
-    async def _join(self, node: Node) -> None:
+    async def _connect(self, node: Node, is_joining: bool = False) -> None:
         try:
-            await self._fleet.set_up(node, *self._program.set_up_actions)
+            if is_joining:
+                await self._fleet.set_up(node, *self._program.set_up_actions)
+            else:
+                await self._fleet.regain(node)
+                await self._program.on_return(node)
         except HOST_FAULTS as error:
             node.error = as_error(error)
-            self._post(m.HostAbsent(node.name))
+            if is_joining:
+                self._post(m.HostAbsent(node.name))
         else:
             self._on_connected(node)
 
@@ -181,17 +186,8 @@ class Driver:
         if not self._outcome.done():
             node.error = as_error(LinkDown(reason := node.session.reason or ""))
             self._remember(history.HostEvent(node.name, "down", time.time(), reason))
-            self._spawn(node.name, partial(self._regain, node))
+            self._spawn(node.name, partial(self._connect, node))
             self._post(m.HostDown(node.name, node.sessions))
-
-    async def _regain(self, node: Node) -> None:
-        try:
-            await self._fleet.regain(node)
-            await self._program.on_return(node)
-        except HOST_FAULTS as error:
-            node.error = as_error(error)
-        else:
-            self._on_connected(node)
 
     # Attempts and transfers
 

@@ -21,7 +21,7 @@ from sshmr.job.payload import Payload
 from sshmr.store.hosts import note_caches
 from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import NoPython, worker_digest
-from sshmr.transport.link import Link, LinkDown
+from sshmr.transport.link import Link, LinkDown, cancel_all
 from sshmr.transport.session import CallFailed, Session
 from sshmr.worker.errors import Failure
 from sshmr.worker.host.prepare import prepare, remove_job
@@ -142,9 +142,7 @@ class Fleet:
             for other in others:
                 await other
         finally:
-            for other in others:
-                other.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
+            await cancel_all(others)
 
     async def set_up_all(
         self,

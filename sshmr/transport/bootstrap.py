@@ -142,30 +142,22 @@ def _start(
 ) -> tuple[Channel, bool]:
     argv = ["env", *WORKER_ENVIRONMENT, *python, "-Sc", _STUB, _MARKER[::-1]]
     channel = connector.open(host, argv, timeout)
-    try:
-        seconds = min(START_SECONDS, max(timeout, MIN_START_SECONDS))
-        version, magic = _await_marker(channel, host, time.monotonic() + seconds)
-        if version < OLDEST_PYTHON:
-            raise NoPython(
-                "Python is too old: {}.{}, where sshmr needs 3.8".format(*version),
-                next="set python in the inventory to a newer one",
-            )
-    except BaseException:
-        channel.close()
-        raise
-    return channel, magic == MAGIC_NUMBER
-
-
-def _await_marker(channel: Channel, host: Host, deadline: float) -> tuple[tuple[int, int], bytes]:
-    """Passes over whatever login scripts print. Returns Python's version and bytecode tag."""
-    seen = b""
+    deadline = time.monotonic() + min(START_SECONDS, max(timeout, MIN_START_SECONDS))
+    seen, found = b"", None  # login scripts may print anything ahead of the greeting
     while len(seen) < MAX_NOISE_BYTES and (data := channel.recv(deadline - time.monotonic())):
-        seen += data
-        if found := _GREETING.search(seen):
-            return (int(found[1]), int(found[2])), bytes.fromhex(found[3].decode())
-    expired = time.monotonic() >= deadline
+        if found := _GREETING.search(seen := seen + data):
+            break
+    if found and (int(found[1]), int(found[2])) >= OLDEST_PYTHON:
+        return channel, found[3].decode() == MAGIC_NUMBER.hex()
+    is_stalled = time.monotonic() >= deadline or len(seen) >= MAX_NOISE_BYTES
     output = (seen[-500:].decode(errors="replace") + channel.stderr_text()[-1000:]).strip()
-    if expired or len(seen) >= MAX_NOISE_BYTES:
+    channel.close()
+    if found:
+        raise NoPython(
+            f"Python is too old: {int(found[1])}.{int(found[2])}, where sshmr needs 3.8",
+            next="set python in the inventory to a newer one",
+        )
+    if is_stalled:
         raise failures.stalled_login(output)
     if not output:
         raise HostUnreachable("the connection closed before Python started")

@@ -99,9 +99,8 @@ class ProcessChannel(Channel):
         self._stderr.setblocking(False)
 
     def recv(self, seconds: float, flags: int = 0) -> bytes:
-        return (
-            self._read(flags) if not self.has_ended and self._await(seconds, self.stream) else b""
-        )
+        is_readable = not self.has_ended and self._await(seconds, self.stream)
+        return self._read(flags) if is_readable else b""
 
     def _await(self, seconds: float, *streams: socket.socket) -> bool:
         """Reads stderr until one of the streams is readable, or with none until stderr ends."""
@@ -137,11 +136,11 @@ class ProcessChannel(Channel):
     def attach(self, receive: Callable[[bytes], None]) -> None:
         def on_readable() -> None:
             if not (data := self._read()):
-                loop.remove_reader(self.stream)
+                self.detach()
             receive(data)
 
         self.stream.setblocking(False)
-        (loop := self.attach_stderr()).add_reader(self.stream, on_readable)
+        self.attach_stderr().add_reader(self.stream, on_readable)
 
     def attach_stderr(self) -> asyncio.AbstractEventLoop:
         self._loop = asyncio.get_running_loop()
@@ -153,12 +152,8 @@ class ProcessChannel(Channel):
             if self._loop:
                 was_behind = bool(self._unsent)
                 self._unsent += data
-                try:
+                with suppress(OSError):  # it is full, or it has ended, which the reader sees too
                     del self._unsent[: self.stream.send(self._unsent)]
-                except BlockingIOError:
-                    pass
-                except OSError:  # the reader sees the end too
-                    self._unsent.clear()
                 if was_behind != bool(self._unsent):
                     self._loop.call_soon_threadsafe(self._watch_backlog)
 

@@ -23,7 +23,7 @@ from sshmr.transport.channel import Channel, ProcessChannel
 from sshmr.transport.known_hosts import KnownHosts
 from sshmr.transport.openssh import open_openssh
 from sshmr.transport.paramiko.credentials import Credentials, has_terminal
-from sshmr.transport.settings import Settings, old_client_version, resolve
+from sshmr.transport.settings import OLDEST_CLIENT, Settings, client_version, resolve
 from sshmr.worker.openssh import pauses
 
 MAX_HANDSHAKES_PER_SERVER = 6  # by default, sshd starts to drop connections at 10
@@ -31,8 +31,6 @@ DROP_PATIENCE_SECONDS = 25  # longer than sshd's shortest ban, which looks like 
 DESCRIPTORS_PER_HOST = 3  # two for the connection, and one for a file on its way
 SPARE_DESCRIPTORS = 96
 
-# To ignore one of these would weaken the check of the host's key, or miss the host.
-_BEYOND_PARAMIKO = ("RevokedHostKeys", "ProxyUseFdpass")
 _HOST_KEYS = ("ssh-ed25519 ", "ssh-rsa ", "ecdsa-sha2-")
 _PLAIN = re.compile(r"[A-Za-z0-9_./-][A-Za-z0-9_./=:,+-]*")
 # Between single quotes tcsh still expands `!`, and fish still reads backslashes.
@@ -93,11 +91,11 @@ class Connector:
         known_hosts = KnownHosts(settings, self._accept_new or settings.accepts_new_keys)
         if settings.host.transport == "openssh":
             return open_openssh(settings, known_hosts, command)
-        if settings.host.transport == "paramiko" or old_client_version():
+        if settings.host.transport == "paramiko" or client_version() < OLDEST_CLIENT:
             return self._open_paramiko(settings, known_hosts, command)
         account = ascii((settings.user, settings.hostname, settings.port)).encode()
         note = self._notes / hashlib.sha256(account).hexdigest()[:32]
-        if not os.path.exists(note) or settings.has_live_master():
+        if not os.path.exists(note) or os.path.exists(settings.get("controlpath") or ""):
             try:
                 return open_openssh(settings, known_hosts, command)
             except failures.LoginRefused as error:
@@ -107,7 +105,7 @@ class Connector:
                     raise
         try:
             channel = self._open_paramiko(settings, known_hosts, command)
-        except (failures.LoginRefused, failures.NeedsOpenSsh):
+        except HostError:
             with suppress(OSError):
                 note.unlink()
             raise
@@ -130,7 +128,8 @@ def _beyond_paramiko(settings: Settings, known_hosts: KnownHosts) -> str | None:
         return "host certificates"
     if known_hosts.trusted and not any(key.startswith(_HOST_KEYS) for key in known_hosts.trusted):
         return "the type of this host's key"
-    options = [*_BEYOND_PARAMIKO]
+    # To ignore one of these would weaken the check of the host's key, or miss the host.
+    options = ["RevokedHostKeys", "ProxyUseFdpass"]
     if not known_hosts.trusted:
         options += ["KnownHostsCommand", "VerifyHostKeyDNS", "NoHostAuthenticationForLocalhost"]
     return next((option for option in options if settings.enabled(option.lower())), None)

@@ -3,8 +3,6 @@
 from sshmr.errors import HostError, HostUnreachable, LoginCutShort
 from sshmr.worker.openssh import diagnose, why_unreachable
 
-CHECK_ADDRESS = "check the address and port, and that sshd runs there and no firewall is in the way"
-
 
 class ConnectionDropped(HostUnreachable):
     """The server hung up before the login, as a busy sshd does."""
@@ -16,10 +14,6 @@ class ProxyLoginRefused(HostError):
 
 class LoginRefused(HostError):
     """The server took none of the keys and passwords that were offered."""
-
-
-class NeedsOpenSsh(HostError):
-    """paramiko cannot log in to this host, and has offered it no key or password."""
 
 
 class UnknownKey(HostError):
@@ -35,7 +29,8 @@ def dropped(**details: str) -> HostError:
 
 
 def unreachable(reason: str, **details: str) -> HostError:
-    return HostUnreachable(f"cannot connect: {reason.lower()}", **details, next=CHECK_ADDRESS)
+    fix = "check the address and port, and that sshd runs there and no firewall is in the way"
+    return HostUnreachable(f"cannot connect: {reason.lower()}", **details, next=fix)
 
 
 def unknown_address(**details: str) -> HostError:
@@ -54,7 +49,7 @@ def stalled_login(output: str) -> HostError:
 
 def needs_openssh(lacking: str, **details: str) -> HostError:
     fix = "use OpenSSH 7.6 or later here, and no `transport: paramiko` in the inventory"
-    return NeedsOpenSsh(f"paramiko does not support {lacking}", **details, next=fix)
+    return HostError(f"paramiko does not support {lacking}", **details, next=fix)
 
 
 def unknown_key(fingerprint: str) -> HostError:

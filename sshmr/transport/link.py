@@ -3,8 +3,7 @@
 import asyncio
 import itertools
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Annotated, TypeVar
 
@@ -16,7 +15,6 @@ from sshmr.worker.runtime.protocol import Frame
 
 T = TypeVar("T")
 HEARTBEAT = Frame("heartbeat")
-HEARTBEATS_PER_SILENCE = 5
 
 
 class Machine(Struct, frozen=True):
@@ -44,6 +42,13 @@ def start_thread(function: Callable[[], T]) -> Future[T]:
     return future
 
 
+async def cancel_all(tasks: Collection[asyncio.Future[T]]) -> None:
+    """Returns when they have ended, however they did."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def in_thread(
     function: Callable[[], T], discard: Callable[[T], object] = lambda _: None
 ) -> T:
@@ -59,8 +64,7 @@ async def in_thread(
 class Link:
     def __init__(self, name: str, channel: Channel, silence: float, code: bytes) -> None:
         """Sends the worker's `code`, which the channel's command waits for."""
-        self.name = name
-        self.channel = channel
+        self.name, self.channel = name, channel
         self.silence = silence  # seconds without a byte from the worker, after which it is down
         self.reason: str | None = None  # why it is down
         self.on_loaded: Callable[[], None] = lambda: None  # the code has reached the host
@@ -68,20 +72,15 @@ class Link:
         self.ids = itertools.count()  # for calls and sessions
         self.sessions: dict[int, Callable[[Frame], None]] = {}  # who gets each one's frames
         self._decoder = protocol.Decoder()
-        self._heard, self._spoke = True, time.monotonic()
+        self._heard = True
         self._watchdog = asyncio.ensure_future(self._watch())
         channel.attach(self._receive)
         channel.send(code)
 
     def send(self, frame: Frame) -> None:
+        """Any thread may call it."""
         if not self.reason:
-            self._spoke = time.monotonic()
             self.channel.send(protocol.encode(frame))
-
-    def beat(self) -> None:
-        """Sends a heartbeat if one is due. A thread calls this, since the loop may be busy."""
-        if time.monotonic() - self._spoke > self.silence / HEARTBEATS_PER_SILENCE:
-            self.send(HEARTBEAT)
 
     def go_down(self, reason: str) -> None:
         if self.reason:
@@ -119,9 +118,7 @@ class Link:
                     self.machine = convert(frame.body, Machine)
                 elif frame != HEARTBEAT and (deliver := self.sessions.get(frame.session)):
                     deliver(frame)
-        except protocol.ProtocolError as error:
+        except (protocol.ProtocolError, ValidationError) as error:
             self.go_down(f"the worker's output was garbled: {error}")
-        except ValidationError as error:
-            self.go_down(f"the worker sent a malformed reply: {error}")
         if not data:
             self.go_down("the connection closed")

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from sshmr.scheduler.messages import Problem
-from sshmr.transport.link import Link, LinkDown
+from sshmr.transport.link import Link, LinkDown, cancel_all
 from sshmr.worker.runtime.calls import Request, read_file, write_file
 from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.spec import JobSpec
@@ -225,9 +225,7 @@ class Session:
             while calls:
                 yield await calls.pop(0)
         finally:
-            for call in calls:
-                call.cancel()
-            await asyncio.gather(*calls, return_exceptions=True)
+            await cancel_all(calls)
 
     async def _bulk(self, request: Request[R]) -> R:
         async with self._window:

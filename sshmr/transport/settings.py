@@ -50,7 +50,8 @@ class Settings:
         keys = options.get("identityfile", [])
         self.identity_files = self._existing_files(keys)
         # ssh lists all its defaults when no key is named, and does not mark them.
-        are_defaults = len(keys) > 3 and keys == _default_options().get("identityfile")
+        bare = _ask_once("ssh", "-GT", "-F", os.devnull, "host").stdout if len(keys) > 3 else ""
+        are_defaults = keys == parse_configuration(bare).get("identityfile")
         self.named_identity_files = [] if are_defaults else self.identity_files
         certificates = [*options.get("certificatefile", []), *(f"{key}-cert.pub" for key in keys)]
         self.certificate_files = self._existing_files(certificates)
@@ -108,13 +109,6 @@ class Settings:
         }
         return re.sub(r"%(.)", lambda token: tokens.get(token[1], token[0]), text)
 
-    def has_live_master(self) -> bool:
-        path = self.get("controlpath")
-        # Older clients print the path with its tokens unexpanded.
-        if not path or not (re.search("[%~$]", path) or os.path.exists(path)):
-            return False
-        return run_tool(["ssh", "-O", "check", *host_arguments(self.host)]).returncode == 0
-
     def _existing_files(self, patterns: Sequence[str]) -> list[str]:
         paths = map(self._expand_path, patterns)
         return list(dict.fromkeys(os.path.abspath(path) for path in paths if os.path.isfile(path)))
@@ -147,33 +141,19 @@ def resolve(host: Host, timeout: float) -> Settings:
     return Settings(host, parse_configuration(result.stdout), timeout)
 
 
-def _default_options() -> dict[str, list[str]]:
-    return parse_configuration(_ask_once("ssh", "-G", "-T", "-F", os.devnull, "host").stdout)
-
-
 def require_recent_client() -> None:
-    if version := old_client_version():
-        found, needed = ("{}.{}".format(*numbers) for numbers in (version, OLDEST_CLIENT))
+    if client_version() < OLDEST_CLIENT:
+        found, needed = ("{}.{}".format(*numbers) for numbers in (client_version(), OLDEST_CLIENT))
         raise HostError(
             f"the ssh on this machine is too old: OpenSSH {found}, where sshmr needs {needed}",
             next="install a newer OpenSSH client, and put it first on PATH",
         )
 
 
-def old_client_version() -> tuple[int, int] | None:
-    version = client_version()
-    return version if version and version < OLDEST_CLIENT else None
-
-
-def client_version() -> tuple[int, int] | None:
+def client_version() -> tuple[int, int]:
+    """One that does not tell is taken for the oldest that will do."""
     found = re.search(r"OpenSSH_(\d+)\.(\d+)", _ask_once("ssh", "-V").stderr)
-    return (int(found[1]), int(found[2])) if found else None
-
-
-def describe_key(path: str) -> re.Match[str] | None:
-    """Gives the `fingerprint` and `kind` of a private key, a public key or a certificate."""
-    listed = _ask_once("ssh-keygen", "-l", "-f", path, version=os.stat(path).st_mtime_ns).stdout
-    return re.search(r"(?P<fingerprint>SHA256:\S+) .*\((?P<kind>\S+)\)$", listed, re.MULTILINE)
+    return (int(found[1]), int(found[2])) if found else OLDEST_CLIENT
 
 
 def config_arguments(host: Host) -> list[str]:
@@ -186,22 +166,24 @@ def host_arguments(host: Host) -> list[str]:
     for flag, value in (("-p", host.port), ("-l", host.user)):
         arguments += [flag, str(value)] if value else []
     files = {"IdentityFile": host.identity_file, "UserKnownHostsFile": host.known_hosts}
-    arguments += (f"-o{name}={quote_path(path)}" for name, path in files.items() if path)
+    arguments += (f"-o{name}={_quote_path(path)}" for name, path in files.items() if path)
     return [*arguments, "--", host.destination]
 
 
-def quote_path(path: str) -> str:
+def _quote_path(path: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", path).replace("%", "%%") + '"'
 
 
-def _ask_once(*argv: str, version: int = 0) -> subprocess.CompletedProcess[str]:
+def _ask_once(*argv: str) -> subprocess.CompletedProcess[str]:
     """Runs a tool whose answer is the same for every host. Other threads wait for that answer."""
     with _ASKING:
-        return _cached_answer(argv, version, os.environ.get("PATH"))
+        return _cached_answer(argv, os.environ.get("PATH"))
 
 
 @functools.cache
-def _cached_answer(argv: tuple[str, ...], *key: object) -> subprocess.CompletedProcess[str]:
+def _cached_answer(
+    argv: tuple[str, ...], search_path: str | None
+) -> subprocess.CompletedProcess[str]:
     return run_tool(argv)
 
 

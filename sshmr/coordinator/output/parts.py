@@ -17,7 +17,7 @@ from sshmr.scheduler.messages import Collect, Order, Problem, Tally, Won
 from sshmr.store.manifest import Amount, Manifest
 from sshmr.store.record import JobRecord, in_pieces, sync_folder, write_whole
 from sshmr.transport.session import CallFailed, Session
-from sshmr.worker.host.storage import chunks_of, digest_of, discard, has_digest, keep_part
+from sshmr.worker.host.storage import discard, has_digest, keep_part, link_or_copy
 from sshmr.worker.runtime.calls import Request
 from sshmr.worker.shuffle.runs import Block, split_lines
 from sshmr.worker.shuffle.sorting import expand, merge
@@ -72,14 +72,9 @@ class PartStore:
 
     def is_intact(self, path: Path, produced: Tally) -> bool:
         """Checks a part. One for -o is then on disk, before the hosts' copies go."""
-        try:
-            with open(path, "rb") as part:
-                digest = digest_of(chunks_of(part))
-                if self._job.output:
-                    os.fsync(part.fileno())
-        except FileNotFoundError:
-            return False
-        return digest == produced.digest
+        if (is_whole := has_digest(str(path), produced.digest)) and self._job.output:
+            _sync([path])
+        return is_whole
 
     def joined(self, winners: list[Won]) -> Iterator[bytes]:
         """Joins the parts: in key order if their tasks all reported one, or else in turn."""
@@ -160,17 +155,15 @@ async def collect(fleet: Fleet, parts: PartStore, order: Collect, content: bytes
         return await node.session.call(keep)
     path = parts.folder / order.transfer
     try:
-        if content is None:
-            remote = f"out/{order.attempt}"
-            if not (node.host.is_local and _link(Path(node.root, remote), path)):
-                async with aclosing(node.session.download(remote, order.produced.size)) as chunks:
-                    with open(path, "xb") as part:
-                        async for chunk in chunks:
-                            part.write(chunk)
+        remote, size = f"out/{order.attempt}", order.produced.size
+        if content is None and node.host.is_local and _link(Path(node.root, remote), path):
             intact = await asyncio.to_thread(parts.is_intact, path, order.produced)
         else:
-            path.write_bytes(content)
-            intact = parts.is_intact(path, order.produced)
+            async with aclosing(node.session.download(remote, size)) as chunks:
+                _, digest = await _save(path, size, content or b"", chunks)
+            intact = digest == order.produced.digest
+            if fleet.job.output:
+                await asyncio.to_thread(_sync, [path])
         if not intact:
             raise CallFailed(Problem(node.name, "damaged", "a part is missing or damaged"))
         path.rename(parts.folder / order.attempt)
@@ -188,13 +181,11 @@ def remote_path(fleet: Fleet, won: Won) -> str:
 
 
 def _link(source: Path, target: Path) -> bool:
-    try:
-        if source.stat().st_nlink > 1:
-            return False  # the cache has it, and an edit to the result must not reach that
-        os.link(source, target)
-    except OSError:  # another file system
-        return False
-    return True
+    with suppress(OSError):  # another file system
+        if source.stat().st_nlink == 1:  # or an edit to the result would reach the cache
+            os.link(source, target)
+            return True
+    return False
 
 
 def _blocks(path: Path, size: int) -> Iterator[Block]:
@@ -264,7 +255,7 @@ class FileStore:
         """Gives the manifest's files their names in the staging folder."""
         for file in files:
             name = file["name"].removeprefix(f"{FILES}/")
-            source = self._path(name, file["sha256"])
+            source, target = self._path(name, file["sha256"]), staging / FILES / name
             if self._from_earlier_run and not has_digest(str(source), file["sha256"]):
                 raise JobFailed(
                     "an output file that was fetched before the resume is missing or damaged",
@@ -272,7 +263,11 @@ class FileStore:
                     next="run the job anew",
                 )
             try:
-                _link_or_copy(source, staging / FILES / name)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if target.exists():
+                    raise FileExistsError
+                link_or_copy(str(source), str(target))
+                _sync([target])
             except (FileExistsError, NotADirectoryError):  # as a and a/b, or a and A on macOS
                 error = same_name(name)
                 raise JobFailed(error.message, **error.details) from None
@@ -310,13 +305,3 @@ def _sync(paths: Iterable[Path]) -> None:
     for path in paths:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:  # a file system without links; if the name is taken, this fails as well
-        with open(source, "rb") as old, open(target, "xb") as new:
-            shutil.copyfileobj(old, new)
-        _sync([target])

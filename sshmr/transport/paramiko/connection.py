@@ -100,7 +100,6 @@ class _FabricChannel(Channel):
             self._session.exec_command(command)
         finally:
             watchdog.cancel()
-            watchdog.join()
         self.transport.sock.settimeout(IDLE_SECONDS)
         self._session.in_stderr_buffer.set_event(self._stderr_reader)
 

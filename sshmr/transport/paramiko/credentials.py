@@ -2,6 +2,7 @@
 
 import atexit
 import getpass
+import re
 import termios
 import threading
 from contextlib import suppress
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from sshmr.transport.settings import describe_key
+from sshmr.transport.settings import run_tool
 
 if TYPE_CHECKING:
     from paramiko import PKey
@@ -36,8 +37,8 @@ class Credentials:
         """Loads a file once. A public key, a certificate or a FIDO key gives only a fingerprint."""
         with self._loading:
             if path not in self._files:
-                described = describe_key(path)
-                file = self._files[path] = KeyFile(described["fingerprint"] if described else None)
+                listed = re.search(r"SHA256:\S+", run_tool(["ssh-keygen", "-l", "-f", path]).stdout)
+                file = self._files[path] = KeyFile(listed[0] if listed else None)
                 try:
                     file.key = _load(path, None)
                 except TypeError:  # how cryptography says that a passphrase is needed
