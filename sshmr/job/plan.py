@@ -28,7 +28,7 @@ MIN_SPLIT_BYTES = 256 << 10
 WORTH_SPLITTING_BYTES = 4 << 20
 FILE_COST_BYTES = 64 << 10  # opening a file, and starting a command on it
 UNPACKED_RATIO = 5
-MAX_DEFAULT_PARTITIONS = 256
+FEW_PARTITIONS, MAX_DEFAULT_PARTITIONS = 16, 256
 HDFS_BLOCK_BYTES = 128 << 20
 HADOOP_MIN_SPLIT_BYTES = 4 << 20  # a program can tell where a split starts
 HADOOP_SLACK = 0.1  # a split may be this much too long, rather than leave a short one
@@ -249,11 +249,16 @@ def worth_splitting(files: Sequence[PlannedFile], slots: Mapping[str, int]) -> s
     return str(largest.first["path"]) if needed_bytes(largest.first) > 1.5 * share else None
 
 
-def plan_shuffles(shapes: Sequence[ShuffleShape], slots: Mapping[str, int]) -> list[ShuffleSpec]:
-    default = min(sum(slots.values()), MAX_DEFAULT_PARTITIONS)
+def plan_shuffles(
+    shapes: Sequence[ShuffleShape], slots: Mapping[str, int], total: float = math.inf
+) -> list[ShuffleSpec]:
+    """Each map pays for each partition, so a built-in reducer gets only what `total` bytes fill."""
+    most = min(sum(slots.values()), MAX_DEFAULT_PARTITIONS)
+    filled = int(min(most, max(FEW_PARTITIONS, total / LARGE_TASK_BYTES)))
     shuffles = []
     for stage, shape in enumerate(shapes):
-        partitions, reducer = shape["reducers"] or default, shape["reducer"]
+        reducer = shape["reducer"]
+        partitions = shape["reducers"] or (filled if reducer == "built-in" else most)
         if shape["total_order"] and stage and partitions > 1:
             # A later step's keys cannot be sampled beforehand, so they are cut where they meet.
             shuffles.append(ShuffleSpec(1, ranges=partitions))

@@ -1,6 +1,7 @@
 """The program of mappers and reducers: it lists the files that the job names, and cuts them up."""
 
 import asyncio
+import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -61,11 +62,13 @@ class StepsJob(PlannedJob):
         notes.worth_splitting = planning.worth_splitting(files, slots) if whole else None
         if notes != Notes():
             self.record.save("notes", notes)
+        # Under --incremental the cache would be lost as the input grows.
+        total = math.inf if self.job.incremental else sum(map(planning.weight, files))
         plan = Plan(
             slots,
             files,
             maps,
-            planning.plan_shuffles(shape["shuffles"], slots),
+            planning.plan_shuffles(shape["shuffles"], slots, total),
             unmatched=dict(search.unmatched),
             without_inputs=search.without_inputs,
             omitted=search.omitted,
