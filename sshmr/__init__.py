@@ -1,7 +1,5 @@
 """MapReduce on any machines you can ssh into, with nothing to install on them."""
 
-from __future__ import annotations
-
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING

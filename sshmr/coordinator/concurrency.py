@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from sshmr.errors import Interrupted
-from sshmr.transport.link import LinkDown, cancel_all
-from sshmr.transport.session import CallFailed
+from sshmr.transport.link import cancel_all
+from sshmr.transport.session import CallFailed, LinkDown
 
 T = TypeVar("T")
 

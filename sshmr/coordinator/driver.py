@@ -19,10 +19,8 @@ from sshmr.errors import HostUnreachable
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.store import history
-from sshmr.transport.link import LinkDown
-from sshmr.transport.session import CallFailed
+from sshmr.transport.session import CallFailed, LinkDown, Request
 from sshmr.worker.host.storage import discard_attempt
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.runtime.machine import WakingClock
 
 TICK_SECONDS = 0.1

@@ -21,13 +21,12 @@ from sshmr.job.payload import Payload
 from sshmr.store.hosts import note_caches
 from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import NoPython, worker_digest
-from sshmr.transport.link import Link, LinkDown, cancel_all
-from sshmr.transport.session import CallFailed, Session
+from sshmr.transport.link import Link, cancel_all
+from sshmr.transport.session import CallFailed, LinkDown, Request, Session
 from sshmr.worker.errors import Failure
 from sshmr.worker.host.prepare import prepare, remove_job
 from sshmr.worker.host.storage import discard
 from sshmr.worker.openssh import pauses
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.task.program import JobShape
 
 if TYPE_CHECKING:

@@ -8,11 +8,10 @@ from sshmr.errors import HostError, HostUnreachable, SshmrError
 from sshmr.inventory import Host
 from sshmr.job.options import Job
 from sshmr.scheduler.capacity import Account
-from sshmr.transport.link import LinkDown, Machine
-from sshmr.transport.session import CallFailed, Session
+from sshmr.transport.link import Machine
+from sshmr.transport.session import CallFailed, LinkDown, Request, Session
 from sshmr.wording import counted, size
 from sshmr.worker.host.equipment import survey
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.task.program import JobShape
 
 T = TypeVar("T")

@@ -25,9 +25,8 @@ from sshmr.store.hosts import note_caches
 from sshmr.store.manifest import PackageVersions
 from sshmr.store.record import JobRecord
 from sshmr.transport.link import in_thread
-from sshmr.transport.session import CHUNK_BYTES, CallFailed
+from sshmr.transport.session import CHUNK_BYTES, CallFailed, Request
 from sshmr.worker.packages import cache
-from sshmr.worker.runtime.calls import Request
 
 
 class Packages:

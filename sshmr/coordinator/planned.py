@@ -21,10 +21,8 @@ from sshmr.scheduler import messages as m
 from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobState, Status
-from sshmr.transport.link import LinkDown
-from sshmr.transport.session import CallFailed, Reply
+from sshmr.transport.session import CallFailed, LinkDown, Reply, Request
 from sshmr.worker.host import storage
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task import cache
 from sshmr.worker.task.report import Report

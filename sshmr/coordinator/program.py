@@ -16,8 +16,7 @@ from sshmr.coordinator.nodes import Action, Node
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.store.history import CollectEvent, CopyEvent
-from sshmr.transport.session import CallFailed, Reply, Stream
-from sshmr.worker.runtime.calls import Request
+from sshmr.transport.session import CallFailed, Reply, Request, Stream
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.program import Partitioning
 from sshmr.worker.task.report import Report

@@ -17,10 +17,9 @@ from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import HOST_FAULTS, Node, on_each
 from sshmr.job.plan import HERE, UNPACKED_RATIO, Omission, PlannedFile
 from sshmr.store import hosts
-from sshmr.transport.session import Stream
+from sshmr.transport.session import Request, Stream
 from sshmr.worker.host.equipment import inspect_host
 from sshmr.worker.inputs.model import Download, needed_bytes
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.sql.model import Reading
 from sshmr.worker.sql.program import send_records
 

@@ -16,11 +16,9 @@ from sshmr.errors import HostError, UnreadableInput
 from sshmr.job.plan import COORDINATOR, FileTable, PlannedFile, Range, plan_sample
 from sshmr.query.fetching import MOST_BYTES, Piece
 from sshmr.scheduler.messages import Tally, Won
-from sshmr.transport.link import LinkDown
-from sshmr.transport.session import CallFailed
+from sshmr.transport.session import CallFailed, LinkDown, Request
 from sshmr.worker.errors import BadInput, Failure
 from sshmr.worker.inputs import Split
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.sql.inference import by_key
 from sshmr.worker.sql.model import Query
 from sshmr.worker.sql.program import export_pieces

@@ -30,10 +30,9 @@ from sshmr.sweep.batches import Batch
 from sshmr.sweep.checkpoint import Checkpoint
 from sshmr.sweep.items import Items
 from sshmr.sweep.program import Delivery, SweepJob
-from sshmr.transport.link import LinkDown, in_thread
-from sshmr.transport.session import CallFailed, Reply
+from sshmr.transport.link import in_thread
+from sshmr.transport.session import CallFailed, LinkDown, Reply, Request
 from sshmr.worker.codec.values import decode_value
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.task import detached
 from sshmr.worker.task.report import Report
 

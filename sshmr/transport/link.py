@@ -23,10 +23,6 @@ class Machine(Struct, frozen=True):
     memory: int
 
 
-class LinkDown(Exception):
-    """The worker may be dead, frozen or cut off, or it has lost the job's folder."""
-
-
 def start_thread(function: Callable[[], T]) -> Future[T]:
     """Calls it in a thread that, should it hang, cannot keep the program from exiting."""
     future: Future[T] = Future()

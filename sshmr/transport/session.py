@@ -11,8 +11,9 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from sshmr.scheduler.messages import Problem
-from sshmr.transport.link import Link, LinkDown, cancel_all
-from sshmr.worker.runtime.calls import Request, read_file, write_file
+from sshmr.transport.link import Link, cancel_all
+from sshmr.worker.runtime.calls import Request as Request
+from sshmr.worker.runtime.calls import read_file, write_file
 from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.spec import JobSpec
 
@@ -48,6 +49,10 @@ class Stream(Generic[R]):
 
     kind: Any  # the type against which each is checked
     receive: Callable[[R], Awaitable[None]]
+
+
+class LinkDown(Exception):
+    """The worker may be dead, frozen or cut off, or it has lost the job's folder."""
 
 
 class CallFailed(Exception):

@@ -1,7 +1,5 @@
 """Failures that a worker can explain. They reach the coordinator as text, under their `kind`."""
 
-from __future__ import annotations
-
 
 class Failure(Exception):
     """Another attempt may succeed."""

@@ -1,7 +1,5 @@
 """The worker's first steps. A small job spends most of its time on a host here."""
 
-from __future__ import annotations
-
 import fcntl
 import gc
 import os

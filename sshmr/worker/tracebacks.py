@@ -1,7 +1,5 @@
 """Turns an exception in the user's code into a failure that shows their own traceback."""
 
-from __future__ import annotations
-
 import errno
 import os
 from contextlib import contextmanager

@@ -21,13 +21,12 @@ from sshmr.job.listed_files import ListedFile, seen_twice
 from sshmr.job.options import Job
 from sshmr.store.hosts import Refusals
 from sshmr.transport.bootstrap import NoPython
-from sshmr.transport.link import LinkDown
-from sshmr.transport.session import CallFailed
+from sshmr.transport.session import CallFailed, LinkDown, Request
 from sshmr.transport.settings import require_recent_client
 from sshmr.worker.host.discovery import list_input
 from sshmr.worker.host.equipment import Gpu, inspect_host, survey
 from sshmr.worker.inputs import Listing
-from sshmr.worker.runtime.calls import Request, read_file, write_file
+from sshmr.worker.runtime.calls import read_file, write_file
 
 PATIENCE_SECONDS = 120  # for a listing, which a dead mount would hold up for ever
 PROBE_BYTES = 4096

@@ -20,12 +20,11 @@ from sshmr.job.plan import Omission, PlannedFile, plan_maps
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.transport.link import in_thread
-from sshmr.transport.session import CallFailed, Reply, Stream
+from sshmr.transport.session import CallFailed, Reply, Request, Stream
 from sshmr.worker.grep.matching import is_plain_word
 from sshmr.worker.grep.search import MATCH, GrepMessage, GrepSpec, Matches, check_pattern, part_of
 from sshmr.worker.host.discovery import run_source
 from sshmr.worker.inputs import InputFile, Split
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.report import Report
 

@@ -26,11 +26,9 @@ from sshmr.store.history import AttemptEvent
 from sshmr.store.hosts import forget_caches, note_caches, with_caches
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord, Status
-from sshmr.transport.link import LinkDown
-from sshmr.transport.session import CallFailed, Reply
+from sshmr.transport.session import CallFailed, LinkDown, Reply, Request
 from sshmr.worker.host.storage import discard_attempt
 from sshmr.worker.packages import cache as package_cache
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.task import cache
 from sshmr.worker.task.report import Report
 

@@ -22,11 +22,10 @@ from sshmr.inventory import Cluster
 from sshmr.job.options import Job
 from sshmr.job.plan import Plan, Range
 from sshmr.transport.link import in_thread
-from sshmr.transport.session import Stream
+from sshmr.transport.session import Request, Stream
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
 from sshmr.worker.runtime import debugger
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
 from sshmr.worker.task.sample import SampleReport, ViewReport, map_sample, reduce_sample
 

@@ -16,9 +16,8 @@ from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Collect, Order, Problem, Tally, Won
 from sshmr.store.manifest import Amount, Manifest
 from sshmr.store.record import JobRecord, in_pieces, sync_folder, write_whole
-from sshmr.transport.session import CallFailed, Session
+from sshmr.transport.session import CallFailed, Request, Session
 from sshmr.worker.host.storage import discard, has_digest, keep_part, link_or_copy
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.shuffle.runs import Block, split_lines
 from sshmr.worker.shuffle.sorting import expand, merge
 from sshmr.worker.task.output_files import PACK_SUFFIX, same_name

@@ -24,10 +24,9 @@ from sshmr.coordinator.planning.splits import splits_on
 from sshmr.errors import SshmrError
 from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, Plan, PlannedFile, Range, plan_shuffles
-from sshmr.transport.link import LinkDown
+from sshmr.transport.session import LinkDown, Request
 from sshmr.worker import inputs
 from sshmr.worker.host.storage import upload_sizes
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
 
 _CHUNK_BYTES = 1 << 20

@@ -21,12 +21,11 @@ from sshmr.job.listed_files import ListedFile
 from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, HERE, FileTable, Omission
 from sshmr.store.history import Notes
-from sshmr.transport.session import CallFailed
+from sshmr.transport.session import CallFailed, Request
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
 from sshmr.worker.host import discovery
 from sshmr.worker.inputs.model import PagedList
-from sshmr.worker.runtime.calls import Request
 
 NO_FOLDER = "the folder does not exist"
 

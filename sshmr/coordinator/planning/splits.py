@@ -12,12 +12,11 @@ from sshmr.coordinator.nodes import Node, on_each
 from sshmr.errors import UsageError
 from sshmr.job.plan import COORDINATOR, PlannedFile, Range
 from sshmr.scheduler.messages import Problem
-from sshmr.transport.session import CHUNK_BYTES, CallFailed
+from sshmr.transport.session import CHUNK_BYTES, CallFailed, Request
 from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
 from sshmr.worker.host.discovery import check_input
 from sshmr.worker.host.storage import store_files
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.spec import TaskSplit
 
 UPLOADS_AT_ONCE = 8

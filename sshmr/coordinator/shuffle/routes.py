@@ -14,9 +14,7 @@ from sshmr.coordinator.nodes import Node
 from sshmr.inventory import Cluster, split_address
 from sshmr.scheduler.messages import Problem
 from sshmr.store.hosts import Refusals
-from sshmr.transport.link import LinkDown
-from sshmr.transport.session import CallFailed, Session
-from sshmr.worker.runtime.calls import Request
+from sshmr.transport.session import CallFailed, LinkDown, Request, Session
 from sshmr.worker.shuffle.job_key import admit, revoke
 from sshmr.worker.shuffle.scp import Peer, connect_peer, copy_to_peer
 

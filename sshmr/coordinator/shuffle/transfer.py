@@ -15,9 +15,8 @@ from sshmr.job.plan import HERE
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler.messages import Order, Problem, Ship, TaskOutput
 from sshmr.store.history import CopyEvent
-from sshmr.transport.session import CallFailed
+from sshmr.transport.session import CallFailed, Request
 from sshmr.worker.host.storage import check_space, discard
-from sshmr.worker.runtime.calls import Request
 from sshmr.worker.shuffle import pieces
 from sshmr.worker.shuffle.pieces import Acknowledgement
 

@@ -1,7 +1,5 @@
 """Writes any text as one field of one line."""
 
-from __future__ import annotations
-
 import re
 
 _MISREADABLE_BACKSLASH = re.compile(r"\\(?=[tnr\\\t\n\r])")

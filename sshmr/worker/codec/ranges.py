@@ -1,7 +1,5 @@
 """Decodes a value from a file a block at a time, so that its bytes are never all in memory."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import os

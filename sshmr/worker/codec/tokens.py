@@ -1,7 +1,5 @@
 """What the key and value codecs share: a way to fit any text or number into one token."""
 
-from __future__ import annotations
-
 import re
 from decimal import Decimal
 

@@ -1,7 +1,5 @@
 """Reads the planned bytes of a file that may since have grown, moved or been overwritten."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -3,8 +3,6 @@
 No one line can tell, since a client may send anything as these. So lines from each block vote.
 """
 
-from __future__ import annotations
-
 import re
 from typing import Collection, Iterator
 

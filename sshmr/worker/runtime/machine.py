@@ -1,7 +1,5 @@
 """What a host has to offer, and its clock."""
 
-from __future__ import annotations
-
 import builtins
 import math
 import os

@@ -1,7 +1,5 @@
 """A job's private folder on a host."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import re

@@ -1,7 +1,5 @@
 """Writes names and texts into SQL, so that they stay names and texts."""
 
-from __future__ import annotations
-
 import os
 
 
