@@ -29,7 +29,6 @@ _DECIMAL = re.compile(
 )
 _has_long_exponent = re.compile(rb"[eE][-+]?[0-9]{4}").search
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_ONE = Decimal(1)
 
 
 def number(key: Any, value: Any, option: str) -> Exact:
@@ -159,7 +158,7 @@ def rounded_quotient(terms: Sequence[Any], count: int) -> float | int:
 
 def is_integer(value: Exact) -> bool:
     """Whether it comes from numbers that were all written without a fraction."""
-    return isinstance(value, int) or value.same_quantum(_ONE)
+    return isinstance(value, int) or value.same_quantum(1)
 
 
 def simplest(value: Decimal) -> Exact | float:

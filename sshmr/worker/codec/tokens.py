@@ -30,12 +30,11 @@ def unescape(token: bytes) -> bytes:
     """Undoes `escape`, in one pass for each kind of escape that the token has."""
     if 0x0C not in token:
         return token
-    at = token.find(0x0C)
-    while at >= 0:
+    at = -1
+    while (at := token.find(0x0C, at + 1)) >= 0:
         escaped = token[at : at + 2]
         if (byte := _UNESCAPES[escaped]) != b"\x0c":
             token = token.replace(escaped, byte)
-        at = token.find(0x0C, at + 1)
     return token.replace(_ESCAPES[b"\x0c"], b"\x0c")
 
 

@@ -13,6 +13,7 @@ import sys
 from binascii import a2b_base64, b2a_base64
 from collections import Counter, OrderedDict, defaultdict, deque
 from contextvars import ContextVar
+from datetime import date, datetime, time, timezone
 from functools import lru_cache
 from importlib import import_module
 from itertools import chain, islice
@@ -98,30 +99,13 @@ def _take_apart(value: Any) -> tuple[bytes, Iterable[Any]]:
     kind = type(value)
     if kind in _MAPPING_TAGS:
         return _MAPPING_TAGS[kind], chain.from_iterable(value.items())
-    if kind is deque:
-        return b"Q", (value.maxlen, *value)
-    if kind is complex:
-        return b"j", (value.real, value.imag)
-    if kind is range:
-        return b"r", (value.start, value.stop, value.step)
     if kind is defaultdict and value.default_factory in _FACTORIES:
         return b"D", (_FACTORIES.index(value.default_factory), dict(value))
-    # By name, so that jobs which use none of these types never import their modules.
-    name = type_name(value)
-    if name == "decimal.Decimal":
-        return b"m", (str(value),)
-    if name == "uuid.UUID":
-        return b"U", (value.hex,)
+    if (name := type_name(value)) in _PARTS_BY_NAME:
+        tag, parts_of = _PARTS_BY_NAME[name]
+        return tag, parts_of(value)
     if name.startswith("pathlib.") and kind.__name__ in _PATHS:
         return b"H", (_PATHS.index(kind.__name__), str(value))
-    if name == "fractions.Fraction":
-        return b"/", (value.numerator, value.denominator)
-    if name == "datetime.timedelta":
-        return b"p", (value.days, value.seconds, value.microseconds)
-    if name in ("datetime.date", "datetime.time", "datetime.datetime"):
-        return b"@", _take_time_apart(value)
-    if name == "numpy.ndarray" or name == "numpy.void":
-        return b"R", arrays.take_apart(value)
     if name.startswith("pandas.") and (pieces := frames.take_apart(value)):
         return b"P", pieces
     fields = _fields_of(value)
@@ -172,8 +156,6 @@ def _take_time_apart(value: Any) -> tuple[Any, ...]:
 
 
 def _build_time(parts: list[Any]) -> Any:
-    from datetime import date, datetime, time
-
     if parts[0] == "date":
         return date.fromisoformat(parts[1])
     kind, clock, fold, offset, zone_name = parts
@@ -183,8 +165,6 @@ def _build_time(parts: list[Any]) -> Any:
 
 def _build_zone(offset: Any, name: str | None) -> Any:
     if offset is not None:
-        from datetime import timezone
-
         zone = timezone(offset)
         return zone if name is None or name == zone.tzname(None) else timezone(offset, name)
     if name is None:
@@ -331,6 +311,18 @@ _ATOM_DECODERS: dict[int, Callable[[bytes], Any]] = {
 }
 _COLLECTION_TAGS: dict[type, bytes] = {tuple: b"(", list: b"[", set: b"S", frozenset: b"Z"}
 _MAPPING_TAGS: dict[type, bytes] = {dict: b"{", Counter: b"C", OrderedDict: b"O"}
+# By name, so that jobs which use none of these types never import their modules.
+_PARTS_BY_NAME: dict[str, tuple[bytes, Callable[[Any], Iterable[Any]]]] = {
+    "collections.deque": (b"Q", lambda queue: (queue.maxlen, *queue)),
+    "complex": (b"j", lambda number: (number.real, number.imag)),
+    "range": (b"r", lambda span: (span.start, span.stop, span.step)),
+    "decimal.Decimal": (b"m", lambda number: (str(number),)),
+    "uuid.UUID": (b"U", lambda uuid: (uuid.hex,)),
+    "fractions.Fraction": (b"/", lambda number: (number.numerator, number.denominator)),
+    "datetime.timedelta": (b"p", lambda span: (span.days, span.seconds, span.microseconds)),
+    **{f"datetime.{kind}": (b"@", _take_time_apart) for kind in ("date", "time", "datetime")},
+    **{f"numpy.{kind}": (b"R", arrays.take_apart) for kind in ("ndarray", "void")},
+}
 _BUILDERS: dict[int, Callable[[list[Any]], Any]] = {
     ord("("): tuple,
     ord("["): list,

@@ -106,11 +106,10 @@ class FollowProgram(Program):
         follower.settle_others(listed if since is None else since - COARSE_CLOCK_SECONDS)
 
     def _search(self, key: str, cursor: Cursor, block: bytes) -> None:
-        if key not in self._selections:
+        if not (selection := self._selections.get(key)):
             query, path = self.settings["query"], cursor["path"]
             selection = Selection(self.context, query, lambda m: self._found.append((path, m)))
             self._selections[key] = selection
-        selection = self._selections[key]
         selection.is_numbered = cursor["is_numbered"]
         for is_wanted, run in self._runs(cursor, block.lstrip(b"\0")):
             if is_wanted:

@@ -83,8 +83,7 @@ class Matcher:
         else:
             blocks = (block.replace(b"\0", b"\x01") for block in blocks)
         command = CommandOperator(self._context, "search", f"{self._command} {rest}")
-        output = command.run(blocks, [self._pattern])
-        return b"".join(output).split(b"\n")[:-1]
+        return b"".join(command.run(blocks, [self._pattern])).split(b"\n")[:-1]
 
 
 def _needed_text(pattern: Pattern) -> bytes:

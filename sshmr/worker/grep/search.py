@@ -103,8 +103,7 @@ class GrepProgram(Program):
         try:
             if skipped := file.get("skipped"):
                 with opened(file) as handle:
-                    first = max(reader.format.seek_record(handle, skipped))
-                    counted = lines_before(handle, first)
+                    counted = lines_before(handle, max(reader.format.seek_record(handle, skipped)))
                 reader.lines, selection.is_numbered = counted or 0, counted is not None
             selection.search(reader)
         except BadInput as error:

@@ -13,7 +13,7 @@ import struct
 from collections import Counter, deque
 from decimal import Decimal
 from functools import lru_cache, partial
-from itertools import chain, groupby, islice, repeat
+from itertools import accumulate, chain, groupby, islice, repeat
 from operator import itemgetter
 from typing import Callable, Iterable, Iterator, Tuple
 
@@ -82,9 +82,8 @@ def rejoined(blocks: Iterable[bytes], layout: KeyLayout, separator: str) -> Iter
 def _selected(key: bytes, specs: list[KeySpec], separator: str) -> Iterator[bytes | None]:
     """Yields the bytes that each spec covers, or None where the key ends before they start."""
     between = os.fsencode(separator)
-    starts = [0]  # of each field, and of the one that would follow the last
-    for field in key.split(between):
-        starts.append(starts[-1] + len(field) + len(between))
+    widths = [len(field) + len(between) for field in key.split(between)]
+    starts = [0, *accumulate(widths)]  # of each field, and of the one that would follow the last
     for spec in specs:
         first, last, last_char = spec["first"], spec["last"], spec["last_char"]
         start = starts[first - 1] + spec["first_char"] - 1 if first < len(starts) else len(key)

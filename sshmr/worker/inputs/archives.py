@@ -113,8 +113,7 @@ def _unpack_with_zstd_program(chunks: Iterable[bytes]) -> Generator[bytes, None,
     def feed() -> None:
         try:
             with contextlib.suppress(BrokenPipeError), stdin:  # zstd's status says why it left
-                for chunk in chunks:
-                    stdin.write(chunk)
+                stdin.writelines(chunks)
         except Exception as error:
             feeding_errors.append(error)
 

@@ -45,8 +45,7 @@ class Search:
             self.missing = None if os.path.exists(fixed) else fixed
 
     def _match(self, path: str, parts: list[str]) -> None:
-        status = self._stat(path)
-        if status is None:
+        if (status := self._stat(path)) is None:
             return
         if not stat.S_ISDIR(status.st_mode):
             if not parts and not self._folders_only:
@@ -82,8 +81,7 @@ class Search:
         """Yields each folder once, however links loop, with its entries that are no folders."""
         waiting = [top]
         while waiting:
-            folder = waiting.pop()
-            status = self._stat(folder)
+            status = self._stat(folder := waiting.pop())
             if status is None or (status.st_dev, status.st_ino) in seen:
                 continue
             seen.add((status.st_dev, status.st_ino))

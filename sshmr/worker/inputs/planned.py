@@ -81,31 +81,26 @@ def opened(file: InputFile) -> Iterator[OpenFile]:
 
 def _find(file: InputFile) -> OpenFile:
     for path in _possible_names(file):
-        try:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = os.stat(path)
-            if status.st_ino != file["inode"] or not stat.S_ISREG(status.st_mode):
-                continue
-            handle = OpenFile(path, file["size"])
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        if handle.status().st_ino == file["inode"]:
-            return handle
-        handle.close()  # rotated between the two looks
+            if status.st_ino == file["inode"] and stat.S_ISREG(status.st_mode):
+                handle = OpenFile(path, file["size"])
+                if handle.status().st_ino == file["inode"]:
+                    return handle
+                handle.close()  # rotated between the two looks
     raise _changed(file, "replaced" if os.path.exists(file["path"]) else "removed")
 
 
 def _possible_names(file: InputFile) -> Iterator[str]:
     yield file["real_path"]
     yield file["path"]
-    for _ in range(3):  # the file may be renamed again during a search
-        try:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        for _ in range(3):  # the file may be renamed again during a search
             with os.scandir(os.path.dirname(file["real_path"])) as entries:
                 neighbours = [entry for entry in entries if not entry.is_symlink()]
-        except (FileNotFoundError, NotADirectoryError):
-            return
-        # A folder's own inode numbers are free to read, but layered file systems report others.
-        neighbours.sort(key=lambda entry: entry.inode() != file["inode"])
-        yield from (entry.path for entry in neighbours)
+            # A folder's own inode numbers are free to read, but layered file systems report others.
+            neighbours.sort(key=lambda entry: entry.inode() != file["inode"])
+            yield from (entry.path for entry in neighbours)
 
 
 def _verify(handle: OpenFile, file: InputFile) -> None:

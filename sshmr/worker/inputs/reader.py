@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import importlib
+from functools import lru_cache, partial
 from typing import Any, BinaryIO, Callable, Generator, Iterator, Sequence, TypeVar, cast
 
 from sshmr.worker.errors import BadInput, Damaged, Refusal
@@ -90,7 +90,6 @@ class Format:
 
     def owned_bytes(self, file: OpenFile, start: int, end: int) -> Iterator[bytes]:
         """Yields the records that start in the range. Neighbours find their shared edge alike."""
-        position = 0
         for position in self.seek_record(file, start) if start else [0]:
             if position >= end:
                 return
@@ -110,7 +109,7 @@ def format_for(options: InputFormat) -> Format:
     return _format_for(tuple(options.items()))
 
 
-@functools.lru_cache(maxsize=32)  # a task may read thousands of small files
+@lru_cache(maxsize=32)  # a task may read thousands of small files
 def _format_for(items: tuple[tuple[str, object], ...]) -> Format:
     options = cast(InputFormat, dict(items))
     module, name = FORMATS[options["name"]]
@@ -135,11 +134,9 @@ def export(split: Split, input_format: InputFormat) -> Generator[bytes, None, No
     split = _needed_part(split)
     file, file_format = split["file"], _format_of(split, input_format)
     with opened(file) as handle:
-        if file["compression"]:
-            yield from handle.chunks(split["start"], split["end"])
-            return
+        read = handle.chunks if file["compression"] else partial(file_format.owned_bytes, handle)
         try:
-            yield from file_format.owned_bytes(handle, split["start"], split["end"])
+            yield from read(split["start"], split["end"])
         except Malformed as error:  # in the file's head, which every split may need
             place = file["path"] + (f", line {error.line:,}" if error.line else "")
             raise BadInput(error.message, input=place, next=error.fix) from None
@@ -178,11 +175,11 @@ class SplitReader:
     ) -> Generator[T, None, None]:
         """Yields what `parse` makes of the unpacked bytes, and gives any error its place."""
         file = self.split["file"]
-        stored = chunks = self.stored_bytes()
-        if file["compression"]:
-            chunks = archives.unpack(stored, file["compression"])
+        stored = self.stored_bytes()
+        chunks = archives.unpack(stored, file["compression"]) if file["compression"] else stored
         try:
-            yield from parse(self, chunks)
+            with contextlib.closing(stored), contextlib.closing(chunks):
+                yield from parse(self, chunks)
         except Malformed as error:
             place, line = file["path"], error.line
             if isinstance(error, MalformedLine) and not self.format.whole_file:
@@ -190,9 +187,6 @@ class SplitReader:
             if line is not None:
                 place += f", {self.name_line(line)}"
             raise BadInput(error.message, input=place, next=error.fix) from None
-        finally:
-            chunks.close()
-            stored.close()
         # A line that crosses an edge is counted by the bytes on each side, so that splits add up.
         self.bytes_read = self.split["end"] - self.split["start"]
 

@@ -88,10 +88,8 @@ def encoding_objection(head: bytes, encoding: str | None) -> Malformed | None:
 def _reads_as(head: bytes, wide_codec: str) -> bool:
     """Whether it is text in that codec. Narrow text would lose its ASCII and its line ends."""
     decoded = head.decode(wide_codec, "replace")
-    if "\0" in decoded:
-        return False
     mostly_ascii = len(decoded.encode("ascii", "ignore")) > max(1, len(decoded) // 2)
-    return mostly_ascii or decoded.count("\n") > head.count(b"\n") // 2
+    return "\0" not in decoded and (mostly_ascii or decoded.count("\n") > head.count(b"\n") // 2)
 
 
 def as_utf8(chunks: Iterator[bytes], encoding: str | None, starts_file: bool) -> Iterator[bytes]:
@@ -124,9 +122,7 @@ def take(chunks: Iterator[bytes], size: int) -> bytes:
 
 
 def in_slices(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
-    for chunk in chunks:
-        for offset in range(0, len(chunk), size):
-            yield chunk[offset : offset + size]
+    return (chunk[at : at + size] for chunk in chunks for at in range(0, len(chunk), size))
 
 
 def _transcode(chunks: Iterable[bytes], codec: str) -> Iterator[bytes]:
@@ -171,8 +167,7 @@ def not_utf8(error: UnicodeDecodeError) -> tuple[str, str]:
 def seek_line(file: OpenFile, offset: int, cr_ends_line: bool) -> Iterator[int]:
     """Yields rising offsets. The last is the first line start from `offset` on, or the end."""
     line_end = _ANY_LINE_END if cr_ends_line else _LF
-    position = offset - 1
-    while True:
+    for position in itertools.count(offset - 1, limits.SCAN_BYTES):
         window = file.at(position, limits.SCAN_BYTES + 1)  # the extra byte keeps a CRLF together
         found = line_end.search(window)
         if found and found.start() < limits.SCAN_BYTES:
@@ -181,8 +176,7 @@ def seek_line(file: OpenFile, offset: int, cr_ends_line: bool) -> Iterator[int]:
         if len(window) <= limits.SCAN_BYTES:
             yield max(offset, position + len(window))
             return
-        position += limits.SCAN_BYTES
-        yield position
+        yield position + limits.SCAN_BYTES
 
 
 def whole_lines(

@@ -12,7 +12,7 @@ import math
 import re
 import time
 from contextlib import suppress
-from typing import Callable, Iterator, NamedTuple
+from typing import Callable, Iterator, List, NamedTuple, Tuple
 
 from sshmr.worker.inputs import InputFormat, SplitReader, limits
 from sshmr.worker.inputs.model import Malformed
@@ -21,6 +21,8 @@ from sshmr.worker.logs.record_times import SECOND
 from sshmr.worker.logs.years import starts_without_year, with_years
 
 TimeOf = Callable[[bytes], "int | None"]
+# The lines of some whole records, and the same with the year before each of syslog's stamps.
+Stretch = Tuple[List[bytes], List[bytes]]
 
 MARGIN_SECONDS = 60  # before the window, at which a file is entered
 DISORDER_SECONDS = 10  # between the writers of one log
@@ -31,13 +33,6 @@ _NO_STAMP = "no time stamp that sshmr knows"
 _NO_STAMP_FIX = "narrow the pattern, or choose files by their last change with --modified-since"
 _JSON_DOCUMENT = re.compile(rb"\s*(?:\[\s*\{|\{\s*\n)")
 _CRI = re.compile(rb"\S+ (stdout|stderr) ([PF])(?::\S*)?(?: (.*))?", re.S)
-
-
-class Stretch(NamedTuple):
-    """The lines of some whole records."""
-
-    lines: list[bytes]
-    dated: list[bytes]  # the same, with the year before each of syslog's stamps
 
 
 class TimedRecord(NamedTuple):
@@ -60,34 +55,35 @@ def stretches(reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf) -> 
     """Regroups the blocks so that no record is cut. Refuses a file that has no stamp."""
     first = list(itertools.islice(blocks, 1))
     blocks = itertools.chain(first, blocks)
-    pairs: Iterator[tuple[list[bytes], list[bytes]]]
     if first and starts_without_year(first[0]):
         blocks, twin = itertools.tee(blocks)
-        pairs = zip(map(_lines, blocks), map(_lines, with_years(reader, twin)))
+        pairs: Iterator[Stretch] = zip(map(_lines, blocks), map(_lines, with_years(reader, twin)))
     else:
         pairs = ((lines, lines[:]) for lines in map(_lines, blocks))
-    held, size, has_stamp = Stretch([], []), 0, False
+    held: list[bytes] = []
+    held_dated: list[bytes] = []
+    size, has_stamp = 0, False
     for lines, dated in pairs:
         cut = next((n for n in reversed(range(len(lines))) if time_of(dated[n]) is not None), None)
         if cut is None:
-            held.lines.extend(lines)
-            held.dated.extend(dated)
+            held += lines
+            held_dated += dated
             if (size := size + sum(map(len, lines))) > limits.LINE_BYTES:
                 limit = f"{limits.LINE_BYTES // limits.MIB} MiB"
                 raise Malformed(f"{limit} of the file have {_NO_STAMP}", _NO_STAMP_FIX)
             continue
         if not has_stamp and not reader.format.options.get("with_years"):
             # Lines above the first stamp, as of a record that a rotation has cut, take its time.
-            (held.dated or dated)[0] = next(line for line in dated if time_of(line) is not None)
-        if cut or held.lines:
-            yield Stretch(held.lines + lines[:cut], held.dated + dated[:cut])
-        held, size, has_stamp = Stretch(lines[cut:], dated[cut:]), 0, True
-    is_one_line = len(held.lines) == 1 and not (reader.lines or reader.split["start"])
-    if is_one_line and any(map(time_of, held.lines[0].split(b"\r")[1:])):
+            (held_dated or dated)[0] = next(line for line in dated if time_of(line) is not None)
+        if cut or held:
+            yield held + lines[:cut], held_dated + dated[:cut]
+        held, held_dated, size, has_stamp = lines[cut:], dated[cut:], 0, True
+    is_one_line = len(held) == 1 and not (reader.lines or reader.split["start"])
+    if is_one_line and any(map(time_of, held[0].split(b"\r")[1:])):
         raise Malformed("its stamped lines end in CR, but the file in LF", "turn each CR into LF")
     if has_stamp:
-        yield held
-    elif any(map(bytes.strip, held.lines)):
+        yield held, held_dated
+    elif any(map(bytes.strip, held)):
         raise Malformed(f"the file has {_NO_STAMP}", _NO_STAMP_FIX)
 
 

@@ -43,15 +43,12 @@ def local_periods() -> list[tuple[int, int]]:
     time.tzset()
     periods = [(_PROBES.start, time.localtime(_PROBES.start).tm_gmtoff)]
     for after in _PROBES:
-        offset = time.localtime(after).tm_gmtoff
-        if offset != periods[-1][1]:
+        if (offset := time.localtime(after).tm_gmtoff) != periods[-1][1]:
             before = after - _PROBES.step
             while after - before > 1:
                 middle = (before + after) // 2
-                if time.localtime(middle).tm_gmtoff == offset:
-                    after = middle
-                else:
-                    before = middle
+                has_changed = time.localtime(middle).tm_gmtoff == offset
+                before, after = (before, middle) if has_changed else (middle, after)
             periods.append((after + offset, offset))
     return periods
 

@@ -52,10 +52,10 @@ class Aggregate(CombiningBuffer):
 
 class Count(Aggregate):
     def add(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
-        self._ones.update(keys)
+        self._ones.entries.update(keys)
 
     def drain(self) -> Iterator[Columns]:
-        return self._measured_ones.drain()
+        return self._ones.drain()
 
     def finish(self, states: Iterator[int]) -> int:
         return sum(states)

@@ -206,8 +206,7 @@ class MeasuredDict:
 
     def drain(self) -> Iterator[tuple[list[Any], list[Any]]]:
         """Empties the dict in batches. Each is freed as it is taken."""
-        count = len(self.entries)
-        step = max(1, min(BATCH_RECORDS, BATCH_BYTES * count // (self.measure() or 1)))
+        step = max(1, min(BATCH_RECORDS, BATCH_BYTES * len(self.entries) // (self.measure() or 1)))
         keys, values = list(self.entries), list(self.entries.values())
         self.entries.clear()
         while keys:
@@ -239,10 +238,8 @@ class CombiningBuffer:
     def __init__(self, combine: Combine, as_text: bool = False) -> None:
         self._combine = combine
         self._are_safe = are_plain if as_text else _have_no_fold  # as keys of one dict
-        self._groups: dict[Any, list[Any]] = defaultdict(list)
-        self._ones: Counter[Any] = Counter()
-        self._measured_groups = MeasuredDict(self._groups, LIST_BYTES)
-        self._measured_ones = MeasuredDict(self._ones)
+        self._groups = MeasuredDict(defaultdict(list), LIST_BYTES)
+        self._ones = MeasuredDict(Counter())
         self._held = self._value_bytes = 0
 
     def _parts(self, batch: PairBatch) -> Iterable[tuple[str, PairBatch]]:
@@ -263,44 +260,44 @@ class CombiningBuffer:
             if held != (held := spelling):
                 yield from self.drain()
             try:
-                self._ones.update(ones)
+                self._ones.entries.update(ones)
                 self.add(keys, values)
             except TypeError:  # for a key such as a list, on which the codec has advice
                 deque(map(encode_key, keys + ones), maxlen=0)
                 raise
             before, added = added, added + len(keys) + len(ones)
             is_due = before // CHECKED_EVERY < added // CHECKED_EVERY
-            if is_due and self._held > VALUES_PER_KEY * len(self._groups):
+            if is_due and self._held > VALUES_PER_KEY * len(self._groups.entries):
                 self._compact()
             if not self.fits(budget):
                 yield from self.drain()
         yield from self.drain()
 
     def add(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
-        deque(map(list.append, map(self._groups.__getitem__, keys), values), maxlen=0)
+        deque(map(list.append, map(self._groups.entries.__getitem__, keys), values), maxlen=0)
         self._held += len(values)
         self._value_bytes += footprint(values)
 
     def fits(self, budget: float) -> bool:
         """Tells whether it is within the budget, after combining if that could make room."""
-        key_bytes = self._measured_groups.measure() + self._measured_ones.measure()
+        key_bytes = self._groups.measure() + self._ones.measure()
         if key_bytes + self._value_bytes <= budget:
             return True
-        if key_bytes < 0.75 * budget and self._held > len(self._groups):
+        if key_bytes < 0.75 * budget and self._held > len(self._groups.entries):
             self._compact()
         return key_bytes + self._value_bytes < 0.75 * budget
 
     def _compact(self) -> None:
-        groups = self._groups
+        groups = self._groups.entries
         for key in [key for key, values in groups.items() if len(values) > 1]:
             groups[key] = list(self._combine([(key, groups[key])])[1])
         values = list(chain.from_iterable(groups.values()))
         self._held, self._value_bytes = len(values), footprint(values)
 
     def drain(self) -> Iterator[Columns]:
-        for keys, lists in self._measured_groups.drain():
+        for keys, lists in self._groups.drain():
             yield self._combine((key, values) for key, values in zip(keys, lists) if values)
-        for keys, counts in self._measured_ones.drain():
+        for keys, counts in self._ones.drain():
             yield self._combine(  # in slices, since a combiner may hold all that it is given
                 (key, repeat(1, min(COMBINED_AT_ONCE, count - start)))
                 for key, count in zip(keys, counts)

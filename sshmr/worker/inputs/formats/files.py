@@ -59,14 +59,11 @@ class Whole(Bytes):
             raise text.undecodable(self.codec, error) from None
 
 
-class Path(Format):
-    unpacks = False
-    whole_file = True
+class Path(Bytes):
     by_argument = True
 
     def blocks(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        for (path,) in self.batches(reader, chunks):
-            yield os.fsencode(path)
+        return (os.fsencode(path) for (path,) in self.batches(reader, chunks))
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
         reader.advance([1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from functools import partial
 from itertools import accumulate
 from typing import Any, Callable, Iterator
 
@@ -100,8 +101,7 @@ def _parse_together(block: bytes) -> list[Any]:
         items: list[Any] = json.loads("[" + block.decode().replace("\n", f",{_MARK},") + "0]")
     except (ValueError, RecursionError):
         return []
-    count = count_lines(block)
-    return items[:-1:2] if items[1::2] == [_MARK] * count and len(items) % 2 else []
+    return items[:-1:2] if items[1::2] == [_MARK] * count_lines(block) and len(items) % 2 else []
 
 
 def _may_be_too_deep(lines: bytes) -> bool:
@@ -119,6 +119,4 @@ def _parse(line: bytes, **hooks: Any) -> Any:
     return json.loads(line.decode(), **hooks)
 
 
-def _check(line: bytes) -> None:
-    """Checks a line, and drops each object once it is parsed, to save memory."""
-    _parse(line, object_hook=bool)
+_check = partial(_parse, object_hook=bool)  # drops each object once it is parsed, to save memory

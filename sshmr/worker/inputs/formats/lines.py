@@ -67,7 +67,6 @@ class TextFormat(Format):
         if not self._has_ascii_line_ends:
             yield file.size
             return
-        position = offset
         for position in text.seek_line(file, offset, self.cr_ends_line):
             yield position
         starts: Callable[[bytes], object]
@@ -191,11 +190,8 @@ class Raw(Lines):
 
     def batches(self, reader: SplitReader, chunks: Iterator[bytes]) -> Iterator[list[Any]]:
         if self._record_start:
-            for records in super().batches(reader, chunks):
-                yield list(map(text.to_bytes, records))
-            return
-        for block in self.blocks(reader, chunks):
-            yield block.split(b"\n")[:-1]
+            return (list(map(text.to_bytes, batch)) for batch in super().batches(reader, chunks))
+        return (block.split(b"\n")[:-1] for block in self.blocks(reader, chunks))
 
     def _as_read(self, line: bytes) -> str:
         return line.rstrip(b"\n").decode("utf-8", "surrogateescape")

@@ -63,6 +63,7 @@ class Rows(NamedTuple):
         return b"".join(stretches)
 
 
+@functools.lru_cache(maxsize=16)
 class _BlockCheck:
     def __init__(self, separator: bytes, header: tuple[str, ...]) -> None:
         self._row_shape = separator * (len(header) - 1) + b"\n"
@@ -87,30 +88,25 @@ class _BlockCheck:
         return count if is_regular else 0
 
 
-_block_check = functools.lru_cache(maxsize=16)(_BlockCheck)
-
-
 class RowParser:
-    def __init__(self, reader: SplitReader, layout: Layout) -> None:
+    def __init__(self, reader: SplitReader, layout: Layout, blocks: Iterator[bytes]) -> None:
         self._reader = reader
         self._layout = layout
         self._dialect = Dialect.of(reader.format.options)
         self._parser = functools.partial(
             self._dialect.reader, separator=layout.separator, spaced=layout.spaced, strict=True
         )
-        self._pads = reader.format.options.get("null_padding", False)
         # In a table of one column, a value may well equal the header.
         self._header = layout.header[: layout.width] if layout.width > 1 else None
         # Joined files repeat their titles. Those that are padded to the table's width pass for
         # records until the header follows, so that many records are held back.
         self._padded_titles = [title for title in layout.titles if len(title) >= layout.width]
         self._held: list[tuple[int, list[str]]] = []
-        self._blocks: Iterator[bytes] = iter(())
+        blocks = filter(None, blocks)
+        self._blocks = self._after_header(blocks) if reader.split["start"] == 0 else blocks
         self._ahead: deque[bytes] = deque()  # blocks that were read in search of a closing quote
 
-    def parse(self, blocks: Iterator[bytes]) -> Iterator[Rows]:
-        blocks = filter(None, blocks)
-        self._blocks = self._after_header(blocks) if self._reader.split["start"] == 0 else blocks
+    def parse(self) -> Iterator[Rows]:
         while block := self._ahead.popleft() if self._ahead else next(self._blocks, b""):
             is_readable = not _unreadable(block)
             if is_readable and self._take_if_regular(block):
@@ -158,7 +154,7 @@ class RowParser:
         is_special = len(separator) > 1 or layout.spaced or self._padded_titles
         if is_special or b"\r" in block or self._dialect.matters_in(block):
             return False
-        check = _block_check(separator, tuple(layout.header[: layout.width]))
+        check = _BlockCheck(separator, tuple(layout.header[: layout.width]))
         if not (count := check.count_rows(block)):
             return False
         if count == count_lines(block):
@@ -228,7 +224,7 @@ class RowParser:
 
     def _take_unusual(self, line: int, cells: list[str]) -> None:
         reader, layout = self._reader, self._layout
-        if self._pads and cells and cells not in layout.titles:
+        if reader.format.options.get("null_padding") and cells and cells not in layout.titles:
             cells += [""] * (layout.width - len(cells))
         filled = filled_width(cells)
         fits = filled <= layout.width <= len(cells)

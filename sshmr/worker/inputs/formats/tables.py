@@ -98,8 +98,7 @@ class Csv(TextFormat):
         """Whole lines of UTF-8, with their own endings."""
         chunks = text.as_utf8(chunks, self.encoding, starts_file)
         chunks = text.without_leading_nuls(chunks, skipped, cr_ends_line=True)
-        blocks = text.whole_lines(chunks, limits.ROW_BYTES, cr_ends_line=True)
-        return map(text.without_boms, blocks)
+        return map(text.without_boms, text.whole_lines(chunks, limits.ROW_BYTES, cr_ends_line=True))
 
     def _find_layout(self, blocks: Iterator[bytes]) -> tuple[Layout, Iterator[bytes]]:
         """The layout, and all the blocks again."""
@@ -125,7 +124,7 @@ def _rows(reader: SplitReader, layout: Layout, blocks: Iterator[bytes]) -> Itera
     if layout.subheader_line and reader.split["start"] == 0:
         reader.doubts.append((layout.subheader_line, "may be units or a second header"))
     rows = None
-    for rows in RowParser(reader, layout).parse(blocks):
+    for rows in RowParser(reader, layout, blocks).parse():
         yield rows
     is_last = reader.split["end"] == reader.split["file"]["size"]
     if rows and is_last and (not rows.text or b"total" in rows.text[-limits.HEAD_BYTES :].lower()):
@@ -177,8 +176,7 @@ class RowFinder:
             starts_line = before.rstrip(b"\0\xef\xbb\xbf")[-1:] in b"\r\n"
             if not starts_line and not before.endswith(self._cell_ends):
                 return reversed_since
-            after = self._file.at(end, 4)
-            if after and not after.startswith(self._cell_ends):
+            if (after := self._file.at(end, 4)) and not after.startswith(self._cell_ends):
                 return not reversed_since
             reversed_since = not reversed_since
         return reversed_since
