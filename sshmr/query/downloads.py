@@ -61,6 +61,7 @@ class Downloads:
             raise folded(errors)
         for host, error in errors.items():
             self.omitted.append(Omission(host, None, error.message))
+            del self.moved[host]
             for _, files in tables:
                 files[:] = (file for file in files if file.hosts[:1] != (host,))
         return [*able, here]

@@ -153,6 +153,9 @@ class QueryJob(PlannedJob):
             made = await asyncio.to_thread(self._compile, output, early)
         finally:
             early.stop()
+        for one in self.inputs:
+            if one.table.needs_zone:
+                await one.search.check_one_zone()
         assert made.settings
         is_one_stream = made.has_one_part or not output.is_folder
         made.settings["header"] = "" if is_one_stream else output.header(names)

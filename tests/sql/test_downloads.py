@@ -139,3 +139,37 @@ def test_a_resume_goes_on_with_the_downloaded_records(make_site):
     site.sshmr("resume")
     assert (site.folder / "out" / "part-00000").read_text() == "count_star()\n100000000\n"
     assert site.leftovers() == [] and list(site.scratch.iterdir()) == []
+
+
+def test_a_shared_file_has_no_zone_if_its_hosts_have_several(make_site, tmp_path):
+    site = make_site(2)
+    for server, zone in zip(site.cluster.servers, ["JST-9", "EST5"], strict=True):
+        server.login_script = f"export TZ={zone}"
+        server.restart()
+    (log := tmp_path / "log").write_text("2026-01-01T12:00:00 a b: c\n")
+    with sshmr.connect(cluster=site.inventory) as client:
+        for table in (f"read_log(shared('{log}'))", f"read_syslog(shared('{log}'))"):
+            assert client.sql(f"select count(message) from {table}").rows == [(1,)]
+            for column, options in ("time", {}), ("message", {"since": "2026-01-01"}):
+                with pytest.raises(sshmr.UsageError, match=r"(?s)several time zones.*node2: EST5"):
+                    client.sql(f"select {column} from {table}", **options)
+        with pytest.raises(sshmr.UsageError, match="several time zones"):
+            client.run(shared_input=log, mapper="cat", until="2027-01-01")
+    table = sshmr.sql(
+        f"select hour(time at time zone 'UTC') from {table}", cluster=site.inventory, hosts="node2"
+    )
+    assert table.rows == [(17,)]
+
+
+def test_a_damaged_page_is_traced_to_its_file(make_site):
+    site = make_site(2)
+    for host in range(2):
+        path = site.data_dir(host) / "t.parquet"
+        duckdb.sql(f"copy (select range as a from range(1000)) to '{path}'")
+    with open(path, "r+b") as file:
+        file.seek(4)
+        file.write(b"\xff" * 200)
+    query = "select sum(a) from 't.parquet'"
+    error = sql(site, query, status=1).stderr
+    assert "on node2" in error and str(path) in error
+    assert sql(site, query, "--allow-partial", status=3).lines[1:] == ["499500"]

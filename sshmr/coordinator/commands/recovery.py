@@ -45,7 +45,7 @@ def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Fac
         if not status.resumable or (request.job.program != "steps" and record.plan() is None):
             finished = status.state in ("done", "partial")
             why = "has finished" if finished else "left nothing to resume"
-            fix = "start it anew with sshmr run"
+            fix = "start it anew"
             if request.job.detach:
                 fix = "make the same call of map again"
             raise UsageError(f"the job {record.id} {why}", next=fix)

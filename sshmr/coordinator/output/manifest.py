@@ -8,6 +8,8 @@ from datetime import datetime, timezone
 from itertools import groupby
 from typing import Literal, cast
 
+from msgspec.structs import asdict
+
 from sshmr.coordinator.explain import listed
 from sshmr.coordinator.output.parts import FILES, named_parts
 from sshmr.errors import JobFailed
@@ -15,7 +17,7 @@ from sshmr.job.plan import Omission, Plan, PlannedFile
 from sshmr.scheduler.ledger import Exchange, Ledger, Task
 from sshmr.scheduler.messages import Tally, Won
 from sshmr.store.history import AttemptEvent, CollectEvent, CopyEvent, HostEvent
-from sshmr.store.manifest import Amount, Copies, Located, Manifest, ShuffleTotals, Timings
+from sshmr.store.manifest import Amount, Copies, Located, Manifest, Omitted, ShuffleTotals, Timings
 from sshmr.store.record import JobRecord, JobState
 from sshmr.wording import counted, one_line
 from sshmr.worker.inputs.model import needed_bytes
@@ -67,7 +69,7 @@ def build_manifest(
         "started": datetime.fromtimestamp(started, timezone.utc).isoformat(timespec="seconds"),
         "inputs": inputs_read(plan, maps, ledger.skipped),
         **passed_over(plan, maps),
-        "omitted": [{"host": o.host, "path": o.path, "reason": o.reason} for o in omitted],
+        "omitted": [cast(Omitted, asdict(one)) for one in dict.fromkeys(omitted)],
         "without_inputs": plan.without_inputs,
         "downloads": plan.downloads,
         "broadcast_bytes": plan.fetched_bytes

@@ -26,6 +26,7 @@ from sshmr.worker import inputs
 from sshmr.worker.errors import Failure
 from sshmr.worker.host import discovery
 from sshmr.worker.inputs.model import PagedList
+from sshmr.worker.logs.zone import local_zone
 
 NO_FOLDER = "the folder does not exist"
 
@@ -168,9 +169,22 @@ class FileSearch:
         self._check_readable({entry.name for entry in shared})
         self._listings.clear()
         files = listed_files.distinct_files(shared, chain(*own))
+        if (self._job.since, self._job.until) != (None, None):
+            await self.check_one_zone()
         if compare_copies:
             await self._compare(list(listed_files.mere_copies(shared)))
         return files
+
+    async def check_one_zone(self) -> None:
+        """For a job that reads times: those in a shared file must not depend on who reads it."""
+        nodes = self._nodes if self._job.shared_input else ()
+        zones, _ = await on_each(nodes, lambda node: self._fleet.ask(node, Request(local_zone)))
+        if len({zone["checksum"] for zone in zones.values()}) > 1:
+            raise UsageError(
+                "the hosts are in several time zones, so the times in a shared file are ambiguous",
+                zones=listed(f"{host}: {zone['name']}" for host, zone in zones.items()),
+                next="choose the hosts of the zone in which it was written, with -H",
+            )
 
     def files_on(self, node: Node) -> list[inputs.InputFile]:
         """One host's own files, for a caller that cannot wait for the others. `review` follows."""

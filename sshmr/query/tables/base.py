@@ -12,6 +12,7 @@ from sshmr.query.tables.options import Options
 from sshmr.query.tables.schema.text import Doubt, FieldPath
 from sshmr.query.tables.schema.usage import Usage
 from sshmr.worker.inputs import InputFile, InputFormat
+from sshmr.worker.logs.zone import needs_zone
 from sshmr.worker.sql.inference import T, by_key
 from sshmr.worker.sql.model import RAW, Check, Reading, TableScan
 from sshmr.worker.sql.quoting import literal, name
@@ -118,6 +119,7 @@ class InputTable:
 
     def _unsettle(self) -> None:
         self.ever_used: dict[str, str] = {}  # by the job or by the planner
+        self.needs_zone = False  # for one of those
         self.hidden: list[str] = []  # those that * leaves out
         self.doubts: dict[FieldPath, Doubt] = {}
         self.watches_text = False  # so the maps stop at a value that would add to a doubt
@@ -233,6 +235,8 @@ class InputTable:
             parse.add(_problem=f"CASE {problem} END")
             found = f"CASE WHEN _problem IS NOT NULL THEN CASE _problem {shown} END END"
             items += ["_problem", f"{found} AS _value"]
+        self.needs_zone |= needs_zone(f"{items}{parse.sql}")
+        self.needs_zone |= self.kind == "log" and "time" in self.ever_used
         named = (f"v{n}::{type_} AS {name(column)}" for n, (column, type_) in enumerate(columns))
         return TableScan(
             reading=self.reading,

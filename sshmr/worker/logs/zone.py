@@ -24,7 +24,7 @@ class Zone(TypedDict):
     checksum: int  # of its recent offsets
 
 
-def local_zone() -> Zone:
+def local_zone(_: object = None) -> Zone:
     time.tzset()
     setting = os.environ.get("TZ", "/etc/localtime").lstrip(":") or "UTC"
     name = os.path.realpath(setting).partition("zoneinfo/")[2] if setting[0] == "/" else setting
@@ -69,9 +69,13 @@ def zone_macro(periods: Sequence[tuple[int, int]] = ()) -> str:
     return f"CREATE OR REPLACE MACRO {_MACRO}(stamp) AS {any_instant};\n"
 
 
+def needs_zone(sql: str) -> bool:
+    return f"{_MACRO}(" in sql
+
+
 def zone_for(sql: str, periods: Sequence[tuple[int, int]] = ()) -> str:
     """Returns `zone_macro` if the SQL calls it. Other queries are spared the search for changes."""
-    return zone_macro(periods) if f"{_MACRO}(" in sql else ""
+    return zone_macro(periods) if needs_zone(sql) else ""
 
 
 def _offset(periods: Sequence[tuple[int, int]]) -> str:

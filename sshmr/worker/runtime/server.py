@@ -50,6 +50,7 @@ class Server:
         offer = {"cores": machine.usable_cores(), "memory": machine.total_memory()}
         self._send(Frame("machine", body={"python": sys.version_info[:3], **offer}))
         with suppress(EOFError, ConnectionError):
+            self._flush()  # before any folder is made, so that the coordinator knows to look for it
             self._handle(first_frames)
             while self._clock.now() - self._heard < self._lease:
                 self._poll()

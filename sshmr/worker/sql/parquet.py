@@ -16,6 +16,7 @@ from sshmr.worker.inputs import Split, SplitReader
 from sshmr.worker.inputs.planned import opened
 from sshmr.worker.sql import engine
 from sshmr.worker.sql.model import TableScan
+from sshmr.worker.sql.statements import Runner
 
 _MAGIC = b"PAR1"
 _ROW = "TRY_CAST(file_row_number AS BIGINT) + 1 AS _row"
@@ -111,6 +112,7 @@ class Files:
         on_reading: Callable[[int], None],
     ) -> None:
         self._readers, self.links, self.setup = readers, Links(folder), ""
+        self._on_reading = on_reading
         self._links: dict[str, dict[int, str]] = {table: {} for table in tables}
         for number, (reader, table) in enumerate(zip(readers, tables), 1):
             on_reading(number - 1)
@@ -146,6 +148,16 @@ class Files:
         self.setup += f"SELECT {number} AS split, {end} - {first} AS records;\n"
         owned = f"file_row_number >= {first} AND file_row_number < {end}"
         return f"SELECT *, {number} AS _split, {_ROW} FROM {link} WHERE {owned}"
+
+    def check_each(self, runner: Runner) -> None:
+        """After a failure, looks for a damaged file, since DuckDB's error often names none."""
+        for number, link in (item for links in self._links.values() for item in links.items()):
+            self._on_reading(number - 1)
+            try:
+                runner.run(f"SELECT max(hash(_all_columns)) FROM {link} AS _all_columns;")
+            except engine.EngineError as error:
+                if not error.is_out_of_memory:
+                    raise unreadable(self._readers[number - 1].split, error.message) from None
 
     def locate(self, split: int, row: int) -> tuple[SplitReader, str]:
         return self._readers[split - 1], f"row {row:,}"

@@ -262,6 +262,8 @@ class MapTask:
         except engine.EngineError as error:
             if isinstance(source, parquet.Files):
                 source.links.check()
+                if not (error.is_out_of_memory or _BAD_ROW.fullmatch(error.message)):
+                    source.check_each(self.runner)
             raise self._explain(error, table, source) from None
         self.stopped_early = source.finish(printed)
         return written
@@ -284,15 +286,14 @@ class MapTask:
         self, error: engine.EngineError, table: TableScan, source: Feed | parquet.Files
     ) -> Exception:
         found = _BAD_ROW.fullmatch(error.message)
-        if damaged := re.search(r'Failed to read file "(\d+)\.parquet": (.*)', error.message):
-            self.reading = int(damaged[1]) - 1
-            return parquet.unreadable(self.readers[self.reading].split, damaged[2])
         if not found:
             return error
         split, row, problem = map(int, found.groups()[:3])
         reader, place = source.locate(split, row)
         check = table["checks"][problem]
         details = {"input": f"{reader.split['file']['path']}, {place}", "found": repr(found[4])}
+        if "download" in reader.split:
+            details["host"] = reader.split["download"]["host"]
         if check["column"] is not None:
             details[UNSAMPLED] = check["column"] or "one that is new"
         self.reading = self.readers.index(reader)
