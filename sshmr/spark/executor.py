@@ -38,6 +38,7 @@ from sshmr.worker.task.program import Partitioning
 from sshmr.worker.task.steps import sample_order
 from sshmr.worker.task.tasks import AttemptSpec, run_map, run_reduce
 
+HOST = "spark"  # the executors, as one host of the plan
 CHUNK_BYTES = 64 << 10  # partitionBy holds up to a thousand at a time
 # The result is dealt out in stripes, since the driver can fetch no less than a whole partition.
 STRIPE_BYTES = 4 << 20
@@ -165,8 +166,7 @@ def sample(kit: Kit, order: Order, delivered: Iterable[Any]) -> list[tuple[bytes
         except BadInput:
             return []
         sidecar.prepare()
-        reply = sidecar.call(Request(sample_order, "sample", readings))
-        return list(reply.get("result", ()))
+        return list(sidecar.call(Request(sample_order, "sample", readings)).get("result", ()))
 
 
 def run_task(

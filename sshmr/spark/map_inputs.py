@@ -4,14 +4,15 @@ The worker opens a path itself. Only the JVM can open a URL, so Spark fetches it
 or a large text file as lines, and the task stores them for the worker's own readers.
 """
 
-from __future__ import annotations
-
 import codecs
 import re
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from py4j.protocol import Py4JJavaError
+from pyspark import RDD, SparkContext
 
 from sshmr.coordinator.explain import listed
 from sshmr.coordinator.planning.search import list_here
@@ -19,15 +20,12 @@ from sshmr.coordinator.planning.steps import check_splittable, keeps_files_whole
 from sshmr.errors import JobFailed, UsageError
 from sshmr.job.options import Job
 from sshmr.job.plan import Plan, PlannedFile, Range, plan_maps, plan_shuffles
+from sshmr.spark.executor import HOST
 from sshmr.spark.session import cause_of
 from sshmr.worker import inputs
 from sshmr.worker.host.discovery import find_cuts
 from sshmr.worker.task.program import JobShape
 
-if TYPE_CHECKING:
-    from pyspark import RDD, SparkContext
-
-HOST = "spark"  # the executors, as one host of the plan
 WHOLE_SHARE = 4  # a file above this fraction of --memory is split where it can be
 MAX_WHOLE_BYTES = 2**31 - 16  # a Java array
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
@@ -45,8 +43,7 @@ class MapInput(NamedTuple):
 def list_paths(job: Job) -> inputs.Listing:
     """Lists the input that is no URL. It needs no Spark, so a typo is reported at once."""
     patterns = [_FILE_URL.sub("", pattern) for pattern in job.shared_input]
-    paths = [pattern for pattern in patterns if not _URL.match(pattern)]
-    listing = list_here(job, paths)
+    listing = list_here(job, [pattern for pattern in patterns if not _URL.match(pattern)])
     if listing["unmatched"]:
         raise _no_match(listing["unmatched"][0])
     if listing["unreadable"]:
@@ -124,15 +121,11 @@ def _literal(url: str) -> str:
 
 def _list_urls(context: SparkContext, job: Job, uncut: bool) -> tuple[list[PlannedFile], int]:
     """Returns the URLs' files, and how many --modified-since left out."""
-    from py4j.protocol import Py4JJavaError
-
     java: Any = context._jvm
     hadoop, conf = java.org.apache.hadoop, context._jsc.hadoopConfiguration()
     files: dict[str, PlannedFile] = {}
     older = set()
-    for url in job.shared_input:
-        if not _URL.match(url) or _FILE_URL.match(url):
-            continue
+    for url in (one for one in job.shared_input if _URL.match(one) and not _FILE_URL.match(one)):
         try:
             pattern = hadoop.fs.Path(url)
             system = pattern.getFileSystem(conf)

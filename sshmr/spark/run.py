@@ -28,20 +28,20 @@ from sshmr.job.payload import Payload
 from sshmr.job.plan import Plan
 from sshmr.scheduler import messages as m
 from sshmr.scheduler.ledger import Ledger, Task
-from sshmr.spark import executor, map_inputs, session
-from sshmr.spark.executor import AttemptReport, Kit, Order
-from sshmr.spark.map_inputs import HOST
+from sshmr.spark import executor
+from sshmr.spark.executor import HOST, AttemptReport, Kit, Order
 from sshmr.store.history import AttemptEvent
 from sshmr.store.manifest import Manifest
 from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import WORKER_ENVIRONMENT
 from sshmr.transport.link import start_thread
-from sshmr.worker.inputs import Listing
 from sshmr.worker.shuffle.sorting import choose_boundaries
 from sshmr.worker.task.program import JobShape
 
 if TYPE_CHECKING:
     from pyspark import RDD, SparkContext
+
+    from sshmr.spark.map_inputs import MapInput
 
 T = TypeVar("T")
 StageFunction = Callable[[Order, Iterable[Any]], Iterable[Any]]
@@ -92,9 +92,8 @@ def run_on_spark(record: JobRecord, job: Job, master: str, consume: Consumer) ->
 
 
 def _check(job: Job) -> None:
-    defaults = Job()
     for name, (reason, advice) in _REFUSED.items():
-        if getattr(job, name) != getattr(defaults, name):
+        if getattr(job, name) != getattr(Job(), name):
             option = job_flags()[name].short or job_flags()[name].spelling(name)
             raise UsageError(f"{option} does not go with --spark: {reason}", next=advice)
     if not job.shared_input:
@@ -107,6 +106,8 @@ def _check(job: Job) -> None:
 
 
 def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) -> Manifest:
+    from sshmr.spark import map_inputs, session  # which import PySpark
+
     job, log, parts = record.request.job, record.folder / "spark.log", PartStore(record)
     paths = map_inputs.list_paths(job)
     parts.open()
@@ -121,7 +122,7 @@ def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) ->
     )
     with session.spark_context(master, f"sshmr {record.id}", log) as context, ExitStack() as stack:
         stages = Stages(stack, context, record, kit)
-        stages.make_plan(paths)
+        stages.make_plan(partial(map_inputs.plan_input, context, job, paths))
         result = stages.run()
         winners = winners_of(stages.ledger.parts())
         try:
@@ -159,9 +160,9 @@ class Stages:
         self._winners: dict[str, m.Won] = {}
         self._problems: dict[str, list[m.Problem]] = defaultdict(list)
 
-    def make_plan(self, paths: Listing) -> None:
+    def make_plan(self, plan_input: Callable[[JobShape], tuple[Plan, list[MapInput]]]) -> None:
         """Has an executor load the job, cuts up the input, and samples keys for a total order."""
-        kit, job = self._kit, self._record.request.job
+        kit = self._kit
         loading = self._context.parallelize([0], 1).map(lambda _: executor.load_job(kit.value))
         [reply] = self._await(loading.collect)
         if failure := reply.get("problem"):
@@ -170,7 +171,7 @@ class Stages:
                 details["next"] = "ship it with --file, or install it on Spark's executors"
             raise UsageError(failure["message"], **details)
         shape: JobShape = reply["result"]
-        self.plan, self._feeds = map_inputs.plan_input(self._context, job, paths, shape)
+        self.plan, self._feeds = plan_input(shape)
         self.ledger, shuffles = Ledger(self.plan.work()), self.plan.shuffles
         if shuffles and shape["shuffles"][0]["total_order"] and shuffles[0].partitions > 1:
             samples = self._map(lambda *task: executor.sample(kit.value, *task))

@@ -13,14 +13,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from py4j.protocol import Py4JError, Py4JNetworkError
+from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkException, PySparkRuntimeError
+from pyspark.java_gateway import launch_gateway
 
 from sshmr.coordinator.explain import tail
 from sshmr.errors import JobFailed, UsageError
 from sshmr.transport.bootstrap import worker_sources
-
-if TYPE_CHECKING:
-    from pyspark import SparkContext
 
 ARCHIVE = "sshmr-worker.zip"
 EXIT_SECONDS = 30
@@ -41,8 +43,6 @@ def is_on_this_machine(master: str) -> bool:
 
 def cause_of(error: Exception) -> str:
     """Returns what Spark's error says. Its text is in the JVM, so call this before that ends."""
-    from py4j.protocol import Py4JNetworkError
-
     with suppress(Py4JNetworkError, ConnectionError):
         if not isinstance(error, Py4JNetworkError | ConnectionError):
             return _reason(str(error))
@@ -59,12 +59,8 @@ def _reason(text: str) -> str:
 
 
 @contextmanager
-def spark_context(master: str, name: str, log: Path) -> Iterator["SparkContext"]:
+def spark_context(master: str, name: str, log: Path) -> Iterator[SparkContext]:
     """Gives a context, and turns its errors into sshmr's. `log` gets a new JVM's output."""
-    from py4j.protocol import Py4JError
-    from pyspark import SparkContext
-    from pyspark.errors import PySparkException
-
     try:
         with _lock:
             _jobs.add(name)
@@ -89,12 +85,7 @@ def spark_context(master: str, name: str, log: Path) -> Iterator["SparkContext"]
                 _started.close()
 
 
-def _start(master: str, name: str, log: Path) -> "SparkContext":
-    from py4j.protocol import Py4JError
-    from pyspark import SparkConf, SparkContext
-    from pyspark.errors import PySparkRuntimeError
-    from pyspark.java_gateway import launch_gateway
-
+def _start(master: str, name: str, log: Path) -> SparkContext:
     conf = SparkConf().setMaster(master).setAppName(name)
     conf.set("spark.ui.enabled", "false").set("spark.ui.showConsoleProgress", "false")
     if is_on_this_machine(master):
@@ -131,7 +122,7 @@ def _start(master: str, name: str, log: Path) -> "SparkContext":
     return context
 
 
-def _stop(context: "SparkContext") -> None:
+def _stop(context: SparkContext) -> None:
     try:
         context.stop()
     except ConnectionError:  # the JVM has gone, and the second call tidies up without it
@@ -140,8 +131,6 @@ def _stop(context: "SparkContext") -> None:
 
 def _end_java(gateway: Any) -> None:
     """Ends the JVM, which PySpark would keep until Python exits."""
-    from pyspark import SparkContext
-
     if gateway.proc is None:  # under spark-submit, the JVM is the parent
         return
     SparkContext._gateway = SparkContext._jvm = None
@@ -153,7 +142,7 @@ def _end_java(gateway: Any) -> None:
     gateway.proc.wait()
 
 
-def _ship_code(context: "SparkContext") -> None:
+def _ship_code(context: SparkContext) -> None:
     """Sends the worker once for each context, with bytecode, since every task starts one."""
     if any(shipped.endswith(ARCHIVE) for shipped in context.listFiles):
         return

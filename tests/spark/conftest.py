@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import sshmr
-from sshmr.spark.session import spark_context
 from tests.support.pythons import bare_python
 from tests.support.tiers import require
 
@@ -70,5 +69,7 @@ def spark(tmp_path_factory, java_environment):
             "PYSPARK_PYTHON": bare_python(root / "bin"),  # which, as on a cluster, lacks sshmr
         }.items():
             patch.setenv(name, str(value))
+        from sshmr.spark.session import spark_context  # which needs PySpark
+
         with spark_context(MASTER, "tests", root / "spark.log") as spark.context:
             yield spark
