@@ -14,13 +14,13 @@ MAX_WIPES = 3
 def on_up(state: State, host: HostState, event: m.HostUp) -> None:
     if event.session <= host.session:
         return
-    host.claim.slots = host.slots or event.slots
+    host.claim.slots = host.claim.slots or event.slots
     alone = not _any_is(state, "up")
     on_down(state, host, event.session)
     wiped = state.ledger.disks.get(host.name, event.disk) != event.disk
     host.wipes += wiped
     if host.state == "down" and host.wipes > MAX_WIPES and state.rules.gives_up:
-        _lose(state, [host])
+        lose(state, [host])
     if host.state == "lost":
         return
     host.state = "up"
@@ -60,19 +60,14 @@ def on_down(state: State, host: HostState, session: int) -> None:
         state.requeue(task)
     state.set_waiting(host, False)
     if host.drops > MAX_DROPS and state.rules.gives_up:
-        _lose(state, [host])
-
-
-def on_absent(state: State, host: HostState) -> None:
-    if host.state == "joining":
-        _lose(state, [host])
+        lose(state, [host])
 
 
 def on_tick(state: State, now: float) -> None:
     state.now = max(state.now, now)
     overdue = [state.hosts[name] for name, end in state.deadlines.items() if end < state.now]
     if overdue and _any_is(state, "up", "joining"):
-        _lose(state, overdue)
+        lose(state, overdue)
     elif overdue and len(overdue) == len(state.deadlines):
         # The fault may well be the coordinator's, so nothing is written off.
         raise Failed(m.Abort("no-hosts", hosts=tuple(state.hosts)))
@@ -82,7 +77,7 @@ def _any_is(state: State, *states: str) -> bool:
     return any(host.state in states for host in state.hosts.values())
 
 
-def _lose(state: State, hosts: Sequence[HostState]) -> None:
+def lose(state: State, hosts: Sequence[HostState]) -> None:
     """All at once, so that no work moves between them and a failure lists all their files."""
     for host in hosts:
         host.state = "lost"

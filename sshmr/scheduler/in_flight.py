@@ -37,10 +37,6 @@ class HostState:
     retired: list[Shard] = field(default_factory=list)  # without tasks, and not yet deleted
 
     @property
-    def slots(self) -> int:
-        return self.claim.slots
-
-    @property
     def has_room(self) -> bool:
         return self.state == "up" and self.account.admits(self.claim)
 
@@ -50,7 +46,7 @@ class HostState:
 
     @property
     def load(self) -> float:
-        return (self.account.used + len(self.queue)) / max(1, self.slots)
+        return (self.account.used + len(self.queue)) / max(1, self.claim.slots)
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import compress
 
 from sshmr.scheduler import messages as m
 
@@ -96,7 +97,7 @@ class Outbox:
 @dataclass(eq=False, slots=True, repr=False)
 class Exchange:
     spec: m.ShuffleSpec
-    producers: dict[str, Task] = field(default_factory=dict)
+    producers: int = 0
     consumers: list[Task] = field(default_factory=list)
     shards: dict[str, Shard] = field(default_factory=dict)
     outboxes: dict[str, Outbox] = field(default_factory=dict)
@@ -122,12 +123,13 @@ class Exchange:
     @property
     def sent(self) -> m.Tally:
         """Is asked only while every producer has a winner."""
-        winners = (task.winner for task in self.producers.values() if task.winner)
-        self._sent = self._sent or sum((won.produced for won in winners), m.Tally())
+        boxes = self.outboxes.values()
+        tallies = (won.produced for box in boxes for won in compress(box.log, box.standing))
+        self._sent = self._sent or sum(tallies, m.Tally())
         return self._sent
 
     def summary(self) -> m.Producers:
-        return m.Producers(len(self.producers), self.sent.digest, dict(self.changed))
+        return m.Producers(self.producers, self.sent.digest, dict(self.changed))
 
     def reconciles(self) -> bool:
         return self.sent == sum((t.winner.consumed for t in self.consumers if t.winner), m.Tally())
@@ -148,10 +150,9 @@ class Ledger:
         self.outstanding = int(work.is_open)
         self.exchanges = [Exchange(spec) for spec in work.shuffles]
         sinks = [*self.exchanges, None]
-        self.maps = [
+        self.maps: list[Task] = []
+        for index, spec in enumerate(work.maps):
             self._add(Task(m.map_id(index), 0, (index,), sinks[0], spec=spec))
-            for index, spec in enumerate(work.maps)
-        ]
         for stage, source in enumerate(self.exchanges, 1):
             for index in range(source.spec.partitions):
                 self._add(Task(f"r{stage}-{index:05}", stage, (index,), sinks[stage], None, source))
@@ -169,14 +170,18 @@ class Ledger:
         void: list[Task] = []
         match fact:
             case m.Delivered():
-                self._deliver(fact)
+                shard = self.shards[fact.shard]
+                cursors = shard.exchange.outboxes[fact.source].cursors
+                shard.delivered += fact.cursor - cursors[shard.id]
+                cursors[shard.id] = fact.cursor
+                shard.records.update(fact.records)
             case m.Won():
                 void = self._win(fact)
             case m.Began():
                 self.epoch = fact.epoch
             case m.MapAdded(index=index, spec=spec):
                 self.offers += 1
-                self.maps.append(self._add(Task(m.map_id(index), 0, (index,), None, spec=spec)))
+                self._add(Task(m.map_id(index), 0, (index,), None, spec=spec))
             case m.Dropped():
                 self._forget(self.tasks[fact.task])
             case m.Closed():
@@ -206,32 +211,23 @@ class Ledger:
             self._revoke(task)
         return void
 
-    def _add(self, task: Task) -> Task:
+    def _add(self, task: Task) -> None:
         self.tasks[task.id] = task
         self.outstanding += 1
-        if task.source:
-            task.source.consumers.append(task)
-        self._connect(task)
-        return task
+        (task.source.consumers if task.source else self.maps).append(task)
+        self._count_output(task, 1)
 
-    def _connect(self, task: Task) -> None:
+    def _count_output(self, task: Task, sign: int) -> None:
+        """Expects the task's output, in its sink or as a part, or with -1 ceases to."""
         if task.sink:
-            task.sink.producers[task.id] = task
-            task.sink.unfinished += 1
-            task.sink.weight += task.weight
+            task.sink.producers += sign
+            task.sink.unfinished += sign
+            task.sink.weight += sign * task.weight
         else:
-            self.outstanding += 1
-
-    def _disconnect(self, task: Task) -> None:
-        if task.sink:
-            del task.sink.producers[task.id]
-            task.sink.unfinished -= 1
-            task.sink.weight -= task.weight
-        else:
-            self.outstanding -= 1
+            self.outstanding += sign
 
     def _forget(self, task: Task) -> None:
-        self._disconnect(self.tasks.pop(task.id))
+        self._count_output(self.tasks.pop(task.id), -1)
         self.maps.remove(task)
         self.outstanding -= 1
 
@@ -301,19 +297,11 @@ class Ledger:
                 exchange.placed += 1
             task.shard = shard
 
-    def _deliver(self, fact: m.Delivered) -> None:
-        shard = self.shards[fact.shard]
-        cursors = shard.exchange.outboxes[fact.source].cursors
-        shard.delivered += fact.cursor - cursors[shard.id]
-        cursors[shard.id] = fact.cursor
-        for partition, records in fact.records.items():
-            shard.records[partition] += records
-
     def _coalesce(self, exchange: Exchange, count: int) -> None:
         """The first task of each group stays, under its own id, and reads for the whole group."""
         tasks, exchange.consumers = exchange.consumers, []
         for task in tasks:
-            self._disconnect(self.tasks.pop(task.id))
+            self._count_output(self.tasks.pop(task.id), -1)
             self.outstanding -= 1
         for group in range(count):
             start, end = (len(tasks) * n // count for n in (group, group + 1))
@@ -323,11 +311,10 @@ class Ledger:
     def _divide(self, task: Task, ranges: int) -> None:
         """The task now only cuts its partition up, and new tasks reduce the ranges."""
         sink = task.sink
-        self._disconnect(task)
+        self._count_output(task, -1)
         task.ranges = ranges
         task.sink = cut = Exchange(m.ShuffleSpec(ranges))
         self.exchanges.append(cut)
-        self._connect(task)
+        self._count_output(task, 1)
         for index in range(ranges):
-            order = (*task.order, index)
-            self._add(Task(f"{task.id}.{index}", task.stage, order, sink, None, cut))
+            self._add(Task(f"{task.id}.{index}", task.stage, (*task.order, index), sink, None, cut))

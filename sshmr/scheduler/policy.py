@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
 
 from sshmr.scheduler.ledger import Task
 
@@ -13,20 +13,15 @@ SLOW_RATIO = 1.5
 SLOW_GRACE_SECONDS = 0.3
 
 
-def deal(
-    tasks: Sequence[Task], slots: Mapping[str, int], load: Mapping[str, int]
-) -> dict[str, list[Task]]:
+def deal(tasks: list[Task], slots: Mapping[str, int], load: Counter[str]) -> dict[str, list[Task]]:
     """Gives each task to the host with the fewest tasks per slot."""
-    heap = [
-        (load.get(host, 0) / count, rank, host) for rank, (host, count) in enumerate(slots.items())
-    ]
+    heap = [(load[host] / count, rank, host) for rank, (host, count) in enumerate(slots.items())]
     heapq.heapify(heap)
     hands: dict[str, list[Task]] = defaultdict(list)
     for task in tasks:
         _, rank, host = heap[0]
         hands[host].append(task)
-        per_slot = (load.get(host, 0) + len(hands[host])) / slots[host]
-        heapq.heapreplace(heap, (per_slot, rank, host))
+        heapq.heapreplace(heap, ((load[host] + len(hands[host])) / slots[host], rank, host))
     return hands
 
 

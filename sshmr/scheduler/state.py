@@ -13,8 +13,7 @@ MAX_DATA_LOSSES = 8
 
 
 class Failed(Exception):
-    def __init__(self, failure: m.Abort) -> None:
-        self.failure = failure
+    """Ends the run. Its one argument is the `Abort`."""
 
 
 class State:
@@ -154,13 +153,13 @@ class State:
     def shards_on(self, host: HostState) -> list[Shard]:
         return [shard for shard in self.ledger.shards.values() if shard.host == host.name]
 
-    def place(self, tasks: Sequence[Task], among: Sequence[HostState] = ()) -> None:
-        """Gives consumers of one exchange new, empty shards."""
+    def place(self, tasks: list[Task], among: Sequence[HostState] = ()) -> None:
+        """Gives consumers of one exchange new, empty shards, and retires those left unused."""
         if not tasks:
             return
         hosts = among or [host for host in self.hosts.values() if host.state != "lost"]
         best = min((host.full, host.state != "up") for host in hosts)
-        slots = {h.name: h.slots for h in hosts if (h.full, h.state != "up") == best}
+        slots = {h.name: h.claim.slots for h in hosts if (h.full, h.state != "up") == best}
         load: Counter[str] = Counter()
         for shard in self.ledger.shards.values():
             unfinished = (task for task in shard.tasks if not (task.winner or task.ranges))
@@ -170,17 +169,13 @@ class State:
             self.decide(placed := m.Placed(self.new_id("s"), name, tuple(t.id for t in hand)))
             self.offer(self.ledger.shards[placed.shard])  # complete if there are no producers
             self.request_missing_outputs(self.ledger.shards[placed.shard])
-        for shard in old:
-            if not shard.tasks:
-                self._retire(shard)
-
-    def _retire(self, shard: Shard) -> None:
-        host = self.hosts[shard.host]
-        for transfer in list(host.transfers.values()):
-            if isinstance(transfer, Shipment) and transfer.shard is shard:
-                self.cancel(transfer.id)
-        host.retired.append(shard)
-        self.ready[host] = None
+        for shard in (shard for shard in old if not shard.tasks):
+            host = self.hosts[shard.host]
+            for transfer in list(host.transfers.values()):
+                if isinstance(transfer, Shipment) and transfer.shard is shard:
+                    self.cancel(transfer.id)
+            host.retired.append(shard)
+            self.ready[host] = None
 
     def can_copy_input(self, task: Task) -> bool:
         """If not, a consumer that leaves its shard gives up the only copy of some pieces."""

@@ -32,7 +32,7 @@ def place_when_due(state: State, exchange: Exchange) -> None:
         fills_hosts = exchange.size >= EVIDENCE_BYTES and exchange.expected_size >= enough
         if not exchange.unfinished:
             hosts = _choose_hosts(state, exchange)
-            _coalesce(state, exchange, sum(host.slots for host in hosts))
+            _coalesce(state, exchange, sum(host.claim.slots for host in hosts))
         elif exchange.size < LARGE_BYTES and not fills_hosts:
             return
     state.place([task for task in exchange.consumers if task.shard is None], hosts)
@@ -43,7 +43,7 @@ def _choose_hosts(state: State, exchange: Exchange) -> list[HostState]:
 
     def preference(host: HostState) -> tuple[bool, bool, int, int]:
         held = exchange.outboxes[host.name].offsets[-1] if host.name in exchange.outboxes else 0
-        return host.full, host.state != "up", -host.slots if runs_user_code else 0, -held
+        return host.full, host.state != "up", -host.claim.slots if runs_user_code else 0, -held
 
     hosts = sorted((h for h in state.hosts.values() if h.state != "lost"), key=preference)
     return hosts[: max(1, math.ceil(exchange.size / BYTES_PER_HOST))]
@@ -74,17 +74,15 @@ def pass_on(state: State, task: Task) -> None:
     """Sets a new winner's output on its way, now or with the host's next round."""
     assert task.winner
     if task.sink is None:
-        collect(state, task)
-        return
+        return collect(state, task)
     place_when_due(state, task.sink)
     if not task.sink.unfinished:
-        state.begin_rounds(task.sink)
-    else:
-        host = state.hosts[task.winner.host]
-        send_queue = state.send_queue(task.sink.outboxes[host.name])
-        send_queue.held_bytes += task.winner.produced.size
-        if send_queue.round_is_due() or host.is_idle:
-            send_queue.begin_round(host.rank)
+        return state.begin_rounds(task.sink)
+    host = state.hosts[task.winner.host]
+    send_queue = state.send_queue(task.sink.outboxes[host.name])
+    send_queue.held_bytes += task.winner.produced.size
+    if send_queue.round_is_due() or host.is_idle:
+        send_queue.begin_round(host.rank)
 
 
 def collect(state: State, task: Task) -> None:
@@ -124,11 +122,9 @@ def _serve(state: State, host: HostState, send_queue: SendQueue, shard: Shard) -
     gone = len(outbox.log) if host.state == "lost" else outbox.wiped
     cursor = gone if start < gone else send_queue.end_of_batch(start)
     winners = outbox.winners(start, cursor)
-    if not winners:
-        _deliver(state, send_queue, shard, cursor, {})
-    elif start >= gone:
+    if winners and start >= gone:
         _ship(state, host, Shipment(state.new_id("c"), send_queue, shard, winners, cursor))
-    elif state.is_awaited(shard):
+    elif not winners or state.is_awaited(shard):
         state.redo_lost([state.ledger.tasks[output.task] for output in winners])
         _deliver(state, send_queue, shard, cursor, {})
 

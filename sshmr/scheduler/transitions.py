@@ -56,7 +56,7 @@ class Scheduler(State):
             self._settle()
         except Failed as failed:
             self.ended = True
-            self.commands.append(failed.failure)
+            self.commands += failed.args
         commands, self.commands = self.commands, []
         return commands
 
@@ -89,8 +89,8 @@ class Scheduler(State):
                 hosts.on_up(self, self.hosts[event.host], event)
             case m.HostDown():
                 hosts.on_down(self, self.hosts[event.host], event.session)
-            case m.HostAbsent():
-                hosts.on_absent(self, self.hosts[event.host])
+            case m.HostAbsent() if self.hosts[event.host].state == "joining":
+                hosts.lose(self, [self.hosts[event.host]])
             case m.HostShunned():
                 self.hosts[event.host].full = event.is_shunned
                 self.mark_ready(self.hosts.values())

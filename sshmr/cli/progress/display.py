@@ -109,7 +109,7 @@ def _shuffle_phase(name: str, exchange: Exchange) -> Phase:
     if exchange.is_placed and all(shard.complete or not shard.wanted for shard in shards):
         share, records = 1.0, exchange.records
     else:
-        produced = 1 - exchange.unfinished / max(1, len(exchange.producers))
+        produced = 1 - exchange.unfinished / max(1, exchange.producers)
         arrived = sum(shard.delivered for shard in shards) / max(1, exchange.logged * len(shards))
         share = min(0.99, produced * arrived)
     return Phase(name, share, _bytes_of(records, exchange))

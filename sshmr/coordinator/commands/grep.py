@@ -99,7 +99,7 @@ class GrepJob(Program[None]):
 
     def offers(self, scheduler: Scheduler) -> Iterator[m.MapOffered | m.NoMoreMaps]:
         for name in [name for name in self._listed if scheduler.hosts[name].state == "up"]:
-            files, slots = self._listed.pop(name), {name: scheduler.hosts[name].slots}
+            files, slots = self._listed.pop(name), {name: scheduler.hosts[name].claim.slots}
             self._files[name] = dict(enumerate(files))
             self._receipt.older_bytes += sum(file.get("skipped", 0) for file in files)
             for ranges in plan_maps([PlannedFile({name: f}) for f in files], slots, whole=True):

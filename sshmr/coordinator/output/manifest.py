@@ -104,12 +104,13 @@ def _files_written(winners: list[Won]) -> Manifest:
     }
 
 
-def _shuffle(exchange: Exchange) -> ShuffleTotals:
+def _shuffle(exchange: Exchange, ledger: Ledger) -> ShuffleTotals:
     def amount(tallies: Iterable[Tally]) -> Amount:
         total = sum(tallies, Tally())
         return {"records": total.records, "bytes": total.size, "digest": total.digest}
 
-    senders, readers = winners_of(exchange.producers.values()), exchange.consumers
+    senders = winners_of(task for task in ledger.tasks.values() if task.sink is exchange)
+    readers = exchange.consumers
     heavy: Counter[str] = Counter()
     for won in senders:
         heavy.update(won.report["heavy"])
@@ -167,7 +168,7 @@ def figures_of(record: JobRecord, plan: Plan, ledger: Ledger) -> Manifest:
         "hosts": [{"name": name, "slots": slots[name]} for name in names if name in slots],
         "files": len(plan.files) - len(ledger.skipped),
         "unmatched": plan.unmatched,
-        "shuffles": list(map(_shuffle, ledger.exchanges[: len(plan.shuffles)])),
+        "shuffles": [_shuffle(one, ledger) for one in ledger.exchanges[: len(plan.shuffles)]],
         "counters": counters_of(ledger),
         "tasks": {
             "maps": len(ledger.maps),
