@@ -13,11 +13,13 @@ from prompt_toolkit.history import FileHistory
 from sshmr.cli.terminal import say
 from sshmr.errors import SshmrError
 from sshmr.query.definitions import statements
+from sshmr.query.tables.references import FUNCTIONS
 from sshmr.store.record import jobs_folder
 
 _EXITS = ("exit", "quit", ".exit", ".quit", r"\q")
-_WORDS = """SELECT FROM WHERE GROUP ORDER HAVING LIMIT JOIN DESCRIBE CREATE VIEW MACRO
+_KEYWORDS = """SELECT FROM WHERE GROUP ORDER HAVING LIMIT JOIN DESCRIBE CREATE VIEW MACRO
     message_pattern log_format _host _file"""
+_WORDS = {*_KEYWORDS.split(), *FUNCTIONS}
 
 
 @Condition
@@ -35,7 +37,7 @@ def prompt(answer: Callable[[str], object], names: Callable[[], Iterable[str]]) 
         "sql> ",
         history=FileHistory(history),
         multiline=_is_unfinished,
-        completer=WordCompleter(lambda: sorted({*names(), *_WORDS.split()}), ignore_case=True),
+        completer=WordCompleter(lambda: sorted({*names(), *_WORDS}), ignore_case=True),
         complete_while_typing=False,
     )
     for number in (signal.SIGTERM, signal.SIGHUP):  # unlike Ctrl-C, these end the prompt

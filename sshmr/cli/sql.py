@@ -18,7 +18,6 @@ from sshmr.inventory import Cluster, choose_cluster
 from sshmr.job.flags import OUTPUT, WORK
 from sshmr.query import job as queries
 from sshmr.query.definitions import Definitions, count_queries
-from sshmr.query.tables.references import FUNCTIONS
 
 FORMATS = (*queries.FORMATS, "markdown")
 _FORMAT = click.Choice(FORMATS, case_sensitive=False)
@@ -98,11 +97,9 @@ class _Console:
             raise UsageError("-o takes one query", next="give it, or leave out -o for a prompt")
         with Client(cluster, lasting=True) as client:
             client.log_in(queries.make_query_job(**self._options).host_timeout)
-            prompt(partial(self.answer, client), self._names)
+            answer = partial(self.answer, client)
+            prompt(answer, lambda: [*self._columns, *(name for _, name in self._definitions)])
         return 0
-
-    def _names(self) -> list[str]:
-        return [*self._columns, *(name for _, name in self._definitions), *FUNCTIONS]
 
     def answer(self, where: Client | Cluster, text: str) -> int:
         status, definitions = 0, self._definitions

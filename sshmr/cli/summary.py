@@ -1,4 +1,4 @@
-"""The few lines that follow a job, made from its manifest."""
+"""The few lines that follow a job, made from its manifest. A row without text is left out."""
 
 import shlex
 from collections import defaultdict
@@ -36,13 +36,12 @@ def conclude(record: JobRecord, manifest: Manifest, quiet: bool) -> int:
         advice = "if the mapper treats each line alone, --split shares it out"
         rows.append(("hint", f"one task read all of {path} while cores were idle; {advice}"))
     rows += cautions(manifest)
-    if stderr := _stderr(record, notes):
-        rows.append(("stderr", stderr))
+    rows.append(("stderr", _stderr(record, notes)))
     rows += hosts_without_input(manifest["unmatched"], manifest["without_inputs"])
     rows += _omissions(record, manifest)
     if seconds >= WORTH_A_REPORT_SECONDS and not quiet:
         rows.append(("report", f"sshmr report {record.id}"))
-    if rows:
+    if rows := [(label, text) for label, text in rows if text]:
         say(labelled(f"{state} in {duration(seconds)}: job {record.id}", rows))
     return 0 if manifest["complete"] else PARTIAL
 
@@ -71,8 +70,7 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
         place = f", kept on the hosts; {job.output} locates them"
     elif job.reducer and not (job.output or job.reducers) and len(parts) > 1:
         place = f", from {len(parts)} reducers; -n 1 has one see everything"
-    written = sum(part["records"] for part in parts)
-    yield "wrote", counted(written, "record") + place
+    yield "wrote", counted(sum(part["records"] for part in parts), "record") + place
     if formulas := manifest.get("quoted_formulas"):
         cells = counted(formulas, "cell")
         yield "quoted", f"{cells} that a spreadsheet would run as a formula, with an apostrophe"
@@ -82,18 +80,15 @@ def _totals(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     if job.keep_remote and job.output:
         words = ("sshmr run", record.request.cluster.named_by, "--from", shlex.quote(job.output))
         yield "next", " ".join(filter(None, words)) + " ... reads them where they are"
-    if manifest["counters"]:
-        yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
+    yield "counted", listed(f"{name}: {n:,}" for name, n in manifest["counters"].items())
 
 
 def _shuffle(manifest: Manifest) -> Iterator[tuple[str, str]]:
     transfers, timings = manifest["transfers"], manifest["timings"]
     moved = bytes_by_route(transfers)
     ways = {"direct": "by direct scp", "relay": "by relay through this machine"}
-    if routes := [f"{size(moved[route])} {way}" for route, way in ways.items() if route in moved]:
-        yield "shuffle", ", ".join(routes)
-    if relays := describe_relays(transfers):
-        yield "relay", listed(relays)
+    yield "shuffle", ", ".join(f"{size(moved[r])} {way}" for r, way in ways.items() if r in moved)
+    yield "relay", listed(describe_relays(transfers))
     # The relay held the job up if most bytes took it, and went on long after the last map.
     refused = sum(t["bytes"] for t in transfers if t.get("reason") == REFUSED.reason)
     if 2 * refused > moved["direct"] + moved["relay"]:
@@ -104,20 +99,19 @@ def _shuffle(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 def _notes(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str]]:
     packages = manifest["packages"]["versions"] if "packages" in manifest else {}
-    if differing := [
+    differing = (
         f"{name} " + ", ".join(f"{one} on {fold_hosts(on)}" for one, on in versions.items())
         for name, versions in packages.items()
         if len(versions) > 1
-    ]:
-        yield "differ", listed(differing)
+    )
+    yield "differ", listed(differing)
     tasks = manifest["tasks"]
     if tasks["cached_maps"]:
         yield "reused", f"{tasks['cached_maps']:,} of {counted(tasks['maps'], 'map')}"
     if failed := tasks["failed_attempts"]:
         yield "retried", f"{counted(failed, 'attempt')}: sshmr logs {record.id}"
     slots = sum(host["slots"] for host in manifest["hosts"]) or 1
-    if manifest["lost_hosts"]:
-        yield "lost", fold_hosts(manifest["lost_hosts"])
+    yield "lost", fold_hosts(manifest["lost_hosts"])
     for number, shuffle in enumerate(manifest["shuffles"], 1):
         skew = describe_skew(shuffle, DOMINANT_SHARE)
         most, rows = max(shuffle["partitions"]), sum(shuffle["partitions"])
@@ -140,9 +134,8 @@ def _omissions(record: JobRecord, manifest: Manifest) -> Iterator[tuple[str, str
     for entry in manifest["omitted"]:
         cause = f"{entry['host'] or 'here'}: {entry['reason']}"
         paths[cause].append(f"  {one_line(entry['path'] or 'all its input')}")
-    if paths:
-        lines = (line for cause, found in paths.items() for line in (cause, *sorted(found)))
-        yield "without", listed(lines)
+    lines = (line for cause, found in paths.items() for line in (cause, *sorted(found)))
+    yield "without", listed(lines)
     if unclean := record.status().unclean:
         key = " and the job key" if record.request.cluster.peer_auth == "job-key" else ""
         yield "left", f"a work folder{key} on {fold_hosts(unclean)}: sshmr clean {record.id}"

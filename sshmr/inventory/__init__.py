@@ -6,12 +6,10 @@ import sys
 from dataclasses import replace
 
 from sshmr.errors import UsageError
-from sshmr.inventory.names import Inventory, Roster, parse_hosts
-from sshmr.inventory.names import fold_hosts as fold_hosts
-from sshmr.inventory.names import split_address as split_address
-from sshmr.inventory.records import LOCAL as LOCAL
-from sshmr.inventory.records import Cluster as Cluster
-from sshmr.inventory.records import Host as Host
+from sshmr.inventory.names import Inventory, Roster, fold_hosts, parse_hosts, split_address
+from sshmr.inventory.records import LOCAL, Cluster, Host
+
+__all__ = ["LOCAL", "Cluster", "Host", "fold_hosts", "split_address"]  # the names passed on
 
 
 def load_inventory(path: str | os.PathLike[str], hosts: str | None = None) -> Cluster:
@@ -31,9 +29,8 @@ def read_inventory(path: str | os.PathLike[str]) -> Inventory:
 def cluster_from_hosts(text: str) -> Cluster:
     """Reads a list such as `web[01-20],user@db:2222`."""
     roster = Roster()
-    for host in parse_hosts(text):
-        roster.add(host)
-    return Cluster(roster.hosts(), named_by=shlex.join(["-H", text]))
+    roster.add(*parse_hosts(text))
+    return Cluster(tuple(roster.values()), named_by=shlex.join(["-H", text]))
 
 
 def local_cluster() -> Cluster:

@@ -15,16 +15,10 @@ from sshmr.errors import UsageError
 from sshmr.inventory import names
 from sshmr.inventory.records import Cluster, Host
 
-# Where a host has both spellings, Ansible takes the later one here.
+_LOGIN = {"host": "address", "port": "port", "user": "user", "private_key_file": "identity_file"}
+# Where a host has both spellings, as ansible_port and ansible_ssh_port, Ansible takes the latter.
 _HONOURED = {
-    "ansible_host": "address",
-    "ansible_ssh_host": "address",
-    "ansible_port": "port",
-    "ansible_ssh_port": "port",
-    "ansible_user": "user",
-    "ansible_ssh_user": "user",
-    "ansible_private_key_file": "identity_file",
-    "ansible_ssh_private_key_file": "identity_file",
+    **{f"ansible_{ssh}{name}": key for name, key in _LOGIN.items() for ssh in ("", "ssh_")},
     "ansible_python_interpreter": "python",
 }
 _SSH_CONNECTION = re.compile(r"(ansible\.(builtin|legacy)\.)?(ssh|smart|paramiko|paramiko_ssh)")
@@ -68,7 +62,7 @@ def read_ansible(path: str, plugins: str | None) -> names.Inventory:
         members[name] = [*group.get("hosts", ()), *(f"@{child}" for child in children)]
         members |= {child: [] for child in children if child not in groups}  # which are empty
     members.pop(names.EVERY_HOST, None)
-    return names.Inventory(Cluster(roster.hosts()), members, unusable)
+    return names.Inventory(Cluster(tuple(roster.values())), members, unusable)
 
 
 def _list(path: str, plugins: str | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import textwrap
+from collections import ChainMap
 from collections.abc import Collection, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -107,12 +108,11 @@ class _Reader:
         for entry in _items(top["hosts"]) if "hosts" in top else []:
             hosts = self._hosts(entry, defaults)
             with self._blaming(entry):
-                for host in hosts:
-                    roster.add(host)
+                roster.add(*hosts)
         members = self._members(groups, roster, None if "hosts" in top else defaults)
         if not roster:
             raise self._error(top.get("hosts", root), "the inventory lists no hosts", _EMPTY_FIX)
-        return Inventory(self._filled(Cluster(roster.hosts()), top), members)
+        return Inventory(self._filled(Cluster(tuple(roster.values())), top), members)
 
     def _group_entries(self, node: Node) -> dict[str, Node]:
         example = "under `groups:`, write lines like `web: web[01-20]`"
@@ -251,10 +251,8 @@ class _Reader:
         if depth == MAX_DEPTH:
             raise self._error(node, "`<<` is nested too deeply", "move shared keys to defaults")
         if node not in self._merged:  # or a few aliases could multiply the work without bound
-            values: dict[str, Node] = {}
-            for source in _items(node):
-                values = self._mapping(source, keys, depth + 1) | values
-            self._merged[node] = values
+            sources = (self._mapping(source, keys, depth + 1) for source in _items(node))
+            self._merged[node] = dict(ChainMap(*sources))
         for key in self._merged[node].keys() - set(keys):
             raise self._error(node, f"the merged key {key!r} does not belong here", "remove it")
         return self._merged[node]
@@ -308,6 +306,6 @@ def _named_like(settings: Host, host: Host, fixed: Container[str] = ()) -> Host:
 def _enrol(host: Host, roster: Roster, defaults: Host | None) -> str:
     if host.name.casefold() not in roster:
         if defaults is None:
-            raise names.no_such("host", host.name, [known.name for known in roster.hosts()])
+            raise names.no_such("host", host.name, [known.name for known in roster.values()])
         roster.add(_named_like(defaults, host))
     return host.name

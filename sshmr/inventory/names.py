@@ -40,18 +40,16 @@ EVERY_HOST = "all"
 class Roster(dict[str, Host]):
     """Hosts in order, by their names in lower case. One listed twice would be counted twice."""
 
-    def add(self, host: Host) -> None:
-        if host.name.casefold() in self:
-            raise UsageError(
-                f"the host {host.name} is listed twice",
-                next="remove one, or give each its own name and address in an inventory",
-            )
-        if len(self) == MAX_HOSTS:
-            raise _too_many_hosts()
-        self[host.name.casefold()] = host
-
-    def hosts(self) -> tuple[Host, ...]:
-        return tuple(self.values())
+    def add(self, *hosts: Host) -> None:
+        for host in hosts:
+            if host.name.casefold() in self:
+                raise UsageError(
+                    f"the host {host.name} is listed twice",
+                    next="remove one, or give each its own name and address in an inventory",
+                )
+            if len(self) == MAX_HOSTS:
+                raise _too_many_hosts()
+            self[host.name.casefold()] = host
 
 
 def list_items(text: str) -> list[str]:
@@ -251,7 +249,13 @@ class Inventory:
             elif item.startswith("@"):
                 raise no_such("group", item, groups)
             else:
-                names.update(_known_name(host, known) for host in parse_hosts(item))
+                for host in parse_hosts(item):
+                    if (name := known.get(host.name.casefold())) is None:
+                        raise no_such("host", host.name, known.values())
+                    if host.user:
+                        fault = f"with an inventory, -H cannot give {host.name} a user"
+                        raise UsageError(fault, next="set it in the inventory")
+                    names.add(name)
         if not names:
             raise UsageError(f"there is no host in {text}", next="name other hosts with -H")
         return self.only(names)
@@ -263,15 +267,6 @@ class Inventory:
             if host.name in self.unusable:
                 raise self.unusable[host.name]
         return replace(self.cluster, hosts=hosts)
-
-
-def _known_name(host: Host, known: Mapping[str, str]) -> str:
-    if (name := known.get(host.name.casefold())) is None:
-        raise no_such("host", host.name, known.values())
-    if host.user:
-        fix = "set it in the inventory"
-        raise UsageError(f"with an inventory, -H cannot give {host.name} a user", next=fix)
-    return name
 
 
 def no_such(kind: str, name: str, choices: Collection[str]) -> UsageError:

@@ -8,7 +8,6 @@ from datetime import datetime, timezone
 from statistics import mean, median
 
 import jinja2
-from markupsafe import Markup
 
 from sshmr.coordinator.explain import on_hosts
 from sshmr.coordinator.output.manifest import figures_of, winners_of
@@ -46,7 +45,7 @@ def render_report(record: JobRecord) -> str:
     activity = Activity(history, request.started, request.started + seconds if is_timed else None)
     matrix = _matrix(figures["transfers"], list(plan.slots))
     return _PAGES.get_template("page.html").render(
-        signature=Markup(SIGNATURE),
+        signature=SIGNATURE,
         id=record.id,
         status=status,
         job=request.job,
@@ -57,7 +56,6 @@ def render_report(record: JobRecord) -> str:
         headline=_headline(status, activity, sum(plan.slots.values()), ledger, figures),
         figures=figures,
         tasks=(len(winners_of(ledger.tasks.values())), len(ledger.tasks)) if plan.slots else None,
-        failures=figures["tasks"]["failed_attempts"],
         timeline=Timeline(activity, plan.slots) if activity.spans else None,
         longest=sorted(activity.tasks, key=lambda span: -span.seconds)[:LONGEST_TASKS],
         matrix=matrix,

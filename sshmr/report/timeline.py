@@ -7,7 +7,7 @@ it can zoom.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
@@ -65,8 +65,13 @@ class Activity:
         self.spans = [*map(self._span, timed), *self._outages(changes)]
         self.spans.sort(key=lambda span: span.start)
         self.tasks = [span for span in self.spans if span.kind in TASKS]
+        late = min(STRAGGLER_SHARE * self.seconds, STRAGGLER_SECONDS)
         for stage in {span.stage for span in self.tasks}:
-            self._mark_stragglers([span for span in self.tasks if span.stage == stage])
+            peers = [span for span in self.tasks if span.stage == stage]
+            if finished := [span.seconds for span in peers if span.outcome == "done"]:
+                usual = median(finished)
+                for span in peers:
+                    span.straggler = span.seconds > max(STRAGGLER_RATIO * usual, usual + late)
 
     def load(self, kinds: tuple[str, ...], bins: int) -> list[float]:
         """Counts the spans of these kinds under way, on average, in each slice of the time."""
@@ -94,23 +99,14 @@ class Activity:
         return span
 
     def _outages(self, changes: Sequence[HostEvent]) -> Iterator[Span]:
-        def outage(left: HostEvent, end: float) -> Span:
-            what = f"down ({left.reason or 'unreachable'})"
-            return Span("down", what, left.host, self._clock(left.time), end)
-
-        away: dict[str, HostEvent] = {}
+        away: dict[str, Span] = {}
         for event in changes:
             if event.state != "up":
-                away.setdefault(event.host, event)
-            elif left := away.pop(event.host, None):
-                yield outage(left, self._clock(event.time))
-        yield from (outage(left, self.seconds) for left in away.values())
-
-    def _mark_stragglers(self, spans: list[Span]) -> None:
-        if finished := [span.seconds for span in spans if span.outcome == "done"]:
-            usual, late = median(finished), min(STRAGGLER_SHARE * self.seconds, STRAGGLER_SECONDS)
-            for span in spans:
-                span.straggler = span.seconds > max(STRAGGLER_RATIO * usual, usual + late)
+                what, start = f"down ({event.reason or 'unreachable'})", self._clock(event.time)
+                away.setdefault(event.host, Span("down", what, event.host, start, self.seconds))
+            elif outage := away.pop(event.host, None):
+                yield replace(outage, end=self._clock(event.time))
+        yield from away.values()
 
 
 def _pauses(timed: Sequence[TimedEvent]) -> list[tuple[float, float]]:

@@ -113,8 +113,7 @@ class Log:
     @property
     def title(self) -> str:
         times = f" {self.times} times" if self.times > 1 else ""
-        outcome = f", failed{times}" if self.message else ""
-        return self.what + on_hosts([self.host]) + outcome
+        return self.what + on_hosts([self.host]) + (f", failed{times}" if self.message else "")
 
 
 def gather_logs(record: JobRecord, events: Iterable[history.HistoryEvent]) -> list[Log]:

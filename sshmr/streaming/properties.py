@@ -78,8 +78,7 @@ class Properties:
         self._spellings: dict[str, str] = {}
         self._asked: set[str] = set()
         for spelling, value in settings:
-            name = _NEW_NAMES.get(spelling, spelling)
-            self._values[name], self._spellings[name] = value, spelling
+            self.set(_NEW_NAMES.get(spelling, spelling), value, spelling)
 
     def set(self, name: str, value: str, flag: str) -> None:
         self._values[name], self._spellings[name] = value, flag

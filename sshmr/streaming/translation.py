@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from sshmr.errors import BadInputPath, UsageError
 from sshmr.job.options import Job, current_folder, make_job
@@ -167,7 +167,7 @@ def _properties(arguments: Arguments) -> Properties:
 
 def _shipped(arguments: Arguments) -> tuple[dict[str, str], list[str]]:
     """Every file's path by its name, and the names of the archives among them."""
-    archives = _named_files(arguments.all("archives"))
+    archives = list(_named_files(arguments.all("archives")))
     if folders := [path for _, path in archives if os.path.isdir(path)]:
         raise UsageError(f"{folders[0]} is a folder, not an archive", next="ship it with -files")
     files: dict[str, str] = {}
@@ -222,14 +222,12 @@ def _input_patterns(lists: Iterable[str]) -> list[str]:
     return [_plain_path(pattern, BadInputPath) for pattern in patterns]
 
 
-def _named_files(lists: Iterable[str]) -> list[tuple[str, str]]:
+def _named_files(lists: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Each file's name in the task's folder, and its path here."""
-    files = []
     for entry in (entry for text in lists for entry in text.split(",")):
         location, _, name = entry.partition("#")
         path = os.path.abspath(os.path.expanduser(_plain_path(location)))
         name = name or os.path.basename(path)
         if "/" in name or name in ("", ".", ".."):
             raise UsageError(f"{entry} needs a plain name after a #, with no folder in it")
-        files.append((name, path))
-    return files
+        yield name, path

@@ -7,6 +7,7 @@ import hashlib
 import hmac
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,11 +30,11 @@ class KnownHosts:
         self.accept_new = accept_new
         hostname, alias = settings.hostname, settings.get("hostkeyalias")
         self._name = alias or (hostname if settings.port == 22 else f"[{hostname}]:{settings.port}")
-        self._lines = self._find(self._name)
+        self._lines = list(self._find(self._name))
         # Like ssh, accept a key filed without the port. It may be another server's, though, so
         # a mismatch there is no changed key.
         has_port = self._name not in (alias, hostname)
-        self._portless = self._find(hostname) if has_port and not _keys(self._lines) else []
+        self._portless = list(self._find(hostname)) if has_port and not _keys(self._lines) else []
         lines = self._lines + self._portless
         self._revoked = _keys(lines, "@revoked")
         self.trusted = [key for key in _keys(lines) if key not in self._revoked]
@@ -68,8 +69,7 @@ class KnownHosts:
             "if the change is real, remove the old key and accept the new",
         )
 
-    def _find(self, name: str) -> list[_Line]:
-        lines = []
+    def _find(self, name: str) -> Iterator[_Line]:
         for path in self.settings.user_known_hosts + self.settings.global_known_hosts:
             if not os.path.isfile(path):
                 continue
@@ -78,9 +78,8 @@ class KnownHosts:
             for text in Path(path).read_text("latin-1").split("\n"):
                 words = text.split()
                 marker = words.pop(0) if words and words[0].startswith("@") else ""
-                if len(words) >= 3 and _matches(words[0], name.lower()):
-                    lines.append(_Line(marker, f"{words[1]} {words[2]}", path))
-        return lines
+                if len(words) >= 3 and words[0][0] != "#" and _matches(words[0], name.lower()):
+                    yield _Line(marker, f"{words[1]} {words[2]}", path)
 
     def append(self, line: str) -> None:
         for path in self.settings.user_known_hosts[:1]:
@@ -117,8 +116,6 @@ def _matches(field: str, name: str) -> bool:
             return field == _hashed(name, base64.b64decode(field.split("|")[2]))
         except ValueError:
             return False
-    if field.startswith("#"):
-        return False
     matching = [p for p in field.lower().split(",") if _fits(p.removeprefix("!"), name)]
     return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
 

@@ -13,8 +13,8 @@ from sshmr.cli.options import WHERE, host_options, job_options, option, paths
 from sshmr.coordinator.commands.grep import GrepJob, Receipt
 from sshmr.coordinator.lifecycle import run_job
 from sshmr.errors import SshmrError, UsageError
-from sshmr.inventory import Cluster, choose_cluster
-from sshmr.job.options import Job, make_job
+from sshmr.inventory import choose_cluster
+from sshmr.job.options import make_job
 from sshmr.worker.grep.search import GrepSpec
 
 EXAMPLES = """
@@ -130,7 +130,18 @@ def grep(words: tuple[str, ...], regexp: tuple[str, ...], **options: Any) -> int
     receipt = Receipt()
     try:
         where = choose_cluster(options["cluster"], options["hosts"])
-        _search(where, make_job(**wanted), query, printer, receipt)
+        job = make_job(**wanted)
+        if not (job.names_input or any(host.inputs for host in where.hosts)):
+            advice = "name the hosts' files after the pattern, in quotes, or use --source"
+            raise UsageError("there is nothing to search", next=advice)
+        if job.program == "follow":
+            from sshmr.coordinator.commands.follow import FollowJob
+
+            run_job(where, job, lambda fleet: FollowJob(fleet, query, printer, receipt))
+        else:
+            run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))
+        if isinstance(printer, Sorter):
+            receipt.stopped |= not printer.print()
         return conclude(receipt, printer.matches, len(where.hosts), style)
     except SshmrError as error:
         error.exit_status = ERROR  # since 1 means that nothing matched
@@ -138,19 +149,6 @@ def grep(words: tuple[str, ...], regexp: tuple[str, ...], **options: Any) -> int
     except KeyboardInterrupt:
         say_unfinished(receipt)
         raise
-
-
-def _search(where: Cluster, job: Job, query: GrepSpec, printer: Printer, receipt: Receipt) -> None:
-    if not (job.names_input or any(host.inputs for host in where.hosts)):
-        advice = "name the hosts' files after the pattern, in quotes, or use --source"
-        raise UsageError("there is nothing to search", next=advice)
-    if job.program == "follow":
-        from sshmr.coordinator.commands.follow import FollowJob
-
-        return run_job(where, job, lambda fleet: FollowJob(fleet, query, printer, receipt))
-    run_job(where, job, lambda fleet: GrepJob(fleet, query, printer, receipt))
-    if isinstance(printer, Sorter):
-        receipt.stopped |= not printer.print()
 
 
 def refuse_perlisms(pattern: str, extended: bool) -> None:

@@ -1,6 +1,7 @@
 """The live display in a terminal. Importing Rich is slow, so only a job that lasts gets here."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -54,24 +55,22 @@ class Panel:
 
 def job_lines(
     snapshot: Snapshot, rows: list[Phase], failures: int, width: int, ascii_only: bool
-) -> list[Text]:
-    lines = _phase_lines(rows, width, ascii_only)
+) -> Iterator[Text]:
+    yield from _phase_lines(rows, width, ascii_only)
     if len(snapshot.hosts) > 1:
-        lines += _host_lines(snapshot, width, ascii_only)
+        yield from _host_lines(snapshot, width, ascii_only)
     for label, text in remarks(snapshot, failures):
-        lines.append(_labelled(label, Text(one_line(text)), REMARK_STYLES.get(label, "")))
-    return lines
+        yield _labelled(label, Text(one_line(text)), REMARK_STYLES.get(label, ""))
 
 
 def _labelled(label: str, text: Text, style: str = "") -> Text:
     return Text.assemble((f"  {label}".ljust(LABEL_WIDTH), style), text)
 
 
-def _phase_lines(rows: list[Phase], width: int, ascii_only: bool) -> list[Text]:
+def _phase_lines(rows: list[Phase], width: int, ascii_only: bool) -> Iterator[Text]:
     digits = max(len(str(row.tasks[1])) if row.tasks else 1 for row in rows)
     longest = max(10, *(len(row.left) for row in rows))
     full, empty = "#-" if ascii_only else "━─"
-    lines = []
     for phase in rows:
         tasks = "{}/{}".format(*phase.tasks) if phase.tasks else ""
         amount = size(phase.bytes) if phase.share else ""
@@ -80,8 +79,7 @@ def _phase_lines(rows: list[Phase], width: int, ascii_only: bool) -> list[Text]:
         length = max(BAR_WIDTHS[0], min(BAR_WIDTHS[-1], width - LABEL_WIDTH - len(figures)))
         done, colour = int(length * phase.share), "green" if phase.share >= 1 else "cyan"
         bar = (full * done, colour), (empty * (length - done), "dim")
-        lines.append(_labelled(phase.name, Text.assemble(*bar, figures.rstrip())))
-    return lines
+        yield _labelled(phase.name, Text.assemble(*bar, figures.rstrip()))
 
 
 def _host_lines(snapshot: Snapshot, width: int, ascii_only: bool) -> list[Text]:

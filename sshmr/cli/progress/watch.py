@@ -55,7 +55,7 @@ def watch(
 ) -> int:
     """As `run_job`, with the job's progress and summary. Returns the exit status."""
     record = record or JobRecord.create()
-    progress = Progress(record, quiet, verbose)
+    progress = Watcher() if quiet else Progress(record, verbose)
     try:
         manifest = run_job(where, job, make_program, record, progress)
     except Interrupted as interruption:
@@ -74,8 +74,8 @@ def start_job(job: Job, cluster: Cluster, quiet: bool = False, verbose: bool = F
 class Progress(Watcher):
     """Writes from a thread of its own, so that a stopped terminal cannot hold up the job."""
 
-    def __init__(self, record: JobRecord, quiet: bool, verbose: bool) -> None:
-        self._record, self._quiet, self._verbose = record, quiet, verbose
+    def __init__(self, record: JobRecord, verbose: bool) -> None:
+        self._record, self._verbose = record, verbose
         self._began = time.monotonic()
         self._phase: tuple[str, float] | None = None  # and when it began
         self._observer = display.Observer()
@@ -90,26 +90,23 @@ class Progress(Watcher):
         self._failures = 0
         self._announced = ""
         self._line_due = FIRST_LINE_SECONDS
-        if not quiet:
-            self._thread.start()
+        self._thread.start()
 
     def phase(self, name: str) -> None:
         self._phase = name, time.monotonic()
 
     def tick(self, program: Program[Any], scheduler: Scheduler) -> None:
         is_due = not self._snapshot or scheduler.now - self._snapshot.now >= FRAME_SECONDS
-        if is_due and not self._quiet and isinstance(program, PlannedJob):
+        if is_due and isinstance(program, PlannedJob):
             self._snapshot = self._observer.snapshot(program, scheduler)
 
     def event(self, event: HistoryEvent) -> None:
-        if not self._quiet:
-            self._events.append(event)
+        self._events.append(event)
 
     def released(self) -> None:
         """Stops drawing, since the result may go to the same terminal."""
         self._stopped.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._thread.join()
 
     def _report(self) -> None:
         with suppress(OSError):  # the job goes on without its terminal

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import functools
 import logging
 import os
 import re
@@ -12,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import fabric
 import paramiko
@@ -32,6 +30,8 @@ IDLE_SECONDS = 5  # paramiko's thread would wake ten times a second for every ho
 _SSH_ERRORS = (paramiko.SSHException, OSError, EOFError)
 # `ssh -G` puts a numeric address in brackets, which ssh does not take as a destination.
 _JUMP_HOST = re.compile(r"(?P<user>.*@)?\[?(?P<host>.*?)\]?(?::(?P<port>\d+))?")
+# Keeps Fabric from reading its own files or ssh's, since `ssh -G` has read the latter.
+_EMPTY_CONFIG = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
 
 # paramiko logs a traceback for every dropped connection, which Python would print to stderr.
 _LOG = logging.getLogger("sshmr.paramiko")
@@ -166,7 +166,7 @@ def open_fabric(
         _tune(channel.transport, settings, known_hosts)
         _Connection(
             settings.hostname,
-            config=_empty_config(),
+            config=_EMPTY_CONFIG,
             connect_timeout=settings.connect_seconds + settings.login_seconds,
             connect_kwargs={
                 "sock": channel.transport.sock,
@@ -197,12 +197,6 @@ def open_fabric(
         raise failures.dropped() from None
     channel.endpoint = settings.endpoint(login.host_keys)
     return channel
-
-
-@functools.cache
-def _empty_config() -> Any:
-    """Keeps Fabric from reading its own files or ssh's, since `ssh -G` has read the latter."""
-    return fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
 
 
 def _tune(transport: paramiko.Transport, settings: Settings, known_hosts: KnownHosts) -> None:

@@ -3,7 +3,7 @@
 import copy
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from paramiko import AgentKey, BadAuthenticationType, PKey, SSHException, Transport
 from paramiko.agent import AgentSSH
@@ -29,22 +29,6 @@ class AgentIdentity(AgentKey):
 
     def asbytes(self) -> bytes:
         return self.blob
-
-
-@contextmanager
-def _agent_identities(path: str | None) -> Iterator[list[AgentIdentity]]:
-    """Lists an agent's keys over a new connection, since paramiko's client for it has no lock.
-
-    paramiko's own Agent knows only $SSH_AUTH_SOCK.
-    """
-    agent = AgentSSH()
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(LOGIN_SECONDS)
-        if path:
-            with suppress(OSError, SSHException):  # like ssh, carry on without a dead agent
-                connection.connect(path)
-                agent._connect(connection)  # type: ignore[attr-defined]
-        yield [AgentIdentity(key) for key in agent.get_keys()]
 
 
 class Login:
@@ -81,8 +65,15 @@ class Login:
         return method in self._methods and self._settings.enabled(option)
 
     def _try_keys(self, transport: Transport) -> None:
-        with _agent_identities(self._settings.agent_socket) as agent_keys:
-            for label, key in self._offers(agent_keys):
+        """Asks the agent over a new connection, since paramiko's client for it has no lock."""
+        agent = AgentSSH()  # paramiko's own Agent knows only $SSH_AUTH_SOCK
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(LOGIN_SECONDS)
+            if path := self._settings.agent_socket:
+                with suppress(OSError, SSHException):  # like ssh, carry on without a dead agent
+                    connection.connect(path)
+                    agent._connect(connection)  # type: ignore[attr-defined]
+            for label, key in self._offers([AgentIdentity(key) for key in agent.get_keys()]):
                 self._tried.append(label)
                 with suppress(SSHException, OSError, EOFError):
                     if further_methods := transport.auth_publickey(self._settings.user, key):
