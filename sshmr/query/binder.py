@@ -17,7 +17,8 @@ from sshmr.worker.errors import Refusal
 from sshmr.worker.sql.engine import PACKAGE, Engine, Row, parse_rows
 from sshmr.worker.sql.quoting import literal, name
 
-_SURELY_SHALLOW = 60  # operators and brackets
+_NESTING = (*"+-*/|&([{:.", "CASE", "NOT", "NULL")
+_SURELY_SHALLOW = 40  # of those
 _DEEPEST_PRINTED = 100  # DuckDB allows 256 levels, and counts the lists between nodes too
 _PRINTABLE_APART = ("FUNCTION", "OPERATOR", "CASE", "CAST", "SUBQUERY")
 _DEEPEST = 400  # printed with its brackets, one of 500 is too deep for DuckDB's own parser
@@ -79,7 +80,7 @@ class Binder:
     def parse(self, sql: str) -> list[Tree]:
         """Returns the tree of each statement."""
         # A sum of a hundred columns is a tree 300 levels deep.
-        if sum(map(sql.count, "+-*/|&(:.")) > _SURELY_SHALLOW:
+        if sum(map(sql.upper().count, _NESTING)) > _SURELY_SHALLOW:
             sys.setrecursionlimit(max(sys.getrecursionlimit(), _FRAMES))
         reply = self.value(f"json_serialize_sql({literal(sql)})")
         is_refused = "max_expression_depth" in reply.get("error_message", "")

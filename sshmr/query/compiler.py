@@ -13,7 +13,7 @@ from sshmr.query.fetching import Fetching
 from sshmr.query.planner import relations
 from sshmr.query.planner.builder import Builder
 from sshmr.query.planner.queries import plan_statement
-from sshmr.query.planner.relations import Cte, Fetched, Place, Relation, Rewrite, Scan, Size, Term
+from sshmr.query.planner.relations import Cte, Place, Relation, Rewrite, Scan, Size, Term
 from sshmr.query.planner.stages import StageBuilder
 from sshmr.query.results import COPY_OPTIONS, ResultFormat
 from sshmr.query.syntax import Tree, is_volatile
@@ -30,11 +30,8 @@ from sshmr.worker.sql.sample import SampleSpec
 
 # Each function that reads the clock, in terms of the job's one time.
 _CLOCK = {
-    "now": "() AS {}",
-    "get_current_timestamp": "() AS {}",
-    "transaction_timestamp": "() AS {}",
-    "current_date": "() AS {}::DATE",
-    "today": "() AS {}::DATE",
+    **dict.fromkeys(("now", "get_current_timestamp", "transaction_timestamp"), "() AS {}"),
+    **dict.fromkeys(("current_date", "today"), "() AS {}::DATE"),
     "current_localtimestamp": "() AS {}::TIMESTAMP",
     "current_localtime": "() AS {}::TIMESTAMP::TIME",
     "get_current_time": "() AS {}::TIMETZ",
@@ -49,19 +46,12 @@ class Compiler:
 
     rewrites = Rewrite.ALL
 
-    def __init__(
-        self,
-        binder: Binder,
-        text: str,
-        skip_bad: bool = False,
-        definitions: Definitions | None = None,
-    ) -> None:
+    def __init__(self, binder: Binder, text: str, skip_bad: bool, definitions: Definitions) -> None:
         self._binder, self.zone = binder, zones.set_own_zone(binder)
-        tree = (definitions or Definitions()).expand(binder, _one_select(binder, text))
+        tree = definitions.expand(binder, _one_select(binder, text))
         references = References(binder, tree, skip_bad)
         self._tree, self.tables = references.query, references.tables
         self._usage = Usage(self._tree, len(self.tables))
-        self.is_volatile = is_volatile(self._tree)
         self.columns: list[Column] = []
         self.table_starts: list[tuple[int, str]] = []  # these two are as in `Query`
         self.hostless: list[tuple[int, int]] = []
@@ -88,17 +78,16 @@ class Compiler:
         binder, now = self._binder, datetime.now(timezone.utc)
         self._job_clock = self._clock(f"(TIMESTAMPTZ '{now.isoformat()}')")
 
-        def bind_with(guesses: Guesses) -> None:
+        def bind_with(wants_instants: bool, guesses: Guesses) -> None:
             for table in self.tables:
+                table.usage, table.wants_instants = self._usage, wants_instants
                 table.settle(binder, samples[table.name], paths[table.name], guesses[table])
                 table.columns = binder.describe(relations.no_rows(table.columns), view=table.name)
             self._bound = _with_columns_hidden(self._tree, {t.name: t for t in self.tables})
             self.columns = binder.describe(binder.render(self._bound))
 
         def settle(wants_instants: bool) -> None:
-            for table in self.tables:
-                table.usage, table.wants_instants = self._usage, wants_instants
-            if error := bind_by_guessing(self.tables, bind_with):
+            if error := bind_by_guessing(self.tables, lambda some: bind_with(wants_instants, some)):
                 raise self._mistake(error)
 
         settle(wants_instants=False)
@@ -160,8 +149,7 @@ class Compiler:
         known = {name.lower() for table in self.tables for name in table.visible_names}
         missing = [n for n in self._usage.names - known if f'"{n}"' in message.lower()]
         is_unknown = error.fields.get("error_subtype") == "COLUMN_NOT_FOUND"
-        if is_unknown and error.fields["name"].lower() in HIDDEN:
-            left = error.fields["name"]
+        if is_unknown and (left := error.fields["name"]).lower() in HIDDEN:
             return UsageError(f"* leaves out {left}", next=f"in the subquery, select *, {left}")
         if kind == "Binder" and set(missing).difference(HIDDEN):
             columns = "\n".join(f"{t.label}: {', '.join(t.visible_names)}" for t in self.tables)
@@ -177,7 +165,7 @@ class Compiler:
     def needed_files(self, places: Mapping[str, Places]) -> dict[str, set[int]]:
         """Returns, for the tables with columns from their paths, the files that can matter."""
         tables = [t for t in self.tables if self._usage.names & set(map(str.lower, t.per_file))]
-        if not tables or self.is_volatile or Rewrite.FILES not in self.rewrites:
+        if not tables or is_volatile(self._tree) or Rewrite.FILES not in self.rewrites:
             return {}
         builder = self._builder(Rewrite.DISTRIBUTE | Rewrite.FILTER | Rewrite.SUBQUERY, {})
         root = plan_statement(builder, self._bound)
@@ -192,16 +180,13 @@ class Compiler:
     ) -> tuple[Query, Relation]:
         """Returns the query as tasks run it, and its result. `rows` are each table's, roughly."""
         rewrites = self.rewrites
-        if self.is_volatile:  # each of these computes some rows twice
+        if is_volatile(self._tree):  # each of these computes some rows twice
             rewrites &= ~(Rewrite.FETCH | Rewrite.SUBQUERY)
         if output.format == "parquet" or output.stays_remote:  # sorted parts could not be joined
             rewrites &= ~Rewrite.RANGES
-
-        def fetch(root: Relation, name: str, most: int, is_sample: bool) -> Fetched | None:
-            return fetching.fetch(root, self._as_query(root, 1, None), name, most, is_sample)
-
         builder = self._builder(rewrites, rows, partitions)
-        builder.most_rows, builder.compute = fetching.most_rows, fetch
+        builder.most_rows = fetching.most_rows
+        builder.compute = lambda one, *how: fetching.fetch(one, self._as_query(one, 1, None), *how)
         root = plan_statement(builder, self._bound)
         if output.format == "parquet" and not output.is_folder:
             root = builder.whole(root, "to be one Parquet file")
@@ -272,32 +257,28 @@ def _one_select(binder: Binder, text: str) -> Tree:
 
 def _with_columns_hidden(query: Tree, tables: Mapping[str, InputTable]) -> Tree:
     """Keeps _host and _file out of each * and NATURAL JOIN over a table."""
-
-    def replace(node: Tree) -> Tree | None:
-        if node.get("type") != "SELECT_NODE":
-            return None
-        node = syntax.rewrite_children(node, replace)
-        hidden = [
-            {"table": leaf["alias"], "column": column}
-            for leaf in syntax.leaves(node["from_table"])
-            if leaf.get("table_name") in tables
-            for column in tables[leaf["table_name"]].hidden
-        ]
-        joins = list(syntax.walk(node["from_table"], into_queries=False))
-        if hidden and any(join.get("ref_type") == "NATURAL" for join in joins):
-            column = hidden[0]["column"]
-            raise UsageError(f"NATURAL JOIN would compare {column} too", next="join with USING")
-        joined_on = {column.lower() for join in joins for column in join.get("using_columns", ())}
-        for star in syntax.walk(node["select_list"], into_queries=False):
-            if syntax.is_a(star, "STAR") and not star["expr"]:
-                named = {column.lower() for column in star["exclude_list"]} | joined_on
-                named.update(entry["column"].lower() for entry in star["qualified_exclude_list"])
-                table = star["relation_name"].lower()
-                own = (entry for entry in hidden if table in ("", entry["table"].lower()))
-                star["qualified_exclude_list"] += [e for e in own if e["column"] not in named]
+    node = syntax.rewrite_children(query, lambda child: _with_columns_hidden(child, tables))
+    if node.get("type") != "SELECT_NODE":
         return node
-
-    return dict(syntax.rewrite(query, replace))
+    hidden = [
+        {"table": leaf["alias"], "column": column}
+        for leaf in syntax.leaves(node["from_table"])
+        if leaf.get("table_name") in tables
+        for column in tables[leaf["table_name"]].hidden
+    ]
+    joins = list(syntax.walk(node["from_table"], into_queries=False))
+    if hidden and any(join.get("ref_type") == "NATURAL" for join in joins):
+        column = hidden[0]["column"]
+        raise UsageError(f"NATURAL JOIN would compare {column} too", next="join with USING")
+    joined_on = {column.lower() for join in joins for column in join.get("using_columns", ())}
+    for star in syntax.walk(node["select_list"], into_queries=False):
+        if syntax.is_a(star, "STAR") and not star["expr"]:
+            named = {column.lower() for column in star["exclude_list"]} | joined_on
+            named.update(entry["column"].lower() for entry in star["qualified_exclude_list"])
+            table = star["relation_name"].lower()
+            own = (entry for entry in hidden if table in ("", entry["table"].lower()))
+            star["qualified_exclude_list"] += [e for e in own if e["column"] not in named]
+    return node
 
 
 def _needed_files(builder: Builder, root: Relation, table: InputTable, places: Places) -> set[int]:
@@ -306,10 +287,8 @@ def _needed_files(builder: Builder, root: Relation, table: InputTable, places: P
     The conditions are tested on a table with one row for each file, as far up the plan as each step
     works row by row. A file is needed if its row reaches any other step.
     """
-    paths, hosts = (
-        ", ".join("NULL" if text is None else literal(text) for text in texts)
-        for texts in zip(*places, strict=True)
-    )
+    paths = ", ".join(literal(path) for path, _ in places)
+    hosts = ", ".join("NULL" if host is None else literal(host) for _, host in places)
     rows = f"unnest([{paths}]) AS path, unnest([{hosts}]::VARCHAR[]) AS host"
     listing = Term(f"FROM (SELECT {rows}, unnest(range({len(places)})) AS _number)")
     number = {"_number": Term.of("_number")}

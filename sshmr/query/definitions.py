@@ -139,9 +139,8 @@ class _Expansion:
         """Returns the tree with its definitions written out. The `outer` CTEs hide views."""
 
         def changes(node: Tree) -> bool:  # a subquery's tables get other names in any case
-            return (
-                syntax.is_query(node) or ("macro", syntax.function_name(node)) in self._definitions
-            )
+            macro = "macro", syntax.function_name(node)
+            return syntax.is_query(node) or macro in self._definitions
 
         def replace(node: Tree, ctes: Names) -> Tree | None:
             call = node["function"] if syntax.is_table(node, "TABLE_FUNCTION") else node
@@ -152,7 +151,7 @@ class _Expansion:
             definition = self._definitions.get(key)
             if definition is None or definition.is_table == ("class" in node):
                 return None
-            given = syntax.rewrite_in_scope(call.get("arguments", []), replace, ctes)
+            given = [syntax.rewrite_in_scope(a, replace, ctes) for a in call.get("arguments", [])]
             body = self._body(key, given, depth, ctes)
             if not definition.is_table:
                 return {**body, "alias": node["alias"]}
@@ -164,7 +163,7 @@ class _Expansion:
             }
 
         named = syntax.with_aliases(tree, self._binder.render_expression, changes)
-        return dict(syntax.rewrite_in_scope(named, replace, outer))
+        return syntax.rewrite_in_scope(named, replace, outer)
 
     def _body(self, key: Key, given: list[Tree], depth: int, ctes: Names) -> Tree:
         """Returns the definition's body, written out and with the `given` arguments put in."""

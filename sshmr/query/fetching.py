@@ -66,32 +66,27 @@ class Fetching:
             for statement in query["stages"][stage]["statements"]:
                 statement["query"] += f" LIMIT {count + 1}"
         if key not in self._results:
-            found, small = None, self.files_for(query)
-            if (pieces := self._run_maps(query, small, limit, is_sample)) is not None:
+            found = None
+            if (
+                pieces := self._run_maps(query, self.files_for(query), limit, is_sample)
+            ) is not None:
                 with suppress(Failure), tempfile.TemporaryDirectory(dir=self._folder) as folder:
-                    found = self._finish(query, pieces, small, folder)
+                    found = self._finish(query, pieces, folder)
             self._results[key] = found if found and (is_sample or found.rows <= most) else None
         if not (result := self._results[key]):
             return None
         rows, file, distinct = result
         tables = {r.name for r in relations if isinstance(r, Scan)} | fetched_tables(root)
         origin = "a sample of " * is_sample + ", ".join(sorted(tables))
-        return Fetched(
-            name,
-            root.columns,
-            Place.ANYWHERE,
-            Size(rows, max(rows, root.size.unfiltered)),
-            file,
-            dict(zip(root.names, distinct, strict=True)),
-            frozenset(() if is_sample else tables),
-            note=f"{counted(rows, 'row')} from {origin}",
-        )
+        note = f"{counted(rows, 'row')} from {origin}"
+        size = Size(rows, max(rows, root.size.unfiltered))
+        counts = dict(zip(root.names, distinct, strict=True))
+        sources = frozenset(() if is_sample else tables)
+        return Fetched(name, root.columns, Place.ANYWHERE, size, file, counts, sources, note=note)
 
-    def _finish(
-        self, query: Query, pieces: list[Piece], small: dict[str, bytes], folder: str
-    ) -> _Result | None:
+    def _finish(self, query: Query, pieces: list[Piece], folder: str) -> _Result | None:
         """Runs the stages after the maps."""
-        for name, content in small.items():
+        for name, content in self.files_for(query).items():
             Path(folder, name).write_bytes(content)
         arrived = []
         for number, (shuffle, records, content) in enumerate(pieces):

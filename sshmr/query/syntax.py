@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import Any
 
 # DuckDB defines these trees, and sshmr passes on every field that it does not know.
@@ -59,23 +59,20 @@ def rewrite_children(node: Tree, replace: Callable[[Tree], Tree | None]) -> Tree
 
 
 def rewrite_in_scope(
-    tree: Any, replace: Callable[[Tree, Names], Tree | None], ctes: Names = frozenset()
-) -> Any:
+    node: Tree, replace: Callable[[Tree, Names], Tree | None], ctes: Names = frozenset()
+) -> Tree:
     """As `rewrite`, but `replace` also gets the CTEs that the node can see, in lower case."""
-
-    def visit(node: Tree) -> Tree | None:
-        if not is_query(node):
-            return replace(node, ctes)
-        seen, entries = ctes, []
-        for entry in node["cte_map"]["map"]:  # each sees the earlier ones
-            entries.append(rewrite_in_scope(entry, replace, seen))
-            seen |= {entry["key"].lower()}
-        if "cte_name" in node:  # a recursive one sees itself
-            seen |= {node["cte_name"].lower()}
-        rest = {key: value for key, value in node.items() if key != "cte_map"}
-        return {**node, **rewrite_in_scope(rest, replace, seen), "cte_map": {"map": entries}}
-
-    return rewrite(tree, visit)
+    if not is_query(node):
+        new = replace(node, ctes)
+        return new or rewrite_children(node, lambda child: rewrite_in_scope(child, replace, ctes))
+    entries = []
+    for entry in node["cte_map"]["map"]:  # each sees the earlier ones
+        entries.append(rewrite_in_scope(entry, replace, ctes))
+        ctes |= {entry["key"].lower()}
+    if "cte_name" in node:  # a recursive one sees itself
+        ctes |= {node["cte_name"].lower()}
+    rest = {key: value for key, value in node.items() if key != "cte_map"}
+    return {**node, **rewrite_in_scope(rest, replace, ctes), "cte_map": {"map": entries}}
 
 
 def with_aliases(tree: Tree, render: Callable[[Tree], str], changes: Callable[[Tree], bool]) -> Any:
@@ -83,17 +80,11 @@ def with_aliases(tree: Tree, render: Callable[[Tree], str], changes: Callable[[T
 
     DuckDB names such a column after its text, which is to stay the user's own.
     """
-
-    def replace(node: Tree) -> Tree | None:
-        if "select_list" not in node:
-            return None
-        named = rewrite_children(node, replace)
-        for old, new in zip(node["select_list"], named["select_list"], strict=True):
-            if any(map(changes, walk(old))) and "STAR" not in classes(old, into_queries=False):
-                new["alias"] = old["alias"] or render(old)
-        return named
-
-    return rewrite(tree, replace)
+    named = rewrite_children(tree, lambda node: with_aliases(node, render, changes))
+    for old, new in zip(tree.get("select_list", ()), named.get("select_list", ()), strict=True):
+        if any(map(changes, walk(old))) and "STAR" not in classes(old, into_queries=False):
+            new["alias"] = old["alias"] or render(old)
+    return named
 
 
 def fingerprint(tree: Any) -> str:
@@ -176,12 +167,9 @@ def mentioned_names(tree: Any) -> set[str]:
 
 def bare_names(tree: Any) -> set[str]:
     """In lower case, the names that stand alone. A table's alias does so for its whole row."""
-    names: list[str] = []
-    for node in walk(tree):
-        names.append(bare_column(node) or "")
-        if is_a(node, "FUNCTION"):
-            names += node["qualified_name"]["path"][-2:-1]
-    return {name.lower() for name in names if name}
+    nodes = list(walk(tree))
+    receivers = (node["qualified_name"]["path"][-2:-1] for node in nodes if is_a(node, "FUNCTION"))
+    return {name.lower() for name in chain(map(bare_column, nodes), *receivers) if name}
 
 
 def leaves(table: Tree) -> list[Tree]:
@@ -257,19 +245,15 @@ BY_VALUE = _names(
     """approx_quantile entropy histogram mad median mode quantile quantile_cont quantile_disc
     reservoir_quantile"""
 )
-AGGREGATES = SELF_COMBINING.union(
-    WITH_STATE,
-    BY_EXTREME,
-    BY_VALUE,
-    _names(
-        """approx_top_k arbitrary arg_max_null arg_max_nulls_last arg_min_null
-        arg_min_nulls_last array_agg bitstring_agg combine_aggr count count_if count_star countif
-        decimal_average first group_concat histogram_exact last list listagg lttb string_agg
-        sum_no_overflow variant_group_object percentile_cont percentile_disc
-        geomean geometric_mean wavg weighted_avg json_group_array json_group_object
-        json_group_structure variant_group_array"""
-    ),
+_OTHER_AGGREGATES = _names(
+    """approx_top_k arbitrary arg_max_null arg_max_nulls_last arg_min_null
+    arg_min_nulls_last array_agg bitstring_agg combine_aggr count count_if count_star countif
+    decimal_average first group_concat histogram_exact last list listagg lttb string_agg
+    sum_no_overflow variant_group_object percentile_cont percentile_disc
+    geomean geometric_mean wavg weighted_avg json_group_array json_group_object
+    json_group_structure variant_group_array"""
 )
+AGGREGATES = SELF_COMBINING.union(WITH_STATE, BY_EXTREME, BY_VALUE, _OTHER_AGGREGATES)
 UNNESTING = _names("unnest unlist generate_subscripts regexp_split_to_table")
 VOLATILE = _names(
     """current_connection_id current_query current_query_id current_transaction_id currval error

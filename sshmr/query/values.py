@@ -11,14 +11,16 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 from sshmr.errors import UsageError
 from sshmr.query.binder import Column
 from sshmr.worker.sql.quoting import literal, name
 
-_TOKEN = re.compile(r"""(?:"[^"]*")+|(?:'[^']*')+|\w+(?: WITH TIME ZONE)?|\S""")
-_INTERVAL = re.compile(r"(-?\d+) (year|month|day)|(-?)(\d+):(\d\d):([\d.]+)")
+_TOKEN = re.compile(r"""(?:"[^"]*")+|(?:'[^']*')+|\w+(?: WITH TIME ZONE)?|\[\d*\]|\S""")
+_INTERVAL_PART = re.compile(r"(-?\d+) (year|month|day)")
+_INTERVAL_CLOCK = re.compile(r"(-?)(\d+):(\d\d):([\d.]+)")
 _DAYS = {"year": 360, "month": 30, "day": 1}  # as DuckDB compares them
 _EXACT_IN_JSON = re.compile(r"BOOLEAN|FLOAT|DOUBLE|U?(TINY|SMALL|BIG)INT|U?INTEGER")
 # The codes of a VARIANT.
@@ -82,10 +84,8 @@ def _take_type(tokens: list[str]) -> _Coding:
         coding = _fields(members, lambda vs: next((v for v in vs if v is not None), None), labels)
     else:
         coding = _map(*members) if kind == "MAP" else _scalar(kind)
-    while tokens and tokens[-1] == "[":
-        coding = _items(coding, list if tokens[-2] == "]" else tuple)
-        while tokens.pop() != "]":
-            pass
+    while tokens and tokens[-1].startswith("["):
+        coding = _items(coding, list if tokens.pop() == "[]" else tuple)
     return coding
 
 
@@ -130,42 +130,36 @@ def _map(key: _Coding, value: _Coding) -> _Coding:
     return entries._replace(write=lambda sql: entries.write(f"map_entries({sql})"))
 
 
-def _temporal(kind: Any) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        if text.endswith("infinity"):
-            return kind.min if text.startswith("-") else kind.max
-        # Python 3.10 wants six digits after the point, and minutes in an offset.
-        iso = re.sub(r"\.(\d+)", lambda digits: f".{digits[1]:0<6.6}", text)
-        try:
-            return kind.fromisoformat(re.sub(r"(:[\d.]+[-+]\d\d)$", r"\1:00", iso))
-        except ValueError:  # 24:00, or a year that Python lacks
-            return text
-
-    return convert
+def _temporal(kind: Any, text: str) -> Any:
+    if text.endswith("infinity"):
+        return kind.min if text.startswith("-") else kind.max
+    # Python 3.10 wants six digits after the point, and minutes in an offset.
+    iso = re.sub(r"\.(\d+)", lambda digits: f".{digits[1]:0<6.6}", text)
+    try:
+        return kind.fromisoformat(re.sub(r"(:[\d.]+[-+]\d\d)$", r"\1:00", iso))
+    except ValueError:  # 24:00, or a year that Python lacks
+        return text
 
 
 def _interval(text: str) -> timedelta:
-    total = timedelta()
-    for count, unit, sign, hours, minutes, seconds in _INTERVAL.findall(text):
-        if unit:
-            total += timedelta(int(count) * _DAYS[unit])
-        else:
-            micros = int(Decimal(seconds) * 1_000_000)
-            span = timedelta(hours=int(hours), minutes=int(minutes), microseconds=micros)
-            total += -span if sign else span
+    total = timedelta(sum(int(count) * _DAYS[unit] for count, unit in _INTERVAL_PART.findall(text)))
+    for sign, hours, minutes, seconds in _INTERVAL_CLOCK.findall(text):
+        micros = int(Decimal(seconds) * 1_000_000)
+        span = timedelta(hours=int(hours), minutes=int(minutes), microseconds=micros)
+        total += -span if sign else span
     return total
 
 
 # By the first word of a type's name.
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("HUGEINT", "UHUGEINT"), int),
-    **dict.fromkeys(("TIMESTAMP", "TIMESTAMPTZ"), _temporal(datetime)),
+    **dict.fromkeys(("TIMESTAMP", "TIMESTAMPTZ"), partial(_temporal, datetime)),
     **dict.fromkeys(
         ("BLOB", "GEOMETRY"), lambda text: text.encode().decode("unicode_escape").encode("latin-1")
     ),
     "DECIMAL": Decimal,
-    "DATE": _temporal(date),
-    "TIME": _temporal(time),
+    "DATE": partial(_temporal, date),
+    "TIME": partial(_temporal, time),
     "INTERVAL": _interval,
     "UUID": uuid.UUID,
 }

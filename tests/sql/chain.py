@@ -17,6 +17,7 @@ from unittest import mock
 from sshmr.query import values
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
+from sshmr.query.definitions import Definitions
 from sshmr.query.fetching import Fetching
 from sshmr.query.planner.relations import Rewrite
 from sshmr.query.results import ResultFormat
@@ -45,7 +46,7 @@ class Chain:
         self.readers = []
         self._binder = Binder()
         try:
-            self._compiler = compiler = Compiler(self._binder, text, skip_bad)
+            self._compiler = compiler = Compiler(self._binder, text, skip_bad, Definitions())
             self._splits, samples, paths = {}, {}, {}
             for table in compiler.tables:
                 listing = list_files(table.sources.input, str(folder), table.input_format())

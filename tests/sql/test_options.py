@@ -8,6 +8,7 @@ import pytest
 import sshmr
 from sshmr.query.binder import Binder
 from sshmr.query.compiler import Compiler
+from sshmr.query.definitions import Definitions
 
 REFUSED = {
     "read_access_log('f', format = 'combined')": "has no option format",
@@ -48,7 +49,7 @@ def test_an_option_that_would_not_be_obeyed_is_refused():
     with Binder() as binder:
         for table, message in REFUSED.items():
             with pytest.raises(sshmr.UsageError, match=re.escape(message)):
-                Compiler(binder, f"from {table}")
+                Compiler(binder, f"from {table}", False, Definitions())
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,10 @@ def test_an_option_must_fit_the_files(ask, options, message):
 def test_ignore_errors_overrides_skip_bad():
     with Binder() as binder:
         query = "from read_csv('f', ignore_errors = false), read_csv('g')"
-        assert [t.skips_bad for t in Compiler(binder, query, True).tables] == [False, True]
+        assert [t.skips_bad for t in Compiler(binder, query, True, Definitions()).tables] == [
+            False,
+            True,
+        ]
 
 
 FOLDERS = [

@@ -37,23 +37,19 @@ class Grouping:
             among[self._names[print_]] = expression
         return self._names[print_]
 
-    def over_groups(self, expression: Tree) -> Tree:
+    def over_groups(self, node: Tree) -> Tree:
         """Returns the expression in terms of the columns that `compute` gives."""
-
-        def replace(node: Tree) -> Tree | None:
-            if syntax.is_query(node) or syntax.is_a(node, "CONSTANT"):
-                return node
-            if "class" not in node:
-                return None
-            if node["type"] == "GROUPING_FUNCTION":
-                name = self._name(syntax.rewrite_children(node, replace), self._calls, "value")
-            elif syntax.is_aggregate(node):
-                name = self._name(node, self._calls, "value")
-            elif (name := self._names.get(syntax.fingerprint(node), "")) not in self._keys:
-                return None
-            return {**syntax.column(name), "alias": node.get("alias", "")}
-
-        return dict(syntax.rewrite(expression, replace))
+        if syntax.is_query(node) or syntax.is_a(node, "CONSTANT"):
+            return node
+        if node.get("type") == "GROUPING_FUNCTION":
+            name = self._name(syntax.rewrite_children(node, self.over_groups), self._calls, "value")
+        elif syntax.is_aggregate(node):
+            name = self._name(node, self._calls, "value")
+        elif "class" in node and self._names.get(print_ := syntax.fingerprint(node)) in self._keys:
+            name = self._names[print_]
+        else:
+            return syntax.rewrite_children(node, self.over_groups)
+        return {**syntax.column(name), "alias": node.get("alias", "")}
 
     def compute(self, source: Relation, correlation: Correlation | None = None) -> Relation:
         """With a correlation, the partial results are those that any outer row could need."""
@@ -121,7 +117,7 @@ class _Partial:
             return source
         once = {name: Term.format("if(_copy = 0, {}, NULL)", Term.of(name)) for name in self.values}
         clauses = Term.format(f"FROM {source.name}, range({{}}) _copies(_copy)", self.count)
-        return self.builder.step([source], {**source.terms(), **once}, clauses, source.place)
+        return self.builder.step([source], {**source.terms(), **once}, clauses)
 
     def add(self, call: Tree, whole: Term, type_name: str) -> Term | None:
         """Returns the term that gives the aggregate's value from the partial results."""
@@ -136,10 +132,9 @@ class _Partial:
             return builder.term(self._over_keys(call))
         if function in ("count", "count_star"):
             return Term.format("coalesce(sum({}), 0)", self._value(whole))
-        if function in ("count_if", "countif"):
-            return Term.format("sum({})", self._value(whole))
-        if function in syntax.SELF_COMBINING and len(arguments) == 1:
-            return Term.format(function + "({})", self._value(whole))
+        combining = "sum" if function in ("count_if", "countif") else function
+        if combining in syntax.SELF_COMBINING and len(arguments) == 1:
+            return Term.format(combining + "({})", self._value(whole))
         if function in syntax.BY_EXTREME and len(arguments) == 2:
             (by_type,) = builder.types_of(self.source, [builder.term(arguments[1])])
             if not relations.can_carry(by_type):

@@ -95,23 +95,19 @@ class Builder:
         return self.add(step, sql)
 
     def step(
-        self,
-        inputs: Sequence[Relation],
-        items: Mapping[str, Term],
-        clauses: Term,
-        place: Place,
-        is_checked: bool = False,
+        self, inputs: list[Relation], items: Mapping[str, Term], clauses: Term, binds: bool = True
     ) -> Cte:
-        """Clauses that `is_checked` need no binding, since they have nothing of the user's."""
+        """Makes a step where its inputs are. It `binds` clauses that have parts of the user's."""
         sql = relations.select_sql(items, clauses)
         types = dict(column for one in inputs for column in one.columns)
-        if is_checked and all(term.column in types for term in items.values()):
+        if not binds and all(term.column in types for term in items.values()):
             columns = [Column(label, types[term.column or ""]) for label, term in items.items()]
         else:
             columns = self.binder.describe(sql)
         if [column.name for column in columns] != list(items):
             raise relations.Undistributable("a struct that is unnested into several columns")
         size = max(relation.size for relation in inputs)
+        place = inputs[-1].place if inputs[0].place is Place.ANYWHERE else inputs[0].place
         step = Cte(self.fresh("step"), columns, place, size, [*inputs], {**items}, clauses)
         return self.add(step, sql)
 
@@ -130,7 +126,7 @@ class Builder:
         terms = Term.join("", [*items.values(), clauses])
         source, placed = self.beside(source, terms, may_move=conditions is not None)
         written = Term.format("FROM {} {}", Term(source.name), clauses)
-        step = self.step([source], items, written, source.place, is_checked=not clauses.sql)
+        step = self.step([source], items, written, binds=bool(clauses.sql))
         renamed = {term.column: column for column, term in items.items()}
         if {*source.keys} <= {*renamed}:
             step.keys = tuple(renamed[key] for key in source.keys)
@@ -237,8 +233,9 @@ class Builder:
     def single(self, source: Relation, why: str = "") -> Relation:
         if source.place is not Place.ANYWHERE:
             return self.whole(source, why)
-        clauses = Term(f"FROM {source.name}")
-        return self.step([source], source.terms(), clauses, Place.SINGLE, is_checked=True)
+        step = self.step([source], source.terms(), Term(f"FROM {source.name}"), binds=False)
+        step.place = Place.SINGLE
+        return step
 
     def grouped(self, source: Relation, keys: Sequence[str], why: str) -> Relation:
         """Returns `source` with all rows that agree in `keys` in the same task."""

@@ -5,6 +5,7 @@ FROM a POSITIONAL JOIN b WHERE a.x > 0   ->   the same, over the gathered a and 
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from sshmr.query import syntax
 from sshmr.query.binder import Rejected
@@ -50,22 +51,19 @@ def gather(builder: Builder, query: Tree, why: str, plans_parts: bool = False) -
         return builder.query(builder.binder.render(query), [source], source.place)
     mentioned = syntax.mentioned_names(query)
 
-    def inside(owner: Tree) -> Tree:
-        def replace(node: Tree) -> Tree | None:
-            if syntax.is_query(node):
-                if plans_parts and builder.referenced(node):
-                    with suppress(Rejected, Undistributable):  # it refers to the query around it
-                        relation = builder.whole(builder.plan(node), why)
-                        return syntax.select([syntax.star()], syntax.table(relation.name))
-                return inside(node)
-            if syntax.is_table(node, "BASE_TABLE") and builder.referenced(node):
-                relation = builder.whole(_needed(builder, owner, node, mentioned), why)
-                return syntax.table(relation.name, node)
-            return None
+    def replace(owner: Tree, node: Tree) -> Tree | None:
+        if syntax.is_query(node):
+            if plans_parts and builder.referenced(node):
+                with suppress(Rejected, Undistributable):  # it refers to the query around it
+                    relation = builder.whole(builder.plan(node), why)
+                    return syntax.select([syntax.star()], syntax.table(relation.name))
+            return syntax.rewrite_children(node, partial(replace, node))
+        if syntax.is_table(node, "BASE_TABLE") and builder.referenced(node):
+            relation = builder.whole(_needed(builder, owner, node, mentioned), why)
+            return syntax.table(relation.name, node)
+        return None
 
-        return syntax.rewrite_children(owner, replace)
-
-    gathered = inside(query)
+    gathered = syntax.rewrite_children(query, partial(replace, query))
     inputs = builder.referenced(gathered)
     anywhere = all(relation.place is Place.ANYWHERE for relation in inputs)
     place = Place.ANYWHERE if anywhere and not is_volatile(query) else Place.SINGLE
@@ -77,13 +75,12 @@ def gather(builder: Builder, query: Tree, why: str, plans_parts: bool = False) -
 def _works_row_by_row(builder: Builder, query: Tree) -> bool:
     if query["type"] != "SELECT_NODE" or not syntax.is_table(query["from_table"], "BASE_TABLE"):
         return False
-    if query["modifiers"] or query.get("group_sets") or query.get("having") or has_aggregate(query):
-        return False
-    if query["aggregate_handling"] != "STANDARD_HANDLING" or query["cte_map"]["map"]:
-        return False
-    if any(n.get("class") in ("WINDOW", "SUBQUERY") or n.get("sample") for n in syntax.walk(query)):
-        return False
-    return any(relation.is_spread for relation in builder.referenced(query))
+    has_groups = query.get("group_sets") or query["aggregate_handling"] != "STANDARD_HANDLING"
+    has_clauses = has_groups or query.get("having") or query["modifiers"] or query["cte_map"]["map"]
+    has_sample = any(node.get("sample") for node in syntax.walk(query))
+    sees_others = has_aggregate(query) or syntax.classes(query) & {"WINDOW", "SUBQUERY"}
+    is_spread = any(relation.is_spread for relation in builder.referenced(query))
+    return is_spread and not (has_clauses or has_sample or sees_others)
 
 
 def _needed(builder: Builder, owner: Tree, table: Tree, mentioned: set[str]) -> Relation:
@@ -99,7 +96,7 @@ def _needed(builder: Builder, owner: Tree, table: Tree, mentioned: set[str]) -> 
         query = {**syntax.select([syntax.star()], table), "where_clause": syntax.conjunction(own)}
         clauses = builder.binder.render(query).removeprefix("SELECT * ")
         uses = frozenset(name for name in relation.names if is_struct or name.lower() in mentioned)
-        relation = builder.step([relation], relation.terms(), Term(clauses, uses), relation.place)
+        relation = builder.step([relation], relation.terms(), Term(clauses, uses))
     sees_all_columns = is_struct or any(
         node.get("class") in ("STAR", "POSITIONAL_REFERENCE")
         or syntax.is_table(node, "PIVOT")
@@ -130,8 +127,7 @@ def _stands_alone(builder: Builder, relation: Relation, table: Tree, test: Tree)
     references = (n["column_names"] for n in syntax.walk(test) if syntax.is_a(n, "COLUMN_REF"))
     if not all(names[0].lower() in own for names in references):
         return False
-    try:
+    with suppress(Rejected):
         builder.binder.describe(builder.binder.render(syntax.select([test], table)))
-    except Rejected:
-        return False
-    return True
+        return True
+    return False

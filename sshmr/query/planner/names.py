@@ -52,13 +52,10 @@ class Resolver:
     prefers_alias: Preference | None = None
     parameters: frozenset[str] = frozenset()  # of the lambdas around the expression
 
-    def resolve(self, expression: Tree) -> Tree:
-        return dict(syntax.rewrite(expression, self._resolved))
-
-    def _resolved(self, node: Tree) -> Tree | None:
+    def resolve(self, node: Tree) -> Tree:
         if syntax.is_a(node, "SUBQUERY"):
             inner = self.plan_subquery(node["subquery"]["node"], node["subquery_type"], self.scope)
-            rest = syntax.rewrite_children({**node, "subquery": None}, self._resolved)
+            rest = syntax.rewrite_children({**node, "subquery": None}, self.resolve)
             return {**rest, "subquery": {**node["subquery"], "node": inner}}
         if syntax.is_a(node, "COLUMN_REF"):
             return {**self._column(node["column_names"]), "alias": node.get("alias", "")}
@@ -71,7 +68,7 @@ class Resolver:
             return self.resolve(call)
         if self.prefers_alias and is_aggregate(node):  # its arguments are always columns
             return replace(self, prefers_alias=None).resolve(node)
-        return None
+        return syntax.rewrite_children(node, self.resolve)
 
     def _column(self, names: list[str]) -> Tree:
         first, *fields = names

@@ -27,16 +27,15 @@ class Modifiers:
     def __init__(self, query: Tree, labels: dict[str, str], add_column: Callable[[Tree], str]):
         """`labels` has what the query calls each column. `add_column` names a further one."""
         self._columns, self._labels, self._add_column = list(labels), labels, add_column
-        self._distinct: list[str] | None = None
-        self._is_distinct_on = False
+        self._distinct_on: list[str] | None = None  # empty for a plain DISTINCT
         self._order: list[tuple[str, str]] = []  # each column, with its direction
         self._limit: Tree | None = None
         for modifier in query["modifiers"]:
             if self._limit:
                 raise Undistributable("a clause after LIMIT")
             if modifier["type"] == "DISTINCT_MODIFIER":
-                targets = [c for key in modifier["distinct_on_targets"] for c in self._find(key)]
-                self._distinct, self._is_distinct_on = targets or list(labels), bool(targets)
+                targets = modifier["distinct_on_targets"]
+                self._distinct_on = [column for key in targets for column in self._find(key)]
             elif modifier["type"] == "ORDER_MODIFIER" and not self._order:
                 for order in modifier["orders"]:
                     how = "DESC" if order["type"] == "DESCENDING" else "ASC"
@@ -63,13 +62,10 @@ class Modifiers:
     def apply(self, builder: Builder, source: Relation, is_result: bool) -> Relation:
         keys = [Term.format("{} {}", Term.of(key), Term(how)) for key, how in self._order]
         order = Term.format("ORDER BY {}", Term.join(", ", keys)) if keys else Term("")
-        if self._distinct is not None:
-            if self._is_distinct_on:
-                source = distinct(builder, source, self._distinct, order.sql)
-            elif source.names == self._distinct:
-                source = distinct(builder, source)
-            else:
-                raise Undistributable("DISTINCT, with an order by another column")
+        if self._distinct_on == [] and source.names != self._columns:
+            raise Undistributable("DISTINCT, with an order by another column")
+        if (on := self._distinct_on) is not None:
+            source = distinct(builder, source, on, order.sql if on else "")
         if self._limit:
             source = self._limited(builder, source, order, self._limit)
         elif self._order:

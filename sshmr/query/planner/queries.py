@@ -49,11 +49,10 @@ class _Planner:
         if builder.referenced(query):
             query = self._without_ctes(query)
             try:
-                relation = self._take_apart(query, columns, is_result)
+                with suppress(Rejected):
+                    relation = self._take_apart(query, columns, is_result)
             except Undistributable as error:
                 why = _SINCE + str(error)
-            except Rejected:
-                pass
         if relation is None or relation.columns != columns:
             relation = gather(builder, query, why, plans_parts=True)
         if not is_volatile(query):
@@ -65,7 +64,7 @@ class _Planner:
         if query["cte_map"]["map"]:
             raise Undistributable("a WITH that is recursive or random")
         if query["type"] == "SELECT_NODE":
-            return Select(self._builder, query).relation(names, is_result)
+            return Select(self._builder, query).relation(names, is_result=is_result)
         if query["type"] == "SET_OPERATION_NODE":
             modifiers = Modifiers(query, {name: name for name in names}, _refuse_column)
             return modifiers.apply(self._builder, self._set_operation(query, columns), is_result)
@@ -163,4 +162,4 @@ def _substitute(query: Tree, name: str, replacement: str) -> Tree:
             return syntax.table(replacement, node, alias=node["table_name"])
         return None
 
-    return dict(syntax.rewrite_in_scope(query, replace))
+    return syntax.rewrite_in_scope(query, replace)

@@ -35,6 +35,7 @@ class Select:
         aliases = {label.lower(): item for label, item in columns if label.lower() in written}
         self._resolver = replace(resolver, aliases=aliases)
         self._keys, self._sets = self._group_keys()
+        self._where = self._conditions("where_clause")
 
     def _plan_subquery(self, query: Tree, kind: str, scope: Scope) -> Tree:
         builder = self._builder
@@ -49,27 +50,16 @@ class Select:
         return Select(builder, query, scope).correlated(kind)
 
     def correlated(self, kind: str) -> Tree:
-        builder, where = self._builder, self._conditions("where_clause")
-        linking = [c for c in where if self._outer & syntax.mentioned_names(c)]
+        builder = self._builder
+        linking = [c for c in self._where if self._outer & syntax.mentioned_names(c)]
         names = [label or builder.fresh("value") for label in self._labels]
-        correlation = Correlation(builder, linking)
-        own = [condition for condition in where if condition not in linking]
-        result = self._steps(names, own, correlation, is_set=kind in ("EXISTS", "ANY"))
-        return builder.binder.parse(correlation.nested(result))[0]
+        correlation = Correlation(builder, linking, is_set=kind in ("EXISTS", "ANY"))
+        return builder.binder.parse(correlation.nested(self.relation(names, correlation)))[0]
 
-    def relation(self, names: list[str], is_result: bool) -> Relation:
-        """`names` are those of its columns. The result's order is the only one that users see."""
-        return self._steps(names, self._conditions("where_clause"), is_result=is_result)
-
-    def _steps(
-        self,
-        names: list[str],
-        where: list[Tree],
-        correlation: Correlation | None = None,
-        is_set: bool = False,
-        is_result: bool = False,
+    def relation(
+        self, names: list[str], correlation: Correlation | None = None, is_result: bool = False
     ) -> Relation:
-        """Where its reader takes the rows as a set, duplicates need not travel."""
+        """`names` are those of its columns. The result's order is the only one that users see."""
         builder, query = self._builder, self._query
         if len(set(names)) != len(self._items):
             raise Undistributable("an item that gives several columns")
@@ -89,7 +79,8 @@ class Select:
         if self._outer & (needed := syntax.mentioned_names(above)):
             raise Undistributable("a subquery that uses the outer row outside its WHERE")
         needed |= correlation.names if correlation else set()
-        source = self._from.build(self._from.tree, where, needed)
+        own = [c for c in self._where if not (correlation and c in correlation.conditions)]
+        source = self._from.build(self._from.tree, own, needed)
         if self._sets or having or syntax.has_aggregate([*outputs.values(), *qualify]):
             grouping = Grouping(builder, self._keys, self._sets)
             outputs = {name: grouping.over_groups(item) for name, item in outputs.items()}
@@ -97,7 +88,7 @@ class Select:
             source = builder.filter(grouping.compute(source, correlation), having)
         elif correlation:
             counts_rows = query["modifiers"] or "WINDOW" in syntax.classes(above)
-            if is_set and not counts_rows and Rewrite.COMBINE in builder.rewrites:
+            if correlation.is_set and not counts_rows and Rewrite.COMBINE in builder.rewrites:
                 source = distinct_in_place(builder, source)
             source = correlation.apply(source)
         windows = Windows(builder)

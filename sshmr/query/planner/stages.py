@@ -18,9 +18,8 @@ class StageBuilder:
     def __init__(self, root: Relation, partitions: int, prune: bool) -> None:
         self._root, self._relations, self._partitions = root, relations.in_order(root), partitions
         self._needed: dict[Relation, set[str]] = defaultdict(set)
-        self._needed[root].update(root.names)
         for relation in reversed(self._relations):
-            if not prune or isinstance(relation, Fetched):
+            if relation is root or not prune or isinstance(relation, Fetched):
                 self._needed[relation].update(relation.names)
             self._pass_needs_down(relation)
         self.stage_of: dict[Relation, int] = {}
@@ -45,8 +44,7 @@ class StageBuilder:
             self._needed[relation.source] |= needed | (relation.partition or Term("")).uses
         elif isinstance(relation, Cte):
             needed |= relation.pinned
-            terms = [relation.clauses, *self._items(relation).values()]
-            uses = Term.join("", terms).uses
+            uses = Term.join("", [relation.clauses, *self._items(relation).values()]).uses
             for source in relation.reads:
                 is_pruned = relation.items is not None and source in relation.inputs
                 self._needed[source].update(n for n in source.names if n in uses or not is_pruned)

@@ -40,20 +40,22 @@ def standing_alone(builder: Builder, rows: Relation, kind: str) -> Tree:
 class Correlation:
     """The conditions of a subquery that mention the query around it."""
 
-    def __init__(self, builder: Builder, conditions: list[Tree]) -> None:
-        self._builder, self._conditions = builder, conditions
+    def __init__(self, builder: Builder, conditions: list[Tree], is_set: bool) -> None:
+        """Where that query takes the rows as a set, duplicates need not travel."""
+        self._builder, self.conditions, self.is_set = builder, conditions, is_set
         self.names = syntax.mentioned_names(conditions)
         self._start: Relation | None = None
 
     def apply(self, rows: Relation) -> Relation:
         """Returns the rows that belong to one outer row. Steps over them never shuffle."""
         builder = self._builder
-        where = Term.join(" AND ", map(builder.term, self._conditions))
+        where = Term.join(" AND ", map(builder.term, self.conditions))
         if where.lookups:
             raise Undistributable("a subquery within the conditions of a correlated one")
-        found = looked_up(builder, rows, builder.pairs(self._conditions, rows))
+        found = looked_up(builder, rows, builder.pairs(self.conditions, rows))
         clauses = Term(f"FROM {found.name} WHERE {where.sql or 'true'}")
-        self._start = builder.step([found], rows.terms(), clauses, Place.ANYWHERE, is_checked=True)
+        self._start = builder.step([found], rows.terms(), clauses, binds=False)
+        self._start.place = Place.ANYWHERE
         return self._start
 
     def nested(self, step: Relation) -> str:

@@ -23,21 +23,17 @@ class Windows:
         self._builder = builder
         self._calls: dict[str, tuple[str, Tree]] = {}  # with their names, by fingerprint
 
-    def over_windows(self, expression: Tree) -> Tree:
+    def over_windows(self, node: Tree) -> Tree:
         """Returns the expression in terms of the columns that `compute` adds."""
-
-        def replace(node: Tree) -> Tree | None:
-            if syntax.is_query(node):
-                return node
-            if not syntax.is_a(node, "WINDOW"):
-                return None
-            if is_volatile(node["partitions"]):
-                raise Undistributable("a window over random partitions")
-            named = self._builder.fresh("window"), node
-            name, _ = self._calls.setdefault(syntax.fingerprint(node), named)
-            return {**syntax.column(name), "alias": node.get("alias", "")}
-
-        return dict(syntax.rewrite(expression, replace))
+        if syntax.is_query(node):
+            return node
+        if not syntax.is_a(node, "WINDOW"):
+            return syntax.rewrite_children(node, self.over_windows)
+        if is_volatile(node["partitions"]):
+            raise Undistributable("a window over random partitions")
+        named = self._builder.fresh("window"), node
+        name, _ = self._calls.setdefault(syntax.fingerprint(node), named)
+        return {**syntax.column(name), "alias": node.get("alias", "")}
 
     def compute(self, source: Relation, qualify: list[Tree]) -> Relation:
         builder = self._builder

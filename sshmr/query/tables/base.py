@@ -278,9 +278,7 @@ def _folder_columns(
             next="read those files as tables of their own, or give hive_partitioning = false",
         )
     columns: dict[Column, str] = {}
-    for key in sorted(keys):
-        if any(column.name.lower() == key.lower() for column in columns):
-            continue
+    for key in by_name(sorted(keys.items())):
         type_name = _folder_type(binder, {folders[key] for folders in found.values()})
         folder = literal(rf"(?:^|[/\\]){re.escape(key)}=([^/\\=?\n]*)[/\\]")
         text = f"regexp_extract(regexp_replace(path, {literal(start)}, ''), {folder}, 1)"
@@ -319,6 +317,7 @@ def bind_by_guessing(
         guesses = pending.pop()
         try:
             bind(guesses)
+            return None
         except Rejected as error:
             report = error.summary.partition("\n")[0], error.fields.get("position")
             if report in errors:
@@ -331,6 +330,4 @@ def bind_by_guessing(
                 retyped = [(c, one) for c in types if c.lower() in names for one in types[c]]
                 for column, type_name in reversed(new + retyped):
                     pending.append({**guesses, table: {**guesses[table], column: type_name}})
-        else:
-            return None
     return max(errors.values(), key=lambda found: found[0])[1]

@@ -14,34 +14,13 @@ from sshmr.query.binder import Binder, Rejected
 from sshmr.worker.sql.inference import Spelling
 
 _SYNONYMS = {
-    "sep": "delim",
-    "delimiter": "delim",
-    "separator": "delim",
+    **dict.fromkeys(("sep", "delimiter", "separator"), "delim"),
+    **dict.fromkeys(("dtypes", "column_types"), "types"),
     "column_names": "names",
-    "dtypes": "types",
-    "column_types": "types",
     "date_format": "dateformat",
     "timestamp_format": "timestampformat",
     "null": "nullstr",
     "maximum_line_size": "max_line_size",
-}
-_FILES = "filename hive_partitioning union_by_name compression"
-_TEXT = f"{_FILES} encoding ignore_errors"
-_TYPES = "types all_varchar sample_size dateformat timestampformat nullstr"
-_TAKES = {
-    "read_csv": f"""{_TEXT} {_TYPES} columns names header skip delim quote escape comment
-        null_padding normalize_names decimal_separator thousands auto_detect new_line strict_mode
-        parallel buffer_size max_line_size files_to_sniff""",
-    "read_json": f"""{_TEXT} columns sample_size dateformat timestampformat auto_detect format
-        maximum_object_size maximum_sample_files""",
-    "read_parquet": _FILES,
-    "read_lines": f"{_TEXT} record_start",
-    "read_access_log": f"{_TEXT} log_format",
-    "read_log": f"{_TEXT} record_start",
-    "read_container_log": _TEXT,
-    "read_syslog": _TEXT,
-    "read_logfmt": f"{_TEXT} {_TYPES}",
-    "read_regex": f"{_TEXT} {_TYPES} record_start",
 }
 _TRUE, _NOT_SMALL = "true|t|1", r"[2-9]\d{6}|[1-9]\d{7,}"
 # These ask for what sshmr does anyway: the values for which that is so, and what it does.
@@ -104,9 +83,8 @@ class Options(Struct, frozen=True):
         )
 
 
-def parse_options(function: str, given: Iterable[tuple[str, object]]) -> Options:
-    """Checks the named arguments of a table function."""
-    known = _TAKES[function].split()
+def parse_options(function: str, known: list[str], given: Iterable[tuple[str, object]]) -> Options:
+    """Checks the named arguments of a table function, which takes the `known` ones."""
     values = {}
     for written, value in given:
         name = _SYNONYMS.get(written.lower(), written.lower())

@@ -9,20 +9,29 @@ from sshmr.query.binder import Binder, Rejected
 from sshmr.query.syntax import KEYWORDS, Tree
 from sshmr.query.tables import csv, json, parquet
 from sshmr.query.tables.base import InputTable, Sources
-from sshmr.query.tables.logs import access, lines, log_format, logfmt, syslog
+from sshmr.query.tables.logs import access, lines, logfmt, syslog
+from sshmr.query.tables.logs.log_format import FormattedLogTable
 from sshmr.query.tables.options import Options, parse_options
 
-_KINDS: dict[str, type[InputTable]] = {
-    "read_csv": csv.CsvTable,
-    "read_json": json.JsonTable,
-    "read_parquet": parquet.ParquetTable,
-    "read_lines": lines.LinesTable,
-    "read_access_log": access.AccessLogTable,
-    "read_log": lines.LogTable,
-    "read_container_log": lines.ContainerLogTable,
-    "read_syslog": syslog.SyslogTable,
-    "read_logfmt": logfmt.LogfmtTable,
-    "read_regex": lines.RegexTable,
+_FILES = "filename hive_partitioning union_by_name compression"
+_TEXT = f"{_FILES} encoding ignore_errors"
+_TYPES = "types all_varchar sample_size dateformat timestampformat nullstr"
+_CSV = f"""{_TEXT} {_TYPES} columns names header skip delim quote escape comment
+    null_padding normalize_names decimal_separator thousands auto_detect new_line strict_mode
+    parallel buffer_size max_line_size files_to_sniff"""
+_JSON = f"""{_TEXT} columns sample_size dateformat timestampformat auto_detect format
+    maximum_object_size maximum_sample_files"""
+_KINDS: dict[str, tuple[type[InputTable], str]] = {  # each with the options that it takes
+    "read_csv": (csv.CsvTable, _CSV),
+    "read_json": (json.JsonTable, _JSON),
+    "read_parquet": (parquet.ParquetTable, _FILES),
+    "read_lines": (lines.LinesTable, f"{_TEXT} record_start"),
+    "read_access_log": (access.AccessLogTable, f"{_TEXT} log_format"),
+    "read_log": (lines.LogTable, f"{_TEXT} record_start"),
+    "read_container_log": (lines.ContainerLogTable, _TEXT),
+    "read_syslog": (syslog.SyslogTable, _TEXT),
+    "read_logfmt": (logfmt.LogfmtTable, f"{_TEXT} {_TYPES}"),
+    "read_regex": (lines.RegexTable, f"{_TEXT} {_TYPES} record_start"),
 }
 _SYNONYMS = {"read_ndjson": "read_json", "parquet_scan": "read_parquet"}
 _BY_EXTENSION = {
@@ -41,7 +50,7 @@ class References:
     def __init__(self, binder: Binder, query: Tree, skip_bad: bool) -> None:
         self._binder, self._skip_bad = binder, skip_bad
         self._by_call: dict[str, InputTable] = {}
-        self.query: Tree = syntax.rewrite_in_scope(query, self._replace)
+        self.query = syntax.rewrite_in_scope(query, self._replace)
         self.tables = list(self._by_call.values())
 
     def _replace(self, node: Tree, ctes: syntax.Names) -> Tree | None:
@@ -70,7 +79,7 @@ class References:
         if others or not function:
             message = f"cannot tell the format of {', '.join(patterns)} from the extension"
             raise UsageError(message, next=f"name it with one of {', '.join(FUNCTIONS)}")
-        table = self._table(function, sources, Options(), "")
+        table = self._table(function, sources, Options())
         stem = os.path.basename(pattern).lstrip(".").split(".")[0]
         return syntax.table(table.name, node, pattern if re.search(r"[*?[]", pattern) else stem)
 
@@ -82,23 +91,24 @@ class References:
         if not positional or len(patterns) != (function == "read_regex"):
             usage = "'GLOB', 'PATTERN'" if function == "read_regex" else "'GLOB'"
             raise UsageError(f"{function} is called as {function}({usage}, option = value, ...)")
-        sources = self._sources(positional[0])
-        return self._table(function, sources, parse_options(function, named), "".join(patterns))
+        sources, known = self._sources(positional[0]), _KINDS[function][1].split()
+        return self._table(function, sources, parse_options(function, known, named), *patterns)
 
-    def _table(self, function: str, sources: Sources, options: Options, pattern: str) -> InputTable:
+    def _table(
+        self, function: str, sources: Sources, options: Options, *patterns: str
+    ) -> InputTable:
         for path in (*sources.input, *sources.shared_input, *sources.upload):
             if re.match(r"\w+://", path):
                 raise UsageError(f"{path} is no file", next="hosts fetch nothing from the network")
-        key = repr((function, sources, options, pattern))
+        key = repr((function, sources, options, patterns))
         if key not in self._by_call:
             name = f"_table{len(self._by_call) + 1}"
-            kind = _KINDS[function] if options.log_format is None else log_format.FormattedLogTable
-            table = kind(name, function, sources, options, self._skip_bad)
-            if isinstance(table, log_format.FormattedLogTable):
+            kind = _KINDS[function][0] if options.log_format is None else FormattedLogTable
+            self._by_call[key] = table = kind(name, function, sources, options, self._skip_bad)
+            if isinstance(table, FormattedLogTable):
                 table.set_format(options.log_format or "")
             if isinstance(table, lines.RegexTable):
-                table.set_pattern(self._binder, pattern)
-            self._by_call[key] = table
+                table.set_pattern(self._binder, *patterns)
         return self._by_call[key]
 
     def _sources(self, argument: Tree) -> Sources:

@@ -254,8 +254,7 @@ class TextTable(InferredTable):
             raise UsageError(f"{self.label} has no column {min(unknown)}", columns=names)
         self._conversions = {}
         for column, profile in profiles.items():
-            if column.lower() in types or self.options.all_varchar:
-                type_name = types.get(column.lower(), "VARCHAR")
+            if type_name := types.get(column.lower(), self.options.all_varchar and "VARCHAR"):
                 self._conversions[column] = given_conversion(type_name, spelling)
             else:
                 self._conversions[column] = self.infer((column,), profile)

@@ -127,14 +127,13 @@ def plain_numbers(texts: Collection[str], spelling: Spelling) -> Collection[str]
 
 def merged(profiles: Collection[Profile] = ()) -> Profile:
     """Returns the profile of all their values together. Of none, it is that of no value."""
-    whole = Profile(kinds=[], fits=None, amounts=[], words=[], gaps=[], fields={})
+    kinds = list(dict.fromkeys(kind for profile in profiles for kind in profile["kinds"]))
+    known = [profile["fits"] for profile in profiles if profile["fits"] is not None]
+    fits = [name for name in known[0] if all(name in some for some in known)] if known else None
+    fields = merged_fields(profile["fields"] for profile in profiles)
+    whole = Profile(kinds=kinds, fits=fits, amounts=[], words=[], gaps=[], fields=fields)
     for profile in profiles:
-        whole["kinds"] += [kind for kind in profile["kinds"] if kind not in whole["kinds"]]
-        if (fits := profile["fits"]) is not None:
-            earlier = whole["fits"]
-            whole["fits"] = fits if earlier is None else [name for name in earlier if name in fits]
         _add_examples(whole, profile["amounts"], profile["words"], profile["gaps"])
-    whole["fields"] = merged_fields(profile["fields"] for profile in profiles)
     return whole
 
 
@@ -188,11 +187,9 @@ def _narrow(profile: Profile, texts: set[str], spelling: Spelling, *ruled_out: s
     forms, numbers, fits = forms_for(spelling), plain_numbers(texts, spelling), profile["fits"]
     if fits is None:
         fits = [*forms, *stamps.formats_of(next(iter(texts)))]
-    profile["fits"] = fits = [
-        name
-        for name in fits
-        if name not in ruled_out and _all_fit(name, forms, numbers if name in NUMBERS else texts)
-    ]
+    left = (name for name in fits if name not in ruled_out)
+    fits = [name for name in left if _all_fit(name, forms, numbers if name in NUMBERS else texts)]
+    profile["fits"] = fits
     if fits and "flag" not in fits:
         _add_examples(profile, texts, (), ())
     elif len(profile["words"]) <= MOST_WORDS:

@@ -39,9 +39,8 @@ JoinTree = Relation | Join | Lateral
 def _columns(tree: JoinTree) -> list[Column]:
     if isinstance(tree, Relation):
         return tree.columns
-    if isinstance(tree, Lateral):
-        return _columns(tree.left) + tree.columns
-    return _columns(tree.left) + _columns(tree.right)
+    right = tree.columns if isinstance(tree, Lateral) else _columns(tree.right)
+    return _columns(tree.left) + right
 
 
 def _inner_joins(tree: JoinTree) -> tuple[list[JoinTree], list[Tree]]:
@@ -87,10 +86,8 @@ class FromClause:
         if syntax.is_table(node, "JOIN"):
             return self._bind_join(node)
         relation = self._leaf(node)
-        names = relation.names
-        if syntax.is_table(node, "SUBQUERY") or syntax.is_table(node, "BASE_TABLE"):
-            names = [*node["column_name_alias"], *names[len(node["column_name_alias"]) :]]
-        bindings = self._bindings(node, names)
+        aliases = node["column_name_alias"] if node["type"] in ("SUBQUERY", "BASE_TABLE") else []
+        bindings = self._bindings(node, [*aliases, *relation.names[len(aliases) :]])
         items = {b.unique: Term.of(old) for b, old in zip(bindings, relation.names, strict=True)}
         return self._builder.project(relation, items), Scope(bindings, bindings)
 
@@ -177,7 +174,7 @@ class FromClause:
             left, placed = builder.beside(self.build(tree.left, below, wanted), tree.clause, True)
             items = {**left.terms(), **{column: Term.of(column) for column, _ in tree.columns}}
             clauses = Term.format("FROM {} {}", Term(left.name), tree.clause)
-            relation = builder.step([left], items, clauses, left.place)
+            relation = builder.step([left], items, clauses)
             relation.placed = placed
         elif len(sides) > 1:
             shuffling = [c for c in conditions if Lookup in map(type, builder.referenced(c))]
@@ -224,12 +221,11 @@ class FromClause:
             return others.isdisjoint(syntax.mentioned_names(test)) and not is_volatile(test)
 
         below: list[Tree] = []
-        left: list[Tree] = []
         for condition in conditions:
-            (below if (moves := movable(condition)) else left).append(condition)
-            is_choice = condition["type"] == "CONJUNCTION_OR"
-            if is_choice and not moves and not self._builder.referenced(condition):
+            if movable(condition):
+                below.append(condition)
+            elif condition["type"] == "CONJUNCTION_OR" and not self._builder.referenced(condition):
                 parts = [list(filter(movable, syntax.conjuncts(b))) for b in condition["children"]]
                 if all(parts):
                     below.append({**condition, "children": list(map(syntax.conjunction, parts))})
-        return below, left
+        return below, [condition for condition in conditions if not movable(condition)]

@@ -237,10 +237,9 @@ def join(
     else:
         why = "for a join without a key" if builder.partitions > 1 else "since the input is small"
         left, right = builder.whole(left, why), builder.whole(right, why)
-    place = right.place if left.place is Place.ANYWHERE else left.place
     words = Term(f"{left.name} {'ASOF ' if kind.asof else ''}{kind.word} JOIN {right.name}")
     clauses = Term.format("FROM {} ON {}", words, Term.join(" AND ", on or [Term("true")]))
-    step = builder.step([left, right], items, clauses, place)
+    step = builder.step([left, right], items, clauses)
     step.placed, step.note = placed, note
     step.keys = left.keys if by_left_row and {*left.keys} <= {*items} else ()
     step.size = step.size if kind.word in ("INNER", "FULL") else left.size

@@ -79,9 +79,8 @@ def access_value(column: str, text: str) -> str:
         return text
     # The fields in `rest` keep their quotes, so they keep their escapes too.
     value = text if column in ("method", "rest") else decode_escapes(text)
-    is_empty = f"{text} = '-' OR {text} = ''"
-    if column == "user":  # Apache's empty name
-        is_empty += f""" OR {text} = '""'"""
+    blanks = ("-", "", '""') if column == "user" else ("-", "")  # "" is Apache's empty name
+    is_empty = " OR ".join(f"{text} = '{blank}'" for blank in blanks)
     return f"CASE WHEN {is_empty} THEN NULL ELSE {value} END"
 
 

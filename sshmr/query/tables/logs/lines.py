@@ -16,15 +16,10 @@ OTHER_FORMAT = "read another format with read_regex or read_lines"
 
 _HEX = "[[:xdigit:]]"
 _FURTHER_BYTE = rf"\\x[89abAB]{_HEX}"
-_ESCAPE = "|".join(
-    [
-        rf"\\x(?:[cdCD]{_HEX}|[eE]{_HEX}{_FURTHER_BYTE}|[fF]{_HEX}(?:{_FURTHER_BYTE}){{2}})"
-        + _FURTHER_BYTE,  # one character of UTF-8
-        rf"\\x{_HEX}{{2}}",
-        rf"\\u[dD][89abAB]{_HEX}{{2}}\\u{_HEX}{{4}}|\\u{_HEX}{{4}}|\\U00(?:0{_HEX}|10){_HEX}{{4}}",
-        r"""\\[abfnrtv"'/\\]""",
-    ]
-)
+_UTF8_START = rf"\\x(?:[cdCD]{_HEX}|[eE]{_HEX}{_FURTHER_BYTE}|[fF]{_HEX}(?:{_FURTHER_BYTE}){{2}})"
+_SURROGATES = rf"\\u[dD][89abAB]{_HEX}{{2}}\\u{_HEX}{{4}}"
+_CODE_POINT = rf"{_SURROGATES}|\\u{_HEX}{{4}}|\\U00(?:0{_HEX}|10){_HEX}{{4}}"
+_ESCAPE = rf"""{_UTF8_START}{_FURTHER_BYTE}|\\x{_HEX}{{2}}|{_CODE_POINT}|\\[abfnrtv"'/\\]"""
 
 
 class FieldsTable(TextTable):

@@ -22,7 +22,8 @@ _DIRECTIVES = """h=remote_addr a=remote_addr l=ident u=remote_user t=time_local 
     b=body_bytes_sent B=body_bytes_sent O=bytes_sent I=request_length S=bytes_transferred
     D=request_time T=request_time v=server_name V=host p=server_port P=pid m=request_method U=uri
     q=query_string H=server_protocol A=server_addr f=request_filename k=keepalive_requests
-    L=log_id R=handler X=connection_status"""
+    L=log_id R=handler X=connection_status {uri}U=request_uri {remote}p=remote_port
+    {sec}t=msec {msec}t=msec {usec}t=msec"""
 _COLUMNS, _APACHE = (dict(pair.split("=") for pair in s.split()) for s in (_USUAL, _DIRECTIVES))
 _PREFIXES = {"i": "http_", "o": "sent_http_", "C": "cookie_", "e": "", "n": "", "x": ""}
 _PER_SECOND = {"D": 10**6, "us": 10**6, "ms": 1000, "usec": 10**6, "msec": 1000}
@@ -60,12 +61,11 @@ class FormattedLogTable(FieldsTable):
                 self._time_pattern = self._time_pattern or self._pattern
         self._pattern += "$"
         self._groups: dict[str, int] = {}  # by column
-        variables = [variable for variable, _ in self._variables]
         for index, (variable, unit) in enumerate(self._variables):
             column = _COLUMNS.get(variable, variable)
             if column in self._groups and unit > self._variables[self._groups[column]][1]:
                 self._groups[column] = index  # the finer of %T and %D
-            is_taken = variable == "bytes_sent" and "body_bytes_sent" in variables
+            is_taken = variable == "bytes_sent" and "body_bytes_sent" in dict(self._variables)
             if is_taken or column in self._groups:
                 column = variable
             for one in ("method", "url", "protocol") if variable == "request" else (column,):
@@ -82,11 +82,9 @@ class FormattedLogTable(FieldsTable):
         parse.skip_blank_lines()
         labels = [f"f{index}" for index in range(len(self._variables))]
         parse.add(g=extract_groups("line", self._pattern, labels))
-        parse.reject_line(
-            f"NOT regexp_matches(line, {literal(self._pattern)})",
-            "a line does not have the log_format",
-            "copy the format from the server's configuration",
-        )
+        is_other = f"NOT regexp_matches(line, {literal(self._pattern)})"
+        fix = "copy the format from the server's configuration"
+        parse.reject_line(is_other, "a line does not have the log_format", fix)
         if len(re.findall(rf'{re.escape(_TEXT)}\)[^"]', self._pattern)) > 1:
             longest = extract_groups("line", self._pattern.replace(_TEXT, _TEXT[:-1]), labels)
             why = "a value holds the separator, so the line's fields are unclear"
@@ -148,13 +146,11 @@ def _apache_variable(directive: re.Match[str]) -> str:
     argument, letter = directive.groups()
     if argument and letter in _PREFIXES:
         return _PREFIXES[letter] + re.sub(r"\W", "_", argument.lower())
-    if (argument, letter) == ("uri", "U"):
-        return "request_uri"
-    if letter == "t" and argument in ("sec", "msec", "usec"):
-        return "msec"
+    if variable := _APACHE.get(f"{{{argument}}}{letter}"):
+        return variable
     if letter not in _APACHE or (letter == "t" and argument):
         raise UsageError(f"sshmr cannot read {directive[0]} in a log_format", next="use read_regex")
-    return "remote_port" if (argument, letter) == ("remote", "p") else _APACHE[letter]
+    return _APACHE[letter]
 
 
 def _type(column: str, variable: str) -> str | None:
