@@ -62,12 +62,8 @@ def several(_flag: str, value: object) -> list[Any]:
     return list(value) if is_many else [value]  # type: ignore[call-overload]
 
 
-def paths(flag: str, value: object) -> list[str]:
-    return [path(flag, one) for one in several(flag, value)]
-
-
-def absolute_paths(flag: str, value: object) -> list[str]:
-    return [absolute_path(flag, one) for one in several(flag, value)]
+def each(parse: Callable[[str, object], str]) -> Callable[[str, object], list[str]]:
+    return lambda flag, value: [parse(flag, one) for one in several(flag, value)]
 
 
 def commands(flag: str, value: object) -> list[str]:

@@ -24,6 +24,7 @@ from sshmr.worker.jobapi import AGGREGATES, Step
 from sshmr.worker.spec import HadoopRules, JobSpec
 
 MIN_MEMORY = 16 << 20
+_FORMATS, _AGGREGATES = ", ".join(FORMATS), ", ".join(AGGREGATES)
 _THREADED = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA", "RAYON")
 _THREAD_COUNTS = [f"{library}_NUM_THREADS" for library in _THREADED]
 _THREAD_COUNTS += "VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS", "LOKY_MAX_CPU_COUNT"
@@ -37,12 +38,12 @@ Slots = Annotated[Annotated[int, msgspec.Meta(ge=1, le=4096)] | None, Flag("N")]
 Top = Annotated[Annotated[int, msgspec.Meta(ge=1, le=1 << 60)] | None, Flag("N")]
 Seconds = Annotated[float, msgspec.Meta(ge=0), Flag("S")]
 When = Annotated[float | None, Flag("WHEN", flags.moment)]
-Globs = Annotated[Strings, Flag("GLOB", flags.paths)]
+Globs = Annotated[Strings, Flag("GLOB", flags.each(flags.path))]
 Shell = Annotated[str | None, Flag("CMD")]
 Commands = Annotated[Strings, Flag("CMD", flags.commands)]
-Folders = Annotated[Strings, Flag("DIR", flags.absolute_paths)]
+Folders = Annotated[Strings, Flag("DIR", flags.each(flags.absolute_path))]
 Folder = Annotated[str | None, Flag("DIR", flags.output_folder)]
-Paths = Annotated[Strings, Flag("PATH", flags.absolute_paths)]
+Paths = Annotated[Strings, Flag("PATH", flags.each(flags.absolute_path))]
 Requirements = Annotated[Strings, Flag("PACKAGE", flags.several)]
 Format = Annotated[str, Flag("NAME", choices=tuple(FORMATS))]
 Aggregate = Annotated[str | None, Flag("NAME", choices=tuple(AGGREGATES))]
@@ -50,6 +51,7 @@ Name = Annotated[str | None, Flag("NAME")]
 Char = Annotated[str | None, Flag("CHAR", flags.delimiter)]
 Variables = Annotated[dict[str, str], Flag("NAME=VALUE", flags.variables)]
 Statuses = Annotated[tuple[int, ...], Flag("CODES", flags.statuses)]
+Memory = Annotated[int, Flag("SIZE", flags.size)]
 Size = Annotated[Natural | None, Flag("SIZE", flags.size)]
 
 
@@ -63,9 +65,7 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         False
     )
     split_lines: Annotated[Positive, INPUT, "N lines to a task, where each is much work."] = None
-    format: Annotated[Format, INPUT, f"What a record is: {', '.join(FORMATS)}. Default: lines."] = (
-        "lines"
-    )
+    format: Annotated[Format, INPUT, f"What a record is: {_FORMATS}. Default: lines."] = "lines"
     encoding: Annotated[Name, INPUT, "The input's encoding. Default: UTF-8."] = None
     delimiter: Annotated[Char, INPUT, "A CSV's separator, where it cannot be told."] = None
     header_line: Annotated[Count, INPUT, "The line of a CSV's header, or 0 if it has none."] = None
@@ -86,9 +86,7 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     mapper: Annotated[Shell, WORK, "A shell command that prints key<TAB>value lines."] = None
     combiner: Annotated[Shell, WORK, "Reduces a map's output before the shuffle."] = None
     reducer: Annotated[Shell, WORK, "A shell command that reads lines sorted by key."] = None
-    aggregate: Annotated[
-        Aggregate, WORK, f"A built-in combiner and reducer: {', '.join(AGGREGATES)}."
-    ] = None
+    aggregate: Annotated[Aggregate, WORK, f"A built-in combiner and reducer: {_AGGREGATES}."] = None
     top: Annotated[Top, WORK, "Only the N results with the largest values."] = None
     file: Annotated[Paths, WORK, "Ships a file or folder to each task."] = ()
     packages: Annotated[
@@ -119,9 +117,7 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cpus: Annotated[Positive, NEEDS, "Slots that one task takes. Default: 1."] = None
     gpus: Annotated[Count, NEEDS, "GPUs that one task has to itself."] = None
     ram: Annotated[Size, NEEDS, "Memory that one task takes."] = None
-    memory: Annotated[
-        int, Flag("SIZE", flags.size), LIMITS, "sshmr's memory per slot. Default: 256M."
-    ] = 256 << 20
+    memory: Annotated[Memory, LIMITS, "sshmr's memory per slot. Default: 256M."] = 256 << 20
     retries: Annotated[Natural, Flag("N"), LIMITS, "Attempts after the first. Default: 2."] = 2
     task_timeout: Annotated[
         Seconds, LIMITS, "Time a task may go without progress; 0 is for ever. Default: 600."
@@ -269,7 +265,7 @@ def _check(job: Job) -> None:
     if job.keep_remote and not job.output:
         raise UsageError("--keep-remote needs -o", next="name a folder for the manifest with -o")
     if job.format not in FORMATS:
-        raise UsageError(f"there is no format {job.format!r}", next=f"use {', '.join(FORMATS)}")
+        raise UsageError(f"there is no format {job.format!r}", next=f"use {_FORMATS}")
     try:
         format_for(job.input_format)
     except Refusal as error:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sshmr.errors import UsageError
 from sshmr.job.inherited import command_text
 from sshmr.job.options import Job
-from sshmr.job.packages.requirements import without_header_secrets
+from sshmr.job.packages.requirements import scrubbed
 from sshmr.worker.spec import PICKLED_STEPS
 
 
@@ -50,7 +50,7 @@ class Payload:
         self.rest_size = sum(file.size for file in self.files[1:])
         if job.script and os.path.basename(job.script) != PICKLED_STEPS:
             with reading():
-                self._script = without_header_secrets(_checked_script(job.script))
+                self._script = scrubbed(_checked_script(job.script))
             self.files[0] = self.files[0]._replace(size=len(self._script))
 
     @cached_property
@@ -104,15 +104,14 @@ def _walk(name: str, path: str, above: tuple[str, ...]) -> Iterator[ShippedFile]
 
 
 def _checked_script(path: str) -> bytes:
-    with open(path, "rb") as script:
-        try:
-            compile(content := script.read(), path, "exec", dont_inherit=True)
-        except (SyntaxError, ValueError) as error:
-            line = f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
-            raise UsageError(
-                f"the job file does not compile: {error.args[0]}",
-                file=path + line,
-                code=(getattr(error, "text", None) or "").strip(),
-                next="fix it, or give a program in another language as --mapper with --file",
-            ) from None
+    try:
+        compile(content := Path(path).read_bytes(), path, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        line = f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
+        raise UsageError(
+            f"the job file does not compile: {error.args[0]}",
+            file=path + line,
+            code=(getattr(error, "text", None) or "").strip(),
+            next="fix it, or give a program in another language as --mapper with --file",
+        ) from None
     return content

@@ -86,13 +86,12 @@ def why_unreachable(stderr: str) -> str:
     return found[1].strip() if found else "timed out"
 
 
-def pauses(first: float = 0.1, longest: float = 2, patience: float = math.inf) -> Iterator[float]:
-    """Yields doubling pauses, with jitter so that many who failed together return apart.
+def pauses(pause: float = 0.1, longest: float = 2, patience: float = math.inf) -> Iterator[float]:
+    """Yields a `pause` that doubles, with jitter so that many who failed together return apart.
 
     They end `patience` seconds after the first one is taken.
     """
     deadline = time.monotonic() + patience
-    pause = first
     while time.monotonic() < deadline:
         yield random.uniform(pause, 2 * pause)
         pause = min(2 * pause, longest)

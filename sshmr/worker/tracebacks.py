@@ -35,10 +35,9 @@ def user_failure(error: BaseException, roles: Mapping[object, str], default: str
     role = next((roles[frame.f_code] for frame in frames if frame.f_code in roles), default)
     report = traceback.TracebackException.from_exception(error)
     ours = os.path.dirname(user_failure.__code__.co_filename) + os.sep
-    theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-    report.stack[:] = theirs
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     # With no frame of theirs, the call itself failed, or what came back was no series of pairs.
-    misfit = not theirs and isinstance(error, (TypeError, ValueError))
+    misfit = not report.stack and isinstance(error, (TypeError, ValueError))
     hint = "mapper(key, value) and reducer(key, values) each `yield key, value`"
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
     advice = advice_on_missing(missing) if missing else ""

@@ -119,7 +119,6 @@ def _members(distribution: "Distribution") -> Members:
 def _portable_program(path: Path) -> Path | bytes:
     """Has a script start the venv's Python, in place of this machine's."""
     with open(path, "rb") as file:
-        start = file.read(4096)
-        if found := _STARTS_PYTHON.match(start):
-            return b"#!/usr/bin/env python3\n" + start[found.end() :] + file.read()
+        if found := _STARTS_PYTHON.match(file.read(4096)):
+            return b"#!/usr/bin/env python3\n" + found.string[found.end() :] + file.read()
     return path

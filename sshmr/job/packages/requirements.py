@@ -70,8 +70,9 @@ class Header(msgspec.Struct, frozen=True, rename="kebab"):
     tool: dict[str, dict[str, object]] = {}
 
 
-def without_header_secrets(script: bytes) -> bytes:
-    text = _HEADER.sub(lambda found: without_secrets(found[0]), script.decode("latin-1"))
+def scrubbed(script: bytes, part: re.Pattern[str] = _HEADER) -> bytes:
+    """Cuts the URLs in that part of a script down to their hosts."""
+    text = part.sub(lambda found: without_secrets(found[0]), script.decode("latin-1"))
     return text.encode("latin-1")
 
 

@@ -23,6 +23,7 @@ from sshmr.job.packages.requirements import NoWheel, Target
 from sshmr.job.packages.uv import Pins, Uv
 from sshmr.worker.packages.cache import describe_platform
 
+Finder = Callable[[Requirement, Target], Distribution | None]
 _MACHINE_CODE = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")  # Linux, and macOS twice
 
 
@@ -99,8 +100,7 @@ class Solver:
     def _settled(self, needed: Requirement, target: Target) -> Distribution | None:
         """As `_here`, but only where no index has a say: an exact version, or one from a file."""
         found = self._here(needed, target)
-        is_settled = found and (_is_exact(needed, found) or _origin(found))
-        return found if is_settled else None
+        return found if found and (_is_exact(needed, found) or _origin(found)) else None
 
     def _fetch(self, target: Target, pins: Pins) -> list[archives.Package]:
         """Packs the pinned distributions. Each is installed apart, as two may hold one file."""
@@ -180,9 +180,7 @@ def _is_tied_here(found: Distribution, target: Target) -> bool:
 
 
 def _closure(
-    requirements: Iterable[str],
-    target: Target,
-    take: Callable[[Requirement, Target], Distribution | None],
+    requirements: Iterable[str], target: Target, take: Finder
 ) -> tuple[dict[str, Distribution], list[str]]:
     """Follows the requirements through what `take` gives. Also returns those left unmet.
 

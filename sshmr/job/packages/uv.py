@@ -89,12 +89,11 @@ class Uv:
         with TemporaryDirectory() as folder:
             # uv keeps the versions that it finds in its output file.
             (pinned := Path(folder, "pinned.txt")).write_text("\n".join(preferred), "utf-8")
-            while True:
-                try:
-                    self._run(["compile", "--no-annotate", f"-o{pinned}"], target, wanted, limits)
-                    break
-                except NoWheel as error:
-                    self._build_lacking(error)
+            try:
+                self._run(["compile", "--no-annotate", f"-o{pinned}"], target, wanted, limits)
+            except NoWheel as error:
+                self._build_lacking(error)
+                return self.compile(wanted, target, limits, preferred)
             lines = [line.rstrip(" \\") for line in pinned.read_text("utf-8").splitlines()]
         # Besides pins there are options and comments, and the paths that tool.uv.sources gave.
         pins = map(Requirement, checked(line for line in lines if re.match(r"[\w/]|-e", line)))

@@ -25,7 +25,7 @@ from sshmr.job.options import Job
 from sshmr.job.pickling.completions import CompletePickler
 from sshmr.job.pickling.fingerprint import fingerprint as fingerprint
 from sshmr.job.pickling.fingerprint import job_fingerprints as job_fingerprints
-from sshmr.job.pickling.items import Freezer, freeze_if_shared, is_large, items_of, paths_in
+from sshmr.job.pickling.items import Freezer, Frozen, is_large, items_of, paths_in, share_nothing
 from sshmr.job.pickling.pickler import Call, Pickler, is_by_value
 from sshmr.job.pickling.project import Project
 from sshmr.job.pickling.reach import ATOMS, Reach
@@ -127,13 +127,14 @@ def dump_items(
 
     Also returns the size of all the copies, which the pickle holds only once where they are equal.
     """
+    if share_nothing(values):
+        return (content := dump_data((labels, values, False), classes, met)), len(content)
+    freeze = Freezer().freeze
     try:
-        frozen = freeze_if_shared(values)
+        frozen = [value if type(value) is Frozen else freeze(value) for value in values]
     except Exception:  # whatever an object's own __reduce__ raises
         dump_data(values, [])  # which explains it
         raise
-    if frozen is None:
-        return (content := dump_data((labels, values, False), classes, met)), len(content)
     content = dump_data((labels, list(map(tuple, frozen)), True), classes, met)
     return content, max(len(content), sum(item.size for item in frozen))
 
@@ -151,9 +152,7 @@ def explained(pickler: Pickler, what: str) -> Iterator[None]:
         ) from None
 
 
-def store_data(
-    folder: Path, data: Mapping[Any, Any] | Iterable[Any], classes: list[type]
-) -> set[Any]:
+def store_data(folder: Path, data: Iterable[Any], classes: list[type]) -> set[Any]:
     """Writes the pairs as files, at least one. Each is a series of pickled keys and values.
 
     Returns the caller's classes, functions and modules that are in them, and any paths.

@@ -48,8 +48,12 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
     state = classes.ClassState(attributes, {}, {}, None)
     skeleton: tuple[Any, ...]
     if issubclass(kind, enum.Enum):
+        makers = getattr(kind, "__new_member__", None), kind._member_type_.__new__
+        if any(inspect.isfunction(new) and new.__module__ != "enum" for new in makers):
+            raise TypeError(f"the enum {kind.__name__} has a __new__, so it must be in a module")
         members = kind.__members__
-        skeleton = classes.make_enum, (token, kind.__name__, kind.__bases__, _enum_values(kind))
+        values = {name: member._value_ for name, member in members.items()}
+        skeleton = classes.make_enum, (token, kind.__name__, kind.__bases__, values)
         for name, value in list(attributes.items()):
             if name in members or _is_enum_machinery(name, value):
                 del attributes[name]
@@ -72,13 +76,6 @@ def reduce_class(kind: Any, token: str) -> tuple[Any, ...]:
         if "__dataclass_fields__" in attributes:
             state = _dataclass_state(kind, attributes)
     return *skeleton, state, None, None, classes.fill_class
-
-
-def _enum_values(kind: Any) -> dict[str, object]:
-    makers = getattr(kind, "__new_member__", None), kind._member_type_.__new__
-    if any(inspect.isfunction(new) and new.__module__ != "enum" for new in makers):
-        raise TypeError(f"the enum {kind.__name__} has a __new__, so it must be in a module")
-    return {name: member._value_ for name, member in kind.__members__.items()}
 
 
 def hints_of(thing: Any) -> tuple[dict[str, object], dict[str, object]]:
@@ -159,9 +156,8 @@ def _dataclass_state(kind: Any, attributes: dict[str, object]) -> classes.ClassS
 
 
 def _is_dataclass_machinery(name: str, value: Any) -> bool:
-    if name.startswith("__dataclass_") or name in ("__annotations__", "__replace__"):
-        return True
-    if type(value).__module__ == "dataclasses":
+    is_named_so = name.startswith("__dataclass_") or name in ("__annotations__", "__replace__")
+    if is_named_so or type(value).__module__ == "dataclasses":
         return True
     if not (name.startswith("__") and inspect.isfunction(value)):
         return False

@@ -9,12 +9,11 @@ import hashlib
 import sys
 from collections.abc import Callable
 from operator import attrgetter
-from types import CodeType, ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from sshmr.errors import UsageError
 from sshmr.job.pickling.completions import CompletePickler
-from sshmr.job.pickling.function_source import behaviour
 from sshmr.job.pickling.pickler import Pickler, is_callers
 from sshmr.job.pickling.reach import ARGV_READERS, Reach
 from sshmr.job.pickling.seeds import seeded_states
@@ -24,6 +23,8 @@ from sshmr.worker.unpickling import randomness
 class Digester(Pickler):
     """What it writes is never loaded."""
 
+    is_for_digest = True
+
     def __init__(self) -> None:
         self.digest = hashlib.sha256()
         super().__init__(SimpleNamespace(write=self.digest.update), is_code=True)
@@ -32,15 +33,6 @@ class Digester(Pickler):
         if type(thing) is str:  # or it would matter which equal strings are one object
             return b"'" + thing.encode("utf-8", "surrogatepass")
         return None
-
-    def reduce_code(self, code: CodeType) -> tuple[Any, ...]:
-        return tuple, (repr(behaviour(code)),)
-
-    def class_token(self, kind: type) -> str:
-        return ""
-
-    def describe_module(self, module: ModuleType) -> tuple[str | None, bool, list[str]]:
-        return None, False, []
 
 
 class _Fingerprinter(Digester, CompletePickler):

@@ -10,6 +10,7 @@ import sys
 import threading
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -63,12 +64,10 @@ def find_source(code: CodeType, path: str) -> FunctionSource | None:
             is_test = "@pytest_ar" in code.co_names and getattr(node, "name", 0) == code.co_name
             # A notebook compiles each statement alone, and so sees no imports.
             for imported in (modules, ()):
-                try:
+                with suppress(SyntaxError):
                     found = compile_function(source, path, code.co_freevars, imported)
-                except SyntaxError:
-                    continue
-                if behaviour(found) == behaviour(code) or is_test:
-                    return source
+                    if behaviour(found) == behaviour(code) or is_test:
+                        return source
     return None
 
 

@@ -74,8 +74,7 @@ class Freezer(Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if type(thing) is CellType:
             with suppress(ValueError):  # a variable that has no value yet
-                contents = None, {"cell_contents": thing.cell_contents}
-                return functions.make_cell, (), contents
+                return functions.make_cell, (), (None, {"cell_contents": thing.cell_contents})
         if type(thing) is not Once and not is_callers(thing):
             return super().reducer_override(thing)
         self._frozen.definitions.append(thing)
@@ -109,15 +108,7 @@ def is_large(snapshot: Any) -> bool:
     return type(snapshot) is Frozen and snapshot.size > 1 << 16
 
 
-def freeze_if_shared(values: Sequence[Any]) -> list[Frozen] | None:
-    """None where one pickle of all the items will do."""
-    if _share_nothing(values):
-        return None
-    freeze = Freezer().freeze
-    return [value if type(value) is Frozen else freeze(value) for value in values]
-
-
-def _share_nothing(values: Sequence[Any]) -> bool:
+def share_nothing(values: Sequence[Any]) -> bool:
     """Walks plain data level by level, and gives up at any other object."""
     if type_name(values) == "numpy.ndarray" and not values.dtype.hasobject:  # type: ignore[attr-defined]
         return True

@@ -55,9 +55,8 @@ def is_own_path(name: str, path: str) -> bool:
     if top == "sshmr" or not (path.endswith((".py", ".so")) or os.path.isdir(path)):
         return False
     place = Path(os.path.abspath(path))
-    if {"site-packages", "dist-packages"} & set(place.parts):
-        return False
-    if place.is_relative_to(sysconfig.get_path("stdlib")):
+    is_installed = {"site-packages", "dist-packages"} & set(place.parts)
+    if is_installed or place.is_relative_to(sysconfig.get_path("stdlib")):
         return False
     # pip install --target leaves its records beside the packages.
     root = next((p.parent for p in (place, *place.parents) if p.stem == top), place.parent)

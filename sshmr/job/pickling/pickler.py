@@ -24,7 +24,7 @@ import cloudpickle
 
 from sshmr.job.pickling import modules
 from sshmr.job.pickling.classes import reduce_class, token_of
-from sshmr.job.pickling.function_source import find_source
+from sshmr.job.pickling.function_source import behaviour, find_source
 from sshmr.job.pickling.reach import CACHED_FUNCTION, value_of
 from sshmr.worker.codec import arrays, frames
 from sshmr.worker.codec.values import can_ship
@@ -36,6 +36,17 @@ PROTOCOL = 5
 _PYTHON = "{}.{}".format(*sys.version_info), MAGIC_NUMBER
 _LOCKS = {type(threading.Lock()): False, type(threading.RLock()): True}  # is it reentrant?
 _FUNCTION_ATTRIBUTES = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__"
+_REDUCERS: dict[type, typing.Callable[[Any], tuple[Any, ...]]] = {
+    **dict.fromkeys(_LOCKS, lambda lock: (functions.make_lock, (_LOCKS[type(lock)],))),
+    types.CellType: lambda _: (functions.make_cell, ()),
+    threading.local: lambda local: (threading.local, (), vars(local) or None),
+    random.SystemRandom: lambda _: (random.SystemRandom, (), None),
+    functools.cached_property: lambda one: (type(one), (one.func,), {"attrname": one.attrname}),
+    types.GenericAlias: lambda hint: (make_alias, (hint.__origin__, hint.__args__)),
+    types.UnionType: lambda hint: (make_union, (hint.__args__,)),
+    typing.TypeVar: lambda hint: (typing.TypeVar, (hint.__name__,)),
+    typing.NewType: lambda hint: (typing.NewType, (hint.__name__, hint.__supertype__)),
+}
 
 
 class Call:
@@ -49,6 +60,8 @@ class Call:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    is_for_digest = False  # and so leaves out what differs between two runs of a program
+
     def __init__(self, file: Any, is_code: bool, buffer_callback: Any = None) -> None:
         super().__init__(file, PROTOCOL, buffer_callback)
         self._is_code = is_code
@@ -88,26 +101,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is FunctionType:
             return self._reduce_function(thing) if is_by_value(thing) else NotImplemented
         if kind is CodeType:
-            return self.reduce_code(thing)
+            return self._reduce_code(thing)
         if kind is CACHED_FUNCTION and not _is_importable(thing):
             return functions.make_cached, (thing.__wrapped__, thing.cache_parameters())
         self.kinds.add(kind)
         reduced = _reduce_builtin(thing) or _reduce_numeric(thing) or self.reduce_generator(thing)
         return reduced or NotImplemented
 
-    def reduce_code(self, code: CodeType) -> tuple[Any, ...]:
+    def _reduce_code(self, code: CodeType) -> tuple[Any, ...]:
+        if self.is_for_digest:
+            return tuple, (repr(behaviour(code)),)
         # After a round trip, the bytes no longer depend on what else refers to the constants.
         bytecode = marshal.dumps(marshal.loads(marshal.dumps(code)))
         place = code.co_name, code.co_filename, code.co_freevars
         return functions.load_bytecode, (_PYTHON, bytecode, *place, find_source(code, place[1]))
-
-    def class_token(self, kind: type) -> str:
-        return token_of(kind)
-
-    def describe_module(self, module: ModuleType) -> tuple[str | None, bool, list[str]]:
-        """Its file, whether it is a package, and its attributes' names."""
-        names = [] if module.__name__ == "__main__" else sorted(vars(module))
-        return vars(module).get("__file__"), "__path__" in vars(module), names
 
     def _reduce_class(self, kind: type) -> Any:
         self.seen_classes[kind] = None
@@ -116,7 +123,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not _is_importable(kind):
             self.definitions[kind] = None
             self.captured += [(f"{kind.__name__}.{n}", v) for n, v in vars(kind).items()]
-            return reduce_class(kind, self.class_token(kind))
+            return reduce_class(kind, "" if self.is_for_digest else token_of(kind))
         # Private modules come and go: Path is in pathlib._local under Python 3.13 alone.
         public = sys.modules.get(kind.__module__.partition("._")[0])
         if "._" in kind.__module__ and getattr(public, kind.__name__, None) is kind:
@@ -127,7 +134,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         name = module.__name__
         if not modules.is_script(module):
             return Call(import_module, name)
-        return Call(namespaces.own_module, name, None, *self.describe_module(module))
+        if self.is_for_digest:
+            return Call(namespaces.own_module, name, None, None, False, [])
+        path, is_package = vars(module).get("__file__"), "__path__" in vars(module)
+        attributes = [] if name == "__main__" else sorted(vars(module))
+        return Call(namespaces.own_module, name, None, path, is_package, attributes)
 
     def _reduce_function(self, function: FunctionType) -> tuple[Any, ...]:
         code, names = function.__code__, function.__globals__
@@ -253,26 +264,10 @@ def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
     if kind is typing.ForwardRef:
         # From Python 3.14 on, it lives in a module that earlier ones lack.
         return kind if kind.__module__ == "typing" else make_reference, (thing.__forward_arg__,)
-    if kind is types.CellType:
-        return functions.make_cell, ()
     if kind is ContextVar:
         defaults = Context().run(value_of, thing)
         return functions.make_variable, (thing.name, defaults, value_of(thing))
-    if kind in _LOCKS:
-        return functions.make_lock, (_LOCKS[kind],)
-    if kind in (threading.local, random.SystemRandom):
-        return kind, (), vars(thing) or None if kind is threading.local else None
-    if kind is functools.cached_property:
-        return kind, (thing.func,), {"attrname": thing.attrname}
-    if kind is types.GenericAlias:
-        return make_alias, (thing.__origin__, thing.__args__)
-    if kind is types.UnionType:
-        return make_union, (thing.__args__,)
-    if kind is typing.TypeVar:
-        return kind, (thing.__name__,)
-    if kind is typing.NewType:
-        return kind, (thing.__name__, thing.__supertype__)
-    return None
+    return _REDUCERS[kind](thing) if kind in _REDUCERS else None
 
 
 def _reduce_numeric(thing: Any) -> tuple[Any, ...] | None:

@@ -19,14 +19,13 @@ from pathlib import Path
 from stat import S_ISDIR
 
 from sshmr.job.inherited import MACHINES_OWN
-from sshmr.job.packages import without_secrets
-from sshmr.job.packages.requirements import without_header_secrets
+from sshmr.job.packages.requirements import scrubbed
 from sshmr.job.payload import reading
 from sshmr.job.pickling.modules import read_module, script_path
 from sshmr.job.pickling.reach import ARGV_READERS, PROCESS_STARTERS, Reach
 from sshmr.worker.unpickling import paths
 from sshmr.worker.unpickling.paths import LEFT_OUT, MAX_BYTES, MAX_FILES, TOO_MANY, is_within
-from sshmr.worker.unpickling.project import machine, stamps
+from sshmr.worker.unpickling.project import MACHINE, stamps
 
 _REQUIREMENT = re.compile(r"""[\w\]] ?@ ?[\w+]+://[^\s"'{\\]*""", re.ASCII)
 _TOP_MARKS = ("pyproject.toml", "setup.py", ".git")
@@ -60,7 +59,7 @@ class Project:
             self._folder,
             sorted(self._tops),
             bool(given) and self._folder not in given,
-            machine(),
+            MACHINE,
             sys.argv[: None if reach.all_names & ARGV_READERS else 1],  # which may hold secrets
         )
 
@@ -139,7 +138,9 @@ class Project:
                 member.comment = b"%d" % status.st_mtime_ns
                 with reading():
                     content = b"" if member.is_dir() else Path(name).read_bytes()
-                archive.writestr(member, _scrubbed(content) if name.endswith(".py") else content)
+                if name.endswith(".py"):  # it may have URLs in a header and in `packages=`
+                    content = scrubbed(scrubbed(content), _REQUIREMENT)
+                archive.writestr(member, content)
             names = {str(p) for name in map(Path, self.files) for p in (name, *name.parents)}
             for link in sorted(filter(os.path.islink, names)):
                 archive.writestr(zipfile.ZipInfo(paths.link_name(link)), os.readlink(link))
@@ -147,12 +148,6 @@ class Project:
 
 def _entries(folder: str | Path) -> set[str]:
     return set(os.listdir(folder) if os.access(folder, os.R_OK) else ())
-
-
-def _scrubbed(source: bytes) -> bytes:
-    """Cuts the URLs of requirements down to their hosts, in a header and in `packages=`."""
-    text = without_header_secrets(source).decode("latin-1")
-    return _REQUIREMENT.sub(lambda found: without_secrets(found[0]), text).encode("latin-1")
 
 
 def _top_of(folder: str) -> set[str]:

@@ -73,10 +73,9 @@ def list_parts(context: Context | None, digests: dict[str, str], form: InputForm
     """For --from: lists an earlier job's parts. One that is missing or changed is unreadable."""
     stepping: Stepping = context.stepping if context else iter
     listing = list_files(filter(os.path.isfile, digests), "/", form)
-    listing["files"] = [
-        f for f in listing["files"] if has_digest(f["path"], digests.get(f["path"], ""), stepping)
-    ]
-    seen = {entry["path"] for entry in [*listing["files"], *listing["unreadable"]]}
+    files = listing["files"]
+    files[:] = (f for f in files if has_digest(f["path"], digests.get(f["path"], ""), stepping))
+    seen = {entry["path"] for entry in [*files, *listing["unreadable"]]}
     for path in sorted(digests.keys() - seen):
         state = "has changed since its job wrote it" if os.path.exists(path) else "is missing"
         listing["unreadable"].append({"path": path, "reason": f"this part {state}"})

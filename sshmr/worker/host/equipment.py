@@ -62,10 +62,8 @@ def survey(context: Context, wants_gpus: bool, attended: Sequence[str] = ()) -> 
         named = [g for u, g in gpus.items() if word == g["id"] or (word[4:] and u.startswith(word))]
         if len(named) != 1:  # CUDA too stops at the first that it does not know
             break
-        gpu = named[0].copy()
-        gpu["id"] = word
-        gpu["is_taken"] = bool(taken) if is_unclear and word.isdigit() else gpu["is_taken"]
-        allowed.append(gpu)
+        is_taken = bool(taken) if is_unclear and word.isdigit() else named[0]["is_taken"]
+        allowed.append(Gpu({**named[0], "id": word, "is_taken": is_taken}))
     return Equipment(gpus=allowed, order=order, knows_gpus=True, free_memory=memory)
 
 
@@ -94,12 +92,8 @@ def inspect_host(context: Context) -> Inspection:
         is_fips = machine.read_text("/proc/sys/crypto/fips_enabled").strip() == "1"
     except (ValueError, TypeError, AttributeError):
         is_fips = True
-    return {
-        "free": check_space(context),
-        "noexec": is_noexec(context.workspace.root),
-        "fips": is_fips,
-        "no_sql": _why_no_duckdb(),
-    }
+    free, noexec = check_space(context), is_noexec(context.workspace.root)
+    return Inspection(free=free, noexec=noexec, fips=is_fips, no_sql=_why_no_duckdb())
 
 
 def _why_no_duckdb() -> str | None:

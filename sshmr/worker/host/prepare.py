@@ -52,12 +52,11 @@ def prepare(
             with open(rest, "rb") as source:
                 _unpack(source, folder, files[1:])
             files = files[:1]
+        upload = workspace.path("uploads", name)
+        with open(upload, "rb") if content is None else io.BytesIO(content) as sent:
+            _unpack(sent, folder, files)
         if content is None:
-            with open(upload := workspace.path("uploads", name), "rb") as source:
-                _unpack(source, folder, files)
             os.unlink(upload)
-        else:
-            _unpack(io.BytesIO(content), folder, files)
         if project:
             os.symlink(project, os.path.join(folder, PROJECT_ARCHIVE))
     if job["hadoop"] and (archives := job["hadoop"]["archives"]):

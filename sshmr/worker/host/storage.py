@@ -16,6 +16,7 @@ from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
 
 CHUNK_BYTES = 1 << 20
+OUT_SUFFIXES = ("", ".index", ".files")  # of all the files that an attempt writes
 CACHE_BYTES = 10 << 30
 CACHE_SHARE_OF_SPACE = 0.25
 CACHE_UNUSED_SECONDS = 30 * 24 * 3600
@@ -95,8 +96,7 @@ def keep_part(context: Context, attempt: str, digest: str, folder: str, name: st
 
 
 def upload_sizes(context: Context) -> dict[str, int]:
-    with os.scandir(context.workspace.path("uploads")) as entries:
-        return {entry.name: entry.stat().st_size for entry in entries}
+    return {one.name: one.stat().st_size for one in os.scandir(context.workspace.path("uploads"))}
 
 
 def store_files(context: Context, files: list[tuple[str, bytes]]) -> None:
@@ -121,17 +121,13 @@ def discard_attempt(context: Context, attempt: str) -> None:
     """
     uploads = os.listdir(context.workspace.path("uploads"))
     own = [f"uploads/{name}" for name in uploads if name.startswith(f"{attempt}-")]
-    written = [f"out/{name}" for name in _output_files([attempt])]
+    written = [f"out/{attempt}{suffix}" for suffix in OUT_SUFFIXES]
     discard(context, [f"tasks/{attempt}", *written, *own])
 
 
 def keep_only(context: Context, outputs: list[str], shards: list[str]) -> None:
     """After a lost connection or coordinator: keeps these outputs and shards, and no other data."""
-    kept = {"out": _output_files(outputs), "shards": shards}
+    kept = {"out": [name + suffix for name in outputs for suffix in OUT_SUFFIXES], "shards": shards}
     for folder in ("out", "shards", "tasks", "uploads", "outbox", "inbox"):
         unwanted = set(os.listdir(context.workspace.path(folder))).difference(kept.get(folder, ()))
         discard(context, [f"{folder}/{name}" for name in unwanted])
-
-
-def _output_files(attempts: list[str]) -> list[str]:
-    return [attempt + suffix for attempt in attempts for suffix in ("", ".index", ".files")]

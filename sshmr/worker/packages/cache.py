@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import Dict, Tuple, TypedDict
 
 from sshmr.worker.errors import Damaged, Refusal
-from sshmr.worker.host.storage import CACHE_BYTES, digest_of, link_or_copy, surplus_entries
+from sshmr.worker.host.storage import CACHE_BYTES, digest_of, discard, link_or_copy, surplus_entries
 from sshmr.worker.packages.imports import JOB_LINK, SITE_PACKAGES, entry_of
 from sshmr.worker.runtime import workspace
 from sshmr.worker.runtime.context import Context
@@ -74,8 +74,7 @@ def install(context: Context, digests: list[str], uploads: dict[str, str]) -> li
             _publish(context, draft, entry, digests)
         finally:
             remove_tree(draft)
-    for path in uploads.values():
-        os.unlink(context.workspace.path(path))
+    discard(context, list(uploads.values()))
     _trim(context, CACHE_BYTES)
     return []
 

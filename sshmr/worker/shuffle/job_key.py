@@ -21,6 +21,7 @@ from sshmr.worker.shuffle.scp import KEY_SUFFIX
 
 STALE_SECONDS = 2 * 24 * 3600  # past its expiry in every time zone
 _GATE = "peers/admitting"
+_LOCK = ".sshmr-lock"  # in the home, since ~/.ssh may come and go
 # Hosts that share a home share the line, and sshd reads only the first line of a key. So the
 # command cannot name one inbox. It enters the folder asked for, and then checks that this is a
 # folder of this job which still admits the key. That also stops connections that are already
@@ -61,12 +62,12 @@ def admit(context: Context, public_key: str, seconds: float) -> None:
 
 def revoke(context: Context) -> None:
     """Removes the job's line and this host's copies of the key. Harmless where there are none."""
-    job = context.job["id"]
+    job, lock = context.job["id"], Path.home() / _LOCK
     for file in Path(context.workspace.path("peers")).glob("*" + KEY_SUFFIX):
         file.unlink()
     Path(context.workspace.path(_GATE)).unlink(missing_ok=True)
     with suppress(PermissionError, NotADirectoryError):
-        if f"sshmr-job-{job}".encode() in _read(_authorized_keys()) or _lock_file().exists():
+        if f"sshmr-job-{job}".encode() in _read(_authorized_keys()) or lock.exists():
             with _editing() as path:
                 rest = _without(content := _read(path), job)
                 made = max((match["made"] for match in _LINE.finditer(content)), default=b"")
@@ -96,10 +97,6 @@ def _authorized_keys() -> Path:
     return Path(os.path.realpath(Path.home() / ".ssh" / "authorized_keys"))
 
 
-def _lock_file() -> Path:
-    return Path.home() / ".sshmr-lock"  # ~/.ssh may come and go
-
-
 def _read(path: Path) -> bytes:
     with suppress(FileNotFoundError):
         return path.read_bytes()
@@ -109,17 +106,14 @@ def _read(path: Path) -> bytes:
 @contextmanager
 def _editing() -> Iterator[Path]:
     try:
-        with _locked(_lock_file()):
+        with _locked(Path.home() / _LOCK):
             path = _authorized_keys()
             for draft in glob.glob(glob.escape(f"{path}.sshmr-") + "*"):
                 os.unlink(draft)  # of an edit that was killed
             yield path
     except OSError as error:
-        raise _cannot_edit(error.strerror or str(error)) from None
-
-
-def _cannot_edit(reason: str) -> Failure:
-    return Failure(f"cannot edit ~/.ssh/authorized_keys: {reason}", cause="read-only")
+        reason = error.strerror or error
+        raise Failure(f"cannot edit ~/.ssh/authorized_keys: {reason}", cause="read-only") from None
 
 
 @contextmanager
@@ -148,7 +142,7 @@ def _replace(path: Path, content: bytes, before: bytes) -> None:
     """Replaces the file by a rename, so that no crash or full disk can lock the user out."""
     old = path.stat() if path.exists() else None
     if old and (old.st_uid != os.getuid() or old.st_nlink > 1 or not old.st_mode & 0o200):
-        raise _cannot_edit("it is read-only, another user's, or has a second name")
+        raise OSError("it is read-only, another user's, or has a second name")
     draft = Path(f"{path}.sshmr-{os.urandom(6).hex()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -160,7 +154,7 @@ def _replace(path: Path, content: bytes, before: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         if _read(path) != before:  # ssh-copy-id and editors take no lock
-            raise _cannot_edit("another program is changing it")
+            raise OSError("another program is changing it")
         draft.rename(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -261,11 +261,7 @@ def accept(
 
 
 def accept_small(
-    context: Context,
-    shard: str,
-    name: str,
-    bundles: Sequence[tuple[str, bytes]],
-    partitions: list[int],
+    context: Context, shard: str, name: str, bundles: list[tuple[str, bytes]], partitions: list[int]
 ) -> Acknowledgement:
     """Stores and checks bundles that came in the request itself."""
     store, pieces = ShardStore(context.workspace, shard), []

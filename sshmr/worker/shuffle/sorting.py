@@ -11,7 +11,7 @@ import os
 import sys
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
-from itertools import chain, groupby, islice
+from itertools import accumulate, chain, groupby, islice
 from operator import add, itemgetter
 from typing import Callable, Iterable, Iterator, Mapping, Sequence
 from zlib import crc32
@@ -115,21 +115,15 @@ def cut_batches(
         for index, (low, high) in enumerate(cut(lines, boundaries))
         if low < high
     )
-    for index, group in groupby(slices, itemgetter(0)):
-        yield index, map(itemgetter(1), group)
+    return ((index, map(itemgetter(1), group)) for index, group in groupby(slices, itemgetter(0)))
 
 
 def choose_boundaries(sample: Iterable[tuple[bytes, float]], ranges: int) -> list[bytes]:
     """Cuts weighted keys into ranges of about equal weight."""
     ordered = sorted(sample)
-    total = sum(weight for _, weight in ordered)
-    boundaries: list[bytes] = []
-    passed = 0.0
-    for key, weight in ordered:
-        while len(boundaries) < ranges - 1 and passed >= total * (len(boundaries) + 1) / ranges:
-            boundaries.append(key)
-        passed += weight
-    return boundaries
+    *before, total = accumulate((weight for _, weight in ordered), initial=0.0)
+    starts = (bisect_left(before, total * number / ranges) for number in range(1, ranges))
+    return [ordered[start][0] for start in starts if start < len(ordered)]
 
 
 class _Cursor:
@@ -238,9 +232,8 @@ def merge_runs(context: Context, runs: Sequence[Run], budget: float) -> Iterator
         with open(os.path.join(context.scratch, f"{os.urandom(8).hex()}.run"), "xb") as file:
             queue.append(write_run(file, context.stepping(_open_and_merge(group))))
         scratch.add(file.name)
-        for run in group:
-            if run.path in scratch:
-                os.unlink(run.path)
+        for path in scratch.intersection(run.path for run in group):
+            os.unlink(path)
 
     share = sum(run.size for run in runs) / max(1, sum(run.records for run in runs))
     for lines, counts in _open_and_merge(queue):

@@ -12,14 +12,14 @@ from itertools import chain
 from typing import cast
 
 from sshmr.worker.errors import Damaged
-from sshmr.worker.host.storage import check_part, digest_of, surplus_entries
+from sshmr.worker.host.storage import OUT_SUFFIXES, check_part, digest_of, discard, surplus_entries
 from sshmr.worker.inputs import SplitReader, format_for
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.runtime.workspace import claim_private_folder, remove_tree
 from sshmr.worker.shuffle.pieces import read_index, seal, unseal
 from sshmr.worker.shuffle.runs import read_blocks
 from sshmr.worker.spec import TaskSplit
-from sshmr.worker.task.output_files import PACK_SUFFIX, check_pack
+from sshmr.worker.task.output_files import check_pack
 from sshmr.worker.task.program import Destination
 from sshmr.worker.task.report import Report
 
@@ -30,7 +30,6 @@ _FLEETING = re.compile(
     r"|DBUS_SESSION_BUS_ADDRESS|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
     r"|TMUX(_PANE)?|STY|WINDOWID|GPG_TTY|I?TERM_SESSION_ID|(GNOME_TERMINAL|VSCODE)_\w+"
 )
-_FILES = ("", ".index", PACK_SUFFIX)
 
 
 def _folder(context: Context) -> str:
@@ -78,9 +77,8 @@ def restore(context: Context, key: str, splits: list[TaskSplit], to: Destination
     entry, output = os.path.join(_folder(context), key), to.path
     try:
         with open(os.path.join(entry, "result"), "rb") as file:
-            result = unseal(file.read())
-        if result is None:
-            raise Damaged("the cached result is damaged")
+            if (result := unseal(file.read())) is None:
+                raise Damaged("the cached result is damaged")
         for name in set(os.listdir(entry)) - {"result"}:
             os.link(os.path.join(entry, name), output + name[len("output") :])
         if "files" in result:
@@ -93,9 +91,7 @@ def restore(context: Context, key: str, splits: list[TaskSplit], to: Destination
         os.utime(entry)
     except (FileNotFoundError, Damaged):
         remove_tree(entry)
-        for suffix in _FILES:
-            with suppress(FileNotFoundError):
-                os.unlink(output + suffix)
+        discard(context, [output + suffix for suffix in OUT_SUFFIXES])
         return None
     sys.stderr.write(result.pop("log"))  # a warning holds for as long as the output is used
     # Files are numbered anew in each plan.
@@ -109,7 +105,7 @@ def store(context: Context, key: str, attempt: str, result: Report, log: str) ->
     output = context.workspace.path("out", attempt)
     with suppress(OSError):
         os.mkdir(draft)
-        for suffix in _FILES:
+        for suffix in OUT_SUFFIXES:
             with suppress(FileNotFoundError):
                 os.link(output + suffix, os.path.join(draft, "output" + suffix))
         with open(os.path.join(draft, "result"), "xb") as file:
@@ -123,9 +119,7 @@ def trim(context: Context) -> None:
     with suppress(OSError):  # another job may be trimming too
         if os.lstat(folder).st_uid != os.getuid() or os.path.islink(folder):
             return
-        for entry in surplus_entries(
-            folder, lambda e: sum(f.stat().st_size for f in os.scandir(e))
-        ):
+        for entry in surplus_entries(folder, lambda e: sum(map(os.path.getsize, os.scandir(e)))):
             remove_tree(entry)
 
 

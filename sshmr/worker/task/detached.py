@@ -105,11 +105,8 @@ def visit(context: Context, slot: int, slots: int, taken: list[str], retries: in
     if not _is_held(lock):
         _requeue(context, slot)
         if any(_folder(context, "todo").iterdir()):
-            _daemon(
-                lock,
-                lambda: _supervise(context, slot, retries),
-                context.job["env"].get("CUDA_VISIBLE_DEVICES", ""),
-            )
+            gpus = context.job["env"].get("CUDA_VISIBLE_DEVICES", "")
+            _daemon(lock, lambda: _supervise(context, slot, retries), gpus)
     while True:
         is_busy = _is_held(lock)
         paths = (path for folder in mine for path in folder.iterdir())
@@ -204,11 +201,8 @@ def gpus_in_use(context: Context, attended: list[str]) -> set[str]:
     """Returns the GPUs of this user's runners, less those of the jobs that the client counts."""
     locks = Path(context.workspace.work_dir).glob("sshmr-*/detached/runners/*")
     others = (lock for lock in locks if not any(job in str(lock) for job in attended))
-    return {
-        g
-        for lock in filter(_is_held, others)
-        for g in lock.read_text().partition(" ")[2].split(",")
-    }
+    notes = map(Path.read_text, filter(_is_held, others))
+    return {gpu for note in notes for gpu in note.partition(" ")[2].split(",")}
 
 
 def stop_runners(context: Context) -> None:

@@ -56,14 +56,13 @@ def pack(context: Context, output: str) -> list[OutputFile]:
     files: list[OutputFile] = []
     with open(output + PACK_SUFFIX, "xb") as packed:
         for name in names:
-            start, digest = packed.tell(), hashlib.sha256()
+            digest = hashlib.sha256()
             with open(path := os.path.join(kept, name), "rb") as file:
                 for chunk in context.stepping(chunks_of(file)):
                     packed.write(chunk)
                     digest.update(chunk)
+                files.append({"name": name, "bytes": file.tell(), "sha256": digest.hexdigest()})
             os.unlink(path)
-            size = packed.tell() - start
-            files.append({"name": name, "bytes": size, "sha256": digest.hexdigest()})
     return files
 
 
@@ -77,9 +76,8 @@ def _await_writers(folder: str) -> None:
                 file=name,
                 next="close it, as `with open(...)` does",
             )
-    while writers:
+    while writers and processes.writers_in(folder):
         time.sleep(0.01)
-        writers = processes.writers_in(folder)
 
 
 def check_pack(context: Context, output: str, files: list[OutputFile]) -> None:

@@ -134,7 +134,7 @@ def reduce_sample(context: Context, name: str, runs: list[list[Any]]) -> SampleR
             assert stage.reads
             path = os.path.join(context.scratch, f"stage-{number}")
             with blaming(stage):
-                records = _reduce(context, stage.reads, pending, result)
+                records = _reduce(stage.reads, pending, result)
                 mapped = _mapper_views(result, stage)
                 with _sink(context, stage, path, result) as write:
                     write(_map(stage.mappers, mapped, records))
@@ -184,9 +184,8 @@ def _sink(context: Context, stage: Stage, path: str, result: SampleReport) -> It
     result["runs"] = [run[1:] for run in writer.runs[0]]
 
 
-def _reduce(
-    context: Context, reduction: Reduction, runs: list[Run], result: SampleReport
-) -> Records:
+def _reduce(reduction: Reduction, runs: list[Run], result: SampleReport) -> Records:
+    context = reduction.context
     merged = partial(merge_runs, context, runs, context.job["memory"] * MERGE_SHARE_BESIDE_BUFFER)
     if isinstance(reduction, Top):
         return reduction.read(merged())

@@ -48,11 +48,9 @@ class StepsProgram(Program):
         first, waves = self._stages[0], DEFAULT_WAVES
         if first.writes and (first.writes.combiner or first.writes.step.aggregate):
             waves = 2 if first.mappers else 1  # with no mapper, equal bytes take equal time
-        return {
-            "shuffles": [_shuffle_shape(stage) for stage in self._stages[1:]],
-            "maps_by_command": not all(m.yields_pairs for m in first.mappers),
-            "waves": waves,
-        }
+        shuffles = list(map(_shuffle_shape, self._stages[1:]))
+        by_command = not all(mapper.yields_pairs for mapper in first.mappers)
+        return JobShape(shuffles=shuffles, maps_by_command=by_command, waves=waves)
 
     def map(self, splits: list[TaskSplit], output: Destination) -> Report:
         stage, task_input = self._stages[0], TaskInput(self.context, splits)
@@ -100,7 +98,7 @@ class StepsProgram(Program):
         """Cuts each run into consecutive slices. They are sorted already, so nothing is merged."""
         reduction = self._stages[stage].reads
         assert reduction
-        boundaries = choose_boundaries(_sample_keys(self.context, reduction, runs), ranges)
+        boundaries = choose_boundaries(_sample_keys(reduction, runs), ranges)
         writer = OutputWriter(path)
         for run in runs:
             batches = self.context.stepping(read_batches(run))
@@ -120,7 +118,7 @@ def sample_order(context: Context, name: str, splits: list[TaskSplit]) -> list[t
             stage.writes.write(records, writer.spill, context.job["memory"] * BUFFER_SHARE)
         writer.finish()
         # A prefix of a boundary is one too, so long keys cost nothing.
-        keys = _sample_keys(context, stage.writes, writer.runs[0])
+        keys = _sample_keys(stage.writes, writer.runs[0])
         return [(key[:256], weight) for key, weight in keys]
 
 
@@ -174,9 +172,8 @@ def _shuffle_shape(stage: Stage) -> ShuffleShape:
     assert stage.reads
     step = stage.reads.step
     parts = [part for part in (stage.reads.reducer, *stage.mappers) if part]
-    reducer = "function" if parts else "built-in"
-    if not all(part.yields_pairs for part in parts):
-        reducer = "command"
+    has_command = not all(part.yields_pairs for part in parts)
+    reducer = "command" if has_command else "function" if parts else "built-in"
     return {"reducers": step.reducers, "total_order": bool(step.total_order), "reducer": reducer}
 
 
@@ -197,15 +194,13 @@ def blaming(stage: Stage, task_input: TaskInput | None = None) -> Iterator[None]
         raise failure from None
 
 
-def _sample_keys(
-    context: Context, reduction: Reduction, runs: Sequence[Run]
-) -> Iterator[tuple[bytes, float]]:
+def _sample_keys(reduction: Reduction, runs: Sequence[Run]) -> Iterator[tuple[bytes, float]]:
     """Yields a cut before every nth record's key, weighted by the records that it stands for."""
     key_of = reduction.partition_key()
     stride = max(1, sum(run.records for run in runs) // SAMPLED_KEYS)
     due = stride // 2  # records until the next one to take
     for run in runs:
-        for lines, counts in context.stepping(read_batches(run)):
+        for lines, counts in reduction.context.stepping(read_batches(run)):
             ends = list(accumulate(counts)) if counts else range(1, len(lines) + 1)
             for record in range(due, ends[-1], stride):
                 yield key_of(lines[bisect_right(ends, record)]) + b"\t", stride

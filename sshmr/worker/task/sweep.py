@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import repeat
 from typing import Any, Callable, TypedDict
 
@@ -88,9 +88,8 @@ class SweepProgram(Program):
         calls.kept_paths = batch["kept"]
         waiting = deque(self._load_items(batch["items"]))
         files = self._files if batch["tells_files"] else None
-        sender = _Sender(self.context, waiting, batch["patience"], files)
         quick = 0 if batch["careful"] else QUICK_ITEM_SECONDS
-        try:
+        with closing(_Sender(self.context, waiting, batch["patience"], files)) as sender:
             while waiting:
                 try:
                     label, item = waiting.popleft()
@@ -100,8 +99,6 @@ class SweepProgram(Program):
                 sender.lines.append(line := self._outcome(label, item))
                 if time.monotonic() - began >= quick or len(line) > MESSAGE_BYTES:
                     sender.flush()
-        finally:
-            sender.close()
         return {"produced": (0, 0, "0" * 64)}
 
     def run_alone(self, content: bytes) -> tuple[bytes, str, dict[str, bool]]:
@@ -219,6 +216,5 @@ class _Sender:
                 return self._send_pace()
 
     def _send_pace(self) -> None:
-        pace: BatchNews = {"kept": self._kept, "seconds": time.monotonic() - self._began}
         with self._lock:
-            self._context.send(pace)
+            self._context.send(BatchNews(kept=self._kept, seconds=time.monotonic() - self._began))

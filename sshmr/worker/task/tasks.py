@@ -44,7 +44,7 @@ def run_map(context: Context, attempt: AttemptSpec, splits: list[TaskSplit]) -> 
         for split in splits:
             if split["copy"] and not os.path.isabs(split["copy"]):  # or it outlives the job
                 os.unlink(context.workspace.path(split["copy"]))
-        return _with_content(context, attempt, output, report)
+        return _with_content(context, attempt, report)
 
 
 def run_reduce(
@@ -66,7 +66,7 @@ def run_reduce(
             report = program.reduce(stage, partitions, runs, output)
         report["consumed"] = consumed
         _complete(report, program, output, began)
-        return report if ranges else _with_content(context, attempt, output, report)
+        return report if ranges else _with_content(context, attempt, report)
 
 
 @contextmanager
@@ -97,14 +97,12 @@ def _complete(report: Report, program: Program, output: Destination, began: list
         report["peak_memory"] += usage_of_children().peak_memory
 
 
-def _with_content(
-    context: Context, attempt: AttemptSpec, output: Destination, report: Report
-) -> Report:
+def _with_content(context: Context, attempt: AttemptSpec, report: Report) -> Report:
     if attempt["return_small"] and report["produced"][1] <= SMALL_OUTPUT_BYTES:
-        if output.partitioning:
-            partitions = list(range(output.partitioning["partitions"]))
+        if partitioning := attempt["partitioning"]:
+            partitions = list(range(partitioning["partitions"]))
             report["content"] = pack_small(context, [attempt["id"]], partitions)
         else:
-            with open(output.path, "rb") as part:
+            with open(context.workspace.path("out", attempt["id"]), "rb") as part:
                 report["content"] = part.read()
     return report

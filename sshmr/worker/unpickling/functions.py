@@ -11,11 +11,12 @@ import threading
 from contextvars import ContextVar
 from importlib.util import MAGIC_NUMBER
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Dict, NamedTuple, Sequence, cast
 
 from sshmr.worker.errors import Refusal
 from sshmr.worker.unpickling.namespaces import set_globals
 
+Values = Dict[str, object]  # by name
 _USE_THE_SAME_PYTHON = "set python in the inventory to a Python {}, or define it in {}"
 
 
@@ -76,8 +77,7 @@ def load_bytecode(
     if source:
         _show_in_tracebacks(source, path)
     if magic == MAGIC_NUMBER:
-        code: CodeType = marshal.loads(bytecode)
-        return code
+        return cast(CodeType, marshal.loads(bytecode))
     own = "{}.{}".format(*sys.version_info)
     heading = f"the function {name} from Python {version} cannot run under Python {own}"
     if source is None:
@@ -143,7 +143,7 @@ def register_overloads(function: Any, overloads: dict[type, Any]) -> None:
 
 
 def make_function(
-    code: CodeType, namespace: ModuleType | dict[str, object], cells: dict[str, CellType]
+    code: CodeType, namespace: ModuleType | Values, cells: dict[str, CellType]
 ) -> FunctionType:
     names = namespace if isinstance(namespace, dict) else vars(namespace)
     names.setdefault("__builtins__", __builtins__)
@@ -158,9 +158,7 @@ def with_closure(function: FunctionType, cells: tuple[CellType, ...]) -> Functio
     return copy
 
 
-def fill_function(
-    function: FunctionType, state: tuple[dict[str, object], dict[str, object], dict[str, object]]
-) -> None:
+def fill_function(function: FunctionType, state: tuple[Values, Values, Values]) -> None:
     """Comes after `make_function`, since any of these values may refer to the function."""
     global_values, free_values, attributes = state
     set_globals(function.__globals__, global_values)

@@ -30,8 +30,7 @@ class Registry:
     def start_job(self) -> None:
         for name in self.modules.keys() - {"__main__"}:
             sys.modules.pop(name, None)
-        for table in (self.modules, self.classes, self.filled):
-            table.clear()
+        self.modules, self.classes, self.filled = {}, {}, set()
         self.loading_code = True
 
 

@@ -26,6 +26,7 @@ from sshmr.worker.unpickling import patching
 from sshmr.worker.unpickling.paths import CallersFiles, LeftBehind, ProjectLayout, read_at
 from sshmr.worker.unpickling.randomness import global_generators, source_of_randomness
 
+MACHINE = f"{sys.platform} {os.uname().machine}"
 _NO_PROJECT = ProjectLayout({}, {}, {}, [], "", [], False, "", [])
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _AT_START = frozenset(sys.modules) | {"__main__"}  # the package imports this before any job's code
@@ -41,10 +42,6 @@ def stamps(paths: Iterable[str]) -> dict[str, str]:
                 status = os.stat_result((*status[:6], 0, 0, 0, 0))
             found[path] = f"{identities().of(os.path.realpath(path), status)} {status.st_mtime_ns}"
     return found
-
-
-def machine() -> str:
-    return f"{sys.platform} {os.uname().machine}"
 
 
 class Importer:
@@ -95,7 +92,7 @@ class Importer:
 
     def _check(self, name: str, file: str) -> None:
         fits = "." + os.path.basename(file).partition(".")[2] in machinery.EXTENSION_SUFFIXES
-        if file.endswith(".so") and not (fits and self.layout.machine == machine()):
+        if file.endswith(".so") and not (fits and self.layout.machine == MACHINE):
             raise Refusal(
                 f"the module {name} is compiled for another Python or platform than the host's",
                 file=file,
