@@ -4,7 +4,7 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
@@ -18,6 +18,7 @@ from sshmr.coordinator.nodes import Action, Node, TooSmall, as_error, on_each
 from sshmr.errors import HostUnreachable, LoginCutShort, SshmrError, UsageError
 from sshmr.inventory import LOCAL
 from sshmr.job.payload import Payload
+from sshmr.job.plan import HERE
 from sshmr.store.hosts import note_caches
 from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import NoPython, worker_digest
@@ -170,11 +171,15 @@ class Fleet:
             absent = {name: error for name, error in absent.items() if name not in small}
         is_hopeful = can_wait and any(isinstance(e, HostUnreachable) for e in absent.values())
         if absent and not (may_lack and (present or is_hopeful)):
-            error = folded(absent)
-            if not self.job.allow_partial and LOCAL not in absent:
-                error.advise("with --allow-partial, a job goes on with the hosts that it can use")
-            raise error
+            raise self.lacking(absent)
         return present, absent
+
+    def lacking(self, absent: Mapping[str, SshmrError]) -> SshmrError:
+        """The error of a job that cannot start without these hosts."""
+        error = folded(absent)
+        if not self.job.allow_partial and absent.keys().isdisjoint([LOCAL, HERE]):
+            error.advise("with --allow-partial, a job goes on with the hosts that it can use")
+        return error
 
     async def set_up(self, node: Node, *actions: Action) -> None:
         """Makes a host ready to run tasks. One that drops out meanwhile is waited for."""

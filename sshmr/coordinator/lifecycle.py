@@ -17,8 +17,8 @@ from sshmr.coordinator.client import Client
 from sshmr.coordinator.driver import Driver, Watcher
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.program import Program
-from sshmr.errors import JobFailed, UsageError
-from sshmr.inventory import Cluster
+from sshmr.errors import JobFailed, SshmrError, UsageError
+from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.inherited import check_exports, inherited_digests
 from sshmr.job.options import Job
 from sshmr.job.payload import Payload
@@ -83,7 +83,12 @@ def run_job(
             watcher.released()
             return program.result()
         except BaseException as error:
-            raise program.explain(error) from None
+            explained = program.explain(error)
+            is_left = fleet.unclean and not fleet.keeps_folders and fleet.record.folder.exists()
+            if is_left and isinstance(explained, SshmrError):
+                hosts = fold_hosts(fleet.unclean)
+                explained.advise(f"sshmr clean {fleet.job_id} removes the work folder on {hosts}")
+            raise explained from None
 
 
 def _submit(client: Client, record: JobRecord, job: Job) -> Payload:

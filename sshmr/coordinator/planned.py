@@ -72,12 +72,9 @@ class PlannedJob(Program[Manifest]):
         if self._stored_plan:
             self.plan = self._stored_plan
             present, _ = await self.fleet.set_up_all(self.plan.slots, (), True, can_wait=True)
-            idle = {*self.plan.downloads, HERE}.intersection(self.fleet.unclean) - {
-                *self.plan.slots
-            }
-            await on_each(
-                map(self.fleet.nodes.__getitem__, idle), self.fleet.attach
-            )  # to tidy them
+            # Those that only gave their records have no tasks, and are still to be tidied.
+            idle = {*self.plan.downloads, HERE}.difference(self.plan.slots) & {*self.fleet.unclean}
+            await on_each(map(self.fleet.nodes.__getitem__, idle), self.fleet.attach)
         else:
             self.plan, present = await self.set_up_and_plan(), []
             self.record.save("plan", self.plan)

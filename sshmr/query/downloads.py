@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import HOST_FAULTS, Node, on_each
 from sshmr.job.plan import HERE, UNPACKED_RATIO, Omission, PlannedFile
@@ -58,7 +57,7 @@ class Downloads:
 
         _, errors = await on_each([here, *map(fleet.nodes.__getitem__, wanted)], work)
         if errors and (HERE in errors or not fleet.job.allow_partial):
-            raise folded(errors)
+            raise fleet.lacking(errors)
         for host, error in errors.items():
             self.omitted.append(Omission(host, None, error.message))
             del self.moved[host]

@@ -324,7 +324,9 @@ class JobRecord:
             return status
         hosts = tuple(host.name for host in self.request.workers)
         job = self.request.job
-        resumable = bool(hosts) and job.resumable  # Spark's have no hosts
+        # Only the front end that started it knows how to plan another kind of program.
+        has_plan = job.program == "steps" or (self.folder / "plan.json").exists()
+        resumable = bool(hosts) and job.resumable and has_plan  # Spark's have no hosts
         cached = job.incremental or bool(job.packages)
         state: JobState = "detached" if job.detach else "interrupted"
         return Status(state, resumable=resumable, unclean=hosts, cached=cached)

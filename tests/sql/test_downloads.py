@@ -1,5 +1,6 @@
 """Hosts without DuckDB, whose records are computed on this machine."""
 
+import bz2
 import gzip
 import json
 import sys
@@ -139,6 +140,38 @@ def test_a_resume_goes_on_with_the_downloaded_records(make_site):
     site.sshmr("resume")
     assert (site.folder / "out" / "part-00000").read_text() == "count_star()\n100000000\n"
     assert site.leftovers() == [] and list(site.scratch.iterdir()) == []
+
+
+def start_a_long_download(site, *options):
+    site.put(0, "a.bz2", bz2.compress(b"some words\n" * 100_000) * 3000)
+    query = "select count(*) from read_lines('in/a.bz2')"
+    job = site.spawn("sql", "-c", site.inventory, query, *options)
+    wait_for(lambda: list(site.root.rglob("jobs/*/input/*")), "the download")
+    return job
+
+
+def test_a_query_that_was_killed_while_downloading_is_not_offered_for_a_resume(make_site):
+    site = make_site(1)
+    job = start_a_long_download(site)
+    job.kill()
+    job.wait()
+    assert not json.loads(site.sshmr("jobs", "--json").stdout)[0]["resumable"]
+    refusal = site.sshmr("resume", status=2).stderr
+    assert "resuming" not in refusal and f"sshmr clean {site.record().name}" in refusal
+    site.sshmr("clean")
+    assert site.leftovers() == []
+
+
+def test_a_host_that_is_lost_while_downloading_is_named_with_its_folder(make_site):
+    site = make_site(1)
+    job = start_a_long_download(site, "--host-timeout", "1")
+    site.cluster.servers[0].stop()
+    error = site.finish(job, status=1).stderr
+    assert "with --allow-partial" in error
+    assert f"sshmr clean {site.record().name} removes the work folder on node1" in error
+    site.cluster.servers[0].start()
+    site.sshmr("clean")
+    assert site.leftovers() == []
 
 
 def test_a_shared_file_has_no_zone_if_its_hosts_have_several(make_site, tmp_path):

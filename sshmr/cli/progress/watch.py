@@ -39,7 +39,7 @@ FIRST_LINE_SECONDS, LONGEST_SILENCE_SECONDS = 5.0, 60.0
 WAITS = {
     "connecting": "connecting to the hosts",
     "installing": "connecting to the hosts, and sending the packages that they lack",
-    "planning": "listing the input",
+    "planning": "looking at the input",
     "running": "starting the tasks",
     "cleaning": "leaving the hosts; Ctrl-C stops waiting for them",
 }

@@ -41,11 +41,10 @@ def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Fac
 
     def checked(fleet: Fleet) -> StepsJob:
         status = record.last_status()
-        # Only the front end that started it knows how to plan another kind of program.
-        if not status.resumable or (request.job.program != "steps" and record.plan() is None):
+        if not status.resumable:
             finished = status.state in ("done", "partial")
             why = "has finished" if finished else "left nothing to resume"
-            fix = "start it anew"
+            fix = f"start it anew; sshmr clean {record.id}" if status.unclean else "start it anew"
             if request.job.detach:
                 fix = "make the same call of map again"
             raise UsageError(f"the job {record.id} {why}", next=fix)
