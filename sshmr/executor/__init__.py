@@ -4,8 +4,8 @@
     futures <─ the generation's thread <─ Outcomes <─┘
 
 A generation is one sweep without an end. Its job holds the functions and modules that calls have
-needed so far. A call that needs more, or finds one of their values rebound, starts the next
-generation, and the last one ends when its calls have.
+needed so far. A call that needs more, or finds a value rebound or a file changed, starts the
+next generation, and the last one ends when its calls have.
 """
 
 import concurrent.futures
@@ -24,7 +24,7 @@ from sshmr.errors import SshmrError, UsageError
 from sshmr.executor.freezing import CallFreezer
 from sshmr.executor.generation import Generation
 from sshmr.job.pickling import Code
-from sshmr.job.pickling.items import paths_in
+from sshmr.job.pickling.items import may_reuse_items, paths_in
 from sshmr.job.pickling.pickler import Call
 from sshmr.sweep.options import SweepOptions
 from sshmr.worker.unpickling.calls import Caller
@@ -63,6 +63,7 @@ class ClientExecutor(concurrent.futures.Executor):
         self._needed: dict[object, object] = {}  # definitions by their code, and paths
         self._generations: list[Generation] = []
         self._is_shut_down = False
+        self._in_map = 0  # the thread whose `map` has looked at the data files for all its calls
         weakref.finalize(self, _close_all, self._generations).atexit = False
         _open.add(self)
 
@@ -73,6 +74,7 @@ class ClientExecutor(concurrent.futures.Executor):
             self._client.check_usable()
             if self._generations and self._generations[-1].broken:
                 raise self._generations[-1].broken
+            self._close_if_stale()
             future: Future[Any] = Future()
             try:
                 call = self._freezer.freeze_call(fn, args, kwargs)
@@ -86,10 +88,20 @@ class ClientExecutor(concurrent.futures.Executor):
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
         with self._lock:  # or each new path would start a generation
+            self._close_if_stale()
             paths = _paths(one for one in iterables if isinstance(one, list | tuple))
             if paths and not self._is_shut_down:
                 self._generation_for(paths)
-        return super().map(fn, *iterables, **options)
+        self._in_map = 0 if any(map(may_reuse_items, iterables)) else threading.get_ident()
+        try:
+            return super().map(fn, *iterables, **options)
+        finally:
+            self._in_map = 0
+
+    def _close_if_stale(self) -> None:
+        is_due = self._generations and self._in_map != threading.get_ident()
+        if is_due and not self._generations[-1].has_current_data():
+            self._generations[-1].close()
 
     def _generation_for(self, needs: list[Any]) -> Generation:
         needs = [one for one in needs if type(one) is not SameVersion]
@@ -117,7 +129,7 @@ class ClientExecutor(concurrent.futures.Executor):
     def _code(self, needed: dict[object, object]) -> Code:
         caller = Call(Caller, list(needed.values()), self._initializer, self._options.is_trusted)
         paths = [one for one in needed if isinstance(one, str)]
-        return Code(caller, self._options.job, [], paths)
+        return Code(self._options.whole(caller), self._options.job, [], paths)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:

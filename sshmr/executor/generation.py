@@ -35,6 +35,8 @@ class Generation(ItemSource):
     ) -> None:
         self._calls_ahead = [one._calls for one in earlier]
         self._options, self._code, self._definitions = options, code, definitions
+        is_local = all(host.is_local for host in client.cluster.hosts)
+        self.has_current_data = code.project.watch_data(is_local)
         self._places = {id(one): index for index, one in enumerate(definitions)}
         self.classes, self.is_open = code.classes, True
         self.broken: BrokenExecutor | None = None
@@ -113,10 +115,10 @@ class Generation(ItemSource):
                     for position, outcome in outcomes.take(WAIT_SECONDS):
                         self._resolve(position, outcome)
                     outcomes.warn()
-            outcomes.warn()
         except BaseException as error:
             self._error, self.is_open = error, False
             self._fail_all(error)
+        outcomes.warn()
 
     def _fail_all(self, error: BaseException) -> None:
         with self._lock:

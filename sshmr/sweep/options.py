@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from sshmr.errors import UsageError
 from sshmr.inventory import Cluster
 from sshmr.job.flags import LIMITS, NEEDS
 from sshmr.job.options import Job, job_flags, make_job
+from sshmr.worker.unpickling.calls import keep_shared
 
 SWEEP_OPTIONS = {"file", "env", "packages", "trusted"}
 SWEEP_OPTIONS |= {name for name, flag in job_flags().items() if flag.heading in (NEEDS, LIMITS)}
@@ -19,6 +21,10 @@ class SweepOptions(NamedTuple):
     is_trusted: bool  # results may be unpickled
     retries_errors: bool  # otherwise only an item that ends or stalls its process is retried
     max_workers: int | None = None  # of an executor: the most calls that run at once
+
+    def whole(self, function: Any) -> Any:
+        """The function as hosts call it. With trust, its results keep what their parts share."""
+        return partial(keep_shared, function) if self.is_trusted else function
 
     @classmethod
     def of(cls, cluster: Cluster, options: Mapping[str, Any]) -> SweepOptions:

@@ -127,7 +127,7 @@ class Sweep:
         self._options, self._job = options, replace(options.job, detach=bool(detach))
         self._ordered, self._raises = ordered, errors == "raise"
         self._items = taken = Items(items, not ordered)
-        self._code = pickling.Code(function, self._job, taken.classes, taken.values)
+        self._code = pickling.Code(options.whole(function), self._job, taken.classes, taken.values)
         taken.are_seeds = self._code.is_random
         if checkpoint is not None:
             self._open_checkpoint(Path(flags.absolute_path("checkpoint=", checkpoint)), function)

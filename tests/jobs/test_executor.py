@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import concurrent.futures as futures
+import dataclasses
 import json
 import logging
 import os
@@ -130,6 +131,38 @@ def test_arrays_keep_their_order_and_results_what_they_share(tmp_path):
         assert first is second
         shared = numpy.memmap(tmp_path / "shared", mode="w+", shape=4)
         assert "memmap" in str(pool.submit(len, shared).exception())
+
+
+def test_views_in_the_code_stay_views():
+    grid, days = numpy.arange(6).reshape(2, 3), numpy.zeros(2, "M8[D]")
+    columns = numpy.zeros((2, 2), order="F")
+    row, backwards, last, top = grid[1], grid[::-1, 0], days[1:], columns[0]
+
+    def write_and_read(_):
+        grid[1, 0], days[1], columns[0, 1] = 9, 5, 3
+        return [view.astype(int).tolist() for view in (row, backwards, last, top)]
+
+    assert next(sshmr.map(write_and_read, [0])) == [[9, 4, 5], [9, 0], [5], [0, 3]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    first: list
+    second: tuple
+
+
+def test_trusted_results_keep_what_their_parts_share():
+    def tied(_):
+        return Pair(weights := [0], ({"again": weights},))
+
+    with sshmr.Executor(slots=1) as pool:
+        for pair in pool.submit(tied, 0).result(), *sshmr.map(tied, [0]):
+            assert pair.first is pair.second[0]["again"]
+
+
+def test_even_one_call_is_warned_of_its_discarded_files():
+    with pytest.warns(UserWarning, match="'made' were discarded"), sshmr.Executor(slots=1) as pool:
+        pool.submit(os.mkdir, "made").result()
 
 
 SCRIPT = """

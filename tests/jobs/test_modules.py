@@ -367,3 +367,39 @@ def test_each_call_draws_anew_and_a_seeded_program_repeats(local, seed):
     assert (len(set(draws)), warned) == (5, "")
     again, warned = run(local, DRAWS.format(seed=seed))
     assert (again == printed, warned.count("a fixed seed")) == ((True, 0) if seed else (False, 2))
+
+
+AS_IT_IS_NOW = """
+import importlib, pathlib, sys, sshmr, plain
+from kit import a
+a.K = 7
+def by_name(name): return importlib.import_module(f"kit.{name}").scaled(1)
+def numbered(n): return pathlib.Path(f"data/s{n}.txt").read_text()
+def listed(_): return sorted(path.read_text() for path in pathlib.Path("data").iterdir())
+with sshmr.connect(cluster=sys.argv[1]) as client:
+    print(*client.map(by_name, "a"), *client.map(numbered, [1]))
+    with client.executor() as pool:
+        for name, text in ("s1", "x"), ("s1", "y"), ("s2", "z"):
+            pathlib.Path(f"data/{name}.txt").write_text(text)
+            print(*pool.submit(listed, 0).result())
+        pathlib.Path("data/s2.txt").unlink()
+        print(*pool.map(listed, [0, 1]))
+    pathlib.Path("plain.py").write_text("# moved down\\ndef one(_): return 1")
+    print(*client.map(plain.one, [0]))
+    pathlib.Path("plain.py").write_text("def one(_): return 2")
+    try: client.map(plain.one, [0])
+    except sshmr.UsageError as error: print(error.message.rpartition("/")[2])
+"""
+
+
+def test_a_call_sees_modules_and_files_as_they_are_now(make_apart):
+    files = {
+        "kit/__init__.py": "",
+        "kit/a.py": "K = 1\ndef scaled(n): return K * n",
+        "plain.py": "def one(_): return 1",
+        "data/s1.txt": "first",
+    }
+    assert run(make_apart(1), AS_IT_IS_NOW, files)[0].splitlines() == [
+        *("7 first", "x", "y", "y z", "['y'] ['y']", "1"),
+        "plain.py has been edited since it was imported",
+    ]

@@ -86,7 +86,7 @@ def test_paths_lead_to_the_callers_files_and_keep_their_values(apart):
 MISSES = """
 import glob, os, sys, pyarrow.csv, polars, sshmr
 from pathlib import Path
-ONE, STEM = Path("pairs/a.txt").resolve(), os.path.abspath("runs/r1")
+ONE, STEM = Path("pairs/a.txt").resolve(), os.path.abspath("runs/r2")
 def computed(word): return word.lower()
 def swallowed():
     try: return open(computed("LIMIT")).read()
@@ -94,7 +94,7 @@ def swallowed():
 CASES = [
     (lambda: ONE.with_suffix(".mask").exists(), "pairs/a.mask"),
     (lambda: len(list(ONE.parent.iterdir())), "pairs"),
-    (lambda: len(glob.glob(STEM + "_*")), "runs"),
+    (lambda: len(glob.glob(STEM[:-1] + "1_*")), "runs"),
     (lambda: len(glob.glob(computed("RUNS/*"))), "runs"),
     (lambda: os.path.isfile(".env"), ".env"),
     (lambda: glob.glob("*.tsv"), None),

@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from msgspec.structs import replace
@@ -26,10 +27,12 @@ from sshmr.job.pickling.completions import CompletePickler
 from sshmr.job.pickling.fingerprint import fingerprint as fingerprint
 from sshmr.job.pickling.fingerprint import job_fingerprints as job_fingerprints
 from sshmr.job.pickling.items import Freezer, Frozen, is_large, items_of, paths_in, share_nothing
+from sshmr.job.pickling.modules import refuse_edited
 from sshmr.job.pickling.pickler import Call, Pickler, is_by_value
 from sshmr.job.pickling.project import Project
 from sshmr.job.pickling.reach import ATOMS, Reach
 from sshmr.job.pickling.seeds import check_lazy_data, draws, seeded_states
+from sshmr.worker.codec.arrays import is_plain
 from sshmr.worker.codec.tokens import type_name
 from sshmr.worker.unpickling import randomness, settings
 from sshmr.worker.unpickling.paths import MAX_FILES
@@ -54,6 +57,9 @@ class Code:
         pickler = _CodePickler(file := io.BytesIO(), reach)
         with explained(pickler, "a function"):
             pickler.dump_all([*pickler.overlays(reach), *pickler.caches(reach)], thing, classes)
+        for owner in reach.attributes.keys() - pickler.definitions.keys():
+            if type(owner) is FunctionType:
+                refuse_edited(owner)
         script = vars(sys.modules["__main__"])
         self._bindings = [(script, n, v) for n, v in pickler.captured if script.get(n, self) is v]
         self._bindings += reach.bindings()
@@ -88,7 +94,22 @@ class _CodePickler(CompletePickler):
         # A call for each object slows down large values, so it is made only where it is needed.
         if marked := {id(value) for _, _, value in reach.bindings() if type(value) not in ATOMS}:
             self.persistent_id = lambda thing: thing if id(thing) in marked else None
+        self._views = dict(_overlapping_views(reach.seen.values()))
         super().__init__(file, is_code=True)
+
+    def reducer_override(self, thing: Any) -> Any:
+        return self._views.get(id(thing)) or super().reducer_override(thing)
+
+
+def _overlapping_views(things: Iterable[Any]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """By id, how to make each array that shares memory with another a view of their base again."""
+    numpy: Any = sys.modules.get("numpy")
+    arrays = (one for one in things if numpy and type(one) is numpy.ndarray and is_plain(one))
+    for pair in itertools.pairwise(sorted(arrays, key=lambda array: array.ctypes.data)):
+        for view in pair if numpy.may_share_memory(*pair) else ():
+            if type(base := view.base) is type(view) and is_plain(base) and base.flags.forc:
+                layout = view.dtype.str, base, view.ctypes.data - base.ctypes.data, view.strides
+                yield id(view), (numpy.ndarray, (view.shape, *layout))
 
 
 def _warning_filters() -> Iterator[tuple[Any, ...]]:

@@ -13,14 +13,15 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 from zipimport import zipimporter
 
-from sshmr.job.pickling.function_source import parse
+from sshmr.errors import UsageError
+from sshmr.job.pickling.function_source import behaviour, parse
 
 _IMPORTERS = {"import_module", "__import__", "find_spec", "run_module"}
 _IMPORTERS |= {"resolve_name", "iter_modules", "walk_packages"}
@@ -144,6 +145,7 @@ def imported_modules(imports: list[str], package: str | None) -> Iterator[str]:
 class ModuleSource(NamedTuple):
     mentions: Mentions
     has_effects: bool
+    behaviours: set[str]  # of its functions
 
 
 def read_module(path: str | None) -> ModuleSource:
@@ -156,7 +158,21 @@ def read_module(path: str | None) -> ModuleSource:
 @functools.lru_cache(4096)
 def _read_source(source: bytes) -> ModuleSource:
     code = compile(tree := parse(source), "", "exec", dont_inherit=True)
-    return ModuleSource(mentions(code), _has_effects(tree))
+    return ModuleSource(mentions(code), _has_effects(tree), set(_behaviours(code)))
+
+
+def _behaviours(code: CodeType) -> Iterator[str]:
+    for inner in (one for one in code.co_consts if isinstance(one, CodeType)):
+        yield from (repr(behaviour(inner)), *_behaviours(inner))
+
+
+def refuse_edited(function: FunctionType) -> None:
+    """A host would import the file as it is now, and not the function that the caller has."""
+    path, spec = function.__code__.co_filename, function.__globals__.get("__spec__")
+    is_from_file = spec and type(spec.loader) is SourceFileLoader and spec.origin == path
+    if is_from_file and repr(behaviour(function.__code__)) not in read_module(path).behaviours:
+        message = f"{function.__name__} in {path} has been edited since it was imported"
+        raise UsageError(message, next="reload the module, or start Python again")
 
 
 def _has_effects(node: ast.AST) -> bool:

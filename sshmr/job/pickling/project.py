@@ -5,13 +5,14 @@ code names in the folders above. A path in the code or the items takes along wha
 These are guesses, so the hosts are also told what stayed here, and refuse to do without it.
 """
 
+import glob
 import hashlib
 import os
 import re
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, filterfalse, islice
@@ -88,6 +89,15 @@ class Project:
         listing = [(p, S_ISDIR(s.st_mode) or (s.st_size, s.st_ctime_ns)) for p, s in files]
         return hashlib.sha256(ascii(sorted(listing)).encode()).hexdigest()
 
+    def watch_data(self, is_local: bool) -> Callable[[], bool]:
+        """Returns a test that no copied data file has changed, but for this process's output."""
+        data = _list(self._given) | ({} if is_local else self.files)
+        output = {status.st_ino for status in _list(["/dev/stdout", "/dev/stderr"]).values()}
+        times = {
+            p: s.st_ctime_ns for p, s in data.items() if s.st_ino not in output and p[-3:] != ".py"
+        }
+        return lambda: all(os.path.exists(p) and os.stat(p).st_ctime_ns == times[p] for p in times)
+
     def left_behind(self) -> dict[str, list[str]]:
         """What each folder of the copy lacks, other than the script and installed packages."""
         sent = {*self.files, self._folder, *self._tops}
@@ -126,7 +136,9 @@ class Project:
                 inner = min((os.path.relpath(path, base) for base in bases), key=len).split("/")
                 is_near = is_within(path, self._tops if text[0] == "/" else bases)
                 if is_near and not any(map(LEFT_OUT.fullmatch, set(inner) - {".", ".."})):
-                    yield path
+                    begun = [] if os.path.exists(path) else glob.glob(f"{glob.escape(path)}*")
+                    yield path  # or the start of one, as in f"data/s{n}.csv"
+                    yield from (one for one in begun if not LEFT_OUT.fullmatch(Path(one).name))
 
     def write(self, path: Path) -> None:
         """Writes a zip archive, whose bytes depend on nothing but the files."""

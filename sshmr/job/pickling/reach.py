@@ -137,6 +137,11 @@ class Reach:
             beside = pkgutil.iter_modules(f for f in folders if modules.is_own_path("", f))
             names = [module.name for module in beside] + list(filter(str.isidentifier, self.words))
             imports = [*imports, *filterfalse(_SECRET_NAME.search, names)]
+        if "*" in imports:  # the caller may have set values in any that it has loaded
+            tops = {name.partition(".")[0] for name in (*imports, *self.words, package or "")}
+            own = (name for name in list(sys.modules) if name.partition(".")[0] in tops)
+            own = (name for name in own if modules.is_imported(sys.modules.get(name)))
+            imports = [*imports, *filterfalse(_SECRET_NAME.search, own)]
         names = list(modules.imported_modules(imports, package))
         self.imports = dict.fromkeys(names, False) | self.imports
         return list(map(sys.modules.get, names))

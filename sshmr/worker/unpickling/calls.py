@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import mmap
 import os
@@ -10,7 +11,7 @@ from importlib.util import MAGIC_NUMBER
 from types import CodeType, FunctionType
 from typing import Any, Callable, Sequence
 
-from sshmr.worker.codec.values import encode_value
+from sshmr.worker.codec.values import can_ship, encode_value
 from sshmr.worker.errors import Refusal
 from sshmr.worker.unpickling.namespaces import registry
 from sshmr.worker.unpickling.settings import same_versions
@@ -54,8 +55,7 @@ class Caller:
         self._restore()
         function, arguments, keywords = call
         result = function(*arguments, **keywords)
-        # Only a pickle keeps what its parts share.
-        is_whole = self._is_trusted and type(result) in (list, tuple, dict)
+        is_whole = self._is_trusted and type(result) in (list, tuple, dict)  # which is quicker
         return ToPickle(result) if is_whole else result
 
 
@@ -83,6 +83,21 @@ class ToPickle:
 
     def __init__(self, value: object) -> None:
         self.value = value
+
+
+def keep_shared(function: Callable[[Any], Any], item: object) -> object:
+    """Has the result pickled if it holds a mutable object twice, which the codec would copy."""
+    level: list[Any] = [result := function(item)]
+    seen: set[int] = set()
+    while kinds := {
+        k for k in set(map(type, level)) if k.__hash__ is None or can_ship(k) or k is tuple
+    }:
+        level = [part for part in level if type(part) in kinds]
+        mutable = [id(part) for part in level if type(part).__hash__ is None]
+        if len(seen) + len(mutable) > len(seen := seen.union(mutable)):
+            return ToPickle(result)
+        level = gc.get_referents(*level)
+    return result
 
 
 def encode_result(value: object) -> bytes:
