@@ -79,7 +79,7 @@ class Fleet:
             self.record.remove_data()
 
     def slots(self, node: Node) -> int:
-        return self.job.slots or node.host.slots or node.machine.cores
+        return node.slots(self.job)
 
     def kept_folder(self, node: Node) -> str:
         return f"sshmr-output-{self.job_id}-{node.index}"

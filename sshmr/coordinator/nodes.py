@@ -40,6 +40,7 @@ class Node:
         self.opened = asyncio.Event()  # `machine`, `disk` and `root` are this session's
         self.gpus: tuple[str, ...] = ()  # that the job may use
         self.gpu_order = ""
+        self.held_cpus = 0  # by detached sweeps that the client does not attend
         self.is_set_up = False
         self.gets_packages = True  # a new query sends its DuckDB only where that pays
         self.may_have_folder = False
@@ -49,6 +50,9 @@ class Node:
     def machine(self) -> Machine:
         assert self.session.link.machine
         return self.session.link.machine
+
+    def slots(self, job: Job) -> int:
+        return (job.slots or self.host.slots or self.machine.cores) - self.held_cpus
 
     def variables_for(self, gpus: tuple[str, ...]) -> dict[str, str]:
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": self.gpu_order}
@@ -61,22 +65,27 @@ class Node:
     async def equip(self, job: Job, account: Account, attended: list[str]) -> None:
         """Notes the GPUs and the memory that the job may use here, or raises TooSmall."""
         found = await self.session.call(Request(survey, bool(job.gpus), attended))
-        named, slots = self.host.gpus, job.slots or self.host.slots or self.machine.cores
+        self.held_cpus, held_ram, held_gpus = found["detached"]
+        named, slots = self.host.gpus, max(0, self.slots(job))
         free = [gpu for gpu in found["gpus"] if not gpu["is_taken"]]
         usable = free if named is None else [gpu for gpu in found["gpus"] if gpu["index"] in named]
-        self.gpus, self.gpu_order = tuple(gpu["id"] for gpu in usable), found["order"]
-        if named and not found["knows_gpus"]:
-            self.gpus = tuple(map(str, named))
+        ids = [gpu["id"] for gpu in usable] if found["knows_gpus"] else map(str, named or ())
+        self.gpus, self.gpu_order = (
+            tuple(one for one in ids if one not in held_gpus),
+            found["order"],
+        )
         if not account.ram:  # or the client's own tasks would count as another's
-            account.all_ram = self.host.ram or found["free_memory"]
+            left = self.host.ram - held_ram if self.host.ram else found["free_memory"]
+            account.all_ram = max(0, left)
         cpus, gpus, ram = job.cpus or 1, job.gpus or 0, job.ram or 0
         if cpus > slots or gpus > len(self.gpus) or ram > account.all_ram:
             taken = sum(gpu["is_taken"] for gpu in found["gpus"] if gpu not in usable)
-            note = f"other users or detached sweeps are on {counted(taken, 'GPU')}"
+            note = f"other users or detached sweeps are on {counted(taken, 'GPU')}" if taken else ""
             raise TooSmall(
                 f"a task needs {_words(cpus, gpus, ram)}, and the host has "
                 + _words(slots, len(self.gpus) if gpus else None, account.all_ram * bool(ram)),
-                note=note if taken else "",
+                note=note,
+                detached="a sweep holds part of it, until sshmr clean" if self.held_cpus else "",
                 next="ask for less, or set slots, gpus or ram in the inventory",
             )
 

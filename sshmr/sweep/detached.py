@@ -5,12 +5,15 @@ outcomes, and finds it more items when its host's queue is empty. The runners ne
 """
 
 import asyncio
+import hashlib
 import os
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
 from typing import cast
 
 import msgspec
@@ -38,25 +41,34 @@ from sshmr.worker.task.report import Report
 
 DELIVERY_BYTES = 4 << 20
 IDLE_SECONDS, IDLE_LOOKS = 0.1, 10  # for items, between two visits
+_NEEDS = attrgetter("cpus", "gpus", "ram")
 
 
-def record_for(checkpoint: Checkpoint, where: Client | Cluster) -> JobRecord:
+def record_for(checkpoint: Checkpoint, where: Client | Cluster, code: pickling.Code) -> JobRecord:
     """Returns the record of the job that the same call has detached, or else a new one."""
     names = [host.name for host in (where.cluster if isinstance(where, Client) else where).hosts]
     for file in sorted(checkpoint.folder.glob("*.detached"), key=checkpoint.job_file.__ne__):
-        with suppress(OSError, UsageError):
-            earlier = JobRecord.find(file.read_text())
-            if earlier.last_status().state == "detached":
-                same_hosts = names == [host.name for host in earlier.request.cluster.hosts]
-                if same_hosts and file == checkpoint.job_file:
-                    return earlier
-                print(
-                    f"another sweep is detached; sshmr clean {earlier.id} ends it", file=sys.stderr
-                )
+        try:
+            earlier = JobRecord.find(file.read_text().partition(" ")[0])
+        except (OSError, UsageError):
+            continue
+        if earlier.last_status().state == "detached":
+            first, stop = earlier.request, f"sshmr clean {earlier.id} ends it"
+            if names != [host.name for host in first.cluster.hosts] or file != checkpoint.job_file:
+                print(f"another sweep is detached; {stop}", file=sys.stderr)
+            elif _NEEDS(first.job) != _NEEDS(code.job):
+                raise UsageError("the sweep was detached with other cpus, gpus or ram", next=stop)
+            else:
+                return earlier
     record = JobRecord.create()
+    modules = (path for path in code.project.files if path.endswith(".py"))
     checkpoint.folder.mkdir(parents=True, exist_ok=True)
-    checkpoint.job_file.write_text(record.id)
+    checkpoint.job_file.write_text(" ".join([record.id, *map(_mark_of, modules)]))
     return record
+
+
+def _mark_of(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path) + Path(path).read_bytes()).hexdigest()
 
 
 class DetachedJob(SweepJob):
@@ -183,8 +195,9 @@ class DetachedJob(SweepJob):
         assert isinstance(order, m.RunMap)
         host, slot = self._runners[order.index]
         node, taken = self.fleet.nodes[host], list[str]()
+        terms = self.job.retries, f"{self.job.cpus or 1} {self.job.ram or 0} {' '.join(order.gpus)}"
         while True:
-            request = Request(detached.visit, slot, self._places[host], taken, self.job.retries)
+            request = Request(detached.visit, slot, self._places[host], taken, *terms)
             variables = node.variables_for(order.gpus)
             found = (await node.session.run(request, variables=variables)).result
             for path, size in sorted(found["done"].items()):
@@ -220,9 +233,12 @@ class DetachedJob(SweepJob):
 
     def _refuse_changed(self, files: Iterable[str]) -> None:
         """Refuses an outcome for which a file was read that has changed between the calls."""
-        first_call = cast(Checkpoint, self._items.checkpoint).job_file.stat().st_mtime
+        first_call = cast(Checkpoint, self._items.checkpoint).job_file
         for path in filter(os.path.isfile, files):
-            if first_call < os.stat(path).st_ctime < self.record.request.started:
+            is_newer = (
+                first_call.stat().st_mtime < os.stat(path).st_ctime < self.record.request.started
+            )
+            if is_newer and _mark_of(path) not in first_call.read_text():
                 raise UsageError(
                     f"{path} has changed since the sweep was detached",
                     next=f"sshmr clean {self.record.id}, and make the call again",

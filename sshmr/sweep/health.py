@@ -2,7 +2,7 @@
 
 A failure is held back until its host has shown which it is. A success there clears the host. After
 several failures in a row, the host gets no more, and one of the items is tried elsewhere. If it
-fails there too, the items are bad. If it succeeds, the host is sick, and all of them run elsewhere.
+fails alike there, the items are bad. If it succeeds, the host is sick, and they all run elsewhere.
 """
 
 import re
@@ -20,10 +20,19 @@ _HOSTS_OWN_FAULT = re.compile(r"MemoryError|out of memory|CUDA|cuDNN|NCCL|Import
 class _History:
     has_succeeded: bool = False
     streak: int = 0  # of failures
+    kind: object = None  # of the last of those
     enough: int = 3  # for a trial elsewhere
     held: dict[int, ItemProblem] = field(default_factory=dict)  # by position
     since: float = 0
     state: str = "trusted"  # or "on trial", or "sick"
+
+    @property
+    def kinds(self) -> set[object]:
+        return set(map(_kind_of, self.held.values()))
+
+
+def _kind_of(problem: ItemProblem) -> object:
+    return problem.message.partition(":")[0], bool(_HOSTS_OWN_FAULT.search(problem.message))
 
 
 class Health:
@@ -39,12 +48,15 @@ class Health:
     def failed(self, position: int, problem: ItemProblem, now: float) -> None:
         if trial := self._trials.pop(position, None):
             history = self._hosts[trial[0]]
-            history.state, history.streak, history.enough = "trusted", 0, 4 * history.enough
-            self._release(history)
+            history.state = "trusted"
+            if history.kinds <= {_kind_of(problem)}:  # or this says nothing about the others
+                history.streak, history.enough = 0, 4 * history.enough
+                self._release(history)
             return self._report(position, problem)
         history = self._hosts[problem.host]
         history.since = history.since if history.held else now
         history.held[position], history.streak = problem, history.streak + 1
+        history.kind = _kind_of(problem)
 
     def succeeded(self, host: str, positions: Collection[int]) -> None:
         history = self._hosts[host]
@@ -65,7 +77,8 @@ class Health:
             others, first = [self._hosts[one] for one in trusted], next(iter(history.held))
             has_only_failed = is_done(host) and history.streak > 1
             is_telling = has_only_failed or _HOSTS_OWN_FAULT.search(history.held[first].message)
-            if not others or (history.state == "trusted" and all(one.streak for one in others)):
+            fail_alike = all(one.streak and history.kinds <= {one.kind} for one in others)
+            if not others or (history.state == "trusted" and fail_alike):
                 self._release(history)
             elif history.state == "sick":
                 self.reruns += [(position, None) for position in history.held]

@@ -49,7 +49,8 @@ def in_background(
 
     Leaving the block ends the job, and waits for its hosts to be tidied.
     """
-    record = record_for(items.checkpoint, where) if items.checkpoint and code.job.detach else None
+    checkpoint = items.checkpoint
+    record = record_for(checkpoint, where, code) if checkpoint and code.job.detach else None
     kind = DetachedJob if record else SweepJob
 
     def serve() -> None:

@@ -85,15 +85,17 @@ def test_which_gpus_a_command_gets(make_site):
 @pytest.mark.parametrize("why", ["CUDA out of memory", "something else"])
 def test_a_sick_host_does_not_eat_the_sweep(ssh, tmp_path, why, detach):
     def trial(n):
-        if os.environ["SSHMR_HOST"] == "node2":
+        if os.environ["SSHMR_HOST"] == "node2" and n:
             raise RuntimeError(why)
         time.sleep(0.1)
-        return 1 // (n - 19)
+        return 1 // -n
 
+    items = [0, 0, 0, *range(1, 17), 0]  # so that each host's first is bad everywhere
     options = {"slots": 1, "errors": "return", "checkpoint": tmp_path / "kept", "detach": detach}
     with pytest.warns(UserWarning, match=f"node2 gets no more.*{why}"):
-        *results, last = sshmr.map(trial, range(20), cluster=ssh.inventory, **options)
-    assert results == [-1] * 19 and "ZeroDivisionError" in str(last)
+        results = list(sshmr.map(trial, items, cluster=ssh.inventory, **options))
+    assert results[3:-1] == [-1] * 16
+    assert all("ZeroDivisionError" in str(bad) for bad in (*results[:3], results[-1]))
     assert ssh.leftovers() == []
 
 
@@ -212,19 +214,29 @@ print([next(sweep)] if sys.argv[3:] else list(sweep))
     site.write("k.py", "K = 10")
     assert call("12", "leave").stdout == "[10]\n"
     assert "goes on" in call("5").stderr and site.leftovers()
+    site.write("k.py", "K = 10")  # only its time changes
+    assert call("7").stdout == f"{list(range(10, 17))}\n"
     site.write("k.py", "K = 10  # edited")
     assert "k.py has changed" in call("12").stderr
     site.sshmr("clean")
     assert call("2").stdout == "[10, 11]\n" and site.leftovers() == []
 
 
-def test_a_detached_sweep_keeps_its_gpus(make_site, tmp_path):
-    site = make_site(1, {"slots": 4})
+@pytest.mark.parametrize("named", [{}, {"gpus": [0, 2, 3]}])
+def test_a_detached_sweep_keeps_what_it_holds(make_site, tmp_path, named):
+    site = make_site(1, {"slots": 4, "ram": "10G", **named})
     site.write(site.cluster.servers[0].bin_dir / "nvidia-smi", NVIDIA_SMI).chmod(0o755)
+    options = {"gpus": 2, "cpus": 2, "ram": "6G", "checkpoint": tmp_path / "kept", "detach": True}
     with sshmr.connect(cluster=site.inventory) as client:
-        night = client.map(hold, [0, 60], gpus=2, checkpoint=tmp_path / "kept", detach=True)
+        night = client.map(hold, [0, 60], **options)
         assert next(night)[3] == "0,2"
         night.close()
         assert next(client.map(hold, [0], gpus=1))[3] == "3"
+        assert max(map(len, at_once(list(client.map(hold, [0.1] * 6, cpus=1))))) <= 2
+        for need in {"gpus": 2}, {"cpus": 3}, {"ram": "5G"}:
+            with pytest.raises(UsageError, match="until sshmr clean"):
+                next(client.map(hold, [0], **need))
+        with pytest.raises(UsageError, match="detached with other cpus"):
+            list(client.map(hold, [0, 60], **options | {"gpus": 1}))
     subprocess.run([sys.executable, "-m", "sshmr", "clean"], check=True)
     assert site.leftovers() == []

@@ -32,6 +32,7 @@ class Equipment(TypedDict):
     order: str  # the CUDA_DEVICE_ORDER under which their ids hold
     knows_gpus: bool  # nvidia-smi or the login has said which there are
     free_memory: int
+    detached: tuple[int, int, list[str]]  # the cores, memory and GPUs that such sweeps hold
 
 
 class Inspection(TypedDict):
@@ -42,29 +43,30 @@ class Inspection(TypedDict):
 
 
 def survey(context: Context, wants_gpus: bool, attended: Sequence[str] = ()) -> Equipment:
-    from sshmr.worker.task.detached import gpus_in_use  # which brings all that sweeps need
+    from sshmr.worker.task.detached import in_use  # which brings all that sweeps need
 
-    free = re.search(r"MemAvailable: *(\d+)", machine.read_text("/proc/meminfo"))
-    memory = int(free[1]) << 10 if free else machine.total_memory()
+    _, ram, held = detached = in_use(context, list(attended))
+    free = re.findall(r"MemAvailable: *(\d+)", machine.read_text("/proc/meminfo"))
+    memory = min([machine.total_memory() - ram, *(int(kibibytes) << 10 for kibibytes in free)])
     found = _query("--query-gpu=index,uuid,name") if wants_gpus else []
     users = _query("--query-compute-apps=gpu_uuid,pid") if found else []
     taken = {uuid for uuid, pid in users if not _is_mine(pid)}
-    detached = gpus_in_use(context, list(attended)) if found else set()
-    taken |= {u for n, u, _ in found if any(g == n or u.startswith(g) for g in detached if g)}
+    taken |= {u for n, u, _ in found if any(g == n or u.startswith(g) for g in held)}
     gpus = {u: Gpu(index=int(n), name=name, id=n, is_taken=u in taken) for n, u, name in found}
     # nvidia-smi counts by the bus, and CUDA by default puts the fastest first.
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        every = list(gpus.values())
-        return Equipment(gpus=every, order="PCI_BUS_ID", knows_gpus=bool(every), free_memory=memory)
-    order, allowed = os.environ.get("CUDA_DEVICE_ORDER", "FASTEST_FIRST"), []
+    visible, order, allowed = os.environ.get("CUDA_VISIBLE_DEVICES"), "PCI_BUS_ID", []
+    order = order if visible is None else os.environ.get("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
     is_unclear = order != "PCI_BUS_ID" and len({name for _, _, name in found}) > 1
-    for word in map(str.strip, visible.split(",")):
+    for word in [n for n, _, _ in found] if visible is None else map(str.strip, visible.split(",")):
         named = [g for u, g in gpus.items() if word == g["id"] or (word[4:] and u.startswith(word))]
         if len(named) != 1:  # CUDA too stops at the first that it does not know
             break
         is_taken = bool(taken) if is_unclear and word.isdigit() else named[0]["is_taken"]
         allowed.append(Gpu({**named[0], "id": word, "is_taken": is_taken}))
-    return Equipment(gpus=allowed, order=order, knows_gpus=True, free_memory=memory)
+    knows = bool(found) or visible is not None
+    return Equipment(
+        gpus=allowed, order=order, knows_gpus=knows, free_memory=memory, detached=detached
+    )
 
 
 def _query(fields: str) -> list[list[str]]:

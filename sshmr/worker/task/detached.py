@@ -92,7 +92,9 @@ def withdraw(context: Context, share: int) -> list[str]:
     return names
 
 
-def visit(context: Context, slot: int, slots: int, taken: list[str], retries: int) -> Visit:
+def visit(
+    context: Context, slot: int, slots: int, taken: list[str], retries: int, needs: str
+) -> Visit:
     """Removes the `taken` outcomes, sees that the slot's runner is at work, and waits for more."""
     if not os.path.exists(context.workspace.path("files", PICKLED_STEPS)):
         stop_runners(context)
@@ -105,8 +107,7 @@ def visit(context: Context, slot: int, slots: int, taken: list[str], retries: in
     if not _is_held(lock):
         _requeue(context, slot)
         if any(_folder(context, "todo").iterdir()):
-            gpus = context.job["env"].get("CUDA_VISIBLE_DEVICES", "")
-            _daemon(lock, lambda: _supervise(context, slot, retries), gpus)
+            _daemon(lock, lambda: _supervise(context, slot, retries), needs)
     while True:
         is_busy = _is_held(lock)
         paths = (path for folder in mine for path in folder.iterdir())
@@ -116,8 +117,8 @@ def visit(context: Context, slot: int, slots: int, taken: list[str], retries: in
         time.sleep(0.02)
 
 
-def _daemon(lock: Path, work: Callable[[], object], gpus: str = "") -> None:
-    """Starts the work in a session of its own, which holds the lock. It notes its pid and GPUs."""
+def _daemon(lock: Path, work: Callable[[], object], needs: str = "") -> None:
+    """Starts the work in a session of its own, which holds the lock. It notes its pid and needs."""
     with open(lock, "wb", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if pid := os.fork():
@@ -129,7 +130,7 @@ def _daemon(lock: Path, work: Callable[[], object], gpus: str = "") -> None:
                 os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
             processes.close_all_but([file.fileno()])
             processes.guard_session(is_detached=True)
-            file.write(f"{os.getpid()} {gpus}".encode())
+            file.write(f"{os.getpid()} {needs}".encode())
             work()
         finally:
             os._exit(0)
@@ -197,12 +198,13 @@ def end_probe(context: Context, lock: str) -> bool:
     return is_alive
 
 
-def gpus_in_use(context: Context, attended: list[str]) -> set[str]:
-    """Returns the GPUs of this user's runners, less those of the jobs that the client counts."""
+def in_use(context: Context, attended: list[str]) -> tuple[int, int, list[str]]:
+    """Returns the cores, memory and GPUs of this user's runners, less those of attended jobs."""
     locks = Path(context.workspace.work_dir).glob("sshmr-*/detached/runners/*")
     others = (lock for lock in locks if not any(job in str(lock) for job in attended))
-    notes = map(Path.read_text, filter(_is_held, others))
-    return {gpu for note in notes for gpu in note.partition(" ")[2].split(",")}
+    notes = [note for lock in filter(_is_held, others) if (note := lock.read_text().split())]
+    cpus, ram = (sum(int(note[n]) for note in notes) for n in (1, 2))
+    return cpus, ram, [gpu for note in notes for gpu in note[3:]]
 
 
 def stop_runners(context: Context) -> None:
