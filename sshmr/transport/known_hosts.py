@@ -3,7 +3,6 @@
 import base64
 import fcntl
 import fnmatch
-import hashlib
 import hmac
 import os
 import shlex
@@ -40,18 +39,19 @@ class KnownHosts:
         self.trusted = [key for key in _keys(lines) if key not in self._revoked]
         self.has_authority = bool(_keys(lines, "@cert-authority"))
 
-    def verify(self, key: str) -> list[str]:
-        """Returns the host's trusted keys if `key` is one, or has become one."""
+    def verify(self, kind: str, blob: str, digest: str) -> list[str]:
+        """Returns the host's trusted keys if this is one, or has become one."""
+        key, fingerprint = f"{kind} {blob}", f"{kind} {digest}"
         if key in self._revoked:
-            raise failures.revoked_key(fingerprint(key))
+            raise failures.revoked_key(fingerprint)
         if key in self.trusted:
             return [key] if self._portless else self.trusted
         if self.has_authority:
             raise failures.needs_openssh("host certificates")
         if _keys(self._lines):
-            raise self.changed(fingerprint(key))
+            raise self.changed(fingerprint)
         if not self.accept_new:
-            raise failures.unknown_key(fingerprint(key))
+            raise failures.unknown_key(fingerprint)
         name = self._name
         if self.settings.enabled("hashknownhosts"):
             name = _hashed(name, os.urandom(20))
@@ -101,12 +101,6 @@ class KnownHosts:
 
 def _keys(lines: list[_Line], marker: str = "") -> list[str]:
     return list(dict.fromkeys(line.key for line in lines if line.marker == marker))
-
-
-def fingerprint(key: str) -> str:
-    kind, blob = key.split()
-    digest = hashlib.sha256(base64.b64decode(blob)).digest()
-    return f"{kind} SHA256:{base64.b64encode(digest).decode().rstrip('=')}"
 
 
 def _matches(field: str, name: str) -> bool:

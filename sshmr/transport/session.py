@@ -12,8 +12,8 @@ import msgspec
 
 from sshmr.scheduler.messages import Problem
 from sshmr.transport.link import Link, cancel_all
+from sshmr.worker.runtime.calls import Outcome, read_file, write_file
 from sshmr.worker.runtime.calls import Request as Request
-from sshmr.worker.runtime.calls import read_file, write_file
 from sshmr.worker.runtime.protocol import Frame
 from sshmr.worker.spec import JobSpec
 
@@ -27,13 +27,6 @@ WINDOW_CHUNKS = 8
 class Opened(msgspec.Struct, frozen=True):
     disk: str  # changes whenever the job's folder had to be made anew
     root: str  # that folder
-
-
-class _Envelope(msgspec.Struct):
-    result: Any = None
-    problem: dict[str, object] | None = None
-    log: str = ""
-    counters: dict[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -166,11 +159,12 @@ class Session:
             while frame := await self._inboxes[call].get():
                 if answered := frame.kind == "reply":
                     self.round_trip = min(self.round_trip, time.monotonic() - began)
-                    reply = self._convert(frame.body, _Envelope)
-                    if reply.problem is None:
-                        return Reply(self._convert(reply.result, kind), reply.log, reply.counters)
-                    problem = self._convert({**reply.problem, "host": self.name}, Problem)
-                    raise CallFailed(problem, reply.log)
+                    outcome = self._convert(frame.body, Outcome)
+                    log, counters = outcome.get("log", ""), outcome.get("counters", {})
+                    if "problem" not in outcome:
+                        return Reply(self._convert(outcome.get("result"), kind), log, counters)
+                    problem = self._convert({**outcome["problem"], "host": self.name}, Problem)
+                    raise CallFailed(problem, log)
                 if frame.kind == "window":
                     self.link.send(frame._replace(kind="ack"))
                 elif frame.kind == "message" and stream:

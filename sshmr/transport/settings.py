@@ -1,6 +1,5 @@
 """A host's SSH settings, from `ssh -G`. paramiko's own parser misreads Include, Match and more."""
 
-import functools
 import math
 import os
 import pwd
@@ -23,6 +22,7 @@ LOGIN_SECONDS = 60
 MIN_CONNECT_SECONDS, MIN_LOGIN_SECONDS = 2, 5
 
 _ASKING = threading.Lock()
+_answers: dict[object, subprocess.CompletedProcess[str]] = {}  # by command and PATH
 
 
 class Settings:
@@ -177,14 +177,9 @@ def _quote_path(path: str) -> str:
 def _ask_once(*argv: str) -> subprocess.CompletedProcess[str]:
     """Runs a tool whose answer is the same for every host. Other threads wait for that answer."""
     with _ASKING:
-        return _cached_answer(argv, os.environ.get("PATH"))
-
-
-@functools.cache
-def _cached_answer(
-    argv: tuple[str, ...], search_path: str | None
-) -> subprocess.CompletedProcess[str]:
-    return run_tool(argv)
+        if (question := (argv, os.environ.get("PATH"))) not in _answers:
+            _answers[question] = run_tool(argv)
+        return _answers[question]
 
 
 def run_tool(argv: Sequence[str]) -> subprocess.CompletedProcess[str]:

@@ -46,7 +46,7 @@ class Login:
 
     def authenticate(self, transport: Transport) -> None:
         key = transport.get_remote_server_key()  # Fabric has accepted it unseen
-        self.host_keys = self._known_hosts.verify(f"{key.get_name()} {key.get_base64()}")
+        self.host_keys = self._known_hosts.verify(key.get_name(), key.get_base64(), key.fingerprint)
         try:
             transport.auth_none(self._settings.user)  # sshd does not count this as a failure
         except BadAuthenticationType as refusal:
