@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
-from click.shell_completion import CompletionItem
 from msgspec import inspect
 
 from sshmr.cli.conventions import Option
@@ -14,6 +13,7 @@ from sshmr.job.options import Job, job_flags
 F = TypeVar("F", bound=Callable[..., Any])
 
 WHERE = "Where to run (default: this machine's cores)"
+paths = click.Path().shell_complete  # as an option's type, click.Path would also check the value
 
 
 def option(heading: str | None, *names: str, **settings: Any) -> Callable[[F], F]:
@@ -21,11 +21,6 @@ def option(heading: str | None, *names: str, **settings: Any) -> Callable[[F], F
     if settings.get("metavar") in ("GLOB", "PATH", "DIR", "FILE"):
         settings["shell_complete"] = paths
     return click.option(*names, cls=Option, heading=heading, **settings)
-
-
-def paths(_context: object, _parameter: object, typed: str) -> list[CompletionItem]:
-    """Leaves completion to the shell, where click.Path would also check the value."""
-    return [CompletionItem(typed, type="file")]
 
 
 def host_options(command: F) -> F:

@@ -72,6 +72,14 @@ def test_completion_offers_commands_options_and_job_ids(sshmr, monkeypatch):
         assert sshmr()[1].split() == [f"plain,{offered}"]
 
 
+@pytest.mark.parametrize("typed", ["run lo", "run -i lo", "grep word lo", "report -o lo"])
+def test_completion_leaves_paths_to_the_shell(sshmr, monkeypatch, typed):
+    monkeypatch.setenv("_SSHMR_COMPLETE", "bash_complete")
+    monkeypatch.setenv("COMP_WORDS", f"sshmr {typed}")
+    monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
+    assert sshmr()[1].split() == ["file,lo"]
+
+
 @pytest.mark.parametrize("name", sorted(cli.COMMANDS.keys() - {"streaming"}))
 def test_the_reference_lists_exactly_the_options_of_each_command(name):
     section = re.search(rf"^## `sshmr {name}\b.*?(?=^## )", REFERENCE, re.M | re.S)[0]
