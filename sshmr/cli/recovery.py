@@ -16,14 +16,12 @@ from sshmr.cli.options import option, verbosity
 from sshmr.cli.progress.watch import watch
 from sshmr.cli.terminal import say, write_results
 from sshmr.coordinator.commands.recovery import clean_jobs, rerun_task, resumption
-from sshmr.coordinator.explain import on_hosts
-from sshmr.errors import HostError, JobFailed, UsageError
+from sshmr.errors import HostError, UsageError
 from sshmr.inventory import Cluster, fold_hosts, read_inventory
 from sshmr.job.flags import variables
 from sshmr.query.tables.advice import in_sql_terms
 from sshmr.report.wording import describe_job
 from sshmr.store.record import JobRecord
-from sshmr.transport.session import CallFailed
 from sshmr.wording import counted, size
 
 RESUME_EXAMPLES = """
@@ -98,13 +96,7 @@ def rerun(job_id: str, task: str, env: tuple[str, ...], cluster: str | None) -> 
     It reads the same input with the job's files as they are now. Its output is discarded.
     """
     _update_hosts([record := JobRecord.find(job_id)], cluster)
-    outcome = rerun_task(record, task, variables("--env", env), say)
-    if outcome.log:
-        say(outcome.log.rstrip("\n"))
-    if isinstance(outcome, CallFailed):
-        problem = outcome.problem
-        raise JobFailed(problem.message + on_hosts([problem.host]), **problem.details)
-    records, written, _ = outcome.result["produced"]
+    records, written, _ = rerun_task(record, task, variables("--env", env), say)["produced"]
     say(f"{task} succeeded; its {counted(records, 'record')} ({size(written)}) went nowhere")
 
 

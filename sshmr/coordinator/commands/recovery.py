@@ -16,7 +16,7 @@ from sshmr.coordinator.output.manifest import final_state
 from sshmr.coordinator.output.parts import PartStore
 from sshmr.coordinator.planned import Consumer, PlannedJob
 from sshmr.coordinator.planning.steps import StepsJob
-from sshmr.errors import HostError, SshmrError, UsageError
+from sshmr.errors import HostError, JobFailed, SshmrError, UsageError
 from sshmr.inventory import Cluster, Host
 from sshmr.job.inherited import inherited_digests
 from sshmr.job.options import Job
@@ -65,7 +65,7 @@ def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Fac
 
 def rerun_task(
     record: JobRecord, name: str, env: dict[str, str], say: Callable[[str], None]
-) -> Reply[Report] | CallFailed:
+) -> Report:
     """Runs a task or an attempt again, where it last ran. The job's own state stays as it was."""
     if not record.request.cluster.hosts:
         raise UsageError(
@@ -110,9 +110,14 @@ def rerun_task(
         program = PlannedJob(fleet)
         program.plan = plan
         outcomes, errors = fleet.run(lambda: on_each([node], partial(_attempt, program, order)))
-        if errors:
-            raise explain.folded(errors)
-        return outcomes[order.host]
+    if errors:
+        raise explain.folded(errors)
+    if (outcome := outcomes[order.host]).log:
+        say(outcome.log.rstrip("\n"))
+    if isinstance(outcome, CallFailed):
+        problem = outcome.problem
+        raise JobFailed(problem.message + explain.on_hosts([problem.host]), **problem.details)
+    return outcome.result
 
 
 def _order(task: Task, host: str, attempt: str) -> Order:
