@@ -32,6 +32,12 @@ OLD_NAMES = {
 }
 _NEW_NAMES = {old: new for new, old in OLD_NAMES.items()}
 
+# Followed without more ado: a label, a separator for a key that is left out, and the default here.
+_SATISFIED = (
+    "mapreduce.job.name",
+    "stream.map.input.field.separator",
+    f"{_INPUT}.input.dir.recursive",
+)
 _HADOOPS_OWN = re.compile(r"(mapred(uce)?|stream|yarn|hadoop|dfs|fs|io|ipc|tez|num\.key)\.")
 # What changes a result, as patterns, with the values (in lower case) that change nothing.
 _DECISIVE: dict[str, tuple[str, ...]] = {
@@ -76,7 +82,7 @@ class Properties:
     def __init__(self, settings: Iterable[tuple[str, str]]) -> None:
         self._values: dict[str, str] = {}
         self._spellings: dict[str, str] = {}
-        self._asked: set[str] = set()
+        self._asked = set(_SATISFIED)
         for spelling, value in settings:
             self.set(_NEW_NAMES.get(spelling, spelling), value, spelling)
 

@@ -37,12 +37,6 @@ REFUSED = {
 DEFAULT_ATTEMPTS = 4
 _REDUCERS = "mapreduce.job.reduces"
 _IDLE_FLAGS = ("libjars", "jt", "mapdebug", "reducedebug")
-# Followed without more ado: a label, a separator for a key that is left out, and the default here.
-_SATISFIED = (
-    "mapreduce.job.name",
-    "stream.map.input.field.separator",
-    "mapreduce.input.fileinputformat.input.dir.recursive",
-)
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.DOTALL)
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*:/")
 _CLASS = re.compile(r"([a-z_]\w*\.)+[A-Z][\w$]*[a-z][\w$]*")
@@ -160,8 +154,6 @@ def _properties(arguments: Arguments) -> Properties:
             properties.set(name, value, f"-{flag}")
     if arguments.one("reducer") == "NONE":
         properties.set(_REDUCERS, "0", "-reducer")
-    for name in _SATISFIED:
-        properties.text(name)
     return properties
 
 
