@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from sshmr.coordinator.concurrency import all_of, chunks_in_thread
 from sshmr.coordinator.explain import listed
@@ -93,7 +92,7 @@ async def check_unchanged(
     fleet: Fleet, nodes: Sequence[Node], files: Sequence[PlannedFile]
 ) -> None:
     """Before a resume: work on the old input must not be joined to work on new input."""
-    by_host: dict[str, list[Any]] = defaultdict(list)
+    by_host: dict[str, list[inputs.InputFile]] = defaultdict(list)
     for file in files:
         for host, view in file.views.items():
             by_host[host].append(view)

@@ -105,13 +105,7 @@ class Transfers:
             event.route, event.bytes = "relay", sum(len(content) for _, content in contents)
             bundle = order.shard, order.transfer, contents, partitions
             return await target.session.call(Request(pieces.accept_small, *bundle), inline=True)
-        try:
-            return await self._send_bundle(order, attempts, event)
-        except CallFailed as failure:
-            is_torn = failure.problem.kind == "damaged" and failure.problem.host == target.name
-            if is_torn and self._mode == "auto" and event.route == "direct":
-                self._routes.between(source, target).failure = NOT_WHOLE
-            raise
+        return await self._send_bundle(order, attempts, event)
 
     async def _send_bundle(
         self, order: Ship, attempts: list[str], event: CopyEvent
@@ -143,7 +137,10 @@ class Transfers:
             guarded = self._fleet.cluster.peer_auth == "job-key"
             accept = Request(pieces.accept, *bundle, compressed=event.compressed, guarded=guarded)
             return await target.session.call(accept)
-        except BaseException:
+        except BaseException as error:
+            is_torn = isinstance(error, CallFailed) and error.problem.kind == "damaged"
+            if is_torn and route and self._mode == "auto" and event.route == "direct":
+                route.failure = NOT_WHOLE
             self._discard(target, f"inbox/{name}", f"inbox/{name}r")
             raise
         finally:
