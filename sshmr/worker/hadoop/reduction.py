@@ -20,6 +20,7 @@ from typing import Callable, Iterable, Iterator, Tuple
 from sshmr.worker.codec.keys import encode_key
 from sshmr.worker.codec.tokens import SEPARATOR, escape, unescape
 from sshmr.worker.errors import Refusal
+from sshmr.worker.inputs.text import with_lf_endings
 from sshmr.worker.jobapi import Step
 from sshmr.worker.operators.function import changed_key
 from sshmr.worker.operators.records import Records, Text, decode
@@ -40,10 +41,6 @@ _LONG = re.compile(rb" *[-+]?\d{1,1000} *")
 _DOUBLE = re.compile(rb"\s*([-+]?(?:NaN|Infinity|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?))[dDfF]?\s*")
 
 
-def end_lines_at_cr(block: bytes) -> bytes:
-    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
-
-
 def splitter(layout: KeyLayout) -> Callable[[bytes], KeyValue]:
     """Returns a function that splits a line into key and value. Too few fields are all key."""
     separator, count = os.fsencode(layout["separator"]), layout["key_fields"]
@@ -56,7 +53,8 @@ def splitter(layout: KeyLayout) -> Callable[[bytes], KeyValue]:
 
 
 def records_of(block: bytes, layout: KeyLayout) -> Iterator[KeyValue]:
-    return map(splitter(layout), split_lines(end_lines_at_cr(block)))
+    block = b"".join(with_lf_endings([block], cr_ends_line=True))
+    return map(splitter(layout), split_lines(block))
 
 
 def joined(records: Iterable[KeyValue], separator: str) -> bytes:
@@ -184,7 +182,7 @@ class HadoopReduction(TextReduction):
                     return record
             raise changed_key(decode(record[0]))
 
-        blocks = map(end_lines_at_cr, self._run(self.combiner, [batch]))
+        blocks = with_lf_endings(self._run(self.combiner, [batch]), cr_ends_line=True)
         return (self._encode(map(parse, split_lines(block))) for block in blocks)
 
     def _run(self, operator: Operator, batches: Iterable[LineBatch]) -> Iterator[bytes]:
