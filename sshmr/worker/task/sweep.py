@@ -29,6 +29,7 @@ from sshmr.worker.task.report import Report
 from sshmr.worker.tracebacks import loading, user_failure
 from sshmr.worker.unpickling import LoadedFiles, calls
 from sshmr.worker.unpickling.namespaces import thaw
+from sshmr.worker.unpickling.project import importer
 
 RESULT, FAILURE = b"=", b"!"
 QUICK_ITEM_SECONDS = 0.002  # the results of quicker items wait, to share a message
@@ -174,15 +175,18 @@ class _Sender:
         self._context, self._waiting, self._kept = context, waiting, len(waiting)
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._output_folder = os.path.join(os.path.dirname(context.scratch), OUTPUT_FOLDER)
+        shipped = [entry.path for entry in os.scandir(context.workspace.path("files"))]
+        self._needed = [context.scratch, importer.root or "/", *shipped]
         self._began = time.monotonic()
         self._thread = threading.Thread(target=self._watch, args=(patience,), daemon=True)
         self._thread.start()
 
     def flush(self) -> None:
-        if self._has_output_files():
-            return  # `close` refuses them, and no result may pass for complete before that
         with self._lock:
-            data = b"".join([self.lines.popleft() for _ in range(len(self.lines))])
+            count = len(self.lines)
+            if self._fault():
+                return  # `close` raises it, and no result may pass for complete before that
+            data = b"".join([self.lines.popleft() for _ in range(count)])
             if self._files and (files := self._files.take_new()):
                 self._context.send(BatchNews(files=files))
             for start in range(0, len(data), MESSAGE_BYTES):
@@ -192,17 +196,19 @@ class _Sender:
         self._closing.set()
         self._thread.join()
         self.flush()
-        if self._has_output_files():
-            raise Refusal(
-                "map has no output folder for the files in SSHMR_OUTPUT_DIR",
-                next="return their bytes, or use run with output=",
-            )
+        if fault := self._fault():
+            raise fault
         self._send_pace()
 
-    def _has_output_files(self) -> bool:
-        with suppress(OSError):
-            return bool(os.listdir(self._output_folder))
-        return False
+    def _fault(self) -> Failure | None:
+        if not all(map(os.path.exists, self._needed)):
+            return Failure("the job's files were removed from the work folder")
+        if os.path.exists(self._output_folder) and os.listdir(self._output_folder):
+            advice = "return their bytes, or use run with output="
+            return Refusal(
+                "map has no output folder for the files in SSHMR_OUTPUT_DIR", next=advice
+            )
+        return None
 
     def _watch(self, patience: float) -> None:
         while not self._closing.wait(WAIT_SECONDS):
