@@ -20,7 +20,7 @@ from sshmr.coordinator.explain import folded
 from sshmr.errors import SshmrError, UsageError
 from sshmr.inventory import Cluster, Host
 from sshmr.scheduler.capacity import Capacity
-from sshmr.scheduler.messages import Event
+from sshmr.scheduler.messages import Event, SlotFreed
 from sshmr.store.record import jobs_folder
 from sshmr.transport.bootstrap import reach_python, worker_code
 from sshmr.transport.channel import Channel
@@ -95,6 +95,11 @@ class Client:
         """Adds up the hosts' slots. One that has not told its cores yet counts as one."""
         cores = {name: link.machine.cores for name, link in self._links.items() if link.machine}
         return sum(each or h.slots or cores.get(h.name, 1) for h in self.cluster.hosts)
+
+    def wake(self, job: str | None, host: str) -> None:
+        """Tells the job that its turn has come on the host."""
+        if job:
+            asyncio.get_running_loop().call_soon(self.jobs[job], SlotFreed(host))
 
     async def link_to(self, host: Host, timeout: float) -> Link:
         """Returns the host's open link, or else a new one to a new worker."""

@@ -71,7 +71,7 @@ class Driver:
                 task.cancel()
             del jobs[job_id]
             for wake in self._scheduler.stop() if self._scheduler else ():
-                self._wake(wake)
+                self._fleet.client.wake(wake.job, wake.host)
             await asyncio.gather(*self._work.values(), return_exceptions=True)
             await self._background.stop()
 
@@ -127,15 +127,11 @@ class Driver:
                     if isinstance(command, m.Abandon):
                         self._remember(history.HostEvent(name, "lost", time.time()))
                 case m.Wake():
-                    self._wake(command)
+                    self._fleet.client.wake(command.job, command.host)
                 case m.Finish():
                     self._end(None)
                 case m.Abort():
                     self._end(self._program.failure(command))
-
-    def _wake(self, wake: m.Wake) -> None:
-        post = self._fleet.client.jobs[wake.job]
-        asyncio.get_running_loop().call_soon(post, m.SlotFreed(wake.host))
 
     def _spawn(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
         async def guarded() -> None:

@@ -4,8 +4,8 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
@@ -19,6 +19,8 @@ from sshmr.errors import HostUnreachable, LoginCutShort, SshmrError, UsageError
 from sshmr.inventory import LOCAL
 from sshmr.job.payload import Payload
 from sshmr.job.plan import HERE
+from sshmr.scheduler.capacity import Claim
+from sshmr.scheduler.messages import Needs
 from sshmr.store.hosts import note_caches
 from sshmr.store.record import JobRecord, Status
 from sshmr.transport.bootstrap import NoPython, worker_digest
@@ -241,6 +243,28 @@ class Fleet:
     async def ask(self, node: Node, request: Request[T]) -> T:
         """For a request that only reads, and so can be made again."""
         return await self.with_retries(node, lambda: node.session.call(request))
+
+    @asynccontextmanager
+    async def slot(self, node: Node) -> AsyncIterator[None]:
+        """Holds one of the host's slots, for work that comes before the scheduler."""
+        await node.opened.wait()
+        account, turn = self.client.capacity[node.name], asyncio.Event()
+        claim = Claim(f"planning-{id(turn)}", self.slots(node), Needs())
+        self.client.jobs[claim.job] = lambda _: turn.set()
+        try:
+            async with node.queuing:
+                while not account.admits(claim):
+                    self.client.wake(account.set_waiting(claim, True), node.name)
+                    turn.clear()
+                    await turn.wait()
+                account.take(claim)
+            self.client.wake(account.set_waiting(claim, False), node.name)
+            yield
+        finally:
+            if claim.held:
+                account.give_back(claim, ())
+            del self.client.jobs[claim.job]
+            self.client.wake(account.set_waiting(claim, False), node.name)
 
     async def _prepare(self, node: Node, payload: Payload) -> JobShape:
         async def send() -> JobShape:

@@ -37,6 +37,7 @@ class Node:
         self.job_files: set[tuple[int, str]] = set()  # that it was sent, each with its session
         self.sending = asyncio.Lock()  # held while those are sent
         self.returning = asyncio.Lock()  # held while it is waited for, before the scheduler runs
+        self.queuing = asyncio.Lock()  # held while such earlier work waits for a slot
         self.opened = asyncio.Event()  # `machine`, `disk` and `root` are this session's
         self.gpus: tuple[str, ...] = ()  # that the job may use
         self.gpu_order = ""

@@ -38,16 +38,15 @@ async def take_samples(
     fleet: Fleet, spec: SampleSpec, files: Sequence[PlannedFile], groups: Sequence[Sequence[Range]]
 ) -> list[Sample]:
     """Returns one for each group of ranges, which must all have the same holder."""
-    slots: dict[str, asyncio.Semaphore] = {}
+    one_here = asyncio.Lock()
 
     async def take(ranges: Sequence[Range]) -> Sample:
         host = next(iter(files[ranges[0].file].hosts), COORDINATOR)
         splits = [files[r.file].split(host, r.start, r.end) for r in ranges]
-        count = 1 if host == COORDINATOR else fleet.slots(fleet.nodes[host])
-        async with slots.setdefault(host, asyncio.Semaphore(count)):
-            if host == COORDINATOR:
-                return await asyncio.to_thread(_sample_here, spec, splits, fleet.job.memory)
+        if host != COORDINATOR:
             return await _sample_there(fleet, host, spec, splits)
+        async with one_here:
+            return await asyncio.to_thread(_sample_here, spec, splits, fleet.job.memory)
 
     return await all_of(map(take, groups))
 
@@ -63,7 +62,8 @@ def _sample_here(spec: SampleSpec, splits: list[Split], memory: int) -> Sample:
 async def _sample_there(fleet: Fleet, host: str, spec: SampleSpec, splits: list[Split]) -> Sample:
     async def take() -> Sample:
         request = Request(sample_on_host, f"sample-{os.urandom(6).hex()}", spec, splits)
-        return (await fleet.nodes[host].session.run(request, slot=True)).result
+        async with fleet.slot(node := fleet.nodes[host]):
+            return (await node.session.run(request, slot=True)).result
 
     try:
         return await fleet.with_retries(fleet.nodes[host], take)
@@ -110,12 +110,11 @@ class EarlyMaps:
     ) -> list[Piece] | None:
         maps = [(table, ranges) for table in query["tables"] for ranges in self.maps[table]]
         rows: dict[str, int] = defaultdict(int)
-        free = {host: asyncio.Semaphore(count) for host, count in self.slots.items()}
 
         async def export(turn: int, ranges: list[Range]) -> tuple[list[Piece], Won]:
             hosts = self.files[ranges[0].file].hosts or list(self.slots)
             node, name = self.fleet.nodes[hosts[turn % len(hosts)]], f"early-{os.urandom(6).hex()}"
-            async with free[node.name]:
+            async with self.fleet.slot(node):
                 await send_job_files(node, small)
                 if is_sample:
                     ranges = plan_sample(self.files, ranges, SAMPLED_POINTS, SAMPLED_BYTES)

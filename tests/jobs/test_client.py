@@ -199,3 +199,36 @@ def test_the_jobs_of_a_client_share_its_slots(make_site):
     with sshmr.connect(cluster=site.inventory) as client, ThreadPoolExecutor(6) as pool:
         hosts = pool.map(lambda item: next(client.map(occupy, [item])), range(6))
         assert sorted(set(hosts)) == site.cluster.names
+
+
+def test_sources_and_samples_take_slots_too(make_site, tmp_path):
+    site, busy = make_site(1, {"slots": 1}), tmp_path / "busy"
+    site.put(0, "a", "x\n")
+
+    def alone(*_):
+        busy.mkdir()  # which fails beside another
+        time.sleep(0.1)
+        busy.rmdir()
+        return [("x", 1)]
+
+    source = f"mkdir {busy} && sleep 0.1 && rmdir {busy} && echo y"
+    with sshmr.connect(cluster=site.inventory, retries=0) as client, ThreadPoolExecutor(6) as pool:
+        sweep = pool.submit(list, client.map(alone, range(12)))
+        runs = [pool.submit(client.run, source=source, mapper="cat") for _ in range(3)]
+        ordered = pool.submit(client.run, input="in", mapper=alone, total_order=True, reducers=2)
+        assert [run.result().pairs for run in runs] == [[("y", "")]] * 3
+        assert ordered.result().pairs == [("x", 1)] and len(sweep.result()) == 12
+
+
+def test_no_result_counts_that_was_computed_in_a_wiped_folder(make_site, tmp_path):
+    site = make_site(1, {"slots": 1})
+    work_dir, wiped = site.cluster.servers[0].work_dir, tmp_path / "wiped"
+
+    def sees_its_file(n):
+        if n == 30 and not wiped.exists():
+            wiped.touch()
+            os.system(f"rm -r {work_dir}/*")
+        return os.path.exists("side.txt")
+
+    side = site.write("side.txt", "")
+    assert list(sshmr.map(sees_its_file, range(99), cluster=site.inventory, file=side)) == [1] * 99

@@ -293,5 +293,7 @@ def cautions(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 def warn_of_cautions(manifest: Manifest) -> None:
     """For the library's callers, who see no summary."""
+    if not manifest["complete"]:
+        warnings.warn("the result is partial; its manifest lists what is missing", stacklevel=2)
     for label, text in cautions(manifest):
         warnings.warn(f"{label}: {text}", stacklevel=2)

@@ -124,7 +124,8 @@ class FileSearch:
         """Has the host run a --source command, whose output is then one of its own files."""
         try:
             request = Request(discovery.run_source, command, data_dir, self._job.input_format)
-            reply = await node.session.run(request)
+            async with self._fleet.slot(node):
+                reply = await node.session.run(request)
         except CallFailed as failure:
             if not self._job.allow_partial:
                 raise

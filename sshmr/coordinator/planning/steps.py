@@ -93,7 +93,8 @@ class StepsJob(PlannedJob):
             name = f"sample-{os.urandom(6).hex()}"
             ranges = by_host[node.name]
             splits = await stage_input(self.fleet, node, name, plan.files, ranges)
-            keys = await node.session.call(Request(sample_order, name, splits))
+            async with self.fleet.slot(node):
+                keys = await node.session.call(Request(sample_order, name, splits))
             await node.session.call(Request(discard_attempt, name))
             return keys
 
