@@ -83,7 +83,7 @@ class DetachedJob(SweepJob):
             for node in fleet.nodes.values():
                 node.may_have_folder = True
         scheduler = await super().begin()
-        nodes = [fleet.nodes[name] for name in scheduler.hosts]
+        self._hosts, nodes = scheduler.hosts, [fleet.nodes[name] for name in scheduler.hosts]
         if is_new:
             await self._check_logouts(nodes)
         self._places = {node.name: self._count_runners(node) for node in nodes}
@@ -195,9 +195,11 @@ class DetachedJob(SweepJob):
         assert isinstance(order, m.RunMap)
         host, slot = self._runners[order.index]
         node, taken = self.fleet.nodes[host], list[str]()
-        terms = self.job.retries, f"{self.job.cpus or 1} {self.job.ram or 0} {' '.join(order.gpus)}"
+        needs = self.job.cpus or 1, len(order.gpus), self.job.ram or 0
         while True:
-            request = Request(detached.visit, slot, self._places[host], taken, *terms)
+            gpus = [gpu for attempt in self._hosts[host].running.values() for gpu in attempt.gpus]
+            terms = detached.Terms(retries=self.job.retries, needs=needs, gpus=gpus)
+            request = Request(detached.visit, slot, self._places[host], taken, terms)
             variables = node.variables_for(order.gpus)
             found = (await node.session.run(request, variables=variables)).result
             for path, size in sorted(found["done"].items()):
@@ -205,6 +207,8 @@ class DetachedJob(SweepJob):
             taken = list(found["done"])
             if not (found["is_busy"] or taken) and self._queues[host]:
                 await self.on_return(node, is_routine=True)
+            if any(avoided not in (None, host) for _, avoided in self._health.reruns):
+                await self._find_work(host)  # a trial must not wait for the whole queue
             for _ in range(0 if found["is_busy"] or taken else IDLE_LOOKS):
                 if await self._find_work(host):
                     break

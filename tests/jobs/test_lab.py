@@ -240,3 +240,33 @@ def test_a_detached_sweep_keeps_what_it_holds(make_site, tmp_path, named):
             list(client.map(hold, [0, 60], **options | {"gpus": 1}))
     subprocess.run([sys.executable, "-m", "sshmr", "clean"], check=True)
     assert site.leftovers() == []
+
+
+def test_no_gpu_is_shared_after_a_sweep_is_left_or_taken_up(make_site, tmp_path):
+    site = make_site(1, {"slots": 4, "gpus": [0, 1]})
+
+    def trial(n):
+        mark = tmp_path / f"gpu{os.environ['CUDA_VISIBLE_DEVICES']}"
+        mark.touch(exist_ok=False)
+        while n < 2 and not (tmp_path / f"gate{n}").exists():
+            time.sleep(0.02)
+        time.sleep(0.3)
+        mark.unlink()
+        return n
+
+    options = {"gpus": 1, "checkpoint": tmp_path / "kept", "detach": True}
+    with sshmr.connect(cluster=site.inventory) as client, client.executor(gpus=1) as earlier:
+        first = earlier.submit(trial, 0)  # so that the sweep's first runner gets the second GPU
+        wait_for((tmp_path / "gpu0").exists, "item 0 to run")
+        for count in 2, 6:
+            night = client.map(trial, [*range(2, count + 1), 1], **options)
+            assert [next(night) for _ in range(count - 1)] == list(range(2, count + 1))
+            wait_for((tmp_path / "gpu1").exists, "item 1 to run")
+            night.close()
+            (tmp_path / "gate0").touch()
+            assert first.result() == 0
+        calls = [earlier.submit(trial, n) for n in range(2, 8)]
+        threading.Timer(1.5, (tmp_path / "gate1").touch).start()
+        assert [call.result() for call in calls] == list(range(2, 8))
+        assert list(client.map(trial, [*range(2, 7), 1], **options)) == [*range(2, 7), 1]
+    assert site.leftovers() == []

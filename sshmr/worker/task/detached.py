@@ -11,9 +11,11 @@ import fcntl
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Callable, TypedDict
 
@@ -31,6 +33,12 @@ HELD_BYTES = 1 << 30  # of a runner's outcomes. With more, it waits for the call
 VISIT_SECONDS = 1.0
 _KILLS_AT_LOGOUT = """busctl get-property org.freedesktop.login1 /org/freedesktop/login1
     org.freedesktop.login1.Manager KillUserProcesses"""
+
+
+class Terms(TypedDict):
+    retries: int
+    needs: tuple[int, int, int]  # a runner's cores, GPUs and memory
+    gpus: list[str]  # all that the sweep was given. Runners of an earlier call keep theirs
 
 
 class Visit(TypedDict):
@@ -92,9 +100,7 @@ def withdraw(context: Context, share: int) -> list[str]:
     return names
 
 
-def visit(
-    context: Context, slot: int, slots: int, taken: list[str], retries: int, needs: str
-) -> Visit:
+def visit(context: Context, slot: int, slots: int, taken: list[str], terms: Terms) -> Visit:
     """Removes the `taken` outcomes, sees that the slot's runner is at work, and waits for more."""
     if not os.path.exists(context.workspace.path("files", PICKLED_STEPS)):
         stop_runners(context)
@@ -107,7 +113,7 @@ def visit(
     if not _is_held(lock):
         _requeue(context, slot)
         if any(_folder(context, "todo").iterdir()):
-            _daemon(lock, lambda: _supervise(context, slot, retries), needs)
+            _start_runner(context, lock, terms)
     while True:
         is_busy = _is_held(lock)
         paths = (path for folder in mine for path in folder.iterdir())
@@ -115,6 +121,25 @@ def visit(
         if done or not is_busy or time.monotonic() > deadline:
             return Visit(done=done, is_busy=is_busy)
         time.sleep(0.02)
+
+
+def _start_runner(context: Context, lock: Path, terms: Terms) -> None:
+    cpus, count, ram = terms["needs"]
+    with open(lock.parent.with_name("starting"), "wb") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        held = in_use(context, [])[2]
+        if len(gpus := [gpu for gpu in terms["gpus"] if gpu not in held][:count]) == count:
+            context.job["env"].update({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
+            work = partial(_supervise, context, int(lock.name), terms["retries"])
+            _daemon(lock, work, f"{cpus} {ram} {' '.join(gpus)}")
+
+
+def wait_for_gpus(context: Context, gpus: list[str]) -> None:
+    """A job that was set up before a sweep was left may be given the GPUs of its runners."""
+    if set(gpus) & set(in_use(context, [])[2]):
+        print(f"waiting for GPU {','.join(gpus)}, which a detached sweep holds", file=sys.stderr)
+    while set(gpus) & set(in_use(context, [])[2]):
+        time.sleep(0.2)
 
 
 def _daemon(lock: Path, work: Callable[[], object], needs: str = "") -> None:

@@ -75,6 +75,10 @@ def _running(
 ) -> Iterator[tuple[Program, Destination]]:
     """Enters the attempt's folder, and loads the job's program there."""
     output = Destination(context.workspace.path("out", attempt["id"]), attempt["partitioning"])
+    if gpus := context.job["env"].get("CUDA_VISIBLE_DEVICES"):
+        from sshmr.worker.task.detached import wait_for_gpus
+
+        wait_for_gpus(context, gpus.split(","))
     with task_folder(context, attempt["id"], attempt["task"], attempt["index"], is_map):
         yield load_program(context, attempt["settings"]), output
 
