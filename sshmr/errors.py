@@ -1,9 +1,13 @@
 """The errors that sshmr raises. The type says who is at fault."""
 
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sshmr.store.manifest import Manifest
+from sshmr.worker.errors import Failure
+from sshmr.worker.errors import os_errors_as as os_errors_as
 
 NEEDS_UNIX = "sshmr does not run on Windows itself: install it and run it inside WSL"
 
@@ -100,3 +104,12 @@ class Interrupted(KeyboardInterrupt):
         super().__init__()
         self.job_id = job_id
         self.manifest = manifest
+
+
+@contextmanager
+def failures_as(kind: type[SshmrError]) -> Iterator[None]:
+    """For the worker's code, where it runs in this process."""
+    try:
+        yield
+    except Failure as failure:
+        raise kind(failure.message, **failure.details) from None

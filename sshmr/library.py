@@ -13,7 +13,7 @@ from sshmr.coordinator.lifecycle import run_job
 from sshmr.coordinator.output.manifest import warn_of_cautions
 from sshmr.coordinator.planning.scatter import ScatteredFiles, ScatterJob
 from sshmr.coordinator.planning.steps import StepsJob
-from sshmr.errors import JobFailed, UsageError
+from sshmr.errors import JobFailed, UsageError, failures_as
 from sshmr.inventory import Cluster
 from sshmr.job import pickling
 from sshmr.job.flags import several
@@ -106,10 +106,9 @@ def run_steps(
     def consume(blocks: Iterator[bytes]) -> None:
         before = shipped_classes.set(classes)
         try:
-            for block in blocks:
-                pairs.extend(decode_values(block[:-1].split(b"\n")))
-        except Refusal as error:
-            raise JobFailed(error.message, **error.details) from None
+            with failures_as(JobFailed):
+                for block in blocks:
+                    pairs.extend(decode_values(block[:-1].split(b"\n")))
         finally:
             shipped_classes.reset(before)
 
@@ -133,10 +132,8 @@ def _with_results_as_input(options: dict[str, Any]) -> dict[str, Any]:
     if not (results := [one for one in given if isinstance(one, Result)]):
         return options
     if not all(result.output for result in results):
-        raise UsageError(
-            "a result can be input only if its job had output=",
-            next="pass its pairs to map_reduce",
-        )
+        fix = "pass its pairs to map_reduce"
+        raise UsageError("a result can be input only if its job had output=", next=fix)
     patterns = [one for one in given if not isinstance(one, Result)]
     return options | {"input": patterns, "earlier": [result.output for result in results]}
 

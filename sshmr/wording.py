@@ -27,9 +27,8 @@ def size(count: float) -> str:
 
 def clock(seconds: float) -> str:
     minutes, rest = divmod(max(0, round(seconds)), 60)
-    return (
-        f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
-    )
+    hours = f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else minutes
+    return f"{hours}:{rest:02}"
 
 
 def duration(seconds: float) -> str:

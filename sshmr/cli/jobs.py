@@ -15,7 +15,7 @@ from sshmr.cli.conventions import Subcommand
 from sshmr.cli.options import F, option
 from sshmr.cli.table import aligned
 from sshmr.cli.terminal import clipped, say, write_lines, write_results
-from sshmr.errors import SshmrError, UsageError, labelled
+from sshmr.errors import SshmrError, UsageError, labelled, os_errors_as
 from sshmr.inventory import fold_hosts
 from sshmr.report.wording import describe_input, describe_job, describe_work, gather_logs
 from sshmr.store.record import JobRecord, Status
@@ -150,12 +150,10 @@ def report(job_id: str | None, output: str | None) -> None:
     if output == "-":
         return write_results(iter([page]), retry="")
     path, advice = output or f"sshmr-{record.id}.html", "name another file with -o"
-    try:
+    with os_errors_as(UsageError, f"cannot write {path}", next=advice):
         if os.path.isfile(path) and os.path.getsize(path):
             with open(path, "rb") as old:
                 if SIGNATURE.encode() not in old.read(1000):
                     raise UsageError(f"{path} exists, and is no report", next=advice)
         Path(path).write_bytes(page)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}", next=advice) from None
     say(f"wrote {path}")

@@ -1,8 +1,4 @@
-"""A client owns the event loop, the connections to a cluster's workers, and their slots.
-
-Jobs, checks, rehearsals and clean-ups all borrow them in one way: `lifecycle.open_job` gives each
-a `Fleet`, which is its own view of the hosts.
-"""
+"""A client owns the event loop, the connections to a cluster's workers, and their slots."""
 
 import asyncio
 import atexit

@@ -172,7 +172,7 @@ class Driver:
     def _on_connected(self, node: Node) -> None:
         node.session.on_down, node.error = partial(self._on_disconnected, node), None
         self._remember(history.HostEvent(node.name, "up", time.time()))
-        self._post(m.HostUp(node.name, node.sessions, node.disk, self._fleet.slots(node)))
+        self._post(m.HostUp(node.name, node.sessions, node.disk, node.slots))
         if node.session.reason:
             self._on_disconnected(node)
 
@@ -209,11 +209,9 @@ class Driver:
         self._post(event)
 
     async def _attempt(self, order: m.Order) -> None:
-        stage = order.stage if isinstance(order, m.RunReduce) else 0
-        entry = history.AttemptEvent(
-            id=order.attempt, host=order.host, task=order.task, stage=stage
-        )
-        session, tidy = self._fleet.nodes[order.host].session, Request(discard_attempt, entry.id)
+        name, stage = order.attempt, order.stage if isinstance(order, m.RunReduce) else 0
+        entry = history.AttemptEvent(id=name, host=order.host, task=order.task, stage=stage)
+        session, tidy = self._fleet.nodes[order.host].session, Request(discard_attempt, name)
 
         async def attempt() -> m.Event:
             try:
@@ -227,7 +225,7 @@ class Driver:
                     await session.call(tidy)  # before the retry, which may need the space
                 raise
             entry.log = reply.log
-            return finished(order.attempt, reply.result)
+            return finished(name, reply.result)
 
         await self._recorded(entry, attempt(), m.TaskFailed)
 

@@ -50,9 +50,8 @@ def folded(errors: Mapping[str, SshmrError]) -> SshmrError:
 
 def job_failure(abort: Abort, files: Sequence[PlannedFile], nodes: Mapping[str, Node]) -> JobFailed:
     hosts = fold_hosts(dict.fromkeys(abort.hosts))
-    why = listed(
-        f"{n.name}: {n.error.message}" for n in map(nodes.get, abort.hosts) if n and n.error
-    )
+    named = filter(None, map(nodes.get, abort.hosts))
+    why = listed(f"{node.name}: {node.error.message}" for node in named if node.error)
     match abort.cause:
         case "lost-input":
             views = (view for number in abort.files for view in files[number].views.items())

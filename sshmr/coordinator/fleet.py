@@ -51,7 +51,7 @@ class Fleet:
         """`earlier` says how the job's last run ended, where there was one."""
         self.client, self.record, self.job_id = client, record, record.id
         self.job, self.cluster = record.request.job, record.request.cluster
-        self.nodes = {host.name: Node(host, i) for i, host in enumerate(record.request.workers)}
+        self.nodes = {h.name: Node(h, i, self.job) for i, h in enumerate(record.request.workers)}
         for name in earlier.unclean if earlier else ():
             self.nodes[name].may_have_folder = True
         self.status = earlier  # for the record in the end. None: it is kept only for leftovers
@@ -79,9 +79,6 @@ class Fleet:
         self.record.save("status", self.status)
         if not status.resumable:
             self.record.remove_data()
-
-    def slots(self, node: Node) -> int:
-        return node.slots(self.job)
 
     def kept_folder(self, node: Node) -> str:
         return f"sshmr-output-{self.job_id}-{node.index}"
@@ -244,12 +241,20 @@ class Fleet:
         """For a request that only reads, and so can be made again."""
         return await self.with_retries(node, lambda: node.session.call(request))
 
+    async def ask_each(self, requests: Mapping[str, Request[T]]) -> dict[str, T]:
+        """Asks the hosts that the keys name, all at once. Raises if any cannot answer."""
+        nodes = (node for node in self.nodes.values() if node.name in requests)
+        answers, errors = await on_each(nodes, lambda node: self.ask(node, requests[node.name]))
+        if errors:
+            raise folded(errors)
+        return answers
+
     @asynccontextmanager
     async def slot(self, node: Node) -> AsyncIterator[None]:
         """Holds one of the host's slots, for work that comes before the scheduler."""
         await node.opened.wait()
         account, turn = self.client.capacity[node.name], asyncio.Event()
-        claim = Claim(f"planning-{id(turn)}", self.slots(node), Needs())
+        claim = Claim(f"planning-{id(turn)}", node.slots, Needs())
         self.client.jobs[claim.job] = lambda _: turn.set()
         try:
             async with node.queuing:

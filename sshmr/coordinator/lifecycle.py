@@ -17,7 +17,7 @@ from sshmr.coordinator.client import Client
 from sshmr.coordinator.driver import Driver, Watcher
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.program import Program
-from sshmr.errors import JobFailed, SshmrError, UsageError
+from sshmr.errors import JobFailed, SshmrError, UsageError, os_errors_as
 from sshmr.inventory import Cluster, fold_hosts
 from sshmr.job.inherited import check_exports, inherited_digests
 from sshmr.job.options import Job
@@ -119,12 +119,10 @@ def _submit(client: Client, record: JobRecord, job: Job) -> Payload:
 
 def _read_stdin() -> Iterator[bytes]:
     stdin = sys.stdin.buffer
-    try:
+    with os_errors_as(UsageError, "cannot read stdin"):
         # A non-blocking pipe gives None while its writer pauses, which is not the end.
         while (chunk := stdin.read(1 << 20)) != b"":
             if chunk is None:
                 select.select([stdin], [], [])
             else:
                 yield chunk
-    except OSError as error:
-        raise UsageError(f"cannot read stdin: {error.strerror}") from None

@@ -28,8 +28,8 @@ class Node:
     session: Session
     shape: JobShape
 
-    def __init__(self, host: Host, index: int) -> None:
-        self.host, self.name, self.index = host, host.name, index
+    def __init__(self, host: Host, index: int, job: Job) -> None:
+        self.host, self.name, self.index, self._job = host, host.name, index, job
         self.sessions = 0  # how many were opened
         self.disk = self.root = ""
         self.error: SshmrError | None = None  # why it cannot be used now
@@ -52,8 +52,9 @@ class Node:
         assert self.session.link.machine
         return self.session.link.machine
 
-    def slots(self, job: Job) -> int:
-        return (job.slots or self.host.slots or self.machine.cores) - self.held_cpus
+    @property
+    def slots(self) -> int:
+        return (self._job.slots or self.host.slots or self.machine.cores) - self.held_cpus
 
     def variables_for(self, gpus: tuple[str, ...]) -> dict[str, str]:
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": self.gpu_order}
@@ -67,14 +68,12 @@ class Node:
         """Notes the GPUs and the memory that the job may use here, or raises TooSmall."""
         found = await self.session.call(Request(survey, bool(job.gpus), attended))
         self.held_cpus, held_ram, held_gpus = found["detached"]
-        named, slots = self.host.gpus, max(0, self.slots(job))
+        named, slots = self.host.gpus, max(0, self.slots)
         free = [gpu for gpu in found["gpus"] if not gpu["is_taken"]]
         usable = free if named is None else [gpu for gpu in found["gpus"] if gpu["index"] in named]
         ids = [gpu["id"] for gpu in usable] if found["knows_gpus"] else map(str, named or ())
-        self.gpus, self.gpu_order = (
-            tuple(one for one in ids if one not in held_gpus),
-            found["order"],
-        )
+        self.gpus = tuple(one for one in ids if one not in held_gpus)
+        self.gpu_order = found["order"]
         if not account.ram:  # or the client's own tasks would count as another's
             left = self.host.ram - held_ram if self.host.ram else found["free_memory"]
             account.all_ram = max(0, left)

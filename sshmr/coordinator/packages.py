@@ -17,7 +17,7 @@ import msgspec
 from sshmr.coordinator.client import Client
 from sshmr.coordinator.concurrency import chunks_in_thread
 from sshmr.coordinator.nodes import Node
-from sshmr.errors import HostError, UsageError
+from sshmr.errors import HostError, UsageError, os_errors_as
 from sshmr.job.packages.archives import Package
 from sshmr.job.packages.requirements import NoWheel, Target
 from sshmr.job.packages.resolution import Choice, resolve
@@ -25,7 +25,8 @@ from sshmr.store.hosts import note_caches
 from sshmr.store.manifest import PackageVersions
 from sshmr.store.record import JobRecord
 from sshmr.transport.link import in_thread
-from sshmr.transport.session import CHUNK_BYTES, CallFailed, Request
+from sshmr.transport.session import CallFailed, Request
+from sshmr.worker.host.storage import chunks_of
 from sshmr.worker.packages import cache
 
 
@@ -163,13 +164,11 @@ class Packages:
             raise
 
     def _read(self, package: Package) -> Iterator[bytes]:
-        try:
-            with open(package.archive, "rb") as file:
-                while chunk := file.read(4 * CHUNK_BYTES):
-                    self._sent += len(chunk)
-                    yield chunk
-        except OSError as error:
-            raise HostError(f"cannot read {package.archive}: {error.strerror}") from None
+        path = package.archive
+        with os_errors_as(HostError, f"cannot read {path}"), open(path, "rb") as file:
+            for chunk in chunks_of(file):
+                self._sent += len(chunk)
+                yield chunk
 
     def digests(self) -> dict[str, set[str]]:
         """Returns the digests of each package's files, of which a version says too little."""

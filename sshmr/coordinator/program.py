@@ -1,8 +1,4 @@
-"""A program supplies a job's tasks and consumes their results. The driver runs any of them.
-
-It is the coordinator's twin of the worker's `Program`, which computes the tasks. Steps and queries
-plan all their tasks at the start (`planned`). Sweeps and grep offer theirs as they go.
-"""
+"""A program supplies a job's tasks and consumes their results. The driver runs any of them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial

@@ -115,14 +115,12 @@ class ClientExecutor(concurrent.futures.Executor):
             code = self._code(needed := earlier | wanted)
         except UsageError:  # perhaps for a function that is no longer used
             code = self._code(needed := wanted)
-        self._needed = needed
+        self._needed, definitions = needed, list(needed.values())
         _close_all(self._generations)
         self._generations[:] = [one for one in self._generations if one.is_alive()]
         for oldest in self._generations[: 1 - MOST_GENERATIONS]:
             oldest.wait()
-        latest = Generation(
-            self._client, self._options, code, [*needed.values()], self._generations
-        )
+        latest = Generation(self._client, self._options, code, definitions, self._generations)
         self._generations.append(latest)
         return latest
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import convert
 
-from sshmr.errors import UsageError
+from sshmr.errors import UsageError, os_errors_as
 from sshmr.inventory import names
 from sshmr.inventory.records import Cluster, Host
 
@@ -76,20 +76,16 @@ def _list(path: str, plugins: str | None) -> dict[str, Any]:
     }
     if plugins:
         settings["ANSIBLE_INVENTORY_ENABLED"] = plugins
-    try:
+    problem = "this is an Ansible inventory, and ansible-inventory cannot be run"
+    fix = "install it (pip install ansible-core) and put it on PATH; or write an inventory "
+    fix += "that starts with `hosts:`, or list the hosts with -H"
+    with os_errors_as(UsageError, problem, file=path, next=fix):
         done = subprocess.run(
             ["ansible-inventory", "--list", "--inventory", os.path.abspath(path)],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             env={**os.environ, **settings},
         )
-    except OSError as error:
-        raise UsageError(
-            f"this is an Ansible inventory, and ansible-inventory cannot be run: {error.strerror}",
-            file=path,
-            next="install it (pip install ansible-core) and put it on PATH; or write an inventory "
-            "that starts with `hosts:`, or list the hosts with -H",
-        ) from None
     with suppress(ValueError):
         if done.returncode == 0:
             # Ansible wraps the text that comes from a script or a plugin.
@@ -107,9 +103,7 @@ def _list(path: str, plugins: str | None) -> dict[str, Any]:
 def _host(name: str, variables: Mapping[str, object]) -> Host:
     for variable, value in variables.items():
         if variable == "ansible_connection" and not _SSH_CONNECTION.fullmatch(str(value)):
-            raise UsageError(
-                f"sshmr cannot honour {variable}={value}", next="reach the host by ssh"
-            )
+            raise UsageError(f"sshmr cannot honour {variable}={value}", next="connect by ssh")
         if variable in _HONOURED or _HARMLESS.fullmatch(variable):
             continue
         for pattern, fix in _REFUSED.items():

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from sshmr.errors import UsageError
+from sshmr.errors import UsageError, os_errors_as
 from sshmr.inventory import names
 from sshmr.inventory.ansible import read_ansible
 from sshmr.inventory.names import EVERY_HOST, Inventory, Roster, parse_hosts, suggest
@@ -53,17 +53,11 @@ _UNSPACED_KEY = re.compile(rf"(?:^|\s)({'|'.join(_HOST_KEYS)}):\S")
 
 
 def read_inventory(path: str) -> Inventory:
-    try:
-        with open(path, "rb") as file:
+    fix, data = "give the path of an inventory, or name the hosts with -H", b""
+    if not os.path.isdir(path):  # which can only be Ansible's
+        problem = os_errors_as(UsageError, "cannot read the inventory", file=path, next=fix)
+        with problem, open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
-    except IsADirectoryError:  # which can only be Ansible's
-        data = b""
-    except OSError as error:
-        raise UsageError(
-            f"cannot read the inventory: {error.strerror}",
-            file=path,
-            next="give the path of an inventory, or name the hosts with -H",
-        ) from None
     plugins = _ansible_plugins(data.decode("utf-8-sig", "replace"))
     if plugins or os.path.isdir(path):
         inventory = read_ansible(path, plugins)
@@ -197,9 +191,7 @@ class _Reader:
         if node not in self._input_lists:  # many hosts may share one list through an alias
             patterns = _items(node)
             if len(patterns) > MAX_INPUTS:
-                raise self._error(
-                    node, f"there are more than {MAX_INPUTS:,} inputs", "use globs or folders"
-                )
+                raise self._error(node, f"there are over {MAX_INPUTS:,} inputs", "use globs")
             self._input_lists[node] = tuple(self._text(n, "an input") for n in patterns)
         return self._input_lists[node]
 

@@ -1,9 +1,4 @@
-"""What to run: the options of `sshmr run`, checked, in a form that a job's record can hold.
-
-Each option is declared once, as a field of `Job`. Its annotation has a `Flag` if it takes a value,
-then its heading, its help, and any other spelling. The command line and the library's keywords
-derive from that, and a field of the same name in `JobSpec` reaches the tasks.
-"""
+"""What to run: the options of `sshmr run`, checked, in a form that a job's record can hold."""
 
 import functools
 import hashlib
@@ -13,12 +8,11 @@ from typing import Annotated, Any, Literal, cast, get_type_hints
 
 import msgspec
 
-from sshmr.errors import OutputExists, UsageError
+from sshmr.errors import OutputExists, UsageError, failures_as
 from sshmr.inventory import Cluster, Host
 from sshmr.job import flags
 from sshmr.job.flags import INPUT, KEYS, LIMITS, NEEDS, OUTPUT, WORK, Flag
 from sshmr.job.packages.requirements import wanted_packages
-from sshmr.worker.errors import Refusal
 from sshmr.worker.inputs import FORMATS, InputFormat, format_for
 from sshmr.worker.jobapi import AGGREGATES, Step
 from sshmr.worker.spec import HadoopRules, JobSpec
@@ -166,9 +160,8 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def check_output_is_free(self) -> None:
         if self.output and os.path.lexists(self.output):
-            raise OutputExists(
-                f"{self.output} already exists", next="remove it, or name another folder with -o"
-            )
+            fix = "remove it, or name another folder with -o"
+            raise OutputExists(f"{self.output} already exists", next=fix)
 
     @property
     def input_format(self) -> InputFormat:
@@ -266,10 +259,8 @@ def _check(job: Job) -> None:
         raise UsageError("--keep-remote needs -o", next="name a folder for the manifest with -o")
     if job.format not in FORMATS:
         raise UsageError(f"there is no format {job.format!r}", next=f"use {_FORMATS}")
-    try:
+    with failures_as(UsageError):
         format_for(job.input_format)
-    except Refusal as error:
-        raise UsageError(error.message, **error.details) from None
     for name, value in job.env.items():
         if not name or "=" in name or "\0" in name + value:
             raise UsageError(f"{name!r} cannot be set in the environment")

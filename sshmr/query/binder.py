@@ -1,7 +1,5 @@
 """A DuckDB process on this machine that parses, prints and binds SQL. It sees no rows."""
 
-from __future__ import annotations
-
 import atexit
 import json
 import sys
@@ -53,7 +51,7 @@ class Binder:
                 next=f"pip install {PACKAGE}; it runs on macOS, and on Linux with glibc",
             ) from None
 
-    def __enter__(self) -> Binder:
+    def __enter__(self) -> "Binder":
         return self
 
     def __exit__(self, error: object = None, *_: object) -> None:

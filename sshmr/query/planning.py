@@ -120,7 +120,7 @@ class QueryJob(PlannedJob):
             one.files = [PlannedFile(file.views, one.table.input_format()) for file in found]
         tables = [(one.table.reading_for_any_query, one.files) for one in self.inputs]
         nodes = await (downloads := Downloads(self.fleet)).place(nodes, tables)
-        self._slots = {node.name: self.fleet.slots(node) for node in nodes}
+        self._slots = {node.name: node.slots for node in nodes}
         for one in self.inputs:
             await self._look_into(one)
             # What a command prints cannot be had again, if the sample should prove too small.

@@ -2,22 +2,22 @@
 
 import asyncio
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 
 from sshmr.coordinator.concurrency import all_of
 from sshmr.coordinator.explain import on_hosts
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import as_error
 from sshmr.coordinator.planning.splits import send_job_files, stage_input
-from sshmr.errors import HostError, UnreadableInput
+from sshmr.errors import HostError, UnreadableInput, failures_as
 from sshmr.job.plan import COORDINATOR, FileTable, PlannedFile, Range, plan_sample
 from sshmr.query.fetching import MOST_BYTES, Piece
 from sshmr.scheduler.messages import Tally, Won
 from sshmr.transport.session import CallFailed, LinkDown, Request
-from sshmr.worker.errors import BadInput, Failure
+from sshmr.worker.errors import BadInput
 from sshmr.worker.inputs import Split
 from sshmr.worker.sql.inference import by_key
 from sshmr.worker.sql.model import Query
@@ -52,11 +52,8 @@ async def take_samples(
 
 
 def _sample_here(spec: SampleSpec, splits: list[Split], memory: int) -> Sample:
-    try:
-        with tempfile.TemporaryDirectory(prefix="sshmr-sample-") as folder:
-            return sample(spec, splits, folder, memory)
-    except Failure as failure:
-        raise UnreadableInput(failure.message, **failure.details) from None
+    with failures_as(UnreadableInput), TemporaryDirectory(prefix="sshmr-sample-") as folder:
+        return sample(spec, splits, folder, memory)
 
 
 async def _sample_there(fleet: Fleet, host: str, spec: SampleSpec, splits: list[Split]) -> Sample:

@@ -19,7 +19,7 @@ import shutil
 import time
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -30,7 +30,7 @@ import msgspec
 import platformdirs
 from msgspec.structs import replace
 
-from sshmr.errors import JobFailed, UsageError
+from sshmr.errors import JobFailed, UsageError, os_errors_as
 from sshmr.inventory import Cluster, Host, local_cluster
 from sshmr.job.options import Job
 from sshmr.job.packages import without_secrets
@@ -142,7 +142,8 @@ class JobRecord:
     @classmethod
     def create(cls, listed: bool = True) -> "JobRecord":
         """Unless it is `listed`, only `sshmr clean` finds it, as for a check or scattered data."""
-        try:
+        fix = "set XDG_STATE_HOME to a folder that you can write to"
+        with os_errors_as(UsageError, f"cannot keep the job's record in {jobs_folder()}", next=fix):
             jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
             while True:
                 letters = SystemRandom().choices("abcdefghjkmnpqrstuvwxyz23456789", k=6)
@@ -150,11 +151,6 @@ class JobRecord:
                 with suppress(FileExistsError):
                     (folder := jobs_folder() / f"{time.strftime('%Y%m%d')}-{suffix}").mkdir(0o700)
                     return cls(folder)
-        except OSError as error:
-            raise UsageError(
-                f"cannot keep the job's record in {jobs_folder()}: {error.strerror}",
-                next="set XDG_STATE_HOME to a folder that you can write to",
-            ) from None
 
     @classmethod
     def all(cls, unlisted: bool = False) -> list["JobRecord"]:
@@ -225,9 +221,7 @@ class JobRecord:
         with ExitStack() as stack:
             lock = stack.enter_context(open(self.folder / "lock", "ab"))
             if not _try_lock(lock, fcntl.LOCK_EX, tries=11):  # `sshmr jobs` holds it for an instant
-                raise UsageError(
-                    f"the job {self.id} is still running", next="wait for it, or stop it first"
-                )
+                raise UsageError(f"the job {self.id} is still running", next="wait, or stop it")
             self._journal = stack.enter_context(open(self.folder / "journal", "ab", buffering=0))
             self._history = stack.enter_context(open(self.folder / "history", "ab", buffering=0))
             yield
@@ -237,17 +231,10 @@ class JobRecord:
             return not _try_lock(lock, fcntl.LOCK_SH)
         return False
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self) -> AbstractContextManager[None]:
         """Explains a failure to write to the record's folder."""
-        try:
-            yield
-        except OSError as error:
-            raise JobFailed(
-                f"cannot write the job's record: {error.strerror}",
-                folder=str(self.folder),
-                next="free some space there",
-            ) from None
+        details = {"folder": str(self.folder), "next": "free some space there"}
+        return os_errors_as(JobFailed, "cannot write the job's record", **details)
 
     def save(self, name: str, value: object) -> None:
         if isinstance(value, JobRequest):
@@ -286,9 +273,7 @@ class JobRecord:
             stored = path.read_bytes()
             content = json.loads(zlib.decompress(stored, 31) if stored[:1] == b"\x1f" else stored)
             if content.get("format", FORMAT) > FORMAT:
-                raise UsageError(
-                    f"the job {self.id} was run by a newer sshmr", next="upgrade sshmr to open it"
-                )
+                raise UsageError(f"the job {self.id} was run by a newer sshmr", next="upgrade")
             if kind is Plan:  # whose files are many, and lack fields on Spark and in format 1
                 plan: Any = msgspec.convert({**content, "files": []}, Plan, str_keys=True)
                 return cast(T, replace(plan, files=FileTable.from_stored(content["files"])))

@@ -26,11 +26,11 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from sshmr.errors import JobFailed
+from sshmr.errors import JobFailed, os_errors_as
 from sshmr.worker.codec.ranges import BLOCK_BYTES, FileRange
 from sshmr.worker.unpickling.paths import MAX_BYTES
 
@@ -194,15 +194,9 @@ class Checkpoint:
             with self._explained(), self._writing:
                 os.fsync(self._writing.fileno())
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise JobFailed(
-                f"cannot keep a checkpoint in {self.folder}: {error.strerror}",
-                next="checkpoint= names a folder that you can write to",
-            ) from None
+    def _explained(self) -> AbstractContextManager[None]:
+        fix = "checkpoint= names a folder that you can write to"
+        return os_errors_as(JobFailed, f"cannot keep a checkpoint in {self.folder}", next=fix)
 
 
 def _name_of_code(path: str) -> str:

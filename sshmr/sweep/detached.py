@@ -107,7 +107,7 @@ class DetachedJob(SweepJob):
 
     def _count_runners(self, node: Node) -> int:
         job, all_ram = self.job, self.fleet.client.capacity[node.name].all_ram
-        limits = [(self.fleet.slots(node), job.cpus or 1), (len(node.gpus), job.gpus)]
+        limits = [(node.slots, job.cpus or 1), (len(node.gpus), job.gpus)]
         return min(amount // need for amount, need in [*limits, (all_ram, job.ram)] if need)
 
     def _pickle_all(self) -> dict[int, bytes]:
@@ -238,10 +238,9 @@ class DetachedJob(SweepJob):
     def _refuse_changed(self, files: Iterable[str]) -> None:
         """Refuses an outcome for which a file was read that has changed between the calls."""
         first_call = cast(Checkpoint, self._items.checkpoint).job_file
+        began = first_call.stat().st_mtime
         for path in filter(os.path.isfile, files):
-            is_newer = (
-                first_call.stat().st_mtime < os.stat(path).st_ctime < self.record.request.started
-            )
+            is_newer = began < os.stat(path).st_ctime < self.record.request.started
             if is_newer and _mark_of(path) not in first_call.read_text():
                 raise UsageError(
                     f"{path} has changed since the sweep was detached",

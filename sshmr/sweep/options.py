@@ -1,7 +1,5 @@
 """The keywords that `map`, executors and the joblib backend share."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,7 +25,7 @@ class SweepOptions(NamedTuple):
         return partial(keep_shared, function) if self.is_trusted else function
 
     @classmethod
-    def of(cls, cluster: Cluster, options: Mapping[str, Any]) -> SweepOptions:
+    def of(cls, cluster: Cluster, options: Mapping[str, Any]) -> "SweepOptions":
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() - SWEEP_OPTIONS:
             raise UsageError(f"{name}= has no meaning for map", next="use run or map_reduce")

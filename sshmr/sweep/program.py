@@ -5,12 +5,12 @@ no failure of its task, unless the item is alone there and is to be tried again.
 """
 
 import sys
-import tempfile
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from tempfile import TemporaryFile, gettempdir
 
 import msgspec
 
@@ -18,7 +18,7 @@ from sshmr.coordinator import explain
 from sshmr.coordinator.concurrency import chunks_in_thread
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.program import Program
-from sshmr.errors import JobFailed, UsageError
+from sshmr.errors import JobFailed, UsageError, os_errors_as
 from sshmr.scheduler import Scheduler
 from sshmr.scheduler import messages as m
 from sshmr.store.record import Status
@@ -69,20 +69,17 @@ class Delivery:
     def _add(self, data: bytes) -> None:
         self._unfinished += data
         is_large = len(self._unfinished) > LARGE_BYTES and self._unfinished.startswith(RESULT)
-        try:
-            if is_large and self._large is None:
-                file = tempfile.TemporaryFile()  # noqa: SIM115 (it goes with its range)
+        if not is_large and self._large is None:
+            return
+        fix = "set TMPDIR to a folder with room"
+        with os_errors_as(JobFailed, f"cannot keep a large result in {gettempdir()}", next=fix):
+            if self._large is None:
+                file = TemporaryFile()  # noqa: SIM115 (it goes with its range)
                 self._large = FileRange(file, len(RESULT), -len(RESULT))
                 weakref.finalize(self._large, file.close)
-            if self._large is not None:
-                self._large.size += self._large.file.write(self._unfinished)
-                self._large.file.flush()
-                self._unfinished.clear()
-        except OSError as error:
-            raise JobFailed(
-                f"cannot keep a large result in {tempfile.gettempdir()}: {error.strerror}",
-                next="set TMPDIR to a folder with room",
-            ) from None
+            self._large.size += self._large.file.write(self._unfinished)
+            self._large.file.flush()
+            self._unfinished.clear()
 
 
 class SweepJob(Program[None]):
@@ -108,7 +105,7 @@ class SweepJob(Program[None]):
         self._batcher = await in_thread(partial(self._items.look_up, versions, self._outcomes))
         if absent:
             self._warn(f"going on without {explain.folded(absent).message}")
-        slots = {node.name: self.fleet.slots(node) for node in nodes}
+        slots = {node.name: node.slots for node in nodes}
         self._slots = sum(count // (self.job.cpus or 1) for count in slots.values())
         return self.schedule(m.Work(slots, is_open=True))
 

@@ -152,7 +152,7 @@ class Sweep:
             )
 
     def results(self, where: Client | Cluster, progress: bool) -> Generator[Any, None, None]:
-        items, total = self._items, len(self._items)
+        code, items, total = self._code, self._items, len(self._items)
         outcomes = Outcomes(self._ordered, self._raises)
         with ExitStack() as stack:
             if items.checkpoint:
@@ -162,9 +162,7 @@ class Sweep:
             is_complete = not (needs_hosts or items.look_up({}, outcomes).unsettled)
             show = _progress_bar(total, outcomes, stack) if progress else lambda: None
             if not is_complete:
-                stack.enter_context(
-                    in_background(self._code, where, items, outcomes, self._options)
-                )
+                stack.enter_context(in_background(code, where, items, outcomes, self._options))
             left = total
             while left:
                 left -= len(taken := outcomes.take(WAIT_SECONDS))

@@ -51,10 +51,7 @@ class Connector:
         self._jump_refusals: dict[tuple[str | None, str], HostError] = {}
 
     def open(self, host: Host, argv: Sequence[str], timeout: float = math.inf) -> Channel:
-        """Runs argv on the host. Raises HostUnreachable or HostError.
-
-        `timeout` shortens each of the usual waits for the host.
-        """
+        """Runs argv on the host, or raises HostError. `timeout` shortens each usual wait."""
         if host.is_local:
             words = [os.path.expanduser(word) if word.startswith("~/") else word for word in argv]
             return ProcessChannel(words, grace=3)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sshmr.errors import HostError
+from sshmr.errors import HostError, os_errors_as
 from sshmr.transport import failures
 from sshmr.transport.settings import Settings
 
@@ -83,7 +83,8 @@ class KnownHosts:
 
     def append(self, line: str) -> None:
         for path in self.settings.user_known_hosts[:1]:
-            try:
+            fix = "make the file writable, or name another as known_hosts in the inventory"
+            with os_errors_as(HostError, "cannot record the host key", file=path, next=fix):
                 os.makedirs(os.path.dirname(os.path.abspath(path)), 0o700, exist_ok=True)
                 with open(path, "a+b") as file:
                     fcntl.flock(file, fcntl.LOCK_EX)
@@ -91,12 +92,6 @@ class KnownHosts:
                     # A last line without its newline would swallow the new one.
                     gap = "" if file.read()[-1:] in (b"", b"\n") else "\n"
                     file.write((gap + line).encode())
-            except OSError as error:
-                raise HostError(
-                    f"cannot record the host key: {error.strerror}",
-                    file=path,
-                    next="make the file writable, or name another as known_hosts in the inventory",
-                ) from None
 
 
 def _keys(lines: list[_Line], marker: str = "") -> list[str]:

@@ -1,5 +1,8 @@
 """Failures that a worker can explain. They reach the coordinator as text, under their `kind`."""
 
+from contextlib import contextmanager
+from typing import Callable, Iterator
+
 
 class Failure(Exception):
     """Another attempt may succeed."""
@@ -29,3 +32,12 @@ class Damaged(Failure):
     """Data that sshmr wrote is missing or fails its checksum."""
 
     kind = "damaged"
+
+
+@contextmanager
+def os_errors_as(kind: Callable[..., Exception], message: str, **details: str) -> Iterator[None]:
+    """Raises `kind` in place of an OSError, with the system's reason after the message."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{message}: {error.strerror or error}", **details) from None

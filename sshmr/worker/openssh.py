@@ -1,7 +1,4 @@
-"""How to run OpenSSH's client unattended, what its complaints mean, and when to try again.
-
-The coordinator uses this for its logins, and workers for their copies to each other.
-"""
+"""How to run OpenSSH's client unattended, what its complaints mean, and when to try again."""
 
 from __future__ import annotations
 

@@ -1,7 +1,4 @@
-"""Prints what `sshmr grep` finds, as grep -Hn would with the host's name in front.
-
-At its end it says, above all, what it did not search.
-"""
+"""Prints matches as grep -Hn would, behind the host's name, and then what was not searched."""
 
 import os
 import re

@@ -37,47 +37,42 @@ class Snapshot:
     counters: dict[str, int]
 
 
-class Observer:
+def snapshot_of(program: PlannedJob, scheduler: Scheduler) -> Snapshot:
     """Reads the scheduler, and so belongs to the thread of its loop."""
+    down = (name for name in scheduler.deadlines if scheduler.hosts[name].state == "down")
+    return Snapshot(
+        scheduler.now,
+        list(_phases(program, scheduler)),
+        {name: _activity(host, scheduler) for name, host in scheduler.hosts.items()},
+        {name: node.error.message for name, node in program.fleet.nodes.items() if node.error},
+        min((scheduler.deadlines[name] - scheduler.now for name in down), default=None),
+        counters_of(scheduler.ledger),
+    )
 
-    def __init__(self) -> None:
-        self._map_bytes: dict[str, int] = {}
 
-    def snapshot(self, program: PlannedJob, scheduler: Scheduler) -> Snapshot:
-        down = (name for name in scheduler.deadlines if scheduler.hosts[name].state == "down")
-        return Snapshot(
-            scheduler.now,
-            list(self._phases(program, scheduler)),
-            {name: _activity(host, scheduler) for name, host in scheduler.hosts.items()},
-            {name: node.error.message for name, node in program.fleet.nodes.items() if node.error},
-            min((scheduler.deadlines[name] - scheduler.now for name in down), default=None),
-            counters_of(scheduler.ledger),
-        )
-
-    def _phases(self, program: PlannedJob, scheduler: Scheduler) -> Iterator[Phase]:
-        ledger, plan = scheduler.ledger, program.plan
-        if not self._map_bytes:
-            sizes = (sum(part.end - part.start for part in ranges) for ranges in plan.maps)
-            self._map_bytes = {t.id: size for t, size in zip(ledger.maps, sizes, strict=True)}
-        underway: dict[str, int] = defaultdict(int)
-        for name, attempt in scheduler.attempts.items():
-            task = attempt.task.id
-            underway[task] = max(underway[task], program.progress.get(name, 0))
-        yield _tasks_phase("map", ledger.maps, self._map_bytes, underway)
-        steps = len(plan.shuffles) - bool(program.job.top)  # whose own shuffle is tiny
-        for stage in range(1, len(plan.shuffles) + 1):
-            suffix = f" {stage}" if steps > 1 else ""
-            if stage <= steps:
-                yield _shuffle_phase("shuffle" + suffix, ledger.exchanges[stage - 1])
-            name = "reduce" + suffix if stage <= steps else "top"
-            tasks = [t for t in ledger.tasks.values() if t.stage == stage and not t.ranges]
-            estimates = {task.id: _bytes_of(task.records, task.source) for task in tasks}
-            yield _tasks_phase(name, tasks, estimates, underway)
-        parts = ledger.parts()
-        if all(task.winner for task in parts):
-            arrived = [t.winner.produced.size for t in parts if t.winner and t.collected]
-            share = len(arrived) / len(parts) if parts else 1
-            yield Phase("collect", share, sum(arrived), (len(arrived), len(parts)))
+def _phases(program: PlannedJob, scheduler: Scheduler) -> Iterator[Phase]:
+    ledger, plan = scheduler.ledger, program.plan
+    sizes = (sum(part.end - part.start for part in ranges) for ranges in plan.maps)
+    map_bytes = {task.id: size for task, size in zip(ledger.maps, sizes, strict=True)}
+    underway: dict[str, int] = defaultdict(int)
+    for name, attempt in scheduler.attempts.items():
+        task = attempt.task.id
+        underway[task] = max(underway[task], program.progress.get(name, 0))
+    yield _tasks_phase("map", ledger.maps, map_bytes, underway)
+    steps = len(plan.shuffles) - bool(program.job.top)  # whose own shuffle is tiny
+    for stage in range(1, len(plan.shuffles) + 1):
+        suffix = f" {stage}" if steps > 1 else ""
+        if stage <= steps:
+            yield _shuffle_phase("shuffle" + suffix, ledger.exchanges[stage - 1])
+        name = "reduce" + suffix if stage <= steps else "top"
+        tasks = [t for t in ledger.tasks.values() if t.stage == stage and not t.ranges]
+        estimates = {task.id: _bytes_of(task.records, task.source) for task in tasks}
+        yield _tasks_phase(name, tasks, estimates, underway)
+    parts = ledger.parts()
+    if all(task.winner for task in parts):
+        arrived = [t.winner.produced.size for t in parts if t.winner and t.collected]
+        share = len(arrived) / len(parts) if parts else 1
+        yield Phase("collect", share, sum(arrived), (len(arrived), len(parts)))
 
 
 def _activity(host: HostState, scheduler: Scheduler) -> str:

@@ -78,7 +78,6 @@ class Progress(Watcher):
         self._record, self._verbose = record, verbose
         self._began = time.monotonic()
         self._phase: tuple[str, float] | None = None  # and when it began
-        self._observer = display.Observer()
         self._snapshot: display.Snapshot | None = None
         self._events: deque[HistoryEvent] = deque()
         self._stopped = threading.Event()
@@ -98,7 +97,7 @@ class Progress(Watcher):
     def tick(self, program: Program[Any], scheduler: Scheduler) -> None:
         is_due = not self._snapshot or scheduler.now - self._snapshot.now >= FRAME_SECONDS
         if is_due and isinstance(program, PlannedJob):
-            self._snapshot = self._observer.snapshot(program, scheduler)
+            self._snapshot = display.snapshot_of(program, scheduler)
 
     def event(self, event: HistoryEvent) -> None:
         self._events.append(event)

@@ -1,8 +1,4 @@
-"""The program of `sshmr grep --follow`: on each host, tasks that never end.
-
-The hosts send their positions with their matches. After a lost connection the scheduler runs a
-task again, and it goes on from the last position that arrived.
-"""
+"""The program of `sshmr grep --follow`: on each host, tasks that never end."""
 
 import math
 from collections.abc import Iterator

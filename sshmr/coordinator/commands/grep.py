@@ -1,7 +1,4 @@
-"""The program of `sshmr grep`: open work, whose findings are passed on as they come.
-
-No host waits for another. Each joins once it has listed its files, and its maps are offered then.
-"""
+"""The program of `sshmr grep`: open work, in which no host waits for another."""
 
 import asyncio
 from bisect import bisect_right

@@ -17,7 +17,7 @@ from sshmr.coordinator.lifecycle import open_job
 from sshmr.coordinator.nodes import Node, on_each
 from sshmr.coordinator.planning.splits import splits_on
 from sshmr.coordinator.planning.steps import StepsJob
-from sshmr.errors import HostError, SshmrError
+from sshmr.errors import HostError, SshmrError, failures_as
 from sshmr.inventory import Cluster
 from sshmr.job.options import Job
 from sshmr.job.plan import Plan, Range
@@ -141,11 +141,8 @@ def _measure(split: inputs.Split, job: Job, limit: int) -> tuple[int, int]:
 
 def _head(split: inputs.Split, job: Job, size: int) -> Iterator[bytes]:
     left = size + READ_AHEAD_BYTES
-    try:
-        with closing(inputs.export(split, job.input_format)) as chunks:
-            for chunk in chunks:
-                yield chunk
-                if (left := left - len(chunk)) <= 0:
-                    return
-    except Failure as failure:
-        raise HostError(failure.message, **failure.details) from None
+    with failures_as(HostError), closing(inputs.export(split, job.input_format)) as chunks:
+        for chunk in chunks:
+            yield chunk
+            if (left := left - len(chunk)) <= 0:
+                return

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from sshmr.coordinator.fleet import Fleet
-from sshmr.errors import JobFailed, UsageError
+from sshmr.errors import JobFailed, UsageError, os_errors_as
 from sshmr.job.options import Job
 from sshmr.scheduler.ledger import Ledger
 from sshmr.scheduler.messages import Collect, Order, Problem, Tally, Won
@@ -51,13 +51,9 @@ class PartStore:
     def open(self) -> None:
         if new := [str(parent) for parent in self.folder.parents if not os.path.lexists(parent)]:
             self._record.save("parents", {"made": new})
-        try:
+        advice = "name another folder with -o"
+        with os_errors_as(UsageError, f"cannot write to {self.folder.parent}", next=advice):
             self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(
-                f"cannot write to {self.folder.parent}: {error.strerror}",
-                next="name another folder with -o",
-            ) from None
 
     def path(self, won: Won) -> Path:
         return self.folder / won.attempt
@@ -86,10 +82,7 @@ class PartStore:
         return map(_without_ranks, blocks) if "ranked" in orders else blocks
 
     def publish(self, winners: list[Won], manifest: Manifest, heading: str | None = None) -> None:
-        """Invariant 10: the folder appears by one rename, complete.
-
-        With a `heading`, the parts become one that starts with it.
-        """
+        """Invariant 10: one rename. With a `heading`, the parts become one that starts with it."""
         assert self._job.output
         output = Path(self._job.output)
         names = {won.attempt: name for name, won in named_parts(self._job, winners).items()}
@@ -123,9 +116,8 @@ class PartStore:
             for block in chain([heading.encode()], _in_turn(map(self.path, winners))):
                 digest.update(block)
                 whole.write(block)
-            whole.flush()
-            os.fsync(whole.fileno())
             size = whole.tell()
+        _sync([self.folder / _JOINED])
         records = sum(won.produced.records for won in winners)
         return {**first, "records": records, "bytes": size, "sha256": digest.hexdigest()}
 
@@ -230,10 +222,10 @@ class FileStore:
             advice = "name one with -o, or output= in Python"
             raise problem("refused", message, file=files[0]["name"], next=advice)
         pack, draft, rest = f"out/{order.attempt}{PACK_SUFFIX}", self.folder / order.attempt, b""
-        try:
+        with os_errors_as(JobFailed, f"cannot write the output files to {self.folder.parent}"):
             self.folder.mkdir(exist_ok=True)
             for name in (file["name"] for file in files):
-                if not _stays_inside(name):
+                if "\0" in name or {"", ".", ".."}.intersection(name.split("/")):
                     raise problem("refused", "an output file's name leads outside", file=name)
                 if self._writer_of(name, order.task) != order.task:
                     error = same_name(name)
@@ -245,9 +237,6 @@ class FileStore:
                         raise problem("error", "an output file is damaged", file=file["name"])
                     draft.rename(self._path(file["name"], digest))
             await asyncio.to_thread(_sync, (self._path(f["name"], f["sha256"]) for f in files))
-        except OSError as error:
-            message = f"cannot write the output files to {self.folder.parent}: {error.strerror}"
-            raise JobFailed(message) from None
         await session.call(Request(discard, [pack]), inline=True)
 
     def place(self, files: Iterable[Amount], staging: Path) -> None:
@@ -281,10 +270,6 @@ class FileStore:
         with suppress(FileExistsError), open(self._path(name, "task"), "x") as claim:
             claim.write(task)
         return self._path(name, "task").read_text() or task
-
-
-def _stays_inside(name: str) -> bool:
-    return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
 
 
 async def _save(

@@ -58,7 +58,7 @@ class ScatteredFiles:
         nodes = self._fleet.nodes
         reached, _ = await on_each(nodes.values(), lambda node: self.check(node.name))
         shares: dict[str, list[int]] = defaultdict(list)
-        slots = {host: self._fleet.slots(nodes[host]) for host in reached}
+        slots = {host: nodes[host].slots for host in reached}
         for number, host in enumerate(self.homes(slots)):
             shares[host].append(number)
         await on_each(map(nodes.__getitem__, shares), lambda n: self.fetch(n.name, shares[n.name]))
@@ -122,7 +122,7 @@ class ScatterJob(PlannedJob):
         await self._scattered.check(node.name)
 
     async def make_plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
-        files, slots = self._scattered.files, {n.name: self.fleet.slots(n) for n in nodes}
+        files, slots = self._scattered.files, {n.name: n.slots for n in nodes}
         homes = self._scattered.homes(slots)
         maps: list[list[Range]] = []
         preferred: list[str] = []

@@ -14,7 +14,7 @@ from sshmr.coordinator.explain import failure_reason, folded, listed, with_stder
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import Node, as_error, on_each
 from sshmr.coordinator.output.parts import MANIFEST
-from sshmr.errors import BadInputPath, SshmrError, UnreadableInput, UsageError
+from sshmr.errors import BadInputPath, SshmrError, UnreadableInput, UsageError, failures_as
 from sshmr.inventory import LOCAL, fold_hosts
 from sshmr.job import listed_files
 from sshmr.job.listed_files import ListedFile
@@ -23,7 +23,6 @@ from sshmr.job.plan import COORDINATOR, HERE, FileTable, Omission
 from sshmr.store.history import Notes
 from sshmr.transport.session import CallFailed, Request
 from sshmr.worker import inputs
-from sshmr.worker.errors import Failure
 from sshmr.worker.host import discovery
 from sshmr.worker.inputs.model import PagedList
 from sshmr.worker.logs.zone import local_zone
@@ -280,14 +279,9 @@ class FileSearch:
         by_host: dict[str, list[inputs.InputFile]] = defaultdict(list)
         for copy in chain(*groups):
             by_host[copy.host].append(copy.file)
-
-        async def digest(node: Node) -> dict[str, str]:
-            request = Request(discovery.digest_input, by_host[node.name], self._fleet.slots(node))
-            return await self._fleet.ask(node, request)
-
-        digests, errors = await on_each((n for n in self._nodes if n.name in by_host), digest)
-        if errors:
-            raise folded(errors)
+        slots = {host: self._fleet.nodes[host].slots for host in by_host}
+        requests = {h: Request(discovery.digest_input, by_host[h], slots[h]) for h in by_host}
+        digests = await self._fleet.ask_each(requests)
         for group in groups:
             found = [digests[copy.host].get(copy.file["identity"]) for copy in group]
             for copy, its_digest in zip(group, found, strict=True):
@@ -298,10 +292,8 @@ class FileSearch:
 def list_here(job: Job, patterns: list[str], paged: bool = False) -> inputs.Listing:
     """Lists files on this machine, as the job would have a host list them."""
     options = job.directory, job.input_format, job.modified_since
-    try:
+    with failures_as(UsageError):
         return inputs.list_files(patterns, *options, paged=paged)
-    except Failure as error:
-        raise UsageError(error.message, **error.details) from None
 
 
 def missing_folders(listing: inputs.Listing, others: Sequence[inputs.Listing]) -> Iterator[str]:

@@ -10,7 +10,6 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from sshmr.coordinator.explain import folded
 from sshmr.coordinator.fleet import Fleet
 from sshmr.coordinator.nodes import Node, on_each
 from sshmr.coordinator.planned import PlannedJob
@@ -42,7 +41,7 @@ class StepsJob(PlannedJob):
     async def make_plan(self, nodes: Sequence[Node], absent: Mapping[str, SshmrError]) -> Plan:
         search, notes = self._search, self._search.notes
         files = await search.files(nodes, absent, self.compares_copies)
-        slots = {node.name: self.fleet.slots(node) for node in nodes}
+        slots = {node.name: node.slots for node in nodes}
         shape = nodes[0].shape
         if different := [node.name for node in nodes if node.shape != shape]:
             raise UsageError(f"the job has other steps on {different[0]} than on {nodes[0].name}")
@@ -116,13 +115,8 @@ async def _plan_by_lines(
     views, form = defaultdict(list), fleet.job.input_format
     for file in files:
         views[next(iter(file.views))].append(file.first)
-
-    async def ask(node: Node) -> list[list[int]]:
-        return await fleet.ask(node, Request(find_cuts, views[node.name], form, lines))
-
-    found, errors = await on_each((n for n in fleet.nodes.values() if n.name in views), ask)
-    if errors:
-        raise folded(errors)
+    requests = {host: Request(find_cuts, its, form, lines) for host, its in views.items()}
+    found = await fleet.ask_each(requests)
     found[COORDINATOR] = await asyncio.to_thread(find_cuts, None, views[COORDINATOR], form, lines)
     cuts = {host: iter(of_each_file) for host, of_each_file in found.items()}
     return tasks_between(files, [next(cuts[next(iter(file.views))]) for file in files])

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from sshmr.errors import UsageError
+from sshmr.errors import UsageError, os_errors_as
 from sshmr.job.packages import WITHHELD, archives, settings, short_digest
 from sshmr.job.packages.requirements import Target
 
@@ -45,21 +45,18 @@ def resolve(
         return dict(saved.sets)
     from sshmr.job.packages.solver import Solver
 
+    fix = "set XDG_CACHE_HOME to a folder with room"
     try:
-        sets = list(zip(wanted, Solver(requirements, wanted, table).solve(), strict=True))
-        with archives.writing(path) as file:
-            file.write(msgspec.json.encode(_as_of_now(sets, sources)))
+        with os_errors_as(UsageError, f"cannot keep packages in {path.parent}", next=fix):
+            sets = list(zip(wanted, Solver(requirements, wanted, table).solve(), strict=True))
+            with archives.writing(path) as file:
+                file.write(msgspec.json.encode(_as_of_now(sets, sources)))
     except UsageError:
         for earlier in filter(None, [saved, *map(_load, path.parent.glob(f"{stem}-*.json"))]):
             is_sound = earlier.sources >= _as_of_now(earlier.sets, sources).sources
             if is_sound and dict(earlier.sets).keys() >= set(wanted):
                 return dict(earlier.sets)
         raise
-    except OSError as error:
-        raise UsageError(
-            f"cannot keep packages in {path.parent}: {error.strerror}",
-            next="set XDG_CACHE_HOME to a folder with room",
-        ) from None
     archives.remove_unused()
     return dict(sets)
 

@@ -6,8 +6,6 @@
 An aggregate such as median has no small state. Each distinct value then travels with its count.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -74,7 +72,7 @@ class Grouping:
         result.size = size
         return result
 
-    def _combine(self, partial: _Partial, values: Mapping[str, Term]) -> dict[str, Term] | None:
+    def _combine(self, partial: "_Partial", values: Mapping[str, Term]) -> dict[str, Term] | None:
         """Returns the terms that finish the partial results, if every aggregate has such."""
         finals = dict(values)
         calls = {n: c for n, c in self._calls.items() if c["type"] != "GROUPING_FUNCTION"}

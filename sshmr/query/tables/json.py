@@ -1,7 +1,5 @@
 """The table of JSON objects."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -25,8 +23,8 @@ class _Schema(NamedTuple):
     type: str
     kinds: list[str]
     conversion: Conversion | None = None
-    fields: Sequence[tuple[str, str, _Schema]] = ()  # a struct's names and keys
-    item: _Schema | None = None  # of a list or a map
+    fields: Sequence[tuple[str, str, "_Schema"]] = ()  # a struct's names and keys
+    item: "_Schema | None" = None  # of a list or a map
 
 
 class JsonTable(InferredTable):

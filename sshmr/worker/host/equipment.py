@@ -45,7 +45,7 @@ class Inspection(TypedDict):
 def survey(context: Context, wants_gpus: bool, attended: Sequence[str] = ()) -> Equipment:
     from sshmr.worker.task.detached import in_use  # which brings all that sweeps need
 
-    _, ram, held = detached = in_use(context, list(attended))
+    _, ram, held = used = in_use(context, list(attended))
     free = re.findall(r"MemAvailable: *(\d+)", machine.read_text("/proc/meminfo"))
     memory = min([machine.total_memory() - ram, *(int(kibibytes) << 10 for kibibytes in free)])
     found = _query("--query-gpu=index,uuid,name") if wants_gpus else []
@@ -64,9 +64,7 @@ def survey(context: Context, wants_gpus: bool, attended: Sequence[str] = ()) -> 
         is_taken = bool(taken) if is_unclear and word.isdigit() else named[0]["is_taken"]
         allowed.append(Gpu({**named[0], "id": word, "is_taken": is_taken}))
     knows = bool(found) or visible is not None
-    return Equipment(
-        gpus=allowed, order=order, knows_gpus=knows, free_memory=memory, detached=detached
-    )
+    return Equipment(gpus=allowed, order=order, knows_gpus=knows, free_memory=memory, detached=used)
 
 
 def _query(fields: str) -> list[list[str]]:

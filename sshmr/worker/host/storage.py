@@ -115,10 +115,7 @@ def discard(context: Context, paths: list[str]) -> None:
 
 
 def discard_attempt(context: Context, attempt: str) -> None:
-    """Removes all that an attempt which did not win was given or has written.
-
-    A process that is killed cannot tidy up after itself.
-    """
+    """Removes all of an attempt that did not win, since a killed process cannot tidy up."""
     uploads = os.listdir(context.workspace.path("uploads"))
     own = [f"uploads/{name}" for name in uploads if name.startswith(f"{attempt}-")]
     written = [f"out/{attempt}{suffix}" for suffix in OUT_SUFFIXES]

@@ -6,7 +6,7 @@ import os
 import stat
 from typing import Iterator
 
-from sshmr.worker.errors import BadInput
+from sshmr.worker.errors import BadInput, os_errors_as
 from sshmr.worker.inputs import limits
 from sshmr.worker.inputs.model import InputFile
 
@@ -66,17 +66,12 @@ def check_unchanged(file: InputFile) -> None:
 @contextlib.contextmanager
 def opened(file: InputFile) -> Iterator[OpenFile]:
     """Opens the file, and checks it against the plan both before and after it is used."""
-    try:
-        with contextlib.closing(_find(file)) as handle:
-            _verify(handle, file)
-            yield handle
-            _verify(handle, file)
-    except OSError as error:
-        raise BadInput(
-            f"the input cannot be read: {error.strerror or error}",
-            input=file["path"],
-            next="check the file's permissions and its disk, or skip it with --allow-partial",
-        ) from error
+    fix = "check the file's permissions and its disk, or skip it with --allow-partial"
+    unreadable = os_errors_as(BadInput, "the input cannot be read", input=file["path"], next=fix)
+    with unreadable, contextlib.closing(_find(file)) as handle:
+        _verify(handle, file)
+        yield handle
+        _verify(handle, file)
 
 
 def _find(file: InputFile) -> OpenFile:

@@ -12,7 +12,7 @@ import importlib
 from functools import lru_cache, partial
 from typing import Any, BinaryIO, Callable, Generator, Iterator, Sequence, TypeVar, cast
 
-from sshmr.worker.errors import BadInput, Damaged, Refusal
+from sshmr.worker.errors import BadInput, Damaged, Refusal, os_errors_as
 from sshmr.worker.inputs import archives, limits
 from sshmr.worker.inputs.model import InputFormat, Malformed, MalformedLine, ReadNotes, Split
 from sshmr.worker.inputs.planned import OpenFile, is_from_format_1, opened
@@ -259,12 +259,9 @@ class SplitReader:
 @contextlib.contextmanager
 def open_stored(path: str) -> Iterator[BinaryIO]:
     """Opens input that sshmr itself has written, which needs no watch for changes."""
-    try:
-        with open(path, "rb") as file:
-            yield file
-    except OSError as error:
-        # The user's file is not at fault, so --allow-partial must not skip it.
-        raise Damaged(f"the uploaded input {path} cannot be read: {error.strerror}") from error
+    # The user's file is not at fault, so --allow-partial must not skip it.
+    with os_errors_as(Damaged, f"cannot read the uploaded input {path}"), open(path, "rb") as file:
+        yield file
 
 
 def _read_copy(path: str) -> Generator[bytes, None, None]:

@@ -168,10 +168,7 @@ def entry_offset(file: OpenFile, since: float, time_of: TimeOf) -> int:
 def container_records(
     reader: SplitReader, blocks: Iterator[bytes], time_of: TimeOf
 ) -> Iterator[list[TimedRecord]]:
-    """Yields the window's messages from a log of Docker or Kubernetes, with split lines joined.
-
-    Each is behind its stream and a space.
-    """
+    """Yields the window's Docker or Kubernetes messages whole, each behind its stream's name."""
     is_wanted = window_test(reader.format.options)
     begun: dict[bytes, tuple[TimedRecord, list[bytes]]] = {}  # by stream
 

@@ -1,9 +1,4 @@
-"""Calls to a worker, as both ends see them.
-
-An operation is any function of this package that takes a `Context` first. The caller names the
-function itself, so mypy checks the arguments, and the function's return annotation declares the
-reply. Arguments and replies are JSON values, with `bytes` allowed anywhere among them.
-"""
+"""Calls to a worker, as both ends see them."""
 
 from __future__ import annotations
 

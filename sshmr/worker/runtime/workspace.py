@@ -8,7 +8,7 @@ import stat
 import time
 from contextlib import ExitStack, suppress
 
-from sshmr.worker.errors import Refusal
+from sshmr.worker.errors import Refusal, os_errors_as
 
 EXPIRY_SECONDS = 7 * 24 * 3600
 _JOB_FOLDER = re.compile(r"sshmr-\d{8}-[a-z0-9]+-\d+")
@@ -67,7 +67,8 @@ class Workspace:
 
     def open(self) -> str:
         """Makes or takes over the folder. Returns a token that changes when it is made anew."""
-        try:
+        fix = "set work_dir in the inventory to a folder that you can write to"
+        with os_errors_as(Refusal, f"cannot make a work folder in {self.work_dir}", next=fix):
             os.makedirs(self.work_dir, 0o700, exist_ok=True)
             self._remove_remnant()
             claim_private_folder(self.root)
@@ -87,11 +88,6 @@ class Workspace:
                 self._lock = os.open(self.root, os.O_RDONLY)
                 fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return os.readlink(self.path("disk"))
-        except OSError as error:
-            raise Refusal(
-                f"cannot make a work folder in {self.work_dir}: {error.strerror}",
-                next="set work_dir in the inventory to a folder that you can write to",
-            ) from None
 
     def _remove_remnant(self) -> None:
         """Removes a wiped folder that a task's `mkdir -p` brought back, open to others."""

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Iterator
 
-from sshmr.worker.errors import Failure
+from sshmr.worker.errors import Failure, os_errors_as
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.scp import KEY_SUFFIX
 
@@ -105,15 +105,12 @@ def _read(path: Path) -> bytes:
 
 @contextmanager
 def _editing() -> Iterator[Path]:
-    try:
-        with _locked(Path.home() / _LOCK):
-            path = _authorized_keys()
-            for draft in glob.glob(glob.escape(f"{path}.sshmr-") + "*"):
-                os.unlink(draft)  # of an edit that was killed
-            yield path
-    except OSError as error:
-        reason = error.strerror or error
-        raise Failure(f"cannot edit ~/.ssh/authorized_keys: {reason}", cause="read-only") from None
+    read_only = os_errors_as(Failure, "cannot edit ~/.ssh/authorized_keys", cause="read-only")
+    with read_only, _locked(Path.home() / _LOCK):
+        path = _authorized_keys()
+        for draft in glob.glob(glob.escape(f"{path}.sshmr-") + "*"):
+            os.unlink(draft)  # of an edit that was killed
+        yield path
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """The surroundings in which a job's code runs: its folder, variables, modules and priority."""
 
-from __future__ import annotations
-
 import locale
 import os
 import shutil

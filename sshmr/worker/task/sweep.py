@@ -205,9 +205,7 @@ class _Sender:
             return Failure("the job's files were removed from the work folder")
         if os.path.exists(self._output_folder) and os.listdir(self._output_folder):
             advice = "return their bytes, or use run with output="
-            return Refusal(
-                "map has no output folder for the files in SSHMR_OUTPUT_DIR", next=advice
-            )
+            return Refusal("map has no output folder for files in SSHMR_OUTPUT_DIR", next=advice)
         return None
 
     def _watch(self, patience: float) -> None:

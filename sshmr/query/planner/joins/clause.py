@@ -4,8 +4,6 @@ FROM a LEFT JOIN b ON … WHERE a.x > 0 AND (a.y = 1 AND b.y = 1 OR a.y = 2 AND 
 ->  FROM (FROM a WHERE x > 0 AND (y = 1 OR y = 2)) LEFT JOIN b ON … WHERE (… OR …)
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,15 +18,15 @@ from sshmr.query.syntax import Tree, is_volatile
 
 class Join(NamedTuple):
     kind: JoinKind
-    left: JoinTree
-    right: JoinTree
+    left: "JoinTree"
+    right: "JoinTree"
     conditions: list[Tree]
 
 
 class Lateral(NamedTuple):
     """A table function or a subquery of the row to its left, such as unnest."""
 
-    left: JoinTree
+    left: "JoinTree"
     clause: Term
     columns: list[Column]
 
