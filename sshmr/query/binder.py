@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -86,6 +87,8 @@ class Binder:
             raise Rejected(f"an expression is nested more than {_DEEPEST} levels deep", {})
         if reply["error"]:
             raise Rejected(reply["error_message"], reply)
+        if any(map(_has_stacked_clauses, syntax.walk(reply))):
+            raise Rejected("to order or limit a second time, write FROM (SELECT ...) first", {})
         return [statement["node"] for statement in reply["statements"]]
 
     def render(self, query: Tree) -> str:
@@ -131,3 +134,9 @@ class Binder:
     def declare(self, view: str, sql: str) -> None:
         """Creates a view that is known to be valid, without waiting for DuckDB."""
         self._shell.send(f"CREATE OR REPLACE VIEW {view} AS {sql};\n")
+
+
+def _has_stacked_clauses(node: Tree) -> bool:
+    """DuckDB prints (... LIMIT 3) OFFSET 1 without the parentheses, which changes its meaning."""
+    kinds = " ".join(modifier["type"].partition("_")[0] for modifier in node.get("modifiers", ()))
+    return not re.fullmatch("(DISTINCT)? ?(ORDER)? ?(LIMIT)?", kinds)

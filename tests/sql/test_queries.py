@@ -5,6 +5,7 @@
 import duckdb
 import pytest
 
+from sshmr.errors import UsageError
 from sshmr.query import syntax
 from sshmr.query.planner.relations import Rewrite
 from tests.sql.chain import Chain, assert_same_rows
@@ -90,6 +91,42 @@ select x.id, y.id from {a} x left join {b} y on x.k = y.k and y.id in (select id
 select count(*), sum(y.id) from (select *, 1 as one from {a}) x left join {b} y on x.one = y.k
 select s, f, id from {a} order by s desc nulls first, -f, id
 select k, count(*) from {a} group by k union all select k, id from {b} union all select 1, 2 order by all
+select unnest(l) as e, count(*) from {a} group by unnest(l)
+select x.id, y.id from {c} x left join {c} y on x.k = y.k and y.id in (select id from {b} where k = x.k)
+select x.id, y.id from {c} x full join {c} y on x.id = y.k and y.id > (select min(id) from {b})
+select x.id, y.id from {b} x join {c} y on (x.k = y.k and x.id < 9 and y.id > 3) or (x.k = y.k and x.id > 50 and y.id < 7)
+select x.id, e from {a} x left join lateral (select unnest(x.l) as e) on true
+select x.id, e from {a} x join lateral (select unnest(x.l) as e) on e > x.k
+select k, count(*) from (select * from {a} using sample 100 percent (bernoulli)) group by k
+select count(*) from {a} tablesample 100 percent (bernoulli) join {c} using (k)
+select count(*), sum(p) from {c} t(p, q) where p in (select id from {b} limit 100000)
+select k as j, list_transform([1, 2], lambda e: e + j) from {c}
+select k + 1 as j, k + 2 as j, id from {c}
+select id, k from {c} order by columns('^(k|id)$')
+select id, k from {c} order by columns(* exclude (k))
+select distinct id from {c} order by -id
+select id as z, k as z from {c} order by id
+select 1 as one, 'x' as two from {a} group by all
+select k + (select max(k) from {c}) as j, count(*) from {a} group by all
+select id from {c} x where exists (from {b} y where y.k = x.k and y.id in (select id from {a}))
+select id, (select count(*) from {b} y where y.k = x.k and y.id > (select avg(id) from {c})) from {c} x
+select id from {c} x where exists (from (select k from {b} where id in (select id from {a})) y where y.k = x.k)
+select k, arg_max(id, (id, s)), arg_min(s, id::bignum) from {a} group by k
+select k, arg_max(id, id::uhugeint), max_by(id, id::bit) from {a} group by k
+select id::uhugeint as u from {b} union select id::uhugeint from {c}
+select id::bit as u from {b} except select id::bit from {c}
+select unnest(o), count(*) over () from {a}
+select count(*) from {a}, {c} where false
+select (select 1 from {a} where false), count(*) from {c}
+select id from (select id, id from {c})
+(select id, k from {b}) union (select id, k from {c}) order by id, k limit 1
+from (select id, k, s from {a} order by id limit 30) offset 2
+from (select id, k, s from {a} order by id desc) limit 3
+from (select id, k, s from {a} order by id desc limit 30) limit 3 offset 4
+with x as (select id, k from {a} order by id desc) select k from x where k > 1 limit 3
+(select id, k from {a} order by id desc) limit 3
+(select id, k from {a} order by id desc) limit 10%
+(select distinct id, k from {a}) order by id limit 3
 select 42
 """.strip().split("\n")
 QUERIES.append(f"select sum({' + '.join(['k'] * 300)}) as deep from {{a}}")
@@ -114,6 +151,14 @@ def check(data, query, is_ordered, plans):
 @pytest.mark.parametrize("query", QUERIES)
 def test_the_dialect(data, query):
     check(data, query, "order by" in query.rpartition(")")[2], [{}, {"most": 100}])
+
+
+@pytest.mark.parametrize("again", ["offset 2", "limit 1", "order by k"])
+@pytest.mark.parametrize("outer", ["{}", "from ({})", "select 1 in ({})"])
+def test_clauses_that_duckdb_would_print_as_one_are_refused(data, outer, again):
+    query = outer.format(f"(select k from {{a}} order by id limit 30) {again}")
+    with pytest.raises(UsageError, match="a second time"), Chain(over_files(query), data[0]):
+        pass
 
 
 @pytest.mark.parametrize("seed", range(36))

@@ -31,20 +31,16 @@ class Modifiers:
         self._order: list[tuple[str, str]] = []  # each column, with its direction
         self._limit: Tree | None = None
         for modifier in query["modifiers"]:
-            if self._limit:
-                raise Undistributable("a clause after LIMIT")
             if modifier["type"] == "DISTINCT_MODIFIER":
                 targets = modifier["distinct_on_targets"]
                 self._distinct_on = [column for key in targets for column in self._find(key)]
-            elif modifier["type"] == "ORDER_MODIFIER" and not self._order:
+            elif modifier["type"] == "ORDER_MODIFIER":
                 for order in modifier["orders"]:
                     how = "DESC" if order["type"] == "DESCENDING" else "ASC"
                     how += " NULLS FIRST" if "FIRST" in order["null_order"] else " NULLS LAST"
                     self._order += ((key, how) for key in self._find(order["expression"]))
-            elif modifier["type"] == "LIMIT_MODIFIER":
-                self._limit = modifier
             else:
-                raise Undistributable("two ORDER BY clauses")
+                self._limit = modifier
 
     def _find(self, key: Tree) -> Sequence[str]:
         if syntax.is_a(key, "STAR") and key["columns"] and not key["expr"]:  # ORDER BY ALL
