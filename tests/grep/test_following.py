@@ -83,6 +83,22 @@ def test_logs_that_start_alike_and_a_gap(tmp_path, monkeypatch):
     assert "w-1.log was emptied" in said[0]
 
 
+def test_a_removed_log_is_read_to_its_writers_last_word(tmp_path, monkeypatch):
+    monkeypatch.setattr("sshmr.worker.grep.cursors.LISTING_SHARE", 1e9)
+    follower = Follower(["*"], str(tmp_path), {"cursors": {}, "settled": []}, print)
+
+    def after(text):
+        writer.write(text)
+        return b"".join(lines.block for lines in follower.poll())
+
+    with open(tmp_path / "app.log", "wb", buffering=0) as writer:
+        assert after(b"one\n") == b"one\n"
+        (tmp_path / "app.log").unlink()
+        assert after(b"two\n") == b"two\n"
+        monkeypatch.setattr("sshmr.worker.grep.cursors.LINGER_SECONDS", -1)
+        assert after(b"three\nhalf") == b"three\nhalf\n"
+
+
 @pytest.mark.parametrize("mode", ["packed-copy", "delaycompress"])
 def test_following_over_ssh(make_site, mode):
     site, draw = make_site(1), random.Random(mode)

@@ -139,3 +139,12 @@ def test_a_source_runs_again_after_a_lost_connection(make_site, command):
         assert search.wait() and b"its output has changed" in search.stderr.read()
     else:
         assert (search.wait(), len(lines)) == (0, count)
+
+
+def test_a_search_that_fails_for_good_names_its_files(make_site):
+    site = make_site(2, {"inputs": ["in"]})
+    whole, lacking = (site.put(host, "a.log", "hit\n") for host in (0, 1))
+    broken = "#!/bin/sh\n/bin/grep -q hit && { echo broken >&2; exit 2; }; exit 1"
+    site.write(site.cluster.servers[1].bin_dir / "grep", broken).chmod(0o755)
+    partial = grep(site, "-E", "h(i|x)+t", status=3)
+    assert partial.lines == [f"node1:{whole}:1:hit"] and str(lacking) in partial.stderr

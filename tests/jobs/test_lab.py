@@ -12,6 +12,7 @@ import pytest
 
 import sshmr
 from sshmr.errors import UsageError
+from sshmr.store.record import JobRecord
 from tests.support.site import wait_for
 
 NVIDIA_SMI = """#!/bin/sh
@@ -270,3 +271,21 @@ def test_no_gpu_is_shared_after_a_sweep_is_left_or_taken_up(make_site, tmp_path)
         assert [call.result() for call in calls] == list(range(2, 8))
         assert list(client.map(trial, [*range(2, 7), 1], **options)) == [*range(2, 7), 1]
     assert site.leftovers() == []
+
+
+def test_a_lost_hosts_queue_moves_to_the_others(make_site, tmp_path):
+    site = make_site(2)
+
+    def trial(n):
+        while os.environ["SSHMR_HOST"] == "node2" and not (tmp_path / "gate").exists():
+            time.sleep(0.02)
+        return n
+
+    options = {"slots": 1, "checkpoint": tmp_path / "kept", "detach": True, "host_timeout": 1}
+    sweep = sshmr.map(trial, range(8), cluster=site.inventory, **options)
+    assert next(sweep) == 0
+    site.cluster.servers[1].stop()
+    with pytest.warns(UserWarning, match="without node2"):
+        assert list(sweep) == list(range(1, 8))
+    (tmp_path / "gate").touch()
+    assert JobRecord.all()[0].status().unclean == ("node2",)

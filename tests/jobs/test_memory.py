@@ -80,3 +80,20 @@ def test_an_unclosed_quote_costs_no_more_than_the_longest_row(local, allowance):
     job = ("-i", "in", "--format", "csv", "--mapper", "wc -l", "--memory", "128M")
     assert local.run(*job, "--skip-bad").lines == ["1600002"]
     assert peak(local) < allowance + (96 << 20)
+
+
+@pytest.mark.parametrize(("keys", "width"), [(7, 1), (3000, 400)])
+def test_a_combiner_runs_early_when_values_are_many_or_large(local, keys, width):
+    local.put(0, "a", "1\n")
+    job = f"""
+def mapper(path, line):
+    for n in range(150_000):
+        yield n % {keys}, (n, f"{{n:{width}}}")
+def combiner(key, values):
+    numbers, texts = zip(*values)
+    yield key, (sum(numbers), max(texts))
+def reducer(key, values):
+    yield key, sum(number for number, _ in values)
+"""
+    table = local.run(local.write("job.py", job), "-i", "in", "--memory", MEMORY).table
+    assert table == {str(key): str(sum(range(key, 150_000, keys))) for key in range(keys)}

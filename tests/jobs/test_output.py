@@ -138,3 +138,22 @@ def test_several_key_fields_reach_python_as_a_tuple(local):
     assert json.loads(line) == {"key": ["a", "x"], "value": "1"}
     job = local.write("job.py", "def reducer(key, values): yield key, len(key)")
     assert local.run(job, *fields).lines == ["a\tx\t2"]
+
+
+def test_other_values_are_written_as_json(local):
+    local.put(0, "a", "1\n")
+    job = """
+import collections, dataclasses, enum
+Point = dataclasses.make_dataclass("Point", "xy")
+def mapper(path, line):
+    yield "set", {3, 1, "a"}
+    yield "record", Point(1, [2])
+    yield "deque", collections.deque([1, None])
+    yield "member", enum.Enum("Colour", "RED").RED
+"""
+    assert local.run(local.write("job.py", job), "-i", "in", "-n", 0).table == {
+        "set": '[1, 3, "a"]',
+        "record": '{"x": 1, "y": [2]}',
+        "deque": "[1, null]",
+        "member": "RED",
+    }
