@@ -10,9 +10,10 @@ from tests.faults.gates import JOB, history, wait_for_no_processes
 def kill_and_clean(site, process):
     """The workers die too, since they would remove the folders of what cannot be resumed."""
     process.send_signal(signal.SIGSTOP)
-    for pid in site.processes():
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+    for number in signal.SIGSTOP, signal.SIGKILL:  # so that none sees another die
+        for pid in site.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
     process.kill()
     process.wait()
     wait_for_no_processes(site)

@@ -225,7 +225,7 @@ class FileStore:
         with os_errors_as(JobFailed, f"cannot write the output files to {self.folder.parent}"):
             self.folder.mkdir(exist_ok=True)
             for name in (file["name"] for file in files):
-                if "\0" in name or {"", ".", ".."}.intersection(name.split("/")):
+                if not _stays_inside(name):
                     raise problem("refused", "an output file's name leads outside", file=name)
                 if self._writer_of(name, order.task) != order.task:
                     error = same_name(name)
@@ -270,6 +270,10 @@ class FileStore:
         with suppress(FileExistsError), open(self._path(name, "task"), "x") as claim:
             claim.write(task)
         return self._path(name, "task").read_text() or task
+
+
+def _stays_inside(name: str) -> bool:
+    return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
 
 
 async def _save(
