@@ -1,6 +1,7 @@
 """Passwords in the URLs of packages, and the values of --env, go no further than they must."""
 
 import json
+import os
 import shutil
 import signal
 from contextlib import suppress
@@ -10,7 +11,7 @@ from tests.support.indexes import only_index, serving
 from tests.support.site import wait_for
 from tests.support.wheels import build_wheel
 
-SECRET = "hunter2"
+SECRET = f"hunter{os.getpid()}x"  # tests that run beside these must not show it to `ps`
 HEADER = """\
 # /// script
 # dependencies = ["beta @ http://HOST/beta/beta-1.0-py3-none-any.whl?token=SECRET", "gamma"]
