@@ -15,6 +15,7 @@ import pyarrow as pa
 import pytest
 
 import sshmr
+from tests.support.tiers import require
 
 COUNT = 400  # so that batches have many items
 
@@ -267,3 +268,70 @@ def test_the_callers_settings_hold_in_its_tasks_and_in_no_others(local):
     script = local.write("script.py", SETTINGS)
     done = subprocess.run([sys.executable, script], cwd=local.folder, env=local.env, stderr=-1)
     assert done.returncode == 0, done.stderr.decode()
+
+
+TOP_LEVEL = """
+import calendar, csv, locale, mimetypes, multiprocessing, os, sqlite3
+from concurrent.futures import ProcessPoolExecutor
+from fractions import Fraction
+import pandas as pd
+import polars
+from pandas import options
+from units import DIGITS
+
+def adapt(fraction): return float(fraction)
+
+calendar.setfirstweekday(calendar.SUNDAY)
+csv.field_size_limit(7)
+locale.setlocale(locale.LC_NUMERIC, "de_DE.UTF-8")
+sqlite3.register_adapter(Fraction, adapt)
+pd.set_option("display.precision", DIGITS)
+options.display.max_colwidth = 8
+pd.Series.doubled = lambda series: series * FACTOR
+pd.api_key = "hunter2"
+polars.unused = "hunter2"
+FACTOR = 2
+try:
+    if os.environ["KIND"] == "plain":
+        mimetypes.add_type("text/plain", ".zzz")
+    else:
+        mimetypes.add_type("text/other", ".zzz")
+    import absent
+    absent.set_level(1)
+except ImportError:
+    pass
+
+def observe(_):
+    return [
+        calendar.monthcalendar(2026, 2)[0],
+        csv.field_size_limit(),
+        locale.atof("1.234"),
+        sqlite3.connect(":memory:").execute("select ?", [Fraction(1, 4)]).fetchone(),
+        repr(pd.DataFrame({"a": [1 / 3], "b": ["x" * 20]})),
+        pd.Series([4]).doubled().tolist(),
+        mimetypes.guess_type("a.zzz"),
+    ]
+
+def secrets(_):
+    return hasattr(pd, "api_key"), hasattr(__import__("pol" + _), "unused")
+
+if __name__ == "__main__":
+    import sshmr
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        expected = pool.submit(observe, 0).result()
+    with sshmr.connect(slots=1) as client:
+        assert list(client.map(observe, [0], checkpoint="kept")) == [expected]
+        assert client.map_reduce([0], lambda k, v: [(k, observe(v))]) == [(0, expected)]
+        assert list(client.map(secrets, ["ars"])) == [(False, False)]
+"""
+
+
+def test_settings_at_the_scripts_top_level_hold_as_under_spawn(local, tmp_path):
+    made = ["localedef", "-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8"]
+    require("shells", subprocess.run(made).returncode == 0, "install locales")
+    env = {**local.env, "LOCPATH": f"{tmp_path}:/usr/lib/locale", "KIND": "plain"}
+    local.write("units.py", "DIGITS = 2")
+    for day in "SUNDAY", "FRIDAY":  # the checkpoint must not answer for the other
+        script = local.write("script.py", TOP_LEVEL.replace("SUNDAY", day))
+        done = subprocess.run([sys.executable, script], cwd=local.folder, env=env, stderr=-1)
+        assert done.returncode == 0, done.stderr.decode()

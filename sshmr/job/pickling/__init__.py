@@ -57,6 +57,8 @@ class Code:
         pickler = _CodePickler(file := io.BytesIO(), reach)
         with explained(pickler, "a function"):
             pickler.dump_all([*pickler.overlays(reach), *pickler.caches(reach)], thing, classes)
+            pickler.dump_all(Call(settings.replay, [one[1:] for one in reach.statements]))
+        self.has_statements = bool(reach.statements)
         for owner in reach.attributes.keys() - pickler.definitions.keys():
             if type(owner) is FunctionType:
                 refuse_edited(owner)

@@ -175,9 +175,12 @@ def refuse_edited(function: FunctionType) -> None:
         raise UsageError(message, next="reload the module, or start Python again")
 
 
+def is_guard(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
+
+
 def _has_effects(node: ast.AST) -> bool:
-    is_guard = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
-    if is_guard or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if is_guard(node) or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return False
     is_store = isinstance(node, ast.Attribute | ast.Subscript) and type(node.ctx) is ast.Store
     is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)

@@ -26,6 +26,7 @@ import cloudpickle
 from sshmr.job.inherited import MACHINES_OWN, scripts_text
 from sshmr.job.pickling import modules
 from sshmr.job.pickling.classes import HINT_READERS, hints_of, own_subclasses
+from sshmr.job.pickling.statements import STANDARD, SettingStatement, statements_so_far
 
 ATOMS = frozenset((int, float, str, bytes, bool, type(None)))
 CACHED_FUNCTION = type(functools.cache(len))
@@ -64,7 +65,9 @@ class Reach:
         self.seen: dict[int, Any] = {}  # all that it met, by id
         self._walk(things)
         self._walk(list(data), is_data=True)
-        while self._follow_imports() or self._follow_names():
+        self.statements: list[SettingStatement] = []  # of the script, for the packages in use
+        known = list(statements_so_far()) if is_job else []
+        while self._follow_imports() or self._follow_names() or self._follow_statements(known):
             pass
         self.all_names |= self.names
 
@@ -174,6 +177,20 @@ class Reach:
             known.update(new := list(find(owner)))
             self._walk([vars(owner)[name] for name in new])
         return before != (len(self.seen), sum(map(len, self.attributes.values())))
+
+    def _follow_statements(self, known: list[SettingStatement]) -> bool:
+        things = (self.seen.values(), map(type, self.seen.values())) if known else ()
+        homes = (one.__module__ for one in chain(*things) if isinstance(one, type | FunctionType))
+        used = {str(name).partition(".")[0] for name in (*homes, *self._held, *self.imports)}
+        before, self.statements = len(self.statements), []
+        for statement in (one for one in known if one.package in used | STANDARD):
+            found = modules.mentions(compile(statement.text, "", "exec"))
+            if not any(_is_secret(name, statement._asdict()) for name in found.names):
+                self.statements.append(statement)
+                self.names |= found.names
+                self.strings |= found.strings
+                self._walk([statement.values])
+        return len(self.statements) > before
 
     def _globals_in_use(self, module: ModuleType) -> Iterator[str]:
         """Of a script, only those beyond what each of its functions names and takes along."""

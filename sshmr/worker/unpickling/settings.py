@@ -21,6 +21,7 @@ from sshmr.worker.errors import Failure, Refusal
 
 Values = Dict[str, object]
 _STABLE = ("numpy", "pandas", "joblib", "cloudpickle", "sshmr")  # in the objects that travel
+_LOCALE_PARTS = "LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"
 
 
 class Setting(NamedTuple):
@@ -82,6 +83,12 @@ SETTINGS = {
         lambda numpy, values: numpy.set_printoptions(**values),
         {"precision": 8, "threshold": 1000, "linewidth": 75, "suppress": False},
     ),
+    "locale": Setting(
+        "locale",
+        lambda locale: {n: locale.setlocale(getattr(locale, n)) for n in _LOCALE_PARTS},
+        lambda locale, values: [locale.setlocale(getattr(locale, n), v) for n, v in values.items()],
+        dict.fromkeys(_LOCALE_PARTS, "C"),
+    ),
     "recursion": Setting(
         "sys",
         lambda sys: {"limit": max(1000, sys.getrecursionlimit())},
@@ -92,6 +99,7 @@ SETTINGS = {
 _INCIDENTAL = "logging", "numpy printing", "recursion"
 
 _HOST_FILTERS = list(warnings.filters)
+_replayed: list[tuple[str, Values]] = []
 
 
 def changed_settings() -> dict[str, Values]:
@@ -115,8 +123,12 @@ def apply(changed: dict[str, Values], filters: list[tuple[Any, ...]]) -> None:
     for name in current.keys() | changed.keys():
         module, _, write, defaults = SETTINGS[name]
         undone = {key: defaults[key] for key in current.get(name, ())}
-        with suppress(ImportError):  # then the job does not use the module, or fails where it does
+        try:
             write(import_module(module), {**undone, **changed.get(name, {})})
+        except ImportError:  # then the job does not use the module, or fails where it does
+            pass
+        except Exception as error:
+            raise Refusal(f"the host cannot take your {name}, {changed[name]}: {error}") from None
     own, decides = [], False
     for action, message, category, *place in reversed(filters):
         decides |= action == "error"  # any other filter is not worth an import
@@ -128,6 +140,15 @@ def apply(changed: dict[str, Values], filters: list[tuple[Any, ...]]) -> None:
             own.append((action, message, category, *place))
     warnings.resetwarnings()  # which also forgets what has been shown
     warnings.filters[:] = own[::-1]  # type: ignore[index]
+
+
+def replay(statements: list[tuple[str, Values]]) -> None:
+    """Runs the script's statements that set up packages. Some cannot be run twice."""
+    if statements != _replayed or any(values for _, values in statements):
+        for text, values in statements:
+            with suppress(ImportError):  # as in `apply`
+                exec(compile(text, f"<{text.splitlines()[-1]}>", "exec"), dict(values))
+        _replayed[:] = [(text, {}) for text, _ in statements]
 
 
 def require(secrets: list[str], hash_seed: str) -> None:
