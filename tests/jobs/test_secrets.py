@@ -79,7 +79,7 @@ def test_the_values_of_env_are_kept_only_for_a_resume_or_the_rerun_of_a_failure(
     options = ("-i", "in", "--env", f"TOKEN={SECRET}", "--retries", "0", "--mapper")
     local.run(*options, 'echo "length ${#TOKEN}" >&2; exit 1', status=1)
     failed = local.record()
-    assert "length 7" in local.sshmr("rerun", failed.name, "m00000", status=1).stderr
+    assert f"length {len(SECRET)}" in local.sshmr("rerun", failed.name, "m00000", status=1).stderr
 
     local.run(*options, "cat")
     local.run(*options, "cat", "-i", "missing", status=2)
