@@ -41,7 +41,7 @@ class Program(Generic[R]):
         job, fleet = self.job, self.fleet
         patience = job.host_timeout if host_timeout is None else host_timeout
         switches = job.allow_partial, job.speculate, job.keep_remote
-        rules = m.Policy(job.retries, patience, *switches, fleet.cluster.shuffle)
+        rules = m.Policy(job.retries, patience, *switches, fleet.cluster.shuffle, job.detach)
         needs = m.Needs(job.cpus or work.needs.cpus, job.gpus or 0, job.ram or 0)
         work = replace(work, needs=needs, gpus={n: node.gpus for n, node in fleet.nodes.items()})
         return Scheduler(work, rules, facts, fleet.client.capacity, self.record.id)

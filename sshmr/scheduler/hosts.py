@@ -50,6 +50,8 @@ def on_down(state: State, host: HostState, session: int) -> None:
     if host.state not in ("joining", "up"):
         return
     host.state = "down"
+    if state.rules.detached and any(state.now - a.started > 1 for a in host.running.values()):
+        host.drops = 0  # its outcomes were collected, though a task that attends never ends
     host.drops += 1
     state.deadlines[host.name] = state.now + state.rules.host_timeout
     # The worker kills its tasks and keeps its data. No attempt is charged for this.

@@ -87,6 +87,7 @@ class Policy(Struct, frozen=True):
     speculate: bool = False
     keep_remote: bool = False  # a collected part stays on its host
     shuffle: str = "direct"  # or "relay" or "auto", as in the inventory
+    detached: bool = False  # its tasks only attend work that goes on without a connection
 
     @property
     def gives_up(self) -> bool:

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 from sshmr.scheduler import messages as m
 from tests.simulation.faults import LASTING, PASSING
@@ -33,6 +34,9 @@ class Scenario:
     late_slots: dict[str, int] = field(default_factory=dict)
     shunnings: dict[int, m.HostShunned] = field(default_factory=dict)  # before which offer
     cancelled_at: float | None = None
+    # For a detached sweep.
+    sleeps: tuple[float, ...] = ()  # when its caller does
+    runners_end: float = 0
 
     @property
     def slots(self):
@@ -64,6 +68,24 @@ def draw_jobs(seed):
         return [first]
     others = (draw(rng.getrandbits(40), len(first.slots)) for _ in range(rng.choice((0, 1, 1, 2))))
     return [_opened(rng, job) if rng.random() < 0.6 else job for job in (first, *others)]
+
+
+def draw_absence(seed):
+    """A detached sweep whose caller keeps falling asleep, beside another job of its client."""
+    rng, job = random.Random(f"absence {seed}"), draw(seed)
+    runners = [name for name, count in job.slots.items() for _ in range(count)]
+    sleeps = tuple(accumulate(rng.uniform(6, 9) for _ in range(rng.randint(1, 16))))
+    sweep = Scenario(
+        seed,
+        m.Work(job.slots, is_open=True),
+        m.Policy(host_timeout=HOST_TIMEOUT, detached=True),
+        [],
+        noisy=job.noisy,
+        offers=tuple((0, m.MapSpec((0,), (name,), 0)) for name in runners),
+        sleeps=sleeps,
+        runners_end=sleeps[-1] + rng.uniform(-5, 5),
+    )
+    return [sweep, replace(job, faults=[], crashes=())][: rng.randint(1, 2)]
 
 
 def _opened(rng, job):

@@ -9,7 +9,7 @@ from sshmr.scheduler import messages as m
 from sshmr.scheduler.capacity import Account
 from sshmr.sweep.batches import Batcher
 from tests.simulation.referee import Violation
-from tests.simulation.scenario import Scenario, draw_jobs
+from tests.simulation.scenario import Scenario, draw_absence, draw_jobs
 from tests.simulation.world import World, play_together
 
 
@@ -22,6 +22,12 @@ def test_every_invariant_holds():
     seen = play(range(600))
     turns = "MapAdded Dropped Wake Abandon Cancel cancelled crashed fill_disk"
     assert [turn for turn in turns.split() if not seen[turn]] == []
+
+
+def test_a_detached_sweep_loses_no_host_however_often_its_caller_sleeps():
+    for seed in range(150):
+        sweep = play_together([*map(World, draw_absence(seed))])[0]
+        assert sweep.seen["finished"] and not sweep.seen["Abandon"] + sweep.seen["Dropped"], seed
 
 
 def test_a_host_that_is_overdrawn_is_noticed(monkeypatch):

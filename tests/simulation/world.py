@@ -87,6 +87,8 @@ class World:
         self._after(TICK_SECONDS, self._tick)
         if self.scenario.cancelled_at is not None:
             self._after(self.scenario.cancelled_at, self.end_run, "cancelled")
+        for time in self.scenario.sleeps:
+            self._after(time, FAULTS["sleep"], self, None)
 
     @property
     def next_time(self):
@@ -296,6 +298,7 @@ class World:
         ends = [(mc, mc.link, mc.boots) for mc in map(self.machines.get, hosts)]
         if all(link.state in ("up", "mute") for _, link, _ in ends):
             seconds *= 0.5 + self.rng.random()
+            seconds = max(seconds, self.scenario.runners_end - self.now)
             self._after(seconds, self._complete, work, order, name, ends, outlives_run=True)
 
     def _complete(self, work, order, name, ends):
