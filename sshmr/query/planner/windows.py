@@ -7,7 +7,7 @@ x / sum(x) OVER ()               ->   x / (SELECT sum(x) FROM the same rows)
 from sshmr.query import syntax
 from sshmr.query.planner.aggregates import Grouping
 from sshmr.query.planner.builder import Builder
-from sshmr.query.planner.relations import Place, Relation, Rewrite, Term, Undistributable
+from sshmr.query.planner.relations import Place, Relation, Rewrite, Term
 from sshmr.query.planner.subqueries import looked_up
 from sshmr.query.syntax import SELF_COMBINING, Tree, is_volatile
 
@@ -29,8 +29,6 @@ class Windows:
             return node
         if not syntax.is_a(node, "WINDOW"):
             return syntax.rewrite_children(node, self.over_windows)
-        if is_volatile(node["partitions"]):
-            raise Undistributable("a window over random partitions")
         named = self._builder.fresh("window"), node
         name, _ = self._calls.setdefault(syntax.fingerprint(node), named)
         return {**syntax.column(name), "alias": node.get("alias", "")}
