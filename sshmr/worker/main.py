@@ -1,17 +1,15 @@
 """The worker's first steps. A small job spends most of its time on a host here."""
 
-import fcntl
 import gc
 import os
 import resource
 import sys
 from contextlib import suppress
 
-from sshmr.worker.runtime.processes import guard_session
+from sshmr.worker.runtime.processes import guard_session, widen_pipe
 
 MAX_DESCRIPTORS = 8192
 PIPE_BYTES = 1 << 18  # at the usual 64 KiB, bulk data wakes the worker far more often
-_F_SETPIPE_SZ = 1031
 
 
 def main() -> None:
@@ -23,9 +21,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     for pipe in (incoming, outgoing):
-        with suppress(OSError):  # it may be a socket, or the user's pipes may be at their limit
-            if sys.platform == "linux":
-                fcntl.fcntl(pipe, _F_SETPIPE_SZ, PIPE_BYTES)
+        widen_pipe(pipe, PIPE_BYTES)
     # Each operation takes three descriptors.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import select
@@ -37,7 +36,6 @@ PIPE_BYTES = 1 << 18
 TRICKLE_BYTES = 1 << 15
 TRICKLE_PAUSE_SECONDS = 0.0005
 SMALL_BYTES = 64 * MIB  # of input, which is cheap to copy
-_F_SETPIPE_SZ = 1031  # Linux's; the fcntl module names it only from Python 3.10
 
 _CRASH_STATUSES = frozenset({1, 2})  # of Python, awk, coreutils and the shell itself
 _PROGRAM = re.compile(r"\S*(?:\b(?:python[\d.]*|perl|ruby|node|java|Rscript|php)|\.p[yl]|\.rb)")
@@ -198,8 +196,7 @@ def _pump(
     open_pipes = set()
     for stream in filter(None, (process.stdin, process.stdout, process.stderr)):
         os.set_blocking(pipe := stream.fileno(), False)
-        with suppress(OSError):
-            fcntl.fcntl(pipe, _F_SETPIPE_SZ, PIPE_BYTES)
+        processes.widen_pipe(pipe, PIPE_BYTES)
         poller.register(pipe, select.POLLOUT if stream is process.stdin else select.POLLIN)
         open_pipes.add(pipe)
     unwritten = memoryview(b"")

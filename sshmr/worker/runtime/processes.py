@@ -18,6 +18,7 @@ from sshmr.worker.runtime.machine import read_text
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 NICENESS = 10
 _PR_SET_CHILD_SUBREAPER = 36
+_F_SETPIPE_SZ = 1031  # Linux's; the fcntl module names it only from Python 3.10
 DETACHED = "sshmr-detached"
 
 
@@ -60,6 +61,12 @@ def hold_lifeline(pipe: int) -> None:
     with suppress(BlockingIOError):
         os.read(pipe, 1)  # returns only if the worker died before the signal was set up
         os._exit(1)
+
+
+def widen_pipe(pipe: int, size: int) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # it may be a socket, or the user's pipes may be at their limit
+            fcntl.fcntl(pipe, _F_SETPIPE_SZ, size)
 
 
 def kill_group(leader: int) -> None:

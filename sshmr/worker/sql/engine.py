@@ -6,7 +6,6 @@ script gets a new database in it. Records reach it through a named pipe in the s
 
 from __future__ import annotations
 
-import fcntl
 import importlib.util
 import json
 import os
@@ -16,7 +15,7 @@ from contextlib import suppress
 from typing import Any, Callable, Dict, Iterable
 
 from sshmr.worker.errors import Failure, Refusal
-from sshmr.worker.runtime.processes import usage_of
+from sshmr.worker.runtime.processes import usage_of, widen_pipe
 
 PACKAGE = "duckdb-cli"
 FAILED = "the query failed"
@@ -36,7 +35,6 @@ _NEW_DATABASE = (
 )
 _END = "end of reply"
 _PIPE_BYTES = 1 << 20
-_F_SETPIPE_SZ = 1031  # Linux's
 
 Row = Dict[str, Any]
 
@@ -214,9 +212,7 @@ def _feed(shell: Engine, pipe: str, blocks: Iterable[bytes]) -> None:
     try:
         with suppress(FileNotFoundError):  # so a second scan would fail, and not wait for ever
             os.unlink(pipe)
-        if os.uname().sysname == "Linux":
-            with suppress(OSError):  # a larger pipe saves most of the switches between the two
-                fcntl.fcntl(descriptor, _F_SETPIPE_SZ, _PIPE_BYTES)
+        widen_pipe(descriptor, _PIPE_BYTES)  # which saves most of the switches between the two
         for block in blocks:
             rest = memoryview(block)
             while rest:
