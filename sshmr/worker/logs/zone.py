@@ -73,11 +73,6 @@ def needs_zone(sql: str) -> bool:
     return f"{_MACRO}(" in sql
 
 
-def zone_for(sql: str, periods: Sequence[tuple[int, int]] = ()) -> str:
-    """Returns `zone_macro` if the SQL calls it. Other queries are spared the search for changes."""
-    return zone_macro(periods) if needs_zone(sql) else ""
-
-
 def _offset(periods: Sequence[tuple[int, int]]) -> str:
     """Returns a binary search for the offset at `stamp`, in microseconds."""
     if len(periods) == 1:

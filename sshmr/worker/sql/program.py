@@ -17,7 +17,7 @@ from sshmr.worker.host.storage import chunks_of, digest_of
 from sshmr.worker.inputs import InputFile, InputFormat, Split, SplitReader
 from sshmr.worker.inputs.model import ReadNotes
 from sshmr.worker.inputs.reader import LINES_LOCATED
-from sshmr.worker.logs.zone import local_periods, local_zone, zone_for
+from sshmr.worker.logs.zone import local_periods, local_zone, needs_zone, zone_macro
 from sshmr.worker.runtime.context import Context
 from sshmr.worker.shuffle.pieces import OutputWriter, read_bytes
 from sshmr.worker.shuffle.runs import Run
@@ -151,7 +151,9 @@ class SqlProgram(Program):
 
 
 def _zone_macro(table: TableScan, splits: Sequence[Split]) -> str:
-    return zone_for(table["parse"], clock["periods"] if (clock := clock_of(splits)) else ())
+    if not needs_zone(table["parse"]):  # so the search for the zone's changes is spared
+        return ""
+    return zone_macro(clock["periods"] if (clock := clock_of(splits)) else ())
 
 
 def _migrated(split: Split, reading: Mapping[str, Any]) -> Split:

@@ -60,10 +60,9 @@ def blocks(reader: SplitReader, reading: Reading) -> Generator[Block, None, None
         yield from reader.replay()
     elif kind == "csv":
         yield from reader.read(partial(_csv_rows, names))
-    elif kind == "json":
-        yield from (([], _as_utf8(block, "\\\\")) for block in reader.read(_json_values))
-    elif kind in ("log", "container"):
-        yield from (([], _as_utf8(block, "\\\\")) for block in reader.read(partial(_timed, kind)))
+    elif kind in ("json", "log", "container"):
+        parse = _json_values if kind == "json" else partial(_timed, kind)
+        yield from (([], _as_utf8(block, "\\\\")) for block in reader.read(parse))
     else:
         texts = (_as_utf8(block, "\\") for block in reader.blocks())
         is_dated = kind == "syslog" and "time" in names and "with_years" not in reading["format"]
