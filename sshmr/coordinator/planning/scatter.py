@@ -5,13 +5,12 @@ copy in a file without a name, from which it sends again whatever a host has los
 """
 
 import asyncio
-import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from sshmr.coordinator.client import Client
@@ -26,10 +25,9 @@ from sshmr.job.options import Job
 from sshmr.job.plan import COORDINATOR, Plan, PlannedFile, Range, plan_shuffles
 from sshmr.transport.session import LinkDown, Request
 from sshmr.worker import inputs
+from sshmr.worker.codec.ranges import FileRange
 from sshmr.worker.host.storage import upload_sizes
 from sshmr.worker.spec import TaskSplit
-
-_CHUNK_BYTES = 1 << 20
 
 
 class ScatteredFiles:
@@ -40,15 +38,16 @@ class ScatteredFiles:
             record = self._fleet.record
             store(folder := record.folder / "input")
             self.files = inputs.list_files([str(folder)], "/", {"name": "whole"})["files"]
+            self._copies: list[FileRange] = []
             with record.writing():
-                self._copy = stack.enter_context(tempfile.TemporaryFile(dir=record.folder))
+                spool = stack.enter_context(tempfile.TemporaryFile(dir=record.folder))
                 for file in self.files:
+                    self._copies.append(FileRange(spool, spool.tell(), file["size"]))
                     with open(file["path"], "rb") as source:
-                        shutil.copyfileobj(source, self._copy)
-                self._copy.flush()
+                        shutil.copyfileobj(source, spool)
+                spool.flush()
             shutil.rmtree(folder)
             self._resources = stack.pop_all()
-        self._offsets = [0, *accumulate(file["size"] for file in self.files)]
         self._held: dict[str, set[int]] = defaultdict(set)  # the files that each host has
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         client.on_close.append(self._release)
@@ -67,10 +66,10 @@ class ScatteredFiles:
         """Where each file is best read: where it is, or else in even stretches by slot."""
         places = [host for host, count in slots.items() for _ in range(count)]
         holders = {number: host for host in slots for number in self._held[host]}
-        total = self._offsets[-1] + 1
+        total = sum(copy.size for copy in self._copies) + 1
         return [
-            holders.get(number) or places[self._offsets[number] * len(places) // total]
-            for number in range(len(self.files) if places else 0)
+            holders.get(number) or places[copy.start * len(places) // total]
+            for number, copy in enumerate(self._copies if places else ())
         ]
 
     async def check(self, host: str) -> None:
@@ -95,14 +94,10 @@ class ScatteredFiles:
         node = self._fleet.nodes[host]
         async with self._locks[host]:
             for number in sorted(set(numbers) - self._held[host]):
-                await node.session.upload(f"uploads/{number}", chunks_in_thread(self._read(number)))
+                chunks = chunks_in_thread(self._copies[number].blocks())
+                await node.session.upload(f"uploads/{number}", chunks)
                 self._held[host].add(number)
         return [f"{node.root}/uploads/{number}" for number in numbers]
-
-    def _read(self, number: int) -> Iterator[bytes]:
-        start, end = self._offsets[number : number + 2]
-        for offset in range(start, end, _CHUNK_BYTES):
-            yield os.pread(self._copy.fileno(), min(_CHUNK_BYTES, end - offset), offset)
 
     async def _release(self) -> None:
         with self._resources:
