@@ -82,10 +82,9 @@ class Driver:
             scheduler = await self._program.begin()
         except (LinkDown, CallFailed) as error:
             raise as_error(error) from None
-        lost_parts = await self._program.lost_parts()
         self._scheduler = scheduler
         self._watcher.phase("running")
-        self._obey(scheduler.start(self._clock.now(), lost_parts))
+        self._obey(scheduler.start(self._clock.now(), self._program.lost_parts))
         for name, host in scheduler.hosts.items():
             node = self._fleet.nodes[name]
             if host.state == "joining":

@@ -88,12 +88,9 @@ class PlannedJob(Program[Manifest]):
             await check_unchanged(self.fleet, present, files)
         self._has_begun = True
         await on_each(present, self.on_return)
+        if self._is_resumed:
+            self.lost_parts = await asyncio.to_thread(self._parts.missing, scheduler.ledger)
         return scheduler
-
-    async def lost_parts(self) -> list[str]:
-        if not (self._is_resumed and self._has_begun):
-            return []
-        return await asyncio.to_thread(self._parts.missing, self._scheduler.ledger)
 
     async def on_return(self, node: Node) -> None:
         """Frees what the work that was cut short left behind, before any new work starts."""

@@ -25,6 +25,7 @@ class Program(Generic[R]):
     """All methods but `result` and `explain` are called on the client's loop."""
 
     set_up_actions: Sequence[Action] = ()  # for each host as soon as it is reached, as a listing
+    lost_parts: Sequence[str] = ()  # tasks whose collected parts `begin` found to be gone
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.job, self.record = fleet, fleet.job, fleet.record
@@ -45,10 +46,6 @@ class Program(Generic[R]):
         needs = m.Needs(job.cpus or work.needs.cpus, job.gpus or 0, job.ram or 0)
         work = replace(work, needs=needs, gpus={n: node.gpus for n, node in fleet.nodes.items()})
         return Scheduler(work, rules, facts, fleet.client.capacity, self.record.id)
-
-    async def lost_parts(self) -> list[str]:
-        """The tasks whose parts an earlier run collected, but which are gone."""
-        return []
 
     async def on_return(self, node: Node) -> None:
         """Is called when a host is back, before it gets any work."""
