@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -116,16 +117,13 @@ def _cluster(
     return choose_cluster(cluster, names, spark)
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """Runs jobs on one cluster, from any number of threads. `sshmr.connect` makes one."""
 
     def __init__(self, cluster: Cluster, defaults: Mapping[str, Any] | None = None) -> None:
         _check_keywords(defaults or {}, "trusted")
         self._client = coordinator.Client(cluster, lasting=defaults is not None)
         self._defaults = dict(defaults or {})
-
-    def __enter__(self) -> Client:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

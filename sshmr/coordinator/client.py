@@ -7,7 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -32,7 +32,7 @@ MAX_TURNS, QUEUE_SECONDS = 32, 0.1
 FIRST_HOSTS, QUICK_SECONDS, QUICK_BYTES_PER_SECOND = 3, 0.25, 4 << 20
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     def __init__(
         self, cluster: Cluster, *, accept_new: bool = False, lasting: bool = False
     ) -> None:
@@ -56,9 +56,6 @@ class Client:
         self._pid = os.getpid()
         if lasting:
             atexit.register(self.close)
-
-    def __enter__(self: T) -> T:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
