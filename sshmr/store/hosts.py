@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from sshmr.inventory import Cluster, Host
+from sshmr.job.packages import short_digest
 from sshmr.store.record import encode, jobs_folder, write_whole
 
 
@@ -61,9 +62,9 @@ class Refusals:
     """
 
     def __init__(self, cluster: Cluster) -> None:
-        name = _digest((cluster.version, cluster.peer_auth))
+        name = short_digest((cluster.version, cluster.peer_auth), 16)
         self._path = jobs_folder().with_name("refusals") / name
-        self._keys = {host.name: _digest(host) for host in cluster.hosts}
+        self._keys = {host.name: short_digest(host, 16) for host in cluster.hosts}
         self._names = {key: name for name, key in self._keys.items()}
 
     def pairs(self) -> list[tuple[str, str]]:
@@ -91,7 +92,3 @@ class Refusals:
             lines = self._path.read_text("latin-1").splitlines()
             return [(a, b) for a, _, b in (line.partition(" ") for line in lines)]
         return []
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

@@ -20,6 +20,6 @@ def without_secrets(text: str) -> str:
     return _URL.sub(rf"://\g<host>{WITHHELD}", text)
 
 
-def short_digest(content: object) -> str:
-    """Digests plain values, for a name in the cache or a checkpoint's key."""
-    return hashlib.sha256(ascii(content).encode()).hexdigest()[:24]
+def short_digest(content: object, digits: int = 24) -> str:
+    """Digests plain values, for a file's name or a stored key."""
+    return hashlib.sha256(ascii(content).encode()).hexdigest()[:digits]
