@@ -30,7 +30,7 @@ class Outcomes:
         self._changed = threading.Condition()
         self._ready: OrderedDict[int, Outcome] = OrderedDict()  # as they arrived
         self._next = self._held_bytes = 0
-        self._first_failure: int | None = None
+        self._first_failure = math.inf  # its position
         self._error: BaseException | None = None
         self.is_abandoned = False  # the caller will take no more
         self.on_change: Callable[[], object] = lambda: None  # tells the job of that
@@ -58,8 +58,7 @@ class Outcomes:
                     self._held_bytes += len(outcome)
                 elif type(outcome) is ItemProblem:
                     self.failures += 1
-                    if self._first_failure is None or position < self._first_failure:
-                        self._first_failure = position
+                    self._first_failure = min(self._first_failure, position)
             self._changed.notify()
 
     def end(self, error: BaseException) -> None:
@@ -69,7 +68,7 @@ class Outcomes:
 
     def wants(self, position: int) -> bool:
         """Whether the item should be started now."""
-        if self._stops_at_failure and self._first_failure is not None:
+        if self._stops_at_failure and self.failures:
             return self._ordered and position < self._first_failure
         return self._held_bytes < HELD_BYTES or (self._ordered and position <= self._next)
 
