@@ -51,6 +51,7 @@ def make_log(draw, path, shape, count=9000):
         trace = [f"\tat Frame{n}.java:12:34", '  "due": "2001-01-01T10:00:00Z",']
         trace.append("SEVERE: token expired 2001-01-01 10:00:00")
         trace.append("subprocess.TimeoutExpired: it was due at 2001-01-01 10:00:00")
+        trace.append("[parameters: (1, '2001-01-01 10:00:00.000000+02:00')]")
         lines += [(line, when) for line in trace * 13 * (draw.random() < 0.02)]
     content = "".join(f"{line}\n" for line, _ in lines).encode()
     path.write_bytes(gzip.compress(content, 1) if shape == "packed" else content)
@@ -142,11 +143,23 @@ def test_a_syslog_of_several_years(tmp_path):
         "time=07/Mar/2026:20:30:00 +0530 uri=/",
         " INFO [main] 2026-03-07 10:00:00,000 up",
         "date=2026-03-07 time=10:00:00 action=deny",
+        "2026-03-07 16:00:00 (CET) up",
+        "{'level': 'INFO', 'time': '2026-03-07 10:00:00'}",
+        '{"ts": "1700000000.000100", "timestamp": "2026-03-07T15:00:00Z"}',
+        '{"time": "2026-06-01T19:00:00", "timestamp": "2026-03-07T15:00:00Z"}',
+        '{"@timestamp": "2026-03-07T15:00:09Z", "time": "2026-03-07T15:00:00Z"}',
     ],
 )
 def test_spellings(line):
     times = RecordTimes(int(END.timestamp()) * 10**9)
     assert times.of(line.encode()) == times.of(line.encode()) == 1772895600 * 10**6
+
+
+def test_a_messages_time_does_not_replace_the_loggers():
+    times = RecordTimes(int(END.timestamp()) * 10**9)
+    own = b'"asctime": "2026-03-07T15:00:00Z"'
+    for line in b"{%s}" % own, b'{%s, "time": "2026-03-07T17:00:00Z"}' % own:
+        assert times.of(line) == 1772895600 * 10**6
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ TIME_KEYS = """time ts timestamp @timestamp __realtime_timestamp @t t asctime da
     time_iso8601 time_local eventtime event_time startutc timereported msec
     date""".split()  # noqa: SIM905
 
-_DAY = 24 * 3600 * SECOND
+_HOUR, _DAY = 3600 * SECOND, 24 * 3600 * SECOND
 _TO_THE_MINUTE = "year", "month", "day", "hour", "minute", "half", "offset", "zone"
 _MINUTE = re.compile(r":[0-5]\d|T\d{6}")  # what every stamp has
 _EPOCH = re.compile(r"\d{9,19}(?:\.\d+)?")
@@ -33,6 +33,7 @@ _LEADING_EPOCH = re.compile(
 _LOGFMT = re.compile(r"""([\w.@-]+)=("(?:[^"\\]|\\.)*"|'[^']*'|\S*(?: [-+]\d{4}\b)?)""")
 _AREAS = "Africa|America|Asia|Atlantic|Australia|Europe|Indian|Pacific"
 _COLON_MILLIS = re.compile(r"(:\d\d:\d\d):(?=\d{3}\b)")
+_QUOTED = re.compile(r"[ (\[,]'[\d/-]+[ T][\d:.+-]+$")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # A zone that the formats leave out: a name of several, a place, or the hours of GMT+8.
 _FURTHER_ZONE = re.compile(rf" ?(CST|IST)\b|[ \[]((?:{_AREAS})/[\w/-]+)|(?<=[TC])([-+]\d)\b")
@@ -52,6 +53,7 @@ class RecordTimes:
         self._modified = mtime_ns // 1000
         self._usual: Pattern[str] | None = None  # the last stamp's, which is tried first
         self._lead = 0  # that stamp's characters before its minute
+        self._key = ""  # of the last record that had only one time
         self._minute = functools.lru_cache(maxsize=4096)(self._start_of_minute)
 
     def of(self, line: bytes) -> int | None:
@@ -82,9 +84,17 @@ class RecordTimes:
 
     def _by_key(self, record: dict[str, object]) -> int | None:
         values = {key.lower(): value for key, value in record.items()}
-        for value in filter(None, map(values.get, TIME_KEYS)):
-            if (found := self.of_field(value)) is not None:
-                return found
+        found = {}
+        for key in filter(values.get, (self._key, *TIME_KEYS)):
+            if (instant := self.of_field(values[key])) is not None:
+                if key == self._key:
+                    return instant
+                found[key] = instant
+        if len(found) == 1:
+            (self._key,) = found
+        if found:  # a key far from the latest time that has come is the message's, not the logger's
+            latest = max((t for t in found.values() if t <= self._modified + _HOUR), default=None)
+            return next(t for t in found.values() if latest is None or abs(t - latest) <= _HOUR)
         # Some firewalls write the two apart.
         return self._first_stamp(f"{values.get('date')} {values.get('time')} {values.get('tz')}")
 
@@ -93,6 +103,8 @@ class RecordTimes:
             at = minute.start()
             if text.rfind("?", 0, at) > max(text.rfind(" ", 0, at), text.rfind("\t", 0, at)):
                 continue  # in a URL's query, which a client has chosen
+            if "'" in text and text[0] != "{" and _QUOTED.search(text, max(0, at - _REACH), at):
+                continue  # a value in a message, as SQLAlchemy shows a statement's parameters
             if self._usual and at >= self._lead:
                 found = self._usual.match(text, at - self._lead)
                 if found and found["minute"] and at < found.end():

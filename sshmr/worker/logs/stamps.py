@@ -92,7 +92,7 @@ def pattern(name: str, clock: bool = True, zone: bool = True) -> str:
         "clock": rf"(?P<hour>{_HOUR}|\d):(?P<minute>{_MINUTE})"
         rf"(?::(?P<second>{_MINUTE}){fraction})?(?: ?(?P<half>[AP]M|[ap]m))?",
         "digits": f"(?P<hour>{_HOUR})(?P<minute>{_MINUTE})(?P<second>{_MINUTE}){fraction}",
-        "zone": rf"(?: ?(?:{offset}|(?P<zone>{zones})\b))?" if zone else "",
+        "zone": rf"(?: ?(?:{offset}|\(?(?P<zone>{zones})\b\)?))?" if zone else "",
     }
     parts["time"] = f"(?:(?:[Tt:_]|,? +){parts['clock']}{parts['zone']})?" if clock else ""
     found = f"(?:{_WEEKDAY},? +)?{_TEMPLATES[name].format(**parts)}"
