@@ -158,6 +158,7 @@ def test_one_odd_value_does_not_change_how_strings_compare(ask):
         ("logfmt", ["3.10", "3.9"], "stay as written"),
         ("csv", ["900 KB", "1.2 GiB"], "units"),
         ("csv", [10, 20, 30, "timeout", "refused"], "nullstr"),
+        ("csv", [*range(300), "timeout", "error", "refused", "unknown", "reset"], "nullstr"),
         ("csv", [9, 100, "N/A", "-", "null", "?", "#DIV/0!"], "nullstr"),
         ("csv", ["9", "1,200.50"], "thousands"),
     ],
@@ -177,7 +178,7 @@ def test_nested_text_is_judged_as_a_column_is(ask):
 @pytest.mark.parametrize(
     "values",
     [["200", "404"], ["01234", "90210"], ["a", "b", "1"], ["gzip", "none"], ["2xx", "5xx"],
-     ["a", "b", "c", "d", "9", "10", "11", "12"], ["1.9.0", "1.10.0"],
+     ["a", "b", "c", "d", "9", "10", "11"], ["1.9.0", "1.10.0"],
      ["192.168.100.101", "192.168.100.9"]],
     ids=str,
 )  # fmt: skip

@@ -21,7 +21,7 @@ from sshmr.worker.logs import stamps
 T = TypeVar("T")
 
 MOST_FIELDS = 200  # objects with more keys than this are maps, not records
-MOST_WORDS = 3  # with more different words than this, a column is text whatever else it has
+MOST_WORDS = 9  # with more different words than this, a column is text whatever else it has
 
 _GAP = r"(?i:n/?a|null|none|-*|\?|#[a-z/0]+[!?]?)"
 # With more points than this and no comma, it would be an address such as 192.168.100.101.
