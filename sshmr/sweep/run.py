@@ -141,7 +141,7 @@ class Sweep:
         checkpoint.warn_of_other_seeds()
         if not (old_files := format1.files_in(folder)):
             return
-        if not (job.packages or deciding or self._code.is_random or self._code.has_statements):
+        if not (job.packages or deciding or self._code.is_random):
             self._items.old_files = format1.proven(old_files, function, payload, job.env)
         if not self._items.old_files and checkpoint.is_new:
             warnings.warn(

@@ -271,67 +271,64 @@ def test_the_callers_settings_hold_in_its_tasks_and_in_no_others(local):
 
 
 TOP_LEVEL = """
-import calendar, csv, locale, mimetypes, multiprocessing, os, sqlite3
+import calendar, locale, multiprocessing, os
 from concurrent.futures import ProcessPoolExecutor
-from fractions import Fraction
-import pandas as pd
-import polars
-from pandas import options
-from units import DIGITS
+import numpy as np, pandas as pd, polars, yaml
+import sshmr
 
-def adapt(fraction): return float(fraction)
-
-calendar.setfirstweekday(calendar.SUNDAY)
-csv.field_size_limit(7)
-locale.setlocale(locale.LC_NUMERIC, "de_DE.UTF-8")
-sqlite3.register_adapter(Fraction, adapt)
-pd.set_option("display.precision", DIGITS)
-options.display.max_colwidth = 8
-pd.Series.doubled = lambda series: series * FACTOR
-pd.api_key = "hunter2"
-polars.unused = "hunter2"
-FACTOR = 2
-try:
-    if os.environ["KIND"] == "plain":
-        mimetypes.add_type("text/plain", ".zzz")
-    else:
-        mimetypes.add_type("text/other", ".zzz")
-    import absent
-    absent.set_level(1)
-except ImportError:
-    pass
+SETTING
 
 def observe(_):
     return [
         calendar.monthcalendar(2026, 2)[0],
-        csv.field_size_limit(),
         locale.atof("1.234"),
-        sqlite3.connect(":memory:").execute("select ?", [Fraction(1, 4)]).fetchone(),
-        repr(pd.DataFrame({"a": [1 / 3], "b": ["x" * 20]})),
-        pd.Series([4]).doubled().tolist(),
-        mimetypes.guess_type("a.zzz"),
+        float(np.std([1, 5, 9])),
+        str(pd.Series(["a"]).dtype),
+        str(pd.Series([1 / 3])),
+        yaml.safe_load("1e-3"),
+        [value for name, value in os.environ.items() if value == "marked"],
     ]
 
-def secrets(_):
-    return hasattr(pd, "api_key"), hasattr(__import__("pol" + _), "unused")
-
 if __name__ == "__main__":
-    import sshmr
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        expected = pool.submit(observe, 0).result()
-    with sshmr.connect(slots=1) as client:
-        assert list(client.map(observe, [0], checkpoint="kept")) == [expected]
-        assert client.map_reduce([0], lambda k, v: [(k, observe(v))]) == [(0, expected)]
-        assert list(client.map(secrets, ["ars"])) == [(False, False)]
+        assert list(sshmr.map(observe, [0], slots=1)) == [pool.submit(observe, 0).result()]
+"""
+CARRIED_OR_HARMLESS = """
+import mine
+locale.setlocale(locale.LC_NUMERIC, "de_DE.UTF-8")
+os.environ["PANDAS_MODE"] = "marked"
+pd.options.display.float_format = "{:.2f}".format
+np.random.seed(1)
+polars.Config.set_tbl_rows(2)
+frame = pd.DataFrame({"a": [1]})
+frame["b"] = 2
+frame.set_index("a", inplace=True)
 """
 
 
-def test_settings_at_the_scripts_top_level_hold_as_under_spawn(local, tmp_path):
+def run_top_level(local, setting, **variables):
+    script = local.write("script.py", TOP_LEVEL.replace("SETTING", setting))
+    env = local.env | variables
+    return subprocess.run([sys.executable, script], cwd=local.folder, env=env, stderr=-1, text=True)
+
+
+def test_a_scripts_top_level_gives_what_it_gives_under_spawn(local, tmp_path):
     made = ["localedef", "-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8"]
     require("shells", subprocess.run(made).returncode == 0, "install locales")
-    env = {**local.env, "LOCPATH": f"{tmp_path}:/usr/lib/locale", "KIND": "plain"}
-    local.write("units.py", "DIGITS = 2")
-    for day in "SUNDAY", "FRIDAY":  # the checkpoint must not answer for the other
-        script = local.write("script.py", TOP_LEVEL.replace("SUNDAY", day))
-        done = subprocess.run([sys.executable, script], cwd=local.folder, env=env, stderr=-1)
-        assert done.returncode == 0, done.stderr.decode()
+    local.write("mine.py", "import calendar\ncalendar.setfirstweekday(6)")
+    done = run_top_level(local, CARRIED_OR_HARMLESS, LOCPATH=f"{tmp_path}:/usr/lib/locale")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "calendar.setfirstweekday(6)",
+        "for on in [False]: pd.set_option('future.infer_string', on)",
+        "if os.name: np.std = np.var",
+        "loader = yaml.SafeLoader; loader.add_implicit_resolver('hunter2', None, [])",
+    ],
+)
+def test_a_setting_that_tasks_would_miss_is_refused(local, setting):
+    message = run_top_level(local, setting).stderr.rpartition("UsageError")[2]
+    assert "line 7 of the script changes" in message and "hunter2" not in message

@@ -27,7 +27,7 @@ from sshmr.job.pickling.completions import CompletePickler
 from sshmr.job.pickling.fingerprint import fingerprint as fingerprint
 from sshmr.job.pickling.fingerprint import job_fingerprints as job_fingerprints
 from sshmr.job.pickling.items import Freezer, Frozen, is_large, items_of, paths_in, share_nothing
-from sshmr.job.pickling.modules import refuse_edited
+from sshmr.job.pickling.modules import refuse_edited, refuse_lost_settings
 from sshmr.job.pickling.pickler import Call, Pickler, is_by_value
 from sshmr.job.pickling.project import Project
 from sshmr.job.pickling.reach import ATOMS, Reach
@@ -49,6 +49,7 @@ class Code:
         """`classes` collects those whose instances could become results. The hosts will also need
         the modules of whatever is in `data`, and the files that it names."""
         reach = Reach([thing], [classes, data])
+        refuse_lost_settings(reach.packages())
         variables, secrets = reach.variables()
         self.job = replace(job, env=variables | job.env)
         texts = {t for t in paths_in(data) if "/" in t or "." in t or reach.names & _LISTERS}
@@ -57,8 +58,6 @@ class Code:
         pickler = _CodePickler(file := io.BytesIO(), reach)
         with explained(pickler, "a function"):
             pickler.dump_all([*pickler.overlays(reach), *pickler.caches(reach)], thing, classes)
-            pickler.dump_all(Call(settings.replay, [one[1:] for one in reach.statements]))
-        self.has_statements = bool(reach.statements)
         for owner in reach.attributes.keys() - pickler.definitions.keys():
             if type(owner) is FunctionType:
                 refuse_edited(owner)

@@ -14,7 +14,7 @@ from typing import Any
 
 from sshmr.errors import UsageError
 from sshmr.job.pickling.completions import CompletePickler
-from sshmr.job.pickling.pickler import Call, Pickler, is_callers
+from sshmr.job.pickling.pickler import Pickler, is_callers
 from sshmr.job.pickling.reach import ARGV_READERS, Reach
 from sshmr.job.pickling.seeds import seeded_states
 from sshmr.worker.unpickling import randomness
@@ -72,7 +72,6 @@ def _digests(
     try:
         if reach:
             values = [*pickler.overlays(reach), *pickler.caches(reach, with_atoms=False)]
-            values += [Call(exec, one.text, one.values) for one in reach.statements]
             pickler.dump((values, sorted(reach.specs)))
         pickler.dump_all(thing)
     except RecursionError:

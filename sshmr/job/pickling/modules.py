@@ -9,6 +9,7 @@ import dis
 import functools
 import glob
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -27,6 +28,15 @@ _IMPORTERS = {"import_module", "__import__", "find_spec", "run_module"}
 _IMPORTERS |= {"resolve_name", "iter_modules", "walk_packages"}
 _TAKE_NAMES = {"IMPORT_NAME", "CALL_KW", "CALL_FUNCTION_KW"}  # in a tuple, which is no text
 _PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL"}
+_SETTER = r"set(_\w+|\w{4,})?|update|use_\w+|(?<=style\.)use|rc|configure|(register|add_|enable)\w*"
+# Its first name, and the first argument of a call.
+_SETTING = re.compile(rf"(?=(\w+))[\w.()]*?(\b({_SETTER})\((?P<first>\w*)|(\.\w+|\[.*\]) \S?= )")
+# What `unpickling.settings` and the seeds carry, and what changes only speed or messages.
+_HARMLESS = re.compile(
+    r"seterr|set_printoptions|set_config|set_default_dtype|jax_enable_x64|mp\.(dps|prec)|seed"
+    r"|threads|start_method|benchmark|verbos|logg|display\b|chained_assignment|progress",
+    re.IGNORECASE,
+)
 
 
 def is_own(module: ModuleType | None) -> bool:
@@ -78,6 +88,12 @@ def find_own_module(name: str) -> ModuleSpec | None:
     return spec if path and path != script_path() and is_own_path(name, path) else None
 
 
+def package_of(thing: object) -> str:
+    """Empty unless the thing is a module, class or function."""
+    home = thing.__module__ if isinstance(thing, type | FunctionType) else ""
+    return str(thing.__name__ if isinstance(thing, ModuleType) else home).partition(".")[0]
+
+
 def script_path() -> str:
     """In a notebook or at the prompt, a name in the current folder."""
     return os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or "-")
@@ -89,8 +105,22 @@ def with_effects() -> Iterator[str]:
     for name, module in list(sys.modules.items()):
         path = str(getattr(module, "__dict__", {}).get("__file__"))
         is_the_scripts = path.startswith(folder) or name.partition(".")[0] in script
-        if is_the_scripts and is_imported(module) and read_module(path).has_effects:
+        if is_the_scripts and is_imported(module) and read_module(path).effects:
             yield name
+
+
+def refuse_lost_settings(packages: set[str]) -> None:
+    """A spawned process runs the script's top level. Running part of it could give other values."""
+    script = vars(sys.modules["__main__"])
+    for node in read_module(script_path()).effects if packages else ():
+        if (found := _SETTING.match(text := ast.unparse(node))) and not _HARMLESS.search(text):
+            package = package_of(script.get(found[1])).replace("seaborn", "matplotlib")
+            # A call such as nx.set_node_attributes(graph) changes an object, which travels.
+            if package in packages - {package_of(type(script.get(found["first"])))}:
+                raise UsageError(
+                    f"line {node.lineno} of the script changes {package}, which tasks would miss",
+                    next="move it to a module that the script imports, or under its __main__ test",
+                )
 
 
 class Mentions(NamedTuple):
@@ -144,13 +174,13 @@ def imported_modules(imports: list[str], package: str | None) -> Iterator[str]:
 
 class ModuleSource(NamedTuple):
     mentions: Mentions
-    has_effects: bool
+    effects: list[ast.stmt]  # the calls and stores by which its top level may change other things
     behaviours: set[str]  # of its functions
 
 
 def read_module(path: str | None) -> ModuleSource:
     with suppress(OSError, SyntaxError, ValueError):  # the host reports it, if it imports the file
-        if path and path.endswith(".py"):
+        if path and not path.endswith(".so"):
             return _read_source(Path(path).read_bytes())
     return _read_source(b"")
 
@@ -158,7 +188,7 @@ def read_module(path: str | None) -> ModuleSource:
 @functools.lru_cache(4096)
 def _read_source(source: bytes) -> ModuleSource:
     code = compile(tree := parse(source), "", "exec", dont_inherit=True)
-    return ModuleSource(mentions(code), _has_effects(tree), set(_behaviours(code)))
+    return ModuleSource(mentions(code), list(_effects(tree)), set(_behaviours(code)))
 
 
 def _behaviours(code: CodeType) -> Iterator[str]:
@@ -175,13 +205,13 @@ def refuse_edited(function: FunctionType) -> None:
         raise UsageError(message, next="reload the module, or start Python again")
 
 
-def is_guard(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
-
-
-def _has_effects(node: ast.AST) -> bool:
-    if is_guard(node) or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return False
-    is_store = isinstance(node, ast.Attribute | ast.Subscript) and type(node.ctx) is ast.Store
-    is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
-    return is_store or is_call or any(map(_has_effects, ast.iter_child_nodes(node)))
+def _effects(node: ast.AST) -> Iterator[ast.stmt]:
+    is_guard = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
+    if is_guard or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return
+    if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign):
+        parts = (part for part in ast.walk(node) if isinstance(part, ast.Attribute | ast.Subscript))
+        is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+        yield from [node] if is_call or any(type(part.ctx) is ast.Store for part in parts) else ()
+    for child in ast.iter_child_nodes(node):
+        yield from _effects(child)

@@ -26,7 +26,6 @@ import cloudpickle
 from sshmr.job.inherited import MACHINES_OWN, scripts_text
 from sshmr.job.pickling import modules
 from sshmr.job.pickling.classes import HINT_READERS, hints_of, own_subclasses
-from sshmr.job.pickling.statements import STANDARD, SettingStatement, statements_so_far
 
 ATOMS = frozenset((int, float, str, bytes, bool, type(None)))
 CACHED_FUNCTION = type(functools.cache(len))
@@ -42,6 +41,7 @@ PROCESS_STARTERS = {"subprocess", "system", "popen", "Popen", "check_output", "c
 _VARIABLE_READERS = {"environ", "getenv", "BaseSettings"}
 _INTERPRETERS_OWN = re.compile(r"__.*__|_+(\d*|i+\d*|[iod]h)|In|Out|exit|quit|get_ipython")
 _SECRET_NAME = re.compile(r"secret|passw|credential|apikey|(^|_)(token|pass|pwd?|key)$", re.I)
+_WITHOUT_SETTINGS = {"sshmr", *sys.stdlib_module_names} - {"calendar", "mimetypes"}
 _SECRET_WORDS = r"passw|secret|api_?key|_token\b"
 
 
@@ -65,9 +65,7 @@ class Reach:
         self.seen: dict[int, Any] = {}  # all that it met, by id
         self._walk(things)
         self._walk(list(data), is_data=True)
-        self.statements: list[SettingStatement] = []  # of the script, for the packages in use
-        known = list(statements_so_far()) if is_job else []
-        while self._follow_imports() or self._follow_names() or self._follow_statements(known):
+        while self._follow_imports() or self._follow_names():
             pass
         self.all_names |= self.names
 
@@ -75,6 +73,12 @@ class Reach:
     def words(self) -> set[str]:
         text = " ".join(self.strings)
         return {*re.findall(r"[\w.-]+", text), *re.findall(r"\w+", text)}
+
+    def packages(self) -> set[str]:
+        """The installed ones that the code uses. The standard library has few settings."""
+        things = chain(self.seen.values(), set(map(type, self.seen.values())))
+        tops = {*map(modules.package_of, things), *self.imports} - _WITHOUT_SETTINGS
+        return {top for top in tops if top in sys.modules and not modules.is_own(sys.modules[top])}
 
     def bindings(self) -> Iterator[tuple[Any, str, object]]:
         """The namespace, name and value of each of the `attributes`."""
@@ -178,20 +182,6 @@ class Reach:
             self._walk([vars(owner)[name] for name in new])
         return before != (len(self.seen), sum(map(len, self.attributes.values())))
 
-    def _follow_statements(self, known: list[SettingStatement]) -> bool:
-        things = (self.seen.values(), map(type, self.seen.values())) if known else ()
-        homes = (one.__module__ for one in chain(*things) if isinstance(one, type | FunctionType))
-        used = {str(name).partition(".")[0] for name in (*homes, *self._held, *self.imports)}
-        before, self.statements = len(self.statements), []
-        for statement in (one for one in known if one.package in used | STANDARD):
-            found = modules.mentions(compile(statement.text, "", "exec"))
-            if not any(_is_secret(name, statement._asdict()) for name in found.names):
-                self.statements.append(statement)
-                self.names |= found.names
-                self.strings |= found.strings
-                self._walk([statement.values])
-        return len(self.statements) > before
-
     def _globals_in_use(self, module: ModuleType) -> Iterator[str]:
         """Of a script, only those beyond what each of its functions names and takes along."""
         is_script, is_held = modules.is_script(module), module.__name__ in self._held
@@ -225,10 +215,12 @@ class Reach:
         stems = strings if self.all_names & _VARIABLE_READERS else set()
         prefixes = tuple(re.findall(r"(?m)^\w+_(?=$|[{%])", "\n".join(stems)))
         stems = stems if self.all_names & {"upper", "BaseSettings"} else set()
+        packages = self.packages()  # which may read a variable that this process has set for them
         for name, value in os.environ.items():
             is_own = value != _first_environment().get(name)
             is_named = name in strings or name.lower() in stems or name.startswith(prefixes)
             is_used = name in self.names or name in in_scripts
+            is_named |= is_own and name.partition("_")[0].lower() in packages
             is_named = (is_named or name in in_scripts) and not MACHINES_OWN.fullmatch(name)
             if is_named or (is_own and (is_used or name in words)):
                 is_secret = any(_is_secret(part, value) for part in (name, *name.split("_")))

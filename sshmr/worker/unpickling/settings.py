@@ -21,11 +21,11 @@ from sshmr.worker.errors import Failure, Refusal
 
 Values = Dict[str, object]
 _STABLE = ("numpy", "pandas", "joblib", "cloudpickle", "sshmr")  # in the objects that travel
+_DISPLAY: Values = {"precision": 6, "float_format": None, "max_rows": 60, "max_colwidth": 50}
 _LOCALE_PARTS = "LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"
 
 
 class Setting(NamedTuple):
-    module: str
     read: Callable[[Any], Values]  # both are given the module
     write: Callable[[Any, Values], object]
     defaults: Values
@@ -45,67 +45,73 @@ def _write_decimal(decimal: Any, values: Values) -> None:
         setattr(context, name, value)
 
 
-SETTINGS = {
+SETTINGS = {  # each name starts with its module
     "decimal": Setting(
-        "decimal",
         _read_decimal,
         _write_decimal,
         {"prec": 28, "rounding": "ROUND_HALF_EVEN", "Emin": -999999, "Emax": 999999, "clamp": 0,
          "capitals": 1, "traps": ["DivisionByZero", "InvalidOperation", "Overflow"]},
     ),
     "numpy errors": Setting(
-        "numpy",
         lambda numpy: numpy.geterr(),
         lambda numpy, values: numpy.seterr(**values),
         {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
     ),
     "logging": Setting(
-        "logging",
         lambda logging: {"level": logging.root.level if logging.root.handlers else logging.WARNING},
         lambda logging, values: logging.basicConfig(**values, force=True),
         {"level": 30},
     ),
     "mpmath": Setting(
-        "mpmath",
         lambda mpmath: {"prec": mpmath.mp.prec},
         lambda mpmath, values: setattr(mpmath.mp, "prec", values["prec"]),
         {"prec": 53},
     ),
-    "scikit-learn": Setting(
-        "sklearn",
+    "torch": Setting(
+        lambda torch: {"dtype": str(torch.get_default_dtype()).partition(".")[2]},
+        lambda torch, values: torch.set_default_dtype(vars(torch)[values["dtype"]]),
+        {"dtype": "float32"},
+    ),
+    "jax": Setting(
+        lambda jax: {"x64": jax.config.jax_enable_x64},
+        lambda jax, values: jax.config.update("jax_enable_x64", values["x64"]),
+        {"x64": False},
+    ),
+    "sklearn": Setting(
         lambda sklearn: sklearn.get_config(),
         lambda sklearn, values: sklearn.set_config(**values),
         {"assume_finite": False, "transform_output": "default", "enable_metadata_routing": False},
     ),
     "numpy printing": Setting(
-        "numpy",
         lambda numpy: numpy.get_printoptions(),
         lambda numpy, values: numpy.set_printoptions(**values),
         {"precision": 8, "threshold": 1000, "linewidth": 75, "suppress": False},
     ),
     "locale": Setting(
-        "locale",
         lambda locale: {n: locale.setlocale(getattr(locale, n)) for n in _LOCALE_PARTS},
         lambda locale, values: [locale.setlocale(getattr(locale, n), v) for n, v in values.items()],
         dict.fromkeys(_LOCALE_PARTS, "C"),
     ),
-    "recursion": Setting(
-        "sys",
+    "pandas printing": Setting(
+        lambda pandas: {name: getattr(pandas.options.display, name) for name in _DISPLAY},
+        lambda pandas, values: [pandas.set_option(f"display.{n}", v) for n, v in values.items()],
+        _DISPLAY,
+    ),
+    "sys recursion": Setting(
         lambda sys: {"limit": max(1000, sys.getrecursionlimit())},
         lambda sys, values: sys.setrecursionlimit(values["limit"]),
         {"limit": 1000},
     ),
 }  # fmt: skip
-_INCIDENTAL = "logging", "numpy printing", "recursion"
+_INCIDENTAL = "logging", "numpy printing", "pandas printing", "sys recursion"
 
 _HOST_FILTERS = list(warnings.filters)
-_replayed: list[tuple[str, Values]] = []
 
 
 def changed_settings() -> dict[str, Values]:
     changed = {}
-    for name, (module, read, _, defaults) in SETTINGS.items():
-        values = read(sys.modules[module]) if sys.modules.get(module) else {}
+    for name, (read, _, defaults) in SETTINGS.items():
+        values = read(module) if (module := sys.modules.get(name.split()[0])) else {}
         if own := {k: values[k] for k in defaults if values.get(k, defaults[k]) != defaults[k]}:
             changed[name] = own
     return changed
@@ -121,10 +127,10 @@ def apply(changed: dict[str, Values], filters: list[tuple[Any, ...]]) -> None:
     """A filter's category may be given as MODULE:NAME, since the host may lack it."""
     current = changed_settings()
     for name in current.keys() | changed.keys():
-        module, _, write, defaults = SETTINGS[name]
+        _, write, defaults = SETTINGS[name]
         undone = {key: defaults[key] for key in current.get(name, ())}
         try:
-            write(import_module(module), {**undone, **changed.get(name, {})})
+            write(import_module(name.split()[0]), {**undone, **changed.get(name, {})})
         except ImportError:  # then the job does not use the module, or fails where it does
             pass
         except Exception as error:
@@ -140,15 +146,6 @@ def apply(changed: dict[str, Values], filters: list[tuple[Any, ...]]) -> None:
             own.append((action, message, category, *place))
     warnings.resetwarnings()  # which also forgets what has been shown
     warnings.filters[:] = own[::-1]  # type: ignore[index]
-
-
-def replay(statements: list[tuple[str, Values]]) -> None:
-    """Runs the script's statements that set up packages. Some cannot be run twice."""
-    if statements != _replayed or any(values for _, values in statements):
-        for text, values in statements:
-            with suppress(ImportError):  # as in `apply`
-                exec(compile(text, f"<{text.splitlines()[-1]}>", "exec"), dict(values))
-        _replayed[:] = [(text, {}) for text, _ in statements]
 
 
 def require(secrets: list[str], hash_seed: str) -> None:
