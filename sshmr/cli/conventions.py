@@ -19,9 +19,7 @@ ONLY_ONCE = {
     *("hosts", "cluster", "mapper", "combiner", "reducer", "aggregate"),
     *("format", "encoding", "delimiter", "header_line", "record_start", "modified_since"),
 }
-_QUOTES = (
-    "put a command or a query in quotes, and a pattern too, or the shell expands it: -i 'logs/*'"
-)
+_QUOTES = "put a command, query or pattern in quotes, or the shell expands it: -i 'logs/*'"
 
 
 class Option(click.Option):

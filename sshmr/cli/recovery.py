@@ -42,10 +42,7 @@ def _advising_on_inventory() -> Iterator[None]:
     try:
         yield
     except HostError as error:
-        error.advise(
-            "a job keeps a copy of its inventory: give the corrected one with -c "
-            "(folders cannot change)"
-        )
+        error.advise("a job keeps its inventory: give -c a corrected one, with the same folders")
         raise
 
 

@@ -1,1 +1,0 @@
-"""The I/O around the scheduler: hosts, planning, tasks, copies and the commit."""

@@ -75,10 +75,8 @@ def job_failure(abort: Abort, files: Sequence[PlannedFile], nodes: Mapping[str, 
             error = JobFailed(last.message + on_hosts([last.host]), **last.details, copy=copy)
         case "task":
             last, tries, several = abort.problems[-1], len(abort.problems), len(abort.hosts) > 1
-            at_fault = (
-                abort.hosts if last.file is None else map(files[last.file].read_by, abort.hosts)
-            )
-            message = last.message + on_hosts(at_fault)
+            names = abort.hosts if last.file is None else map(files[last.file].read_by, abort.hosts)
+            message = last.message + on_hosts(names)
             if tries > 1:
                 message += f" ({tries} attempts{' at one task' if several else ''})"
             error = JobFailed(message, **{"host": last.host if several else "", **last.details})

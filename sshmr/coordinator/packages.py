@@ -115,10 +115,8 @@ class Packages:
             with suppress(metadata.PackageNotFoundError):
                 own = metadata.version(package.name)
                 if own.partition("+")[0] != package.version.partition("+")[0]:
-                    warnings.warn(
-                        f"a host gets {package.name} {package.version}, and you have {own}",
-                        stacklevel=1,
-                    )
+                    message = f"a host gets {package.name} {package.version}, and you have {own}"
+                    warnings.warn(message, stacklevel=1)
 
     async def _choose(self, target: Target) -> list[Package]:
         if not self._is_chosen(target):

@@ -252,7 +252,5 @@ class PlannedJob(Program[Manifest]):
             error.advise(f"sshmr logs {job_id}")
         if kept:
             when = f", {error.resume_when}" if error.resume_when else " tries what is unfinished"
-            error.advise(
-                f"sshmr resume {job_id}{when}",
-                f"sshmr clean {job_id} removes the work kept for that",
-            )
+            clean = f"sshmr clean {job_id} removes the work kept for that"
+            error.advise(f"sshmr resume {job_id}{when}", clean)

@@ -117,9 +117,7 @@ def _host(name: str, variables: Mapping[str, object]) -> Host:
 def _setting(variable: str, value: object) -> Any:
     key, text = _HONOURED[variable], str(value)
     if not isinstance(value, str | int) or re.search(r"\{[{%]", text) or not text.isprintable():
-        raise UsageError(
-            f"{variable} is a template, is encrypted or is not plain text", next="write it out"
-        )
+        raise UsageError(f"{variable} is a template, encrypted or not text", next="write it out")
     if key == "python":
         is_automatic = re.fullmatch(r"auto(_legacy)?(_silent)?", text)
         return Host.python if is_automatic else text.removeprefix("/usr/bin/env ")

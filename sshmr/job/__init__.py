@@ -1,1 +1,0 @@
-"""What a job is, before anything runs: its options, its files and its plan."""

@@ -55,9 +55,7 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     upload: Annotated[Globs, INPUT, "Files on this machine, or - for stdin."] = ()
     source: Annotated[Commands, INPUT, "What a command prints on each host. Repeatable."] = ()
     earlier: Annotated[Folders, INPUT, "An earlier job's parts, wherever they are.", "--from"] = ()
-    split: Annotated[bool, INPUT, "The command treats each line alone, so files may be cut."] = (
-        False
-    )
+    split: Annotated[bool, INPUT, "The mapper treats each line alone, so files may be cut."] = False
     split_lines: Annotated[Positive, INPUT, "N lines to a task, where each is much work."] = None
     format: Annotated[Format, INPUT, f"What a record is: {_FORMATS}. Default: lines."] = "lines"
     encoding: Annotated[Name, INPUT, "The input's encoding. Default: UTF-8."] = None

@@ -1,1 +1,0 @@
-"""What the coordinator keeps on disk about each job."""

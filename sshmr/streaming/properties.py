@@ -190,10 +190,8 @@ def known_class(name: str, source: str, *supported: str) -> str:
     """The short name of one of Hadoop's own classes. Users write it with or without its package."""
     package, _, short = name.strip().rpartition(".")
     if short not in supported or (package and not package.startswith("org.apache.hadoop.")):
-        raise UsageError(
-            f"the Java class {name} is not supported",
-            next=f"{source} can be {' or '.join(supported)}",
-        )
+        advice = f"{source} can be {' or '.join(supported)}"
+        raise UsageError(f"the Java class {name} is not supported", next=advice)
     return short
 
 

@@ -1,1 +1,0 @@
-"""Starts a command on a host and gives a byte stream to it."""

@@ -1,1 +1,0 @@
-"""Shows a job while it runs."""

@@ -1,1 +1,0 @@
-"""Visits to the hosts that are not jobs: check, sample, rerun and clean."""

@@ -1,1 +1,0 @@
-"""Collects the result, checks it and publishes it."""

@@ -1,1 +1,0 @@
-"""Finds the input on the hosts, and hands it to tasks."""

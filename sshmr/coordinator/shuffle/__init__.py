@@ -1,1 +1,0 @@
-"""Moves map output between hosts."""

@@ -75,7 +75,7 @@ _WRONG_KEY = RouteFailure(
     "set peer_address to where other workers find this very host",
 )
 _DROPPED = RouteFailure(
-    "the peer drops connections", "raise MaxStartups in its sshd, or check peer_address"
+    "the peer drops connections", "raise its MaxStartups, or check peer_address"
 )
 _BY_CAUSE = {
     "refused": REFUSED,

@@ -1,1 +1,0 @@
-"""Logins through Fabric and paramiko."""

@@ -1,1 +1,0 @@
-"""What a host does for `sshmr grep`."""

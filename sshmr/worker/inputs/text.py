@@ -71,10 +71,8 @@ def encoding_objection(head: bytes, encoding: str | None) -> Malformed | None:
         if head.startswith(mark):
             if codec_name(encoding) in names:
                 return None
-            return Malformed(
-                f"the file is {names[0].upper()}, by its byte order mark",
-                f"use --encoding {names[0]}",
-            )
+            message = f"the file is {names[0].upper()}, by its byte order mark"
+            return Malformed(message, f"use --encoding {names[0]}")
     if encoding is None and b"\0" in head:
         for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
             if _reads_as(head, name):

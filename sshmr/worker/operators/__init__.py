@@ -1,1 +1,0 @@
-"""What a task does to records: commands, functions and aggregates."""

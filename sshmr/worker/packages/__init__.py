@@ -1,1 +1,0 @@
-"""The packages that travel with a job, on the host's side."""

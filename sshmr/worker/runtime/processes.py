@@ -259,9 +259,8 @@ class Resources(NamedTuple):
 def usage_of(pid: int) -> Resources:
     """Returns what a running process has used so far, where the system tells."""
     peak = read_text(f"/proc/{pid}/status").partition("VmHWM:")[2].split()
-    return (
-        Resources(_seconds(_stat_of(pid)[11:13]), int(peak[0]) << 10) if peak else Resources(0, 0)
-    )
+    seconds = _seconds(_stat_of(pid)[11:13]) if peak else 0
+    return Resources(seconds, int(peak[0]) << 10 if peak else 0)
 
 
 def usage_of_children() -> Resources:

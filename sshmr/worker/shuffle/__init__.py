@@ -1,1 +1,0 @@
-"""Sorted runs on disk, and their way from one host to another."""

@@ -1,1 +1,0 @@
-"""Runs the stages of a compiled query, with DuckDB's program evaluating every expression."""

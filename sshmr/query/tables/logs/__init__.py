@@ -1,1 +1,0 @@
-"""The tables of lines, with a file for each format."""
