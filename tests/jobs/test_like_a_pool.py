@@ -273,7 +273,7 @@ def test_the_callers_settings_hold_in_its_tasks_and_in_no_others(local):
 TOP_LEVEL = """
 import calendar, locale, multiprocessing, os
 from concurrent.futures import ProcessPoolExecutor
-import numpy as np, pandas as pd, polars, yaml
+import matplotlib, numpy as np, pandas as pd, polars, yaml; from mpmath import mp
 import sshmr
 
 SETTING
@@ -286,6 +286,9 @@ def observe(_):
         str(pd.Series(["a"]).dtype),
         str(pd.Series([1 / 3])),
         yaml.safe_load("1e-3"),
+        str(mp.sqrt(2)),
+        [str(matplotlib.rcParams[key]) for key in ("font.size", "lines.solid_capstyle")],
+        np.array(matplotlib.rcParams["axes.prop_cycle"].by_key()["color"]).tolist(),
         [value for name, value in os.environ.items() if value == "marked"],
     ]
 
@@ -299,6 +302,9 @@ locale.setlocale(locale.LC_NUMERIC, "de_DE.UTF-8")
 os.environ["PANDAS_MODE"] = "marked"
 pd.options.display.float_format = "{:.2f}".format
 np.random.seed(1)
+mp.dps = 50
+matplotlib.rcParams.update({"font.size": 20, "lines.solid_capstyle": "round"})
+matplotlib.rc("axes", prop_cycle=matplotlib.cycler(color=np.eye(3) / 2))
 polars.Config.set_tbl_rows(2)
 frame = pd.DataFrame({"a": [1]})
 frame["b"] = 2
@@ -326,6 +332,7 @@ def test_a_scripts_top_level_gives_what_it_gives_under_spawn(local, tmp_path):
         "calendar.setfirstweekday(6)",
         "for on in [False]: pd.set_option('future.infer_string', on)",
         "if os.name: np.std = np.var",
+        "matplotlib.rcParams['font.serif'].insert(0, 'Arial')",
         "loader = yaml.SafeLoader; loader.add_implicit_resolver('hunter2', None, [])",
     ],
 )

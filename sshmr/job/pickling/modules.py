@@ -28,12 +28,14 @@ _IMPORTERS = {"import_module", "__import__", "find_spec", "run_module"}
 _IMPORTERS |= {"resolve_name", "iter_modules", "walk_packages"}
 _TAKE_NAMES = {"IMPORT_NAME", "CALL_KW", "CALL_FUNCTION_KW"}  # in a tuple, which is no text
 _PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL"}
-_SETTER = r"set(_\w+|\w{4,})?|update|use_\w+|(?<=style\.)use|rc|configure|(register|add_|enable)\w*"
+_SETTER = r"set(_\w+|\w{4,})?|update|insert|append|configure|(register|add_|enable|init_|use_)\w*"
+_OWNER = r"(\w|\.|\[[^][]*\]|(context|registry)\(\))*?"
 # Its first name, and the first argument of a call.
-_SETTING = re.compile(rf"(?=(\w+))[\w.()]*?(\b({_SETTER})\((?P<first>\w*)|(\.\w+|\[.*\]) \S?= )")
+_SETTING = re.compile(rf"(?=(\w+)){_OWNER}(\b({_SETTER})\((?P<first>\w*)|(\.\w+|\[.*\]) \S?= )")
 # What `unpickling.settings` and the seeds carry, and what changes only speed or messages.
 _HARMLESS = re.compile(
     r"seterr|set_printoptions|set_config|set_default_dtype|jax_enable_x64|mp\.(dps|prec)|seed"
+    r"|context\(\)\.precision|rcParams(\.update|\[.*\] = )|set_cmap|^sns\.|^seaborn\."
     r"|threads|start_method|benchmark|verbos|logg|display\b|chained_assignment|progress",
     re.IGNORECASE,
 )
@@ -114,7 +116,7 @@ def refuse_lost_settings(packages: set[str]) -> None:
     script = vars(sys.modules["__main__"])
     for node in read_module(script_path()).effects if packages else ():
         if (found := _SETTING.match(text := ast.unparse(node))) and not _HARMLESS.search(text):
-            package = package_of(script.get(found[1])).replace("seaborn", "matplotlib")
+            package = package_of(script.get(found[1]))
             # A call such as nx.set_node_attributes(graph) changes an object, which travels.
             if package in packages - {package_of(type(script.get(found["first"])))}:
                 raise UsageError(

@@ -7,7 +7,6 @@ host cannot import. The pickles call `sshmr.worker.unpickling`.
 
 import functools
 import marshal
-import os
 import random
 import sys
 import threading
@@ -36,6 +35,9 @@ PROTOCOL = 5
 _PYTHON = "{}.{}".format(*sys.version_info), MAGIC_NUMBER
 _LOCKS = {type(threading.Lock()): False, type(threading.RLock()): True}  # is it reentrant?
 _FUNCTION_ATTRIBUTES = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__"
+# By type. A copy would carry the caller's secrets, or change no setting.
+_TASKS_OWN = {"_Environ": ("os", "environ"), "MPContext": ("mpmath", "mp")}
+_TASKS_OWN |= {"RcParams": ("matplotlib", "rcParams"), "Config": ("jax", "config")}
 _REDUCERS: dict[type, typing.Callable[[Any], tuple[Any, ...]]] = {
     **dict.fromkeys(_LOCKS, lambda lock: (functions.make_lock, (_LOCKS[type(lock)],))),
     types.CellType: lambda _: (functions.make_cell, ()),
@@ -259,8 +261,9 @@ def _is_importable(thing: Any) -> bool:
 def _reduce_builtin(thing: Any) -> tuple[Any, ...] | None:
     """For types that pickle refuses, or whose pickles differ between Pythons."""
     kind = type(thing)
-    if thing is os.environ:  # the task's, and never a copy of the caller's secrets
-        return getattr, (os, "environ")
+    module, name = _TASKS_OWN.get(kind.__name__, ("", ""))
+    if name and thing is getattr(sys.modules.get(module), name, None):
+        return getattr, (sys.modules[module], name)
     if kind is typing.ForwardRef:
         # From Python 3.14 on, it lives in a module that earlier ones lack.
         return kind if kind.__module__ == "typing" else make_reference, (thing.__forward_arg__,)

@@ -41,7 +41,7 @@ PROCESS_STARTERS = {"subprocess", "system", "popen", "Popen", "check_output", "c
 _VARIABLE_READERS = {"environ", "getenv", "BaseSettings"}
 _INTERPRETERS_OWN = re.compile(r"__.*__|_+(\d*|i+\d*|[iod]h)|In|Out|exit|quit|get_ipython")
 _SECRET_NAME = re.compile(r"secret|passw|credential|apikey|(^|_)(token|pass|pwd?|key)$", re.I)
-_WITHOUT_SETTINGS = {"sshmr", *sys.stdlib_module_names} - {"calendar", "mimetypes"}
+_WITHOUT_SETTINGS = {"sshmr", *sys.stdlib_module_names} - {"calendar", "mimetypes", "sqlite3"}
 _SECRET_WORDS = r"passw|secret|api_?key|_token\b"
 
 

@@ -7,6 +7,7 @@ A package's version cannot be set, so its objects are refused where it differs.
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import time
@@ -22,6 +23,7 @@ from sshmr.worker.errors import Failure, Refusal
 Values = Dict[str, object]
 _STABLE = ("numpy", "pandas", "joblib", "cloudpickle", "sshmr")  # in the objects that travel
 _DISPLAY: Values = {"precision": 6, "float_format": None, "max_rows": 60, "max_colwidth": 50}
+_NOT_STYLE = "backend", "backend_fallback", "interactive", "path.effects"
 _LOCALE_PARTS = "LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"
 
 
@@ -43,6 +45,23 @@ def _write_decimal(decimal: Any, values: Values) -> None:
         if isinstance(value, list):
             value = {trap: trap.__name__ in value for trap in context.traps}
         setattr(context, name, value)
+
+
+def _read_style(matplotlib: Any) -> Values:
+    """As JSON, since a host may lack the package."""
+
+    def plain(value: Any) -> object:
+        return value.by_key() if hasattr(value, "by_key") else value.tolist()
+
+    defaults, own = dict.copy(matplotlib.rcParamsDefault), dict.items(matplotlib.rcParams)
+    style = {k: v for k, v in own if k not in _NOT_STYLE and repr(v) != repr(defaults.get(k, v))}
+    return {"style": json.dumps(style, default=plain)}
+
+
+def _write_style(matplotlib: Any, values: Any) -> None:
+    matplotlib.rcdefaults()
+    for key, value in json.loads(values["style"]).items():
+        matplotlib.rcParams[key] = matplotlib.cycler(**value) if isinstance(value, dict) else value
 
 
 SETTINGS = {  # each name starts with its module
@@ -67,6 +86,12 @@ SETTINGS = {  # each name starts with its module
         lambda mpmath, values: setattr(mpmath.mp, "prec", values["prec"]),
         {"prec": 53},
     ),
+    "gmpy2": Setting(
+        lambda gmpy2: {"precision": gmpy2.get_context().precision},
+        lambda gmpy2, values: setattr(gmpy2.get_context(), "precision", values["precision"]),
+        {"precision": 53},
+    ),
+    "matplotlib": Setting(_read_style, _write_style, {"style": "{}"}),
     "torch": Setting(
         lambda torch: {"dtype": str(torch.get_default_dtype()).partition(".")[2]},
         lambda torch, values: torch.set_default_dtype(vars(torch)[values["dtype"]]),
@@ -103,7 +128,7 @@ SETTINGS = {  # each name starts with its module
         {"limit": 1000},
     ),
 }  # fmt: skip
-_INCIDENTAL = "logging", "numpy printing", "pandas printing", "sys recursion"
+_INCIDENTAL = "logging", "numpy printing", "pandas printing", "matplotlib", "sys recursion"
 
 _HOST_FILTERS = list(warnings.filters)
 
@@ -111,7 +136,9 @@ _HOST_FILTERS = list(warnings.filters)
 def changed_settings() -> dict[str, Values]:
     changed = {}
     for name, (read, _, defaults) in SETTINGS.items():
-        values = read(module) if (module := sys.modules.get(name.split()[0])) else {}
+        values: Values = {}
+        with suppress(KeyError, AttributeError):  # not imported, or too old to have the setting
+            values = read(sys.modules[name.split()[0]])
         if own := {k: values[k] for k in defaults if values.get(k, defaults[k]) != defaults[k]}:
             changed[name] = own
     return changed
