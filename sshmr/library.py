@@ -148,8 +148,6 @@ def _steps_of(job: PathLike | Step | Sequence[Step] | None, options: dict[str, A
         return []
     steps: list[Any] = [job] if isinstance(job, Step) or callable(job) else list(job)
     if not steps or not all(isinstance(step, Step) for step in steps):
-        raise UsageError(
-            "a job is a path, a sshmr.Step or a list of them",
-            next="give functions as mapper= and reducer=",
-        )
+        message = "a job is a path, a sshmr.Step or a list of them"
+        raise UsageError(message, next="give functions as mapper= and reducer=")
     return steps

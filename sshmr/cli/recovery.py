@@ -72,10 +72,8 @@ def _latest_unfinished() -> JobRecord:
     for record in readable_records():
         status = record.status()
         if status.state == "running":  # the user means this one, and not one abandoned long ago
-            raise UsageError(
-                f"the job {record.id} is still running",
-                next="wait for it, or name another job; sshmr jobs lists them",
-            )
+            advice = "wait for it, or name another job; sshmr jobs lists them"
+            raise UsageError(f"the job {record.id} is still running", next=advice)
         if status.resumable:
             return record
     return JobRecord.find(None)

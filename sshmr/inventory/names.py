@@ -43,10 +43,8 @@ class Roster(dict[str, Host]):
     def add(self, *hosts: Host) -> None:
         for host in hosts:
             if host.name.casefold() in self:
-                raise UsageError(
-                    f"the host {host.name} is listed twice",
-                    next="remove one, or give each its own name and address in an inventory",
-                )
+                advice = "remove one, or give each its own name and address in an inventory"
+                raise UsageError(f"the host {host.name} is listed twice", next=advice)
             if len(self) == MAX_HOSTS:
                 raise _too_many_hosts()
             self[host.name.casefold()] = host
@@ -157,10 +155,8 @@ def fold_hosts(names: Iterable[str]) -> str:
 
 def _parse_item(item: str) -> list[Host]:
     if item.startswith("@"):
-        raise UsageError(
-            f"{item} is a group, and not a host",
-            next="choose a group with -H, together with the inventory that has it: -c FILE",
-        )
+        advice = "choose a group with -H, together with the inventory that has it: -c FILE"
+        raise UsageError(f"{item} is a group, and not a host", next=advice)
     login, at, rest = item.rpartition("@")
     if ":" in login or "://" in rest:
         raise UsageError("a host cannot be a URL or hold a password", next=_EXAMPLE)

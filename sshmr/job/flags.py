@@ -42,10 +42,8 @@ class Flag(NamedTuple):
 
 def path(flag: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
-        raise UsageError(
-            f"{flag} must be a path, not {type(value).__name__}",
-            next="sshmr.map_reduce takes data that is in memory",
-        )
+        advice = "sshmr.map_reduce takes data that is in memory"
+        raise UsageError(f"{flag} must be a path, not {type(value).__name__}", next=advice)
     if value == "":  # which would stand for the current folder
         raise UsageError(f"{flag} is empty", next="look for an unset variable")
     return os.fsdecode(value)
@@ -94,10 +92,8 @@ def moment(flag: str, value: object) -> float:
     with suppress(ValueError, OverflowError):
         if not _MISREAD.match(text):
             return datetime.fromisoformat(re.sub("[zZ]$", "+00:00", text)).timestamp()
-    raise UsageError(
-        f"{flag} {text!r} is not an age, a date or a time",
-        next="write 30m, 2h, 3d, 2026-03-02 or 2026-03-02T10:00Z",
-    )
+    advice = "write 30m, 2h, 3d, 2026-03-02 or 2026-03-02T10:00Z"
+    raise UsageError(f"{flag} {text!r} is not an age, a date or a time", next=advice)
 
 
 def variables(flag: str, value: object) -> dict[str, str]:

@@ -151,10 +151,8 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def check_input(self, cluster: Cluster) -> None:
         if not (self.names_input or any(host.inputs for host in cluster.hosts)):
-            raise UsageError(
-                "the job has no input",
-                next="name the hosts' files with -i, or send some with --upload (- for stdin)",
-            )
+            advice = "name the hosts' files with -i, or send some with --upload (- for stdin)"
+            raise UsageError("the job has no input", next=advice)
 
     def check_output_is_free(self) -> None:
         if self.output and os.path.lexists(self.output):

@@ -29,10 +29,8 @@ class Payload:
         paths = filter(None, (job.script, *job.file, *logs))
         for name, path in [*((os.path.basename(p), p) for p in paths), *job.named_files.items()]:
             if roots.setdefault(name, path) != path:
-                raise UsageError(
-                    f"two shipped files are named {name}",
-                    next="rename one, or ship the folders that hold them",
-                )
+                message = f"two shipped files are named {name}"
+                raise UsageError(message, next="rename one, or ship the folders that hold them")
         text = command_text(job)  # which may name a file by the path that was given for it
         for name, path in ((os.path.relpath(path, job.directory), path) for path in job.file):
             if name in text and name.partition("/")[0] not in (".", "..", *roots):

@@ -142,10 +142,8 @@ class Compiler:
                 next="use read_csv, read_json, read_parquet, read_lines or a table of logs",
             )
         if (kind, error.fields.get("type")) == ("Catalog", "Table"):
-            return UsageError(
-                f"there is no table {error.fields['name']}",
-                next="name files as 'data/*.csv', or as read_lines('logs/*'), in single quotes",
-            )
+            advice = "name files as 'data/*.csv', or as read_lines('logs/*'), in single quotes"
+            return UsageError(f"there is no table {error.fields['name']}", next=advice)
         known = {name.lower() for table in self.tables for name in table.visible_names}
         missing = [n for n in self._usage.names - known if f'"{n}"' in message.lower()]
         is_unknown = error.fields.get("error_subtype") == "COLUMN_NOT_FOUND"

@@ -66,10 +66,8 @@ def _prepared(compiler: Compiler, text: str, job: Job) -> Job:
     if (job.since, job.until) != (None, None):
         taken = [table.take_window(job.since, job.until) for table in compiler.tables]
         if taken and not any(taken):
-            raise UsageError(
-                "--since and --until do not apply to CSV, Parquet or uploads",
-                next="put the time in a WHERE",
-            )
+            message = "--since and --until do not apply to CSV, Parquet or uploads"
+            raise UsageError(message, next="put the time in a WHERE")
     reads_stdin = any("-" in table.sources.upload for table in compiler.tables)
     return replace(job, query=text, upload=("-",) if reads_stdin else ())
 

@@ -99,10 +99,8 @@ def _check(job: Job) -> None:
     if not job.shared_input:
         raise UsageError("the job has no input", next=_EVERYWHERE)
     if find_spec("pyspark") is None:
-        raise UsageError(
-            "--spark needs PySpark, from the extra sshmr[spark]",
-            next="in sshmr's source folder: pip install '.[spark]'",
-        )
+        advice = "in sshmr's source folder: pip install '.[spark]'"
+        raise UsageError("--spark needs PySpark, from the extra sshmr[spark]", next=advice)
 
 
 def _run(record: JobRecord, payload: Payload, master: str, consume: Consumer) -> Manifest:

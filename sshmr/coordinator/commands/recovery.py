@@ -53,10 +53,8 @@ def resumption(record: JobRecord, consume: Consumer, allow_partial: bool) -> Fac
             now = inherited_digests(request.job, record.id)
             changed += sorted(name for name, _ in now.items() ^ request.inherited.items())
         if changed:
-            raise UsageError(
-                f"{changed[0]} has changed since the job began",
-                next=f"restore it, or run the job anew and sshmr clean {record.id}",
-            )
+            advice = f"restore it, or run the job anew and sshmr clean {record.id}"
+            raise UsageError(f"{changed[0]} has changed since the job began", next=advice)
         record.save("status", Status("running"))
         return StepsJob(fleet, consume)
 
@@ -68,10 +66,8 @@ def rerun_task(
 ) -> Report:
     """Runs a task or an attempt again, where it last ran. The job's own state stays as it was."""
     if not record.request.cluster.hosts:
-        raise UsageError(
-            f"the job {record.id} ran on Spark, whose tasks cannot be run again",
-            next="rehearse it without --spark, with --sample",
-        )
+        message = f"the job {record.id} ran on Spark, whose tasks cannot be run again"
+        raise UsageError(message, next="rehearse it without --spark, with --sample")
     request = record.request
     # Without its cache, which would answer in the task's place.
     job = replace(request.job, incremental=False, env=request.job.env | env)
@@ -81,25 +77,19 @@ def rerun_task(
         events = (event for event in record.history() if isinstance(event, AttemptEvent))
         attempts = [event for event in events if name in (event.task, event.id)]
         if not (attempts and plan):
-            raise UsageError(
-                f"the job {record.id} ran no task {name}",
-                next=f"sshmr logs {record.id} names the tasks that failed",
-            )
+            message = f"the job {record.id} ran no task {name}"
+            raise UsageError(message, next=f"sshmr logs {record.id} names the tasks that failed")
         latest = max(attempts, key=lambda event: (event.outcome == "failed", event.end))
         ledger = Ledger(plan.work(), record.facts())
         task = ledger.tasks[latest.task]
         stays = status.resumable and (task.spec or status.unclean)
         if not (stays or (task.spec and explain.can_rerun(plan, record.id))):
-            raise UsageError(
-                f"the input of {task.id} was removed when the job ended",
-                next="run the job again, or rehearse it with --sample",
-            )
+            message = f"the input of {task.id} was removed when the job ended"
+            raise UsageError(message, next="run the job again, or rehearse it with --sample")
         order = _order(task, latest.host, f"{task.id}-rerun{os.urandom(4).hex()}")
         if lacking := [f"--env {key}=VALUE" for key in record.request.forgotten if key not in env]:
-            raise UsageError(
-                f"the values of --env have been removed from the record of {record.id}",
-                next=f"add {' '.join(lacking)}",
-            )
+            message = f"the values of --env have been removed from the record of {record.id}"
+            raise UsageError(message, next=f"add {' '.join(lacking)}")
         is_new = fleet.payload.digest != request.code
         news = ", with the files that have changed since the job began" if is_new else ""
         say(f"running {name}{explain.on_hosts([order.host])}{news}")
@@ -125,10 +115,8 @@ def _order(task: Task, host: str, attempt: str) -> Order:
         return RunMap(attempt, task.id, host, task.order[0], task.spec.files)
     shard = task.shard
     if not (shard and shard.complete and shard.wanted):
-        raise UsageError(
-            f"the input of {task.id} is no longer on a host",
-            next="resume the job, or rehearse it with --sample",
-        )
+        message = f"the input of {task.id} is no longer on a host"
+        raise UsageError(message, next="resume the job, or rehearse it with --sample")
     source = shard.id, task.partitions, shard.exchange.summary()
     return RunReduce(attempt, task.id, shard.host, task.stage, *source, task.ranges)
 
