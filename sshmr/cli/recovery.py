@@ -42,7 +42,7 @@ def _advising_on_inventory() -> Iterator[None]:
     try:
         yield
     except HostError as error:
-        error.advise("a job keeps its inventory: give -c a corrected one, with the same folders")
+        error.advise("a job keeps its inventory: give the corrected one with -c (same folders)")
         raise
 
 
