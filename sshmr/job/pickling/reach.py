@@ -145,8 +145,10 @@ class Reach:
             names = [module.name for module in beside] + list(filter(str.isidentifier, self.words))
             imports = [*imports, *filterfalse(_SECRET_NAME.search, names)]
         if "*" in imports:  # the caller may have set values in any that it has loaded
-            tops = {name.partition(".")[0] for name in (*imports, *self.words, package or "")}
-            own = (name for name in list(sys.modules) if name.partition(".")[0] in tops)
+            words, top = self.words, (package or "").partition(".")[0]
+            near = {*(word.partition(".")[0] for word in (*imports, *words)), package}
+            near |= {f"{top}.{w.strip('.')}".rstrip(".") for w in words}  # as in "..models."
+            own = (n for n in list(sys.modules) if near & set(modules.imported_modules([n], None)))
             own = (name for name in own if modules.is_imported(sys.modules.get(name)))
             imports = [*imports, *filterfalse(_SECRET_NAME.search, own)]
         names = list(modules.imported_modules(imports, package))
