@@ -28,4 +28,6 @@ class Rig:
 
 @pytest.fixture
 def rig(make_site):
-    return Rig(make_site(2, {"shuffle": "direct"}))
+    yield (rig := Rig(make_site(2, {"shuffle": "direct"})))
+    for gates in rig.gates, rig.other_gates:  # an scp that is held would outlive its sshd
+        gates.open(*STAGES)
