@@ -53,7 +53,7 @@ class RecordTimes:
         self._modified = mtime_ns // 1000
         self._usual: Pattern[str] | None = None  # the last stamp's, which is tried first
         self._lead = 0  # that stamp's characters before its minute
-        self._key = ""  # of the last record that had only one time
+        self._own_key: tuple[str, ...] = ()  # the logger's, once a record has had no other
         self._minute = functools.lru_cache(maxsize=4096)(self._start_of_minute)
 
     def of(self, line: bytes) -> int | None:
@@ -85,14 +85,14 @@ class RecordTimes:
     def _by_key(self, record: dict[str, object]) -> int | None:
         values = {key.lower(): value for key, value in record.items()}
         found = {}
-        for key in filter(values.get, (self._key, *TIME_KEYS)):
+        for key in filter(values.get, (*self._own_key, *TIME_KEYS)):
             if (instant := self.of_field(values[key])) is not None:
-                if key == self._key:
+                if key in self._own_key:
                     return instant
                 found[key] = instant
         if len(found) == 1:
-            (self._key,) = found
-        if found:  # a key far from the latest time that has come is the message's, not the logger's
+            self._own_key = tuple(found)
+        if found:  # a time in the future, or long before the latest, is the message's own data
             latest = max((t for t in found.values() if t <= self._modified + _HOUR), default=None)
             return next(t for t in found.values() if latest is None or abs(t - latest) <= _HOUR)
         # Some firewalls write the two apart.
