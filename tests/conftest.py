@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import subprocess
 from contextlib import ExitStack, closing
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.support.forkserver import ForkServers
 from tests.support.site import REPOSITORY, Site, user_environment
 from tests.support.sshd import LoopbackCluster, hiding
+from tests.support.tiers import require
 
 # A script's `pytest &` starts with SIGINT ignored, and every job would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -97,3 +99,11 @@ def any_transport(request, make_site):
         return make_site(trust=False)
     transport = "openssh" if request.param == "openssh" else "paramiko"
     return make_site(settings={"shuffle": "direct", "transport": transport})
+
+
+@pytest.fixture
+def german_locale(tmp_path):
+    """The LOCPATH under which de_DE.UTF-8 exists."""
+    made = ["localedef", "-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8"]
+    require("shells", subprocess.run(made).returncode == 0, "install locales")
+    return f"{tmp_path}:/usr/lib/locale"

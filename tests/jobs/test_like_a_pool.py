@@ -15,7 +15,6 @@ import pyarrow as pa
 import pytest
 
 import sshmr
-from tests.support.tiers import require
 
 COUNT = 400  # so that batches have many items
 
@@ -318,11 +317,9 @@ def run_top_level(local, setting, **variables):
     return subprocess.run([sys.executable, script], cwd=local.folder, env=env, stderr=-1, text=True)
 
 
-def test_a_scripts_top_level_gives_what_it_gives_under_spawn(local, tmp_path):
-    made = ["localedef", "-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8"]
-    require("shells", subprocess.run(made).returncode == 0, "install locales")
+def test_a_scripts_top_level_gives_what_it_gives_under_spawn(local, german_locale):
     local.write("mine.py", "import calendar\ncalendar.setfirstweekday(6)")
-    done = run_top_level(local, CARRIED_OR_HARMLESS, LOCPATH=f"{tmp_path}:/usr/lib/locale")
+    done = run_top_level(local, CARRIED_OR_HARMLESS, LOCPATH=german_locale)
     assert done.returncode == 0, done.stderr
 
 

@@ -2,7 +2,6 @@
 
 import gzip
 import shutil
-import subprocess
 
 import pytest
 
@@ -23,11 +22,9 @@ def test_a_host_with_only_busybox(make_site):
 
 
 @pytest.fixture
-def german(tmp_path):
+def german(german_locale):
     """The variables of a login whose locale has a decimal comma."""
-    made = ["localedef", "-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8"]
-    require("shells", subprocess.run(made).returncode == 0, "install locales")
-    return f"export LOCPATH={tmp_path}:/usr/lib/locale LANG=de_DE.UTF-8 LC_NUMERIC=de_DE.UTF-8"
+    return f"export LOCPATH={german_locale} LANG=de_DE.UTF-8 LC_NUMERIC=de_DE.UTF-8"
 
 
 def test_every_host_has_one_utf8_locale_unless_env_sets_another(make_site, german):

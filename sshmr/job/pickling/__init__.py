@@ -49,7 +49,7 @@ class Code:
         """`classes` collects those whose instances could become results. The hosts will also need
         the modules of whatever is in `data`, and the files that it names."""
         reach = Reach([thing], [classes, data])
-        refuse_lost_settings(reach.packages())
+        refuse_lost_settings(reach.packages)
         variables, secrets = reach.variables()
         self.job = replace(job, env=variables | job.env)
         texts = {t for t in paths_in(data) if "/" in t or "." in t or reach.names & _LISTERS}

@@ -30,7 +30,7 @@ _TAKE_NAMES = {"IMPORT_NAME", "CALL_KW", "CALL_FUNCTION_KW"}  # in a tuple, whic
 _PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL"}
 _SETTER = r"set(_\w+|\w{4,})?|update|insert|append|configure|(register|add_|enable|init_|use_)\w*"
 _OWNER = r"(\w|\.|\[[^][]*\]|(context|registry)\(\))*?"
-# Its first name, and the first argument of a call.
+# A statement that sets something. It captures the first name, and a call's first argument.
 _SETTING = re.compile(rf"(?=(\w+)){_OWNER}(\b({_SETTER})\((?P<first>\w*)|(\.\w+|\[.*\]) \S?= )")
 # What `unpickling.settings` and the seeds carry, and what changes only speed or messages.
 _HARMLESS = re.compile(
@@ -112,7 +112,7 @@ def with_effects() -> Iterator[str]:
 
 
 def refuse_lost_settings(packages: set[str]) -> None:
-    """A spawned process runs the script's top level. Running part of it could give other values."""
+    """A spawned process would run the script's top level, and make these. A task does not."""
     script = vars(sys.modules["__main__"])
     for node in read_module(script_path()).effects if packages else ():
         if (found := _SETTING.match(text := ast.unparse(node))) and not _HARMLESS.search(text):
@@ -190,7 +190,7 @@ def read_module(path: str | None) -> ModuleSource:
 @functools.lru_cache(4096)
 def _read_source(source: bytes) -> ModuleSource:
     code = compile(tree := parse(source), "", "exec", dont_inherit=True)
-    return ModuleSource(mentions(code), list(_effects(tree)), set(_behaviours(code)))
+    return ModuleSource(mentions(code), _effects(tree), set(_behaviours(code)))
 
 
 def _behaviours(code: CodeType) -> Iterator[str]:
@@ -207,13 +207,12 @@ def refuse_edited(function: FunctionType) -> None:
         raise UsageError(message, next="reload the module, or start Python again")
 
 
-def _effects(node: ast.AST) -> Iterator[ast.stmt]:
+def _effects(node: ast.AST) -> list[ast.stmt]:
     is_guard = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
     if is_guard or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return
+        return []
     if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign):
         parts = (part for part in ast.walk(node) if isinstance(part, ast.Attribute | ast.Subscript))
         is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
-        yield from [node] if is_call or any(type(part.ctx) is ast.Store for part in parts) else ()
-    for child in ast.iter_child_nodes(node):
-        yield from _effects(child)
+        return [node] if is_call or any(type(part.ctx) is ast.Store for part in parts) else []
+    return [effect for child in ast.iter_child_nodes(node) for effect in _effects(child)]

@@ -35,7 +35,7 @@ PROTOCOL = 5
 _PYTHON = "{}.{}".format(*sys.version_info), MAGIC_NUMBER
 _LOCKS = {type(threading.Lock()): False, type(threading.RLock()): True}  # is it reentrant?
 _FUNCTION_ATTRIBUTES = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__"
-# By type. A copy would carry the caller's secrets, or change no setting.
+# Objects, by their type's name, that a task takes from its own modules and never gets as a copy.
 _TASKS_OWN = {"_Environ": ("os", "environ"), "MPContext": ("mpmath", "mp")}
 _TASKS_OWN |= {"RcParams": ("matplotlib", "rcParams"), "Config": ("jax", "config")}
 _REDUCERS: dict[type, typing.Callable[[Any], tuple[Any, ...]]] = {

@@ -74,6 +74,7 @@ class Reach:
         text = " ".join(self.strings)
         return {*re.findall(r"[\w.-]+", text), *re.findall(r"\w+", text)}
 
+    @functools.cached_property
     def packages(self) -> set[str]:
         """The installed ones that the code uses. The standard library has few settings."""
         things = chain(self.seen.values(), set(map(type, self.seen.values())))
@@ -217,12 +218,11 @@ class Reach:
         stems = strings if self.all_names & _VARIABLE_READERS else set()
         prefixes = tuple(re.findall(r"(?m)^\w+_(?=$|[{%])", "\n".join(stems)))
         stems = stems if self.all_names & {"upper", "BaseSettings"} else set()
-        packages = self.packages()  # which may read a variable that this process has set for them
         for name, value in os.environ.items():
             is_own = value != _first_environment().get(name)
             is_named = name in strings or name.lower() in stems or name.startswith(prefixes)
             is_used = name in self.names or name in in_scripts
-            is_named |= is_own and name.partition("_")[0].lower() in packages
+            is_named |= is_own and name.partition("_")[0].lower() in self.packages  # JAX_X for jax
             is_named = (is_named or name in in_scripts) and not MACHINES_OWN.fullmatch(name)
             if is_named or (is_own and (is_used or name in words)):
                 is_secret = any(_is_secret(part, value) for part in (name, *name.split("_")))

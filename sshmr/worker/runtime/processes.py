@@ -258,9 +258,9 @@ class Resources(NamedTuple):
 
 def usage_of(pid: int) -> Resources:
     """Returns what a running process has used so far, where the system tells."""
-    peak = read_text(f"/proc/{pid}/status").partition("VmHWM:")[2].split()
-    seconds = _seconds(_stat_of(pid)[11:13]) if peak else 0
-    return Resources(seconds, int(peak[0]) << 10 if peak else 0)
+    if peak := read_text(f"/proc/{pid}/status").partition("VmHWM:")[2].split():
+        return Resources(_seconds(_stat_of(pid)[11:13]), int(peak[0]) << 10)
+    return Resources(0, 0)
 
 
 def usage_of_children() -> Resources:
